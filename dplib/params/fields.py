@@ -1,0 +1,90 @@
+"""The base class and the value types that every block of params.yaml is built from."""
+
+import difflib
+import re
+from datetime import timedelta
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    model_validator,
+)
+
+_SECONDS = {
+    **dict.fromkeys(["s", "sec", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+    **dict.fromkeys(["w", "week", "weeks"], 7 * 86400),
+}
+
+
+class Settings(BaseModel):
+    """A frozen block of settings, in which an unknown key is an error."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}; {suggest(str(key), [*cls.model_fields])}")
+        return given
+
+
+def suggest(word: str, choices: list[str]) -> str:
+    """Offer the choice nearest to a misspelt word, or all of them when none is near."""
+    near = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(choices)}"
+
+
+def parse_duration(text: Any) -> timedelta:
+    """Read a length of time such as 30min, 1h or 7d."""
+    if isinstance(text, timedelta):
+        return text
+    match = re.fullmatch(r"(\d{1,7})\s*([a-z]+)", str(text).strip().lower())
+    if not match or match[2] not in _SECONDS or int(match[1]) == 0:
+        raise ValueError(f"{text!r} is not a length of time; write it like 30min, 1h or 7d")
+    return timedelta(seconds=int(match[1]) * _SECONDS[match[2]])
+
+
+def format_duration(duration: timedelta) -> str:
+    """Write a length of time in the largest unit that divides it."""
+    seconds = int(duration.total_seconds())
+    name = next(name for name in ("d", "h", "min", "s") if seconds % _SECONDS[name] == 0)
+    return f"{seconds // _SECONDS[name]}{name}"
+
+
+def _refuse_boolean(given: Any) -> Any:
+    # Python counts True as 1, so `epsilon: true` would otherwise pass for a number.
+    if isinstance(given, bool):
+        raise ValueError(f"should be a number, not {str(given).lower()}")
+    return given
+
+
+def _check_name(name: str) -> str:
+    # Names become folders and words of a stage's command.
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+        raise ValueError(
+            "a name has at most 64 letters, digits, '_', '.' and '-', "
+            "and starts with a letter or a digit"
+        )
+    return name
+
+
+_Numeric = BeforeValidator(_refuse_boolean)
+
+Positive = Annotated[float, Field(gt=0), _Numeric]
+NonNegative = Annotated[float, Field(ge=0), _Numeric]
+Probability = Annotated[float, Field(gt=0, lt=1), _Numeric]
+Decay = Annotated[float, Field(ge=0, lt=1), _Numeric]
+Count = Annotated[int, Field(gt=0), _Numeric]
+Seed = Annotated[int, Field(ge=0, lt=2**32), _Numeric]
+Name = Annotated[str, AfterValidator(_check_name)]
+Duration = Annotated[timedelta, BeforeValidator(parse_duration), PlainSerializer(format_duration)]
