@@ -1,0 +1,80 @@
+"""A model with its loss: the one place where the user's code is called."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from dplib.errors import InputError
+
+Batch = dict[str, Tensor]
+LossFn = Callable[[nn.Module, Batch], Tensor]
+
+
+def count_rows(batch: Batch) -> int:
+    """The leading dimension that every tensor of the batch shares."""
+    if not batch:
+        raise InputError(
+            "The batch has no tensors; pass a dict of tensors with one row per record."
+        )
+    for key, values in batch.items():
+        if not isinstance(values, Tensor) or values.dim() == 0:
+            raise InputError(f"batch[{key!r}] must be a tensor with one row per record.")
+    first, *others = batch
+    for key in others:
+        if len(batch[key]) != len(batch[first]):
+            raise InputError(
+                f"batch[{key!r}] and batch[{first!r}] differ in length; "
+                "give every tensor one row per record."
+            )
+    return len(batch[first])
+
+
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    """Half precision would round a clipped gradient past its bound, so sums use float32 or more."""
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+@dataclass(frozen=True)
+class Objective:
+    model: nn.Module
+    loss_fn: LossFn
+    autocast: bool = False
+    # Once a loss is known to keep its rows, a scalar for a lone row is just a `squeeze()`.
+    keeps_rows: bool = False
+
+    @cached_property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """The trainable parameters; a tied one appears once."""
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.parameters.values())).device
+
+    def take(self, batch: Batch, rows: Tensor) -> Batch:
+        """A copy of some rows on the model's device, which the loss is free to overwrite."""
+        return {
+            key: values.detach()[rows.to(values.device)].to(self.device)
+            for key, values in batch.items()
+        }
+
+    def losses(self, batch: Batch, watcher: AbstractContextManager | None = None) -> Tensor:
+        """One loss per row, shaped (rows,). Several values for a row are averaged."""
+        rows = count_rows(batch)
+        precision = torch.autocast(
+            self.device.type, torch.bfloat16, enabled=self.autocast, cache_enabled=False
+        )
+        with precision, watcher or nullcontext():
+            losses = self.loss_fn(self.model, batch)
+        if not isinstance(losses, Tensor) or not losses.is_floating_point():
+            raise InputError("loss_fn must return a floating-point tensor with one loss per row.")
+        if losses.shape[:1] != (rows,) and not (self.keeps_rows and rows == 1 == losses.numel()):
+            raise InputError(
+                "loss_fn must return one loss per row, in a tensor whose first dimension is the "
+                'batch. Use reduction="none" and average within each row only.'
+            )
+        return losses.reshape(rows, -1).mean(1, dtype=working_dtype(losses))

@@ -1,0 +1,32 @@
+"""Made-up rows, so that private ones never choose how gradients are computed."""
+
+import torch
+from torch import Tensor
+
+from dplib.privacy.clipping.objective import Batch, count_rows
+
+ROWS = 3
+
+
+def stand_in_like(batch: Batch) -> Batch:
+    """Rows with the batch's keys, trailing shapes and dtypes. Its values and length are not used.
+
+    Floats lie in (0, 1) and integers are 0 or 1, which suits most inputs: token ids, class labels,
+    masks, probabilities and counts.
+    """
+    count_rows(batch)
+    generator = torch.Generator().manual_seed(0)
+    return {
+        key: _made_up((ROWS, *values.shape[1:]), values.dtype, generator)
+        for key, values in batch.items()
+    }
+
+
+def _made_up(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    uniform = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+    if dtype.is_floating_point or dtype.is_complex:
+        return (0.05 + 0.9 * uniform).to(dtype)
+    bits = (uniform < 0.5).reshape(ROWS, -1)
+    bits[:, :2] = True  # as a mask, a row must keep something, also after a shift by one
+    bits[1, -1:] = False  # and the rows must not all be the same
+    return bits.reshape(shape).to(dtype)

@@ -1,0 +1,93 @@
+"""A forward pass must leave the model unchanged: what it stores is neither clipped nor noised."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from dplib.errors import InputError
+
+
+def describe(name: str, module: nn.Module) -> str:
+    kind = type(module).__name__
+    return f"{name} ({kind})" if name else f"the model ({kind})"
+
+
+def refuse_leaky_layers(model: nn.Module) -> None:
+    """Refuse the standard layers that are known to mix rows or to store what they saw."""
+    for name, module in model.named_modules():
+        if isinstance(module, _BatchNorm) and (module.training or module.running_mean is None):
+            raise InputError(
+                f"Layer {describe(name, module)} normalises by statistics of the batch, so one row "
+                "changes the others. Use GroupNorm or LayerNorm, or keep its running statistics "
+                "fixed with .eval()."
+            )
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise InputError(
+                f"Layer {describe(name, module)} rescales the rows that it looks up, which records "
+                "them in its weights. Set max_norm=None."
+            )
+
+
+@contextmanager
+def unchanged(model: nn.Module) -> Iterator[None]:
+    """Refuse a model whose buffers or parameters change inside the block; buffers are put back."""
+    versions = {name: (p, p._version) for name, p in model.named_parameters()}
+    # Values, since a write through `.data` leaves no trace in a version counter.
+    saved = [
+        (name, module, dict(module._buffers), _copies(module._buffers))
+        for name, module in model.named_modules()
+    ]
+    try:
+        yield
+    finally:
+        changed = [
+            f"buffer {key!r} of {describe(name, module)}"
+            for name, module, buffers, values in saved
+            for key in _restore(module, buffers, values)
+        ]
+    changed += [
+        f"parameter {name}"
+        for name, p in model.named_parameters()
+        if name not in versions or versions[name][0] is not p or versions[name][1] != p._version
+    ]
+    if changed:
+        raise InputError(
+            f"The forward pass changes {changed[0]}, which would carry private rows into the "
+            "release without noise. Stop the update (.eval() on that layer, or "
+            "track_running_stats=False), or use a layer without state."
+        )
+
+
+def _copies(buffers: dict[str, Tensor | None]) -> dict[str, Tensor]:
+    return {key: buffer.detach().clone() for key, buffer in buffers.items() if buffer is not None}
+
+
+def _restore(
+    module: nn.Module, buffers: dict[str, Tensor | None], values: dict[str, Tensor]
+) -> list[str]:
+    """Put a module's buffers back, and return the keys of those that had changed."""
+    changed = [
+        key
+        for key in module._buffers | buffers
+        if not _same(module._buffers.get(key), values.get(key))
+    ]
+    for key in changed:
+        if key not in buffers:
+            del module._buffers[key]
+            continue
+        module._buffers[key] = original = buffers[key]
+        if original is not None:
+            original.data = values[key]
+    return changed
+
+
+def _same(now: Tensor | None, before: Tensor | None) -> bool:
+    if now is None or before is None:
+        return now is before
+    if (now.shape, now.dtype, now.device) != (before.shape, before.dtype, before.device):
+        return False
+    now, before = now.to_dense(), before.to_dense()
+    return torch.equal(now, before) or torch.allclose(now, before, 0, 0, equal_nan=True)
