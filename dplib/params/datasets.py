@@ -7,6 +7,9 @@ from pydantic import BeforeValidator, Field, NaiveDatetime, field_validator, mod
 
 from dplib.params.fields import Count, Duration, Positive, Probability, Seed, Settings
 
+# An empty name would silently stand for no column, and so for no unit.
+Column = Annotated[str, Field(pattern=r"\S")]
+
 
 def _listed(given: Any) -> Any:
     return [given] if isinstance(given, str) else given
@@ -22,13 +25,15 @@ class Budget(Settings):
 class SeriesFormat(Settings):
     """How to read files of readings. A release carries it, to read new files the same way."""
 
-    unit: str | None = None
-    time: str
-    values: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_listed)]
+    unit: Column | None = None
+    time: Column | tuple[Column, Column]  # one column, or a date's and a clock's
+    values: Annotated[tuple[Column, ...], Field(min_length=1), BeforeValidator(_listed)]
     frequency: Duration = timedelta(hours=1)
     aggregate: Literal["sum", "mean"] = "sum"
     interval: Duration | None = None
     negative: Literal["keep", "mask"] | None = None
+    date_order: Literal["day-first", "month-first"] | None = None
+    decimal: Literal["point", "comma"] | None = None
 
     @field_validator("frequency")
     @classmethod
@@ -36,6 +41,21 @@ class SeriesFormat(Settings):
         if timedelta(days=1) % frequency:
             raise ValueError("should divide a day evenly, like 15min, 1h or 1d")
         return frequency
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.interval and self.interval > self.frequency:
+            raise ValueError("`interval` is longer than `frequency`; raise `frequency` to match")
+        if self.interval and self.aggregate == "sum" and self.frequency % self.interval:
+            raise ValueError("to sum readings, `frequency` should be a multiple of `interval`")
+        columns = [name for name in (self.unit, *self.time_columns, *self.values) if name]
+        if len(set(columns)) < len(columns):
+            raise ValueError("`unit`, `time` and `values` should each name different columns")
+        return self
+
+    @property
+    def time_columns(self) -> tuple[str, ...]:
+        return (self.time,) if isinstance(self.time, str) else self.time
 
     @property
     def keeps_negatives(self) -> bool:
@@ -67,7 +87,7 @@ class SeriesDataset(SeriesFormat):
 
     kind: Literal["series"]
     path: str
-    group: str | None = None
+    group: Column | None = None
     split: Split = Split()
     population: Count | None = None
     budget: Budget | None = None

@@ -1,0 +1,1 @@
+"""Reading, checking and splitting data; the generated samples; the recipes' public files."""

@@ -1,0 +1,181 @@
+"""Stream the wanted columns of a text or Parquet file, in chunks of bounded size."""
+
+import csv
+import io
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from dplib.data.files import READ_ERRORS, Source, unreadable
+from dplib.data.header import Layout, Wanted
+from dplib.errors import InputError
+
+CHUNK_CHARACTERS = 8_000_000
+MAX_LINE_CHARACTERS = 1_000_000
+MAX_TITLE_LINES = 50
+_CHUNK_CELLS = 1_000_000
+_SEPARATORS = ",;\t|"
+_POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some rows of a file: `line`, and each used column under its position in the header."""
+
+    file: str
+    layout: Layout
+    cells: pl.DataFrame
+    separator: str = ""  # none in Parquet
+    text: str = ""  # the rows as written, unused columns included
+
+    def column(self, position: int) -> pl.Series:
+        return self.cells[str(position)]
+
+    def place(self, row: int, position: int) -> str:
+        """Point at a cell without quoting it."""
+        line = f"{'line' if self.separator else 'row'} {self.cells['line'][row]}"
+        return f"{self.file}, {line}, column {self.layout.names[position]!r}"
+
+
+def read_chunks(source: Source, wanted: Wanted, counts: Counter[str]) -> Iterator[Chunk]:
+    """Yield the rows that hold something, with text cells trimmed and empty ones null."""
+    read = _read_parquet if source.suffix in (".parquet", ".pq") else _read_text
+    rows = 0
+    try:
+        for chunk in read(source, wanted, counts):
+            cells = _drop_filler(chunk)
+            counts["skipped_rows"] += chunk.cells.height - cells.height
+            rows += cells.height
+            if cells.height:
+                yield replace(chunk, cells=cells)
+        if rows:
+            return
+        problem = InputError(f"{source.name}: has a header but no rows. Export it again.")
+    except UnicodeDecodeError:
+        problem = InputError(f"{source.name}: is not UTF-8 text. Save it as CSV in UTF-8.")
+    except (*READ_ERRORS, *_POLARS_ERRORS) as error:
+        problem = unreadable(source.name, error)
+    raise problem
+
+
+def _drop_filler(chunk: Chunk) -> pl.DataFrame:
+    cells = chunk.cells.with_columns(pl.col(pl.String).str.strip_chars().replace("", None))
+    is_filler = pl.all_horizontal(pl.exclude("line").is_null())
+    if chunk.separator:
+        # Files joined end to end repeat their header.
+        time = chunk.layout.time[0]
+        is_filler |= (
+            pl.col(str(time)).str.strip_prefix("\ufeff").eq_missing(chunk.layout.names[time])
+        )
+    return cells.filter(~is_filler)
+
+
+def _read_parquet(source: Source, wanted: Wanted, counts: Counter[str]) -> Iterator[Chunk]:
+    table = pl.scan_parquet(source.stream.read())
+    schema = table.collect_schema()
+    layout = wanted.locate(schema.names(), source.name)
+    for position in layout.used:
+        if schema.dtypes()[position].is_nested():
+            raise InputError(
+                f"{source.name}, column {layout.names[position]!r}: holds lists or records. "
+                "Write one value in each cell."
+            )
+    table = table.select(pl.nth(position).alias(str(position)) for position in layout.used)
+    table = table.with_columns((pl.selectors.categorical() | pl.selectors.enum()).cast(pl.String))
+    rows = _CHUNK_CELLS // len(layout.used) + 1
+    for cells in table.with_row_index("line", offset=1).collect_batches(chunk_size=rows):
+        yield Chunk(source.name, layout, cells)
+
+
+def _read_text(source: Source, wanted: Wanted, counts: Counter[str]) -> Iterator[Chunk]:
+    with io.TextIOWrapper(source.stream, encoding="utf-8-sig") as text:
+        names, separator, title_lines = _find_header(text, wanted, source.name)
+        layout = wanted.locate(names, source.name)
+        counts["skipped_rows"] += title_lines
+        line = title_lines + 2
+        while block := text.read(CHUNK_CHARACTERS):
+            block += _read_line(text, source.name)
+            block += _rest_of_quoted_cell(block, text, source.name)
+            cells = _split(block, separator, layout, line, source.name)
+            yield Chunk(source.name, layout, cells, separator, block)
+            line += block.count("\n")
+
+
+def _read_line(text: io.TextIOBase, file: str) -> str:
+    line = text.readline(MAX_LINE_CHARACTERS)
+    if len(line) == MAX_LINE_CHARACTERS:
+        raise InputError(
+            f"{file}: a line has over {MAX_LINE_CHARACTERS:,} characters. Check that it is CSV."
+        )
+    return line
+
+
+def _rest_of_quoted_cell(block: str, text: io.TextIOBase, file: str) -> str:
+    rest, quotes = "", block.count('"')
+    while quotes % 2 and len(rest) < MAX_LINE_CHARACTERS and (line := _read_line(text, file)):
+        rest += line
+        quotes += line.count('"')
+    return rest
+
+
+def _find_header(text: io.TextIOBase, wanted: Wanted, file: str) -> tuple[list[str], str, int]:
+    """The first line that has every wanted column or, failing that, the nearest to it."""
+    candidates = []
+    for number in range(MAX_TITLE_LINES + 1):
+        line = _read_line(text, file)
+        if "\0" in line:
+            raise InputError(f"{file}: is not UTF-8 text. Save it as CSV in UTF-8.")
+        for separator in _SEPARATORS if line.strip() else "":
+            with suppress(csv.Error):
+                names = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+                if not wanted.absent_from(names):
+                    return names, separator, number
+                candidates.append((names, separator, number))
+    if not candidates:
+        raise InputError(f"{file}: the file is empty. Export it again, or remove it.")
+    return min(candidates, key=lambda candidate: len(wanted.absent_from(candidate[0])))
+
+
+def _split(block: str, separator: str, layout: Layout, line: int, file: str) -> pl.DataFrame:
+    # One column more than the header has lets rows end in a separator.
+    width = len(layout.names)
+    with suppress(*_POLARS_ERRORS):
+        cells = pl.read_csv(
+            block.encode(),
+            has_header=False,
+            separator=separator,
+            schema={str(position): pl.String for position in range(width + 1)},
+            missing_columns="insert",
+            raise_if_empty=False,
+        )
+        one_row_a_line = cells.height == block.count("\n") + (not block.endswith("\n"))
+        if one_row_a_line and cells[str(width)].null_count() == cells.height:
+            return cells.select(map(str, layout.used)).with_row_index("line", offset=line)
+    return _split_slowly(block, separator, layout, line, file)
+
+
+def _split_slowly(block: str, separator: str, layout: Layout, line: int, file: str) -> pl.DataFrame:
+    """For stray quotes, cells of several lines and ragged rows, where polars loses the line."""
+    reader = csv.reader(io.StringIO(block), delimiter=separator, strict=True)
+    width, used, start = len(layout.names), layout.used, line
+    rows = []
+    with suppress(csv.Error):
+        for row in reader:
+            if any(cell.strip() for cell in row[width:]):
+                raise InputError(
+                    f"{file}, line {start}: has {len(row)} cells, but the header has {width}. "
+                    "Quote cells that hold the separator, such as numbers with a decimal comma."
+                )
+            row.extend(itertools.repeat("", width - len(row)))
+            rows.append((start, *(row[position] for position in used)))
+            start = line + reader.line_num
+        schema = {"line": pl.UInt32, **{str(position): pl.String for position in used}}
+        return pl.DataFrame(rows, schema=schema, orient="row")
+    raise InputError(
+        f"{file}, line {start}: a quoted cell is not closed where it should be. "
+        "Close the quote, and double any quote inside the cell."
+    )

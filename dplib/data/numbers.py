@@ -1,0 +1,90 @@
+"""Read a column of numbers, however they are spelt."""
+
+import re
+
+import polars as pl
+
+from dplib.data.cells import Chunk
+from dplib.data.spelling import Clue, Clues
+from dplib.errors import InputError
+
+_MISSING = ["null", "na", "n/a", "#n/a", "nan", "none", "?", "-", "--", "\\n"]
+_POINT_CELL = re.compile(r"; *-?0\.\d+ *[;\n]")
+_SPACES = "[ '\u00a0\u2019\u202f]"
+
+
+def _pattern(decimal: str, thousands: str) -> str:
+    whole = rf"(?:\d*|[1-9]\d{{0,2}}(?:(?:{thousands}|{_SPACES})\d{{3}})+)"
+    return rf"^[+-]?{whole}(?:{decimal}\d*)?(?:[eE][+-]?\d+)?$"
+
+
+def _two_way(mark: str) -> str:
+    return rf"^[+-]?[1-9]\d{{0,2}}{mark}\d{{3}}$"
+
+
+def parse_numbers(chunk: Chunk, position: int, decimal: str | None, clues: Clues) -> pl.Series:
+    """Return Float64, null where the cell says that it is missing."""
+    text = chunk.column(position)
+    if text.dtype.is_numeric():
+        return text.cast(pl.Float64)
+    text = text.cast(pl.String)
+    numbers = text.cast(pl.Float64, strict=False)
+    if decimal is None:
+        _note_clues(chunk, position, text, clues)
+    unread = numbers.is_null() & text.is_not_null()
+    if decimal == "comma":
+        unread |= text.str.contains(".", literal=True).fill_null(False)
+    if not unread.any():
+        return numbers
+
+    rows = unread.arg_true()
+    spelt = text.gather(rows).str.replace("\u2212", "-", literal=True)
+    respelt = spelt.to_frame("text").select(_respell(decimal)).to_series()
+    wrong = respelt.is_null() & ~spelt.str.to_lowercase().is_in(_MISSING)
+    if wrong.any():
+        rule = f"with a decimal {decimal} (`decimal`)" if decimal else "without a unit or a note"
+        raise InputError(
+            f"{chunk.place(rows.filter(wrong)[0], position)}: is not a number. "
+            f"Write it {rule}, or leave the cell empty."
+        )
+    return numbers.scatter(rows, respelt)
+
+
+def _respell(decimal: str | None) -> pl.Expr:
+    text = pl.col("text")
+    ways = {
+        "comma": pl.when(text.str.contains(_pattern(",", r"\."))).then(
+            text.str.replace_all(rf"\.|{_SPACES}", "").str.replace(",", ".", literal=True)
+        ),
+        "point": pl.when(text.str.contains(_pattern(r"\.", ","))).then(
+            text.str.replace_all(f",|{_SPACES}", "")
+        ),
+    }
+    if decimal:
+        return ways[decimal].cast(pl.Float64, strict=False)
+    # A lone point is a decimal point here too, as it is for numbers that needed no respelling.
+    has_comma = text.str.contains(",", literal=True)
+    either = pl.coalesce(pl.when(has_comma).then(ways["comma"]), ways["point"], ways["comma"])
+    return either.cast(pl.Float64, strict=False)
+
+
+def _note_clues(chunk: Chunk, position: int, text: pl.Series, clues: Clues) -> None:
+    if chunk.separator == ";":
+        clues.places.setdefault("semicolons", chunk.file)
+        if "point in any column" not in clues.places and _POINT_CELL.search(chunk.text):
+            clues.places["point in any column"] = chunk.file
+    kinds: list[tuple[Clue, Clue, str]] = [
+        ("point", "point or thousands", r"\."),
+        ("comma", "comma or thousands", ","),
+    ]
+    for sure, doubtful, mark in kinds:
+        if sure in clues.places and doubtful in clues.places:
+            continue
+        if not text.str.contains(mark).any():
+            continue
+        two_way = text.str.contains(_two_way(mark))
+        # A decimal mark is the last mark in a number, and occurs once.
+        one_way = text.str.contains(rf"^[^{mark}]*{mark}[^.,]*$") & ~two_way
+        for clue, found in ((sure, one_way), (doubtful, two_way)):
+            if found.any():
+                clues.places.setdefault(clue, chunk.place(found.arg_true()[0], position))

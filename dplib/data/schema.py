@@ -1,0 +1,77 @@
+"""The contract that a table of series must meet before anything is trained on it."""
+
+import numpy as np
+import pandera.polars as pa
+import polars as pl
+from pandera.config import ValidationDepth, config_context
+from pandera.errors import SchemaErrors
+
+from dplib.errors import InputError
+from dplib.params.datasets import SeriesFormat
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def validate_series(table: pl.DataFrame, format: SeriesFormat) -> None:
+    """Refuse a table that `read_series` could not have made, or that has nothing to learn from."""
+    if table.is_empty():
+        raise InputError("The data has no rows. Check `path`.")
+    if broken := _broken_rules(table, format):
+        raise InputError(f"The data breaks its schema: {'; '.join(broken)}. Ingest it again.")
+    for channel, name in enumerate(format.values):
+        if not table[f"value_{channel}"].count():
+            raise InputError(
+                f"Column {name!r} has no usable reading: all are empty, negative, or too few to "
+                "complete a step. Check `values`, `negative`, `interval` and `aggregate`."
+            )
+
+
+def _broken_rules(table: pl.DataFrame, format: SeriesFormat) -> list[str]:
+    # pandera's own text quotes cells, and its exception carries the table: keep only names.
+    try:
+        with config_context(
+            validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA
+        ):
+            _schema(format).validate(table, lazy=True)
+    except SchemaErrors as failure:
+        return sorted(
+            {
+                f"{error.schema.name} fails {getattr(error.check, 'name', error.check)}"
+                for error in failure.schema_errors
+            }
+        )
+    return []
+
+
+def _holds(name: str, rule: pl.Expr) -> pa.Check:
+    # One verdict for the whole table, so that pandera gathers no failing cells.
+    return pa.Check(lambda data: data.lazyframe.select(rule.all()).collect().item(), name=name)
+
+
+def _schema(format: SeriesFormat) -> pa.DataFrameSchema:
+    unit, time = pl.col("unit"), pl.col("time")
+    next_step = (unit != unit.shift()) | (time.diff() == format.frequency)
+    values = {}
+    for name in (f"value_{channel}" for channel in range(len(format.values))):
+        checks = [_holds("finite", pl.col(name).is_between(-_LARGEST, _LARGEST))]
+        if not format.keeps_negatives:
+            checks.append(_holds("not_negative", pl.col(name) >= 0))
+        values[name] = pa.Column(pl.Float64, checks, nullable=True)
+    unit_checks = [
+        _holds("sorted", unit >= unit.shift()),
+        _holds("named", unit != "") if format.unit else _holds("single_series", unit == ""),
+    ]
+    time_checks = [
+        _holds("on_the_grid", time == time.dt.truncate(format.frequency)),
+        _holds("one_row_per_step", next_step),
+    ]
+    return pa.DataFrameSchema(
+        {
+            "unit": pa.Column(pl.String, unit_checks),
+            "time": pa.Column(pl.Datetime("us"), time_checks),
+            **values,
+            "group": pa.Column(pl.String, required=False),
+        },
+        strict=True,
+        name="table",
+    )
