@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -52,7 +52,10 @@ def round_down(weights: Tensor, dtype: torch.dtype) -> Tensor:
 @contextmanager
 def full_precision() -> Iterator[None]:
     """Keep TF32 and bfloat16, which a user may have switched on, out of float32 products."""
-    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+    cuda, cudnn, mkldnn = cast(
+        Any, (torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn)
+    )
+    backends = (cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv)
     reduced = [(b, b.fp32_precision) for b in backends if b.fp32_precision in ("tf32", "bf16")]
     for backend, _ in reduced:
         backend.fp32_precision = "ieee"

@@ -1,7 +1,6 @@
 """A model with its loss: the one place where the user's code is called."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -62,13 +61,13 @@ class Objective:
             for key, values in batch.items()
         }
 
-    def losses(self, batch: Batch, watcher: AbstractContextManager | None = None) -> Tensor:
+    def losses(self, batch: Batch) -> Tensor:
         """One loss per row, shaped (rows,). Several values for a row are averaged."""
         rows = count_rows(batch)
         precision = torch.autocast(
             self.device.type, torch.bfloat16, enabled=self.autocast, cache_enabled=False
         )
-        with precision, watcher or nullcontext():
+        with precision:
             losses = self.loss_fn(self.model, batch)
         if not isinstance(losses, Tensor) or not losses.is_floating_point():
             raise InputError("loss_fn must return a floating-point tensor with one loss per row.")

@@ -27,6 +27,7 @@ def _made_up(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Genera
     if dtype.is_floating_point or dtype.is_complex:
         return (0.05 + 0.9 * uniform).to(dtype)
     bits = (uniform < 0.5).reshape(ROWS, -1)
-    bits[:, :2] = True  # as a mask, a row must keep something, also after a shift by one
-    bits[1, -1:] = False  # and the rows must not all be the same
+    bits[0] = True  # as a mask, one row has no padding
+    bits[:, :2] = True  # every row keeps something, also after a shift by one
+    bits[1, -1:] = False  # and one row is padded
     return bits.reshape(shape).to(dtype)

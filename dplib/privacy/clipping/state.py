@@ -10,6 +10,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from dplib.errors import InputError
 
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
 def describe(name: str, module: nn.Module) -> str:
     kind = type(module).__name__
     return f"{name} ({kind})" if name else f"the model ({kind})"
@@ -34,8 +37,8 @@ def refuse_leaky_layers(model: nn.Module) -> None:
 @contextmanager
 def unchanged(model: nn.Module) -> Iterator[None]:
     """Refuse a model whose buffers or parameters change inside the block; buffers are put back."""
-    versions = {name: (p, p._version) for name, p in model.named_parameters()}
-    # Values, since a write through `.data` leaves no trace in a version counter.
+    # Values are compared, since a write through `.data` leaves no trace in a version counter.
+    checksums = _checksums(model)
     saved = [
         (name, module, dict(module._buffers), _copies(module._buffers))
         for name, module in model.named_modules()
@@ -48,17 +51,22 @@ def unchanged(model: nn.Module) -> Iterator[None]:
             for name, module, buffers, values in saved
             for key in _restore(module, buffers, values)
         ]
-    changed += [
-        f"parameter {name}"
-        for name, p in model.named_parameters()
-        if name not in versions or versions[name][0] is not p or versions[name][1] != p._version
-    ]
+    changed += [f"parameter {name}" for name, _ in _checksums(model).items() - checksums.items()]
     if changed:
         raise InputError(
             f"The forward pass changes {changed[0]}, which would carry private rows into the "
             "release without noise. Stop the update (.eval() on that layer, or "
             "track_running_stats=False), or use a layer without state."
         )
+
+
+def _checksums(model: nn.Module) -> dict[str, int]:
+    """The wrapping sum of each parameter's bits, which needs no copy of a large model."""
+    sums = {}
+    for name, parameter in model.named_parameters():
+        integer = _INTEGERS[min(parameter.element_size(), 8)]
+        sums[name] = parameter.detach().view(integer).sum(dtype=integer)
+    return {name: int(checksum) for name, checksum in sums.items()}
 
 
 def _copies(buffers: dict[str, Tensor | None]) -> dict[str, Tensor]:

@@ -1,0 +1,208 @@
+"""Before any private row is seen: refuse the model, or choose its path."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from dplib.errors import InputError
+from dplib.privacy.clipping.agreement import check_fast_path, tolerance
+from dplib.privacy.clipping.gradients import full_precision
+from dplib.privacy.clipping.objective import Batch, Objective, count_rows
+from dplib.privacy.clipping.recording import record
+from dplib.privacy.clipping.rehearsal import Generators, WithoutChance, perturbed
+from dplib.privacy.clipping.routes import Route, Unsupported, is_unanimous, plan
+from dplib.privacy.clipping.stand_in import stand_in_like
+from dplib.privacy.clipping.state import describe, unchanged
+
+# Rows of the stand-in. All three sets hold the same rows, so they take the same branches.
+_FEW, _MORE, _OTHER_COMPANY = [0, 1, 2], [0, 1, 2, 0], [0, 2, 2, 1]
+_UNMOVED = [0, 2]  # where the last two agree
+
+
+@dataclass(frozen=True)
+class Verdict:
+    routes: list[Route]  # empty for the loop
+    reason: str | None  # why the loop
+    keeps_rows: bool  # whether the loss was seen to return one value per row
+
+
+def examine(objective: Objective, stand_in: Batch) -> Verdict:
+    """Check a model on made-up rows. It, and torch's generators, are left as they were."""
+    if count_rows(stand_in) == 0:
+        raise InputError(
+            "The stand-in has no rows; pass three that differ, or stand_in_like(batch)."
+        )
+    with _rehearsal(objective):
+        keeps_rows = False
+        try:
+            _losses(objective, stand_in, _FEW)
+            keeps_rows = True
+            objective = replace(objective, keeps_rows=True)
+            routes = [_checked_route(objective, stand_in)]
+        except InputError:
+            raise
+        except Unsupported as why:
+            return Verdict([], str(why), keeps_rows)
+        except (
+            Exception
+        ) as error:  # the user's code may raise anything, and the loop needs no proof
+            return Verdict([], f"the checks failed on the stand-in ({_summary(error)})", keeps_rows)
+
+        if routes[0].polls:
+            for variant in _with_and_without_padding(stand_in):
+                with suppress(Exception):  # a branch that is not checked goes to the loop
+                    if _route(objective, variant) not in routes:
+                        routes.append(_checked_route(objective, variant))
+    return Verdict(routes, None, keeps_rows)
+
+
+@contextmanager
+def _rehearsal(objective: Objective) -> Iterator[None]:
+    generators = Generators(objective.device)
+    try:
+        generators.seed(0)
+        with (
+            perturbed(objective.parameters.values()),
+            unchanged(objective.model),
+            full_precision(),
+            torch.enable_grad(),
+            torch.autocast(objective.device.type, enabled=False),
+            WithoutChance(objective.device),
+        ):
+            yield
+    finally:
+        generators.restore()
+
+
+def _with_and_without_padding(stand_in: Batch) -> list[Batch]:
+    made_up = stand_in_like(stand_in)
+    return [
+        made_up,
+        {k: x if x.is_floating_point() else x.clone().fill_(1) for k, x in made_up.items()},
+    ]
+
+
+def _checked_route(objective: Objective, stand_in: Batch) -> Route:
+    precise = replace(objective, autocast=False)  # bfloat16's rounding would hide errors
+    _check_rows_are_independent(precise, stand_in)
+    route = _route(precise, stand_in)
+    # Outvoted rows would take the other branch alone. It is known to give the same loss only if
+    # a row of the stand-in just took it.
+    lone_rows = (record(precise, _rows(precise, stand_in, [row])) for row in _FEW)
+    if not all(route.polls) and not any(map(is_unanimous, lone_rows)):
+        raise Unsupported(
+            "the model branches on the whole batch, and a row alone may go another way"
+        )
+    check_fast_path(precise, route, _rows(objective, stand_in, _MORE))
+    if not objective.autocast:
+        return route
+    route = _route(objective, stand_in)
+    check_fast_path(objective, route, _rows(objective, stand_in, _MORE))
+    return route
+
+
+def _route(objective: Objective, stand_in: Batch) -> Route:
+    few, more = (record(objective, _rows(objective, stand_in, rows)) for rows in (_FEW, _MORE))
+    return plan(few, more, stand_in)
+
+
+def _rows(objective: Objective, stand_in: Batch, rows: list[int]) -> Batch:
+    return objective.take(stand_in, torch.tensor(rows) % count_rows(stand_in))
+
+
+def _losses(objective: Objective, stand_in: Batch, rows: list[int]) -> Tensor:
+    losses = objective.losses(_rows(objective, stand_in, rows))
+    _refuse_reentrant_checkpoints(losses)
+    return losses.detach()
+
+
+def _check_rows_are_independent(objective: Objective, stand_in: Batch) -> None:
+    generators = Generators(objective.device)
+    together = _losses(objective, stand_in, _MORE)
+    still_random = generators.moved()
+    if not together.isfinite().all():
+        raise Unsupported("the loss is not finite on the stand-in; pass a more realistic one")
+    scale = float(together.abs().max())
+    limit = scale * tolerance(objective)
+
+    generators.restore()
+    drift = (_losses(objective, stand_in, _OTHER_COMPANY) - together)[_UNMOVED].abs().max()
+    if not drift <= limit:
+        generators.restore()
+        if not (_losses(objective, stand_in, _MORE) - together).abs().max() <= limit:
+            raise InputError(
+                "The same rows gave different losses twice, so the model or loss_fn keeps state "
+                "between calls or draws from a generator other than torch's. Remove the state, "
+                "and draw with torch or pass the draws in the batch."
+            )
+        raise _coupling(objective, stand_in)
+    if still_random:
+        raise Unsupported("the loss draws random numbers in a way that the checks cannot fix")
+
+    try:
+        alone = torch.cat([_losses(objective, stand_in, [row]) for row in _FEW])
+    except Exception as error:
+        raise InputError(
+            f"The model or loss_fn fails on a batch of one row ({_summary(error)}). A unit's "
+            "gradient must not need other rows; a bare .squeeze() is the usual cause."
+        ) from error
+    if not (alone - together[: len(_FEW)]).abs().max() <= limit:
+        raise _coupling(objective, stand_in)
+    if drift > 8 * torch.finfo(together.dtype).eps * scale:
+        raise Unsupported("a row's loss changes slightly with the other rows")
+    if len(together.unique()) < 2:
+        raise Unsupported("the stand-in's rows all have the same loss; pass rows that differ")
+
+
+def _coupling(objective: Objective, stand_in: Batch) -> InputError:
+    return InputError(
+        f"One row's loss depends on the rest of the batch, through {_culprit(objective, stand_in)}. "
+        "Compute each loss from its own row: no statistics, negatives or mixing across the batch, "
+        "and no division by its size."
+    )
+
+
+def _culprit(objective: Objective, stand_in: Batch) -> str:
+    """The first layer whose output for a row differs between being alone and in company."""
+    outputs: list[tuple[str, Tensor]] = []
+    names = {module: describe(name, module) for name, module in objective.model.named_modules()}
+
+    def keep(module: nn.Module, _: object, output: object) -> None:
+        if isinstance(output, Tensor) and output.is_floating_point() and output.dim():
+            outputs.append((names[module], output.detach().clone()))
+
+    hooks = [module.register_forward_hook(keep) for module in names]
+    try:
+        with suppress(Exception):
+            _losses(objective, stand_in, _FEW)
+            together, outputs = outputs, []
+            _losses(objective, stand_in, _FEW[-1:])
+            for (name, among), (_, alone) in zip(together, outputs, strict=False):
+                if among.shape == (len(_FEW) * len(alone), *alone.shape[1:]):
+                    gap = (among[-len(alone) :] - alone).abs().max()
+                    if not gap <= tolerance(objective) * among.abs().max():
+                        return name
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return "loss_fn"
+
+
+def _refuse_reentrant_checkpoints(losses: Tensor) -> None:
+    """They hide their parameters from `autograd.grad`, which would report zeros."""
+    seen, waiting = set(), [losses.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        if node.name() == "CheckpointFunctionBackward":
+            raise InputError("The model uses reentrant checkpointing; pass use_reentrant=False.")
+        seen.add(node)
+        waiting += [earlier for earlier, _ in node.next_functions]
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"

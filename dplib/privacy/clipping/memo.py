@@ -1,0 +1,84 @@
+"""The last verdict on each model, so that repeated calls do not repeat the checks.
+
+It is reused only for the same loss function, stand-in, layers and settings. Whatever else changes
+the model's operations takes the pass off its routes, and so to the loop.
+"""
+
+import weakref
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from dplib.privacy.clipping.checks import Verdict
+from dplib.privacy.clipping.objective import Batch, Objective
+
+
+@dataclass(frozen=True)
+class _Memo:
+    loss_fn: weakref.ref  # weak, since a loss that closes over its model would keep it alive
+    fingerprint: list[Any]
+    stand_in: Batch
+    verdict: Verdict
+
+
+_MEMOS: dict[int, _Memo] = {}
+
+
+def recall(objective: Objective, stand_in: Batch) -> Verdict | None:
+    memo = _MEMOS.get(id(objective.model))
+    if memo is None or memo.loss_fn() != objective.loss_fn:
+        return None
+    if memo.fingerprint != _fingerprint(objective, stand_in):
+        return None
+    same = all(torch.equal(memo.stand_in[key], values) for key, values in stand_in.items())
+    return memo.verdict if same else None
+
+
+def remember(objective: Objective, stand_in: Batch, verdict: Verdict) -> None:
+    loss_fn, key = objective.loss_fn, id(objective.model)
+    try:
+        weak = (
+            weakref.WeakMethod(loss_fn) if isinstance(loss_fn, MethodType) else weakref.ref(loss_fn)
+        )
+    except TypeError:  # a callable with __slots__
+        return
+    if key not in _MEMOS:
+        weakref.finalize(objective.model, _MEMOS.pop, key, None)
+    copy = {name: values.detach().clone() for name, values in stand_in.items()}
+    _MEMOS[key] = _Memo(weak, _fingerprint(objective, stand_in), copy, verdict)
+
+
+def _fingerprint(objective: Objective, stand_in: Batch) -> list[Any]:
+    parameters = objective.model.named_parameters(remove_duplicate=False)
+    cells = getattr(objective.loss_fn, "__closure__", None) or ()
+    return [
+        objective.autocast,
+        [(key, x.shape, x.dtype, x.device) for key, x in stand_in.items()],
+        [(name, id(p), p.shape, p.dtype, p.device, p.requires_grad) for name, p in parameters],
+        [_settings(module) for module in objective.model.modules()],
+        _plain(getattr(objective.loss_fn, "__dict__", {})),
+        _plain({index: _contents(cell) for index, cell in enumerate(cells)}),
+    ]
+
+
+def _settings(module: nn.Module) -> tuple[Any, ...]:
+    hooks = [
+        list(value)
+        for key, value in vars(module).items()
+        if key.endswith("_hooks") and isinstance(value, dict)
+    ]
+    return id(module), type(module), _plain(vars(module)), hooks
+
+
+def _plain(attributes: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: x for key, x in attributes.items() if isinstance(x, bool | int | float | str)}
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not yet assigned
+        return None

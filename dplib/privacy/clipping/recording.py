@@ -1,0 +1,187 @@
+"""A record of the torch calls in a forward pass, and of the tensors that flowed between them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dplib.privacy.clipping.layers import Arguments, rule_for
+from dplib.privacy.clipping.objective import Batch, Objective
+from dplib.privacy.clipping.rehearsal import is_random
+
+# Calls that hand a tensor's values to Python, where they can steer the pass.
+READS = frozenset(
+    "__array__ __bool__ __complex__ __contains__ __float__ __index__ __int__ "
+    "allclose equal is_nonzero item numpy tolist".split()
+)
+# Calls that take only the shape, dtype or device of their first, or of their later, tensors.
+_FIRST_IS_A_TEMPLATE = ("new_", "zeros_like", "ones_like", "full_like", "empty_like")
+_REST_ARE_TEMPLATES = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
+_INDEXING_ALONG_A_DIM = frozenset(
+    {
+        "gather",
+        "index_add",
+        "index_copy",
+        "index_select",
+        "scatter",
+        "scatter_add",
+        "scatter_reduce",
+    }
+)
+_INDEXING_ANYWHERE = frozenset(
+    {"index_put", "masked_scatter", "masked_select", "repeat_interleave", "take"}
+)
+
+
+_MIXING_ALONG_A_DIM = frozenset(
+    "argsort cummax cummin cumprod cumsum flip log_softmax logcumsumexp roll softmax sort".split()
+)
+
+
+class Signature(NamedTuple):
+    """What two passes must share, call by call, to have taken the same branches."""
+
+    function: Callable[..., Any]
+    answer: bool | None
+
+
+def signature(function: Callable[..., Any], result: Any) -> Signature | None:
+    """None for a call that only asks about a shape, dtype or device."""
+    if isinstance(result, Tensor):
+        return Signature(function, None)
+    name = name_of(function)
+    if name in READS:
+        return Signature(function, result if isinstance(result, bool) else None)
+    if name == "__setitem__" or next(_tensors(result), None) is not None:
+        return Signature(function, None)
+    return None
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", "a call")
+
+
+@dataclass(frozen=True)
+class Value:
+    """What is kept of a tensor. A tensor changed in place becomes a new value."""
+
+    shape: torch.Size
+    floating: bool
+    needs_gradient: bool
+    parameter: str | None
+
+
+@dataclass(frozen=True)
+class Call:
+    """Tensors are given by their position in `Recording.values`."""
+
+    signature: Signature
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    arguments: dict[str, int] | None  # by name, where the call has a rule
+    row_indices: tuple[int, ...]  # the inputs that pick along the first input's first dimension
+    runs_along_rows: bool  # whether it mixes its first input's first dimension, keeping the shape
+    in_place: bool
+    random: bool
+
+
+@dataclass(frozen=True)
+class Recording:
+    rows: int
+    values: list[Value]
+    calls: list[Call]
+    batch: list[int]
+    losses: int
+
+
+def record(objective: Objective, batch: Batch) -> Recording:
+    recorder = _Recorder(objective)
+    numbers = [recorder.number(values) for values in batch.values()]
+    with recorder:
+        losses = objective.losses(batch)
+    return Recording(len(losses), recorder.values, recorder.calls, numbers, recorder.number(losses))
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.values: list[Value] = []
+        self.calls: list[Call] = []
+        self._numbers = WeakIdKeyDictionary()
+        self._names = {id(p): name for name, p in objective.parameters.items()}
+
+    def number(self, tensor: Tensor) -> int:
+        return self._numbers[tensor] if tensor in self._numbers else self._renumber(tensor)
+
+    def _renumber(self, tensor: Tensor) -> int:
+        name = self._names.get(id(tensor))
+        self._numbers[tensor] = len(self.values)
+        self.values.append(
+            Value(tensor.shape, tensor.is_floating_point(), tensor.requires_grad, name)
+        )
+        return len(self.values) - 1
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Arguments | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if not (seen := signature(func, result)):
+            return result
+
+        name, tensors = name_of(func), list(_tensors((args, kwargs)))
+        if name.startswith(_FIRST_IS_A_TEMPLATE):
+            tensors = tensors[1:]
+        elif name in _REST_ARE_TEMPLATES:
+            tensors = tensors[:1]
+        inputs = tuple(map(self.number, tensors))
+        indices = tuple(map(self.number, _row_indices(name, args, kwargs)))
+        arguments = None
+        if rule := rule_for(func, kwargs):
+            bound = rule.bind(args, kwargs).items()
+            arguments = {key: self.number(x) for key, x in bound if isinstance(x, Tensor)}
+
+        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        outputs = tuple(map(self._renumber, _tensors(args[0] if name == "__setitem__" else result)))
+        along_rows, random = _runs_along_rows(name, args, kwargs), is_random(name, kwargs)
+        self.calls.append(
+            Call(seen, inputs, outputs, arguments, indices, along_rows, in_place, random)
+        )
+        return result
+
+
+def _tensors(nested: Any) -> Iterator[Tensor]:
+    if isinstance(nested, Tensor):
+        yield nested
+    elif isinstance(nested, list | tuple | dict):
+        for item in nested.values() if isinstance(nested, dict) else nested:
+            yield from _tensors(item)
+
+
+def _row_indices(name: str, args: Any, kwargs: Arguments) -> list[Tensor]:
+    """The tensors by which a call may reorder or drop the rows of its first argument."""
+    if name in ("__getitem__", "__setitem__"):
+        index = args[1][:1] if isinstance(args[1], tuple) else args[1]
+        fills_a_mask = name == "__setitem__" and not isinstance(args[2], Tensor)
+        return [x for x in _tensors(index) if not (fills_a_mask and x.dtype == torch.bool)]
+    tensors = list(_tensors((args, kwargs)))
+    name = name.removesuffix("_")
+    if name in _INDEXING_ALONG_A_DIM or name == "take_along_dim":
+        dim = kwargs.get("dim", next((x for x in args if isinstance(x, int)), None))
+        return tensors[1:] if dim in (None, 0, -tensors[0].dim()) else []
+    return tensors[1:] if name in _INDEXING_ANYWHERE else []
+
+
+def _runs_along_rows(name: str, args: Any, kwargs: Arguments) -> bool:
+    if name.removesuffix("_") not in _MIXING_ALONG_A_DIM or not args:
+        return False
+    default = None if name == "roll" else -1
+    positional = args[2:] if name == "roll" else args[1:] if name == "flip" else args[1:2]
+    dims = kwargs.get("dim", kwargs.get("dims", positional or default))
+    if dims is None:
+        return True
+    return bool((torch.tensor(dims) % max(args[0].dim(), 1) == 0).any())
