@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import polars as pl
+import polars.selectors as cs
 
 from dplib.data.files import READ_ERRORS, Source, unreadable
 from dplib.data.header import Layout, Wanted
@@ -19,6 +20,8 @@ MAX_LINE_CHARACTERS = 1_000_000
 MAX_TITLE_LINES = 50
 _CHUNK_CELLS = 1_000_000
 _SEPARATORS = ",;\t|"
+# An invisible character after an id would make two units of one household.
+_PADDING = " \t\r\n\0\u00a0\u200b\u202f\u3000\ufeff"
 _POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
 
@@ -63,14 +66,12 @@ def read_chunks(source: Source, wanted: Wanted, counts: Counter[str]) -> Iterato
 
 
 def _drop_filler(chunk: Chunk) -> pl.DataFrame:
-    cells = chunk.cells.with_columns(pl.col(pl.String).str.strip_chars().replace("", None))
+    cells = chunk.cells.with_columns(pl.col(pl.String).str.strip_chars(_PADDING).replace("", None))
     is_filler = pl.all_horizontal(pl.exclude("line").is_null())
     if chunk.separator:
         # Files joined end to end repeat their header.
         time = chunk.layout.time[0]
-        is_filler |= (
-            pl.col(str(time)).str.strip_prefix("\ufeff").eq_missing(chunk.layout.names[time])
-        )
+        is_filler |= pl.col(str(time)).eq_missing(chunk.layout.names[time])
     return cells.filter(~is_filler)
 
 
@@ -79,13 +80,14 @@ def _read_parquet(source: Source, wanted: Wanted, counts: Counter[str]) -> Itera
     schema = table.collect_schema()
     layout = wanted.locate(schema.names(), source.name)
     for position in layout.used:
-        if schema.dtypes()[position].is_nested():
+        dtype = schema.dtypes()[position]
+        if dtype.is_nested() or dtype == pl.Duration:
             raise InputError(
-                f"{source.name}, column {layout.names[position]!r}: holds lists or records. "
-                "Write one value in each cell."
+                f"{source.name}, column {layout.names[position]!r}: holds lists, records or "
+                "durations. Write a number, a time or a text in each cell."
             )
     table = table.select(pl.nth(position).alias(str(position)) for position in layout.used)
-    table = table.with_columns((pl.selectors.categorical() | pl.selectors.enum()).cast(pl.String))
+    table = table.with_columns((cs.categorical() | cs.enum() | cs.binary()).cast(pl.String))
     rows = _CHUNK_CELLS // len(layout.used) + 1
     for cells in table.with_row_index("line", offset=1).collect_batches(chunk_size=rows):
         yield Chunk(source.name, layout, cells)

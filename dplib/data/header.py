@@ -9,7 +9,7 @@ from datetime import timedelta
 from dplib.errors import InputError
 from dplib.params.datasets import SeriesFormat
 
-_CLOCK = re.compile(r"(\d{1,2}):([0-5]\d)(?::([0-5]\d))?(?: ?([ap])m)?")
+_CLOCK = re.compile(r"(\d{1,2}):([0-5]\d)(?::([0-5]\d))?(?:([ap])m)?")
 _DAY = timedelta(days=1)
 
 
@@ -81,7 +81,8 @@ class Wanted:
     def _explain_absence(self, names: list[str]) -> str:
         absent = self.absent_from(names)
         listed = " or ".join(f"{column!r} (`{key}`)" for key, column in absent)
-        if len(absent) == len(self._columns()):
+        found = {key for key, column in self._columns() if fold(column) in map(fold, names)}
+        if not found:
             # Nothing shows that this row is a header, so none of it may be quoted.
             return (
                 f"no header has a column {listed}. Add a header row, with commas, semicolons, "
@@ -90,19 +91,21 @@ class Wanted:
         key, column = absent[0]
         if key == "values" and _clock_columns(names):
             return "with one day per row there is one channel. Give `values` a single name."
-        # A header with one column per meter holds ids. They nearly always have digits, and such
-        # a file has no column for the unit.
+        # A file with one column per meter has ids for a header, and no column for the unit.
         words = {fold(name): name.strip() for name in names if not re.search(r"\d|^\s*$", name)}
-        if near := difflib.get_close_matches(fold(column), words, n=1):
+        if any(re.search(r"\d[-/.,]\d", name) for name in names):
+            words = {}  # a date or a number: the header has run into a row of data
+        near = difflib.get_close_matches(fold(column), words, n=1)
+        if near and (key != "unit" or "values" in found):
             return f"no column {listed}. Did you mean {words[near[0]]!r}?"
-        if self.format.unit and key != "unit":
+        if words and "unit" in found:
             return f"no column {listed}. Choose from {', '.join([*words.values()][:30])}."
         return f"no column {listed}. Set the key to a name in the file's header."
 
 
 def fold(name: str) -> str:
-    """Reduce a column's name to what matters: not its case, padding or underscores."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+    """Reduce a column's name to what matters: not its case, spaces or underscores."""
+    return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def _position(column: str, names: list[str], file: str) -> int:
@@ -126,7 +129,7 @@ def _clock_columns(names: list[str]) -> dict[int, timedelta]:
 
 def _interval_starts(clocks: list[timedelta]) -> list[timedelta]:
     """Columns that run from 00:30 to 24:00 (or to a last 00:00) name the ends of intervals."""
-    ends = [*clocks[:-1], clocks[-1] or _DAY] if clocks else []
-    if ends and sorted(ends) == [min(ends) * (i + 1) for i in range(len(ends))] and _DAY in ends:
-        return [end - min(ends) for end in ends]
-    return clocks
+    ends = [*clocks[:-1], _DAY] if clocks[-1:] == [timedelta(0)] else sorted(clocks)
+    if not ends or ends != [_DAY * (i + 1) / len(ends) for i in range(len(ends))]:
+        return clocks
+    return [(clock or _DAY) - ends[0] for clock in clocks]

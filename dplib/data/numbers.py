@@ -73,11 +73,11 @@ def _note_clues(chunk: Chunk, position: int, text: pl.Series, clues: Clues) -> N
         clues.places.setdefault("semicolons", chunk.file)
         if "point in any column" not in clues.places and _POINT_CELL.search(chunk.text):
             clues.places["point in any column"] = chunk.file
-    kinds: list[tuple[Clue, Clue, str]] = [
-        ("point", "point or thousands", r"\."),
-        ("comma", "comma or thousands", ","),
+    kinds: list[tuple[Clue, Clue, Clue, str]] = [
+        ("point", "point or thousands", "comma", r"\."),
+        ("comma", "comma or thousands", "point", ","),
     ]
-    for sure, doubtful, mark in kinds:
+    for sure, doubtful, other, mark in kinds:
         if sure in clues.places and doubtful in clues.places:
             continue
         if not text.str.contains(mark).any():
@@ -85,6 +85,7 @@ def _note_clues(chunk: Chunk, position: int, text: pl.Series, clues: Clues) -> N
         two_way = text.str.contains(_two_way(mark))
         # A decimal mark is the last mark in a number, and occurs once.
         one_way = text.str.contains(rf"^[^{mark}]*{mark}[^.,]*$") & ~two_way
-        for clue, found in ((sure, one_way), (doubtful, two_way)):
+        repeated = text.str.contains(rf"{mark}\d{{3}}{mark}")
+        for clue, found in ((sure, one_way), (doubtful, two_way), (other, repeated)):
             if found.any():
                 clues.places.setdefault(clue, chunk.place(found.arg_true()[0], position))

@@ -11,7 +11,7 @@ from dplib.data.files import open_sources
 from dplib.data.header import Wanted
 from dplib.data.numbers import parse_numbers
 from dplib.data.spelling import Clues
-from dplib.data.times import parse_times
+from dplib.data.times import Calendar, parse_times
 from dplib.errors import InputError
 
 
@@ -19,24 +19,25 @@ def scan_readings(
     files: list[Path], wanted: Wanted, clues: Clues, counts: Counter[str]
 ) -> Iterator[tuple[Chunk, pl.DataFrame]]:
     """Yield each chunk with its `row`, `unit`, `time`, `value_N` and, if wanted, `group`."""
+    calendar = Calendar(wanted.format.date_order)
     for file in files:
         for source in open_sources(file):
             counts["files"] += 1
             for chunk in read_chunks(source, wanted, counts):
-                yield chunk, _readings(chunk, wanted, clues, counts)
+                times = parse_times(chunk, calendar, clues, counts)
+                yield chunk, _readings(chunk, times, wanted.format.decimal, clues)
 
 
-def _readings(chunk: Chunk, wanted: Wanted, clues: Clues, counts: Counter[str]) -> pl.DataFrame:
-    layout, format = chunk.layout, wanted.format
+def _readings(chunk: Chunk, times: pl.Series, decimal: str | None, clues: Clues) -> pl.DataFrame:
+    layout = chunk.layout
     keys = (
-        parse_times(chunk, format.date_order, clues, counts)
-        .to_frame("time")
+        times.to_frame("time")
         .with_columns(unit=_units(chunk).cast(pl.Categorical))
         .with_row_index("row")
     )
     if layout.group is not None:
         keys = keys.with_columns(group=chunk.column(layout.group).cast(pl.String))
-    values = [parse_numbers(chunk, position, format.decimal, clues) for position in layout.values]
+    values = [parse_numbers(chunk, position, decimal, clues) for position in layout.values]
     if not layout.clocks:
         return keys.with_columns(value.alias(f"value_{i}") for i, value in enumerate(values))
 
@@ -65,4 +66,6 @@ def _units(chunk: Chunk) -> pl.Series | pl.Expr:
             f"{chunk.place(units.is_null().arg_true()[0], position)}: the unit's id is empty. "
             "Every row must say whose it is: fill it in, or remove the row."
         )
-    return units.cast(pl.String)
+    units = units.cast(pl.String)
+    # An accent may be typed as one character or as two.
+    return units.str.normalize("NFC") if units.str.contains("[^[:ascii:]]").any() else units

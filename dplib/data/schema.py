@@ -4,7 +4,7 @@ import numpy as np
 import pandera.polars as pa
 import polars as pl
 from pandera.config import ValidationDepth, config_context
-from pandera.errors import SchemaErrors
+from pandera.errors import SchemaError
 
 from dplib.errors import InputError
 from dplib.params.datasets import SeriesFormat
@@ -16,8 +16,8 @@ def validate_series(table: pl.DataFrame, format: SeriesFormat) -> None:
     """Refuse a table that `read_series` could not have made, or that has nothing to learn from."""
     if table.is_empty():
         raise InputError("The data has no rows. Check `path`.")
-    if broken := _broken_rules(table, format):
-        raise InputError(f"The data breaks its schema: {'; '.join(broken)}. Ingest it again.")
+    if broken := _broken_rule(table, format):
+        raise InputError(f"The data breaks its schema: {broken}. Ingest it again.")
     for channel, name in enumerate(format.values):
         if not table[f"value_{channel}"].count():
             raise InputError(
@@ -26,21 +26,16 @@ def validate_series(table: pl.DataFrame, format: SeriesFormat) -> None:
             )
 
 
-def _broken_rules(table: pl.DataFrame, format: SeriesFormat) -> list[str]:
+def _broken_rule(table: pl.DataFrame, format: SeriesFormat) -> str | None:
     # pandera's own text quotes cells, and its exception carries the table: keep only names.
     try:
         with config_context(
             validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA
         ):
-            _schema(format).validate(table, lazy=True)
-    except SchemaErrors as failure:
-        return sorted(
-            {
-                f"{error.schema.name} fails {getattr(error.check, 'name', error.check)}"
-                for error in failure.schema_errors
-            }
-        )
-    return []
+            _schema(format).validate(table)
+    except SchemaError as error:
+        return f"{error.schema.name} fails {getattr(error.check, 'name', error.check)}"
+    return None
 
 
 def _holds(name: str, rule: pl.Expr) -> pa.Check:

@@ -1,6 +1,7 @@
 """Bring a recipe's public files into a workspace, from a local folder or from their publisher."""
 
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -101,13 +102,20 @@ def _write_whole(target: Path, write: Callable[[Path], object]) -> None:
 
 
 def _download(url: str, sha256: str, target: Path, remedy: str) -> None:
+    # The London Datastore is reported to turn away the default agents of some libraries.
+    downloader = pooch.HTTPDownloader(
+        progressbar=sys.stderr.isatty(),
+        chunk_size=2**20,
+        timeout=30,
+        headers={"User-Agent": "dplib-pipeline"},
+    )
     try:
         pooch.retrieve(
             url,
             known_hash=f"sha256:{sha256}",
             fname=target.name,
             path=target.parent,
-            downloader=pooch.HTTPDownloader(timeout=30, chunk_size=2**20),
+            downloader=downloader,
         )
         return
     except OSError as error:  # requests' errors are of this kind too

@@ -1,5 +1,6 @@
 """Read a column of times. Each is read from its own text, with no format guessed from others."""
 
+import re
 from collections import Counter
 
 import polars as pl
@@ -26,10 +27,30 @@ _STAMP = (
     r"(?: ?(?<sign>[+-])(?<zone_hours>[01]\d):?(?<zone_minutes>[0-5]\d)?)?)?$"
 )
 _COMPACT = r"^((?:19|20)\d\d)(\d\d)(\d\d)"
+_REMEMBERED = 200_000
 _EARLIEST_YEAR, _LATEST_YEAR = 1678, 2261  # what nanosecond clocks, as in pandas, can hold
 
 
-def parse_times(chunk: Chunk, order: str | None, clues: Clues, counts: Counter[str]) -> pl.Series:
+class Calendar:
+    """Remembers spellings of times: units share them, so they are far fewer than the rows."""
+
+    def __init__(self, order: str | None) -> None:
+        self.order = order
+        self._known = _read_spellings(pl.DataFrame(schema={"text": pl.String}), order)
+
+    def look_up(self, text: pl.Series) -> pl.DataFrame:
+        if self._known.height > _REMEMBERED:
+            self._known = self._known.clear()
+        rows = text.to_frame("text")
+        found = rows.join(self._known, on="text", how="left", maintain_order="left")
+        new = found.filter(pl.col("time").is_null()).select("text").unique()
+        if new.is_empty():
+            return found
+        self._known = pl.concat([self._known, _read_spellings(new, self.order)], rechunk=True)
+        return rows.join(self._known, on="text", how="left", maintain_order="left")
+
+
+def parse_times(chunk: Chunk, calendar: Calendar, clues: Clues, counts: Counter[str]) -> pl.Series:
     """Return naive Datetime("us"): times with a zone in UTC, the others as they are written."""
     position, *clock = chunk.layout.time
     cells = chunk.column(position)
@@ -44,23 +65,32 @@ def parse_times(chunk: Chunk, order: str | None, clues: Clues, counts: Counter[s
             # Spreadsheets and Parquet give a bare date a clock of midnight.
             date = text.str.replace(r"[ T]00:00:00(\.0+)?$", "")
             text = date + " " + chunk.column(clock[0]).cast(pl.String)
-        # Units share their times, so there are far fewer spellings than rows.
-        read = _read_spellings(text.unique().to_frame("text"), order)
-        rows = text.to_frame("text").join(read, on="text", how="left", maintain_order="left")
-        _check_spellings(chunk, rows, order, clues)
+        rows = calendar.look_up(text)
+        _check_spellings(chunk, rows, calendar.order, clues)
         counts["offset_times"] += int(rows["has_zone"].sum())
         times = rows["time"]
 
     wrong = ~times.dt.year().is_between(_EARLIEST_YEAR, _LATEST_YEAR).fill_null(False)
     if wrong.any():
         row = wrong.arg_true()[0]
-        rule = f" in the order {order} (`date_order`)" if order else ""
-        cause = "the time is empty" if cells[row] is None else f"is not a date and time{rule}"
-        raise InputError(
-            f"{chunk.place(row, position)}: {cause}. Write it as YYYY-MM-DD HH:MM:SS, or remove "
-            "the row. For a date and a clock in two columns, set `time: [DATE, CLOCK]`."
-        )
+        raise InputError(f"{chunk.place(row, position)}: {_explain(chunk, row, calendar.order)}")
     return times
+
+
+def _explain(chunk: Chunk, row: int, order: str | None) -> str:
+    cells = [chunk.column(position).cast(pl.String)[row] for position in chunk.layout.time]
+    remedy = "Write it as YYYY-MM-DD HH:MM:SS, or remove the row if it is a total or a note."
+    if None in cells:
+        return f"the time is empty. {remedy}"
+    if re.fullmatch(r"\d{5}([.,]\d+)?", cells[0]):
+        return "is a spreadsheet's day number. Format the column as dates and save it again."
+    if re.match(r"\d\d?:\d\d", cells[0]):
+        return "is a clock without a date. Name both columns, as in `time: [Date, Time]`."
+    if order:
+        return f"is not a date and time that is {order} (`date_order`). {remedy}"
+    if re.match(r"\d\d?-\d\d?-\d\d\b", cells[0]):
+        return "the date is ambiguous. If it ends in the year, set `date_order`; or use YYYY-MM-DD."
+    return f"is not a date and time. {remedy}"
 
 
 def _check_spellings(chunk: Chunk, rows: pl.DataFrame, order: str | None, clues: Clues) -> None:
@@ -147,12 +177,14 @@ def _clock() -> pl.Expr:
 
 
 def _epoch(text: pl.Expr) -> pl.Expr:
-    """Unix time in seconds or milliseconds. Shorter numbers are more likely a row's index."""
+    """Unix time from seconds to nanoseconds. A shorter number is more likely a row's index."""
     number = text.cast(pl.Float64, strict=False)
     microseconds = (
         pl.when(text.str.contains(r"^(9|1\d)\d{8}(\.\d+)?$"))
         .then(number * 1e6)
         .when(text.str.contains(r"^1\d{12}(\.0+)?$"))
         .then(number * 1e3)
+        .when(text.str.contains(r"^1\d{15}(\d{3})?$"))
+        .then(text.str.head(16).cast(pl.Float64, strict=False))
     )
     return microseconds.round().cast(pl.Int64).cast(pl.Datetime("us"))

@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from dplib.data.series import read_series
+from dplib.params.datasets import SeriesFormat
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("DPLIB_DATA"):
+        pytest.skip("set DPLIB_DATA to a folder of the public data sets")
+    return Path(os.environ["DPLIB_DATA"])
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Read text, bytes or a path; by default as hourly sums of the columns id, time and kwh."""
+
+    def read(content, name="meters.csv", group=None, **keys):
+        path = content
+        if not isinstance(content, Path):
+            path = tmp_path / name
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        format = SeriesFormat(**{"unit": "id", "time": "time", "values": "kwh", **keys})
+        return read_series(path, format, group)
+
+    return read

@@ -1,0 +1,107 @@
+import gzip
+import hashlib
+import threading
+import zipfile
+from datetime import datetime, timedelta
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import pytest
+
+from dplib.data import london, sources
+from dplib.errors import InputError
+
+ETT = {"ETTh1.csv": b"date,OT\n2016-07-01,1\n", "ETTm1.csv": b"date,OT\n2016-07-01,2\n"}
+ARCHIVE = "Partitioned LCL Data.zip"
+
+
+def write_release(path):
+    """Three made-up homes in the publisher's layout, with the second split between two files."""
+    rows = []
+    for home in (1, 2, 3):
+        for step in range(6):
+            time = datetime(2012, 12, 31, 23) + timedelta(minutes=30 * step)
+            rows.append(f"MAC{home},Std,{time}.0000000, {home}.{step} ")
+        rows += [rows[-1], f"MAC{home},Std,2013-01-01 00:37:27.0000000,Null"]
+    with zipfile.ZipFile(path, "w") as archive:
+        for number, part in enumerate((rows[:11], rows[11:])):
+            lines = ["LCLid,stdorToU,DateTime,KWH/hh (per half hour) ", *part, ""]
+            archive.writestr(f"Small LCL Data/LCL-June2015v2_{number}.csv", "\r\n".join(lines))
+
+
+@pytest.fixture(autouse=True)
+def publisher(tmp_path, monkeypatch):
+    """A folder served on loopback, in place of every publisher."""
+    site = tmp_path / "site"
+    site.mkdir()
+    for name, content in ETT.items():
+        (site / name).write_bytes(content)
+    write_release(site / ARCHIVE)
+    sums = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in site.iterdir()}
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site)) as server:
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path / "cache")
+        monkeypatch.setattr(sources, "ETT_URL", url)
+        monkeypatch.setattr(sources, "ETT_SHA256", {name: sums[name] for name in ETT})
+        monkeypatch.setattr(sources, "LONDON_URL", f"{url}/{ARCHIVE}")
+        monkeypatch.setattr(sources, "LONDON_SHA256", sums[ARCHIVE])
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield site
+        server.shutdown()
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_ett_is_downloaded(tmp_path):
+    assert sources.fetch("ett", tmp_path / "data", None) is None
+    assert contents(tmp_path / "data") == ETT
+
+
+def test_local_files_are_copied_as_they_are_and_overwrite_nothing(tmp_path):
+    packed = {f"{name}.gz": gzip.compress(content) for name, content in ETT.items()}
+    (tmp_path / "ett").mkdir()
+    for name, content in packed.items():
+        (tmp_path / "ett" / name).write_bytes(content)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "ETTm1.csv").write_bytes(b"mine")
+    sources.fetch("ett", tmp_path / "data", tmp_path)
+    assert contents(tmp_path / "data") == {
+        "ETTh1.csv.gz": packed["ETTh1.csv.gz"],
+        "ETTm1.csv": b"mine",
+    }
+
+
+@pytest.mark.parametrize("downloaded", [True, False])
+def test_the_london_archive_becomes_a_slice_of_day_rows(
+    tmp_path, publisher, read, monkeypatch, downloaded
+):
+    monkeypatch.setattr(london, "HOUSEHOLDS", 2)
+    assert "slice" in sources.fetch("london", tmp_path / "data", None if downloaded else publisher)
+    folder = tmp_path / "data" / "london"
+    assert [*contents(folder)] == ["lcl_2013q1_day_rows.csv.gz"]
+    table, _ = read(folder, unit="LCLid", time="Date")
+    assert (table.height, table["time"].min()) == (48, datetime(2013, 1, 1))
+    assert table.drop_nulls()["unit"].to_list() == ["MAC1", "MAC1", "MAC2", "MAC2"]
+    assert table["value_0"].drop_nulls().to_list() == pytest.approx([2.5, 2.9, 4.5, 4.9])
+
+
+@pytest.mark.parametrize(("recipe", "name"), [("ett", "ETTh1.csv"), ("london", ARCHIVE)])
+@pytest.mark.parametrize("cause", ["HTTP 404", "checksum"])
+def test_a_failed_download_names_the_remedy(tmp_path, publisher, recipe, name, cause):
+    if cause == "checksum":
+        (publisher / name).write_text("<html>Sign in</html>")
+    else:
+        (publisher / name).unlink()
+    with pytest.raises(InputError, match=f"{cause}.*--data-from"):
+        sources.fetch(recipe, tmp_path / "data", None)
+    assert not [*(tmp_path / "data").rglob("*")]
+
+
+@pytest.mark.parametrize("recipe", ["ett", "london"])
+@pytest.mark.parametrize(("folder", "cause"), [(".", "has no"), ("absent", "no such folder")])
+def test_a_local_folder_without_the_files_is_refused(tmp_path, recipe, folder, cause):
+    with pytest.raises(InputError, match=cause):
+        sources.fetch(recipe, tmp_path / "data", tmp_path / folder)
