@@ -20,6 +20,7 @@ class Budget(Settings):
 
     epsilon: Positive
     delta: Probability
+    renyi_order: Annotated[Positive, Field(gt=1, le=1024)] | None = None
 
 
 class SeriesFormat(Settings):

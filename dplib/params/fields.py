@@ -15,6 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from dplib.errors import InputError
+
 _SECONDS = {
     **dict.fromkeys(["s", "sec", "second", "seconds"], 1),
     **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
@@ -50,7 +52,7 @@ def parse_duration(text: Any) -> timedelta:
         return text
     match = re.fullmatch(r"(\d{1,7})\s*([a-z]+)", str(text).strip().lower())
     if not match or match[2] not in _SECONDS or int(match[1]) == 0:
-        raise ValueError(f"{text!r} is not a length of time; write it like 30min, 1h or 7d")
+        raise InputError(f"{text!r} is not a length of time; write it like 30min, 1h or 7d")
     return timedelta(seconds=int(match[1]) * _SECONDS[match[2]])
 
 

@@ -1,0 +1,87 @@
+"""Writing files so that a crash or a full disk leaves the old version or the new one."""
+
+import ctypes
+import json
+import os
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+_CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE, on Linux
+_SWAP = 2  # RENAME_SWAP, on macOS
+
+
+def json_bytes(value: Any) -> bytes:
+    """Strict JSON, the same bytes for the same value."""
+    return (json.dumps(value, indent=2, allow_nan=False) + "\n").encode()
+
+
+def read_json(path: Path) -> Any:
+    """The value in a JSON file."""
+    return json.loads(path.read_bytes())
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Write a JSON file whole."""
+    write_file(path, json_bytes(value))
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Write a file whole, and make it last through a loss of power."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = _beside(path)
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    _sync_folder(path.parent)
+
+
+def replace_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Make `folder` hold exactly `files`, in one step."""
+    partial = _beside(folder)
+    try:
+        for name, content in files.items():
+            write_file(partial / name, content)
+        if not folder.exists():
+            partial.rename(folder)
+        elif not _exchange(partial, folder):
+            # Between these renames the old folder is whole, under a hidden name.
+            old = folder.rename(_beside(folder))
+            partial.rename(folder)
+            partial = old
+        _sync_folder(folder.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid4().hex[:8]}.partial")
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two paths at once, where the system and the file system can."""
+    if os.name != "posix":
+        return False
+    system, one, other = ctypes.CDLL(None), os.fsencode(first), os.fsencode(second)
+    if sys.platform == "darwin":
+        return bool(system.renamex_np(one, other, _SWAP) == 0)
+    return hasattr(system, "renameat2") and (
+        system.renameat2(_CURRENT_FOLDER, one, _CURRENT_FOLDER, other, _EXCHANGE) == 0
+    )
+
+
+def _sync_folder(folder: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,95 @@
+"""Read params.yaml, resolve `extends`, and turn each mistake into a line that names its key."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
+from ruamel.yaml import YAML, YAMLError
+
+from dplib.errors import InputError
+from dplib.params.datasets import SeriesDataset
+from dplib.params.experiments import Experiment
+from dplib.params.fields import Name, Settings, suggest
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Params(Settings):
+    """The whole of params.yaml."""
+
+    datasets: Annotated[dict[Name, SeriesDataset], Field(min_length=1)]
+    experiments: Annotated[dict[Name, Experiment], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _experiments_fit_their_data(self) -> Self:
+        for name, experiment in self.experiments.items():
+            try:
+                experiment.windows.steps(self.dataset(experiment.dataset).frequency)
+            except ValueError as error:
+                raise ValueError(f"experiments.{name}: {error}") from None
+        return self
+
+    def dataset(self, name: str) -> SeriesDataset:
+        """The data set of that name."""
+        if name not in self.datasets:
+            raise InputError(f"there is no data set {name!r}; {suggest(name, [*self.datasets])}")
+        return self.datasets[name]
+
+
+def load_params(path: Path = Path("params.yaml")) -> Params:
+    """Parse and check a params file."""
+    if not path.is_file():
+        raise InputError(f"{path} is missing; run this in a workspace, or make one: dplib init DIR")
+    try:
+        # The parser that DVC uses, so that both read `1e-5` and `no` alike.
+        given = YAML(typ="safe").load(path)
+    except YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(given, dict):
+        raise InputError(f"{path} should have two blocks, `datasets:` and `experiments:`")
+    if isinstance(experiments := given.get("experiments"), dict):
+        given["experiments"] = {name: _inherit(experiments, [name]) for name in experiments}
+    return parse(Params, given, source=str(path))
+
+
+def parse(model: type[Model], given: Any, source: str) -> Model:
+    """Build `model` from plain values, or say what is wrong with each of them."""
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        # A dict, because arms that extend one experiment repeat its mistakes word for word.
+        lines = dict.fromkeys(_describe(problem) for problem in error.errors())
+        raise InputError("\n".join(f"{source}: {line}" for line in lines)) from None
+
+
+def _describe(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
+    if problem["type"] == "missing":
+        return f"{key} is required; add it"
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
+    if problem["type"] in ("model_type", "dict_type"):
+        return f"{key} should be a block of keys, each on an indented line or all in braces"
+    return f"{key} is {problem['input']!r}; {problem['msg'].replace('Input', 'it', 1)}"
+
+
+def _inherit(experiments: dict[str, Any], lineage: list[str]) -> Any:
+    """The keys of the last experiment of `lineage`, laid over those of the one it extends."""
+    own = experiments[lineage[-1]]
+    if not isinstance(own, dict) or not isinstance(parent := own.get("extends"), str):
+        return own
+    where = f"experiments.{lineage[-1]}.extends"
+    if parent not in experiments:
+        choices = [str(name) for name in experiments]
+        raise InputError(f"{where}: there is no {parent!r}; {suggest(parent, choices)}")
+    if parent in lineage:
+        raise InputError(f"{where} makes a circle: {' -> '.join([*lineage, parent])}")
+    return _overlay(_inherit(experiments, [*lineage, parent]), own)
+
+
+def _overlay(base: Any, own: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(own, dict)):
+        return own
+    either = {"epsilon", "noise_multiplier"}  # an arm that sets one does not inherit the other
+    kept = {key: base[key] for key in base if not (key in either and either & own.keys())}
+    return kept | {key: _overlay(base.get(key), value) for key, value in own.items()}
