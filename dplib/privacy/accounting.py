@@ -1,0 +1,182 @@
+"""Epsilon for Poisson-sampled Gaussian steps, under adding or removing one unit.
+
+Every figure is an upper bound. Renyi DP always answers, and is loose; the PRV accountant (Gopi et
+al. 2021) is tight, but its grid can outgrow memory and its FFT loses a tiny delta in rounding. So
+RDP runs first, PRV runs where it is safe, and the smaller bound is given with its method.
+"""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context, Decimal
+from functools import cache
+from typing import Literal, NamedTuple
+
+from dplib.errors import InputError
+
+_RDP_ORDERS = [1 + n / 10 for n in range(1, 100)] + [*range(11, 64), 64, 128, 256, 512, 1024]
+_PRV_ERROR = 0.01  # the most that the grid may add to epsilon, while the grid fits
+_PRV_MOST_POINTS = 3_000_000  # about 300 MB
+_PRV_LARGEST_EPSILON = 100  # beyond it nothing is guaranteed, and exp(epsilon) nears overflow
+_PRV_ROUNDING_PER_STEP = 1e-13  # float64's 1e-16, kept under the delta / 1000 that PRV allows
+_NOISE_RANGE = (1e-3, 1e6)
+_MOST_STEPS = 10**9
+
+
+@dataclass(frozen=True)
+class GaussianSteps:
+    """`steps` noised sums, each over a Poisson sample of the units: all that decides epsilon."""
+
+    sample_rate: float
+    noise_multiplier: float
+    steps: int
+
+    def __post_init__(self) -> None:
+        least, most = _NOISE_RANGE
+        # Each test is for the valid range, so that NaN fails it.
+        if not 0 < self.sample_rate <= 1:
+            raise InputError(f"sample_rate is {self.sample_rate}; it should be in (0, 1]")
+        if not least <= self.noise_multiplier <= most:
+            raise InputError(
+                f"noise_multiplier is {self.noise_multiplier}; it should be {least:g} to {most:g}"
+            )
+        if not 1 <= self.steps <= _MOST_STEPS:
+            raise InputError(f"steps is {self.steps}; it should be 1 to {_MOST_STEPS:,}")
+
+
+class Guarantee(NamedTuple):
+    """An epsilon, and the accountant that proved it."""
+
+    epsilon: float
+    accountant: Literal["gaussian", "prv", "rdp"]
+
+
+def account(mechanisms: Sequence[GaussianSteps], delta: float) -> Guarantee:
+    """The epsilon of all `mechanisms` together at `delta`, rounded up to five digits."""
+    if not 0 < delta < 1:
+        raise InputError(f"delta is {delta}; pick a value in (0, 1), well below 1 / population")
+    if not mechanisms:
+        raise InputError("there is no Gaussian mechanism to account for")
+    return _account(tuple(mechanisms), delta)
+
+
+def calibrate(epsilon: float, delta: float, sample_rate: float, steps: int) -> float:
+    """The least noise multiplier, to about 0.1%, at which `account` gives at most `epsilon`."""
+    from scipy.optimize import brentq
+
+    if not 0 < epsilon < math.inf:
+        raise InputError(f"epsilon is {epsilon}; it should be a finite number above 0")
+    enough: list[float] = []
+
+    def excess(log_noise: float) -> float:
+        noise = round_up(math.exp(log_noise), digits=4)
+        spent = account([GaussianSteps(sample_rate, noise, steps)], delta).epsilon
+        if spent <= epsilon:
+            enough.append(noise)
+        return math.log((spent + 1e-12) / epsilon)
+
+    # Step from a noise of 1 until the target is crossed, then close in on it.
+    direction = 1 if excess(0.0) > 0 else -1
+    log_noise = 0.0
+    while excess(log_noise) * direction > 0:
+        log_noise += direction
+        if not _NOISE_RANGE[0] <= math.exp(log_noise) <= _NOISE_RANGE[1]:
+            if enough:
+                return min(enough)
+            raise InputError(f"no noise reaches epsilon {epsilon}; raise epsilon or delta")
+    if log_noise:
+        brentq(excess, log_noise - direction, log_noise, xtol=1e-3)
+    return min(enough)  # a value that was itself accounted, whatever the root finder returned
+
+
+def gaussian_epsilon(mu: float, delta: float) -> float:
+    """The exact epsilon of a Gaussian of sensitivity `mu` deviations (Balle and Wang 2018)."""
+    from scipy.special import log_ndtr
+
+    def holds(epsilon: float) -> bool:
+        # delta(epsilon) = Phi(mu/2 - epsilon/mu) - e^epsilon Phi(-mu/2 - epsilon/mu), in logs
+        first = log_ndtr(mu / 2 - epsilon / mu)
+        second = epsilon + log_ndtr(-mu / 2 - epsilon / mu)
+        return second < first and first + math.log(-math.expm1(second - first)) <= math.log(delta)
+
+    low, high = 0.0, mu**2 / 2 + mu * math.sqrt(-2 * math.log(delta))  # Chernoff: `high` holds
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = (low, middle) if holds(middle) else (middle, high)
+    return high
+
+
+def renyi_divergence(mechanism: GaussianSteps, order: float) -> float:
+    """The Renyi DP of the steps at one order. At a fixed order, these add up over runs."""
+    from opacus.accountants.analysis.rdp import compute_rdp
+
+    rate, noise, steps = mechanism.sample_rate, mechanism.noise_multiplier, mechanism.steps
+    return float(compute_rdp(q=rate, noise_multiplier=noise, steps=steps, orders=float(order)))
+
+
+def attack_ceiling(false_positive_rate: float, epsilon: float, delta: float) -> float:
+    """The highest true-positive rate that any membership attack can have, at this guarantee."""
+    odds = math.exp(min(epsilon, 700))
+    return min(odds * false_positive_rate + delta, 1 - (1 - delta - false_positive_rate) / odds, 1)
+
+
+def strength(epsilon: float) -> str:
+    """What an epsilon is worth, in the words that stand beside it wherever it is shown."""
+    if epsilon > 100:
+        return "no meaningful guarantee"
+    return "weak" if epsilon > 10 else "moderate" if epsilon > 1 else "strong"
+
+
+@cache
+def _account(mechanisms: tuple[GaussianSteps, ...], delta: float) -> Guarantee:
+    # Sampling never hurts, so the closed form bounds every case, and is exact without sampling.
+    mu = math.sqrt(sum(each.steps / each.noise_multiplier**2 for each in mechanisms))
+    bounds = [Guarantee(gaussian_epsilon(mu, delta), "gaussian")]
+    if any(mechanism.sample_rate < 1 for mechanism in mechanisms):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Opacus's advice on orders; the bound still holds
+            bounds.append(Guarantee(_rdp_epsilon(mechanisms, delta), "rdp"))
+            bounds.append(Guarantee(_prv_epsilon(mechanisms, delta, min(bounds).epsilon), "prv"))
+    best = min(bounds)
+    return best._replace(epsilon=round_up(max(best.epsilon, 0.0), digits=5))
+
+
+def _rdp_epsilon(mechanisms: Sequence[GaussianSteps], delta: float) -> float:
+    from opacus.accountants import RDPAccountant
+
+    accountant = RDPAccountant()
+    accountant.history = _history(mechanisms)
+    return float(accountant.get_epsilon(delta, alphas=_RDP_ORDERS))
+
+
+def _prv_epsilon(mechanisms: Sequence[GaussianSteps], delta: float, loose: float) -> float:
+    """The PRV bound, sized from a `loose` one; infinity where it cannot be trusted or afforded."""
+    from opacus.accountants import PRVAccountant
+    from opacus.accountants.analysis.prv import PoissonSubsampledGaussianPRV
+
+    counts = [each.steps for each in mechanisms]
+    if not 0 < loose <= _PRV_LARGEST_EPSILON or delta < sum(counts) * _PRV_ROUNDING_PER_STEP:
+        return math.inf
+    accountant = PRVAccountant()
+    accountant.history = _history(mechanisms)
+    variables = [PoissonSubsampledGaussianPRV(rate, noise) for noise, rate, _ in accountant.history]
+    error = min(_PRV_ERROR, loose / 100)
+    try:
+        grid = accountant._get_domain(variables, counts, error, delta / 1000)
+        coarsening = max(1.0, grid.size / _PRV_MOST_POINTS)
+        epsilon = float(accountant.get_epsilon(delta, eps_error=error * coarsening))
+    except (ValueError, RuntimeError):  # Opacus's own checks of its numerics
+        return math.inf
+    # Opacus centres each convolution of unlike mechanisms to within one cell of the grid.
+    epsilon += (len(mechanisms) - 1) * grid.dt * coarsening
+    return epsilon if math.isfinite(epsilon) else math.inf
+
+
+def _history(mechanisms: Sequence[GaussianSteps]) -> list[tuple[float, float, int]]:
+    return [(each.noise_multiplier, each.sample_rate, each.steps) for each in mechanisms]
+
+
+def round_up(value: float, digits: int) -> float:
+    """The least number of `digits` significant digits that is not below `value`."""
+    return float(Context(prec=digits, rounding=ROUND_CEILING).plus(Decimal(str(value))))

@@ -1,0 +1,107 @@
+"""What several runs on the same people cost together, each chosen after seeing the last.
+
+Accounting all their steps at once would be tighter, but holds only for runs fixed in advance. Two
+rules hold for runs chosen as one goes: adding epsilons and deltas (Rogers et al. 2016), and adding
+Renyi divergences at one order fixed beforehand (Feldman and Zrnic 2021).
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dplib.errors import InputError
+from dplib.privacy.accounting import account, renyi_divergence, round_up
+from dplib.privacy.statement import Gaussian, Laplace, Spend, exact_sum
+
+
+class BudgetError(InputError):
+    """A run was refused because it would overspend. Nothing was charged."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The price of one mechanism. A run without privacy has no mechanism, and no finite price."""
+
+    mechanism: Gaussian | Laplace | None = None
+    epsilon: float = 0.0
+    delta: float = 0.0
+
+    @classmethod
+    def of_training(cls, mechanism: Gaussian, delta: float) -> "Cost":
+        """The price of a training, stated at `delta`."""
+        return cls(mechanism, account([mechanism.cost], delta).epsilon, delta)
+
+    def divergence(self, order: float) -> float:
+        """The Renyi DP of the mechanism."""
+        if isinstance(self.mechanism, Gaussian):
+            return renyi_divergence(self.mechanism.cost, order)
+        return min(self.epsilon, order * self.epsilon**2 / 2)  # true of any pure mechanism
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A budget. With `renyi_order` it is a Renyi filter, and without it costs are added."""
+
+    epsilon: float
+    delta: float
+    renyi_order: float | None = None
+
+    def admit(self, earlier: Sequence[Cost], cost: Cost) -> None:
+        """Refuse `cost` unless it fits beside `earlier`, saying what is left and what would fit."""
+        after = total([*earlier, cost], self)
+        if cost.mechanism is None or (after.epsilon <= self.epsilon and after.delta <= self.delta):
+            return
+        before = total(earlier, self)
+        epsilon_left, delta_left = self.left(before)
+        raise BudgetError(
+            f"this would cost epsilon {cost.epsilon:g} and delta {cost.delta:g}, and bring the "
+            f"total to epsilon {after.epsilon:g} and delta {after.delta:g}, over the budget of "
+            f"epsilon {self.epsilon:g} and delta {self.delta:g}. Left: epsilon {epsilon_left:g} "
+            f"and delta {delta_left:g}. {self._what_fits(earlier, cost)} Nothing was charged. "
+            "Raising `budget` in params.yaml is allowed, and is recorded."
+        )
+
+    def left(self, spend: Spend) -> tuple[float, float]:
+        """The epsilon and the delta that remain."""
+        epsilon = exact_sum([self.epsilon, -spend.epsilon])
+        return max(epsilon, 0.0), max(exact_sum([self.delta, -spend.delta]), 0.0)
+
+    def _what_fits(self, earlier: Sequence[Cost], cost: Cost) -> str:
+        epsilon, delta = self.left(total(earlier, self))
+        if self.renyi_order and isinstance(cost.mechanism, Gaussian):
+            # At one order, the divergence is the same for each step.
+            used = sum(each.divergence(self.renyi_order) for each in earlier)
+            room = self.epsilon - used - _conversion(self.renyi_order, self.delta)
+            steps = int(cost.mechanism.steps * room / cost.divergence(self.renyi_order))
+            noise = cost.mechanism.noise_multiplier
+            if steps > 0:
+                return f"At noise_multiplier {noise:g}, up to {steps} steps would fit."
+        elif epsilon > 0 and isinstance(cost.mechanism, Laplace):
+            return f"A metrics_epsilon of up to {epsilon:g} would fit."
+        elif epsilon > 0 and delta > 0:
+            fitting = f"epsilon: {min(epsilon, cost.epsilon):g}, delta: {min(delta, cost.delta):g}"
+            return f"`privacy: {{{fitting}}}` would fit."
+        return "No more of this would fit."
+
+
+def total(costs: Sequence[Cost], limit: Limit | None) -> Spend:
+    """The private runs' total under the rule of `limit`, and the count of each kind of run."""
+    private = [cost for cost in costs if cost.mechanism]
+    if limit and limit.renyi_order and private:
+        divergence = sum(cost.divergence(limit.renyi_order) for cost in private)
+        epsilon = divergence + _conversion(limit.renyi_order, limit.delta)
+        epsilon, delta = round_up(max(epsilon, 0.0), digits=5), limit.delta
+    else:
+        epsilon = exact_sum([cost.epsilon for cost in private])
+        delta = exact_sum([cost.delta for cost in private])
+    return Spend(
+        epsilon=epsilon,
+        delta=delta,
+        runs=sum(isinstance(cost.mechanism, Gaussian) for cost in private),
+        non_private_runs=len(costs) - len(private),
+    )
+
+
+def _conversion(order: float, delta: float) -> float:
+    """What turns a Renyi divergence into an epsilon at `delta` (Balle et al. 2020, theorem 21)."""
+    return math.log1p(-1 / order) - math.log(delta * order) / (order - 1)

@@ -1,0 +1,207 @@
+"""The durable record of what was spent on each data set.
+
+A training is charged in full before its first step, and nothing is ever refunded. Its reservation
+yields one model: only the latest process to claim it may save to it, and it closes once.
+"""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import astuple, dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from sqlite3 import Connection, Row
+from uuid import uuid4
+
+from pydantic import TypeAdapter
+
+from dplib.errors import InputError
+from dplib.privacy.budget import Cost, Limit, total
+from dplib.privacy.ledger_file import transaction
+from dplib.privacy.statement import Laplace, Mechanism, Spend
+
+_MECHANISM: TypeAdapter[Mechanism] = TypeAdapter(Mechanism)
+
+
+class LeaseError(InputError):
+    """Another process has taken over this training."""
+
+
+@dataclass(frozen=True)
+class Account:
+    """A data set as the ledger knows it. Public data has no `limit`."""
+
+    marks: frozenset[str]
+    limit: Limit | None
+
+
+@dataclass(frozen=True)
+class Charge:
+    """One training, or one publication of metrics."""
+
+    id: str
+    created: str
+    experiment: str
+    cost: Cost
+    lease: str | None
+    checkpoint: str | None  # the SHA-256 of the one checkpoint that may be continued
+    result: str | None  # the SHA-256 of the finished weights, or the noised metrics
+
+
+@dataclass(frozen=True)
+class Balance:
+    """An account's charges and the budgets declared for it, oldest first."""
+
+    charges: list[Charge]
+    budgets: list[tuple[str, Limit | None]]
+    spend: Spend
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """A ledger in one SQLite file, which any number of processes may share."""
+
+    path: Path
+
+    def reserve(
+        self,
+        account: Account,
+        experiment: str,
+        fingerprint: str,
+        cost: Cost,
+        can_continue: Callable[[Charge], bool],
+        trial: bool = False,
+    ) -> Charge:
+        """Lease a reservation for this training: the one it already has, if that `can_continue`,
+        and else a new one, which is charged. A `trial` refuses alike, and changes nothing.
+        """
+        with transaction(self.path, commit=not trial) as database:
+            number = _open(database, account)
+            earlier = _charges(database, "account = ? AND fingerprint = ?", number, fingerprint)
+            if earlier and can_continue(earlier[-1]):
+                charge_id = earlier[-1].id
+            else:
+                charge_id = _charge(database, number, account.limit, experiment, fingerprint, cost)
+            database.execute("UPDATE charges SET lease = ? WHERE id = ?", (uuid4().hex, charge_id))
+            return _charges(database, "id = ?", charge_id)[0]
+
+    def save(self, leased: Charge, checkpoint: str, weights: str | None = None) -> None:
+        """Make `checkpoint` the one to continue from. With `weights`, close the reservation."""
+        with transaction(self.path) as database:
+            changed = database.execute(
+                "UPDATE charges SET checkpoint = ?, result = ? "
+                "WHERE id = ? AND lease = ? AND (result IS NULL OR result = ?)",
+                (checkpoint, weights, leased.id, leased.lease, weights),
+            ).rowcount
+        if not changed:
+            raise LeaseError(
+                f"another process has taken over the training of {leased.experiment}, so this "
+                "one stops; let that one finish"
+            )
+
+    def publish(
+        self, account: Account, training: Charge, epsilon: float, add_noise: Callable[[], object]
+    ) -> Charge:
+        """Charge for a model's noised metrics and keep them, or give those that it already has."""
+        fingerprint = f"metrics:{training.id}"
+        with transaction(self.path) as database:
+            number = _open(database, account)
+            if not _charges(database, "fingerprint = ?", fingerprint):
+                cost = Cost(Laplace(epsilon=epsilon), epsilon)
+                new = _charge(
+                    database, number, account.limit, training.experiment, fingerprint, cost
+                )
+                figures = json.dumps(add_noise())
+                database.execute("UPDATE charges SET result = ? WHERE id = ?", (figures, new))
+            return _charges(database, "fingerprint = ?", fingerprint)[0]
+
+    def declare(self, account: Account) -> None:
+        """Record an account's marks, and its budget if that has changed."""
+        with transaction(self.path) as database:
+            _open(database, account)
+
+    def balance(self, account: Account, before: str | None = None) -> Balance:
+        """Where an account stands, or stood just before the charge with the id `before`."""
+        with transaction(self.path, commit=False) as database:
+            number = _open(database, account)
+            charges = _charges(database, "account = ?", number)
+            budgets = _budgets(database, number)
+        if before:
+            charges = charges[: [charge.id for charge in charges].index(before)]
+        return Balance(charges, budgets, total([each.cost for each in charges], account.limit))
+
+    def find(self, charge_id: str) -> Charge | None:
+        """The charge with this id."""
+        with transaction(self.path, commit=False) as database:
+            return next(iter(_charges(database, "id = ?", charge_id)), None)
+
+
+def _open(database: Connection, account: Account) -> str:
+    """The account's number. Accounts that its marks connect become one, with all their charges."""
+    query = "SELECT account FROM marks WHERE mark = ?"
+    known = {row[0] for mark in account.marks for row in database.execute(query, (mark,))}
+    number = min(known, default=uuid4().hex)
+    for other in known - {number}:
+        for table in ("marks", "budgets", "charges"):
+            database.execute(f"UPDATE {table} SET account = ? WHERE account = ?", (number, other))
+    marks = ((mark, number) for mark in account.marks)
+    database.executemany("INSERT OR IGNORE INTO marks VALUES (?, ?)", marks)
+
+    declared = [limit for _, limit in _budgets(database, number)]
+    if account.limit:
+        _keep_the_rule(declared, account.limit)
+    if declared[-1:] != [account.limit]:
+        database.execute(
+            "INSERT INTO budgets (account, created, epsilon, delta, renyi_order) "
+            "VALUES (?, ?, ?, ?, ?)",
+            (number, _now(), *(astuple(account.limit) if account.limit else [None] * 3)),
+        )
+    return number
+
+
+def _keep_the_rule(declared: Iterable[Limit | None], limit: Limit) -> None:
+    """A rule picked after seeing the runs would be the kindest to them, and would not hold."""
+    for earlier in declared:
+        if earlier and earlier.renyi_order != limit.renyi_order:
+            order = earlier.renyi_order
+            remedy = f"set `renyi_order: {order:g}`" if order else "remove `renyi_order`"
+            raise InputError(f"the way a budget adds up is fixed when it is created; {remedy}")
+
+
+def _charge(
+    database: Connection,
+    number: str,
+    limit: Limit | None,
+    experiment: str,
+    fingerprint: str,
+    cost: Cost,
+) -> str:
+    if limit:
+        limit.admit([charge.cost for charge in _charges(database, "account = ?", number)], cost)
+    charge_id, mechanism = uuid4().hex, cost.mechanism and cost.mechanism.model_dump_json()
+    database.execute(
+        "INSERT INTO charges (id, account, created, experiment, fingerprint, mechanism, epsilon, "
+        "delta) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        (charge_id, number, _now(), experiment, fingerprint, mechanism, cost.epsilon, cost.delta),
+    )
+    return charge_id
+
+
+def _charges(database: Connection, condition: str, *values: str) -> list[Charge]:
+    def read(row: Row) -> Charge:
+        mechanism = _MECHANISM.validate_json(row["mechanism"]) if row["mechanism"] else None
+        texts = ("id", "created", "experiment", "lease", "checkpoint", "result")
+        cost = Cost(mechanism, row["epsilon"], row["delta"])
+        return Charge(cost=cost, **{name: row[name] for name in texts})
+
+    query = f"SELECT * FROM charges WHERE {condition} ORDER BY number"
+    return [read(row) for row in database.execute(query, values)]
+
+
+def _budgets(database: Connection, number: str) -> list[tuple[str, Limit | None]]:
+    query = "SELECT created, epsilon, delta, renyi_order FROM budgets WHERE account = ?"
+    rows = database.execute(f"{query} ORDER BY number", (number,))
+    return [(created, Limit(*limit) if limit[0] else None) for created, *limit in rows]
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

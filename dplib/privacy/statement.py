@@ -1,0 +1,105 @@
+"""The privacy statement: what ran, and the epsilon that anyone can recompute from it."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Annotated, Literal, Self
+from uuid import uuid4
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from dplib.privacy.accounting import GaussianSteps, Guarantee, account
+
+FORMAT_VERSION = 1
+
+_Positive = Annotated[float, Field(gt=0)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Gaussian(_Record):
+    """Training: sums of clipped gradients over Poisson samples of the units, with noise."""
+
+    kind: Literal["gaussian"] = "gaussian"
+    sample_rate: float
+    noise_multiplier: float  # the noise over the most that one unit can move the whole sum
+    steps: int
+    clip_norm: _Positive
+
+    @property
+    def cost(self) -> GaussianSteps:
+        """What the accountant needs to know of it."""
+        return GaussianSteps(self.sample_rate, self.noise_multiplier, self.steps)
+
+
+class Laplace(_Record):
+    """Published metrics: integer sums with discrete Laplace noise, at no cost in delta."""
+
+    kind: Literal["laplace"] = "laplace"
+    epsilon: _Positive
+
+
+Mechanism = Annotated[Gaussian | Laplace, Field(discriminator="kind")]
+
+
+class Spend(_Record):
+    """What runs on one data set cost together."""
+
+    epsilon: float = 0.0
+    delta: float = 0.0
+    runs: int = 0
+    non_private_runs: int = 0
+
+
+class NoisyMean(_Record):
+    """A published metric: its mean over held-out units, each of which counts for at most `cap`."""
+
+    value: float
+    cap: float
+    margin: float  # the noise moves the value by less than about this, 19 times in 20
+
+
+class Statement(_Record):
+    """The contents of statement.json. Nothing in it is read from private data without noise."""
+
+    format_version: int = FORMAT_VERSION
+    id: str = Field(default_factory=lambda: uuid4().hex)
+    created: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
+    epsilon: Annotated[float, Field(ge=0)]
+    delta: Annotated[float, Field(gt=0, lt=1)]
+    unit: str
+    windows_per_reading: int | None = None  # given where the unit is a window of one series
+    adjacency: Literal["add_or_remove"] = "add_or_remove"
+    accountant: str
+    mechanisms: Annotated[tuple[Mechanism, ...], Field(min_length=1)]
+    population: int | None = None
+    public_data: bool = False
+    spent_before: Spend | None = None  # None where no ledger kept count
+    metrics: dict[str, NoisyMean] | None = None
+    not_covered: tuple[str, ...] = (
+        "Other models and figures from the same data: their costs add to this one.",
+        "Choices made after seeing runs without privacy, or the exact metrics of the workspace.",
+        "The series or records that are later given to the model as input.",
+        "What can be learnt about anyone from patterns that many units share.",
+    )
+    files: dict[str, str] = {}  # the SHA-256 of every other file of the release
+
+    @classmethod
+    def of(cls, mechanisms: Sequence[Gaussian | Laplace], delta: float, **facts: object) -> Self:
+        """The statement for `mechanisms`, with epsilon computed from them and from nothing else."""
+        guarantee = total_epsilon(mechanisms, delta)._asdict()
+        return cls.model_validate({"mechanisms": mechanisms, "delta": delta, **facts, **guarantee})
+
+
+def total_epsilon(mechanisms: Sequence[Gaussian | Laplace], delta: float) -> Guarantee:
+    """The Gaussian entries accounted together at `delta`, plus each Laplace entry's epsilon."""
+    training = account([each.cost for each in mechanisms if isinstance(each, Gaussian)], delta)
+    pure = [each.epsilon for each in mechanisms if isinstance(each, Laplace)]
+    return training._replace(epsilon=exact_sum([training.epsilon, *pure]))
+
+
+def exact_sum(values: Sequence[float]) -> float:
+    """The sum of the numbers as they are written, so that ten times 0.1 is 1 and no more."""
+    return float(sum(Decimal(str(value)) for value in values))

@@ -1,0 +1,106 @@
+"""The secret randomness of a training: AES-256 under a key that is never saved.
+
+Whoever can predict the noise can subtract it, and torch's CPU generator keeps only 32 bits of its
+seed. So noise, sampling and the randomness inside a loss all come from here.
+"""
+
+import hmac
+import math
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NoReturn
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import NDArray
+from torch import Tensor
+
+UnitIds = NDArray[np.int64]
+
+_CHUNK = 1 << 16  # values per piece of noise: small enough to stay in the processor's cache
+_MERSENNE_WORDS = slice(3, 3 + 624)  # where torch's CPU generator keeps its state, in int64s
+
+
+class SecretStream:
+    """A tree of independent random streams. Each node is drawn from once, for one purpose.
+
+    `key` is for tests and for paired comparisons on public data. A run with a known key has no
+    guarantee, and makes no release.
+    """
+
+    def __init__(self, key: bytes | None = None) -> None:
+        self.is_secret = key is None
+        self._key = secrets.token_bytes(32) if key is None else hmac.digest(key, b"", "sha256")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a SecretStream is never saved or copied: its noise would be used twice")
+
+    def child(self, label: str | int) -> "SecretStream":
+        """The stream for one step, tensor or purpose."""
+        child = SecretStream(self._key + repr(label).encode())
+        child.is_secret = self.is_secret
+        return child
+
+    def add_noise(self, tensor: Tensor, std: float) -> None:
+        """Add N(0, std^2) to each entry of a contiguous tensor, in place."""
+        keystream = Cipher(algorithms.AES(self._key), modes.CTR(bytes(16))).encryptor()
+        for piece in tensor.view(-1).split(_CHUNK if tensor.is_cpu else 64 * _CHUNK):
+            words = _words(keystream.update(bytes(8 * len(piece)))).to(piece.device)
+            # Summed in float64 and rounded once, so that rounding is post-processing.
+            piece.copy_(torch.special.ndtri(_uniform(words)).mul_(std).add_(piece))
+
+    def unit_uniforms(self, unit_ids: UnitIds, count: int) -> Tensor:
+        """(units, count) uniforms. A unit's row depends on its id, and on no other unit."""
+        blocks = np.empty((len(unit_ids), math.ceil(count / 2), 2), dtype="<i8")
+        blocks[..., 0] = unit_ids[:, None]
+        blocks[..., 1] = np.arange(blocks.shape[1])
+        # Counter mode by hand: each (id, counter) block is distinct, and is encrypted once.
+        cipher = Cipher(algorithms.AES(self._key), modes.ECB()).encryptor()
+        words = _words(cipher.update(blocks.tobytes())).view(len(unit_ids), 2 * blocks.shape[1])
+        return _uniform(words[:, :count])
+
+    @contextmanager
+    def seeding_torch(self, device: torch.device) -> Iterator[None]:
+        """Seed torch's global generators in secret, for dropout and for a loss's own draws."""
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            words = (self.unit_uniforms(np.zeros(1, np.int64), 626)[0] * 2**32).long()
+            state = torch.Generator().manual_seed(0).get_state()
+            state.view(torch.int64)[_MERSENNE_WORDS] = words[:624]
+            torch.set_rng_state(state)
+            if device.type == "cuda":
+                with torch.cuda.device(device):
+                    torch.cuda.manual_seed(int(words[624]) << 32 | int(words[625]))
+            yield
+
+
+@dataclass(frozen=True)
+class UnitDraws:
+    """The random choices inside the loss (windows, masks, diffusion noise) for one step's units.
+
+    On one shared stream, removing a unit would shift every later unit's draws, and so move the
+    clipped sum by many clip norms. Here each unit's draws are its own.
+    """
+
+    stream: SecretStream
+    unit_ids: UnitIds
+
+    def uniform(self, purpose: str, *shape: int) -> Tensor:
+        """(units, *shape) float64 draws from the open interval (0, 1)."""
+        draws = self.stream.child(purpose).unit_uniforms(self.unit_ids, math.prod(shape))
+        return draws.reshape(len(self.unit_ids), *shape)
+
+    def normal(self, purpose: str, *shape: int) -> Tensor:
+        """(units, *shape) float64 standard normal draws."""
+        return torch.special.ndtri(self.uniform(purpose, *shape))
+
+
+def _words(data: bytes) -> Tensor:
+    return torch.from_numpy(np.frombuffer(data, dtype="<i8").copy())
+
+
+def _uniform(words: Tensor) -> Tensor:
+    """The midpoints of 2^52 equal cells of (0, 1): symmetric, and never 0 or 1."""
+    return (words & (2**52 - 1)).double().add_(0.5).mul_(2.0**-52)
