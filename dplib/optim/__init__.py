@@ -1,0 +1,1 @@
+"""What is done with a noised gradient. All of it is post-processing, and costs no privacy."""

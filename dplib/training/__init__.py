@@ -1,0 +1,1 @@
+"""The one private training loop, which serves every workload."""

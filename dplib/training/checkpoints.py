@@ -1,0 +1,80 @@
+"""Train under a reservation, so that a training that dies is continued and not paid for again.
+
+A checkpoint is written whole, then named in the ledger by its hash, and only the one named there
+is ever continued. So a reservation has a single line of descent, whatever files lie around. The
+steps after the last checkpoint are lost unseen, and taken again with new noise.
+"""
+
+import shutil
+import time
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from dplib.errors import InputError
+from dplib.files import write_file
+from dplib.privacy.ledger import Charge, Ledger
+from dplib.training.loop import Trainer
+from dplib.training.weights import to_bytes, weights_bytes
+
+FORMAT_VERSION = 1
+
+_LEAST_INTERVAL = 1.0  # seconds between checkpoints
+_MOST_OVERHEAD = 0.02  # the share of the time that checkpoints may take
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """The checkpoints of a ledger's reservations, which lie beside it."""
+
+    ledger: Ledger
+
+    def can_continue(self, charge: Charge) -> bool:
+        """Whether the reservation has saved nothing yet, or its checkpoint is there and whole."""
+        if charge.checkpoint is None:
+            return charge.result is None
+        path = self._path(charge.id, charge.checkpoint)
+        return path.is_file() and sha256(path.read_bytes()).hexdigest() == charge.checkpoint
+
+    def train(self, trainer: Trainer, leased: Charge, progress: bool = False) -> bytes:
+        """Finish the training, close its reservation, and only then give out the weights.
+
+        A reservation that was closed, but whose model never arrived, gives that same model again.
+        """
+        latest = leased.checkpoint
+        if latest:
+            state = safetensors.torch.load(self._path(leased.id, latest).read_bytes())
+            if state.pop("format_version") > FORMAT_VERSION:
+                raise InputError("the checkpoint was written by a newer dplib; upgrade dplib")
+            trainer.restore(state)
+        due = time.monotonic() + _LEAST_INTERVAL
+
+        def save(weights: bytes | None = None) -> None:
+            nonlocal latest, due
+            began = time.monotonic()
+            content = to_bytes(trainer.state() | {"format_version": torch.tensor(FORMAT_VERSION)})
+            digest = sha256(content).hexdigest()
+            write_file(self._path(leased.id, digest), content)
+            self.ledger.save(leased, digest, sha256(weights).hexdigest() if weights else None)
+            if latest and latest != digest:
+                self._path(leased.id, latest).unlink(missing_ok=True)
+            now = time.monotonic()
+            latest, due = digest, now + max(_LEAST_INTERVAL, (now - began) / _MOST_OVERHEAD)
+
+        trainer.run(progress, after_step=lambda: save() if time.monotonic() >= due else None)
+        weights = weights_bytes(trainer.model)
+        save(weights)
+        return weights
+
+    def discard(self, charge_id: str) -> None:
+        """Remove a reservation's checkpoints, once its model is safely stored elsewhere."""
+        shutil.rmtree(self._folder(charge_id), ignore_errors=True)
+
+    def _folder(self, charge_id: str) -> Path:
+        return self.ledger.path.parent / "checkpoints" / charge_id
+
+    def _path(self, charge_id: str, digest: str) -> Path:
+        return self._folder(charge_id) / f"{digest}.safetensors"

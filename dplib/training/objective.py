@@ -1,0 +1,40 @@
+"""What a workload hands to the training loop. It never touches noise or accounting."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from dplib.privacy.clipping import Batch, LossFn
+from dplib.privacy.stream import UnitDraws, UnitIds
+
+
+class Records(Protocol):
+    """The training data, grouped by whoever is protected."""
+
+    @property
+    def unit_ids(self) -> UnitIds:
+        """One distinct integer for each unit."""
+
+    def rows(self, chosen: NDArray[np.intp], draws: UnitDraws) -> tuple[Batch, Tensor]:
+        """The rows of the units at positions `chosen`, and the unit of each row.
+
+        A unit's rows may depend on its own data and its own `draws`, and on nothing else.
+        """
+
+    def stand_in(self) -> Batch:
+        """A few made-up rows of the right form, on which the clipping path is chosen."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A model, its loss for each row, and its data."""
+
+    model: nn.Module
+    loss_fn: LossFn
+    records: Records
+    # Names the part of the model that a parameter belongs to, for the gradient diagnostics.
+    part_of: Callable[[str], str] = lambda name: "model"
