@@ -1,0 +1,123 @@
+"""Run the real training loop on canaries, and see whether it leaks more than it claims.
+
+Each canary is a unit whose gradient is far over the clip norm, on coordinates of its own. A fair
+coin puts it in the data or not, and the auditor guesses the coins from the final weights.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dplib.evaluation.audit_bounds import approximate_dp_bound, gaussian_dp_bound
+from dplib.params.experiments import Privacy, Runtime, Training
+from dplib.privacy.accounting import account
+from dplib.privacy.clipping import Batch, Style
+from dplib.privacy.stream import SecretStream
+from dplib.training.loop import Trainer
+from dplib.training.objective import Objective
+from dplib.training.planning import plan_mechanism
+from dplib.training.tensors import TensorRecords
+
+_GUESSED_SHARE = 0.1  # fixed beforehand: trying several would use up the 5% chance of error
+_MATRICES = 4  # a canary spreads over several, so that clipping them apart is audited too
+_PULL = 10.0  # a canary's gradient in each matrix; the clip norm is 1
+
+
+@dataclass(frozen=True)
+class Audit:
+    """An audit's outcome. The bounds are lower bounds on epsilon, each at 95% confidence."""
+
+    clipping: Style
+    claimed_epsilon: float
+    noise_multiplier: float
+    canaries: int
+    guesses: int
+    correct: int
+    approximate_dp_bound: float
+    gaussian_dp_bound: float | None  # only without sampling, where the curve is Gaussian
+    lower_bound: float
+    verdict: Literal["consistent", "violated", "inconclusive"]
+
+
+class Canaries(nn.Module):
+    """Canary i pulls on coordinate i of each matrix, and on nothing else."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.matrices = nn.ModuleList(
+            nn.Embedding.from_pretrained(torch.zeros(count, 1), freeze=False)
+            for _ in range(_MATRICES)
+        )
+
+    def forward(self, canary: Tensor) -> Tensor:
+        return torch.cat([matrix(canary) for matrix in self.matrices], 1).sum(1)
+
+
+def audit(
+    privacy: Privacy,
+    canaries: int,
+    clipping: Style,
+    sample_rate: float = 1.0,
+    steps: int = 1,
+    key: bytes | None = None,
+) -> Audit:
+    """Audit one training. `key` makes the outcome repeatable, for tests."""
+    stream = SecretStream(key)
+    coins = stream.child("coins").unit_uniforms(np.arange(canaries), 1)[:, 0] < 0.5
+    training = Training(
+        steps=steps,
+        batch_size=max(round(sample_rate * canaries), 1),
+        clip_norm=1.0,
+        clipping=clipping,
+        optimizer="sgd",
+        learning_rate=1.0,
+        momentum=0.0,
+        ema=0.0,
+    )
+    mechanism = plan_mechanism(privacy, training, canaries)
+    assert mechanism.entry
+    claim = account([mechanism.entry.cost], privacy.delta).epsilon
+
+    model, included = Canaries(canaries), coins.nonzero()[:, 0]
+    objective = Objective(model, _loss, TensorRecords({"canary": included}, units=included))
+    Trainer(objective, mechanism, training, Runtime(), stream.child("training")).run()
+
+    with torch.no_grad():
+        ranking = model.cpu()(torch.arange(canaries)).argsort()  # those pulled furthest come last
+    each_way = max(round(_GUESSED_SHARE * canaries / 2), 1)
+    guesses = 2 * each_way
+    correct = int(coins[ranking[-each_way:]].sum() + (~coins[ranking[:each_way]]).sum())
+
+    def bounds(correct: int) -> tuple[float, float | None]:
+        counts = (canaries, guesses, correct, privacy.delta)
+        gaussian = gaussian_dp_bound(*counts) if mechanism.sample_rate == 1 else None
+        return approximate_dp_bound(*counts), gaussian
+
+    def deciding(correct: int) -> float:
+        # One test decides, the stronger that applies: the larger of two would err twice as often.
+        approximate, gaussian = bounds(correct)
+        return approximate if gaussian is None else gaussian
+
+    verdict: Literal["consistent", "violated", "inconclusive"] = "consistent"
+    if deciding(correct) > claim:
+        verdict = "violated"
+    elif deciding(guesses) <= claim:  # not even perfect guesses could have refuted the claim
+        verdict = "inconclusive"
+    return Audit(
+        clipping,
+        claim,
+        mechanism.noise_multiplier,
+        canaries,
+        guesses,
+        correct,
+        *bounds(correct),
+        deciding(correct),
+        verdict,
+    )
+
+
+def _loss(model: nn.Module, batch: Batch) -> Tensor:
+    return -_PULL * model(batch["canary"])

@@ -1,0 +1,44 @@
+"""Intervals from resampling whole units, since the rows of one unit are not independent."""
+
+from typing import TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+_RESAMPLES = 1000
+
+
+class Estimate(TypedDict):
+    """A figure with its 95% interval. With a single cluster there is no interval."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+
+
+class ClusterBootstrap:
+    """One set of resamples. Figures computed on it are paired, so their ratios have intervals."""
+
+    def __init__(self, clusters: NDArray[np.int64], seed: int) -> None:
+        _, self.cluster_of_row = np.unique(clusters, return_inverse=True)
+        self.clusters = int(self.cluster_of_row.max()) + 1
+        chances = np.full(self.clusters, 1 / self.clusters)
+        draws = np.random.default_rng(seed).multinomial(self.clusters, chances, _RESAMPLES)
+        self.weights = np.vstack([np.ones(self.clusters), draws])
+
+    def means(
+        self, totals: NDArray[np.float64], counts: NDArray[np.float64]
+    ) -> NDArray[np.float64]:
+        """sum(totals) / sum(counts) over rows: on the data as it is, then on each resample."""
+        return self._sums(totals) / self._sums(counts)
+
+    def estimate(self, replicates: NDArray[np.float64]) -> Estimate:
+        """The figure and its percentile interval, from `means` or a function of them."""
+        value = float(replicates[0]) if np.isfinite(replicates[0]) else None
+        if self.clusters == 1 or not np.isfinite(replicates).all():
+            return Estimate(value=value, low=None, high=None)
+        low, high = np.quantile(replicates[1:], [0.025, 0.975])
+        return Estimate(value=value, low=float(low), high=float(high))
+
+    def _sums(self, by_row: NDArray[np.float64]) -> NDArray[np.float64]:
+        return self.weights @ np.bincount(self.cluster_of_row, by_row, self.clusters)

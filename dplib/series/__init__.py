@@ -1,0 +1,1 @@
+"""Time series: a conditional diffusion model that forecasts and fills gaps."""

@@ -1,0 +1,52 @@
+"""A series model with what it needs to answer in the data's own terms."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from dplib.params.datasets import SeriesFormat
+from dplib.privacy.clipping import Batch
+from dplib.series.windows import WindowShape, question
+
+_STEPS_AT_ONCE = 60_000  # hidden steps, over all samples, in one pass: it stays in cache
+
+
+class Prediction(NamedTuple):
+    """Hidden steps, in the data's units."""
+
+    mean: Tensor  # (rows, channels, horizon)
+    samples: Tensor  # (rows, channels, horizon, samples)
+
+
+class Predict(Protocol):
+    """Turns (rows, channels, horizon, samples) normal draws into samples of the hidden steps."""
+
+    def __call__(self, batch: Batch, noise: Tensor, sampling_steps: int) -> Prediction: ...
+
+
+@dataclass(frozen=True)
+class Forecaster:
+    """Predicts the hidden steps of any number of windows, on the model's device."""
+
+    predict: Predict
+    shape: WindowShape
+    format: SeriesFormat
+    sampling_steps: int
+    device: torch.device
+
+    def sample(self, batch: Batch, samples: int, generator: torch.Generator) -> Prediction:
+        """Draw `samples` values for each hidden step."""
+        return self(batch, torch.randn(*batch["wanted"].shape, samples, generator=generator))
+
+    @torch.no_grad()
+    def __call__(self, batch: Batch, noise: Tensor) -> Prediction:
+        """A sample for each normal draw in `noise`. The model is not shown the truth."""
+        rows_at_once = max(_STEPS_AT_ONCE // noise[0].numel(), 1)
+        pieces = []
+        for rows in torch.arange(len(noise)).split(rows_at_once):
+            piece = {key: tensor[rows].to(self.device) for key, tensor in question(batch).items()}
+            pieces.append(self.predict(piece, noise[rows].to(self.device), self.sampling_steps))
+        floor = -torch.inf if self.format.keeps_negatives else 0.0
+        return Prediction(*(torch.cat(p).cpu().clamp(min=floor) for p in zip(*pieces, strict=True)))
