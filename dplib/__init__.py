@@ -1,1 +1,31 @@
-"""Train models under differential privacy."""
+"""Train models under differential privacy. The names here are the public Python API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dplib.errors import InputError
+
+if TYPE_CHECKING:
+    from dplib.fitting import fit
+    from dplib.privacy.clipping import clipped_sum
+    from dplib.privacy.statement import Statement
+    from dplib.release.loading import Release, load
+    from dplib.series.windows import WindowShape
+
+__all__ = ["InputError", "Release", "Statement", "WindowShape", "clipped_sum", "fit", "load"]
+
+# Imported on first use, since torch takes seconds and most commands do without it.
+_HOMES = {
+    "Release": "dplib.release.loading",
+    "Statement": "dplib.privacy.statement",
+    "WindowShape": "dplib.series.windows",
+    "clipped_sum": "dplib.privacy.clipping",
+    "fit": "dplib.fitting",
+    "load": "dplib.release.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dplib' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,5 @@
+"""`python -m dplib` is the `dplib` command."""
+
+from dplib.cli import main
+
+main()

@@ -1,0 +1,31 @@
+"""The `dplib` command. Each subcommand imports what it needs, so that `--help` is quick."""
+
+import typer
+
+from dplib.cli import privacy, series, workspace
+from dplib.errors import plain_errors
+
+app = typer.Typer(
+    help="Train models under differential privacy.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # its tracebacks can show local variables, and so records
+    rich_markup_mode=None,
+)
+for command in (
+    workspace.init,
+    workspace.inspect,
+    workspace.budget,
+    privacy.epsilon,
+    privacy.verify,
+    privacy.audit,
+    series.forecast,
+    series.impute,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    """Run the command line."""
+    with plain_errors():
+        app(prog_name="dplib")

@@ -1,0 +1,88 @@
+"""Commands that compute a guarantee, or check one."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, get_args
+
+import typer
+
+from dplib.cli.output import AsJson, show
+from dplib.errors import InputError
+
+SampleRate = Annotated[float, typer.Option(help="The chance that a unit is in a step.")]
+Steps = Annotated[int, typer.Option(help="The number of noised steps.")]
+Delta = Annotated[float, typer.Option(help="Well below 1 / population.")]
+
+
+def epsilon(
+    sample_rate: SampleRate,
+    steps: Steps,
+    delta: Delta,
+    noise_multiplier: Annotated[
+        float | None, typer.Option(help="The noise, over the clip norm.")
+    ] = None,
+    epsilon: Annotated[float | None, typer.Option(help="Find the noise for this epsilon.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compute the epsilon of a training, or the noise that an epsilon needs."""
+    from dplib.privacy.accounting import GaussianSteps, account, calibrate, strength
+
+    if epsilon is not None and noise_multiplier is None:
+        noise_multiplier = calibrate(epsilon, delta, sample_rate, steps)
+    elif epsilon is not None or noise_multiplier is None:
+        raise InputError("give either --noise-multiplier or --epsilon, and not both")
+    spent, accountant = account([GaussianSteps(sample_rate, noise_multiplier, steps)], delta)
+    figures = {"epsilon": spent, "delta": delta, "noise_multiplier": noise_multiplier}
+    show(figures | {"accountant": accountant, "protection": strength(spent)}, as_json)
+
+
+def verify(release: Annotated[Path, typer.Argument(help="A release's folder.")]) -> None:
+    """Check a release's hashes, and recompute its epsilon."""
+    from dplib.release import folder
+    from dplib.report.words import describe_epsilon
+
+    statement, recomputed = folder.verify(release)
+    print(
+        f"{release} is as its statement says: {describe_epsilon(statement.epsilon)} at delta "
+        f"{statement.delta:g}, for one {statement.unit!r}.\n"
+        f"Its {len(statement.files)} hashes match, and epsilon recomputes to {recomputed:g}."
+    )
+
+
+def audit(
+    epsilon: Annotated[float, typer.Option(help="The claim to test.")] = 4.0,
+    delta: Delta = 1e-5,
+    canaries: Annotated[int, typer.Option(min=20, max=1_000_000)] = 10_000,
+    sample_rate: SampleRate = 1.0,
+    steps: Steps = 1,
+    clipping: Annotated[
+        str | None, typer.Option(help="flat, per_matrix or automatic; by default, each.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Test the private step empirically: train on canaries, and try to find them."""
+    from dplib.evaluation import audit
+    from dplib.params.experiments import Privacy
+    from dplib.params.fields import suggest
+    from dplib.params.loading import parse
+    from dplib.privacy.clipping import Style
+
+    privacy = parse(Privacy, {"epsilon": epsilon, "delta": delta}, source="audit")
+    styles = [style for style in get_args(Style) if clipping in (None, style)]
+    if not styles:
+        raise InputError(
+            f"--clipping is {clipping!r}; {suggest(str(clipping), [*get_args(Style)])}"
+        )
+    audits = [audit.audit(privacy, canaries, style, sample_rate, steps) for style in styles]
+    if as_json:
+        show({"audits": [asdict(each) for each in audits]}, as_json)
+    for each in () if as_json else audits:
+        gaussian = "" if each.gaussian_dp_bound is None else f", f-DP {each.gaussian_dp_bound:.2f}"
+        print(
+            f"{each.clipping}: {each.verdict}. Claimed epsilon {each.claimed_epsilon:g}; empirical "
+            f"lower bound {each.lower_bound:.2f} ((epsilon, delta) test "
+            f"{each.approximate_dp_bound:.2f}{gaussian}), from {each.correct} of {each.guesses} "
+            "guesses"
+        )
+    if any(each.verdict == "violated" for each in audits):
+        raise InputError("the audit refutes the claim; repeat it, and report it if that recurs")

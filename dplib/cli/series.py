@@ -1,0 +1,128 @@
+"""Commands that apply a released model of series to a file."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dplib.errors import InputError
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from dplib.series.forecaster import Forecaster
+    from dplib.series.panel import Panel
+
+ReleaseFolder = Annotated[Path, typer.Argument(metavar="RELEASE", help="A release's folder.")]
+Readings = Annotated[str, typer.Argument(metavar="FILE", help="Laid out like the training data.")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="A .csv or .parquet file to write.")]
+Samples = Annotated[int, typer.Option(min=19, max=10_000, help="Draws behind each quantile.")]
+OwnWorkload = Annotated[
+    str | None, typer.Option(help="For a model of your own: its package.module:factory.")
+]
+DateOrder = Annotated[str | None, typer.Option(help="day-first or month-first, if FILE needs it.")]
+Decimal = Annotated[str | None, typer.Option(help="point or comma, if FILE needs it.")]
+
+_MOST_HORIZONS = 100
+
+
+def forecast(
+    release: ReleaseFolder,
+    file: Readings,
+    output: Output,
+    horizon: Annotated[
+        str | None, typer.Option(help="How far ahead, like 2d; by default, as trained.")
+    ] = None,
+    samples: Samples = 60,
+    date_order: DateOrder = None,
+    decimal: Decimal = None,
+    workload: OwnWorkload = None,
+) -> None:
+    """Continue each unit after its last reading."""
+    from dplib.params.fields import format_duration, parse_duration
+    from dplib.series import completion
+
+    forecaster, panel = _open(
+        release, file, output, workload, date_order=date_order, decimal=decimal
+    )
+    steps, frequency = forecaster.shape.horizon, forecaster.format.frequency
+    if horizon:
+        steps, rest = divmod(parse_duration(horizon), frequency)
+        if rest or steps > _MOST_HORIZONS * forecaster.shape.horizon:
+            longest = format_duration(_MOST_HORIZONS * forecaster.shape.horizon * frequency)
+            raise InputError(
+                f"--horizon should be a multiple of {format_duration(frequency)}, up to {longest}"
+            )
+    _write(completion.forecast(forecaster, panel, steps, samples), output)
+
+
+def impute(
+    release: ReleaseFolder,
+    file: Readings,
+    output: Output,
+    samples: Samples = 60,
+    date_order: DateOrder = None,
+    decimal: Decimal = None,
+    workload: OwnWorkload = None,
+) -> None:
+    """Fill each unit's gaps."""
+    from dplib.series import completion
+
+    forecaster, panel = _open(
+        release, file, output, workload, date_order=date_order, decimal=decimal
+    )
+    _write(completion.impute(forecaster, panel, samples), output)
+
+
+def _open(
+    release: Path, file: str, output: Path, own: str | None, **spelling: str | None
+) -> tuple["Forecaster", "Panel"]:
+    from dplib.data.files import find_files
+    from dplib.data.schema import validate_series
+    from dplib.data.series import read_series
+    from dplib.params.datasets import SeriesFormat
+    from dplib.params.experiments import SAMPLING_STEPS
+    from dplib.params.loading import parse
+    from dplib.privacy.clipping import keep_freed_memory
+    from dplib.release.loading import open_release
+    from dplib.series.panel import Panel
+    from dplib.series.workload import SeriesWorkload
+    from dplib.training.loop import resolve_device
+    from dplib.training.weights import load_weights
+
+    if output.resolve() in [path.resolve() for path in find_files(file)]:
+        raise InputError(f"{output} is an input, and would be overwritten; name another output")
+    if output.is_dir() or release.resolve() in output.resolve().parents:
+        raise InputError(f"{output} should be a file, outside the release")
+    _, config, weights = open_release(release)
+    workload = SeriesWorkload.from_config(config)
+    if workload.model is None:
+        if own is None:
+            raise InputError(
+                f"this release needs its maker's code, {workload.workload}, and a release never "
+                f"runs code by itself; if you trust that code, add --workload {workload.workload}"
+            )
+        workload = workload.model_copy(update={"workload": own})
+    model = workload.build()
+    load_weights(model.module, weights)
+    given = {key: value for key, value in spelling.items() if value}
+    format = parse(SeriesFormat, workload.data.model_dump() | given, source="the options")
+    table, _ = read_series(file, format)
+    validate_series(table, format)
+    keep_freed_memory()
+    forecaster = workload.forecaster(model, SAMPLING_STEPS, resolve_device("auto"))
+    return forecaster, Panel.from_table(table, workload.data.frequency)
+
+
+def _write(table: "pl.DataFrame", output: Path) -> None:
+    from dplib.data.export import write_table
+
+    write_table(table, output)
+    print(f"Wrote {table.height:,} rows for {table['unit'].n_unique():,} units to {output}")
+    if unanswered := table.filter(table["mean"].is_null())["unit"].n_unique():
+        print(
+            f"warning: {unanswered:,} of the units have too little history nearby (under a day's "
+            "readings, or a week's of daily data); those rows are there, with empty figures",
+            file=sys.stderr,
+        )

@@ -1,0 +1,1 @@
+"""The release: the one folder that may leave the workspace."""

@@ -1,0 +1,73 @@
+"""A model with its statement: saving one that `fit` trained, and opening any release."""
+
+import os
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from dplib.errors import InputError
+from dplib.privacy.statement import Statement
+from dplib.release.folder import (
+    CONFIG,
+    WEIGHTS,
+    altered_files,
+    read_config,
+    read_statement,
+    write_release,
+)
+from dplib.training.weights import load_weights, weights_bytes
+
+_OWN_MODEL = "python"  # the workload of a release that `fit` made
+
+
+class Release(NamedTuple):
+    """A model that may be shared, and the statement that covers it."""
+
+    model: nn.Module
+    statement: Statement
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write a release that `dplib verify` accepts, into a new or empty folder."""
+        folder, weights = Path(folder), weights_bytes(self.model)
+        if CONFIG in self.statement.files:
+            raise InputError("this release was loaded from a folder; copy that folder instead")
+        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+            raise InputError(
+                f"{folder} is in use, and a release cannot be made twice; name another"
+            )
+        if sha256(weights).hexdigest() != self.statement.files.get(WEIGHTS):
+            raise InputError(
+                "the weights have changed since `fit`, so the statement no longer covers them; "
+                "save the release before you change the model"
+            )
+        write_release(folder.absolute(), weights, {"workload": _OWN_MODEL}, self.statement)
+
+
+def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Release:
+    """Open a release after checking its hashes. The model comes back in evaluation mode.
+
+    dplib builds its own models. For one of yours, pass a new `model` of the same form, since
+    opening a release never runs code that the release names.
+    """
+    statement, config, weights = open_release(Path(folder))
+    if model is None:
+        if config.get("workload") != "diffusion":
+            raise InputError(
+                f"{folder} holds a model of its maker's own; build one of the same form, and "
+                "pass it: dplib.load(folder, model)"
+            )
+        from dplib.series.workload import SeriesWorkload
+
+        model = SeriesWorkload.from_config(config).build().module
+    load_weights(model, weights)
+    return Release(model.eval(), statement)
+
+
+def open_release(folder: Path) -> tuple[Statement, dict[str, Any], bytes]:
+    """The statement, the config and the weights of a release whose files are as it says."""
+    statement = read_statement(folder)
+    if problems := altered_files(folder, statement):
+        raise InputError(f"{folder}: {'; '.join(problems)}. Get the release again")
+    return statement, read_config(folder), (folder / WEIGHTS).read_bytes()

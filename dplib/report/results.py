@@ -1,0 +1,33 @@
+"""What the report is made from: the contents of the stages' files."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dplib.privacy.statement import Statement
+
+
+@dataclass(frozen=True)
+class DatasetResult:
+    """A data set's quality counts, and its account in the ledger."""
+
+    name: str
+    quality: dict[str, int]
+    budget: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExperimentResult:
+    """One experiment. Each field after `statement` is the stage file of that name."""
+
+    name: str
+    dataset: str
+    study: str | None
+    run: dict[str, Any]
+    statement: Statement | None  # a run without privacy has none
+    curves: list[dict[str, float]]
+    gradients: dict[str, float]
+    tails: dict[str, dict[str, list[float]]]
+    metrics: dict[str, float | None]
+    scores: dict[str, Any]
+    fans: dict[str, Any]
+    membership: dict[str, Any] | None

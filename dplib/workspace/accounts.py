@@ -1,0 +1,86 @@
+"""Which account of the ledger a data set of params.yaml draws on."""
+
+from dataclasses import asdict
+from typing import Any
+
+from dplib.errors import InputError
+from dplib.files import read_json
+from dplib.params.loading import Params
+from dplib.privacy.budget import Limit
+from dplib.privacy.ledger import Account, Ledger
+from dplib.release.folder import STATEMENT, read_statement
+from dplib.workspace.paths import RELEASES, home, ledger_path, out
+
+
+def open_ledger() -> Ledger:
+    """The workspace's ledger, provided that it knows every release that the workspace has made."""
+    ledger = Ledger(ledger_path())
+    for path in sorted((home() / RELEASES).glob(f"[!.]*/{STATEMENT}")):
+        statement = read_statement(path.parent)
+        if statement.spent_before is not None and ledger.find(statement.id) is None:
+            state = "does not list" if ledger.path.exists() else "is missing, yet there is"
+            raise InputError(
+                f"the ledger {ledger.path} {state} the release {RELEASES / path.parent.name}, so "
+                "what was spent is unknown. Restore the ledger from a backup, or name it in "
+                "DPLIB_LEDGER. If it is lost for good, lower each budget by all that was spent, "
+                f"and move the releases out of {RELEASES}/"
+            )
+    return ledger
+
+
+def account_of(params: Params, name: str) -> Account:
+    """The account of a data set. Entries over the same data share it, under the tightest budget."""
+    unmatched = {other: _marks(params, other) for other in params.datasets}
+    marks, entries = unmatched.pop(name), [name]
+    while same := [other for other in unmatched if unmatched[other] & marks]:
+        marks = marks.union(*(unmatched.pop(other) for other in same))
+        entries += same
+    budgets = [budget for each in entries if (budget := params.datasets[each].budget)]
+    if not budgets:
+        return Account(marks, None)
+    if len({budget.renyi_order for budget in budgets}) > 1:
+        raise InputError(
+            f"the data sets {' and '.join(entries)} hold the same data, and so share a budget; "
+            "give them the same `renyi_order`"
+        )
+    tightest = (min(each.epsilon for each in budgets), min(each.delta for each in budgets))
+    return Account(marks, Limit(*tightest, budgets[0].renyi_order))
+
+
+def budget_summary(ledger: Ledger, account: Account) -> dict[str, Any]:
+    """An account in plain values: its budget, what is spent and left, and each charge."""
+    balance, limit = ledger.balance(account), account.limit
+    left = (
+        dict(zip(("epsilon", "delta"), limit.left(balance.spend), strict=True)) if limit else None
+    )
+    charges = []
+    for charge in balance.charges:
+        mechanism = charge.cost.mechanism
+        kind = {"gaussian": "training", "laplace": "metrics"}[mechanism.kind] if mechanism else None
+        charges.append(
+            {
+                "id": charge.id,
+                "created": charge.created,
+                "experiment": charge.experiment,
+                "kind": kind or "non-private",
+                "epsilon": charge.cost.epsilon if mechanism else None,
+                "delta": charge.cost.delta if mechanism else None,
+                "finished": charge.result is not None,
+            }
+        )
+    return {
+        "budget": asdict(limit) if limit else None,
+        "spent": balance.spend.model_dump(),
+        "left": left,
+        "charges": charges,
+        "budgets": [
+            {"declared": when, "budget": asdict(each) if each else None}
+            for when, each in balance.budgets
+        ],
+    }
+
+
+def _marks(params: Params, name: str) -> frozenset[str]:
+    ingested = out("ingest", name) / "marks.json"
+    found = read_json(ingested) if ingested.is_file() else []
+    return frozenset([f"name:{name}", f"path:{params.datasets[name].path}", *found])

@@ -1,0 +1,36 @@
+"""Where things are. Stages and commands run in the workspace's own folder."""
+
+import os
+from pathlib import Path
+
+PARAMS = Path("params.yaml")
+DATA = Path("data")
+RELEASES = Path("release")
+REPORT = Path("out/report/index.html")
+
+
+def out(stage: str, name: str = "") -> Path:
+    """The folder that a stage writes, for one data set or experiment."""
+    return Path("out") / stage / name
+
+
+def home() -> Path:
+    """The lasting workspace, also when a stage runs in a copy made by `dvc exp run --temp`."""
+    return Path(os.environ.get("DVC_ROOT", ".")).resolve()
+
+
+def ledger_path() -> Path:
+    """The one ledger of the workspace, of its branches and of its git worktrees."""
+    if chosen := os.environ.get("DPLIB_LEDGER"):
+        return home() / Path(chosen).expanduser()
+    return _main_worktree(home()) / ".dplib" / "ledger.db"
+
+
+def _main_worktree(folder: Path) -> Path:
+    # In a linked worktree .git is a file, which points into the main one's .git folder.
+    if (pointer := folder / ".git").is_file():
+        own = folder / pointer.read_text().removeprefix("gitdir:").strip()
+        if (own / "commondir").is_file():
+            common = (own / (own / "commondir").read_text().strip()).resolve()
+            return common.parent if common.name == ".git" else common
+    return folder
