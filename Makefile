@@ -1,0 +1,33 @@
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+export DVC_NO_ANALYTICS := 1
+READY := .venv/.ready
+
+.PHONY: run test lint faults
+
+run: $(READY) | data
+	@test -e .git || git init --quiet
+	.venv/bin/dvc repro
+	@.venv/bin/python -m tasks summary
+
+test: $(READY)
+	.venv/bin/python -m pytest
+
+lint: $(READY)
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# Plants each known privacy fault in a copy of the code, and fails unless the tests catch it.
+faults: $(READY)
+	.venv/bin/python -m tests.planted_faults
+
+data: | $(READY)
+	.venv/bin/python -m tasks samples
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("dplib needs Python 3.11 or newer; name one: make PYTHON=python3.12")'
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,91 @@
+# The one definition of the graph. To add a data set or an experiment, edit params.yaml alone.
+# No stage depends on code, and `train` depends on as little as it can: rerunning it costs budget.
+stages:
+  plan:
+    cmd: python -m tasks plan
+    deps: [params.yaml]
+    outs: [out/plan]
+
+  ingest:
+    foreach: ${datasets}
+    do:
+      cmd: python -m tasks ingest ${key}
+      deps:
+        - data
+        - out/plan/ingest/${key}.json
+      outs:
+        - out/ingest/${key}
+
+  validate:
+    foreach: ${datasets}
+    do:
+      cmd: python -m tasks validate ${key}
+      deps:
+        - out/ingest/${key}/readings.parquet
+        - out/plan/validate/${key}.json
+      outs:
+        - out/validate/${key}
+
+  fingerprint:
+    cmd: python -m tasks fingerprint
+    deps: [out/validate, out/plan/fingerprint.json]
+    outs: [out/fingerprint]
+
+  train:
+    foreach: ${experiments}
+    do:
+      cmd: python -m tasks train ${key}
+      deps:
+        - out/fingerprint/${key}/train.json
+        - out/plan/train/${key}.json
+      outs:
+        - out/train/${key}
+
+  diagnose:
+    foreach: ${experiments}
+    do:
+      cmd: python -m tasks diagnose ${key}
+      deps:
+        - out/train/${key}
+      outs:
+        - out/diagnose/${key}/gradients.json
+        - out/diagnose/${key}/tails.json
+      plots:
+        - out/diagnose/${key}/curves.json:
+            x: step
+            y: loss
+            title: "${key}: training loss"
+
+  evaluate:
+    foreach: ${experiments}
+    do:
+      cmd: python -m tasks evaluate ${key}
+      deps:
+        - out/train/${key}
+        - out/fingerprint/${key}
+        - out/plan/evaluate/${key}.json
+      outs:
+        - out/evaluate/${key}/fans.json
+        - out/evaluate/${key}/membership.json
+        - out/evaluate/${key}/scores.json
+      metrics:
+        - out/evaluate/${key}/metrics.json
+
+  # The last two act outside DVC, on release/ and on MLflow. Their outputs are never restored from
+  # the cache, so that going back to earlier settings runs them again.
+  release:
+    foreach: ${experiments}
+    do:
+      cmd: python -m tasks release ${key}
+      deps:
+        - out/train/${key}
+        - out/evaluate/${key}/metrics.json
+        - out/plan/release/${key}.json
+      outs:
+        - out/release/${key}.json: {cache: false, persist: true}
+
+  report:
+    cmd: python -m tasks report
+    deps: [out/plan/params.json, out/ingest, out/diagnose, out/evaluate, out/release]
+    outs:
+      - out/report/index.html: {cache: false, persist: true}

@@ -1,0 +1,35 @@
+# Forecasts and gap filling for one electricity transformer, in seven channels.
+# Data: the ETT files of Zhou et al. (Informer, AAAI 2021), CC BY-ND 4.0.
+# A single series has no households, so the unit is a window, and a reading lies in many of them.
+datasets:
+  etth1:
+    kind: series
+    path: data/ETTh1.csv*
+    time: date
+    values: [HUFL, HULL, MUFL, MULL, LUFL, LULL, OT]
+    frequency: 1h
+    aggregate: mean
+    public: true
+    # The usual 12, 4 and 4 months of 30 days. The test begins a week early, for its first context.
+    split: {train_end: 2017-06-26, test_start: 2017-10-17, test_end: 2018-02-21}
+  ettm1:
+    kind: series
+    path: data/ETTm1.csv*
+    time: date
+    values: [HUFL, HULL, MUFL, MULL, LUFL, LULL, OT]
+    frequency: 15min
+    aggregate: mean
+    public: true
+    split: {train_end: 2017-06-26, test_start: 2017-10-17, test_end: 2018-02-21}
+
+experiments:
+  main:
+    dataset: etth1
+    workload: diffusion
+    privacy: {epsilon: 8, delta: 1.0e-5}
+    training: {steps: 300}
+  quarter-hourly:
+    dataset: ettm1
+    workload: diffusion
+    privacy: {epsilon: 8, delta: 1.0e-5}
+    training: {batch_size: 32}    # each window holds four times as many readings

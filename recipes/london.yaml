@@ -1,0 +1,20 @@
+# Forecasts and gap filling for London households, each protected at epsilon 3.
+# Data: UK Power Networks, Low Carbon London. It is public, and treated here as a utility would
+# treat its own: with a declared population and a budget.
+datasets:
+  london:
+    kind: series
+    path: data/london
+    unit: LCLid
+    time: Date                    # one row for each household and day
+    values: [kwh]
+    frequency: 1h
+    aggregate: sum
+    population: 1000
+    budget: {epsilon: 10, delta: 1.0e-5}
+
+experiments:
+  main:
+    dataset: london
+    workload: diffusion
+    privacy: {epsilon: 3, delta: 1.0e-6}

@@ -1,0 +1,14 @@
+"""One short module for each stage of dvc.yaml: read settings, call dplib, write files."""
+
+import os
+
+# Before any library is imported, since some read these once.
+TELEMETRY_OFF = {
+    "DO_NOT_TRACK": "true",
+    "DVC_NO_ANALYTICS": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+}
+os.environ.update(TELEMETRY_OFF)

@@ -1,0 +1,88 @@
+"""Put a model that passes the gates into release/NAME. Any other leaves the last one in place.
+
+DVC clears a stage's outputs before it runs, and a release cannot be made again. So the output that
+DVC knows of is a receipt, and release/ is beyond its reach.
+"""
+
+import json
+from hashlib import sha256
+from typing import Any
+
+from dplib.errors import InputError
+from dplib.files import write_json
+from dplib.params.experiments import SAMPLING_STEPS
+from dplib.privacy.ledger import Account, Charge, Ledger
+from dplib.privacy.statement import Gaussian, Laplace, Statement
+from dplib.privacy.statistics import noisy_means
+from dplib.privacy.stream import SecretStream
+from dplib.release.folder import read_statement, write_release
+from dplib.series.unit_scores import unit_scores
+from dplib.series.workload import SeriesWorkload
+from dplib.training.checkpoints import Checkpoints
+from dplib.training.loop import resolve_device
+from dplib.training.weights import all_finite
+from dplib.workspace.accounts import account_of, open_ledger
+from dplib.workspace.paths import RELEASES, out
+from tasks.plan import planned
+from tasks.trained import Subject, read_run
+
+
+def main(name: str) -> None:
+    subject, run, ledger = Subject(planned(), name), read_run(name), open_ledger()
+    Checkpoints(ledger).discard(run["id"])  # DVC has stored the model by now
+    receipt: dict[str, Any] = {"id": run["id"], "statement": None}
+    if run["mechanism"]:
+        weights, charge = subject.weights(), ledger.find(run["id"])
+        if charge is None or charge.result != sha256(weights).hexdigest():
+            raise InputError(
+                f"the ledger {ledger.path} has not charged for the weights of {name}, so they are "
+                "not released; name the ledger that they were trained under in DPLIB_LEDGER"
+            )
+        if not all_finite(weights):
+            raise InputError(f"the weights of {name} are not finite; lower training.learning_rate")
+        statement = _statement(subject, ledger, charge, run["population"])
+        write_release(RELEASES / name, weights, subject.config(), statement)
+        receipt["statement"] = read_statement(RELEASES / name).model_dump(mode="json")
+    write_json(out("release") / f"{name}.json", receipt)
+
+
+def _statement(
+    subject: Subject, ledger: Ledger, charge: Charge, population: int | None
+) -> Statement:
+    """The statement, whose mechanisms are those that the ledger charged."""
+    account = account_of(subject.params, subject.experiment.dataset)
+    ledger.declare(account)
+    published = _publish_metrics(subject, ledger, account, charge)
+    charged = [each.cost.mechanism for each in (charge, published) if each]
+    return Statement.of(
+        [mechanism for mechanism in charged if isinstance(mechanism, Gaussian | Laplace)],
+        charge.cost.delta,
+        id=charge.id,
+        created=charge.created,
+        population=population,
+        public_data=account.limit is None,
+        spent_before=ledger.balance(account, before=charge.id).spend,
+        metrics=json.loads(published.result) if published and published.result else None,
+        **SeriesWorkload.from_config(subject.config()).unit_facts(),
+    )
+
+
+def _publish_metrics(
+    subject: Subject, ledger: Ledger, account: Account, training: Charge
+) -> Charge | None:
+    settings = subject.experiment.release
+    if (epsilon := settings.metrics_epsilon) is None:
+        return None
+    workload, model = subject.trained()
+    device = resolve_device(subject.experiment.runtime.device)
+    forecaster = workload.forecaster(model, SAMPLING_STEPS, device)
+    exact = unit_scores(forecaster, workload.records(subject.panel("test")), SecretStream())
+    caps = dict.fromkeys(exact, settings.metrics_cap) | {"coverage": 1.0}
+
+    def add_noise() -> dict[str, Any]:
+        return {k: mean.model_dump() for k, mean in noisy_means(exact, caps, epsilon).items()}
+
+    published = ledger.publish(account, training, epsilon, add_noise)
+    if published.cost.epsilon != epsilon:
+        print(f"{subject.name}: this model's metrics were already published, and stay as they are")
+    return published

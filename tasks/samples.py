@@ -1,0 +1,8 @@
+"""Write the sample data into data/. It never replaces a file."""
+
+from dplib.data.samples import write_samples
+from dplib.workspace.paths import DATA
+
+
+def main() -> None:
+    write_samples(DATA)

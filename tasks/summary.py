@@ -1,0 +1,38 @@
+"""Print the results, and where to look next. `make run` ends with this."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from dplib.report.results import DatasetResult, ExperimentResult
+from dplib.report.words import describe_budget, describe_quality, describe_training
+from dplib.workspace.paths import RELEASES, REPORT
+from tasks.plan import planned
+from tasks.results import dataset_results, experiment_results
+from tasks.track import tracking_uri
+
+
+def main() -> None:
+    params = planned()
+    show(dataset_results(params), experiment_results(params))
+
+
+def show(datasets: dict[str, DatasetResult], experiments: list[ExperimentResult]) -> None:
+    for result in experiments:
+        print(f"\n{result.name}: {describe_training(result.run)}\n  {describe_quality(result)}")
+        if result.statement and (RELEASES / result.name).is_dir():
+            print(f"  Release: {RELEASES / result.name} (epsilon {result.statement.epsilon:g})")
+        elif result.statement:
+            print(f"  The release was removed; `dvc repro -sf release@{result.name}` restores it")
+    print()
+    for name, dataset in datasets.items():
+        print(f"Budget of {name}: {describe_budget(dataset.budget)}")
+    print(f"Report: {REPORT}")
+    if os.environ.get("MLFLOW_TRACKING_URI"):  # it may hold a password, so it is not printed
+        print("MLflow: the tracker named in MLFLOW_TRACKING_URI")
+    else:
+        mlflow = os.path.relpath(Path(sys.executable).with_name("mlflow"))
+        command = ["mlflow" if mlflow.startswith("..") else mlflow, "ui", "--backend-store-uri"]
+        print(f"MLflow: MLFLOW_DISABLE_TELEMETRY=true {shlex.join([*command, tracking_uri()])}")
+        print("  then http://127.0.0.1:5000/#/experiments/1/runs?workflowType=machine_learning")

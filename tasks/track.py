@@ -1,0 +1,124 @@
+"""Fill MLflow from the stages' files: one run for each training, however often it is recorded."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
+
+from dplib.errors import InputError
+from dplib.report.results import DatasetResult, ExperimentResult
+from dplib.workspace.paths import RELEASES, REPORT, home, out
+from tasks.plan import planned
+from tasks.results import dataset_results, experiment_results
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+EXPERIMENT = "dplib"
+
+
+def main() -> None:
+    from mlflow.exceptions import MlflowException
+
+    params = planned()
+    try:
+        record(dataset_results(params), experiment_results(params))
+    except MlflowException as error:
+        raise InputError(f"MLflow refused: {error.message}") from None
+
+
+def tracking_uri() -> str:
+    """The tracker: the one named in the environment, or the workspace's mlflow.db."""
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{home() / 'mlflow.db'}"
+
+
+def record(datasets: dict[str, DatasetResult], experiments: list[ExperimentResult]) -> None:
+    """Bring each training's run up to date, creating it the first time."""
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # the default waits for minutes
+    from mlflow import MlflowClient
+
+    logging.getLogger("mlflow").setLevel(logging.WARNING)
+    logging.getLogger("alembic").setLevel(logging.WARNING)
+    # Processes that create the database at once crash, and could each create the same run.
+    with FileLock(home() / "mlflow.db.lock"):
+        client = MlflowClient(tracking_uri())
+        experiment_id = _experiment(client)
+        for result in experiments:
+            _record_run(client, experiment_id, result, datasets[result.dataset])
+
+
+def _experiment(client: "MlflowClient") -> str:
+    if found := client.get_experiment_by_name(EXPERIMENT):
+        return found.experiment_id
+    local = tracking_uri().startswith("sqlite:")
+    return client.create_experiment(EXPERIMENT, (home() / "mlruns").as_uri() if local else None)
+
+
+def _record_run(
+    client: "MlflowClient", experiment_id: str, result: ExperimentResult, dataset: DatasetResult
+) -> None:
+    from mlflow.entities import Metric, Param, RunTag
+
+    facts, now = result.run, int(time.time() * 1000)
+    found = client.search_runs([experiment_id], f"tags.training_id = '{facts['id']}'")
+    identity = {"training_id": facts["id"]}
+    began = int(facts["began"] * 1000)
+    run = found[0] if found else client.create_run(experiment_id, began, identity, result.name)
+
+    figures = result.metrics | {f"gradients/{k}": value for k, value in result.gradients.items()}
+    mechanism = {k: value for k, value in (facts["mechanism"] or {}).items() if k != "kind"}
+    figures |= {"delta": facts["delta"], "noise_multiplier": mechanism.get("noise_multiplier")}
+    figures |= {f"budget/spent_{k}": dataset.budget["spent"][k] for k in ("epsilon", "delta")}
+    figures |= {f"budget/left_{k}": value for k, value in (dataset.budget["left"] or {}).items()}
+    if attack := result.membership:
+        figures |= {f"membership/{k}": attack[k]["value"] for k in ("auc", "true_positive_rate")}
+    metrics = [
+        Metric(key, value, now, 0)
+        for key, value in figures.items()
+        if value is not None and run.data.metrics.get(key) != value
+    ]
+    if run.info.status != "FINISHED":  # the curves are logged once, and again only if that failed
+        for point in result.curves:
+            curves = {f"training/{key}": value for key, value in point.items() if key != "step"}
+            metrics += [
+                Metric(key, value, began, int(point["step"])) for key, value in curves.items()
+            ]
+
+    settings = {"training": facts["training"], **facts["config"], **mechanism}
+    settings |= {key: facts[key] for key in ("epsilon", "delta", "population")}
+    tags = {
+        "dataset": result.dataset,
+        "study": result.study,
+        "private": facts["mechanism"] is not None,
+        "unit": result.statement and result.statement.unit,
+        "data_dvc_md5": facts["data_md5"],
+        "data_digest": facts["data_digest"],
+        "mlflow.source.git.commit": facts["git_commit"],
+        "mlflow.note.content": "Exact figures of private data. Only release/ may be shared.",
+    }
+    run_id = run.info.run_id
+    client.log_batch(
+        run_id,
+        metrics,
+        [Param(key, text) for key, text in _flatten(settings)],
+        [RunTag(key, text) for key, text in _flatten(tags)],
+    )
+    artifacts: dict[str, Path] = {s: out(s, result.name) for s in ("diagnose", "evaluate")}
+    if result.statement and (RELEASES / result.name).is_dir():
+        artifacts["release"] = RELEASES / result.name
+    for name, folder in artifacts.items():
+        client.log_artifacts(run_id, str(folder), name)
+    client.log_artifact(run_id, str(REPORT), "report")
+    client.set_terminated(run_id, end_time=int(facts["ended"] * 1000))
+
+
+def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", str(value)
