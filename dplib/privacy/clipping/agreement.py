@@ -47,11 +47,10 @@ def check_fast_path(objective: Objective, route: Route, batch: Batch) -> None:
 
 def _check_gradients_stay_in_their_row(objective: Objective, route: Route, batch: Batch) -> None:
     """One row's loss must give the other rows exact zeros, which shows even the faintest leak."""
-    chosen = torch.tensor([False, True, False, False])
     [microbatch] = pack(None, 4, None)
-    [measured] = measure_together(objective, [route], batch, microbatch, row_weights=chosen)
+    [measured] = measure_together(objective, [route], batch, microbatch, only_row=1)
     for name, gradients in measured.gradients.items():
-        if gradients.norms.cpu()[~chosen].any():
+        if gradients.norms[[0, 2, 3]].any():
             raise Unsupported(f"one row's gradient of {name} is not kept apart from the others'")
 
 
@@ -70,7 +69,7 @@ class _Digest:
                 self.norms[measured.units, column] = gradients.norms.cpu()
                 total = parameter.new_zeros(parameter.shape, dtype=working_dtype(parameter))
                 with full_precision():
-                    gradients.add_to(total, weights.to(total.device))
+                    gradients.add_to(total, weights.to(total))
                     self.sketches[name] = self.sketches[name] + _project(total).cpu()
 
 

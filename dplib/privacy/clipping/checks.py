@@ -78,11 +78,10 @@ def _rehearsal(objective: Objective) -> Iterator[None]:
 
 
 def _with_and_without_padding(stand_in: Batch) -> list[Batch]:
-    made_up = stand_in_like(stand_in)
-    return [
-        made_up,
-        {k: x if x.is_floating_point() else x.clone().fill_(1) for k, x in made_up.items()},
-    ]
+    """Any integer tensor may be the mask, so each in turn is set to ones."""
+    padded = stand_in_like(stand_in)
+    masks = [key for key, values in padded.items() if not values.is_floating_point()]
+    return [padded, *(padded | {key: torch.ones_like(padded[key])} for key in masks)]
 
 
 def _checked_route(objective: Objective, stand_in: Batch) -> Route:
@@ -159,9 +158,9 @@ def _check_rows_are_independent(objective: Objective, stand_in: Batch) -> None:
 
 def _coupling(objective: Objective, stand_in: Batch) -> InputError:
     return InputError(
-        f"One row's loss depends on the rest of the batch, through {_culprit(objective, stand_in)}. "
-        "Compute each loss from its own row: no statistics, negatives or mixing across the batch, "
-        "and no division by its size."
+        "One row's loss depends on the rest of the batch, through "
+        f"{_culprit(objective, stand_in)}. Compute each loss from its own row: no statistics, "
+        "negatives or mixing across the batch, and no division by its size."
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dplib.errors import InputError
 from dplib.privacy.clipping.checks import Verdict, examine
 from dplib.privacy.clipping.fast import measure_together
-from dplib.privacy.clipping.gradients import Measured, full_precision
+from dplib.privacy.clipping.gradients import Measured, full_precision, round_down
 from dplib.privacy.clipping.loop import measure_alone
 from dplib.privacy.clipping.memo import recall, remember
 from dplib.privacy.clipping.objective import Batch, LossFn, Objective, count_rows, working_dtype
@@ -162,6 +162,7 @@ class _Tally:
 
     def __init__(self, objective: Objective, bound: Bound, units: int) -> None:
         self._parameters, self._bound = objective.parameters, bound
+        self._dtypes = {working_dtype(parameter) for parameter in self._parameters.values()}
         self._sums: dict[str, Tensor] = {}
         shape = (units, len(self._parameters))
         self._norms = torch.zeros(shape, dtype=torch.float64, device=objective.device)
@@ -175,11 +176,13 @@ class _Tally:
         self._norms[measured.units] = norms
         self._losses[measured.units] = measured.losses.double()
 
-        weights = self._bound.weights(norms).T
+        exact = self._bound.weights(norms).T.contiguous()
+        weights = {dtype: round_down(exact, dtype).unbind() for dtype in self._dtypes}
         with full_precision():
-            for name, own in zip(self._parameters, weights, strict=True):
+            for column, name in enumerate(self._parameters):
                 if name in gradients:
-                    gradients.pop(name).add_to(self._sum(name), own)
+                    total = self._sum(name)
+                    gradients.pop(name).add_to(total, weights[total.dtype][column])
 
     def result(self) -> ClippedSum:
         sums = {name: self._sum(name) for name in self._parameters}

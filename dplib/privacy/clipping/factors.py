@@ -3,13 +3,16 @@
 Shapes: U units, T positions in a unit, and a weight of M rows and N columns.
 """
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dplib.privacy.clipping.gradients import round_down
 from dplib.privacy.clipping.norms import row_norms
+from dplib.privacy.clipping.objective import working_dtype
 
 # A squared ghost norm below 1/16 of its diagonal terms has lost too many digits to be trusted.
 _MOST_CANCELLATION = 16
@@ -17,13 +20,14 @@ _MOST_CANCELLATION = 16
 _CHUNK = 2**22
 
 
-@dataclass(frozen=True)
+@dataclass
 class Factors:
     """gradient[u] = sum over t of outer(left[u, t], right[u, t])."""
 
     left: Tensor  # (U, T, M), or (U, T) integers that stand for one-hot vectors
     right: Tensor  # (U, T, N)
     height: int  # M
+    _own_terms: tuple[Tensor, Tensor] | None = field(default=None, init=False)
 
     @property
     def one_hot(self) -> bool:
@@ -33,8 +37,19 @@ class Factors:
         return Factors(self.left[units], self.right[units], self.height)
 
     def to(self, dtype: torch.dtype) -> "Factors":
+        if self.right.dtype == dtype and (self.one_hot or self.left.dtype == dtype):
+            return self
         left = self.left if self.one_hot else self.left.to(dtype)
         return Factors(left, self.right.to(dtype), self.height)
+
+    def own_terms(self) -> tuple[Tensor, Tensor]:
+        """The (U, T) terms of the squared norm, and both sides' (2, U, T) squared lengths."""
+        if self._own_terms is None:
+            wide = self.to(working_dtype(self.right))
+            left, right = _left_gram(wide, wide), _gram(wide.right, wide.right)
+            lengths = torch.stack([left.diagonal(0, 1, 2), right.diagonal(0, 1, 2)])
+            self._own_terms = right.mul_(left).sum(2), lengths
+        return self._own_terms
 
     def instantiate(self) -> Tensor:
         """(U, M, N)."""
@@ -58,6 +73,10 @@ class Factors:
         total.view(self.height, -1).addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
 
 
+# One use of an operand. A tensor holds (units, *operand.shape) values; a function forms them later.
+Piece = Tensor | Factors | Callable[[], Tensor]
+
+
 def ghost_is_cheaper(positions: int, height: int, width: int, one_hot: bool) -> bool:
     """Whether two T x T Gram matrices cost less time and memory than an M x N gradient."""
     size = height * width
@@ -70,37 +89,38 @@ class Ghost:
     """Gradients kept as factors: |G|^2 = sum over s, t of <left_s, left_t> <right_s, right_t>.
 
     That sum can cancel, overflow or underflow where the gradient does not. Wherever it may have,
-    the unit's gradient is formed in float64, and what is added is the very tensor that was measured.
+    the unit's gradient is formed in float64, and the very tensor that was measured is added.
     """
 
-    def __init__(self, uses: list[Factors], dtype: torch.dtype) -> None:
-        self._uses, self._dtype = uses, dtype
-        self.norms, trusted = _ghost_norms([use.to(dtype) for use in uses])
-        self._doubtful = ~trusted
-        if self._doubtful.any():
-            # Zero-initialised gates make exact zeros, which look like underflow but need no work.
-            self._doubtful &= ~torch.stack([_is_zero(use) for use in uses]).all(0)
-            self.norms[~trusted] = 0
-            for units in self._doubtful_chunks():
-                self.norms[units] = row_norms(self._formed(units))
+    def __init__(self, uses: list[Factors]) -> None:
+        kinds = ([use for use in uses if use.one_hot == kind] for kind in (False, True))
+        self._uses = uses = [_concatenate(alike) for alike in kinds if alike]
+        self._dtype = working_dtype(uses[0].right)
+        self.norms, self._trusted = _ghost_norms(uses, self._dtype)
+        self._doubtful: list[Tensor] = []  # in chunks
+        if self._trusted.all():
+            return
+        self.norms[~self._trusted] = 0
+        # Zero-initialised gates make exact zeros, which look like underflow but need no work.
+        zero = torch.stack([_is_zero(use) for use in uses]).all(0)
+        doubtful = (~self._trusted & ~zero).nonzero()[:, 0]
+        if len(doubtful):
+            size = uses[0].height * uses[0].right.shape[2]
+            self._doubtful = list(doubtful.split(max(1, _CHUNK // size)))
+        for units in self._doubtful:
+            self.norms[units] = row_norms(self._formed(units))
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
-        weights = round_down(weights, self._dtype)
-        factored = (weights > 0) & (self.norms > 0) & ~self._doubtful
+        factored = self._trusted & (weights > 0)
         if factored.all():
             for use in self._uses:
                 use.to(self._dtype).add_to(total, weights)
             return
         for use in self._uses:
             use[factored].to(self._dtype).add_to(total, weights[factored])
-        for units in self._doubtful_chunks():
+        for units in self._doubtful:
             kept = weights[units] > 0
             total.view(1, -1).addmm_(weights[units][None, kept], self._formed(units)[kept])
-
-    def _doubtful_chunks(self) -> list[Tensor]:
-        size = self._uses[0].height * self._uses[0].right.shape[2]
-        chunks = self._doubtful.nonzero()[:, 0].split(max(1, _CHUNK // size))
-        return [units for units in chunks if len(units)]
 
     def _formed(self, units: Tensor) -> Tensor:
         first, *others = self._uses
@@ -110,49 +130,51 @@ class Ghost:
         return gradients.flatten(1).to(self._dtype)
 
 
-def _ghost_norms(uses: list[Factors]) -> tuple[Tensor, Tensor]:
-    """Each unit's norm, rounded up by its likely error, and whether that can be trusted."""
-    limits = torch.finfo(uses[0].right.dtype)
-    squared = torch.zeros((), dtype=torch.float64)
-    left_diagonals, right_diagonals = [], []
-    for index, use in enumerate(uses):
-        left, right = _left_gram(use, use), _gram(use.right, use.right)
-        left_diagonals.append(left.diagonal(dim1=1, dim2=2).double().clone())
-        right_diagonals.append(right.diagonal(dim1=1, dim2=2).double().clone())
-        squared = squared + _inner(left, right)
-        for other in uses[:index]:
-            squared = squared + 2 * _inner(_left_gram(use, other), _gram(use.right, other.right))
+def _concatenate(uses: list[Factors]) -> Factors:
+    """A weight used twice is a weight used once, at twice the positions."""
+    if len(uses) == 1:
+        return uses[0]
+    left, right = [use.left for use in uses], [use.right for use in uses]
+    return Factors(torch.cat(left, 1), torch.cat(right, 1), uses[0].height)
 
-    left, right = torch.cat(left_diagonals, 1), torch.cat(right_diagonals, 1)  # (U, T)
-    diagonal = left * right
-    rounding = 2 * limits.eps * diagonal.sqrt().sum(1).square()
+
+def _ghost_norms(uses: list[Factors], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each unit's norm, rounded up by its likely error, and whether that can be trusted."""
+    limits = torch.finfo(dtype)
+    terms, lengths = uses[0].own_terms()
+    if len(uses) == 2:  # a table that is also a linear layer's weight
+        linear, lookup = (use.to(dtype) for use in uses)
+        cross = _gram(linear.right, lookup.right).mul_(_left_gram(linear, lookup)).sum(2)
+        lookup_terms, lookup_lengths = uses[1].own_terms()
+        terms = torch.cat([terms, 2 * cross, lookup_terms], 1)
+        lengths = torch.cat([lengths, lookup_lengths], 2)
+    squared, lengths = terms.sum(1, dtype=torch.float64), lengths.double()
+
+    diagonal = lengths.prod(0)
+    rounded_up = squared.add(diagonal.sqrt().sum(1).square(), alpha=2 * limits.eps)
     # Each product inside a Gram entry may have lost up to `tiny`, times the other side's entry.
-    terms = left.shape[1] * (uses[0].height + uses[0].right.shape[2])
-    underflow = terms * limits.tiny * (left + right + 1).sum(1)
-    trusted = (
-        (squared + rounding).isfinite()
-        & (squared * _MOST_CANCELLATION >= diagonal.sum(1))
-        & (squared * limits.eps >= underflow)
-    )
-    return (squared + rounding).sqrt(), trusted
+    products = lengths.shape[2] * (uses[0].height + uses[0].right.shape[2])
+    underflow = (lengths + 1).sum((0, 2)) * (products * limits.tiny / limits.eps)
+    least = torch.maximum(diagonal.sum(1) / _MOST_CANCELLATION, underflow)
+    return rounded_up.sqrt(), (squared >= least) & (rounded_up < math.inf)
 
 
 def _gram(first: Tensor, second: Tensor) -> Tensor:
+    if first is second and first.is_cpu and torch.get_num_threads() == 1:
+        # NumPy computes only half of a symmetric product, but does not share units among threads.
+        values = first.contiguous().numpy()
+        with np.errstate(all="ignore"):
+            return torch.from_numpy(values @ values.swapaxes(1, 2))
     return first @ second.mT
 
 
 def _left_gram(first: Factors, second: Factors) -> Tensor:
-    if first.one_hot and second.one_hot:
-        return (first.left[:, :, None] == second.left[:, None]).to(first.right.dtype)
+    """If only one of the two is one-hot, it is the second."""
     if first.one_hot:
-        return _left_gram(second, first).mT
+        return (first.left[:, :, None] == second.left[:, None]).to(first.right.dtype)
     if second.one_hot:
         return first.left.gather(2, second.left[:, None].expand(-1, first.left.shape[1], -1))
     return _gram(first.left, second.left)
-
-
-def _inner(left_gram: Tensor, right_gram: Tensor) -> Tensor:
-    return right_gram.mul_(left_gram).sum(2).sum(1, dtype=torch.float64)
 
 
 def _is_zero(use: Factors) -> Tensor:

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dplib.privacy.clipping.factors import Factors, Ghost, ghost_is_cheaper
+from dplib.privacy.clipping.factors import Factors, Ghost, Piece, ghost_is_cheaper
 from dplib.privacy.clipping.gradients import Instantiated, Measured, UnitGradients, full_precision
-from dplib.privacy.clipping.layers import Arguments, Piece, Rule, rule_for
+from dplib.privacy.clipping.layers import Arguments, Rule, rule_for
 from dplib.privacy.clipping.objective import Batch, Objective, working_dtype
 from dplib.privacy.clipping.recording import signature
-from dplib.privacy.clipping.routes import Route, Step, Unsupported
+from dplib.privacy.clipping.routes import END, Route, Step, Unsupported
 from dplib.privacy.clipping.units import Microbatch
 
 _UNSEEN_BRANCH = "the model took a branch that it did not take on the stand-in"
@@ -28,9 +28,12 @@ def measure_together(
     routes: list[Route],
     batch: Batch,
     microbatch: Microbatch,
-    row_weights: Tensor | None = None,
+    only_row: int | None = None,
 ) -> list[Measured]:
-    """The units' gradients, by cohort. Raises `Unsupported` if the pass leaves the routes."""
+    """The units' gradients, by cohort. Raises `Unsupported` if the pass leaves the routes.
+
+    The checks pass `only_row`, to see where the gradient of that row's loss ends up.
+    """
     cohorts = [_Cohort(objective, rows, units) for rows, units in microbatch.cohorts()]
     rows = objective.take(batch, microbatch.rows)
     tapper = _Tapper([route for route in routes if route.fits(rows)], cohorts)
@@ -42,9 +45,8 @@ def measure_together(
     means = [losses[cohort.rows].view(cohort.units, -1).mean(1) for cohort in cohorts]
     if losses.requires_grad:
         inputs = [tapper.anchor, *objective.parameters.values()]
-        outputs, seeds = (torch.cat(means), None) if row_weights is None else (losses, row_weights)
-        seeds = torch.ones_like(outputs) if seeds is None else seeds.to(outputs)
-        _, *untapped = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True)
+        total = torch.cat(means).sum() if only_row is None else losses[only_row]
+        _, *untapped = torch.autograd.grad(total, inputs, allow_unused=True)
         for name, gradient in zip(objective.parameters, untapped, strict=True):
             if gradient is not None:
                 raise Unsupported(f"{name} is used where the fast path cannot see it")
@@ -65,23 +67,30 @@ class _Cohort:
         self._names = {id(p): name for name, p in self._parameters.items()}
         self._formed: dict[str, Tensor] = {}
         self._factored: dict[str, list[Factors]] = {}
+        self._postponed: list[tuple[str, Piece]] = []
 
     def add(self, operand: Tensor, piece: Piece) -> None:
         name = self._names.get(id(operand))
         if name is None:
             self._pull_back(operand, piece)
         elif isinstance(piece, Factors) and _stays_factored([piece]):
+            if name not in self._factored:
+                piece.own_terms()  # now, while the gradient is still in the cache
             self._factored.setdefault(name, []).append(piece)
+        elif callable(piece):
+            self._postponed.append((name, piece))
         else:
             self._form(name, piece)
 
     def gradients(self) -> dict[str, UnitGradients]:
         ghosts: dict[str, UnitGradients] = {}
         with full_precision():
+            while self._postponed:
+                self._form(*self._postponed.pop())
             while self._factored:
                 name, uses = self._factored.popitem()
                 if name not in self._formed and _stays_factored(uses):
-                    ghosts[name] = Ghost(uses, working_dtype(self._parameters[name]))
+                    ghosts[name] = Ghost(uses)
                     continue
                 for use in uses:
                     self._form(name, use)
@@ -93,7 +102,7 @@ class _Cohort:
         self._formed[name] = self._formed[name] + values if name in self._formed else values
 
     def _values(self, operand: Tensor, piece: Piece) -> Tensor:
-        values = piece.to(working_dtype(operand))
+        values = (piece() if callable(piece) else piece).to(working_dtype(operand))
         if isinstance(values, Factors):
             values = values.instantiate()
         return values.reshape(self.units, *operand.shape)
@@ -147,37 +156,25 @@ class _Tapper(TorchFunctionMode):
         self._routes, self._cohorts, self._position = routes, cohorts, 0
 
     def arrived(self) -> bool:
-        return any(len(route.steps) == self._position for route in self._routes)
+        return any(route.steps[self._position] is END for route in self._routes)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Arguments | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        step = next((s for route in self._routes if (s := self._due(route, func))), None)
+        due = [route.steps[self._position] for route in self._routes]
+        step = next((step for step in due if step.signature.function == func), None)
         if step and step.operands:
             result = self._tap(func, args, kwargs, step)
         else:
             result = func(*args, **kwargs)
         if seen := signature(func, result):
-            self._routes = [
-                route
-                for route in self._routes
-                if (due := self._due(route, func))
-                and due.signature == seen
-                and step is not None
-                and due.operands == step.operands
-            ]
+            taken = step._replace(signature=seen) if step else None
+            self._routes = [r for r, own in zip(self._routes, due, strict=True) if own == taken]
             self._position += 1
             if not self._routes:
                 raise Unsupported(_UNSEEN_BRANCH)
         return result
-
-    def _due(self, route: Route, function: Any) -> Step | None:
-        """The route's next step, if that is a call of this function."""
-        if self._position < len(route.steps):
-            step = route.steps[self._position]
-            return step if step.signature.function == function else None
-        return None
 
     def _tap(self, function: Any, args: Any, kwargs: Arguments, step: Step) -> Tensor:
         rule = rule_for(function, kwargs)

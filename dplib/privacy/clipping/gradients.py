@@ -37,10 +37,10 @@ class Instantiated:
         self.norms = row_norms(self._values)
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
-        values, weights = self._values, round_down(weights, total.dtype)
+        values = self._values
         if not weights.all():
             values, weights = values[weights > 0], weights[weights > 0]
-        total.view(1, -1).addmm_(weights[None], values)
+        total.view(-1).addmv_(values.T, weights)
 
 
 def round_down(weights: Tensor, dtype: torch.dtype) -> Tensor:

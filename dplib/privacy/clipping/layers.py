@@ -4,7 +4,8 @@ Rules are for functions rather than classes, so they cover any module that calls
 Hugging Face's Conv1D and RMSNorms, LoRA adapters and bare parameters.
 
 A rule gets the call's arguments, the operand's name, the gradient of the output and the number of
-units. The rows' argument and the gradient hold just those units, in equal shares of their first dimension.
+units. The rows' argument and the gradient hold just those units, in equal shares of their first
+dimension.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,10 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dplib.privacy.clipping.factors import Factors
+from dplib.privacy.clipping.convolution import Convolution
+from dplib.privacy.clipping.factors import Factors, Piece
 
 Arguments = dict[str, Any]
-Piece = Tensor | Factors  # a tensor holds (units, *operand.shape) values, in any shape
 
 
 @dataclass(frozen=True)
@@ -101,35 +102,7 @@ def _channel_sums(values: Tensor, units: int) -> Tensor:
 def _convolution(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
     if operand == "bias":
         return _channel_sums(grad, units)
-    weight, groups = call["weight"], call.get("groups", 1)
-    patches = _patches(call).reshape(units, -1, groups * weight[0].numel())
-    grad = _positions(grad.movedim(1, -1), units)
-    if groups == 1:
-        return Factors(grad, patches, len(weight))
-    by_group = grad.unflatten(2, (groups, -1)), patches.unflatten(2, (groups, -1))
-    return torch.einsum("utgm,utgn->ugmn", *by_group)
-
-
-def _patches(call: Arguments) -> Tensor:
-    """A view of what the kernel saw at each place: (rows, *places, channels, *kernel)."""
-    values, kernel = call["input"], call["weight"].shape[2:]
-
-    def per_axis(setting: int | Sequence[int]) -> list[int]:
-        settings = [setting] if isinstance(setting, int) else list(setting)
-        return settings * (len(kernel) // len(settings))
-
-    strides, dilations = per_axis(call.get("stride", 1)), per_axis(call.get("dilation", 1))
-    spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
-    padding = call.get("padding", 0)
-    if padding == "same":
-        margins = [((span - 1) // 2, span // 2) for span in spans]
-    else:
-        margins = [(margin, margin) for margin in per_axis(0 if padding == "valid" else padding)]
-    if any(after for _, after in margins):
-        values = F.pad(values, [margin for pair in reversed(margins) for margin in pair])
-    for axis, (span, stride, dilation) in enumerate(zip(spans, strides, dilations, strict=True)):
-        values = values.unfold(2 + axis, span, stride)[..., ::dilation]
-    return values.movedim(1, 1 + len(kernel))
+    return Convolution(call).kernel_gradients(grad, units)
 
 
 def _shift(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:

@@ -16,7 +16,8 @@ def row_norms(values: Tensor) -> Tensor:
         return vector_norm(values, dim=1, dtype=torch.float64)
     norms = _blockwise_norms(values)
     limits = torch.finfo(values.dtype)
-    out_of_range = norms.isinf() | (norms < (values.shape[1] * limits.tiny / limits.eps) ** 0.5)
+    least = (values.shape[1] * limits.tiny / limits.eps) ** 0.5
+    out_of_range = norms.clamp(least, limits.max) != norms
     if out_of_range.any():
         extreme = values[out_of_range]
         scale = extreme.abs().amax(1).clamp(min=limits.tiny)
@@ -26,6 +27,8 @@ def row_norms(values: Tensor) -> Tensor:
 
 def _blockwise_norms(values: Tensor) -> Tensor:
     rows, width = values.shape
+    if width <= _BLOCK:
+        return vector_norm(values, dim=1).double()
     blocks = width // _BLOCK
     whole, rest = values.split([blocks * _BLOCK, width % _BLOCK], dim=1)
     partial = [

@@ -15,8 +15,21 @@ from dplib.privacy.clipping.rehearsal import is_random
 
 # Calls that hand a tensor's values to Python, where they can steer the pass.
 READS = frozenset(
-    "__array__ __bool__ __complex__ __contains__ __float__ __index__ __int__ "
-    "allclose equal is_nonzero item numpy tolist".split()
+    [
+        "__array__",
+        "__bool__",
+        "__complex__",
+        "__contains__",
+        "__float__",
+        "__index__",
+        "__int__",
+        "allclose",
+        "equal",
+        "is_nonzero",
+        "item",
+        "numpy",
+        "tolist",
+    ]
 )
 # Calls that take only the shape, dtype or device of their first, or of their later, tensors.
 _FIRST_IS_A_TEMPLATE = ("new_", "zeros_like", "ones_like", "full_like", "empty_like")
@@ -38,7 +51,19 @@ _INDEXING_ANYWHERE = frozenset(
 
 
 _MIXING_ALONG_A_DIM = frozenset(
-    "argsort cummax cummin cumprod cumsum flip log_softmax logcumsumexp roll softmax sort".split()
+    [
+        "argsort",
+        "cummax",
+        "cummin",
+        "cumprod",
+        "cumsum",
+        "flip",
+        "log_softmax",
+        "logcumsumexp",
+        "roll",
+        "softmax",
+        "sort",
+    ]
 )
 
 

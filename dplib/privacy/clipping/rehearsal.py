@@ -17,7 +17,14 @@ _BERNOULLI = frozenset({"bernoulli", "bernoulli_"})
 _INTEGER = frozenset({"randint", "randint_like"})
 _DRAWS = _UNIFORM | _NORMAL | _BERNOULLI | _INTEGER
 _FUSED_DROPOUT = frozenset(
-    "scaled_dot_product_attention multi_head_attention_forward lstm gru rnn_tanh rnn_relu".split()
+    [
+        "scaled_dot_product_attention",
+        "multi_head_attention_forward",
+        "lstm",
+        "gru",
+        "rnn_tanh",
+        "rnn_relu",
+    ]
 )
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 

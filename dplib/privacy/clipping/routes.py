@@ -5,6 +5,7 @@ depend on the rows. A tap goes wherever a shared tensor that needs a gradient me
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -25,11 +26,13 @@ class Unsupported(Exception):
     """The fast path cannot vouch for this pass; the message says why."""
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     signature: Signature
     operands: tuple[str, ...] = ()  # the shared arguments to take each unit's gradient of
     data: tuple[str, ...] = ()  # the arguments that belong to the rows
+
+
+END = Step(Signature(lambda: None, None))  # closes every route, and matches no call
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ def plan(few: Recording, more: Recording, stand_in: Batch) -> Route:
     if few.calls != more.calls:
         raise Unsupported("the model's operations change with the number of rows")
     flow = _Flow(few, more)
-    steps = tuple(flow.step(call) for call in few.calls)
+    steps = (*map(flow.step, few.calls), END)
     if few.losses in flow.mixed:
         raise Unsupported(flow.mixed[few.losses])
     return Route(steps, layout_of(stand_in), tuple(flow.polls))
