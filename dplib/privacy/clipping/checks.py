@@ -11,7 +11,7 @@ from dplib.errors import InputError
 from dplib.privacy.clipping.agreement import check_fast_path, tolerance
 from dplib.privacy.clipping.gradients import full_precision
 from dplib.privacy.clipping.objective import Batch, Objective, count_rows
-from dplib.privacy.clipping.recording import record
+from dplib.privacy.clipping.recording import carries_rows_over, record
 from dplib.privacy.clipping.rehearsal import Generators, WithoutChance, perturbed
 from dplib.privacy.clipping.routes import Route, Unsupported, is_unanimous, plan
 from dplib.privacy.clipping.stand_in import stand_in_like
@@ -38,7 +38,7 @@ def examine(objective: Objective, stand_in: Batch) -> Verdict:
     with _rehearsal(objective):
         keeps_rows = False
         try:
-            _losses(objective, stand_in, _FEW)
+            _refuse_state(objective, stand_in)
             keeps_rows = True
             objective = replace(objective, keeps_rows=True)
             routes = [_checked_route(objective, stand_in)]
@@ -52,10 +52,7 @@ def examine(objective: Objective, stand_in: Batch) -> Verdict:
             return Verdict([], f"the checks failed on the stand-in ({_summary(error)})", keeps_rows)
 
         if routes[0].polls:
-            for variant in _with_and_without_padding(stand_in):
-                with suppress(Exception):  # a branch that is not checked goes to the loop
-                    if _route(objective, variant) not in routes:
-                        routes.append(_checked_route(objective, variant))
+            routes += _other_branch(objective, stand_in, routes[0])
     return Verdict(routes, None, keeps_rows)
 
 
@@ -77,11 +74,29 @@ def _rehearsal(objective: Objective) -> Iterator[None]:
         generators.restore()
 
 
-def _with_and_without_padding(stand_in: Batch) -> list[Batch]:
-    """Any integer tensor may be the mask, so each in turn is set to ones."""
+def _refuse_state(objective: Objective, stand_in: Batch) -> None:
+    with unchanged(objective.model):  # which names the buffer, if it is one
+        batches = (_rows(objective, stand_in, rows) for rows in (_FEW[:2], _FEW))
+        carries = carries_rows_over(objective, *batches)
+    if carries:
+        raise InputError(
+            "The model or loss_fn keeps a tensor from one batch and uses it on the next, so one "
+            "unit changes the others' gradients. Remove that state."
+        )
+
+
+def _other_branch(objective: Objective, stand_in: Batch, known: Route) -> list[Route]:
+    """Language models branch on whether any row is padded, and real batches go both ways."""
     padded = stand_in_like(stand_in)
     masks = [key for key, values in padded.items() if not values.is_floating_point()]
-    return [padded, *(padded | {key: torch.ones_like(padded[key])} for key in masks)]
+    masks.sort(key=lambda key: "mask" not in key)  # any of them may be it
+    unpadded = [padded | {key: torch.ones_like(padded[key])} for key in masks]
+    for variant in [padded] if all(known.polls) else unpadded:
+        with suppress(Exception):  # a branch that is not checked goes to the loop
+            calls = record(objective, _rows(objective, variant, _FEW)).calls
+            if [call.signature for call in calls] != [step.signature for step in known.steps[:-1]]:
+                return [_checked_route(objective, variant)]
+    return []
 
 
 def _checked_route(objective: Objective, stand_in: Batch) -> Route:
@@ -125,18 +140,19 @@ def _check_rows_are_independent(objective: Objective, stand_in: Batch) -> None:
     if not together.isfinite().all():
         raise Unsupported("the loss is not finite on the stand-in; pass a more realistic one")
     scale = float(together.abs().max())
-    limit = scale * tolerance(objective)
+    limit, rounding = scale * tolerance(objective), scale * 32 * torch.finfo(together.dtype).eps
 
     generators.restore()
     drift = (_losses(objective, stand_in, _OTHER_COMPANY) - together)[_UNMOVED].abs().max()
-    if not drift <= limit:
+    if not drift <= rounding:
         generators.restore()
-        if not (_losses(objective, stand_in, _MORE) - together).abs().max() <= limit:
+        if not (_losses(objective, stand_in, _MORE) - together).abs().max() <= rounding:
             raise InputError(
                 "The same rows gave different losses twice, so the model or loss_fn keeps state "
                 "between calls or draws from a generator other than torch's. Remove the state, "
                 "and draw with torch or pass the draws in the batch."
             )
+    if not drift <= limit:
         raise _coupling(objective, stand_in)
     if still_random:
         raise Unsupported("the loss draws random numbers in a way that the checks cannot fix")
@@ -150,7 +166,7 @@ def _check_rows_are_independent(objective: Objective, stand_in: Batch) -> None:
         ) from error
     if not (alone - together[: len(_FEW)]).abs().max() <= limit:
         raise _coupling(objective, stand_in)
-    if drift > 8 * torch.finfo(together.dtype).eps * scale:
+    if drift > rounding:
         raise Unsupported("a row's loss changes slightly with the other rows")
     if len(together.unique()) < 2:
         raise Unsupported("the stand-in's rows all have the same loss; pass rows that differ")

@@ -55,9 +55,7 @@ class Clipper:
         autocast: bool = False,
     ) -> None:
         self._bound = Bound(clip_norm, style)
-        objective = Objective(model, loss_fn, autocast)
-        _refuse_unusable_parameters(objective)
-        refuse_leaky_layers(model)
+        objective = _objective(model, loss_fn, autocast)
         verdict = _verdict(objective, stand_in)
         self._objective = replace(objective, keeps_rows=verdict.keeps_rows)
         self._routes = verdict.routes
@@ -130,12 +128,17 @@ def clipped_sum(
     """
     if math.isinf(clip_norm):
         raise InputError(f"clip_norm is {clip_norm}, which bounds nothing; pick a positive number.")
+    if count_rows(batch) == 0:
+        return _Tally(_objective(model, loss_fn), Bound(clip_norm, style), 0).result().gradients
     stand_in = stand_in_like(batch) if stand_in is None else stand_in
     clipper = Clipper(model, loss_fn, stand_in, clip_norm=clip_norm, style=style)
     return clipper(batch, units, microbatch_size).gradients
 
 
-def _refuse_unusable_parameters(objective: Objective) -> None:
+def _objective(model: nn.Module, loss_fn: LossFn, autocast: bool = False) -> Objective:
+    """Refuses what can be refused without running the model."""
+    refuse_leaky_layers(model)
+    objective = Objective(model, loss_fn, autocast)
     if not objective.parameters:
         raise InputError("The model has no trainable parameter; set requires_grad on some.")
     for name, parameter in objective.parameters.items():
@@ -145,6 +148,7 @@ def _refuse_unusable_parameters(objective: Objective) -> None:
             raise InputError(f"{name} is complex; store it as real and imaginary parts.")
         if parameter.device != objective.device:
             raise InputError(f"{name} is on another device; keep the whole model on one.")
+    return objective
 
 
 def _verdict(objective: Objective, stand_in: Batch) -> Verdict:

@@ -17,7 +17,7 @@ _KERNEL_GRADIENT: dict[int, Callable[..., Tensor]] = {
     3: conv3d_weight,
 }
 # A CPU convolution copies its operands into its own layout; this many values stay in the cache.
-_CPU_CHUNK = 2**17
+_CPU_CHUNK = 2**18
 
 
 class Convolution:

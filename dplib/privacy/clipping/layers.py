@@ -94,6 +94,14 @@ def _group_norm(call: Arguments, operand: str, grad: Tensor, units: int) -> Piec
     return _channel_sums(grad, units)
 
 
+def _batch_norm(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
+    """With fixed statistics only."""
+    if operand == "weight":
+        statistics = call["running_mean"], call["running_var"]
+        grad = F.batch_norm(call["input"], *statistics, eps=call["eps"]).mul_(grad)
+    return _channel_sums(grad, units)
+
+
 def _channel_sums(values: Tensor, units: int) -> Tensor:
     rows, channels = values.shape[:2]
     return values.reshape(units, rows // units, channels, -1).sum((1, 3))
@@ -131,6 +139,7 @@ RULES: dict[Callable[..., Any], Rule] = {
     F.layer_norm: Rule(("input", "normalized_shape"), _AFFINE, _layer_norm),
     F.rms_norm: Rule(("input", "normalized_shape"), _WEIGHT, _rms_norm),
     F.group_norm: Rule(("input", "num_groups"), _AFFINE, _group_norm),
+    F.batch_norm: Rule(("input", "running_mean", "running_var"), _AFFINE, _batch_norm),
     Tensor.expand: Rule(
         ("input",), frozenset({"input"}), _shift, elementwise=True, reads_data=False
     ),
@@ -144,6 +153,7 @@ RULES: dict[Callable[..., Any], Rule] = {
 
 def rule_for(function: Callable[..., Any], kwargs: Arguments) -> Rule | None:
     """The function's rule, unless the call has an option that the rules leave out."""
-    if {"alpha", "beta", "out"} & kwargs.keys() or kwargs.get("scale_grad_by_freq"):
+    by_batch = kwargs.get("scale_grad_by_freq") or kwargs.get("training")
+    if by_batch or {"alpha", "beta", "out"} & kwargs.keys():
         return None
     return RULES.get(function)

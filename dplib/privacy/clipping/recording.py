@@ -131,6 +131,20 @@ def record(objective: Objective, batch: Batch) -> Recording:
     return Recording(len(losses), recorder.values, recorder.calls, numbers, recorder.number(losses))
 
 
+def carries_rows_over(objective: Objective, first: Batch, second: Batch) -> bool:
+    """Whether a pass uses a tensor that an earlier pass computed from its rows."""
+    recorder = _Recorder(objective)
+    private = {recorder.number(values) for values in first.values()}
+    with recorder:
+        objective.losses(first)
+        earlier = len(recorder.calls)
+        objective.losses(second)
+    for call in recorder.calls[:earlier]:
+        if not private.isdisjoint(call.inputs):
+            private.update(call.outputs)
+    return any(not private.isdisjoint(call.inputs) for call in recorder.calls[earlier:])
+
+
 class _Recorder(TorchFunctionMode):
     def __init__(self, objective: Objective) -> None:
         super().__init__()

@@ -17,9 +17,10 @@ from dplib.privacy.clipping.recording import READS, Call, Recording, Signature, 
 _LARGEST_PULL_BACK = 2**22
 # Yes-or-no questions about all rows, such as "is any of them padded?", each with its unanimous
 # answer: the one that every row would then give alone. `sum() == numel()` is a way to spell `all`.
-_POLLS = {"any": False, "__contains__": False} | dict.fromkeys(
-    ("all", "allclose", "equal", "eq", "__eq__"), True
-)
+_POLLS = {
+    **dict.fromkeys(("any", "_is_any_true", "__contains__"), False),
+    **dict.fromkeys(("all", "_is_all_true", "allclose", "equal", "eq", "__eq__"), True),
+}
 
 
 class Unsupported(Exception):
@@ -57,6 +58,9 @@ def plan(few: Recording, more: Recording, stand_in: Batch) -> Route:
     if few.calls != more.calls:
         raise Unsupported("the model's operations change with the number of rows")
     flow = _Flow(few, more)
+    seen = {*few.batch, *(n for call in few.calls for n in call.outputs)}
+    if any(n not in seen and not flow.is_shared(n) for n in range(len(few.values))):
+        raise Unsupported("rows pass through code that cannot be followed, such as TorchScript")
     steps = (*map(flow.step, few.calls), END)
     if few.losses in flow.mixed:
         raise Unsupported(flow.mixed[few.losses])
@@ -90,7 +94,7 @@ class _Flow:
         shared = [n for n in call.inputs if n in self._source]
         if not (outputs and shared):
             return Step(call.signature)
-        if all(self._is_shared(n) for n in outputs):
+        if all(self.is_shared(n) for n in outputs):
             largest = max((self._source[n] for n in shared), key=lambda v: v.shape.numel())
             self._source |= dict.fromkeys(outputs, largest)
             return Step(call.signature)
@@ -148,7 +152,7 @@ class _Flow:
             raise Unsupported(f"{source} is used by {name}, which the fast path has no rule for")
 
         [output] = call.outputs
-        data = tuple(key for key, n in arguments.items() if not self._is_shared(n))
+        data = tuple(key for key, n in arguments.items() if not self.is_shared(n))
         rank = len(self._values[output].shape)
         leading = [output, *(arguments[key] for key in data)]
         if not all(map(self._leads_with_rows, leading)) or not RULES[function].takes(
@@ -162,7 +166,7 @@ class _Flow:
                 raise Unsupported(f"{self._source[n].parameter} is large and is not used as it is")
         return Step(call.signature, operands, data)
 
-    def _is_shared(self, n: int) -> bool:
+    def is_shared(self, n: int) -> bool:
         return self._few.values[n].shape == self._more.values[n].shape
 
     def _is_per_row(self, n: int) -> bool:
@@ -171,4 +175,4 @@ class _Flow:
 
     def _leads_with_rows(self, n: int) -> bool:
         few, more = self._few.values[n].shape, self._more.values[n].shape
-        return self._is_per_row(n) and not self._is_shared(n) and few[1:] == more[1:]
+        return self._is_per_row(n) and not self.is_shared(n) and few[1:] == more[1:]

@@ -35,11 +35,11 @@ def refuse_leaky_layers(model: nn.Module) -> None:
 
 @contextmanager
 def unchanged(model: nn.Module) -> Iterator[None]:
-    """Refuse a model whose buffers or parameters change inside the block; buffers are put back."""
+    """Refuse a model whose state changes inside the block. Its buffers are put back."""
     # Values are compared, since a write through `.data` leaves no trace in a version counter.
-    checksums = _checksums(model)
+    checksums, numbers = _checksums(model), _numbers(model)
     saved = [
-        (name, module, dict(module._buffers), _copies(module._buffers))
+        (name, module, _buffers(module), _copies(_buffers(module)))
         for name, module in model.named_modules()
     ]
     try:
@@ -51,6 +51,7 @@ def unchanged(model: nn.Module) -> Iterator[None]:
             for key in _restore(module, buffers, values)
         ]
     changed += [f"parameter {name}" for name, _ in _checksums(model).items() - checksums.items()]
+    changed += [f"attribute {name}" for name, _ in _numbers(model).items() - numbers.items()]
     if changed:
         raise InputError(
             f"The forward pass changes {changed[0]}, which would carry private rows into the "
@@ -68,6 +69,20 @@ def _checksums(model: nn.Module) -> dict[str, int]:
     return {name: int(checksum) for name, checksum in sums.items()}
 
 
+def _numbers(model: nn.Module) -> dict[str, float]:
+    """Running statistics are sometimes kept in plain attributes."""
+    return {
+        f"{key!r} of {describe(name, module)}": value
+        for name, module in model.named_modules()
+        for key, value in vars(module).items()
+        if isinstance(value, float)
+    }
+
+
+def _buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return dict(module._buffers.items())
+
+
 def _copies(buffers: dict[str, Tensor | None]) -> dict[str, Tensor]:
     return {key: buffer.detach().clone() for key, buffer in buffers.items() if buffer is not None}
 
@@ -76,11 +91,8 @@ def _restore(
     module: nn.Module, buffers: dict[str, Tensor | None], values: dict[str, Tensor]
 ) -> list[str]:
     """Put a module's buffers back, and return the keys of those that had changed."""
-    changed = [
-        key
-        for key in module._buffers | buffers
-        if not _same(module._buffers.get(key), values.get(key))
-    ]
+    now = _buffers(module)
+    changed = [key for key in now | buffers if not _same(now.get(key), values.get(key))]
     for key in changed:
         if key not in buffers:
             del module._buffers[key]

@@ -251,6 +251,14 @@ CASES = {
     "norms": case(
         "fast", lambda: nn.Sequential(linear(), nn.RMSNorm(WIDTH), nn.LayerNorm([TOKENS, WIDTH]))
     ),
+    "RMSNorm with an offset weight": case(
+        "fast", lambda: Net(lambda m, x: x * (1.0 + m.w.to(x.dtype)), w=bare(WIDTH))
+    ),
+    "wide kernels on small images": case(
+        "fast",
+        lambda: nn.Sequential(nn.Conv3d(4, 32, 2, padding=(1, 0, 0)), nn.Conv3d(32, 32, (3, 1, 1))),
+        lambda: floats(4, 2, 2, 3),
+    ),
     "CNN": case("fast", cnn, classes, cross_entropy),
     "Conv1d": case(
         "fast",
@@ -260,7 +268,7 @@ CASES = {
         ),
     ),
     "BatchNorm with fixed statistics": case(
-        "loop", lambda: nn.Sequential(linear(), nn.BatchNorm1d(TOKENS)).eval()
+        "fast", lambda: nn.Sequential(linear(), nn.BatchNorm1d(TOKENS)).eval()
     ),
     "checkpointing": case(
         "loop",

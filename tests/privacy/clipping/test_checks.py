@@ -137,8 +137,25 @@ def test_a_parameter_that_the_forward_pass_changes_is_refused():
         make(nn.Embedding(models.VOCABULARY, 2, max_norm=1), batch=models.ids())
 
 
+@pytest.mark.parametrize(
+    ("start", "update", "message"),
+    [
+        (torch.tensor(9.0), lambda top, x: torch.maximum(top, x.max()), "keeps a tensor"),
+        (torch.tensor(9.0), lambda top, x: top.clamp_(min=x.max()), "keeps a tensor"),
+        (1.0, lambda top, x: max(top, x.max().item()), "changes attribute 'top'"),
+    ],
+)
+def test_statistics_kept_in_plain_attributes_are_refused(start, update, message):
+    def forward(model, x):
+        model.top = update(model.top, x)
+        return model.a(x / model.top)
+
+    with pytest.raises(InputError, match=message):
+        clipped_sum(Net(forward, a=linear(), top=start).double(), squares, sequences())
+
+
 def test_a_buffer_that_only_real_rows_change_is_refused_and_put_back():
-    model = remembering(lambda m, x: m.seen.add_((x > 1).sum()))
+    model = remembering(lambda m, x: m.seen.add_(x.sum()) if (x > 1).any() else None)
     clipper = make(model)
     with pytest.raises(InputError, match="changes buffer 'seen'"):
         clipper(sequences())
@@ -304,12 +321,31 @@ def test_repeated_calls_skip_the_checks_until_the_model_changes():
     clipped_sum(model, squares, sequences())
     seen.clear()
     clipped_sum(model, squares, sequences())
-    clipped_sum(model, squares, {"x": sequences()["x"][:0]})
     assert seen == [ROWS]
 
     model[1] = Net(lambda _, x: x - x.mean(0))
     with pytest.raises(InputError):
         clipped_sum(model, squares, sequences())
+
+
+def test_an_empty_batch_does_not_reach_the_model():
+    seen, empty = [], {"x": sequences()["x"][:0]}
+    model = around(lambda x: seen.append(len(x)) or x)
+    clipped_sum(model, squares, empty)
+    assert not seen
+
+    clipper = make(model)
+    seen.clear()
+    result = clipper(empty, torch.zeros(0, dtype=torch.long), 8)
+    assert (seen, result.norms.shape, result.losses.shape) == ([], (0, 4), (0,))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_goes_to_the_loop():
+    model = nn.Sequential(linear(), torch.jit.script(nn.Tanh()), linear()).double()
+    clipper = make(model)
+    assert "TorchScript" in clipper.reason
+    assert_exact(clipper, model, sequences())
 
 
 def test_a_remembered_model_can_be_freed():
