@@ -46,9 +46,7 @@ def examine(objective: Objective, stand_in: Batch) -> Verdict:
             raise
         except Unsupported as why:
             return Verdict([], str(why), keeps_rows)
-        except (
-            Exception
-        ) as error:  # the user's code may raise anything, and the loop needs no proof
+        except Exception as error:  # the loop is exact whether or not the stand-in works
             return Verdict([], f"the checks failed on the stand-in ({_summary(error)})", keeps_rows)
 
         if routes[0].polls:

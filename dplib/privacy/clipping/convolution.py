@@ -1,26 +1,23 @@
 """Each unit's gradient of a convolution's kernel."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
 from dplib.privacy.clipping.factors import Factors, Piece, ghost_is_cheaper
 from dplib.privacy.clipping.objective import working_dtype
 
-_KERNEL_GRADIENT: dict[int, Callable[..., Tensor]] = {
-    1: conv1d_weight,
-    2: conv2d_weight,
-    3: conv3d_weight,
-}
-# A CPU convolution copies its operands into its own layout; this many values stay in the cache.
-_CPU_CHUNK = 2**18
+# How many values of patches to hold at once: a CPU's cache, or enough to keep a GPU busy.
+_CPU_CHUNK, _GPU_CHUNK = 2**19, 2**26
 
 
 class Convolution:
+    """A convolution is a linear layer on the patches that its kernel sees."""
+
     def __init__(self, call: dict[str, Any]) -> None:
         self._input: Tensor = call["input"]
         self._weight: Tensor = call["weight"]
@@ -46,38 +43,32 @@ class Convolution:
         positions = grad.numel() // (units * height)
         if self._groups == 1 and ghost_is_cheaper(positions, height, width, one_hot=False):
             left = grad.movedim(1, -1).reshape(units, positions, height)
-            return Factors(left, self._patches().reshape(units, positions, width), height)
+            return Factors(left, self._patches(self._input).view(units, positions, width), height)
 
         form = partial(self._form, grad, units, positions)
         # Waiting until the backward pass has freed its activations lowers the peak.
         return form if units * height * width > self._input.numel() + grad.numel() else form()
 
     def _form(self, grad: Tensor, units: int, positions: int) -> Tensor:
-        height, width = len(self._weight), self._weight[0].numel()
-        formed = grad.new_empty(units, height, width, dtype=working_dtype(self._weight))
-        step = max(1, _CPU_CHUNK // (height * max(width, positions))) if grad.is_cpu else units
-        inputs, grads = (x.unflatten(0, (units, -1)) for x in (self._input, grad))
-        for start in range(0, units, step):
-            chunk = slice(start, start + step)
-            formed[chunk] = self._grouped(inputs[chunk], grads[chunk]).view(-1, height, width)
+        groups, width, dtype = self._groups, self._weight[0].numel(), working_dtype(self._weight)
+        formed = grad.new_empty(units, groups, len(self._weight) // groups, width, dtype=dtype)
+        step = max(1, (_CPU_CHUNK if grad.is_cpu else _GPU_CHUNK) // (positions * groups * width))
+        chunks = (x.unflatten(0, (units, -1)).split(step) for x in (self._input, grad))
+        for inputs, grads, out in zip(*chunks, formed.split(step), strict=True):
+            left = grads.transpose(1, 2).reshape(len(out), groups, -1, positions)
+            right = self._patches(inputs.flatten(0, 1)).view(len(out), positions, groups, width)
+            torch.matmul(left.to(dtype), right.transpose(1, 2).to(dtype), out=out)
         return formed
 
-    def _grouped(self, inputs: Tensor, grads: Tensor) -> Tensor:
-        """With each unit as a group of channels, the usual kernel keeps their gradients apart."""
-        units, dtype = len(inputs), working_dtype(self._weight)
-        inputs, grads = (x.to(dtype).transpose(0, 1).flatten(1, 2) for x in (inputs, grads))
-        shape = (units * len(self._weight), *self._weight.shape[1:])
-        settings = (self._strides, 0, self._dilations, units * self._groups)
-        gradient = _KERNEL_GRADIENT[len(self._spans)]
-        return gradient(self._padded(inputs), shape, grads, *settings).contiguous()
+    def _patches(self, inputs: Tensor) -> Tensor:
+        """(rows, places * channels * kernel). Indexing is faster than copying a strided view."""
+        padded = F.pad(inputs, self._sides) if any(self._sides) else inputs
+        return padded.flatten(1).index_select(1, self._patch_index)
 
-    def _patches(self) -> Tensor:
-        """A view of what the kernel saw at each place: (rows, *places, channels, *kernel)."""
-        values = self._padded(self._input)
+    @cached_property
+    def _patch_index(self) -> Tensor:
+        shape = F.pad(self._input[0], self._sides).shape
+        index = torch.arange(shape.numel(), device=self._input.device).view(shape)
         for axis, span in enumerate(self._spans):
-            values = values.unfold(2 + axis, span, self._strides[axis])
-            values = values[..., :: self._dilations[axis]]
-        return values.movedim(1, 1 + len(self._spans))
-
-    def _padded(self, values: Tensor) -> Tensor:
-        return F.pad(values, self._sides) if any(self._sides) else values
+            index = index.unfold(1 + axis, span, self._strides[axis])[..., :: self._dilations[axis]]
+        return index.movedim(0, len(self._spans)).flatten()

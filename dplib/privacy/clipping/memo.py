@@ -1,7 +1,7 @@
 """The last verdict on each model, so that repeated calls do not repeat the checks.
 
-It is reused only for the same loss function, stand-in, layers and settings. Whatever else changes
-the model's operations takes the pass off its routes, and so to the loop.
+It is reused only for the same loss function, stand-in, layers and settings. Anything else that changes
+the model's calls takes the pass off its routes, and so to the loop.
 """
 
 import weakref
@@ -39,10 +39,9 @@ def recall(objective: Objective, stand_in: Batch) -> Verdict | None:
 
 def remember(objective: Objective, stand_in: Batch, verdict: Verdict) -> None:
     loss_fn, key = objective.loss_fn, id(objective.model)
+    reference = weakref.WeakMethod if isinstance(loss_fn, MethodType) else weakref.ref
     try:
-        weak = (
-            weakref.WeakMethod(loss_fn) if isinstance(loss_fn, MethodType) else weakref.ref(loss_fn)
-        )
+        weak = reference(loss_fn)
     except TypeError:  # a callable with __slots__
         return
     if key not in _MEMOS:

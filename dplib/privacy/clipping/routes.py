@@ -126,16 +126,11 @@ class _Flow:
                 why = f"{name} gives a result that is not one part per row"
             elif call.random:
                 why = f"{name} draws one random value for several rows"
-        reorders = not self._private.isdisjoint(call.row_indices)
-        if why is None and reorders and self._is_per_row(call.inputs[0]):
-            why = f"{name} picks rows by their values"
-        if (
-            why is None
-            and private
-            and call.runs_along_rows
-            and self._leads_with_rows(call.inputs[0])
-        ):
-            why = f"{name} runs along the batch"
+        if why is None and private and self._is_per_row(call.inputs[0]):
+            if not self._private.isdisjoint(call.row_indices):
+                why = f"{name} picks rows by their values"
+            elif call.runs_along_rows and self._leads_with_rows(call.inputs[0]):
+                why = f"{name} runs along the batch"
         if why is None:
             return
         self.mixed |= dict.fromkeys(call.outputs, why)

@@ -1,0 +1,63 @@
+"""What share of a private GPT-2 step of 1,024 examples goes to noise.
+
+python -m benchmarks.noise [--device cuda]
+
+One micro-batch is timed, and counted as often as the step would run it.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import typer
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from dplib.privacy.clipping import Batch, Clipper, keep_freed_memory
+from dplib.privacy.mechanism import SampledGaussian
+from dplib.privacy.stream import SecretStream
+
+EXAMPLES, TOKENS = 1024, 64
+
+
+def main(device: str = "cpu") -> None:
+    keep_freed_memory()
+    on_gpu = device != "cpu"
+    rows = 128 if on_gpu else 4
+    model: Any = GPT2LMHeadModel(GPT2Config(use_cache=False))
+    model.to(device).eval()
+    batch = {"tokens": torch.randint(model.config.vocab_size, (rows, TOKENS))}
+    stand_in = {"tokens": batch["tokens"][:4, :8]}
+    clipper = Clipper(model, _loss, stand_in, clip_norm=1.0, autocast=on_gpu)
+    mechanism = SampledGaussian(
+        sample_rate=0.01, expected_batch_size=EXAMPLES, steps=1, clip_norm=1.0, noise_multiplier=1.0
+    )
+    gradients = clipper(batch).gradients
+
+    def seconds(work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(4):
+            began = time.perf_counter()
+            work()
+            if on_gpu:
+                torch.cuda.synchronize(device)
+            times.append(time.perf_counter() - began)
+        return statistics.median(times[1:])  # the first compiles and allocates
+
+    noise = seconds(lambda: mechanism.privatize(gradients, SecretStream()))
+    clipping = seconds(lambda: clipper(batch)) * EXAMPLES / rows
+    print(f"noise {noise:.3f} s, gradients {clipping:.3f} s: {noise / (noise + clipping):.2%}")
+
+
+def _loss(model: Any, batch: Batch) -> torch.Tensor:
+    logits = model(batch["tokens"]).logits[:, :-1].float()
+    losses = F.cross_entropy(
+        logits.flatten(0, 1), batch["tokens"][:, 1:].flatten(), reduction="none"
+    )
+    return losses.view(len(logits), -1).mean(1)
+
+
+if __name__ == "__main__":
+    typer.run(main)
