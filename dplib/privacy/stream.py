@@ -1,4 +1,4 @@
-"""The secret randomness of a training: AES-256 under a key that is never saved.
+"""The secret randomness of a training: ChaCha20 and AES-256, under a key never saved.
 
 Whoever can predict the noise can subtract it, and torch's CPU generator keeps only 32 bits of its
 seed. So noise, sampling and the randomness inside a loss all come from here.
@@ -18,9 +18,11 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dplib.privacy import keystream
+
 UnitIds = NDArray[np.int64]
 
-_CHUNK = 1 << 16  # values per piece of noise: small enough to stay in the processor's cache
+_CPU_PIECE, _GPU_PIECE = 2**16, 2**24  # values noised at once: to stay in cache; to fill a GPU
 _MERSENNE_WORDS = slice(3, 3 + 624)  # where torch's CPU generator keeps its state, in int64s
 
 
@@ -46,11 +48,12 @@ class SecretStream:
 
     def add_noise(self, tensor: Tensor, std: float) -> None:
         """Add N(0, std^2) to each entry of a contiguous tensor, in place."""
-        keystream = Cipher(algorithms.AES(self._key), modes.CTR(bytes(16))).encryptor()
-        for piece in tensor.view(-1).split(_CHUNK if tensor.is_cpu else 64 * _CHUNK):
-            words = _words(keystream.update(bytes(8 * len(piece)))).to(piece.device)
+        flat, size = tensor.view(-1), _CPU_PIECE if tensor.is_cpu else _GPU_PIECE
+        for first in range(0, len(flat), size):
+            piece = flat[first : first + size]
+            words = keystream.words(self._key, first, len(piece), piece.device)
             # Summed in float64 and rounded once, so that rounding is post-processing.
-            piece.copy_(torch.special.ndtri(_uniform(words)).mul_(std).add_(piece))
+            piece.copy_(_normal(words).mul_(std).add_(piece))
 
     def unit_uniforms(self, unit_ids: UnitIds, count: int) -> Tensor:
         """(units, count) uniforms. A unit's row depends on its id, and on no other unit."""
@@ -59,8 +62,8 @@ class SecretStream:
         blocks[..., 1] = np.arange(blocks.shape[1])
         # Counter mode by hand: each (id, counter) block is distinct, and is encrypted once.
         cipher = Cipher(algorithms.AES(self._key), modes.ECB()).encryptor()
-        words = _words(cipher.update(blocks.tobytes())).view(len(unit_ids), 2 * blocks.shape[1])
-        return _uniform(words[:, :count])
+        words = keystream.as_words(cipher.update(blocks.tobytes()))
+        return _uniform(words.view(len(unit_ids), 2 * blocks.shape[1])[:, :count])
 
     @contextmanager
     def seeding_torch(self, device: torch.device) -> Iterator[None]:
@@ -97,8 +100,10 @@ class UnitDraws:
         return torch.special.ndtri(self.uniform(purpose, *shape))
 
 
-def _words(data: bytes) -> Tensor:
-    return torch.from_numpy(np.frombuffer(data, dtype="<i8").copy())
+def _normal(words: Tensor) -> Tensor:
+    """The sign from one bit and the size from 63, so that the tails reach 9.1 deviations."""
+    tail = (words & (2**63 - 1)).double().add_(0.5).mul_(2.0**-64)
+    return torch.special.ndtri(tail).copysign_(words)
 
 
 def _uniform(words: Tensor) -> Tensor:

@@ -1,0 +1,92 @@
+import copy
+import pickle
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from dplib.privacy import keystream
+from dplib.privacy.stream import SecretStream, UnitDraws
+
+CPU = torch.device("cpu")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+def noise(stream, count=200_000, device="cpu"):
+    values = torch.zeros(count, device=device)
+    stream.add_noise(values, 3.0)
+    return values.cpu()
+
+
+def test_noise_is_normal_with_the_stated_deviation():
+    values = noise(SecretStream(b"test")).numpy()
+    fits = {std: stats.kstest(values, "norm", (0, std)).pvalue > 1e-3 for std in (2.9, 3.0, 3.1)}
+    assert fits == {2.9: False, 3.0: True, 3.1: False}
+
+
+def test_no_piece_of_a_large_tensor_repeats_another():
+    values = torch.zeros(300_000, dtype=torch.float64)
+    SecretStream(b"test").add_noise(values, 1.0)
+    assert len(values.unique()) == len(values)
+
+
+def test_streams_are_independent_and_ignore_torchs_seed():
+    root = SecretStream(b"test")
+    drawn = [noise(stream) for stream in (root, root.child(1), root.child("1"), root.child(2))]
+    for _ in range(2):
+        torch.manual_seed(0)
+        drawn.append(noise(SecretStream()))
+    assert (np.corrcoef(torch.stack(drawn)) - np.eye(6)).max() < 0.015
+
+
+@pytest.mark.parametrize("save", [pickle.dumps, copy.deepcopy])
+def test_a_key_cannot_be_saved(save):
+    with pytest.raises(TypeError, match="never saved"):
+        save(SecretStream())
+
+
+def test_a_units_draws_do_not_depend_on_the_other_units():
+    stream, ids = SecretStream(b"test"), np.array([5, -9, 2**62, 0])
+    together = UnitDraws(stream, ids).normal("noise", 3, 5)
+    for position, unit in enumerate(ids):
+        alone = UnitDraws(stream, np.array([unit])).normal("noise", 3, 5)
+        assert torch.equal(alone[0], together[position])
+    assert len(together.unique()) == together.numel()
+    assert not torch.equal(together, UnitDraws(stream, ids).normal("mask", 3, 5))
+
+
+def test_torchs_generator_gets_a_whole_secret_state_and_is_then_put_back():
+    torch.manual_seed(1)
+    before, drawn = torch.get_rng_state(), []
+    for label in ("a", "a", "b"):
+        with SecretStream(b"test").child(label).seeding_torch(CPU):
+            assert len(torch.get_rng_state().view(torch.int64)[3:627].unique()) == 624
+            drawn.append(torch.rand(20_000))
+    assert torch.equal(torch.get_rng_state(), before)
+    assert torch.equal(drawn[0], drawn[1])
+    assert (drawn[0] == drawn[2]).sum() < 2
+    assert stats.kstest(drawn[0], "uniform").pvalue > 1e-3
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="there is no C++ compiler")
+def test_the_gpu_kernels_source_gives_the_words_of_chacha20(tmp_path):
+    key, first, count = bytes(range(200, 232)), 2**33, 43
+    key_words = ", ".join(f"{word}LL" for word in keystream.as_words(key).tolist())
+    (tmp_path / "kernel.cpp").write_text(
+        f"#include <cstdio>\n{keystream.KERNEL}\nint main() {{\n"
+        f"for (long long i = {first}; i < {first + count}; i++)\n"
+        f'printf("%lld\\n", chacha20_word<long long>(i, {key_words})); }}'
+    )
+    subprocess.run(["g++", "kernel.cpp", "-o", "kernel"], cwd=tmp_path, check=True)
+    printed = subprocess.check_output([tmp_path / "kernel"]).split()
+    assert [*map(int, printed)] == keystream.words(key, first, count, CPU).tolist()
+
+
+@needs_gpu
+def test_a_gpu_makes_the_same_noise_as_the_host_by_its_own_kernel():
+    assert keystream.checked_kernel(torch.device("cuda", 0)) is not None
+    on_gpu, on_host = (noise(SecretStream(b"test"), device=each) for each in ("cuda", "cpu"))
+    torch.testing.assert_close(on_gpu, on_host)
