@@ -79,6 +79,7 @@ stages:
       cmd: python -m tasks release ${key}
       deps:
         - out/train/${key}
+        - out/fingerprint/${key}/train.json
         - out/evaluate/${key}/metrics.json
         - out/plan/release/${key}.json
       outs:

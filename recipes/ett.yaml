@@ -27,9 +27,9 @@ experiments:
     dataset: etth1
     workload: diffusion
     privacy: {epsilon: 8, delta: 1.0e-5}
-    training: {steps: 300}
+    training: {steps: 300, clip_norm: 2}
   quarter-hourly:
     dataset: ettm1
     workload: diffusion
     privacy: {epsilon: 8, delta: 1.0e-5}
-    training: {batch_size: 32}    # each window holds four times as many readings
+    training: {batch_size: 32, clip_norm: 2}    # a window holds four times as many readings

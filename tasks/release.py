@@ -60,8 +60,8 @@ def _statement(
         id=charge.id,
         created=charge.created,
         population=population,
-        public_data=account.limit is None,
-        spent_before=ledger.balance(account, before=charge.id).spend,
+        public_data=subject.dataset.public,
+        spent_before=ledger.spent_before(charge, account.limit),
         metrics=json.loads(published.result) if published and published.result else None,
         **SeriesWorkload.from_config(subject.config()).unit_facts(),
     )

@@ -1,11 +1,14 @@
 """Gather what the stages wrote, for the report, for MLflow and for the terminal."""
 
+from pathlib import Path
+
 from dplib.files import read_json
 from dplib.params.loading import Params
 from dplib.privacy.statement import Statement
+from dplib.release.folder import STATEMENT
 from dplib.report.results import DatasetResult, ExperimentResult
 from dplib.workspace.accounts import account_of, budget_summary, open_ledger
-from dplib.workspace.paths import out
+from dplib.workspace.paths import RELEASES, out
 from tasks.trained import read_run
 
 
@@ -18,6 +21,12 @@ def dataset_results(params: Params) -> dict[str, DatasetResult]:
         quality = read_json(out("ingest", name) / "quality.json")
         results[name] = DatasetResult(name, quality, budget_summary(ledger, account))
     return results
+
+
+def released(result: ExperimentResult, workspace: Path) -> bool:
+    """Whether release/NAME in `workspace` is this very training's."""
+    path = workspace / RELEASES / result.name / STATEMENT
+    return path.is_file() and read_json(path)["id"] == result.run["id"]
 
 
 def experiment_results(params: Params) -> list[ExperimentResult]:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from dplib.report.results import DatasetResult, ExperimentResult
 from dplib.report.words import describe_budget, describe_quality, describe_training
-from dplib.workspace.paths import RELEASES, REPORT
+from dplib.workspace.paths import RELEASES, REPORT, home
 from tasks.plan import planned
-from tasks.results import dataset_results, experiment_results
+from tasks.results import dataset_results, experiment_results, released
 from tasks.track import tracking_uri
 
 
@@ -21,10 +21,16 @@ def main() -> None:
 def show(datasets: dict[str, DatasetResult], experiments: list[ExperimentResult]) -> None:
     for result in experiments:
         print(f"\n{result.name}: {describe_training(result.run)}\n  {describe_quality(result)}")
-        if result.statement and (RELEASES / result.name).is_dir():
+        if result.statement and released(result, home()):
             print(f"  Release: {RELEASES / result.name} (epsilon {result.statement.epsilon:g})")
         elif result.statement:
-            print(f"  The release was removed; `dvc repro -sf release@{result.name}` restores it")
+            in_copy = home() != Path.cwd().resolve()
+            remedy = (
+                "dvc exp apply, then dvc repro"
+                if in_copy
+                else f"dvc repro -sf release@{result.name}"
+            )
+            print(f"  It is not in {RELEASES / result.name}; to put it there: {remedy}")
     print()
     for name, dataset in datasets.items():
         print(f"Budget of {name}: {describe_budget(dataset.budget)}")

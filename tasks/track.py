@@ -13,7 +13,7 @@ from dplib.errors import InputError
 from dplib.report.results import DatasetResult, ExperimentResult
 from dplib.workspace.paths import RELEASES, REPORT, home, out
 from tasks.plan import planned
-from tasks.results import dataset_results, experiment_results
+from tasks.results import dataset_results, experiment_results, released
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -108,7 +108,7 @@ def _record_run(
         [RunTag(key, text) for key, text in _flatten(tags)],
     )
     artifacts: dict[str, Path] = {s: out(s, result.name) for s in ("diagnose", "evaluate")}
-    if result.statement and (RELEASES / result.name).is_dir():
+    if released(result, Path()):
         artifacts["release"] = RELEASES / result.name
     for name, folder in artifacts.items():
         client.log_artifacts(run_id, str(folder), name)

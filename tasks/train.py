@@ -10,9 +10,10 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from dplib.files import json_bytes, read_json, replace_folder
+from dplib.files import json_bytes, replace_folder
 from dplib.privacy.budget import Cost
 from dplib.privacy.clipping import keep_freed_memory
+from dplib.privacy.ledger import Request
 from dplib.privacy.mechanism import SampledGaussian
 from dplib.report.words import describe_training
 from dplib.series.evaluation import check_scorable
@@ -20,7 +21,7 @@ from dplib.series.workload import SeriesWorkload
 from dplib.training.checkpoints import Checkpoints
 from dplib.training.loop import Trainer
 from dplib.training.planning import plan_mechanism
-from dplib.training.weights import to_bytes
+from dplib.training.weights import to_bytes, weights_bytes
 from dplib.workspace.accounts import account_of, open_ledger
 from dplib.workspace.paths import home, out
 from tasks.plan import planned
@@ -42,20 +43,24 @@ def main(name: str) -> None:
         "config": workload.config(),
         "training": experiment.training.model_dump(mode="json"),
         "expected_batch_size": mechanism.expected_batch_size,
-        "data_digest": read_json(out("fingerprint", name) / "train.json"),
+        "data_digest": subject.data_digest(),
     }
 
     ledger = open_ledger()
     checkpoints, account = Checkpoints(ledger), account_of(subject.params, experiment.dataset)
     ledger.declare(account)
-    # A checkpoint is continued only for the same experiment, settings, mechanism and values.
-    fingerprint = sha256(json_bytes([name, run])).hexdigest()
-    reserve = partial(ledger.reserve, account, name, fingerprint, cost, checkpoints.can_continue)
+    model = workload.build()
+    # A checkpoint is continued only for the same experiment, settings, values and initial model.
+    fingerprint = sha256(json_bytes([name, run]) + weights_bytes(model.module)).hexdigest()
+    request = Request(
+        name, fingerprint, cost, experiment.release.metrics_epsilon if entry else None
+    )
+    reserve = partial(ledger.reserve, account, request, checkpoints.can_continue)
     reserve(trial=True)  # so that a run that would overspend never reads the data
 
     keep_freed_memory()
     train = subject.panel("train")
-    objective = workload.objective(workload.build(), train)
+    objective = workload.objective(model, train)
     check_scorable(workload.shape, train, subject.panel("test"))
     trainer = Trainer(objective, mechanism, experiment.training, experiment.runtime)
 

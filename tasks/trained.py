@@ -50,9 +50,21 @@ class Subject:
         table = pl.read_parquet(out("validate", self.experiment.dataset) / f"{side}.parquet")
         return Panel.from_table(table, self.dataset.frequency)
 
+    def data_digest(self) -> str:
+        """The digest of the validated training data."""
+        return read_json(out("fingerprint", self.name) / "train.json")
+
     def config(self) -> dict[str, Any]:
-        """The model as it was trained, with the column names that the data has now."""
-        return read_run(self.name)["config"] | {"data": self.dataset.format.model_dump(mode="json")}
+        """The model as it was trained, with the column names that the same data has now."""
+        run = read_run(self.name)
+        if run["data_digest"] != self.data_digest() or not (
+            run["population"] or self.dataset.public
+        ):
+            raise InputError(
+                f"{self.name} was trained on other data, or another unit, than params.yaml now "
+                f"names; go back to those settings, or train again: dvc repro train@{self.name}"
+            )
+        return run["config"] | {"data": self.dataset.format.model_dump(mode="json")}
 
     def weights(self) -> bytes:
         """The trained weights."""

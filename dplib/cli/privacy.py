@@ -42,11 +42,12 @@ def verify(release: Annotated[Path, typer.Argument(help="A release's folder.")])
     from dplib.report.words import describe_epsilon
 
     statement, recomputed = folder.verify(release)
-    print(
-        f"{release} is as its statement says: {describe_epsilon(statement.epsilon)} at delta "
-        f"{statement.delta:g}, for one {statement.unit!r}.\n"
-        f"Its {len(statement.files)} hashes match, and epsilon recomputes to {recomputed:g}."
-    )
+    claim = f"{describe_epsilon(statement.epsilon)} at delta {statement.delta:g}"
+    print(f"{release} is as its statement says: {claim}, for one {statement.unit!r}.")
+    print(f"The hashes match, and epsilon recomputes to {recomputed:g}.")
+    if statement.delta * (statement.population or 1) >= 1:
+        print("Delta is too large for this population: it would allow a unit to leak.")
+    print("A statement is not signed, so this says nothing of who made it, or of what they ran.")
 
 
 def audit(

@@ -172,12 +172,20 @@ def _split_slowly(block: str, separator: str, layout: Layout, line: int, file: s
                     f"{file}, line {start}: has {len(row)} cells, but the header has {width}. "
                     "Quote cells that hold the separator, such as numbers with a decimal comma."
                 )
+            if any(_swallows_rows(cell, separator, width) for cell in row):
+                break
             row.extend(itertools.repeat("", width - len(row)))
             rows.append((start, *(row[position] for position in used)))
             start = line + reader.line_num
-        schema = {"line": pl.UInt32, **{str(position): pl.String for position in used}}
-        return pl.DataFrame(rows, schema=schema, orient="row")
+        else:
+            schema = {"line": pl.UInt32, **{str(position): pl.String for position in used}}
+            return pl.DataFrame(rows, schema=schema, orient="row")
     raise InputError(
         f"{file}, line {start}: a quoted cell is not closed where it should be. "
         "Close the quote, and double any quote inside the cell."
     )
+
+
+def _swallows_rows(cell: str, separator: str, width: int) -> bool:
+    """Two stray quotes make one cell of the rows between them, which may be other units'."""
+    return "\n" in cell and any(part.count(separator) >= width - 1 for part in cell.split("\n")[1:])

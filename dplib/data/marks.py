@@ -8,14 +8,14 @@ import polars as pl
 
 from dplib.data.files import find_files
 
-_MARKED_UNITS = 256
-_OPENING_READINGS = 48
+_MARKED_UNITS = 64
+_WEEK, _READINGS_PER_MARK = 7 * 86400, 24
 
 
 def series_marks(path: str, table: pl.DataFrame) -> list[str]:
-    """Each file's path and hash, and a hash of how each of some units' series begins.
+    """Each file's path and hash and, for some units, a hash of how each of their weeks begins.
 
-    A series begins the same way when later readings are added, in whatever file they arrive. An id
+    Two exports that overlap by a week share such marks, whatever their files are called. An id
     alone would not do: unrelated data sets both have a unit called 1.
     """
     marks = []
@@ -26,11 +26,11 @@ def series_marks(path: str, table: pl.DataFrame) -> list[str]:
     # Picked by hash, so that two data sets that share many units pick some of the same.
     units = sorted(table["unit"].unique(), key=_hash)[:_MARKED_UNITS]
     read = table.filter(pl.col("unit").is_in(units)).drop_nulls("value_0")
-    openings = read.group_by("unit").agg(pl.col("time", "value_0").head(_OPENING_READINGS))
-    for unit, times, values in openings.iter_rows():
-        if len(set(values)) > 2:  # flat openings are alike everywhere
+    weeks = read.group_by("unit", week=pl.col("time").dt.epoch("s") // _WEEK)
+    for unit, week, values in weeks.agg(pl.col("value_0").head(_READINGS_PER_MARK)).iter_rows():
+        if len(set(values)) > 4:  # flat stretches are alike everywhere
             rounded = ",".join(f"{value:.6g}" for value in values)
-            marks.append(f"opening:{_hash(f'{unit}|{times[0].isoformat()}|{rounded}')}")
+            marks.append(f"week:{_hash(f'{unit}|{week}|{rounded}')}")
     return sorted(set(marks))
 
 

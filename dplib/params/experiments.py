@@ -72,7 +72,7 @@ class Windows(Settings):
     context: Duration | None = None
     horizon: Duration | None = None
     stride: Duration | None = None
-    per_unit: Count = 2
+    per_unit: Count = 4
 
     def steps(self, frequency: timedelta) -> tuple[int, int, int]:
         """Context, horizon and stride, in steps: by default 7 periods, 1 period and 1 step."""

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 from dplib.errors import InputError
 
 _RDP_ORDERS = [1 + n / 10 for n in range(1, 100)] + [*range(11, 64), 64, 128, 256, 512, 1024]
-_PRV_ERROR = 0.01  # the most that the grid may add to epsilon, while the grid fits
+_PRV_ERRORS = (0.001, 0.01)  # what the grid adds to epsilon: 1% of it, kept within this range
 _PRV_MOST_POINTS = 3_000_000  # about 300 MB
 _PRV_LARGEST_EPSILON = 100  # beyond it nothing is guaranteed, and exp(epsilon) nears overflow
 _PRV_ROUNDING_PER_STEP = 1e-13  # float64's 1e-16, kept under the delta / 1000 that PRV allows
@@ -115,6 +115,14 @@ def renyi_divergence(mechanism: GaussianSteps, order: float) -> float:
     return float(compute_rdp(q=rate, noise_multiplier=noise, steps=steps, orders=float(order)))
 
 
+def group_guarantee(epsilon: float, delta: float, size: int) -> tuple[float, float]:
+    """The epsilon and delta for adding or removing `size` units. A delta of 1 says nothing."""
+    if size * epsilon > 700:  # exp would overflow
+        return round_up(size * epsilon, digits=5), 1.0
+    growth = math.expm1(size * epsilon) / math.expm1(epsilon) if epsilon else size
+    return round_up(size * epsilon, digits=5), min(round_up(delta * growth, digits=2), 1.0)
+
+
 def attack_ceiling(false_positive_rate: float, epsilon: float, delta: float) -> float:
     """The highest true-positive rate that any membership attack can have, at this guarantee."""
     odds = math.exp(min(epsilon, 700))
@@ -161,7 +169,7 @@ def _prv_epsilon(mechanisms: Sequence[GaussianSteps], delta: float, loose: float
     accountant = PRVAccountant()
     accountant.history = _history(mechanisms)
     variables = [PoissonSubsampledGaussianPRV(rate, noise) for noise, rate, _ in accountant.history]
-    error = min(_PRV_ERROR, loose / 100)
+    error = min(max(loose / 100, _PRV_ERRORS[0]), _PRV_ERRORS[1])
     try:
         grid = accountant._get_domain(variables, counts, error, delta / 1000)
         coarsening = max(1.0, grid.size / _PRV_MOST_POINTS)

@@ -31,6 +31,11 @@ class Cost:
         """The price of a training, stated at `delta`."""
         return cls(mechanism, account([mechanism.cost], delta).epsilon, delta)
 
+    @classmethod
+    def of_metrics(cls, epsilon: float) -> "Cost":
+        """The price of publishing a model's metrics."""
+        return cls(Laplace(epsilon=epsilon), epsilon)
+
     def divergence(self, order: float) -> float:
         """The Renyi DP of the mechanism."""
         if isinstance(self.mechanism, Gaussian):

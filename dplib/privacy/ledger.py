@@ -5,7 +5,7 @@ yields one model: only the latest process to claim it may save to it, and it clo
 """
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,9 +17,10 @@ from pydantic import TypeAdapter
 from dplib.errors import InputError
 from dplib.privacy.budget import Cost, Limit, total
 from dplib.privacy.ledger_file import transaction
-from dplib.privacy.statement import Laplace, Mechanism, Spend
+from dplib.privacy.statement import Mechanism, Spend
 
 _MECHANISM: TypeAdapter[Mechanism] = TypeAdapter(Mechanism)
+_ADDING = 0.0  # a charge's `rule` where costs are added; else it is the Renyi order
 
 
 class LeaseError(InputError):
@@ -31,7 +32,18 @@ class Account:
     """A data set as the ledger knows it. Public data has no `limit`."""
 
     marks: frozenset[str]
+    declared: frozenset[str]  # those of the marks that the user chose, and the data did not
     limit: Limit | None
+
+
+@dataclass(frozen=True)
+class Request:
+    """A training to be charged. Trainings with one `fingerprint` can continue one another."""
+
+    experiment: str
+    fingerprint: str
+    cost: Cost
+    metrics_epsilon: float | None = None  # charged later, but it has to fit now
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,7 @@ class Charge:
     created: str
     experiment: str
     cost: Cost
+    declared: frozenset[str]
     lease: str | None
     checkpoint: str | None  # the SHA-256 of the one checkpoint that may be continued
     result: str | None  # the SHA-256 of the finished weights, or the noised metrics
@@ -65,9 +78,7 @@ class Ledger:
     def reserve(
         self,
         account: Account,
-        experiment: str,
-        fingerprint: str,
-        cost: Cost,
+        request: Request,
         can_continue: Callable[[Charge], bool],
         trial: bool = False,
     ) -> Charge:
@@ -76,11 +87,13 @@ class Ledger:
         """
         with transaction(self.path, commit=not trial) as database:
             number = _open(database, account)
-            earlier = _charges(database, "account = ? AND fingerprint = ?", number, fingerprint)
+            earlier = _charges(
+                database, "account = ? AND fingerprint = ?", number, request.fingerprint
+            )
             if earlier and can_continue(earlier[-1]):
                 charge_id = earlier[-1].id
             else:
-                charge_id = _charge(database, number, account.limit, experiment, fingerprint, cost)
+                charge_id = _charge(database, number, account, request)
             database.execute("UPDATE charges SET lease = ? WHERE id = ?", (uuid4().hex, charge_id))
             return _charges(database, "id = ?", charge_id)[0]
 
@@ -106,10 +119,8 @@ class Ledger:
         with transaction(self.path) as database:
             number = _open(database, account)
             if not _charges(database, "fingerprint = ?", fingerprint):
-                cost = Cost(Laplace(epsilon=epsilon), epsilon)
-                new = _charge(
-                    database, number, account.limit, training.experiment, fingerprint, cost
-                )
+                request = Request(training.experiment, fingerprint, Cost.of_metrics(epsilon))
+                new = _charge(database, number, account, request)
                 figures = json.dumps(add_noise())
                 database.execute("UPDATE charges SET result = ? WHERE id = ?", (figures, new))
             return _charges(database, "fingerprint = ?", fingerprint)[0]
@@ -119,15 +130,28 @@ class Ledger:
         with transaction(self.path) as database:
             _open(database, account)
 
-    def balance(self, account: Account, before: str | None = None) -> Balance:
-        """Where an account stands, or stood just before the charge with the id `before`."""
+    def balance(self, account: Account) -> Balance:
+        """Where an account stands."""
         with transaction(self.path, commit=False) as database:
             number = _open(database, account)
             charges = _charges(database, "account = ?", number)
             budgets = _budgets(database, number)
-        if before:
-            charges = charges[: [charge.id for charge in charges].index(before)]
         return Balance(charges, budgets, total([each.cost for each in charges], account.limit))
+
+    def spent_before(self, charge: Charge, limit: Limit | None) -> Spend:
+        """What a release may say of earlier runs: those tied to its own by names and paths.
+
+        Whether two data sets share readings is itself private, so such a tie limits the budget
+        but is not published.
+        """
+        with transaction(self.path, commit=False) as database:
+            condition = "number < (SELECT number FROM charges WHERE id = ?)"
+            earlier = _charges(database, condition, charge.id)
+        marks = charge.declared
+        tied: list[Charge] = []
+        while more := [each for each in earlier if each.declared & marks and each not in tied]:
+            marks, tied = marks.union(*(each.declared for each in more)), tied + more
+        return total([each.cost for each in tied], limit)
 
     def find(self, charge_id: str) -> Charge | None:
         """The charge with this id."""
@@ -146,10 +170,9 @@ def _open(database: Connection, account: Account) -> str:
     marks = ((mark, number) for mark in account.marks)
     database.executemany("INSERT OR IGNORE INTO marks VALUES (?, ?)", marks)
 
-    declared = [limit for _, limit in _budgets(database, number)]
     if account.limit:
-        _keep_the_rule(declared, account.limit)
-    if declared[-1:] != [account.limit]:
+        _keep_the_rule(database, number, account.limit)
+    if [limit for _, limit in _budgets(database, number)[-1:]] != [account.limit]:
         database.execute(
             "INSERT INTO budgets (account, created, epsilon, delta, renyi_order) "
             "VALUES (?, ?, ?, ?, ?)",
@@ -158,32 +181,38 @@ def _open(database: Connection, account: Account) -> str:
     return number
 
 
-def _keep_the_rule(declared: Iterable[Limit | None], limit: Limit) -> None:
+def _keep_the_rule(database: Connection, number: str, limit: Limit) -> None:
     """A rule picked after seeing the runs would be the kindest to them, and would not hold."""
-    for earlier in declared:
-        if earlier and earlier.renyi_order != limit.renyi_order:
-            order = earlier.renyi_order
-            remedy = f"set `renyi_order: {order:g}`" if order else "remove `renyi_order`"
-            raise InputError(f"the way a budget adds up is fixed when it is created; {remedy}")
+    query = "SELECT DISTINCT rule FROM charges WHERE account = ? AND rule IS NOT NULL"
+    rules = [rule for [rule] in database.execute(query, (number,))]
+    fixed = rules[0] if len(rules) == 1 else _ADDING  # accounts joined under different rules add
+    if rules and fixed != (limit.renyi_order or _ADDING):
+        remedy = "remove `renyi_order`" if fixed == _ADDING else f"set `renyi_order: {fixed:g}`"
+        raise InputError(f"the way a budget adds up is fixed by its first charge; {remedy}")
 
 
-def _charge(
-    database: Connection,
-    number: str,
-    limit: Limit | None,
-    experiment: str,
-    fingerprint: str,
-    cost: Cost,
-) -> str:
+def _charge(database: Connection, number: str, account: Account, request: Request) -> str:
+    cost, limit = request.cost, account.limit
     if limit:
-        limit.admit([charge.cost for charge in _charges(database, "account = ?", number)], cost)
-    charge_id, mechanism = uuid4().hex, cost.mechanism and cost.mechanism.model_dump_json()
-    database.execute(
-        "INSERT INTO charges (id, account, created, experiment, fingerprint, mechanism, epsilon, "
-        "delta) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-        (charge_id, number, _now(), experiment, fingerprint, mechanism, cost.epsilon, cost.delta),
-    )
-    return charge_id
+        earlier = [charge.cost for charge in _charges(database, "account = ?", number)]
+        limit.admit(earlier, cost)
+        if request.metrics_epsilon:
+            limit.admit([*earlier, cost], Cost.of_metrics(request.metrics_epsilon))
+    row = {
+        "id": uuid4().hex,
+        "account": number,
+        "declared": json.dumps(sorted(account.declared)),
+        "created": _now(),
+        "experiment": request.experiment,
+        "fingerprint": request.fingerprint,
+        "mechanism": cost.mechanism and cost.mechanism.model_dump_json(),
+        "epsilon": cost.epsilon,
+        "delta": cost.delta,
+        "rule": (limit.renyi_order or _ADDING) if limit and cost.mechanism else None,
+    }
+    places = ", ".join(f":{column}" for column in row)
+    database.execute(f"INSERT INTO charges ({', '.join(row)}) VALUES ({places})", row)
+    return str(row["id"])
 
 
 def _charges(database: Connection, condition: str, *values: str) -> list[Charge]:
@@ -191,7 +220,8 @@ def _charges(database: Connection, condition: str, *values: str) -> list[Charge]
         mechanism = _MECHANISM.validate_json(row["mechanism"]) if row["mechanism"] else None
         texts = ("id", "created", "experiment", "lease", "checkpoint", "result")
         cost = Cost(mechanism, row["epsilon"], row["delta"])
-        return Charge(cost=cost, **{name: row[name] for name in texts})
+        declared = frozenset(json.loads(row["declared"]))
+        return Charge(cost=cost, declared=declared, **{name: row[name] for name in texts})
 
     query = f"SELECT * FROM charges WHERE {condition} ORDER BY number"
     return [read(row) for row in database.execute(query, values)]

@@ -19,9 +19,9 @@ _TABLES = [
     # A row is never deleted, and its cost never changes.
     """CREATE TABLE charges (
         number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, account TEXT NOT NULL,
-        created TEXT NOT NULL, experiment TEXT NOT NULL, fingerprint TEXT NOT NULL,
-        mechanism TEXT, epsilon REAL NOT NULL, delta REAL NOT NULL,
-        lease TEXT, checkpoint TEXT, result TEXT)""",
+        declared TEXT NOT NULL, created TEXT NOT NULL, experiment TEXT NOT NULL,
+        fingerprint TEXT NOT NULL, mechanism TEXT, epsilon REAL NOT NULL, delta REAL NOT NULL,
+        rule REAL, lease TEXT, checkpoint TEXT, result TEXT)""",
 ]
 _PATIENCE = 120  # seconds to wait for another process's transaction
 

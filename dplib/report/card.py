@@ -4,13 +4,12 @@ import re
 from typing import Any
 
 from dplib.privacy.statement import Statement
-from dplib.report.words import describe_epsilon, explain, number
+from dplib.report.words import explain, number
 
 
 def model_card(statement: Statement, config: dict[str, Any]) -> str:
     """The card, as Markdown."""
-    claim = f"{describe_epsilon(statement.epsilon)} and delta {statement.delta:g}"
-    blocks = ["# A model trained under differential privacy", f"It was trained at {claim}."]
+    blocks = ["# A model trained under differential privacy", claim_line(statement)]
     for heading, paragraphs in explain(statement, _code).items():
         blocks += [f"## {heading}", "\n".join(f"- {paragraph}" for paragraph in paragraphs)]
     if statement.metrics:
@@ -26,6 +25,12 @@ def model_card(statement: Statement, config: dict[str, Any]) -> str:
         ]
     blocks += ["## Check it, and use it", "\n".join(f"    {line}" for line in _usage(config))]
     return "\n\n".join(blocks) + "\n"
+
+
+def claim_line(statement: Statement) -> str:
+    """The card's first sentence. `verify` looks for it, so it is part of the release format."""
+    guarantee = f"epsilon {statement.epsilon:g} and delta {statement.delta:g}"
+    return f"Its guarantee is {guarantee}, for one {_code(statement.unit)}."
 
 
 def _usage(config: dict[str, Any]) -> list[str]:

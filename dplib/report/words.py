@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from dplib.privacy.accounting import strength
+from dplib.privacy.accounting import group_guarantee, strength
 from dplib.privacy.statement import Gaussian, Statement
 from dplib.report.results import ExperimentResult
 
@@ -79,12 +79,15 @@ def count(how_many: int, noun: str) -> str:
 
 def _who(statement: Statement, quote: Callable[[str], str]) -> list[str]:
     if windows := statement.windows_per_reading:
-        reading = describe_epsilon(round(2 * windows * statement.epsilon, 1))
+        epsilon, delta = group_guarantee(statement.epsilon, statement.delta, 2 * windows)
+        reading = "there is no meaningful guarantee"
+        if epsilon <= 100 and delta < 1:
+            reading = f"the bound is only {describe_epsilon(epsilon)} at delta {delta:g}"
         who = [
             "The unit is one window of a single series. It is not a reading, and not whoever the "
             "series describes.",
-            f"One reading lies in {count(windows, 'window')}. Changing it removes those and adds "
-            f"as many, so for a reading the bound is only {reading}, with a larger delta.",
+            f"One reading of the resampled series lies in {count(windows, 'window')}. Changing it "
+            f"removes those and adds as many, so for a reading {reading}.",
         ]
     elif statement.unit == "record":
         who = ["The unit is one record. Someone with several records is protected less."]
@@ -139,10 +142,10 @@ def _accounting(statement: Statement) -> str:
 def _before(statement: Statement) -> list[str]:
     if (spent := statement.spent_before) is None:
         return ["No ledger kept count. Ask the model's maker what else was made from this data."]
-    earlier = "Nothing: this was the first private run on this data."
+    earlier = "The ledger lists no earlier private run on this data set."
     if spent.runs:
         earlier = (
-            f"This data had been charged {describe_epsilon(spent.epsilon)} and delta "
+            f"This data set had been charged {describe_epsilon(spent.epsilon)} and delta "
             f"{spent.delta:g}, by {count(spent.runs, 'earlier run')}. That is not in this epsilon."
         )
     if not spent.non_private_runs:

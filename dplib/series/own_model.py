@@ -16,9 +16,9 @@ from dplib.series.windows import WindowShape, question
 
 
 def build(factory_name: str, shape: WindowShape, options: dict[str, Any]) -> nn.Module:
-    """Call `factory(shape, **options)`, looking for its module in the current folder too."""
+    """Call `factory(shape, **options)`, looking for its module in the current folder first."""
     if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+        sys.path.insert(0, str(Path.cwd()))
     try:
         factory = pkgutil.resolve_name(factory_name)
     except (ImportError, AttributeError) as error:

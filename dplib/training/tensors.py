@@ -17,15 +17,16 @@ class TensorRecords:
         if not data or not all(isinstance(each, Tensor) and each.ndim for each in data.values()):
             raise InputError("data should be a dict of tensors, each with one row per record")
         rows = len(next(iter(data.values())))
-        owners = torch.arange(rows) if units is None else torch.as_tensor(units).cpu()
-        if owners.is_floating_point() or owners.ndim != 1:
+        given = units.cpu() if isinstance(units, Tensor) else units
+        owners = np.arange(rows) if given is None else np.asarray(given)
+        if owners.dtype.kind not in "iu" or owners.ndim != 1:
             raise InputError("units should be one integer for each row; number the units first")
         if any(len(each) != rows for each in (owners, *data.values())):
             raise InputError("the tensors of data, and units, should all have as many rows")
         self.data, self._stand_in = data, stand_in
-        self.order = owners.argsort(stable=True).numpy()
+        self.order = owners.argsort(stable=True)
         ids, self.starts, self.counts = np.unique(
-            owners.numpy()[self.order], return_index=True, return_counts=True
+            owners[self.order], return_index=True, return_counts=True
         )
         self.unit_ids = ids.astype(np.int64)
 

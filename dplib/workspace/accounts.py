@@ -11,6 +11,8 @@ from dplib.privacy.ledger import Account, Ledger
 from dplib.release.folder import STATEMENT, read_statement
 from dplib.workspace.paths import RELEASES, home, ledger_path, out
 
+_DECLARED = ("name:", "path:", "file:")  # the marks that do not come from the readings
+
 
 def open_ledger() -> Ledger:
     """The workspace's ledger, provided that it knows every release that the workspace has made."""
@@ -35,16 +37,22 @@ def account_of(params: Params, name: str) -> Account:
     while same := [other for other in unmatched if unmatched[other] & marks]:
         marks = marks.union(*(unmatched.pop(other) for other in same))
         entries += same
+    declared = frozenset(mark for mark in _marks(params, name) if mark.startswith(_DECLARED))
     budgets = [budget for each in entries if (budget := params.datasets[each].budget)]
     if not budgets:
-        return Account(marks, None)
+        return Account(marks, declared, None)
+    if len(budgets) < len(entries):
+        raise InputError(
+            f"the data sets {' and '.join(entries)} hold the same data, which cannot be both "
+            "public and private; give each of them the `budget`"
+        )
     if len({budget.renyi_order for budget in budgets}) > 1:
         raise InputError(
             f"the data sets {' and '.join(entries)} hold the same data, and so share a budget; "
             "give them the same `renyi_order`"
         )
     tightest = (min(each.epsilon for each in budgets), min(each.delta for each in budgets))
-    return Account(marks, Limit(*tightest, budgets[0].renyi_order))
+    return Account(marks, declared, Limit(*tightest, budgets[0].renyi_order))
 
 
 def budget_summary(ledger: Ledger, account: Account) -> dict[str, Any]:

@@ -21,16 +21,16 @@ def home() -> Path:
 
 def ledger_path() -> Path:
     """The one ledger of the workspace, of its branches and of its git worktrees."""
-    if chosen := os.environ.get("DPLIB_LEDGER"):
-        return home() / Path(chosen).expanduser()
-    return _main_worktree(home()) / ".dplib" / "ledger.db"
+    chosen = os.environ.get("DPLIB_LEDGER") or ".dplib/ledger.db"
+    return _in_main_worktree(home()) / Path(chosen).expanduser()
 
 
-def _main_worktree(folder: Path) -> Path:
+def _in_main_worktree(folder: Path) -> Path:
+    top = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
     # In a linked worktree .git is a file, which points into the main one's .git folder.
-    if (pointer := folder / ".git").is_file():
-        own = folder / pointer.read_text().removeprefix("gitdir:").strip()
+    if (top / ".git").is_file():
+        own = top / (top / ".git").read_text().removeprefix("gitdir:").strip()
         if (own / "commondir").is_file():
             common = (own / (own / "commondir").read_text().strip()).resolve()
-            return common.parent if common.name == ".git" else common
+            return (common.parent if common.name == ".git" else common) / folder.relative_to(top)
     return folder

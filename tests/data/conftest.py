@@ -1,17 +1,9 @@
-import os
 from pathlib import Path
 
 import pytest
 
 from dplib.data.series import read_series
 from dplib.params.datasets import SeriesFormat
-
-
-@pytest.fixture(scope="session")
-def real_data():
-    if not os.environ.get("DPLIB_DATA"):
-        pytest.skip("set DPLIB_DATA to a folder of the public data sets")
-    return Path(os.environ["DPLIB_DATA"])
 
 
 @pytest.fixture

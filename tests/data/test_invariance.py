@@ -15,6 +15,7 @@ import polars as pl
 import pytest
 
 from dplib.data import cells
+from dplib.errors import InputError
 
 SEEDS = range(12)
 MINUTES = {"007": 15, "7": 30, "NA": 60, "=b c": 30}
@@ -106,3 +107,9 @@ def test_order_spelling_packing_and_repetition_change_no_bit(read, tmp_path, mon
     table, quality = read(rng.choice([folder, tmp_path / "export*" / "*"]))
     assert table.rows() == expected
     assert quality.files == 4
+
+
+def test_one_units_stray_quotes_cannot_swallow_the_rows_of_another(read):
+    rows = ['a,2024-01-01 00:00,1,"', "b,2024-01-01 00:00,2,", 'a,2024-01-01 01:00,3,"']
+    with pytest.raises(InputError, match="line 2: a quoted cell is not closed"):
+        read("\n".join(["id,time,kwh,note", *rows]))

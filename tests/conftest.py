@@ -1,0 +1,52 @@
+import os
+import sys
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+
+from dplib.cli import main
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_tools(tmp_path_factory):
+    """Keep DVC, Prefect, MLflow and the ledger away from the user's own, and from the network."""
+    scratch = tmp_path_factory.mktemp("tools")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("DPLIB_LEDGER", "DVC_ROOT", "MLFLOW_TRACKING_URI", "PREFECT_API_URL"):
+            patch.delenv(name, raising=False)
+        settings = {
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "DVC_SITE_CACHE_DIR": str(scratch / "dvc"),
+            "PREFECT_HOME": str(scratch / "prefect"),
+            "DVC_NO_ANALYTICS": "1",
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+        }
+        for role in ("AUTHOR", "COMMITTER"):
+            settings |= {f"GIT_{role}_NAME": "tests", f"GIT_{role}_EMAIL": "tests@example.invalid"}
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("DPLIB_DATA"):
+        pytest.skip("set DPLIB_DATA to a folder of the public data sets")
+    return Path(os.environ["DPLIB_DATA"])
+
+
+@pytest.fixture
+def dplib(capsys, monkeypatch):
+    """Run the command line in this process. It returns what was printed, or the error."""
+
+    def run(*arguments, cwd=".", fails=False):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["dplib", *map(str, arguments)])
+        with chdir(cwd), pytest.raises(SystemExit) as end:
+            main()
+        printed = capsys.readouterr()
+        assert bool(end.value.code) == fails, (end.value.code, printed)
+        return f"{printed.out}{printed.err}{end.value.code or ''}"
+
+    return run
