@@ -7,16 +7,20 @@ nothing but stage names, and keep their output out of Prefect, whose database is
 import os
 import subprocess
 import sys
+import time
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 from dvc.exceptions import DvcException
 from dvc.repo import Repo
-from prefect import flow, task
+from prefect import flow, get_client, task
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.futures import PrefectFuture
+from prefect.runtime import flow_run
 from prefect.states import Completed, Failed, State
-from prefect.task_runners import ThreadPoolTaskRunner
+
+_RECORDING_PATIENCE = 20  # seconds
 
 
 def stage_graph() -> dict[str, list[str]]:
@@ -38,8 +42,7 @@ def reproduce(stage: str) -> State[None]:
     return Completed()
 
 
-# One stage at a time, since a training already uses every core.
-@flow(name="dplib", task_runner=ThreadPoolTaskRunner(max_workers=1), persist_result=False)
+@flow(name="dplib", persist_result=False)
 def pipeline() -> State[None]:
     """Run every stage after those that it needs. One that fails holds back only what needs it."""
     try:
@@ -47,11 +50,28 @@ def pipeline() -> State[None]:
     except DvcException as error:
         return Failed(message=f"DVC cannot read the graph: {error}")
     futures: dict[str, PrefectFuture[State[None]]] = {}
+    failed: list[str] = []
     for stage in TopologicalSorter(graph).static_order():
-        needs = [futures[need] for need in graph[stage]]
-        futures[stage] = reproduce.submit(stage, return_state=False, wait_for=needs)
-    for future in futures.values():
-        future.wait()
-    if unfinished := [stage for stage in futures if not futures[stage].state.is_completed()]:
-        return Failed(message=f"these stages did not finish: {', '.join(unfinished)}")
+        if all(need in futures and need not in failed for need in graph[stage]):
+            needs = [futures[need] for need in graph[stage]]
+            futures[stage] = reproduce.submit(stage, return_state=False, wait_for=needs)
+            futures[stage].wait()  # one at a time, since a training already uses every core
+            if not futures[stage].state.is_completed():
+                failed.append(stage)
+    _wait_until_recorded(len(futures))
+    if failed:
+        held_back = len(graph) - len(futures)
+        return Failed(message=f"{', '.join(failed)} failed, and held back {held_back} more stages")
     return Completed()
+
+
+def _wait_until_recorded(tasks: int) -> None:
+    """The server records tasks a moment late, and a temporary one stops with this process."""
+    of_this_run = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run.id]))
+    deadline = time.monotonic() + _RECORDING_PATIENCE
+    with get_client(sync_client=True) as client:
+        while time.monotonic() < deadline:
+            runs = client.read_task_runs(flow_run_filter=of_this_run)
+            if sum(bool(run.state and run.state.is_final()) for run in runs) >= tasks:
+                return
+            time.sleep(0.5)
