@@ -1,0 +1,32 @@
+"""The recipes on the real data, as a user runs them, against the figures that the docs promise."""
+
+import subprocess
+
+from dplib.release.folder import verify
+from tests import stages
+
+
+def run_recipe(name, real_data, folder):
+    subprocess.run(
+        ["dplib", "init", folder, "--recipe", name, "--data-from", real_data], check=True
+    )
+    subprocess.run(["dvc", "repro"], cwd=folder, check=True)
+    return stages.read(folder, "out/evaluate/main/metrics.json"), verify(folder / "release/main")[0]
+
+
+def test_london(real_data, tmp_path):
+    metrics, statement = run_recipe("london", real_data, tmp_path)
+    assert (statement.unit, round(statement.epsilon, 1)) == ("LCLid", 3)
+    assert metrics["rmse_vs_seasonal_naive"] <= 0.80
+    assert metrics["rmse_vs_mean_profile"] <= 0.985
+    assert metrics["crps_vs_untrained"] <= 0.97
+    assert metrics["gaps_rmse_vs_interpolation"] <= 0.80
+    assert 0.85 <= metrics["coverage"] <= 0.95
+
+
+def test_ett(real_data, tmp_path):
+    metrics, statement = run_recipe("ett", real_data, tmp_path)
+    assert (statement.unit, statement.windows_per_reading) == ("window", 192)
+    assert statement.epsilon <= 8
+    assert metrics["rmse"] <= 0.57
+    assert verify(tmp_path / "release/quarter-hourly")[0].windows_per_reading == 768

@@ -1,0 +1,186 @@
+"""A training that dies is continued under its reservation, which yields one model."""
+
+import errno
+import multiprocessing
+import os
+import random
+import shutil
+import time
+from contextlib import chdir
+
+import pytest
+from safetensors.torch import load_file
+
+from dplib.errors import InputError
+from dplib.privacy.budget import BudgetError
+from dplib.privacy.ledger import LeaseError
+from dplib.release.folder import verify
+from dplib.training import checkpoints
+from dplib.training.loop import Trainer
+from dplib.workspace.accounts import account_of, open_ledger
+from tasks import train
+from tasks.plan import planned
+from tasks.trained import Subject
+from tests import stages
+from tests.workloads import WORKLOADS, every_workload
+
+CASE = WORKLOADS["own-model"]
+
+
+def charges(folder):
+    with chdir(folder):
+        return open_ledger().balance(account_of(planned(), "records")).charges
+
+
+def at_step(patch, number, act):
+    """Do `act` once, just before the step of that number."""
+    step, pending = Trainer.step, [act]
+
+    def interrupted(trainer):
+        if trainer.steps_taken == number and pending:
+            pending.pop()()
+        step(trainer)
+
+    patch.setattr(Trainer, "step", interrupted)
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def stop_at(folder, number):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        at_step(patch, number, interrupt)
+        stages.run(folder, "train")
+
+
+@pytest.fixture(autouse=True)
+def save_every_step(monkeypatch):
+    monkeypatch.setattr(checkpoints, "_LEAST_INTERVAL", 0)
+    monkeypatch.setattr(checkpoints, "_MOST_OVERHEAD", 1e9)
+
+
+@every_workload
+def test_twenty_kills_leave_one_charge_and_one_whole_model(case, tmp_path):
+    stages.lay_out(tmp_path, case, case.params(training={"steps": 120, "batch_size": 4}))
+    log, draw = tmp_path / "steps.log", random.Random(0)
+    log.touch()
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.stages", "tasks.train", "opacus", "torch._dynamo"])
+
+    def start():
+        worker = context.Process(target=stages.train_and_log, args=(tmp_path, log))
+        worker.start()
+        return worker
+
+    for _ in range(20):
+        wanted, worker = len(log.read_text().splitlines()) + draw.randint(0, 4), start()
+        while len(log.read_text().splitlines()) < wanted and worker.is_alive():
+            time.sleep(0.002)
+        time.sleep(draw.uniform(0, 0.05))
+        worker.kill()
+        worker.join()
+        assert worker.exitcode in (0, -9)
+    last = start()
+    last.join()
+    assert last.exitcode == 0
+    stages.run(tmp_path, "release")
+
+    [charge] = charges(tmp_path)
+    statement, _ = verify(tmp_path / "release/main")
+    assert (statement.id, statement.files["model.safetensors"]) == (charge.id, charge.result)
+    steps, noises, charged = zip(*map(str.split, log.read_text().splitlines()), strict=True)
+    assert {*map(int, steps)} == {*range(120)}
+    assert 120 < len(steps) <= 120 + 2 * 20  # some were taken again, and never from the start
+    assert len(set(noises)) == len(noises)
+    assert set(charged) == {"1"}
+    history = load_file(tmp_path / "out/train/main/history.safetensors")["step"]
+    assert (history.diff() >= 0).all()
+    assert not [*(tmp_path / ".dplib/checkpoints").iterdir()]
+
+
+def test_a_full_disk_loses_neither_the_checkpoint_nor_the_last_release(tmp_path, monkeypatch):
+    stages.run(stages.lay_out(tmp_path, CASE), "train", "release")
+    release = stages.contents(tmp_path / "release")
+
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        at_step(patch, 3, lambda: patch.setattr(os, "fsync", full))
+        with pytest.raises(OSError, match="No space"):
+            stages.run(tmp_path, "train")
+    taken = []
+    at_step(monkeypatch, 2, lambda: taken.append(2))
+    stages.run(tmp_path, "train")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        with pytest.raises(OSError, match="No space"):
+            stages.run(tmp_path, "release")
+    assert not taken
+    assert len(charges(tmp_path)) == 2
+    assert stages.contents(tmp_path / "release") == release
+
+
+def test_a_model_that_was_closed_but_never_stored_is_given_again_free(tmp_path, monkeypatch):
+    stages.lay_out(tmp_path, CASE)
+    with monkeypatch.context() as patch:
+        patch.setattr(train, "replace_folder", lambda *_: interrupt())
+        with pytest.raises(KeyboardInterrupt):
+            stages.run(tmp_path, "train")
+    [closed] = charges(tmp_path)
+    stages.run(tmp_path, "train", "release")
+    assert len(charges(tmp_path)) == 1
+    assert verify(tmp_path / "release/main")[0].files["model.safetensors"] == closed.result
+
+
+def test_a_leftover_checkpoint_cannot_finish_a_reservation_twice(tmp_path):
+    stop_at(stages.lay_out(tmp_path, CASE), 3)
+    leftover = shutil.copytree(tmp_path / ".dplib/checkpoints", tmp_path / "leftover")
+    stages.run(tmp_path, "train", "release")
+    shutil.copytree(leftover, tmp_path / ".dplib/checkpoints", dirs_exist_ok=True)
+    stages.run(tmp_path, "train")
+    assert len({charge.result for charge in charges(tmp_path)}) == 2
+
+
+def test_a_worker_that_outlives_its_replacement_gives_no_second_model(tmp_path, monkeypatch):
+    stages.lay_out(tmp_path, CASE)
+    at_step(monkeypatch, 3, lambda: stages.run(tmp_path, "train"))
+    with pytest.raises(LeaseError):
+        stages.run(tmp_path, "train")
+    stages.run(tmp_path, "release")
+    [charge] = charges(tmp_path)
+    assert verify(tmp_path / "release/main")[0].files["model.safetensors"] == charge.result
+
+
+@pytest.mark.parametrize("change", ["data", "settings", "damage"])
+def test_a_checkpoint_that_does_not_match_is_not_resumed_and_not_refunded(change, tmp_path):
+    stop_at(stages.lay_out(tmp_path, CASE), 3)
+    if change == "data":
+        stages.lay_out(tmp_path, CASE, extreme=True)
+    elif change == "settings":
+        stages.prepare(tmp_path, CASE.params(seed=1))
+    else:
+        next((tmp_path / ".dplib/checkpoints").glob("*/*")).write_bytes(b"torn")
+    stages.run(tmp_path, "train")
+    assert [charge.result is None for charge in charges(tmp_path)] == [True, False]
+
+
+def test_an_overspending_run_is_refused_before_it_reads_the_data(tmp_path, monkeypatch):
+    params = CASE.params(privacy={"epsilon": 3, "delta": 1e-6})
+    params["datasets"]["records"]["budget"] = {"epsilon": 4, "delta": 1e-5}
+    stages.run(stages.lay_out(tmp_path, CASE, params), "train", "release")
+    monkeypatch.setattr(Subject, "panel", lambda *_: pytest.fail("the data was read"))
+    with pytest.raises(BudgetError, match=r"Left: epsilon 1\.0"):
+        stages.run(tmp_path, "train")
+    assert len(charges(tmp_path)) == 1
+    verify(tmp_path / "release/main")
+
+
+def test_weights_that_the_ledger_did_not_close_are_not_released(tmp_path):
+    stages.run(stages.lay_out(tmp_path, CASE), "train")
+    weights = tmp_path / "out/train/main/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1] + b"\0")
+    with pytest.raises(InputError, match="has not charged"):
+        stages.run(tmp_path, "release")
+    assert not (tmp_path / "release").exists()

@@ -1,0 +1,104 @@
+"""`make faults`: plant each known privacy fault in a copy of the code, and see the tests fail."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+TESTS = "tests/pipeline/test_guarantee.py"
+
+
+class Fault(NamedTuple):
+    file: str
+    sound: str
+    faulty: str
+    caught_by: str  # selects tests, to keep the command quick
+
+
+NOISE = "self.noise_multiplier * self.clip_norm"
+FAULTS = {
+    "halved noise": Fault("privacy/mechanism.py", NOISE, f"{NOISE} / 2", "gets_the_noise"),
+    "no clipping": Fault(
+        "training/loop.py", "clip_norm=mechanism.clip_norm", "clip_norm=1e30", "neighbour and flat"
+    ),
+    "noise divided by the batch size": Fault(
+        "privacy/mechanism.py", NOISE, f"{NOISE} / self.expected_batch_size", "gets_the_noise"
+    ),
+    "shuffling accounted as Poisson": Fault(
+        "training/loop.py",
+        'self.mechanism.sample(self.records.unit_ids, stream.child("sampling"))',
+        "np.array_split(np.random.default_rng(step // (k := round(1 / self.mechanism.sample_rate)))"
+        ".permutation(len(self.records.unit_ids)), k)[step % k]",
+        "coin_of_its_own",
+    ),
+    "K matrices accounted as one": Fault(
+        "privacy/clipping/styles.py",
+        "self.clip_norm / math.sqrt(norms.shape[1])",
+        "self.clip_norm",
+        "neighbour and per_matrix",
+    ),
+    "a scaler fitted on the data": Fault(
+        "series/panel.py",
+        "cast(pl.Float32)",
+        "cast(pl.Float32).pipe(lambda x: (x - x.mean()) / x.std())",
+        "neighbour and flat",
+    ),
+    "a divisor taken from the real batch": Fault(
+        "training/loop.py",
+        "        self.history.record(step, clipped)\n",
+        "        self.history.record(step, clipped)\n"
+        '        object.__setattr__(self.mechanism, "expected_batch_size", max(len(chosen), 1))\n',
+        "divisor",
+    ),
+    "masks drawn from one public stream": Fault(
+        "series/records.py",
+        'draws.uniform("mask", per_unit, shape.length).flatten(0, 1)',
+        "torch.rand(len(windows), shape.length, generator=torch.Generator().manual_seed(0))",
+        "neighbour and flat",
+    ),
+    "a sample rate taken from the real size": Fault(
+        "../tasks/train.py", "    if dataset.population:\n", "    if False:\n", "exact_number"
+    ),
+    "one key for every run": Fault(
+        "privacy/stream.py", "secrets.token_bytes(32)", "bytes(32)", "never_share"
+    ),
+}
+
+
+def run_tests(selection, fault=None):
+    """What pytest prints on a copy of the code, and its exit status."""
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch)
+        for folder in ("dplib", "tasks", "tests", "examples"):
+            shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("*.pyc"))
+        shutil.copy(ROOT / "pyproject.toml", copy)
+        if fault:
+            file = copy / "dplib" / fault.file
+            file.write_text(file.read_text().replace(fault.sound, fault.faulty))
+        command = [sys.executable, "-m", "pytest", "-qx", "--tb=line", TESTS, "-k", selection]
+        env = os.environ | {"PYTHONPATH": scratch}
+        done = subprocess.run(command, cwd=copy, env=env, capture_output=True, text=True)
+        return done.stdout, done.returncode
+
+
+def main():
+    printed, status = run_tests("diffusion")
+    if status:
+        sys.exit(f"the tests fail with no fault planted:\n{printed}")
+    missed = []
+    for name, fault in FAULTS.items():
+        printed, status = run_tests(f"diffusion and {fault.caught_by}", fault)
+        # A crash would show only that the fault was planted badly.
+        caught = status == 1 and ("assert " in printed or "AssertionError" in printed)
+        print(f"{'caught' if caught else 'MISSED'}: {name}", flush=True)
+        if not caught:
+            missed.append(f"{name}:\n{printed}")
+    sys.exit("\n".join(missed) or 0)
+
+
+if __name__ == "__main__":
+    main()
