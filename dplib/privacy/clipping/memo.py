@@ -1,7 +1,7 @@
 """The last verdict on each model, so that repeated calls do not repeat the checks.
 
-It is reused only for the same loss function, stand-in, layers and settings. Anything else that changes
-the model's calls takes the pass off its routes, and so to the loop.
+It is reused only for the same loss function, stand-in, layers and settings. Anything else that
+changes the model's calls takes the pass off its routes, and so to the loop.
 """
 
 import weakref
