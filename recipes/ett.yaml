@@ -11,7 +11,7 @@ datasets:
     aggregate: mean
     public: true
     # The usual 12, 4 and 4 months of 30 days. The test begins a week early, for its first context.
-    split: {train_end: 2017-06-26, test_start: 2017-10-17, test_end: 2018-02-21}
+    split: {train_end: "2017-06-26", test_start: "2017-10-17", test_end: "2018-02-21"}
   ettm1:
     kind: series
     path: data/ETTm1.csv*
@@ -20,7 +20,7 @@ datasets:
     frequency: 15min
     aggregate: mean
     public: true
-    split: {train_end: 2017-06-26, test_start: 2017-10-17, test_end: 2018-02-21}
+    split: {train_end: "2017-06-26", test_start: "2017-10-17", test_end: "2018-02-21"}
 
 experiments:
   main:

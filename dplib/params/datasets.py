@@ -111,7 +111,7 @@ class SeriesDataset(SeriesFormat):
         if not self.unit and not self.public and not self.split.train_end:
             raise ValueError(
                 "name the column of who is protected in `unit`; or, for a single private series, "
-                "say where training ends, like `split: {train_end: 2024-01-01}`"
+                'say where training ends, like `split: {train_end: "2024-01-01"}`'
             )
         return self
 

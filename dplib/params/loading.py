@@ -1,5 +1,6 @@
 """Read params.yaml, resolve `extends`, and turn each mistake into a line that names its key."""
 
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -47,6 +48,7 @@ def load_params(path: Path = Path("params.yaml")) -> Params:
         raise InputError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(given, dict):
         raise InputError(f"{path} should have two blocks, `datasets:` and `experiments:`")
+    _refuse_bare_dates(given, f"{path}: ")
     if isinstance(experiments := given.get("experiments"), dict):
         given["experiments"] = {name: _inherit(experiments, [name]) for name in experiments}
     return parse(Params, given, source=str(path))
@@ -60,6 +62,16 @@ def parse(model: type[Model], given: Any, source: str) -> Model:
         # A dict, because arms that extend one experiment repeat its mistakes word for word.
         lines = dict.fromkeys(_describe(problem) for problem in error.errors())
         raise InputError("\n".join(f"{source}: {line}" for line in lines)) from None
+
+
+def _refuse_bare_dates(block: dict[str, Any], where: str) -> None:
+    for key, value in block.items():
+        if isinstance(value, dict):
+            _refuse_bare_dates(value, f"{where}{key}.")
+        elif isinstance(value, date):
+            raise InputError(
+                f'{where}{key}: DVC cannot read a bare date; write "{value}" in quotes'
+            )
 
 
 def _describe(problem: Any) -> str:

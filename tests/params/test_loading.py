@@ -86,6 +86,7 @@ def test_unusable_privacy_settings_are_refused_by_name(load, old, new, bad):
         ("workload: diffusion", "workload: diffusion\n    windows: {horizon: 90min}", "multiple"),
         ("workload: diffusion", "workload: diffusion\n    extends: main", "circle"),
         ("population: 500", "population: 500\n    population: 5", "duplicate key"),
+        ("    unit: meter_id", "    split: {train_end: 2024-01-01}", "train_end: DVC cannot read"),
         ("    kind", "\tkind", "not valid YAML"),
         (LEAST, "", "two blocks"),
     ],

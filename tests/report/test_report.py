@@ -77,7 +77,7 @@ def test_the_card_marks_a_large_epsilon_and_says_how_little_a_window_protects():
     window = card(unit="window", windows_per_reading=192)
     assert "The unit is one window" in window
     assert re.search(r"lies in 192 windows.*no meaningful guarantee", window)
-    # Two windows of epsilon 1.9931 change four units: delta grows by 1 + x + x^2 + x^3, x = e^1.9931.
+    # Two windows are four changes: delta grows by 1 + x + x^2 + x^3, x = e^1.9931.
     assert "epsilon 7.9724 at delta 0.0046" in card(unit="window", windows_per_reading=2)
 
 
