@@ -33,3 +33,4 @@ experiments:
     workload: diffusion
     privacy: {epsilon: 8, delta: 1.0e-5}
     training: {batch_size: 32, clip_norm: 2}    # a window holds four times as many readings
+    evaluation: {sampled_readings: 10000}

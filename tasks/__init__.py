@@ -3,7 +3,7 @@
 import os
 
 # Before any library is imported, since some read these once.
-TELEMETRY_OFF = {
+_TELEMETRY_OFF = {
     "DO_NOT_TRACK": "true",
     "DVC_NO_ANALYTICS": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -11,4 +11,6 @@ TELEMETRY_OFF = {
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
 }
-os.environ.update(TELEMETRY_OFF)
+os.environ.update(_TELEMETRY_OFF)
+# Threads that spin while they wait make training three times slower on a busy machine.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -62,7 +62,7 @@ class Runtime(Settings):
     """Where and in what pieces a step is computed. A change here does not train again."""
 
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
-    microbatch_size: Count = 256
+    microbatch_size: Count = 1024
     autocast: bool = False
 
 
@@ -127,8 +127,8 @@ class Evaluation(Settings):
     """How the model is scored on held-out data. A change here does not train again."""
 
     readings: Count = 240_000
-    sampled_readings: Count = 30_000
-    samples: Annotated[Count, Field(ge=19)] = 24  # fewer cannot span a 90% interval
+    sampled_readings: Count = 20_000
+    samples: Annotated[Count, Field(ge=19)] = 20  # fewer cannot span a 90% interval
     sampling_steps: Count = SAMPLING_STEPS
     standardize: bool | None = None
     seed: Seed = 0

@@ -10,7 +10,7 @@ def quantile(samples: Tensor, level: float) -> Tensor:
     """The quantile over the last dimension, taking the k-th of n samples to lie at k / (n + 1).
 
     With that rule a 90% interval holds a new draw 90% of the time. torch.quantile's rule gives
-    83% from 24 samples.
+    81% from 20 samples.
     """
     count = samples.shape[-1]
     rank = min(max(level * (count + 1) - 1, 0), count - 1)
