@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from dplib.privacy.clipping.fast import measure_together
+from dplib.privacy.clipping.fast import Probe, measure_together
 from dplib.privacy.clipping.gradients import Measured, full_precision
 from dplib.privacy.clipping.loop import measure_alone
 from dplib.privacy.clipping.objective import Batch, Objective, working_dtype
@@ -48,10 +48,18 @@ def check_fast_path(objective: Objective, route: Route, batch: Batch) -> None:
 def _check_gradients_stay_in_their_row(objective: Objective, route: Route, batch: Batch) -> None:
     """One row's loss must give the other rows exact zeros, which shows even the faintest leak."""
     [microbatch] = pack(None, 4, None)
-    [measured] = measure_together(objective, [route], batch, microbatch, only_row=1)
-    for name, gradients in measured.gradients.items():
-        if gradients.norms[[0, 2, 3]].any():
-            raise Unsupported(f"one row's gradient of {name} is not kept apart from the others'")
+    moved: dict[int, bool] = {}
+    # In a wrong layout one row can land in its own place by chance, but not both 1 and 3.
+    for row in (1, 3, 2):
+        [measured] = measure_together(objective, [route], batch, microbatch, Probe(row, moved))
+        for name, gradients in measured.gradients.items():
+            if gradients.norms[torch.arange(4) != row].any():
+                raise Unsupported(f"one row's gradient of {name} is not kept apart from the rest")
+        del measured
+        if row != 1 and all(moved.values()):
+            return
+    # Zeros agree under any layout, so a layer without a gradient has not been checked at all.
+    raise Unsupported("the stand-in gives part of the model no gradient; pass a more realistic one")
 
 
 class _Digest:

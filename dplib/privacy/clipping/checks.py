@@ -1,15 +1,18 @@
 """Before any private row is seen: refuse the model, or choose its path."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dplib.errors import InputError
 from dplib.privacy.clipping.agreement import check_fast_path, tolerance
 from dplib.privacy.clipping.gradients import full_precision
+from dplib.privacy.clipping.loop import python_backward
 from dplib.privacy.clipping.objective import Batch, Objective, count_rows
 from dplib.privacy.clipping.recording import carries_rows_over, record
 from dplib.privacy.clipping.rehearsal import Generators, WithoutChance, perturbed
@@ -38,7 +41,7 @@ def examine(objective: Objective, stand_in: Batch) -> Verdict:
     with _rehearsal(objective):
         keeps_rows = False
         try:
-            _refuse_state(objective, stand_in)
+            stand_in = _working(objective, stand_in)
             keeps_rows = True
             objective = replace(objective, keeps_rows=True)
             routes = [_checked_route(objective, stand_in)]
@@ -46,7 +49,7 @@ def examine(objective: Objective, stand_in: Batch) -> Verdict:
             raise
         except Unsupported as why:
             return Verdict([], str(why), keeps_rows)
-        except Exception as error:  # the loop is exact whether or not the stand-in works
+        except Exception as error:  # the loop shows a model one unit at a time, checked or not
             return Verdict([], f"the checks failed on the stand-in ({_summary(error)})", keeps_rows)
 
         if routes[0].polls:
@@ -70,6 +73,22 @@ def _rehearsal(objective: Objective) -> Iterator[None]:
             yield
     finally:
         generators.restore()
+
+
+def _working(objective: Objective, stand_in: Batch) -> Batch:
+    """The stand-in or, if the model fails on it, the same with 1 for each integer: a length of 0
+    is the usual cause. Either way, a model that keeps state is refused.
+    """
+    try:
+        _refuse_state(objective, stand_in)
+    except InputError:
+        raise
+    except Exception:
+        stand_in = {
+            k: x if x.is_floating_point() else torch.ones_like(x) for k, x in stand_in.items()
+        }
+        _refuse_state(objective, stand_in)
+    return stand_in
 
 
 def _refuse_state(objective: Objective, stand_in: Batch) -> None:
@@ -99,7 +118,10 @@ def _other_branch(objective: Objective, stand_in: Batch, known: Route) -> list[R
 
 def _checked_route(objective: Objective, stand_in: Batch) -> Route:
     precise = replace(objective, autocast=False)  # bfloat16's rounding would hide errors
+    own_backward = python_backward(precise.losses(_rows(precise, stand_in, _FEW)))
     _check_rows_are_independent(precise, stand_in)
+    if own_backward:
+        raise Unsupported(f"{own_backward} is written in Python, and could mix the rows")
     route = _route(precise, stand_in)
     # Outvoted rows would take the other branch alone. It is known to give the same loss only if
     # a row of the stand-in just took it.
@@ -126,14 +148,17 @@ def _rows(objective: Objective, stand_in: Batch, rows: list[int]) -> Batch:
 
 
 def _losses(objective: Objective, stand_in: Batch, rows: list[int]) -> Tensor:
-    losses = objective.losses(_rows(objective, stand_in, rows))
-    _refuse_reentrant_checkpoints(losses)
-    return losses.detach()
+    return objective.losses(_rows(objective, stand_in, rows)).detach()
 
 
 def _check_rows_are_independent(objective: Objective, stand_in: Batch) -> None:
-    generators = Generators(objective.device)
+    generators, foreign = Generators(objective.device), _foreign_generators()
     together = _losses(objective, stand_in, _MORE)
+    if _foreign_generators() != foreign:
+        raise InputError(
+            "The model or loss_fn draws from a generator other than torch's, which is not secret. "
+            "Draw with torch, or pass the draws in the batch."
+        )
     still_random = generators.moved()
     if not together.isfinite().all():
         raise Unsupported("the loss is not finite on the stand-in; pass a more realistic one")
@@ -184,6 +209,7 @@ def _culprit(objective: Objective, stand_in: Batch) -> str:
     names = {module: describe(name, module) for name, module in objective.model.named_modules()}
 
     def keep(module: nn.Module, _: object, output: object) -> None:
+        output = output[0] if isinstance(output, tuple) and output else output
         if isinstance(output, Tensor) and output.is_floating_point() and output.dim():
             outputs.append((names[module], output.detach().clone()))
 
@@ -204,17 +230,9 @@ def _culprit(objective: Objective, stand_in: Batch) -> str:
     return "loss_fn"
 
 
-def _refuse_reentrant_checkpoints(losses: Tensor) -> None:
-    """They hide their parameters from `autograd.grad`, which would report zeros."""
-    seen, waiting = set(), [losses.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        if node.name() == "CheckpointFunctionBackward":
-            raise InputError("The model uses reentrant checkpointing; pass use_reentrant=False.")
-        seen.add(node)
-        waiting += [earlier for earlier, _ in node.next_functions]
+def _foreign_generators() -> tuple[object, ...]:
+    _, words, *position = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), *position
 
 
 def _summary(error: Exception) -> str:

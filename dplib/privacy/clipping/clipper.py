@@ -17,7 +17,7 @@ from dplib.privacy.clipping.memo import recall, remember
 from dplib.privacy.clipping.objective import Batch, LossFn, Objective, count_rows, working_dtype
 from dplib.privacy.clipping.routes import Unsupported
 from dplib.privacy.clipping.stand_in import stand_in_like
-from dplib.privacy.clipping.state import refuse_leaky_layers, unchanged
+from dplib.privacy.clipping.state import forgetting, refuse_leaky_layers, unchanged
 from dplib.privacy.clipping.styles import Bound, Style
 from dplib.privacy.clipping.units import Microbatch, pack
 
@@ -93,15 +93,19 @@ class Clipper:
     ) -> Iterator[Measured]:
         if self._routes and len(microbatch.sizes) > 1:
             try:
-                yield from measure_together(self._objective, self._routes, batch, microbatch)
+                with forgetting(self._objective.model):
+                    cohorts = measure_together(self._objective, self._routes, batch, microbatch)
+                yield from cohorts
                 return
             except Unsupported as why:
-                # The loop gives the same sum, whereas an error would reveal something of the rows.
+                # The loop gives the same sum up to rounding; an error would reveal the rows.
                 if not self._warned:
                     logger.warning("Clipping some batches one unit at a time: %s.", why)
                     self._warned = True
         for unit in microbatch.one_by_one():
-            yield measure_alone(self._objective, batch, unit, limit)
+            with forgetting(self._objective.model):
+                measured = measure_alone(self._objective, batch, unit, limit)
+            yield measured
 
 
 def clipped_sum(

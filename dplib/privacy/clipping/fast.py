@@ -6,7 +6,7 @@ backward pass then skips the summed weight gradient, and hands each tap what its
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,9 +18,17 @@ from dplib.privacy.clipping.layers import Arguments, Rule, rule_for
 from dplib.privacy.clipping.objective import Batch, Objective, working_dtype
 from dplib.privacy.clipping.recording import signature
 from dplib.privacy.clipping.routes import END, Route, Step, Unsupported
+from dplib.privacy.clipping.state import has_backward_hooks
 from dplib.privacy.clipping.units import Microbatch
 
 _UNSEEN_BRANCH = "the model took a branch that it did not take on the stand-in"
+
+
+class Probe(NamedTuple):
+    """For the checks: differentiate one row's loss alone, and note which taps it moves."""
+
+    row: int
+    moved: dict[int, bool]  # for each tap that the backward pass reaches, by its place in the route
 
 
 def measure_together(
@@ -28,15 +36,14 @@ def measure_together(
     routes: list[Route],
     batch: Batch,
     microbatch: Microbatch,
-    only_row: int | None = None,
+    probe: Probe | None = None,
 ) -> list[Measured]:
-    """The units' gradients, by cohort. Raises `Unsupported` if the pass leaves the routes.
-
-    The checks pass `only_row`, to see where the gradient of that row's loss ends up.
-    """
+    """The units' gradients, by cohort. Raises `Unsupported` if the pass leaves the routes."""
+    if has_backward_hooks(objective.model):
+        raise Unsupported("a hook on a gradient could mix the rows")
     cohorts = [_Cohort(objective, rows, units) for rows, units in microbatch.cohorts()]
     rows = objective.take(batch, microbatch.rows)
-    tapper = _Tapper([route for route in routes if route.fits(rows)], cohorts)
+    tapper = _Tapper([route for route in routes if route.fits(rows)], cohorts, probe)
     with tapper:
         losses = objective.losses(rows)
     if not tapper.arrived():
@@ -45,7 +52,7 @@ def measure_together(
     means = [losses[cohort.rows].view(cohort.units, -1).mean(1) for cohort in cohorts]
     if losses.requires_grad:
         inputs = [tapper.anchor, *objective.parameters.values()]
-        total = torch.cat(means).sum() if only_row is None else losses[only_row]
+        total = torch.cat(means).sum() if probe is None else losses[probe.row]
         _, *untapped = torch.autograd.grad(total, inputs, allow_unused=True)
         for name, gradient in zip(objective.parameters, untapped, strict=True):
             if gradient is not None:
@@ -149,11 +156,12 @@ class _Tap(torch.autograd.Function):
 class _Tapper(TorchFunctionMode):
     """Follows a forward pass along the checked routes, and taps the calls that they mark."""
 
-    def __init__(self, routes: list[Route], cohorts: list[_Cohort]) -> None:
+    def __init__(self, routes: list[Route], cohorts: list[_Cohort], probe: Probe | None) -> None:
         super().__init__()
         # Makes a first layer's output need a gradient, now that its weight does not.
         self.anchor = torch.zeros((), requires_grad=True)
         self._routes, self._cohorts, self._position = routes, cohorts, 0
+        self._probe = probe
 
     def arrived(self) -> bool:
         return any(route.steps[self._position] is END for route in self._routes)
@@ -195,11 +203,20 @@ class _Tapper(TorchFunctionMode):
         # The callback must not keep the data alive: autograd frees its own copy after use.
         data = [call.pop(key).detach() for key in step.data]
         report = partial(_report, self._cohorts, rule, call, step)
+        if self._probe:
+            report = partial(_note, self._probe, self._position, report)
         return _Tap.apply(output, self.anchor, report, *(data if rule.reads_data else ()))
 
     def _derail(self) -> Unsupported:
         self._routes = []  # in case the model swallows the exception
         return Unsupported(_UNSEEN_BRANCH)
+
+
+def _note(
+    probe: Probe, place: int, report: Callable[..., None], grad: Tensor, data: tuple[Tensor, ...]
+) -> None:
+    probe.moved[place] = probe.moved.get(place, False) or bool(grad.any())
+    report(grad, data)
 
 
 def _report(

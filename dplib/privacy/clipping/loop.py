@@ -2,7 +2,9 @@
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
+from dplib.errors import InputError
 from dplib.privacy.clipping.gradients import Instantiated, Measured
 from dplib.privacy.clipping.objective import Batch, Objective, working_dtype
 from dplib.privacy.clipping.units import Microbatch
@@ -16,6 +18,8 @@ def measure_alone(
     sums: dict[str, Tensor] = {}
     for rows in unit.rows.split(limit or len(unit.rows)):
         share = objective.losses(objective.take(batch, rows)).sum() / len(unit.rows)
+        if not objective.keeps_rows:  # the model did not run on the stand-in, so is unchecked
+            python_backward(share)
         shares.append(share.detach())
         for name, gradient in differentiate(objective, share).items():
             # Not in place: autograd may give two parameters the same tensor.
@@ -37,3 +41,23 @@ def differentiate(objective: Objective, loss: Tensor) -> dict[str, Tensor]:
         for name, gradient in zip(objective.parameters, gradients, strict=True)
         if gradient is not None
     }
+
+
+def python_backward(losses: Tensor) -> str | None:
+    """The name of a step of the backward pass that is written in Python, if there is one.
+
+    Reentrant checkpoints are refused: they hide parameters from `autograd.grad`, which would
+    report zeros.
+    """
+    name, seen, waiting = None, set(), [losses.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        if node.name() == "CheckpointFunctionBackward":
+            raise InputError("The model uses reentrant checkpointing; pass use_reentrant=False.")
+        if isinstance(node, BackwardCFunction):
+            name = node.name()
+        seen.add(node)
+        waiting += [earlier for earlier, _ in node.next_functions]
+    return name

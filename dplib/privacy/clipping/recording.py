@@ -1,6 +1,6 @@
 """A record of the torch calls in a forward pass, and of the tensors that flowed between them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,9 +9,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dplib.errors import InputError
 from dplib.privacy.clipping.layers import Arguments, rule_for
 from dplib.privacy.clipping.objective import Batch, Objective
+from dplib.privacy.clipping.operations import mixed_dims, picks, sizers, tensors_in
 from dplib.privacy.clipping.rehearsal import is_random
+from dplib.privacy.clipping.state import RESCALES_ROWS
 
 # Calls that hand a tensor's values to Python, where they can steer the pass.
 READS = frozenset(
@@ -34,37 +37,6 @@ READS = frozenset(
 # Calls that take only the shape, dtype or device of their first, or of their later, tensors.
 _FIRST_IS_A_TEMPLATE = ("new_", "zeros_like", "ones_like", "full_like", "empty_like")
 _REST_ARE_TEMPLATES = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
-_INDEXING_ALONG_A_DIM = frozenset(
-    {
-        "gather",
-        "index_add",
-        "index_copy",
-        "index_select",
-        "scatter",
-        "scatter_add",
-        "scatter_reduce",
-    }
-)
-_INDEXING_ANYWHERE = frozenset(
-    {"index_put", "masked_scatter", "masked_select", "repeat_interleave", "take"}
-)
-
-
-_MIXING_ALONG_A_DIM = frozenset(
-    [
-        "argsort",
-        "cummax",
-        "cummin",
-        "cumprod",
-        "cumsum",
-        "flip",
-        "log_softmax",
-        "logcumsumexp",
-        "roll",
-        "softmax",
-        "sort",
-    ]
-)
 
 
 class Signature(NamedTuple):
@@ -81,7 +53,7 @@ def signature(function: Callable[..., Any], result: Any) -> Signature | None:
     name = name_of(function)
     if name in READS:
         return Signature(function, result if isinstance(result, bool) else None)
-    if name == "__setitem__" or next(_tensors(result), None) is not None:
+    if name in ("__setitem__", "register_hook") or next(tensors_in(result), None) is not None:
         return Signature(function, None)
     return None
 
@@ -108,8 +80,9 @@ class Call:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     arguments: dict[str, int] | None  # by name, where the call has a rule
-    row_indices: tuple[int, ...]  # the inputs that pick along the first input's first dimension
-    runs_along_rows: bool  # whether it mixes its first input's first dimension, keeping the shape
+    picks: tuple[tuple[int, int], ...]  # a dimension of the first input, and what picks along it
+    mixed_dims: tuple[int, ...]  # the dimensions of the first input that it runs along
+    sizers: tuple[int, ...]  # the inputs whose values decide the outputs' shapes
     in_place: bool
     random: bool
 
@@ -168,59 +141,31 @@ class _Recorder(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Arguments | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if kwargs.get("max_norm") is not None and name_of(func).startswith("embedding"):
+            raise InputError(f"An embedding {RESCALES_ROWS}")
         result = func(*args, **kwargs)
         if not (seen := signature(func, result)):
             return result
 
-        name, tensors = name_of(func), list(_tensors((args, kwargs)))
+        name, tensors = name_of(func), list(tensors_in((args, kwargs)))
         if name.startswith(_FIRST_IS_A_TEMPLATE):
             tensors = tensors[1:]
         elif name in _REST_ARE_TEMPLATES:
             tensors = tensors[:1]
         inputs = tuple(map(self.number, tensors))
-        indices = tuple(map(self.number, _row_indices(name, args, kwargs)))
+        picked = tuple((dim, self.number(index)) for dim, index in picks(name, args, kwargs))
+        sizing = tuple(map(self.number, sizers(name, args, kwargs)))
         arguments = None
         if rule := rule_for(func, kwargs):
             bound = rule.bind(args, kwargs).items()
             arguments = {key: self.number(x) for key, x in bound if isinstance(x, Tensor)}
 
         in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        outputs = tuple(map(self._renumber, _tensors(args[0] if name == "__setitem__" else result)))
-        along_rows, random = _runs_along_rows(name, args, kwargs), is_random(name, kwargs)
+        outputs = tuple(
+            map(self._renumber, tensors_in(args[0] if name == "__setitem__" else result))
+        )
+        along, random = mixed_dims(name, args, kwargs), is_random(name, kwargs)
         self.calls.append(
-            Call(seen, inputs, outputs, arguments, indices, along_rows, in_place, random)
+            Call(seen, inputs, outputs, arguments, picked, along, sizing, in_place, random)
         )
         return result
-
-
-def _tensors(nested: Any) -> Iterator[Tensor]:
-    if isinstance(nested, Tensor):
-        yield nested
-    elif isinstance(nested, list | tuple | dict):
-        for item in nested.values() if isinstance(nested, dict) else nested:
-            yield from _tensors(item)
-
-
-def _row_indices(name: str, args: Any, kwargs: Arguments) -> list[Tensor]:
-    """The tensors by which a call may reorder or drop the rows of its first argument."""
-    if name in ("__getitem__", "__setitem__"):
-        index = args[1][:1] if isinstance(args[1], tuple) else args[1]
-        fills_a_mask = name == "__setitem__" and not isinstance(args[2], Tensor)
-        return [x for x in _tensors(index) if not (fills_a_mask and x.dtype == torch.bool)]
-    tensors = list(_tensors((args, kwargs)))
-    name = name.removesuffix("_")
-    if name in _INDEXING_ALONG_A_DIM or name == "take_along_dim":
-        dim = kwargs.get("dim", next((x for x in args if isinstance(x, int)), None))
-        return tensors[1:] if dim in (None, 0, -tensors[0].dim()) else []
-    return tensors[1:] if name in _INDEXING_ANYWHERE else []
-
-
-def _runs_along_rows(name: str, args: Any, kwargs: Arguments) -> bool:
-    if name.removesuffix("_") not in _MIXING_ALONG_A_DIM or not args:
-        return False
-    default = None if name == "roll" else -1
-    positional = args[2:] if name == "roll" else args[1:] if name == "flip" else args[1:2]
-    dims = kwargs.get("dim", kwargs.get("dims", positional or default))
-    if dims is None:
-        return True
-    return bool((torch.tensor(dims) % max(args[0].dim(), 1) == 0).any())

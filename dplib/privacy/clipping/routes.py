@@ -88,6 +88,7 @@ class _Flow:
         self._source = {n: value for n, value in enumerate(few.values) if value.parameter}
 
     def step(self, call: Call) -> Step:
+        self._refuse_what_cannot_be_followed(call)
         self.follow_polls(call)
         self._follow_mixing(call)
         outputs = [n for n in call.outputs if self._values[n].needs_gradient]
@@ -99,6 +100,15 @@ class _Flow:
             self._source |= dict.fromkeys(outputs, largest)
             return Step(call.signature)
         return self._tap(call, shared)
+
+    def _refuse_what_cannot_be_followed(self, call: Call) -> None:
+        name = name_of(call.signature.function)
+        if name == "register_hook":
+            raise Unsupported("a hook on a gradient could mix the rows")
+        if not self._private.isdisjoint(call.sizers):
+            raise Unsupported(f"the shape that {name} gives depends on the values of the batch")
+        if name in READS and any(n in self.mixed and n not in self._private for n in call.inputs):
+            raise Unsupported("the model reads a random draw into Python, for all rows at once")
 
     def follow_polls(self, call: Call) -> None:
         if self._private.isdisjoint(call.inputs):
@@ -127,9 +137,10 @@ class _Flow:
             elif call.random:
                 why = f"{name} draws one random value for several rows"
         if why is None and private and self._is_per_row(call.inputs[0]):
-            if not self._private.isdisjoint(call.row_indices):
+            of_rows = self._row_dims(call.inputs[0])
+            if any(dim in of_rows and index in self._private for dim, index in call.picks):
                 why = f"{name} picks rows by their values"
-            elif call.runs_along_rows and self._leads_with_rows(call.inputs[0]):
+            elif not of_rows.isdisjoint(call.mixed_dims):
                 why = f"{name} runs along the batch"
         if why is None:
             return
@@ -163,6 +174,10 @@ class _Flow:
 
     def is_shared(self, n: int) -> bool:
         return self._few.values[n].shape == self._more.values[n].shape
+
+    def _row_dims(self, n: int) -> set[int]:
+        sizes = zip(self._few.values[n].shape, self._more.values[n].shape, strict=False)
+        return {dim for dim, (few, more) in enumerate(sizes) if few != more}
 
     def _is_per_row(self, n: int) -> bool:
         few, more = self._few.values[n].shape, self._more.values[n].shape

@@ -9,6 +9,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from dplib.errors import InputError
 
+RESCALES_ROWS = "rescales the rows that it looks up, and so records them. Set max_norm=None."
+
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -27,10 +29,39 @@ def refuse_leaky_layers(model: nn.Module) -> None:
                 "fixed with .eval()."
             )
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-            raise InputError(
-                f"Layer {describe(name, module)} rescales the rows that it looks up, which records "
-                "them in its weights. Set max_norm=None."
-            )
+            raise InputError(f"Layer {describe(name, module)} {RESCALES_ROWS}")
+
+
+def has_backward_hooks(model: nn.Module) -> bool:
+    """Whether code of the user's would see a whole batch's gradient."""
+    return any(
+        module._backward_hooks
+        or module._backward_pre_hooks
+        or any(p is not None and p._backward_hooks for p in module._parameters.values())
+        for module in model.modules()
+    )
+
+
+@contextmanager
+def forgetting(model: nn.Module) -> Iterator[None]:
+    """Undo what a pass assigns to the modules' attributes, so that no later pass can read it.
+
+    Floats are left for `unchanged` to refuse: they are statistics, and seldom a cache.
+    """
+    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
+    tensors = [(x, x._version) for _, own in saved for x in own.values() if isinstance(x, Tensor)]
+    try:
+        yield
+    finally:
+        for attributes, before in saved:
+            floats = {key: x for key, x in attributes.items() if isinstance(x, float)}
+            attributes.clear()
+            attributes.update(before | floats)
+    if any(tensor._version != version for tensor, version in tensors):
+        raise InputError(
+            "The forward pass writes into a tensor that the model keeps, so one unit could change "
+            "the others' gradients. Remove that state."
+        )
 
 
 @contextmanager
@@ -54,9 +85,10 @@ def unchanged(model: nn.Module) -> Iterator[None]:
     changed += [f"attribute {name}" for name, _ in _numbers(model).items() - numbers.items()]
     if changed:
         raise InputError(
-            f"The forward pass changes {changed[0]}, which would carry private rows into the "
+            f"The forward pass changes {changed[0]}, which could carry private rows into the "
             "release without noise. Stop the update (.eval() on that layer, or "
-            "track_running_stats=False), or use a layer without state."
+            "track_running_stats=False), or use a layer without state. If it is a cache, fill it "
+            "first by running the model on made-up rows."
         )
 
 
