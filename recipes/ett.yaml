@@ -28,9 +28,10 @@ experiments:
     workload: diffusion
     privacy: {epsilon: 8, delta: 1.0e-5}
     training: {steps: 300, clip_norm: 2}
-  quarter-hourly:
+    evaluation: {sampled_readings: 12000}
+  quarter-hourly:                 # kept short, since a window holds four times as many readings
     dataset: ettm1
     workload: diffusion
     privacy: {epsilon: 8, delta: 1.0e-5}
-    training: {batch_size: 32, clip_norm: 2}    # a window holds four times as many readings
-    evaluation: {sampled_readings: 10000}
+    training: {steps: 100, batch_size: 32, clip_norm: 2}
+    evaluation: {readings: 120000, sampled_readings: 6000}

@@ -16,8 +16,8 @@ from dplib.training.objective import Objective
 
 FALSE_POSITIVE_RATE = 0.01
 
-_MOST_UNITS = 1000  # on each side
-_ROWS = 6000  # scored on each side, over as many passes as that takes
+_MOST_UNITS = 800  # on each side
+_VALUES = 2_000_000  # of the batches scored on each side, over as many passes as that takes
 _MOST_PASSES = 16
 _UNITS_AT_ONCE = 128
 _RESAMPLES = 200
@@ -44,8 +44,8 @@ def unit_scores(objective: Objective, untrained: nn.Module, device: torch.device
             for side, model in enumerate((untrained, objective.model)):
                 by_row = objective.loss_fn(model, batch).reshape(len(units), -1).mean(1)
                 losses[side].index_add_(0, units, by_row.cpu().double())
-            work += len(units)
-        if work >= _ROWS:
+            work += sum(tensor.numel() for tensor in batch.values())
+        if work >= _VALUES:
             break
     before, after = losses[:, chosen]
     # A loss that can be negative, such as a log-likelihood, is already on a log scale.

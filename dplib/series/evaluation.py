@@ -23,7 +23,7 @@ from dplib.series.windows import WindowShape, hidden_positions, pose
 # Each task, and its share of `evaluation.sampled_readings`.
 _TASKS = {"forecast": 1.0, "gaps": 0.5, "scattered": 0.25}
 _LEAST_OBSERVED = 0.5  # of a scored window, in every channel
-_RIDGE_READINGS = 400_000
+_RIDGE_READINGS = 240_000
 
 Errors = dict[str, Tensor]  # each metric's (rows, channels, horizon) terms
 
