@@ -12,5 +12,3 @@ _TELEMETRY_OFF = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
 }
 os.environ.update(_TELEMETRY_OFF)
-# Threads that spin while they wait make training three times slower on a busy machine.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

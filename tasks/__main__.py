@@ -9,10 +9,12 @@ def main() -> None:
     if not (find_spec("dplib") and find_spec("polars")):
         sys.exit(f"error: {sys.executable} has no dplib; activate the environment that has it")
     from dplib.errors import plain_errors
+    from dplib.startup import tune_process
 
     stage, *arguments = sys.argv[1:] or [""]
     if not (stage.isidentifier() and find_spec(f"tasks.{stage}")):
         sys.exit("usage: python -m tasks STAGE [NAME], with a stage of dvc.yaml")
+    tune_process()
     with plain_errors():
         import_module(f"tasks.{stage}").main(*arguments)
 

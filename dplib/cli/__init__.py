@@ -4,6 +4,7 @@ import typer
 
 from dplib.cli import privacy, series, workspace
 from dplib.errors import plain_errors
+from dplib.startup import tune_process
 
 app = typer.Typer(
     help="Train models under differential privacy.",
@@ -27,5 +28,6 @@ for command in (
 
 def main() -> None:
     """Run the command line."""
+    tune_process()
     with plain_errors():
         app(prog_name="dplib")

@@ -16,8 +16,7 @@ from typing import Literal, NamedTuple
 from dplib.errors import InputError
 
 _RDP_ORDERS = [1 + n / 10 for n in range(1, 100)] + [*range(11, 64), 64, 128, 256, 512, 1024]
-_PRV_ERRORS = (0.001, 0.01)  # what the grid adds to epsilon: 1% of it, kept within this range
-_PRV_MOST_POINTS = 3_000_000  # about 300 MB
+_PRV_MOST_POINTS = 1_200_000  # about 250 MB and two seconds
 _PRV_LARGEST_EPSILON = 100  # beyond it nothing is guaranteed, and exp(epsilon) nears overflow
 _PRV_ROUNDING_PER_STEP = 1e-13  # float64's 1e-16, kept under the delta / 1000 that PRV allows
 _NOISE_RANGE = (1e-3, 1e6)
@@ -169,7 +168,8 @@ def _prv_epsilon(mechanisms: Sequence[GaussianSteps], delta: float, loose: float
     accountant = PRVAccountant()
     accountant.history = _history(mechanisms)
     variables = [PoissonSubsampledGaussianPRV(rate, noise) for noise, rate, _ in accountant.history]
-    error = min(max(loose / 100, _PRV_ERRORS[0]), _PRV_ERRORS[1])
+    # What the grid adds to epsilon: 0.01, but less below an epsilon of 1 and more above 10.
+    error = max(min(loose / 100, 0.01), loose / 1000, 0.001)
     try:
         grid = accountant._get_domain(variables, counts, error, delta / 1000)
         coarsening = max(1.0, grid.size / _PRV_MOST_POINTS)

@@ -3,6 +3,7 @@
 import ctypes
 import platform
 
+_M_MXFAST = 1
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 
@@ -16,4 +17,6 @@ def keep_freed_memory() -> bool:
     if platform.libc_ver()[0] != "glibc":
         return False
     mallopt = ctypes.CDLL(None).mallopt
+    # The slivers left by aligning a tensor would sit in fast bins, and stop blocks from merging.
+    mallopt(_M_MXFAST, 0)
     return bool(mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1))

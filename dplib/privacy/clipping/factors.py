@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -82,7 +81,7 @@ def ghost_is_cheaper(positions: int, height: int, width: int, one_hot: bool) -> 
     size = height * width
     if one_hot:
         return 2 * positions < height and positions**2 < size
-    return positions**2 * (height + width) < 16 * size or (size > 2**18 and 2 * positions**2 < size)
+    return positions**2 * (height + width) < 20 * size or (size > 2**18 and 2 * positions**2 < size)
 
 
 class Ghost:
@@ -160,11 +159,6 @@ def _ghost_norms(uses: list[Factors], dtype: torch.dtype) -> tuple[Tensor, Tenso
 
 
 def _gram(first: Tensor, second: Tensor) -> Tensor:
-    if first is second and first.is_cpu and torch.get_num_threads() == 1:
-        # NumPy computes only half of a symmetric product, but does not share units among threads.
-        values = first.contiguous().numpy()
-        with np.errstate(all="ignore"):
-            return torch.from_numpy(values @ values.swapaxes(1, 2))
     return first @ second.mT
 
 
