@@ -1,6 +1,7 @@
 """Writing files so that a crash or a full disk leaves the old version or the new one."""
 
 import ctypes
+import glob
 import json
 import os
 import shutil
@@ -54,10 +55,12 @@ def replace_folder(folder: Path, files: Mapping[str, bytes]) -> None:
             partial.rename(folder)
         elif not _exchange(partial, folder):
             # Between these renames the old folder is whole, under a hidden name.
-            old = folder.rename(_beside(folder))
+            folder.rename(_beside(folder))
             partial.rename(folder)
-            partial = old
         _sync_folder(folder.parent)
+        # The old version, and whatever a process that was killed here left behind.
+        for stale in folder.parent.glob(f".{glob.escape(folder.name)}.{'?' * 8}.partial"):
+            shutil.rmtree(stale, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

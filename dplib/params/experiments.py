@@ -58,10 +58,16 @@ class Training(Settings):
     ema: Decay = 0.95
 
 
+def _check_device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name.lower()):
+        raise ValueError(f"{name!r} is not a device; use auto, cpu, cuda, or the like of cuda:1")
+    return name.lower()
+
+
 class Runtime(Settings):
     """Where and in what pieces a step is computed. A change here does not train again."""
 
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    device: Annotated[str, AfterValidator(_check_device)] = "auto"
     microbatch_size: Count = 1024
     autocast: bool = False
 
@@ -142,7 +148,9 @@ class Publication(Settings):
 
 
 def _check_workload(name: str) -> str:
-    if name != "diffusion" and not re.fullmatch(r"\w+(\.\w+)*:\w+", name):
+    if name.lower() == "diffusion":
+        return "diffusion"
+    if not re.fullmatch(r"\w+(\.\w+)*:\w+", name):
         raise ValueError(f"{name!r} is not a workload; use diffusion, or package.module:factory")
     return name
 

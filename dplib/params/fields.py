@@ -3,7 +3,7 @@
 import difflib
 import re
 from datetime import timedelta
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -33,11 +33,19 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, dict) else ():
+    def _check_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for key in given:
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}; {suggest(str(key), [*cls.model_fields])}")
-        return given
+        return {key: _as_choice(given[key], cls.model_fields[key].annotation) for key in given}
+
+
+def _as_choice(given: Any, annotation: Any) -> Any:
+    """A key's fixed choices may be typed in any letter case."""
+    literals = [each for each in (annotation, *get_args(annotation)) if get_origin(each) is Literal]
+    return given.lower() if literals and isinstance(given, str) else given
 
 
 def suggest(word: str, choices: list[str]) -> str:

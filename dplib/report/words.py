@@ -103,13 +103,15 @@ def _against(statement: Statement) -> list[str]:
     claim = f"This release has epsilon {epsilon:g} at delta {delta:g}"
     if epsilon > 100:
         return [f"{claim}: {strength(epsilon)}. Treat it as you would the data."]
-    best_guess = (math.exp(epsilon) + delta) / (math.exp(epsilon) + 1)
+    best_guess = math.ceil(1000 * (math.exp(epsilon) + delta) / (math.exp(epsilon) + 1)) / 10
+    how_well = (
+        f"at most {best_guess:g}% of the time" if best_guess < 100 else "almost surely, at worst"
+    )
     paragraphs = [
         f"{claim}, which is {strength(epsilon)} protection. Adding or removing one unit makes any "
         f"outcome at most {number(math.exp(epsilon))} times as likely, plus a chance of {delta:g}.",
         "So someone who holds the release and everyone else's data, and starts from even odds, "
-        "guesses whether a given unit was in the training data at most "
-        f"{math.ceil(1000 * best_guess) / 10:g}% of the time.",
+        f"guesses whether a given unit was in the training data {how_well}.",
     ]
     if statement.population and delta * statement.population >= 1:
         paragraphs.append("Delta is too large for this population: it would allow a unit to leak.")

@@ -49,6 +49,12 @@ def test_a_file_as_windows_saves_it_reads_the_same(load):
     assert load("\ufeff" + LEAST.replace("\n", "\r\n").replace("1h", "60 Min")) == load(LEAST)
 
 
+def test_choices_may_be_typed_in_any_case_and_column_names_keep_theirs(load):
+    typed = LEAST.replace("series", "Series").replace("diffusion", "DIFFUSION")
+    assert load(typed) == load(LEAST)
+    assert load(LEAST.replace("meter_id", "Meter")).datasets["homes"].unit == "Meter"
+
+
 @pytest.mark.parametrize("bad", [".nan", ".inf", "0", "-1", "true", "null", "nan", "lots"])
 @pytest.mark.parametrize(
     ("old", "new"),
