@@ -29,12 +29,11 @@ _MERSENNE_WORDS = slice(3, 3 + 624)  # where torch's CPU generator keeps its sta
 class SecretStream:
     """A tree of independent random streams. Each node is drawn from once, for one purpose.
 
-    `key` is for tests and for paired comparisons on public data. A run with a known key has no
-    guarantee, and makes no release.
+    `key` is for tests and stand-ins. A run with a known key has no guarantee, so neither `fit` nor
+    the pipeline, which make releases, can be given one.
     """
 
     def __init__(self, key: bytes | None = None) -> None:
-        self.is_secret = key is None
         self._key = secrets.token_bytes(32) if key is None else hmac.digest(key, b"", "sha256")
 
     def __reduce__(self) -> NoReturn:
@@ -42,9 +41,7 @@ class SecretStream:
 
     def child(self, label: str | int) -> "SecretStream":
         """The stream for one step, tensor or purpose."""
-        child = SecretStream(self._key + repr(label).encode())
-        child.is_secret = self.is_secret
-        return child
+        return SecretStream(self._key + repr(label).encode())
 
     def add_noise(self, tensor: Tensor, std: float) -> None:
         """Add N(0, std^2) to each entry of a contiguous tensor, in place."""

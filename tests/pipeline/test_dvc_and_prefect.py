@@ -200,7 +200,7 @@ def test_a_temporary_experiment_draws_on_the_workspaces_ledger(copy):
 
 def test_after_kill_9_the_next_repro_continues_under_the_same_charge(copy):
     before, release = trainings(copy, FIRST), stages.contents(copy / "release")
-    edit(copy, lambda _, runs: runs[FIRST].update(training={"steps": 150, "batch_size": 4}))
+    edit(copy, lambda _, runs: runs[FIRST].update(training={"steps": 250, "batch_size": 4}))
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(["dvc", "repro"], cwd=copy, start_new_session=True, **quiet) as dvc:
         while not [*copy.glob(".dplib/checkpoints/*/*.safetensors")] and dvc.poll() is None:

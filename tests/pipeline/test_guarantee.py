@@ -130,7 +130,8 @@ def test_the_exact_number_of_units_changes_nothing_public(case, tmp_path):
         record(stages.lay_out(tmp_path / str(units), case, params, units=units)).mechanism
         for units in (999, 1000, 1001)
     }
-    [mechanism] = mechanisms
+    assert len(mechanisms) == 1
+    mechanism = mechanisms.pop()
     assert (mechanism.sample_rate, mechanism.expected_batch_size) == (16 / 800, 16)
 
 
