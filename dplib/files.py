@@ -6,13 +6,16 @@ import json
 import os
 import shutil
 import sys
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 _CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE, on Linux
 _SWAP = 2  # RENAME_SWAP, on macOS
+_ABANDONED_AFTER = 3600  # seconds
 
 
 def json_bytes(value: Any) -> bytes:
@@ -55,12 +58,15 @@ def replace_folder(folder: Path, files: Mapping[str, bytes]) -> None:
             partial.rename(folder)
         elif not _exchange(partial, folder):
             # Between these renames the old folder is whole, under a hidden name.
-            folder.rename(_beside(folder))
+            old = folder.rename(_beside(folder))
             partial.rename(folder)
+            partial = old
         _sync_folder(folder.parent)
-        # The old version, and whatever a process that was killed here left behind.
+        # What a killed process left here. A recent one may belong to a process that still writes.
         for stale in folder.parent.glob(f".{glob.escape(folder.name)}.{'?' * 8}.partial"):
-            shutil.rmtree(stale, ignore_errors=True)
+            with suppress(FileNotFoundError):
+                if time.time() - stale.stat().st_mtime > _ABANDONED_AFTER:
+                    shutil.rmtree(stale, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

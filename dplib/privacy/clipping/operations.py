@@ -46,6 +46,8 @@ _SIZED_BY_VALUES = frozenset(
 def tensors_in(nested: Any) -> Iterator[Tensor]:
     if isinstance(nested, Tensor):
         yield nested
+    elif isinstance(nested, slice):
+        yield from tensors_in((nested.start, nested.stop, nested.step))
     elif isinstance(nested, list | tuple | dict):
         for item in nested.values() if isinstance(nested, dict) else nested:
             yield from tensors_in(item)
@@ -78,7 +80,9 @@ def sizers(name: str, args: Any, kwargs: Arguments) -> list[Tensor]:
     """The tensors whose values decide the result's shape, which Python can read unseen."""
     tensors = list(tensors_in((args, kwargs)))
     if name == "__getitem__":
-        return [x for x in tensors[1:] if x.dtype == torch.bool]
+        parts = args[1] if isinstance(args[1], tuple) else (args[1],)
+        bounds = tensors_in([part for part in parts if isinstance(part, slice)])
+        return [*bounds, *(x for x in tensors[1:] if x.dtype == torch.bool)]
     if name in ("repeat_interleave", "masked_select"):
         return tensors[-1:] if len(tensors) > 1 or len(args) + len(kwargs) == 1 else []
     open_ended = name == "one_hot" and kwargs.get("num_classes", (*args, -1, -1)[1]) == -1

@@ -44,24 +44,36 @@ def has_backward_hooks(model: nn.Module) -> bool:
 
 @contextmanager
 def forgetting(model: nn.Module) -> Iterator[None]:
-    """Undo what a pass assigns to the modules' attributes, so that no later pass can read it.
+    """Undo what one pass assigns to the modules' attributes, so that no later pass can read it.
 
-    Floats are left for `unchanged` to refuse: they are statistics, and seldom a cache.
+    Floats, buffers and tensors written in place are refused: they are statistics, not caches.
+    `unchanged` would miss one that a later unit happens to set back.
     """
-    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
-    tensors = [(x, x._version) for _, own in saved for x in own.values() if isinstance(x, Tensor)]
+    saved = [
+        (name, module, dict(vars(module)), _buffers(module))
+        for name, module in model.named_modules()
+    ]
+    versions = [
+        (f"{kind} {key!r} of {describe(name, module)}", x, x._version)
+        for name, module, attributes, buffers in saved
+        for kind, held in (("attribute", attributes), ("buffer", buffers))
+        for key, x in held.items()
+        if isinstance(x, Tensor) and not x.is_inference()  # those cannot be written to
+    ]
+    changed = []
     try:
         yield
     finally:
-        for attributes, before in saved:
-            floats = {key: x for key, x in attributes.items() if isinstance(x, float)}
-            attributes.clear()
-            attributes.update(before | floats)
-    if any(tensor._version != version for tensor, version in tensors):
-        raise InputError(
-            "The forward pass writes into a tensor that the model keeps, so one unit could change "
-            "the others' gradients. Remove that state."
-        )
+        for name, module, before, buffers in saved:
+            for key, x in vars(module).items():
+                if isinstance(x, float) and x is not before.get(key) and x != before.get(key):
+                    changed.append(f"attribute {key!r} of {describe(name, module)}")
+            for key, buffer in module._buffers.items():
+                if buffer is not buffers.get(key) and not _same(buffer, buffers.get(key)):
+                    changed.append(f"buffer {key!r} of {describe(name, module)}")
+            vars(module).clear()
+            vars(module).update(before)
+    _refuse_changes(changed + [what for what, x, version in versions if x._version != version])
 
 
 @contextmanager
@@ -83,6 +95,10 @@ def unchanged(model: nn.Module) -> Iterator[None]:
         ]
     changed += [f"parameter {name}" for name, _ in _checksums(model).items() - checksums.items()]
     changed += [f"attribute {name}" for name, _ in _numbers(model).items() - numbers.items()]
+    _refuse_changes(changed)
+
+
+def _refuse_changes(changed: list[str]) -> None:
     if changed:
         raise InputError(
             f"The forward pass changes {changed[0]}, which could carry private rows into the "

@@ -26,7 +26,7 @@ def model():
 def batch():
     torch.manual_seed(1)
     x = torch.randn(ROWS, 3, 4).double()
-    x[0] *= 1e3
+    x[0] = 1e3 * x[0].abs() + 100
     return {"x": x, "y": torch.randint(3, (ROWS,)), "length": torch.randint(1, 4, (ROWS,))}
 
 
@@ -47,6 +47,11 @@ def time_major(model, batch):
 
 def counted_by_shape(model, batch):
     return classify(model, batch) * len(batch["y"]) / max(len(batch["y"][batch["y"] != 2]), 1)
+
+
+def trimmed_to_the_longest(model, batch):
+    longest = 1 + (batch["x"][:, 0, 0] > 100).long().max()
+    return classify(model, batch, batch["x"][:, :longest].mean(1))
 
 
 def with_capacity(running_count):
@@ -88,6 +93,7 @@ def encode(model, batch):
         stacked_views,
         time_major,
         counted_by_shape,
+        trimmed_to_the_longest,
         with_capacity(lambda x: x.cumsum(axis=0)),
         with_capacity(lambda x: x.T.cumsum(1).T),
         with_capacity(lambda x: x[None].cumsum(1)[0]),
@@ -125,6 +131,31 @@ def test_what_one_unit_leaves_in_an_attribute_reaches_neither_another_nor_the_us
         sums.append(clipped_sum(model, loss, rows))
         assert model.peak == 1
     assert distance(*sums) <= 1 + 1e-9
+
+
+@pytest.mark.parametrize("kind", ["attribute", "buffer"])
+def test_state_that_a_later_unit_sets_back_is_still_refused(kind, model, batch):
+    if kind == "buffer":
+        model.register_buffer("scale", torch.ones((), dtype=torch.float64))
+    else:
+        model.scale = 1.0
+
+    def loss(model, batch):
+        losses = float(model.scale) * classify(model, batch)
+        wanted = 0.01 if float(batch["x"].max()) > 100 else 1.0
+        if wanted != float(model.scale):
+            model.scale = model.scale.fill_(wanted) if kind == "buffer" else wanted
+        return losses
+
+    with pytest.raises(InputError, match=f"changes {kind} 'scale'"):
+        clipped_sum(model, loss, batch)
+
+
+def test_a_table_made_in_inference_mode_is_no_obstacle(model, batch):
+    expected = clipped_sum(model, classify, batch)
+    with torch.inference_mode():
+        model.table = torch.ones(3)
+    assert distance(clipped_sum(model, classify, batch), expected) == 0
 
 
 def test_a_shared_draw_that_is_read_into_python_takes_the_loop(model, batch):
