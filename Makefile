@@ -10,8 +10,9 @@ run: $(READY) | data
 	.venv/bin/dvc repro
 	@.venv/bin/python -m tasks summary
 
+# The models are too small to gain from a second thread, so two processes take one each.
 test: $(READY)
-	.venv/bin/python -m pytest
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(READY)
 	.venv/bin/ruff check .
