@@ -5,8 +5,8 @@ from hashlib import sha256
 from torch import Tensor, nn
 
 from dplib.errors import InputError
-from dplib.params.experiments import Privacy, Runtime, Training
 from dplib.params.loading import parse
+from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.clipping import Batch, LossFn, Style
 from dplib.privacy.statement import Statement
 from dplib.release.folder import WEIGHTS

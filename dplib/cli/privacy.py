@@ -63,9 +63,9 @@ def audit(
 ) -> None:
     """Test the private step empirically: train on canaries, and try to find them."""
     from dplib.evaluation import audit
-    from dplib.params.experiments import Privacy
     from dplib.params.fields import suggest
     from dplib.params.loading import parse
+    from dplib.params.training import Privacy
     from dplib.privacy.clipping import Style
 
     privacy = parse(Privacy, {"epsilon": epsilon, "delta": delta}, source="audit")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dplib.evaluation.audit_bounds import approximate_dp_bound, gaussian_dp_bound
-from dplib.params.experiments import Privacy, Runtime, Training
+from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.accounting import account
 from dplib.privacy.clipping import Batch, Style
 from dplib.privacy.stream import SecretStream

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from dplib.params.experiments import Training
+from dplib.params.training import Training
 
 _WARM_UP = 0.05  # the share of the steps over which the rate climbs
 

@@ -2,74 +2,19 @@
 
 import re
 from datetime import timedelta
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
     JsonValue,
-    PlainSerializer,
     model_validator,
 )
 
-from dplib.params.fields import Count, Decay, Duration, Name, Positive, Probability, Seed, Settings
+from dplib.params.fields import Count, Duration, Name, Positive, Seed, Settings
+from dplib.params.training import PrivacyOrNone, Runtime, Training
 
 SAMPLING_STEPS = 16  # of DDIM; with fewer, the intervals are too narrow
-
-
-class Privacy(Settings):
-    """What one training may cost: an epsilon to calibrate the noise to, or the noise itself."""
-
-    epsilon: Positive | None = None
-    noise_multiplier: Positive | None = None
-    delta: Probability
-
-    @model_validator(mode="after")
-    def _sets_the_noise_once(self) -> Self:
-        if (self.epsilon is None) == (self.noise_multiplier is None):
-            raise ValueError("give either epsilon or noise_multiplier, and not both")
-        return self
-
-
-def _read_privacy(given: Any) -> Any:
-    # Only the word turns privacy off: a key left empty by accident must not.
-    if isinstance(given, str) and given.lower() == "none":
-        return None
-    if not isinstance(given, dict | Privacy):
-        raise ValueError("should be like {epsilon: 3, delta: 1.0e-6}, or the word none")
-    return given
-
-
-def _write_privacy(privacy: Privacy | None) -> Any:
-    return privacy.model_dump(exclude_none=True) if privacy else "none"
-
-
-class Training(Settings):
-    """The optimisation. A change here trains again, and spends budget."""
-
-    steps: Count = 200
-    batch_size: Count = 128
-    clip_norm: Positive = 0.5
-    clipping: Literal["flat", "per_matrix", "automatic"] = "flat"
-    optimizer: Literal["adam", "sgd"] = "adam"
-    learning_rate: Positive = 0.01
-    momentum: Decay = 0.9
-    ema: Decay = 0.95
-
-
-def _check_device(name: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name.lower()):
-        raise ValueError(f"{name!r} is not a device; use auto, cpu, cuda, or the like of cuda:1")
-    return name.lower()
-
-
-class Runtime(Settings):
-    """Where and in what pieces a step is computed. A change here does not train again."""
-
-    device: Annotated[str, AfterValidator(_check_device)] = "auto"
-    microbatch_size: Count = 1024
-    autocast: bool = False
 
 
 class Windows(Settings):
@@ -163,9 +108,7 @@ class Experiment(Settings):
 
     dataset: Name
     workload: WorkloadName
-    privacy: Annotated[
-        Privacy | None, BeforeValidator(_read_privacy), PlainSerializer(_write_privacy)
-    ]
+    privacy: PrivacyOrNone
     seed: Seed = 0
     extends: Name | None = None
     study: Name | None = None

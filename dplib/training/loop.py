@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dplib.errors import InputError
 from dplib.optim.updater import Updater, section
-from dplib.params.experiments import Runtime, Training
+from dplib.params.training import Runtime, Training
 from dplib.privacy.clipping import Clipper
 from dplib.privacy.mechanism import SampledGaussian
 from dplib.privacy.stream import SecretStream, UnitDraws

@@ -2,7 +2,7 @@
 
 import math
 
-from dplib.params.experiments import Privacy, Training
+from dplib.params.training import Privacy, Training
 from dplib.privacy.accounting import calibrate
 from dplib.privacy.mechanism import SampledGaussian
 

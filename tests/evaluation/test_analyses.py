@@ -8,7 +8,7 @@ from torch import nn
 
 from dplib.evaluation import gradients, membership
 from dplib.evaluation.bootstrap import ClusterBootstrap
-from dplib.params.experiments import Privacy, Runtime, Training
+from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.stream import SecretStream
 from dplib.training.loop import Trainer
 from dplib.training.objective import Objective

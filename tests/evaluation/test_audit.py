@@ -2,7 +2,7 @@ import pytest
 
 from dplib.evaluation.audit import audit
 from dplib.evaluation.audit_bounds import approximate_dp_bound, gaussian_dp_bound
-from dplib.params.experiments import Privacy
+from dplib.params.training import Privacy
 from dplib.privacy.stream import SecretStream
 
 CLAIM = Privacy(epsilon=4, delta=1e-5)

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from dplib.optim.updater import Updater, rate_factor
-from dplib.params.experiments import Training
+from dplib.params.training import Training
 
 
 def updater(**settings):

@@ -6,8 +6,9 @@ import pytest
 from pydantic import ValidationError
 
 from dplib.errors import InputError
-from dplib.params.experiments import Privacy, Windows
+from dplib.params.experiments import Windows
 from dplib.params.loading import Params, load_params
+from dplib.params.training import Privacy
 
 ROOT = Path(__file__).parents[2]
 LEAST = """

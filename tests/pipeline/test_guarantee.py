@@ -10,7 +10,7 @@ import pytest
 import torch
 from scipy import stats
 
-from dplib.params.experiments import Runtime
+from dplib.params.training import Runtime
 from dplib.privacy.clipping import Clipper
 from dplib.privacy.mechanism import SampledGaussian
 from dplib.privacy.stream import SecretStream, UnitDraws

@@ -1,0 +1,67 @@
+"""The settings of a training that every workload shares: its privacy, optimiser and runtime."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer, model_validator
+
+from dplib.params.fields import Count, Decay, Positive, Probability, Settings
+
+
+class Privacy(Settings):
+    """What one training may cost: an epsilon to calibrate the noise to, or the noise itself."""
+
+    epsilon: Positive | None = None
+    noise_multiplier: Positive | None = None
+    delta: Probability
+
+    @model_validator(mode="after")
+    def _sets_the_noise_once(self) -> Self:
+        if (self.epsilon is None) == (self.noise_multiplier is None):
+            raise ValueError("give either epsilon or noise_multiplier, and not both")
+        return self
+
+
+def _read_privacy(given: Any) -> Any:
+    # Only the word turns privacy off: a key left empty by accident must not.
+    if isinstance(given, str) and given.lower() == "none":
+        return None
+    if not isinstance(given, dict | Privacy):
+        raise ValueError("should be like {epsilon: 3, delta: 1.0e-6}, or the word none")
+    return given
+
+
+def _write_privacy(privacy: Privacy | None) -> Any:
+    return privacy.model_dump(exclude_none=True) if privacy else "none"
+
+
+PrivacyOrNone = Annotated[
+    Privacy | None, BeforeValidator(_read_privacy), PlainSerializer(_write_privacy)
+]
+
+
+class Training(Settings):
+    """The optimisation. A change here trains again, and spends budget."""
+
+    steps: Count = 200
+    batch_size: Count = 128
+    clip_norm: Positive = 0.5
+    clipping: Literal["flat", "per_matrix", "automatic"] = "flat"
+    optimizer: Literal["adam", "sgd"] = "adam"
+    learning_rate: Positive = 0.01
+    momentum: Decay = 0.9
+    ema: Decay = 0.95
+
+
+def _check_device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name.lower()):
+        raise ValueError(f"{name!r} is not a device; use auto, cpu, cuda, or the like of cuda:1")
+    return name.lower()
+
+
+class Runtime(Settings):
+    """Where and in what pieces a step is computed. A change here does not train again."""
+
+    device: Annotated[str, AfterValidator(_check_device)] = "auto"
+    microbatch_size: Count = 1024
+    autocast: bool = False
