@@ -4,14 +4,21 @@ import csv
 import io
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import polars as pl
 import polars.selectors as cs
 
-from dplib.data.files import READ_ERRORS, Source, unreadable
+from dplib.data.files import (
+    JSON_SUFFIXES,
+    PARQUET_SUFFIXES,
+    READ_ERRORS,
+    Source,
+    unreadable,
+    unsupported,
+)
 from dplib.data.header import Layout, Wanted
 from dplib.errors import InputError
 
@@ -19,10 +26,10 @@ CHUNK_CHARACTERS = 8_000_000
 MAX_LINE_CHARACTERS = 1_000_000
 MAX_TITLE_LINES = 50
 _CHUNK_CELLS = 1_000_000
-_SEPARATORS = ",;\t|"
+SEPARATORS = ",;\t|"
 # An invisible character after an id would make two units of one household.
-_PADDING = " \t\r\n\0\u00a0\u200b\u202f\u3000\ufeff"
-_POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
+PADDING = " \t\r\n\0\u00a0\u200b\u202f\u3000\ufeff"
+POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,9 @@ class Chunk:
 
 def read_chunks(source: Source, wanted: Wanted, counts: Counter[str]) -> Iterator[Chunk]:
     """Yield the rows that hold something, with text cells trimmed and empty ones null."""
-    read = _read_parquet if source.suffix in (".parquet", ".pq") else _read_text
+    if source.suffix in JSON_SUFFIXES:
+        raise unsupported(source.name, source.suffix)
+    read = _read_parquet if source.suffix in PARQUET_SUFFIXES else _read_text
     rows = 0
     try:
         for chunk in read(source, wanted, counts):
@@ -60,13 +69,13 @@ def read_chunks(source: Source, wanted: Wanted, counts: Counter[str]) -> Iterato
         problem = InputError(f"{source.name}: has a header but no rows. Export it again.")
     except UnicodeDecodeError:
         problem = InputError(f"{source.name}: is not UTF-8 text. Save it as CSV in UTF-8.")
-    except (*READ_ERRORS, *_POLARS_ERRORS) as error:
+    except (*READ_ERRORS, *POLARS_ERRORS) as error:
         problem = unreadable(source.name, error)
     raise problem
 
 
 def _drop_filler(chunk: Chunk) -> pl.DataFrame:
-    cells = chunk.cells.with_columns(pl.col(pl.String).str.strip_chars(_PADDING).replace("", None))
+    cells = chunk.cells.with_columns(pl.col(pl.String).str.strip_chars(PADDING).replace("", None))
     is_filler = pl.all_horizontal(pl.exclude("line").is_null())
     if chunk.separator:
         # Files joined end to end repeat their header.
@@ -95,7 +104,7 @@ def _read_parquet(source: Source, wanted: Wanted, counts: Counter[str]) -> Itera
 
 def _read_text(source: Source, wanted: Wanted, counts: Counter[str]) -> Iterator[Chunk]:
     with io.TextIOWrapper(source.stream, encoding="utf-8-sig") as text:
-        names, separator, title_lines = _find_header(text, wanted, source.name)
+        names, separator, title_lines = find_header(text, wanted.absent_from, source.name)
         layout = wanted.locate(names, source.name)
         counts["skipped_rows"] += title_lines
         line = title_lines + 2
@@ -124,28 +133,30 @@ def _rest_of_quoted_cell(block: str, text: io.TextIOBase, file: str) -> str:
     return rest
 
 
-def _find_header(text: io.TextIOBase, wanted: Wanted, file: str) -> tuple[list[str], str, int]:
+def find_header(
+    text: io.TextIOBase, absent_from: Callable[[list[str]], Sized], file: str
+) -> tuple[list[str], str, int]:
     """The first line that has every wanted column or, failing that, the nearest to it."""
     candidates = []
     for number in range(MAX_TITLE_LINES + 1):
         line = _read_line(text, file)
         if "\0" in line:
             raise InputError(f"{file}: is not UTF-8 text. Save it as CSV in UTF-8.")
-        for separator in _SEPARATORS if line.strip() else "":
+        for separator in SEPARATORS if line.strip() else "":
             with suppress(csv.Error):
                 names = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-                if not wanted.absent_from(names):
+                if not absent_from(names):
                     return names, separator, number
                 candidates.append((names, separator, number))
     if not candidates:
         raise InputError(f"{file}: the file is empty. Export it again, or remove it.")
-    return min(candidates, key=lambda candidate: len(wanted.absent_from(candidate[0])))
+    return min(candidates, key=lambda candidate: len(absent_from(candidate[0])))
 
 
 def _split(block: str, separator: str, layout: Layout, line: int, file: str) -> pl.DataFrame:
     # One column more than the header has lets rows end in a separator.
     width = len(layout.names)
-    with suppress(*_POLARS_ERRORS):
+    with suppress(*POLARS_ERRORS):
         cells = pl.read_csv(
             block.encode(),
             has_header=False,

@@ -22,7 +22,9 @@ _DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".xz": lzma.open,
     ".bz2": bz2.open,
 }
-_UNSUPPORTED = {".xlsx", ".xlsm", ".xls", ".ods", ".json", ".jsonl", ".tar", ".tgz", ".7z", ".zst"}
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+PARQUET_SUFFIXES = (".parquet", ".pq")
+_UNSUPPORTED = {".xlsx", ".xlsm", ".xls", ".ods", ".tar", ".tgz", ".7z", ".zst", ".zip"}
 # Hidden files, and what archivers, Spark, Excel, DVC and publishers leave beside the data.
 _NOT_DATA = re.compile(
     r"(\.|~\$|readme|licen[cs]e).*|.*\.(md|pdf|dvc)|__macosx|_success|thumbs\.db|desktop\.ini",
@@ -39,7 +41,7 @@ class Source:
     stream: IO[bytes]
 
 
-def find_files(path: str | Path) -> list[Path]:
+def find_files(path: str | Path, key: str = "`path`") -> list[Path]:
     """List a file, the files anywhere under a folder, or the matches of a glob."""
     given = Path(path).expanduser()
     if given.is_file():
@@ -55,7 +57,7 @@ def find_files(path: str | Path) -> list[Path]:
             files.add(match)
     if not files:
         cause = "the folder holds no data file" if given.is_dir() else "no such file"
-        raise InputError(f"{path}: {cause}. Put the data there, or correct `path`.")
+        raise InputError(f"{path}: {cause}. Put the data there, or correct {key}.")
     return sorted(files)
 
 
@@ -93,15 +95,18 @@ def unreadable(name: str, error: BaseException) -> InputError:
     )
 
 
+def unsupported(name: str, suffix: str) -> InputError:
+    return InputError(
+        f"{name}: {suffix} files are not read here. Unpack it, or save it as CSV or Parquet."
+    )
+
+
 def _unpack(name: str, stream: IO[bytes]) -> Source:
     inner = PurePath(name.lower())
     if inner.suffix in _DECOMPRESSORS:
         stream, inner = _DECOMPRESSORS[inner.suffix](stream), inner.with_suffix("")
-    if inner.suffix in _UNSUPPORTED or inner.suffix == ".zip":
-        raise InputError(
-            f"{name}: {inner.suffix} files are not read here. Unpack it, or save it as CSV or "
-            "Parquet."
-        )
+    if inner.suffix in _UNSUPPORTED:
+        raise unsupported(name, inner.suffix)
     return Source(name, inner.suffix, stream)
 
 

@@ -58,13 +58,13 @@ class Wanted:
         if len(set(clocks.values())) < len(clocks):
             raise InputError(f"{file}: two columns name the same time of day. Remove one.")
         spare = [i for i, name in enumerate(names) if fold(name) in ("time", "hour")]
-        time = [_position(column, names, file) for column in format.time_columns]
+        time = [find_column(column, names, file) for column in format.time_columns]
         return Layout(
             names=[name.strip() for name in names],
-            unit=_position(format.unit, names, file) if format.unit else None,
+            unit=find_column(format.unit, names, file) if format.unit else None,
             time=time,
-            values=[*clocks] or [_position(column, names, file) for column in format.values],
-            group=_position(self.group, names, file) if self.group else None,
+            values=[*clocks] or [find_column(column, names, file) for column in format.values],
+            group=find_column(self.group, names, file) if self.group else None,
             clocks=_interval_starts([*clocks.values()]),
             spare_clock=next((i for i in spare if i not in time and not clocks), None),
         )
@@ -108,7 +108,8 @@ def fold(name: str) -> str:
     return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
-def _position(column: str, names: list[str], file: str) -> int:
+def find_column(column: str, names: list[str], file: str) -> int:
+    """The position of a column that the header has: by its exact name, or else its folded one."""
     exact = [i for i, name in enumerate(names) if name.strip() == column.strip()]
     found = exact or [i for i, name in enumerate(names) if fold(name) == fold(column)]
     if len(found) > 1:

@@ -8,14 +8,20 @@ def _count(description: str) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Quality:
-    """Exact counts, with no id or value. They are not noised, so they stay out of a release.
-
-    A reading is one cell: a row with three value columns holds three.
-    """
+class _Counts:
+    """Exact counts, with no id or value. They are not noised, so they stay out of a release."""
 
     files: int = _count("Files read")
     skipped_rows: int = _count("Title, empty and repeated header rows skipped")
+
+    def as_dict(self) -> dict[str, int]:
+        return asdict(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quality(_Counts):
+    """The counts for series. A reading is one cell: a row with three value columns holds three."""
+
     readings: int = _count("Readings in the files, empty ones included")
     empty_cells: int = _count("Empty or non-finite readings, treated as missing")
     negatives: int = _count("Negative readings, treated as missing")
@@ -28,10 +34,19 @@ class Quality:
     unknown_intervals: int = _count("Units with too few rows to tell their interval")
     mixed_groups: int = _count("Units in several groups, given their latest")
 
-    def as_dict(self) -> dict[str, int]:
-        return asdict(self)
+
+@dataclass(frozen=True, kw_only=True)
+class TextQuality(_Counts):
+    """The counts for text. A record is an input with one reference or one label."""
+
+    records: int = _count("Records in the files, empty ones included")
+    empty_records: int = _count("Records with an empty text or label, skipped")
+    repeated_records: int = _count("Records that repeat an earlier one, kept")
+    shared_authors: int = _count("Authors in both the training and the test files")
+    shared_inputs: int = _count("Inputs in both the training and the test set")
+    public_overlap: int = _count("Public records that are also in the data set itself")
 
 
 DESCRIPTIONS: dict[str, str] = {
-    count.name: count.metadata["description"] for count in fields(Quality)
+    count.name: count.metadata["description"] for count in (*fields(Quality), *fields(TextQuality))
 }

@@ -14,10 +14,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 def validate_series(table: pl.DataFrame, format: SeriesFormat) -> None:
     """Refuse a table that `read_series` could not have made, or that has nothing to learn from."""
-    if table.is_empty():
-        raise InputError("The data has no rows. Check `path`.")
-    if broken := _broken_rule(table, format):
-        raise InputError(f"The data breaks its schema: {broken}. Ingest it again.")
+    enforce(_schema(format), table)
     for channel, name in enumerate(format.values):
         if not table[f"value_{channel}"].count():
             raise InputError(
@@ -26,19 +23,27 @@ def validate_series(table: pl.DataFrame, format: SeriesFormat) -> None:
             )
 
 
-def _broken_rule(table: pl.DataFrame, format: SeriesFormat) -> str | None:
+def enforce(schema: pa.DataFrameSchema, table: pl.DataFrame) -> None:
+    """Refuse a table that is empty or breaks a rule, without quoting a cell."""
+    if table.is_empty():
+        raise InputError("The data has no rows. Check `path`.")
+    if broken := _broken_rule(schema, table):
+        raise InputError(f"The data breaks its schema: {broken}. Ingest it again.")
+
+
+def _broken_rule(schema: pa.DataFrameSchema, table: pl.DataFrame) -> str | None:
     # pandera's own text quotes cells, and its exception carries the table: keep only names.
     try:
         with config_context(
             validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA
         ):
-            _schema(format).validate(table)
+            schema.validate(table)
     except SchemaError as error:
         return f"{error.schema.name} fails {getattr(error.check, 'name', error.check)}"
     return None
 
 
-def _holds(name: str, rule: pl.Expr) -> pa.Check:
+def holds(name: str, rule: pl.Expr) -> pa.Check:
     # One verdict for the whole table, so that pandera gathers no failing cells.
     return pa.Check(lambda data: data.lazyframe.select(rule.all()).collect().item(), name=name)
 
@@ -48,17 +53,17 @@ def _schema(format: SeriesFormat) -> pa.DataFrameSchema:
     next_step = (unit != unit.shift()) | (time.diff() == format.frequency)
     values = {}
     for name in (f"value_{channel}" for channel in range(len(format.values))):
-        checks = [_holds("finite", pl.col(name).is_between(-_LARGEST, _LARGEST))]
+        checks = [holds("finite", pl.col(name).is_between(-_LARGEST, _LARGEST))]
         if not format.keeps_negatives:
-            checks.append(_holds("not_negative", pl.col(name) >= 0))
+            checks.append(holds("not_negative", pl.col(name) >= 0))
         values[name] = pa.Column(pl.Float64, checks, nullable=True)
     unit_checks = [
-        _holds("sorted", unit >= unit.shift()),
-        _holds("named", unit != "") if format.unit else _holds("single_series", unit == ""),
+        holds("sorted", unit >= unit.shift()),
+        holds("named", unit != "") if format.unit else holds("single_series", unit == ""),
     ]
     time_checks = [
-        _holds("on_the_grid", time == time.dt.truncate(format.frequency)),
-        _holds("one_row_per_step", next_step),
+        holds("on_the_grid", time == time.dt.truncate(format.frequency)),
+        holds("one_row_per_step", next_step),
     ]
     return pa.DataFrameSchema(
         {

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from dplib.errors import InputError
-from dplib.params.datasets import SeriesDataset, Split
+from dplib.params.datasets import HashSplit, SeriesDataset, Split
 
 
 def split_series(table: pl.DataFrame, dataset: SeriesDataset) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -14,6 +14,11 @@ def split_series(table: pl.DataFrame, dataset: SeriesDataset) -> tuple[pl.DataFr
     if dataset.unit:
         return _split_units(table, dataset.split)
     return _split_time(table, dataset.split)
+
+
+def is_held_out(name: str, split: HashSplit) -> bool:
+    """Whether a name falls on the test side, which depends on no other name."""
+    return int.from_bytes(_hash(f"split:{split.seed}:{name}"), "big") < split.test_fraction * 2**64
 
 
 def unit_id(name: str) -> int:
@@ -43,11 +48,7 @@ def _hash(text: str) -> bytes:
 
 def _split_units(table: pl.DataFrame, split: Split) -> tuple[pl.DataFrame, pl.DataFrame]:
     units = table["unit"].unique().to_list()
-    held_out = [
-        unit
-        for unit in units
-        if int.from_bytes(_hash(f"split:{split.seed}:{unit}"), "big") < split.test_fraction * 2**64
-    ]
+    held_out = [unit for unit in units if is_held_out(unit, split)]
     if len(units) == 1:
         raise InputError(
             "The data has only one unit, so none can be held out. Add more, or remove `unit` to "

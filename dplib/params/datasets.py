@@ -1,5 +1,7 @@
 """The `datasets` block of params.yaml: where the data is, how to read it, whom to protect."""
 
+import re
+import unicodedata
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
@@ -15,6 +17,16 @@ def _listed(given: Any) -> Any:
     return [given] if isinstance(given, str) else given
 
 
+def _spelt_out(given: Any) -> Any:
+    # YAML reads a bare 0 or true as a number or a truth value.
+    return str(given).lower() if isinstance(given, int | float) else given
+
+
+Columns = Annotated[tuple[Column, ...], Field(min_length=1), BeforeValidator(_listed)]
+ClassName = Annotated[str, Field(pattern=r"\S"), BeforeValidator(_spelt_out)]
+Location = Annotated[str, Field(pattern=r"\S")]  # an empty path would be the whole workspace
+
+
 class Budget(Settings):
     """What all runs on a data set may spend together."""
 
@@ -28,7 +40,7 @@ class SeriesFormat(Settings):
 
     unit: Column | None = None
     time: Column | tuple[Column, Column]  # one column, or a date's and a clock's
-    values: Annotated[tuple[Column, ...], Field(min_length=1), BeforeValidator(_listed)]
+    values: Columns
     frequency: Duration = timedelta(hours=1)
     aggregate: Literal["sum", "mean"] = "sum"
     interval: Duration | None = None
@@ -64,11 +76,61 @@ class SeriesFormat(Settings):
         return self.negative == "keep" if self.negative else self.aggregate == "mean"
 
 
-class Split(Settings):
-    """What is held out: a share of the units or, for a single series, the time after a date."""
+class TextFormat(Settings):
+    """How to read files of texts. A release carries it, to read new files the same way."""
+
+    input: Columns
+    target: Column | None = None
+    label: Column | None = None
+    classes: tuple[ClassName, ...] | None = None
+    unit: Column | None = None
+    empty: Literal["refuse", "skip"] = "refuse"
+    quoted: bool | None = None
+
+    @field_validator("classes")
+    @classmethod
+    def _can_be_told_apart(cls, classes: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if classes is None:
+            return None
+        if len({fold_label(name) for name in classes}) < max(len(classes), 2):
+            raise ValueError("should list two or more labels, each once, whatever its letter case")
+        return classes
+
+    @model_validator(mode="after")
+    def _has_one_task(self) -> Self:
+        if (self.target is None) == (self.label is None):
+            raise ValueError(
+                "give either `target`, the column of the text to write, or `label`, the column "
+                "of the class to predict, and not both"
+            )
+        if self.label and not self.classes:
+            raise ValueError(
+                "`label` needs `classes`, like `classes: [low, high]`: the set of labels is "
+                "published, so it is never read from the data"
+            )
+        if self.target and self.classes:
+            raise ValueError("`classes` goes with `label`, not with `target`; remove it")
+        columns = [name for name in (*self.input, self.target, self.label, self.unit) if name]
+        if len(set(columns)) < len(columns):
+            raise ValueError("`input`, `target`, `label` and `unit` should name different columns")
+        return self
+
+
+def fold_label(label: str) -> str:
+    """Reduce a label to what matters: not its case, nor the `.0` that pandas gives a number."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", label.strip()).casefold())
+
+
+class HashSplit(Settings):
+    """What is held out: a share, picked by a seeded hash."""
 
     test_fraction: Probability = 0.2
     seed: Seed = 0
+
+
+class Split(HashSplit):
+    """What is held out: a share of the units or, for a single series, the time after a date."""
+
     train_end: NaiveDatetime | None = None
     test_start: NaiveDatetime | None = None
     test_end: NaiveDatetime | None = None
@@ -83,13 +145,11 @@ class Split(Settings):
         return self
 
 
-class SeriesDataset(SeriesFormat):
-    """A data set of readings over time, from many units or from a single source."""
+class BaseDataset(Settings):
+    """What every kind of data set declares: where it is, how large, and how private."""
 
-    kind: Literal["series"]
     path: str
     group: Column | None = None
-    split: Split = Split()
     population: Count | None = None
     budget: Budget | None = None
     public: bool = False
@@ -106,6 +166,17 @@ class SeriesDataset(SeriesFormat):
                 "private data needs `population`: a round, public figure for the number of "
                 "units, held-out ones included"
             )
+        return self
+
+
+class SeriesDataset(BaseDataset, SeriesFormat):
+    """A data set of readings over time, from many units or from a single source."""
+
+    kind: Literal["series"]
+    split: Split = Split()
+
+    @model_validator(mode="after")
+    def _can_be_split(self) -> Self:
         if self.unit and self.split.train_end:
             raise ValueError("data with a `unit` is split by unit; remove the dates from `split`")
         if not self.unit and not self.public and not self.split.train_end:
@@ -119,3 +190,38 @@ class SeriesDataset(SeriesFormat):
     def format(self) -> SeriesFormat:
         """The keys that say how to read the files, and nothing else."""
         return SeriesFormat(**{key: getattr(self, key) for key in SeriesFormat.model_fields})
+
+    @property
+    def training_share(self) -> float:
+        """The expected share of `population` that is trained on."""
+        return 1 - self.split.test_fraction
+
+
+class TextDataset(BaseDataset, TextFormat):
+    """A data set of texts, each with a text to write or a label to predict."""
+
+    kind: Literal["text"]
+    test_path: Location | None = None
+    public_path: Location | None = None
+    split: HashSplit = HashSplit()
+
+    @model_validator(mode="after")
+    def _has_one_test_set(self) -> Self:
+        if self.test_path and self.split != HashSplit():
+            raise ValueError("with `test_path`, all of `path` is trained on; remove `split`")
+        return self
+
+    @property
+    def format(self) -> TextFormat:
+        """The keys that say how to read the files, and nothing else."""
+        return TextFormat(**{key: getattr(self, key) for key in TextFormat.model_fields})
+
+    @property
+    def training_share(self) -> float:
+        """The expected share of `population` that is trained on."""
+        return 1.0 if self.test_path else 1 - self.split.test_fraction
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """Those of `path`, `test_path` and `public_path` that are given."""
+        return tuple(path for path in (self.path, self.test_path, self.public_path) if path)

@@ -1,0 +1,87 @@
+"""Read rows from CSV and TSV, and from the `input||target` lines of E2E's prefix-tuning edition."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterator
+
+from dplib.data.cells import PADDING, find_header
+from dplib.data.text.columns import MAX_TEXT_CHARACTERS, Rows, Wanted
+from dplib.data.text.quoting import is_quoted
+from dplib.errors import InputError
+
+_NumberedCells = Iterator[tuple[int, list[str]]]
+
+
+def read_delimited(
+    text: str, file: str, suffix: str, wanted: Wanted, quoted: bool | None, counts: Counter[str]
+) -> Rows:
+    """The rows below the header. `quoted` is the key of that name."""
+    names, separator, title_lines = find_header(io.StringIO(text), wanted.absent_from, file)
+    positions = wanted.locate(names, file)
+    counts["skipped_rows"] += title_lines
+    table, header_line = text.split("\n", title_lines)[-1], title_lines + 1
+    may_be_unquoted = separator == "\t"
+    if len(names) == 1:
+        # A lone column shows no separator, and its commas belong to its texts.
+        separator, may_be_unquoted = "\t", suffix != ".csv"
+    if quoted is None:
+        quoted = not may_be_unquoted or is_quoted(table, len(names), file, header_line)
+    if quoted:
+        lines = _split_quoted(table, separator, header_line, file)
+    else:
+        lines = _split_plain(table, separator, header_line)
+    next(lines)  # the header
+    return Rows("line", _records(lines, names, positions, file, counts))
+
+
+def read_pairs(text: str, file: str, wanted: Wanted, counts: Counter[str]) -> Rows:
+    """Lines of `input||target`, under the names that E2E's CSV files use."""
+    names = ["mr", "ref"]
+    lines = _split_plain(text, "||", 1)
+    return Rows("line", _records(lines, names, wanted.locate(names, file), file, counts))
+
+
+def _split_plain(table: str, separator: str, first_line: int) -> _NumberedCells:
+    for number, line in enumerate(table.removesuffix("\n").split("\n"), first_line):
+        yield number, line.split(separator) if line.strip(PADDING) else []
+
+
+def _split_quoted(table: str, separator: str, first_line: int, file: str) -> _NumberedCells:
+    reader = csv.reader(io.StringIO(table), delimiter=separator, skipinitialspace=True, strict=True)
+    start = first_line
+    try:
+        for cells in reader:
+            yield start, cells
+            start = first_line + reader.line_num
+        return
+    except csv.Error as error:
+        too_long = "field limit" in str(error)
+    if too_long:
+        raise InputError(
+            f"{file}, line {start}: a cell has over {MAX_TEXT_CHARACTERS:,} characters. Shorten "
+            "it or, if it opens a quote, close that."
+        )
+    raise InputError(
+        f"{file}, line {start}: a quoted cell is not closed where it should be. Close the quote "
+        "and double any inside the cell or, if quotes are part of the text, set `quoted: false`."
+    )
+
+
+def _records(
+    lines: _NumberedCells, names: list[str], positions: list[int], file: str, counts: Counter[str]
+) -> _NumberedCells:
+    width, header = len(names), [name.strip(PADDING) for name in names]
+    for number, written in lines:
+        cells = [cell.strip(PADDING) for cell in written]
+        if any(cells[width:]):
+            raise InputError(
+                f"{file}, line {number}: has {len(cells)} cells, but the header has {width}. "
+                "Put quotes around cells that hold the separator."
+            )
+        # Files joined end to end repeat their header. With a lone column, `""` is an empty text.
+        is_filler = not cells if width == 1 else not any(cells) or cells == header
+        if is_filler:
+            counts["skipped_rows"] += 1
+        else:
+            yield number, [cells[at] if at < len(cells) else "" for at in positions]

@@ -1,0 +1,44 @@
+"""Hold texts out so that no unit changes another's side, and fingerprint what is trained on."""
+
+from hashlib import sha256
+
+import polars as pl
+
+from dplib.data.splits import is_held_out
+from dplib.data.text.table import content_columns, input_columns, joined
+from dplib.errors import InputError
+from dplib.params.datasets import TextDataset
+
+
+def split_text(table: pl.DataFrame, dataset: TextDataset) -> dict[str, pl.DataFrame]:
+    """Return "train", "test" and, if there is one, "public", each sorted by unit and content."""
+    sides = assign_sides(table, dataset)
+    records = table.drop("side")
+    names = ("train", "test", "public") if dataset.public_path else ("train", "test")
+    parts = {name: records.filter(sides == name).sort(records.columns) for name in names}
+    for name, change in (("train", "Lower"), ("test", "Raise")):
+        if parts[name].is_empty():
+            raise InputError(
+                f"The split leaves no record to {name} on. {change} `split.test_fraction`, change "
+                f"`split.seed`, add {'authors' if dataset.unit else 'inputs'}, or give `test_path`."
+            )
+    return parts
+
+
+def assign_sides(table: pl.DataFrame, dataset: TextDataset) -> pl.Series:
+    """Each record's side: that of its file or else by a hash of its author, or of its input."""
+    if not table["side"].has_nulls():
+        return table["side"]
+    key = pl.col("unit") if dataset.unit else joined(input_columns(table))
+    keys = table.select(key).to_series()
+    hashed = ["test" if is_held_out(key, dataset.split) else "train" for key in keys]
+    return table["side"].fill_null(pl.Series(hashed))
+
+
+def digest_text(table: pl.DataFrame) -> str:
+    """The SHA-256 of what training sees: units, inputs, and targets or labels."""
+    columns = ["unit", *content_columns(table)]
+    sha = sha256(f"text:{table.height}:{','.join(columns)}:".encode())
+    for record in table.select(joined(columns)).to_series():
+        sha.update(record.encode())
+    return sha.hexdigest()
