@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from dplib.errors import InputError
 from dplib.params.loading import parse
 from dplib.params.training import Privacy, Runtime, Training
-from dplib.privacy.clipping import Batch, LossFn, Style
+from dplib.privacy.clipping import Batch, LossFn, Ragged, Style
 from dplib.privacy.statement import Statement
 from dplib.release.folder import WEIGHTS
 from dplib.release.loading import Release
@@ -41,6 +41,7 @@ def fit(
     device: str = "auto",
     autocast: bool = False,
     stand_in: Batch | None = None,
+    ragged: Ragged | None = None,
     progress: bool = True,
 ) -> Release:
     """Train `model` in place, under (epsilon, delta)-DP for adding or removing one unit.
@@ -71,7 +72,8 @@ def fit(
     if not (population >= 1 and float(population).is_integer()):
         raise InputError(f"fit: population is {population}; give a round figure, like 1000")
 
-    objective = Objective(model, loss_fn, TensorRecords(data, units, stand_in))
+    records = TensorRecords(data, units, stand_in, ragged)
+    objective = Objective(model, loss_fn, records, ragged=ragged or {})
     mechanism = plan_mechanism(privacy, training, population)
     assert mechanism.entry
     Trainer(objective, mechanism, training, parse(Runtime, speed, source="fit")).run(progress)

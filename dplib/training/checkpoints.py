@@ -7,6 +7,7 @@ steps after the last checkpoint are lost unseen, and taken again with new noise.
 
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -18,7 +19,7 @@ from dplib.errors import InputError
 from dplib.files import write_file
 from dplib.privacy.ledger import Charge, Ledger
 from dplib.training.loop import Trainer
-from dplib.training.weights import to_bytes, weights_bytes
+from dplib.training.weights import to_bytes
 
 FORMAT_VERSION = 1
 
@@ -39,7 +40,9 @@ class Checkpoints:
         path = self._path(charge.id, charge.checkpoint)
         return path.is_file() and sha256(path.read_bytes()).hexdigest() == charge.checkpoint
 
-    def train(self, trainer: Trainer, leased: Charge, progress: bool = False) -> bytes:
+    def train(
+        self, trainer: Trainer, leased: Charge, weights_now: Callable[[], bytes], progress: bool
+    ) -> bytes:
         """Finish the training, close its reservation, and only then give out the weights.
 
         A reservation that was closed, but whose model never arrived, gives that same model again.
@@ -65,7 +68,7 @@ class Checkpoints:
             latest, due = digest, now + max(_LEAST_INTERVAL, (now - began) / _MOST_OVERHEAD)
 
         trainer.run(progress, after_step=lambda: save() if time.monotonic() >= due else None)
-        weights = weights_bytes(trainer.model)
+        weights = weights_now()
         save(weights)
         return weights
 

@@ -53,6 +53,7 @@ class Trainer:
             clip_norm=mechanism.clip_norm,
             style=training.clipping if mechanism.entry else "flat",
             autocast=runtime.autocast,
+            ragged=objective.ragged,
         )
         self.updater = Updater(self.model, training)
         self.history = History(objective.part_of)

@@ -1,14 +1,14 @@
 """What a workload hands to the training loop. It never touches noise or accounting."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from dplib.privacy.clipping import Batch, LossFn
+from dplib.privacy.clipping import Batch, LossFn, Ragged
 from dplib.privacy.stream import UnitDraws, UnitIds
 
 
@@ -38,3 +38,5 @@ class Objective:
     records: Records
     # Names the part of the model that a parameter belongs to, for the gradient diagnostics.
     part_of: Callable[[str], str] = lambda name: "model"
+    # Each right-padded key of a batch, and the key with its rows' lengths; see `Clipper`.
+    ragged: Ragged = field(default_factory=dict)

@@ -6,14 +6,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dplib.errors import InputError
-from dplib.privacy.clipping import Batch, stand_in_like
+from dplib.privacy.clipping import Batch, Ragged, stand_in_like
+from dplib.privacy.clipping.ragged import check_ragged, is_padding
 from dplib.privacy.stream import UnitDraws
 
 
 class TensorRecords:
     """Rows held in tensors. A unit that is sampled gives all of its rows."""
 
-    def __init__(self, data: Batch, units: Tensor | None, stand_in: Batch | None = None) -> None:
+    def __init__(
+        self,
+        data: Batch,
+        units: Tensor | None,
+        stand_in: Batch | None = None,
+        ragged: Ragged | None = None,
+    ) -> None:
         if not data or not all(isinstance(each, Tensor) and each.ndim for each in data.values()):
             raise InputError("data should be a dict of tensors, each with one row per record")
         rows = len(next(iter(data.values())))
@@ -23,7 +30,9 @@ class TensorRecords:
             raise InputError("units should be one integer for each row; number the units first")
         if any(len(each) != rows for each in (owners, *data.values())):
             raise InputError("the tensors of data, and units, should all have as many rows")
-        self.data, self._stand_in = data, stand_in
+        self.data, self._stand_in = data, dict(stand_in or stand_in_like(data, ragged))
+        if ragged:
+            _pad_alike(self._stand_in, data, ragged)
         self.order = owners.argsort(stable=True)
         ids, self.starts, self.counts = np.unique(
             owners[self.order], return_index=True, return_counts=True
@@ -38,4 +47,21 @@ class TensorRecords:
         return batch, torch.from_numpy(chosen.repeat(counts))
 
     def stand_in(self) -> Batch:
-        return self._stand_in or stand_in_like(self.data)
+        return self._stand_in
+
+
+def _pad_alike(stand_in: Batch, data: Batch, ragged: Ragged) -> None:
+    """Give the stand-in the data's padding value, since that is what the loss must ignore."""
+    check_ragged(data, ragged)
+    check_ragged(stand_in, ragged)
+    for key, length in ragged.items():
+        filler = data[key][is_padding(data[key], data[length])].flatten()
+        if not len(filler):
+            continue
+        if not filler.isclose(filler[0], rtol=0, atol=0, equal_nan=True).all():
+            raise InputError(
+                f"data[{key!r}] has several values past the lengths in {length!r}; "
+                "correct the lengths, and pad on the right with one value"
+            )
+        stand_in[key] = stand_in[key].clone()
+        stand_in[key][is_padding(stand_in[key], stand_in[length])] = filler[0].item()

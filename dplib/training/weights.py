@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from dplib.errors import InputError
 
+WEIGHTS = "model.safetensors"
+
 
 def to_bytes(tensors: Mapping[str, Tensor]) -> bytes:
     """The same bytes for the same tensors. Tied ones are stored under each of their names."""

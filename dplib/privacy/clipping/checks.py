@@ -14,10 +14,11 @@ from dplib.privacy.clipping.agreement import check_fast_path, tolerance
 from dplib.privacy.clipping.gradients import full_precision
 from dplib.privacy.clipping.loop import python_backward
 from dplib.privacy.clipping.objective import Batch, Objective, count_rows
+from dplib.privacy.clipping.ragged import check_ragged
 from dplib.privacy.clipping.recording import carries_rows_over, record
 from dplib.privacy.clipping.rehearsal import Generators, WithoutChance, perturbed
 from dplib.privacy.clipping.routes import Route, Unsupported, is_unanimous, plan
-from dplib.privacy.clipping.stand_in import stand_in_like
+from dplib.privacy.clipping.stand_in import ROWS, stand_in_like
 from dplib.privacy.clipping.state import describe, unchanged
 
 # Rows of the stand-in. All three sets hold the same rows, so they take the same branches.
@@ -38,7 +39,10 @@ def examine(objective: Objective, stand_in: Batch) -> Verdict:
         raise InputError(
             "The stand-in has no rows; pass three that differ, or stand_in_like(batch)."
         )
+    check_ragged(stand_in, objective.ragged)
     with _rehearsal(objective):
+        if objective.ragged:
+            _check_padding_is_ignored(objective, stand_in)
         keeps_rows = False
         try:
             stand_in = _working(objective, stand_in)
@@ -102,12 +106,41 @@ def _refuse_state(objective: Objective, stand_in: Batch) -> None:
         )
 
 
+def _check_padding_is_ignored(objective: Objective, stand_in: Batch) -> None:
+    """A row is as wide as the longest beside it. If that mattered, one unit would move others."""
+    precise = replace(objective, autocast=False, keeps_rows=True)
+    alone = [_rows(precise, stand_in, [row]) for row in range(count_rows(stand_in))]
+    for key in objective.ragged:
+        width = stand_in[key].shape[1]
+        if width > 2 and all(row[key].shape[1] == width for row in alone):
+            raise InputError(f"No row of the stand-in is padded in {key!r}; make one shorter.")
+    try:
+        padded = _losses(replace(precise, ragged={}), stand_in, [*range(len(alone))])
+        bare = torch.cat([precise.losses(row).detach() for row in alone])
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The model fails on the stand-in, whole or cut to its lengths ({_summary(error)}). "
+            "Pass a more realistic stand_in, or leave ragged out."
+        ) from error
+    if not (bare - padded).abs().max() <= tolerance(precise) * padded.abs().max():
+        raise InputError(
+            "On the stand-in, a row's loss changes with its padding or is not finite. Mask the "
+            "padding and divide by the row's own length, pass a stand_in that is padded like the "
+            "data, or leave ragged out."
+        )
+
+
 def _other_branch(objective: Objective, stand_in: Batch, known: Route) -> list[Route]:
     """Language models branch on whether any row is padded, and real batches go both ways."""
-    padded = stand_in_like(stand_in)
+    padded = stand_in_like(stand_in, objective.ragged)
     masks = [key for key, values in padded.items() if not values.is_floating_point()]
     masks.sort(key=lambda key: "mask" not in key)  # any of them may be it
     unpadded = [padded | {key: torch.ones_like(padded[key])} for key in masks]
+    if objective.ragged:  # rows of one length, which sorting makes common
+        whole = {length: padded[length][:1].expand(ROWS) for length in objective.ragged.values()}
+        unpadded = [padded | whole, *(variant | whole for variant in unpadded)]
     for variant in [padded] if all(known.polls) else unpadded:
         with suppress(Exception):  # a branch that is not checked goes to the loop
             calls = record(objective, _rows(objective, variant, _FEW)).calls

@@ -15,6 +15,7 @@ from dplib.privacy.clipping.gradients import Measured, full_precision, round_dow
 from dplib.privacy.clipping.loop import measure_alone
 from dplib.privacy.clipping.memo import recall, remember
 from dplib.privacy.clipping.objective import Batch, LossFn, Objective, count_rows, working_dtype
+from dplib.privacy.clipping.ragged import Ragged, check_ragged, lengths_of
 from dplib.privacy.clipping.routes import Unsupported
 from dplib.privacy.clipping.stand_in import stand_in_like
 from dplib.privacy.clipping.state import forgetting, refuse_leaky_layers, unchanged
@@ -42,6 +43,10 @@ class Clipper:
 
     `style` is "flat", "per_matrix" (each of K tensors to `clip_norm / sqrt(K)`) or "automatic"
     (every unit scaled by `clip_norm / (norm + 0.01)`). `autocast` runs the model in bfloat16.
+
+    `ragged` maps each key that is right-padded along dimension 1 to the key with its rows' lengths.
+    Micro-batches then hold units of like length, and are cut to their longest row. The loss must
+    ignore what lies past a row's length; that is checked on the stand-in.
     """
 
     def __init__(
@@ -53,9 +58,10 @@ class Clipper:
         clip_norm: float,
         style: Style = "flat",
         autocast: bool = False,
+        ragged: Ragged | None = None,
     ) -> None:
         self._bound = Bound(clip_norm, style)
-        objective = _objective(model, loss_fn, autocast)
+        objective = replace(_objective(model, loss_fn, autocast), ragged=dict(ragged or {}))
         verdict = _verdict(objective, stand_in)
         self._objective = replace(objective, keeps_rows=verdict.keeps_rows)
         self._routes = verdict.routes
@@ -76,7 +82,9 @@ class Clipper:
         trainable = [id(p) for p in objective.model.parameters() if p.requires_grad]
         if trainable != [id(p) for p in objective.parameters.values()]:
             raise InputError("The model's trainable parameters have changed; make a new Clipper.")
-        microbatches = pack(units, count_rows(batch), microbatch_size)
+        rows = count_rows(batch)
+        check_ragged(batch, objective.ragged)
+        microbatches = pack(units, rows, microbatch_size, lengths_of(batch, objective.ragged))
         tally = _Tally(objective, self._bound, sum(len(m.sizes) for m in microbatches))
         with (
             unchanged(objective.model),

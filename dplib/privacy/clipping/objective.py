@@ -1,13 +1,14 @@
 """A model with its loss: the one place where the user's code is called."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from dplib.errors import InputError
+from dplib.privacy.clipping.ragged import Ragged, cut
 
 Batch = dict[str, Tensor]
 LossFn = Callable[[nn.Module, Batch], Tensor]
@@ -44,6 +45,7 @@ class Objective:
     autocast: bool = False
     # Once a loss is known to keep its rows, a scalar for a lone row is just a `squeeze()`.
     keeps_rows: bool = False
+    ragged: Ragged = field(default_factory=dict)
 
     @cached_property
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -58,7 +60,7 @@ class Objective:
         """A copy of some rows on the model's device, which the loss is free to overwrite."""
         return {
             key: values.detach()[rows.to(values.device)].to(self.device)
-            for key, values in batch.items()
+            for key, values in cut(batch, self.ragged, rows).items()
         }
 
     def losses(self, batch: Batch) -> Tensor:

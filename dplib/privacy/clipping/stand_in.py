@@ -1,25 +1,36 @@
 """Made-up rows, so that private ones never choose how gradients are computed."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from dplib.privacy.clipping.objective import Batch, count_rows
+from dplib.privacy.clipping.ragged import Ragged, check_ragged, is_padding
 
 ROWS = 3
 
 
-def stand_in_like(batch: Batch) -> Batch:
+def stand_in_like(batch: Batch, ragged: Ragged | None = None) -> Batch:
     """Rows with the batch's keys, trailing shapes and dtypes. Its values and length are not used.
 
     Floats lie in (0, 1) and integers are 0 or 1, which suits most inputs: token ids, class labels,
-    masks, probabilities and counts.
+    masks, probabilities and counts. `ragged` keys get three lengths, and zeros past them.
     """
     count_rows(batch)
+    ragged = ragged or {}
+    check_ragged(batch, ragged)
     generator = torch.Generator().manual_seed(0)
-    return {
+    made_up = {
         key: _made_up((ROWS, *values.shape[1:]), values.dtype, generator)
         for key, values in batch.items()
     }
+    for key, length in ragged.items():
+        width = min(batch[each].shape[1] for each in ragged if ragged[each] == length)
+        lengths = [width, math.ceil(width / 2), max(width - 1, 1)]
+        made_up[length] = torch.tensor(lengths, dtype=batch[length].dtype)
+        made_up[key][is_padding(made_up[key], made_up[length])] = 0
+    return made_up
 
 
 def _made_up(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> Tensor:

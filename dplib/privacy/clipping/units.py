@@ -1,5 +1,6 @@
 """Rows grouped into units, and units packed into micro-batches."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -32,28 +33,57 @@ class Microbatch:
             yield Microbatch(rows, self.units[index : index + 1], [len(rows)])
 
 
-def pack(units: Tensor | None, rows: int, limit: int | None) -> list[Microbatch]:
-    """Micro-batches of at most `limit` rows. A unit with more rows than that gets its own."""
+def pack(
+    units: Tensor | None, rows: int, limit: int | None, lengths: Tensor | None = None
+) -> list[Microbatch]:
+    """Micro-batches of at most `limit` rows. A unit with more rows than that gets its own.
+
+    Given (rows, keys) `lengths`, units of like lengths go together.
+    """
     if limit is not None and not (isinstance(limit, int) and limit >= 1):
         raise InputError(f"microbatch_size is {limit}; pass a positive number of rows, or None.")
     ids = torch.arange(rows) if units is None else torch.as_tensor(units).cpu()
     if ids.shape != (rows,) or (rows and (ids.is_floating_point() or ids.is_complex())):
         raise InputError("units must be a one-dimensional integer tensor with one id per row.")
+    if not rows:
+        return []
 
     _, unit_of_row, counts = ids.unique(return_inverse=True, return_counts=True)
-    unit_order = counts.argsort(stable=True)
-    row_order = unit_order.argsort()[unit_of_row].argsort(stable=True)
+    if lengths is None:
+        groups = _by_size(counts, limit or rows)
+    else:
+        longest = lengths.new_zeros(len(counts), lengths.shape[1])
+        longest.scatter_reduce_(0, unit_of_row[:, None].expand_as(lengths), lengths, "amax")
+        groups = _by_length(torch.arange(len(counts)), counts, longest.double(), limit or rows)
+    sizes = [counts[group].tolist() for group in groups]
+    row_order = torch.cat(groups).argsort()[unit_of_row].argsort(stable=True)
+    row_groups = row_order.split([sum(each) for each in sizes])
+    return [Microbatch(*fields) for fields in zip(row_groups, groups, sizes, strict=True)]
 
-    packed: list[list[int]] = []
+
+def _by_size(counts: Tensor, limit: int) -> list[Tensor]:
+    order = counts.argsort(stable=True)
+    members: list[int] = []
     room = 0
-    for size in counts[unit_order].tolist():
+    for size in counts[order].tolist():
         if size > room:
-            packed.append([])
-            room = limit or rows
-        packed[-1].append(size)
+            members.append(0)
+            room = limit
+        members[-1] += 1
         room -= size
-    if not packed:
-        return []
-    row_groups = row_order.split([sum(sizes) for sizes in packed])
-    unit_groups = unit_order.split([len(sizes) for sizes in packed])
-    return [Microbatch(*fields) for fields in zip(row_groups, unit_groups, packed, strict=True)]
+    return list(order.split(members))
+
+
+def _by_length(units: Tensor, counts: Tensor, lengths: Tensor, limit: int) -> list[Tensor]:
+    """Halve along whichever length varies most, as a k-d tree does. With one length it is a sort;
+    with two, a sort by either or by their sum would leave the rest as uneven as it was.
+    """
+    rows = int(counts[units].sum())
+    if rows <= limit or len(units) == 1:
+        return [units[counts[units].argsort(stable=True)]]
+    own = lengths[units]
+    units = units[own[:, own.var(0).argmax()].argsort(stable=True)]
+    first_rows = math.ceil(rows / limit) // 2 * limit  # whole micro-batches, so that few run short
+    middle = max(int((counts[units].cumsum(0) <= first_rows).sum()), 1)
+    halves = (units[:middle], units[middle:])
+    return [group for half in halves for group in _by_length(half, counts, lengths, limit)]
