@@ -1,15 +1,17 @@
-"""Write the sample data: simulated meters, with the faults of a real export."""
+"""Write the sample data: simulated meters, with the faults of a real export, and notes."""
 
 import gzip
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 from pathlib import Path
 
 import numpy as np
 
+from dplib.data.notes import simulate_notes
 from dplib.data.simulator import simulate_load
 
 HOUSEHOLDS, DAYS = 500, 42
+AUTHORS = 3000
 _INTERVAL = timedelta(minutes=30)
 _START = datetime(2024, 1, 1)  # a Monday
 _SEED = 2024
@@ -18,19 +20,24 @@ _GROUPS = {"urban": (0.6, 0.85), "suburban": (0.3, 1.15), "rural": (0.1, 1.4)}
 
 
 def write_samples(folder: Path) -> None:
-    """Write homes.csv.gz into a folder, the same bytes every time, unless the file exists."""
-    target = folder / "homes.csv.gz"
+    """Write each sample that a folder lacks, the same bytes every time."""
+    _write(folder / "homes.csv.gz", "meter_id,timestamp,kwh,group", _homes())
+    notes = (f"{','.join(record)}\n" for record in simulate_notes(AUTHORS, _SEED))
+    _write(folder / "notes.csv.gz", "author,facts,note,urgency", notes)
+
+
+def _write(target: Path, header: str, blocks: Iterable[str]) -> None:
     if target.exists():
         return
-    folder.mkdir(parents=True, exist_ok=True)
+    target.parent.mkdir(parents=True, exist_ok=True)
     # An interrupted run must not leave half a file that the next one would keep.
-    partial = folder / f".{target.name}.part"
+    partial = target.with_name(f".{target.name}.part")
     with (
         partial.open("wb") as file,
         gzip.GzipFile(filename="", fileobj=file, mode="wb", compresslevel=4, mtime=0) as packed,
     ):
-        packed.write(b"meter_id,timestamp,kwh,group\n")
-        for rows in _homes():
+        packed.write(f"{header}\n".encode())
+        for rows in blocks:
             packed.write(rows.encode())
     partial.replace(target)
 

@@ -1,14 +1,15 @@
 """Bring a recipe's public files into a workspace, from a local folder or from their publisher."""
 
-import shutil
-import sys
-import tempfile
+import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import pooch
 
 from dplib.data.london import write_day_rows
+from dplib.data.text.sources import CORPORA, fetch_corpus
+from dplib.data.transfer import copy_into, download, find_packed, write_whole
 from dplib.errors import InputError
 
 ETT_URL = "https://raw.githubusercontent.com/zhouhaoyi/ETDataset/main/ETT-small"
@@ -29,22 +30,23 @@ _LONDON_SLICE = "lcl_2013q1_day_rows.csv"
 
 def fetch(recipe: str, data_dir: Path, data_from: Path | None) -> str | None:
     """Put a recipe's files under `data_dir`, keeping any already there; return a note or None."""
-    if recipe not in _RECIPES:
+    name = re.sub(r"-(paper|study)$", "", recipe)
+    if name not in _RECIPES:
         raise InputError(f"Recipe {recipe!r} has no files; choose from {', '.join(_RECIPES)}.")
     if data_from is not None and not data_from.is_dir():
         raise InputError(f"{data_from}: no such folder. Correct --data-from.")
-    return _RECIPES[recipe](data_dir, data_from)
+    return _RECIPES[name](data_dir, data_from)
 
 
 def _fetch_ett(data_dir: Path, data_from: Path | None) -> None:
     for name, sha256 in ETT_SHA256.items():
-        if _find(name, data_dir):
+        if find_packed(name, data_dir):
             continue
         remedy = f"Get it from {ETT_URL}/{name}, put it in FOLDER/ett, and pass --data-from FOLDER."
         if data_from is None:
-            _download(f"{ETT_URL}/{name}", sha256, data_dir / name, remedy)
-        elif source := _find(name, data_from / "ett", data_from):
-            _copy(source, data_dir)
+            download(f"{ETT_URL}/{name}", sha256, data_dir / name, remedy)
+        elif source := find_packed(name, data_from / "ett", data_from):
+            copy_into(source, data_dir)
         else:
             raise InputError(f"{data_from}: has no ett/{name}. {remedy}")
 
@@ -52,7 +54,7 @@ def _fetch_ett(data_dir: Path, data_from: Path | None) -> None:
 def _fetch_london(data_dir: Path, data_from: Path | None) -> str:
     folder = data_dir / "london"
     note = "Using a slice of Low Carbon London: about 1,000 households, January to March 2013."
-    if _find(_LONDON_SLICE, folder):
+    if find_packed(_LONDON_SLICE, folder):
         return note
     target = folder / f"{_LONDON_SLICE}.gz"
     remedy = (
@@ -62,14 +64,14 @@ def _fetch_london(data_dir: Path, data_from: Path | None) -> str:
     if data_from is None:
         # The archive is outside data/, which DVC would copy, and outlives a failed conversion.
         archive = Path(pooch.os_cache("dplib")) / _LONDON_ARCHIVE
-        _download(LONDON_URL, LONDON_SHA256, archive, remedy)
-        _write_whole(target, lambda partial: write_day_rows(archive, partial))
+        download(LONDON_URL, LONDON_SHA256, archive, remedy)
+        write_whole(target, partial(write_day_rows, archive))
         return f"{note} The whole archive is kept at {archive}, and may be deleted."
     places = (data_from / "london_smart_meters", data_from)
-    if source := _find(_LONDON_SLICE, *places):
-        _copy(source, folder)
-    elif local := _find(_LONDON_ARCHIVE, *places):
-        _write_whole(target, lambda partial: write_day_rows(local, partial))
+    if source := find_packed(_LONDON_SLICE, *places):
+        copy_into(source, folder)
+    elif local := find_packed(_LONDON_ARCHIVE, *places):
+        write_whole(target, partial(write_day_rows, local))
     else:
         raise InputError(f"{data_from}: has no london_smart_meters/{_LONDON_SLICE}. {remedy}")
     return note
@@ -78,49 +80,5 @@ def _fetch_london(data_dir: Path, data_from: Path | None) -> str:
 _RECIPES: dict[str, Callable[[Path, Path | None], str | None]] = {
     "ett": _fetch_ett,
     "london": _fetch_london,
+    **{name: partial(fetch_corpus, name) for name in CORPORA},
 }
-
-
-def _find(name: str, *folders: Path) -> Path | None:
-    endings = ("", ".gz", ".xz", ".bz2", ".zip")
-    files = (folder / f"{name}{ending}" for folder in folders for ending in endings)
-    return next((file for file in files if file.is_file()), None)
-
-
-def _copy(source: Path, folder: Path) -> None:
-    # copyfile leaves behind the mode of a read-only source.
-    _write_whole(folder / source.name, lambda partial: shutil.copyfile(source, partial))
-
-
-def _write_whole(target: Path, write: Callable[[Path], object]) -> None:
-    """Write under another name first, since a later run would keep half a file."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
-        partial = Path(scratch) / target.name
-        write(partial)
-        partial.replace(target)
-
-
-def _download(url: str, sha256: str, target: Path, remedy: str) -> None:
-    # The London Datastore is reported to turn away the default agents of some libraries.
-    downloader = pooch.HTTPDownloader(
-        progressbar=sys.stderr.isatty(),
-        chunk_size=2**20,
-        timeout=30,
-        headers={"User-Agent": "dplib-pipeline"},
-    )
-    try:
-        pooch.retrieve(
-            url,
-            known_hash=f"sha256:{sha256}",
-            fname=target.name,
-            path=target.parent,
-            downloader=downloader,
-        )
-        return
-    except OSError as error:  # requests' errors are of this kind too
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        cause = f"HTTP {status}" if status else type(error).__name__
-    except ValueError:
-        cause = "its checksum is not the known one"
-    raise InputError(f"Could not download {url} ({cause}). {remedy}")

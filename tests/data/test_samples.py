@@ -54,15 +54,21 @@ def test_the_samples_ingest_with_every_kind_of_fault(tmp_path):
     assert 1.5 * small < middle < large / 1.5
 
 
-def test_the_samples_are_the_same_bytes_each_time_and_overwrite_nothing(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["homes.csv.gz", "notes.csv.gz"])
+def test_the_samples_are_the_same_bytes_each_time_and_overwrite_nothing(
+    tmp_path, monkeypatch, name
+):
     monkeypatch.setattr(samples, "HOUSEHOLDS", 5)
-    first, second = (tmp_path / name / "homes.csv.gz" for name in "ab")
+    monkeypatch.setattr(samples, "AUTHORS", 50)
+    first, second = (tmp_path / folder / name for folder in "ab")
     samples.write_samples(first.parent)
     monkeypatch.setattr("time.time", lambda: 1e9)
     samples.write_samples(second.parent)
     assert first.read_bytes() == second.read_bytes()
 
+    for file in first.parent.iterdir():
+        file.unlink()
     first.write_text("the user's own")
     samples.write_samples(first.parent)
     assert first.read_text() == "the user's own"
-    assert [*first.parent.iterdir()] == [first]
+    assert sorted(file.name for file in first.parent.iterdir()) == ["homes.csv.gz", "notes.csv.gz"]

@@ -94,9 +94,7 @@ def _interpret(key: str, text: str, classes: dict[str, int]) -> str | int:
 
 def _explain_emptiness(key: str, may_skip: bool) -> str:
     if key == "unit":
-        return (
-            "the unit's id is empty. Every record must say whose it is: fill it in, or remove it."
-        )
+        return "the unit's id is empty. Each record must say whose it is: fill it in, or remove it."
     if not may_skip:
         return "the input is empty. Each record gets an answer: fill it in, or remove the record."
     return f"the {key} is empty. Fill it in, or set `empty: skip` to leave such records out."
