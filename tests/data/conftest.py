@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from dplib.data.series import read_series
-from dplib.params.datasets import SeriesFormat
+from dplib.params.datasets import SeriesFormat, TextDataset
 
 
 @pytest.fixture
@@ -19,3 +19,19 @@ def read(tmp_path):
         return read_series(path, format, group)
 
     return read
+
+
+@pytest.fixture
+def texts(tmp_path):
+    """Declare a public data set of text, bytes or a path; by default from `facts` to `note`."""
+
+    def texts(content, name="notes.csv", **keys):
+        path = content
+        if not isinstance(content, Path):
+            path = tmp_path / name
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        task = {} if "label" in keys else {"target": "note"}
+        keys = {"kind": "text", "input": "facts", "public": True, **task, **keys}
+        return TextDataset(path=str(path), **keys)
+
+    return texts

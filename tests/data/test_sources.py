@@ -2,6 +2,7 @@ import gzip
 import hashlib
 import threading
 import zipfile
+from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -9,6 +10,8 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from dplib.data import london, sources
+from dplib.data.text import read_text
+from dplib.data.text.corpora import CORPORA
 from dplib.errors import InputError
 
 ETT = {"ETTh1.csv": b"date,OT\n2016-07-01,1\n", "ETTm1.csv": b"date,OT\n2016-07-01,2\n"}
@@ -46,6 +49,12 @@ def publisher(tmp_path, monkeypatch):
         monkeypatch.setattr(sources, "ETT_SHA256", {name: sums[name] for name in ETT})
         monkeypatch.setattr(sources, "LONDON_URL", f"{url}/{ARCHIVE}")
         monkeypatch.setattr(sources, "LONDON_SHA256", sums[ARCHIVE])
+        for name, parts in CORPORA.items():
+            local = {
+                side: replace(part, url=f"{url}/{part.url.rpartition('/')[2]}")
+                for side, part in parts.items()
+            }
+            monkeypatch.setitem(CORPORA, name, local)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield site
         server.shutdown()
@@ -100,8 +109,61 @@ def test_a_failed_download_names_the_remedy(tmp_path, publisher, recipe, name, c
     assert not [*(tmp_path / "data").rglob("*")]
 
 
-@pytest.mark.parametrize("recipe", ["ett", "london"])
+@pytest.mark.parametrize("recipe", ["ett", "london", "e2e-paper", "samsum"])
 @pytest.mark.parametrize(("folder", "cause"), [(".", "has no"), ("absent", "no such folder")])
 def test_a_local_folder_without_the_files_is_refused(tmp_path, recipe, folder, cause):
     with pytest.raises(InputError, match=cause):
         sources.fetch(recipe, tmp_path / "data", tmp_path / folder)
+
+
+def publish(site, corpus, content):
+    """Serve each file of a corpus as its publisher does, and expect this content's checksum."""
+    for side, part in CORPORA[corpus].items():
+        served = site / part.url.rpartition("/")[2]
+        if served.suffix == ".zip":
+            with zipfile.ZipFile(served, "a") as archive:
+                archive.writestr(f"corpus/original/{part.name}", "another file")
+                archive.writestr(f"corpus/{part.name}", content)
+        else:
+            served.write_bytes(content)
+        CORPORA[corpus][side] = replace(part, sha256=hashlib.sha256(content).hexdigest())
+
+
+@pytest.mark.parametrize("recipe", ["e2e", "dart-paper", "sst2-study", "qnli"])
+def test_a_corpus_is_downloaded_into_a_folder_for_each_side(tmp_path, publisher, recipe):
+    corpus = recipe.partition("-")[0]
+    publish(publisher, corpus, b"texts")
+    assert sources.fetch(recipe, tmp_path / "data", None) is None
+    assert {side.name: contents(side) for side in (tmp_path / "data" / corpus).iterdir()} == {
+        side: {part.name: b"texts"} for side, part in CORPORA[corpus].items()
+    }
+
+
+def test_mnli_has_the_same_columns_from_either_origin(tmp_path, publisher, texts):
+    publish(publisher, "mnli", b'index\tsentence1\tsentence2\tgold_label\n0\t"a"\tb\tneutral\n')
+    sources.fetch("mnli", tmp_path / "data", None)
+    keys = {"input": ["premise", "hypothesis"], "label": "label", "classes": ["other", "neutral"]}
+    table, _ = read_text(texts(tmp_path / "data" / "mnli" / "dev", **keys))
+    assert table.drop("side", "unit").rows() == [('"a"', "b", 1)]
+
+
+def test_a_slice_is_announced_each_time_and_nothing_is_overwritten(tmp_path):
+    (tmp_path / "qnli").mkdir()
+    for content in (b"first", b"second"):
+        for name in ("train_sample.tsv.xz", "dev.tsv"):
+            (tmp_path / "qnli" / name).write_bytes(content)
+        assert "slice" in sources.fetch("qnli", tmp_path / "data", tmp_path)
+    assert contents(tmp_path / "data" / "qnli" / "train") == {"train_sample.tsv.xz": b"first"}
+
+
+@pytest.mark.parametrize(
+    ("corpus", "cause"),
+    [("sst2", "checksum"), ("qnli", "not a zip"), ("e2e", "HTTP 404"), ("samsum", "7z")],
+)
+def test_a_corpus_that_cannot_be_had_names_the_remedy(tmp_path, publisher, corpus, cause):
+    with zipfile.ZipFile(publisher / "SST-2.zip", "w") as archive:
+        archive.writestr("SST-2/train.tsv", "changed")
+    (publisher / "QNLIv2.zip").write_text("<html>Sign in</html>")
+    with pytest.raises(InputError, match=f"{cause}.*--data-from"):
+        sources.fetch(corpus, tmp_path / "data", None)
+    assert not (tmp_path / "data").exists()

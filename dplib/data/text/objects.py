@@ -14,6 +14,8 @@ def read_json(text: str, file: str, wanted: Wanted) -> Rows:
     """The content decides between the two layouts, since JSON Lines is often named `.json`."""
     if text.lstrip().startswith("["):
         counted_in, objects = "record", [*enumerate(_parse(text, file, 1), 1)]
+    elif text.lstrip().partition("\n")[0].strip() == "{":  # one indented object
+        counted_in, objects = "record", [(1, _parse(text, file, 1))]
     else:
         lines = (each for each in enumerate(text.split("\n"), 1) if each[1].strip())
         counted_in, objects = "line", [(at, _parse(line, file, at)) for at, line in lines]
@@ -27,7 +29,8 @@ def read_json(text: str, file: str, wanted: Wanted) -> Rows:
             Rows(counted_in, ((at, [each]) for at, each in objects)), file, wanted
         )
     names = [*dict.fromkeys(name for _, record in objects for name in record)]
-    if wanted.absent_from(names) and len(objects) == 1 and _wraps_records(objects[0][1]):
+    none_found = len(wanted.absent_from(names)) == len(wanted.columns)
+    if none_found and len(objects) == 1 and _wraps_records(objects[0][1]):
         raise InputError(f"{file}: is one object around all the records. {_LAYOUT}")
     used = [names[position] for position in wanted.locate(names, file)]
     return Rows(counted_in, ((at, [record.get(name) for name in used]) for at, record in objects))

@@ -42,6 +42,7 @@ def _evidence(match: re.Match[str], table: str, width: int) -> str:
         # Two stray quotes look like one long cell, but leave whole rows when taken literally.
         start, end = table.rfind("\n", 0, match.start()) + 1, table.find("\n", match.end())
         lines = table[start : end if end >= 0 else None].split("\n")
-        return "either" if all(line.count("\t") == width - 1 for line in lines) else "wraps"
+        whole_rows = all(line.count("\t") == width - 1 for line in lines if line.strip())
+        return "either" if whole_rows else "wraps"
     in_header = table.rfind("\n", 0, match.start()) < 0
     return "wraps" if in_header or not cell or '""' in cell else "either"
