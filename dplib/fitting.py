@@ -1,6 +1,8 @@
 """Private training of any PyTorch model, from Python."""
 
+from collections.abc import Mapping
 from hashlib import sha256
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -32,10 +34,13 @@ def fit(
     steps: int = 200,
     batch_size: int = 128,
     clip_norm: float = 1.0,
-    clipping: Style = "flat",
+    clipping: Style | None = None,
     optimizer: str = "adam",
     learning_rate: float = 0.01,
     momentum: float = 0.9,
+    weight_decay: float = 0.0,
+    variance_floor: float = 0.1,
+    muon: Mapping[str, Any] | None = None,
     ema: float = 0.0,
     microbatch_size: int = 256,
     device: str = "auto",
@@ -61,12 +66,16 @@ def fit(
         "steps": steps,
         "batch_size": batch_size,
         "clip_norm": clip_norm,
-        "clipping": clipping,
         "optimizer": optimizer,
         "learning_rate": learning_rate,
         "momentum": momentum,
+        "weight_decay": weight_decay,
+        "variance_floor": variance_floor,
+        "muon": {} if muon is None else muon,
         "ema": ema,
     }
+    if clipping is not None:
+        optimisation["clipping"] = clipping
     training = parse(Training, optimisation, source="fit")
     speed = {"device": str(device), "microbatch_size": microbatch_size, "autocast": autocast}
     if not (population >= 1 and float(population).is_integer()):

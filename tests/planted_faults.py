@@ -37,7 +37,7 @@ FAULTS = {
     ),
     "K matrices accounted as one": Fault(
         "privacy/clipping/styles.py",
-        "self.clip_norm / math.sqrt(norms.shape[1])",
+        "self.clip_norm / math.sqrt(len(self.blocks.names))",
         "self.clip_norm",
         "neighbour and per_matrix",
     ),

@@ -90,7 +90,9 @@ def test_a_sampled_unit_gives_all_its_rows_and_no_others():
         ({"units": torch.arange(3)}, "as many rows"),
         ({"units": torch.zeros(60)}, "integer"),
         ({"units": ["ann"] * 60}, "integer"),
-        ({"optimizer": "adma"}, "'adam' or 'sgd'"),
+        ({"optimizer": "adma"}, "'adam', 'adam_bc'"),
+        ({"muon": {"nestrov": True}}, "did you mean 'nesterov'"),
+        ({"optimizer": "muon"}, "Use the optimizer adam"),
         ({"device": "cuda:99"}, "no such GPU"),
     ],
 )

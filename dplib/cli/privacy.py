@@ -1,5 +1,6 @@
 """Commands that compute a guarantee, or check one."""
 
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, get_args
@@ -22,17 +23,32 @@ def epsilon(
         float | None, typer.Option(help="The noise, over the clip norm.")
     ] = None,
     epsilon: Annotated[float | None, typer.Option(help="Find the noise for this epsilon.")] = None,
+    blocks: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=10**9,
+            help="Blocks clipped apart on one batch; the noise is then over one block's clip norm.",
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compute the epsilon of a training, or the noise that an epsilon needs."""
     from dplib.privacy.accounting import GaussianSteps, account, calibrate, strength
 
+    # K blocks of one batch are one mechanism, which a unit moves sqrt(K) times as far as one block.
+    root = math.sqrt(blocks or 1)
     if epsilon is not None and noise_multiplier is None:
-        noise_multiplier = calibrate(epsilon, delta, sample_rate, steps)
-    elif epsilon is not None or noise_multiplier is None:
+        effective = calibrate(epsilon, delta, sample_rate, steps)
+        noise_multiplier = effective * root
+    elif epsilon is None and noise_multiplier is not None:
+        effective = noise_multiplier / root
+    else:
         raise InputError("give either --noise-multiplier or --epsilon, and not both")
-    spent, accountant = account([GaussianSteps(sample_rate, noise_multiplier, steps)], delta)
+    spent, accountant = account([GaussianSteps(sample_rate, effective, steps)], delta)
     figures = {"epsilon": spent, "delta": delta, "noise_multiplier": noise_multiplier}
+    if blocks:
+        figures |= {"blocks": blocks, "effective_noise_multiplier": effective}
     show(figures | {"accountant": accountant, "protection": strength(spent)}, as_json)
 
 

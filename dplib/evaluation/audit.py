@@ -9,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dplib.evaluation.audit_bounds import approximate_dp_bound, gaussian_dp_bound
@@ -22,8 +23,8 @@ from dplib.training.planning import plan_mechanism
 from dplib.training.tensors import TensorRecords
 
 _GUESSED_SHARE = 0.1  # fixed beforehand: trying several would use up the 5% chance of error
-_MATRICES = 4  # a canary spreads over several, so that clipping them apart is audited too
-_PULL = 10.0  # a canary's gradient in each matrix; the clip norm is 1
+_BLOCKS = 4  # a canary spreads over several, so that clipping them apart is audited too
+_PULL = 10.0  # a canary's gradient in each of its coordinates; the clip norm is 1
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,25 @@ class Audit:
     verdict: Literal["consistent", "violated", "inconclusive"]
 
 
-class Canaries(nn.Module):
-    """Canary i pulls on coordinate i of each matrix, and on nothing else."""
+class _Rows(nn.Module):
+    """A table that counts as a hidden matrix, which an `nn.Embedding` does not."""
 
     def __init__(self, count: int) -> None:
         super().__init__()
-        self.matrices = nn.ModuleList(
-            nn.Embedding.from_pretrained(torch.zeros(count, 1), freeze=False)
-            for _ in range(_MATRICES)
+        self.weight = nn.Parameter(torch.zeros(count, 2))
+
+    def forward(self, canary: Tensor) -> Tensor:
+        return F.embedding(canary, self.weight)
+
+
+class Canaries(nn.Module):
+    """Canary i pulls on row i of each matrix, and on nothing else. The last two share a block."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.matrices = nn.ModuleList(_Rows(count) for _ in range(_BLOCKS - 1))
+        self.matrices.extend(
+            nn.Embedding.from_pretrained(torch.zeros(count, 1), freeze=False) for _ in range(2)
         )
 
     def forward(self, canary: Tensor) -> Tensor:

@@ -22,8 +22,8 @@ def norms_by_part(history: Columns) -> dict[str, NDArray[np.float64]]:
 def summarize(history: Columns, clip_norm: float | None) -> dict[str, float]:
     """The mean loss, quantiles of each norm, and clipping, over the entries of `history`.
 
-    The clip rate is the share of units over the clip norm. The severity is the mean share that
-    clipping took from a unit's gradient, 1 - min(1, clip_norm / norm).
+    The clip rate is the share of units whose gradient was shortened, in any block. The severity is
+    the mean share of its norm that a gradient lost; one that was lengthened lost nothing.
     """
     parts = norms_by_part(history)
     finite = np.isfinite(parts["total"]) & np.isfinite(history["loss"])
@@ -34,8 +34,9 @@ def summarize(history: Columns, clip_norm: float | None) -> dict[str, float]:
         quantiles = np.quantile(norms[finite], [*_QUANTILES.values()])
         figures |= {f"{part}_norm_{name}": q for name, q in zip(_QUANTILES, quantiles, strict=True)}
     if clip_norm:
-        excess = np.maximum(parts["total"][finite] / clip_norm, 1)
-        figures |= {"clip_rate": (excess > 1).mean(), "clip_severity": (1 - 1 / excess).mean()}
+        flat = 1 / np.maximum(parts["total"] / clip_norm, 1)  # for a history without the column
+        lost = 1 - np.minimum(history.get("kept", flat)[finite], 1)
+        figures |= {"clip_rate": (lost > 0).mean(), "clip_severity": lost.mean()}
     return {name: float(figure) for name, figure in figures.items()}
 
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from dplib.optim.muon import MuonRule
+from dplib.optim.rules import SECOND_BETA, AdamBC, Rule, TorchRule, Weights, section
 from dplib.params.training import Training
 
 _WARM_UP = 0.05  # the share of the steps over which the rate climbs
@@ -19,19 +21,28 @@ class Updater:
     def __init__(self, model: nn.Module, training: Training) -> None:
         self.training = training
         self.weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
-        self.optimizer = _optimizer([*self.weights.values()], training)
+        self.rules: dict[str, tuple[Rule, float]] = {}  # each with its peak learning rate
+        self.muon: MuonRule | None = None
+        rest, rate = self.weights, training.learning_rate
+        if training.uses_muon:
+            self.muon = MuonRule(model, training.muon, corrected=training.optimizer == "muon_bc")
+            self.rules["matrices"] = self.muon, rate
+            rest = {name: w for name, w in rest.items() if name not in self.muon.weights}
+            rate = training.muon.adam_learning_rate or rate
+        if rest:
+            self.rules["coordinates"] = _coordinate_rule(rest, training), rate
         averaged = self.weights if training.ema else {}
         self.averages = {name: weight.detach().clone() for name, weight in averaged.items()}
 
     @torch.no_grad()
-    def step(self, step: int, gradients: dict[str, Tensor]) -> None:
-        """Take the step numbered `step`, from 0."""
-        for name, weight in self.weights.items():
-            weight.grad = gradients[name].to(weight.dtype)
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.training.learning_rate * rate_factor(step, self.training.steps)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+    def step(self, step: int, gradients: dict[str, Tensor], noise_std: float = 0.0) -> None:
+        """Take the step numbered `step`, from 0. `noise_std` is that of each gradient entry."""
+        for rule, peak_rate in self.rules.values():
+            rate = peak_rate * rate_factor(step, self.training.steps)
+            if decay := self.training.weight_decay:
+                for weight in rule.weights.values():
+                    weight.mul_(1 - rate * decay)
+            rule.step(gradients, rate, noise_std)
         # Debiased as in Adam, so that a short run does not keep a share of the initial weights.
         ema = self.training.ema
         for name, average in self.averages.items():
@@ -47,8 +58,8 @@ class Updater:
         """The weights, their averages and the optimiser's moments, as one flat table of tensors."""
         state = {f"weight/{name}": weight.detach() for name, weight in self.weights.items()}
         state |= {f"average/{name}": average for name, average in self.averages.items()}
-        for index, moments in self.optimizer.state_dict()["state"].items():
-            state |= {f"{index}/{name}": each for name, each in moments.items() if each is not None}
+        for prefix, (rule, _) in self.rules.items():
+            state |= {f"{prefix}/{name}": tensor for name, tensor in rule.state().items()}
         return state
 
     @torch.no_grad()
@@ -57,17 +68,14 @@ class Updater:
         for prefix, tensors in (("weight", self.weights), ("average", self.averages)):
             for name, tensor in tensors.items():
                 tensor.copy_(state[f"{prefix}/{name}"])
-        moments = {index: section(state, str(index)) for index in range(len(self.weights))}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        for prefix, (rule, _) in self.rules.items():
+            rule.restore(section(state, prefix))
 
 
-def section(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    """The entries of a flat state whose names begin with `prefix/`, without that beginning."""
-    parts = ((name.partition("/"), tensor) for name, tensor in state.items())
-    return {rest: tensor for (first, _, rest), tensor in parts if first == prefix}
-
-
-def _optimizer(weights: list[nn.Parameter], training: Training) -> torch.optim.Optimizer:
+def _coordinate_rule(weights: Weights, training: Training) -> Rule:
+    if training.optimizer == "adam_bc":
+        return AdamBC(weights, training.momentum, training.variance_floor)
     if training.optimizer == "sgd":
-        return torch.optim.SGD(weights, training.learning_rate, momentum=training.momentum)
-    return torch.optim.Adam(weights, training.learning_rate, betas=(training.momentum, 0.999))
+        return TorchRule(weights, torch.optim.SGD(weights.values(), momentum=training.momentum))
+    betas = (training.momentum, SECOND_BETA)
+    return TorchRule(weights, torch.optim.Adam(weights.values(), betas=betas))

@@ -1,11 +1,11 @@
 """The settings of a training that every workload shares: its privacy, optimiser and runtime."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import AfterValidator, BeforeValidator, PlainSerializer, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
-from dplib.params.fields import Count, Decay, Positive, Probability, Settings
+from dplib.params.fields import Count, Decay, NonNegative, Positive, Probability, Settings
 
 
 class Privacy(Settings):
@@ -40,17 +40,50 @@ PrivacyOrNone = Annotated[
 ]
 
 
+class Muon(Settings):
+    """The options of `muon` and `muon_bc`. The defaults are those of the DP-Muon paper."""
+
+    polynomial: Literal["taylor", "jordan"] = "taylor"
+    degree: Annotated[Count, Field(le=2)] = 2
+    iterations: Count = 5
+    momentum: Decay = 0.95
+    nesterov: bool = False
+    normalization: Literal["capped", "plain"] = "capped"
+    shape_scaling: Literal["none", "original", "match_rms_adamw"] = "none"
+    probes: Count = 1
+    probe_scale: Literal["accumulated", "fresh"] = "accumulated"
+    adam_learning_rate: Positive | None = None
+
+
+_FOLLOWS_THE_OPTIMIZER = cast(Any, None)
+
+
 class Training(Settings):
     """The optimisation. A change here trains again, and spends budget."""
 
     steps: Count = 200
     batch_size: Count = 128
     clip_norm: Positive = 0.5
-    clipping: Literal["flat", "per_matrix", "automatic"] = "flat"
-    optimizer: Literal["adam", "sgd"] = "adam"
+    clipping: Literal["flat", "per_matrix", "automatic"] = _FOLLOWS_THE_OPTIMIZER
+    optimizer: Literal["sgd", "adam", "adam_bc", "muon", "muon_bc"] = "adam"
     learning_rate: Positive = 0.01
     momentum: Decay = 0.9
+    weight_decay: NonNegative = 0.0
+    variance_floor: Positive = 0.1
+    muon: Muon = Muon()
     ema: Decay = 0.95
+
+    @property
+    def uses_muon(self) -> bool:
+        """Whether the hidden matrices are orthogonalised."""
+        return self.optimizer in ("muon", "muon_bc")
+
+    @model_validator(mode="after")
+    def _resolve_clipping(self) -> Self:
+        if self.clipping is _FOLLOWS_THE_OPTIMIZER:
+            # Past pydantic, which would count the key among those that the user set.
+            vars(self)["clipping"] = "per_matrix" if self.uses_muon else "flat"
+        return self
 
 
 def _check_device(name: str) -> str:

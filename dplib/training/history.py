@@ -13,7 +13,8 @@ from dplib.privacy.clipping import ClippedSum
 class History:
     """One entry for each unit of each step, without the unit's id.
 
-    The columns are `step`, `loss`, and `norm/PART` for each part of the model, before clipping.
+    The columns are `step`, `loss`, and `norm/PART` for each part of the model, before clipping;
+    and `kept`, the norm of the whole gradient after clipping over that before.
     """
 
     part_of: Callable[[str], str]
@@ -24,6 +25,8 @@ class History:
         norms = clipped.norms.cpu().double()  # (units, parameters)
         parts = [self.part_of(name) for name in clipped.gradients]
         columns = {"step": torch.full((len(norms),), step), "loss": clipped.losses.cpu().double()}
+        before, after = norms.norm(dim=1), (norms * clipped.weights.cpu()).norm(dim=1)
+        columns["kept"] = torch.where(before == 0, 1, after / before)
         for part in dict.fromkeys(parts):
             members = torch.tensor([each == part for each in parts])
             columns[f"norm/{part}"] = norms[:, members].norm(dim=1)

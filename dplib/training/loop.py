@@ -9,11 +9,13 @@ from rich.progress import track
 from torch import Tensor
 
 from dplib.errors import InputError
-from dplib.optim.updater import Updater, section
+from dplib.optim.rules import section
+from dplib.optim.updater import Updater
 from dplib.params.training import Runtime, Training
 from dplib.privacy.clipping import Clipper
 from dplib.privacy.mechanism import SampledGaussian
 from dplib.privacy.stream import SecretStream, UnitDraws
+from dplib.training.block_history import BlockHistory, spectra
 from dplib.training.history import History
 from dplib.training.objective import Objective
 
@@ -57,6 +59,7 @@ class Trainer:
         )
         self.updater = Updater(self.model, training)
         self.history = History(objective.part_of)
+        self.block_history = BlockHistory(self.clipper.blocks)
         self.steps_taken = 0
 
     def run(self, progress: bool = False, after_step: Callable[[], None] = lambda: None) -> None:
@@ -81,7 +84,18 @@ class Trainer:
         with stream.child("torch").seeding_torch(self.device):
             clipped = self.clipper(batch, units, self.runtime.microbatch_size)
         self.history.record(step, clipped)
-        self.updater.step(step, self.mechanism.privatize(clipped.gradients, stream.child("noise")))
+        sum_noise_std = _sum_noise_std(self.mechanism)
+        if step >= self.mechanism.steps // 2:  # zero-initialised layers hide others at first
+            self.block_history.record(clipped, sum_noise_std)
+
+        gradients = self.mechanism.privatize(clipped.gradients, stream.child("noise"))
+        with stream.child("probes").seeding_torch(self.device):
+            self.updater.step(step, gradients, sum_noise_std / self.mechanism.expected_batch_size)
+
+    def diagnostics(self) -> dict[str, Tensor]:
+        """Exact figures for `dplib.evaluation.blocks`. They are private, and never released."""
+        muon = self.updater.muon
+        return self.block_history.arrays() | (spectra(muon) if muon else {})
 
     def state(self) -> dict[str, Tensor]:
         """All that is needed to continue. The stream is not part of it: a new process has a new
@@ -89,6 +103,7 @@ class Trainer:
         """
         state = {f"updater/{name}": tensor for name, tensor in self.updater.state().items()}
         state |= {f"history/{name}": column for name, column in self.history.columns().items()}
+        state |= {f"blocks/{name}": total for name, total in self.block_history.totals.items()}
         return state | {"steps_taken": torch.tensor(self.steps_taken)}
 
     def restore(self, state: dict[str, Tensor]) -> None:
@@ -96,3 +111,9 @@ class Trainer:
         self.steps_taken = int(state["steps_taken"])
         self.updater.restore(section(state, "updater"))
         self.history.pieces = {name: [column] for name, column in section(state, "history").items()}
+        self.block_history.restore(section(state, "blocks"))
+
+
+def _sum_noise_std(mechanism: SampledGaussian) -> float:
+    """Without privacy the clip norm is infinite, and the product would be NaN."""
+    return mechanism.noise_multiplier * mechanism.clip_norm if mechanism.noise_multiplier else 0.0

@@ -1,9 +1,11 @@
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
 from dplib.optim.updater import Updater, rate_factor
 from dplib.params.training import Training
+from dplib.training.weights import to_bytes
 
 
 def updater(**settings):
@@ -31,14 +33,43 @@ def test_sgd_ends_on_the_exponentially_weighted_mean_of_its_path():
     torch.testing.assert_close(model.weight, (shares * path).sum(0) / shares.sum())
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adam_bc", "muon", "muon_bc"])
 def test_a_restored_updater_goes_on_as_if_it_had_not_stopped(optimizer):
-    (whole, first), (resumed, second) = (updater(optimizer=optimizer) for _ in range(2))
-    for step, gradient in enumerate(GRADIENTS):
+    whole, resumed = (nn.Sequential(*(nn.Linear(3, 3) for _ in range(3))) for _ in range(2))
+    first, second = (Updater(m, Training(steps=20, optimizer=optimizer)) for m in (whole, resumed))
+    for step in range(20):
         if step == 7:
-            second.restore({name: each.clone() for name, each in first.state().items()})
+            second.restore(safetensors.torch.load(to_bytes(first.state())))
         for each in (first, second) if step >= 7 else (first,):
-            each.step(step, {"weight": gradient.clone()})
+            torch.manual_seed(step)
+            gradients = {name: torch.randn_like(weight) for name, weight in each.weights.items()}
+            each.step(step, gradients, noise_std=1 / (step + 1))
     first.finish()
     second.finish()
-    assert torch.equal(whole.weight, resumed.weight)
+    torch.testing.assert_close(whole.state_dict(), resumed.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("noise", [[1.0] * 20, [0.1 * step for step in range(1, 21)]])
+def test_adam_bc_follows_its_formula(noise):
+    def mean(values, beta):
+        shares = beta ** torch.arange(len(values) - 1, -1, -1, dtype=torch.float64)
+        return torch.tensordot(shares, values, 1) / shares.sum()
+
+    model, corrected = updater(optimizer="adam_bc", variance_floor=0.05)
+    expected, floored = torch.zeros(1, 3, dtype=torch.float64), []
+    for step, gradient in enumerate(GRADIENTS):
+        corrected.step(step, {"weight": gradient.clone()}, noise[step])
+        m, v = mean(GRADIENTS[: step + 1], 0.9), mean(GRADIENTS[: step + 1] ** 2, 0.999)
+        phi = mean(torch.tensor(noise[: step + 1], dtype=torch.float64) ** 2, 0.999)
+        expected -= 0.1 * rate_factor(step, 20) * m / (v - phi).maximum(0.05 * phi).sqrt()
+        floored.append(v - phi < 0.05 * phi)
+    assert 0 < torch.stack(floored).double().mean() < 1
+    torch.testing.assert_close(model.weight, expected)
+
+
+def test_adam_bc_without_noise_is_torchs_adam():
+    (first, adam), (second, corrected) = (updater(optimizer=name) for name in ("adam", "adam_bc"))
+    for step, gradient in enumerate(GRADIENTS * torch.tensor([1, 1e-9, 0])):
+        for each in (adam, corrected):
+            each.step(step, {"weight": gradient.clone()})
+    torch.testing.assert_close(first.weight, second.weight)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dplib.errors import InputError
+from dplib.privacy.clipping.blocks import Blocks
 from dplib.privacy.clipping.checks import Verdict, examine
 from dplib.privacy.clipping.fast import measure_together
 from dplib.privacy.clipping.gradients import Measured, full_precision, round_down
@@ -32,6 +33,7 @@ class ClippedSum:
     gradients: dict[str, Tensor]  # for every trainable parameter; float32 or float64
     norms: Tensor  # (units, parameters), before clipping; not finite where a unit counted as zero
     losses: Tensor  # (units,), the mean over a unit's rows
+    weights: Tensor  # (units, parameters), what clipping multiplied each gradient by
 
 
 class Clipper:
@@ -41,7 +43,7 @@ class Clipper:
     is then "fast" or "loop", and `reason` says why not the fast one. Both are exact. A model that
     mixes rows or stores what it sees raises `InputError`.
 
-    `style` is "flat", "per_matrix" (each of K tensors to `clip_norm / sqrt(K)`) or "automatic"
+    `style` is "flat", "per_matrix" (each of K `blocks` to `clip_norm / sqrt(K)`) or "automatic"
     (every unit scaled by `clip_norm / (norm + 0.01)`). `autocast` runs the model in bfloat16.
 
     `ragged` maps each key that is right-padded along dimension 1 to the key with its rows' lengths.
@@ -60,8 +62,9 @@ class Clipper:
         autocast: bool = False,
         ragged: Ragged | None = None,
     ) -> None:
-        self._bound = Bound(clip_norm, style)
         objective = replace(_objective(model, loss_fn, autocast), ragged=dict(ragged or {}))
+        self.blocks = Blocks.of(model)
+        self._bound = Bound(clip_norm, style, self.blocks)
         verdict = _verdict(objective, stand_in)
         self._objective = replace(objective, keeps_rows=verdict.keeps_rows)
         self._routes = verdict.routes
@@ -141,7 +144,8 @@ def clipped_sum(
     if math.isinf(clip_norm):
         raise InputError(f"clip_norm is {clip_norm}, which bounds nothing; pick a positive number.")
     if count_rows(batch) == 0:
-        return _Tally(_objective(model, loss_fn), Bound(clip_norm, style), 0).result().gradients
+        objective = _objective(model, loss_fn)
+        return _Tally(objective, Bound(clip_norm, style, Blocks.of(model)), 0).result().gradients
     stand_in = stand_in_like(batch) if stand_in is None else stand_in
     clipper = Clipper(model, loss_fn, stand_in, clip_norm=clip_norm, style=style)
     return clipper(batch, units, microbatch_size).gradients
@@ -202,7 +206,7 @@ class _Tally:
 
     def result(self) -> ClippedSum:
         sums = {name: self._sum(name) for name in self._parameters}
-        return ClippedSum(sums, self._norms, self._losses)
+        return ClippedSum(sums, self._norms, self._losses, self._bound.weights(self._norms))
 
     def _sum(self, name: str) -> Tensor:
         if name not in self._sums:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dplib.errors import InputError
+from dplib.privacy.clipping.blocks import Blocks
 from dplib.privacy.clipping.norms import row_norms
 
 Style = Literal["flat", "per_matrix", "automatic"]
@@ -22,6 +23,7 @@ class Bound:
 
     clip_norm: float
     style: Style
+    blocks: Blocks
 
     def __post_init__(self) -> None:
         if self.style not in get_args(Style):
@@ -37,7 +39,8 @@ class Bound:
         if self.style == "flat":
             weights = (self.clip_norm / joint).clamp(max=1)
         elif self.style == "per_matrix":
-            weights = (self.clip_norm / math.sqrt(norms.shape[1]) / norms).clamp(max=1)
+            share = self.clip_norm / math.sqrt(len(self.blocks.names))
+            weights = (share / self.blocks.norms(norms)).clamp(max=1)[:, self.blocks.of_parameter]
         else:
             weights = self.clip_norm / (joint + _AUTOMATIC_STABILITY)
         return torch.where(joint.isfinite(), weights, 0).expand_as(norms)

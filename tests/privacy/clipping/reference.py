@@ -1,9 +1,11 @@
-"""The obvious way to clip, written without the library."""
+"""The obvious way to clip, written without the library but for its list of hidden matrices."""
 
 import copy
 import math
 
 import torch
+
+from dplib.privacy.clipping import hidden_matrices
 
 
 def unit_gradients(model, loss_fn, batch, units=None):
@@ -22,15 +24,17 @@ def unit_gradients(model, loss_fn, batch, units=None):
         }
 
 
-def clip_and_sum(gradients, clip_norm, style="flat"):
+def clip_and_sum(gradients, clip_norm, style="flat", hidden=()):
     total = {}
     for unit in gradients:
         norm = length(unit)
+        rest = {name: gradient for name, gradient in unit.items() if name not in hidden}
+        share, rest_norm = clip_norm / math.sqrt(len(hidden) + bool(rest)), length(rest)
         for name, gradient in unit.items():
             if style == "flat":
                 factor = min(1, clip_norm / max(norm, 1e-300))
             elif style == "per_matrix":
-                factor = min(1, clip_norm / math.sqrt(len(unit)) / max(gradient.norm(), 1e-300))
+                factor = min(1, share / max(rest_norm if name in rest else gradient.norm(), 1e-300))
             else:
                 factor = clip_norm / (norm + 0.01)
             total[name] = total.get(name, 0) + factor * gradient
@@ -38,7 +42,8 @@ def clip_and_sum(gradients, clip_norm, style="flat"):
 
 
 def reference_sum(model, loss_fn, batch, clip_norm=1.0, units=None, style="flat"):
-    return clip_and_sum(unit_gradients(model, loss_fn, batch, units), clip_norm, style)
+    gradients = unit_gradients(model, loss_fn, batch, units)
+    return clip_and_sum(gradients, clip_norm, style, hidden_matrices(model))
 
 
 def length(gradients):

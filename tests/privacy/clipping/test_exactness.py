@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from dplib.privacy.clipping import Clipper, clipped_sum, stand_in_like
+from dplib.privacy.clipping import Clipper, clipped_sum, hidden_matrices, stand_in_like
 from tests.privacy.clipping import models
 from tests.privacy.clipping.models import CASES, Net, bare, build, squares
 from tests.privacy.clipping.reference import (
@@ -28,7 +28,8 @@ def test_the_sum_equals_the_float64_loop(name, caplog):
         gradients = list(unit_gradients(model, loss, batch, units))
         for clip_norm, style in [(c, s) for c in (0.01, 1, 100) for s in STYLES]:
             computed = clipped_sum(model, loss, batch, clip_norm, units, style=style)
-            assert relative_error(computed, clip_and_sum(gradients, clip_norm, style)) < 1e-9
+            expected = clip_and_sum(gradients, clip_norm, style, hidden_matrices(model))
+            assert relative_error(computed, expected) < 1e-9
     said = [record for record in caplog.records if record.name.startswith("dplib")]
     assert len(said) == (path == "loop")
 
