@@ -118,7 +118,8 @@ class TextFormat(Settings):
 
 def fold_label(label: str) -> str:
     """Reduce a label to what matters: not its case, nor the `.0` that pandas gives a number."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", label.strip()).casefold())
+    folded = unicodedata.normalize("NFKC", label.strip()).casefold()
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded)
 
 
 class HashSplit(Settings):

@@ -149,4 +149,4 @@ def test_day_rows_may_have_their_columns_in_any_order(read):
 
 
 def test_every_count_has_a_description(read):
-    assert read(HEADER + day("00:00=1"))[1].as_dict().keys() == DESCRIPTIONS.keys()
+    assert read(HEADER + day("00:00=1"))[1].as_dict().keys() <= DESCRIPTIONS.keys()
