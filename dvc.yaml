@@ -21,7 +21,7 @@ stages:
     do:
       cmd: python -m tasks validate ${key}
       deps:
-        - out/ingest/${key}/readings.parquet
+        - out/ingest/${key}/records.parquet
         - out/plan/validate/${key}.json
       outs:
         - out/validate/${key}
@@ -48,6 +48,7 @@ stages:
       deps:
         - out/train/${key}
       outs:
+        - out/diagnose/${key}/blocks.json
         - out/diagnose/${key}/gradients.json
         - out/diagnose/${key}/tails.json
       plots:
@@ -65,7 +66,7 @@ stages:
         - out/fingerprint/${key}
         - out/plan/evaluate/${key}.json
       outs:
-        - out/evaluate/${key}/fans.json
+        - out/evaluate/${key}/examples.json
         - out/evaluate/${key}/membership.json
         - out/evaluate/${key}/scores.json
       metrics:

@@ -1,15 +1,20 @@
-"""Summarise the per-unit gradient norms of a training. They are exact, and not for release."""
+"""Summarise the gradients of a training. They are exact, and not for release."""
 
+import numpy as np
 from safetensors.numpy import load_file
 
+from dplib.evaluation.blocks import summarize_blocks
 from dplib.evaluation.gradients import curves, summarize, survival
 from dplib.files import write_json
 from dplib.workspace.paths import out
-from tasks.trained import HISTORY, read_run
+from tasks.trained import BLOCKS, HISTORY, read_run, repeat_folders
 
 
 def main(name: str) -> None:
-    run, history = read_run(name), load_file(out("train", name) / HISTORY)
+    run, repeats = read_run(name), [load_file(each / HISTORY) for each in repeat_folders(name)]
+    pooled = {column: np.concatenate([each[column] for each in repeats]) for column in repeats[0]}
+    by_step = pooled["step"].argsort(stable=True)
+    history = {column: values[by_step] for column, values in pooled.items()}
     clip_norm = run["mechanism"] and run["mechanism"]["clip_norm"]
     # Zero-initialised gates hide the conditioning path at first, so the tails come from later.
     late = history["step"] >= run["training"]["steps"] // 2
@@ -18,3 +23,4 @@ def main(name: str) -> None:
     write_json(folder / "curves.json", curves(history, clip_norm))
     write_json(folder / "gradients.json", summarize(second_half, clip_norm))
     write_json(folder / "tails.json", survival(second_half))
+    write_json(folder / "blocks.json", summarize_blocks(load_file(out("train", name) / BLOCKS)))

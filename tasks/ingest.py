@@ -2,16 +2,23 @@
 
 from dplib.data.marks import series_marks
 from dplib.data.series import read_series, summarize
+from dplib.data.text import read_text, summarize_text, text_marks
 from dplib.files import write_json
+from dplib.params.datasets import TextDataset
 from dplib.workspace.paths import out
 from tasks.plan import planned
 
 
 def main(name: str) -> None:
     dataset, folder = planned().dataset(name), out("ingest", name)
-    table, quality = read_series(dataset.path, dataset.format, dataset.group)
-    summary = summarize(table)
-    sizes = {key: summary[key] for key in ("units", "rows", "missing")}
-    write_json(folder / "quality.json", sizes | quality.as_dict())
-    write_json(folder / "marks.json", series_marks(dataset.path, table))
-    table.write_parquet(folder / "readings.parquet")
+    if isinstance(dataset, TextDataset):
+        table, counts = read_text(dataset)
+        quality, marks = summarize_text(table) | counts.as_dict(), text_marks(dataset, table)
+    else:
+        table, rules = read_series(dataset.path, dataset.format, dataset.group)
+        summary = summarize(table)
+        quality = {key: summary[key] for key in ("units", "rows", "missing")} | rules.as_dict()
+        marks = series_marks(dataset.path, table)
+    write_json(folder / "quality.json", quality)
+    write_json(folder / "marks.json", marks)
+    table.write_parquet(folder / "records.parquet")

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from dplib.files import read_json, write_json
+from dplib.params.datasets import TextDataset
 from dplib.params.loading import Params, load_params
 from dplib.workspace.paths import DATA, out
 
@@ -23,7 +24,8 @@ def main() -> None:
     params = load_params()
     write_json(_CHECKED, _given(params))
     for name, dataset in params.datasets.items():
-        if not Path(dataset.path).absolute().is_relative_to(DATA.absolute()):
+        paths = dataset.paths if isinstance(dataset, TextDataset) else [dataset.path]
+        if not all(Path(path).absolute().is_relative_to(DATA.absolute()) for path in paths):
             print(
                 f"warning: {name} is outside {DATA}/, so DVC misses changes to it", file=sys.stderr
             )

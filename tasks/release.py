@@ -9,27 +9,24 @@ from hashlib import sha256
 from typing import Any
 
 from dplib.errors import InputError
-from dplib.files import write_json
-from dplib.params.experiments import SAMPLING_STEPS
+from dplib.files import read_json, write_json
 from dplib.privacy.ledger import Account, Charge, Ledger
-from dplib.privacy.statement import Gaussian, Laplace, Statement
+from dplib.privacy.statement import NOT_COVERED, Gaussian, Laplace, Statement
 from dplib.privacy.statistics import noisy_means
-from dplib.privacy.stream import SecretStream
-from dplib.release.folder import read_statement, write_release
-from dplib.series.unit_scores import unit_scores
-from dplib.series.workload import SeriesWorkload
+from dplib.release.folder import write_release
 from dplib.training.checkpoints import Checkpoints
 from dplib.training.loop import resolve_device
 from dplib.training.weights import all_finite
 from dplib.workspace.accounts import account_of, open_ledger
 from dplib.workspace.paths import RELEASES, out
 from tasks.plan import planned
-from tasks.trained import Subject, read_run
+from tasks.trained import RUN, Subject, read_run, repeat_folders
 
 
 def main(name: str) -> None:
     subject, run, ledger = Subject(planned(), name), read_run(name), open_ledger()
-    Checkpoints(ledger).discard(run["id"])  # DVC has stored the model by now
+    for folder in repeat_folders(name):  # DVC has stored the models by now
+        Checkpoints(ledger).discard(read_json(folder / RUN)["id"])
     receipt: dict[str, Any] = {"id": run["id"], "statement": None}
     if run["mechanism"]:
         weights, charge = subject.weights(), ledger.find(run["id"])
@@ -41,8 +38,8 @@ def main(name: str) -> None:
         if not all_finite(weights):
             raise InputError(f"the weights of {name} are not finite; lower training.learning_rate")
         statement = _statement(subject, ledger, charge, run["population"])
-        write_release(RELEASES / name, weights, subject.config(), statement)
-        receipt["statement"] = read_statement(RELEASES / name).model_dump(mode="json")
+        written = write_release(RELEASES / name, *subject.workload().export(weights), statement)
+        receipt["statement"] = written.model_dump(mode="json")
     write_json(out("release") / f"{name}.json", receipt)
 
 
@@ -50,7 +47,7 @@ def _statement(
     subject: Subject, ledger: Ledger, charge: Charge, population: int | None
 ) -> Statement:
     """The statement, whose mechanisms are those that the ledger charged."""
-    account = account_of(subject.params, subject.experiment.dataset)
+    workload, account = subject.workload(), account_of(subject.params, subject.experiment.dataset)
     ledger.declare(account)
     published = _publish_metrics(subject, ledger, account, charge)
     charged = [each.cost.mechanism for each in (charge, published) if each]
@@ -63,7 +60,8 @@ def _statement(
         public_data=subject.dataset.public,
         spent_before=ledger.spent_before(charge, account.limit),
         metrics=json.loads(published.result) if published and published.result else None,
-        **SeriesWorkload.from_config(subject.config()).unit_facts(),
+        not_covered=(*NOT_COVERED, *workload.caveats()),
+        **workload.unit_facts(),
     )
 
 
@@ -73,11 +71,11 @@ def _publish_metrics(
     settings = subject.experiment.release
     if (epsilon := settings.metrics_epsilon) is None:
         return None
-    workload, model = subject.trained()
-    device = resolve_device(subject.experiment.runtime.device)
-    forecaster = workload.forecaster(model, SAMPLING_STEPS, device)
-    exact = unit_scores(forecaster, workload.records(subject.panel("test")), SecretStream())
-    caps = dict.fromkeys(exact, settings.metrics_cap) | {"coverage": 1.0}
+    workload, device = subject.workload(), resolve_device(subject.experiment.runtime.device)
+    model, test = workload.trained(subject.weights()), subject.sides()["test"]
+    scores = workload.unit_scores(model, test, device, settings.metrics_cap)
+    exact = {metric: each.values for metric, each in scores.items()}
+    caps = {metric: each.cap for metric, each in scores.items()}
 
     def add_noise() -> dict[str, Any]:
         return {k: mean.model_dump() for k, mean in noisy_means(exact, caps, epsilon).items()}

@@ -7,6 +7,7 @@ from functools import partial
 from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from ruamel.yaml import YAML
 
@@ -16,23 +17,24 @@ from dplib.privacy.clipping import keep_freed_memory
 from dplib.privacy.ledger import Request
 from dplib.privacy.mechanism import SampledGaussian
 from dplib.report.words import describe_training
-from dplib.series.evaluation import check_scorable
-from dplib.series.workload import SeriesWorkload
 from dplib.training.checkpoints import Checkpoints
 from dplib.training.loop import Trainer
 from dplib.training.planning import plan_mechanism
-from dplib.training.weights import to_bytes, weights_bytes
+from dplib.training.weights import to_bytes
+from dplib.training.workload import Workload
+from dplib.workloads import workload_of
 from dplib.workspace.accounts import account_of, open_ledger
 from dplib.workspace.paths import home, out
 from tasks.plan import planned
-from tasks.trained import FORMAT_VERSION, HISTORY, RUN, WEIGHTS, Subject
+from tasks.trained import BLOCKS, FORMAT_VERSION, HISTORY, RUN, WEIGHTS, Subject, repeat_folder
 
 
 def main(name: str) -> None:
     subject = Subject(planned(), name)
     experiment, privacy = subject.experiment, subject.experiment.privacy
-    workload = SeriesWorkload.of(subject.dataset, experiment)
-    mechanism = _mechanism(subject, workload)
+    workload = workload_of(subject.dataset, experiment)
+    model = workload.build()
+    mechanism = _mechanism(subject, workload, model)
     entry = mechanism.entry
     cost = Cost.of_training(entry, privacy.delta) if entry and privacy else Cost()
     run = {
@@ -49,37 +51,50 @@ def main(name: str) -> None:
     ledger = open_ledger()
     checkpoints, account = Checkpoints(ledger), account_of(subject.params, experiment.dataset)
     ledger.declare(account)
-    model = workload.build()
     # A checkpoint is continued only for the same experiment, settings, values and initial model.
-    fingerprint = sha256(json_bytes([name, run]) + weights_bytes(model.module)).hexdigest()
-    request = Request(
-        name, fingerprint, cost, experiment.release.metrics_epsilon if entry else None
-    )
-    reserve = partial(ledger.reserve, account, request, checkpoints.can_continue)
-    reserve(trial=True)  # so that a run that would overspend never reads the data
+    identity = sha256(json_bytes([name, run]) + workload.weights(model)).hexdigest()
+    metrics_epsilon = experiment.release.metrics_epsilon if entry else None
+    requests = [
+        Request(name, f"{identity}:{repeat}", cost, metrics_epsilon)
+        for repeat in range(experiment.repeats)
+    ]
+    # Now, so that a run that would overspend never reads the data.
+    ledger.rehearse(account, requests, checkpoints.can_continue)
 
     keep_freed_memory()
-    train = subject.panel("train")
-    objective = workload.objective(model, train)
-    check_scorable(workload.shape, train, subject.panel("test"))
-    trainer = Trainer(objective, mechanism, experiment.training, experiment.runtime)
+    sides = subject.sides()
+    for warning in workload.check(model, sides):
+        print(f"warning: {name}: {warning}", file=sys.stderr)
 
-    leased, began = reserve(), time.time()
-    resumed = ", continuing from its checkpoint" if leased.checkpoint else ""
-    print(f"{name}: {describe_training(run)}{resumed}", file=sys.stderr)
-    weights = checkpoints.train(trainer, leased, progress=True)
-    run |= {"format_version": FORMAT_VERSION, "id": leased.id, "began": began, "ended": time.time()}
-    run |= {"device": str(trainer.device), "clipping_path": trainer.clipper.path, **_provenance()}
-    files = {WEIGHTS: weights, HISTORY: to_bytes(trainer.history.columns()), RUN: json_bytes(run)}
+    files: dict[str, bytes] = {}
+    for repeat, request in enumerate(requests):
+        model = workload.build() if repeat else model
+        objective = workload.objective(model, sides["train"])
+        trainer = Trainer(objective, mechanism, experiment.training, experiment.runtime)
+        leased, began = ledger.reserve(account, request, checkpoints.can_continue), time.time()
+        which = f", repeat {repeat + 1} of {len(requests)}" if len(requests) > 1 else ""
+        resumed = ", continuing from its checkpoint" if leased.checkpoint else ""
+        print(f"{name}{which}: {describe_training(run)}{resumed}", file=sys.stderr)
+        weights = checkpoints.train(trainer, leased, partial(workload.weights, model), True)
+
+        facts = {"id": leased.id, "repeats": len(requests), "began": began, "ended": time.time()}
+        facts |= {"device": str(trainer.device), "clipping_path": trainer.clipper.path}
+        own = {
+            WEIGHTS: weights,
+            HISTORY: to_bytes(trainer.history.columns()),
+            BLOCKS: to_bytes(trainer.diagnostics()),
+            RUN: json_bytes({"format_version": FORMAT_VERSION} | run | facts | _provenance()),
+        }
+        files |= {str(repeat_folder(repeat) / file): content for file, content in own.items()}
     replace_folder(out("train", name), files)
 
 
-def _mechanism(subject: Subject, workload: SeriesWorkload) -> SampledGaussian:
+def _mechanism(subject: Subject, workload: Workload[Any], model: Any) -> SampledGaussian:
     dataset, experiment = subject.dataset, subject.experiment
     if dataset.population:
-        expected_units = dataset.population * (1 - dataset.split.test_fraction)
+        expected_units = dataset.population * dataset.training_share
     else:  # only public data may go without a population
-        expected_units = len(workload.records(subject.panel("train")).unit_ids)
+        expected_units = len(workload.objective(model, subject.sides()["train"]).records.unit_ids)
     return plan_mechanism(experiment.privacy, experiment.training, expected_units)
 
 

@@ -1,21 +1,33 @@
 """What the train stage leaves, and how the stages after it open that and the data."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dplib.errors import InputError
 from dplib.files import read_json
-from dplib.params.datasets import SeriesDataset
-from dplib.params.experiments import Experiment
-from dplib.params.loading import Params
+from dplib.params.loading import AnyDataset, AnyExperiment, Params
 from dplib.workspace.paths import out
 
 if TYPE_CHECKING:
-    from dplib.series.panel import Panel
-    from dplib.series.workload import SeriesModel, SeriesWorkload
+    import polars as pl
+
+    from dplib.training.workload import Workload
 
 FORMAT_VERSION = 1
-RUN, WEIGHTS, HISTORY = "run.json", "model.safetensors", "history.safetensors"
+RUN, WEIGHTS = "run.json", "model.safetensors"
+HISTORY, BLOCKS = "history.safetensors", "blocks.safetensors"
+
+
+def repeat_folder(repeat: int) -> Path:
+    """Where a repeat lies within out/train/NAME. The first, which is released, is at the top."""
+    return Path(f"repeat-{repeat + 1}" if repeat else "")
+
+
+def repeat_folders(name: str) -> list[Path]:
+    """The folder of each repeat of a finished training."""
+    repeats = read_run(name).get("repeats", 1)
+    return [out("train", name) / repeat_folder(repeat) for repeat in range(repeats)]
 
 
 def read_run(name: str) -> dict[str, Any]:
@@ -34,28 +46,28 @@ class Subject:
     name: str
 
     @property
-    def experiment(self) -> Experiment:
+    def experiment(self) -> AnyExperiment:
         return self.params.experiments[self.name]
 
     @property
-    def dataset(self) -> SeriesDataset:
+    def dataset(self) -> AnyDataset:
         return self.params.datasets[self.experiment.dataset]
 
-    def panel(self, side: str) -> "Panel":
-        """The `train` or `test` side of the validated data."""
+    def sides(self) -> dict[str, "pl.DataFrame"]:
+        """The validated data: `train`, `test` and any `public` records."""
         import polars as pl
 
-        from dplib.series.panel import Panel
-
-        table = pl.read_parquet(out("validate", self.experiment.dataset) / f"{side}.parquet")
-        return Panel.from_table(table, self.dataset.frequency)
+        files = out("validate", self.experiment.dataset).glob("*.parquet")
+        return {file.stem: pl.read_parquet(file) for file in files}
 
     def data_digest(self) -> str:
         """The digest of the validated training data."""
         return read_json(out("fingerprint", self.name) / "train.json")
 
-    def config(self) -> dict[str, Any]:
-        """The model as it was trained, with the column names that the same data has now."""
+    def workload(self) -> "Workload[Any]":
+        """The workload as it was trained, with the column names that the same data has now."""
+        from dplib.workloads import workload_from
+
         run = read_run(self.name)
         if run["data_digest"] != self.data_digest() or not (
             run["population"] or self.dataset.public
@@ -64,18 +76,8 @@ class Subject:
                 f"{self.name} was trained on other data, or another unit, than params.yaml now "
                 f"names; go back to those settings, or train again: dvc repro train@{self.name}"
             )
-        return run["config"] | {"data": self.dataset.format.model_dump(mode="json")}
+        return workload_from(run["config"] | {"data": self.dataset.format.model_dump(mode="json")})
 
     def weights(self) -> bytes:
-        """The trained weights."""
+        """The trained weights of the first repeat."""
         return (out("train", self.name) / WEIGHTS).read_bytes()
-
-    def trained(self) -> tuple["SeriesWorkload", "SeriesModel"]:
-        """The workload and its trained model."""
-        from dplib.series.workload import SeriesWorkload
-        from dplib.training.weights import load_weights
-
-        workload = SeriesWorkload.from_config(self.config())
-        model = workload.build()
-        load_weights(model.module, self.weights())
-        return workload, model

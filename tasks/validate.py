@@ -4,16 +4,24 @@ import polars as pl
 
 from dplib.data.schema import validate_series
 from dplib.data.splits import digest, split_series
+from dplib.data.text import digest_text, split_text, validate_text
 from dplib.files import write_json
+from dplib.params.datasets import TextDataset
 from dplib.workspace.paths import out
 from tasks.plan import planned
 
 
 def main(name: str) -> None:
     dataset, folder = planned().dataset(name), out("validate", name)
-    table = pl.read_parquet(out("ingest", name) / "readings.parquet")
-    validate_series(table, dataset.format)
-    sides = dict(zip(("train", "test"), split_series(table, dataset), strict=True))
-    write_json(folder / "digests.json", {side: digest(part) for side, part in sides.items()})
+    table = pl.read_parquet(out("ingest", name) / "records.parquet")
+    if isinstance(dataset, TextDataset):
+        validate_text(table, dataset.format)
+        sides = split_text(table, dataset)
+        digests = {side: digest_text(part) for side, part in sides.items()}
+    else:
+        validate_series(table, dataset.format)
+        sides = dict(zip(("train", "test"), split_series(table, dataset), strict=True))
+        digests = {side: digest(part) for side, part in sides.items()}
+    write_json(folder / "digests.json", digests)
     for side, part in sides.items():
         part.write_parquet(folder / f"{side}.parquet")

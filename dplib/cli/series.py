@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from dplib.cli.applying import Output, ReleaseFolder, check_output
 from dplib.errors import InputError
 
 if TYPE_CHECKING:
@@ -14,9 +15,7 @@ if TYPE_CHECKING:
     from dplib.series.forecaster import Forecaster
     from dplib.series.panel import Panel
 
-ReleaseFolder = Annotated[Path, typer.Argument(metavar="RELEASE", help="A release's folder.")]
 Readings = Annotated[str, typer.Argument(metavar="FILE", help="Laid out like the training data.")]
-Output = Annotated[Path, typer.Option("--output", "-o", help="A .csv or .parquet file to write.")]
 Samples = Annotated[int, typer.Option(min=19, max=10_000, help="Draws behind each quantile.")]
 OwnWorkload = Annotated[
     str | None, typer.Option(help="For a model of your own: its package.module:factory.")
@@ -78,25 +77,21 @@ def impute(
 def _open(
     release: Path, file: str, output: Path, own: str | None, **spelling: str | None
 ) -> tuple["Forecaster", "Panel"]:
-    from dplib.data.files import find_files
     from dplib.data.schema import validate_series
     from dplib.data.series import read_series
     from dplib.params.datasets import SeriesFormat
-    from dplib.params.experiments import SAMPLING_STEPS
     from dplib.params.loading import parse
+    from dplib.params.series import SAMPLING_STEPS
     from dplib.privacy.clipping import keep_freed_memory
     from dplib.release.loading import open_release
-    from dplib.series.panel import Panel
     from dplib.series.workload import SeriesWorkload
     from dplib.training.loop import resolve_device
-    from dplib.training.weights import load_weights
 
-    if output.resolve() in [path.resolve() for path in find_files(file)]:
-        raise InputError(f"{output} is an input, and would be overwritten; name another output")
-    if output.is_dir() or release.resolve() in output.resolve().parents:
-        raise InputError(f"{output} should be a file, outside the release")
-    _, config, weights = open_release(release)
-    workload = SeriesWorkload.from_config(config)
+    check_output(release, file, output)
+    settings = open_release(release)[1]
+    if "shape" not in settings:
+        raise InputError(f"{release} is not a model of series; its README.md says how to use it")
+    workload = parse(SeriesWorkload, settings, "config.json")
     if workload.model is None:
         if own is None:
             raise InputError(
@@ -104,15 +99,14 @@ def _open(
                 f"runs code by itself; if you trust that code, add --workload {workload.workload}"
             )
         workload = workload.model_copy(update={"workload": own})
-    model = workload.build()
-    load_weights(model.module, weights)
+    model = workload.reopen(release)
     given = {key: value for key, value in spelling.items() if value}
     format = parse(SeriesFormat, workload.data.model_dump() | given, source="the options")
     table, _ = read_series(file, format)
     validate_series(table, format)
     keep_freed_memory()
     forecaster = workload.forecaster(model, SAMPLING_STEPS, resolve_device("auto"))
-    return forecaster, Panel.from_table(table, workload.data.frequency)
+    return forecaster, workload.panel(table)
 
 
 def _write(table: "pl.DataFrame", output: Path) -> None:

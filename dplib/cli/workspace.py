@@ -12,7 +12,7 @@ from dplib.cli.output import AsJson, show
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     recipe: Annotated[
-        str | None, typer.Option(help="Public data and its settings: london or ett.")
+        str | None, typer.Option(help="Public data and its settings, like london or e2e.")
     ] = None,
     data_from: Annotated[
         Path | None, typer.Option(help="Take the recipe's files from here, and download nothing.")
@@ -35,9 +35,16 @@ def inspect(
 ) -> None:
     """Read a data set as the pipeline would, and print its size."""
     from dplib.data.series import read_series, summarize
+    from dplib.data.text import read_text, summarize_text
+    from dplib.params.datasets import TextDataset
     from dplib.params.loading import load_params
 
     settings = load_params().dataset(dataset)
+    if isinstance(settings, TextDataset):
+        alone = {"path": path, "test_path": None, "public_path": None, "group": None}
+        records, counts = read_text(settings.model_copy(update=alone) if path else settings)
+        show(summarize_text(records) | counts.as_dict(), as_json)
+        return
     # Another file, such as one to forecast, need not have the group column.
     table, quality = read_series(
         path or settings.path, settings.format, None if path else settings.group

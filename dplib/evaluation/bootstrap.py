@@ -30,7 +30,7 @@ class ClusterBootstrap:
         self, totals: NDArray[np.float64], counts: NDArray[np.float64]
     ) -> NDArray[np.float64]:
         """sum(totals) / sum(counts) over rows: on the data as it is, then on each resample."""
-        return self._sums(totals) / self._sums(counts)
+        return self.sums(totals) / self.sums(counts)
 
     def estimate(self, replicates: NDArray[np.float64]) -> Estimate:
         """The figure and its percentile interval, from `means` or a function of them."""
@@ -40,5 +40,6 @@ class ClusterBootstrap:
         low, high = np.quantile(replicates[1:], [0.025, 0.975])
         return Estimate(value=value, low=float(low), high=float(high))
 
-    def _sums(self, by_row: NDArray[np.float64]) -> NDArray[np.float64]:
+    def sums(self, by_row: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The sum over rows: on the data as it is, then on each resample."""
         return self.weights @ np.bincount(self.cluster_of_row, by_row, self.clusters)

@@ -1,88 +1,12 @@
-"""The `experiments` block of params.yaml: what to train, and at what cost in privacy."""
+"""What every entry of the `experiments` block of params.yaml has, whatever its workload."""
 
-import re
-from datetime import timedelta
-from typing import Annotated, Literal, Self
+from abc import abstractmethod
+from typing import Annotated
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    JsonValue,
-    model_validator,
-)
+from pydantic import Field
 
-from dplib.params.fields import Count, Duration, Name, Positive, Seed, Settings
+from dplib.params.fields import Count, Name, Positive, Seed, Settings
 from dplib.params.training import PrivacyOrNone, Runtime, Training
-
-SAMPLING_STEPS = 16  # of DDIM; with fewer, the intervals are too narrow
-
-
-class Windows(Settings):
-    """How a series is cut into training rows. Lengths left out follow from the frequency."""
-
-    context: Duration | None = None
-    horizon: Duration | None = None
-    stride: Duration | None = None
-    per_unit: Count = 4
-
-    def steps(self, frequency: timedelta) -> tuple[int, int, int]:
-        """Context, horizon and stride, in steps: by default 7 periods, 1 period and 1 step."""
-        for key in ("context", "horizon", "stride"):
-            if (length := getattr(self, key)) and length % frequency:
-                raise ValueError(f"windows.{key} should be a multiple of the data's frequency")
-        period = steps_per_period(frequency)
-        horizon = self.horizon // frequency if self.horizon else period
-        context = self.context // frequency if self.context else max(7 * period, horizon)
-        if context < max(horizon, period):
-            raise ValueError(
-                "windows.context should be at least the horizon, and at least a day "
-                "(a week, for daily data)"
-            )
-        return context, horizon, self.stride // frequency if self.stride else 1
-
-
-def steps_per_period(frequency: timedelta) -> int:
-    """The steps after which a series tends to repeat: a day's, or a week's for daily data."""
-    steps_per_day = timedelta(days=1) // frequency
-    return steps_per_day if steps_per_day > 1 else 7
-
-
-class Bounds(Settings):
-    """The limits of DP-aware AdaLN-Zero: on the condition's norm, and on each modulation."""
-
-    condition: Positive = 2.0
-    gamma: Positive = 1.0
-    beta: Positive = 1.0
-    alpha: Positive = 1.0
-
-
-class DiffusionModel(Settings):
-    """The size and form of the diffusion transformer."""
-
-    width: Count = 32
-    depth: Count = 1
-    heads: Count = 1
-    condition_width: Count = 16
-    step_width: Count = 16
-    adaln: Literal["bounded", "vanilla"] = "bounded"
-    bounds: Bounds = Bounds()
-
-    @model_validator(mode="after")
-    def _heads_share_the_width(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError("width should be a multiple of heads")
-        return self
-
-
-class Evaluation(Settings):
-    """How the model is scored on held-out data. A change here does not train again."""
-
-    readings: Count = 240_000
-    sampled_readings: Count = 20_000
-    samples: Annotated[Count, Field(ge=19)] = 20  # fewer cannot span a 90% interval
-    sampling_steps: Count = SAMPLING_STEPS
-    standardize: bool | None = None
-    seed: Seed = 0
 
 
 class Publication(Settings):
@@ -92,38 +16,20 @@ class Publication(Settings):
     metrics_cap: Positive = 1.0
 
 
-def _check_workload(name: str) -> str:
-    if name.lower() == "diffusion":
-        return "diffusion"
-    if not re.fullmatch(r"\w+(\.\w+)*:\w+", name):
-        raise ValueError(f"{name!r} is not a workload; use diffusion, or package.module:factory")
-    return name
-
-
-WorkloadName = Annotated[str, AfterValidator(_check_workload)]
-
-
 class Experiment(Settings):
-    """One training and its evaluation."""
+    """One training, perhaps repeated, and its evaluation."""
 
     dataset: Name
-    workload: WorkloadName
+    workload: str
     privacy: PrivacyOrNone
     seed: Seed = 0
+    repeats: Annotated[Count, Field(le=100)] = 1
     extends: Name | None = None
     study: Name | None = None
-    windows: Windows = Windows()
-    model: DiffusionModel = DiffusionModel()
-    options: dict[str, JsonValue] = Field(default_factory=dict)
     training: Training = Training()
     runtime: Runtime = Runtime()
-    evaluation: Evaluation = Evaluation()
     release: Publication = Publication()
 
-    @model_validator(mode="after")
-    def _sizes_its_own_workload(self) -> Self:
-        if self.workload == "diffusion" and self.options:
-            raise ValueError("`options` go to a factory of your own; size diffusion under `model`")
-        if self.workload != "diffusion" and self.model != DiffusionModel():
-            raise ValueError("`model` sizes diffusion; give your factory's arguments in `options`")
-        return self
+    @abstractmethod
+    def check_data(self, dataset: object) -> None:
+        """Raise `ValueError` unless the workload can be trained on a data set of these settings."""

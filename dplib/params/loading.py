@@ -4,33 +4,69 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    PlainValidator,
+    SerializeAsAny,
+    ValidationError,
+    model_validator,
+)
 from ruamel.yaml import YAML, YAMLError
 
 from dplib.errors import InputError
-from dplib.params.datasets import SeriesDataset
-from dplib.params.experiments import Experiment
+from dplib.params.datasets import SeriesDataset, TextDataset
 from dplib.params.fields import Name, Settings, suggest
+from dplib.params.series import SeriesExperiment, is_for_series
+from dplib.params.text import GenerationExperiment
 
 Model = TypeVar("Model", bound=BaseModel)
+AnyDataset = SeriesDataset | TextDataset
+AnyExperiment = SeriesExperiment | GenerationExperiment
+
+_KINDS: dict[str, type[AnyDataset]] = {"series": SeriesDataset, "text": TextDataset}
+_TEXT_WORKLOADS: dict[str, type[AnyExperiment]] = {"generation": GenerationExperiment}
+
+
+def _dataset(given: Any) -> AnyDataset:
+    """The `kind` decides which keys there are, so a mistake in it is the only one reported."""
+    kind = str(given.get("kind")).lower() if isinstance(given, dict) else "series"
+    if kind not in _KINDS:
+        problem = f"there is no kind {kind!r}" if "kind" in given else "`kind` is required"
+        raise ValueError(f"{problem}; {suggest(kind, [*_KINDS])}")
+    return _KINDS[kind].model_validate(given)
+
+
+def _experiment(given: Any) -> AnyExperiment:
+    workload = str(given.get("workload")).lower() if isinstance(given, dict) else ""
+    if workload in _TEXT_WORKLOADS:
+        return _TEXT_WORKLOADS[workload].model_validate(given)
+    if isinstance(given, dict) and "workload" in given and not is_for_series(workload):
+        choices = ["diffusion", *_TEXT_WORKLOADS, "package.module:factory"]
+        raise ValueError(f"there is no workload {workload!r}; {suggest(workload, choices)}")
+    return SeriesExperiment.model_validate(given)
+
+
+_Dataset = Annotated[AnyDataset, PlainValidator(_dataset), SerializeAsAny()]
+_Experiment = Annotated[AnyExperiment, PlainValidator(_experiment), SerializeAsAny()]
 
 
 class Params(Settings):
     """The whole of params.yaml."""
 
-    datasets: Annotated[dict[Name, SeriesDataset], Field(min_length=1)]
-    experiments: Annotated[dict[Name, Experiment], Field(min_length=1)]
+    datasets: Annotated[dict[Name, _Dataset], Field(min_length=1)]
+    experiments: Annotated[dict[Name, _Experiment], Field(min_length=1)]
 
     @model_validator(mode="after")
     def _experiments_fit_their_data(self) -> Self:
         for name, experiment in self.experiments.items():
             try:
-                experiment.windows.steps(self.dataset(experiment.dataset).frequency)
+                experiment.check_data(self.dataset(experiment.dataset))
             except ValueError as error:
                 raise ValueError(f"experiments.{name}: {error}") from None
         return self
 
-    def dataset(self, name: str) -> SeriesDataset:
+    def dataset(self, name: str) -> AnyDataset:
         """The data set of that name."""
         if name not in self.datasets:
             raise InputError(f"there is no data set {name!r}; {suggest(name, [*self.datasets])}")

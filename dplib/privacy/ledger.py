@@ -5,7 +5,7 @@ yields one model: only the latest process to claim it may save to it, and it clo
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,7 +15,7 @@ from uuid import uuid4
 from pydantic import TypeAdapter
 
 from dplib.errors import InputError
-from dplib.privacy.budget import Cost, Limit, total
+from dplib.privacy.budget import BudgetError, Cost, Limit, total
 from dplib.privacy.ledger_file import transaction
 from dplib.privacy.statement import Mechanism, Spend
 
@@ -76,26 +76,29 @@ class Ledger:
     path: Path
 
     def reserve(
-        self,
-        account: Account,
-        request: Request,
-        can_continue: Callable[[Charge], bool],
-        trial: bool = False,
+        self, account: Account, request: Request, can_continue: Callable[[Charge], bool]
     ) -> Charge:
         """Lease a reservation for this training: the one it already has, if that `can_continue`,
-        and else a new one, which is charged. A `trial` refuses alike, and changes nothing.
+        and else a new one, which is charged.
         """
-        with transaction(self.path, commit=not trial) as database:
-            number = _open(database, account)
-            earlier = _charges(
-                database, "account = ? AND fingerprint = ?", number, request.fingerprint
-            )
-            if earlier and can_continue(earlier[-1]):
-                charge_id = earlier[-1].id
-            else:
-                charge_id = _charge(database, number, account, request)
-            database.execute("UPDATE charges SET lease = ? WHERE id = ?", (uuid4().hex, charge_id))
-            return _charges(database, "id = ?", charge_id)[0]
+        with transaction(self.path) as database:
+            return _reserve(database, account, request, can_continue)
+
+    def rehearse(
+        self, account: Account, requests: Sequence[Request], can_continue: Callable[[Charge], bool]
+    ) -> None:
+        """Refuse as reserving each of these in turn would, and change nothing."""
+        with transaction(self.path, commit=False) as database:
+            for reserved, request in enumerate(requests):
+                try:
+                    _reserve(database, account, request, can_continue)
+                except BudgetError as error:
+                    if not reserved:
+                        raise
+                    raise BudgetError(
+                        f"each repeat is charged, and the budget has room for {reserved} of "
+                        f"{len(requests)}; lower `repeats`. After those, {error}"
+                    ) from None
 
     def save(self, leased: Charge, checkpoint: str, weights: str | None = None) -> None:
         """Make `checkpoint` the one to continue from. With `weights`, close the reservation."""
@@ -157,6 +160,19 @@ class Ledger:
         """The charge with this id."""
         with transaction(self.path, commit=False) as database:
             return next(iter(_charges(database, "id = ?", charge_id)), None)
+
+
+def _reserve(
+    database: Connection, account: Account, request: Request, can_continue: Callable[[Charge], bool]
+) -> Charge:
+    number = _open(database, account)
+    earlier = _charges(database, "account = ? AND fingerprint = ?", number, request.fingerprint)
+    if earlier and can_continue(earlier[-1]):
+        charge_id = earlier[-1].id
+    else:
+        charge_id = _charge(database, number, account, request)
+    database.execute("UPDATE charges SET lease = ? WHERE id = ?", (uuid4().hex, charge_id))
+    return _charges(database, "id = ?", charge_id)[0]
 
 
 def _open(database: Connection, account: Account) -> str:

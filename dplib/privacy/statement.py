@@ -11,6 +11,12 @@ from pydantic import BaseModel, ConfigDict, Field
 from dplib.privacy.accounting import GaussianSteps, Guarantee, account
 
 FORMAT_VERSION = 1
+NOT_COVERED = (
+    "Other models and figures from the same data: their costs add to this one.",
+    "Choices made after seeing runs without privacy, or the exact metrics of the workspace.",
+    "The series or records that are later given to the model as input.",
+    "What can be learnt about anyone from patterns that many units share.",
+)
 
 _Positive = Annotated[float, Field(gt=0)]
 
@@ -78,12 +84,7 @@ class Statement(_Record):
     public_data: bool = False
     spent_before: Spend | None = None  # None where no ledger kept count
     metrics: dict[str, NoisyMean] | None = None
-    not_covered: tuple[str, ...] = (
-        "Other models and figures from the same data: their costs add to this one.",
-        "Choices made after seeing runs without privacy, or the exact metrics of the workspace.",
-        "The series or records that are later given to the model as input.",
-        "What can be learnt about anyone from patterns that many units share.",
-    )
+    not_covered: tuple[str, ...] = NOT_COVERED
     files: dict[str, str] = {}  # the SHA-256 of every other file of the release
 
     @classmethod

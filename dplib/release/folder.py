@@ -1,6 +1,7 @@
 """Write a release from an allow-list, and check one with no data and no workspace."""
 
 import json
+from collections.abc import Mapping
 from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any
@@ -14,20 +15,36 @@ from dplib.report.card import claim_line, model_card
 WEIGHTS, CONFIG, STATEMENT, CARD = "model.safetensors", "config.json", "statement.json", "README.md"
 CONFIG_VERSION = 1
 
-_COVERED = (WEIGHTS, CONFIG, CARD)
+_REQUIRED = (WEIGHTS, CONFIG, CARD)
+# The allow-list. Past the required files come those by which transformers and peft open a model.
+_ALLOWED = (
+    *_REQUIRED,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "adapter/adapter_config.json",
+    "adapter/adapter_model.safetensors",
+)
 _ROUNDING = 1e-4  # the last of epsilon's five digits, which another SciPy may round otherwise
 
 
-def write_release(folder: Path, weights: bytes, config: dict[str, Any], claim: Statement) -> None:
-    """Replace `folder` in one step with the weights, their config, the card and the statement."""
-    files = {
-        WEIGHTS: weights,
+def write_release(
+    folder: Path, model_files: Mapping[str, bytes], config: dict[str, Any], claim: Statement
+) -> Statement:
+    """Replace `folder` in one step with the model, its config, the card and the statement.
+
+    Of `model_files`, only those on the allow-list are written.
+    """
+    offered = {
+        **model_files,
         CONFIG: json_bytes({"format_version": CONFIG_VERSION} | config),
-        CARD: model_card(claim, config).encode(),
+        CARD: model_card(claim, _settings(config)).encode(),
     }
+    files = {name: offered[name] for name in _ALLOWED if name in offered}
     hashes = {name: sha256(content).hexdigest() for name, content in files.items()}
     statement = claim.model_copy(update={"files": hashes})
     replace_folder(folder, files | {STATEMENT: json_bytes(statement.model_dump(mode="json"))})
+    return statement
 
 
 def read_statement(folder: Path) -> Statement:
@@ -35,15 +52,15 @@ def read_statement(folder: Path) -> Statement:
     return parse(Statement, _read(folder / STATEMENT, FORMAT_VERSION), str(folder / STATEMENT))
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """What is needed to build the release's model again."""
-    return _read(folder / CONFIG, CONFIG_VERSION)
+def read_settings(folder: Path) -> dict[str, Any]:
+    """The workload's settings, from which the release's model is built again."""
+    return _settings(_read(folder / CONFIG, CONFIG_VERSION))
 
 
 def altered_files(folder: Path, statement: Statement) -> list[str]:
     """A line for each file that is missing, or is not the one that the statement covers."""
     problems = []
-    for name in _COVERED:
+    for name in _covered(statement):
         path = folder / name
         if name not in statement.files:
             problems.append(f"the statement has no hash for {name}")
@@ -56,13 +73,21 @@ def altered_files(folder: Path, statement: Statement) -> list[str]:
     return problems
 
 
+def added_files(folder: Path, statement: Statement) -> list[str]:
+    """The names, in the folder or in the statement, that a release of this statement lacks."""
+    known = {STATEMENT, *_covered(statement)}
+    subfolders = {name.partition("/")[0] for name in known if "/" in name}
+    paths = [path for within in ("", *subfolders) for path in (folder / within).glob("*")]
+    names = {path.relative_to(folder).as_posix() for path in paths} - subfolders
+    return sorted((names | {*statement.files}) - known)
+
+
 def verify(folder: Path) -> tuple[Statement, float]:
     """The statement and the epsilon recomputed from it, or an error with all that is wrong."""
     statement = read_statement(folder)
     problems = altered_files(folder, statement)
     problems = problems or _contradictions(folder, statement)
-    names = {path.name for path in folder.iterdir()} | {*statement.files}
-    added = sorted(names - {STATEMENT, *_COVERED})
+    added = added_files(folder, statement)
     problems += [f"{name!r} was added, and the statement does not cover it" for name in added]
     epsilon = total_epsilon(statement.mechanisms, statement.delta).epsilon
     if statement.epsilon < epsilon * (1 - _ROUNDING):
@@ -81,13 +106,23 @@ def _contradictions(folder: Path, statement: Statement) -> list[str]:
     problems = []
     if claim_line(statement).encode() not in (folder / CARD).read_bytes().splitlines():
         problems.append("the model card claims another epsilon, delta or unit than the statement")
-    if "shape" in (config := read_config(folder)):
-        from dplib.series.workload import SeriesWorkload
+    if "data" in (settings := read_settings(folder)):  # a release from `fit` names no data
+        from dplib.workloads import workload_from
 
-        facts = SeriesWorkload.from_config(config).unit_facts()
+        facts = workload_from(settings).unit_facts()
         if any(getattr(statement, key) != value for key, value in facts.items()):
             problems.append("the config has another unit than the statement")
     return problems
+
+
+def _covered(statement: Statement) -> list[str]:
+    return [name for name in _ALLOWED if name in _REQUIRED or name in statement.files]
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    """A language model's config.json is transformers' own, with dplib's under one key."""
+    settings = config["dplib"] if isinstance(config.get("dplib"), dict) else config
+    return {key: value for key, value in settings.items() if key != "format_version"}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

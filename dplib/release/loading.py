@@ -13,11 +13,12 @@ from dplib.release.folder import (
     CONFIG,
     WEIGHTS,
     altered_files,
-    read_config,
+    read_settings,
     read_statement,
     write_release,
 )
 from dplib.training.weights import load_weights, weights_bytes
+from dplib.workloads import BUILT_IN, workload_from
 
 _OWN_MODEL = "python"  # the workload of a release that `fit` made
 
@@ -42,7 +43,8 @@ class Release(NamedTuple):
                 "the weights have changed since `fit`, so the statement no longer covers them; "
                 "save the release before you change the model"
             )
-        write_release(folder.absolute(), weights, {"workload": _OWN_MODEL}, self.statement)
+        config = {"workload": _OWN_MODEL}
+        write_release(folder.absolute(), {WEIGHTS: weights}, config, self.statement)
 
 
 def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Release:
@@ -51,23 +53,22 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Rele
     dplib builds its own models. For one of yours, pass a new `model` of the same form, since
     opening a release never runs code that the release names.
     """
-    statement, config, weights = open_release(Path(folder))
-    if model is None:
-        if config.get("workload") != "diffusion":
-            raise InputError(
-                f"{folder} holds a model of its maker's own; build one of the same form, and "
-                "pass it: dplib.load(folder, model)"
-            )
-        from dplib.series.workload import SeriesWorkload
+    folder = Path(folder)
+    statement, settings = open_release(folder)
+    if model is not None:
+        load_weights(model, (folder / WEIGHTS).read_bytes())
+        return Release(model.eval(), statement)
+    if settings.get("workload") not in BUILT_IN:
+        raise InputError(
+            f"{folder} holds a model of its maker's own; build one of the same form, and "
+            "pass it: dplib.load(folder, model)"
+        )
+    return Release(workload_from(settings).reopen(folder).module.eval(), statement)
 
-        model = SeriesWorkload.from_config(config).build().module
-    load_weights(model, weights)
-    return Release(model.eval(), statement)
 
-
-def open_release(folder: Path) -> tuple[Statement, dict[str, Any], bytes]:
-    """The statement, the config and the weights of a release whose files are as it says."""
+def open_release(folder: Path) -> tuple[Statement, dict[str, Any]]:
+    """The statement and the workload's settings of a release whose files are as it says."""
     statement = read_statement(folder)
     if problems := altered_files(folder, statement):
         raise InputError(f"{folder}: {'; '.join(problems)}. Get the release again")
-    return statement, read_config(folder), (folder / WEIGHTS).read_bytes()
+    return statement, read_settings(folder)

@@ -5,12 +5,15 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from dplib.data.quality import DESCRIPTIONS
 from dplib.privacy.accounting import attack_ceiling, strength
 from dplib.report import figures, words
+from dplib.report.block_figures import short_names
 from dplib.report.results import DatasetResult, ExperimentResult
+from dplib.report.studies import studies_of
 
-_QUALITY = {"units": "Units", "rows": "Steps after resampling", "missing": "Of them missing"}
+_QUALITY = {"units": "Units", "rows": "Rows after cleaning", "missing": "Of them missing"}
 _METHODS = {
     "model": "This model",
     "untrained": "Untrained model",
+    "untuned": "Untuned model",
     "seasonal_naive": "Seasonal naive",
     "mean_profile": "Mean profile",
     "interpolation": "Linear interpolation",
@@ -29,13 +32,11 @@ def render(datasets: dict[str, DatasetResult], experiments: list[ExperimentResul
     )
     environment.filters |= {"number": words.number, "strength": strength}
     twins = {result.name: _twin(result, experiments) for result in experiments}
-    studies: dict[str | None, list[ExperimentResult]] = {}
-    for result in experiments:
-        studies.setdefault(result.study, []).append(result)
     return environment.get_template("report.html").render(
         datasets=datasets,
         experiments=experiments,
-        studies=studies,
+        studies=studies_of(experiments),
+        short_names=short_names,
         twins=twins,
         plots={result.name: figures.draw(result, twins[result.name]) for result in experiments},
         words=words,

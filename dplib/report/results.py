@@ -27,7 +27,14 @@ class ExperimentResult:
     curves: list[dict[str, float]]
     gradients: dict[str, float]
     tails: dict[str, dict[str, list[float]]]
+    blocks: dict[str, list[dict[str, Any]]]
     metrics: dict[str, float | None]
     scores: dict[str, Any]
-    fans: dict[str, Any]
+    examples: Any
     membership: dict[str, Any] | None
+
+    @property
+    def family(self) -> str:
+        """Which scores it has: those of `series`, whatever the model, or its workload's own."""
+        config = self.run["config"]
+        return "series" if "shape" in config else config["workload"]

@@ -8,6 +8,15 @@ from dplib.privacy.accounting import group_guarantee, strength
 from dplib.privacy.statement import Gaussian, Statement
 from dplib.report.results import ExperimentResult
 
+TEXT_METRICS = {"nll": "NLL", "bleu": "BLEU", "rouge_l": "ROUGE-L"}
+_OPTIMIZERS = {
+    "sgd": "SGD",
+    "adam": "Adam",
+    "adam_bc": "AdamBC",
+    "muon": "Muon",
+    "muon_bc": "MuonBC",
+}
+
 
 def describe_epsilon(epsilon: float) -> str:
     """An epsilon, marked where it is weak or means nothing."""
@@ -24,9 +33,19 @@ def describe_training(run: dict[str, Any]) -> str:
     )
 
 
+def describe_optimizer(training: dict[str, Any]) -> str:
+    """An optimiser with its learning rate."""
+    return f"{_OPTIMIZERS[training['optimizer']]} at {training['learning_rate']:g}"
+
+
 def describe_quality(result: ExperimentResult) -> str:
-    """How well a model forecasts, in one line."""
+    """How well a model does, in one line."""
     metrics = result.metrics
+    if result.family == "generation":
+        return ", ".join(
+            f"{label} {number(metrics[key])} (untuned {number(metrics[f'untuned_{key}'])})"
+            for key, label in TEXT_METRICS.items()
+        )
     return (
         f"{result.scores['horizon']} forecast RMSE {number(metrics['rmse'])} "
         f"{result.scores['unit']}: {number(metrics['rmse_vs_seasonal_naive'])} of seasonal naive, "

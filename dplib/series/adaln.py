@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dplib.params.experiments import Bounds
+from dplib.params.series import Bounds
 
 
 def project(condition: Tensor, radius: float) -> Tensor:

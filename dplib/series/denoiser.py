@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dplib.params.experiments import Bounds, DiffusionModel
+from dplib.params.series import Bounds, DiffusionModel
 from dplib.series.adaln import AdaLNZero
 from dplib.series.features import MOST_BINS, STATISTICS, STEP_FEATURES, Context
 from dplib.series.windows import WindowShape

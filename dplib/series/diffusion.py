@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from dplib.params.experiments import DiffusionModel
+from dplib.params.series import DiffusionModel
 from dplib.privacy.clipping import Batch
 from dplib.series.denoiser import Denoiser, noise_levels
 from dplib.series.features import Context, masked_mean, summarize

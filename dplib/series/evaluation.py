@@ -10,8 +10,8 @@ from torch import Tensor
 
 from dplib.errors import InputError
 from dplib.evaluation.bootstrap import ClusterBootstrap
-from dplib.params.experiments import Evaluation
 from dplib.params.fields import format_duration
+from dplib.params.series import Evaluation
 from dplib.privacy.clipping import Batch
 from dplib.series import baselines
 from dplib.series.baselines import Ridge

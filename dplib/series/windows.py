@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dplib.params.datasets import SeriesFormat
-from dplib.params.experiments import Windows, steps_per_period
+from dplib.params.series import Windows, steps_per_period
 from dplib.privacy.clipping import Batch
 
 GAPS = 4  # the `gaps` task hides this many, each a quarter of the horizon

@@ -1,27 +1,40 @@
 """The series workload as the pipeline sees it: from settings to a model, its data and its facts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import nn
 
 from dplib.errors import InputError
+from dplib.evaluation import membership
 from dplib.params.datasets import SeriesDataset, SeriesFormat
-from dplib.params.experiments import DiffusionModel, Experiment, WorkloadName
-from dplib.params.fields import Count, Seed, Settings, format_duration
-from dplib.params.loading import parse
+from dplib.params.fields import Count, Seed, format_duration
+from dplib.params.series import (
+    SAMPLING_STEPS,
+    DiffusionModel,
+    Evaluation,
+    SeriesExperiment,
+    WorkloadName,
+)
 from dplib.privacy.clipping import LossFn
-from dplib.series import own_model
+from dplib.privacy.stream import SecretStream
+from dplib.series import evaluation, own_model
 from dplib.series.denoiser import part_of
 from dplib.series.diffusion import Diffusion
+from dplib.series.fans import fans
 from dplib.series.forecaster import Forecaster, Predict
 from dplib.series.panel import Panel
 from dplib.series.records import WindowRecords
+from dplib.series.unit_scores import unit_scores
 from dplib.series.windows import WindowShape
 from dplib.training.objective import Objective
+from dplib.training.workload import Evaluated, Sides, UnitScores, Workload
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 @dataclass(frozen=True)
@@ -34,11 +47,8 @@ class SeriesModel:
     part_of: Callable[[str], str]
 
 
-class SeriesWorkload(Settings):
-    """A release's config.json. Each default is spelt out, so a later dplib builds the same model.
-
-    All of it comes from params.yaml, and none from the data.
-    """
+class SeriesWorkload(Workload[SeriesModel]):
+    """Forecasts and filled gaps, by diffusion or by a model of the user's own."""
 
     workload: WorkloadName
     data: SeriesFormat
@@ -49,8 +59,7 @@ class SeriesWorkload(Settings):
     options: dict[str, Any]
 
     @classmethod
-    def of(cls, dataset: SeriesDataset, experiment: Experiment) -> Self:
-        """The workload of an experiment."""
+    def of(cls, dataset: SeriesDataset, experiment: SeriesExperiment) -> Self:
         return cls(
             workload=experiment.workload,
             data=dataset.format,
@@ -61,19 +70,7 @@ class SeriesWorkload(Settings):
             options=experiment.options,
         )
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        """The inverse of `config`."""
-        if "shape" not in config:
-            raise InputError("this release is not a model of series; open it with dplib.load")
-        return parse(cls, {k: v for k, v in config.items() if k != "format_version"}, "config.json")
-
-    def config(self) -> dict[str, Any]:
-        """These settings as plain values."""
-        return self.model_dump(mode="json")
-
     def build(self) -> SeriesModel:
-        """The model with its initial weights, which depend on `seed` alone."""
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.seed)
             if self.model:
@@ -94,9 +91,50 @@ class SeriesWorkload(Settings):
             return WindowRecords.by_series(panel, self.shape, self.windows_per_unit)
         return WindowRecords.by_window(panel, self.shape)
 
-    def objective(self, model: SeriesModel, panel: Panel) -> Objective:
-        """What the training loop needs."""
-        return Objective(model.module, model.loss_fn, self.records(panel), model.part_of)
+    def panel(self, table: "pl.DataFrame") -> Panel:
+        """A validated table as arrays."""
+        return Panel.from_table(table, self.data.frequency)
+
+    def objective(self, model: SeriesModel, table: "pl.DataFrame") -> Objective:
+        records = self.records(self.panel(table))
+        return Objective(model.module, model.loss_fn, records, model.part_of)
+
+    def check(self, model: SeriesModel, sides: Sides) -> list[str]:
+        train, test = self.panel(sides["train"]), self.panel(sides["test"])
+        self.records(train)  # which refuses series shorter than a window
+        evaluation.check_scorable(self.shape, train, test)
+        return []
+
+    def evaluate(
+        self,
+        models: Iterable[SeriesModel],
+        sides: Sides,
+        settings: Evaluation,
+        device: torch.device,
+        public: bool,
+    ) -> Iterator[Evaluated]:
+        train, test, untrained = self.panel(sides["train"]), self.panel(sides["test"]), self.build()
+        baseline = self.forecaster(untrained, settings.sampling_steps, device)
+        for model in models:
+            forecaster = self.forecaster(model, settings.sampling_steps, device)
+            scores = evaluation.evaluate(forecaster, baseline, train, test, settings)
+            members, others = (
+                membership.unit_scores(self.objective(model, sides[side]), untrained.module, device)
+                for side in ("train", "test")
+            )
+            attack = membership.attack(members, others)
+            examples = fans(forecaster, test if public else None)
+            yield Evaluated(evaluation.headline(scores), scores, attack, examples)
+
+    def unit_scores(
+        self, model: SeriesModel, test: "pl.DataFrame", device: torch.device, cap: float
+    ) -> dict[str, UnitScores]:
+        forecaster = self.forecaster(model, SAMPLING_STEPS, device)
+        exact = unit_scores(forecaster, self.records(self.panel(test)), SecretStream())
+        return {
+            metric: UnitScores(values, 1.0 if metric == "coverage" else cap)
+            for metric, values in exact.items()
+        }
 
     def forecaster(
         self, model: SeriesModel, sampling_steps: int, device: torch.device
@@ -106,7 +144,6 @@ class SeriesWorkload(Settings):
         return Forecaster(model.predict, self.shape, self.data, sampling_steps, device)
 
     def unit_facts(self) -> dict[str, Any]:
-        """What the statement says of who is protected."""
         if self.data.unit:
             return {"unit": self.data.unit}
         return {"unit": "window", "windows_per_reading": self.shape.windows_per_reading}

@@ -6,8 +6,8 @@ import pytest
 from pydantic import ValidationError
 
 from dplib.errors import InputError
-from dplib.params.experiments import Windows
 from dplib.params.loading import Params, load_params
+from dplib.params.series import Windows
 from dplib.params.training import Privacy
 
 ROOT = Path(__file__).parents[2]
@@ -89,7 +89,7 @@ def test_unusable_privacy_settings_are_refused_by_name(load, old, new, bad):
         ("    unit: meter_id", "", "who is protected"),
         ("  main:", "  a/../b:", "a name has"),
         ("frequency: 1h", "frequency: 7h", "divide a day"),
-        ("workload: diffusion", "workload: difusion", "not a workload"),
+        ("workload: diffusion", "workload: difusion", "did you mean 'diffusion'"),
         ("workload: diffusion", "workload: diffusion\n    windows: {horizon: 90min}", "multiple"),
         ("workload: diffusion", "workload: diffusion\n    extends: main", "circle"),
         ("population: 500", "population: 500\n    population: 5", "duplicate key"),

@@ -62,8 +62,8 @@ def record(folder, frozen=None):
 def trained_objective(folder):
     with chdir(folder):
         subject = Subject(planned(), "main")
-        workload, model = subject.trained()
-        return workload.objective(model, subject.panel("train"))
+        workload = subject.workload()
+        return workload.objective(workload.trained(subject.weights()), subject.sides()["train"])
 
 
 @every_workload

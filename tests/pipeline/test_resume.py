@@ -170,7 +170,7 @@ def test_an_overspending_run_is_refused_before_it_reads_the_data(tmp_path, monke
     params = CASE.params(privacy={"epsilon": 3, "delta": 1e-6})
     params["datasets"]["records"]["budget"] = {"epsilon": 4, "delta": 1e-5}
     stages.run(stages.lay_out(tmp_path, CASE, params), "train", "release")
-    monkeypatch.setattr(Subject, "panel", lambda *_: pytest.fail("the data was read"))
+    monkeypatch.setattr(Subject, "sides", lambda *_: pytest.fail("the data was read"))
     with pytest.raises(BudgetError, match=r"Left: epsilon 1\.0"):
         stages.run(tmp_path, "train")
     assert len(charges(tmp_path)) == 1

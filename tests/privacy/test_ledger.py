@@ -19,7 +19,10 @@ def homes(*marks, epsilon=10, delta=1e-5, order=None):
 
 
 def reserve(ledger, account, fingerprint="f", cost=COST, resume=False, trial=False):
-    return ledger.reserve(account, Request("main", fingerprint, cost), lambda _: resume, trial)
+    request = Request("main", fingerprint, cost)
+    if trial:
+        return ledger.rehearse(account, [request], lambda _: resume)
+    return ledger.reserve(account, request, lambda _: resume)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from dplib.params.experiments import Bounds
+from dplib.params.series import Bounds
 from dplib.series.adaln import AdaLNZero, project
 
 BOUNDS = Bounds(condition=2, gamma=0.5, beta=0.25, alpha=1.5)

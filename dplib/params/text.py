@@ -1,0 +1,118 @@
+"""An experiment on text: its language model, its adapters and its evaluation."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from dplib.params.datasets import TextDataset
+from dplib.params.experiments import Experiment, Publication
+from dplib.params.fields import Count, Decay, Positive, Seed, Settings
+from dplib.params.training import Runtime, Training
+
+INPUT = "{input}"  # where a record's input goes in the prompt
+
+
+def _none_is_nothing(given: Any) -> Any:
+    return None if isinstance(given, str) and given.lower() == "none" else given
+
+
+def _listed(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
+Words = Annotated[str, Field(pattern=r"\S")]
+
+
+class Lora(Settings):
+    """Low-rank adapters: a weight W acts as W + (alpha / rank) B A, and W stays as it is."""
+
+    rank: Annotated[Count, Field(le=1024)] = 8
+    alpha: Positive | None = None
+    modules: Annotated[tuple[Words, ...] | None, BeforeValidator(_listed)] = None
+    last_layers: Count | None = None
+    freeze_a: bool = False
+
+
+class FreshModel(Settings):
+    """The size of a GPT-2 over bytes that starts from random weights."""
+
+    width: Count = 64
+    depth: Count = 2
+    heads: Count = 2
+
+    @model_validator(mode="after")
+    def _heads_share_the_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError("width should be a multiple of heads")
+        return self
+
+
+class CausalModel(Settings):
+    """Which language model is tuned, which of its weights, and how a record is put to it."""
+
+    pretrained: Annotated[Words | None, BeforeValidator(_none_is_nothing)] = "distilbert/distilgpt2"
+    lora: Annotated[Lora | None, BeforeValidator(_none_is_nothing)] = Lora()
+    fresh: FreshModel = FreshModel()
+    prompt: str = f"{INPUT}\n"
+    max_input_tokens: Annotated[Count, Field(ge=8, le=2**16)] = 256
+    max_target_tokens: Annotated[Count, Field(ge=8, le=2**16)] = 128
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.prompt.count(INPUT) != 1:
+            raise ValueError(f"`prompt` should have {INPUT} once, where a record's input goes")
+        if self.pretrained and self.fresh != FreshModel():
+            raise ValueError("`fresh` sizes a model without pretraining; add `pretrained: none`")
+        if not self.pretrained and self.lora not in (None, Lora()):
+            raise ValueError("a model without pretraining is trained in full; remove `lora`")
+        return self
+
+
+class TextTraining(Training):
+    """Defaults for tuning a language model."""
+
+    steps: Count = 100
+    batch_size: Count = 64
+    learning_rate: Positive = 0.003
+    ema: Decay = 0.0
+
+
+class TextRuntime(Runtime):
+    """Few records at a time, since each has a vocabulary's worth of logits for every token."""
+
+    microbatch_size: Count = 16
+
+
+class TextPublication(Publication):
+    metrics_cap: Positive = 5.0  # nats for each token
+
+
+class GenerationEvaluation(Settings):
+    """How written text is scored on held-out data. A change here does not train again."""
+
+    records: Count = 500
+    inputs: Count = 200
+    beams: Annotated[Count, Field(le=64)] = 1
+    examples: Annotated[tuple[Words, ...], BeforeValidator(_listed)] = ()
+    seed: Seed = 0
+
+
+class GenerationExperiment(Experiment):
+    """A causal language model that learns to write each record's target from its input."""
+
+    workload: Literal["generation"]
+    model: CausalModel = CausalModel()
+    records_per_unit: Count = 8
+    training: TextTraining = TextTraining()
+    runtime: TextRuntime = TextRuntime()
+    evaluation: GenerationEvaluation = GenerationEvaluation()
+    release: TextPublication = TextPublication()
+
+    def check_data(self, dataset: object) -> None:
+        if not (isinstance(dataset, TextDataset) and dataset.target):
+            raise ValueError("generation needs a data set of `kind: text` with a `target`")
+        if self.evaluation.examples and not (self.privacy or dataset.public):
+            raise ValueError(
+                "without privacy a model may repeat a private record into the report; "
+                "set `evaluation: {examples: []}` here"
+            )

@@ -1,0 +1,47 @@
+"""The look that the report's plots share."""
+
+import base64
+import io
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+BLUE, ORANGE, GREEN, GREY = *COLOURS[:3], "#555555"
+STYLE: Any = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "lines.linewidth": 1.3,
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # a column's name is text, even with a dollar in it
+    "axes.formatter.use_mathtext": False,
+}
+
+
+def new_panels(
+    rows: int, columns: int, height: float, share_x: bool = True
+) -> tuple[Figure, list[Axes]]:
+    """A figure as wide as the page."""
+    figure = Figure((6.8, height), layout="constrained")
+    return figure, [*figure.subplots(rows, columns, sharex=share_x, squeeze=False).flat]
+
+
+def log_axes(panel: Axes, which: str) -> None:
+    """Put `x`, `y` or `xy` on a log scale."""
+    for letter in which:
+        panel.set(**{f"{letter}scale": "log"})
+        axis = getattr(panel, f"{letter}axis")
+        axis.set_major_formatter("{x:g}")  # the default is written in maths, which is off
+        low, high = axis.get_view_interval()
+        axis.set_minor_formatter("{x:g}" if high < 10 * low else "")
+
+
+def data_uri(figure: Figure) -> str:
+    """The figure inside a link, so that the page is one file."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}"

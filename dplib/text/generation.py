@@ -1,0 +1,147 @@
+"""The generation workload as the pipeline sees it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+import torch
+
+from dplib.errors import InputError
+from dplib.params.datasets import TextDataset, TextFormat
+from dplib.params.fields import Count, Seed
+from dplib.params.text import CausalModel, GenerationEvaluation, GenerationExperiment
+from dplib.text import loss, saving
+from dplib.text.evaluation import Examination
+from dplib.text.fresh import fresh_causal_model
+from dplib.text.lora import add_adapters
+from dplib.text.pretrained import open_pretrained
+from dplib.text.records import TextRecords
+from dplib.text.writer import Writer
+from dplib.training.objective import Objective
+from dplib.training.workload import Evaluated, Sides, UnitScores, Workload
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+class GenerationWorkload(Workload[Writer]):
+    """A causal language model that writes a record's target after its input."""
+
+    workload: Literal["generation"]
+    data: TextFormat
+    model: CausalModel
+    records_per_unit: Count
+    seed: Seed
+
+    @classmethod
+    def of(cls, dataset: TextDataset, experiment: GenerationExperiment) -> Self:
+        return cls(
+            workload=experiment.workload,
+            data=dataset.format,
+            model=experiment.model,
+            records_per_unit=experiment.records_per_unit,
+            seed=experiment.seed,
+        )
+
+    def unit_facts(self) -> dict[str, Any]:
+        return {"unit": self.data.unit or "record"}
+
+    def caveats(self) -> tuple[str, ...]:
+        if not self.model.pretrained:
+            return ()
+        return ("Whatever the pretrained model had learnt, also from these same texts.",)
+
+    def build(self) -> Writer:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(self.seed)
+            if not self.model.pretrained:
+                return self._writer(*fresh_causal_model(self.model.fresh, self._positions))
+            writer = self._open(self.model.pretrained)
+            if not self.model.lora:
+                return writer
+            return replace(writer, module=add_adapters(writer.module, self.model.lora, "CAUSAL_LM"))
+
+    def objective(self, model: Writer, table: "pl.DataFrame") -> Objective:
+        made_up = loss.collate(loss.MADE_UP)
+        records = TextRecords(table, self.records_per_unit, model.batch, made_up)
+        return Objective(model.module, loss.target_nll, records, ragged=loss.RAGGED)
+
+    def check(self, model: Writer, sides: Sides) -> list[str]:
+        counts = model.truncation(sides["train"])
+        limits = {"input": self.model.max_input_tokens, "target": self.model.max_target_tokens}
+        return [
+            f"{cut:,} of {counts['records']:,} training {part}s are over {limit} tokens, and lose "
+            f"their end; to keep them whole, raise `model.max_{part}_tokens`"
+            for part, limit in limits.items()
+            if (cut := counts[f"{part}s"])
+        ]
+
+    def evaluate(
+        self,
+        models: Iterable[Writer],
+        sides: Sides,
+        settings: GenerationEvaluation,
+        device: torch.device,
+        public: bool,
+    ) -> Iterator[Evaluated]:
+        by_author = self.data.unit is not None
+        examination = Examination(_ready(self.build(), device), sides, settings, by_author)
+        return (examination.score(_ready(model, device), public) for model in models)
+
+    def unit_scores(
+        self, model: Writer, test: "pl.DataFrame", device: torch.device, cap: float
+    ) -> dict[str, UnitScores]:
+        writer = _ready(model, device)
+        # One unit to a call, so that not even the rounding of its figure depends on another.
+        nll = [writer.nll(writer.pairs(own)).mean() for own in test.partition_by("unit")]
+        return {"nll": UnitScores(np.array(nll), cap)}
+
+    def weights(self, model: Writer) -> bytes:
+        return saving.tuned_weights(model.module, model.tokenizer)
+
+    def trained(self, weights: bytes) -> Writer:
+        model = self.build()
+        saving.load_tuned_weights(model.module, model.tokenizer, weights)
+        return model
+
+    def export(self, weights: bytes) -> tuple[dict[str, bytes], dict[str, Any]]:
+        model = self.trained(weights)
+        files, config = saving.hub_files(model.module, model.tokenizer)
+        return files, config | {"dplib": self.config()}
+
+    def reopen(self, folder: Path) -> Writer:
+        return self._open(str(folder))
+
+    @property
+    def _positions(self) -> int:
+        return self.model.max_input_tokens + self.model.max_target_tokens
+
+    def _open(self, name: str) -> Writer:
+        network, tokenizer, missing = open_pretrained(name, "AutoModelForCausalLM")
+        if missing or tokenizer.eos_token_id is None or not loss.is_causal(network):
+            raise InputError(
+                f"{name!r} is not a whole causal language model with an end-of-text token; name "
+                "one that is, like distilbert/distilgpt2"
+            )
+        positions = getattr(network.config, "max_position_embeddings", self._positions)
+        if self._positions > positions:
+            raise InputError(
+                f"{name!r} reads at most {positions} tokens; lower `model.max_input_tokens` and "
+                f"`model.max_target_tokens`, which add up to {self._positions}"
+            )
+        return self._writer(network, tokenizer)
+
+    def _writer(self, network: Any, tokenizer: Any) -> Writer:
+        from transformers import GenerationConfig
+
+        # The publisher's sampling and penalties would otherwise apply to every text we score.
+        end = tokenizer.eos_token_id
+        network.generation_config = GenerationConfig(eos_token_id=end, pad_token_id=end)
+        return Writer(network, tokenizer, self.model)
+
+
+def _ready(writer: Writer, device: torch.device) -> Writer:
+    """The model as it is released, on `device`."""
+    return replace(writer, module=saving.merged(writer.module).to(device))

@@ -1,0 +1,67 @@
+"""Texts as token ids. A record's tokens depend on that record and on public settings alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from dplib.params.text import INPUT, CausalModel
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """The tokens of some texts, and how many of the texts were cut short."""
+
+    ids: list[list[int]]
+    truncated: int
+
+
+def inputs_of(table: "pl.DataFrame") -> list[str]:
+    """Each record's input columns, a line each."""
+    return ["\n".join(row) for row in table.select(r"^input_\d+$").iter_rows()]
+
+
+def encode_prompts(tokenizer: Any, inputs: Sequence[str], model: CausalModel) -> Encoded:
+    """Each input inside the prompt. A long one loses its end, and the prompt's own end stays."""
+    before, after = model.prompt.split(INPUT)
+    start = [each for each in tokenizer("")["input_ids"][:1] if each == tokenizer.bos_token_id]
+    whole = [start + ids for ids in _encode(tokenizer, [before + x + after for x in inputs])]
+    limit = model.max_input_tokens
+    ending = _encode(tokenizer, [after])[0][-limit:]
+    cut = [ids if len(ids) <= limit else ids[: limit - len(ending)] + ending for ids in whole]
+    # A tokenizer may drop every character of a text, and a first target token needs something.
+    filled = [ids or [tokenizer.eos_token_id] for ids in cut]
+    return Encoded(filled, sum(len(ids) > limit for ids in whole))
+
+
+def encode_targets(tokenizer: Any, targets: Sequence[str], model: CausalModel) -> Encoded:
+    """Each target with its end-of-text token, which a target that is cut short does not get."""
+    space = "" if model.prompt[-1].isspace() else " "
+    whole = _encode(tokenizer, [space + target for target in targets])
+    limit = model.max_target_tokens
+    ids = [[*each, tokenizer.eos_token_id][:limit] for each in whole]
+    return Encoded(ids, sum(len(each) >= limit for each in whole))
+
+
+def padded(rows: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
+    """The rows padded on the right with zeros, to a width of at least two, and their lengths."""
+    tensors = [torch.tensor(ids, dtype=torch.long) for ids in ([0, 0], *rows)]
+    lengths = torch.tensor([len(ids) for ids in rows], dtype=torch.long)
+    return pad_sequence(tensors, batch_first=True)[1:], lengths
+
+
+def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    if not (distinct := [*dict.fromkeys(texts)]):
+        return []
+    # A record that spells out a special token, such as the end of a text, stays plain text.
+    encoded = tokenizer(
+        distinct, add_special_tokens=False, split_special_tokens=True, return_attention_mask=False
+    )
+    ids = dict(zip(distinct, encoded["input_ids"], strict=True))
+    return [ids[text] for text in texts]
