@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from dplib.data.notes import simulate_notes
 from dplib.data.simulator import simulate_load
 
 # Planted in the data, and looked for in everything that is written.
@@ -39,7 +40,7 @@ def extreme_meter(name="outlier-0"):
 
 def write_csv(path, rows, header="meter,time,kwh"):
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("\n".join([header, *map(",".join, rows)]) + "\n")
+    path.write_text("\n".join([header, *map(",".join, rows)]) + "\n", encoding="utf-8")
 
 
 def write_meters(path, units=40, extreme=False):
@@ -51,6 +52,32 @@ def spoil_meters(path):
         file.write(f"{MARKER_ID}-0,2024-01-20 00:00:00,{MARKER_VALUE}kWh\n")
 
 
+def note_rows(units):
+    """One to three notes by each author."""
+    for author, facts, note, urgency in simulate_notes(units, seed=3):
+        yield [f"{MARKER_ID}-{author}", facts, f"{note[:20]} {MARKER_VALUE}", urgency]
+
+
+def write_notes(path, units=40, extreme=False):
+    """The extreme author has many notes, far longer than anyone else's and in other letters."""
+    outlier = [["outlier-0", "\u4e2d" * (9 + n), "\u00df~" * (40 + n), "low"] for n in range(30)]
+    write_csv(path, [*(outlier if extreme else ()), *note_rows(units)], "author,facts,note,urgency")
+
+
+def spoil_notes(path):
+    with path.open("a") as file:
+        file.write(f"{MARKER_ID}-0,{MARKER_VALUE},,low\n")
+
+
+NOTES = {
+    "kind": "text",
+    "path": "data/records.csv",
+    "unit": "author",
+    "input": "facts",
+    "target": "note",
+    "population": 40,
+    "budget": {"epsilon": 100, "delta": 1e-4},
+}
 METERS = {
     "kind": "series",
     "path": "data/records.csv",
@@ -86,6 +113,21 @@ WORKLOADS = {
     "diffusion": Case({"workload": "diffusion"}),
     "own-model": Case(
         {"workload": OWN_MODEL, "options": {"days": 3}}, code=(EXAMPLES / "own_forecaster.py",)
+    ),
+    "generation": Case(
+        {
+            "workload": "generation",
+            "model": {
+                "pretrained": "none",
+                "fresh": {"width": 8, "depth": 1},
+                "max_input_tokens": 32,
+                "max_target_tokens": 32,
+            },
+            "evaluation": {"records": 20, "inputs": 4},
+        },
+        NOTES,
+        write_notes,
+        spoil_notes,
     ),
 }
 every_workload = pytest.mark.parametrize("case", WORKLOADS.values(), ids=WORKLOADS)

@@ -37,7 +37,10 @@ def generate(
     writer = workload.reopen(release)
     writer.module.to(resolve_device("auto"))
     if cut := encode_prompts(writer.tokenizer, inputs, workload.model).truncated:
-        limit = workload.model.max_input_tokens
-        print(f"warning: {cut:,} inputs are over {limit} tokens, and were cut", file=sys.stderr)
+        print(
+            f"warning: {cut:,} of {len(inputs):,} inputs are over "
+            f"{workload.model.max_input_tokens} tokens, and lose their end",
+            file=sys.stderr,
+        )
     write_table(pl.DataFrame({"text": writer.write(inputs, beams)}), output)
     print(f"Wrote {len(inputs):,} texts to {output}")

@@ -52,6 +52,7 @@ class CausalModel(Settings):
 
     pretrained: Annotated[Words | None, BeforeValidator(_none_is_nothing)] = "distilbert/distilgpt2"
     lora: Annotated[Lora | None, BeforeValidator(_none_is_nothing)] = Lora()
+    freeze_embeddings: bool = False
     fresh: FreshModel = FreshModel()
     prompt: str = f"{INPUT}\n"
     max_input_tokens: Annotated[Count, Field(ge=8, le=2**16)] = 256
@@ -63,8 +64,11 @@ class CausalModel(Settings):
             raise ValueError(f"`prompt` should have {INPUT} once, where a record's input goes")
         if self.pretrained and self.fresh != FreshModel():
             raise ValueError("`fresh` sizes a model without pretraining; add `pretrained: none`")
-        if not self.pretrained and self.lora not in (None, Lora()):
-            raise ValueError("a model without pretraining is trained in full; remove `lora`")
+        if not self.pretrained and (self.lora not in (None, Lora()) or self.freeze_embeddings):
+            raise ValueError(
+                "a model without pretraining is trained in full; "
+                "remove `lora` and `freeze_embeddings`"
+            )
         return self
 
 

@@ -59,9 +59,12 @@ class GenerationWorkload(Workload[Writer]):
             if not self.model.pretrained:
                 return self._writer(*fresh_causal_model(self.model.fresh, self._positions))
             writer = self._open(self.model.pretrained)
-            if not self.model.lora:
-                return writer
-            return replace(writer, module=add_adapters(writer.module, self.model.lora, "CAUSAL_LM"))
+            network = writer.module
+            if self.model.lora:
+                return replace(writer, module=add_adapters(network, self.model.lora, "CAUSAL_LM"))
+        for table in (network.get_input_embeddings(), network.get_output_embeddings()):
+            table.requires_grad_(not self.model.freeze_embeddings)
+        return writer
 
     def objective(self, model: Writer, table: "pl.DataFrame") -> Objective:
         made_up = loss.collate(loss.MADE_UP)

@@ -34,7 +34,7 @@ def target_nll(network: Any, batch: Batch) -> Tensor:
     offsets = torch.arange(labels.shape[1], device=labels.device)
     predicting = (batch["length"][:, None] - count + offsets).clamp(max=tokens.shape[1] - 1)
     logits = _logits_at(network, tokens, predicting)  # (records, labels, vocabulary)
-    nll = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="none")
+    nll = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
     return (nll.view_as(labels).where(offsets < count, 0) / count).sum(1)
 
 

@@ -77,7 +77,8 @@ def finished(tmp_path_factory):
     """A workspace with a data set and an experiment for each workload, after the flow has run."""
     folder = tmp_path_factory.mktemp("pipeline") / "study"
     shell(f"dplib init {folder}", folder.parent)
-    (folder / "data/homes.csv.gz").unlink()
+    for sample in (folder / "data").iterdir():
+        sample.unlink()
     params = {"datasets": {}, "experiments": {}}
     for number, (name, case) in enumerate(WORKLOADS.items()):
         case.write(folder / f"data/{name}.csv", units=40 + number)
@@ -100,12 +101,10 @@ def test_after_the_flow_dvc_has_nothing_to_do(finished):
     assert "Running stage" not in shell("dvc repro", folder)
     for name in WORKLOADS:
         verify(folder / "release" / name)
-        assert sorted(stages.contents(folder / "release" / name)) == [
-            "README.md",
-            "config.json",
-            "model.safetensors",
-            "statement.json",
-        ]
+        expected = {"README.md", "config.json", "model.safetensors", "statement.json"}
+        if name == "generation":
+            expected |= {"generation_config.json", "tokenizer.json", "tokenizer_config.json"}
+        assert {*stages.contents(folder / "release" / name)} == expected
 
 
 def test_prefect_has_a_task_run_for_every_stage(finished):

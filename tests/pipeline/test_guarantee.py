@@ -143,16 +143,18 @@ def test_the_clipped_sum_is_that_of_a_loop_at_any_microbatch_size(case, tmp_path
     chosen = np.arange(len(records.unit_ids))
     batch, units = records.rows(chosen, UnitDraws(SecretStream(b"loop"), records.unit_ids))
     batch = as_double(batch)
-    poisoned = next(key for key in batch if batch[key].is_floating_point())
-    batch[poisoned][units == 3] = math.nan
+    poisoned = [key for key in batch if batch[key].is_floating_point()][:1]  # text has none
+    for key in poisoned:
+        batch[key][units == 3] = math.nan
 
     expected = 0
-    for unit in chosen[chosen != 3]:
+    for unit in chosen[chosen != 3] if poisoned else chosen:
         loss = objective.loss_fn(model, {k: v[units == unit] for k, v in batch.items()}).mean()
         gradient = flat(dict(enumerate(torch.autograd.grad(loss, [*model.parameters()]))))
         expected += gradient * min(1, CLIP_NORM / gradient.norm())
 
-    clipper = Clipper(model, objective.loss_fn, as_double(records.stand_in()), clip_norm=CLIP_NORM)
+    stand_in, ragged = as_double(records.stand_in()), objective.ragged
+    clipper = Clipper(model, objective.loss_fn, stand_in, clip_norm=CLIP_NORM, ragged=ragged)
     assert clipper.path == "fast"
     for size in (1, 7, Runtime().microbatch_size):
         actual = flat(clipper(batch, units, size).gradients)

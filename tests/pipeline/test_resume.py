@@ -7,6 +7,7 @@ import random
 import shutil
 import time
 from contextlib import chdir
+from hashlib import sha256
 
 import pytest
 from safetensors.torch import load_file
@@ -25,6 +26,7 @@ from tests import stages
 from tests.workloads import WORKLOADS, every_workload
 
 CASE = WORKLOADS["own-model"]
+SLOW_IMPORTS = ["opacus", "torch._dynamo", "transformers.models.gpt2.modeling_gpt2"]
 
 
 def charges(folder):
@@ -66,7 +68,7 @@ def test_twenty_kills_leave_one_charge_and_one_whole_model(case, tmp_path):
     log, draw = tmp_path / "steps.log", random.Random(0)
     log.touch()
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.stages", "tasks.train", "opacus", "torch._dynamo"])
+    context.set_forkserver_preload(["tests.stages", "tasks.train", *SLOW_IMPORTS])
 
     def start():
         worker = context.Process(target=stages.train_and_log, args=(tmp_path, log))
@@ -88,7 +90,8 @@ def test_twenty_kills_leave_one_charge_and_one_whole_model(case, tmp_path):
 
     [charge] = charges(tmp_path)
     statement, _ = verify(tmp_path / "release/main")
-    assert (statement.id, statement.files["model.safetensors"]) == (charge.id, charge.result)
+    trained = sha256((tmp_path / "out/train/main/model.safetensors").read_bytes()).hexdigest()
+    assert (statement.id, trained) == (charge.id, charge.result)
     steps, noises, charged = zip(*map(str.split, log.read_text().splitlines()), strict=True)
     assert {*map(int, steps)} == {*range(120)}
     assert 120 < len(steps) <= 120 + 2 * 20  # some were taken again, and never from the start
@@ -184,3 +187,37 @@ def test_weights_that_the_ledger_did_not_close_are_not_released(tmp_path):
     with pytest.raises(InputError, match="has not charged"):
         stages.run(tmp_path, "release")
     assert not (tmp_path / "release").exists()
+
+
+def test_each_repeat_is_charged_once_and_the_first_is_released(tmp_path):
+    stages.lay_out(tmp_path, CASE, CASE.params(repeats=3))
+    with pytest.MonkeyPatch.context() as patch:
+        step, trainers = Trainer.step, []
+
+        def stop_in_the_second(trainer):
+            trainers.extend([trainer] * (trainer not in trainers))
+            interrupt() if (len(trainers), trainer.steps_taken) == (2, 3) else step(trainer)
+
+        patch.setattr(Trainer, "step", stop_in_the_second)
+        with pytest.raises(KeyboardInterrupt):
+            stages.run(tmp_path, "train")
+    finished_first = charges(tmp_path)[0]
+    stages.run(tmp_path, "train", "diagnose", "evaluate", "release")
+
+    results = [charge.result for charge in charges(tmp_path)]
+    assert len(results) == len(set(results)) == 3
+    released = verify(tmp_path / "release/main")[0].files["model.safetensors"]
+    assert released == finished_first.result == results[0]
+    assert not [*(tmp_path / ".dplib/checkpoints").iterdir()]
+    metrics = stages.read(tmp_path, "out/evaluate/main/metrics.json")
+    assert metrics["repeats"] == 3
+    # No value of three lies further from their mean than 2 / sqrt(3) deviations.
+    assert 0 < abs(metrics["rmse"] - metrics["rmse_mean"]) <= 1.1548 * metrics["rmse_sd"]
+
+
+def test_repeats_that_do_not_all_fit_are_refused_before_the_first(tmp_path):
+    params = CASE.params(privacy={"epsilon": 3, "delta": 1e-6}, repeats=3)
+    params["datasets"]["records"]["budget"] = {"epsilon": 7, "delta": 1e-5}
+    with pytest.raises(BudgetError, match="room for 2 of 3"):
+        stages.run(stages.lay_out(tmp_path, CASE, params), "train")
+    assert not charges(tmp_path)

@@ -1,0 +1,48 @@
+"""Tiny random models of several architectures, saved as a user's own folder would be."""
+
+import torch
+import transformers
+
+from dplib.params.datasets import TextFormat
+from dplib.params.text import CausalModel
+from dplib.text.fresh import byte_tokenizer
+from dplib.text.generation import GenerationWorkload
+
+_SIZE = {
+    "vocab_size": 257,
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.3,  # so that what is written depends on the prompt
+    "bos_token_id": 256,
+    "eos_token_id": 256,
+}
+_GROUPED = {"intermediate_size": 24, "num_key_value_heads": 1, "head_dim": 8}
+ARCHITECTURES = {
+    "gpt2": {},
+    "gpt_neox": {"intermediate_size": 24},
+    "llama": _GROUPED,
+    "qwen3": _GROUPED | {"tie_word_embeddings": True},
+    "gemma2": _GROUPED | {"final_logit_softcapping": 1.0},  # it changes its logits after the head
+}
+
+
+def save_model(folder, architecture="gpt2", seed=0):
+    config = transformers.AutoConfig.for_model(
+        architecture, **_SIZE, **ARCHITECTURES.get(architecture, {"intermediate_size": 24})
+    )
+    torch.manual_seed(seed)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def workload(**model):
+    return GenerationWorkload(
+        workload="generation",
+        data=TextFormat(input="facts", target="note"),
+        model=CausalModel(**{"max_input_tokens": 32, "max_target_tokens": 24} | model),
+        records_per_unit=2,
+        seed=0,
+    )
