@@ -1,0 +1,103 @@
+"""A private pass of distilgpt2 over real E2E records, against an ordinary non-private one.
+
+    python -m benchmarks.generation path/to/trainset.csv [--device cuda]
+
+A pass takes one lot from its token ids to its summed gradient, for every weight. The contenders
+take turns, lot by lot, so that all meet the same load from the rest of the machine.
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from dplib.data.text import read_text
+from dplib.params.datasets import TextDataset
+from dplib.params.text import GenerationExperiment
+from dplib.privacy.clipping import Clipper, keep_freed_memory
+from dplib.text import loss
+from dplib.text.generation import GenerationWorkload
+from dplib.text.loss import Pair
+from dplib.text.tokens import padded
+
+Pass = Callable[[Sequence[Pair]], object]
+_IGNORED = -100  # the label that transformers leaves out of its loss
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time a private pass of a language model.")
+    parser.add_argument("path", help="E2E's trainset.csv")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--lot", type=int, default=64, help="records in a pass")
+    parser.add_argument("--lots", type=int, default=3)
+    parser.add_argument("--microbatch-size", type=int, default=8)
+    options = parser.parse_args()
+    keep_freed_memory()
+
+    dataset = TextDataset(kind="text", path=options.path, input=("mr",), target="ref", public=True)
+    experiment = GenerationExperiment.model_validate(
+        {"dataset": "e2e", "workload": "generation", "privacy": "none", "model": {"lora": None}}
+    )
+    writer = GenerationWorkload.of(dataset, experiment).build()
+    stock = AutoModelForCausalLM.from_pretrained(str(experiment.model.pretrained))
+    size = options.microbatch_size
+    passes = {
+        "ordinary": ordinary_pass(stock.to(options.device), size),
+        "private": private_pass(writer.module.to(options.device), size),
+    }
+
+    table, _ = read_text(dataset)
+    order = np.random.default_rng(0).permutation(len(table))
+    for run in passes.values():  # a first pass pays for its memory
+        run(writer.pairs(table[order[-size:]]))
+    print("| Lot | Ordinary, s | Private, s | Ratio |\n|---|---|---|---|")
+    for number in range(options.lots):
+        lot = writer.pairs(table[order[number * options.lot :][: options.lot]])
+        ordinary, private = (_seconds(run, lot, options.device) for run in passes.values())
+        print(f"| {number + 1} | {ordinary:.2f} | {private:.2f} | {private / ordinary:.2f} |")
+
+
+def ordinary_pass(network: Any, size: int) -> Pass:
+    """transformers' own loss, on micro-batches as they come, each padded to its longest record."""
+
+    def run(lot: Sequence[Pair]) -> None:
+        network.zero_grad()
+        for first in range(0, len(lot), size):
+            records = lot[first : first + size]
+            tokens, lengths = padded([prompt + target for prompt, target in records])
+            places = torch.arange(tokens.shape[1])
+            real = places < lengths[:, None]
+            is_target = real & (places >= torch.tensor([[len(prompt)] for prompt, _ in records]))
+            batch = {
+                "input_ids": tokens,
+                "attention_mask": real,
+                "labels": tokens.where(is_target, _IGNORED),
+            }
+            on_device = {key: values.to(network.device) for key, values in batch.items()}
+            network(**on_device, use_cache=False).loss.backward()
+
+    return run
+
+
+def private_pass(network: Any, size: int) -> Pass:
+    """The pipeline's clipped sum."""
+    made_up = loss.collate(loss.MADE_UP)
+    clipper = Clipper(network, loss.target_nll, made_up, clip_norm=0.5, ragged=loss.RAGGED)
+    return lambda lot: clipper(loss.collate(lot), None, size)
+
+
+def _seconds(run: Pass, lot: Sequence[Pair], device: str) -> float:
+    clock = time.process_time if device == "cpu" else time.perf_counter
+    began = clock()
+    run(lot)
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return clock() - began
+
+
+if __name__ == "__main__":
+    main()
