@@ -23,4 +23,7 @@ def main(name: str) -> None:
     write_json(folder / "curves.json", curves(history, clip_norm))
     write_json(folder / "gradients.json", summarize(second_half, clip_norm))
     write_json(folder / "tails.json", survival(second_half))
-    write_json(folder / "blocks.json", summarize_blocks(load_file(out("train", name) / BLOCKS)))
+    blocks = out("train", name) / BLOCKS  # which a training by an earlier dplib lacks
+    write_json(
+        folder / "blocks.json", summarize_blocks(load_file(blocks) if blocks.exists() else {})
+    )

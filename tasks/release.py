@@ -58,7 +58,7 @@ def _statement(
         created=charge.created,
         population=population,
         public_data=subject.dataset.public,
-        spent_before=ledger.spent_before(charge, account.limit),
+        spent_before=ledger.spent_before(charge, account),
         metrics=json.loads(published.result) if published and published.result else None,
         not_covered=(*NOT_COVERED, *workload.caveats()),
         **workload.unit_facts(),

@@ -24,6 +24,12 @@ Model = TypeVar("Model", bound=BaseModel)
 AnyDataset = SeriesDataset | TextDataset
 AnyExperiment = SeriesExperiment | GenerationExperiment
 
+# Left empty by accident, these would protect less, or spend the budget on another model.
+_NEVER_LEFT_EMPTY = {
+    "unit": "name the column of who is protected, or remove the key",
+    "pretrained": "name a model, or write none",
+    "lora": "give its keys, or write none to tune every weight",
+}
 _KINDS: dict[str, type[AnyDataset]] = {"series": SeriesDataset, "text": TextDataset}
 _TEXT_WORKLOADS: dict[str, type[AnyExperiment]] = {"generation": GenerationExperiment}
 
@@ -84,7 +90,7 @@ def load_params(path: Path = Path("params.yaml")) -> Params:
         raise InputError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(given, dict):
         raise InputError(f"{path} should have two blocks, `datasets:` and `experiments:`")
-    _refuse_bare_dates(given, f"{path}: ")
+    _refuse_misread_values(given, f"{path}: ")
     if isinstance(experiments := given.get("experiments"), dict):
         given["experiments"] = {name: _inherit(experiments, [name]) for name in experiments}
     return parse(Params, given, source=str(path))
@@ -100,10 +106,12 @@ def parse(model: type[Model], given: Any, source: str) -> Model:
         raise InputError("\n".join(f"{source}: {line}" for line in lines)) from None
 
 
-def _refuse_bare_dates(block: dict[str, Any], where: str) -> None:
+def _refuse_misread_values(block: dict[str, Any], where: str) -> None:
     for key, value in block.items():
         if isinstance(value, dict):
-            _refuse_bare_dates(value, f"{where}{key}.")
+            _refuse_misread_values(value, f"{where}{key}.")
+        elif value is None and key in _NEVER_LEFT_EMPTY:
+            raise InputError(f"{where}{key} is empty; {_NEVER_LEFT_EMPTY[key]}")
         elif isinstance(value, date):
             raise InputError(
                 f'{where}{key}: DVC cannot read a bare date; write "{value}" in quotes'

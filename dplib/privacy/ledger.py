@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 from dplib.errors import InputError
 from dplib.privacy.budget import BudgetError, Cost, Limit, total
 from dplib.privacy.ledger_file import transaction
-from dplib.privacy.statement import Mechanism, Spend
+from dplib.privacy.statement import Gaussian, Mechanism, Spend
 
 _MECHANISM: TypeAdapter[Mechanism] = TypeAdapter(Mechanism)
 _ADDING = 0.0  # a charge's `rule` where costs are added; else it is the Renyi order
@@ -34,6 +34,7 @@ class Account:
     marks: frozenset[str]
     declared: frozenset[str]  # those of the marks that the user chose, and the data did not
     limit: Limit | None
+    per_record: bool = False  # no column says whose a record is, so a record is the unit
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Charge:
     experiment: str
     cost: Cost
     declared: frozenset[str]
+    per_record: bool | None  # None where the ledger did not yet note it
     lease: str | None
     checkpoint: str | None  # the SHA-256 of the one checkpoint that may be continued
     result: str | None  # the SHA-256 of the finished weights, or the noised metrics
@@ -139,9 +141,9 @@ class Ledger:
             number = _open(database, account)
             charges = _charges(database, "account = ?", number)
             budgets = _budgets(database, number)
-        return Balance(charges, budgets, total([each.cost for each in charges], account.limit))
+        return Balance(charges, budgets, _spend(charges, account))
 
-    def spent_before(self, charge: Charge, limit: Limit | None) -> Spend:
+    def spent_before(self, charge: Charge, account: Account) -> Spend:
         """What a release may say of earlier runs: those tied to its own by names and paths.
 
         Whether two data sets share readings is itself private, so such a tie limits the budget
@@ -154,7 +156,7 @@ class Ledger:
         tied: list[Charge] = []
         while more := [each for each in earlier if each.declared & marks and each not in tied]:
             marks, tied = marks.union(*(each.declared for each in more)), tied + more
-        return total([each.cost for each in tied], limit)
+        return _spend(tied, account)
 
     def find(self, charge_id: str) -> Charge | None:
         """The charge with this id."""
@@ -210,7 +212,14 @@ def _keep_the_rule(database: Connection, number: str, limit: Limit) -> None:
 def _charge(database: Connection, number: str, account: Account, request: Request) -> str:
     cost, limit = request.cost, account.limit
     if limit:
-        earlier = [charge.cost for charge in _charges(database, "account = ?", number)]
+        charges = _charges(database, "account = ?", number)
+        for_whole_units = any(c.cost.mechanism and c.per_record is False for c in charges)
+        if account.per_record and cost.mechanism and for_whole_units:
+            raise BudgetError(
+                "this data's budget is for whole units, as its earlier runs named them, and a run "
+                "that protects single records would break it; name the column in `unit`"
+            )
+        earlier = [charge.cost for charge in charges]
         limit.admit(earlier, cost)
         if request.metrics_epsilon:
             limit.admit([*earlier, cost], Cost.of_metrics(request.metrics_epsilon))
@@ -218,6 +227,7 @@ def _charge(database: Connection, number: str, account: Account, request: Reques
         "id": uuid4().hex,
         "account": number,
         "declared": json.dumps(sorted(account.declared)),
+        "per_record": account.per_record,
         "created": _now(),
         "experiment": request.experiment,
         "fingerprint": request.fingerprint,
@@ -231,13 +241,23 @@ def _charge(database: Connection, number: str, account: Account, request: Reques
     return str(row["id"])
 
 
+def _spend(charges: list[Charge], account: Account) -> Spend:
+    """The total, which for an account of whole units understates the runs on single records."""
+    spend = total([each.cost for each in charges], account.limit)
+    finer = [c for c in charges if c.per_record and isinstance(c.cost.mechanism, Gaussian)]
+    return spend.model_copy(update={"per_record_runs": 0 if account.per_record else len(finer)})
+
+
 def _charges(database: Connection, condition: str, *values: str) -> list[Charge]:
     def read(row: Row) -> Charge:
         mechanism = _MECHANISM.validate_json(row["mechanism"]) if row["mechanism"] else None
         texts = ("id", "created", "experiment", "lease", "checkpoint", "result")
         cost = Cost(mechanism, row["epsilon"], row["delta"])
         declared = frozenset(json.loads(row["declared"]))
-        return Charge(cost=cost, declared=declared, **{name: row[name] for name in texts})
+        per_record = None if row["per_record"] is None else bool(row["per_record"])
+        return Charge(
+            cost=cost, declared=declared, per_record=per_record, **{key: row[key] for key in texts}
+        )
 
     query = f"SELECT * FROM charges WHERE {condition} ORDER BY number"
     return [read(row) for row in database.execute(query, values)]

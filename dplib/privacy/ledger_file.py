@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dplib.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _TABLES = [
     # Marks are the ways of recognising a data set. Data sets that share one share an account.
@@ -55,4 +55,6 @@ def _prepare(database: sqlite3.Connection, path: Path) -> None:
     if version == 0:
         for table in _TABLES:
             database.execute(table)
+    if version < 2:  # whether a charge protected single records; unknown for those made before
+        database.execute("ALTER TABLE charges ADD COLUMN per_record INTEGER")
         database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

@@ -19,6 +19,7 @@ _REQUIRED = (WEIGHTS, CONFIG, CARD)
 # The allow-list. Past the required files come those by which transformers and peft open a model.
 _ALLOWED = (
     *_REQUIRED,
+    "chat_template.jinja",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",

@@ -12,6 +12,7 @@ from dplib.privacy.statement import Statement
 from dplib.release.folder import (
     CONFIG,
     WEIGHTS,
+    added_files,
     altered_files,
     read_settings,
     read_statement,
@@ -69,6 +70,10 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Rele
 def open_release(folder: Path) -> tuple[Statement, dict[str, Any]]:
     """The statement and the workload's settings of a release whose files are as it says."""
     statement = read_statement(folder)
-    if problems := altered_files(folder, statement):
+    problems = altered_files(folder, statement)
+    if "tokenizer.json" in statement.files:  # transformers reads whatever else lies beside it
+        added = [name for name in added_files(folder, statement) if not name.startswith(".")]
+        problems += [f"{name!r} was added" for name in added]
+    if problems:
         raise InputError(f"{folder}: {'; '.join(problems)}. Get the release again")
     return statement, read_settings(folder)

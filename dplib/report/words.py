@@ -59,6 +59,8 @@ def describe_budget(summary: dict[str, Any]) -> str:
     runs = count(spent["runs"], "private run")
     if spent["non_private_runs"]:
         runs += f", beside {spent['non_private_runs']} without privacy"
+    if spent["per_record_runs"]:
+        runs += f" ({_per_record(spent['per_record_runs'])})"
     if budget is None:
         return f"none, since the data is declared public; {runs}"
     if budget["renyi_order"]:
@@ -160,6 +162,13 @@ def _accounting(statement: Statement) -> str:
     )
 
 
+def _per_record(runs: int) -> str:
+    return (
+        f"{count(runs, 'run')} protected single records only, and cost a unit with several "
+        "records far more than is counted"
+    )
+
+
 def _before(statement: Statement) -> list[str]:
     if (spent := statement.spent_before) is None:
         return ["No ledger kept count. Ask the model's maker what else was made from this data."]
@@ -169,6 +178,8 @@ def _before(statement: Statement) -> list[str]:
             f"This data set had been charged {describe_epsilon(spent.epsilon)} and delta "
             f"{spent.delta:g}, by {count(spent.runs, 'earlier run')}. That is not in this epsilon."
         )
+    if spent.per_record_runs:
+        earlier += f" But {_per_record(spent.per_record_runs)}."
     if not spent.non_private_runs:
         return [earlier]
     without = count(spent.non_private_runs, "run")

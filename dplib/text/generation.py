@@ -16,7 +16,7 @@ from dplib.text import loss, saving
 from dplib.text.evaluation import Examination
 from dplib.text.fresh import fresh_causal_model
 from dplib.text.lora import add_adapters
-from dplib.text.pretrained import open_pretrained
+from dplib.text.pretrained import open_pretrained, position_limit
 from dplib.text.records import TextRecords
 from dplib.text.writer import Writer
 from dplib.training.objective import Objective
@@ -49,9 +49,10 @@ class GenerationWorkload(Workload[Writer]):
         return {"unit": self.data.unit or "record"}
 
     def caveats(self) -> tuple[str, ...]:
-        if not self.model.pretrained:
-            return ()
-        return ("Whatever the pretrained model had learnt, also from these same texts.",)
+        several = "An input with several targets or copies, each of which is a record of its own."
+        pretraining = "Whatever the pretrained model had learnt, also from these same texts."
+        applies = {several: not self.data.unit, pretraining: self.model.pretrained}
+        return tuple(caveat for caveat in applies if applies[caveat])
 
     def build(self) -> Writer:
         with torch.random.fork_rng(devices=[]):
@@ -128,8 +129,7 @@ class GenerationWorkload(Workload[Writer]):
                 f"{name!r} is not a whole causal language model with an end-of-text token; name "
                 "one that is, like distilbert/distilgpt2"
             )
-        positions = getattr(network.config, "max_position_embeddings", self._positions)
-        if self._positions > positions:
+        if self._positions > (positions := position_limit(network) or self._positions):
             raise InputError(
                 f"{name!r} reads at most {positions} tokens; lower `model.max_input_tokens` and "
                 f"`model.max_target_tokens`, which add up to {self._positions}"

@@ -56,6 +56,10 @@ def open_pretrained(name: str, auto_class: str, **options: Any) -> tuple[Any, An
     # Without its files, transformers makes a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"the model {name!r} has no tokenizer; save its tokenizer beside it")
+    if not tokenizer.is_fast:  # only such a one fits in the tokenizer.json of a release
+        raise InputError(
+            f"the tokenizer of {name!r} has no tokenizer.json form; name another model"
+        )
     if len(tokenizer) > network.get_input_embeddings().num_embeddings:
         raise InputError(
             f"the tokenizer of {name!r} has more tokens than the model has embeddings; save the "
@@ -63,6 +67,14 @@ def open_pretrained(name: str, auto_class: str, **options: Any) -> tuple[Any, An
         )
     _fuse_activations(network)
     return network.eval(), tokenizer, set(loading["missing_keys"])
+
+
+def position_limit(network: Any) -> int | None:
+    """The most tokens in a row, if the model has a limit."""
+    rope = getattr(network.config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # one longer row would rescale its whole batch
+        return rope["original_max_position_embeddings"]
+    return getattr(network.config, "max_position_embeddings", None)
 
 
 def _fuse_activations(network: nn.Module) -> None:

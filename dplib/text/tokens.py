@@ -1,5 +1,6 @@
 """Texts as token ids. A record's tokens depend on that record and on public settings alone."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -31,9 +32,16 @@ def encode_prompts(tokenizer: Any, inputs: Sequence[str], model: CausalModel) ->
     """Each input inside the prompt. A long one loses its end, and the prompt's own end stays."""
     before, after = model.prompt.split(INPUT)
     start = [each for each in tokenizer("")["input_ids"][:1] if each == tokenizer.bos_token_id]
-    whole = [start + ids for ids in _encode(tokenizer, [before + x + after for x in inputs])]
-    limit = model.max_input_tokens
-    ending = _encode(tokenizer, [after])[0][-limit:]
+    head, ending = _encode(tokenizer, [before, after], special=True)
+    whole = _encode(tokenizer, [before + given + after for given in inputs], special=True)
+    # The prompt may have special tokens. An input that spells one out stays plain text.
+    specials = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
+    spelt_out = re.compile("|".join(map(re.escape, specials)))
+    for row, given in enumerate(inputs):
+        if spelt_out.search(given):
+            whole[row] = head + _encode(tokenizer, [given])[0] + ending
+    whole, limit = [start + ids for ids in whole], model.max_input_tokens
+    ending = ending[-limit:]
     cut = [ids if len(ids) <= limit else ids[: limit - len(ending)] + ending for ids in whole]
     # A tokenizer may drop every character of a text, and a first target token needs something.
     filled = [ids or [tokenizer.eos_token_id] for ids in cut]
@@ -56,12 +64,14 @@ def padded(rows: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
     return pad_sequence(tensors, batch_first=True)[1:], lengths
 
 
-def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+def _encode(tokenizer: Any, texts: list[str], special: bool = False) -> list[list[int]]:
     if not (distinct := [*dict.fromkeys(texts)]):
         return []
-    # A record that spells out a special token, such as the end of a text, stays plain text.
     encoded = tokenizer(
-        distinct, add_special_tokens=False, split_special_tokens=True, return_attention_mask=False
+        distinct,
+        add_special_tokens=False,
+        split_special_tokens=not special,
+        return_attention_mask=False,
     )
     ids = dict(zip(distinct, encoded["input_ids"], strict=True))
     return [ids[text] for text in texts]

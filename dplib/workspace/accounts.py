@@ -39,8 +39,9 @@ def account_of(params: Params, name: str) -> Account:
         entries += same
     declared = frozenset(mark for mark in _marks(params, name) if mark.startswith(_DECLARED))
     budgets = [budget for each in entries if (budget := params.datasets[each].budget)]
+    per_record = params.datasets[name].unit is None
     if not budgets:
-        return Account(marks, declared, None)
+        return Account(marks, declared, None, per_record)
     if len(budgets) < len(entries):
         raise InputError(
             f"the data sets {' and '.join(entries)} hold the same data, which cannot be both "
@@ -52,7 +53,7 @@ def account_of(params: Params, name: str) -> Account:
             "give them the same `renyi_order`"
         )
     tightest = (min(each.epsilon for each in budgets), min(each.delta for each in budgets))
-    return Account(marks, declared, Limit(*tightest, budgets[0].renyi_order))
+    return Account(marks, declared, Limit(*tightest, budgets[0].renyi_order), per_record)
 
 
 def budget_summary(ledger: Ledger, account: Account) -> dict[str, Any]:

@@ -128,6 +128,28 @@ def test_a_superset_is_known_again(texts, unit):
     assert shared_marks(part, texts(as_csv(shuffled(NOTES)).upper(), unit=unit))
 
 
+def test_short_records_are_known_again_when_every_author_has_written_more(texts):
+    def lines(numbers):
+        return [
+            f"{i},{'what was asked ' * 2}{i}-{n},{'the answer ' * 3}{n}-{i},low" for i, n in numbers
+        ]
+
+    old = [(author, 0) for author in range(50)]
+    new = sorted([*old, *((author, 1) for author in range(50))])
+    first = texts(as_csv(lines(old)), "old.csv", unit="author")
+    assert shared_marks(first, texts(as_csv(lines(new)), unit="author"))
+
+
+@pytest.mark.parametrize(("name", "separator"), [("a.csv", ","), ("a.tsv", "\t")])
+def test_two_stray_quotes_never_merge_several_authors_rows(texts, name, separator):
+    content = as_csv(['a,oven,"hot she said', "b,pump,low", 'd,pipe,cut to 12"'])
+    content = content.replace(",", separator)
+    with pytest.raises(InputError, match=r"line 2.*`quoted: false`"):
+        read_text(texts(content, name, unit="author"))
+    heights = [read_text(texts(content, name, quoted=each))[0].height for each in (False, True)]
+    assert heights == [3, 1]
+
+
 def test_texts_are_known_again_in_another_order_and_role(texts):
     labels = {"input": "note", "label": "urgency", "classes": ["low", "high"]}
     assert shared_marks(texts(as_csv(NOTES), "a.csv"), texts(as_csv(shuffled(NOTES)), **labels))

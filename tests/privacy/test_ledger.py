@@ -1,5 +1,7 @@
 import multiprocessing
 import sqlite3
+from contextlib import closing
+from dataclasses import replace
 
 import dp_accounting
 import pytest
@@ -88,7 +90,7 @@ def test_shared_readings_limit_the_budget_and_are_never_published(ledger):
     renamed = reserve(ledger, homes("name:b", "file:1"))
     overlapping = reserve(ledger, homes("name:c", "week:1"))
     assert ledger.balance(homes("name:c")).spend.epsilon == 6
-    assert [ledger.spent_before(each, None).epsilon for each in (renamed, overlapping)] == [2, 0]
+    assert [ledger.spent_before(each, homes()).epsilon for each in (renamed, overlapping)] == [2, 0]
 
 
 def test_accounts_joined_under_different_rules_add_their_costs(ledger):
@@ -180,3 +182,12 @@ def test_a_damaged_or_newer_ledger_is_an_error_and_not_a_fresh_budget(ledger):
     ledger.path.write_bytes(b"not a database" * 100)
     with pytest.raises(InputError, match="backup"):
         reserve(ledger, homes())
+
+
+def test_a_ledger_of_the_first_format_keeps_its_charges(ledger):
+    charge = reserve(ledger, homes())
+    with closing(sqlite3.connect(ledger.path)) as database:
+        database.executescript("ALTER TABLE charges DROP per_record; PRAGMA user_version = 1")
+    assert ledger.find(charge.id) == replace(charge, per_record=None)
+    reserve(ledger, replace(homes(), per_record=True), "another")
+    assert ledger.balance(homes()).spend.epsilon == 4

@@ -21,6 +21,7 @@ from tests.text.models import save_model
 from tests.workloads import MARKER_ID, MARKER_VALUE, WORKLOADS, note_rows, write_csv
 
 CASE = WORKLOADS["generation"]
+BY_RECORD = {key: value for key, value in CASE.dataset.items() if key != "unit"}
 LIMITS = {"max_input_tokens": 32, "max_target_tokens": 32}
 TOKENS = [[5, 80, 13, 200, 7]]
 PLAIN_LIBRARIES = f"""
@@ -49,7 +50,12 @@ def finished(tmp_path_factory):
     settings["experiments"]["main"] |= {"study": "both"}
     settings["experiments"]["main"]["training"] = {"steps": 6, "optimizer": "muon_bc"}
     settings["experiments"]["main"]["evaluation"] = {"inputs": 4, "examples": ["<b>oven</b>"]}
-    settings["datasets"]["rows"] = CASE.dataset | {"unit": None, "population": 100}
+    rows = [
+        [f"row {number}", note.upper()[::-1]]
+        for number, (_, _, note, _) in enumerate(note_rows(40))
+    ]
+    write_csv(folder / "data/rows.csv", rows, header="facts,note")
+    settings["datasets"]["rows"] = BY_RECORD | {"path": "data/rows.csv", "population": 100}
     settings["experiments"]["full"] = {
         "extends": "main",
         "dataset": "rows",
@@ -114,6 +120,7 @@ def test_the_statement_names_the_unit_and_what_pretraining_learnt(finished):
     statements = [verify(finished / "release" / name)[0] for name in ("main", "full")]
     assert [each.unit for each in statements] == ["author", "record"]
     assert "pretrained model" in statements[0].not_covered[-1]
+    assert ["several targets" in each.not_covered[-2] for each in statements] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -123,6 +130,8 @@ def test_every_file_of_a_release_is_covered(copy, name):
     (copy / "release/main" / name).write_text("{}")
     with pytest.raises(InputError, match=f"'{name}' was (altered|added)"):
         verify(copy / "release/main")
+    with pytest.raises(InputError, match=f"'{name}' was (altered|added)"):
+        library.load(copy / "release/main")
 
 
 def test_the_report_has_both_models_the_blocks_and_no_private_record(finished):
@@ -173,6 +182,8 @@ def torn_weights(base):
         ({"max_input_tokens": 100}, None, "reads at most 128 tokens"),
         ({"lora": {"modules": "c_atn"}}, None, "did you mean 'c_attn'"),
         ({"lora": {"last_layers": 3}}, None, "has 2 layers"),
+        ({"lora": None}, None, "lora is empty"),
+        ({"pretrained": None}, None, "pretrained is empty"),
         ({"prompt": "no place"}, None, "should have {input} once"),
     ],
 )
@@ -205,3 +216,23 @@ def test_a_model_without_privacy_may_not_write_into_the_report(tmp_path):
     settings = CASE.params(privacy="none", evaluation={"examples": ["oven"]})
     with pytest.raises(InputError, match="may repeat a private record"):
         stages.lay_out(tmp_path, CASE, settings)
+
+
+def test_a_run_on_single_records_is_never_passed_off_as_one_on_authors(tmp_path, dplib):
+    by_record = CASE.params() | {"datasets": {"records": BY_RECORD}}
+    stages.run(stages.lay_out(tmp_path, CASE, by_record), "train", "release")
+    stages.run(stages.prepare(tmp_path, CASE.params()), "train", "release")
+    assert verify(tmp_path / "release/main")[0].spent_before.per_record_runs == 1
+    for text in ((tmp_path / "release/main/README.md").read_text(), dplib("budget", cwd=tmp_path)):
+        assert "1 run protected single records only" in text
+    with pytest.raises(InputError, match="name the column in `unit`"):
+        stages.run(stages.prepare(tmp_path, by_record), "train")
+
+
+def test_private_records_cannot_be_the_test_file_of_public_data(tmp_path):
+    write_csv(tmp_path / "data/open.csv", [["a", "b", "c"]], header="author,facts,note")
+    settings = CASE.params(dataset="open")
+    paths = {"path": "data/open.csv", "test_path": "data/records.csv"}
+    settings["datasets"]["open"] = CASE.dataset | paths | {"budget": None, "public": True}
+    with pytest.raises(InputError, match="both public and private"):
+        stages.run(stages.lay_out(tmp_path, CASE, settings), "train")

@@ -97,6 +97,14 @@ def test_long_texts_lose_their_end_and_are_counted():
     assert [len(ids) for ids in targets.ids] == [24, 24, 15]
 
 
+def test_special_tokens_count_in_the_prompt_and_never_in_a_record():
+    task = workload(pretrained=None, prompt="{input}<|endoftext|>")
+    tokenizer = task.build().tokenizer
+    plain, spelt = encode_prompts(tokenizer, ["hi", "<|endoftext|>"], task.model).ids
+    assert plain == tokenizer("hi<|endoftext|>")["input_ids"]
+    assert (len(plain), len(spelt), spelt.count(tokenizer.eos_token_id)) == (3, 14, 1)
+
+
 def test_an_author_gives_distinct_records_evenly_whoever_else_is_drawn():
     table = pl.DataFrame({"unit": [*"aaaaaaabb"], "number": range(9)})
     records = TextRecords(table, 3, lambda rows: {"number": rows["number"].to_torch()}, {})

@@ -25,10 +25,13 @@ def read_delimited(
     if len(names) == 1:
         # A lone column shows no separator, and its commas belong to its texts.
         separator, may_be_unquoted = "\t", suffix != ".csv"
-    if quoted is None:
-        quoted = not may_be_unquoted or is_quoted(table, len(names), file, header_line)
     if quoted:
-        lines = _split_quoted(table, separator, header_line, file)
+        lines = _split_quoted(table, separator, header_line, file, range(0))
+    elif quoted is None and (
+        not may_be_unquoted or is_quoted(table, len(names), file, header_line)
+    ):
+        in_a_row = range(max(*positions, 1), len(names))  # a row may leave its last cells out
+        lines = _split_quoted(table, separator, header_line, file, in_a_row)
     else:
         lines = _split_plain(table, separator, header_line)
     next(lines)  # the header
@@ -47,11 +50,22 @@ def _split_plain(table: str, separator: str, first_line: int) -> _NumberedCells:
         yield number, line.split(separator) if line.strip(PADDING) else []
 
 
-def _split_quoted(table: str, separator: str, first_line: int, file: str) -> _NumberedCells:
+def _split_quoted(
+    table: str, separator: str, first_line: int, file: str, in_a_row: range
+) -> _NumberedCells:
+    """`in_a_row` is how many separators make a line look like a whole row."""
     reader = csv.reader(io.StringIO(table), delimiter=separator, skipinitialspace=True, strict=True)
-    start = first_line
+    written, start = table.split("\n"), first_line
     try:
         for cells in reader:
+            # Two stray quotes make one cell of the rows between them, which may be other units'.
+            spanned = [*filter(str.strip, written[start - first_line : reader.line_num])]
+            if len(spanned) > 1 and all(line.count(separator) in in_a_row for line in spanned):
+                raise InputError(
+                    f"{file}, line {start}: a quote opens a cell over several lines, each of "
+                    "which could be a row. Set `quoted: true` if it is one cell, or "
+                    "`quoted: false` if quotes are part of the text."
+                )
             yield start, cells
             start = first_line + reader.line_num
         return

@@ -18,29 +18,36 @@ _TEXTS_PER_RUN = 8
 
 
 def text_marks(dataset: TextDataset, table: pl.DataFrame) -> list[str]:
-    """The path and hash of each file of `path`, and hashes of some of its distinctive passages.
+    """The path and hash of each file, and hashes of some of the distinctive passages.
 
     One shared mark ties two data sets to one budget. So a long text is marked alone, and a short
-    one only in company: of its unit's other texts, of its neighbours, or of all the texts.
+    one only in company: of the rest of its record, of its unit's other texts, of its neighbours,
+    or of all the texts. The test file counts too, since figures about it may be published.
     """
     own = table.filter(pl.col("side").is_null() | (pl.col("side") == "train"))
+    marks = {*file_marks(dataset.path), *_passage_marks(own, bool(dataset.unit))}
+    if dataset.test_path:
+        test = table.filter(pl.col("side") == "test")
+        marks |= {*file_marks(dataset.test_path), *_passage_marks(test, bool(dataset.unit))}
+    return sorted(marks)
+
+
+def _passage_marks(own: pl.DataFrame, has_authors: bool) -> Iterator[str]:
     names = [name for name in content_columns(own) if name != "label"]
     own = own.with_columns(pl.col(names).str.to_lowercase().str.replace_all(r"\s+", " "))
     columns = [own[name].to_list() for name in names]
+    record = pl.concat_str(names, separator="\n")
     passages = {
         "text": (text for texts in columns for text in _without_boilerplate(texts)),
-        "unit": _without_boilerplate(_by_unit(own, names, bool(dataset.unit))),
+        "record": _without_boilerplate(own.select(record).to_series().to_list()),
+        "unit": _by_author(own, record) if has_authors else [],
         "run": (run for texts in columns for run in _runs_of_short_texts(texts)),
         "all": ("\n".join(sorted(set(texts))) for texts in columns if len(set(texts)) > 20),
     }
-    marks = (f"{kind}:{mark}" for kind, found in passages.items() for mark in _pick(found))
-    return sorted({*file_marks(dataset.path), *marks})
+    return (f"{kind}:{mark}" for kind, found in passages.items() for mark in _pick(found))
 
 
-def _by_unit(table: pl.DataFrame, names: list[str], has_authors: bool) -> list[str]:
-    record = pl.concat_str(names, separator="\n")
-    if not has_authors:
-        return table.select(record).to_series().to_list() if len(names) > 1 else []
+def _by_author(table: pl.DataFrame, record: pl.Expr) -> list[str]:
     authors = table.group_by("unit").agg(texts=record.unique().sort().str.join("\n"))
     distinctive = authors.filter(pl.col("texts").str.len_chars() >= _DISTINCTIVE_CHARACTERS)
     return [f"{unit}\n{texts}" for unit, texts in distinctive.iter_rows()]

@@ -38,6 +38,7 @@ _MIXING_ALONG_A_DIM = frozenset(
         "sort",
     ]
 )
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _SIZED_BY_VALUES = frozenset(
     ["argwhere", "bincount", "masked_select", "nonzero", "unique", "unique_consecutive"]
 )
@@ -76,9 +77,18 @@ def mixed_dims(name: str, args: Any, kwargs: Arguments) -> tuple[int, ...]:
     return _dims(next(tensors_in((args, kwargs))), _dims_argument(kwargs, positional or default))
 
 
-def sizers(name: str, args: Any, kwargs: Arguments) -> list[Tensor]:
+def sizers(name: str, args: Any, kwargs: Arguments, result: Any) -> list[Tensor]:
     """The tensors whose values decide the result's shape, which Python can read unseen."""
     tensors = list(tensors_in((args, kwargs)))
+    # Any function that takes a size, from arange to view, also takes it as a lone integer.
+    numbers = [x for x in tensors if x.numel() == 1 and x.dtype in _INTEGERS]
+    makes_an_array = any(x.dim() for x in tensors_in(result))
+    return [*(numbers if makes_an_array else ()), *_sized_by_arrays(name, tensors, args, kwargs)]
+
+
+def _sized_by_arrays(
+    name: str, tensors: list[Tensor], args: Any, kwargs: Arguments
+) -> list[Tensor]:
     if name == "__getitem__":
         parts = args[1] if isinstance(args[1], tuple) else (args[1],)
         bounds = tensors_in([part for part in parts if isinstance(part, slice)])

@@ -154,7 +154,7 @@ class _Recorder(TorchFunctionMode):
             tensors = tensors[:1]
         inputs = tuple(map(self.number, tensors))
         picked = tuple((dim, self.number(index)) for dim, index in picks(name, args, kwargs))
-        sizing = tuple(map(self.number, sizers(name, args, kwargs)))
+        sizing = tuple(map(self.number, sizers(name, args, kwargs, result)))
         arguments = None
         if rule := rule_for(func, kwargs):
             bound = rule.bind(args, kwargs).items()

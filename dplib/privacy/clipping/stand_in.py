@@ -1,7 +1,5 @@
 """Made-up rows, so that private ones never choose how gradients are computed."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -27,7 +25,8 @@ def stand_in_like(batch: Batch, ragged: Ragged | None = None) -> Batch:
     }
     for key, length in ragged.items():
         width = min(batch[each].shape[1] for each in ragged if ragged[each] == length)
-        lengths = [width, math.ceil(width / 2), max(width - 1, 1)]
+        # A loss may read past a row's end only where the row is very short.
+        lengths = [width, 2 if width > 3 else 1, max(width - 1, 1)]
         made_up[length] = torch.tensor(lengths, dtype=batch[length].dtype)
         made_up[key][is_padding(made_up[key], made_up[length])] = 0
     return made_up

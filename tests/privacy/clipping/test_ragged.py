@@ -120,3 +120,28 @@ def test_fit_checks_the_loss_against_the_padding_of_the_data():
     labels[1, 5] = 2
     with pytest.raises(dplib.InputError, match="correct the lengths"):
         fit(labels)
+
+
+def test_a_loss_that_reads_past_only_very_short_rows_is_refused():
+    batch, ragged = {"x": torch.zeros(1, 64).long(), "length": torch.tensor([64])}, {"x": "length"}
+
+    def first_eight(model, batch):
+        return model(batch["x"][:, :8]).square().mean((1, 2))
+
+    with pytest.raises(dplib.InputError, match="its padding"):
+        Clipper(tied(), first_eight, stand_in_like(batch, ragged), clip_norm=1.0, ragged=ragged)
+
+
+@pytest.mark.parametrize(
+    "width_of", [lambda x, n: len(torch.arange(n)), lambda x, n: x.narrow(1, 0, n).shape[1]]
+)
+def test_a_loss_that_trims_to_the_longest_row_by_itself_keeps_the_bound(width_of):
+    def trimmed(model, batch):
+        width = width_of(batch["x"], batch["length"].max().clamp(min=1))
+        return model(batch["x"][:, :width]).square().mean((1, 2))
+
+    model, lengths = tied(), torch.tensor([2] * 32 + [12])
+    batch = {"x": torch.randint(VOCABULARY, (1, 12)).repeat(33, 1), "length": lengths}
+    others = {key: values[:-1] for key, values in batch.items()}
+    with_one, without = (dplib.clipped_sum(model, trimmed, each, 1e-3) for each in (batch, others))
+    assert sum((with_one[name] - without[name]).square().sum() for name in without) ** 0.5 < 1.01e-3
