@@ -1,7 +1,5 @@
 """The `datasets` block of params.yaml: where the data is, how to read it, whom to protect."""
 
-import re
-import unicodedata
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
@@ -17,13 +15,7 @@ def _listed(given: Any) -> Any:
     return [given] if isinstance(given, str) else given
 
 
-def _spelt_out(given: Any) -> Any:
-    # YAML reads a bare 0 or true as a number or a truth value.
-    return str(given).lower() if isinstance(given, int | float) else given
-
-
 Columns = Annotated[tuple[Column, ...], Field(min_length=1), BeforeValidator(_listed)]
-ClassName = Annotated[str, Field(pattern=r"\S"), BeforeValidator(_spelt_out)]
 Location = Annotated[str, Field(pattern=r"\S")]  # an empty path would be the whole workspace
 
 
@@ -80,46 +72,17 @@ class TextFormat(Settings):
     """How to read files of texts. A release carries it, to read new files the same way."""
 
     input: Columns
-    target: Column | None = None
-    label: Column | None = None
-    classes: tuple[ClassName, ...] | None = None
+    target: Column
     unit: Column | None = None
     empty: Literal["refuse", "skip"] = "refuse"
     quoted: bool | None = None
 
-    @field_validator("classes")
-    @classmethod
-    def _can_be_told_apart(cls, classes: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        if classes is None:
-            return None
-        if len({fold_label(name) for name in classes}) < max(len(classes), 2):
-            raise ValueError("should list two or more labels, each once, whatever its letter case")
-        return classes
-
     @model_validator(mode="after")
-    def _has_one_task(self) -> Self:
-        if (self.target is None) == (self.label is None):
-            raise ValueError(
-                "give either `target`, the column of the text to write, or `label`, the column "
-                "of the class to predict, and not both"
-            )
-        if self.label and not self.classes:
-            raise ValueError(
-                "`label` needs `classes`, like `classes: [low, high]`: the set of labels is "
-                "published, so it is never read from the data"
-            )
-        if self.target and self.classes:
-            raise ValueError("`classes` goes with `label`, not with `target`; remove it")
-        columns = [name for name in (*self.input, self.target, self.label, self.unit) if name]
+    def _columns_differ(self) -> Self:
+        columns = [name for name in (*self.input, self.target, self.unit) if name]
         if len(set(columns)) < len(columns):
-            raise ValueError("`input`, `target`, `label` and `unit` should name different columns")
+            raise ValueError("`input`, `target` and `unit` should name different columns")
         return self
-
-
-def fold_label(label: str) -> str:
-    """Reduce a label to what matters: not its case, nor the `.0` that pandas gives a number."""
-    folded = unicodedata.normalize("NFKC", label.strip()).casefold()
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded)
 
 
 class HashSplit(Settings):
@@ -199,11 +162,10 @@ class SeriesDataset(BaseDataset, SeriesFormat):
 
 
 class TextDataset(BaseDataset, TextFormat):
-    """A data set of texts, each with a text to write or a label to predict."""
+    """A data set of texts, each an input with a target to write."""
 
     kind: Literal["text"]
     test_path: Location | None = None
-    public_path: Location | None = None
     split: HashSplit = HashSplit()
 
     @model_validator(mode="after")
@@ -224,5 +186,5 @@ class TextDataset(BaseDataset, TextFormat):
 
     @property
     def paths(self) -> tuple[str, ...]:
-        """Those of `path`, `test_path` and `public_path` that are given."""
-        return tuple(path for path in (self.path, self.test_path, self.public_path) if path)
+        """`path`, and `test_path` if it is given."""
+        return tuple(path for path in (self.path, self.test_path) if path)

@@ -113,8 +113,8 @@ class GenerationExperiment(Experiment):
     release: TextPublication = TextPublication()
 
     def check_data(self, dataset: object) -> None:
-        if not (isinstance(dataset, TextDataset) and dataset.target):
-            raise ValueError("generation needs a data set of `kind: text` with a `target`")
+        if not isinstance(dataset, TextDataset):
+            raise ValueError("generation needs a data set of `kind: text`")
         if self.evaluation.examples and not (self.privacy or dataset.public):
             raise ValueError(
                 "without privacy a model may repeat a private record into the report; "

@@ -30,8 +30,7 @@ def texts(tmp_path):
         if not isinstance(content, Path):
             path = tmp_path / name
             path.write_bytes(content.encode() if isinstance(content, str) else content)
-        task = {} if "label" in keys else {"target": "note"}
-        keys = {"kind": "text", "input": "facts", "public": True, **task, **keys}
+        keys = {"kind": "text", "input": "facts", "target": "note", "public": True, **keys}
         return TextDataset(path=str(path), **keys)
 
     return texts
