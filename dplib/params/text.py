@@ -10,6 +10,7 @@ from dplib.params.fields import Count, Decay, Positive, Seed, Settings
 from dplib.params.training import Runtime, Training
 
 INPUT = "{input}"  # where a record's input goes in the prompt
+_RATE_IN_FULL = 0.0005  # pretrained weights do not survive the rate that suits adapters
 
 
 def _none_is_nothing(given: Any) -> Any:
@@ -24,10 +25,10 @@ Words = Annotated[str, Field(pattern=r"\S")]
 
 
 class Lora(Settings):
-    """Low-rank adapters: a weight W acts as W + (alpha / rank) B A, and W stays as it is."""
+    """Low-rank adapters: a weight W acts as W + scale * B A, and W stays as it is."""
 
-    rank: Annotated[Count, Field(le=1024)] = 8
-    alpha: Positive | None = None
+    rank: Annotated[Count, Field(le=1024)] = 2
+    scale: Positive = 8.0
     modules: Annotated[tuple[Words, ...] | None, BeforeValidator(_listed)] = None
     last_layers: Count | None = None
     freeze_a: bool = False
@@ -84,7 +85,7 @@ class TextTraining(Training):
 class TextRuntime(Runtime):
     """Few records at a time, since each has a vocabulary's worth of logits for every token."""
 
-    microbatch_size: Count = 16
+    microbatch_size: Count = 8
 
 
 class TextPublication(Publication):
@@ -111,6 +112,15 @@ class GenerationExperiment(Experiment):
     runtime: TextRuntime = TextRuntime()
     evaluation: GenerationEvaluation = GenerationEvaluation()
     release: TextPublication = TextPublication()
+
+    @model_validator(mode="after")
+    def _slows_down_without_adapters(self) -> Self:
+        in_full = self.model.pretrained and not self.model.lora
+        if in_full and "learning_rate" not in self.training.model_fields_set:
+            # Past pydantic, which would count the key among those that the user set.
+            vars(self)["training"] = self.training.model_copy()
+            vars(self.training)["learning_rate"] = _RATE_IN_FULL
+        return self
 
     def check_data(self, dataset: object) -> None:
         if not isinstance(dataset, TextDataset):

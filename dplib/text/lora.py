@@ -17,7 +17,7 @@ def add_adapters(network: Any, lora: Lora, task: str) -> Any:
     config = LoraConfig(
         task_type=task,
         r=lora.rank,
-        lora_alpha=lora.alpha or lora.rank,  # type: ignore[arg-type]
+        lora_alpha=lora.scale * lora.rank,  # type: ignore[arg-type]
         target_modules=_targets(network, lora),
     )
     with warnings.catch_warnings():
