@@ -1,9 +1,10 @@
 import re
 from pathlib import Path
+from typing import get_args
 
 from pydantic import BaseModel
 
-from dplib.params.experiments import Experiment
+from dplib.params.loading import AnyExperiment
 
 ROOT = Path(__file__).parents[1]
 
@@ -18,4 +19,5 @@ def keys(model, prefix=""):
 
 def test_the_manual_lists_every_key_of_an_experiment_and_no_other():
     first_cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/params.md").read_text(), re.MULTILINE)
-    assert sorted(re.findall("`(.*?)`", " ".join(first_cells))) == sorted(keys(Experiment))
+    known = {key for kind in get_args(AnyExperiment) for key in keys(kind)}
+    assert {*re.findall("`(.*?)`", " ".join(first_cells))} == known

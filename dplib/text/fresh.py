@@ -3,7 +3,7 @@
 from typing import Any
 
 from dplib.params.text import FreshModel
-from dplib.text.pretrained import require_libraries
+from dplib.text.libraries import require_libraries
 
 _END = "<|endoftext|>"
 

@@ -1,6 +1,5 @@
 """Open a Hugging Face model by name or folder, or say plainly why it cannot be opened."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -8,20 +7,7 @@ import torch
 from torch import nn
 
 from dplib.errors import InputError
-
-_EXTRA = ("transformers", "peft", "sacrebleu", "rouge_score")
-
-
-def require_libraries() -> None:
-    """Refuse now, and not after a training, if a library for text is missing."""
-    if missing := [name for name in _EXTRA if not find_spec(name)]:
-        raise InputError(
-            f"text needs {', '.join(missing)}; in dplib's checkout, run: pip install '.[text]'"
-        )
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+from dplib.text.libraries import require_libraries
 
 
 def open_pretrained(name: str, auto_class: str, **options: Any) -> tuple[Any, Any, set[str]]:

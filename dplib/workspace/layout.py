@@ -6,8 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+from ruamel.yaml import YAML
+
 from dplib.errors import InputError
 from dplib.params.fields import suggest
+from dplib.text import libraries
 from dplib.workspace.paths import DATA, PARAMS
 
 _COPIED = ["dvc.yaml", ".dvc/config", ".dvc/.gitignore", ".dvcignore", ".gitignore"]
@@ -58,7 +61,17 @@ def _add_files(folder: Path, recipe: str | None, data_from: Path | None) -> str 
     if recipe:
         return fetch(recipe, folder / DATA, data_from)
     write_samples(folder / DATA)
-    return None
+    return _leave_out_text(folder / PARAMS) if libraries.missing_libraries() else None
+
+
+def _leave_out_text(path: Path) -> str:
+    """So that the samples run on any install."""
+    yaml = YAML()
+    yaml.preserve_quotes, yaml.width = True, 200
+    params = yaml.load(path)
+    del params["datasets"]["notes"], params["experiments"]["writer"]
+    yaml.dump(params, path)
+    return f"The text sample is left out. For language models, {libraries.REMEDY}"
 
 
 def _track(folder: Path) -> str | None:

@@ -2,6 +2,9 @@
 
 import subprocess
 
+import pytest
+from ruamel.yaml import YAML
+
 from dplib.release.folder import verify
 from tests import stages
 
@@ -30,3 +33,16 @@ def test_ett(real_data, tmp_path):
     assert statement.epsilon <= 8
     assert metrics["rmse"] <= 0.57
     assert verify(tmp_path / "release/quarter-hourly")[0].windows_per_reading == 768
+
+
+@pytest.mark.parametrize("name", ["e2e", "dart"])
+def test_a_text_recipe_starts_to_learn(name, real_data, tmp_path, dplib):
+    """A hundredth of the training: the whole of it takes longer than all the tests."""
+    dplib("init", tmp_path, "--recipe", name, "--data-from", real_data)
+    params = YAML(typ="safe").load(tmp_path / "params.yaml")
+    params["experiments"]["main"]["training"] |= {"steps": 6, "batch_size": 12}
+    params["experiments"]["main"]["evaluation"] = {"records": 12, "inputs": 2}
+    stages.run(stages.prepare(tmp_path, params), "train", "evaluate", "release")
+    metrics = stages.read(tmp_path, "out/evaluate/main/metrics.json")
+    assert metrics["nll"] < metrics["untuned_nll"]
+    assert 7.9 < verify(tmp_path / "release/main")[0].epsilon <= 8

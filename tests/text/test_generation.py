@@ -10,10 +10,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from ruamel.yaml import YAML
 
 import dplib as library
+from dplib.data.samples import write_samples
 from dplib.errors import InputError
+from dplib.params.loading import load_params
+from dplib.params.text import GenerationExperiment
 from dplib.release.folder import verify
+from dplib.text import libraries
 from tasks.plan import planned
 from tasks.trained import Subject
 from tests import stages
@@ -236,3 +241,34 @@ def test_private_records_cannot_be_the_test_file_of_public_data(tmp_path):
     settings["datasets"]["open"] = CASE.dataset | paths | {"budget": None, "public": True}
     with pytest.raises(InputError, match="both public and private"):
         stages.run(stages.lay_out(tmp_path, CASE, settings), "train")
+
+
+def test_without_the_extra_text_is_refused_and_the_samples_do_without(tmp_path, monkeypatch, dplib):
+    monkeypatch.setattr(libraries, "_EXTRA", ("a_library_that_is_absent",))
+    assert "dplib-pipeline[text]" in dplib("init", tmp_path / "new")
+    assert [*load_params(tmp_path / "new/params.yaml").experiments] == ["main", "non-private"]
+    with pytest.raises(InputError, match=r"dplib-pipeline\[text\]"):
+        stages.run(stages.lay_out(tmp_path, CASE), "train")
+
+
+def test_the_default_rate_is_lower_for_a_pretrained_model_in_full_and_is_never_planned():
+    def training(**keys):
+        least = {"dataset": "a", "workload": "generation", "privacy": "none"}
+        experiment = GenerationExperiment.model_validate(least | keys)
+        assert experiment.model_dump(exclude_unset=True).get("training") == keys.get("training")
+        return experiment.training.learning_rate
+
+    full = {"lora": "none"}
+    assert training(model=full) == training(model=full, training={"steps": 1}) == 0.0005
+    assert training() == training(model=full, training={"learning_rate": 0.003}) == 0.003
+
+
+def test_the_sample_in_params_yaml_visibly_learns(tmp_path):
+    settings = YAML(typ="safe").load(Path(__file__).parents[2] / "params.yaml")
+    del settings["datasets"]["homes"]
+    settings["experiments"] = {"main": settings["experiments"]["writer"]}
+    write_samples(tmp_path / "data")
+    stages.run(stages.lay_out(tmp_path, CASE, settings), "train", "evaluate")
+    metrics = stages.read(tmp_path, "out/evaluate/main/metrics.json")
+    assert metrics["nll"] < 0.25 * metrics["untuned_nll"]
+    assert metrics["rouge_l"] > 40 + metrics["untuned_rouge_l"]
