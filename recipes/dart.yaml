@@ -18,4 +18,4 @@ experiments:
     workload: generation
     privacy: {epsilon: 8, delta: 1.0e-5}
     model: {pretrained: distilbert/distilgpt2, max_target_tokens: 64}
-    training: {steps: 100, batch_size: 64, clipping: per_matrix}
+    training: {steps: 80, batch_size: 64, clipping: per_matrix}

@@ -18,4 +18,4 @@ experiments:
     privacy: {epsilon: 8, delta: 1.0e-5}
     model: {pretrained: distilbert/distilgpt2, max_target_tokens: 64}
     training: {steps: 140, batch_size: 80, clipping: per_matrix}
-    evaluation: {beams: 4}
+    evaluation: {inputs: 630}     # all of the test set

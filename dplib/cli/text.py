@@ -15,7 +15,7 @@ def generate(
     release: ReleaseFolder,
     file: Records,
     output: Output,
-    beams: Annotated[int, typer.Option(min=1, max=64, help="1 is greedy decoding.")] = 4,
+    beams: Annotated[int, typer.Option(min=1, max=64, help="1 is greedy decoding.")] = 1,
 ) -> None:
     """Write a text for each record, in order."""
     import polars as pl
