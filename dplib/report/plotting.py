@@ -6,6 +6,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -37,7 +38,9 @@ def log_axes(panel: Axes, which: str) -> None:
         axis = getattr(panel, f"{letter}axis")
         axis.set_major_formatter("{x:g}")  # the default is written in maths, which is off
         low, high = axis.get_view_interval()
-        axis.set_minor_formatter("{x:g}" if high < 10 * low else "")
+        axis.set_minor_formatter("{x:g}" if high < 4 * low else "")
+        if high < 100 * low:  # or there may be a single power of ten to read the scale from
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
 
 
 def data_uri(figure: Figure) -> str:
