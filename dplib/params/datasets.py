@@ -1,21 +1,17 @@
 """The `datasets` block of params.yaml: where the data is, how to read it, whom to protect."""
 
 from datetime import timedelta
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, NaiveDatetime, field_validator, model_validator
+from pydantic import Field, NaiveDatetime, field_validator, model_validator
 
-from dplib.params.fields import Count, Duration, Positive, Probability, Seed, Settings
+from dplib.params.fields import Count, Duration, OneOrSeveral, Positive, Probability, Seed, Settings
 
 # An empty name would silently stand for no column, and so for no unit.
 Column = Annotated[str, Field(pattern=r"\S")]
 
 
-def _listed(given: Any) -> Any:
-    return [given] if isinstance(given, str) else given
-
-
-Columns = Annotated[tuple[Column, ...], Field(min_length=1), BeforeValidator(_listed)]
+Columns = Annotated[tuple[Column, ...], Field(min_length=1), OneOrSeveral]
 Location = Annotated[str, Field(pattern=r"\S")]  # an empty path would be the whole workspace
 
 

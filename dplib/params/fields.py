@@ -88,6 +88,7 @@ def _check_name(name: str) -> str:
     return name
 
 
+OneOrSeveral = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 _Numeric = BeforeValidator(_refuse_boolean)
 
 Positive = Annotated[float, Field(gt=0), _Numeric]

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from dplib.params.datasets import TextDataset
 from dplib.params.experiments import Experiment, Publication
-from dplib.params.fields import Count, Decay, Positive, Seed, Settings
+from dplib.params.fields import Count, Decay, OneOrSeveral, Positive, Seed, Settings
 from dplib.params.training import Runtime, Training
 
 INPUT = "{input}"  # where a record's input goes in the prompt
@@ -17,10 +17,6 @@ def _none_is_nothing(given: Any) -> Any:
     return None if isinstance(given, str) and given.lower() == "none" else given
 
 
-def _listed(given: Any) -> Any:
-    return [given] if isinstance(given, str) else given
-
-
 Words = Annotated[str, Field(pattern=r"\S")]
 
 
@@ -29,7 +25,7 @@ class Lora(Settings):
 
     rank: Annotated[Count, Field(le=1024)] = 2
     scale: Positive = 8.0
-    modules: Annotated[tuple[Words, ...] | None, BeforeValidator(_listed)] = None
+    modules: Annotated[tuple[Words, ...] | None, OneOrSeveral] = None
     last_layers: Count | None = None
     freeze_a: bool = False
 
@@ -89,6 +85,8 @@ class TextRuntime(Runtime):
 
 
 class TextPublication(Publication):
+    """A cap that suits the NLL."""
+
     metrics_cap: Positive = 5.0  # nats for each token
 
 
@@ -98,7 +96,7 @@ class GenerationEvaluation(Settings):
     records: Count = 500
     inputs: Count = 200
     beams: Annotated[Count, Field(le=64)] = 1
-    examples: Annotated[tuple[Words, ...], BeforeValidator(_listed)] = ()
+    examples: Annotated[tuple[Words, ...], OneOrSeveral] = ()
     seed: Seed = 0
 
 

@@ -214,7 +214,7 @@ def _charge(database: Connection, number: str, account: Account, request: Reques
     if limit:
         charges = _charges(database, "account = ?", number)
         for_whole_units = any(c.cost.mechanism and c.per_record is False for c in charges)
-        if account.per_record and cost.mechanism and for_whole_units:
+        if account.per_record and isinstance(cost.mechanism, Gaussian) and for_whole_units:
             raise BudgetError(
                 "this data's budget is for whole units, as its earlier runs named them, and a run "
                 "that protects single records would break it; name the column in `unit`"

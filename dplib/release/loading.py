@@ -72,8 +72,9 @@ def open_release(folder: Path) -> tuple[Statement, dict[str, Any]]:
     statement = read_statement(folder)
     problems = altered_files(folder, statement)
     if "tokenizer.json" in statement.files:  # transformers reads whatever else lies beside it
-        added = [name for name in added_files(folder, statement) if not name.startswith(".")]
-        problems += [f"{name!r} was added" for name in added]
+        for name in added_files(folder, statement):
+            if not Path(name).name.startswith("."):
+                raise InputError(f"{folder}: {name!r} was added; move it out of the release")
     if problems:
         raise InputError(f"{folder}: {'; '.join(problems)}. Get the release again")
     return statement, read_settings(folder)

@@ -25,7 +25,10 @@ def model_card(statement: Statement, config: dict[str, Any]) -> str:
             "The noise is within about the margin 19 times in 20.",
             "\n".join(["| Metric | Value | Margin | Cap |", "|---|---|---|---|", *rows]),
         ]
-    blocks += ["## Check it, and use it", "\n".join(f"    {line}".rstrip() for line in _usage(config))]
+    blocks += [
+        "## Check it, and use it",
+        "\n".join(f"    {line}".rstrip() for line in _usage(config)),
+    ]
     return "\n\n".join(blocks) + "\n"
 
 

@@ -148,6 +148,18 @@ def test_two_stray_quotes_never_merge_several_authors_rows(texts, name, separato
     assert heights == [3, 1]
 
 
+def test_stray_quotes_are_noticed_around_rows_of_uneven_width(texts):
+    content = as_csv(['a,"oven, hot","she said', "b,pump,low,low,", 'd,pipe,cut to 12"'])
+    with pytest.raises(InputError, match="could be rows"):
+        read_text(texts(content, unit="author"))
+
+
+def test_one_stock_record_of_other_authors_ties_no_data_sets(texts):
+    stock = "How do I reset my own password?,Use the link on the sign-in page.,low"
+    first, second = (texts(as_csv([f"{who},{stock}"]), f"{who}.csv", unit="author") for who in "ab")
+    assert not shared_marks(first, second)
+
+
 def test_texts_are_known_again_in_another_order_and_role(texts):
     roles = {"input": "note", "target": "urgency"}
     assert shared_marks(texts(as_csv(NOTES), "a.csv"), texts(as_csv(shuffled(NOTES)), **roles))

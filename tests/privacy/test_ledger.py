@@ -191,3 +191,12 @@ def test_a_ledger_of_the_first_format_keeps_its_charges(ledger):
     assert ledger.find(charge.id) == replace(charge, per_record=None)
     reserve(ledger, replace(homes(), per_record=True), "another")
     assert ledger.balance(homes()).spend.epsilon == 4
+
+
+def test_a_paid_training_on_records_can_still_publish_after_one_on_whole_units(ledger):
+    by_record = replace(homes(), per_record=True)
+    training = reserve(ledger, by_record)
+    reserve(ledger, homes(), "by unit")
+    assert ledger.publish(by_record, training, 0.5, dict).cost.epsilon == 0.5
+    with pytest.raises(BudgetError, match="whole units"):
+        reserve(ledger, by_record, "again")

@@ -3,7 +3,8 @@
 import csv
 import io
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from dplib.data.cells import PADDING, find_header
 from dplib.data.text.columns import MAX_TEXT_CHARACTERS, Rows, Wanted
@@ -26,12 +27,13 @@ def read_delimited(
         # A lone column shows no separator, and its commas belong to its texts.
         separator, may_be_unquoted = "\t", suffix != ".csv"
     if quoted:
-        lines = _split_quoted(table, separator, header_line, file, range(0))
+        lines = _split_quoted(table, separator, header_line, file, lambda _: False)
     elif quoted is None and (
         not may_be_unquoted or is_quoted(table, len(names), file, header_line)
     ):
         in_a_row = range(max(*positions, 1), len(names))  # a row may leave its last cells out
-        lines = _split_quoted(table, separator, header_line, file, in_a_row)
+        suspect = partial(_could_be_rows, in_a_row=in_a_row, has_authors="unit" in wanted.keys)
+        lines = _split_quoted(table, separator, header_line, file, suspect)
     else:
         lines = _split_plain(table, separator, header_line)
     next(lines)  # the header
@@ -51,19 +53,19 @@ def _split_plain(table: str, separator: str, first_line: int) -> _NumberedCells:
 
 
 def _split_quoted(
-    table: str, separator: str, first_line: int, file: str, in_a_row: range
+    table: str, separator: str, first_line: int, file: str, suspect: Callable[[list[int]], bool]
 ) -> _NumberedCells:
-    """`in_a_row` is how many separators make a line look like a whole row."""
+    """`suspect` judges a record of several lines by the number of separators in each."""
     reader = csv.reader(io.StringIO(table), delimiter=separator, skipinitialspace=True, strict=True)
     written, start = table.split("\n"), first_line
     try:
         for cells in reader:
             # Two stray quotes make one cell of the rows between them, which may be other units'.
             spanned = [*filter(str.strip, written[start - first_line : reader.line_num])]
-            if len(spanned) > 1 and all(line.count(separator) in in_a_row for line in spanned):
+            if len(spanned) > 1 and suspect([line.count(separator) for line in spanned]):
                 raise InputError(
-                    f"{file}, line {start}: a quote opens a cell over several lines, each of "
-                    "which could be a row. Set `quoted: true` if it is one cell, or "
+                    f"{file}, line {start}: a quote opens a cell over several lines, which "
+                    "could be rows. Set `quoted: true` if it is one cell, or "
                     "`quoted: false` if quotes are part of the text."
                 )
             yield start, cells
@@ -80,6 +82,13 @@ def _split_quoted(
         f"{file}, line {start}: a quoted cell is not closed where it should be. Close the quote "
         "and double any inside the cell or, if quotes are part of the text, set `quoted: false`."
     )
+
+
+def _could_be_rows(separators: list[int], in_a_row: range, has_authors: bool) -> bool:
+    """With authors one such line is enough, since it may be another author's."""
+    if has_authors:
+        return min(separators[0], max(separators[1:])) >= in_a_row.start
+    return all(count in in_a_row for count in separators)
 
 
 def _records(

@@ -28,7 +28,9 @@ def text_marks(dataset: TextDataset, table: pl.DataFrame) -> list[str]:
     marks = {*file_marks(dataset.path), *_passage_marks(own, bool(dataset.unit))}
     if dataset.test_path:
         test = table.filter(pl.col("side") == "test")
-        marks |= {*file_marks(dataset.test_path), *_passage_marks(test, bool(dataset.unit))}
+        # Not by its path, or a shared benchmark would put others' runs into our statements.
+        marks |= {mark for mark in file_marks(dataset.test_path) if mark.startswith("content:")}
+        marks |= {*_passage_marks(test, bool(dataset.unit))}
     return sorted(marks)
 
 
@@ -37,9 +39,12 @@ def _passage_marks(own: pl.DataFrame, has_authors: bool) -> Iterator[str]:
     own = own.with_columns(pl.col(names).str.to_lowercase().str.replace_all(r"\s+", " "))
     columns = [own[name].to_list() for name in names]
     record = pl.concat_str(names, separator="\n")
+    # A stock question with its stock answer is common, but not from one and the same author.
+    signed = pl.concat_str("unit", record, separator="\n") if has_authors else record
+    usual = record.is_in(_without_boilerplate(own.select(record).to_series().to_list()))
     passages = {
         "text": (text for texts in columns for text in _without_boilerplate(texts)),
-        "record": _without_boilerplate(own.select(record).to_series().to_list()),
+        "record": own.filter(usual).select(signed).to_series(),
         "unit": _by_author(own, record) if has_authors else [],
         "run": (run for texts in columns for run in _runs_of_short_texts(texts)),
         "all": ("\n".join(sorted(set(texts))) for texts in columns if len(set(texts)) > 20),

@@ -40,7 +40,16 @@ _MIXING_ALONG_A_DIM = frozenset(
 )
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _SIZED_BY_VALUES = frozenset(
-    ["argwhere", "bincount", "masked_select", "nonzero", "unique", "unique_consecutive"]
+    [
+        "arange",
+        "range",
+        "argwhere",
+        "bincount",
+        "masked_select",
+        "nonzero",
+        "unique",
+        "unique_consecutive",
+    ]
 )
 
 
