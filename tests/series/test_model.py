@@ -9,7 +9,7 @@ import torch
 from dplib.data.simulator import simulate_load
 from dplib.errors import InputError
 from dplib.params.datasets import SeriesDataset
-from dplib.params.experiments import Experiment
+from dplib.params.series import SeriesExperiment
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.series import completion
 from dplib.series.evaluation import check_scorable, evaluate, headline
@@ -24,14 +24,18 @@ from tests.workloads import METERS, QUICK
 CPU, HOUR = torch.device("cpu"), timedelta(hours=1)
 
 
-def panel_of(series, frequency=HOUR):
+def table_of(series, frequency=HOUR):
     """From {name: (steps, channels)}."""
     tables = []
     for name, values in series.items():
         times = [datetime(2024, 1, 1) + step * frequency for step in range(len(values))]
         columns = {f"value_{n}": pl.Series(v).fill_nan(None) for n, v in enumerate(values.T)}
         tables.append(pl.DataFrame({"unit": name, "time": times, **columns}))
-    return Panel.from_table(pl.concat(tables), frequency)
+    return pl.concat(tables)
+
+
+def panel_of(series, frequency=HOUR):
+    return Panel.from_table(table_of(series, frequency), frequency)
 
 
 def homes(count, days=14, seed=0, channels=1, frequency=HOUR):
@@ -40,7 +44,7 @@ def homes(count, days=14, seed=0, channels=1, frequency=HOUR):
 
 
 def workload_of(dataset=None, **keys):
-    experiment = Experiment(**QUICK | {"workload": "diffusion"} | keys)
+    experiment = SeriesExperiment(**QUICK | {"workload": "diffusion"} | keys)
     return SeriesWorkload.of(SeriesDataset(**METERS | (dataset or {})), experiment), experiment
 
 
@@ -61,7 +65,7 @@ def test_private_training_beats_the_untrained_model_and_the_simple_baselines():
     )
     train, test, model = panel_of(homes(1000)), panel_of(homes(100, seed=1)), workload.build()
     mechanism = plan_mechanism(experiment.privacy, experiment.training, 1000)
-    objective, stream = workload.objective(model, train), SecretStream(b"test")
+    objective, stream = workload.objective(model, table_of(homes(1000))), SecretStream(b"test")
     Trainer(objective, mechanism, experiment.training, experiment.runtime, stream).run()
     trained, untrained = (workload.forecaster(each, 8, CPU) for each in (model, workload.build()))
     figures = headline(evaluate(trained, untrained, train, test, experiment.evaluation))
@@ -127,10 +131,11 @@ def test_ddim_with_no_learnt_velocity_shrinks_normal_noise_by_the_known_factor()
 def test_several_channels_train_and_forecast_at_any_frequency(frequency, days):
     workload, experiment = workload_of({"frequency": frequency, "values": ["a", "b", "c"]})
     step = workload.data.frequency
-    panel, model = panel_of(homes(8, days, channels=3, frequency=step), step), workload.build()
+    readings, model = table_of(homes(8, days, channels=3, frequency=step), step), workload.build()
+    panel = workload.panel(readings)
     mechanism = plan_mechanism(experiment.privacy, experiment.training, 8)
     trainer = Trainer(
-        workload.objective(model, panel), mechanism, experiment.training, experiment.runtime
+        workload.objective(model, readings), mechanism, experiment.training, experiment.runtime
     )
     trainer.run()
     assert trainer.clipper.path == "fast"
