@@ -11,7 +11,6 @@ from typing import Any
 from pydantic import BaseModel
 
 from dplib.files import read_json, write_json
-from dplib.params.datasets import TextDataset
 from dplib.params.loading import Params, load_params
 from dplib.workspace.paths import DATA, out
 
@@ -24,8 +23,7 @@ def main() -> None:
     params = load_params()
     write_json(_CHECKED, _given(params))
     for name, dataset in params.datasets.items():
-        paths = dataset.paths if isinstance(dataset, TextDataset) else [dataset.path]
-        if not all(Path(path).absolute().is_relative_to(DATA.absolute()) for path in paths):
+        if not all(Path(path).absolute().is_relative_to(DATA.absolute()) for path in dataset.paths):
             print(
                 f"warning: {name} is outside {DATA}/, so DVC misses changes to it", file=sys.stderr
             )

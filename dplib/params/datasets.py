@@ -128,6 +128,11 @@ class BaseDataset(Settings):
             )
         return self
 
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """Every place that is read."""
+        return (self.path,)
+
 
 class SeriesDataset(BaseDataset, SeriesFormat):
     """A data set of readings over time, from many units or from a single source."""

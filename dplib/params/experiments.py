@@ -1,12 +1,26 @@
 """What every entry of the `experiments` block of params.yaml has, whatever its workload."""
 
 from abc import abstractmethod
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from dplib.params.fields import Count, Name, Positive, Seed, Settings
 from dplib.params.training import PrivacyOrNone, Runtime, Training
+
+
+class TransformerSize(Settings):
+    """What every transformer that dplib builds is sized by. Each gives its own defaults."""
+
+    width: Count
+    depth: Count
+    heads: Count
+
+    @model_validator(mode="after")
+    def _heads_share_the_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError("width should be a multiple of heads")
+        return self
 
 
 class Publication(Settings):

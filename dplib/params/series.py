@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from dplib.params.datasets import SeriesDataset
-from dplib.params.experiments import Experiment
+from dplib.params.experiments import Experiment, TransformerSize
 from dplib.params.fields import Count, Duration, Positive, Seed, Settings
 
 SAMPLING_STEPS = 16  # of DDIM; with fewer, the intervals are too narrow
@@ -52,7 +52,7 @@ class Bounds(Settings):
     alpha: Positive = 1.0
 
 
-class DiffusionModel(Settings):
+class DiffusionModel(TransformerSize):
     """The size and form of the diffusion transformer."""
 
     width: Count = 32
@@ -62,12 +62,6 @@ class DiffusionModel(Settings):
     step_width: Count = 16
     adaln: Literal["bounded", "vanilla"] = "bounded"
     bounds: Bounds = Bounds()
-
-    @model_validator(mode="after")
-    def _heads_share_the_width(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError("width should be a multiple of heads")
-        return self
 
 
 class Evaluation(Settings):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from dplib.params.datasets import TextDataset
-from dplib.params.experiments import Experiment, Publication
+from dplib.params.experiments import Experiment, Publication, TransformerSize
 from dplib.params.fields import Count, Decay, OneOrSeveral, Positive, Seed, Settings
 from dplib.params.training import Runtime, Training
 
@@ -30,18 +30,12 @@ class Lora(Settings):
     freeze_a: bool = False
 
 
-class FreshModel(Settings):
+class FreshModel(TransformerSize):
     """The size of a GPT-2 over bytes that starts from random weights."""
 
     width: Count = 64
     depth: Count = 2
     heads: Count = 2
-
-    @model_validator(mode="after")
-    def _heads_share_the_width(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError("width should be a multiple of heads")
-        return self
 
 
 class CausalModel(Settings):

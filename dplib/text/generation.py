@@ -62,7 +62,7 @@ class GenerationWorkload(Workload[Writer]):
             writer = self._open(self.model.pretrained)
             network = writer.module
             if self.model.lora:
-                return replace(writer, module=add_adapters(network, self.model.lora, "CAUSAL_LM"))
+                return replace(writer, module=add_adapters(network, self.model.lora))
         for table in (network.get_input_embeddings(), network.get_output_embeddings()):
             table.requires_grad_(not self.model.freeze_embeddings)
         return writer
@@ -123,7 +123,7 @@ class GenerationWorkload(Workload[Writer]):
         return self.model.max_input_tokens + self.model.max_target_tokens
 
     def _open(self, name: str) -> Writer:
-        network, tokenizer, missing = open_pretrained(name, "AutoModelForCausalLM")
+        network, tokenizer, missing = open_pretrained(name)
         if missing or tokenizer.eos_token_id is None or not loss.is_causal(network):
             raise InputError(
                 f"{name!r} is not a whole causal language model with an end-of-text token; name "

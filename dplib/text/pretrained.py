@@ -10,7 +10,7 @@ from dplib.errors import InputError
 from dplib.text.libraries import require_libraries
 
 
-def open_pretrained(name: str, auto_class: str, **options: Any) -> tuple[Any, Any, set[str]]:
+def open_pretrained(name: str) -> tuple[Any, Any, set[str]]:
     """The network in float32, its tokenizer, and the names of the weights that the files lack.
 
     Neither code nor pickles that come with a model are ever run.
@@ -22,14 +22,14 @@ def open_pretrained(name: str, auto_class: str, **options: Any) -> tuple[Any, An
     source = str(folder) if folder.is_dir() else name
     if (folder / "adapter_config.json").is_file():
         raise InputError(f"{name} holds an adapter; merge it into its model, and name that")
+    causal: Any = transformers.AutoModelForCausalLM  # its annotations leave out the loading info
     try:
-        network, loading = getattr(transformers, auto_class).from_pretrained(
+        network, loading = causal.from_pretrained(
             source,
             dtype=torch.float32,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
-            **options,
         )
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # no record is involved, so the library's own words may be shown

@@ -12,7 +12,7 @@ from dplib.params.text import CausalModel
 from dplib.privacy.clipping import Batch
 from dplib.text.decoding import decode
 from dplib.text.loss import Pair, collate, target_nll
-from dplib.text.tokens import encode_prompts, encode_targets, inputs_of
+from dplib.text.tokens import Encoded, encode_prompts, encode_targets, inputs_of
 
 if TYPE_CHECKING:
     import polars as pl
@@ -28,8 +28,7 @@ class Writer:
 
     def pairs(self, table: "pl.DataFrame") -> list[Pair]:
         """The tokens of each record's prompt and target."""
-        prompts = encode_prompts(self.tokenizer, inputs_of(table), self.settings)
-        targets = encode_targets(self.tokenizer, table["target"].to_list(), self.settings)
+        prompts, targets = self._encode(table)
         return list(zip(prompts.ids, targets.ids, strict=True))
 
     def batch(self, table: "pl.DataFrame") -> Batch:
@@ -38,8 +37,7 @@ class Writer:
 
     def truncation(self, table: "pl.DataFrame") -> dict[str, int]:
         """How many records there are, and how many of their inputs and targets are cut short."""
-        prompts = encode_prompts(self.tokenizer, inputs_of(table), self.settings)
-        targets = encode_targets(self.tokenizer, table["target"].to_list(), self.settings)
+        prompts, targets = self._encode(table)
         return {"records": len(table), "inputs": prompts.truncated, "targets": targets.truncated}
 
     @torch.no_grad()
@@ -61,3 +59,7 @@ class Writer:
         texts = decode(self.module, self.tokenizer, prompts, beams, limit)
         written = dict(zip(distinct, texts, strict=True))
         return [written[given] for given in inputs]
+
+    def _encode(self, table: "pl.DataFrame") -> tuple[Encoded, Encoded]:
+        prompts = encode_prompts(self.tokenizer, inputs_of(table), self.settings)
+        return prompts, encode_targets(self.tokenizer, table["target"].to_list(), self.settings)
