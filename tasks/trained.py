@@ -54,7 +54,7 @@ class Subject:
         return self.params.datasets[self.experiment.dataset]
 
     def sides(self) -> dict[str, "pl.DataFrame"]:
-        """The validated data: `train` and `test`."""
+        """The validated data: `train`, `test` and any `public` records."""
         import polars as pl
 
         files = out("validate", self.experiment.dataset).glob("*.parquet")

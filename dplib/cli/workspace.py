@@ -41,7 +41,7 @@ def inspect(
 
     settings = load_params().dataset(dataset)
     if isinstance(settings, TextDataset):
-        alone = {"path": path, "test_path": None, "group": None}
+        alone = {"path": path, "test_path": None, "public_path": None, "group": None}
         records, counts = read_text(settings.model_copy(update=alone) if path else settings)
         show(summarize_text(records) | counts.as_dict(), as_json)
         return

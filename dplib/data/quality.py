@@ -37,13 +37,14 @@ class Quality(_Counts):
 
 @dataclass(frozen=True, kw_only=True)
 class TextQuality(_Counts):
-    """The counts for text. A record is an input with one reference."""
+    """The counts for text. A record is an input with one reference or one label."""
 
     records: int = _count("Records in the files, empty ones included")
-    empty_records: int = _count("Records with an empty text, skipped")
+    empty_records: int = _count("Records with an empty text or label, skipped")
     repeated_records: int = _count("Records that repeat an earlier one, kept")
     shared_authors: int = _count("Authors in both the training and the test files")
     shared_inputs: int = _count("Inputs in both the training and the test set")
+    public_overlap: int = _count("Public records that are also in the data set itself")
 
 
 DESCRIPTIONS: dict[str, str] = {

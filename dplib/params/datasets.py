@@ -1,9 +1,11 @@
 """The `datasets` block of params.yaml: where the data is, how to read it, whom to protect."""
 
+import re
+import unicodedata
 from datetime import timedelta
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NaiveDatetime, field_validator, model_validator
+from pydantic import BeforeValidator, Field, NaiveDatetime, field_validator, model_validator
 
 from dplib.params.fields import Count, Duration, OneOrSeveral, Positive, Probability, Seed, Settings
 
@@ -11,7 +13,13 @@ from dplib.params.fields import Count, Duration, OneOrSeveral, Positive, Probabi
 Column = Annotated[str, Field(pattern=r"\S")]
 
 
+def _spelt_out(given: Any) -> Any:
+    # YAML reads a bare 0 or true as a number or a truth value.
+    return str(given).lower() if isinstance(given, int | float) else given
+
+
 Columns = Annotated[tuple[Column, ...], Field(min_length=1), OneOrSeveral]
+ClassName = Annotated[str, Field(pattern=r"\S"), BeforeValidator(_spelt_out)]
 Location = Annotated[str, Field(pattern=r"\S")]  # an empty path would be the whole workspace
 
 
@@ -68,17 +76,46 @@ class TextFormat(Settings):
     """How to read files of texts. A release carries it, to read new files the same way."""
 
     input: Columns
-    target: Column
+    target: Column | None = None
+    label: Column | None = None
+    classes: tuple[ClassName, ...] | None = None
     unit: Column | None = None
     empty: Literal["refuse", "skip"] = "refuse"
     quoted: bool | None = None
 
+    @field_validator("classes")
+    @classmethod
+    def _can_be_told_apart(cls, classes: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if classes is None:
+            return None
+        if len({fold_label(name) for name in classes}) < max(len(classes), 2):
+            raise ValueError("should list two or more labels, each once, whatever its letter case")
+        return classes
+
     @model_validator(mode="after")
-    def _columns_differ(self) -> Self:
-        columns = [name for name in (*self.input, self.target, self.unit) if name]
+    def _has_one_task(self) -> Self:
+        if (self.target is None) == (self.label is None):
+            raise ValueError(
+                "give either `target`, the column of the text to write, or `label`, the column "
+                "of the class to predict, and not both"
+            )
+        if self.label and not self.classes:
+            raise ValueError(
+                "`label` needs `classes`, like `classes: [low, high]`: the set of labels is "
+                "published, so it is never read from the data"
+            )
+        if self.target and self.classes:
+            raise ValueError("`classes` goes with `label`, not with `target`; remove it")
+        columns = [name for name in (*self.input, self.target, self.label, self.unit) if name]
         if len(set(columns)) < len(columns):
-            raise ValueError("`input`, `target` and `unit` should name different columns")
+            raise ValueError("`input`, `target`, `label` and `unit` should name different columns")
         return self
+
+
+def fold_label(label: str) -> str:
+    """Reduce a label to what matters: not its case, nor the `.0` that pandas gives a number."""
+    folded = unicodedata.normalize("NFKC", label.strip()).casefold()
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded)
 
 
 class HashSplit(Settings):
@@ -163,10 +200,11 @@ class SeriesDataset(BaseDataset, SeriesFormat):
 
 
 class TextDataset(BaseDataset, TextFormat):
-    """A data set of texts, each an input with a target to write."""
+    """A data set of texts, each with a text to write or a label to predict."""
 
     kind: Literal["text"]
     test_path: Location | None = None
+    public_path: Location | None = None
     split: HashSplit = HashSplit()
 
     @model_validator(mode="after")
@@ -187,5 +225,5 @@ class TextDataset(BaseDataset, TextFormat):
 
     @property
     def paths(self) -> tuple[str, ...]:
-        """`path`, and `test_path` if it is given."""
-        return tuple(path for path in (self.path, self.test_path) if path)
+        """Those of `path`, `test_path` and `public_path` that are given."""
+        return tuple(path for path in (self.path, self.test_path, self.public_path) if path)

@@ -115,8 +115,8 @@ class GenerationExperiment(Experiment):
         return self
 
     def check_data(self, dataset: object) -> None:
-        if not isinstance(dataset, TextDataset):
-            raise ValueError("generation needs a data set of `kind: text`")
+        if not (isinstance(dataset, TextDataset) and dataset.target):
+            raise ValueError("generation needs a data set of `kind: text` with a `target`")
         if self.evaluation.examples and not (self.privacy or dataset.public):
             raise ValueError(
                 "without privacy a model may repeat a private record into the report; "

@@ -17,7 +17,7 @@ from dplib.training.weights import WEIGHTS, load_weights, weights_bytes
 if TYPE_CHECKING:
     import polars as pl
 
-Sides = Mapping[str, "pl.DataFrame"]  # validated tables: "train" and "test"
+Sides = Mapping[str, "pl.DataFrame"]  # validated tables: "train", "test" and perhaps "public"
 
 
 class Built(Protocol):

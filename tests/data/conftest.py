@@ -30,7 +30,8 @@ def texts(tmp_path):
         if not isinstance(content, Path):
             path = tmp_path / name
             path.write_bytes(content.encode() if isinstance(content, str) else content)
-        keys = {"kind": "text", "input": "facts", "target": "note", "public": True, **keys}
+        task = {} if "label" in keys else {"target": "note"}
+        keys = {"kind": "text", "input": "facts", "public": True, **task, **keys}
         return TextDataset(path=str(path), **keys)
 
     return texts

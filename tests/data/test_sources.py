@@ -10,6 +10,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from dplib.data import london, sources
+from dplib.data.text import read_text
 from dplib.data.text.corpora import CORPORA
 from dplib.errors import InputError
 
@@ -108,7 +109,7 @@ def test_a_failed_download_names_the_remedy(tmp_path, publisher, recipe, name, c
     assert not [*(tmp_path / "data").rglob("*")]
 
 
-@pytest.mark.parametrize("recipe", ["ett", "london", "e2e-paper"])
+@pytest.mark.parametrize("recipe", ["ett", "london", "e2e-paper", "samsum"])
 @pytest.mark.parametrize(("folder", "cause"), [(".", "has no"), ("absent", "no such folder")])
 def test_a_local_folder_without_the_files_is_refused(tmp_path, recipe, folder, cause):
     with pytest.raises(InputError, match=cause):
@@ -128,7 +129,7 @@ def publish(site, corpus, content):
         CORPORA[corpus][side] = replace(part, sha256=hashlib.sha256(content).hexdigest())
 
 
-@pytest.mark.parametrize("recipe", ["e2e", "dart-paper", "e2e-study"])
+@pytest.mark.parametrize("recipe", ["e2e", "dart-paper", "sst2-study", "qnli"])
 def test_a_corpus_is_downloaded_into_a_folder_for_each_side(tmp_path, publisher, recipe):
     corpus = recipe.partition("-")[0]
     publish(publisher, corpus, b"texts")
@@ -138,23 +139,31 @@ def test_a_corpus_is_downloaded_into_a_folder_for_each_side(tmp_path, publisher,
     }
 
 
-def test_a_stand_in_is_taken_and_nothing_is_overwritten(tmp_path):
-    (tmp_path / "dart").mkdir()
-    regrouped = "dart-v1.1.1-train-regrouped.json.xz"
+def test_mnli_has_the_same_columns_from_either_origin(tmp_path, publisher, texts):
+    publish(publisher, "mnli", b'index\tsentence1\tsentence2\tgold_label\n0\t"a"\tb\tneutral\n')
+    sources.fetch("mnli", tmp_path / "data", None)
+    keys = {"input": ["premise", "hypothesis"], "label": "label", "classes": ["other", "neutral"]}
+    table, _ = read_text(texts(tmp_path / "data" / "mnli" / "dev", **keys))
+    assert table.drop("side", "unit").rows() == [('"a"', "b", 1)]
+
+
+def test_a_slice_is_announced_each_time_and_nothing_is_overwritten(tmp_path):
+    (tmp_path / "qnli").mkdir()
     for content in (b"first", b"second"):
-        for name in (regrouped, *(CORPORA["dart"][side].name for side in ("dev", "test"))):
-            (tmp_path / "dart" / name).write_bytes(content)
-        sources.fetch("dart", tmp_path / "data", tmp_path)
-    assert contents(tmp_path / "data" / "dart" / "train") == {regrouped: b"first"}
+        for name in ("train_sample.tsv.xz", "dev.tsv"):
+            (tmp_path / "qnli" / name).write_bytes(content)
+        assert "slice" in sources.fetch("qnli", tmp_path / "data", tmp_path)
+    assert contents(tmp_path / "data" / "qnli" / "train") == {"train_sample.tsv.xz": b"first"}
 
 
-@pytest.mark.parametrize("cause", ["checksum", "not a zip", "HTTP 404"])
-def test_a_corpus_that_cannot_be_had_names_the_remedy(tmp_path, publisher, cause):
-    if cause == "checksum":
-        with zipfile.ZipFile(publisher / "e2e-dataset.zip", "w") as archive:
-            archive.writestr("e2e-dataset/trainset.csv", "changed")
-    elif cause == "not a zip":
-        (publisher / "e2e-dataset.zip").write_text("<html>Sign in</html>")
+@pytest.mark.parametrize(
+    ("corpus", "cause"),
+    [("sst2", "checksum"), ("qnli", "not a zip"), ("e2e", "HTTP 404"), ("samsum", "7z")],
+)
+def test_a_corpus_that_cannot_be_had_names_the_remedy(tmp_path, publisher, corpus, cause):
+    with zipfile.ZipFile(publisher / "SST-2.zip", "w") as archive:
+        archive.writestr("SST-2/train.tsv", "changed")
+    (publisher / "QNLIv2.zip").write_text("<html>Sign in</html>")
     with pytest.raises(InputError, match=f"{cause}.*--data-from"):
-        sources.fetch("e2e", tmp_path / "data", None)
+        sources.fetch(corpus, tmp_path / "data", None)
     assert not (tmp_path / "data").exists()

@@ -17,6 +17,7 @@ RECORDS = [
     ["ann", "NA", "a\ttab | a bar"],
 ]
 OBJECTS = [dict(zip(HEADER, record, strict=True)) for record in RECORDS]
+LABELS = {"label": "note", "classes": [0, 1]}
 
 
 def written(rows=(HEADER, *RECORDS), **dialect):
@@ -99,6 +100,13 @@ def test_a_list_of_targets_gives_a_record_for_each(texts, name):
     assert read_inputs(dataset.path, dataset.format).rows() == [("x",), ("y",)]
 
 
+def test_labels_follow_the_declared_order_however_they_are_typed(texts):
+    numbers = "\n".join(json.dumps({"facts": "x", "note": label}) for label in (1, "0", 1.0, "0.0"))
+    assert read_text(texts(numbers, "a.jsonl", **LABELS))[0]["label"].to_list() == [1, 0, 1, 0]
+    words = texts("facts,note\nx, HIGH\ny,low\n", label="note", classes=["low", "mid", "high"])
+    assert read_text(words)[0]["label"].to_list() == [2, 0]
+
+
 def test_dart_reads_alike_from_json_and_xml(texts):
     entry = {
         "tripleset": [["A & B", "IN", "x | y"], ["C", "IS", "d"]],
@@ -140,6 +148,7 @@ def test_empty_records_are_skipped_and_counted_on_request(texts):
 BAD = [
     ("a.csv", 'facts,note\n"a\nb",c\nSECRET,\n', {}, "line 4, column 'note'.*`empty: skip`"),
     ("a.json", '[{"facts": "SECRET", "note": []}]', {}, "record 1, column 'note'.*`empty: skip`"),
+    ("a.csv", "facts,note\na,SECRET\n", LABELS, "line 2, column 'note'.*`classes`"),
     ("a.csv", "id,facts,note\n,SECRET,b\n", {"unit": "id", "empty": "skip"}, "id is empty"),
     ("a.csv", "facts,notes\nSECRET,b\n", {}, "Did you mean 'notes'"),
     ("a.tsv", "fact\tnotes\nSECRET\tb\n", {}, "Did you mean 'fact'"),

@@ -10,8 +10,18 @@ from dplib.data.text import read_inputs, read_text
 E2E = {"input": "mr", "target": "ref"}
 DART = {"input": "tripleset", "target": "text", "empty": "skip"}
 SAMSUM = {"input": "dialogue", "target": "summary", "empty": "skip"}
-QNLI = {"input": ["question", "sentence"], "target": "label"}
-MNLI = {"input": ["sentence1", "sentence2"], "target": "gold_label"}
+SST2 = {"input": "sentence", "label": "label", "classes": [0, 1]}
+QNLI = {
+    "input": ["question", "sentence"],
+    "label": "label",
+    "classes": ["entailment", "not_entailment"],
+}
+MNLI = {
+    "input": ["premise", "hypothesis"],
+    "label": "label",
+    "classes": ["entailment", "neutral", "contradiction"],
+}
+GLUE_MNLI = MNLI | {"input": ["sentence1", "sentence2"], "label": "gold_label"}
 
 
 @pytest.mark.parametrize(
@@ -19,10 +29,14 @@ MNLI = {"input": ["sentence1", "sentence2"], "target": "gold_label"}
     [
         ("e2e", E2E, {"train": 42_061, "dev": 4_672, "test": 4_693}),
         ("dart-paper", DART, {"train": 62_659, "dev": 6_980, "test": 12_551}),
+        ("sst2-study", SST2, {"train": 67_349, "dev": 872}),
+        ("qnli", QNLI, {"train": 9_999, "dev": 5_463}),
+        ("mnli", MNLI, {"train": 9_999, "dev": 9_815}),
+        ("samsum", SAMSUM, {"train": 14_731, "dev": 818, "test": 819}),
     ],
 )
 def test_a_recipes_files_have_the_published_sizes(real_data, texts, tmp_path, recipe, keys, sizes):
-    fetch(recipe, tmp_path, real_data)
+    assert bool(fetch(recipe, tmp_path, real_data)) == (recipe in ("qnli", "mnli"))
     sides = (tmp_path / recipe.partition("-")[0]).iterdir()
     assert {side.name: read_text(texts(side, **keys))[0].height for side in sides} == sizes
 
@@ -32,7 +46,7 @@ def test_a_recipes_files_have_the_published_sizes(real_data, texts, tmp_path, re
     [
         ("e2e/devset.csv.xz", E2E),
         ("qnli/dev.tsv.xz", QNLI),
-        ("mnli/train_sample_glue_layout.tsv.xz", MNLI),
+        ("mnli/train_sample_glue_layout.tsv.xz", GLUE_MNLI),
         ("samsum/val.json.xz", SAMSUM),
     ],
 )
@@ -45,7 +59,10 @@ def test_every_cell_agrees_with_the_standard_library(real_data, texts, name, key
     for position, column in enumerate(dataset.input):
         expected = [row[column].strip().replace("\r\n", "\n") for row in rows]
         assert table[f"input_{position}"].to_list() == expected
-    assert [*table["target"]] == [row[dataset.target].strip() for row in rows]
+    if dataset.label:
+        assert [*table["label"]] == [dataset.classes.index(row[dataset.label]) for row in rows]
+    else:
+        assert [*table["target"]] == [row[dataset.target].strip() for row in rows]
 
 
 @pytest.mark.parametrize(

@@ -76,17 +76,19 @@ def test_a_split_with_an_empty_side_is_refused(texts):
 
 def test_given_files_keep_their_sides_and_overlaps_are_counted(texts):
     test = texts("author,facts,note\nann,x,3\ncy,z,4\ncy,z,4\n", "test.csv").path
+    public = texts("facts,note\ny,2\nx,9\n", "public.csv").path
     content = "author,facts,note\nann,x,1\nbo,y,2\n"
-    dataset = texts(content, unit="author", test_path=test)
+    dataset = texts(content, unit="author", test_path=test, public_path=public)
     table, quality = read_text(dataset)
     validate_text(table, dataset.format)
     heights = {side: part.height for side, part in split_text(table, dataset).items()}
-    assert heights == {"train": 2, "test": 3}
-    assert summarize_text(table) == {"units": 3, "rows": 5}
+    assert heights == {"train": 2, "test": 3, "public": 2}
+    assert summarize_text(table) == {"units": 5, "rows": 7}
     assert quality.shared_authors == quality.shared_inputs == 1
-    assert quality.repeated_records == 1
+    assert quality.public_overlap == quality.repeated_records == 1
     assert quality.as_dict().keys() <= DESCRIPTIONS.keys()
-    assert (dataset.training_share, dataset.paths[1:]) == (1, (test,))
+    assert (dataset.training_share, dataset.paths[1:]) == (1, (test, public))
+    assert not any("public.csv" in mark for mark in text_marks(dataset, table))
 
 
 def test_the_digest_sees_what_training_sees():
@@ -100,7 +102,7 @@ def test_the_digest_sees_what_training_sees():
 @pytest.mark.parametrize(
     "change",
     [
-        {"target": pl.lit("")},
+        {"label": pl.lit(2, pl.Int64)},
         {"input_0": pl.lit("")},
         {"input_0": pl.lit(None, pl.String)},
         {"input_0": pl.lit("SECRET" * 17_000)},
@@ -110,7 +112,7 @@ def test_the_digest_sees_what_training_sees():
     ],
 )
 def test_validation_refuses_a_broken_table_without_quoting_it(texts, change):
-    dataset = texts(as_csv(NOTES[:3]))
+    dataset = texts(as_csv(NOTES[:3]), label="urgency", classes=["low", "high"])
     table, _ = read_text(dataset)
     validate_text(table, dataset.format)
     with pytest.raises(InputError, match="breaks its schema") as refusal:
@@ -161,8 +163,8 @@ def test_one_stock_record_of_other_authors_ties_no_data_sets(texts):
 
 
 def test_texts_are_known_again_in_another_order_and_role(texts):
-    roles = {"input": "note", "target": "urgency"}
-    assert shared_marks(texts(as_csv(NOTES), "a.csv"), texts(as_csv(shuffled(NOTES)), **roles))
+    labels = {"input": "note", "label": "urgency", "classes": ["low", "high"]}
+    assert shared_marks(texts(as_csv(NOTES), "a.csv"), texts(as_csv(shuffled(NOTES)), **labels))
     long = [f"a,{'a long story ' * 6}{number},b,low" for number in range(3000)]
     assert shared_marks(texts(as_csv(long[:30]), "a.csv"), texts(as_csv(shuffled(long))))
 
@@ -185,6 +187,11 @@ def test_short_texts_and_boilerplate_tie_no_data_sets(texts, unit):
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
+        ({"target": None}, "either `target`"),
+        ({"label": "a", "classes": [0, 1], "target": "b"}, "not both"),
+        ({"label": "a"}, "needs `classes`"),
+        ({"label": "a", "classes": ["low", "LOW"]}, "each once"),
+        ({"classes": [0, 1]}, "goes with `label`"),
         ({"unit": "facts"}, "different columns"),
         ({"test_path": "b", "split": {"seed": 1}}, "remove `split`"),
         ({"split": {"train_end": "2024-01-01"}}, "unknown key"),
@@ -199,7 +206,7 @@ def test_settings_that_do_not_fit_are_refused(texts, keys, cause):
 def test_the_sample_notes_state_their_facts_and_mostly_their_urgency(texts, tmp_path):
     (tmp_path / "homes.csv.gz").touch()
     samples.write_samples(tmp_path)
-    keys = {"input": ["facts", "note"], "target": "urgency"}
+    keys = {"input": ["facts", "note"], "label": "urgency", "classes": ["low", "high"]}
     table, _ = read_text(texts(tmp_path / "notes.csv.gz", unit="author", **keys))
     assert summarize_text(table) == {"units": 3000, "rows": pytest.approx(6000, rel=0.03)}
     for facts, note in table.select("input_0", "input_1").rows():
@@ -208,4 +215,4 @@ def test_the_sample_notes_state_their_facts_and_mostly_their_urgency(texts, tmp_
         assert day in note
         assert (len(facts) <= 25, len(note) <= 45, note.isascii()) == (True, True, True)
     sounds_urgent = table["input_1"].str.contains("high|faulty|broken")
-    assert 0.95 < (sounds_urgent == (table["target"] == "high")).mean() < 0.99
+    assert 0.95 < (sounds_urgent == (table["label"] == 1)).mean() < 0.99

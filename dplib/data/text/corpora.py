@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 _E2E = "https://github.com/tuetschek/e2e-dataset/releases/download/v1.0.0/e2e-dataset.zip"
 _DART = "https://raw.githubusercontent.com/Yale-LILY/dart/master/data/v1.1.1"
+_GLUE = "https://dl.fbaipublicfiles.com/glue/data"
+_SAMSUM = "https://arxiv.org/src/1911.12237v2/anc/corpus.7z"
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,7 @@ class Part:
     url: str  # of the file, or of the archive that holds it
     sha256: str | None = None  # of the file itself, unpacked
     stand_in: str | None = None  # another file that a local folder may have in its place
+    stand_in_note: str | None = None
 
 
 def _dart(name: str, sha256: str) -> Part:
@@ -47,6 +50,53 @@ CORPORA: dict[str, dict[str, Part]] = {
         "test": _dart(
             "dart-v1.1.1-full-test.xml",
             "4f6994d633030278798c114555549a13202780fe0d78ee2e7ac7dcce45a8e233",
+        ),
+    },
+    "sst2": {
+        "train": Part(
+            "train.tsv",
+            f"{_GLUE}/SST-2.zip",
+            "48eac26399f8456935f81dd9e3a745c1430adb6c62e233ccfe22db4a0d15d1d1",
+        ),
+        "dev": Part(
+            "dev.tsv",
+            f"{_GLUE}/SST-2.zip",
+            "54a9c12c77e402fc14d6a66a506f24d999f596b0176eb777c972cccc2f9cc4b0",
+        ),
+    },
+    "qnli": {
+        "train": Part(
+            "train.tsv",
+            f"{_GLUE}/QNLIv2.zip",
+            stand_in="train_sample.tsv",
+            stand_in_note="Using a slice of QNLI: 9,999 of its 104,743 training pairs.",
+        ),
+        "dev": Part(
+            "dev.tsv",
+            f"{_GLUE}/QNLIv2.zip",
+            "ac19409dcb04631eaaa094bdebdcf621086bc352503dfb6a1a648b614986f4fd",
+        ),
+    },
+    "mnli": {
+        "train": Part(
+            "train.tsv",
+            f"{_GLUE}/MNLI.zip",
+            stand_in="train_sample.jsonl",
+            stand_in_note="Using a slice of MNLI: 9,999 of its 392,702 training pairs.",
+        ),
+        "dev": Part("dev_matched.tsv", f"{_GLUE}/MNLI.zip", stand_in="dev_matched.jsonl"),
+    },
+    "samsum": {
+        "train": Part(
+            "train.json",
+            _SAMSUM,
+            "c0df0898ad4322462cb73959f0ca820b31c4dc27e44b1ef64fbc34f7e12f1cb5",
+        ),
+        "dev": Part(
+            "val.json", _SAMSUM, "f291b34ea2a851c4fd67bc9e1c05003f0dde2c2ae1a501ba733b9d97b6166349"
+        ),
+        "test": Part(
+            "test.json", _SAMSUM, "eb5ac232d04982fdf70766b10bd07223732d8de0b817a0ab2a30a79ea99a693a"
         ),
     },
 }

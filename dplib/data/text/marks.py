@@ -35,7 +35,7 @@ def text_marks(dataset: TextDataset, table: pl.DataFrame) -> list[str]:
 
 
 def _passage_marks(own: pl.DataFrame, has_authors: bool) -> Iterator[str]:
-    names = content_columns(own)
+    names = [name for name in content_columns(own) if name != "label"]
     own = own.with_columns(pl.col(names).str.to_lowercase().str.replace_all(r"\s+", " "))
     columns = [own[name].to_list() for name in names]
     record = pl.concat_str(names, separator="\n")

@@ -17,16 +17,23 @@ from dplib.params.datasets import TextDataset, TextFormat
 
 
 def read_text(dataset: TextDataset) -> tuple[pl.DataFrame, TextQuality]:
-    """Read the files of `path` and `test_path` by the rules in docs/data.md.
+    """Read the files of `path`, `test_path` and `public_path` by the rules in docs/data.md.
 
     The table has a row for each record, in file order: `side` (null where `split_text` is to
-    decide), `unit`, `input_0` and so on, `target` and, if asked for, `group`. Adding
+    decide), `unit`, `input_0` and so on, `target` or `label` and, if asked for, `group`. Adding
     or removing a record never changes the set of the others' units.
     """
     counts: Counter[str] = Counter()
-    table = _read_side(dataset, "path", "train" if dataset.test_path else None, counts)
-    if dataset.test_path:
-        table = pl.concat([table, _read_side(dataset, "test_path", "test", counts)])
+    sides = {
+        "path": "train" if dataset.test_path else None,
+        "test_path": "test",
+        "public_path": "public",
+    }
+    table = pl.concat(
+        _read_side(dataset, key, side, counts)
+        for key, side in sides.items()
+        if getattr(dataset, key)
+    )
     return table, TextQuality(**counts, **_count_overlaps(table, dataset))
 
 
@@ -38,16 +45,18 @@ def read_inputs(path: str | Path, format: TextFormat) -> pl.DataFrame:
 def _read_side(
     dataset: TextDataset, key: str, side: str | None, counts: Counter[str]
 ) -> pl.DataFrame:
-    path, unit = getattr(dataset, key), dataset.unit
-    wanted = Wanted.of(dataset, target=dataset.target, unit=unit, group=dataset.group)
+    path = getattr(dataset, key)
+    # Public records protect nobody, and often come from elsewhere, without these columns.
+    unit, group = (None, None) if side == "public" else (dataset.unit, dataset.group)
+    wanted = Wanted.of(dataset, target=dataset.target, label=dataset.label, unit=unit, group=group)
     table = _read_columns(find_files(path, f"`{key}`"), wanted, dataset, counts)
     if table.is_empty():
-        raise InputError(f"{path}: every record has an empty text. Check the columns.")
+        raise InputError(f"{path}: every record has an empty text or label. Check the columns.")
     content = content_columns(table)
     counts["repeated_records"] += table.height - table.n_unique(
         [*content, "unit"] if unit else content
     )
-    if not dataset.group:
+    if not group:
         table = table.with_columns(group=pl.lit(""))
     if not unit:
         table = _name_by_content(table)
@@ -58,8 +67,10 @@ def _read_side(
 def _read_columns(
     files: list[Path], wanted: Wanted, format: TextFormat, counts: Counter[str]
 ) -> pl.DataFrame:
-    names = (f"input_{i}" if key == "input" else key for i, key in enumerate(wanted.keys))
-    schema = dict.fromkeys(names, pl.String)
+    schema = {
+        f"input_{i}" if key == "input" else key: pl.Int64 if key == "label" else pl.String
+        for i, key in enumerate(wanted.keys)
+    }
     return pl.DataFrame([*scan_records(files, wanted, format, counts)], schema, orient="row")
 
 
@@ -74,7 +85,8 @@ def _name_by_content(table: pl.DataFrame) -> pl.DataFrame:
 
 def _count_overlaps(table: pl.DataFrame, dataset: TextDataset) -> dict[str, int]:
     sides = assign_sides(table, dataset)
-    train, test = (table.filter(sides == side) for side in ("train", "test"))
+    train, test, public = (table.filter(sides == side) for side in ("train", "test", "public"))
+    own = table.filter(pl.col("side").is_null() | (pl.col("side") == "train"))
 
     def shared(columns: list[str]) -> int:
         return train.join(test, on=columns, how="semi").select(columns).unique().height
@@ -82,4 +94,5 @@ def _count_overlaps(table: pl.DataFrame, dataset: TextDataset) -> dict[str, int]
     return {
         "shared_authors": shared(["unit"]) if dataset.unit else 0,
         "shared_inputs": shared(input_columns(table)),
+        "public_overlap": public.join(own, on=content_columns(table), how="semi").height,
     }

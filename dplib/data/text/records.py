@@ -1,4 +1,4 @@
-"""Turn the rows of any format into records: clean texts and an author."""
+"""Turn the rows of any format into records: clean texts, a declared label, an author."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from dplib.data.files import open_sources
 from dplib.data.text.columns import MAX_TEXT_CHARACTERS, Rows, Wanted
 from dplib.data.text.formats import read_rows
 from dplib.errors import InputError
-from dplib.params.datasets import TextFormat
+from dplib.params.datasets import TextFormat, fold_label
 
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
@@ -24,8 +24,8 @@ class _CellError(Exception):
 
 def scan_records(
     files: list[Path], wanted: Wanted, format: TextFormat, counts: Counter[str]
-) -> Iterator[list[str]]:
-    """Yield each record's wanted cells, in file order."""
+) -> Iterator[list[Any]]:
+    """Yield each record's wanted cells, in file order: texts, and an index for the label."""
     for file in files:
         for source in open_sources(file):
             counts["files"] += 1
@@ -38,13 +38,14 @@ def scan_records(
 
 def _clean_rows(
     rows: Rows, file: str, wanted: Wanted, format: TextFormat, counts: Counter[str]
-) -> Iterator[list[str]]:
+) -> Iterator[list[Any]]:
+    classes = {fold_label(name): index for index, name in enumerate(format.classes or ())}
     keys = wanted.keys
     may_skip = set(keys) != {"input"}  # else the answers would not line up with the records
     for number, row in rows.numbered:
         for cells in _one_for_each_reference(row, keys):
             counts["records"] += 1
-            record: list[str] = []
+            record: list[Any] = []
             try:
                 for key, cell in zip(keys, cells, strict=True):
                     text = _as_text(cell)
@@ -53,7 +54,7 @@ def _clean_rows(
                             counts["empty_records"] += 1
                             break
                         raise _CellError(_explain_emptiness(key, may_skip))
-                    record.append(_normalized(key, text))
+                    record.append(_interpret(key, text, classes))
                 else:
                     yield record
             except _CellError as error:
@@ -82,7 +83,11 @@ def _as_text(cell: Any) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _normalized(key: str, text: str) -> str:
+def _interpret(key: str, text: str, classes: dict[str, int]) -> str | int:
+    if key == "label":
+        if (index := classes.get(fold_label(text))) is None:
+            raise _CellError("the label is not one of `classes`. Correct it, or declare it there.")
+        return index
     # An accent may be typed as one character or as two, and the author is the same.
     return unicodedata.normalize("NFC", text) if key in ("unit", "group") else text
 

@@ -14,15 +14,19 @@ def validate_text(table: pl.DataFrame, format: TextFormat) -> None:
 
 
 def _schema(format: TextFormat) -> pa.DataFrameSchema:
-    known_side = pl.col("side").is_in(["train", "test"])
+    known_side = pl.col("side").is_in(["train", "test", "public"])
     unit_checks = [holds("named", pl.col("unit") != "")]
     columns = {
         "side": pa.Column(pl.String, holds("known_side", known_side), nullable=True),
         "unit": pa.Column(pl.String, unit_checks),
         **{f"input_{i}": _text(f"input_{i}") for i in range(len(format.input))},
-        "target": _text("target"),
-        "group": pa.Column(pl.String, required=False),
     }
+    if format.classes:
+        declared = pl.col("label").is_between(0, len(format.classes) - 1)
+        columns["label"] = pa.Column(pl.Int64, holds("declared", declared))
+    else:
+        columns["target"] = _text("target")
+    columns["group"] = pa.Column(pl.String, required=False)
     one_each = (
         [] if format.unit else [holds("one_record_per_unit", pl.struct("side", "unit").is_unique())]
     )

@@ -11,10 +11,10 @@ from dplib.params.datasets import TextDataset
 
 
 def split_text(table: pl.DataFrame, dataset: TextDataset) -> dict[str, pl.DataFrame]:
-    """Return "train" and "test", each sorted by unit and content."""
+    """Return "train", "test" and, if there is one, "public", each sorted by unit and content."""
     sides = assign_sides(table, dataset)
     records = table.drop("side")
-    names = ("train", "test")
+    names = ("train", "test", "public") if dataset.public_path else ("train", "test")
     parts = {name: records.filter(sides == name).sort(records.columns) for name in names}
     for name, change in (("train", "Lower"), ("test", "Raise")):
         if parts[name].is_empty():
@@ -36,7 +36,7 @@ def assign_sides(table: pl.DataFrame, dataset: TextDataset) -> pl.Series:
 
 
 def digest_text(table: pl.DataFrame) -> str:
-    """The SHA-256 of what training sees: units, inputs and targets."""
+    """The SHA-256 of what training sees: units, inputs, and targets or labels."""
     columns = ["unit", *content_columns(table)]
     sha = sha256(f"text:{table.height}:{','.join(columns)}:".encode())
     for record in table.select(joined(columns)).to_series():

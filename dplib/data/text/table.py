@@ -13,8 +13,8 @@ def input_columns(table: pl.DataFrame) -> list[str]:
 
 
 def content_columns(table: pl.DataFrame) -> list[str]:
-    """The inputs, then the target."""
-    return [*input_columns(table), "target"]
+    """The inputs, then the target or the label."""
+    return [*input_columns(table), "target" if "target" in table.columns else "label"]
 
 
 def joined(columns: Iterable[str]) -> pl.Expr:
