@@ -24,7 +24,7 @@ from dplib.training.weights import to_bytes
 from dplib.training.workload import Workload
 from dplib.workloads import workload_of
 from dplib.workspace.accounts import account_of, open_ledger
-from dplib.workspace.paths import home, out
+from dplib.workspace.paths import cache_path, home, out
 from tasks.plan import planned
 from tasks.trained import BLOCKS, FORMAT_VERSION, HISTORY, RUN, WEIGHTS, Subject, repeat_folder
 
@@ -32,7 +32,7 @@ from tasks.trained import BLOCKS, FORMAT_VERSION, HISTORY, RUN, WEIGHTS, Subject
 def main(name: str) -> None:
     subject = Subject(planned(), name)
     experiment, privacy = subject.experiment, subject.experiment.privacy
-    workload = workload_of(subject.dataset, experiment)
+    workload = workload_of(subject.dataset, experiment).caching_in(cache_path())
     model = workload.build()
     mechanism = _mechanism(subject, workload, model)
     entry = mechanism.entry
@@ -69,6 +69,7 @@ def main(name: str) -> None:
     files: dict[str, bytes] = {}
     for repeat, request in enumerate(requests):
         model = workload.build() if repeat else model
+        workload.start(model, sides.get("public"))
         objective = workload.objective(model, sides["train"])
         trainer = Trainer(objective, mechanism, experiment.training, experiment.runtime)
         leased, began = ledger.reserve(account, request, checkpoints.can_continue), time.time()

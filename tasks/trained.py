@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dplib.errors import InputError
 from dplib.files import read_json
 from dplib.params.loading import AnyDataset, AnyExperiment, Params
-from dplib.workspace.paths import out
+from dplib.workspace.paths import cache_path, out
 
 if TYPE_CHECKING:
     import polars as pl
@@ -76,7 +76,8 @@ class Subject:
                 f"{self.name} was trained on other data, or another unit, than params.yaml now "
                 f"names; go back to those settings, or train again: dvc repro train@{self.name}"
             )
-        return workload_from(run["config"] | {"data": self.dataset.format.model_dump(mode="json")})
+        config = run["config"] | {"data": self.dataset.format.model_dump(mode="json")}
+        return workload_from(config).caching_in(cache_path())
 
     def weights(self) -> bytes:
         """The trained weights of the first repeat."""

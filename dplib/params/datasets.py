@@ -146,6 +146,7 @@ class BaseDataset(Settings):
     """What every kind of data set declares: where it is, how large, and how private."""
 
     path: str
+    public_path: Location | None = None
     group: Column | None = None
     population: Count | None = None
     budget: Budget | None = None
@@ -164,6 +165,11 @@ class BaseDataset(Settings):
                 "units, held-out ones included"
             )
         return self
+
+    @property
+    def has_public(self) -> bool:
+        """Whether there are records, beside those trained and tested on, that anyone may see."""
+        return bool(self.public_path)
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -204,7 +210,6 @@ class TextDataset(BaseDataset, TextFormat):
 
     kind: Literal["text"]
     test_path: Location | None = None
-    public_path: Location | None = None
     split: HashSplit = HashSplit()
 
     @model_validator(mode="after")

@@ -5,7 +5,9 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from dplib.params.fields import Count, Name, Positive, Seed, Settings
+from dplib.params.datasets import BaseDataset
+from dplib.params.federated import FEDERATED_AVERAGING, Federated
+from dplib.params.fields import Count, Name, OrNone, Positive, Seed, Settings
 from dplib.params.training import PrivacyOrNone, Runtime, Training
 
 
@@ -40,9 +42,46 @@ class Experiment(Settings):
     repeats: Annotated[Count, Field(le=100)] = 1
     extends: Name | None = None
     study: Name | None = None
+    federated: Annotated[Federated | None, OrNone] = None
     training: Training = Training()
     runtime: Runtime = Runtime()
     release: Publication = Publication()
+
+    @property
+    def averages_updates(self) -> bool:
+        """Whether this is federated averaging, in which the server's rate of 1 has a meaning."""
+        return self.federated is not None and self.training.optimizer == "sgd"
+
+    @model_validator(mode="after")
+    def _federated_defaults(self) -> Self:
+        if self.federated:  # no one number suits updates, whose size follows the local rate
+            vars(self)["training"] = self.training.with_defaults(clip_norm="auto")
+        if self.averages_updates:
+            vars(self)["training"] = self.training.with_defaults(**FEDERATED_AVERAGING)
+        return self
+
+    def reads_public(self, dataset: BaseDataset) -> bool:
+        """Whether the trained weights depend on the data set's public records."""
+        return bool(self.privacy) and self.training.rule(dataset.has_public) == "dp_lac"
+
+    def check_sources(self, dataset: BaseDataset, has_units: bool) -> None:
+        """Raise `ValueError` unless the data set has the clients and public records needed."""
+        if self.privacy:
+            self.training.check_rule(dataset.has_public, "name it in the data set's `public_path`")
+        if self.federated is None:
+            return
+        if self.federated.clients and has_units:
+            raise ValueError("each `unit` of the data set is a client; remove `federated.clients`")
+        if not has_units and not dataset.public:
+            raise ValueError(
+                "a made-up client protects nobody, so private data is never split into clients; "
+                "name the column that says whose a record is in the data set's `unit`"
+            )
+        if not has_units and not self.federated.clients:
+            raise ValueError(
+                "name the column of clients in the data set's `unit`, or split the records among "
+                "simulated ones, like `federated: {clients: 1000}`"
+            )
 
     @abstractmethod
     def check_data(self, dataset: object) -> None:

@@ -3,7 +3,7 @@
 import difflib
 import re
 from datetime import timedelta
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -40,6 +40,12 @@ class Settings(BaseModel):
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}; {suggest(str(key), [*cls.model_fields])}")
         return {key: _as_choice(given[key], cls.model_fields[key].annotation) for key in given}
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """A copy in which these stand for the keys that the user left out, and still count so."""
+        copy = self.model_copy()
+        vars(copy).update({k: v for k, v in defaults.items() if k not in self.model_fields_set})
+        return copy
 
 
 def _as_choice(given: Any, annotation: Any) -> Any:
@@ -88,6 +94,11 @@ def _check_name(name: str) -> str:
     return name
 
 
+def _none_is_nothing(given: Any) -> Any:
+    return None if isinstance(given, str) and given.lower() == "none" else given
+
+
+OrNone = BeforeValidator(_none_is_nothing)
 OneOrSeveral = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 _Numeric = BeforeValidator(_refuse_boolean)
 

@@ -27,9 +27,12 @@ AnyExperiment = SeriesExperiment | GenerationExperiment
 # Left empty by accident, these would protect less, or spend the budget on another model.
 _NEVER_LEFT_EMPTY = {
     "unit": "name the column of who is protected, or remove the key",
+    "federated": "give its keys, write {} for the defaults, or write none",
     "pretrained": "name a model, or write none",
     "lora": "give its keys, or write none to tune every weight",
 }
+# An arm that sets one of a pair does not inherit the other.
+_EITHER_OR = ({"epsilon", "noise_multiplier"}, {"local_steps", "local_epochs"})
 _KINDS: dict[str, type[AnyDataset]] = {"series": SeriesDataset, "text": TextDataset}
 _TEXT_WORKLOADS: dict[str, type[AnyExperiment]] = {"generation": GenerationExperiment}
 
@@ -67,7 +70,9 @@ class Params(Settings):
     def _experiments_fit_their_data(self) -> Self:
         for name, experiment in self.experiments.items():
             try:
-                experiment.check_data(self.dataset(experiment.dataset))
+                dataset = self.dataset(experiment.dataset)
+                experiment.check_data(dataset)
+                experiment.check_sources(dataset, has_units=dataset.unit is not None)
             except ValueError as error:
                 raise ValueError(f"experiments.{name}: {error}") from None
         return self
@@ -146,6 +151,6 @@ def _inherit(experiments: dict[str, Any], lineage: list[str]) -> Any:
 def _overlay(base: Any, own: Any) -> Any:
     if not (isinstance(base, dict) and isinstance(own, dict)):
         return own
-    either = {"epsilon", "noise_multiplier"}  # an arm that sets one does not inherit the other
-    kept = {key: base[key] for key in base if not (key in either and either & own.keys())}
+    replaced = {key for pair in _EITHER_OR if pair & own.keys() for key in pair}
+    kept = {key: base[key] for key in base if key not in replaced}
     return kept | {key: _overlay(base.get(key), value) for key, value in own.items()}

@@ -1,20 +1,16 @@
 """An experiment on text: its language model, its adapters and its evaluation."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from dplib.params.datasets import TextDataset
 from dplib.params.experiments import Experiment, Publication, TransformerSize
-from dplib.params.fields import Count, Decay, OneOrSeveral, Positive, Seed, Settings
+from dplib.params.fields import Count, Decay, OneOrSeveral, OrNone, Positive, Seed, Settings
 from dplib.params.training import Runtime, Training
 
 INPUT = "{input}"  # where a record's input goes in the prompt
 _RATE_IN_FULL = 0.0005  # pretrained weights do not survive the rate that suits adapters
-
-
-def _none_is_nothing(given: Any) -> Any:
-    return None if isinstance(given, str) and given.lower() == "none" else given
 
 
 Words = Annotated[str, Field(pattern=r"\S")]
@@ -41,8 +37,8 @@ class FreshModel(TransformerSize):
 class CausalModel(Settings):
     """Which language model is tuned, which of its weights, and how a record is put to it."""
 
-    pretrained: Annotated[Words | None, BeforeValidator(_none_is_nothing)] = "distilbert/distilgpt2"
-    lora: Annotated[Lora | None, BeforeValidator(_none_is_nothing)] = Lora()
+    pretrained: Annotated[Words | None, OrNone] = "distilbert/distilgpt2"
+    lora: Annotated[Lora | None, OrNone] = Lora()
     freeze_embeddings: bool = False
     fresh: FreshModel = FreshModel()
     prompt: str = f"{INPUT}\n"
@@ -107,11 +103,8 @@ class GenerationExperiment(Experiment):
 
     @model_validator(mode="after")
     def _slows_down_without_adapters(self) -> Self:
-        in_full = self.model.pretrained and not self.model.lora
-        if in_full and "learning_rate" not in self.training.model_fields_set:
-            # Past pydantic, which would count the key among those that the user set.
-            vars(self)["training"] = self.training.model_copy()
-            vars(self.training)["learning_rate"] = _RATE_IN_FULL
+        if self.model.pretrained and not self.model.lora and not self.averages_updates:
+            vars(self)["training"] = self.training.with_defaults(learning_rate=_RATE_IN_FULL)
         return self
 
     def check_data(self, dataset: object) -> None:

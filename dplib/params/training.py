@@ -3,9 +3,20 @@
 import re
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from dplib.params.fields import Count, Decay, NonNegative, Positive, Probability, Settings
+from dplib.params.threshold import RuleName, Threshold, ThresholdOrName
 
 
 class Privacy(Settings):
@@ -55,6 +66,16 @@ class Muon(Settings):
     adam_learning_rate: Positive | None = None
 
 
+def _read_clip_norm(given: Any) -> float | Literal["auto"]:
+    if isinstance(given, str) and given.lower() == "auto":
+        return "auto"
+    try:
+        return _FINITE.validate_python(given)
+    except ValidationError:
+        raise ValueError(f"is {given!r}; it should be a number above 0, or auto") from None
+
+
+_FINITE = TypeAdapter(Positive, config=ConfigDict(allow_inf_nan=False))
 _FOLLOWS_THE_OPTIMIZER = cast(Any, None)
 
 
@@ -63,10 +84,12 @@ class Training(Settings):
 
     steps: Count = 200
     batch_size: Count = 128
-    clip_norm: Positive = 0.5
+    clip_norm: Annotated[float | Literal["auto"], PlainValidator(_read_clip_norm)] = 0.5
+    threshold: ThresholdOrName = Threshold()
     clipping: Literal["flat", "per_matrix", "automatic"] = _FOLLOWS_THE_OPTIMIZER
     optimizer: Literal["sgd", "adam", "adam_bc", "muon", "muon_bc"] = "adam"
     learning_rate: Positive = 0.01
+    schedule: Literal["trapezoid", "constant"] = "trapezoid"
     momentum: Decay = 0.9
     weight_decay: NonNegative = 0.0
     variance_floor: Positive = 0.1
@@ -77,6 +100,21 @@ class Training(Settings):
     def uses_muon(self) -> bool:
         """Whether the hidden matrices are orthogonalised."""
         return self.optimizer in ("muon", "muon_bc")
+
+    def rule(self, has_public: bool) -> RuleName:
+        """The threshold's rule: the one named, or else the best that the data allows."""
+        if self.threshold.rule or self.clip_norm != "auto":
+            return self.threshold.rule or "fixed"
+        return "dp_lac" if has_public else "dp_clac"
+
+    def check_rule(self, has_public: bool, remedy: str) -> None:
+        """Raise `ValueError` if the rule would read a loss on records that are not public."""
+        if self.rule(has_public) == "dp_lac" and not has_public:
+            raise ValueError(
+                "dp_lac reads a validation loss without noise, so its validation set must be "
+                f"declared public: {remedy}. Without such records use the rule dp_clac, which "
+                "pays for a noised loss from the budget"
+            )
 
     @model_validator(mode="after")
     def _resolve_clipping(self) -> Self:

@@ -40,3 +40,5 @@ class Objective:
     part_of: Callable[[str], str] = lambda name: "model"
     # Each right-padded key of a batch, and the key with its rows' lengths; see `Clipper`.
     ragged: Ragged = field(default_factory=dict)
+    # Each unit's class, where a unit is one labelled record. Simulated clients differ in their mix.
+    labels: NDArray[np.int64] | None = None

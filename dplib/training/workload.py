@@ -53,6 +53,14 @@ class Workload(Settings, Generic[Model]):
     params.yaml, and none from the data.
     """
 
+    _cache: Path | None = None  # where results that are slow to compute may be kept; private
+
+    def caching_in(self, folder: Path) -> Self:
+        """The same workload, free to keep what it computes from the records in `folder`."""
+        copy = self.model_copy()
+        copy._cache = folder
+        return copy
+
     @classmethod
     @abstractmethod
     def of(cls, dataset: Any, experiment: Any) -> Self:
@@ -73,6 +81,9 @@ class Workload(Settings, Generic[Model]):
     @abstractmethod
     def build(self) -> Model:
         """The model with its initial weights, which depend on these settings alone."""
+
+    def start(self, model: Model, public: "pl.DataFrame | None") -> None:
+        """Adapt a newly built model to the public records, if there are any, before training."""
 
     @abstractmethod
     def objective(self, model: Model, table: "pl.DataFrame") -> Objective:

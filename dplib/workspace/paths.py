@@ -19,6 +19,11 @@ def home() -> Path:
     return Path(os.environ.get("DVC_ROOT", ".")).resolve()
 
 
+def cache_path() -> Path:
+    """Where stages keep what is slow to compute. It is as private as the data, and may be deleted."""
+    return home() / "out" / "cache"
+
+
 def ledger_path() -> Path:
     """The one ledger of the workspace, of its branches and of its git worktrees."""
     chosen = os.environ.get("DPLIB_LEDGER") or ".dplib/ledger.db"

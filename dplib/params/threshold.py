@@ -1,0 +1,31 @@
+"""How the clipping threshold moves during a training."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from dplib.params.fields import Count, Positive, Probability, Settings
+
+RuleName = Literal["fixed", "dp_lac", "dp_clac", "quantile", "dynamic", "automatic"]
+_Share = Annotated[Positive, Field(le=1)]
+
+
+class Threshold(Settings):
+    """A rule and its options. Each rule reads its own, so the arms of a study can share a block."""
+
+    rule: RuleName | None = None
+    floor: _Share = 0.01
+    ratchet: bool | None = None
+    validation_units: Count | None = None
+    loss_share: Probability = 1 / 3
+    quantile: Probability = 0.5
+    quantile_rate: _Share = 0.2
+    clip_decay: _Share = 0.3
+    noise_decay: Annotated[_Share, Field(ge=0.1)] = 0.8
+
+
+def _name_alone(given: Any) -> Any:
+    return {"rule": given} if isinstance(given, str) else given
+
+
+ThresholdOrName = Annotated[Threshold, BeforeValidator(_name_alone)]
