@@ -15,7 +15,7 @@ from dplib.params.loading import Params, load_params
 from dplib.workspace.paths import DATA, out
 
 _CHECKED = out("plan") / "params.json"
-_NOT_READING = {"split", "population", "budget", "public"}
+_NOT_READING = {"split", "population", "budget", "public", "public_records"}
 _NOT_TRAINING = {"dataset", "extends", "study", "runtime", "evaluation", "release"}
 
 

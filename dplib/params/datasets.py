@@ -174,7 +174,7 @@ class BaseDataset(Settings):
     @property
     def paths(self) -> tuple[str, ...]:
         """Every place that is read."""
-        return (self.path,)
+        return tuple(path for path in (self.path, self.public_path) if path)
 
 
 class SeriesDataset(BaseDataset, SeriesFormat):
@@ -210,6 +210,7 @@ class TextDataset(BaseDataset, TextFormat):
 
     kind: Literal["text"]
     test_path: Location | None = None
+    public_records: Count | None = None
     split: HashSplit = HashSplit()
 
     @model_validator(mode="after")
@@ -217,6 +218,23 @@ class TextDataset(BaseDataset, TextFormat):
         if self.test_path and self.split != HashSplit():
             raise ValueError("with `test_path`, all of `path` is trained on; remove `split`")
         return self
+
+    @model_validator(mode="after")
+    def _cuts_public_records_from_public_data(self) -> Self:
+        if self.public_records and not self.public:
+            raise ValueError(
+                "records cut from private data are not public; remove `public_records`, and name "
+                "records that anyone may see in `public_path`, or use the rule dp_clac, which "
+                "needs none"
+            )
+        if self.public_records and self.public_path:
+            raise ValueError("give either `public_records` or `public_path`, and not both")
+        return self
+
+    @property
+    def has_public(self) -> bool:
+        """Whether public records are given, or are to be cut from the training records."""
+        return bool(self.public_path or self.public_records)
 
     @property
     def format(self) -> TextFormat:

@@ -7,14 +7,16 @@ import polars as pl
 from dplib.data.splits import is_held_out
 from dplib.data.text.table import content_columns, input_columns, joined
 from dplib.errors import InputError
-from dplib.params.datasets import TextDataset
+from dplib.params.datasets import HashSplit, TextDataset
 
 
 def split_text(table: pl.DataFrame, dataset: TextDataset) -> dict[str, pl.DataFrame]:
     """Return "train", "test" and, if there is one, "public", each sorted by unit and content."""
     sides = assign_sides(table, dataset)
+    if dataset.public_records:
+        sides = _cut_public(_keys(table, dataset), sides, dataset.public_records, dataset.split)
     records = table.drop("side")
-    names = ("train", "test", "public") if dataset.public_path else ("train", "test")
+    names = ("train", "test", "public") if dataset.has_public else ("train", "test")
     parts = {name: records.filter(sides == name).sort(records.columns) for name in names}
     for name, change in (("train", "Lower"), ("test", "Raise")):
         if parts[name].is_empty():
@@ -29,8 +31,7 @@ def assign_sides(table: pl.DataFrame, dataset: TextDataset) -> pl.Series:
     """Each record's side: that of its file or else by a hash of its author, or of its input."""
     if not table["side"].has_nulls():
         return table["side"]
-    key = pl.col("unit") if dataset.unit else joined(input_columns(table))
-    keys = table.select(key).to_series()
+    keys = _keys(table, dataset)
     hashed = ["test" if is_held_out(key, dataset.split) else "train" for key in keys]
     return table["side"].fill_null(pl.Series(hashed))
 
@@ -42,3 +43,22 @@ def digest_text(table: pl.DataFrame) -> str:
     for record in table.select(joined(columns)).to_series():
         sha.update(record.encode())
     return sha.hexdigest()
+
+
+def _keys(table: pl.DataFrame, dataset: TextDataset) -> pl.Series:
+    """Records with one key stay on one side."""
+    key = pl.col("unit") if dataset.unit else joined(input_columns(table))
+    return table.select(key).to_series()
+
+
+def _cut_public(keys: pl.Series, sides: pl.Series, wanted: int, split: HashSplit) -> pl.Series:
+    """Move the training records of the lowest hashes, and the rest of the last one's key."""
+    hashes = pl.Series([sha256(f"public:{split.seed}:{key}".encode()).hexdigest() for key in keys])
+    trained = sides == "train"
+    ranked = hashes.filter(trained).sort()
+    if ranked.is_empty():
+        return sides
+    last = ranked[min(wanted, len(ranked)) - 1]
+    if last == ranked[-1]:
+        raise InputError("`public_records` leaves no record to train on. Lower it.")
+    return sides.clone().set(trained & (hashes <= last), "public")
