@@ -113,9 +113,9 @@ class TextFormat(Settings):
 
 
 def fold_label(label: str) -> str:
-    """Reduce a label to what matters: not its case, nor the `.0` that pandas gives a number."""
+    """Reduce a label to what matters: not its case, nor a whole number's `.0` or `e+00`."""
     folded = unicodedata.normalize("NFKC", label.strip()).casefold()
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded)
+    return re.sub(r"^(-?\d+)([.,]0+)?(e[+-]?0+)?$", r"\1", folded)
 
 
 class HashSplit(Settings):

@@ -181,3 +181,9 @@ def test_a_bad_file_is_refused_by_name_without_being_quoted(texts, name, content
     with pytest.raises(InputError, match=f"{name}.*{cause}") as refusal:
         read_text(texts(content, name, **keys))
     assert "SECRET" not in f"{refusal.value} {refusal.value.__context__}"
+
+
+def test_a_numeric_label_is_read_as_spreadsheets_and_numpy_write_it(texts):
+    content = "facts;y\na;1.0\nb;0,00\nc;1.000000000000000000e+00\nd;0E+00\ne;10\n"
+    table, _ = read_text(texts(content, label="y", classes=[0, 1, 10]))
+    assert table["label"].to_list() == [1, 0, 1, 0, 2]
