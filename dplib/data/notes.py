@@ -23,7 +23,9 @@ _TEMPLATE_SHARES = (0.55, 0.2, 0.15, 0.1)
 _USUAL_WORDING, _MISLABELLED = 0.8, 0.03
 
 
-def simulate_notes(authors: int, seed: int) -> Iterator[tuple[str, str, str, str]]:
+def simulate_notes(
+    authors: int, seed: int, prefix: str = "A"
+) -> Iterator[tuple[str, str, str, str]]:
     """Yield (author, facts, note, urgency), one to three for each author. No cell has a comma."""
     rng = np.random.default_rng([seed, 3])
     for author in range(1, authors + 1):
@@ -35,4 +37,4 @@ def simulate_notes(authors: int, seed: int) -> Iterator[tuple[str, str, str, str
             if rng.random() < _MISLABELLED:
                 urgency = "low" if urgency == "high" else "high"
             note = template.format(appliance=appliance, level=wording, day=day)
-            yield f"A{author:04}", f"{appliance}; {level}; {day}", note, urgency
+            yield f"{prefix}{author:04}", f"{appliance}; {level}; {day}", note, urgency

@@ -11,7 +11,7 @@ from dplib.data.notes import simulate_notes
 from dplib.data.simulator import simulate_load
 
 HOUSEHOLDS, DAYS = 500, 42
-AUTHORS = 3000
+AUTHORS, PUBLIC_AUTHORS = 3000, 75
 _INTERVAL = timedelta(minutes=30)
 _START = datetime(2024, 1, 1)  # a Monday
 _SEED = 2024
@@ -22,8 +22,11 @@ _GROUPS = {"urban": (0.6, 0.85), "suburban": (0.3, 1.15), "rural": (0.1, 1.4)}
 def write_samples(folder: Path) -> None:
     """Write each sample that a folder lacks, the same bytes every time."""
     _write(folder / "homes.csv.gz", "meter_id,timestamp,kwh,group", _homes())
-    notes = (f"{','.join(record)}\n" for record in simulate_notes(AUTHORS, _SEED))
-    _write(folder / "notes.csv.gz", "author,facts,note,urgency", notes)
+    for name, notes in (
+        ("notes.csv.gz", simulate_notes(AUTHORS, _SEED)),
+        ("public-notes.csv.gz", simulate_notes(PUBLIC_AUTHORS, _SEED + 1, prefix="P")),
+    ):
+        _write(folder / name, "author,facts,note,urgency", (f"{','.join(n)}\n" for n in notes))
 
 
 def _write(target: Path, header: str, blocks: Iterable[str]) -> None:

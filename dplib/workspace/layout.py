@@ -10,6 +10,7 @@ from ruamel.yaml import YAML
 
 from dplib.errors import InputError
 from dplib.params.fields import suggest
+from dplib.params.loading import load_params
 from dplib.text import libraries
 from dplib.workspace.paths import DATA, PARAMS
 
@@ -69,9 +70,15 @@ def _leave_out_text(path: Path) -> str:
     yaml = YAML()
     yaml.preserve_quotes, yaml.width = True, 200
     params = yaml.load(path)
-    del params["datasets"]["notes"], params["experiments"]["writer"]
+    checked = load_params(path)  # in which an arm has the data set that it inherits
+    texts = [name for name, dataset in checked.datasets.items() if dataset.kind == "text"]
+    for name in texts:
+        del params["datasets"][name]
+    for name, experiment in checked.experiments.items():
+        if experiment.dataset in texts:
+            del params["experiments"][name]
     yaml.dump(params, path)
-    return f"The text sample is left out. For language models, {libraries.REMEDY}"
+    return f"The text samples are left out. For language models, {libraries.REMEDY}"
 
 
 def _track(folder: Path) -> str | None:

@@ -10,6 +10,7 @@ from dplib.data.simulator import simulate_load
 from dplib.params.datasets import SeriesFormat
 
 HOUR = timedelta(hours=1)
+SAMPLES = ["homes.csv.gz", "notes.csv.gz", "public-notes.csv.gz"]
 
 
 @pytest.mark.parametrize("minutes", [1, 15, 45, 60, 1440])
@@ -54,7 +55,7 @@ def test_the_samples_ingest_with_every_kind_of_fault(tmp_path):
     assert 1.5 * small < middle < large / 1.5
 
 
-@pytest.mark.parametrize("name", ["homes.csv.gz", "notes.csv.gz"])
+@pytest.mark.parametrize("name", SAMPLES)
 def test_the_samples_are_the_same_bytes_each_time_and_overwrite_nothing(
     tmp_path, monkeypatch, name
 ):
@@ -71,4 +72,4 @@ def test_the_samples_are_the_same_bytes_each_time_and_overwrite_nothing(
     first.write_text("the user's own")
     samples.write_samples(first.parent)
     assert first.read_text() == "the user's own"
-    assert sorted(file.name for file in first.parent.iterdir()) == ["homes.csv.gz", "notes.csv.gz"]
+    assert sorted(file.name for file in first.parent.iterdir()) == SAMPLES
