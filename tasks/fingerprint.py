@@ -1,6 +1,7 @@
 """Give each experiment the digests of its data, under its own name.
 
 dvc.yaml cannot look up an experiment's data set, since an arm may inherit it through `extends`.
+This is also the one stage before training that sees every data set, so it checks the public files.
 """
 
 from dplib.files import read_json, write_json
@@ -9,7 +10,15 @@ from tasks.plan import planned
 
 
 def main() -> None:
-    for name, experiment in planned().experiments.items():
+    params = planned()
+    for name, dataset in params.datasets.items():
+        if dataset.public_path:
+            from dplib.workspace.public import check_public  # slow to load, and seldom needed
+
+            check_public(params, name)
+    for name, experiment in params.experiments.items():
         digests = read_json(out("validate", experiment.dataset) / "digests.json")
+        if "public" in digests and experiment.reads_public(params.datasets[experiment.dataset]):
+            digests["train"] += f"+{digests['public']}"
         for side, digest in digests.items():
             write_json(out("fingerprint", name) / f"{side}.json", digest)

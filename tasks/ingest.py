@@ -1,7 +1,8 @@
 """Read a data set's files into one Parquet table, and count what each rule did."""
 
 from dplib.data.marks import series_marks
-from dplib.data.series import read_series, summarize
+from dplib.data.public import public_marks
+from dplib.data.series import add_public, read_series, summarize
 from dplib.data.text import read_text, summarize_text, text_marks
 from dplib.files import write_json
 from dplib.params.datasets import TextDataset
@@ -19,6 +20,9 @@ def main(name: str) -> None:
         summary = summarize(table)
         quality = {key: summary[key] for key in ("units", "rows", "missing")} | rules.as_dict()
         marks = series_marks(dataset.path, table)
+        table = add_public(table, dataset)
+    if path := dataset.public_path:  # apart from the others, which tie data sets to one budget
+        write_json(folder / "public-marks.json", public_marks(dataset, path, table))
     write_json(folder / "quality.json", quality)
     write_json(folder / "marks.json", marks)
     table.write_parquet(folder / "records.parquet")

@@ -29,8 +29,7 @@ def main() -> None:
             )
         _write("ingest", name, _given(dataset, exclude=_NOT_READING))
         _write("validate", name, _given(dataset, exclude={"path", "population", "budget"}))
-    links = {name: experiment.dataset for name, experiment in params.experiments.items()}
-    write_json(out("plan") / "fingerprint.json", dict(sorted(links.items())))
+    write_json(out("plan") / "fingerprint.json", _sorted(_links(params)))
     for name, experiment in params.experiments.items():
         dataset = params.datasets[experiment.dataset]
         # The rest of a data set's keys reach training through the digest of its values.
@@ -45,6 +44,16 @@ def main() -> None:
 def planned() -> Params:
     """The settings that this stage checked, for the stages after it."""
     return Params.model_validate(read_json(_CHECKED))
+
+
+def _links(params: Params) -> dict[str, Any]:
+    """Which data each training reads, and which data no public file may overlap."""
+    reads = {
+        name: [experiment.dataset, experiment.reads_public(params.datasets[experiment.dataset])]
+        for name, experiment in params.experiments.items()
+    }
+    private = {name: dataset.paths for name, dataset in params.datasets.items() if dataset.budget}
+    return {"reads": reads, "private": private}
 
 
 def _given(settings: BaseModel, **selection: Any) -> dict[str, Any]:

@@ -3,8 +3,9 @@
 import polars as pl
 
 from dplib.data.schema import validate_series
-from dplib.data.splits import digest, split_series
+from dplib.data.splits import digest, part_public, split_series
 from dplib.data.text import digest_text, split_text, validate_text
+from dplib.errors import InputError
 from dplib.files import write_json
 from dplib.params.datasets import TextDataset
 from dplib.workspace.paths import out
@@ -19,8 +20,15 @@ def main(name: str) -> None:
         sides = split_text(table, dataset)
         digests = {side: digest_text(part) for side, part in sides.items()}
     else:
-        validate_series(table, dataset.format)
-        sides = dict(zip(("train", "test"), split_series(table, dataset), strict=True))
+        own, public = part_public(table)
+        validate_series(own, dataset.format)
+        sides = dict(zip(("train", "test"), split_series(own, dataset), strict=True))
+        if dataset.public_path:
+            try:
+                validate_series(public, dataset.format)
+            except InputError as error:
+                raise InputError(f"In `public_path`: {error}") from None
+            sides["public"] = public
         digests = {side: digest(part) for side, part in sides.items()}
     write_json(folder / "digests.json", digests)
     for side, part in sides.items():

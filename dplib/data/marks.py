@@ -1,15 +1,18 @@
 """Marks by which the ledger knows a data set again, after it is renamed, moved or added to."""
 
 import os
+from collections.abc import Iterator
+from datetime import timedelta
 from hashlib import file_digest, sha256
 from pathlib import Path
 
 import polars as pl
 
 from dplib.data.files import find_files
+from dplib.data.grid import microseconds
 
 _MARKED_UNITS = 64
-_WEEK, _READINGS_PER_MARK = 7 * 86400, 24
+_WEEK, _READINGS_PER_MARK = timedelta(weeks=1), 24
 
 
 def file_marks(path: str) -> list[str]:
@@ -28,16 +31,33 @@ def series_marks(path: str, table: pl.DataFrame) -> list[str]:
     Two exports that overlap by a week share such marks, whatever their files are called. An id
     alone would not do: unrelated data sets both have a unit called 1.
     """
-    marks = file_marks(path)
     # Picked by hash, so that two data sets that share many units pick some of the same.
     units = sorted(table["unit"].unique(), key=_hash)[:_MARKED_UNITS]
-    read = table.filter(pl.col("unit").is_in(units)).drop_nulls("value_0")
-    weeks = read.group_by("unit", week=pl.col("time").dt.epoch("s") // _WEEK)
-    for unit, week, values in weeks.agg(pl.col("value_0").head(_READINGS_PER_MARK)).iter_rows():
-        if len(set(values)) > 4:  # flat stretches are alike everywhere
-            rounded = ",".join(f"{value:.6g}" for value in values)
-            marks.append(f"week:{_hash(f'{unit}|{week}|{rounded}')}")
-    return sorted(set(marks))
+    return sorted({*file_marks(path), *week_marks(table.filter(pl.col("unit").is_in(units)))})
+
+
+def week_marks(table: pl.DataFrame) -> Iterator[str]:
+    """A hash of each unit's id with the first readings of each of its weeks."""
+    for unit, week, values in _beginnings(table, _WEEK):
+        yield f"week:{_hash(f'{unit}|{week}|{_rounded(values)}')}"
+
+
+def stretch_marks(table: pl.DataFrame, frequency: timedelta) -> Iterator[str]:
+    """A hash of each stretch of steps with no gap, which is the same under another id."""
+    for _, stretch, values in _beginnings(table, _READINGS_PER_MARK * frequency):
+        if len(values) == _READINGS_PER_MARK:
+            yield f"stretch:{_hash(f'{stretch}|{_rounded(values)}')}"
+
+
+def _beginnings(table: pl.DataFrame, period: timedelta) -> Iterator[tuple[str, int, list[float]]]:
+    number = pl.col("time").dt.epoch("us") // microseconds(period)
+    periods = table.drop_nulls("value_0").group_by("unit", number)
+    rows = periods.agg(pl.col("value_0").head(_READINGS_PER_MARK)).iter_rows()
+    return (row for row in rows if len(set(row[2])) > 4)  # flat stretches are alike everywhere
+
+
+def _rounded(values: list[float]) -> str:
+    return ",".join(f"{value:.6g}" for value in values)
 
 
 def _hash(text: str) -> str:

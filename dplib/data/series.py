@@ -16,7 +16,7 @@ from dplib.data.quality import Quality
 from dplib.data.readings import scan_readings
 from dplib.data.spelling import Clues
 from dplib.errors import InputError
-from dplib.params.datasets import SeriesFormat
+from dplib.params.datasets import SeriesDataset, SeriesFormat
 
 # Readings wait in buckets of whole units, so that only one bucket is sorted at a time.
 _BUCKETS = 64
@@ -55,6 +55,19 @@ def read_series(
         raise InputError(f"{path}: {too_coarse(format)}")
     groups = _latest_groups(pile) if group else None
     return _assemble(grids, groups, format), Quality(**pile.counts)
+
+
+def add_public(table: pl.DataFrame, dataset: SeriesDataset) -> pl.DataFrame:
+    """Append the readings of any `public_path`, with "public" in a column `side`."""
+    if not dataset.public_path:
+        return table
+    find_files(dataset.public_path, "`public_path`")  # so that an error names this key
+    public, _ = read_series(dataset.public_path, dataset.format)
+    if public.is_empty():
+        raise InputError(f"{dataset.public_path}: has no rows. Check `public_path`.")
+    if dataset.group:  # public readings often come from elsewhere, without this column
+        public = public.with_columns(group=pl.lit(""))
+    return pl.concat([table, public.with_columns(side=pl.lit("public"))], how="diagonal")
 
 
 def summarize(table: pl.DataFrame) -> dict[str, Any]:

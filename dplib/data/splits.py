@@ -16,6 +16,14 @@ def split_series(table: pl.DataFrame, dataset: SeriesDataset) -> tuple[pl.DataFr
     return _split_time(table, dataset.split)
 
 
+def part_public(table: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Part an ingested table into the data set's own rows and those of its `public_path`."""
+    if "side" not in table.columns:
+        return table, table.clear()
+    is_public, rows = table["side"].eq_missing("public"), table.drop("side")
+    return rows.filter(~is_public), rows.filter(is_public)
+
+
 def is_held_out(name: str, split: HashSplit) -> bool:
     """Whether a name falls on the test side, which depends on no other name."""
     return int.from_bytes(_hash(f"split:{split.seed}:{name}"), "big") < split.test_fraction * 2**64

@@ -9,7 +9,7 @@ from hashlib import sha256
 import polars as pl
 
 from dplib.data.marks import file_marks
-from dplib.data.text.table import content_columns
+from dplib.data.text.table import folded_texts, text_columns
 from dplib.params.datasets import TextDataset
 
 _MARKS_PER_KIND = 1024
@@ -25,18 +25,18 @@ def text_marks(dataset: TextDataset, table: pl.DataFrame) -> list[str]:
     or of all the texts. The test file counts too, since figures about it may be published.
     """
     own = table.filter(pl.col("side").is_null() | (pl.col("side") == "train"))
-    marks = {*file_marks(dataset.path), *_passage_marks(own, bool(dataset.unit))}
+    marks = {*file_marks(dataset.path), *passage_marks(own, bool(dataset.unit), _MARKS_PER_KIND)}
     if dataset.test_path:
         test = table.filter(pl.col("side") == "test")
         # Not by its path, or a shared benchmark would put others' runs into our statements.
         marks |= {mark for mark in file_marks(dataset.test_path) if mark.startswith("content:")}
-        marks |= {*_passage_marks(test, bool(dataset.unit))}
+        marks |= {*passage_marks(test, bool(dataset.unit), _MARKS_PER_KIND)}
     return sorted(marks)
 
 
-def _passage_marks(own: pl.DataFrame, has_authors: bool) -> Iterator[str]:
-    names = [name for name in content_columns(own) if name != "label"]
-    own = own.with_columns(pl.col(names).str.to_lowercase().str.replace_all(r"\s+", " "))
+def passage_marks(own: pl.DataFrame, has_authors: bool, most: int | None = None) -> Iterator[str]:
+    """Hashes of the distinctive passages: all, or at `most` so many of each kind."""
+    names, own = text_columns(own), folded_texts(own)
     columns = [own[name].to_list() for name in names]
     record = pl.concat_str(names, separator="\n")
     # A stock question with its stock answer is common, but not from one and the same author.
@@ -49,7 +49,7 @@ def _passage_marks(own: pl.DataFrame, has_authors: bool) -> Iterator[str]:
         "run": (run for texts in columns for run in _runs_of_short_texts(texts)),
         "all": ("\n".join(sorted(set(texts))) for texts in columns if len(set(texts)) > 20),
     }
-    return (f"{kind}:{mark}" for kind, found in passages.items() for mark in _pick(found))
+    return (f"{kind}:{mark}" for kind, found in passages.items() for mark in _pick(found, most))
 
 
 def _by_author(table: pl.DataFrame, record: pl.Expr) -> list[str]:
@@ -74,8 +74,8 @@ def _runs_of_short_texts(texts: list[str]) -> Iterator[str]:
             yield "\n".join(run)
 
 
-def _pick(passages: Iterable[str]) -> list[str]:
+def _pick(passages: Iterable[str], most: int | None) -> list[str]:
     # The lowest hashes, so that two data sets that share many passages pick some of the same.
     distinctive = (each for each in passages if len(each) >= _DISTINCTIVE_CHARACTERS)
     hashes = {sha256(passage.encode()).hexdigest() for passage in distinctive}
-    return heapq.nsmallest(_MARKS_PER_KIND, hashes)
+    return heapq.nsmallest(most or len(hashes), hashes)

@@ -42,6 +42,24 @@ def read_inputs(path: str | Path, format: TextFormat) -> pl.DataFrame:
     return _read_columns(find_files(path, "the file's name"), Wanted.of(format), format, Counter())
 
 
+def read_public(dataset: TextDataset, path: str) -> pl.DataFrame:
+    """Read files that `read_text` took as public again, with any authors that they name."""
+
+    def read(file: Path, authors: str | None) -> pl.DataFrame:
+        # As a group, which may be empty.
+        wanted = Wanted.of(dataset, target=dataset.target, label=dataset.label, group=authors)
+        return _read_columns([file], wanted, dataset, Counter())
+
+    tables = []
+    for file in find_files(path):
+        try:
+            tables.append(read(file, dataset.unit))
+        except InputError:  # the file has no such column
+            tables.append(read(file, None))
+    table = pl.concat([pl.DataFrame(schema={"group": pl.String}), *tables], how="diagonal")
+    return table.with_columns(unit=pl.col("group").fill_null("")).drop("group")
+
+
 def _read_side(
     dataset: TextDataset, key: str, side: str | None, counts: Counter[str]
 ) -> pl.DataFrame:

@@ -17,6 +17,17 @@ def content_columns(table: pl.DataFrame) -> list[str]:
     return [*input_columns(table), "target" if "target" in table.columns else "label"]
 
 
+def text_columns(table: pl.DataFrame) -> list[str]:
+    return [name for name in content_columns(table) if name != "label"]
+
+
+def folded_texts(table: pl.DataFrame) -> pl.DataFrame:
+    """The table without what another export may change in its texts: case and spacing."""
+    return table.with_columns(
+        pl.col(text_columns(table)).str.to_lowercase().str.replace_all(r"\s+", " ")
+    )
+
+
 def joined(columns: Iterable[str]) -> pl.Expr:
     """The cells of a row, each after its length, so that different rows never join alike."""
     cells = (pl.col(name).cast(pl.String) for name in columns)

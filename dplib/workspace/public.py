@@ -1,0 +1,56 @@
+"""Refuse a `public_path` that holds private data, since no epsilon covers what is read from it."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from dplib.data.public import every_mark, shares_too_many_texts
+from dplib.data.splits import part_public
+from dplib.errors import InputError
+from dplib.files import read_json
+from dplib.params.loading import Params
+from dplib.privacy.ledger_file import transaction
+from dplib.workspace.paths import ledger_path, out
+
+_PRIVATE_MARKS = """SELECT mark FROM marks WHERE account IN (
+    SELECT account FROM budgets WHERE epsilon IS NOT NULL
+    AND number IN (SELECT max(number) FROM budgets GROUP BY account))"""
+
+
+def check_public(params: Params, name: str) -> None:
+    """Compare a data set's `public_path`, if it has one, with all the private data known here."""
+    if params.datasets[name].public_path and (problem := next(_problems(params, name), None)):
+        raise InputError(
+            f"the `public_path` of {name} {problem}. Public records are read without noise, so "
+            "they must be other people's, and free for anyone to see. Name such records, or "
+            "remove `public_path` and use the rule dp_clac, which needs none"
+        )
+
+
+def _problems(params: Params, name: str) -> Iterator[str]:
+    marks = set(read_json(out("ingest", name) / "public-marks.json"))
+    _, public = _ingested(name)
+    for other, dataset in params.datasets.items():
+        if dataset.public:
+            continue
+        private, _ = _ingested(other)
+        known = every_mark(dataset, private).union(read_json(out("ingest", other) / "marks.json"))
+        kinds = {mark.partition(":")[0] for mark in marks & known}
+        both_text = dataset.kind == params.datasets[name].kind == "text"
+        if kinds & {"file", "content"}:
+            yield f"has a file of the private data set {other}, or a copy of one"
+        elif kinds - {"id"} or (both_text and shares_too_many_texts(public, private)):
+            yield f"shares records with the private data set {other}"
+        elif kinds:
+            yield (
+                f"has ids in the column {dataset.unit!r} that the private data set {other} has too "
+                "(if they are other people's, give them other ids)"
+            )
+    with transaction(ledger_path(), commit=False) as database:
+        in_ledger = any(mark in marks for [mark] in database.execute(_PRIVATE_MARKS))
+    if in_ledger:
+        yield f"shares a file or records with data that has a budget in the ledger {ledger_path()}"
+
+
+def _ingested(name: str) -> tuple[pl.DataFrame, pl.DataFrame]:
+    return part_public(pl.read_parquet(out("ingest", name) / "records.parquet"))
