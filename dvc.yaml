@@ -51,6 +51,7 @@ stages:
         - out/diagnose/${key}/blocks.json
         - out/diagnose/${key}/gradients.json
         - out/diagnose/${key}/tails.json
+        - out/diagnose/${key}/thresholds.json
       plots:
         - out/diagnose/${key}/curves.json:
             x: step

@@ -16,7 +16,7 @@ import typer
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from dplib.privacy.clipping import Batch, Clipper, keep_freed_memory
-from dplib.privacy.mechanism import SampledGaussian
+from dplib.privacy.mechanism import GaussianSum
 from dplib.privacy.stream import SecretStream
 
 EXAMPLES, TOKENS = 1024, 64
@@ -31,9 +31,7 @@ def main(device: str = "cpu") -> None:
     batch = {"tokens": torch.randint(model.config.vocab_size, (rows, TOKENS))}
     stand_in = {"tokens": batch["tokens"][:4, :8]}
     clipper = Clipper(model, _loss, stand_in, clip_norm=1.0, autocast=on_gpu)
-    mechanism = SampledGaussian(
-        sample_rate=0.01, expected_batch_size=EXAMPLES, steps=1, clip_norm=1.0, noise_multiplier=1.0
-    )
+    mechanism = GaussianSum(bound=1.0, noise_multiplier=1.0, expected_batch_size=EXAMPLES)
     gradients = clipper(batch).gradients
 
     def seconds(work: Callable[[], object]) -> float:

@@ -1,13 +1,17 @@
 """Private training of any PyTorch model, from Python."""
 
+import warnings
 from collections.abc import Mapping
 from hashlib import sha256
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from dplib.errors import InputError
+from dplib.evaluation.thresholds import threshold_warnings
+from dplib.params.federated import Federated
 from dplib.params.loading import parse
+from dplib.params.threshold import needs_public_records
 from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.clipping import Batch, LossFn, Ragged, Style
 from dplib.privacy.statement import Statement
@@ -15,7 +19,7 @@ from dplib.release.folder import WEIGHTS
 from dplib.release.loading import Release
 from dplib.training.loop import Trainer
 from dplib.training.objective import Objective
-from dplib.training.planning import plan_mechanism
+from dplib.training.planning import plan_training
 from dplib.training.tensors import TensorRecords
 from dplib.training.weights import weights_bytes
 
@@ -33,11 +37,15 @@ def fit(
     unit_name: str | None = None,
     steps: int = 200,
     batch_size: int = 128,
-    clip_norm: float = 1.0,
+    clip_norm: float | Literal["auto"] | None = None,
+    threshold: str | Mapping[str, Any] | None = None,
+    public_data: Batch | None = None,
+    federated: Mapping[str, Any] | None = None,
     clipping: Style | None = None,
     optimizer: str = "adam",
-    learning_rate: float = 0.01,
-    momentum: float = 0.9,
+    learning_rate: float | None = None,
+    schedule: str | None = None,
+    momentum: float | None = None,
     weight_decay: float = 0.0,
     variance_floor: float = 0.1,
     muon: Mapping[str, Any] | None = None,
@@ -66,31 +74,55 @@ def fit(
         "steps": steps,
         "batch_size": batch_size,
         "clip_norm": clip_norm,
+        "threshold": threshold,
+        "clipping": clipping,
         "optimizer": optimizer,
         "learning_rate": learning_rate,
+        "schedule": schedule,
         "momentum": momentum,
         "weight_decay": weight_decay,
         "variance_floor": variance_floor,
-        "muon": {} if muon is None else muon,
+        "muon": muon,
         "ema": ema,
     }
-    if clipping is not None:
-        optimisation["clipping"] = clipping
-    training = parse(Training, optimisation, source="fit")
+    given = {key: value for key, value in optimisation.items() if value is not None}
+    clients = None if federated is None else parse(Federated, federated, source="fit")
+    training = parse(Training, given, source="fit").with_defaults(clip_norm=1.0).serving(clients)
+    if clients and clients.clients:
+        raise InputError("fit: each of `units` is a client; remove `clients` from `federated`")
+    if training.rule(public_data is not None) == "dp_lac" and public_data is None:
+        raise InputError(f"fit: {needs_public_records('pass it as `public_data`')}")
     speed = {"device": str(device), "microbatch_size": microbatch_size, "autocast": autocast}
     if not (population >= 1 and float(population).is_integer()):
         raise InputError(f"fit: population is {population}; give a round figure, like 1000")
 
     records = TensorRecords(data, units, stand_in, ragged)
     objective = Objective(model, loss_fn, records, ragged=ragged or {})
-    mechanism = plan_mechanism(privacy, training, population)
-    assert mechanism.entry
-    Trainer(objective, mechanism, training, parse(Runtime, speed, source="fit")).run(progress)
+    public = None if public_data is None else _public_records(public_data, records, ragged)
+    plan = plan_training(privacy, training, population, clients, public is not None)
+    for warning in plan.warnings():
+        warnings.warn(warning, stacklevel=2)
+    trainer = Trainer(objective, plan, parse(Runtime, speed, source="fit"), public=public)
+    trainer.run(progress)
+    for warning in threshold_warnings(trainer.threshold.record()):
+        warnings.warn(warning, stacklevel=2)
     statement = Statement.of(
-        [mechanism.entry],
+        plan.mechanism.entries,
         privacy.delta,
         unit=unit_name or ("record" if units is None else "unit"),
         population=population,
         files={WEIGHTS: sha256(weights_bytes(model)).hexdigest()},
+        **plan.facts(),
     )
     return Release(model, statement)
+
+
+def _public_records(public: Batch, private: TensorRecords, ragged: Ragged | None) -> TensorRecords:
+    records = TensorRecords(public, None, private.stand_in(), ragged)
+    if public.keys() != private.data.keys() or not len(records.unit_ids):
+        raise InputError("fit: public_data should have some rows, and the same keys as data")
+    memory = {each.untyped_storage().data_ptr() for each in private.data.values()}
+    if all(each.untyped_storage().data_ptr() in memory for each in public.values()):
+        remedy = "pass other records than a slice of `data`"
+        raise InputError(f"fit: {needs_public_records(remedy)}")
+    return records

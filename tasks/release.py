@@ -11,7 +11,7 @@ from typing import Any
 from dplib.errors import InputError
 from dplib.files import read_json, write_json
 from dplib.privacy.ledger import Account, Charge, Ledger
-from dplib.privacy.statement import NOT_COVERED, Gaussian, Laplace, Statement
+from dplib.privacy.statement import NOT_COVERED, SIMULATED_CLIENT, Statement
 from dplib.privacy.statistics import noisy_means
 from dplib.release.folder import write_release
 from dplib.training.checkpoints import Checkpoints
@@ -37,31 +37,31 @@ def main(name: str) -> None:
             )
         if not all_finite(weights):
             raise InputError(f"the weights of {name} are not finite; lower training.learning_rate")
-        statement = _statement(subject, ledger, charge, run["population"])
+        statement = _statement(subject, ledger, charge, run)
         written = write_release(RELEASES / name, *subject.workload().export(weights), statement)
         receipt["statement"] = written.model_dump(mode="json")
     write_json(out("release") / f"{name}.json", receipt)
 
 
-def _statement(
-    subject: Subject, ledger: Ledger, charge: Charge, population: int | None
-) -> Statement:
+def _statement(subject: Subject, ledger: Ledger, charge: Charge, run: dict[str, Any]) -> Statement:
     """The statement, whose mechanisms are those that the ledger charged."""
     workload, account = subject.workload(), account_of(subject.params, subject.experiment.dataset)
     ledger.declare(account)
     published = _publish_metrics(subject, ledger, account, charge)
-    charged = [each.cost.mechanism for each in (charge, published) if each]
+    method = run.get("method", {})  # which a training by an earlier dplib lacks
+    clients = (method.get("federation") or {}).get("simulated_clients")
     return Statement.of(
-        [mechanism for mechanism in charged if isinstance(mechanism, Gaussian | Laplace)],
+        [*charge.cost.mechanisms, *(published.cost.mechanisms if published else ())],
         charge.cost.delta,
         id=charge.id,
         created=charge.created,
-        population=population,
+        population=clients or run["population"],
         public_data=subject.dataset.public,
         spent_before=ledger.spent_before(charge, account),
         metrics=json.loads(published.result) if published and published.result else None,
         not_covered=(*NOT_COVERED, *workload.caveats()),
-        **workload.unit_facts(),
+        **(SIMULATED_CLIENT if clients else workload.unit_facts()),
+        **method,
     )
 
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from importlib.metadata import version
@@ -11,22 +12,34 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from dplib.files import json_bytes, replace_folder
+from dplib.evaluation.thresholds import threshold_warnings
+from dplib.files import json_bytes, read_json, replace_folder
+from dplib.params.experiments import Experiment
 from dplib.privacy.budget import Cost
 from dplib.privacy.clipping import keep_freed_memory
 from dplib.privacy.ledger import Request
-from dplib.privacy.mechanism import SampledGaussian
 from dplib.report.words import describe_training
 from dplib.training.checkpoints import Checkpoints
+from dplib.training.clients import SimulatedClients
 from dplib.training.loop import Trainer
-from dplib.training.planning import plan_mechanism
+from dplib.training.planning import Plan, plan_training
 from dplib.training.weights import to_bytes
-from dplib.training.workload import Workload
+from dplib.training.workload import Sides, Workload
 from dplib.workloads import workload_of
 from dplib.workspace.accounts import account_of, open_ledger
 from dplib.workspace.paths import cache_path, home, out
+from dplib.workspace.public import check_public
 from tasks.plan import planned
-from tasks.trained import BLOCKS, FORMAT_VERSION, HISTORY, RUN, WEIGHTS, Subject, repeat_folder
+from tasks.trained import (
+    BLOCKS,
+    FORMAT_VERSION,
+    HISTORY,
+    RUN,
+    THRESHOLD,
+    WEIGHTS,
+    Subject,
+    repeat_folder,
+)
 
 
 def main(name: str) -> None:
@@ -34,26 +47,34 @@ def main(name: str) -> None:
     experiment, privacy = subject.experiment, subject.experiment.privacy
     workload = workload_of(subject.dataset, experiment).caching_in(cache_path())
     model = workload.build()
-    mechanism = _mechanism(subject, workload, model)
-    entry = mechanism.entry
-    cost = Cost.of_training(entry, privacy.delta) if entry and privacy else Cost()
+    plan = _plan(subject, workload, model)
+    entries = plan.mechanism.entries
+    cost = Cost.of_training(entries, privacy.delta) if privacy else Cost()
     run = {
-        "mechanism": entry and entry.model_dump(),
-        "epsilon": cost.epsilon if entry else None,
-        "delta": cost.delta if entry else None,
+        # The first stage of the noise, with the steps of all.
+        "mechanism": entries[0].model_dump() | {"steps": plan.mechanism.steps} if entries else None,
+        "epsilon": cost.epsilon if entries else None,
+        "delta": cost.delta if entries else None,
         "population": subject.dataset.population,
         "config": workload.config(),
         "training": experiment.training.model_dump(mode="json"),
-        "expected_batch_size": mechanism.expected_batch_size,
+        "federated": experiment.federated and experiment.federated.model_dump(),
+        "method": plan.facts(),
+        "expected_batch_size": plan.mechanism.expected_batch_size,
         "data_digest": subject.data_digest(),
     }
 
     ledger = open_ledger()
     checkpoints, account = Checkpoints(ledger), account_of(subject.params, experiment.dataset)
+    check_public(subject.params, experiment.dataset)  # DVC does not see the ledger change
     ledger.declare(account)
     # A checkpoint is continued only for the same experiment, settings, values and initial model.
-    identity = sha256(json_bytes([name, run]) + workload.weights(model)).hexdigest()
-    metrics_epsilon = experiment.release.metrics_epsilon if entry else None
+    # The settings are those that the user set, so that a later dplib continues it too.
+    settings = read_json(out("plan", "train") / f"{name}.json") | {"repeats": None}
+    noise = [[each.sample_rate, each.noise_multiplier, each.steps] for each in entries]
+    described = json_bytes([name, sorted(settings.items()), noise, run["data_digest"]])
+    identity = sha256(described + workload.weights(model)).hexdigest()
+    metrics_epsilon = experiment.release.metrics_epsilon if entries else None
     requests = [
         Request(name, f"{identity}:{repeat}", cost, metrics_epsilon)
         for repeat in range(experiment.repeats)
@@ -63,20 +84,19 @@ def main(name: str) -> None:
 
     keep_freed_memory()
     sides = subject.sides()
-    for warning in workload.check(model, sides):
-        print(f"warning: {name}: {warning}", file=sys.stderr)
+    _warn(name, [*plan.warnings(), *workload.check(model, sides)])
 
     files: dict[str, bytes] = {}
     for repeat, request in enumerate(requests):
         model = workload.build() if repeat else model
-        workload.start(model, sides.get("public"))
-        objective = workload.objective(model, sides["train"])
-        trainer = Trainer(objective, mechanism, experiment.training, experiment.runtime)
+        trainer = _trainer(experiment, plan, workload, model, sides)
         leased, began = ledger.reserve(account, request, checkpoints.can_continue), time.time()
         which = f", repeat {repeat + 1} of {len(requests)}" if len(requests) > 1 else ""
         resumed = ", continuing from its checkpoint" if leased.checkpoint else ""
         print(f"{name}{which}: {describe_training(run)}{resumed}", file=sys.stderr)
         weights = checkpoints.train(trainer, leased, partial(workload.weights, model), True)
+        threshold = trainer.threshold.record()
+        _warn(name, threshold_warnings(threshold))
 
         facts = {"id": leased.id, "repeats": len(requests), "began": began, "ended": time.time()}
         facts |= {"device": str(trainer.device), "clipping_path": trainer.clipper.path}
@@ -84,19 +104,43 @@ def main(name: str) -> None:
             WEIGHTS: weights,
             HISTORY: to_bytes(trainer.history.columns()),
             BLOCKS: to_bytes(trainer.diagnostics()),
+            THRESHOLD: json_bytes(threshold),
             RUN: json_bytes({"format_version": FORMAT_VERSION} | run | facts | _provenance()),
         }
         files |= {str(repeat_folder(repeat) / file): content for file, content in own.items()}
     replace_folder(out("train", name), files)
 
 
-def _mechanism(subject: Subject, workload: Workload[Any], model: Any) -> SampledGaussian:
+def _plan(subject: Subject, workload: Workload[Any], model: Any) -> Plan:
     dataset, experiment = subject.dataset, subject.experiment
-    if dataset.population:
-        expected_units = dataset.population * dataset.training_share
+    federated, units = experiment.federated, 0.0
+    if federated and federated.clients:
+        units = federated.clients
+    elif dataset.population:
+        units = dataset.population * dataset.training_share
     else:  # only public data may go without a population
-        expected_units = len(workload.objective(model, subject.sides()["train"]).records.unit_ids)
-    return plan_mechanism(experiment.privacy, experiment.training, expected_units)
+        units = len(workload.objective(model, subject.sides()["train"]).records.unit_ids)
+    return plan_training(
+        experiment.privacy, experiment.training, units, federated, dataset.has_public
+    )
+
+
+def _trainer(
+    experiment: Experiment, plan: Plan, workload: Workload[Any], model: Any, sides: Sides
+) -> Trainer:
+    workload.start(model, sides.get("public"))
+    objective, public = workload.objective(model, sides["train"]), None
+    if plan.federated and plan.federated.clients:
+        split = (objective.records, objective.labels, plan.federated, experiment.seed)
+        objective = replace(objective, records=SimulatedClients(*split), labels=None)
+    if "public" in sides:
+        public = workload.objective(model, sides["public"]).records
+    return Trainer(objective, plan, experiment.runtime, public=public)
+
+
+def _warn(name: str, warnings: list[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {name}: {warning}", file=sys.stderr)
 
 
 def _provenance() -> dict[str, str | None]:

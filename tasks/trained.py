@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 RUN, WEIGHTS = "run.json", "model.safetensors"
 HISTORY, BLOCKS = "history.safetensors", "blocks.safetensors"
+THRESHOLD = "threshold.json"
 
 
 def repeat_folder(repeat: int) -> Path:

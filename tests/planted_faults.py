@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-TESTS = "tests/pipeline/test_guarantee.py"
+TESTS = ["tests/pipeline/test_guarantee.py", "tests/training/test_guarantee_of_rules.py"]
+QUICK = "(diffusion or of_rules)"
 
 
 class Fault(NamedTuple):
@@ -19,18 +20,23 @@ class Fault(NamedTuple):
     caught_by: str  # selects tests, to keep the command quick
 
 
-NOISE = "self.noise_multiplier * self.clip_norm"
+NOISE = "self.noise_multiplier * self.bound"
 FAULTS = {
-    "halved noise": Fault("privacy/mechanism.py", NOISE, f"{NOISE} / 2", "gets_the_noise"),
+    "halved noise": Fault(
+        "privacy/mechanism.py",
+        "(mean, self.noise_std)",
+        "(mean, self.noise_std / 2)",
+        "gets_the_noise",
+    ),
     "no clipping": Fault(
-        "training/loop.py", "clip_norm=mechanism.clip_norm", "clip_norm=1e30", "neighbour and flat"
+        "training/loop.py", "clipped_sum(noise.bound)", "clipped_sum(1e30)", "neighbour and flat"
     ),
     "noise divided by the batch size": Fault(
         "privacy/mechanism.py", NOISE, f"{NOISE} / self.expected_batch_size", "gets_the_noise"
     ),
     "shuffling accounted as Poisson": Fault(
         "training/loop.py",
-        'self.mechanism.sample(self.records.unit_ids, stream.child("sampling"))',
+        'self.mechanism.sample(unit_ids, stream.child("sampling"))',
         "np.array_split(np.random.default_rng(step // (k := round(1 / self.mechanism.sample_rate)))"
         ".permutation(len(self.records.unit_ids)), k)[step % k]",
         "coin_of_its_own",
@@ -49,9 +55,9 @@ FAULTS = {
     ),
     "a divisor taken from the real batch": Fault(
         "training/loop.py",
-        "        self.history.record(step, clipped)\n",
-        "        self.history.record(step, clipped)\n"
-        '        object.__setattr__(self.mechanism, "expected_batch_size", max(len(chosen), 1))\n',
+        "        self.history.record(updates, clipped)\n",
+        "        self.history.record(updates, clipped)\n"
+        '        object.__setattr__(noise, "expected_batch_size", max(len(clipped.norms), 1))\n',
         "divisor",
     ),
     "masks drawn from one public stream": Fault(
@@ -61,10 +67,28 @@ FAULTS = {
         "neighbour and flat",
     ),
     "a sample rate taken from the real size": Fault(
-        "../tasks/train.py", "    if dataset.population:\n", "    if False:\n", "exact_number"
+        "../tasks/train.py", "elif dataset.population:", "elif False:", "exact_number"
     ),
     "one key for every run": Fault(
         "privacy/stream.py", "secrets.token_bytes(32)", "bytes(32)", "never_share"
+    ),
+    "a poll and an update each given the whole step": Fault(
+        "privacy/mechanism.py", "z * math.sqrt(whole / share)", "z", "huge_client and quantile"
+    ),
+    "a poll that is not clamped": Fault(
+        "training/loop.py", ".clamp(-noise.bound, noise.bound)", "", "huge_client and dp_clac"
+    ),
+    "a histogram without noise": Fault(
+        "training/loop.py",
+        "self.threshold.count(survey, shares * noise.expected_batch_size)",
+        "self.threshold.count(survey, cohort.votes(survey, 0.0))",
+        "huge_client and dp_lac",
+    ),
+    "falling noise accounted at its start": Fault(
+        "privacy/mechanism.py",
+        "Gaussian(**vars(stage), clip_norm",
+        'Gaussian(**vars(stage) | {"noise_multiplier": self.noise_multiplier}, clip_norm',
+        "huge_client and dynamic",
     ),
 }
 
@@ -79,19 +103,19 @@ def run_tests(selection, fault=None):
         if fault:
             file = copy / "dplib" / fault.file
             file.write_text(file.read_text().replace(fault.sound, fault.faulty))
-        command = [sys.executable, "-m", "pytest", "-qx", "--tb=line", TESTS, "-k", selection]
+        command = [sys.executable, "-m", "pytest", "-qx", "--tb=line", *TESTS, "-k", selection]
         env = os.environ | {"PYTHONPATH": scratch}
         done = subprocess.run(command, cwd=copy, env=env, capture_output=True, text=True)
         return done.stdout, done.returncode
 
 
 def main():
-    printed, status = run_tests("diffusion")
+    printed, status = run_tests(QUICK)
     if status:
         sys.exit(f"the tests fail with no fault planted:\n{printed}")
     missed = []
     for name, fault in FAULTS.items():
-        printed, status = run_tests(f"diffusion and {fault.caught_by}", fault)
+        printed, status = run_tests(f"{QUICK} and {fault.caught_by}", fault)
         # A crash would show only that the fault was planted badly.
         caught = status == 1 and ("assert " in printed or "AssertionError" in printed)
         print(f"{'caught' if caught else 'MISSED'}: {name}", flush=True)

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from dplib.evaluation.audit_bounds import approximate_dp_bound, gaussian_dp_bound
 from dplib.params.training import Privacy, Runtime, Training
-from dplib.privacy.accounting import account
 from dplib.privacy.clipping import Batch, Style
+from dplib.privacy.statement import total_epsilon
 from dplib.privacy.stream import SecretStream
 from dplib.training.loop import Trainer
 from dplib.training.objective import Objective
-from dplib.training.planning import plan_mechanism
+from dplib.training.planning import plan_training
 from dplib.training.tensors import TensorRecords
 
 _GUESSED_SHARE = 0.1  # fixed beforehand: trying several would use up the 5% chance of error
@@ -89,13 +89,12 @@ def audit(
         momentum=0.0,
         ema=0.0,
     )
-    mechanism = plan_mechanism(privacy, training, canaries)
-    assert mechanism.entry
-    claim = account([mechanism.entry.cost], privacy.delta).epsilon
+    plan = plan_training(privacy, training, canaries)
+    claim = total_epsilon(plan.mechanism.entries, privacy.delta).epsilon
 
     model, included = Canaries(canaries), coins.nonzero()[:, 0]
     objective = Objective(model, _loss, TensorRecords({"canary": included}, units=included))
-    Trainer(objective, mechanism, training, Runtime(), stream.child("training")).run()
+    Trainer(objective, plan, Runtime(), stream.child("training")).run()
 
     with torch.no_grad():
         ranking = model.cpu()(torch.arange(canaries)).argsort()  # those pulled furthest come last
@@ -105,7 +104,7 @@ def audit(
 
     def bounds(correct: int) -> tuple[float, float | None]:
         counts = (canaries, guesses, correct, privacy.delta)
-        gaussian = gaussian_dp_bound(*counts) if mechanism.sample_rate == 1 else None
+        gaussian = gaussian_dp_bound(*counts) if plan.mechanism.sample_rate == 1 else None
         return approximate_dp_bound(*counts), gaussian
 
     def deciding(correct: int) -> float:
@@ -121,7 +120,7 @@ def audit(
     return Audit(
         clipping,
         claim,
-        mechanism.noise_multiplier,
+        plan.mechanism.noise_multiplier,
         canaries,
         guesses,
         correct,

@@ -37,8 +37,9 @@ class Updater:
     @torch.no_grad()
     def step(self, step: int, gradients: dict[str, Tensor], noise_std: float = 0.0) -> None:
         """Take the step numbered `step`, from 0. `noise_std` is that of each gradient entry."""
+        level = self.training.schedule == "constant"
         for rule, peak_rate in self.rules.values():
-            rate = peak_rate * rate_factor(step, self.training.steps)
+            rate = peak_rate * (1 if level else rate_factor(step, self.training.steps))
             if decay := self.training.weight_decay:
                 for weight in rule.weights.values():
                     weight.mul_(1 - rate * decay)

@@ -6,8 +6,9 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from dplib.params.datasets import BaseDataset
-from dplib.params.federated import FEDERATED_AVERAGING, Federated
+from dplib.params.federated import Federated
 from dplib.params.fields import Count, Name, OrNone, Positive, Seed, Settings
+from dplib.params.threshold import needs_public_records
 from dplib.params.training import PrivacyOrNone, Runtime, Training
 
 
@@ -54,10 +55,7 @@ class Experiment(Settings):
 
     @model_validator(mode="after")
     def _federated_defaults(self) -> Self:
-        if self.federated:  # no one number suits updates, whose size follows the local rate
-            vars(self)["training"] = self.training.with_defaults(clip_norm="auto")
-        if self.averages_updates:
-            vars(self)["training"] = self.training.with_defaults(**FEDERATED_AVERAGING)
+        vars(self)["training"] = self.training.serving(self.federated)
         return self
 
     def reads_public(self, dataset: BaseDataset) -> bool:
@@ -66,8 +64,8 @@ class Experiment(Settings):
 
     def check_sources(self, dataset: BaseDataset, has_units: bool) -> None:
         """Raise `ValueError` unless the data set has the clients and public records needed."""
-        if self.privacy:
-            self.training.check_rule(dataset.has_public, "name it in the data set's `public_path`")
+        if self.privacy and self.training.threshold.rule == "dp_lac" and not dataset.has_public:
+            raise ValueError(needs_public_records("name it in the data set's `public_path`"))
         if self.federated is None:
             return
         if self.federated.clients and has_units:

@@ -24,6 +24,15 @@ class Threshold(Settings):
     noise_decay: Annotated[_Share, Field(ge=0.1)] = 0.8
 
 
+def needs_public_records(remedy: str) -> str:
+    """Why DP-LAC is refused, and what to do."""
+    return (
+        "dp_lac reads a validation loss without noise, so its validation set must be declared "
+        f"public: {remedy}. Without such records use the rule dp_clac, which pays for a noised "
+        "loss from the budget"
+    )
+
+
 def _name_alone(given: Any) -> Any:
     return {"rule": given} if isinstance(given, str) else given
 

@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from dplib.params.federated import FEDERATED_AVERAGING, Federated
 from dplib.params.fields import Count, Decay, NonNegative, Positive, Probability, Settings
 from dplib.params.threshold import RuleName, Threshold, ThresholdOrName
 
@@ -107,20 +108,21 @@ class Training(Settings):
             return self.threshold.rule or "fixed"
         return "dp_lac" if has_public else "dp_clac"
 
-    def check_rule(self, has_public: bool, remedy: str) -> None:
-        """Raise `ValueError` if the rule would read a loss on records that are not public."""
-        if self.rule(has_public) == "dp_lac" and not has_public:
-            raise ValueError(
-                "dp_lac reads a validation loss without noise, so its validation set must be "
-                f"declared public: {remedy}. Without such records use the rule dp_clac, which "
-                "pays for a noised loss from the budget"
-            )
+    def serving(self, clients: Federated | None) -> Self:
+        """These settings with the defaults of a federated server, if there are clients."""
+        if clients is None:
+            return self
+        averaging = FEDERATED_AVERAGING if self.optimizer == "sgd" else {}
+        # No one number suits updates, whose size follows the local rate.
+        return self.with_defaults(clip_norm="auto", **averaging)
 
     @model_validator(mode="after")
     def _resolve_clipping(self) -> Self:
         if self.clipping is _FOLLOWS_THE_OPTIMIZER:
             # Past pydantic, which would count the key among those that the user set.
             vars(self)["clipping"] = "per_matrix" if self.uses_muon else "flat"
+        if self.threshold.rule == "automatic":
+            vars(self)["clipping"] = "automatic"
         return self
 
 

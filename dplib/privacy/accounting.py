@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context, Decimal
 from functools import cache
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from dplib.errors import InputError
@@ -21,6 +22,7 @@ _PRV_LARGEST_EPSILON = 100  # beyond it nothing is guaranteed, and exp(epsilon) 
 _PRV_ROUNDING_PER_STEP = 1e-13  # float64's 1e-16, kept under the delta / 1000 that PRV allows
 _NOISE_RANGE = (1e-3, 1e6)
 _MOST_STEPS = 10**9
+_MOST_STAGES = 8  # of falling noise; each unlike mechanism costs PRV half a second
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,22 @@ def account(mechanisms: Sequence[GaussianSteps], delta: float) -> Guarantee:
     return _account(tuple(mechanisms), delta)
 
 
-def calibrate(epsilon: float, delta: float, sample_rate: float, steps: int) -> float:
-    """The least noise multiplier, to about 0.1%, at which `account` gives at most `epsilon`."""
+def stages(sample_rate: float, noise: float, steps: int, decay: float = 1.0) -> list[GaussianSteps]:
+    """Steps whose noise multiplier follows noise * decay^(t / steps), held level in stages."""
+    whole = GaussianSteps(sample_rate, noise, steps)
+    if decay == 1:
+        return [whole]
+    edges = sorted({steps * stage // _MOST_STAGES for stage in range(_MOST_STAGES + 1)})
+    return [
+        GaussianSteps(sample_rate, round_up(noise * decay ** (first / steps), 4), last - first)
+        for first, last in pairwise(edges)
+    ]
+
+
+def calibrate(
+    epsilon: float, delta: float, sample_rate: float, steps: int, decay: float = 1.0
+) -> float:
+    """The least first noise multiplier, to about 0.1%, at which `stages` cost at most `epsilon`."""
     from scipy.optimize import brentq
 
     if not 0 < epsilon < math.inf:
@@ -70,21 +86,26 @@ def calibrate(epsilon: float, delta: float, sample_rate: float, steps: int) -> f
 
     def excess(log_noise: float) -> float:
         noise = round_up(math.exp(log_noise), digits=4)
-        spent = account([GaussianSteps(sample_rate, noise, steps)], delta).epsilon
+        spent = account(stages(sample_rate, noise, steps, decay), delta).epsilon
         if spent <= epsilon:
             enough.append(noise)
         return math.log((spent + 1e-12) / epsilon)
 
-    # Step from a noise of 1 until the target is crossed, then close in on it.
-    direction = 1 if excess(0.0) > 0 else -1
-    log_noise = 0.0
+    # Step until the target is crossed, then close in on it. Stages are slow to account for, so
+    # their search starts from the level noise that would do, which is near.
+    start, stride = 0.0, 1.0
+    if decay != 1:
+        start = math.log(calibrate(epsilon, delta, sample_rate, steps))
+        stride = max(-math.log(decay), 0.01)
+    direction = stride if excess(start) > 0 else -stride
+    log_noise = start
     while excess(log_noise) * direction > 0:
         log_noise += direction
         if not _NOISE_RANGE[0] <= math.exp(log_noise) <= _NOISE_RANGE[1]:
             if enough:
                 return min(enough)
             raise InputError(f"no noise reaches epsilon {epsilon}; raise epsilon or delta")
-    if log_noise:
+    if log_noise != start:
         brentq(excess, log_noise - direction, log_noise, xtol=1e-3)
     return min(enough)  # a value that was itself accounted, whatever the root finder returned
 

@@ -8,10 +8,11 @@ Renyi divergences at one order fixed beforehand (Feldman and Zrnic 2021).
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from dplib.errors import InputError
-from dplib.privacy.accounting import account, renyi_divergence, round_up
-from dplib.privacy.statement import Gaussian, Laplace, Spend, exact_sum
+from dplib.privacy.accounting import renyi_divergence, round_up
+from dplib.privacy.statement import Gaussian, Laplace, Spend, exact_sum, total_epsilon
 
 
 class BudgetError(InputError):
@@ -20,27 +21,36 @@ class BudgetError(InputError):
 
 @dataclass(frozen=True)
 class Cost:
-    """The price of one mechanism. A run without privacy has no mechanism, and no finite price."""
+    """The price of a training, or of its metrics. Without privacy there is no finite price."""
 
-    mechanism: Gaussian | Laplace | None = None
+    mechanisms: tuple[Gaussian | Laplace, ...] = ()  # several, where the noise falls in stages
     epsilon: float = 0.0
     delta: float = 0.0
 
     @classmethod
-    def of_training(cls, mechanism: Gaussian, delta: float) -> "Cost":
+    def of_training(cls, mechanisms: Sequence[Gaussian], delta: float) -> "Cost":
         """The price of a training, stated at `delta`."""
-        return cls(mechanism, account([mechanism.cost], delta).epsilon, delta)
+        return cls(tuple(mechanisms), total_epsilon(mechanisms, delta).epsilon, delta)
 
     @classmethod
     def of_metrics(cls, epsilon: float) -> "Cost":
         """The price of publishing a model's metrics."""
-        return cls(Laplace(epsilon=epsilon), epsilon)
+        return cls((Laplace(epsilon=epsilon),), epsilon)
+
+    @property
+    def kind(self) -> Literal["training", "metrics", "non-private"]:
+        if not self.mechanisms:
+            return "non-private"
+        return "training" if isinstance(self.mechanisms[0], Gaussian) else "metrics"
 
     def divergence(self, order: float) -> float:
-        """The Renyi DP of the mechanism."""
-        if isinstance(self.mechanism, Gaussian):
-            return renyi_divergence(self.mechanism.cost, order)
-        return min(self.epsilon, order * self.epsilon**2 / 2)  # true of any pure mechanism
+        """The Renyi DP of the mechanisms."""
+        return sum(
+            renyi_divergence(each.cost, order)
+            if isinstance(each, Gaussian)
+            else min(each.epsilon, order * each.epsilon**2 / 2)  # true of any pure mechanism
+            for each in self.mechanisms
+        )
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,7 @@ class Limit:
     def admit(self, earlier: Sequence[Cost], cost: Cost) -> None:
         """Refuse `cost` unless it fits beside `earlier`, saying what is left and what would fit."""
         after = total([*earlier, cost], self)
-        if cost.mechanism is None or (after.epsilon <= self.epsilon and after.delta <= self.delta):
+        if not cost.mechanisms or (after.epsilon <= self.epsilon and after.delta <= self.delta):
             return
         before = total(earlier, self)
         epsilon_left, delta_left = self.left(before)
@@ -73,15 +83,17 @@ class Limit:
 
     def _what_fits(self, earlier: Sequence[Cost], cost: Cost) -> str:
         epsilon, delta = self.left(total(earlier, self))
-        if self.renyi_order and isinstance(cost.mechanism, Gaussian):
-            # At one order, the divergence is the same for each step.
+        first = cost.mechanisms[0]
+        if self.renyi_order and isinstance(first, Gaussian):
+            # At one order, the divergence grows in proportion to the steps.
+            asked = sum(each.steps for each in cost.mechanisms if isinstance(each, Gaussian))
             used = sum(each.divergence(self.renyi_order) for each in earlier)
             room = self.epsilon - used - _conversion(self.renyi_order, self.delta)
-            steps = int(cost.mechanism.steps * room / cost.divergence(self.renyi_order))
-            noise = cost.mechanism.noise_multiplier
+            steps = int(asked * room / cost.divergence(self.renyi_order))
+            noise = first.noise_multiplier
             if steps > 0:
                 return f"At noise_multiplier {noise:g}, up to {steps} steps would fit."
-        elif epsilon > 0 and isinstance(cost.mechanism, Laplace):
+        elif epsilon > 0 and cost.kind == "metrics":
             return f"A metrics_epsilon of up to {epsilon:g} would fit."
         elif epsilon > 0 and delta > 0:
             fitting = f"epsilon: {min(epsilon, cost.epsilon):g}, delta: {min(delta, cost.delta):g}"
@@ -91,7 +103,7 @@ class Limit:
 
 def total(costs: Sequence[Cost], limit: Limit | None) -> Spend:
     """The private runs' total under the rule of `limit`, and the count of each kind of run."""
-    private = [cost for cost in costs if cost.mechanism]
+    private = [cost for cost in costs if cost.mechanisms]
     if limit and limit.renyi_order and private:
         divergence = sum(cost.divergence(limit.renyi_order) for cost in private)
         epsilon = divergence + _conversion(limit.renyi_order, limit.delta)
@@ -102,7 +114,7 @@ def total(costs: Sequence[Cost], limit: Limit | None) -> Spend:
     return Spend(
         epsilon=epsilon,
         delta=delta,
-        runs=sum(isinstance(cost.mechanism, Gaussian) for cost in private),
+        runs=sum(cost.kind == "training" for cost in private),
         non_private_runs=len(costs) - len(private),
     )
 

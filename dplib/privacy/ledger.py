@@ -5,7 +5,7 @@ yields one model: only the latest process to claim it may save to it, and it clo
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import astuple, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,9 +17,9 @@ from pydantic import TypeAdapter
 from dplib.errors import InputError
 from dplib.privacy.budget import BudgetError, Cost, Limit, total
 from dplib.privacy.ledger_file import transaction
-from dplib.privacy.statement import Gaussian, Mechanism, Spend
+from dplib.privacy.statement import Mechanism, Spend
 
-_MECHANISM: TypeAdapter[Mechanism] = TypeAdapter(Mechanism)
+_MECHANISMS: TypeAdapter[tuple[Mechanism, ...]] = TypeAdapter(tuple[Mechanism, ...])
 _ADDING = 0.0  # a charge's `rule` where costs are added; else it is the Renyi order
 
 
@@ -158,6 +158,14 @@ class Ledger:
             marks, tied = marks.union(*(each.declared for each in more)), tied + more
         return _spend(tied, account)
 
+    def knows_as_private(self, marks: Set[str]) -> bool:
+        """Whether any of these marks is of an account that was last declared with a budget."""
+        query = """SELECT mark FROM marks WHERE account IN (
+            SELECT account FROM budgets WHERE epsilon IS NOT NULL
+            AND number IN (SELECT max(number) FROM budgets GROUP BY account))"""
+        with transaction(self.path, commit=False) as database:
+            return any(mark in marks for [mark] in database.execute(query))
+
     def find(self, charge_id: str) -> Charge | None:
         """The charge with this id."""
         with transaction(self.path, commit=False) as database:
@@ -213,8 +221,8 @@ def _charge(database: Connection, number: str, account: Account, request: Reques
     cost, limit = request.cost, account.limit
     if limit:
         charges = _charges(database, "account = ?", number)
-        for_whole_units = any(c.cost.mechanism and c.per_record is False for c in charges)
-        if account.per_record and isinstance(cost.mechanism, Gaussian) and for_whole_units:
+        for_whole_units = any(c.cost.mechanisms and c.per_record is False for c in charges)
+        if account.per_record and cost.kind == "training" and for_whole_units:
             raise BudgetError(
                 "this data's budget is for whole units, as its earlier runs named them, and a run "
                 "that protects single records would break it; name the column in `unit`"
@@ -231,10 +239,10 @@ def _charge(database: Connection, number: str, account: Account, request: Reques
         "created": _now(),
         "experiment": request.experiment,
         "fingerprint": request.fingerprint,
-        "mechanism": cost.mechanism and cost.mechanism.model_dump_json(),
+        "mechanisms": _MECHANISMS.dump_json(cost.mechanisms).decode(),
         "epsilon": cost.epsilon,
         "delta": cost.delta,
-        "rule": (limit.renyi_order or _ADDING) if limit and cost.mechanism else None,
+        "rule": (limit.renyi_order or _ADDING) if limit and cost.mechanisms else None,
     }
     places = ", ".join(f":{column}" for column in row)
     database.execute(f"INSERT INTO charges ({', '.join(row)}) VALUES ({places})", row)
@@ -244,15 +252,14 @@ def _charge(database: Connection, number: str, account: Account, request: Reques
 def _spend(charges: list[Charge], account: Account) -> Spend:
     """The total, which for an account of whole units understates the runs on single records."""
     spend = total([each.cost for each in charges], account.limit)
-    finer = [c for c in charges if c.per_record and isinstance(c.cost.mechanism, Gaussian)]
+    finer = [c for c in charges if c.per_record and c.cost.kind == "training"]
     return spend.model_copy(update={"per_record_runs": 0 if account.per_record else len(finer)})
 
 
 def _charges(database: Connection, condition: str, *values: str) -> list[Charge]:
     def read(row: Row) -> Charge:
-        mechanism = _MECHANISM.validate_json(row["mechanism"]) if row["mechanism"] else None
         texts = ("id", "created", "experiment", "lease", "checkpoint", "result")
-        cost = Cost(mechanism, row["epsilon"], row["delta"])
+        cost = Cost(_MECHANISMS.validate_json(row["mechanisms"]), row["epsilon"], row["delta"])
         declared = frozenset(json.loads(row["declared"]))
         per_record = None if row["per_record"] is None else bool(row["per_record"])
         return Charge(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dplib.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _TABLES = [
     # Marks are the ways of recognising a data set. Data sets that share one share an account.
@@ -57,4 +57,7 @@ def _prepare(database: sqlite3.Connection, path: Path) -> None:
             database.execute(table)
     if version < 2:  # whether a charge protected single records; unknown for those made before
         database.execute("ALTER TABLE charges ADD COLUMN per_record INTEGER")
+    if version < 3:  # a list of mechanisms, where there was one or none
+        database.execute("ALTER TABLE charges RENAME COLUMN mechanism TO mechanisms")
+        database.execute("UPDATE charges SET mechanisms = '[' || coalesce(mechanisms, '') || ']'")
         database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

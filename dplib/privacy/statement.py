@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from uuid import uuid4
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -18,6 +18,9 @@ NOT_COVERED = (
     "What can be learnt about anyone from patterns that many units share.",
 )
 
+SIMULATED_CLIENT = {"unit": "client"}  # who is protected, where public records were dealt out
+TRUSTED_SERVER = "The server, which is trusted: it sees each client's update before the noise."
+
 _Positive = Annotated[float, Field(gt=0)]
 
 
@@ -26,13 +29,13 @@ class _Record(BaseModel):
 
 
 class Gaussian(_Record):
-    """Training: sums of clipped gradients over Poisson samples of the units, with noise."""
+    """Training: clipped sums over Poisson samples of the units, with noise."""
 
     kind: Literal["gaussian"] = "gaussian"
     sample_rate: float
-    noise_multiplier: float  # the noise over the most that one unit can move the whole sum
+    noise_multiplier: float  # the noise over the most that one unit can move a step's sums
     steps: int
-    clip_norm: _Positive
+    clip_norm: _Positive | None  # None where a rule found or moved it
 
     @property
     def cost(self) -> GaussianSteps:
@@ -48,6 +51,13 @@ class Laplace(_Record):
 
 
 Mechanism = Annotated[Gaussian | Laplace, Field(discriminator="kind")]
+
+
+class Federation(_Record):
+    """How far a federated training's guarantee goes."""
+
+    server: Literal["trusted"] = "trusted"  # it sees each client's update before the noise
+    simulated_clients: int | None = None  # given where public records were dealt out among them
 
 
 class Spend(_Record):
@@ -81,6 +91,9 @@ class Statement(_Record):
     adjacency: Literal["add_or_remove"] = "add_or_remove"
     accountant: str
     mechanisms: Annotated[tuple[Mechanism, ...], Field(min_length=1)]
+    threshold_rule: str = "fixed"
+    histogram_steps: int = 0  # of the mechanisms' steps, those that noised votes and no update
+    federation: Federation | None = None
     population: int | None = None
     public_data: bool = False
     spent_before: Spend | None = None  # None where no ledger kept count
@@ -89,9 +102,11 @@ class Statement(_Record):
     files: dict[str, str] = {}  # the SHA-256 of every other file of the release
 
     @classmethod
-    def of(cls, mechanisms: Sequence[Gaussian | Laplace], delta: float, **facts: object) -> Self:
+    def of(cls, mechanisms: Sequence[Gaussian | Laplace], delta: float, **facts: Any) -> Self:
         """The statement for `mechanisms`, with epsilon computed from them and from nothing else."""
         guarantee = total_epsilon(mechanisms, delta)._asdict()
+        if facts.get("federation"):
+            facts["not_covered"] = (*facts.get("not_covered", NOT_COVERED), TRUSTED_SERVER)
         return cls.model_validate({"mechanisms": mechanisms, "delta": delta, **facts, **guarantee})
 
 

@@ -54,13 +54,12 @@ class SecretStream:
 
     def unit_uniforms(self, unit_ids: UnitIds, count: int) -> Tensor:
         """(units, count) uniforms. A unit's row depends on its id, and on no other unit."""
-        blocks = np.empty((len(unit_ids), math.ceil(count / 2), 2), dtype="<i8")
-        blocks[..., 0] = unit_ids[:, None]
-        blocks[..., 1] = np.arange(blocks.shape[1])
-        # Counter mode by hand: each (id, counter) block is distinct, and is encrypted once.
-        cipher = Cipher(algorithms.AES(self._key), modes.ECB()).encryptor()
-        words = keystream.as_words(cipher.update(blocks.tobytes()))
-        return _uniform(words.view(len(unit_ids), 2 * blocks.shape[1])[:, :count])
+        return _uniform(self._unit_words(unit_ids, count))
+
+    def unit_coins(self, unit_ids: UnitIds, probability: float) -> NDArray[np.bool_]:
+        """Whether each unit's first uniform is below `probability`, found without floats."""
+        cells = self._unit_words(unit_ids, 1).numpy()[:, 0] & (2**52 - 1)
+        return cells < math.ceil(probability * 2**52 - 0.5)
 
     @contextmanager
     def seeding_torch(self, device: torch.device) -> Iterator[None]:
@@ -74,6 +73,15 @@ class SecretStream:
                 with torch.cuda.device(device):
                     torch.cuda.manual_seed(int(words[624]) << 32 | int(words[625]))
             yield
+
+    def _unit_words(self, unit_ids: UnitIds, count: int) -> Tensor:
+        blocks = np.empty((len(unit_ids), math.ceil(count / 2), 2), dtype="<i8")
+        blocks[..., 0] = unit_ids[:, None]
+        blocks[..., 1] = np.arange(blocks.shape[1])
+        # Counter mode by hand: each (id, counter) block is distinct, and is encrypted once.
+        cipher = Cipher(algorithms.AES(self._key), modes.ECB()).encryptor()
+        words = keystream.as_words(cipher.update(blocks.tobytes()))
+        return words.view(len(unit_ids), 2 * blocks.shape[1])[:, :count]
 
 
 @dataclass(frozen=True)

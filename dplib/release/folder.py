@@ -9,7 +9,7 @@ from typing import Any
 from dplib.errors import InputError
 from dplib.files import json_bytes, replace_folder
 from dplib.params.loading import parse
-from dplib.privacy.statement import FORMAT_VERSION, Statement, total_epsilon
+from dplib.privacy.statement import FORMAT_VERSION, SIMULATED_CLIENT, Statement, total_epsilon
 from dplib.report.card import claim_line, model_card
 
 WEIGHTS, CONFIG, STATEMENT, CARD = "model.safetensors", "config.json", "statement.json", "README.md"
@@ -21,6 +21,7 @@ _ALLOWED = (
     *_REQUIRED,
     "chat_template.jinja",
     "generation_config.json",
+    "head.safetensors",
     "tokenizer.json",
     "tokenizer_config.json",
     "adapter/adapter_config.json",
@@ -111,6 +112,12 @@ def _contradictions(folder: Path, statement: Statement) -> list[str]:
         from dplib.workloads import workload_from
 
         facts = workload_from(settings).unit_facts()
+        if (
+            statement.public_data
+            and statement.federation
+            and statement.federation.simulated_clients
+        ):
+            facts = SIMULATED_CLIENT
         if any(getattr(statement, key) != value for key, value in facts.items()):
             problems.append("the config has another unit than the statement")
     return problems

@@ -28,6 +28,7 @@ class ExperimentResult:
     gradients: dict[str, float]
     tails: dict[str, dict[str, list[float]]]
     blocks: dict[str, list[dict[str, Any]]]
+    thresholds: list[dict[str, Any]]
     metrics: dict[str, float | None]
     scores: dict[str, Any]
     examples: Any

@@ -1,5 +1,6 @@
 """The private step: sample units, clip each one's gradient, sum, add noise, divide, update."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -11,13 +12,19 @@ from torch import Tensor
 from dplib.errors import InputError
 from dplib.optim.rules import section
 from dplib.optim.updater import Updater
-from dplib.params.training import Runtime, Training
-from dplib.privacy.clipping import Clipper
-from dplib.privacy.mechanism import SampledGaussian
+from dplib.params.training import Runtime
+from dplib.privacy.clipping import ClippedSum, Clipper
+from dplib.privacy.clipping.norms import row_norms
+from dplib.privacy.mechanism import GaussianSum, Query
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.training.block_history import BlockHistory, spectra
+from dplib.training.cohort import Cohort
 from dplib.training.history import History
-from dplib.training.objective import Objective
+from dplib.training.objective import Objective, Records
+from dplib.training.planning import Plan
+from dplib.training.thresholds.rules import Poll
+from dplib.training.thresholds.threshold import Threshold
+from dplib.training.thresholds.validation import Validation
 
 
 def resolve_device(name: str) -> torch.device:
@@ -31,17 +38,22 @@ def resolve_device(name: str) -> torch.device:
 
 
 class Trainer:
-    """One training. Building it runs every check, so nothing is refused once noise has flowed."""
+    """One training. Building it runs every check, so nothing is refused once noise has flowed.
+
+    A step is a round of federated training too: its units are then the clients of one cohort.
+    `public` records may be read without noise, by the threshold's rule.
+    """
 
     def __init__(
         self,
         objective: Objective,
-        mechanism: SampledGaussian,
-        training: Training,
+        plan: Plan,
         runtime: Runtime,
         stream: SecretStream | None = None,
+        public: Records | None = None,
     ) -> None:
-        self.records, self.mechanism, self.runtime = objective.records, mechanism, runtime
+        self.records, self.plan, self.runtime = objective.records, plan, runtime
+        self.mechanism, training = plan.mechanism, plan.training
         if len(np.unique(self.records.unit_ids)) != len(self.records.unit_ids):
             # Two units with one id would share a coin, and the sampling would not be Poisson.
             raise InputError("two units have the same id; give each unit an id of its own")
@@ -52,11 +64,15 @@ class Trainer:
             self.model,
             objective.loss_fn,
             self.records.stand_in(),
-            clip_norm=mechanism.clip_norm,
-            style=training.clipping if mechanism.entry else "flat",
+            clip_norm=1.0,  # each step sets its own
+            style=training.clipping if self.mechanism.entries else "flat",
             autocast=runtime.autocast,
             ragged=objective.ragged,
         )
+        units = training.threshold.validation_units or 2 * training.batch_size
+        size = runtime.microbatch_size
+        validate = Validation(self.clipper.objective, public, units, size) if public else None
+        self.threshold = Threshold(plan, validate)
         self.updater = Updater(self.model, training)
         self.history = History(objective.part_of)
         self.block_history = BlockHistory(self.clipper.blocks)
@@ -76,21 +92,50 @@ class Trainer:
         if step >= self.mechanism.steps:
             raise RuntimeError("every step that the mechanism accounts for has been taken")
         self.steps_taken += 1  # first, so that a step that fails never lends its noise to another
-        stream = self.stream.child(step)
+        stream, unit_ids = self.stream.child(step), self.records.unit_ids
 
-        chosen = self.mechanism.sample(self.records.unit_ids, stream.child("sampling"))
-        draws = UnitDraws(stream.child("loss"), self.records.unit_ids[chosen])
-        batch, units = self.records.rows(chosen, draws)
+        chosen = self.mechanism.sample(unit_ids, stream.child("sampling"))
+        batch, units = self.records.rows(chosen, UnitDraws(stream.child("loss"), unit_ids[chosen]))
+        size, local = self.runtime.microbatch_size, stream.child("clients")
+        cohort = Cohort(self.plan, self.clipper, batch, units, unit_ids, size, local)
+        if step < len(self.plan.surveys):
+            self._survey(step, cohort, stream)
+        else:
+            self._update(step, cohort, stream)
+
+    def _survey(self, step: int, cohort: Cohort, stream: SecretStream) -> None:
+        """Noise a histogram, and leave the weights as they are."""
+        [noise], survey = self.mechanism.answer(step, [Query(bound=1.0)]), self.plan.surveys[step]
         with stream.child("torch").seeding_torch(self.device):
-            clipped = self.clipper(batch, units, self.runtime.microbatch_size)
-        self.history.record(step, clipped)
-        sum_noise_std = _sum_noise_std(self.mechanism)
-        if step >= self.mechanism.steps // 2:  # zero-initialised layers hide others at first
-            self.block_history.record(clipped, sum_noise_std)
+            votes = cohort.votes(survey, noise.noise_multiplier / noise.expected_batch_size)
+        shares = noise.privatize({"votes": votes}, stream.child("noise"))["votes"]
+        self.threshold.count(survey, shares * noise.expected_batch_size)
 
-        gradients = self.mechanism.privatize(clipped.gradients, stream.child("noise"))
+    def _update(self, step: int, cohort: Cohort, stream: SecretStream) -> None:
+        """Move the weights by the noised mean, and the threshold by its rule."""
+        mechanism, threshold, updates = (
+            self.mechanism,
+            self.threshold,
+            step - len(self.plan.surveys),
+        )
+        if updates == 0:
+            threshold.advance(0)
+        poll = threshold.rule.poll(mechanism.noise_multiplier, mechanism.expected_batch_size)
+        polls = [Query(poll.bound, poll.share)] if poll else []
+        rest = 1 - sum(query.share for query in polls)
+        noise, *poll_noise = mechanism.answer(step, [Query(threshold.clip_norm, rest), *polls])
+
+        with stream.child("torch").seeding_torch(self.device):
+            clipped = cohort.clipped_sum(noise.bound)
+        self.history.record(updates, clipped)
+        if updates >= self.plan.training.steps // 2:  # zero-initialised layers hide others at first
+            self.block_history.record(clipped, noise.noise_std)
+
+        gradients = noise.privatize(clipped.gradients, stream.child("noise"))
         with stream.child("probes").seeding_torch(self.device):
-            self.updater.step(step, gradients, sum_noise_std / self.mechanism.expected_batch_size)
+            self.updater.step(updates, gradients, noise.noise_std / noise.expected_batch_size)
+        polled = _take(poll, clipped, poll_noise[0], stream.child("poll")) if poll else math.nan
+        threshold.advance(updates + 1, polled)
 
     def diagnostics(self) -> dict[str, Tensor]:
         """Exact figures for `dplib.evaluation.blocks`. They are private, and never released."""
@@ -101,19 +146,26 @@ class Trainer:
         """All that is needed to continue. The stream is not part of it: a new process has a new
         key, so steps that are taken again never meet the noise that they had before.
         """
-        state = {f"updater/{name}": tensor for name, tensor in self.updater.state().items()}
-        state |= {f"history/{name}": column for name, column in self.history.columns().items()}
-        state |= {f"blocks/{name}": total for name, total in self.block_history.totals.items()}
+        sections = {
+            "updater": self.updater.state(),
+            "threshold": self.threshold.state(),
+            "history": self.history.columns(),
+            "blocks": self.block_history.totals,
+        }
+        state = {f"{part}/{name}": x for part in sections for name, x in sections[part].items()}
         return state | {"steps_taken": torch.tensor(self.steps_taken)}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         """Continue from `state`."""
         self.steps_taken = int(state["steps_taken"])
         self.updater.restore(section(state, "updater"))
+        self.threshold.restore(section(state, "threshold"))
         self.history.pieces = {name: [column] for name, column in section(state, "history").items()}
         self.block_history.restore(section(state, "blocks"))
 
 
-def _sum_noise_std(mechanism: SampledGaussian) -> float:
-    """Without privacy the clip norm is infinite, and the product would be NaN."""
-    return mechanism.noise_multiplier * mechanism.clip_norm if mechanism.noise_multiplier else 0.0
+def _take(poll: Poll, clipped: ClippedSum, noise: GaussianSum, stream: SecretStream) -> float:
+    """The noised mean of the units' answers. One that is NaN counts as zero."""
+    answers = poll.ask(row_norms(clipped.norms), clipped.losses).cpu().double()
+    total = answers.nan_to_num(nan=0.0).clamp(-noise.bound, noise.bound).sum()
+    return float(noise.privatize({"poll": total[None]}, stream)["poll"])

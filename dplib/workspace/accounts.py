@@ -64,16 +64,15 @@ def budget_summary(ledger: Ledger, account: Account) -> dict[str, Any]:
     )
     charges = []
     for charge in balance.charges:
-        mechanism = charge.cost.mechanism
-        kind = {"gaussian": "training", "laplace": "metrics"}[mechanism.kind] if mechanism else None
+        private = bool(charge.cost.mechanisms)
         charges.append(
             {
                 "id": charge.id,
                 "created": charge.created,
                 "experiment": charge.experiment,
-                "kind": kind or "non-private",
-                "epsilon": charge.cost.epsilon if mechanism else None,
-                "delta": charge.cost.delta if mechanism else None,
+                "kind": charge.cost.kind,
+                "epsilon": charge.cost.epsilon if private else None,
+                "delta": charge.cost.delta if private else None,
                 "finished": charge.result is not None,
             }
         )

@@ -20,7 +20,7 @@ def home() -> Path:
 
 
 def cache_path() -> Path:
-    """Where stages keep what is slow to compute. It is as private as the data, and may be deleted."""
+    """Where stages keep what is slow to compute. It is private, and may be deleted."""
     return home() / "out" / "cache"
 
 

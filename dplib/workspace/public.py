@@ -9,12 +9,8 @@ from dplib.data.splits import part_public
 from dplib.errors import InputError
 from dplib.files import read_json
 from dplib.params.loading import Params
-from dplib.privacy.ledger_file import transaction
+from dplib.privacy.ledger import Ledger
 from dplib.workspace.paths import ledger_path, out
-
-_PRIVATE_MARKS = """SELECT mark FROM marks WHERE account IN (
-    SELECT account FROM budgets WHERE epsilon IS NOT NULL
-    AND number IN (SELECT max(number) FROM budgets GROUP BY account))"""
 
 
 def check_public(params: Params, name: str) -> None:
@@ -46,9 +42,7 @@ def _problems(params: Params, name: str) -> Iterator[str]:
                 f"has ids in the column {dataset.unit!r} that the private data set {other} has too "
                 "(if they are other people's, give them other ids)"
             )
-    with transaction(ledger_path(), commit=False) as database:
-        in_ledger = any(mark in marks for [mark] in database.execute(_PRIVATE_MARKS))
-    if in_ledger:
+    if Ledger(ledger_path()).knows_as_private(marks):
         yield f"shares a file or records with data that has a budget in the ledger {ledger_path()}"
 
 

@@ -12,7 +12,7 @@ from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.stream import SecretStream
 from dplib.training.loop import Trainer
 from dplib.training.objective import Objective
-from dplib.training.planning import plan_mechanism
+from dplib.training.planning import plan_training
 from dplib.training.tensors import TensorRecords
 
 
@@ -64,7 +64,7 @@ def test_the_attack_finds_a_model_that_memorises_and_not_a_private_one(privacy, 
         for half in (slice(200), slice(200, None))
     )
     training = Training(steps=100, batch_size=200, learning_rate=0.003)
-    mechanism = plan_mechanism(privacy, training, 200)
-    Trainer(members, mechanism, training, Runtime(device="cpu"), SecretStream(b"test")).run()
+    plan = plan_training(privacy, training, 200)
+    Trainer(members, plan, Runtime(device="cpu"), SecretStream(b"test")).run()
     scores = (membership.unit_scores(o, untrained, torch.device("cpu")) for o in (members, others))
     assert least <= membership.attack(*scores)["true_positive_rate"]["value"] <= most

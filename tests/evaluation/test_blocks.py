@@ -14,7 +14,7 @@ from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.stream import SecretStream
 from dplib.training.loop import Trainer
 from dplib.training.objective import Objective
-from dplib.training.planning import plan_mechanism
+from dplib.training.planning import plan_training
 from dplib.training.tensors import TensorRecords
 from dplib.training.weights import to_bytes
 
@@ -26,8 +26,8 @@ PULLS = torch.tensor([[0.1, 0.0], [0.8, 0.0], [0.6, 0.6], [3.0, 4.0], [math.nan,
 def trainer_of(model, loss, x, privacy=PRIVACY, **settings):
     training = Training(**{"steps": 4, "batch_size": len(x), "clip_norm": 1} | settings)
     objective = Objective(model, loss, TensorRecords({"x": x}, None))
-    mechanism = plan_mechanism(privacy, training, len(x))
-    return Trainer(objective, mechanism, training, Runtime(device="cpu"), SecretStream(b"test"))
+    plan = plan_training(privacy, training, len(x))
+    return Trainer(objective, plan, Runtime(device="cpu"), SecretStream(b"test"))
 
 
 def pulled(pulls=PULLS, **settings):

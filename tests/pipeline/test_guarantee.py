@@ -12,7 +12,7 @@ from scipy import stats
 
 from dplib.params.training import Runtime
 from dplib.privacy.clipping import Clipper
-from dplib.privacy.mechanism import SampledGaussian
+from dplib.privacy.mechanism import GaussianSum
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.training import loop
 from tasks.plan import planned
@@ -30,7 +30,7 @@ class Tape:
 
     sums: list = field(default_factory=list)
     outputs: list = field(default_factory=list)
-    mechanism: SampledGaussian | None = None
+    mechanism: GaussianSum | None = None
 
 
 def flat(tensors):
@@ -43,7 +43,7 @@ def as_double(batch):
 
 def record(folder, frozen=None):
     """Train and release with the key fixed and, given a tape, with its noised outputs."""
-    tape, privatize = Tape(), SampledGaussian.privatize
+    tape, privatize = Tape(), GaussianSum.privatize
 
     def listen(mechanism, clipped_sum, stream):
         tape.mechanism = mechanism
@@ -53,7 +53,7 @@ def record(folder, frozen=None):
         return {name: each.clone() for name, each in tape.outputs[-1].items()}
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(SampledGaussian, "privatize", listen)
+        patch.setattr(GaussianSum, "privatize", listen)
         patch.setattr(loop, "SecretStream", lambda: SecretStream(b"replay"))
         stages.run(folder, "train", "release")
     return tape
@@ -126,13 +126,13 @@ def test_the_exact_number_of_units_changes_nothing_public(case, tmp_path):
         training={"steps": 1, "batch_size": 16}, privacy={"epsilon": 3, "delta": 1e-6}
     )
     params["datasets"]["records"]["population"] = 1000
-    mechanisms = {
-        record(stages.lay_out(tmp_path / str(units), case, params, units=units)).mechanism
-        for units in (999, 1000, 1001)
-    }
-    assert len(mechanisms) == 1
-    mechanism = mechanisms.pop()
-    assert (mechanism.sample_rate, mechanism.expected_batch_size) == (16 / 800, 16)
+    noises = set()
+    for units in (999, 1000, 1001):
+        folder = stages.lay_out(tmp_path / str(units), case, params, units=units)
+        noises.add(record(folder).mechanism)
+        [stated] = stages.read(folder, "release/main/statement.json")["mechanisms"]
+        assert stated["sample_rate"] == 16 / 800
+    assert [each.expected_batch_size for each in noises] == [16]
 
 
 @every_workload

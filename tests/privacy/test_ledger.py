@@ -12,7 +12,7 @@ from dplib.privacy.ledger import Account, LeaseError, Ledger, Request
 from dplib.privacy.statement import Gaussian
 
 STEPS = Gaussian(sample_rate=0.05, noise_multiplier=2.0, steps=100, clip_norm=1.0)
-COST = Cost(STEPS, 2.0, 1e-6)
+COST = Cost((STEPS,), 2.0, 1e-6)
 
 
 def homes(*marks, epsilon=10, delta=1e-5, order=None):
@@ -59,7 +59,7 @@ def test_a_refusal_says_what_is_left_and_what_would_fit(ledger):
     fits = r"Left: epsilon 1\.3 and delta 9e-06.*privacy: \{epsilon: 1\.3, delta: 1e-06\}"
     with pytest.raises(BudgetError, match=fits):
         reserve(ledger, account)
-    reserve(ledger, account, cost=Cost(STEPS, 1.3, 1e-6))
+    reserve(ledger, account, cost=Cost((STEPS,), 1.3, 1e-6))
     assert ledger.balance(account).spend.epsilon == 3.3
 
 
@@ -129,7 +129,7 @@ def test_a_run_without_privacy_is_listed_and_never_refused(ledger):
 
 
 def test_a_renyi_filter_admits_what_an_independent_accountant_does(ledger):
-    account, cost = homes(epsilon=5, order=6), Cost.of_training(STEPS, 1e-6)
+    account, cost = homes(epsilon=5, order=6), Cost.of_training([STEPS], 1e-6)
     reference = dp_accounting.rdp.RdpAccountant([6])
     step = dp_accounting.PoissonSampledDpEvent(0.05, dp_accounting.GaussianDpEvent(2.0))
     while reference.compose(step, 100).get_epsilon(1e-5) <= 5:
@@ -187,7 +187,11 @@ def test_a_damaged_or_newer_ledger_is_an_error_and_not_a_fresh_budget(ledger):
 def test_a_ledger_of_the_first_format_keeps_its_charges(ledger):
     charge = reserve(ledger, homes())
     with closing(sqlite3.connect(ledger.path)) as database:
-        database.executescript("ALTER TABLE charges DROP per_record; PRAGMA user_version = 1")
+        database.executescript(
+            "ALTER TABLE charges DROP per_record; PRAGMA user_version = 1;"
+            "ALTER TABLE charges RENAME mechanisms TO mechanism;"
+            "UPDATE charges SET mechanism = json_extract(mechanism, '$[0]')"
+        )
     assert ledger.find(charge.id) == replace(charge, per_record=None)
     reserve(ledger, replace(homes(), per_record=True), "another")
     assert ledger.balance(homes()).spend.epsilon == 4

@@ -18,7 +18,7 @@ from dplib.series.unit_scores import unit_scores
 from dplib.series.windows import TASK_SHARES, WindowShape, hidden_positions
 from dplib.series.workload import SeriesWorkload
 from dplib.training.loop import Trainer
-from dplib.training.planning import plan_mechanism
+from dplib.training.planning import plan_training
 from tests.workloads import METERS, QUICK
 
 CPU, HOUR = torch.device("cpu"), timedelta(hours=1)
@@ -64,9 +64,9 @@ def test_private_training_beats_the_untrained_model_and_the_simple_baselines():
         evaluation={"readings": 40_000, "sampled_readings": 4000},
     )
     train, test, model = panel_of(homes(1000)), panel_of(homes(100, seed=1)), workload.build()
-    mechanism = plan_mechanism(experiment.privacy, experiment.training, 1000)
+    plan = plan_training(experiment.privacy, experiment.training, 1000)
     objective, stream = workload.objective(model, table_of(homes(1000))), SecretStream(b"test")
-    Trainer(objective, mechanism, experiment.training, experiment.runtime, stream).run()
+    Trainer(objective, plan, experiment.runtime, stream).run()
     trained, untrained = (workload.forecaster(each, 8, CPU) for each in (model, workload.build()))
     figures = headline(evaluate(trained, untrained, train, test, experiment.evaluation))
     assert figures["crps_vs_untrained"] < 0.98
@@ -133,10 +133,8 @@ def test_several_channels_train_and_forecast_at_any_frequency(frequency, days):
     step = workload.data.frequency
     readings, model = table_of(homes(8, days, channels=3, frequency=step), step), workload.build()
     panel = workload.panel(readings)
-    mechanism = plan_mechanism(experiment.privacy, experiment.training, 8)
-    trainer = Trainer(
-        workload.objective(model, readings), mechanism, experiment.training, experiment.runtime
-    )
+    plan = plan_training(experiment.privacy, experiment.training, 8)
+    trainer = Trainer(workload.objective(model, readings), plan, experiment.runtime)
     trainer.run()
     assert trainer.clipper.path == "fast"
     assert trainer.history.columns()["norm/conditioning"][-8:].min() > 0

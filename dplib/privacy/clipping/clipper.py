@@ -2,8 +2,11 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -11,29 +14,21 @@ from torch import Tensor, nn
 from dplib.errors import InputError
 from dplib.privacy.clipping.blocks import Blocks
 from dplib.privacy.clipping.checks import Verdict, examine
+from dplib.privacy.clipping.client import Client, Update
 from dplib.privacy.clipping.fast import measure_together
-from dplib.privacy.clipping.gradients import Measured, full_precision, round_down
-from dplib.privacy.clipping.loop import measure_alone
+from dplib.privacy.clipping.gradients import Measured
+from dplib.privacy.clipping.loop import as_measured, measure_alone
 from dplib.privacy.clipping.memo import recall, remember
-from dplib.privacy.clipping.objective import Batch, LossFn, Objective, count_rows, working_dtype
+from dplib.privacy.clipping.objective import Batch, LossFn, Objective, count_rows
 from dplib.privacy.clipping.ragged import Ragged, check_ragged, lengths_of
 from dplib.privacy.clipping.routes import Unsupported
 from dplib.privacy.clipping.stand_in import stand_in_like
 from dplib.privacy.clipping.state import forgetting, refuse_leaky_layers, unchanged
 from dplib.privacy.clipping.styles import Bound, Style
+from dplib.privacy.clipping.tally import ClippedSum, Tally
 from dplib.privacy.clipping.units import Microbatch, pack
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class ClippedSum:
-    """Nothing here has noise yet. Units are in the order of their sorted ids."""
-
-    gradients: dict[str, Tensor]  # for every trainable parameter; float32 or float64
-    norms: Tensor  # (units, parameters), before clipping; not finite where a unit counted as zero
-    losses: Tensor  # (units,), the mean over a unit's rows
-    weights: Tensor  # (units, parameters), what clipping multiplied each gradient by
 
 
 class Clipper:
@@ -66,56 +61,96 @@ class Clipper:
         self.blocks = Blocks.of(model)
         self._bound = Bound(clip_norm, style, self.blocks)
         verdict = _verdict(objective, stand_in)
-        self._objective = replace(objective, keeps_rows=verdict.keeps_rows)
+        self.objective = replace(objective, keeps_rows=verdict.keeps_rows)
         self._routes = verdict.routes
-        self._warned = False
+        self._warnings: set[str] = set()  # shared with the copies of `bounded_by`
         self.path: str = "fast" if verdict.routes else "loop"
         self.reason: str | None = verdict.reason
 
+    def bounded_by(self, clip_norm: float) -> Self:
+        """The same clipper, with its checks done, at another clip norm."""
+        other = copy(self)
+        other._bound = replace(self._bound, clip_norm=clip_norm)
+        return other
+
     def __call__(
-        self, batch: Batch, units: Tensor | None = None, microbatch_size: int | None = None
+        self,
+        batch: Batch,
+        units: Tensor | None = None,
+        microbatch_size: int | None = None,
+        scale: float = 1.0,
     ) -> ClippedSum:
         """Average each unit's rows, clip, and sum. A non-finite loss or gradient counts as zero.
 
         `units` has an integer id for each row; without it, each row is a unit. The model sees at
         most `microbatch_size` rows at a time, which changes memory and speed but not the result.
+        Gradients are multiplied by `scale` before they are clipped, as a step of SGD would.
         """
-        objective = self._objective
+        with self._packed(batch, units, microbatch_size) as microbatches:
+            count = sum(len(each.sizes) for each in microbatches)
+            tally = Tally(self.objective, self._bound, count, scale)
+            for microbatch in microbatches:
+                for measured in self._measure(batch, microbatch, microbatch_size):
+                    tally.add(measured)
+        return tally.result()
+
+    def sum_updates(
+        self, batch: Batch, units: Tensor, limit: int | None, train: Callable[[Client], Update]
+    ) -> ClippedSum:
+        """Clip and sum whatever `train` makes of each unit alone, holding one update at a time."""
+        with self._packed(batch, units, 1) as microbatches:
+            tally = Tally(self.objective, self._bound, len(microbatches))
+            for unit in microbatches:
+                update = train(self._client(batch, units, unit, limit))
+                tally.add(as_measured(unit.units, *update))
+        return tally.result()
+
+    def ask(
+        self, batch: Batch, units: Tensor, limit: int | None, question: Callable[[Client], float]
+    ) -> list[float]:
+        """A number from each unit alone, in no set order. The caller bounds it."""
+        with self._packed(batch, units, 1) as microbatches:
+            return [question(self._client(batch, units, unit, limit)) for unit in microbatches]
+
+    def _client(self, batch: Batch, units: Tensor, unit: Microbatch, limit: int | None) -> Client:
+        return Client(self.objective, batch, unit.rows, int(units[unit.rows[0]]), limit)
+
+    @contextmanager
+    def _packed(
+        self, batch: Batch, units: Tensor | None, limit: int | None
+    ) -> Iterator[list[Microbatch]]:
+        """The batch in micro-batches, and a block in which the model must stay as it is."""
+        objective = self.objective
         refuse_leaky_layers(objective.model)  # `train()` may have been called since
         trainable = [id(p) for p in objective.model.parameters() if p.requires_grad]
         if trainable != [id(p) for p in objective.parameters.values()]:
             raise InputError("The model's trainable parameters have changed; make a new Clipper.")
         rows = count_rows(batch)
         check_ragged(batch, objective.ragged)
-        microbatches = pack(units, rows, microbatch_size, lengths_of(batch, objective.ragged))
-        tally = _Tally(objective, self._bound, sum(len(m.sizes) for m in microbatches))
         with (
             unchanged(objective.model),
             torch.enable_grad(),
             torch.autocast(objective.device.type, enabled=False),
         ):
-            for microbatch in microbatches:
-                for measured in self._measure(batch, microbatch, microbatch_size):
-                    tally.add(measured)
-        return tally.result()
+            yield pack(units, rows, limit, lengths_of(batch, objective.ragged))
 
     def _measure(
         self, batch: Batch, microbatch: Microbatch, limit: int | None
     ) -> Iterator[Measured]:
         if self._routes and len(microbatch.sizes) > 1:
             try:
-                with forgetting(self._objective.model):
-                    cohorts = measure_together(self._objective, self._routes, batch, microbatch)
+                with forgetting(self.objective.model):
+                    cohorts = measure_together(self.objective, self._routes, batch, microbatch)
                 yield from cohorts
                 return
             except Unsupported as why:
                 # The loop gives the same sum up to rounding; an error would reveal the rows.
-                if not self._warned:
+                if not self._warnings:
                     logger.warning("Clipping some batches one unit at a time: %s.", why)
-                    self._warned = True
+                    self._warnings.add(str(why))
         for unit in microbatch.one_by_one():
-            with forgetting(self._objective.model):
-                measured = measure_alone(self._objective, batch, unit, limit)
+            with forgetting(self.objective.model):
+                measured = measure_alone(self.objective, batch, unit, limit)
             yield measured
 
 
@@ -145,7 +180,7 @@ def clipped_sum(
         raise InputError(f"clip_norm is {clip_norm}, which bounds nothing; pick a positive number.")
     if count_rows(batch) == 0:
         objective = _objective(model, loss_fn)
-        return _Tally(objective, Bound(clip_norm, style, Blocks.of(model)), 0).result().gradients
+        return Tally(objective, Bound(clip_norm, style, Blocks.of(model)), 0).result().gradients
     stand_in = stand_in_like(batch) if stand_in is None else stand_in
     clipper = Clipper(model, loss_fn, stand_in, clip_norm=clip_norm, style=style)
     return clipper(batch, units, microbatch_size).gradients
@@ -175,41 +210,3 @@ def _verdict(objective: Objective, stand_in: Batch) -> Verdict:
     if verdict.reason:
         logger.warning("Clipping one unit at a time, which is exact but slow: %s.", verdict.reason)
     return verdict
-
-
-class _Tally:
-    """The running sum of one call."""
-
-    def __init__(self, objective: Objective, bound: Bound, units: int) -> None:
-        self._parameters, self._bound = objective.parameters, bound
-        self._dtypes = {working_dtype(parameter) for parameter in self._parameters.values()}
-        self._sums: dict[str, Tensor] = {}
-        shape = (units, len(self._parameters))
-        self._norms = torch.zeros(shape, dtype=torch.float64, device=objective.device)
-        self._losses = self._norms.new_zeros(units)
-
-    def add(self, measured: Measured) -> None:
-        """Empties `measured.gradients` as it goes, so that each sum can reuse their memory."""
-        gradients, unused = measured.gradients, self._norms.new_zeros(len(measured.units))
-        columns = [gradients[n].norms if n in gradients else unused for n in self._parameters]
-        norms = torch.stack(columns, 1).masked_fill_(~measured.losses.isfinite()[:, None], math.nan)
-        self._norms[measured.units] = norms
-        self._losses[measured.units] = measured.losses.double()
-
-        exact = self._bound.weights(norms).T.contiguous()
-        weights = {dtype: round_down(exact, dtype).unbind() for dtype in self._dtypes}
-        with full_precision():
-            for column, name in enumerate(self._parameters):
-                if name in gradients:
-                    total = self._sum(name)
-                    gradients.pop(name).add_to(total, weights[total.dtype][column])
-
-    def result(self) -> ClippedSum:
-        sums = {name: self._sum(name) for name in self._parameters}
-        return ClippedSum(sums, self._norms, self._losses, self._bound.weights(self._norms))
-
-    def _sum(self, name: str) -> Tensor:
-        if name not in self._sums:
-            parameter = self._parameters[name]
-            self._sums[name] = parameter.new_zeros(parameter.shape, dtype=working_dtype(parameter))
-        return self._sums[name]

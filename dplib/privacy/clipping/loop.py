@@ -13,22 +13,30 @@ from dplib.privacy.clipping.units import Microbatch
 def measure_alone(
     objective: Objective, batch: Batch, unit: Microbatch, limit: int | None = None
 ) -> Measured:
-    """One unit's gradient, `limit` rows at a time. The model sees no other unit's rows."""
+    """One unit's gradient. The model sees no other unit's rows."""
+    return as_measured(unit.units, *mean_gradient(objective, batch, unit.rows, limit))
+
+
+def as_measured(unit: Tensor, loss: Tensor, tensors: dict[str, Tensor]) -> Measured:
+    """One unit's loss and tensors, ready to be clipped."""
+    return Measured(unit, loss[None], {name: Instantiated(x[None]) for name, x in tensors.items()})
+
+
+def mean_gradient(
+    objective: Objective, batch: Batch, rows: Tensor, limit: int | None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The mean loss of `rows` and its gradient, `limit` rows at a time."""
     shares: list[Tensor] = []
     sums: dict[str, Tensor] = {}
-    for rows in unit.rows.split(limit or len(unit.rows)):
-        share = objective.losses(objective.take(batch, rows)).sum() / len(unit.rows)
+    for piece in rows.split(limit or len(rows)):
+        share = objective.losses(objective.take(batch, piece)).sum() / len(rows)
         if not objective.keeps_rows:  # the model did not run on the stand-in, so is unchecked
             python_backward(share)
         shares.append(share.detach())
         for name, gradient in differentiate(objective, share).items():
             # Not in place: autograd may give two parameters the same tensor.
             sums[name] = sums[name] + gradient if name in sums else gradient
-    return Measured(
-        unit.units,
-        torch.stack(shares).sum()[None],
-        {name: Instantiated(gradient[None]) for name, gradient in sums.items()},
-    )
+    return torch.stack(shares).sum(), sums
 
 
 def differentiate(objective: Objective, loss: Tensor) -> dict[str, Tensor]:

@@ -1,0 +1,60 @@
+"""Units' gradients, clipped and added up as they come."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dplib.privacy.clipping.gradients import Measured, full_precision, round_down
+from dplib.privacy.clipping.objective import Objective, working_dtype
+from dplib.privacy.clipping.styles import Bound
+
+
+@dataclass(frozen=True)
+class ClippedSum:
+    """Nothing here has noise yet. Units are in the order of their sorted ids."""
+
+    gradients: dict[str, Tensor]  # for every trainable parameter; float32 or float64
+    norms: Tensor  # (units, parameters), before clipping; not finite where a unit counted as zero
+    losses: Tensor  # (units,), the mean over a unit's rows
+    weights: Tensor  # (units, parameters), what clipping multiplied each gradient by
+
+
+class Tally:
+    """The running sum of clip(scale * gradient)."""
+
+    def __init__(self, objective: Objective, bound: Bound, units: int, scale: float = 1.0) -> None:
+        self._parameters, self._bound, self._scale = objective.parameters, bound, scale
+        self._dtypes = {working_dtype(parameter) for parameter in self._parameters.values()}
+        self._sums: dict[str, Tensor] = {}
+        shape = (units, len(self._parameters))
+        self._norms = torch.zeros(shape, dtype=torch.float64, device=objective.device)
+        self._losses = self._norms.new_zeros(units)
+
+    def add(self, measured: Measured) -> None:
+        """Empties `measured.gradients` as it goes, so that each sum can reuse their memory."""
+        gradients, unused = measured.gradients, self._norms.new_zeros(len(measured.units))
+        columns = [gradients[n].norms if n in gradients else unused for n in self._parameters]
+        norms = self._scale * torch.stack(columns, 1)
+        norms.masked_fill_(~measured.losses.isfinite()[:, None], math.nan)
+        self._norms[measured.units] = norms
+        self._losses[measured.units] = measured.losses.double()
+
+        exact = (self._scale * self._bound.weights(norms)).T.contiguous()
+        weights = {dtype: round_down(exact, dtype).unbind() for dtype in self._dtypes}
+        with full_precision():
+            for column, name in enumerate(self._parameters):
+                if name in gradients:
+                    total = self._sum(name)
+                    gradients.pop(name).add_to(total, weights[total.dtype][column])
+
+    def result(self) -> ClippedSum:
+        sums = {name: self._sum(name) for name in self._parameters}
+        return ClippedSum(sums, self._norms, self._losses, self._bound.weights(self._norms))
+
+    def _sum(self, name: str) -> Tensor:
+        if name not in self._sums:
+            parameter = self._parameters[name]
+            self._sums[name] = parameter.new_zeros(parameter.shape, dtype=working_dtype(parameter))
+        return self._sums[name]

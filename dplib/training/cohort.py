@@ -1,0 +1,60 @@
+"""What the units of one step compute. Nothing here has noise yet."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dplib.params.federated import Federated
+from dplib.privacy.clipping import Batch, Client, ClippedSum, Clipper, Update
+from dplib.privacy.stream import SecretStream, UnitIds
+from dplib.training.local import train_locally
+from dplib.training.planning import Plan, Survey
+from dplib.training.thresholds.histogram import preferred_threshold, tally
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """The sampled units' rows, and the model to put them to."""
+
+    plan: Plan
+    clipper: Clipper
+    batch: Batch
+    units: Tensor  # each row's unit, as a position in `unit_ids`
+    unit_ids: UnitIds
+    microbatch_size: int
+    stream: SecretStream
+
+    def clipped_sum(self, clip_norm: float) -> ClippedSum:
+        """The sum of the units' gradients or, of federated clients, their whole descents."""
+        federated, rows = self.plan.federated, (self.batch, self.units, self.microbatch_size)
+        clipper = self.clipper.bounded_by(clip_norm)
+        if federated is None:
+            return clipper(*rows)
+        if federated.is_one_gradient:  # every client starts from the same weights: one pass
+            return clipper(*rows, scale=federated.local_learning_rate)
+        return clipper.sum_updates(*rows, self._descend)
+
+    def votes(self, survey: Survey, relative_noise: float) -> Tensor:
+        """The counts of a histogram, which one unit moves by at most 1."""
+
+        def threshold(client: Client) -> float:
+            descent, own = self._descend(client).tensors, self._own(client).child("simulation")
+            preferred = preferred_threshold(client, descent, relative_noise, own)
+            return (
+                preferred if self.plan.federated else preferred / self.plan.training.learning_rate
+            )
+
+        ask = threshold if survey == "threshold" else lambda client: client.loss({})
+        answers = self.clipper.ask(self.batch, self.units, self.microbatch_size, ask)
+        return tally(torch.tensor(answers, dtype=torch.float64))
+
+    def _descend(self, client: Client) -> Update:
+        """A unit of a central training is tried out as a client that takes one step of SGD."""
+        settings = self.plan.federated or Federated(
+            local_learning_rate=self.plan.training.learning_rate
+        )
+        return train_locally(client, settings, self._own(client).child("order"))
+
+    def _own(self, client: Client) -> SecretStream:
+        return self.stream.child(int(self.unit_ids[client.unit]))
