@@ -6,7 +6,7 @@ from dplib.params.experiments import Experiment
 from dplib.params.loading import parse
 from dplib.training.workload import Workload
 
-BUILT_IN = ("diffusion", "generation")  # any other workload is the user's own code
+BUILT_IN = ("diffusion", "generation", "classification")  # any other is the user's own code
 
 
 def workload_of(dataset: object, experiment: Experiment) -> Workload[Any]:
@@ -24,6 +24,10 @@ def _class_of(name: object) -> type[Workload[Any]]:
         from dplib.text.generation import GenerationWorkload
 
         return GenerationWorkload
+    if name == "classification":
+        from dplib.text.classification import ClassificationWorkload
+
+        return ClassificationWorkload
     from dplib.series.workload import SeriesWorkload
 
     return SeriesWorkload

@@ -15,6 +15,7 @@ from pydantic import (
 from ruamel.yaml import YAML, YAMLError
 
 from dplib.errors import InputError
+from dplib.params.classification import ClassificationExperiment
 from dplib.params.datasets import SeriesDataset, TextDataset
 from dplib.params.fields import Name, Settings, suggest
 from dplib.params.series import SeriesExperiment, is_for_series
@@ -22,19 +23,22 @@ from dplib.params.text import GenerationExperiment
 
 Model = TypeVar("Model", bound=BaseModel)
 AnyDataset = SeriesDataset | TextDataset
-AnyExperiment = SeriesExperiment | GenerationExperiment
+AnyExperiment = SeriesExperiment | GenerationExperiment | ClassificationExperiment
 
 # Left empty by accident, these would protect less, or spend the budget on another model.
 _NEVER_LEFT_EMPTY = {
     "unit": "name the column of who is protected, or remove the key",
     "federated": "give its keys, write {} for the defaults, or write none",
     "pretrained": "name a model, or write none",
-    "lora": "give its keys, or write none to tune every weight",
+    "lora": "give its keys, or write none to do without adapters",
 }
 # An arm that sets one of a pair does not inherit the other.
 _EITHER_OR = ({"epsilon", "noise_multiplier"}, {"local_steps", "local_epochs"})
 _KINDS: dict[str, type[AnyDataset]] = {"series": SeriesDataset, "text": TextDataset}
-_TEXT_WORKLOADS: dict[str, type[AnyExperiment]] = {"generation": GenerationExperiment}
+_TEXT_WORKLOADS: dict[str, type[AnyExperiment]] = {
+    "generation": GenerationExperiment,
+    "classification": ClassificationExperiment,
+}
 
 
 def _dataset(given: Any) -> AnyDataset:

@@ -16,7 +16,7 @@ from dplib.text import loss, saving
 from dplib.text.evaluation import Examination
 from dplib.text.fresh import fresh_causal_model
 from dplib.text.lora import add_adapters
-from dplib.text.pretrained import open_pretrained, position_limit
+from dplib.text.pretrained import PRETRAINING, open_pretrained, position_limit
 from dplib.text.records import TextRecords
 from dplib.text.writer import Writer
 from dplib.training.objective import Objective
@@ -50,8 +50,7 @@ class GenerationWorkload(Workload[Writer]):
 
     def caveats(self) -> tuple[str, ...]:
         several = "An input with several targets or copies, each of which is a record of its own."
-        pretraining = "Whatever the pretrained model had learnt, also from these same texts."
-        applies = {several: not self.data.unit, pretraining: self.model.pretrained}
+        applies = {several: not self.data.unit, PRETRAINING: self.model.pretrained}
         return tuple(caveat for caveat in applies if applies[caveat])
 
     def build(self) -> Writer:
@@ -62,7 +61,7 @@ class GenerationWorkload(Workload[Writer]):
             writer = self._open(self.model.pretrained)
             network = writer.module
             if self.model.lora:
-                return replace(writer, module=add_adapters(network, self.model.lora))
+                return replace(writer, module=add_adapters(network, self.model.lora, "CAUSAL_LM"))
         for table in (network.get_input_embeddings(), network.get_output_embeddings()):
             table.requires_grad_(not self.model.freeze_embeddings)
         return writer
@@ -123,7 +122,7 @@ class GenerationWorkload(Workload[Writer]):
         return self.model.max_input_tokens + self.model.max_target_tokens
 
     def _open(self, name: str) -> Writer:
-        network, tokenizer, missing = open_pretrained(name)
+        network, tokenizer, missing = open_pretrained(name, "AutoModelForCausalLM")
         if missing or tokenizer.eos_token_id is None or not loss.is_causal(network):
             raise InputError(
                 f"{name!r} is not a whole causal language model with an end-of-text token; name "

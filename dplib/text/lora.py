@@ -10,12 +10,12 @@ from dplib.params.fields import suggest
 from dplib.params.text import Lora
 
 
-def add_adapters(network: Any, lora: Lora) -> Any:
+def add_adapters(network: Any, lora: Lora, task: str) -> Any:
     """The network wrapped by peft, with only its adapters trainable."""
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=task,
         r=lora.rank,
         lora_alpha=lora.scale * lora.rank,  # type: ignore[arg-type]
         target_modules=_targets(network, lora),
@@ -29,7 +29,7 @@ def add_adapters(network: Any, lora: Lora) -> Any:
     return adapted.eval()
 
 
-def _layer_stack(network: nn.Module) -> tuple[str, nn.ModuleList]:
+def layer_stack(network: nn.Module) -> tuple[str, nn.ModuleList]:
     """The list of a transformer's layers, with its name."""
     lists = [(n, each) for n, each in network.named_modules() if isinstance(each, nn.ModuleList)]
     if not lists:
@@ -40,7 +40,7 @@ def _layer_stack(network: nn.Module) -> tuple[str, nn.ModuleList]:
 def _targets(network: nn.Module, lora: Lora) -> list[str]:
     from transformers.pytorch_utils import Conv1D
 
-    prefix, layers = _layer_stack(network)
+    prefix, layers = layer_stack(network)
     if lora.last_layers and lora.last_layers > len(layers):
         raise InputError(f"the model has {len(layers)} layers; lower `model.lora.last_layers`")
     linear = [

@@ -9,8 +9,10 @@ from torch import nn
 from dplib.errors import InputError
 from dplib.text.libraries import require_libraries
 
+PRETRAINING = "Whatever the pretrained model had learnt, also from these same texts."
 
-def open_pretrained(name: str) -> tuple[Any, Any, set[str]]:
+
+def open_pretrained(name: str, auto_class: str) -> tuple[Any, Any, set[str]]:
     """The network in float32, its tokenizer, and the names of the weights that the files lack.
 
     Neither code nor pickles that come with a model are ever run.
@@ -22,9 +24,8 @@ def open_pretrained(name: str) -> tuple[Any, Any, set[str]]:
     source = str(folder) if folder.is_dir() else name
     if (folder / "adapter_config.json").is_file():
         raise InputError(f"{name} holds an adapter; merge it into its model, and name that")
-    causal: Any = transformers.AutoModelForCausalLM  # its annotations leave out the loading info
     try:
-        network, loading = causal.from_pretrained(
+        network, loading = getattr(transformers, auto_class).from_pretrained(
             source,
             dtype=torch.float32,
             use_safetensors=True,
@@ -60,6 +61,9 @@ def position_limit(network: Any) -> int | None:
     rope = getattr(network.config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # one longer row would rescale its whole batch
         return rope["original_max_position_embeddings"]
+    table = getattr(getattr(network, "embeddings", None), "position_embeddings", None)
+    if isinstance(table, nn.Embedding) and table.padding_idx is not None:
+        return table.num_embeddings - table.padding_idx - 1  # RoBERTa counts from its padding
     return getattr(network.config, "max_position_embeddings", None)
 
 

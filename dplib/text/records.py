@@ -37,6 +37,11 @@ class TextRecords:
             owners[self._order], return_index=True, return_counts=True
         )
 
+    @property
+    def first_rows(self) -> NDArray[np.intp]:
+        """Where each unit's first record is in the table."""
+        return self._order[self._starts]
+
     def rows(self, chosen: NDArray[np.intp], draws: UnitDraws) -> tuple[Batch, Tensor]:
         counts = self._counts[chosen, None]
         taken = np.minimum(counts, self._per_unit)

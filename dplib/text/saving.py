@@ -7,7 +7,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dplib.errors import InputError
 from dplib.files import read_json
@@ -16,15 +16,17 @@ from dplib.training.weights import to_bytes
 _BASE = "base_digest"
 
 
-def tuned_weights(network: Any, tokenizer: Any) -> bytes:
-    """The adapters or, without them, every weight; and a digest of what they were fitted to."""
-    return to_bytes(_tuned(network) | {_BASE: _base_digest(network, tokenizer)})
+def tuned_weights(network: Any, tokenizer: Any, head: nn.Module | None = None) -> bytes:
+    """The weights that are trained, with any head's, and a digest of what they were fitted to."""
+    return to_bytes(_tuned(network, head) | {_BASE: _base_digest(network, tokenizer)})
 
 
 @torch.no_grad()
-def load_tuned_weights(network: Any, tokenizer: Any, weights: bytes) -> None:
+def load_tuned_weights(
+    network: Any, tokenizer: Any, weights: bytes, head: nn.Module | None = None
+) -> None:
     """The inverse of `tuned_weights`, on a network built as that one was."""
-    stored, tuned = safetensors.torch.load(weights), _tuned(network)
+    stored, tuned = safetensors.torch.load(weights), _tuned(network, head)
     same_base = torch.equal(stored.pop(_BASE), _base_digest(network, tokenizer))
     if not same_base or _shapes(stored) != _shapes(tuned):
         raise InputError(
@@ -56,9 +58,10 @@ def hub_files(network: Any, tokenizer: Any) -> tuple[dict[str, bytes], dict[str,
         return files, read_json(folder / "config.json")
 
 
-def _tuned(network: Any) -> dict[str, Tensor]:
+def _tuned(network: Any, head: nn.Module | None = None) -> dict[str, Tensor]:
     # A frozen A is random, and another torch need not draw it alike.
-    return {n: p for n, p in network.named_parameters() if p.requires_grad or ".lora_" in n}
+    tuned = {n: p for n, p in network.named_parameters() if p.requires_grad or ".lora_" in n}
+    return tuned | (head.state_dict(prefix="head.") if head else {})
 
 
 def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:

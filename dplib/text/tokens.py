@@ -57,7 +57,7 @@ def encode_targets(tokenizer: Any, targets: Sequence[str], model: CausalModel) -
     return Encoded(ids, sum(len(each) >= limit for each in whole))
 
 
-def padded(rows: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
+def padded(rows: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
     """The rows padded on the right with zeros, to a width of at least two, and their lengths."""
     tensors = [torch.tensor(ids, dtype=torch.long) for ids in ([0, 0], *rows)]
     lengths = torch.tensor([len(ids) for ids in rows], dtype=torch.long)

@@ -1,0 +1,173 @@
+"""The classification workload on text, as the pipeline sees it."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import torch
+
+from dplib.errors import InputError
+from dplib.evaluation import classification
+from dplib.params.classification import (
+    ClassificationEvaluation,
+    ClassificationExperiment,
+    ClassifierModel,
+)
+from dplib.params.datasets import TextDataset, TextFormat
+from dplib.params.fields import Count, Seed
+from dplib.text import saving
+from dplib.text.backbone import Backbone, is_causal
+from dplib.text.classifier import Classifier
+from dplib.text.fresh import fresh_causal_model
+from dplib.text.grading import Grading, labels_of, truncation, units_of
+from dplib.text.lora import add_adapters
+from dplib.text.pretrained import PRETRAINING, open_pretrained, position_limit
+from dplib.text.records import TextRecords
+from dplib.text.sentences import made_up_records
+from dplib.text.template import Template, texts_of
+from dplib.text.tuning import Tuning, label_nll
+from dplib.training.objective import Objective
+from dplib.training.weights import load_weights, weights_bytes
+from dplib.training.workload import Evaluated, Sides, UnitScores, Workload
+
+if TYPE_CHECKING:
+    import polars as pl
+
+HEAD = "head.safetensors"
+
+_FEWEST_PUBLIC, _MOST_PUBLIC = 16, 512  # distinct records behind the head's centre and scale
+
+
+class ClassificationWorkload(Workload[Tuning]):
+    """A linear head on the pooled state of an encoder or a causal model."""
+
+    workload: Literal["classification"]
+    data: TextFormat
+    model: ClassifierModel
+    records_per_unit: Count
+    seed: Seed
+
+    @classmethod
+    def of(cls, dataset: TextDataset, experiment: ClassificationExperiment) -> Self:
+        return cls(
+            workload=experiment.workload,
+            data=dataset.format,
+            model=experiment.model,
+            records_per_unit=experiment.records_per_unit,
+            seed=experiment.seed,
+        )
+
+    def unit_facts(self) -> dict[str, Any]:
+        return {"unit": self.data.unit or "record"}
+
+    def caveats(self) -> tuple[str, ...]:
+        copies = "A text with several copies, each of which is a record of its own."
+        applies = {copies: not self.data.unit, PRETRAINING: self.model.pretrained}
+        return tuple(caveat for caveat in applies if applies[caveat])
+
+    def build(self) -> Tuning:
+        model = self.model
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(self.seed)
+            if not model.pretrained:
+                network, tokenizer = fresh_causal_model(model.fresh, model.max_input_tokens)
+                return self._tuning(network.base_model, tokenizer)
+            network, tokenizer = self._open(model.pretrained)
+            network.requires_grad_(model.tune_all)
+            if model.lora and not model.tune_all:
+                network = add_adapters(network, model.lora, "FEATURE_EXTRACTION")
+            return self._tuning(network, tokenizer)
+
+    def start(self, model: Tuning, public: "pl.DataFrame | None") -> None:
+        records = [] if public is None else [*dict.fromkeys(texts_of(public))]
+        if len(records) < _FEWEST_PUBLIC:
+            records += made_up_records(len(self.data.input))
+        every = -(-len(records) // _MOST_PUBLIC)
+        model.module.head.standardize_on(model.pooled(records[::every]))
+
+    def objective(self, model: Tuning, table: "pl.DataFrame") -> Objective:
+        records = TextRecords(table, self.records_per_unit, model.batch, model.stand_in())
+        labels = None if self.data.unit else labels_of(table)[records.first_rows]
+        return Objective(model.tuned, label_nll, records, _part_of, model.ragged, labels)
+
+    def check(self, model: Tuning, sides: Sides) -> list[str]:
+        counts = truncation(model, sides["train"])
+        warning = (
+            f"{counts['inputs']:,} of {counts['records']:,} training inputs are over "
+            f"{self.model.max_input_tokens} tokens, and lose their end; to keep them whole, "
+            "raise `model.max_input_tokens`"
+        )
+        return [warning] if counts["inputs"] else []
+
+    def evaluate(
+        self,
+        models: Iterable[Tuning],
+        sides: Sides,
+        settings: ClassificationEvaluation,
+        device: torch.device,
+        public: bool,
+    ) -> Iterator[Evaluated]:
+        grading = Grading(_ready(self.build(), device), sides, settings)
+        return (grading.score(_ready(model, device), public) for model in models)
+
+    @torch.no_grad()
+    def unit_scores(
+        self, model: Tuning, test: "pl.DataFrame", device: torch.device, cap: float
+    ) -> dict[str, UnitScores]:
+        classifier, test = model.module.to(device), test.sort("unit", maintain_order=True)
+        # One unit to a call and no cache, so that not even its rounding depends on another.
+        units = (texts_of(own) for own in test.partition_by("unit"))
+        logits = torch.cat([classifier(*zip(*records, strict=True)) for records in units])
+        exact = logits.cpu().double().numpy()
+        return classification.unit_scores(exact, labels_of(test), units_of(test), cap)
+
+    def weights(self, model: Tuning) -> bytes:
+        return saving.tuned_weights(model.network, model.tokenizer, model.module.head)
+
+    def trained(self, weights: bytes) -> Tuning:
+        model = self.build()
+        saving.load_tuned_weights(model.network, model.tokenizer, weights, model.module.head)
+        return model
+
+    def export(self, weights: bytes) -> tuple[dict[str, bytes], dict[str, Any]]:
+        model, settings = self.trained(weights), self.config()
+        settings["model"]["pooling"] = model.module.template.pooling
+        files, config = saving.hub_files(model.network, model.tokenizer)
+        return files | {HEAD: weights_bytes(model.module.head)}, config | {"dplib": settings}
+
+    def reopen(self, folder: Path) -> Tuning:
+        model = self._tuning(*self._open(str(folder)))
+        load_weights(model.module.head, (folder / HEAD).read_bytes())
+        return model
+
+    def _open(self, name: str) -> tuple[Any, Any]:
+        network, tokenizer, missing = open_pretrained(name, "AutoModel")
+        if getattr(network, "pooler", None):  # BERT's own head, which many of its files lack
+            network.pooler = None
+        if network.config.is_encoder_decoder or any("pooler." not in key for key in missing):
+            raise InputError(
+                f"{name!r} is not a whole encoder or causal model; name one that is, like "
+                "distilbert/distilbert-base-uncased"
+            )
+        if self.model.max_input_tokens > (limit := position_limit(network) or float("inf")):
+            raise InputError(
+                f"{name!r} reads at most {limit} tokens; lower `model.max_input_tokens`"
+            )
+        return network, tokenizer
+
+    def _tuning(self, network: Any, tokenizer: Any) -> Tuning:
+        inner = network.get_base_model() if hasattr(network, "peft_config") else network
+        causal = is_causal(inner)
+        template = Template(tokenizer, self.model, self.data.input, causal)
+        backbone = Backbone(inner, causal, mean=template.pooling == "mean")
+        classifier = Classifier(backbone, template, self.data.classes or ()).eval()
+        return Tuning(classifier, network, tokenizer, self._cache)
+
+
+def _part_of(name: str) -> str:
+    return "head" if name.startswith("head.") else "backbone"
+
+
+def _ready(model: Tuning, device: torch.device) -> Tuning:
+    model.tuned.to(device)
+    return model

@@ -1,0 +1,90 @@
+"""Score a text classifier on held-out records, beside what needs no private training."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from dplib.evaluation import classification
+from dplib.evaluation.classification import Floats, Integers
+from dplib.params.classification import ClassificationEvaluation
+from dplib.text.template import texts_of
+from dplib.text.tokens import inputs_of
+from dplib.text.tuning import Tuning
+from dplib.training.workload import Evaluated, Sides
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_SHOWN = 5  # public records in the report
+
+
+def labels_of(table: "pl.DataFrame") -> Integers:
+    return table["label"].to_numpy().astype(np.int64)
+
+
+def units_of(table: "pl.DataFrame") -> Integers:
+    return table["unit"].rank("dense").to_numpy().astype(np.int64)
+
+
+def truncation(model: Tuning, table: "pl.DataFrame") -> dict[str, int]:
+    """How many records there are, and how many of them are cut short."""
+    return {"records": len(table), "inputs": model.module.template.count_cut(texts_of(table))}
+
+
+class Grading:
+    """One sample of the data, and the baselines' answers, for every repeat to be held to."""
+
+    def __init__(self, untuned: Tuning, sides: Sides, settings: ClassificationEvaluation) -> None:
+        self._settings, self._classes = settings, untuned.module.classes
+        random = np.random.default_rng(settings.seed)
+        self._test, self._members = (
+            sides[side][random.permutation(len(sides[side]))[:count]]
+            for side, count in (("test", settings.records), ("train", settings.attack_records))
+        )
+        public, classes = sides.get("public"), len(self._classes)
+        self._facts = {
+            "held_out": len(sides["test"]),
+            "public_records": 0 if public is None else len(public),
+            "truncation": {side: truncation(untuned, sides[side]) for side in ("train", "test")},
+        }
+        trained_on = labels_of(sides["train"])
+        self._baselines = {
+            "majority": classification.majority_logits(trained_on, classes, len(self._test))
+        }
+        if public is not None:
+            known, asked = (_answers(untuned.pooled, table) for table in (public, self._test))
+            logits = classification.probe_logits(known, labels_of(public), classes, asked)
+            self._baselines["public_only"] = logits
+
+    def score(self, model: Tuning, public: bool) -> Evaluated:
+        """Accuracy, NLL and macro F1 with 95% intervals, and a membership attack."""
+        test, members = self._test, self._members
+        logits, of_members = (
+            _answers(lambda records: model.module.head(model.pooled(records)), table)
+            for table in (test, members)
+        )
+        labels, units = labels_of(test), units_of(test)
+        metrics, scores = classification.compare(
+            {"model": logits} | self._baselines, labels, units, self._classes, self._settings.seed
+        )
+        some = slice(self._settings.attack_records)
+        attack = classification.attack(
+            (classification.nll(of_members, labels_of(members)), units_of(members)),
+            (classification.nll(logits, labels)[some], units[some]),
+        )
+        return Evaluated(metrics, scores | self._facts, attack, self._shown(logits, public))
+
+    def _shown(self, logits: Floats, public: bool) -> list[dict[str, str]]:
+        shown = self._test[: _SHOWN if public else 0]
+        answers = zip(inputs_of(shown), shown["label"], logits.argmax(1), strict=False)
+        return [
+            {"input": given, "label": self._classes[label], "predicted": self._classes[predicted]}
+            for given, label, predicted in answers
+        ]
+
+
+@torch.no_grad()
+def _answers(of: Callable[[Any], torch.Tensor], table: "pl.DataFrame") -> Floats:
+    return of(texts_of(table)).cpu().double().numpy()
