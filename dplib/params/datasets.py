@@ -205,10 +205,9 @@ class SeriesDataset(BaseDataset, SeriesFormat):
         return 1 - self.split.test_fraction
 
 
-class TextDataset(BaseDataset, TextFormat):
-    """A data set of texts, each with a text to write or a label to predict."""
+class RecordDataset(BaseDataset):
+    """A data set of separate records, whose test set is given or is split off by a hash."""
 
-    kind: Literal["text"]
     test_path: Location | None = None
     public_records: Count | None = None
     split: HashSplit = HashSplit()
@@ -237,11 +236,6 @@ class TextDataset(BaseDataset, TextFormat):
         return bool(self.public_path or self.public_records)
 
     @property
-    def format(self) -> TextFormat:
-        """The keys that say how to read the files, and nothing else."""
-        return TextFormat(**{key: getattr(self, key) for key in TextFormat.model_fields})
-
-    @property
     def training_share(self) -> float:
         """The expected share of `population` that is trained on."""
         return 1.0 if self.test_path else 1 - self.split.test_fraction
@@ -250,3 +244,14 @@ class TextDataset(BaseDataset, TextFormat):
     def paths(self) -> tuple[str, ...]:
         """Those of `path`, `test_path` and `public_path` that are given."""
         return tuple(path for path in (self.path, self.test_path, self.public_path) if path)
+
+
+class TextDataset(RecordDataset, TextFormat):
+    """A data set of texts, each with a text to write or a label to predict."""
+
+    kind: Literal["text"]
+
+    @property
+    def format(self) -> TextFormat:
+        """The keys that say how to read the files, and nothing else."""
+        return TextFormat(**{key: getattr(self, key) for key in TextFormat.model_fields})
