@@ -7,7 +7,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NaiveDatetime, field_validator, model_validator
 
-from dplib.params.fields import Count, Duration, OneOrSeveral, Positive, Probability, Seed, Settings
+from dplib.params.fields import (
+    Count,
+    Duration,
+    Name,
+    OneOrSeveral,
+    Positive,
+    Probability,
+    Seed,
+    Settings,
+)
 
 # An empty name would silently stand for no column, and so for no unit.
 Column = Annotated[str, Field(pattern=r"\S")]
@@ -145,9 +154,11 @@ class Split(HashSplit):
 class BaseDataset(Settings):
     """What every kind of data set declares: where it is, how large, and how private."""
 
+    extends: Name | None = None
     path: str
     public_path: Location | None = None
-    group: Column | None = None
+    group: Column | Columns | None = None
+    group_path: Location | None = None
     population: Count | None = None
     budget: Budget | None = None
     public: bool = False
@@ -165,6 +176,23 @@ class BaseDataset(Settings):
                 "units, held-out ones included"
             )
         return self
+
+    @model_validator(mode="after")
+    def _can_find_its_groups(self) -> Self:
+        unit = getattr(self, "unit", None)
+        if len(set(self.groups)) < len(self.groups) or unit in self.groups:
+            raise ValueError("`group` should name each column once, and not that of `unit`")
+        if self.group_path and not (unit and self.groups):
+            raise ValueError(
+                "`group_path` gives each unit its groups; name its columns in `unit` and `group`, "
+                "or remove it"
+            )
+        return self
+
+    @property
+    def groups(self) -> tuple[str, ...]:
+        """The columns by which results are broken down."""
+        return (self.group,) if isinstance(self.group, str) else self.group or ()
 
     @property
     def has_public(self) -> bool:
