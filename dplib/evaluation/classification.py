@@ -1,7 +1,7 @@
 """A classifier's figures from its logits and the labels, whatever the records are."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +11,24 @@ from dplib.evaluation import membership
 from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate
 from dplib.training.workload import UnitScores
 
+if TYPE_CHECKING:
+    import polars as pl
+
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
 _FOLDS = 5
 _INVERSE_PENALTIES = np.logspace(-1, 4, 11)  # for features of norm 1
+
+
+def labels_of(table: "pl.DataFrame") -> Integers:
+    """Each record's class, as a position among the declared ones."""
+    return table["label"].to_numpy().astype(np.int64)
+
+
+def units_of(table: "pl.DataFrame") -> Integers:
+    """Each record's unit, as a number."""
+    return table["unit"].rank("dense").to_numpy().astype(np.int64)
 
 
 def nll(logits: Floats, labels: Integers) -> Floats:
@@ -40,6 +53,12 @@ def compare(
     np.add.at(confusion, (labels, logits["model"].argmax(1)), 1)
     scores = {"methods": methods, "records": len(labels), "classes": [*classes]}
     return metrics, scores | {"confusion": confusion.tolist()}
+
+
+def metric_names(has_public: bool) -> set[str]:
+    """The metrics of `compare` that have a value."""
+    names = {"accuracy", "nll", "macro_f1", "majority_accuracy"}
+    return names | {"public_only_accuracy"} if has_public else names
 
 
 def majority_logits(trained_on: Integers, classes: int, records: int) -> Floats:

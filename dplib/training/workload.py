@@ -37,6 +37,9 @@ class Evaluated(NamedTuple):
     scores: dict[str, Any]  # every method, with intervals
     membership: dict[str, Any] | None
     examples: Any  # what the report may show of single records: public or made-up ones
+    # The files of these two list every repeat's; `dplib.evaluation` has their shapes.
+    fairness: Any = None
+    robustness: Any = None
 
 
 class UnitScores(NamedTuple):
