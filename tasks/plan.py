@@ -15,8 +15,8 @@ from dplib.params.loading import Params, load_params
 from dplib.workspace.paths import DATA, out
 
 _CHECKED = out("plan") / "params.json"
-_NOT_READING = {"split", "population", "budget", "public", "public_records"}
-_NOT_TRAINING = {"dataset", "extends", "study", "runtime", "evaluation", "release"}
+_AFTER_READING = {"split", "public", "public_records", "keep", "padding", "rotation"}
+_NOT_TRAINING = {"dataset", "extends", "study", "runtime", "evaluation", "release", "require"}
 
 
 def main() -> None:
@@ -27,8 +27,9 @@ def main() -> None:
             print(
                 f"warning: {name} is outside {DATA}/, so DVC misses changes to it", file=sys.stderr
             )
-        _write("ingest", name, _given(dataset, exclude=_NOT_READING))
-        _write("validate", name, _given(dataset, exclude={"path", "population", "budget"}))
+        ignored = {"extends", "population", "budget"}
+        _write("ingest", name, _given(dataset, exclude=ignored | _AFTER_READING))
+        _write("validate", name, _given(dataset, exclude=ignored | {"path"}))
     write_json(out("plan") / "fingerprint.json", _sorted(_links(params)))
     for name, experiment in params.experiments.items():
         dataset = params.datasets[experiment.dataset]
@@ -36,9 +37,9 @@ def main() -> None:
         size = _given(dataset, include={"population": True, "split": {"test_fraction"}})
         training = _given(experiment, exclude=_NOT_TRAINING)
         _write("train", name, training | {key: value for key, value in size.items() if value})
-        described = _given(dataset, exclude={"path", "budget"})
+        described = _given(dataset, exclude={"extends", "path", "budget"})
         _write("evaluate", name, described | _given(experiment, include={"evaluation"}))
-        _write("release", name, described | _given(experiment, include={"release"}))
+        _write("release", name, described | _given(experiment, include={"release", "require"}))
 
 
 def planned() -> Params:

@@ -34,22 +34,11 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Read a data set as the pipeline would, and print its size."""
-    from dplib.data.series import read_series, summarize
-    from dplib.data.text import read_text, summarize_text
-    from dplib.params.datasets import TextDataset
+    from dplib.data.kinds import reader_of
     from dplib.params.loading import load_params
 
     settings = load_params().dataset(dataset)
-    if isinstance(settings, TextDataset):
-        alone = {"path": path, "test_path": None, "public_path": None, "group": None}
-        records, counts = read_text(settings.model_copy(update=alone) if path else settings)
-        show(summarize_text(records) | counts.as_dict(), as_json)
-        return
-    # Another file, such as one to forecast, need not have the group column.
-    table, quality = read_series(
-        path or settings.path, settings.format, None if path else settings.group
-    )
-    show(summarize(table) | quality.as_dict(), as_json)
+    show(reader_of(settings).inspect(settings, path), as_json)
 
 
 def budget(as_json: AsJson = False) -> None:

@@ -13,6 +13,7 @@ class _Counts:
 
     files: int = _count("Files read")
     skipped_rows: int = _count("Title, empty and repeated header rows skipped")
+    unlisted_units: int = _count("Units that `group_path` does not list, left without a group")
 
     def as_dict(self) -> dict[str, int]:
         return asdict(self)
@@ -36,17 +37,34 @@ class Quality(_Counts):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextQuality(_Counts):
-    """The counts for text. A record is an input with one reference or one label."""
+class RecordQuality(_Counts):
+    """The counts for separate records. A record is an input with one reference or one label."""
 
     records: int = _count("Records in the files, empty ones included")
-    empty_records: int = _count("Records with an empty text or label, skipped")
     repeated_records: int = _count("Records that repeat an earlier one, kept")
-    shared_authors: int = _count("Authors in both the training and the test files")
+    shared_authors: int = _count("Units in both the training and the test files")
     shared_inputs: int = _count("Inputs in both the training and the test set")
     public_overlap: int = _count("Public records that are also in the data set itself")
 
 
+@dataclass(frozen=True, kw_only=True)
+class TextQuality(RecordQuality):
+    """The counts for text."""
+
+    empty_records: int = _count("Records with an empty text or label, skipped")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageQuality(RecordQuality):
+    """The counts for images."""
+
+    other_files: int = _count("Files that hold no image, skipped")
+    converted_images: int = _count("Images converted to 8 bits in the declared channels")
+    turned_images: int = _count("Images turned upright as their EXIF data says")
+
+
 DESCRIPTIONS: dict[str, str] = {
-    count.name: count.metadata["description"] for count in (*fields(Quality), *fields(TextQuality))
+    count.name: count.metadata["description"]
+    for counts in (Quality, TextQuality, ImageQuality)
+    for count in fields(counts)
 }

@@ -154,10 +154,12 @@ class Split(HashSplit):
 class BaseDataset(Settings):
     """What every kind of data set declares: where it is, how large, and how private."""
 
+    kind: str
     extends: Name | None = None
     path: str
+    unit: Column | None = None
     public_path: Location | None = None
-    group: Column | Columns | None = None
+    group: Columns | None = None
     group_path: Location | None = None
     population: Count | None = None
     budget: Budget | None = None
@@ -179,10 +181,9 @@ class BaseDataset(Settings):
 
     @model_validator(mode="after")
     def _can_find_its_groups(self) -> Self:
-        unit = getattr(self, "unit", None)
-        if len(set(self.groups)) < len(self.groups) or unit in self.groups:
+        if len(set(self.groups)) < len(self.groups) or self.unit in self.groups:
             raise ValueError("`group` should name each column once, and not that of `unit`")
-        if self.group_path and not (unit and self.groups):
+        if self.group_path and not (self.unit and self.groups):
             raise ValueError(
                 "`group_path` gives each unit its groups; name its columns in `unit` and `group`, "
                 "or remove it"
@@ -192,7 +193,12 @@ class BaseDataset(Settings):
     @property
     def groups(self) -> tuple[str, ...]:
         """The columns by which results are broken down."""
-        return (self.group,) if isinstance(self.group, str) else self.group or ()
+        return self.group or ()
+
+    @property
+    def inline_groups(self) -> tuple[str, ...]:
+        """The groups that are columns of the data's own files."""
+        return () if self.group_path else self.groups
 
     @property
     def has_public(self) -> bool:
@@ -202,7 +208,7 @@ class BaseDataset(Settings):
     @property
     def paths(self) -> tuple[str, ...]:
         """Every place that is read."""
-        return tuple(path for path in (self.path, self.public_path) if path)
+        return tuple(path for path in (self.path, self.public_path, self.group_path) if path)
 
 
 class SeriesDataset(BaseDataset, SeriesFormat):
@@ -270,8 +276,9 @@ class RecordDataset(BaseDataset):
 
     @property
     def paths(self) -> tuple[str, ...]:
-        """Those of `path`, `test_path` and `public_path` that are given."""
-        return tuple(path for path in (self.path, self.test_path, self.public_path) if path)
+        """Every place that is read."""
+        paths = (self.path, self.test_path, self.public_path, self.group_path)
+        return tuple(path for path in paths if path)
 
 
 class TextDataset(RecordDataset, TextFormat):

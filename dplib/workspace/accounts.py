@@ -91,4 +91,5 @@ def budget_summary(ledger: Ledger, account: Account) -> dict[str, Any]:
 def _marks(params: Params, name: str) -> frozenset[str]:
     ingested = out("ingest", name) / "marks.json"
     found = read_json(ingested) if ingested.is_file() else []
-    return frozenset([f"name:{name}", f"path:{params.datasets[name].path}", *found])
+    path = params.datasets[name].path  # which simulated data lacks
+    return frozenset([f"name:{name}", *([f"path:{path}"] if path else []), *found])

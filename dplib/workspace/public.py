@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from dplib.data.public import every_mark, shares_too_many_texts
+from dplib.data.kinds import reader_of
 from dplib.data.splits import part_public
 from dplib.errors import InputError
 from dplib.files import read_json
@@ -30,12 +30,13 @@ def _problems(params: Params, name: str) -> Iterator[str]:
         if dataset.public:
             continue
         private, _ = _ingested(other)
-        known = every_mark(dataset, private).union(read_json(out("ingest", other) / "marks.json"))
+        reader, sampled = reader_of(dataset), read_json(out("ingest", other) / "marks.json")
+        known = reader.every_mark(dataset, private).union(sampled)
         kinds = {mark.partition(":")[0] for mark in marks & known}
-        both_text = dataset.kind == params.datasets[name].kind == "text"
+        alike = dataset.kind == params.datasets[name].kind
         if kinds & {"file", "content"}:
             yield f"has a file of the private data set {other}, or a copy of one"
-        elif kinds - {"id"} or (both_text and shares_too_many_texts(public, private)):
+        elif kinds - {"id"} or (alike and reader.shares_too_many(public, private)):
             yield f"shares records with the private data set {other}"
         elif kinds:
             yield (

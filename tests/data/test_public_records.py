@@ -7,7 +7,7 @@ import pytest
 from pydantic import ValidationError
 
 from dplib.data.notes import simulate_notes
-from dplib.data.text import read_text, split_text
+from dplib.data.text import READER, read_text
 from dplib.errors import InputError
 
 NOTES = [",".join(record) for record in simulate_notes(200, seed=0)]
@@ -19,7 +19,7 @@ PRIVATE = {"public": False, "population": 200, "budget": {"epsilon": 1, "delta":
 def split(texts):
     def split(lines, **keys):
         dataset = texts("\n".join(["author,facts,note,urgency", *lines]), **keys)
-        return split_text(read_text(dataset)[0], dataset)
+        return READER.split(dataset, read_text(dataset)[0])
 
     return split
 

@@ -7,14 +7,8 @@ from pydantic import ValidationError
 from dplib.data import samples
 from dplib.data.notes import simulate_notes
 from dplib.data.quality import DESCRIPTIONS
-from dplib.data.text import (
-    digest_text,
-    read_text,
-    split_text,
-    summarize_text,
-    text_marks,
-    validate_text,
-)
+from dplib.data.records.table import summarize_records
+from dplib.data.text import READER, read_text, validate_text
 from dplib.errors import InputError
 
 NOTES = [",".join(record) for record in simulate_notes(150, seed=0)]
@@ -30,12 +24,12 @@ def shuffled(lines):
 
 
 def split(dataset):
-    return split_text(read_text(dataset)[0], dataset)
+    return READER.split(dataset, read_text(dataset)[0])
 
 
 def shared_marks(first, second):
     return set.intersection(
-        *(set(text_marks(each, read_text(each)[0])) for each in (first, second))
+        *(set(READER.marks(each, read_text(each)[0])) for each in (first, second))
     )
 
 
@@ -81,22 +75,22 @@ def test_given_files_keep_their_sides_and_overlaps_are_counted(texts):
     dataset = texts(content, unit="author", test_path=test, public_path=public)
     table, quality = read_text(dataset)
     validate_text(table, dataset.format)
-    heights = {side: part.height for side, part in split_text(table, dataset).items()}
+    heights = {side: part.height for side, part in READER.split(dataset, table).items()}
     assert heights == {"train": 2, "test": 3, "public": 2}
-    assert summarize_text(table) == {"units": 5, "rows": 7}
+    assert summarize_records(table) == {"units": 5, "rows": 7}
     assert quality.shared_authors == quality.shared_inputs == 1
     assert quality.public_overlap == quality.repeated_records == 1
     assert quality.as_dict().keys() <= DESCRIPTIONS.keys()
     assert (dataset.training_share, dataset.paths[1:]) == (1, (test, public))
-    assert not any("public.csv" in mark for mark in text_marks(dataset, table))
+    assert not any("public.csv" in mark for mark in READER.marks(dataset, table))
 
 
 def test_the_digest_sees_what_training_sees():
     table = pl.DataFrame({"unit": ["a"], "input_0": ["bc"], "target": ["d"]})
-    assert digest_text(table.with_columns(group=pl.lit("g"))) == digest_text(table)
+    assert READER.digest(table.with_columns(pl.lit("g").alias("group:g"))) == READER.digest(table)
     moved = table.with_columns(input_0=pl.lit("b"), target=pl.lit("cd"))
     changed = [table.with_columns(pl.lit("x").alias(name)) for name in table.columns]
-    assert len({*map(digest_text, [table, moved, *changed])}) == 5
+    assert len({*map(READER.digest, [table, moved, *changed])}) == 5
 
 
 @pytest.mark.parametrize(
@@ -208,7 +202,7 @@ def test_the_sample_notes_state_their_facts_and_mostly_their_urgency(texts, tmp_
     samples.write_samples(tmp_path)
     keys = {"input": ["facts", "note"], "label": "urgency", "classes": ["low", "high"]}
     table, _ = read_text(texts(tmp_path / "notes.csv.gz", unit="author", **keys))
-    assert summarize_text(table) == {"units": 3000, "rows": pytest.approx(6000, rel=0.03)}
+    assert summarize_records(table) == {"units": 3000, "rows": pytest.approx(6000, rel=0.03)}
     for facts, note in table.select("input_0", "input_1").rows():
         appliance, _, day = facts.split("; ")
         assert appliance in note

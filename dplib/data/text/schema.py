@@ -3,34 +3,20 @@
 import pandera.polars as pa
 import polars as pl
 
-from dplib.data.schema import enforce, holds
-from dplib.data.text.columns import MAX_TEXT_CHARACTERS
+from dplib.data.records.schema import label_column, validate_records
+from dplib.data.rows.columns import MAX_TEXT_CHARACTERS
+from dplib.data.schema import holds
 from dplib.params.datasets import TextFormat
 
 
 def validate_text(table: pl.DataFrame, format: TextFormat) -> None:
     """Refuse a table that `read_text` could not have made."""
-    enforce(_schema(format), table)
-
-
-def _schema(format: TextFormat) -> pa.DataFrameSchema:
-    known_side = pl.col("side").is_in(["train", "test", "public"])
-    unit_checks = [holds("named", pl.col("unit") != "")]
-    columns = {
-        "side": pa.Column(pl.String, holds("known_side", known_side), nullable=True),
-        "unit": pa.Column(pl.String, unit_checks),
-        **{f"input_{i}": _text(f"input_{i}") for i in range(len(format.input))},
-    }
+    content = {f"input_{i}": _text(f"input_{i}") for i in range(len(format.input))}
     if format.classes:
-        declared = pl.col("label").is_between(0, len(format.classes) - 1)
-        columns["label"] = pa.Column(pl.Int64, holds("declared", declared))
+        content["label"] = label_column(format.classes)
     else:
-        columns["target"] = _text("target")
-    columns["group"] = pa.Column(pl.String, required=False)
-    one_each = (
-        [] if format.unit else [holds("one_record_per_unit", pl.struct("side", "unit").is_unique())]
-    )
-    return pa.DataFrameSchema(columns, checks=one_each, strict=True, name="table")
+        content["target"] = _text("target")
+    validate_records(table, content, bool(format.unit))
 
 
 def _text(name: str) -> pa.Column:

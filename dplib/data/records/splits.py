@@ -1,34 +1,34 @@
-"""Hold texts out so that no unit changes another's side, and fingerprint what is trained on."""
+"""Hold records out so that no unit changes another's side, and fingerprint what is trained on."""
 
 from hashlib import sha256
 
 import polars as pl
 
+from dplib.data.records.table import comparable, content_columns, input_columns, joined
 from dplib.data.splits import is_held_out
-from dplib.data.text.table import content_columns, input_columns, joined
 from dplib.errors import InputError
-from dplib.params.datasets import HashSplit, TextDataset
+from dplib.params.datasets import HashSplit, RecordDataset
 
 
-def split_text(table: pl.DataFrame, dataset: TextDataset) -> dict[str, pl.DataFrame]:
+def split_records(table: pl.DataFrame, dataset: RecordDataset) -> dict[str, pl.DataFrame]:
     """Return "train", "test" and, if there is one, "public", each sorted by unit and content."""
     sides = assign_sides(table, dataset)
     if dataset.public_records:
         sides = _cut_public(_keys(table, dataset), sides, dataset.public_records, dataset.split)
     records = table.drop("side")
     names = ("train", "test", "public") if dataset.has_public else ("train", "test")
-    parts = {name: records.filter(sides == name).sort(records.columns) for name in names}
+    parts = {name: _sorted(records.filter(sides == name)) for name in names}
     for name, change in (("train", "Lower"), ("test", "Raise")):
         if parts[name].is_empty():
             raise InputError(
                 f"The split leaves no record to {name} on. {change} `split.test_fraction`, change "
-                f"`split.seed`, add {'authors' if dataset.unit else 'inputs'}, or give `test_path`."
+                f"`split.seed`, add {'units' if dataset.unit else 'records'}, or give `test_path`."
             )
     return parts
 
 
-def assign_sides(table: pl.DataFrame, dataset: TextDataset) -> pl.Series:
-    """Each record's side: that of its file or else by a hash of its author, or of its input."""
+def assign_sides(table: pl.DataFrame, dataset: RecordDataset) -> pl.Series:
+    """Each record's side: that of its file or else by a hash of its unit's id, or of its input."""
     if not table["side"].has_nulls():
         return table["side"]
     keys = _keys(table, dataset)
@@ -36,19 +36,22 @@ def assign_sides(table: pl.DataFrame, dataset: TextDataset) -> pl.Series:
     return table["side"].fill_null(pl.Series(hashed))
 
 
-def digest_text(table: pl.DataFrame) -> str:
+def digest_records(table: pl.DataFrame, kind: str) -> str:
     """The SHA-256 of what training sees: units, inputs, and targets or labels."""
     columns = ["unit", *content_columns(table)]
-    sha = sha256(f"text:{table.height}:{','.join(columns)}:".encode())
-    for record in table.select(joined(columns)).to_series():
+    sha = sha256(f"{kind}:{table.height}:{','.join(columns)}:".encode())
+    for record in joined(table, columns):
         sha.update(record.encode())
     return sha.hexdigest()
 
 
-def _keys(table: pl.DataFrame, dataset: TextDataset) -> pl.Series:
+def _sorted(records: pl.DataFrame) -> pl.DataFrame:
+    return records[comparable(records).select(pl.arg_sort_by(records.columns)).to_series()]
+
+
+def _keys(table: pl.DataFrame, dataset: RecordDataset) -> pl.Series:
     """Records with one key stay on one side."""
-    key = pl.col("unit") if dataset.unit else joined(input_columns(table))
-    return table.select(key).to_series()
+    return table["unit"] if dataset.unit else joined(table, input_columns(table))
 
 
 def _cut_public(keys: pl.Series, sides: pl.Series, wanted: int, split: HashSplit) -> pl.Series:

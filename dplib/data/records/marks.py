@@ -1,0 +1,62 @@
+"""Marks by which the ledger knows records again, after they are exported anew or added to."""
+
+import heapq
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+
+import polars as pl
+
+from dplib.data.records.table import input_columns, joined
+
+MARKS_PER_KIND = 1024
+_RECORDS_PER_RUN = 8
+_FEW_RECORDS = 20
+
+
+def record_marks(
+    rows: pl.DataFrame, is_distinctive: pl.Series, has_units: bool, most: int | None
+) -> Iterator[str]:
+    """Hashes of the records' inputs: all, or at `most` so many of each kind.
+
+    A record that strangers may have too is marked only in company: of its unit's id, of its
+    neighbours, or of all the records.
+    """
+    inputs = joined(rows, input_columns(rows))
+    passages = {
+        "record": without_boilerplate(inputs.filter(is_distinctive).to_list()),
+        "unit": rows["unit"] + "\n" + inputs if has_units else [],
+        "run": runs(inputs.filter(~is_distinctive).to_list()),
+        "all": whole(inputs),
+    }
+    for kind, found in passages.items():
+        yield from lowest_hashes(kind, found, most)
+
+
+def without_boilerplate(records: list[str]) -> list[str]:
+    """One that is repeated more than is usual here, such as a notice, is common elsewhere."""
+    copies = Counter(records)
+    usual = statistics.median_low(copies.values()) if copies else 0
+    return [record for record, count in copies.items() if count <= usual]
+
+
+def runs(records: list[str]) -> Iterator[str]:
+    """Each stretch of neighbours, as one passage."""
+    for start in range(len(records) - _RECORDS_PER_RUN + 1):
+        run = records[start : start + _RECORDS_PER_RUN]
+        # Among few stock records, the same run comes up by chance, above all in sorted files.
+        if len(set(run)) == _RECORDS_PER_RUN and run != sorted(run):
+            yield "\n".join(run)
+
+
+def whole(records: Iterable[str]) -> list[str]:
+    """All the records as one passage, unless they are too few to tell data sets apart."""
+    distinct = sorted(set(records))
+    return ["\n".join(distinct)] if len(distinct) > _FEW_RECORDS else []
+
+
+def lowest_hashes(kind: str, passages: Iterable[str], most: int | None) -> list[str]:
+    # The lowest, so that two data sets that share many passages pick some of the same.
+    hashes = {sha256(passage.encode()).hexdigest() for passage in passages}
+    return [f"{kind}:{mark}" for mark in heapq.nsmallest(most or len(hashes), hashes)]

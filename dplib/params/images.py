@@ -1,0 +1,158 @@
+"""Settings of labelled images, and of simulated records of two patches."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from dplib.params.datasets import ClassName, Column, Location, RecordDataset, fold_label
+from dplib.params.fields import Count, Decay, NonNegative, Number, Probability, Seed, Settings
+from dplib.params.tables import Choices
+
+MAX_SIDE = 1024
+OTHERS = "others"
+
+Share = Annotated[Number, Field(ge=0, le=1)]
+Degrees = Annotated[Number, Field(ge=-360, le=360)]
+_ForAllClasses = BeforeValidator(
+    lambda given: given if isinstance(given, dict) else {OTHERS: given}
+)
+
+
+class ImageFormat(Settings):
+    """How to read files of images. A release carries it, to read new files the same way."""
+
+    shape: tuple[Count, ...]  # height, width and, for colour, 3
+    classes: Choices
+    unit: Column | None = None
+
+    @field_validator("shape", mode="wrap")
+    @classmethod
+    def _is_of_an_image(cls, given: Any, parse: Any) -> tuple[int, ...]:
+        shape = parse(given) if isinstance(given, list | tuple) else ()
+        if len(shape) < 2 or shape[2:] not in ((), (1,), (3,)):
+            raise ValueError(
+                "should be the height and the width, like [28, 28], or for colour [32, 32, 3]"
+            )
+        if max(shape) > MAX_SIDE:
+            raise ValueError(f"images have at most {MAX_SIDE} pixels a side; scale them down")
+        return shape
+
+    @property
+    def chw(self) -> tuple[int, int, int]:
+        """Channels, height and width: the order in which `pixels` holds an image."""
+        height, width, channels = (*self.shape, 1)[:3]
+        return channels, height, width
+
+
+class ImageDataset(RecordDataset, ImageFormat):
+    """A data set of images of one size, each with a label to predict."""
+
+    kind: Literal["images"]
+    labels: Location | None = None  # a table with `file`, `label`, and any unit and groups
+    keep: Annotated[dict[ClassName, Share], _ForAllClasses] = Field(default_factory=dict)
+    padding: Decay = 0
+    rotation: Degrees = 0
+
+    @model_validator(mode="after")
+    def _finds_its_columns(self) -> Self:
+        if (self.unit or self.inline_groups) and not self.labels:
+            raise ValueError(
+                "`unit` and `group` name columns of a table; give it in `labels`, with a row for "
+                "each image and the columns `file` and `label`"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _alters_only_public_data(self) -> Self:
+        for key in ("keep", "padding", "rotation"):
+            if getattr(self, key) and not self.public:
+                raise ValueError(f"`{key}` is for studies on data with `public: true`; remove it")
+        known = {fold_label(name) for name in (*self.classes, OTHERS)}
+        for name in self.keep:
+            if fold_label(name) not in known:
+                raise ValueError(f"`keep` has {name!r}; name one of `classes`, or `{OTHERS}`")
+        return self
+
+    @property
+    def format(self) -> ImageFormat:
+        """The keys that say how to read the files, and nothing else."""
+        return ImageFormat(**{key: getattr(self, key) for key in ImageFormat.model_fields})
+
+    @property
+    def kept_shares(self) -> tuple[float, ...]:
+        """The share of each class's training records that is kept."""
+        shares = {fold_label(name): share for name, share in self.keep.items()}
+        return tuple(shares.get(fold_label(name), shares.get(OTHERS, 1)) for name in self.classes)
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """Every place that is read."""
+        return (*super().paths, self.labels) if self.labels else super().paths
+
+
+class TwoPatchFormat(Settings):
+    """A record of two patches: one holds its class's feature, and the other Gaussian noise."""
+
+    width: Annotated[Count, Field(gt=4, le=10_000)] = 100  # the first four are the features' axes
+    noise: NonNegative = 0.2  # the standard deviation of each other coordinate
+    classes: tuple[ClassName, ClassName] = ("class 1", "class 2")
+    unit: None = None
+
+
+class TwoPatchDataset(RecordDataset, TwoPatchFormat):
+    """The simulated data of Xu and Chen (arXiv 2603.04881), which has no files and is public."""
+
+    kind: Literal["two_patch"]
+    path: Literal[""] = ""
+    public: Literal[True] = True
+    unit: None = None
+    # Of the first class's majority and minority, then of the second's.
+    norms: tuple[NonNegative, NonNegative, NonNegative, NonNegative] = (4, 2, 1.5, 0.5)
+    class_share: Probability = 2 / 3  # of the first class
+    majority_share: Annotated[Share, Field(gt=0)] = 2 / 3
+    records: Count = 450
+    test_records: Count = 250  # of each group
+    rotation: Degrees = 0
+    seed: Seed = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_files(cls, given: Any) -> Any:
+        for key in ("path", "test_path", "public_path", "group_path", "group", "split", "budget"):
+            if isinstance(given, dict) and given.get(key):
+                raise ValueError(f"two_patch data is simulated and public; remove `{key}`")
+        return given
+
+    @model_validator(mode="after")
+    def _fits_in_memory(self) -> Self:
+        if self.width * (self.records + 4 * self.test_records + (self.public_records or 0)) > 1e8:
+            raise ValueError(
+                "that is over 100 million values a patch; lower `width` or the records"
+            )
+        return self
+
+    @property
+    def format(self) -> TwoPatchFormat:
+        """The keys that say what a record is, and nothing else."""
+        return TwoPatchFormat(**{key: getattr(self, key) for key in TwoPatchFormat.model_fields})
+
+    @property
+    def groups(self) -> tuple[str, ...]:
+        """A record's group is its feature."""
+        return ("feature",)
+
+    @property
+    def feature_names(self) -> list[str]:
+        """The group of each of the four axes."""
+        return [f"{name} {rank}" for name in self.classes for rank in ("majority", "minority")]
+
+    @property
+    def feature_norms(self) -> dict[str, float]:
+        """The norm of each group's feature. With a majority share of 1 there are no minorities."""
+        norms = [*zip(self.feature_names, self.norms, strict=True)]
+        return dict(norms[::2] if self.majority_share == 1 else norms)
+
+    @property
+    def training_share(self) -> float:
+        """The test records are drawn apart."""
+        return 1.0
