@@ -1,6 +1,7 @@
 """Private training of any PyTorch model, from Python."""
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any, Literal
@@ -11,10 +12,10 @@ from dplib.errors import InputError
 from dplib.evaluation.thresholds import threshold_warnings
 from dplib.params.federated import Federated
 from dplib.params.loading import parse
-from dplib.params.threshold import needs_public_records
+from dplib.params.threshold import NO_RULE, needs_public_records
 from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.clipping import Batch, LossFn, Ragged, Style
-from dplib.privacy.statement import Statement
+from dplib.privacy.statement import NOT_COVERED, PUBLIC_RECORDS, Statement
 from dplib.release.folder import WEIGHTS
 from dplib.release.loading import Release
 from dplib.training.loop import Trainer
@@ -22,6 +23,8 @@ from dplib.training.objective import Objective
 from dplib.training.planning import plan_training
 from dplib.training.tensors import TensorRecords
 from dplib.training.weights import weights_bytes
+
+_SLACK = 0.5  # public rows from elsewhere may be commonplace ones
 
 
 def fit(
@@ -42,6 +45,7 @@ def fit(
     public_data: Batch | None = None,
     federated: Mapping[str, Any] | None = None,
     clipping: Style | None = None,
+    freeze: str | None = None,
     optimizer: str = "adam",
     learning_rate: float | None = None,
     schedule: str | None = None,
@@ -76,6 +80,7 @@ def fit(
         "clip_norm": clip_norm,
         "threshold": threshold,
         "clipping": clipping,
+        "freeze": freeze,
         "optimizer": optimizer,
         "learning_rate": learning_rate,
         "schedule": schedule,
@@ -88,6 +93,8 @@ def fit(
     given = {key: value for key, value in optimisation.items() if value is not None}
     clients = None if federated is None else parse(Federated, federated, source="fit")
     training = parse(Training, given, source="fit").with_defaults(clip_norm=1.0).serving(clients)
+    if training.has_unread_options:
+        raise InputError(f"fit: {NO_RULE}")
     if clients and clients.clients:
         raise InputError("fit: each of `units` is a client; remove `clients` from `federated`")
     if training.rule(public_data is not None) == "dp_lac" and public_data is None:
@@ -112,6 +119,7 @@ def fit(
         unit=unit_name or ("record" if units is None else "unit"),
         population=population,
         files={WEIGHTS: sha256(weights_bytes(model)).hexdigest()},
+        not_covered=(*NOT_COVERED, *[PUBLIC_RECORDS] * (plan.rule == "dp_lac")),
         **plan.facts(),
     )
     return Release(model, statement)
@@ -121,8 +129,15 @@ def _public_records(public: Batch, private: TensorRecords, ragged: Ragged | None
     records = TensorRecords(public, None, private.stand_in(), ragged)
     if public.keys() != private.data.keys() or not len(records.unit_ids):
         raise InputError("fit: public_data should have some rows, and the same keys as data")
-    memory = {each.untyped_storage().data_ptr() for each in private.data.values()}
-    if all(each.untyped_storage().data_ptr() in memory for each in public.values()):
-        remedy = "pass other records than a slice of `data`"
-        raise InputError(f"fit: {needs_public_records(remedy)}")
+    keys = sorted(public)
+    copies, theirs = Counter(_row_hashes(private.data, keys)), set(_row_hashes(public, keys))
+    # A stranger's row is new about as often as a private one is alone of its kind (Good-Turing).
+    novelty = sum(count == 1 for count in copies.values()) / max(copies.total(), 1)
+    if len(theirs - copies.keys()) < len(theirs) * (novelty - _SLACK):
+        raise InputError(f"fit: {needs_public_records('pass other rows than those of `data`')}")
     return records
+
+
+def _row_hashes(data: Batch, keys: list[str]) -> list[int]:
+    columns = [data[key].detach().cpu().double().numpy() for key in keys]
+    return [hash(tuple(cell.tobytes() for cell in row)) for row in zip(*columns, strict=True)]

@@ -20,7 +20,9 @@ def main(name: str) -> None:
     pooled = {column: np.concatenate([each[column] for each in repeats]) for column in repeats[0]}
     by_step = pooled["step"].argsort(stable=True)
     history = {column: values[by_step] for column, values in pooled.items()}
-    clip_norm = run["mechanism"] and (run["mechanism"]["clip_norm"] or math.inf)  # if it varied
+    clip_norm = run["training"]["clip_norm"] if run["training"].get("keep_clipping") else None
+    if run["mechanism"]:
+        clip_norm = run["mechanism"]["clip_norm"] or math.inf  # if it varied
     # Zero-initialised gates hide the conditioning path at first, so the tails come from later.
     late = history["step"] >= run["training"]["steps"] // 2
     second_half = {column: values[late] for column, values in history.items()}

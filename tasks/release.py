@@ -5,13 +5,15 @@ DVC knows of is a receipt, and release/ is beyond its reach.
 """
 
 import json
+import sys
 from hashlib import sha256
 from typing import Any
 
 from dplib.errors import InputError
 from dplib.files import read_json, write_json
+from dplib.params.gates import failures
 from dplib.privacy.ledger import Account, Charge, Ledger
-from dplib.privacy.statement import NOT_COVERED, SIMULATED_CLIENT, Statement
+from dplib.privacy.statement import GATED, NOT_COVERED, PUBLIC_RECORDS, SIMULATED_CLIENT, Statement
 from dplib.privacy.statistics import noisy_means
 from dplib.release.folder import write_release
 from dplib.training.checkpoints import Checkpoints
@@ -27,8 +29,14 @@ def main(name: str) -> None:
     subject, run, ledger = Subject(planned(), name), read_run(name), open_ledger()
     for folder in repeat_folders(name):  # DVC has stored the models by now
         Checkpoints(ledger).discard(read_json(folder / RUN)["id"])
+    gates, failed = subject.experiment.require, []
+    if gates:
+        failed = failures(gates, read_json(out("evaluate", name) / "metrics.json"))
+    for failure in failed:  # the report stage fails on these, once it has recorded them
+        print(f"{name} is withheld: {failure}", file=sys.stderr)
     receipt: dict[str, Any] = {"id": run["id"], "statement": None}
-    if run["mechanism"]:
+    receipt["gates"] = {"required": [*gates], "failed": failed}
+    if run["mechanism"] and not failed:
         weights, charge = subject.weights(), ledger.find(run["id"])
         if charge is None or charge.result != sha256(weights).hexdigest():
             raise InputError(
@@ -50,6 +58,8 @@ def _statement(subject: Subject, ledger: Ledger, charge: Charge, run: dict[str, 
     published = _publish_metrics(subject, ledger, account, charge)
     method = run.get("method", {})  # which a training by an earlier dplib lacks
     clients = (method.get("federation") or {}).get("simulated_clients")
+    experiment = subject.experiment
+    applies = {PUBLIC_RECORDS: experiment.reads_public(subject.dataset), GATED: experiment.require}
     return Statement.of(
         [*charge.cost.mechanisms, *(published.cost.mechanisms if published else ())],
         charge.cost.delta,
@@ -59,7 +69,11 @@ def _statement(subject: Subject, ledger: Ledger, charge: Charge, run: dict[str, 
         public_data=subject.dataset.public,
         spent_before=ledger.spent_before(charge, account),
         metrics=json.loads(published.result) if published and published.result else None,
-        not_covered=(*NOT_COVERED, *workload.caveats()),
+        not_covered=(
+            *NOT_COVERED,
+            *workload.caveats(),
+            *(each for each in applies if applies[each]),
+        ),
         **(SIMULATED_CLIENT if clients else workload.unit_facts()),
         **method,
     )

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import time
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 from hashlib import sha256
 from importlib.metadata import version
@@ -12,12 +12,14 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from dplib.errors import InputError
 from dplib.evaluation.thresholds import threshold_warnings
 from dplib.files import json_bytes, read_json, replace_folder
 from dplib.params.experiments import Experiment
 from dplib.privacy.budget import Cost
 from dplib.privacy.clipping import keep_freed_memory
 from dplib.privacy.ledger import Request
+from dplib.privacy.statement import Gaussian
 from dplib.report.words import describe_training
 from dplib.training.checkpoints import Checkpoints
 from dplib.training.clients import SimulatedClients
@@ -51,8 +53,7 @@ def main(name: str) -> None:
     entries = plan.mechanism.entries
     cost = Cost.of_training(entries, privacy.delta) if privacy else Cost()
     run = {
-        # The first stage of the noise, with the steps of all.
-        "mechanism": entries[0].model_dump() | {"steps": plan.mechanism.steps} if entries else None,
+        "mechanism": _in_one(entries) if entries else None,
         "epsilon": cost.epsilon if entries else None,
         "delta": cost.delta if entries else None,
         "population": subject.dataset.population,
@@ -71,7 +72,7 @@ def main(name: str) -> None:
     # A checkpoint is continued only for the same experiment, settings, values and initial model.
     # The settings are those that the user set, so that a later dplib continues it too.
     settings = read_json(out("plan", "train") / f"{name}.json") | {"repeats": None}
-    noise = [[each.sample_rate, each.noise_multiplier, each.steps] for each in entries]
+    noise = [[*astuple(each.cost), each.clip_norm, plan.rule] for each in entries]
     described = json_bytes([name, sorted(settings.items()), noise, run["data_digest"]])
     identity = sha256(described + workload.weights(model)).hexdigest()
     metrics_epsilon = experiment.release.metrics_epsilon if entries else None
@@ -111,6 +112,12 @@ def main(name: str) -> None:
     replace_folder(out("train", name), files)
 
 
+def _in_one(entries: tuple[Gaussian, ...]) -> dict[str, Any]:
+    """For reading; the statement lists each stage of noise that falls."""
+    whole = entries[0].model_dump() | {"steps": sum(each.steps for each in entries)}
+    return whole | ({"last_noise_multiplier": entries[-1].noise_multiplier} if entries[1:] else {})
+
+
 def _plan(subject: Subject, workload: Workload[Any], model: Any) -> Plan:
     dataset, experiment = subject.dataset, subject.experiment
     federated, units = experiment.federated, 0.0
@@ -133,8 +140,16 @@ def _trainer(
     if plan.federated and plan.federated.clients:
         split = (objective.records, objective.labels, plan.federated, experiment.seed)
         objective = replace(objective, records=SimulatedClients(*split), labels=None)
-    if "public" in sides:
-        public = workload.objective(model, sides["public"]).records
+    # Other rules that move only plot the public loss.
+    if (
+        "public" in sides
+        and experiment.privacy
+        and (plan.federated or not plan.mechanism.clip_norm)
+    ):
+        try:
+            public = workload.objective(model, sides["public"]).records
+        except InputError as error:
+            raise InputError(f"In the public records: {error}") from None
     return Trainer(objective, plan, experiment.runtime, public=public)
 
 

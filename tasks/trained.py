@@ -70,9 +70,8 @@ class Subject:
         from dplib.workloads import workload_from
 
         run = read_run(self.name)
-        if run["data_digest"] != self.data_digest() or not (
-            run["population"] or self.dataset.public
-        ):
+        was_public = not run["population"] or (run.get("federated") or {}).get("clients")
+        if run["data_digest"] != self.data_digest() or (was_public and not self.dataset.public):
             raise InputError(
                 f"{self.name} was trained on other data, or another unit, than params.yaml now "
                 f"names; go back to those settings, or train again: dvc repro train@{self.name}"

@@ -29,7 +29,7 @@ FAULTS = {
         "gets_the_noise",
     ),
     "no clipping": Fault(
-        "training/loop.py", "clipped_sum(noise.bound)", "clipped_sum(1e30)", "neighbour and flat"
+        "training/loop.py", "clipped_sum(noise.bound,", "clipped_sum(1e30,", "neighbour and flat"
     ),
     "noise divided by the batch size": Fault(
         "privacy/mechanism.py", NOISE, f"{NOISE} / self.expected_batch_size", "gets_the_noise"

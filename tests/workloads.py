@@ -78,6 +78,11 @@ NOTES = {
     "population": 40,
     "budget": {"epsilon": 100, "delta": 1e-4},
 }
+LABELLED_NOTES = {key: NOTES[key] for key in NOTES if key != "target"} | {
+    "input": "note",
+    "label": "urgency",
+    "classes": ["low", "high"],
+}
 METERS = {
     "kind": "series",
     "path": "data/records.csv",
@@ -126,6 +131,20 @@ WORKLOADS = {
             "evaluation": {"records": 20, "inputs": 4},
         },
         NOTES,
+        write_notes,
+        spoil_notes,
+    ),
+    "classification": Case(
+        {
+            "workload": "classification",
+            "model": {
+                "pretrained": "none",
+                "fresh": {"width": 8, "depth": 1},
+                "max_input_tokens": 32,
+            },
+            "evaluation": {"records": 20, "attack_records": 20},
+        },
+        LABELLED_NOTES,
         write_notes,
         spoil_notes,
     ),

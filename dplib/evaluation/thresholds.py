@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dplib.evaluation.gradients import Columns
+from dplib.training.thresholds.rules import LEAST_LOSS
 
 _CLEAR_MODE = 4  # deviations of the noise
 
@@ -29,6 +30,12 @@ def threshold_warnings(record: Mapping[str, Any]) -> list[str]:
                 f"the {survey} histogram peaks in its end bin, {record['bins'][top]:g}, and the "
                 f"right value may lie beyond; rescale {rescaled}"
             )
+    read = {"dp_lac": record["public_loss"], "dp_clac": record["noised_loss"][:-1]}
+    if any(loss is None or loss <= LEAST_LOSS for loss in read.get(record["rule"], ())):
+        warnings.append(
+            "the loss reached zero or was not finite, so its ratios say nothing of the threshold; "
+            "for a loss that can be negative, or for few units in a step, use the rule `quantile`"
+        )
     floor = record["floor"]
     if floor and floor < record["clip_norm"][0] and floor in record["clip_norm"]:
         warnings.append(

@@ -8,7 +8,8 @@ from pydantic import Field, model_validator
 from dplib.params.datasets import BaseDataset
 from dplib.params.federated import Federated
 from dplib.params.fields import Count, Name, OrNone, Positive, Seed, Settings
-from dplib.params.threshold import needs_public_records
+from dplib.params.gates import Gates
+from dplib.params.threshold import NO_RULE, needs_public_records
 from dplib.params.training import PrivacyOrNone, Runtime, Training
 
 
@@ -47,6 +48,7 @@ class Experiment(Settings):
     training: Training = Training()
     runtime: Runtime = Runtime()
     release: Publication = Publication()
+    require: Gates = Field(default_factory=dict)
 
     @property
     def averages_updates(self) -> bool:
@@ -56,6 +58,10 @@ class Experiment(Settings):
     @model_validator(mode="after")
     def _federated_defaults(self) -> Self:
         vars(self)["training"] = self.training.serving(self.federated)
+        if self.privacy and self.training.has_unread_options:
+            raise ValueError(NO_RULE)
+        if not self.privacy and self.training.keep_clipping and self.training.clip_norm == "auto":
+            raise ValueError("`training.keep_clipping` needs a number in `training.clip_norm`")
         return self
 
     def reads_public(self, dataset: BaseDataset) -> bool:

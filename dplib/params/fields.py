@@ -102,6 +102,7 @@ OrNone = BeforeValidator(_none_is_nothing)
 OneOrSeveral = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 _Numeric = BeforeValidator(_refuse_boolean)
 
+Number = Annotated[float, _Numeric]
 Positive = Annotated[float, Field(gt=0), _Numeric]
 NonNegative = Annotated[float, Field(ge=0), _Numeric]
 Probability = Annotated[float, Field(gt=0, lt=1), _Numeric]

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 from dplib.params.fields import Count, Positive, Probability, Settings
 
 RuleName = Literal["fixed", "dp_lac", "dp_clac", "quantile", "dynamic", "automatic"]
+NO_RULE = "`threshold` has options, but no rule reads them; name its `rule`"
 _Share = Annotated[Positive, Field(le=1)]
 
 
@@ -33,8 +34,9 @@ def needs_public_records(remedy: str) -> str:
     )
 
 
-def _name_alone(given: Any) -> Any:
+def as_block(given: Any) -> Any:
+    """A rule's name alone, spelt out."""
     return {"rule": given} if isinstance(given, str) else given
 
 
-ThresholdOrName = Annotated[Threshold, BeforeValidator(_name_alone)]
+ThresholdOrName = Annotated[Threshold, BeforeValidator(as_block)]

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from dplib.params.federated import FEDERATED_AVERAGING, Federated
-from dplib.params.fields import Count, Decay, NonNegative, Positive, Probability, Settings
+from dplib.params.fields import Count, Decay, NonNegative, OrNone, Positive, Probability, Settings
 from dplib.params.threshold import RuleName, Threshold, ThresholdOrName
 
 
@@ -88,6 +88,8 @@ class Training(Settings):
     clip_norm: Annotated[float | Literal["auto"], PlainValidator(_read_clip_norm)] = 0.5
     threshold: ThresholdOrName = Threshold()
     clipping: Literal["flat", "per_matrix", "automatic"] = _FOLLOWS_THE_OPTIMIZER
+    keep_clipping: bool = False
+    freeze: Annotated[Literal["smallest", "largest"] | None, OrNone] = None
     optimizer: Literal["sgd", "adam", "adam_bc", "muon", "muon_bc"] = "adam"
     learning_rate: Positive = 0.01
     schedule: Literal["trapezoid", "constant"] = "trapezoid"
@@ -116,8 +118,17 @@ class Training(Settings):
         # No one number suits updates, whose size follows the local rate.
         return self.with_defaults(clip_norm="auto", **averaging)
 
+    @property
+    def has_unread_options(self) -> bool:
+        """Whether `threshold` sets options, and leaves the rule to be `fixed`."""
+        has_options = self.threshold != Threshold()
+        return has_options and not self.threshold.rule and self.clip_norm != "auto"
+
     @model_validator(mode="after")
     def _resolve_clipping(self) -> Self:
+        is_other = "clipping" in self.model_fields_set and self.clipping != "automatic"
+        if self.threshold.rule == "automatic" and is_other:
+            raise ValueError("the rule `automatic` is a way of clipping; set `clipping` to it too")
         if self.clipping is _FOLLOWS_THE_OPTIMIZER:
             # Past pydantic, which would count the key among those that the user set.
             vars(self)["clipping"] = "per_matrix" if self.uses_muon else "flat"

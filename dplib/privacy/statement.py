@@ -19,6 +19,8 @@ NOT_COVERED = (
 )
 
 SIMULATED_CLIENT = {"unit": "client"}  # who is protected, where public records were dealt out
+PUBLIC_RECORDS = "The records that were declared public, which the training read without noise."
+GATED = "That this model was released at all: it passed gates on exact held-out metrics."
 TRUSTED_SERVER = "The server, which is trusted: it sees each client's update before the noise."
 
 _Positive = Annotated[float, Field(gt=0)]
@@ -91,8 +93,10 @@ class Statement(_Record):
     adjacency: Literal["add_or_remove"] = "add_or_remove"
     accountant: str
     mechanisms: Annotated[tuple[Mechanism, ...], Field(min_length=1)]
-    threshold_rule: str = "fixed"
-    histogram_steps: int = 0  # of the mechanisms' steps, those that noised votes and no update
+    threshold_rule: Literal["fixed", "dp_lac", "dp_clac", "quantile", "dynamic", "automatic"] = (
+        "fixed"
+    )
+    histogram_steps: Annotated[int, Field(ge=0, le=2)] = 0  # the first steps, which noised votes
     federation: Federation | None = None
     population: int | None = None
     public_data: bool = False

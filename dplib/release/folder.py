@@ -112,11 +112,8 @@ def _contradictions(folder: Path, statement: Statement) -> list[str]:
         from dplib.workloads import workload_from
 
         facts = workload_from(settings).unit_facts()
-        if (
-            statement.public_data
-            and statement.federation
-            and statement.federation.simulated_clients
-        ):
+        simulated = statement.federation and statement.federation.simulated_clients
+        if simulated and statement.public_data and not settings["data"].get("unit"):
             facts = SIMULATED_CLIENT
         if any(getattr(statement, key) != value for key, value in facts.items()):
             problems.append("the config has another unit than the statement")

@@ -25,10 +25,10 @@ class Cohort:
     microbatch_size: int
     stream: SecretStream
 
-    def clipped_sum(self, clip_norm: float) -> ClippedSum:
+    def clipped_sum(self, clip_norm: float, live: dict[str, Tensor]) -> ClippedSum:
         """The sum of the units' gradients or, of federated clients, their whole descents."""
         federated, rows = self.plan.federated, (self.batch, self.units, self.microbatch_size)
-        clipper = self.clipper.bounded_by(clip_norm)
+        clipper = self.clipper.bounded_by(clip_norm, live)
         if federated is None:
             return clipper(*rows)
         if federated.is_one_gradient:  # every client starts from the same weights: one pass

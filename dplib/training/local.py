@@ -21,6 +21,8 @@ def train_locally(client: Client, settings: Federated, stream: SecretStream) -> 
     losses = []
     for among in islice(_minibatches(rows, size, stream), steps):
         loss, gradient = client.gradient(descent, among)
+        if not loss.isfinite():
+            return Update(loss, {})  # which counts as zero
         losses.append(loss)
         for name, values in gradient.items():
             descent[name] = descent.get(name, 0) + settings.local_learning_rate * values

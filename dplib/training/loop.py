@@ -19,6 +19,7 @@ from dplib.privacy.mechanism import GaussianSum, Query
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.training.block_history import BlockHistory, spectra
 from dplib.training.cohort import Cohort
+from dplib.training.freezing import Freezing
 from dplib.training.history import History
 from dplib.training.objective import Objective, Records
 from dplib.training.planning import Plan
@@ -65,7 +66,7 @@ class Trainer:
             objective.loss_fn,
             self.records.stand_in(),
             clip_norm=1.0,  # each step sets its own
-            style=training.clipping if self.mechanism.entries else "flat",
+            style="flat" if self.mechanism.clip_norm == math.inf else training.clipping,
             autocast=runtime.autocast,
             ragged=objective.ragged,
         )
@@ -74,6 +75,7 @@ class Trainer:
         validate = Validation(self.clipper.objective, public, units, size) if public else None
         self.threshold = Threshold(plan, validate)
         self.updater = Updater(self.model, training)
+        self.freezing = Freezing(self.updater.weights, training)
         self.history = History(objective.part_of)
         self.block_history = BlockHistory(self.clipper.blocks)
         self.steps_taken = 0
@@ -125,14 +127,15 @@ class Trainer:
         rest = 1 - sum(query.share for query in polls)
         noise, *poll_noise = mechanism.answer(step, [Query(threshold.clip_norm, rest), *polls])
 
+        self.freezing.reach(updates)
         with stream.child("torch").seeding_torch(self.device):
-            clipped = cohort.clipped_sum(noise.bound)
+            clipped = cohort.clipped_sum(noise.bound, self.freezing.live)
         self.history.record(updates, clipped)
         if updates >= self.plan.training.steps // 2:  # zero-initialised layers hide others at first
             self.block_history.record(clipped, noise.noise_std)
 
         gradients = noise.privatize(clipped.gradients, stream.child("noise"))
-        with stream.child("probes").seeding_torch(self.device):
+        with stream.child("probes").seeding_torch(self.device), self.freezing.holding(gradients):
             self.updater.step(updates, gradients, noise.noise_std / noise.expected_batch_size)
         polled = _take(poll, clipped, poll_noise[0], stream.child("poll")) if poll else math.nan
         threshold.advance(updates + 1, polled)
@@ -149,6 +152,7 @@ class Trainer:
         sections = {
             "updater": self.updater.state(),
             "threshold": self.threshold.state(),
+            "live": self.freezing.live,
             "history": self.history.columns(),
             "blocks": self.block_history.totals,
         }
@@ -160,6 +164,7 @@ class Trainer:
         self.steps_taken = int(state["steps_taken"])
         self.updater.restore(section(state, "updater"))
         self.threshold.restore(section(state, "threshold"))
+        self.freezing.restore(section(state, "live"))
         self.history.pieces = {name: [column] for name, column in section(state, "history").items()}
         self.block_history.restore(section(state, "blocks"))
 

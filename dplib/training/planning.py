@@ -58,11 +58,11 @@ def plan_training(
 ) -> Plan:
     """The plan for about `expected_units` training units: a public figure, not a count.
 
-    Without `privacy` the sampling is the same, and nothing is clipped or noised.
+    Without `privacy` the sampling is the same, nothing is noised, and nothing clipped unless asked.
     """
     rule = training.rule(has_public) if privacy else "fixed"
     surveys: list[Survey] = []
-    clip_norm = training.clip_norm if privacy else math.inf
+    clip_norm = training.clip_norm if privacy or training.keep_clipping else math.inf
     if clip_norm == "auto":
         surveys.append("threshold")
     if RULES[rule].needs_loss_scale:

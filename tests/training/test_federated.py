@@ -1,5 +1,6 @@
 """Federated rounds against plain FedAvg with torch's own SGD, and the split into clients."""
 
+import warnings
 from copy import deepcopy
 
 import numpy as np
@@ -53,11 +54,9 @@ def test_rounds_are_federated_averaging_of_clipped_updates(local, steps, private
 def test_one_step_clients_are_one_pass_of_the_model():
     trainer = trainer_of(*rows_of(30), population=30, batch_size=30, privacy=None, federated={})
     passes = []
-    trainer.model.register_forward_hook(
-        lambda model, inputs, output: passes.append(output.requires_grad and len(output))
-    )
+    trainer.model.register_forward_hook(lambda model, inputs, output: passes.append(len(output)))
     trainer.step()
-    assert [rows for rows in passes if rows] == [30 * ROWS]  # the rest score public rows
+    assert passes == [60, 30 * ROWS]  # the public rows, then all the clients'
 
 
 def test_a_local_epoch_sees_each_row_once_in_a_new_order():
@@ -124,8 +123,51 @@ def test_without_public_records_auto_pays_for_the_loss():
 
 
 @pytest.mark.parametrize(
-    "public", [None, lambda data: {key: values[:9] for key, values in data.items()}]
+    "public",
+    [
+        None,
+        lambda data: {
+            key: values[torch.randperm(len(values), generator=torch.manual_seed(0))[:9]]
+            for key, values in data.items()
+        },
+    ],
 )
 def test_dp_lac_refuses_a_validation_set_that_is_not_public(public):
     with pytest.raises(dplib.InputError, match=r"declared public.*dp_clac"):
         fit(clip_norm="auto", threshold="dp_lac", public_data=public)
+
+
+class Wary(torch.nn.Module):
+    """It keeps the last rows that it saw, and its loss refuses a scale that has overflowed."""
+
+    def __init__(self):
+        super().__init__()
+        self.log_scale, self.seen, self.found = torch.nn.Parameter(torch.zeros(1)), None, []
+
+    def loss(self, batch):
+        self.found.append(self.seen)
+        self.seen = batch["y"]
+        return -torch.distributions.Normal(0, self.log_scale.exp()).log_prob(batch["y"])
+
+
+@pytest.mark.parametrize("federated", [None, {"local_steps": 3, "local_learning_rate": 0.01}])
+def test_a_client_that_breaks_the_loss_counts_as_zero_and_leaves_nothing_behind(federated):
+    y = torch.randn(60, generator=torch.manual_seed(0))
+    y[0] = 1e4
+    settings = {"population": 60, "batch_size": 60, "steps": 1, "clip_norm": "auto"}
+    settings |= {"noise_multiplier": 1, "delta": 1e-5, "progress": False, "threshold": "fixed"}
+    settings |= {"learning_rate": 1e3} if federated is None else {"federated": federated}
+    model = Wary()
+    with warnings.catch_warnings(action="ignore"):
+        dplib.fit(model, Wary.loss, {"y": y}, **settings)
+    assert model.log_scale.isfinite()
+    assert len(model.found) > 60
+    assert not any(torch.isin(each, y).any() for each in model.found if each is not None)
+
+
+@pytest.mark.parametrize("local", [{"local_steps": 3}, {"local_epochs": 2, "local_batch_size": 2}])
+def test_a_client_reports_the_loss_of_the_model_that_it_received(local):
+    data, units = rows_of(5)
+    trainer = trainer_of(data, units, population=5, batch_size=5, privacy=None, federated=local)
+    trainer.step()
+    assert torch.allclose(trainer.history.columns()["loss"], data["y"].square().view(5, -1).mean(1))

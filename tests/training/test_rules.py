@@ -9,17 +9,19 @@ import torch
 
 from dplib.evaluation.thresholds import clipped_share, threshold_warnings
 from dplib.params.threshold import Threshold
+from dplib.training.cohort import Cohort
 from dplib.training.thresholds.histogram import BINS, tally
 from dplib.training.thresholds.rules import DpLac, State
+from tests.training import clients
 from tests.training.clients import RULES, rows_of, squared_error, trainer_of, weights_of
 
 FROZEN = {"learning_rate": 1e-12, "federated": {}}
 NOISE = {"noise_multiplier": 1.9}
 
 
-def trained(clients=1000, **keys):
-    settings = {"population": clients, "batch_size": 100, "privacy": NOISE} | keys
-    trainer = trainer_of(*rows_of(clients), **settings)
+def trained(count=1000, **keys):
+    settings = {"population": count, "batch_size": 100, "privacy": NOISE} | keys
+    trainer = trainer_of(*rows_of(count), **settings)
     trainer.run()
     return trainer
 
@@ -150,3 +152,30 @@ def test_a_training_continues_from_any_step_as_if_never_stopped(rule):
         state = {name: each.clone() for name, each in resumed.state().items()}
     assert resumed.threshold.record() == whole.threshold.record()
     assert torch.equal(weights_of(resumed.model), weights_of(whole.model))
+
+
+def test_clients_vote_lower_where_the_noise_would_drown_their_update():
+    def mean_vote(relative_noise):
+        trainer = trainer_of(*rows_of(100), population=100, privacy=NOISE, federated={})
+        ids = trainer.records.unit_ids
+        batch, units = trainer.records.rows(np.arange(100), None)
+        cohort = Cohort(trainer.plan, trainer.clipper, batch, units, ids, 9, trainer.stream)
+        return cohort.votes("threshold", relative_noise) @ BINS.log2() / 100
+
+    assert mean_vote(0) - 2.1 < mean_vote(30) < mean_vote(0) - 1.5
+
+
+def test_the_public_loss_is_taken_without_dropout_which_training_keeps():
+    model = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Linear(6, 1)).double()
+    trainer = trained(steps=1, model=model, **FROZEN)
+    assert model[0].training
+    expected = squared_error(model.eval(), rows_of(20, seed=9)[0]).mean().item()
+    assert trainer.threshold.record()["public_loss"] == pytest.approx([expected] * 2)
+
+
+@pytest.mark.parametrize("rule", ["dp_lac", "dp_clac"])
+def test_a_negative_loss_leaves_the_threshold_alone_with_a_warning(rule, monkeypatch):
+    monkeypatch.setattr(clients, "squared_error", lambda *given: squared_error(*given) - 5)
+    record = trained(steps=9, clip_norm=1, threshold=rule).threshold.record()
+    assert record["clip_norm"] == [1] * 10
+    assert any("reached zero" in each for each in threshold_warnings(record))

@@ -67,9 +67,13 @@ class Clipper:
         self.path: str = "fast" if verdict.routes else "loop"
         self.reason: str | None = verdict.reason
 
-    def bounded_by(self, clip_norm: float) -> Self:
-        """The same clipper, with its checks done, at another clip norm."""
+    def bounded_by(self, clip_norm: float, live: dict[str, Tensor] | None = None) -> Self:
+        """The same clipper, with its checks done, at another clip norm.
+
+        Where a parameter's mask in `live` is false, each gradient is zeroed before it is measured.
+        """
         other = copy(self)
+        other.objective = replace(self.objective, live=live or {})
         other._bound = replace(self._bound, clip_norm=clip_norm)
         return other
 

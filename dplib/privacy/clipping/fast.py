@@ -70,7 +70,7 @@ class _Cohort:
 
     def __init__(self, objective: Objective, rows: slice, units: int) -> None:
         self.rows, self.units = rows, units
-        self._parameters = objective.parameters
+        self._objective, self._parameters = objective, objective.parameters
         self._names = {id(p): name for name, p in self._parameters.items()}
         self._formed: dict[str, Tensor] = {}
         self._factored: dict[str, list[Factors]] = {}
@@ -96,13 +96,15 @@ class _Cohort:
                 self._form(*self._postponed.pop())
             while self._factored:
                 name, uses = self._factored.popitem()
-                if name not in self._formed and _stays_factored(uses):
+                # A mask does not factor, so a weight with one is formed.
+                if name not in (*self._formed, *self._objective.live) and _stays_factored(uses):
                     ghosts[name] = Ghost(uses)
                     continue
                 for use in uses:
                     self._form(name, use)
         formed, self._formed = self._formed, {}
-        return ghosts | {name: Instantiated(values) for name, values in formed.items()}
+        unfrozen = self._objective.unfrozen
+        return ghosts | {name: Instantiated(unfrozen(name, x)) for name, x in formed.items()}
 
     def _form(self, name: str, piece: Piece) -> None:
         values = self._values(self._parameters[name], piece)

@@ -45,7 +45,7 @@ def differentiate(objective: Objective, loss: Tensor) -> dict[str, Tensor]:
         return {}
     gradients = torch.autograd.grad(loss, list(objective.parameters.values()), allow_unused=True)
     return {
-        name: gradient.to_dense().to(working_dtype(gradient))
+        name: objective.unfrozen(name, gradient.to_dense().to(working_dtype(gradient)))
         for name, gradient in zip(objective.parameters, gradients, strict=True)
         if gradient is not None
     }

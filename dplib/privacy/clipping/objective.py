@@ -46,6 +46,7 @@ class Objective:
     # Once a loss is known to keep its rows, a scalar for a lone row is just a `squeeze()`.
     keeps_rows: bool = False
     ragged: Ragged = field(default_factory=dict)
+    live: dict[str, Tensor] = field(default_factory=dict)  # the coordinates that are not frozen
 
     @cached_property
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -55,6 +56,10 @@ class Objective:
     @property
     def device(self) -> torch.device:
         return next(iter(self.parameters.values())).device
+
+    def unfrozen(self, name: str, gradients: Tensor) -> Tensor:
+        """A parameter's gradient, or one for each unit, with zeros at frozen coordinates."""
+        return gradients.where(self.live[name], 0) if name in self.live else gradients
 
     def take(self, batch: Batch, rows: Tensor) -> Batch:
         """A copy of some rows on the model's device, which the loss is free to overwrite."""

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dplib.params.threshold import RuleName, Threshold
 
-_LEAST_LOSS = 1e-3
+LEAST_LOSS = 1e-3  # that DP-CLAC can tell from zero
 _RANGE = (2.0**-40, 2.0**40)  # a random walk must not reach zero or infinity
 
 
@@ -95,8 +95,9 @@ class DpClac(DpLac):
         return Poll(lambda norms, losses: losses - v, v, self.settings.loss_share)
 
     def advance(self, steps_taken: int, observed: float) -> None:
-        self.state.loss_scale = min(max(self.state.loss_scale + observed, _LEAST_LOSS), _RANGE[1])
-        super().advance(steps_taken, self.state.loss_scale)
+        v = self.state.loss_scale + observed
+        self.state.loss_scale = min(max(v, LEAST_LOSS), _RANGE[1])
+        super().advance(steps_taken, v if v > LEAST_LOSS else math.nan)
 
 
 class Quantile(Fixed):

@@ -23,12 +23,14 @@ class Threshold:
         self.rule = RULES[plan.rule](training.threshold, training.steps, State())
         if self.rule.reads_public_loss and validate is None:
             raise RuntimeError(f"{plan.rule} was planned, and given no public records")
+        if validate:
+            validate()  # so that public records of the wrong form fail before any noise
         # Entry t of these is the threshold after t steps, and the loss that it followed.
         unknown = torch.full((training.steps + 1,), math.nan, dtype=torch.float64)
         self.trace = {name: unknown.clone() for name in ("clip_norm", "public_loss", "noised_loss")}
         self.trace |= {f"{survey}_votes": torch.zeros_like(BINS) for survey in plan.surveys}
         if "threshold" not in plan.surveys:
-            self._begin_at(float(training.clip_norm) if plan.mechanism.entries else math.inf)
+            self._begin_at(plan.mechanism.clip_norm or float(training.clip_norm))
 
     @property
     def clip_norm(self) -> float:

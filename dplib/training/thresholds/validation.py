@@ -24,15 +24,14 @@ class Validation:
         self._batch, owners = public.rows(chosen, draws)
         lengths = lengths_of(self._batch, loss.ragged)
         self._microbatches = pack(None, len(owners), microbatch_size, lengths)
-        self._rows = len(owners)
 
-    @torch.no_grad()
     def __call__(self) -> float:
-        """The mean loss of the model as it is now."""
-        loss, total = self._loss, 0.0
+        """The mean loss of the model as it is now, over the rows where that is finite."""
+        loss = self._loss
         # `forgetting` puts each module's `training` flag back.
         with forgetting(loss.model), self._stream.child("torch").seeding_torch(loss.device):
             loss.model.eval()
-            for microbatch in self._microbatches:
-                total += float(loss.losses(loss.take(self._batch, microbatch.rows)).sum())
-        return total / self._rows
+            batches = (loss.take(self._batch, each.rows) for each in self._microbatches)
+            # With gradients, since a loss may take some of its own.
+            losses = torch.cat([loss.losses(batch).detach() for batch in batches]).double()
+        return float(losses[losses.isfinite()].mean())
