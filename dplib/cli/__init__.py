@@ -23,6 +23,7 @@ for command in (
     series.forecast,
     series.impute,
     text.generate,
+    text.predict,
 ):
     app.command()(command)
 

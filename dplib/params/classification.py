@@ -13,13 +13,18 @@ from dplib.params.text import FreshModel, Lora, TextPublication, TextTraining, W
 from dplib.params.training import Runtime
 
 MASK = "mask"
-PLACE = re.compile(r"\{([^{}]*)\}")  # in a prompt, for an input column or the mask
+_PLACE = re.compile(r"\{([^{}]*)\}")
 
 Pooling = Literal["first", "last", "mean", "mask"]
 
 # The model's own weights do not survive the rate that suits a head on states of norm 1.
 _RATE_IN_FULL, _RATE_WHEN_FRESH = 0.0002, 0.005
 _ROWS_FOR_A_HEAD = 4096
+
+
+def split_prompt(prompt: str, columns: Sequence[str]) -> list[str]:
+    """Its words, the name of an input column or of the mask, its next words, and so on."""
+    return re.split(f"{{({'|'.join(map(re.escape, [*columns, MASK]))})}}", prompt)
 
 
 class LightLora(Lora):
@@ -50,7 +55,7 @@ class ClassifierModel(Settings):
     @property
     def has_mask(self) -> bool:
         """Whether the prompt has a place for the mask token."""
-        return MASK in PLACE.findall(self.prompt or "")
+        return MASK in _PLACE.findall(self.prompt or "")
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -64,11 +69,11 @@ class ClassifierModel(Settings):
 
     def check_prompt(self, columns: Sequence[str]) -> None:
         """Raise `ValueError` unless a prompt has one place for each input column."""
+        if MASK in columns:
+            raise ValueError("{mask} is the mask token of a prompt; rename that input column")
         if not self.prompt:
             return
-        if MASK in columns:
-            raise ValueError("{mask} in `model.prompt` is the mask token; rename that input column")
-        places, known = PLACE.findall(self.prompt), [*columns, MASK]
+        places, known = _PLACE.findall(self.prompt), [*columns, MASK]
         for place in places:
             if place not in known:
                 raise ValueError(f"`model.prompt` has {{{place}}}; {suggest(place, known)}")

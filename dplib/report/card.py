@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from dplib.params.classification import MASK, split_prompt
 from dplib.privacy.statement import Statement
 from dplib.report.words import explain, number
 
@@ -41,6 +42,8 @@ def claim_line(statement: Statement) -> str:
 def _measured(config: dict[str, Any]) -> str:
     if "shape" in config:
         return "Forecasts of held-out units, in the data's own units"
+    if config.get("workload") == "classification":
+        return "The labels of held-out units, with the NLL in nats for each record"
     return "The texts of held-out units, in nats for each token"
 
 
@@ -56,12 +59,45 @@ def _usage(config: dict[str, Any]) -> list[str]:
             'tokenizer = transformers.AutoTokenizer.from_pretrained("FOLDER")',
             f'prompt = {config["model"]["prompt"]!r}.replace("{{input}}", text)',
         ]
+    if config.get("workload") == "classification":
+        return [verify, "dplib predict FOLDER FILE -o OUT.csv", "", *_classifying(config)]
     if "shape" not in config:
         return [verify, 'model, statement = dplib.load("FOLDER", model)    # in Python']
     own = "" if config["workload"] == "diffusion" else f" --workload {config['workload']}"
     return [
         verify,
         *(f"dplib {verb} FOLDER FILE -o OUT.csv{own}" for verb in ("forecast", "impute")),
+    ]
+
+
+def _classifying(config: dict[str, Any]) -> list[str]:
+    model, columns = config["model"], config["data"]["input"]
+    names = [f"texts[{number}]" for number in range(len(columns))]
+    if model["prompt"]:
+        known = {MASK: "tokenizer.mask_token"} | dict(zip(columns, names, strict=True))
+        parts = enumerate(split_prompt(model["prompt"], columns))
+        given = " + ".join(known[part] if at % 2 else repr(part) for at, part in parts if part)
+    elif len(columns) == 1:
+        given = names[0]
+    else:
+        given = 'texts[0], "\\n".join(texts[1:])'
+    pooled = {
+        "first": "states[0]",
+        "last": "states[-1]",
+        "mean": "states.mean(0)",
+        "mask": 'states[tokens["input_ids"][0] == tokenizer.mask_token_id][0]',
+    }
+    return [
+        f"# In Python, without dplib. `texts` lists one record's {columns!r}, and the logits",
+        f"# are those of {config['data']['classes']!r}. dplib also cuts a record to "
+        f"{model['max_input_tokens']} tokens.",
+        'model = transformers.AutoModel.from_pretrained("FOLDER")',
+        'tokenizer = transformers.AutoTokenizer.from_pretrained("FOLDER")',
+        'head = safetensors.torch.load_file("FOLDER/head.safetensors")',
+        f'tokens = tokenizer({given}, return_tensors="pt")',
+        "states = model(**tokens).last_hidden_state[0]",
+        f'features = ({pooled[model["pooling"]]} - head["centre"]) * head["scale"]',
+        'logits = head["weight"] @ features + 0.1 * head["bias"]',
     ]
 
 

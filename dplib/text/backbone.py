@@ -84,6 +84,17 @@ def made_up_rows(network: Any) -> list[Row]:
 
 
 @torch.no_grad()
+def gives_states(network: Any) -> bool:
+    """Whether tokens alone give it a state for each, of the width that its config declares."""
+    try:
+        tokens = made_up_rows(network)[0].tokens
+        states = network(input_ids=torch.tensor([tokens])).last_hidden_state
+        return states.shape == (1, len(tokens), network.config.hidden_size)
+    except Exception:  # it may want images or sound as well
+        return False
+
+
+@torch.no_grad()
 def is_causal(network: Any) -> bool:
     """Whether a token's state ignores what follows."""
     *start, last = made_up_rows(network)[0].tokens

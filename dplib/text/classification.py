@@ -16,7 +16,7 @@ from dplib.params.classification import (
 from dplib.params.datasets import TextDataset, TextFormat
 from dplib.params.fields import Count, Seed
 from dplib.text import saving
-from dplib.text.backbone import Backbone, is_causal
+from dplib.text.backbone import Backbone, gives_states, is_causal
 from dplib.text.classifier import Classifier
 from dplib.text.fresh import fresh_causal_model
 from dplib.text.grading import Grading, labels_of, truncation, units_of
@@ -131,7 +131,8 @@ class ClassificationWorkload(Workload[Tuning]):
 
     def export(self, weights: bytes) -> tuple[dict[str, bytes], dict[str, Any]]:
         model, settings = self.trained(weights), self.config()
-        settings["model"]["pooling"] = model.module.template.pooling
+        template = model.module.template  # with the defaults that follow from the kind of model
+        settings["model"] |= {"pooling": template.pooling, "prompt": template.prompt}
         files, config = saving.hub_files(model.network, model.tokenizer)
         return files | {HEAD: weights_bytes(model.module.head)}, config | {"dplib": settings}
 
@@ -144,7 +145,8 @@ class ClassificationWorkload(Workload[Tuning]):
         network, tokenizer, missing = open_pretrained(name, "AutoModel")
         if getattr(network, "pooler", None):  # BERT's own head, which many of its files lack
             network.pooler = None
-        if network.config.is_encoder_decoder or any("pooler." not in key for key in missing):
+        is_whole = all("pooler." in key for key in missing)
+        if network.config.is_encoder_decoder or not (is_whole and gives_states(network)):
             raise InputError(
                 f"{name!r} is not a whole encoder or causal model; name one that is, like "
                 "distilbert/distilbert-base-uncased"

@@ -1,4 +1,4 @@
-"""A record's inputs as one row of tokens, which depends on that record and public settings alone."""
+"""A record's inputs as a row of tokens, which depends on that record and public settings alone."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dplib.errors import InputError
-from dplib.params.classification import MASK, PLACE, ClassifierModel, Pooling
+from dplib.params.classification import MASK, ClassifierModel, Pooling, split_prompt
 
 if TYPE_CHECKING:
     import polars as pl
@@ -62,10 +62,9 @@ class Template:
         added = self._tokenizer.get_added_tokens_decoder()
         self._specials = {number for number, token in added.items() if token.special}
 
-        self._prompt = PLACE.split(model.prompt or "")  # words, a place, words, and so on
-        if causal and not model.prompt:
-            self._prompt = [part for name in columns for part in ("\n", name)]
-            self._prompt = ["", *self._prompt[1:], ""]
+        lines = "\n".join(f"{{{name}}}" for name in columns)
+        self.prompt = model.prompt or (lines if causal else None)
+        self._parts = split_prompt(self.prompt or "", columns)
         self._pieces = self._frame()
         self._own = [token for piece in self._pieces for token in piece.tokens]
         if len(self._own) + len(columns) > self._limit:
@@ -89,15 +88,14 @@ class Template:
 
     def _frame(self) -> list[_Piece]:
         """The tokenizer's special tokens, with the prompt or the texts in their places."""
-        has_prompt = len(self._prompt) > 1
-        is_pair = len(self.columns) > 1 and not has_prompt
+        is_pair = len(self.columns) > 1 and not self.prompt
         example = self._tokenizer.encode("a", "b" if is_pair else None)
         places = zip(example.sequence_ids, example.type_ids, example.ids, strict=True)
         pieces = []
         for (text, kind), run in groupby(places, key=lambda place: place[:2]):
             if text is None:
                 pieces.append(_Piece([token for *_, token in run], kind))
-            elif has_prompt:
+            elif self.prompt:
                 pieces += self._prompt_pieces()
             else:  # a third column goes with the second
                 pieces.append(_Piece(type=kind, columns=slice(1, None) if text else slice(1)))
@@ -105,22 +103,22 @@ class Template:
 
     def _prompt_pieces(self) -> list[_Piece]:
         pieces = []
-        for words, name in zip(self._prompt[::2], self._prompt[1::2], strict=False):
-            if name == MASK and name not in self.columns:
+        for words, name in zip(self._parts[::2], self._parts[1::2], strict=False):
+            if name == MASK:
                 pieces.append(_Piece(self._ids(words + self._mask, special=True), is_mask=True))
                 continue
             column, space = self.columns.index(name), " " * words.endswith(" ")
             pieces.append(_Piece(self._ids(words.removesuffix(space), special=True)))
             pieces.append(_Piece(columns=slice(column, column + 1), space=space))
-        return [*pieces, _Piece(self._ids(self._prompt[-1], special=True))]
+        return [*pieces, _Piece(self._ids(self._parts[-1], special=True))]
 
     def _encode(self, record: Texts) -> Row:
-        return (len(self._prompt) > 1 and self._as_one_text(record)) or self._in_pieces(record)
+        return (self._as_one_text(record) if self.prompt else None) or self._in_pieces(record)
 
     def _as_one_text(self, record: Texts) -> Row | None:
         """The filled prompt as anyone would tokenise it, if it fits and adds no special token."""
-        values = {MASK: self._mask} | dict(zip(self.columns, record, strict=True))
-        parts = (values[part] if at % 2 else part for at, part in enumerate(self._prompt))
+        values = dict(zip(self.columns, record, strict=True)) | {MASK: self._mask}
+        parts = (values[part] if at % 2 else part for at, part in enumerate(self._parts))
         self._tokenizer.encode_special_tokens = False
         tokens = self._tokenizer.encode("".join(parts)).ids
         found, own = ([t for t in each if t in self._specials] for each in (tokens, self._own))
@@ -143,7 +141,8 @@ class Template:
             room -= len(inputs[at])
 
         tokens: list[int] = []
-        types, mask = [], 0
+        types: list[int] = []
+        mask = 0
         for at, piece in enumerate(self._pieces):
             tokens += inputs.get(at, piece.tokens)
             types += [piece.type] * (len(tokens) - len(types))

@@ -59,7 +59,7 @@ class Upper(nn.Module):
         with ExitStack() as hooks:
             for module, widens in self.narrowed.items():
                 narrow = partial(_narrow, batch["position"])
-                hooks.enter_context(module.register_forward_pre_hook(narrow))
+                hooks.enter_context(module.register_forward_pre_hook(narrow, with_kwargs=True))
                 if widens:
                     hooks.enter_context(module.register_forward_hook(partial(_widen, width)))
             if self.one_query:
@@ -125,11 +125,12 @@ def _narrow_within(parent: nn.Module, upper: Upper, agrees: Callable[[Upper], bo
                 _narrow_within(module, upper, agrees)
 
 
-def _narrow(position: Tensor, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(
-        at_position(each, position) if isinstance(each, Tensor) and each.dim() == 3 else each
-        for each in inputs
-    )
+def _narrow(position: Tensor, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def pick(given: Any) -> Any:
+        is_states = isinstance(given, Tensor) and given.dim() == 3
+        return at_position(given, position) if is_states else given
+
+    return tuple(map(pick, args)), {key: pick(given) for key, given in kwargs.items()}
 
 
 def _widen(width: int, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:

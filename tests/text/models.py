@@ -1,10 +1,16 @@
 """Tiny random models of several architectures, saved as a user's own folder would be."""
 
+import string
+from functools import partial
+
 import torch
 import transformers
+from tokenizers.pre_tokenizers import ByteLevel
 
+from dplib.params.classification import ClassifierModel
 from dplib.params.datasets import TextFormat
 from dplib.params.text import CausalModel
+from dplib.text.classification import ClassificationWorkload
 from dplib.text.fresh import byte_tokenizer
 from dplib.text.generation import GenerationWorkload
 
@@ -43,6 +49,49 @@ def workload(**model):
         workload="generation",
         data=TextFormat(input="facts", target="note"),
         model=CausalModel(**{"max_input_tokens": 32, "max_target_tokens": 24} | model),
+        records_per_unit=2,
+        seed=0,
+    )
+
+
+_ENCODER = {
+    "vocab_size": 261,
+    "hidden_size": 16,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 66,
+    "initializer_range": 0.3,
+    "pad_token_id": 1,
+}
+ENCODERS = {
+    "distilbert": {"hidden_dim": 24},
+    "bert": {"intermediate_size": 24},
+    "roberta": {"intermediate_size": 24, "type_vocab_size": 1},
+}
+
+
+def save_encoder(folder, architecture="bert", seed=0):
+    config = transformers.AutoConfig.for_model(architecture, **_ENCODER | ENCODERS[architecture])
+    torch.manual_seed(seed)
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+    if architecture == "roberta":
+        tokens = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *sorted(ByteLevel.alphabet())]
+        tokenizer = partial(transformers.RobertaTokenizer, merges=[])
+    else:
+        letters = [*string.ascii_lowercase, *string.digits, *string.punctuation]
+        tokens = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *letters]
+        tokens += [f"##{letter}" for letter in letters]
+        kind = "BertTokenizer" if architecture == "bert" else "DistilBertTokenizer"
+        tokenizer = getattr(transformers, kind)
+    tokenizer(vocab={token: n for n, token in enumerate(tokens)}).save_pretrained(folder)
+    return str(folder)
+
+
+def classifying(columns=("first", "second"), **model):
+    return ClassificationWorkload(
+        workload="classification",
+        data=TextFormat(input=columns, label="kind", classes=("a", "b", "c")),
+        model=ClassifierModel(**{"max_input_tokens": 48} | model),
         records_per_unit=2,
         seed=0,
     )
