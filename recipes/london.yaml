@@ -10,6 +10,8 @@ datasets:
     values: [kwh]
     frequency: 1h
     aggregate: sum
+    group: [Acorn_grouped, stdorToU]    # socio-economic group, and tariff
+    group_path: data/households.csv
     population: 1000
     budget: {epsilon: 10, delta: 1.0e-5}
 

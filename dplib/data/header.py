@@ -21,13 +21,13 @@ class Layout:
     unit: int | None
     time: list[int]
     values: list[int]
-    group: int | None
+    groups: dict[str, int]  # by declared name
     clocks: list[timedelta]  # with one day per row, each value column's time of day
     spare_clock: int | None  # an unused column that may hold the time of day
 
     @property
     def used(self) -> list[int]:
-        positions = [self.unit, *self.time, *self.values, self.group]
+        positions = [self.unit, *self.time, *self.values, *self.groups.values()]
         return sorted({position for position in positions if position is not None})
 
 
@@ -36,7 +36,7 @@ class Wanted:
     """The columns that the settings name."""
 
     format: SeriesFormat
-    group: str | None
+    groups: tuple[str, ...] = ()
 
     def absent_from(self, names: list[str]) -> list[tuple[str, str]]:
         """The (key, column) pairs that a candidate header lacks."""
@@ -64,7 +64,7 @@ class Wanted:
             unit=find_column(format.unit, names, file) if format.unit else None,
             time=time,
             values=[*clocks] or [find_column(column, names, file) for column in format.values],
-            group=find_column(self.group, names, file) if self.group else None,
+            groups={column: find_column(column, names, file) for column in self.groups},
             clocks=_interval_starts([*clocks.values()]),
             spare_clock=next((i for i in spare if i not in time and not clocks), None),
         )
@@ -74,7 +74,7 @@ class Wanted:
             ("unit", self.format.unit),
             *(("time", column) for column in self.format.time_columns),
             *(("values", column) for column in self.format.values),
-            ("group", self.group),
+            *(("group", column) for column in self.groups),
         ]
         return [(key, column) for key, column in columns if column]
 

@@ -10,6 +10,7 @@ import polars as pl
 from dplib.data.header import Wanted
 from dplib.data.readings import scan_readings
 from dplib.data.spelling import Clues
+from dplib.data.transfer import write_whole
 from dplib.errors import InputError
 from dplib.params.datasets import SeriesFormat
 
@@ -18,6 +19,7 @@ _START, _END = datetime(2013, 1, 1), datetime(2013, 4, 1)
 _RELEASE = SeriesFormat(
     unit="LCLid", time="DateTime", values=("KWH/hh (per half hour)",), decimal="point"
 )
+_GROUPS, _GROUPS_HEADER = "households.csv", b"LCLid,stdorToU,Acorn,Acorn_grouped\n"
 _CLOCKS = [f"{_START + timedelta(minutes=30 * slot):%H:%M:%S}" for slot in range(48)]
 
 
@@ -39,11 +41,27 @@ def write_day_rows(archive: Path, target: Path) -> None:
     target.write_bytes(gzip.compress(text.encode(), compresslevel=4, mtime=0))
 
 
+def lay_out_groups(data_dir: Path, data_from: Path | None) -> str:
+    """Put the households' groups beside their readings. Return a note if there are none."""
+    target = data_dir / _GROUPS
+    if not target.exists():
+        folders = (data_from / "london_smart_meters", data_from) if data_from else ()
+        sources = (folder / _GROUPS for folder in folders if (folder / _GROUPS).is_file())
+        content = next((source.read_bytes() for source in sources), _GROUPS_HEADER)
+        write_whole(target, lambda partial: partial.write_bytes(content))
+    if target.read_bytes() != _GROUPS_HEADER:
+        return ""
+    return (
+        f"The archive has no socio-economic groups, so {target} has only a header: add a row for "
+        "each household to see the errors by group."
+    )
+
+
 def _first_households(archive: Path) -> pl.DataFrame:
     time = pl.col("time")
     parts: list[pl.DataFrame] = []
     seen: dict[str, None] = {}
-    for _, readings in scan_readings([archive], Wanted(_RELEASE, None), Clues(), Counter()):
+    for _, readings in scan_readings([archive], Wanted(_RELEASE), Clues(), Counter()):
         part = readings.filter(
             time.is_between(_START, _END, closed="left"),
             time == time.dt.truncate("30m"),

@@ -1,14 +1,14 @@
 """Read a column of numbers, however they are spelt."""
 
 import re
+from collections.abc import Callable
 
 import polars as pl
 
-from dplib.data.cells import Chunk
 from dplib.data.spelling import Clue, Clues
 from dplib.errors import InputError
 
-_MISSING = ["null", "na", "n/a", "#n/a", "nan", "none", "?", "-", "--", "\\n"]
+MISSING = ["null", "na", "n/a", "#n/a", "nan", "none", "?", "-", "--", "\\n"]
 _POINT_CELL = re.compile(r"; *-?0\.\d+ *[;\n]")
 _SPACES = "[ '\u00a0\u2019\u202f]"
 
@@ -22,15 +22,16 @@ def _two_way(mark: str) -> str:
     return rf"^[+-]?[1-9]\d{{0,2}}{mark}\d{{3}}$"
 
 
-def parse_numbers(chunk: Chunk, position: int, decimal: str | None, clues: Clues) -> pl.Series:
-    """Return Float64, null where the cell says that it is missing."""
-    text = chunk.column(position)
+def parse_numbers(
+    text: pl.Series, place: Callable[[int], str], decimal: str | None, clues: Clues
+) -> pl.Series:
+    """Return Float64, null where the cell says that it is missing. `place` points at a row."""
     if text.dtype.is_numeric():
         return text.cast(pl.Float64)
     text = text.cast(pl.String)
     numbers = text.cast(pl.Float64, strict=False)
     if decimal is None:
-        _note_clues(chunk, position, text, clues)
+        _note_clues(text, place, clues)
     unread = numbers.is_null() & text.is_not_null()
     if decimal == "comma":
         unread |= text.str.contains(".", literal=True).fill_null(False)
@@ -40,14 +41,22 @@ def parse_numbers(chunk: Chunk, position: int, decimal: str | None, clues: Clues
     rows = unread.arg_true()
     spelt = text.gather(rows).str.replace("\u2212", "-", literal=True)
     respelt = spelt.to_frame("text").select(_respell(decimal)).to_series()
-    wrong = respelt.is_null() & ~spelt.str.to_lowercase().is_in(_MISSING)
+    wrong = respelt.is_null() & ~spelt.str.to_lowercase().is_in(MISSING)
     if wrong.any():
         rule = f"with a decimal {decimal} (`decimal`)" if decimal else "without a unit or a note"
         raise InputError(
-            f"{chunk.place(rows.filter(wrong)[0], position)}: is not a number. "
+            f"{place(rows.filter(wrong)[0])}: is not a number. "
             f"Write it {rule}, or leave the cell empty."
         )
     return numbers.scatter(rows, respelt)
+
+
+def note_separator(separator: str, rows: str, file: str, clues: Clues) -> None:
+    """Semicolons put a point in doubt, unless the `rows`, unused columns included, settle it."""
+    if separator == ";":
+        clues.places.setdefault("semicolons", file)
+        if "point in any column" not in clues.places and _POINT_CELL.search(rows):
+            clues.places["point in any column"] = file
 
 
 def _respell(decimal: str | None) -> pl.Expr:
@@ -68,11 +77,7 @@ def _respell(decimal: str | None) -> pl.Expr:
     return either.cast(pl.Float64, strict=False)
 
 
-def _note_clues(chunk: Chunk, position: int, text: pl.Series, clues: Clues) -> None:
-    if chunk.separator == ";":
-        clues.places.setdefault("semicolons", chunk.file)
-        if "point in any column" not in clues.places and _POINT_CELL.search(chunk.text):
-            clues.places["point in any column"] = chunk.file
+def _note_clues(text: pl.Series, place: Callable[[int], str], clues: Clues) -> None:
     kinds: list[tuple[Clue, Clue, Clue, str]] = [
         ("point", "point or thousands", "comma", r"\."),
         ("comma", "comma or thousands", "point", ","),
@@ -88,4 +93,4 @@ def _note_clues(chunk: Chunk, position: int, text: pl.Series, clues: Clues) -> N
         repeated = text.str.contains(rf"{mark}\d{{3}}{mark}")
         for clue, found in ((sure, one_way), (doubtful, two_way), (other, repeated)):
             if found.any():
-                clues.places.setdefault(clue, chunk.place(found.arg_true()[0], position))
+                clues.places.setdefault(clue, place(found.arg_true()[0]))

@@ -55,6 +55,16 @@ class TextQuality(RecordQuality):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TableQuality(RecordQuality):
+    """The counts for tables."""
+
+    unlabelled_records: int = _count("Records with an empty label, skipped")
+    missing_cells: int = _count("Empty or non-finite cells, treated as missing")
+    clamped_numbers: int = _count("Numbers outside their declared range, moved to its nearer end")
+    undeclared_categories: int = _count("Undeclared categories, treated as missing")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ImageQuality(RecordQuality):
     """The counts for images."""
 
@@ -65,6 +75,6 @@ class ImageQuality(RecordQuality):
 
 DESCRIPTIONS: dict[str, str] = {
     count.name: count.metadata["description"]
-    for counts in (Quality, TextQuality, ImageQuality)
+    for counts in (Quality, TextQuality, TableQuality, ImageQuality)
     for count in fields(counts)
 }

@@ -6,6 +6,7 @@ import polars as pl
 from pandera.config import ValidationDepth, config_context
 from pandera.errors import SchemaError
 
+from dplib.data.groups import group_columns
 from dplib.errors import InputError
 from dplib.params.datasets import SeriesFormat
 
@@ -14,7 +15,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 def validate_series(table: pl.DataFrame, format: SeriesFormat) -> None:
     """Refuse a table that `read_series` could not have made, or that has nothing to learn from."""
-    enforce(_schema(format), table)
+    enforce(_schema(format, group_columns(table)), table)
     for channel, name in enumerate(format.values):
         if not table[f"value_{channel}"].count():
             raise InputError(
@@ -48,7 +49,7 @@ def holds(name: str, rule: pl.Expr) -> pa.Check:
     return pa.Check(lambda data: data.lazyframe.select(rule.all()).collect().item(), name=name)
 
 
-def _schema(format: SeriesFormat) -> pa.DataFrameSchema:
+def _schema(format: SeriesFormat, groups: list[str]) -> pa.DataFrameSchema:
     unit, time = pl.col("unit"), pl.col("time")
     next_step = (unit != unit.shift()) | (time.diff() == format.frequency)
     values = {}
@@ -70,7 +71,7 @@ def _schema(format: SeriesFormat) -> pa.DataFrameSchema:
             "unit": pa.Column(pl.String, unit_checks),
             "time": pa.Column(pl.Datetime("us"), time_checks),
             **values,
-            "group": pa.Column(pl.String, required=False),
+            **{name: pa.Column(pl.String) for name in groups},
         },
         strict=True,
         name="table",

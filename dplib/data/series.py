@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import polars as pl
 
 from dplib.data.files import find_files
 from dplib.data.grid import Grid, UnitError, microseconds, place_on_grid, too_coarse
+from dplib.data.groups import folded, group_columns, join_groups, with_no_groups, with_one_spelling
 from dplib.data.header import Wanted
 from dplib.data.quality import Quality
 from dplib.data.readings import scan_readings
@@ -27,34 +28,41 @@ class _Pile:
     """Everything read from the files, before any rule is applied."""
 
     buckets: dict[int, list[pl.DataFrame]] = field(default_factory=lambda: defaultdict(list))
-    labels: list[pl.DataFrame] = field(default_factory=list)
+    labels: dict[str, list[pl.DataFrame]] = field(default_factory=lambda: defaultdict(list))
     clues: Clues = field(default_factory=Clues)
     counts: Counter[str] = field(default_factory=Counter)
 
 
 def read_series(
-    path: str | Path, format: SeriesFormat, group: str | None = None
+    path: str | Path, format: SeriesFormat, groups: tuple[str, ...] = ()
 ) -> tuple[pl.DataFrame, Quality]:
     """Read a file, a folder or a glob by the rules in docs/data.md.
 
-    The table has `unit`, `time`, `value_0` and so on (null where missing) and, if asked for,
-    `group`. It is sorted by unit and time, with a row for every step from each unit's first row
-    to its last. Adding or removing a unit never changes another's rows, and neither the order of
-    the rows nor their division into files changes a bit.
+    The table has `unit`, `time`, `value_0` and so on (null where missing), and `group:NAME` for
+    each of the columns `groups`. It is sorted by unit and time, with a row for every step from
+    each unit's first row to its last. Adding or removing a unit never changes another's readings,
+    and neither the order of the rows nor their division into files changes a bit.
     """
     files = find_files(path)
-    pile = _gather(files, Wanted(format, group))
+    pile = _gather(files, Wanted(format, groups))
     if (settled := pile.clues.settle(format)) != format:
         pile.buckets.clear()
-        format, pile = settled, _gather(files, Wanted(settled, group))
+        format, pile = settled, _gather(files, Wanted(settled, groups))
 
     grids = _place_units(pile, files, format)
     if any(grid.seems_coarse for grid in grids.values()) and all(
         grid.seems_coarse or grid.values.shape[1] == 1 for grid in grids.values()
     ):
         raise InputError(f"{path}: {too_coarse(format)}")
-    groups = _latest_groups(pile) if group else None
-    return _assemble(grids, groups, format), Quality(**pile.counts)
+    return _assemble(grids, _latest_groups(pile, sorted(grids)), format), Quality(**pile.counts)
+
+
+def read_own_series(dataset: SeriesDataset) -> tuple[pl.DataFrame, Quality]:
+    """Read a data set's `path`, with its groups from those files or from `group_path`."""
+    table, quality = read_series(dataset.path, dataset.format, dataset.inline_groups)
+    counts: Counter[str] = Counter()
+    table = join_groups(table, dataset, counts)
+    return table, replace(quality, **counts)
 
 
 def add_public(table: pl.DataFrame, dataset: SeriesDataset) -> pl.DataFrame:
@@ -65,8 +73,7 @@ def add_public(table: pl.DataFrame, dataset: SeriesDataset) -> pl.DataFrame:
     public, _ = read_series(dataset.public_path, dataset.format)
     if public.is_empty():
         raise InputError(f"{dataset.public_path}: has no rows. Check `public_path`.")
-    if dataset.group:  # public readings often come from elsewhere, without this column
-        public = public.with_columns(group=pl.lit(""))
+    public = with_no_groups(public, dataset.groups)
     return pl.concat([table, public.with_columns(side=pl.lit("public"))], how="diagonal")
 
 
@@ -91,9 +98,9 @@ def value_columns(table: pl.DataFrame) -> list[str]:
 def _gather(files: list[Path], wanted: Wanted) -> _Pile:
     pile = _Pile()
     for _, readings in scan_readings(files, wanted, pile.clues, pile.counts):
-        if wanted.group:
-            labelled = readings.drop_nulls("group").group_by("unit", "group")
-            pile.labels.append(labelled.agg(pl.col("time").max()))
+        for name in group_columns(readings):
+            labelled = readings.group_by("unit", group=readings[name])
+            pile.labels[name].append(labelled.agg(pl.col("time").max()))
         parts = readings.select(
             "unit", "time", *value_columns(readings), bucket=pl.col("unit").to_physical() % _BUCKETS
         ).partition_by("bucket", include_key=False, as_dict=True)
@@ -126,24 +133,31 @@ def _place_units(pile: _Pile, files: list[Path], format: SeriesFormat) -> dict[s
 
 def _find_line(files: list[Path], format: SeriesFormat, unit: str, time: int) -> str:
     """Read again to find a row, which costs less than keeping every reading's line."""
-    for chunk, readings in scan_readings(files, Wanted(format, None), Clues(), Counter()):
+    for chunk, readings in scan_readings(files, Wanted(format), Clues(), Counter()):
         found = readings.filter(pl.col("unit") == unit, pl.col("time").to_physical() == time)
         if found.height:
             return chunk.place(found["row"][0], chunk.layout.time[0])
     return str(files[0])  # the files changed while they were read
 
 
-def _latest_groups(pile: _Pile) -> dict[str, str]:
-    labels = pl.concat(pile.labels).sort("time", "group")
-    several = labels.group_by("unit").agg(pl.col("group").n_unique() > 1)
-    pile.counts["mixed_groups"] = int(several["group"].sum())
-    return dict(labels.select("unit", "group").iter_rows())
+def _latest_groups(pile: _Pile, units: list[str]) -> pl.DataFrame:
+    """A row for each unit: its id and its groups."""
+    table = pl.DataFrame({"unit": units}, schema={"unit": pl.String})
+    mixed: set[str] = set()
+    for name, parts in pile.labels.items():
+        labels = pl.concat(parts).with_columns(
+            pl.col("unit").cast(pl.String), folded=folded(pl.col("group"))
+        )
+        labels = labels.drop_nulls("folded").sort("time", "folded", "group")
+        mixed.update(labels.filter(pl.col("folded").n_unique().over("unit") > 1)["unit"])
+        latest = labels.group_by("unit").agg(pl.col("group").last().alias(name))
+        table = table.join(latest, on="unit", how="left", maintain_order="left")
+    pile.counts["mixed_groups"] = len(mixed)
+    return with_one_spelling(table)
 
 
-def _assemble(
-    grids: dict[str, Grid], groups: dict[str, str] | None, format: SeriesFormat
-) -> pl.DataFrame:
-    units = sorted(grids)
+def _assemble(grids: dict[str, Grid], groups: pl.DataFrame, format: SeriesFormat) -> pl.DataFrame:
+    units = groups["unit"].to_list()
     lengths = [grids[unit].values.shape[1] for unit in units]
     times = np.empty(sum(lengths), dtype=np.int64)
     values = np.empty((len(format.values), len(times)))
@@ -155,10 +169,9 @@ def _assemble(
 
     owners = pl.Series(np.repeat(np.arange(len(units), dtype=np.uint32), lengths))
     columns = {
-        "unit": pl.Series(units).gather(owners),
+        "unit": groups["unit"].gather(owners),
         "time": pl.Series(times).cast(pl.Datetime("us")),
         **{f"value_{i}": pl.Series(row, nan_to_null=True) for i, row in enumerate(values)},
+        **{name: groups[name].gather(owners) for name in group_columns(groups)},
     }
-    if groups is not None:
-        columns["group"] = pl.Series([groups.get(unit, "") for unit in units]).gather(owners)
     return pl.DataFrame(columns)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pooch
 
-from dplib.data.london import write_day_rows
+from dplib.data.london import lay_out_groups, write_day_rows
 from dplib.data.text.sources import CORPORA, fetch_corpus
 from dplib.data.transfer import copy_into, download, find_packed, write_whole
 from dplib.errors import InputError
@@ -52,6 +52,11 @@ def _fetch_ett(data_dir: Path, data_from: Path | None) -> None:
 
 
 def _fetch_london(data_dir: Path, data_from: Path | None) -> str:
+    note = _fetch_london_readings(data_dir, data_from)
+    return f"{note} {lay_out_groups(data_dir, data_from)}".strip()
+
+
+def _fetch_london_readings(data_dir: Path, data_from: Path | None) -> str:
     folder = data_dir / "london"
     note = "Using a slice of Low Carbon London: about 1,000 households, January to March 2013."
     if find_packed(_LONDON_SLICE, folder):

@@ -5,11 +5,12 @@ can turn a reading into an error, or an error into a reading, and never one read
 """
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 from dplib.errors import InputError
-from dplib.params.datasets import SeriesFormat
+from dplib.params.fields import Settings
 
+Format = TypeVar("Format", bound=Settings)
 Clue = Literal[
     "day-first",
     "month-first",
@@ -29,7 +30,7 @@ class Clues:
 
     places: dict[Clue, str] = field(default_factory=dict)
 
-    def settle(self, format: SeriesFormat) -> SeriesFormat:
+    def settle(self, format: Format) -> Format:
         """Return the format, changed only if the files must be read again in the other way."""
         changes = {"date_order": self._date_order(), "decimal": self._decimal()}
         return format.model_copy(update={key: way for key, way in changes.items() if way})

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dplib.params.datasets import ClassName, Column, Columns, RecordDataset, fold_label
 from dplib.params.fields import Settings
@@ -42,8 +42,8 @@ class TableFormat(Settings):
     `numbers` and `categories` are sorted by column name, however they were written.
     """
 
-    numbers: Annotated[dict[ClassName, Range], _ByName] = {}
-    categories: Annotated[dict[ClassName, Choices], _ByName] = {}
+    numbers: Annotated[dict[ClassName, Range], _ByName] = Field(default_factory=dict)
+    categories: Annotated[dict[ClassName, Choices], _ByName] = Field(default_factory=dict)
     label: Column
     classes: Choices
     unit: Column | None = None

@@ -10,13 +10,13 @@ from dplib.params.datasets import SeriesFormat, TextDataset
 def read(tmp_path):
     """Read text, bytes or a path; by default as hourly sums of the columns id, time and kwh."""
 
-    def read(content, name="meters.csv", group=None, **keys):
+    def read(content, name="meters.csv", groups=(), **keys):
         path = content
         if not isinstance(content, Path):
             path = tmp_path / name
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         format = SeriesFormat(**{"unit": "id", "time": "time", "values": "kwh", **keys})
-        return read_series(path, format, group)
+        return read_series(path, format, groups)
 
     return read
 

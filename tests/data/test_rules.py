@@ -95,8 +95,8 @@ def test_channels_are_cleaned_apart_and_kept_in_the_order_asked_for(read):
 
 def test_a_unit_takes_the_group_of_its_latest_labelled_row(read):
     rows = day("01:00=1,new 00:00=1,old 02:00=1,") + day("00:00=1, 01:00=1,", "b")
-    table, quality = read("id,time,kwh,tariff\n" + rows, group="tariff")
-    assert table["group"].to_list() == ["new"] * 3 + [""] * 2
+    table, quality = read("id,time,kwh,tariff\n" + rows, groups=("tariff",))
+    assert table["group:tariff"].to_list() == ["new"] * 3 + [""] * 2
     assert quality.mixed_groups == 1
 
 

@@ -42,7 +42,7 @@ def test_the_load_has_the_shapes_of_homes():
 def test_the_samples_ingest_with_every_kind_of_fault(tmp_path):
     samples.write_samples(tmp_path / "data")
     format = SeriesFormat(unit="meter_id", time="timestamp", values="kwh")
-    table, quality = read_series(tmp_path / "data" / "homes.csv.gz", format, "group")
+    table, quality = read_series(tmp_path / "data" / "homes.csv.gz", format, ("group",))
     validate_series(table, format)
     assert table["unit"].n_unique() == 500
     assert (table["time"].min(), table["time"].max()) == (
@@ -51,7 +51,7 @@ def test_the_samples_ingest_with_every_kind_of_fault(tmp_path):
     )
     assert min(quality.duplicates, quality.negatives, quality.empty_cells, quality.empty_steps) > 9
     assert table["value_0"].null_count() < 0.02 * table.height
-    small, middle, large = sorted(table["group"].value_counts()["count"])
+    small, middle, large = sorted(table["group:group"].value_counts()["count"])
     assert 1.5 * small < middle < large / 1.5
 
 

@@ -20,7 +20,7 @@ VALUE = pl.col("value_0")
 
 def test_a_table_with_gaps_passes_with_or_without_groups():
     validate_series(TABLE, FORMAT)
-    validate_series(TABLE.with_columns(group=pl.lit("a")), FORMAT)
+    validate_series(TABLE.with_columns(pl.lit("a").alias("group:area")), FORMAT)
     validate_series(TABLE.with_columns(-VALUE), FORMAT.model_copy(update={"negative": "keep"}))
 
 

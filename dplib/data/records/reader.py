@@ -70,7 +70,7 @@ class RecordReader(Reader[Dataset]):
         table = self._read_side(dataset, "path", "train" if dataset.test_path else None, counts)
         if dataset.test_path:
             table = pl.concat([table, self._read_side(dataset, "test_path", "test", counts)])
-        table = join_groups(with_one_spelling(table), dataset, dataset.unit, counts)
+        table = join_groups(with_one_spelling(table), dataset, counts)
         if dataset.public_path:
             public = self._read_side(dataset, "public_path", "public", counts)
             table = pl.concat([table, with_no_groups(public, dataset.groups)])

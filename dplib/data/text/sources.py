@@ -10,9 +10,9 @@ from hashlib import file_digest
 from pathlib import Path, PurePath
 
 from dplib.data.files import READ_ERRORS, open_sources
-from dplib.data.text.columns import Wanted
+from dplib.data.rows.columns import Wanted
+from dplib.data.rows.formats import read_rows
 from dplib.data.text.corpora import CORPORA, Part
-from dplib.data.text.formats import read_rows
 from dplib.data.transfer import copy_into, download, find_packed, write_whole
 from dplib.errors import InputError
 

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from dplib.data.cells import PADDING, find_header
-from dplib.data.text.columns import MAX_TEXT_CHARACTERS, Rows, Wanted
-from dplib.data.text.quoting import is_quoted
+from dplib.data.rows.columns import MAX_TEXT_CHARACTERS, Rows, Wanted
+from dplib.data.rows.headerless import find_first_row
+from dplib.data.rows.quoting import is_quoted
 from dplib.errors import InputError
 
 _NumberedCells = Iterator[tuple[int, list[str]]]
@@ -17,8 +18,11 @@ _NumberedCells = Iterator[tuple[int, list[str]]]
 def read_delimited(
     text: str, file: str, suffix: str, wanted: Wanted, quoted: bool | None, counts: Counter[str]
 ) -> Rows:
-    """The rows below the header. `quoted` is the key of that name."""
+    """The rows below the header, or below any title. `quoted` is the key of that name."""
     names, separator, title_lines = find_header(io.StringIO(text), wanted.absent_from, file)
+    has_header = not wanted.layouts or 2 * len(wanted.absent_from(names)) < len(wanted.columns)
+    if not has_header:
+        names, separator, title_lines = find_first_row(text, wanted.layouts, file)
     positions = wanted.locate(names, file)
     counts["skipped_rows"] += title_lines
     table, header_line = text.split("\n", title_lines)[-1], title_lines + 1
@@ -36,8 +40,11 @@ def read_delimited(
         lines = _split_quoted(table, separator, header_line, file, suspect)
     else:
         lines = _split_plain(table, separator, header_line)
-    next(lines)  # the header
-    return Rows("line", _records(lines, names, positions, file, counts))
+    if has_header:
+        next(lines)
+    else:
+        lines = _whole_rows(lines, len(names), file)
+    return Rows("line", _records(lines, names, positions, file, counts), separator, table)
 
 
 def read_pairs(text: str, file: str, wanted: Wanted, counts: Counter[str]) -> Rows:
@@ -89,6 +96,18 @@ def _could_be_rows(separators: list[int], in_a_row: range, has_authors: bool) ->
     if has_authors:
         return min(separators[0], max(separators[1:])) >= in_a_row.start
     return all(count in in_a_row for count in separators)
+
+
+def _whole_rows(lines: _NumberedCells, width: int, file: str) -> _NumberedCells:
+    """With no header to vouch for the layout, a row may not leave its last cells out."""
+    for number, cells in lines:
+        filled = [bool(cell.strip(PADDING)) for cell in cells]
+        if any(filled[width:]) or (any(filled) and len(cells) < width):
+            raise InputError(
+                f"{file}, line {number}: has {len(cells)} cells, but should have {width}. Check "
+                "`columns`, and put quotes around cells that hold the separator."
+            )
+        yield number, cells
 
 
 def _records(

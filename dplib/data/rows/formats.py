@@ -8,10 +8,10 @@ import polars.selectors as cs
 
 from dplib.data.cells import POLARS_ERRORS
 from dplib.data.files import JSON_SUFFIXES, PARQUET_SUFFIXES, READ_ERRORS, Source, unreadable
-from dplib.data.text.columns import Rows, Wanted
-from dplib.data.text.dart import read_dart_xml
-from dplib.data.text.delimited import read_delimited, read_pairs
-from dplib.data.text.objects import read_json
+from dplib.data.rows.columns import Rows, Wanted
+from dplib.data.rows.dart import read_dart_xml
+from dplib.data.rows.delimited import read_delimited, read_pairs
+from dplib.data.rows.objects import read_json
 from dplib.errors import InputError
 
 

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from dplib.data.cells import SEPARATORS
@@ -22,6 +22,8 @@ class Rows:
 
     counted_in: str  # "line", "record" or "row"
     numbered: Iterable[tuple[int, list[Any]]]
+    separator: str = ""  # of delimited text alone
+    text: str = ""  # such rows as written, unused columns included
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,16 @@ class Wanted:
     """The columns to read, each with the key that names it. The inputs come first."""
 
     columns: tuple[tuple[str, str], ...]
+    layouts: tuple[tuple[str, ...], ...] = ()  # the columns that a file without a header may have
 
     @classmethod
     def of(cls, format: TextFormat, **others: str | None) -> Self:
         inputs = (("input", column) for column in format.input)
         return cls((*inputs, *((key, column) for key, column in others.items() if column)))
+
+    def plus(self, key: str, columns: Iterable[str]) -> Self:
+        """With further columns that one key names."""
+        return replace(self, columns=(*self.columns, *((key, column) for column in columns)))
 
     @property
     def keys(self) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
-from dplib.data.text.columns import Rows, Wanted
+from dplib.data.rows.columns import Rows, Wanted
 from dplib.errors import InputError
 
 _NAMES = ["tripleset", "text", "source"]

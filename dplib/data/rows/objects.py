@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from dplib.data.text.columns import Rows, Wanted
-from dplib.data.text.dart import is_dart, read_dart_json
+from dplib.data.rows.columns import Rows, Wanted
+from dplib.data.rows.dart import is_dart, read_dart_json
 from dplib.errors import InputError
 
 _LAYOUT = "Write an array of objects, or one object a line, with one object for each record."

@@ -1,0 +1,92 @@
+"""The groups by which results are broken down: a column for each, which training never sees."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import polars as pl
+
+from dplib.data.files import find_files
+from dplib.data.numbers import MISSING
+from dplib.data.rows.columns import Wanted
+from dplib.data.rows.sheets import read_sheets
+from dplib.errors import InputError
+from dplib.params.datasets import BaseDataset
+
+GROUP_PREFIX = "group:"
+# "None" is an answer, as for a disability or a tariff, more often than it is a gap.
+_UNKNOWN = ["", *(word for word in MISSING if word != "none")]
+
+
+def group_column(name: str) -> str:
+    """What a declared group is called in an ingested table."""
+    return f"{GROUP_PREFIX}{name}"
+
+
+def group_columns(table: pl.DataFrame) -> list[str]:
+    return [name for name in table.columns if name.startswith(GROUP_PREFIX)]
+
+
+def folded(group: pl.Expr) -> pl.Expr:
+    """Reduce a group to what matters: not its case or spacing. Null where it is unknown."""
+    text = group.str.normalize("NFKC").str.to_lowercase().str.replace_all(r"\s+", " ")
+    return pl.when(~text.is_in(_UNKNOWN)).then(text.str.replace(r"^(-?\d+)[.,]0+$", "${1}"))
+
+
+def with_one_spelling(table: pl.DataFrame) -> pl.DataFrame:
+    """Write each group in its commonest spelling, and "" where it is unknown."""
+    for name in group_columns(table):
+        text = pl.col("text")
+        seen = table[name].alias("text").drop_nulls().value_counts()
+        usual = text.sort_by(-pl.col("count").cast(pl.Int64), text).first().over(folded(text))
+        spelt = seen.filter(folded(text).is_not_null()).select(text, usual=usual)
+        respelt = table[name].replace_strict(*spelt, default="", return_dtype=pl.String)
+        table = table.with_columns(respelt)
+    return table
+
+
+def with_no_groups(table: pl.DataFrame, names: Iterable[str]) -> pl.DataFrame:
+    """For public records, which often come from elsewhere, without these columns."""
+    return table.with_columns(pl.lit("").alias(group_column(name)) for name in names)
+
+
+def join_groups(table: pl.DataFrame, dataset: BaseDataset, counts: Counter[str]) -> pl.DataFrame:
+    """Give each row the groups of its unit in any `group_path`, and count the unlisted units."""
+    if not (dataset.group_path and dataset.unit):
+        return table
+    listed = with_one_spelling(_read_side_table(dataset.group_path, dataset.unit, dataset.groups))
+    units = table.select("unit").unique()
+    counts["unlisted_units"] = units.join(listed, on="unit", how="anti").height
+    joined = table.join(listed, on="unit", how="left", maintain_order="left")
+    return joined.with_columns(joined[name].fill_null("") for name in group_columns(listed))
+
+
+def _read_side_table(path: str, unit: str, names: tuple[str, ...]) -> pl.DataFrame:
+    wanted = Wanted((("unit", unit),)).plus("group", names)
+    rows = pl.concat(
+        pl.DataFrame(
+            {
+                "line": pl.Series(map(sheet.line, range(len(sheet.records))), dtype=pl.String),
+                "unit": sheet.units(0),
+                **{group_column(name): sheet.text(at) for at, name in enumerate(names, 1)},
+            }
+        )
+        for sheet in read_sheets(find_files(path, "`group_path`"), wanted, None, Counter())
+    )
+    units = rows.select("unit").unique()
+    for name in names:
+        units = units.join(_one_for_each_unit(rows, name), on="unit", how="left")
+    return units
+
+
+def _one_for_each_unit(rows: pl.DataFrame, name: str) -> pl.DataFrame:
+    known = rows.select("line", "unit", text=rows[group_column(name)])
+    known = known.with_columns(group=folded(pl.col("text"))).drop_nulls("group")
+    conflicts = known.with_columns(earlier=pl.col("line").first().over("unit")).filter(
+        pl.col("group") != pl.col("group").first().over("unit")
+    )
+    if conflicts.height:
+        raise InputError(
+            f"{conflicts['line'][0]}, column {name!r}: gives its unit another group than "
+            f"{conflicts['earlier'][0]} does. Keep one row for each unit."
+        )
+    return known.group_by("unit").agg(pl.col("text").min().alias(group_column(name)))

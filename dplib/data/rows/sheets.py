@@ -1,0 +1,90 @@
+"""Hold a file's wanted cells by column, as clean text, and point at one without quoting it."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from dplib.data.cells import PADDING
+from dplib.data.files import open_sources
+from dplib.data.rows.columns import MAX_TEXT_CHARACTERS, Rows, Wanted
+from dplib.data.rows.formats import read_rows
+from dplib.errors import InputError
+
+NO_UNIT = "the unit's id is empty. Each record must say whose it is: fill it in, or remove it."
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+class CellError(Exception):
+    """What is wrong with a cell, before it is known where the cell is."""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """One file's records. A column is known by its position among the wanted ones."""
+
+    file: str
+    wanted: Wanted
+    rows: Rows
+    records: list[tuple[int, list[Any]]]
+
+    def cells(self, position: int) -> list[Any]:
+        return [cells[position] for _, cells in self.records]
+
+    def text(self, position: int) -> pl.Series:
+        """A column, trimmed, and "" where it is empty."""
+        texts: list[str] = []
+        try:
+            for cell in self.cells(position):
+                texts.append(as_text(cell))
+        except CellError as error:
+            raise InputError(f"{self.place(len(texts), position)}: {error}") from None
+        # An accent may be typed as one character or as two.
+        return pl.Series(texts, dtype=pl.String).str.normalize("NFC")
+
+    def units(self, position: int) -> pl.Series:
+        units = self.text(position)
+        self.refuse(units == "", position, NO_UNIT)
+        return units
+
+    def line(self, row: int) -> str:
+        return f"{self.file}, {self.rows.counted_in} {self.records[row][0]}"
+
+    def place(self, row: int, position: int) -> str:
+        return f"{self.line(row)}, column {self.wanted.columns[position][1]!r}"
+
+    def refuse(self, is_wrong: pl.Series, position: int, problem: str) -> None:
+        """Stop at the first wrong cell of a column, if it has one."""
+        if is_wrong.any():
+            raise InputError(f"{self.place(is_wrong.arg_true()[0], position)}: {problem}")
+
+
+def read_sheets(
+    files: list[Path], wanted: Wanted, quoted: bool | None, counts: Counter[str]
+) -> Iterator[Sheet]:
+    """A sheet for each file, or for each member of an archive."""
+    for file in files:
+        for source in open_sources(file):
+            counts["files"] += 1
+            rows = read_rows(source, wanted, quoted, counts)
+            yield Sheet(source.name, wanted, rows, [*rows.numbered])
+
+
+def as_text(cell: Any) -> str:
+    """A cell of any format as trimmed text, or a `CellError`."""
+    if isinstance(cell, list | dict):
+        raise CellError("holds a list or an object. Write one value there; only `target` may list.")
+    if isinstance(cell, float):
+        # pandas writes NaN for an empty cell, and turns whole-number ids into floats.
+        cell = None if math.isnan(cell) else str(cell).removesuffix(".0")
+    text = "" if cell is None else str(cell).strip().strip(PADDING)
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise CellError(f"has over {MAX_TEXT_CHARACTERS:,} characters. Shorten it, or remove it.")
+    if not text.isascii() and _HALF_A_CHARACTER.search(text):
+        raise CellError("has half of a \\u escape pair, as a cut emoji leaves. Remove that half.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,90 @@
+"""Turn a file's cells into numbers within their range, and indices into the declared lists."""
+
+from collections import Counter
+from decimal import Decimal
+from functools import partial
+
+import polars as pl
+
+from dplib.data.groups import group_column
+from dplib.data.numbers import MISSING, note_separator, parse_numbers
+from dplib.data.rows.sheets import Sheet
+from dplib.data.spelling import Clues
+from dplib.params.datasets import fold_label
+from dplib.params.tables import TableFormat
+
+
+def parse_sheet(
+    sheet: Sheet, format: TableFormat, clues: Clues, counts: Counter[str]
+) -> pl.DataFrame:
+    """A column for each wanted one. A label is null only where `empty: skip` allows it."""
+    note_separator(sheet.rows.separator, sheet.rows.text, sheet.file, clues)
+    columns = {}
+    for position, (key, name) in enumerate(sheet.wanted.columns):
+        if key == "numbers":
+            numbers = _numbers(sheet, position, format.decimal, clues)
+            low, high = format.numbers[name]
+            counts["missing_cells"] += numbers.null_count()
+            counts["clamped_numbers"] += int(((numbers < low) | (numbers > high)).sum())
+            columns[f"number:{name}"] = numbers.clip(low, high)
+        elif key == "categories":
+            columns[f"category:{name}"] = _categories(sheet, position, format, counts)
+        elif key == "label":
+            columns["label"] = _labels(sheet, position, format)
+        elif key == "unit":
+            columns["unit"] = sheet.units(position)
+        else:
+            columns[group_column(name)] = sheet.text(position)
+    return pl.DataFrame(columns)
+
+
+def _numbers(sheet: Sheet, position: int, decimal: str | None, clues: Clues) -> pl.Series:
+    # JSON and Parquet hold true numbers, to which no decimal mark applies.
+    is_typed = pl.Series([type(cell) in (int, float, Decimal) for cell in sheet.cells(position)])
+    text, place = sheet.text(position).replace("", None), partial(sheet.place, position=position)
+    spelt = parse_numbers(text.clone().set(is_typed, None), place, decimal, clues)
+    numbers = text.cast(pl.Float64, strict=False).zip_with(is_typed, spelt)
+    return numbers.set(~numbers.is_finite().fill_null(True), None)
+
+
+def _categories(
+    sheet: Sheet, position: int, format: TableFormat, counts: Counter[str]
+) -> pl.Series:
+    text, name = sheet.text(position), sheet.wanted.columns[position][1]
+    indices = _indices(text, format.categories[name])
+    is_missing = indices.is_null() & _says_missing(text)
+    is_undeclared = indices.is_null() & ~is_missing
+    if format.undeclared == "refuse":
+        sheet.refuse(
+            is_undeclared,
+            position,
+            "the category is not declared. Correct it, add it under `categories`, or set "
+            "`undeclared: missing` to treat such cells as empty.",
+        )
+    counts["missing_cells"] += int(is_missing.sum())
+    counts["undeclared_categories"] += int(is_undeclared.sum())
+    return indices
+
+
+def _labels(sheet: Sheet, position: int, format: TableFormat) -> pl.Series:
+    text = sheet.text(position)
+    # Files in C4.5's format, such as many of UCI's, may end each row with a full stop.
+    unstopped = _indices(text.str.strip_suffix("."), format.classes)
+    labels = _indices(text, format.classes).fill_null(unstopped)
+    is_missing = labels.is_null() & _says_missing(text)
+    if format.empty == "refuse":
+        problem = "the label is empty. Fill it in, or set `empty: skip` to leave such records out."
+        sheet.refuse(is_missing, position, problem)
+    problem = "the label is not one of `classes`. Correct it, or declare it there."
+    sheet.refuse(labels.is_null() & ~is_missing, position, problem)
+    return labels
+
+
+def _indices(text: pl.Series, declared: tuple[str, ...]) -> pl.Series:
+    index = {fold_label(name): position for position, name in enumerate(declared)}
+    found = {cell: index.get(fold_label(cell)) for cell in text.unique()}
+    return pl.Series([found[cell] for cell in text], dtype=pl.Int64)
+
+
+def _says_missing(text: pl.Series) -> pl.Series:
+    return text.str.to_lowercase().is_in(["", *MISSING])
