@@ -37,8 +37,8 @@ class Part(TypedDict):
     units: int
     records: int  # scored records or windows
     too_small: bool  # to judge: it has no say in the worst group, the gap or the parities
-    # Classifiers: accuracy, nll and, if attacked, adversarial_accuracy. Generation: nll.
-    # Series: rmse, seasonal_naive_rmse, rmse_vs_seasonal_naive. Without records there are none.
+    # Classifiers: accuracy, nll and, if attacked, adversarial_accuracy. Generation: nll and
+    # untuned_nll. Series: rmse, seasonal_naive_rmse, rmse_vs_seasonal_naive. Empty without records.
     figures: dict[str, Estimate]
 
 

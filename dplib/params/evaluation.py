@@ -7,12 +7,13 @@ from pydantic import Field
 from dplib.params.fields import Count, Positive, Seed, Settings
 
 CountOrZero = Count | Literal[0]  # 0 turns an analysis off
+Several = Annotated[Count, Field(ge=2)]
 
 
 class GroupSettings(Settings):
     """How groups are compared."""
 
-    least_units: Annotated[Count, Field(ge=2)] = 20
+    least_units: Several = 20
     gradient_units: CountOrZero = 64
 
 

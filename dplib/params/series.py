@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from dplib.params.datasets import SeriesDataset
+from dplib.params.evaluation import AttackSettings, CountOrZero, GroupSettings, Several
 from dplib.params.experiments import Experiment, TransformerSize
 from dplib.params.fields import Count, Duration, Positive, Seed, Settings
 
@@ -64,6 +65,21 @@ class DiffusionModel(TransformerSize):
     bounds: Bounds = Bounds()
 
 
+class SeriesGroupSettings(GroupSettings):
+    """Few units make a group, since each has many windows."""
+
+    least_units: Several = 10
+
+
+class HistoryAttackSettings(AttackSettings):
+    """A change to each observed reading, of at most `radius` standard deviations of its window."""
+
+    records: CountOrZero = 100  # windows
+    radius: Positive = 0.1
+    steps: Count = 6
+    restarts: Count = 2  # an error can be pushed either way
+
+
 class Evaluation(Settings):
     """How the model is scored on held-out data. A change here does not train again."""
 
@@ -73,6 +89,8 @@ class Evaluation(Settings):
     sampling_steps: Count = SAMPLING_STEPS
     standardize: bool | None = None
     seed: Seed = 0
+    fairness: SeriesGroupSettings = SeriesGroupSettings()
+    robustness: HistoryAttackSettings = HistoryAttackSettings()
 
 
 def is_for_series(workload: str) -> bool:

@@ -24,6 +24,18 @@ from dplib.series.windows import WindowShape, hidden_positions, pose
 _TASKS = {"forecast": 1.0, "gaps": 0.5, "scattered": 0.25}
 _LEAST_OBSERVED = 0.5  # of a scored window, in every channel
 _RIDGE_READINGS = 240_000
+SCORABLE_AMONG = 200  # windows, of which one must have enough readings before training starts
+
+# Each metric of metrics.json, and its task, method and figure in the scores.
+HEADLINE = {
+    **{metric: ("forecast", "model", metric) for metric in ("rmse", "mae", "crps", "coverage")},
+    **{
+        f"rmse_vs_{method}": ("forecast", method, "rmse_ratio")
+        for method in ("seasonal_naive", "mean_profile", "ridge")
+    },
+    "crps_vs_untrained": ("forecast", "untrained", "crps_ratio"),
+    "gaps_rmse_vs_interpolation": ("gaps", "interpolation", "rmse_ratio"),
+}
 
 Errors = dict[str, Tensor]  # each metric's (rows, channels, horizon) terms
 
@@ -33,10 +45,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """For each task and method, each metric and the model's ratio to it, with 95% intervals."""
     shape, format = trained.shape, trained.format
-    # Channels in different units cannot share a score as they are.
-    standardize = shape.channels > 1 if settings.standardize is None else settings.standardize
-    deviations = np.nan_to_num(np.nanstd(train.values, axis=0, dtype=np.float64))
-    scale = torch.from_numpy(np.where(standardize & (deviations > 0), deviations, 1.0))[:, None]
+    standardize, scale = _standardizes(train, settings), channel_scale(train, settings)
     generator = torch.Generator().manual_seed(settings.seed)
 
     def draw(panel: Panel, task: str, readings: float) -> tuple[Batch, Integers]:
@@ -79,15 +88,23 @@ def evaluate(
 
 def headline(scores: dict[str, Any]) -> dict[str, float | None]:
     """The few figures that stand for a model in tables of runs. Unmarked ones are forecasts'."""
-    forecast, gaps = (scores["tasks"][task]["methods"] for task in ("forecast", "gaps"))
-    estimates = {
-        metric: forecast["model"][metric] for metric in ("rmse", "mae", "crps", "coverage")
+    return {
+        name: scores["tasks"][task]["methods"][method][figure]["value"]
+        for name, (task, method, figure) in HEADLINE.items()
     }
-    for method in ("seasonal_naive", "mean_profile", "ridge"):
-        estimates[f"rmse_vs_{method}"] = forecast[method]["rmse_ratio"]
-    estimates["crps_vs_untrained"] = forecast["untrained"]["crps_ratio"]
-    estimates["gaps_rmse_vs_interpolation"] = gaps["interpolation"]["rmse_ratio"]
-    return {name: estimate["value"] for name, estimate in estimates.items()}
+
+
+def channel_scale(train: Panel, settings: Evaluation) -> Tensor:
+    """(channels, 1) what each channel's errors are divided by."""
+    if not _standardizes(train, settings):
+        return torch.ones(train.values.shape[1], 1, dtype=torch.float64)
+    deviations = np.nan_to_num(np.nanstd(train.values, axis=0, dtype=np.float64))
+    return torch.from_numpy(np.where(deviations > 0, deviations, 1.0))[:, None]
+
+
+def squared_errors(point: Tensor, batch: Batch, scale: Tensor) -> Tensor:
+    """Each window's sum, over its hidden readings."""
+    return ((point - batch["target"]) / scale).where(batch["wanted"], 0).square().sum((1, 2))
 
 
 def check_scorable(shape: WindowShape, train: Panel, test: Panel) -> None:
@@ -98,7 +115,7 @@ def check_scorable(shape: WindowShape, train: Panel, test: Panel) -> None:
                 f"the {side} series are shorter than one window of {shape.length} steps; give "
                 "longer series, change `split`, or shorten `windows.context` and `windows.horizon`"
             )
-        scored_windows(panel, shape, "forecast", 200, torch.Generator().manual_seed(0))
+        scored_windows(panel, shape, "forecast", SCORABLE_AMONG, torch.Generator().manual_seed(0))
 
 
 def scored_windows(
@@ -127,6 +144,11 @@ def scored_windows(
         )
     clusters = units if len(panel.names) > 1 else starts // shape.length
     return {key: tensor[usable] for key, tensor in batch.items()}, clusters[usable.numpy()]
+
+
+def _standardizes(train: Panel, settings: Evaluation) -> bool:
+    """Channels in different units cannot share a score as they are."""
+    return train.values.shape[1] > 1 if settings.standardize is None else settings.standardize
 
 
 def _baseline_errors(batch: Batch, ridge: Ridge, period: int, scale: Tensor) -> dict[str, Errors]:

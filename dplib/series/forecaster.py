@@ -1,6 +1,6 @@
 """A series model with what it needs to answer in the data's own terms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import torch
@@ -36,6 +36,15 @@ class Forecaster:
     sampling_steps: int
     device: torch.device
 
+    @property
+    def floor(self) -> float:
+        """The least value that a reading can have."""
+        return -torch.inf if self.format.keeps_negatives else 0.0
+
+    def means(self, batch: Batch, generator: torch.Generator) -> Tensor:
+        """The mean of each hidden step, which needs no sampling steps."""
+        return replace(self, sampling_steps=0).sample(batch, 1, generator).mean
+
     def sample(self, batch: Batch, samples: int, generator: torch.Generator) -> Prediction:
         """Draw `samples` values for each hidden step."""
         return self(batch, torch.randn(*batch["wanted"].shape, samples, generator=generator))
@@ -48,5 +57,5 @@ class Forecaster:
         for rows in torch.arange(len(noise)).split(rows_at_once):
             piece = {key: tensor[rows].to(self.device) for key, tensor in question(batch).items()}
             pieces.append(self.predict(piece, noise[rows].to(self.device), self.sampling_steps))
-        floor = -torch.inf if self.format.keeps_negatives else 0.0
-        return Prediction(*(torch.cat(p).cpu().clamp(min=floor) for p in zip(*pieces, strict=True)))
+        whole = (torch.cat(part).cpu() for part in zip(*pieces, strict=True))
+        return Prediction(*(part.clamp(min=self.floor) for part in whole))

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from dplib.errors import InputError
-from dplib.evaluation import membership
+from dplib.evaluation import fairness, membership, robustness
 from dplib.params.datasets import SeriesDataset, SeriesFormat
 from dplib.params.fields import Count, Seed, format_duration
 from dplib.params.series import (
@@ -21,11 +21,12 @@ from dplib.params.series import (
 )
 from dplib.privacy.clipping import LossFn
 from dplib.privacy.stream import SecretStream
-from dplib.series import evaluation, own_model
+from dplib.series import evaluation, own_model, tampering
 from dplib.series.denoiser import part_of
 from dplib.series.diffusion import Diffusion
 from dplib.series.fans import fans
 from dplib.series.forecaster import Forecaster, Predict
+from dplib.series.groups import by_group
 from dplib.series.panel import Panel
 from dplib.series.records import WindowRecords
 from dplib.series.unit_scores import unit_scores
@@ -115,6 +116,7 @@ class SeriesWorkload(Workload[SeriesModel]):
     ) -> Iterator[Evaluated]:
         train, test, untrained = self.panel(sides["train"]), self.panel(sides["test"]), self.build()
         baseline = self.forecaster(untrained, settings.sampling_steps, device)
+        scale = evaluation.channel_scale(train, settings)
         for model in models:
             forecaster = self.forecaster(model, settings.sampling_steps, device)
             scores = evaluation.evaluate(forecaster, baseline, train, test, settings)
@@ -124,7 +126,17 @@ class SeriesWorkload(Workload[SeriesModel]):
             )
             attack = membership.attack(members, others)
             examples = fans(forecaster, test if public else None)
-            yield Evaluated(evaluation.headline(scores), scores, attack, examples)
+            groups = by_group(forecaster, sides, test, scale, settings)
+            tampered = tampering.attack(forecaster, test, scale, settings)
+            metrics = evaluation.headline(scores)
+            metrics |= fairness.headline(groups) | robustness.headline(tampered)
+            yield Evaluated(metrics, scores, attack, examples, groups, tampered)
+
+    def metric_names(self, dataset: SeriesDataset, settings: Evaluation) -> set[str]:
+        names = {*evaluation.HEADLINE}
+        if settings.robustness.records:
+            names |= robustness.metric_names("rmse", ["linf"])
+        return names | fairness.metric_names("rmse", bool(dataset.groups and dataset.unit))
 
     def unit_scores(
         self, model: SeriesModel, test: "pl.DataFrame", device: torch.device, cap: float

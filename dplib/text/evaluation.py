@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dplib.evaluation import membership
+from dplib.evaluation import fairness, membership
 from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate
+from dplib.evaluation.groups import group_columns
 from dplib.params.text import GenerationEvaluation
 from dplib.text.overlap import bleu_counts, corpus_bleu, rouge_l
 from dplib.text.tokens import inputs_of
 from dplib.text.writer import Writer
 from dplib.training.workload import Evaluated, Sides
 
+_FIGURES = ("nll", "bleu", "rouge_l")
 _SHOWN = 5  # public records in the report
 
 
@@ -20,6 +22,12 @@ class _Answers(NamedTuple):
     nll: dict[str, NDArray[np.float64]]  # of the sampled records of each side
     texts: list[str]
     made_up: list[str]  # for `evaluation.examples`
+
+
+def metric_names(has_groups: bool) -> set[str]:
+    """The metrics of `Examination.score`."""
+    names = {f"{model}{figure}" for model in ("", "untuned_") for figure in _FIGURES}
+    return names | fairness.metric_names("nll", has_groups)
 
 
 class Examination:
@@ -52,10 +60,16 @@ class Examination:
         of_inputs = [authors[given] for given in self._inputs] if by_author else self._inputs
         self._records_resampled = ClusterBootstrap(_numbered(of_records), settings.seed)
         self._inputs_resampled = ClusterBootstrap(_numbered(of_inputs), settings.seed)
+        self._groups = None
+        if group_columns(test):
+            clusters = _numbered(of_records)
+            self._groups = fairness.Groups(
+                sides, scored, clusters, settings.fairness, settings.seed
+            )
         self._untuned = self._answers(untuned)
 
     def score(self, tuned: Writer, public: bool) -> Evaluated:
-        """NLL, BLEU and ROUGE-L with 95% intervals, and a membership attack."""
+        """NLL, BLEU and ROUGE-L with 95% intervals, the NLL by group, and a membership attack."""
         answers = self._answers(tuned)
         methods = {"model": self._figures(answers), "untuned": self._figures(self._untuned)}
         metrics = {name: figure["value"] for name, figure in methods["model"].items()}
@@ -69,7 +83,18 @@ class Examination:
             "truncation": self._truncation,
         }
         attack = membership.attack(self._gains(answers, "train"), self._gains(answers, "test"))
-        return Evaluated(metrics, scores, attack, self._shown(answers, public))
+        by_group = self._by_group(answers)
+        metrics |= fairness.headline(by_group)
+        return Evaluated(metrics, scores, attack, self._shown(answers, public), by_group)
+
+    def _by_group(self, answers: _Answers) -> fairness.Fairness | None:
+        if self._groups is None:
+            return None
+        nll = {"nll": answers.nll["test"], "untuned_nll": self._untuned.nll["test"]}
+        ones = np.ones_like(nll["nll"])
+        return self._groups.compare(
+            "nll", lambda mean: {name: mean(nll[name], ones) for name in nll}
+        )
 
     def _answers(self, writer: Writer) -> _Answers:
         nll = {side: writer.nll(writer.pairs(table)) for side, table in self._sampled.items()}

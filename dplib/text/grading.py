@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from dplib.evaluation import classification
-from dplib.evaluation.classification import Floats, Integers
+from dplib.evaluation import classification, parity
+from dplib.evaluation.classification import Floats, labels_of, units_of
+from dplib.evaluation.fairness import Groups
 from dplib.params.classification import ClassificationEvaluation
 from dplib.text.template import texts_of
 from dplib.text.tokens import inputs_of
@@ -18,14 +19,6 @@ if TYPE_CHECKING:
     import polars as pl
 
 _SHOWN = 5  # public records in the report
-
-
-def labels_of(table: "pl.DataFrame") -> Integers:
-    return table["label"].to_numpy().astype(np.int64)
-
-
-def units_of(table: "pl.DataFrame") -> Integers:
-    return table["unit"].rank("dense").to_numpy().astype(np.int64)
 
 
 def truncation(model: Tuning, table: "pl.DataFrame") -> dict[str, int]:
@@ -49,6 +42,9 @@ class Grading:
             "public_records": 0 if public is None else len(public),
             "truncation": {side: truncation(untuned, sides[side]) for side in ("train", "test")},
         }
+        self._groups = Groups(
+            sides, self._test, units_of(self._test), settings.fairness, settings.seed, self._classes
+        )
         trained_on = labels_of(sides["train"])
         self._baselines = {
             "majority": classification.majority_logits(trained_on, classes, len(self._test))
@@ -59,7 +55,7 @@ class Grading:
             self._baselines["public_only"] = logits
 
     def score(self, model: Tuning, public: bool) -> Evaluated:
-        """Accuracy, NLL and macro F1 with 95% intervals, and a membership attack."""
+        """Accuracy, NLL and macro F1 with 95% intervals, fairness, and a membership attack."""
         test, members = self._test, self._members
         logits, of_members = (
             _answers(lambda records: model.module.head(model.pooled(records)), table)
@@ -74,7 +70,9 @@ class Grading:
             (classification.nll(of_members, labels_of(members)), units_of(members)),
             (classification.nll(logits, labels)[some], units[some]),
         )
-        return Evaluated(metrics, scores | self._facts, attack, self._shown(logits, public))
+        figures, shown = parity.figures_of(logits, labels), self._shown(logits, public)
+        by_group, fairness = parity.compare(self._groups, figures, logits.argmax(1), labels)
+        return Evaluated(metrics | by_group, scores | self._facts, attack, shown, fairness)
 
     def _shown(self, logits: Floats, public: bool) -> list[dict[str, str]]:
         shown = self._test[: _SHOWN if public else 0]

@@ -108,6 +108,13 @@ class Workload(Settings, Generic[Model]):
         """Score each repeat of a training beside the baselines. `public` records may be shown."""
 
     @abstractmethod
+    def metric_names(self, dataset: Any, settings: Any) -> set[str]:
+        """The metrics that `evaluate` gives under these settings, known before any training.
+
+        One may still go without a value, as when every group is too small to judge.
+        """
+
+    @abstractmethod
     def unit_scores(
         self, model: Model, test: "pl.DataFrame", device: torch.device, cap: float
     ) -> dict[str, UnitScores]:

@@ -1,0 +1,220 @@
+import json
+import math
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+import torch.nn.functional as F
+from fairlearn import metrics as fairlearn
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import accuracy_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch import nn
+
+from dplib.evaluation import arrays, logistic, parity
+from dplib.evaluation.fairness import Groups
+from dplib.evaluation.group_gradients import Gauge, add_gradients, add_ratios, sample_groups
+from dplib.evaluation.groups import group_names
+from dplib.files import json_bytes
+from dplib.params.evaluation import ArrayEvaluation, GroupSettings
+from dplib.params.federated import Federated
+from dplib.training.objective import Objective
+
+CPU = torch.device("cpu")
+
+
+def side(name, count):
+    """Three classes, whose feature is fainter in one group. A third group is tiny."""
+    random = np.random.default_rng(count)
+    labels = random.integers(3, size=count)
+    groups = random.choice(["clear", "faint", "tiny"], count, p=[0.68, 0.3, 0.02])
+    x = np.eye(3)[labels] * np.where(groups == "clear", 3, 1)[:, None]
+    x += random.normal(size=(count, 3))
+    ids = [f"{name}-{number}" for number in range(count)]
+    columns = {"unit": ids, "label": labels, "group:feature": groups, "group:alias": ids}
+    return pl.DataFrame(columns | {"x": x.astype(np.float32)})
+
+
+SIDES = {"train": side("secret-a", 600), "test": side("secret-b", 400), "public": side("open", 50)}
+
+
+def inputs(table):
+    return torch.tensor(table["x"].to_numpy())
+
+
+def identity():
+    model = nn.Linear(3, 3, bias=False)
+    nn.init.eye_(model.weight)
+    return model
+
+
+@pytest.fixture(scope="module")
+def graded():
+    settings = ArrayEvaluation(robustness={"records": 400, "radius": 0.1, "steps": 2})
+    [found] = arrays.grade([identity()], inputs, None, SIDES, "abc", settings, CPU, False, None)
+    return found
+
+
+def test_group_figures_are_fairlearns(graded):
+    test, train = SIDES["test"], SIDES["train"]
+    logits, labels = inputs(test), test["label"].to_numpy()
+    nll = F.cross_entropy(logits, torch.tensor(labels), reduction="none").numpy()
+    attacked = logits + 0.1 * (1 - 2 * torch.eye(3)[labels.copy()])
+    for grouping, column in (("class", "label"), ("group:feature", "group:feature")):
+        frame = partial(
+            fairlearn.MetricFrame, y_true=labels, sensitive_features=test[column].to_list()
+        )
+        expected = {
+            "accuracy": frame(metrics=accuracy_score, y_pred=logits.argmax(1).numpy()),
+            "adversarial_accuracy": frame(
+                metrics=accuracy_score, y_pred=attacked.argmax(1).numpy()
+            ),
+            "nll": frame(metrics=lambda _, losses: losses.mean(), y_pred=nll),
+        }
+        groups = graded.fairness["groupings"][grouping]["groups"]
+        for name, frame in expected.items():
+            values = [group["figures"][name]["value"] for group in groups]
+            assert values == pytest.approx(frame.by_group.tolist(), abs=1e-5)
+        counts = train[column].value_counts().sort(column)["count"]
+        assert [group["share"] for group in groups] == pytest.approx((counts / 600).to_list())
+
+
+def test_a_tiny_group_has_no_say_in_the_worst_group_or_the_parities(graded):
+    found = graded.fairness["groupings"]["group:feature"]
+    clear, faint, _ = (group["figures"]["accuracy"]["value"] for group in found["groups"])
+    assert [group["too_small"] for group in found["groups"]] == [False, False, True]
+    assert found["worst"] == "faint"
+    assert graded.metrics["worst_group_accuracy"] == faint < graded.metrics["worst_class_accuracy"]
+    assert graded.metrics["group_gap"] == clear - faint
+
+    test = SIDES["test"].filter(pl.col("group:feature") != "tiny")
+    said, true = inputs(test).argmax(1).numpy(), test["label"].to_numpy()
+    for name in ("demographic_parity", "equalized_odds"):
+        difference = getattr(fairlearn, f"{name}_difference")
+        among = {"sensitive_features": test["group:feature"].to_list()}
+        expected = max(difference(true == k, said == k, **among) for k in range(3))
+        assert graded.metrics[name] == pytest.approx(expected)
+
+
+def test_no_id_is_listed_and_the_metrics_are_those_announced(graded):
+    assert b"secret" not in json_bytes(graded._asdict())
+    assert graded.examples == []
+    [pooled] = graded.fairness["groupings"]["group:alias"]["groups"]
+    assert (pooled["name"], pooled["records"]) == ("(other)", 400)
+    dataset = SimpleNamespace(has_public=True, groups=("feature", "alias"))
+    assert arrays.metric_names(dataset, ArrayEvaluation()) == {*graded.metrics}
+    assert None not in graded.metrics.values()
+
+
+def test_only_the_commonest_values_of_several_units_are_named():
+    values = [f"v{n:02}" for n in range(40) for _ in range(5 + n)] + [""]
+    table = pl.DataFrame({"unit": range(len(values)), "group:g": values})
+    names = group_names({"train": table, "test": table[:0]}, "group:g")
+    assert names == [*(f"v{n}" for n in range(10, 40)), "(other)", "(unknown)"]
+    one_author = pl.DataFrame({"unit": [0] * 50, "group:g": "hers"})
+    assert group_names({"train": one_author, "test": one_author}, "group:g") == ["(other)"]
+
+
+def test_an_interval_does_not_narrow_when_each_unit_repeats_itself():
+    def accuracy(copies):
+        table = pl.DataFrame({"unit": np.arange(200).repeat(copies), "label": 0})
+        units, sides = table["unit"].to_numpy(), {"train": table, "test": table}
+        logits, labels = np.eye(2)[units % 2], np.zeros_like(units)
+        groups = Groups(sides, table, units, GroupSettings(), 0, "ab")
+        found = groups.compare("accuracy", parity.figures_of(logits, labels))
+        first, absent = found["groupings"]["class"]["groups"]
+        assert (absent["too_small"], absent["figures"]) == (True, {})
+        return first["figures"]["accuracy"]
+
+    once = accuracy(1)
+    assert once == accuracy(10)
+    assert once["high"] - once["low"] == pytest.approx(2 * 1.96 * 0.5 / math.sqrt(200), rel=0.15)
+
+
+def test_a_perfect_classifier_has_equal_odds_where_a_group_lacks_a_class():
+    labels = np.arange(80) % 2
+    table = pl.DataFrame({"unit": range(80), "label": labels, "group:g": labels.astype(str)})
+    groups = Groups({"train": table, "test": table}, table, np.arange(80), GroupSettings(), 0, "ab")
+    metrics, _ = parity.compare(
+        groups, parity.figures_of(np.eye(2)[labels], labels), labels, labels
+    )
+    assert (metrics["demographic_parity"], metrics["equalized_odds"]) == (1, 0)
+
+
+def test_the_baseline_is_scikit_learns_and_its_least_sure_tenth_is_the_tail(graded):
+    train, test = SIDES["train"], SIDES["test"]
+    peer = make_pipeline(StandardScaler(), LogisticRegression())
+    peer.fit(train["x"].to_numpy(), train["label"].to_numpy())
+    x, labels = test["x"].to_numpy(), test["label"].to_numpy()
+    assert graded.metrics["logistic_accuracy"] == pytest.approx(peer.score(x, labels))
+    ranked = test.with_columns(sure=peer.predict_proba(x)[range(400), labels])
+    tail = ranked.filter(
+        pl.col("sure").rank().over("label") <= (pl.len().over("label") / 10).round()
+    )
+    found = graded.fairness["long_tail"]
+    assert (found["lowest_tenth"]["records"], found["rest"]["records"]) == (
+        len(tail),
+        400 - len(tail),
+    )
+    right = accuracy_score(tail["label"], inputs(tail).argmax(1))
+    assert found["lowest_tenth"]["figures"]["accuracy"]["value"] == pytest.approx(right)
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_the_baseline_is_fitted_once_for_the_same_data(classes, tmp_path, monkeypatch):
+    x = SIDES["train"]["x"].to_numpy()
+    labels = (x[:, 0] > 1).astype(np.int64)
+    weights = logistic.fit(x, labels, classes, tmp_path)
+    assert weights.shape == (4, classes)
+    assert (logistic.logits(weights, x).argmax(1) == labels).mean() > 0.97
+    monkeypatch.setattr(logistic, "_fit", lambda *_: np.zeros(1))
+    assert (logistic.fit(x, labels, classes, tmp_path) == weights).all()
+    assert not logistic.fit(x, 1 - labels, classes, tmp_path).any()
+
+
+def objective(model, table):
+    batch = {"x": inputs(table), "label": torch.tensor(table["label"].to_numpy())}
+    records = SimpleNamespace(
+        unit_ids=np.arange(len(table)),
+        rows=lambda chosen, draws: (batch, torch.tensor(chosen)),
+        stand_in=lambda: {"x": torch.linspace(-1, 1, 12).view(4, 3), "label": torch.arange(4) % 3},
+    )
+
+    def loss(model, batch):
+        return F.cross_entropy(model(batch["x"]), batch["label"], reduction="none")
+
+    return Objective(model, loss, records)
+
+
+@pytest.mark.parametrize(
+    ("federated", "scale", "clip_norm"),
+    [
+        (None, 1, 0.7),
+        (None, 1, math.inf),
+        (Federated(local_learning_rate=0.3), 0.3, 0.2),
+        (Federated(local_learning_rate=1e-4, local_steps=2), 2e-4, 1e-4),
+    ],
+)
+def test_gradient_figures_follow_the_closed_form(graded, federated, scale, clip_norm):
+    fairness = json.loads(json_bytes(graded.fairness))
+    samples = sample_groups(SIDES["train"], fairness, units=20, seed=0)
+    gauge = Gauge("flat", federated, CPU, 64)
+    measured = gauge.measure(partial(objective, identity()), samples, clip_norm)
+    add_gradients(fairness, {}, measured)
+    add_ratios(fairness, {"faint": 1.0}, noise_std=0.25)
+
+    faint, table = fairness["groupings"]["group:feature"]["groups"][1], samples["group:feature", 1]
+    assert table["group:feature"].to_list() == ["faint"] * 20
+    x = inputs(table)
+    norms = (
+        scale * x.norm(dim=1) * (x.softmax(1) - torch.eye(3)[table["label"].to_list()]).norm(dim=1)
+    )
+    factor = (clip_norm / norms).clamp(max=1).mean().item()
+    expected = {"units": 20, "median_norm": np.median(norms), "clip_factor": factor}
+    assert faint["trained_gradients"] == pytest.approx(expected, rel=2e-3)
+    assert faint["feature_to_noise_ratio"] == 4
+    assert faint["effective_ratio"] == pytest.approx(faint["share"] * factor * 4, rel=2e-3)
