@@ -59,7 +59,7 @@ def test_cells_become_declared_numbers_and_indices(table):
         lambda text: text.replace(",", " \t ").upper(),
         lambda text: text.replace(",,T", ",?,T").replace(",,y", ",Null,y").replace("\n", ",\n"),
         lambda text: text.replace(",,", ",NA,").replace("1500.5", '"1,500.5"'),
-        lambda text: text.replace("yes\n", "yes.\n").replace(",", ", "),
+        lambda text: text.replace("yes\n", "yes.\n").replace("Flat", "Flat.").replace(",", ", "),
     ],
 )
 def test_other_spellings_read_like_the_clean_file(table, header, respell):
@@ -129,9 +129,9 @@ def test_keys_allow_undeclared_categories_and_empty_labels(table):
 
 @pytest.mark.parametrize("header", ["id,age,load,tariff\n", ""])
 def test_inputs_need_no_label_and_keep_every_row_in_order(table, header):
-    dataset = table(header + "b,40,2,Timed\na,?,?,?\nb,40,2,Timed\n", columns=COLUMNS)
+    dataset = table(header + "1,,,\nb,40,2,Timed\nb,40,2,Timed\n", columns=COLUMNS)
     inputs = read_inputs(dataset.path, dataset.format)
-    assert inputs.rows() == [(40, 2, 1), (None, None, None), (40, 2, 1)]
+    assert inputs.rows() == [(None, None, None), (40, 2, 1), (40, 2, 1)]
 
 
 @pytest.mark.parametrize("unit", ["id", None])

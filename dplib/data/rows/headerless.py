@@ -44,4 +44,5 @@ def _fits(cells: list[str], width: int) -> bool:
 
 def _is_title(cells: list[str], width: int) -> bool:
     """A spreadsheet pads a title with empty cells. A line that is nearly a row is a broken row."""
-    return 2 * len(cells) <= width or (width > 2 and not any(cells[1:]))
+    is_padded = width > 2 and not any(cells[1:]) and any(map(str.isalpha, cells[0]))
+    return is_padded or 2 * len(cells) <= width

@@ -68,9 +68,7 @@ def _categories(
 
 def _labels(sheet: Sheet, position: int, format: TableFormat) -> pl.Series:
     text = sheet.text(position)
-    # Files in C4.5's format, such as many of UCI's, may end each row with a full stop.
-    unstopped = _indices(text.str.strip_suffix("."), format.classes)
-    labels = _indices(text, format.classes).fill_null(unstopped)
+    labels = _indices(text, format.classes)
     is_missing = labels.is_null() & _says_missing(text)
     if format.empty == "refuse":
         problem = "the label is empty. Fill it in, or set `empty: skip` to leave such records out."
@@ -82,6 +80,8 @@ def _labels(sheet: Sheet, position: int, format: TableFormat) -> pl.Series:
 
 def _indices(text: pl.Series, declared: tuple[str, ...]) -> pl.Series:
     index = {fold_label(name): position for position, name in enumerate(declared)}
+    # Files in C4.5's format, such as many of UCI's, may end each row with a full stop.
+    index = {f"{name}.": position for name, position in index.items()} | index
     found = {cell: index.get(fold_label(cell)) for cell in text.unique()}
     return pl.Series([found[cell] for cell in text], dtype=pl.Int64)
 
