@@ -3,23 +3,36 @@
 from typing import Any
 
 from dplib.params.experiments import Experiment
-from dplib.params.loading import parse
+from dplib.params.loading import AnyDataset, parse
 from dplib.training.workload import Workload
 
 BUILT_IN = ("diffusion", "generation", "classification")  # any other is the user's own code
 
 
-def workload_of(dataset: object, experiment: Experiment) -> Workload[Any]:
+def workload_of(dataset: AnyDataset, experiment: Experiment) -> Workload[Any]:
     """The workload of an experiment."""
-    return _class_of(experiment.workload).of(dataset, experiment)
+    return _class_of(experiment.workload, dataset.kind).of(dataset, experiment)
 
 
 def workload_from(config: dict[str, Any]) -> Workload[Any]:
     """The inverse of `Workload.config`."""
-    return parse(_class_of(config.get("workload")), config, "config.json")
+    return parse(_class_of(config.get("workload"), config.get("kind")), config, "config.json")
 
 
-def _class_of(name: object) -> type[Workload[Any]]:
+def _class_of(name: object, kind: object) -> type[Workload[Any]]:
+    """Only the workloads of arrays have their data's kind in their config."""
+    if kind == "images":
+        from dplib.vision.workload import ImageWorkload
+
+        return ImageWorkload
+    if kind == "two_patch":
+        from dplib.vision.two_patch import TwoPatchWorkload
+
+        return TwoPatchWorkload
+    if kind == "table":
+        from dplib.tables.workload import TableWorkload
+
+        return TableWorkload
     if name == "generation":
         from dplib.text.generation import GenerationWorkload
 

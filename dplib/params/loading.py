@@ -10,20 +10,32 @@ from pydantic import (
     PlainValidator,
     SerializeAsAny,
     ValidationError,
+    ValidationInfo,
     model_validator,
 )
 from ruamel.yaml import YAML, YAMLError
 
 from dplib.errors import InputError
+from dplib.params.arrays import ImageExperiment, TableExperiment, TwoPatchExperiment
 from dplib.params.classification import ClassificationExperiment
 from dplib.params.datasets import SeriesDataset, TextDataset
 from dplib.params.fields import Name, Settings, suggest
+from dplib.params.images import ImageDataset, TwoPatchDataset
 from dplib.params.series import SeriesExperiment, is_for_series
+from dplib.params.tables import TableDataset
 from dplib.params.text import GenerationExperiment
+from dplib.params.threshold import as_block
 
 Model = TypeVar("Model", bound=BaseModel)
-AnyDataset = SeriesDataset | TextDataset
-AnyExperiment = SeriesExperiment | GenerationExperiment | ClassificationExperiment
+AnyDataset = SeriesDataset | TextDataset | ImageDataset | TwoPatchDataset | TableDataset
+AnyExperiment = (
+    SeriesExperiment
+    | GenerationExperiment
+    | ClassificationExperiment
+    | ImageExperiment
+    | TwoPatchExperiment
+    | TableExperiment
+)
 
 # Left empty by accident, these would protect less, or spend the budget on another model.
 _NEVER_LEFT_EMPTY = {
@@ -33,11 +45,23 @@ _NEVER_LEFT_EMPTY = {
     "lora": "give its keys, or write none to do without adapters",
 }
 # An arm that sets one of a pair does not inherit the other.
-_EITHER_OR = ({"epsilon", "noise_multiplier"}, {"local_steps", "local_epochs"})
-_KINDS: dict[str, type[AnyDataset]] = {"series": SeriesDataset, "text": TextDataset}
-_TEXT_WORKLOADS: dict[str, type[AnyExperiment]] = {
-    "generation": GenerationExperiment,
-    "classification": ClassificationExperiment,
+_EITHER_OR = (
+    {"epsilon", "noise_multiplier"},
+    {"local_steps", "local_epochs"},
+    {"public_path", "public_records"},
+)
+_KINDS: dict[str, type[AnyDataset]] = {
+    "series": SeriesDataset,
+    "text": TextDataset,
+    "images": ImageDataset,
+    "two_patch": TwoPatchDataset,
+    "table": TableDataset,
+}
+_CLASSIFYING: dict[str, type[AnyExperiment]] = {
+    "text": ClassificationExperiment,
+    "images": ImageExperiment,
+    "two_patch": TwoPatchExperiment,
+    "table": TableExperiment,
 }
 
 
@@ -50,14 +74,30 @@ def _dataset(given: Any) -> AnyDataset:
     return _KINDS[kind].model_validate(given)
 
 
-def _experiment(given: Any) -> AnyExperiment:
+def _experiment(given: Any, info: ValidationInfo) -> AnyExperiment | None:
     workload = str(given.get("workload")).lower() if isinstance(given, dict) else ""
-    if workload in _TEXT_WORKLOADS:
-        return _TEXT_WORKLOADS[workload].model_validate(given)
+    if workload == "classification":
+        # Without sound data sets its keys cannot be judged, and their mistakes are reported.
+        datasets = info.data.get("datasets")
+        return _classifying(given, datasets).model_validate(given) if datasets else None
+    if workload == "generation":
+        return GenerationExperiment.model_validate(given)
     if isinstance(given, dict) and "workload" in given and not is_for_series(workload):
-        choices = ["diffusion", *_TEXT_WORKLOADS, "package.module:factory"]
+        choices = ["diffusion", "generation", "classification", "package.module:factory"]
         raise ValueError(f"there is no workload {workload!r}; {suggest(workload, choices)}")
     return SeriesExperiment.model_validate(given)
+
+
+def _classifying(given: dict[str, Any], datasets: dict[str, AnyDataset]) -> type[AnyExperiment]:
+    """The kind of the data set decides which keys a classification has."""
+    if (name := str(given.get("dataset"))) not in datasets:
+        problem = (
+            f"there is no data set {name!r}" if "dataset" in given else "`dataset` is required"
+        )
+        raise ValueError(f"{problem}; {suggest(name, [*datasets])}")
+    if (kind := datasets[name].kind) not in _CLASSIFYING:
+        raise ValueError(f"classification needs a data set of `kind: {' | '.join(_CLASSIFYING)}`")
+    return _CLASSIFYING[kind]
 
 
 _Dataset = Annotated[AnyDataset, PlainValidator(_dataset), SerializeAsAny()]
@@ -100,8 +140,9 @@ def load_params(path: Path = Path("params.yaml")) -> Params:
     if not isinstance(given, dict):
         raise InputError(f"{path} should have two blocks, `datasets:` and `experiments:`")
     _refuse_misread_values(given, f"{path}: ")
-    if isinstance(experiments := given.get("experiments"), dict):
-        given["experiments"] = {name: _inherit(experiments, [name]) for name in experiments}
+    for block in Params.model_fields:
+        if isinstance(entries := given.get(block), dict):
+            given[block] = {name: _inherit(block, entries, [name]) for name in entries}
     return parse(Params, given, source=str(path))
 
 
@@ -138,23 +179,25 @@ def _describe(problem: Any) -> str:
     return f"{key} is {problem['input']!r}; {problem['msg'].replace('Input', 'it', 1)}"
 
 
-def _inherit(experiments: dict[str, Any], lineage: list[str]) -> Any:
-    """The keys of the last experiment of `lineage`, laid over those of the one it extends."""
-    own = experiments[lineage[-1]]
+def _inherit(block: str, entries: dict[str, Any], lineage: list[str]) -> Any:
+    """The keys of the last entry of `lineage`, laid over those of the one it extends."""
+    own = entries[lineage[-1]]
     if not isinstance(own, dict) or not isinstance(parent := own.get("extends"), str):
         return own
-    where = f"experiments.{lineage[-1]}.extends"
-    if parent not in experiments:
-        choices = [str(name) for name in experiments]
+    where = f"{block}.{lineage[-1]}.extends"
+    if parent not in entries:
+        choices = [str(name) for name in entries]
         raise InputError(f"{where}: there is no {parent!r}; {suggest(parent, choices)}")
     if parent in lineage:
         raise InputError(f"{where} makes a circle: {' -> '.join([*lineage, parent])}")
-    return _overlay(_inherit(experiments, [*lineage, parent]), own)
+    return _overlay(_inherit(block, entries, [*lineage, parent]), own)
 
 
 def _overlay(base: Any, own: Any) -> Any:
     if not (isinstance(base, dict) and isinstance(own, dict)):
         return own
+    if "threshold" in base and "threshold" in own:  # a rule's name alone stands for its block
+        base, own = (each | {"threshold": as_block(each["threshold"])} for each in (base, own))
     replaced = {key for pair in _EITHER_OR if pair & own.keys() for key in pair}
     kept = {key: base[key] for key in base if key not in replaced}
     return kept | {key: _overlay(base.get(key), value) for key, value in own.items()}

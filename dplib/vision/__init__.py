@@ -1,0 +1,1 @@
+"""Classification of images, and of two-patch data."""
