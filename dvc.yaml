@@ -68,7 +68,9 @@ stages:
         - out/plan/evaluate/${key}.json
       outs:
         - out/evaluate/${key}/examples.json
+        - out/evaluate/${key}/fairness.json
         - out/evaluate/${key}/membership.json
+        - out/evaluate/${key}/robustness.json
         - out/evaluate/${key}/scores.json
       metrics:
         - out/evaluate/${key}/metrics.json

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from dplib.params.datasets import BaseDataset, TextDataset
+from dplib.params.evaluation import TextGroupSettings
 from dplib.params.experiments import Experiment
 from dplib.params.fields import Count, OrNone, Positive, Seed, Settings, suggest
 from dplib.params.text import FreshModel, Lora, TextPublication, TextTraining, Words
@@ -100,6 +101,7 @@ class ClassificationEvaluation(Settings):
     records: Count = 1000
     attack_records: Count | Literal[0] = 200
     seed: Seed = 0
+    fairness: TextGroupSettings = TextGroupSettings()
 
 
 class ClassificationExperiment(Experiment):

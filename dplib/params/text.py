@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from dplib.params.datasets import TextDataset
+from dplib.params.evaluation import TextGroupSettings
 from dplib.params.experiments import Experiment, Publication, TransformerSize
 from dplib.params.fields import Count, Decay, OneOrSeveral, OrNone, Positive, Seed, Settings
 from dplib.params.training import Runtime, Training
@@ -88,6 +89,7 @@ class GenerationEvaluation(Settings):
     beams: Annotated[Count, Field(le=64)] = 1
     examples: Annotated[tuple[Words, ...], OneOrSeveral] = ()
     seed: Seed = 0
+    fairness: TextGroupSettings = TextGroupSettings()
 
 
 class GenerationExperiment(Experiment):

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import torch
 
 from dplib.errors import InputError
-from dplib.evaluation import classification
+from dplib.evaluation import classification, parity
+from dplib.evaluation.classification import labels_of, units_of
 from dplib.params.classification import (
     ClassificationEvaluation,
     ClassificationExperiment,
@@ -19,7 +20,7 @@ from dplib.text import saving
 from dplib.text.backbone import Backbone, gives_states, is_causal
 from dplib.text.classifier import Classifier
 from dplib.text.fresh import fresh_causal_model
-from dplib.text.grading import Grading, labels_of, truncation, units_of
+from dplib.text.grading import Grading, truncation
 from dplib.text.lora import add_adapters
 from dplib.text.pretrained import PRETRAINING, open_pretrained, position_limit
 from dplib.text.records import TextRecords
@@ -109,6 +110,10 @@ class ClassificationWorkload(Workload[Tuning]):
     ) -> Iterator[Evaluated]:
         grading = Grading(_ready(self.build(), device), sides, settings)
         return (grading.score(_ready(model, device), public) for model in models)
+
+    def metric_names(self, dataset: TextDataset, settings: ClassificationEvaluation) -> set[str]:
+        by_group = parity.metric_names(bool(dataset.groups))
+        return classification.metric_names(dataset.has_public) | by_group
 
     @torch.no_grad()
     def unit_scores(

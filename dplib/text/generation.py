@@ -13,7 +13,7 @@ from dplib.params.datasets import TextDataset, TextFormat
 from dplib.params.fields import Count, Seed
 from dplib.params.text import CausalModel, GenerationEvaluation, GenerationExperiment
 from dplib.text import loss, saving
-from dplib.text.evaluation import Examination
+from dplib.text.evaluation import Examination, metric_names
 from dplib.text.fresh import fresh_causal_model
 from dplib.text.lora import add_adapters
 from dplib.text.pretrained import PRETRAINING, open_pretrained, position_limit
@@ -92,6 +92,9 @@ class GenerationWorkload(Workload[Writer]):
         by_author = self.data.unit is not None
         examination = Examination(_ready(self.build(), device), sides, settings, by_author)
         return (examination.score(_ready(model, device), public) for model in models)
+
+    def metric_names(self, dataset: TextDataset, settings: GenerationEvaluation) -> set[str]:
+        return metric_names(bool(dataset.groups))
 
     def unit_scores(
         self, model: Writer, test: "pl.DataFrame", device: torch.device, cap: float
