@@ -5,8 +5,9 @@ import shlex
 import sys
 from pathlib import Path
 
+from dplib.report.quality import describe_quality
 from dplib.report.results import DatasetResult, ExperimentResult
-from dplib.report.words import describe_budget, describe_quality, describe_training
+from dplib.report.words import describe_budget, describe_training
 from dplib.workspace.paths import RELEASES, REPORT, home
 from tasks.plan import planned
 from tasks.results import dataset_results, experiment_results, released
@@ -21,6 +22,8 @@ def main() -> None:
 def show(datasets: dict[str, DatasetResult], experiments: list[ExperimentResult]) -> None:
     for result in experiments:
         print(f"\n{result.name}: {describe_training(result.run)}\n  {describe_quality(result)}")
+        for warning in result.warnings:
+            print(f"  Warning: {warning}")
         if result.statement and released(result, home()):
             print(f"  Release: {RELEASES / result.name} (epsilon {result.statement.epsilon:g})")
         elif result.statement:

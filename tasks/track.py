@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from dplib.errors import InputError
-from dplib.report.results import DatasetResult, ExperimentResult
+from dplib.report.results import DatasetResult, ExperimentResult, course
+from dplib.report.words import last_noise_multiplier
 from dplib.workspace.paths import RELEASES, REPORT, home, out
 from tasks.plan import planned
 from tasks.results import dataset_results, experiment_results, released
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 EXPERIMENT = "dplib"
+
+_THRESHOLD_CURVES = ("clip_norm", "public_loss", "noised_loss", "clipped_share")
 
 
 def main() -> None:
@@ -82,14 +85,13 @@ def _record_run(
         if value is not None and run.data.metrics.get(key) != value
     ]
     if run.info.status != "FINISHED":  # the curves are logged once, and again only if that failed
-        for point in result.curves:
-            curves = {f"training/{key}": value for key, value in point.items() if key != "step"}
-            metrics += [
-                Metric(key, value, began, int(point["step"])) for key, value in curves.items()
-            ]
+        metrics += [Metric(key, value, began, step) for key, step, value in _curves(result)]
 
     settings = {"training": facts["training"], **facts["config"], **mechanism}
     settings |= {key: facts[key] for key in ("epsilon", "delta", "population")}
+    settings |= {key: facts.get(key) for key in ("federated", "method")}
+    if mechanism and (last := last_noise_multiplier(facts)) != mechanism["noise_multiplier"]:
+        settings["last_noise_multiplier"] = last
     tags = {
         "dataset": result.dataset,
         "study": result.study,
@@ -114,6 +116,16 @@ def _record_run(
         client.log_artifacts(run_id, str(folder), name)
     client.log_artifact(run_id, str(REPORT), "report")
     client.set_terminated(run_id, end_time=int(facts["ended"] * 1000))
+
+
+def _curves(result: ExperimentResult) -> Iterator[tuple[str, int, float]]:
+    """Each point's name, step and value. The threshold is that of the first, released, repeat."""
+    for point in result.curves:
+        for key in point.keys() - {"step"}:
+            yield f"training/{key}", int(point["step"]), point[key]
+    for key in _THRESHOLD_CURVES if result.thresholds else ():
+        for step, value in course(result.thresholds[0], key).items():
+            yield f"threshold/{key}", step, value
 
 
 def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -16,11 +16,12 @@ from dplib.report.plotting import (
     log_axes,
     new_panels,
 )
+from dplib.report.terms import Terms
 
 _SPECTRA_IN_A_ROW = 3
 
 
-def block_figure(blocks: list[dict[str, Any]]) -> Figure:
+def block_figure(blocks: list[dict[str, Any]], terms: Terms) -> Figure:
     """Norms and, with privacy, the clip rate and the signal to noise, block by block."""
     private = blocks[0]["clip_rate"] is not None
     figure, panels = new_panels(1 + 2 * private, 1, height=4.4 if private else 2.0)
@@ -31,7 +32,7 @@ def block_figure(blocks: list[dict[str, Any]]) -> Figure:
 
     panels[0].plot(numbers, column("norm_p95"), "v", color=ORANGE, markersize=3, label="p95")
     panels[0].plot(numbers, column("norm_p50"), "o", color=BLUE, markersize=3, label="median")
-    panels[0].set_ylabel("gradient norm")
+    panels[0].set_ylabel(f"{terms.gradient} norm")
     log_axes(panels[0], "y")
     panels[0].legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
     if private:

@@ -1,6 +1,4 @@
-"""The report's plots, by experiment and by study."""
-
-from itertools import cycle, product
+"""The report's plots of one experiment."""
 
 import numpy as np
 from matplotlib import rc_context
@@ -13,7 +11,6 @@ from dplib.report.block_figures import block_figure, spectra_figure
 from dplib.report.fan_figure import fan_figure
 from dplib.report.plotting import (
     BLUE,
-    COLOURS,
     GREEN,
     GREY,
     ORANGE,
@@ -23,36 +20,36 @@ from dplib.report.plotting import (
     new_panels,
 )
 from dplib.report.results import ExperimentResult
+from dplib.report.threshold_figures import course_figure, histogram_figure
 
-_DASHES = ("-", "--", ":")
 _PARTS = {"total": ("#bbbbbb", "-"), "conditioning": (ORANGE, "--"), "other": (BLUE, ":")}
+_PARTS |= {"head": _PARTS["conditioning"], "backbone": _PARTS["other"]}
 
 
-def draw(result: ExperimentResult, twin: ExperimentResult | None) -> dict[str, str]:
-    """Every plot of one experiment, by name."""
+def draw(result: ExperimentResult, twin: ExperimentResult | None, brief: bool) -> dict[str, str]:
+    """One experiment's plots by name: all, or if `brief` only those of its training's course."""
     with rc_context(STYLE):
         plots = {"fans": fan_figure(result.examples)} if result.family == "series" else {}
+        if result.thresholds:
+            plots["threshold"] = course_figure(result.thresholds, result.terms)
+        if result.thresholds and result.thresholds[0]["histograms"]:
+            plots["histograms"] = histogram_figure(result.thresholds, result.terms)
         if result.curves and result.tails:
-            plots |= {"tails": _tails(result), "curves": _curves(result)}
-        if blocks := [each for each in result.blocks["blocks"] if each["norm_p50"]]:
-            plots["blocks"] = block_figure(blocks)
-        if result.blocks["spectra"]:
-            plots["spectra"] = spectra_figure(result.blocks["spectra"])
-        if result.membership:
-            plots["roc"] = _roc(result, twin)
+            plots["curves"] = _curves(result)
+        if not brief:
+            plots |= _details(result, twin)
         return {name: data_uri(figure) for name, figure in plots.items()}
 
 
-def draw_study(arms: list[ExperimentResult]) -> str:
-    """The arms' training losses, in one plot."""
-    with rc_context(STYLE):
-        figure, [panel] = new_panels(1, 1, height=3.2)
-        for arm, (dashes, colour) in zip(arms, cycle(product(_DASHES, COLOURS))):
-            steps, losses = ([point[key] for point in arm.curves] for key in ("step", "loss"))
-            panel.plot(steps, losses, dashes, color=colour, linewidth=1)
-        panel.set(xlabel="step", ylabel="mean training loss")
-        figure.legend(panel.lines, [arm.name for arm in arms], loc="outside right upper")
-        return data_uri(figure)
+def _details(result: ExperimentResult, twin: ExperimentResult | None) -> dict[str, Figure]:
+    plots = {"tails": _tails(result)} if result.curves and result.tails else {}
+    if blocks := [each for each in result.blocks["blocks"] if each["norm_p50"]]:
+        plots["blocks"] = block_figure(blocks, result.terms)
+    if result.blocks["spectra"]:
+        plots["spectra"] = spectra_figure(result.blocks["spectra"])
+    if result.membership:
+        plots["roc"] = _roc(result, twin)
+    return plots
 
 
 def _tails(result: ExperimentResult) -> Figure:
@@ -60,9 +57,15 @@ def _tails(result: ExperimentResult) -> Figure:
     for part, tail in result.tails.items():
         colour, dashes = _PARTS.get(part, (GREEN, "-"))
         panel.plot(tail["norm"], tail["share"], dashes, color=colour, label=part)
-    if mechanism := result.run["mechanism"]:
-        panel.axvline(mechanism["clip_norm"], color=GREEN, linewidth=1, label="clip norm")
-    panel.set(xlabel="a unit's gradient norm, before clipping", ylabel="share of gradients above")
+    if result.thresholds:
+        half = result.run["training"]["steps"] // 2  # as in the tails
+        used = [norm for record in result.thresholds for norm in record["clip_norm"][half:-1]]
+        panel.axvspan(min(used), max(used), fc=(GREEN, 0.15), ec=GREEN, label="threshold")
+    elif mechanism := result.run["mechanism"]:
+        panel.axvline(mechanism["clip_norm"], color=GREEN, linewidth=1, label="threshold")
+    _, unit, gradient = result.terms
+    panel.set_xlabel(f"a {unit}'s {gradient} norm, before clipping")
+    panel.set_ylabel(f"share of {gradient}s above")
     log_axes(panel, "xy")
     panel.legend()
     return figure
@@ -75,13 +78,13 @@ def _curves(result: ExperimentResult) -> Figure:
     def plot(panel: Axes, key: str, label: str, colour: str, dashes: str = "-") -> None:
         steps, values = zip(*((point["step"], point[key]) for point in result.curves), strict=True)
         panel.plot(steps, values, dashes, color=colour, label=label, linewidth=1)
-        panel.set_xlabel("step")
+        panel.set_xlabel(result.terms.step)
 
     plot(panels[0], "loss", "loss", GREY)
     panels[0].set_ylabel("mean training loss")
     plot(panels[1], "total_norm_p99", "p99", ORANGE, "--")
     plot(panels[1], "total_norm_p50", "median", BLUE)
-    panels[1].set_ylabel("gradient norm")
+    panels[1].set_ylabel(f"{result.terms.gradient} norm")
     log_axes(panels[1], "y")
     if clipped:
         plot(panels[2], "clip_rate", "rate", BLUE)

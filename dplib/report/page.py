@@ -4,21 +4,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dplib.data.quality import DESCRIPTIONS
 from dplib.privacy.accounting import attack_ceiling, strength
-from dplib.report import figures, words
+from dplib.report import figures, quality, words
 from dplib.report.block_figures import short_names
 from dplib.report.results import DatasetResult, ExperimentResult
-from dplib.report.studies import studies_of
+from dplib.report.studies import settings_of, studies_of
+from dplib.report.study_figures import draw_study
 
 _QUALITY = {"units": "Units", "rows": "Rows after cleaning", "missing": "Of them missing"}
-_METHODS = {
-    "model": "This model",
-    "untrained": "Untrained model",
-    "untuned": "Untuned model",
-    "seasonal_naive": "Seasonal naive",
-    "mean_profile": "Mean profile",
-    "interpolation": "Linear interpolation",
-    "ridge": "Ridge, not private",
-}
 
 
 def render(datasets: dict[str, DatasetResult], experiments: list[ExperimentResult]) -> str:
@@ -31,27 +23,34 @@ def render(datasets: dict[str, DatasetResult], experiments: list[ExperimentResul
         lstrip_blocks=True,
     )
     environment.filters |= {"number": words.number, "strength": strength}
+    environment.globals["quality"] = quality  # which the macros use too
     twins = {result.name: _twin(result, experiments) for result in experiments}
+    studies = studies_of(experiments)
+    brief = {arm.name for study in studies if study.is_large for arm in study.arms[1:]}
+    plots = {r.name: figures.draw(r, twins[r.name], r.name in brief) for r in experiments}
     return environment.get_template("report.html").render(
         datasets=datasets,
         experiments=experiments,
-        studies=studies_of(experiments),
+        studies=studies,
+        draw_study=draw_study,
+        settings_of=settings_of,
         short_names=short_names,
         twins=twins,
-        plots={result.name: figures.draw(result, twins[result.name]) for result in experiments},
+        plots=plots,
         words=words,
         attack_ceiling=attack_ceiling,
-        methods=_METHODS,
+        methods=quality.METHODS,
         quality_labels=_QUALITY | DESCRIPTIONS,
     )
 
 
 def _twin(result: ExperimentResult, experiments: list[ExperimentResult]) -> ExperimentResult | None:
-    """The run without privacy of the same model on the same data, if there is one."""
+    """The run without privacy of the same model on the same data, and if possible clients."""
     twins = (
         other
         for other in experiments
         if result.statement and not other.statement
         if (other.dataset, other.run["config"]) == (result.dataset, result.run["config"])
     )
-    return next(twins, None)
+    clients = result.run.get("federated")
+    return min(twins, key=lambda twin: twin.run.get("federated") != clients, default=None)

@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
+from matplotlib.ticker import LogLocator, NullLocator
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -38,13 +38,19 @@ def log_axes(panel: Axes, which: str) -> None:
         axis = getattr(panel, f"{letter}axis")
         axis.set_major_formatter("{x:g}")  # the default is written in maths, which is off
         low, high = axis.get_view_interval()
-        axis.set_minor_formatter("{x:g}" if high < 4 * low else "")
+        if high < 4 * low:
+            axis.set_minor_formatter("{x:g}")
+        else:
+            axis.set_minor_locator(NullLocator())  # laying out ticks is most of a report's time
         if high < 100 * low:  # or there may be a single power of ten to read the scale from
             axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
 
 
 def data_uri(figure: Figure) -> str:
     """The figure inside a link, so that the page is one file."""
+    if layout := figure.get_layout_engine():  # left to `savefig`, it would draw everything twice
+        layout.execute(figure)
+        figure.set_layout_engine(None)
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -1,17 +1,22 @@
-"""The tables at the top of the report, which set a study's arms side by side."""
+"""A study's arms side by side: what differs between them, and whether any of them wins."""
 
+from collections import Counter
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
-from dplib.report.figures import draw_study
+from dplib.report import quality
+from dplib.report.quality import Headline, Score
 from dplib.report.results import ExperimentResult
-from dplib.report.words import TEXT_METRICS, number
+from dplib.report.terms import RULE_NAMES, rule_of
+from dplib.report.words import describe_optimizer, number
 
-_SERIES_METRICS = {
-    "rmse": "Forecast RMSE",
-    "rmse_vs_mean_profile": "Against the mean profile",
-    "crps": "CRPS",
-}
+Arms = list[ExperimentResult]
+Key = TypeVar("Key", bound=Hashable)
+
+_MOST_IN_FULL = 14  # arms; as many curves as seven colours and two dashes tell apart
+_MOST_NAMED = 6  # of the arms that tie with the best
 
 
 @dataclass(frozen=True)
@@ -19,24 +24,42 @@ class Study:
     """Experiments with one label, or with none, that have the same kind of scores."""
 
     name: str | None
-    arms: list[ExperimentResult]
+    arms: Arms
 
     @property
-    def headings(self) -> dict[str, str]:
-        """The heading of each column, by its key in metrics.json."""
-        return _SERIES_METRICS if self.arms[0].family == "series" else TEXT_METRICS
+    def family(self) -> str:
+        return self.arms[0].family
 
     @property
-    def optimizers_differ(self) -> bool:
-        trainings = (arm.run["training"] for arm in self.arms)
-        return len({(each["optimizer"], each["learning_rate"]) for each in trainings}) > 1
+    def headline(self) -> Headline:
+        return quality.HEADLINES[self.family]
 
-    def estimates(self, arm: ExperimentResult) -> dict[str, Any]:
-        """An arm's figure in each column, with its interval."""
-        if arm.family != "series":
-            return arm.scores["methods"]["model"]
-        forecast = arm.scores["tasks"]["forecast"]["methods"]
-        return forecast["model"] | {"rmse_vs_mean_profile": forecast["mean_profile"]["rmse_ratio"]}
+    @property
+    def compares(self) -> bool:
+        """Whether there are arms that were meant to be compared."""
+        return bool(self.name) and len(self.arms) > 1
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it has too many arms for one plot of losses, or for every plot of each."""
+        return self.compares and len(self.arms) > _MOST_IN_FULL
+
+    @cached_property
+    def scores(self) -> dict[str, Score]:
+        """The headline figure of each arm that has one."""
+        return {arm.name: score for arm in self.arms if (score := quality.headline_score(arm))}
+
+    @cached_property
+    def differing(self) -> list[str]:
+        """The keys of `settings_of` whose values are not the same wherever they apply."""
+        settings = [settings_of(arm) for arm in self.arms]
+        return [key for key in settings[0] if len({each[key] for each in settings} - {None}) > 1]
+
+    @property
+    def shared_unit(self) -> str | None:
+        """Who is protected, where a study's private arms agree on it."""
+        units = {arm.statement.unit for arm in self.arms if arm.statement}
+        return units.pop() if self.compares and len(units) == 1 else None
 
     def untuned(self) -> list[tuple[ExperimentResult, dict[str, Any]]]:
         """Each distinct untuned model's figures, with the first arm that began from it."""
@@ -47,17 +70,95 @@ class Study:
                 found.append((arm, figures))
         return found
 
-    def curves(self) -> str | None:
-        """The arms' training losses, where there is something to compare."""
-        return draw_study(self.arms) if self.name and len(self.arms) > 1 else None
+    def baselines(self) -> dict[str, Score]:
+        """Each distinct baseline by its label, which names an arm where the arms' ones differ."""
+        found: dict[tuple[str, str], tuple[str, Score]] = {}
+        for arm in self.arms:
+            for method, score in quality.baselines(arm).items():
+                found.setdefault((quality.METHODS[method], number(score.value)), (arm.name, score))
+        kinds = Counter(label for label, _ in found)
+        return {
+            f"{label}, for {name}" if kinds[label] > 1 else label: score
+            for (label, _), (name, score) in found.items()
+        }
+
+    def lines(self) -> dict[str, Arms]:
+        """The private arms as lines over epsilon, by label; none unless they fall into such."""
+        private = self._private()
+        # By rule alone if that will do, since a baseline may be tuned anew for each epsilon.
+        for keys in (["rule"] if "rule" in self.differing else self.differing, self.differing):
+            lines = _grouped(private, partial(_label, keys))
+            points = sum(len({*map(nominal_epsilon, arms)}) for arms in lines.values())
+            if len(lines) < points == len(private):  # some line has two, and no two arms share one
+                return {label: sorted(arms, key=nominal_epsilon) for label, arms in lines.items()}
+        return {}
+
+    def verdicts(self) -> list[str]:
+        """Who wins, if anyone, among the arms that have the same data and the same epsilon."""
+        data = "On {.dataset}, at" if "dataset" in self.differing else "At"
+        verdicts = []
+        for where, arms in _grouped(
+            self._private(), lambda arm: f"{data.format(arm)} epsilon {nominal_epsilon(arm):g}"
+        ).items():
+            contests = {where: arms}
+            by_rate = _grouped(arms, lambda arm: settings_of(arm)["local rate"])
+            if len(by_rate) > 1 and None not in by_rate and min(map(len, by_rate.values())) > 1:
+                contests = {f"{where} and {rate}": some for rate, some in by_rate.items()}
+            verdicts += [
+                f"{at}, {self._verdict(some)}" for at, some in contests.items() if len(some) > 1
+            ]
+        return verdicts
+
+    def _verdict(self, arms: Arms) -> str:
+        scores, headline = self.scores, self.headline
+        best, *rest = sorted((arm.name for arm in arms), key=lambda n: headline.rank(scores[n]))
+        leader = f"{best} ({quality.written(scores[best].value, headline.key)})"
+        if not (tied := [name for name in rest if not headline.beats(scores[best], scores[name])]):
+            once = any("repeats" not in arm.metrics for arm in arms)
+            doubt = " Not every arm was repeated, so another training may differ." if once else ""
+            return f"{leader} beats every other arm by more than the spread.{doubt}"
+        more = f" and {len(tied) - _MOST_NAMED} more" if len(tied) > _MOST_NAMED else ""
+        return (
+            f"no arm wins: {leader} is within the spread of {', '.join(tied[:_MOST_NAMED])}{more}."
+        )
+
+    def _private(self) -> Arms:
+        return [arm for arm in self.arms if arm.statement and arm.name in self.scores]
 
 
-def studies_of(experiments: list[ExperimentResult]) -> list[Study]:
+def studies_of(experiments: Arms) -> list[Study]:
     """The studies, in the order of params.yaml."""
-    arms: dict[tuple[str | None, str], list[ExperimentResult]] = {}
-    for result in experiments:
-        arms.setdefault((result.study, result.family), []).append(result)
-    return [Study(name, members) for (name, _), members in arms.items()]
+    grouped = _grouped(experiments, lambda result: (result.study, result.family))
+    return [Study(name, arms) for (name, _), arms in grouped.items()]
+
+
+def settings_of(arm: ExperimentResult) -> dict[str, str | None]:
+    """What arms are often made to differ in, in words. None where it does not apply."""
+    training, federated, private = arm.run["training"], arm.run.get("federated"), arm.statement
+    start = "a histogram" if training["clip_norm"] == "auto" else f"{training['clip_norm']:g}"
+    return {
+        "dataset": arm.dataset,
+        "rule": RULE_NAMES[rule_of(arm.run)] if private else None,
+        "start": f"from {start}" if private else None,
+        "local rate": f"local rate {federated['local_learning_rate']:g}" if federated else None,
+        "optimizer": describe_optimizer(training),
+    }
+
+
+def nominal_epsilon(arm: ExperimentResult) -> float:
+    """A training's epsilon to two digits, since calibration lands just short of what was asked."""
+    return float(f"{arm.run['epsilon']:.2g}")
+
+
+def _label(keys: list[str], arm: ExperimentResult) -> str:
+    return ", ".join(filter(None, map(settings_of(arm).get, keys))) or "With privacy"
+
+
+def _grouped(arms: Arms, key: Callable[[ExperimentResult], Key]) -> dict[Key, Arms]:
+    groups: dict[Key, Arms] = {}
+    for arm in arms:
+        groups.setdefault(key(arm), []).append(arm)
+    return groups
 
 
 def _alike(first: dict[str, Any], second: dict[str, Any]) -> bool:

@@ -1,20 +1,35 @@
 """Privacy in plain words, said one way in the terminal, on the model card and in the report."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from dplib.privacy.accounting import group_guarantee, strength
-from dplib.privacy.statement import Gaussian, Statement
-from dplib.report.results import ExperimentResult
+from dplib.privacy.accounting import group_guarantee, stages, strength
+from dplib.privacy.statement import Gaussian, Laplace, Statement
+from dplib.report.terms import RULE_NAMES, rule_of, terms_of
 
-TEXT_METRICS = {"nll": "NLL", "bleu": "BLEU", "rouge_l": "ROUGE-L"}
 _OPTIMIZERS = {
     "sgd": "SGD",
     "adam": "Adam",
     "adam_bc": "AdamBC",
     "muon": "Muon",
     "muon_bc": "MuonBC",
+}
+_SHARED_STEP = (
+    "They were summed and noised inside the same accounted {step}s. The noise stated above is the "
+    "effective one of both sums together; each sum had more."
+)
+_RULES = {
+    "fixed": "The threshold then stayed as it was.",
+    "automatic": "The threshold never moved. Under automatic clipping short {gradient}s are "
+    "lengthened towards it, as long ones are shortened.",
+    "dp_lac": "By the rule DP-LAC, the threshold followed the model's loss on public records. "
+    "That reads only noised weights and public data, so it cost no privacy.",
+    "dp_clac": "By the rule DP-CLAC, the threshold followed the {unit}s' own losses, each "
+    f"bounded. {_SHARED_STEP}",
+    "quantile": "By the quantile rule, the threshold followed counts of the {unit}s that were not "
+    f"clipped. {_SHARED_STEP}",
+    "dynamic": "By the dynamic rule, the threshold fell on a schedule that was set beforehand.",
 }
 
 
@@ -27,30 +42,31 @@ def describe_training(run: dict[str, Any]) -> str:
     """What a training cost, in one line."""
     if not (mechanism := run["mechanism"]):
         return "no privacy, so no release"
+    steps = count(mechanism["steps"], terms_of(run.get("federated")).step)
+    if histograms := run.get("method", {}).get("histogram_steps"):
+        steps += f" ({histograms} for {'a histogram' if histograms == 1 else 'histograms'})"
+    noise, rule = f"{mechanism['noise_multiplier']:g}", rule_of(run)
+    if (last := last_noise_multiplier(run)) != mechanism["noise_multiplier"]:
+        noise += f", falling to {last:.3g},"
+    threshold = f"threshold rule {RULE_NAMES[rule]}"
+    if rule == "fixed" and mechanism["clip_norm"]:
+        threshold = f"threshold fixed at {mechanism['clip_norm']:g}"
     return (
         f"{describe_epsilon(run['epsilon'])}, delta {run['delta']:g}, from noise multiplier "
-        f"{mechanism['noise_multiplier']:g} over {mechanism['steps']} steps"
+        f"{noise} over {steps}, {threshold}"
     )
+
+
+def last_noise_multiplier(run: dict[str, Any]) -> float:
+    """That of a private training's last step. Its `mechanism` has that of the first."""
+    rate, first, steps = (run["mechanism"][k] for k in ("sample_rate", "noise_multiplier", "steps"))
+    decay = run["training"]["threshold"]["noise_decay"] if rule_of(run) == "dynamic" else 1.0
+    return stages(rate, first, steps, decay)[-1].noise_multiplier
 
 
 def describe_optimizer(training: dict[str, Any]) -> str:
     """An optimiser with its learning rate."""
     return f"{_OPTIMIZERS[training['optimizer']]} at {training['learning_rate']:g}"
-
-
-def describe_quality(result: ExperimentResult) -> str:
-    """How well a model does, in one line."""
-    metrics = result.metrics
-    if result.family == "generation":
-        return ", ".join(
-            f"{label} {number(metrics[key])} (untuned {number(metrics[f'untuned_{key}'])})"
-            for key, label in TEXT_METRICS.items()
-        )
-    return (
-        f"{result.scores['horizon']} forecast RMSE {number(metrics['rmse'])} "
-        f"{result.scores['unit']}: {number(metrics['rmse_vs_seasonal_naive'])} of seasonal naive, "
-        f"{number(metrics['rmse_vs_mean_profile'])} of the mean profile"
-    )
 
 
 def describe_budget(summary: dict[str, Any]) -> str:
@@ -80,7 +96,7 @@ def explain(statement: Statement, quote: Callable[[str], str] = repr) -> dict[st
     return {
         "Who is protected": _who(statement, quote),
         "Against what": _against(statement),
-        "What ran": [*map(_mechanism, statement.mechanisms), _accounting(statement)],
+        "What ran": _what_ran(statement),
         "What had been spent before": _before(statement),
         "What is not covered": [*statement.not_covered],
     }
@@ -99,7 +115,12 @@ def count(how_many: int, noun: str) -> str:
 
 
 def _who(statement: Statement, quote: Callable[[str], str]) -> list[str]:
-    if windows := statement.windows_per_reading:
+    if clients := statement.federation and statement.federation.simulated_clients:
+        who = [
+            "The unit is one simulated client, with all its records. Public records were dealt out "
+            f"among {clients:,} made-up clients, so this shows the method and protects no real one."
+        ]
+    elif windows := statement.windows_per_reading:
         epsilon, delta = group_guarantee(statement.epsilon, statement.delta, 2 * windows)
         reading = "there is no meaningful guarantee"
         if epsilon <= 100 and delta < 1:
@@ -114,6 +135,8 @@ def _who(statement: Statement, quote: Callable[[str], str]) -> list[str]:
         who = ["The unit is one record. Someone with several records is protected less."]
     else:
         who = [f"The unit is one {quote(statement.unit)}, with all the records that belong to it."]
+        if statement.federation:
+            who.append("Each unit is one client of the federated training.")
     if statement.public_data:
         who.append("The data was declared public, so no budget limited the runs on it.")
     return who
@@ -139,18 +162,57 @@ def _against(statement: Statement) -> list[str]:
     return paragraphs
 
 
-def _mechanism(mechanism: Any) -> str:
-    if isinstance(mechanism, Gaussian):
-        return (
-            f"Training took {count(mechanism.steps, 'step')}. Each took every unit with "
-            f"probability {mechanism.sample_rate:.4g}, clipped each one's gradient to norm "
-            f"{mechanism.clip_norm:g}, and added Gaussian noise of {mechanism.noise_multiplier:g} "
-            "times that to the sum. The noise came from a secret cryptographic stream, in "
-            "floating point."
+def _what_ran(statement: Statement) -> list[str]:
+    gaussians = [each for each in statement.mechanisms if isinstance(each, Gaussian)]
+    paragraphs = [_training(statement, gaussians)] if gaussians else []
+    if statement.histogram_steps or statement.threshold_rule != "fixed":
+        paragraphs.append(_threshold(statement))
+    if statement.federation:
+        paragraphs.append(
+            "The clients and the server ran on one machine. The server is trusted: it adds the "
+            "noise, so the guarantee is against those who see its results, and not against it."
+        )
+    paragraphs += [
+        "The published metrics were clipped for each held-out unit, and given discrete Laplace "
+        f"noise. They account for {each.epsilon:g} of the epsilon."
+        for each in statement.mechanisms
+        if isinstance(each, Laplace)
+    ]
+    return [*paragraphs, _accounting(statement)]
+
+
+def _training(statement: Statement, entries: Sequence[Gaussian]) -> str:
+    """All the entries in one paragraph: they are stages, which differ only in their noise."""
+    first, terms = entries[0], terms_of(statement.federation)
+    steps = count(sum(each.steps for each in entries), terms.step)
+    what = "whole update, after its local training," if statement.federation else "gradient"
+    bound = f"norm {first.clip_norm:g}" if first.clip_norm else f"that {terms.step}'s threshold"
+    noise = f"{first.noise_multiplier:g} times that to the sum"
+    if len(entries) > 1:
+        noise += (
+            f" at first, falling to {entries[-1].noise_multiplier:g} times in {len(entries)} "
+            "stages that are all accounted"
         )
     return (
-        "The published metrics were clipped for each held-out unit, and given discrete Laplace "
-        f"noise. They account for {mechanism.epsilon:g} of the epsilon."
+        f"Training took {steps}. Each took every {terms.unit} with probability "
+        f"{first.sample_rate:.4g}, clipped each one's {what} to {bound}, and added Gaussian noise "
+        f"of {noise}. The noise came from a secret cryptographic stream, in floating point."
+    )
+
+
+def _threshold(statement: Statement) -> str:
+    terms, rule = terms_of(statement.federation), statement.threshold_rule
+    moved = _RULES[rule].format(**terms._asdict())
+    if not (histograms := statement.histogram_steps):
+        return moved
+    # DP-CLAC always asks for the loss, and for the threshold too unless it was given one.
+    asked = ["the starting threshold", "the starting loss"]
+    asked = asked[-histograms:] if rule == "dp_clac" else asked[:1]
+    which = f"{terms.step} was" if histograms == 1 else f"{histograms} {terms.step}s were"
+    return (
+        f"The first {which} different: in place of {'an' if statement.federation else 'a'} "
+        f"{terms.gradient}, each {terms.unit} gave one vote to a noised histogram, to find "
+        f"{' and '.join(asked)}. That is among the accounted {terms.step}s. {moved}"
     )
 
 

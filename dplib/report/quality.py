@@ -1,0 +1,151 @@
+"""How well a model does, and when a difference is large enough to be called a win."""
+
+from typing import Any, NamedTuple
+
+from dplib.report.results import ExperimentResult
+from dplib.report.words import number
+
+# The heading of each family's columns, by its key in metrics.json.
+COLUMNS = {
+    "series": {
+        "rmse": "Forecast RMSE",
+        "rmse_vs_mean_profile": "Against the mean profile",
+        "crps": "CRPS",
+    },
+    "generation": {"nll": "NLL", "bleu": "BLEU", "rouge_l": "ROUGE-L"},
+    "classification": {"accuracy": "Accuracy", "nll": "NLL", "macro_f1": "Macro F1"},
+}
+METHODS = {
+    "model": "This model",
+    "untrained": "Untrained model",
+    "untuned": "Untuned model",
+    "seasonal_naive": "Seasonal naive",
+    "mean_profile": "Mean profile",
+    "interpolation": "Linear interpolation",
+    "ridge": "Ridge, not private",
+    "majority": "Majority class",
+    "public_only": "Public rows only",
+}
+SHARES = ("accuracy", "macro_f1")  # which are written as percentages
+
+
+class Score(NamedTuple):
+    """A figure and its spread: one deviation between repeats, or else its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Headline(NamedTuple):
+    """The metric by which a family's models are ranked."""
+
+    key: str
+    label: str
+    higher_is_better: bool
+
+    def beats(self, one: Score, other: Score) -> bool:
+        """Whether `one` is the better, and the two spreads do not even touch."""
+        return one.low > other.high if self.higher_is_better else one.high < other.low
+
+    def rank(self, score: Score) -> float:
+        """Lowest for the best."""
+        return -score.value if self.higher_is_better else score.value
+
+
+HEADLINES = {
+    # The ratio is paired, so its interval leaves out how much the held-out units differ.
+    "series": Headline("rmse_vs_mean_profile", "RMSE over the mean profile's", False),
+    "generation": Headline("nll", "NLL in nats a token", False),
+    "classification": Headline("accuracy", "accuracy", True),
+}
+
+
+def estimates(result: ExperimentResult) -> dict[str, Any]:
+    """The first training's figure in each column, with its interval."""
+    if result.family != "series":
+        return result.scores["methods"]["model"]
+    forecast = result.scores["tasks"]["forecast"]["methods"]
+    return forecast["model"] | {"rmse_vs_mean_profile": forecast["mean_profile"]["rmse_ratio"]}
+
+
+def headline_score(result: ExperimentResult) -> Score | None:
+    """The model's headline figure over all its repeats. A model that diverged has none."""
+    key = HEADLINES[result.family].key
+    mean, deviation = (result.metrics.get(f"{key}_{part}") for part in ("mean", "sd"))
+    if mean is None or deviation is None:
+        return _score(estimates(result)[key])
+    return Score(mean, mean - deviation, mean + deviation)
+
+
+def baselines(result: ExperimentResult) -> dict[str, Score]:
+    """The headline figure of each method that needs no private training."""
+    if result.family == "series":
+        return {"mean_profile": Score(1.0, 1.0, 1.0)}
+    key, methods = HEADLINES[result.family].key, result.scores["methods"]
+    scores = {name: _score(figures[key]) for name, figures in methods.items() if name != "model"}
+    return {name: score for name, score in scores.items() if score}
+
+
+def standing(result: ExperimentResult, baseline: str) -> str:
+    """`better`, `worse` or `no clear gap`: where the model stands against a baseline."""
+    headline, other = HEADLINES[result.family], baselines(result)[baseline]
+    if (own := headline_score(result)) is None or headline.beats(other, own):
+        return "worse"
+    return "better" if headline.beats(own, other) else "no clear gap"
+
+
+def describe_standings(result: ExperimentResult) -> str:
+    """A classifier against each of its baselines, in one sentence."""
+    phrases = {
+        "better": "beats {}",
+        "no clear gap": "does not beat {} by more than the spread",
+        "worse": "is worse than {}",
+    }
+    names = {"majority": "the majority class", "public_only": "the public rows alone"}
+    clauses = (
+        phrases[standing(result, name)].format(f"{names[name]} ({score.value:.1%})")
+        for name, score in baselines(result).items()
+    )
+    return f"It {', and '.join(clauses)}."
+
+
+def describe_quality(result: ExperimentResult) -> str:
+    """How well a model does, in one line."""
+    metrics = result.metrics
+    if result.family == "classification":
+        accuracy = written(metrics["accuracy"], "accuracy")
+        if deviation := written_deviation(result, "accuracy"):
+            accuracy = f"{written(metrics['accuracy_mean'], 'accuracy')} {deviation} repeats"
+        return f"Accuracy {accuracy}. {describe_standings(result)}"
+    if result.family == "generation":
+        return ", ".join(
+            f"{label} {number(metrics[key])} (untuned {number(metrics[f'untuned_{key}'])})"
+            for key, label in COLUMNS["generation"].items()
+        )
+    return (
+        f"{result.scores['horizon']} forecast RMSE {number(metrics['rmse'])} "
+        f"{result.scores['unit']}: {number(metrics['rmse_vs_seasonal_naive'])} of seasonal naive, "
+        f"{number(metrics['rmse_vs_mean_profile'])} of the mean profile"
+    )
+
+
+def written(value: float | None, key: str | None = None) -> str:
+    """A figure of the metric `key`."""
+    return f"{value:.1%}" if key in SHARES and value is not None else number(value)
+
+
+def written_deviation(result: ExperimentResult, key: str) -> str | None:
+    """Like `± 0.4 in 3`, where the training was repeated. That of a share is in points."""
+    if (deviation := result.metrics.get(f"{key}_sd")) is None:
+        return None
+    size = f"{100 * deviation:.1f}" if key in SHARES else f"{deviation:.2g}"
+    return f"± {size} in {result.metrics['repeats']}"
+
+
+def _score(estimate: dict[str, Any]) -> Score | None:
+    if (value := estimate["value"]) is None:
+        return None
+    if None in (estimate["low"], estimate["high"]):  # too few held-out units to resample
+        return Score(value, value, value)
+    return Score(value, min(estimate["low"], value), max(estimate["high"], value))

@@ -1,0 +1,99 @@
+"""Plots of a study's arms."""
+
+from itertools import cycle, product
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from dplib.report.plotting import COLOURS, GREY, STYLE, data_uri, new_panels
+from dplib.report.quality import SHARES, Score
+from dplib.report.studies import Arms, Study, nominal_epsilon, settings_of
+from dplib.report.terms import RULE_NAMES
+
+_MARKS = [*zip(COLOURS, "osD^vPX", strict=True)]
+_MARK_OF_RULE = dict(zip([*RULE_NAMES.values(), None], _MARKS, strict=True))
+_REFERENCE_DASHES = ("--", ":", "-.", (0, (8, 2)), (0, (5, 1, 1, 1, 1, 1)))
+_DODGE = 0.02  # of the axis, so that the bars at one epsilon do not hide each other
+
+
+def draw_study(study: Study) -> dict[str, str]:
+    """Every plot of one study, by name."""
+    plots = {}
+    with rc_context(STYLE):
+        if 0 < len(lines := study.lines()) <= len(_MARKS):
+            plots["epsilons"] = _against_epsilon(study, lines)
+        elif study.scores:
+            plots["arms"] = _arm_by_arm(study)
+        if not study.is_large:
+            plots["losses"] = _losses(study.arms)
+        return {name: data_uri(figure) for name, figure in plots.items()}
+
+
+def _against_epsilon(study: Study, lines: dict[str, Arms]) -> Figure:
+    figure, [panel] = new_panels(1, 1, height=4.4)
+    epsilons = sorted({nominal_epsilon(arm) for arms in lines.values() for arm in arms})
+    dodge = _DODGE * np.log2(epsilons[-1] / epsilons[0])
+    by_rule = lines.keys() <= _MARK_OF_RULE.keys()  # a rule looks the same in every study
+    for place, (label, arms) in enumerate(lines.items()):
+        at = np.log2([*map(nominal_epsilon, arms)]) + dodge * (place - (len(lines) - 1) / 2)
+        values, bars = _with_bars([study.scores[arm.name] for arm in arms])
+        colour, marker = _MARK_OF_RULE[label] if by_rule else _MARKS[place]
+        panel.errorbar(at, values, bars, color=colour, marker=marker, markersize=4, label=label)
+    panel.set_xticks(np.log2(epsilons), [f"{each:g}" for each in epsilons])
+    panel.set_xlabel("epsilon, on a log scale; lower is more private")
+    twins = (arm.name for arm in study.arms if not arm.statement and arm.name in study.scores)
+    references = {f"{name}, no privacy": study.scores[name] for name in twins}
+    _finish(figure, panel, "y", study, references | study.baselines())
+    return figure
+
+
+def _arm_by_arm(study: Study) -> Figure:
+    arms = [arm for arm in study.arms if arm.name in study.scores]
+    figure, [panel] = new_panels(1, 1, height=1.3 + 0.2 * len(arms))
+    rules = [settings_of(arm)["rule"] for arm in arms]
+    for rule in dict.fromkeys(rules):
+        rows = [row for row, own in enumerate(rules) if own == rule]
+        values, bars = _with_bars([study.scores[arms[row].name] for row in rows])
+        colour, marker = _MARK_OF_RULE[rule]
+        label = (rule if "rule" in study.differing else None) if rule else "No privacy"
+        panel.errorbar(values, rows, xerr=bars, fmt=marker, color=colour, markersize=4, label=label)
+    panel.set_yticks(range(len(arms)), [arm.name for arm in arms])
+    panel.set(ylabel="arm", ylim=(len(arms) - 0.5, -0.5))
+    panel.grid(axis="y", color="#eeeeee")
+    _finish(figure, panel, "x", study, study.baselines())
+    return figure
+
+
+def _with_bars(scores: list[Score]) -> tuple[np.ndarray, np.ndarray]:
+    value, low, high = np.array(scores).T
+    return value, np.array([value - low, high - value])
+
+
+def _finish(
+    figure: Figure, panel: Axes, letter: str, study: Study, references: dict[str, Score]
+) -> None:
+    """Label the metric's axis, `x` or `y`, and draw the reference lines across it."""
+    line, band = (panel.axvline, panel.axvspan) if letter == "x" else (panel.axhline, panel.axhspan)
+    for (label, score), dashes in zip(references.items(), cycle(_REFERENCE_DASHES)):
+        line(score.value, color=GREY, linestyle=dashes, linewidth=1, label=label, zorder=1)
+        band(score.low, score.high, color=GREY, alpha=0.1, linewidth=0)
+    axis, headline = getattr(panel, f"{letter}axis"), study.headline
+    better = "higher" if headline.higher_is_better else "lower"
+    axis.set_label_text(f"{headline.label}; {better} is better")
+    if headline.key in SHARES:
+        axis.set_major_formatter(PercentFormatter(1))
+    figure.legend(loc="outside upper center", ncols=4)
+
+
+def _losses(arms: Arms) -> Figure:
+    figure, [panel] = new_panels(1, 1, height=3.2)
+    for arm, (dashes, colour) in zip(arms, product(("-", "--"), COLOURS), strict=False):
+        steps, losses = ([point[key] for point in arm.curves] for key in ("step", "loss"))
+        panel.plot(steps, losses, dashes, color=colour, linewidth=1)
+    panel.set_xlabel(" or ".join(sorted({arm.terms.step for arm in arms})))
+    panel.set_ylabel("mean training loss")
+    figure.legend(panel.lines, [arm.name for arm in arms], loc="outside right upper")
+    return figure
