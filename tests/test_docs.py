@@ -4,6 +4,7 @@ from typing import get_args
 
 from pydantic import BaseModel
 
+from dplib.params.federated import Federated
 from dplib.params.loading import AnyExperiment
 
 ROOT = Path(__file__).parents[1]
@@ -15,6 +16,8 @@ def keys(model, prefix=""):
             yield from keys(type(field.default), f"{prefix}{name}.")
         else:
             yield prefix + name
+            if name == "federated":  # a block that is off by default
+                yield from keys(Federated, "federated.")
 
 
 def test_the_manual_lists_every_key_of_an_experiment_and_no_other():
