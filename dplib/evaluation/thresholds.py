@@ -40,7 +40,7 @@ def threshold_warnings(record: Mapping[str, Any]) -> list[str]:
     if floor and floor < record["clip_norm"][0] and floor in record["clip_norm"]:
         warnings.append(
             f"the threshold hit its floor of {floor:.3g} after {record['clip_norm'].index(floor)} "
-            "steps. Unless the loss fell as far, noise in the loss drove it there; set "
+            "updates. Unless the loss fell as far, noise in the loss drove it there; set "
             "`training.threshold.ratchet: false`, or raise `training.batch_size`"
         )
     return warnings

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dplib.cache import Cache
 from dplib.privacy.clipping import Batch
 from dplib.text.backbone import Backbone, by_length, collate, on_device, places
-from dplib.text.cache import Cache
 from dplib.text.lora import layer_stack
 from dplib.text.template import Row
 
@@ -49,15 +49,15 @@ class FrozenStates:
     def __init__(self, backbone: Backbone, layers: int | None, folder: Path | None) -> None:
         self._backbone, self._layers = backbone, layers
         self._width = backbone.network.config.hidden_size
-        self._cache = Cache(folder, f"states-{_digest(backbone, layers)}")
+        self.cache = Cache(folder, f"states-{_digest(backbone, layers)}")
 
     def batch(self, rows: Sequence[Row], device: torch.device) -> Batch:
         """The rows' states, padded with zeros. Those that are new are computed on `device`."""
         keys = [*map(self._key, rows)]
-        blobs = self._cache.read(keys)
+        blobs = self.cache.read(keys)
         if new := {key: row for key, row in zip(keys, rows, strict=True) if key not in blobs}:
             computed = dict(zip(new, self._compute([*new.values()], device), strict=True))
-            self._cache.write(computed)
+            self.cache.write(computed)
             blobs |= computed
         longest = max([2, *(len(row.tokens) for row in rows)]) if self._layers else 1
         states = np.zeros((len(rows), longest * self._width), dtype=np.float32)
@@ -72,13 +72,16 @@ class FrozenStates:
         return sha256(array("i", (*row.tokens, *row.types, position))).digest()
 
     def _compute(self, rows: list[Row], device: torch.device) -> list[bytes]:
-        blobs, backbone = [b""] * len(rows), self._backbone.to(device)
+        blobs = [b""] * len(rows)
         for numbers in by_length(rows):
-            batch = on_device(collate([rows[number] for number in numbers]), device)
-            states = frozen_states(backbone, self._layers, batch).cpu().numpy()
+            states = self._states([rows[number] for number in numbers], device).cpu().numpy()
             for number, own in zip(numbers, states, strict=True):
                 blobs[number] = own[: len(rows[number].tokens)].tobytes()
         return blobs
+
+    def _states(self, rows: list[Row], device: torch.device) -> Tensor:
+        batch = on_device(collate(rows), device)
+        return frozen_states(self._backbone.to(device), self._layers, batch)
 
 
 def _digest(backbone: Backbone, layers: int | None) -> str:

@@ -11,10 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dplib.privacy.clipping import Batch, Ragged
-from dplib.text.backbone import collate, made_up_rows
+from dplib.text.backbone import Backbone, collate, made_up_rows, on_device
 from dplib.text.classifier import Classifier
 from dplib.text.frozen import FrozenStates
 from dplib.text.head import Head
+from dplib.text.lora import layer_stack
 from dplib.text.template import Row, Texts, texts_of
 from dplib.text.upper import Upper, upper_part
 
@@ -34,6 +35,32 @@ class Tuned(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         return self.head(self.pooled(batch))
+
+
+class _PooledStates(FrozenStates):
+    """A frozen backbone's output. Where adapters on the last layer were tuned in this workspace,
+    only that layer is left to run.
+    """
+
+    def __init__(self, backbone: Backbone, folder: Path | None) -> None:
+        super().__init__(backbone, None, folder)
+        self._folder = folder
+
+    @cached_property
+    def _shortcut(self) -> tuple[FrozenStates, Upper] | None:
+        layers = len(layer_stack(self._backbone.network)[1]) - 1
+        below = FrozenStates(self._backbone, layers, self._folder)
+        if not (layers and below.cache.exists()):
+            return None
+        last = upper_part(self._backbone, layers)
+        return (below, last) if last.skipped else None
+
+    @torch.no_grad()
+    def _states(self, rows: list[Row], device: torch.device) -> Tensor:
+        if not self._shortcut:
+            return super()._states(rows, device)
+        below, last = self._shortcut
+        return last.to(device)(on_device(below.batch(rows, device), device))[:, None]
 
 
 def label_nll(tuned: nn.Module, batch: Batch) -> Tensor:
@@ -79,10 +106,10 @@ class Tuning:
 
     @cached_property
     def _frozen(self) -> FrozenStates | None:
-        upper = self.tuned.upper
-        if upper and not upper.skipped:
-            return None
-        return FrozenStates(self.module.backbone, upper.skipped if upper else None, self.cache)
+        upper, backbone = self.tuned.upper, self.module.backbone
+        if upper is None:
+            return _PooledStates(backbone, self.cache)
+        return FrozenStates(backbone, upper.skipped, self.cache) if upper.skipped else None
 
     def _inputs(self, rows: list[Row]) -> Batch:
         device = self.module.head.weight.device

@@ -76,9 +76,10 @@ class Upper(nn.Module):
 
 
 @torch.no_grad()
-def upper_part(backbone: Backbone) -> Upper:
-    """The backbone without its frozen lower layers, and narrowed as far as it can be."""
-    batch, frozen = collate(made_up_rows(backbone.network)), _frozen_layers(backbone)
+def upper_part(backbone: Backbone, frozen: int | None = None) -> Upper:
+    """The backbone without its `frozen` lower layers, and narrowed as far as it can be."""
+    batch = collate(made_up_rows(backbone.network))
+    frozen = _frozen_layers(backbone) if frozen is None else frozen
     # Adapters start at zero, and would hide a shortcut that goes wrong only once they are trained.
     with perturbed(weight for weight in backbone.parameters() if weight.requires_grad):
         expected = backbone(batch)

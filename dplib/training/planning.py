@@ -42,8 +42,9 @@ class Plan:
         needed = math.ceil(_LEAST_VOTERS * self.mechanism.noise_multiplier)
         if not self.surveys or size >= needed:
             return []
+        voters = "clients in a round" if self.federated else "units in a step"
         return [
-            f"{size:g} units in a step are too few for the histogram, which needs about {needed} "
+            f"{size:g} {voters} are too few for the histogram, which needs about {needed} "
             "at this noise, so the threshold may start anywhere; raise `training.batch_size`, "
             "lower `training.steps`, or give `training.clip_norm` a number and the rule `fixed`"
         ]

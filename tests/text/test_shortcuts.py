@@ -9,11 +9,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from dplib.cache import Cache
 from dplib.errors import InputError
 from dplib.privacy.clipping import Clipper
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.text import frozen, upper
-from dplib.text.cache import Cache
 from dplib.text.template import texts_of
 from tests.text.models import classifying
 
@@ -146,11 +146,13 @@ def test_a_shared_cache_serves_like_models_and_never_another(saved, tmp_path, mo
     assert [newly_computed(**keys) for keys in others] == [len(TABLE)] * len(others)
     alike = [{}, {"lora": {"rank": 2, "modules": "value"}}, {"pooling": "last"}, {"lora": None}]
     assert [newly_computed(**keys) for keys in alike] == [0] * len(alike)
+    monkeypatch.delattr(frozen, "frozen_states")  # the adapters' cache has all but the last layer
+    assert newly_computed(lora=None, **MASKED) == len(TABLE)
 
 
 def test_two_processes_fill_one_cache(tmp_path):
     code = (
-        "import pathlib, sys; from dplib.text.cache import Cache\n"
+        "import pathlib, sys; from dplib.cache import Cache\n"
         "cache = Cache(pathlib.Path(sys.argv[1]), 'both')\n"
         "for n in range(40): cache.write({b'%d' % n: b'%d' % n * 9999}); cache.read([b'0'])"
     )
