@@ -32,7 +32,7 @@ def main(name: str) -> None:
     if (norms := getattr(subject.dataset, "feature_norms", None)) and run["mechanism"]:
         relative = run["mechanism"]["noise_multiplier"] / run["expected_batch_size"]
         for each, folder in zip(fairness, repeat_folders(name), strict=True):
-            add_ratios(each, norms, relative * _clip_norms(folder)[-1])
+            add_ratios(each, norms, relative * _clip_norms(run, folder)[-1])
 
     files = repeats[0]._replace(
         metrics={"epsilon": run["epsilon"]}
@@ -48,7 +48,8 @@ def main(name: str) -> None:
 def _add_gradients(
     repeats: Sequence[Fairness], subject: Subject, workload: Workload[Any], sides: Sides
 ) -> None:
-    experiment, folders = subject.experiment, repeat_folders(subject.name)
+    experiment, run = subject.experiment, read_run(subject.name)
+    folders = repeat_folders(subject.name)
     federated, runtime, settings = experiment.federated, experiment.runtime, experiment.evaluation
     # A simulated client is clipped whole, and has records of every group.
     if not settings.fairness.gradient_units or (federated and federated.clients):
@@ -62,10 +63,10 @@ def _add_gradients(
     workload.start(untrained, sides.get("public"))
     initial = {
         first: gauge.measure(partial(workload.objective, untrained), samples, first)
-        for first in {_clip_norms(folder)[0] for folder in folders}
+        for first in {_clip_norms(run, folder)[0] for folder in folders}
     }
     for fairness, folder in zip(repeats, folders, strict=True):
-        first, last = _clip_norms(folder)
+        first, last = _clip_norms(run, folder)
         # Opened again, since scoring may have merged its adapters.
         objective_of = partial(workload.objective, _trained(workload, folder))
         add_gradients(fairness, initial[first], gauge.measure(objective_of, samples, last))
@@ -75,7 +76,11 @@ def _trained(workload: Workload[Any], folder: Path) -> Any:
     return workload.trained((folder / WEIGHTS).read_bytes())
 
 
-def _clip_norms(folder: Path) -> tuple[float, float]:
+def _clip_norms(run: dict[str, Any], folder: Path) -> tuple[float, float]:
     """A repeat's first and last threshold. Without clipping they are infinite."""
-    course = read_json(folder / THRESHOLD)["clip_norm"]
-    return course[0] or math.inf, course[-1] or math.inf
+    if run["mechanism"]:
+        fixed = run["mechanism"]["clip_norm"]
+    else:
+        fixed = run["training"]["clip_norm"] if run["training"].get("keep_clipping") else math.inf
+    course = [fixed] if fixed else read_json(folder / THRESHOLD)["clip_norm"]
+    return course[0], course[-1]
