@@ -16,6 +16,7 @@ from dplib.errors import InputError
 from dplib.evaluation.thresholds import threshold_warnings
 from dplib.files import json_bytes, read_json, replace_folder
 from dplib.params.experiments import Experiment
+from dplib.params.gates import check_names
 from dplib.privacy.budget import Cost
 from dplib.privacy.clipping import keep_freed_memory
 from dplib.privacy.ledger import Request
@@ -48,6 +49,7 @@ def main(name: str) -> None:
     subject = Subject(planned(), name)
     experiment, privacy = subject.experiment, subject.experiment.privacy
     workload = workload_of(subject.dataset, experiment).caching_in(cache_path())
+    check_names(experiment.require, workload.metric_names(subject.dataset, experiment.evaluation))
     model = workload.build()
     plan = _plan(subject, workload, model)
     entries = plan.mechanism.entries

@@ -96,7 +96,12 @@ QUICK = {
     "dataset": "records",
     "privacy": {"noise_multiplier": 2.0, "delta": 1e-6},
     "training": {"steps": 6, "batch_size": 24},
-    "evaluation": {"readings": 600, "sampled_readings": 100, "sampling_steps": 2},
+    "evaluation": {
+        "readings": 600,
+        "sampled_readings": 100,
+        "sampling_steps": 2,
+        "robustness": {"records": 8, "steps": 2},
+    },
 }
 
 

@@ -1,14 +1,15 @@
 """What a model has to achieve before it is released."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from dplib.params.fields import Number, Settings
+from dplib.errors import InputError
+from dplib.params.fields import Number, Settings, suggest
 
 _HIGHER_IS_BETTER = ("accuracy", "f1", "bleu", "rouge_l")
-_LOWER_IS_BETTER = ("rmse", "mae", "crps", "nll", "gap", "parity", "odds", "epsilon")
+_LOWER_IS_BETTER = ("rmse", "mae", "crps", "nll", "gap", "parity", "odds")
 
 
 class Gate(Settings):
@@ -39,6 +40,15 @@ class Gate(Settings):
 def failures(gates: Mapping[str, Gate], metrics: Mapping[str, float | None]) -> list[str]:
     """A line for each gate that is not passed."""
     return [line for name in gates if (line := gates[name].failure(name, metrics.get(name)))]
+
+
+def check_names(gates: Mapping[str, Gate], metrics: Set[str]) -> None:
+    """Refuse a gate that no training could pass, before one is paid for."""
+    for name in gates.keys() - metrics:
+        raise InputError(
+            f"`require` names {name!r}, which this experiment does not measure; "
+            f"{suggest(name, sorted(metrics))}"
+        )
 
 
 def _bare_numbers(given: Any) -> Any:
