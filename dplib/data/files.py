@@ -17,7 +17,7 @@ from dplib.errors import InputError
 # zipfile raises RuntimeError for a password, and a subclass of it for an unknown method.
 READ_ERRORS = (OSError, EOFError, RuntimeError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
 
-_DECOMPRESSORS: dict[str, Callable[..., Any]] = {
+DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".xz": lzma.open,
     ".bz2": bz2.open,
@@ -41,7 +41,13 @@ class Source:
     stream: IO[bytes]
 
 
-def find_files(path: str | Path, key: str = "`path`") -> list[Path]:
+def _is_data(relative: PurePath) -> bool:
+    return not any(_NOT_DATA.fullmatch(part) for part in relative.parts)
+
+
+def find_files(
+    path: str | Path, key: str = "`path`", is_data: Callable[[PurePath], bool] = _is_data
+) -> list[Path]:
     """List a file, the files anywhere under a folder, or the matches of a glob."""
     given = Path(path).expanduser()
     if given.is_file():
@@ -51,9 +57,9 @@ def find_files(path: str | Path, key: str = "`path`") -> list[Path]:
     # Path.glob takes no absolute pattern.
     for match in map(Path, glob.glob(pattern, recursive=True)):  # noqa: PTH207
         if match.is_dir():
-            inside = (file for file in match.rglob("*") if _is_data(file.relative_to(match)))
+            inside = (file for file in match.rglob("*") if is_data(file.relative_to(match)))
             files.update(file for file in inside if not file.is_dir())
-        elif _is_data(PurePath(match.name)):
+        elif is_data(PurePath(match.name)):
             files.add(match)
     if not files:
         cause = "the folder holds no data file" if given.is_dir() else "no such file"
@@ -103,12 +109,8 @@ def unsupported(name: str, suffix: str) -> InputError:
 
 def _unpack(name: str, stream: IO[bytes]) -> Source:
     inner = PurePath(name.lower())
-    if inner.suffix in _DECOMPRESSORS:
-        stream, inner = _DECOMPRESSORS[inner.suffix](stream), inner.with_suffix("")
+    if inner.suffix in DECOMPRESSORS:
+        stream, inner = DECOMPRESSORS[inner.suffix](stream), inner.with_suffix("")
     if inner.suffix in _UNSUPPORTED:
         raise unsupported(name, inner.suffix)
     return Source(name, inner.suffix, stream)
-
-
-def _is_data(relative: PurePath) -> bool:
-    return not any(_NOT_DATA.fullmatch(part) for part in relative.parts)

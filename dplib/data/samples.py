@@ -1,14 +1,16 @@
-"""Write the sample data: simulated meters, with the faults of a real export, and notes."""
+"""Write the samples: simulated meters, with the faults of a real export, notes and digits."""
 
 import gzip
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from dplib.data.notes import simulate_notes
 from dplib.data.simulator import simulate_load
+from dplib.data.transfer import write_whole
 
 HOUSEHOLDS, DAYS = 500, 42
 AUTHORS, PUBLIC_AUTHORS = 3000, 75
@@ -21,28 +23,40 @@ _GROUPS = {"urban": (0.6, 0.85), "suburban": (0.3, 1.15), "rural": (0.1, 1.4)}
 
 def write_samples(folder: Path) -> None:
     """Write each sample that a folder lacks, the same bytes every time."""
-    _write(folder / "homes.csv.gz", "meter_id,timestamp,kwh,group", _homes())
-    for name, notes in (
-        ("notes.csv.gz", simulate_notes(AUTHORS, _SEED)),
-        ("public-notes.csv.gz", simulate_notes(PUBLIC_AUTHORS, _SEED + 1, prefix="P")),
-    ):
-        _write(folder / name, "author,facts,note,urgency", (f"{','.join(n)}\n" for n in notes))
+    header = "author,facts,note,urgency"
+    writers: dict[str, Callable[[Path], None]] = {
+        "homes.csv.gz": partial(_write_csv, "meter_id,timestamp,kwh,group", _homes()),
+        "notes.csv.gz": partial(_write_csv, header, _lines(simulate_notes(AUTHORS, _SEED))),
+        "public-notes.csv.gz": partial(
+            _write_csv, header, _lines(simulate_notes(PUBLIC_AUTHORS, _SEED + 1, prefix="P"))
+        ),
+        "digits.npz": _write_digits,
+    }
+    for name, write in writers.items():
+        if not (folder / name).exists():
+            write_whole(folder / name, write)
 
 
-def _write(target: Path, header: str, blocks: Iterable[str]) -> None:
-    if target.exists():
-        return
-    target.parent.mkdir(parents=True, exist_ok=True)
-    # An interrupted run must not leave half a file that the next one would keep.
-    partial = target.with_name(f".{target.name}.part")
+def _write_csv(header: str, blocks: Iterable[str], target: Path) -> None:
     with (
-        partial.open("wb") as file,
+        target.open("wb") as file,
         gzip.GzipFile(filename="", fileobj=file, mode="wb", compresslevel=4, mtime=0) as packed,
     ):
         packed.write(f"{header}\n".encode())
         for rows in blocks:
             packed.write(rows.encode())
-    partial.replace(target)
+
+
+def _write_digits(target: Path) -> None:
+    from sklearn.datasets import load_digits  # slow to load, and needed once
+
+    digits = load_digits()
+    images = np.rint(digits.images * 255 / 16).astype(np.uint8)  # from counts of 0 to 16
+    np.savez(target, images=images, labels=digits.target.astype(np.uint8))
+
+
+def _lines(rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    return (f"{','.join(row)}\n" for row in rows)
 
 
 def _homes() -> Iterator[str]:

@@ -1,12 +1,12 @@
 """Bring a recipe's public files into a workspace, from a local folder or from their publisher."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import pooch
 
+from dplib.data.images.sources import fetch_cifar, fetch_fashion, fetch_idx
 from dplib.data.london import lay_out_groups, write_day_rows
 from dplib.data.text.sources import CORPORA, fetch_corpus
 from dplib.data.transfer import copy_into, download, find_packed, write_whole
@@ -30,8 +30,9 @@ _LONDON_SLICE = "lcl_2013q1_day_rows.csv"
 
 def fetch(recipe: str, data_dir: Path, data_from: Path | None) -> str | None:
     """Put a recipe's files under `data_dir`, keeping any already there; return a note or None."""
-    name = re.sub(r"-(paper|study)$", "", recipe)
-    if name not in _RECIPES:
+    # A recipe like NAME-paper or NAME-study has the files of NAME.
+    name = next((name for name in _RECIPES if f"{recipe}-".startswith(f"{name}-")), None)
+    if name is None:
         raise InputError(f"Recipe {recipe!r} has no files; choose from {', '.join(_RECIPES)}.")
     if data_from is not None and not data_from.is_dir():
         raise InputError(f"{data_from}: no such folder. Correct --data-from.")
@@ -82,8 +83,18 @@ def _fetch_london_readings(data_dir: Path, data_from: Path | None) -> str:
     return note
 
 
+def _fetch_nothing(data_dir: Path, data_from: Path | None) -> None:
+    """DVC needs something to track."""
+    data_dir.mkdir(parents=True, exist_ok=True)
+    (data_dir / "README.md").write_text("This recipe simulates its data from params.yaml.\n")
+
+
 _RECIPES: dict[str, Callable[[Path, Path | None], str | None]] = {
     "ett": _fetch_ett,
     "london": _fetch_london,
+    "mnist": partial(fetch_idx, "mnist"),
+    "fashion-mnist": fetch_fashion,
+    "cifar10": fetch_cifar,
+    "two-patch": _fetch_nothing,
     **{name: partial(fetch_corpus, name) for name in CORPORA},
 }

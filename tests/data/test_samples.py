@@ -10,7 +10,7 @@ from dplib.data.simulator import simulate_load
 from dplib.params.datasets import SeriesFormat
 
 HOUR = timedelta(hours=1)
-SAMPLES = ["homes.csv.gz", "notes.csv.gz", "public-notes.csv.gz"]
+SAMPLES = ["digits.npz", "homes.csv.gz", "notes.csv.gz", "public-notes.csv.gz"]
 
 
 @pytest.mark.parametrize("minutes", [1, 15, 45, 60, 1440])

@@ -1,10 +1,11 @@
-"""Where the recipes' public texts are published, and the SHA-256 of each file where it is known."""
+"""Where the recipes' texts and tables are published, and each file's SHA-256 where it is known."""
 
 from dataclasses import dataclass
 
 _E2E = "https://github.com/tuetschek/e2e-dataset/releases/download/v1.0.0/e2e-dataset.zip"
 _DART = "https://raw.githubusercontent.com/Yale-LILY/dart/master/data/v1.1.1"
 _GLUE = "https://dl.fbaipublicfiles.com/glue/data"
+_ADULT = "https://archive.ics.uci.edu/ml/machine-learning-databases/adult"
 _SAMSUM = "https://arxiv.org/src/1911.12237v2/anc/corpus.7z"
 
 
@@ -85,6 +86,18 @@ CORPORA: dict[str, dict[str, Part]] = {
             stand_in_note="Using a slice of MNLI: 9,999 of its 392,702 training pairs.",
         ),
         "dev": Part("dev_matched.tsv", f"{_GLUE}/MNLI.zip", stand_in="dev_matched.jsonl"),
+    },
+    "adult": {
+        "train": Part(
+            "adult.data",
+            f"{_ADULT}/adult.data",
+            "5b00264637dbfec36bdeaab5676b0b309ff9eb788d63554ca0a249491c86603d",
+        ),
+        "test": Part(
+            "adult.test",
+            f"{_ADULT}/adult.test",
+            "a2a9044bc167a35b2361efbabec64e89d69ce82d9790d2980119aac5fd7e9c05",
+        ),
     },
     "samsum": {
         "train": Part(

@@ -1,0 +1,85 @@
+"""Hand each file behind a path to the reader of its format."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path, PurePath
+
+import numpy as np
+from PIL import Image
+
+from dplib.data.files import unreadable
+from dplib.data.images import cifar, idx
+from dplib.data.images.batch import Batch, as_pixels
+from dplib.data.images.entries import MAX_BYTES, Entry, locate, too_large, walk
+from dplib.data.images.npz import read_npz
+from dplib.data.images.pictures import read_picture
+from dplib.errors import InputError
+from dplib.params.images import ImageFormat
+
+_PICTURES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif")
+# These hold images, which must not be skipped like a stray note.
+_UNSUPPORTED = re.compile(r"\.(bmp|gif|tiff?|webp|hei[cf]|avif|p[bgp]m|dcm|nii|npy|zip|tar|tgz|7z)")
+
+
+def read_batches(
+    path: str | Path, key: str, format: ImageFormat, counts: Counter[str]
+) -> list[Batch]:
+    """The images of each file, in the order of the files' names."""
+    files, inner = locate(path, key)
+    batches: dict[PurePath, Batch] = {}
+    idx_labels: dict[PurePath, np.ndarray] = {}
+    size = 0
+    for entry in walk(idx.with_labels(files), inner):
+        if entry.plain in batches:
+            raise InputError(
+                f"{entry.plain}: is there twice, perhaps packed and unpacked. Remove one, or name "
+                f"the other alone in {key}."
+            )
+        with _naming(entry.path):
+            if idx.LABELS.fullmatch(entry.plain.name):
+                idx_labels[entry.plain] = idx.read_idx(entry)
+            elif batch := _read(entry, format, counts):
+                batches[entry.plain], size = batch, size + batch.pixels.size
+            else:
+                counts["other_files"] += 1
+        if size > MAX_BYTES:
+            raise too_large(path)
+    if not size:
+        raise InputError(f"{path}: holds no PNG, JPEG, IDX, CIFAR or .npz images. Correct {key}.")
+    counts["files"] += len(batches) + len(idx_labels)
+    for name, batch in batches.items():
+        if batch.labels is None:
+            batches[name] = replace(batch, labels=idx_labels.get(idx.labels_of(name)))
+    return [batches[name] for name in sorted(batches)]
+
+
+def _read(entry: Entry, format: ImageFormat, counts: Counter[str]) -> Batch | None:
+    name, suffix = entry.plain.name, entry.plain.suffix.lower()
+    if suffix in _PICTURES:
+        return read_picture(entry, format, counts)
+    if suffix == ".npz":
+        return read_npz(entry, format)
+    if idx.IMAGES.fullmatch(name):
+        return Batch(entry.path, as_pixels(idx.read_idx(entry), format, entry.path), None)
+    if cifar.BATCH.fullmatch(name):
+        return cifar.read_cifar(entry, format)
+    if _UNSUPPORTED.fullmatch(suffix):
+        raise InputError(
+            f"{entry.path}: {suffix} files are not read here. Unpack it, or save it as PNG or .npz."
+        )
+    return None
+
+
+@contextmanager
+def _naming(path: PurePath) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        raise InputError(f"{path}: is far larger than `shape`. Scale it down.") from None
+    except Exception as error:  # on damaged bytes, Pillow and pickle raise errors of any class
+        raise unreadable(str(path), error) from None

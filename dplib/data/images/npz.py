@@ -1,0 +1,45 @@
+"""Read images and labels from NumPy's archive of arrays, never through pickle."""
+
+import re
+
+import numpy as np
+
+from dplib.data.images.batch import Batch, as_pixels
+from dplib.data.images.entries import MAX_BYTES, Entry, too_large
+from dplib.errors import InputError
+from dplib.params.images import ImageFormat
+
+_IMAGES = "images|image|x|pixels|data|arr_0"
+_LABELS = "labels|label|y|targets|target|arr_1"
+
+
+def read_npz(entry: Entry, format: ImageFormat) -> Batch:
+    """The arrays under the usual names or, for a path like `all.npz/train`, those of that part."""
+    with np.lib.npyio.NpzFile(entry.open(), allow_pickle=False) as arrays:
+        if sum(member.file_size for member in arrays.zip.infolist()) > MAX_BYTES:
+            raise too_large(entry.path)
+        images, labels = (_find(arrays, names, entry) for names in (_IMAGES, _LABELS))
+    if images is None:
+        raise InputError(
+            f"{entry.path / (entry.inner or '')}: has no array of images. Call it `images` or `x`; "
+            f"for names like `x_train` or `train_images`, write {entry.path.name}/train."
+        )
+    if labels is not None and labels.shape[1:] == (1,):
+        labels = labels[:, 0]
+    return Batch(entry.path, as_pixels(images, format, entry.path), labels)
+
+
+def _find(arrays: np.lib.npyio.NpzFile, names: str, entry: Entry) -> np.ndarray | None:
+    part = re.escape(entry.inner or "")
+    for name in names.split("|"):
+        pattern = f"{name}_{part}|{part}_{name}" if part else name
+        for key in arrays.files:
+            if re.fullmatch(pattern, key, re.IGNORECASE):
+                try:
+                    return arrays[key]
+                except ValueError:
+                    raise InputError(
+                        f"{entry.path}: the array {key!r} is damaged, or holds Python objects, as "
+                        "images of several sizes do. Save it again as numbers or plain strings."
+                    ) from None
+    return None

@@ -1,0 +1,74 @@
+"""Images, as the stages and `dplib predict` see them."""
+
+import math
+from collections import Counter
+from pathlib import Path, PurePath
+
+import numpy as np
+import pandera.polars as pa
+import polars as pl
+
+from dplib.data.images.batch import Batch
+from dplib.data.images.formats import read_batches
+from dplib.data.images.labels import listed_labels, own_labels
+from dplib.data.images.studies import alter
+from dplib.data.quality import ImageQuality
+from dplib.data.records.reader import RecordReader
+from dplib.data.records.schema import label_column, validate_records
+from dplib.params.images import ImageDataset, ImageFormat
+
+_DISTINCTIVE_EDGES = 20  # strangers have blank or nearly blank images too
+
+
+class ImageReader(RecordReader[ImageDataset]):
+    """Gives `pixels`, an array of bytes with the channel first, and `label`."""
+
+    kind = "images"
+    quality = ImageQuality
+
+    def read_files(self, dataset: ImageDataset, key: str, counts: Counter[str]) -> pl.DataFrame:
+        batches = read_batches(getattr(dataset, key), f"`{key}`", dataset, counts)
+        if dataset.labels and key != "public_path":
+            trained = []
+            if key == "test_path":  # train/1.png and test/1.png must not share a row
+                trained = read_batches(dataset.path, "`path`", dataset, Counter())
+            labels = listed_labels(_names(batches), _names(trained), dataset.labels, dataset)
+        else:
+            labels = own_labels(batches, dataset.classes)
+        counts["records"] += labels.height
+        return labels.insert_column(0, _pixels(batches))
+
+    def validate(self, dataset: ImageDataset, table: pl.DataFrame) -> None:
+        pixels = pa.Column(pl.Array(pl.UInt8, math.prod(dataset.chw)))
+        content = {"pixels": pixels, "label": label_column(dataset.classes)}
+        validate_records(table, content, bool(dataset.unit))
+
+    def split(self, dataset: ImageDataset, table: pl.DataFrame) -> dict[str, pl.DataFrame]:
+        return alter(super().split(dataset, table), dataset)
+
+    def is_distinctive(self, rows: pl.DataFrame) -> pl.Series:
+        pixels = rows["pixels"].to_numpy()
+        edges = [np.count_nonzero(image[1:] != image[:-1]) for image in pixels]
+        return pl.Series(edges, dtype=pl.Int64) >= _DISTINCTIVE_EDGES
+
+    def file_marks(self, path: str) -> list[str]:
+        """None, since the pixels tell more: one archive may hold several data sets."""
+        return []
+
+
+READER = ImageReader()
+
+
+def read_images(path: str | Path, format: ImageFormat) -> pl.DataFrame:
+    """The `name` and the `pixels` of each image, by file name and then in the file's own order."""
+    batches = read_batches(path, "the file's name", format, Counter())
+    names = [name.as_posix() for name in _names(batches)]
+    return pl.DataFrame([pl.Series("name", names), _pixels(batches)])
+
+
+def _names(batches: list[Batch]) -> list[PurePath]:
+    return [name for batch in batches for name in batch.names]
+
+
+def _pixels(batches: list[Batch]) -> pl.Series:
+    return pl.Series("pixels", np.concatenate([batch.pixels for batch in batches]))

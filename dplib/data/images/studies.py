@@ -1,0 +1,43 @@
+"""Make a class rare, or its features weak, to study what privacy then costs it."""
+
+import math
+
+import numpy as np
+import polars as pl
+from PIL import Image
+
+from dplib.data.records.table import joined
+from dplib.data.splits import unit_id
+from dplib.errors import InputError
+from dplib.params.images import ImageDataset
+
+
+def alter(sides: dict[str, pl.DataFrame], dataset: ImageDataset) -> dict[str, pl.DataFrame]:
+    """Apply `keep` to the training side, and `padding` and `rotation` to all but the public one."""
+    if dataset.keep:
+        sides = sides | {"train": _thin(sides["train"], dataset)}
+    if dataset.padding or dataset.rotation:
+        sides = sides | {side: _redraw(sides[side], dataset) for side in ("train", "test")}
+    return sides
+
+
+def _thin(train: pl.DataFrame, dataset: ImageDataset) -> pl.DataFrame:
+    """By a hash of the image, so that a smaller share is a part of a larger one."""
+    hashes = [unit_id(f"keep:{dataset.split.seed}:{key}") for key in joined(train, ["pixels"])]
+    shares = np.array(dataset.kept_shares)[train["label"].to_numpy()]
+    kept = train.filter(np.array(hashes) / 2**64 + 0.5 < shares)
+    if kept.is_empty():
+        raise InputError("`keep` leaves no record to train on. Raise it.")
+    return kept
+
+
+def _redraw(side: pl.DataFrame, dataset: ImageDataset) -> pl.DataFrame:
+    _, height, width = dataset.chw
+    across, down = (max(1, round(n * math.sqrt(1 - dataset.padding))) for n in (width, height))
+    planes = side["pixels"].to_numpy().reshape(-1, height, width).copy()
+    for plane in planes:
+        image = Image.new("L", (width, height))
+        shrunk = Image.fromarray(plane).resize((across, down), Image.Resampling.BILINEAR)
+        image.paste(shrunk, ((width - across) // 2, (height - down) // 2))
+        plane[:] = image.rotate(dataset.rotation, Image.Resampling.BILINEAR)
+    return side.with_columns(pixels=pl.Series(planes.reshape(side.height, -1)))
