@@ -1,5 +1,6 @@
 import gzip
 import hashlib
+import tarfile
 import threading
 import zipfile
 from dataclasses import replace
@@ -10,6 +11,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from dplib.data import london, sources
+from dplib.data.images import sources as image_sources
 from dplib.data.text import read_text
 from dplib.data.text.corpora import CORPORA
 from dplib.errors import InputError
@@ -49,6 +51,8 @@ def publisher(tmp_path, monkeypatch):
         monkeypatch.setattr(sources, "ETT_SHA256", {name: sums[name] for name in ETT})
         monkeypatch.setattr(sources, "LONDON_URL", f"{url}/{ARCHIVE}")
         monkeypatch.setattr(sources, "LONDON_SHA256", sums[ARCHIVE])
+        monkeypatch.setattr(image_sources, "IDX_URLS", dict.fromkeys(image_sources.IDX_URLS, url))
+        monkeypatch.setattr(image_sources, "CIFAR_URL", f"{url}/cifar.tar.gz")
         for name, parts in CORPORA.items():
             local = {
                 side: replace(part, url=f"{url}/{part.url.rpartition('/')[2]}")
@@ -109,7 +113,9 @@ def test_a_failed_download_names_the_remedy(tmp_path, publisher, recipe, name, c
     assert not [*(tmp_path / "data").rglob("*")]
 
 
-@pytest.mark.parametrize("recipe", ["ett", "london", "e2e-paper", "samsum"])
+@pytest.mark.parametrize(
+    "recipe", ["ett", "london", "e2e-paper", "samsum", "fashion-mnist", "cifar10"]
+)
 @pytest.mark.parametrize(("folder", "cause"), [(".", "has no"), ("absent", "no such folder")])
 def test_a_local_folder_without_the_files_is_refused(tmp_path, recipe, folder, cause):
     with pytest.raises(InputError, match=cause):
@@ -129,7 +135,7 @@ def publish(site, corpus, content):
         CORPORA[corpus][side] = replace(part, sha256=hashlib.sha256(content).hexdigest())
 
 
-@pytest.mark.parametrize("recipe", ["e2e", "dart-paper", "sst2-study", "qnli"])
+@pytest.mark.parametrize("recipe", ["e2e", "dart-paper", "sst2-study", "qnli", "adult"])
 def test_a_corpus_is_downloaded_into_a_folder_for_each_side(tmp_path, publisher, recipe):
     corpus = recipe.partition("-")[0]
     publish(publisher, corpus, b"texts")
@@ -167,3 +173,38 @@ def test_a_corpus_that_cannot_be_had_names_the_remedy(tmp_path, publisher, corpu
     with pytest.raises(InputError, match=f"{cause}.*--data-from"):
         sources.fetch(corpus, tmp_path / "data", None)
     assert not (tmp_path / "data").exists()
+
+
+def test_idx_files_are_downloaded_and_checked_unpacked(tmp_path, publisher, monkeypatch):
+    names = {
+        side: [f"{prefix}-{kind}-ubyte.gz" for kind in ("images-idx3", "labels-idx1")]
+        for side, prefix in (("train", "train"), ("test", "t10k"))
+    }
+    for name in (*names["train"], *names["test"]):
+        (publisher / name).write_bytes(gzip.compress(b"images"))
+    with pytest.raises(InputError, match=r"checksum.*--data-from"):
+        sources.fetch("mnist", tmp_path / "data", None)
+    assert not contents(tmp_path / "data/mnist/train")
+    monkeypatch.setitem(
+        image_sources.IDX_SHA256, "mnist", [hashlib.sha256(b"images").hexdigest()] * 4
+    )
+    for name in ("mnist", "fashion-mnist"):
+        assert sources.fetch(f"{name}-study", tmp_path / "data", None) is None
+        assert {side: sorted(contents(tmp_path / "data" / name / side)) for side in names} == names
+
+
+def test_cifar_is_parted_into_its_sides(tmp_path, publisher, monkeypatch):
+    with tarfile.open(publisher / "cifar.tar.gz", "w:gz") as archive:
+        for name in ("data_batch_1", "test_batch", "batches.meta"):
+            archive.add(publisher / "ETTh1.csv", f"cifar-10-batches-py/{name}")
+    checksum = hashlib.sha256((publisher / "cifar.tar.gz").read_bytes()).hexdigest()
+    monkeypatch.setattr(image_sources, "CIFAR_SHA256", checksum)
+    assert sources.fetch("cifar10", tmp_path / "data", None) is None
+    for side, name in (("train", "data_batch_1"), ("test", "test_batch")):
+        with tarfile.open(tmp_path / "data/cifar10" / side / "cifar-10-python.tar") as part:
+            assert part.getnames() == [f"cifar-10-batches-py/{name}"]
+
+
+def test_simulated_data_leaves_dvc_a_file_to_track(tmp_path):
+    assert sources.fetch("two-patch-study", tmp_path / "data", None) is None
+    assert contents(tmp_path / "data")

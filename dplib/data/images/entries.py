@@ -52,6 +52,11 @@ def too_large(name: object, most: int = MAX_BYTES) -> InputError:
     )
 
 
+def check_unpacked_size(archive: zipfile.ZipFile, path: PurePath) -> None:
+    if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+        raise too_large(path)
+
+
 def locate(path: str | Path, key: str) -> tuple[list[Path], str | None]:
     """The files on disk, and the folder or the glob that is meant inside them."""
     match = _INTO_AN_ARCHIVE.fullmatch(PurePath(path).as_posix())
@@ -77,8 +82,7 @@ def walk(files: list[Path], inner: str | None) -> Iterator[Entry]:
 
 def _zip_members(file: Path, stream: IO[bytes], inner: str | None) -> Iterator[Entry]:
     with zipfile.ZipFile(stream) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-            raise too_large(file)
+        check_unpacked_size(archive, file)
         for member in archive.infolist():
             # Some Windows tools write their own separator.
             name = member.filename.replace("\\", "/")

@@ -38,8 +38,8 @@ def listed_labels(
     sheets = read_sheets(find_files(path, "`labels`"), wanted, None, Counter())
     table = pl.concat(_read_sheet(sheet, dataset) for sheet in sheets)
     rows: dict[tuple[str, ...], int] = {}
-    for row, (file, line) in enumerate(table.select("file", "line").iter_rows()):
-        if (first := rows.setdefault(_parts(file), row)) != row:
+    for number, (file, line) in enumerate(table.select("file", "line").iter_rows()):
+        if (first := rows.setdefault(_parts(file), number)) != number:
             raise InputError(
                 f"{line}: names the same image as {table['line'][first]}. Keep one row for each "
                 "image, with its folder in `file` where names repeat."

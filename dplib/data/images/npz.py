@@ -1,11 +1,12 @@
 """Read images and labels from NumPy's archive of arrays, never through pickle."""
 
 import re
+import zipfile
 
 import numpy as np
 
 from dplib.data.images.batch import Batch, as_pixels
-from dplib.data.images.entries import MAX_BYTES, Entry, too_large
+from dplib.data.images.entries import Entry, check_unpacked_size
 from dplib.errors import InputError
 from dplib.params.images import ImageFormat
 
@@ -15,9 +16,10 @@ _LABELS = "labels|label|y|targets|target|arr_1"
 
 def read_npz(entry: Entry, format: ImageFormat) -> Batch:
     """The arrays under the usual names or, for a path like `all.npz/train`, those of that part."""
-    with np.lib.npyio.NpzFile(entry.open(), allow_pickle=False) as arrays:
-        if sum(member.file_size for member in arrays.zip.infolist()) > MAX_BYTES:
-            raise too_large(entry.path)
+    stream = entry.open()
+    with zipfile.ZipFile(stream) as archive:
+        check_unpacked_size(archive, entry.path)
+    with np.lib.npyio.NpzFile(stream, allow_pickle=False) as arrays:
         images, labels = (_find(arrays, names, entry) for names in (_IMAGES, _LABELS))
     if images is None:
         raise InputError(
