@@ -46,3 +46,7 @@ experiments:
     dataset: adult
     workload: classification
     privacy: {epsilon: 1, delta: 1.0e-5}
+    study: who-pays
+    repeats: 3
+  plain: {extends: main, privacy: none}
+  clipping-only: {extends: plain, training: {keep_clipping: true}}

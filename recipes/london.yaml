@@ -20,3 +20,5 @@ experiments:
     dataset: london
     workload: diffusion
     privacy: {epsilon: 3, delta: 1.0e-6}
+    study: cost-of-privacy
+  non-private: {extends: main, privacy: none}    # to show what each group lost; never released
