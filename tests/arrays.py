@@ -9,6 +9,7 @@ from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.training.loop import Trainer
 from dplib.training.planning import plan_training
 from dplib.workloads import workload_of
+from tests.stages import prepare, run
 
 
 def settings_of(dataset, /, **keys):
@@ -51,3 +52,15 @@ def all_rows(records):
     draws = UnitDraws(SecretStream(b"test"), records.unit_ids)
     batch, units = records.rows(np.arange(len(records.unit_ids)), draws)
     return batch, torch.from_numpy(records.unit_ids)[units]
+
+
+def released(folder, dataset, **keys):
+    """Run the stages on the files in `folder`, and return the release's folder."""
+    main = {"dataset": "records", "workload": "classification", "release": {"metrics_epsilon": 1}}
+    main |= {"privacy": {"noise_multiplier": 2.0, "delta": 1e-5}, "training": {"steps": 5}}
+    main |= {"evaluation": {"robustness": {"records": 4, "steps": 2}}} | keys
+    (folder / "data.dvc").write_text("outs:\n- {path: data, md5: abc.dir}\n")
+    datasets = {"records": dataset | {"public": True}}
+    prepare(folder, {"datasets": datasets, "experiments": {"main": main}})
+    run(folder, "train", "evaluate", "release")
+    return folder / "release" / "main"

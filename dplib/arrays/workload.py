@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     import polars as pl
 
 _COPIES = "A record with several copies, each of which is a record of its own."
-_PUBLIC = "The public records, on which the model was first trained without noise."
 
 
 class ArrayWorkload(Workload[Classifier]):
@@ -69,8 +68,7 @@ class ArrayWorkload(Workload[Classifier]):
         return {"unit": self.data.unit or "record"}
 
     def caveats(self) -> tuple[str, ...]:
-        applies = {_COPIES: not self.data.unit, _PUBLIC: self.pretraining}
-        return tuple(caveat for caveat in applies if applies[caveat])
+        return () if self.data.unit else (_COPIES,)
 
     def build(self) -> Classifier:
         with torch.random.fork_rng(devices=[]):

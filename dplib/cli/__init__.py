@@ -2,7 +2,7 @@
 
 import typer
 
-from dplib.cli import privacy, series, text, workspace
+from dplib.cli import predict, privacy, series, text, workspace
 from dplib.errors import plain_errors
 from dplib.startup import tune_process
 
@@ -23,7 +23,7 @@ for command in (
     series.forecast,
     series.impute,
     text.generate,
-    text.predict,
+    predict.predict,
 ):
     app.command()(command)
 

@@ -92,9 +92,9 @@ class ImageExperiment(ArrayExperiment):
     """A classifier of images."""
 
     DEFAULTS: ClassVar[_ByModel] = {
-        "cnn": {"steps": 300, "batch_size": 256, "learning_rate": 0.005},
+        "cnn": {"steps": 300, "batch_size": 256, "learning_rate": 0.01},
         "two_layer": {"steps": 300, "batch_size": 256, "learning_rate": 0.05},
-        "scattering": {"batch_size": 1024, "learning_rate": 0.1, "clip_norm": 0.1},
+        "scattering": {"batch_size": 1024, "learning_rate": 0.25, "clip_norm": 0.1},
         "pretrained": {"batch_size": 1024, "learning_rate": 0.05, "clip_norm": 0.1},
     }
 
@@ -103,9 +103,12 @@ class ImageExperiment(ArrayExperiment):
     evaluation: ArrayEvaluation = ArrayEvaluation()
 
     @model_validator(mode="after")
-    def _convolutions_take_fewer_rows(self) -> Self:
+    def _costs_follow_the_model(self) -> Self:
         if self.model.name == "cnn":
             vars(self)["runtime"] = self.runtime.with_defaults(microbatch_size=640)
+        if self.model.name == "pretrained":  # an attack through a backbone takes hours on a CPU
+            vars(self)["evaluation"] = evaluation = self.evaluation.model_copy()
+            vars(evaluation)["robustness"] = evaluation.robustness.with_defaults(records=0)
         return self
 
 

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from dplib.params.classification import MASK, split_prompt
+from dplib.params.images import ImageFormat
 from dplib.privacy.statement import Statement
 from dplib.report.words import explain, number
 
@@ -11,7 +12,8 @@ from dplib.report.words import explain, number
 def model_card(statement: Statement, config: dict[str, Any]) -> str:
     """The card, as Markdown."""
     blocks = ["# A model trained under differential privacy", claim_line(statement)]
-    if pretrained := (config.get("model") or {}).get("pretrained"):
+    model = config.get("model") or {}
+    if pretrained := model.get("pretrained") or model.get("backbone"):
         blocks.append(f"It was tuned from {_code(pretrained)}, whose licence still applies.")
     for heading, paragraphs in explain(statement, _code).items():
         blocks += [f"## {heading}", "\n".join(f"- {paragraph}" for paragraph in paragraphs)]
@@ -59,6 +61,9 @@ def _usage(config: dict[str, Any]) -> list[str]:
             'tokenizer = transformers.AutoTokenizer.from_pretrained("FOLDER")',
             f'prompt = {config["model"]["prompt"]!r}.replace("{{input}}", text)',
         ]
+    if "kind" in config:
+        predict = [] if config["kind"] == "two_patch" else ["dplib predict FOLDER FILE -o OUT.csv"]
+        return [verify, *predict, "", *_reading_arrays(config["kind"], config["data"])]
     if config.get("workload") == "classification":
         return [verify, "dplib predict FOLDER FILE -o OUT.csv", "", *_classifying(config)]
     if "shape" not in config:
@@ -67,6 +72,26 @@ def _usage(config: dict[str, Any]) -> list[str]:
     return [
         verify,
         *(f"dplib {verb} FOLDER FILE -o OUT.csv{own}" for verb in ("forecast", "impute")),
+    ]
+
+
+def _reading_arrays(kind: str, data: dict[str, Any]) -> list[str]:
+    if kind == "images":
+        shape = ImageFormat(**data).chw
+        inputs = [f"# `inputs` has the shape (rows, *{shape}), with pixels from 0 to 1."]
+    elif kind == "two_patch":
+        inputs = [f"# A row of `inputs` is two patches of {data['width']} values, end to end."]
+    else:
+        inputs = [
+            f"# A row of `inputs` has {[*data['numbers']]!r} as shares of their",
+            "# ranges in config.json, then a 1 for each that is missing, then one-hot",
+            f"# {[*data['categories']]!r}, each with a last place for a missing value.",
+        ]
+    return [
+        f"# In Python. The logits are those of {data['classes']!r}.",
+        *inputs,
+        'model, statement = dplib.load("FOLDER")',
+        "logits = model(inputs)",
     ]
 
 

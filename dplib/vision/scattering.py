@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from dplib.arrays.classifier import to_unit_norm
 
 ANGLES = 8
-PATHS = 1 + 2 * ANGLES + ANGLES**2  # of orders 0, 1 and 2
 
 _SIGMA, _FREQUENCY = 0.8, 3 * math.pi / 4  # of the finest wavelet, in pixels
 _SLANT = 4 / ANGLES  # its width along its wave, over that across it
 _REACH = 2.5  # deviations, at which a filter is cut off
 _PATHS_IN_A_GROUP = 3
+_COMMON_SHARE = 0.8  # of the paths' mean at a place, which is taken off
 
 
 class Scattering(nn.Module):
-    """(rows, channels, H, W) to (rows, channels * PATHS, H / 4, W / 4), with nothing learnt.
+    """(rows, channels, H, W) to (rows, channels * 81, H / 4, W / 4), with nothing learnt.
 
     The paths are x, |x * fine|, |x * coarse| and ||x * fine| * coarse|, each averaged locally.
     The filters are short, so plain convolutions are quicker than Fourier transforms.
@@ -43,11 +43,16 @@ class Scattering(nn.Module):
 
 
 class ScatteringFeatures(Scattering):
-    """Scattering, standardised within each image as Tramèr and Boneh (2021) do."""
+    """Scattering, with a GroupNorm within each image as in Tramèr and Boneh (2021).
+
+    Where an image has ink, all paths are large. That common part would use up the clip norm, and
+    the data's own mean, which would remove it, is private.
+    """
 
     def forward(self, images: Tensor) -> Tensor:
         paths = super().forward(images)
-        return to_unit_norm(F.group_norm(paths, paths.shape[1] // _PATHS_IN_A_GROUP).flatten(1))
+        paths = F.group_norm(paths, paths.shape[1] // _PATHS_IN_A_GROUP)
+        return to_unit_norm((paths - _COMMON_SHARE * paths.mean(1, keepdim=True)).flatten(1))
 
 
 def morlets(scale: int) -> Tensor:

@@ -4,8 +4,9 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 
+from dplib import load
 from dplib.workloads import workload_from
-from tests.arrays import hits, settings_of, side, train
+from tests.arrays import hits, released, settings_of, side, train
 
 TABLE = {
     "kind": "table",
@@ -78,3 +79,18 @@ def test_published_scores_are_each_units_own():
     scores = workload.unit_scores(model, table, torch.device("cpu"), 5.0)
     expected = [hits(workload, model, table.filter(unit=name)).mean() for name in "abc"]
     np.testing.assert_allclose(scores["accuracy"].values, expected)
+
+
+def test_a_release_labels_new_rows_in_order(tmp_path, dplib):
+    known = people(200, seed=0).select(
+        age="number:age", gain="number:gain", job=pl.lit("b"), rich="label"
+    )
+    (tmp_path / "data").mkdir()
+    known.write_csv(tmp_path / "data" / "rows.csv")
+    release = released(tmp_path, TABLE | {"path": "data/rows.csv", "classes": [0, 1]})
+    (tmp_path / "new.csv").write_text("job,gain,age\nc,50000,40\n,,60\n")
+    dplib("predict", release, "new.csv", "-o", "labels.csv", cwd=tmp_path)
+    inputs = torch.tensor([[0.25, 0.5, 0, 0, 0, 0, 1, 0], [0.5, 0, 0, 1, 0, 0, 0, 1]])
+    chances = load(release).model(inputs).softmax(1).detach()
+    written = pl.read_csv(tmp_path / "labels.csv")
+    np.testing.assert_allclose(written.select("p_0", "p_1"), chances, atol=1e-6)

@@ -18,7 +18,7 @@ MODELS = ["cnn", "two_layer", "scattering"]
 
 @pytest.mark.parametrize("name", MODELS)
 def test_each_model_learns_digits_on_the_fast_path(name, digits):
-    training = {"steps": 40, "batch_size": 128}
+    training = {"steps": 40, "batch_size": 96}
     workload, experiment = settings_of(DIGITS, model={"name": name}, training=training)
     model = train(workload, experiment, digits[0])
     again = workload_from(workload.config()).trained(workload.weights(model))

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from dplib import load
 from dplib.params.loading import load_params
 from dplib.vision.views import with_new_noise
 from dplib.workloads import workload_from
-from tests.arrays import hits, settings_of, side, train
+from tests.arrays import hits, released, settings_of, side, train
 
 TWO_PATCH = {"kind": "two_patch"}
 
@@ -67,3 +68,13 @@ def test_a_data_set_extends_another(tmp_path):
     )
     turned = load_params(tmp_path / "params.yaml").datasets["turned"]
     assert (turned.noise, turned.rotation) == (0.3, 9)
+
+
+def test_a_release_opens_in_python_and_has_no_files_to_label(tmp_path, dplib):
+    dataset = TWO_PATCH | {"test_records": 20, "public_records": 40}
+    release = released(tmp_path, dataset, augmentation=2, pretraining={"steps": 2})
+    model, statement = load(release)
+    assert model(torch.zeros(3, 200)).shape == (3, 2)
+    assert "declared public" in statement.not_covered[-1]
+    refusal = dplib("predict", release, "params.yaml", "-o", "o.csv", cwd=tmp_path, fails=True)
+    assert "dplib.load" in refusal

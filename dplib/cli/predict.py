@@ -1,0 +1,68 @@
+"""The command that applies a released classifier to texts, images or a table."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dplib.cli.applying import Output, Records, ReleaseFolder, check_output, settings_of
+from dplib.cli.text import warn_of_cuts
+from dplib.errors import InputError
+
+if TYPE_CHECKING:
+    import polars as pl
+    from torch import Tensor
+
+_ROWS_AT_ONCE = 256
+
+
+def predict(release: ReleaseFolder, file: Records, output: Output) -> None:
+    """Write a label for each record, in order, and the probability of each class."""
+    import polars as pl
+    import torch
+
+    from dplib.data.export import write_table
+    from dplib.workloads import workload_from
+
+    check_output(release, file, output)
+    settings = settings_of(release, "classification", "predict labels")
+    workload: Any = workload_from(settings)
+    records = _read(file, settings.get("kind"), workload.data)
+    with torch.no_grad():
+        logits = (_of_arrays if "kind" in settings else _of_texts)(workload, release, records)
+    chances, classes = logits.softmax(1).cpu().numpy(), workload.data.classes
+    labels = pl.DataFrame({"label": classes})[chances.argmax(1)]
+    # With a prefix, no class's name is taken for a formula, or clashes with `label`.
+    table = labels.hstack(pl.DataFrame(chances, [f"p_{name}" for name in classes], orient="row"))
+    if settings.get("kind") == "images":
+        table = table.insert_column(0, records["name"])
+    write_table(table, output)
+    print(f"Wrote {len(records):,} labels to {output}")
+
+
+def _read(file: str, kind: str | None, format: Any) -> "pl.DataFrame":
+    from dplib.data import images, table, text
+
+    if kind == "two_patch":
+        raise InputError("two-patch data has no files; open this release in Python: dplib.load")
+    if kind == "images":
+        return images.read_images(file, format)
+    return (table if kind == "table" else text).read_inputs(file, format)
+
+
+def _of_arrays(workload: Any, release: Path, records: "pl.DataFrame") -> "Tensor":
+    import torch
+
+    from dplib.training.loop import resolve_device
+
+    model = workload.reopen(release).to(resolve_device("auto"))
+    pieces = records.iter_slices(_ROWS_AT_ONCE)
+    return torch.cat([model(workload.inputs(rows).to(model.device)) for rows in pieces])
+
+
+def _of_texts(workload: Any, release: Path, records: "pl.DataFrame") -> "Tensor":
+    from dplib.text.template import texts_of
+    from dplib.training.loop import resolve_device
+
+    classifier = workload.reopen(release).module.to(resolve_device("auto"))
+    cut = classifier.template.count_cut(texts_of(records))
+    warn_of_cuts(cut, len(records), workload.model.max_input_tokens)
+    return classifier(*records.to_dict(as_series=False).values())
