@@ -19,6 +19,23 @@ datasets:
     target: note                  # the text that the model learns to write
     population: 3000
     budget: {epsilon: 25, delta: 1.0e-5}
+  urgency:                        # the same notes, so the same budget
+    kind: text
+    path: data/notes.csv.gz
+    public_path: data/public-notes.csv.gz    # other people's, which anyone may see
+    unit: author
+    input: note
+    label: urgency
+    classes: [low, high]
+    population: 3000
+    budget: {epsilon: 25, delta: 1.0e-5}
+  digits:                         # scikit-learn's, with the digit 8 made rare
+    kind: images
+    path: data/digits.npz
+    shape: [8, 8]
+    classes: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
+    keep: {8: 0.3}
+    public: true
 
 experiments:
   main:
@@ -39,3 +56,22 @@ experiments:
     training: {steps: 250, batch_size: 128, optimizer: adam, learning_rate: 0.03}
     runtime: {microbatch_size: 128}
     evaluation: {beams: 4, examples: ["oven; high; monday", "pump; faulty; sunday"]}
+  sorter:                         # each author is a client, and DP-LAC finds the clipping threshold
+    dataset: urgency
+    workload: classification
+    privacy: {epsilon: 4, delta: 1.0e-6}
+    model: {pretrained: none, fresh: {width: 16, depth: 1}, max_input_tokens: 48, pooling: mean}
+    federated: {}
+    training: {steps: 60, batch_size: 100, learning_rate: 0.03}
+    runtime: {microbatch_size: 256}
+  digits:                         # three arms show what each digit loses to clipping and to noise
+    dataset: digits
+    workload: classification
+    privacy: {epsilon: 3, delta: 1.0e-5}
+    study: who-pays
+    model: {name: scattering}
+    training: {steps: 60, learning_rate: 0.1}
+    evaluation: {robustness: {records: 50, steps: 10}}
+    require: {accuracy: 0.7}      # or else the release is withheld, and the pipeline fails
+  digits-plain: {extends: digits, privacy: none}
+  digits-clipped: {extends: digits-plain, training: {keep_clipping: true}}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from dplib.data.notes import simulate_notes
 from dplib.data.simulator import simulate_load
@@ -47,9 +48,16 @@ def write_meters(path, units=40, extreme=False):
     write_csv(path, [*(extreme_meter() if extreme else ()), *meter_rows(units)])
 
 
-def spoil_meters(path):
-    with path.open("a") as file:
-        file.write(f"{MARKER_ID}-0,2024-01-20 00:00:00,{MARKER_VALUE}kWh\n")
+def spoil_with(row):
+    def spoil(path):
+        with path.open("a") as file:
+            file.write(f"{row}\n")
+
+    return spoil
+
+
+spoil_meters = spoil_with(f"{MARKER_ID}-0,2024-01-20 00:00:00,{MARKER_VALUE}kWh")
+spoil_notes = spoil_with(f"{MARKER_ID}-0,{MARKER_VALUE},,low")
 
 
 def note_rows(units):
@@ -64,11 +72,48 @@ def write_notes(path, units=40, extreme=False):
     write_csv(path, [*(outlier if extreme else ()), *note_rows(units)], "author,facts,note,urgency")
 
 
-def spoil_notes(path):
-    with path.open("a") as file:
-        file.write(f"{MARKER_ID}-0,{MARKER_VALUE},,low\n")
+def write_pictures(path, units=40, extreme=False):
+    """Two small pictures by each patient, beside their table. The extreme one has many, in white."""
+    folder, draw = path.parent / "pictures", np.random.default_rng(3)
+    folder.mkdir(parents=True, exist_ok=True)
+    owners = [f"{MARKER_ID}-{n // 2}" for n in range(2 * units)] + ["outlier-0"] * (30 * extreme)
+    for number in range(len(owners)):
+        pixels = draw.integers(250 * (number >= 2 * units), 256, (4, 4), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+    rows = ([f"{n}.png", owner, ["low", "high"][n % 3 % 2]] for n, owner in enumerate(owners))
+    write_csv(path, rows, "file,patient,label")
 
 
+def write_visits(path, units=40, extreme=False):
+    """Two rows for each patient. The extreme one has many, far outside the declared range."""
+    rows = [
+        [
+            f"{MARKER_ID}-{n // 2}",
+            MARKER_VALUE if n % 7 else f"0.{n}",
+            "ab"[n % 2],
+            ["low", "high"][n % 3 % 2],
+        ]
+        for n in range(2 * units)
+    ]
+    outlier = [["outlier-0", f"{n}e30", "?", "high"] for n in range(30 * extreme)]
+    write_csv(path, outlier + rows, "patient,dose,ward,label")
+
+
+PATIENTS = {
+    "unit": "patient",
+    "classes": ["low", "high"],
+    "population": 40,
+    "budget": {"epsilon": 100, "delta": 1e-4},
+}
+PICTURES = PATIENTS | {
+    "kind": "images",
+    "path": "data/pictures",
+    "labels": "data/records.csv",
+    "shape": [4, 4],
+}
+VISITS = PATIENTS | {"kind": "table", "path": "data/records.csv", "label": "label", "group": "ward"}
+VISITS |= {"numbers": {"dose": [0, 1]}, "categories": {"ward": ["a", "b"]}}
+ATTACK = {"robustness": {"records": 4, "steps": 2}}
 NOTES = {
     "kind": "text",
     "path": "data/records.csv",
@@ -152,6 +197,23 @@ WORKLOADS = {
         LABELLED_NOTES,
         write_notes,
         spoil_notes,
+    ),
+    "images": Case(
+        {
+            "workload": "classification",
+            "model": {"width": 2},
+            "augmentation": 2,
+            "evaluation": ATTACK,
+        },
+        PICTURES,
+        write_pictures,
+        spoil_with(f"0.png,{MARKER_ID}-0,{MARKER_VALUE}"),
+    ),
+    "table": Case(
+        {"workload": "classification", "model": {"name": "mlp", "width": 4}, "evaluation": ATTACK},
+        VISITS,
+        write_visits,
+        spoil_with(f"{MARKER_ID}-0,{MARKER_VALUE}mg,a,low"),
     ),
 }
 every_workload = pytest.mark.parametrize("case", WORKLOADS.values(), ids=WORKLOADS)

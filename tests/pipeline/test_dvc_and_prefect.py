@@ -84,7 +84,8 @@ def finished(tmp_path_factory):
         case.write(folder / f"data/{name}.csv", units=40 + number)
         for file in case.code:
             shutil.copy(file, folder)
-        params["datasets"][name] = case.dataset | {"path": f"data/{name}.csv"}
+        table = "labels" if "labels" in case.dataset else "path"
+        params["datasets"][name] = case.dataset | {table: f"data/{name}.csv"}
         params["experiments"][name] = case.params(dataset=name)["experiments"]["main"]
     (folder / "params.yaml").write_text(json.dumps(params))
     return folder, shell("python -m flows", folder)
@@ -102,8 +103,9 @@ def test_after_the_flow_dvc_has_nothing_to_do(finished):
     for name in WORKLOADS:
         verify(folder / "release" / name)
         expected = {"README.md", "config.json", "model.safetensors", "statement.json"}
-        if name == "generation":
-            expected |= {"generation_config.json", "tokenizer.json", "tokenizer_config.json"}
+        own = {"generation": "generation_config.json", "classification": "head.safetensors"}
+        if name in own:
+            expected |= {own[name], "tokenizer.json", "tokenizer_config.json"}
         assert {*stages.contents(folder / "release" / name)} == expected
 
 

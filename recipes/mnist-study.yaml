@@ -1,0 +1,73 @@
+# The experiments of Xu and Chen (arXiv 2603.04881) on a quarter of MNIST, each with a small CNN.
+# Data: MNIST of LeCun, Cortes and Burges.
+datasets:
+  mnist:
+    kind: images
+    path: data/mnist/train
+    test_path: data/mnist/test
+    shape: [28, 28]
+    classes: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
+    public: true
+    keep: 0.25
+  rare-8: {extends: mnist, keep: {others: 0.25, 8: 0.025}}
+  padded-0.25: {extends: mnist, padding: 0.25}
+  padded-0.5: {extends: mnist, padding: 0.5}
+  padded-0.75: {extends: mnist, padding: 0.75}
+  turned-0: {extends: mnist, public_records: 3000}
+  turned-45: {extends: turned-0, rotation: 45}
+  turned-90: {extends: turned-0, rotation: 90}
+
+experiments:
+  # The digit 8 is cut to a tenth. What does it lose to clipping and to noise, and what helps?
+  main:
+    dataset: rare-8
+    workload: classification
+    privacy: {epsilon: 3, delta: 1.0e-5}
+    study: rare-digit
+    repeats: 3
+    training: {steps: 300, batch_size: 256}
+    evaluation: {robustness: {records: 100, steps: 10}}
+  plain: {extends: main, privacy: none}
+  clipping-only: {extends: plain, training: {keep_clipping: true}}
+  augmentation: {extends: main, augmentation: 4}
+  freeze-smallest: {extends: main, training: {freeze: smallest}}
+  freeze-largest: {extends: main, training: {freeze: largest}}
+  automatic: {extends: main, training: {clipping: automatic}}
+
+  # Accuracy over padding, which weakens the features, and noise.
+  padded-0-noise-1:
+    dataset: mnist
+    workload: classification
+    privacy: {noise_multiplier: 1, delta: 1.0e-5}
+    study: padding
+    training: {steps: 100, batch_size: 200, learning_rate: 0.01}
+    evaluation: {records: 1000, robustness: {records: 100, steps: 10}, fairness: {gradient_units: 0}}
+  padded-0-noise-4: {extends: padded-0-noise-1, dataset: mnist, privacy: {noise_multiplier: 4}}
+  padded-0.25-noise-1: {extends: padded-0-noise-1, dataset: padded-0.25, privacy: {noise_multiplier: 1}}
+  padded-0.25-noise-4: {extends: padded-0-noise-1, dataset: padded-0.25, privacy: {noise_multiplier: 4}}
+  padded-0.5-noise-1: {extends: padded-0-noise-1, dataset: padded-0.5, privacy: {noise_multiplier: 1}}
+  padded-0.5-noise-4: {extends: padded-0-noise-1, dataset: padded-0.5, privacy: {noise_multiplier: 4}}
+  padded-0.75-noise-1: {extends: padded-0-noise-1, dataset: padded-0.75, privacy: {noise_multiplier: 1}}
+  padded-0.75-noise-4: {extends: padded-0-noise-1, dataset: padded-0.75, privacy: {noise_multiplier: 4}}
+
+  # Adversarial error against sqrt(steps) * sigma_n, under plain SGD.
+  steps-50-noise-1:
+    extends: padded-0-noise-1
+    study: attack
+    training: {steps: 50, optimizer: sgd, learning_rate: 0.4, schedule: constant, ema: 0}
+  steps-50-noise-4: {extends: steps-50-noise-1, privacy: {noise_multiplier: 4}, training: {steps: 50}}
+  steps-200-noise-1: {extends: steps-50-noise-1, privacy: {noise_multiplier: 1}, training: {steps: 200}}
+  steps-200-noise-4: {extends: steps-50-noise-1, privacy: {noise_multiplier: 4}, training: {steps: 200}}
+
+  # Pre-training on upright public images, then a short private tuning on turned ones.
+  fresh-0:
+    extends: padded-0-noise-1
+    dataset: turned-0
+    study: rotation
+    training: {steps: 40}
+    evaluation: {robustness: {records: 0}}
+  pretrained-0: {extends: fresh-0, pretraining: {steps: 100, learning_rate: 0.005}}
+  fresh-45: {extends: fresh-0, dataset: turned-45}
+  pretrained-45: {extends: pretrained-0, dataset: turned-45}
+  fresh-90: {extends: fresh-0, dataset: turned-90}
+  pretrained-90: {extends: pretrained-0, dataset: turned-90}
