@@ -73,7 +73,7 @@ def write_notes(path, units=40, extreme=False):
 
 
 def write_pictures(path, units=40, extreme=False):
-    """Two small pictures by each patient, beside their table. The extreme one has many, in white."""
+    """Two small pictures by each patient, beside their table. The extreme one has many."""
     folder, draw = path.parent / "pictures", np.random.default_rng(3)
     folder.mkdir(parents=True, exist_ok=True)
     owners = [f"{MARKER_ID}-{n // 2}" for n in range(2 * units)] + ["outlier-0"] * (30 * extreme)

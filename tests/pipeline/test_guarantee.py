@@ -69,7 +69,8 @@ def trained_objective(folder):
 @every_workload
 @pytest.mark.parametrize("style", STYLES)
 def test_a_neighbour_replays_within_the_clip_norm_to_the_same_release(case, style, tmp_path):
-    params = case.params(training={"steps": 8, "batch_size": 24, "clipping": style})
+    training = {"steps": 8, "batch_size": 24, "clipping": style, "clip_norm": CLIP_NORM}
+    params = case.params(training=training)
     without = stages.lay_out(tmp_path / "without", case, params)
     with_one = stages.lay_out(tmp_path / "with", case, params, extreme=True)
     first = record(without)
