@@ -1,7 +1,8 @@
-"""Write the HTML report, then fill MLflow from the stages' files."""
+"""Write the HTML report, fill MLflow from the stages' files, and fail if a gate did."""
 
 import sys
 
+from dplib.errors import InputError
 from dplib.files import write_file
 from dplib.report.page import render
 from dplib.workspace.paths import REPORT
@@ -23,3 +24,10 @@ def main() -> None:
             file=sys.stderr,
         )
     summary.show(datasets, experiments)
+    # Last, so that the failure is on record. DVC then runs this stage again until it passes.
+    if failed := [f"\n  {each.name}: {why}" for each in experiments for why in each.gates.failed]:
+        sys.stdout.flush()  # so that a log ends with the error
+        raise InputError(
+            f"a gate failed, and any earlier release stays in place:{''.join(failed)}\n"
+            "Improve the model, or change its `require`, which does not train again"
+        )

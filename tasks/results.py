@@ -6,7 +6,8 @@ from dplib.files import read_json
 from dplib.params.loading import Params
 from dplib.privacy.statement import Statement
 from dplib.release.folder import STATEMENT
-from dplib.report.results import DatasetResult, ExperimentResult
+from dplib.report.differences import flat_settings
+from dplib.report.results import DatasetResult, ExperimentResult, Gates
 from dplib.workspace.accounts import account_of, budget_summary, open_ledger
 from dplib.workspace.paths import RELEASES, out
 from tasks.trained import read_run
@@ -34,15 +35,20 @@ def experiment_results(params: Params) -> list[ExperimentResult]:
     results = []
     for name, experiment in params.experiments.items():
         files = [*out("diagnose", name).glob("*.json"), *out("evaluate", name).glob("*.json")]
-        statement = read_json(out("release") / f"{name}.json")["statement"]
+        contents = {file.stem: read_json(file) for file in files}
+        contents |= {key: contents.get(key) or [] for key in ("fairness", "robustness")}
+        receipt = read_json(out("release") / f"{name}.json")
+        statement = receipt["statement"]
         results.append(
             ExperimentResult(
                 name=name,
                 dataset=experiment.dataset,
                 study=experiment.study,
                 run=read_run(name),
+                settings=flat_settings(params.datasets[experiment.dataset], experiment),
+                gates=Gates(**receipt.get("gates", {})),  # which an earlier dplib did not write
                 statement=statement and Statement.model_validate(statement),
-                **{file.stem: read_json(file) for file in files},
+                **contents,
             )
         )
     return results

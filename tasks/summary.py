@@ -5,6 +5,8 @@ import shlex
 import sys
 from pathlib import Path
 
+from dplib.report.attacks import describe_attack
+from dplib.report.groups import describe_worst
 from dplib.report.quality import describe_quality
 from dplib.report.results import DatasetResult, ExperimentResult
 from dplib.report.words import describe_budget, describe_training
@@ -22,8 +24,18 @@ def main() -> None:
 def show(datasets: dict[str, DatasetResult], experiments: list[ExperimentResult]) -> None:
     for result in experiments:
         print(f"\n{result.name}: {describe_training(result.run)}\n  {describe_quality(result)}")
+        if result.fairness:
+            print(f"  {describe_worst(result)}")
+        if result.robustness:
+            print(f"  {describe_attack(result)}")
         for warning in result.warnings:
             print(f"  Warning: {warning}")
+        if failed := "; ".join(result.gates.failed):
+            print(f"  Gates failed{', so it is withheld' if result.is_private else ''}: {failed}")
+            if released(result, home()):
+                print(f"  {RELEASES / result.name} still holds it, from before that gate was set")
+        elif result.gates.required:
+            print(f"  Gates passed: {', '.join(result.gates.required)}")
         if result.statement and released(result, home()):
             print(f"  Release: {RELEASES / result.name} (epsilon {result.statement.epsilon:g})")
         elif result.statement:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 EXPERIMENT = "dplib"
 
+_MOST_REPORT_BYTES = 10_000_000  # of all its copies together
 _THRESHOLD_CURVES = ("clip_norm", "public_loss", "noised_loss", "clipped_share")
 
 
@@ -50,8 +51,8 @@ def record(datasets: dict[str, DatasetResult], experiments: list[ExperimentResul
     with FileLock(home() / "mlflow.db.lock"):
         client = MlflowClient(tracking_uri())
         experiment_id = _experiment(client)
-        for result in experiments:
-            _record_run(client, experiment_id, result, datasets[result.dataset])
+        runs = [_record_run(client, experiment_id, r, datasets[r.dataset]) for r in experiments]
+        _attach_report(client, experiment_id, runs)
 
 
 def _experiment(client: "MlflowClient") -> str:
@@ -63,7 +64,7 @@ def _experiment(client: "MlflowClient") -> str:
 
 def _record_run(
     client: "MlflowClient", experiment_id: str, result: ExperimentResult, dataset: DatasetResult
-) -> None:
+) -> str:
     from mlflow.entities import Metric, Param, RunTag
 
     facts, now = result.run, int(time.time() * 1000)
@@ -95,14 +96,20 @@ def _record_run(
     tags = {
         "dataset": result.dataset,
         "study": result.study,
-        "private": facts["mechanism"] is not None,
+        "private": result.is_private,
         "unit": result.statement and result.statement.unit,
         "data_dvc_md5": facts["data_md5"],
         "data_digest": facts["data_digest"],
         "mlflow.source.git.commit": facts["git_commit"],
-        "mlflow.note.content": "Exact figures of private data. Only release/ may be shared.",
     }
-    run_id = run.info.run_id
+    run_id, (required, failed) = run.info.run_id, result.gates
+    gates = {"gates": required and ("failed" if failed else "passed")}
+    gates |= {"gates.required": ", ".join(required), "gates.reasons": "; ".join(failed)}
+    for key, text in gates.items():  # a training keeps its run when its gates change
+        if text:
+            tags[key] = text
+        elif key in run.data.tags:
+            client.delete_tag(run_id, key)
     client.log_batch(
         run_id,
         metrics,
@@ -114,8 +121,23 @@ def _record_run(
         artifacts["release"] = RELEASES / result.name
     for name, folder in artifacts.items():
         client.log_artifacts(run_id, str(folder), name)
-    client.log_artifact(run_id, str(REPORT), "report")
     client.set_terminated(run_id, end_time=int(facts["ended"] * 1000))
+    return run_id
+
+
+def _attach_report(client: "MlflowClient", experiment_id: str, runs: list[str]) -> None:
+    """Copy the report into every run or, where that would cost too much, link to the first's."""
+    is_small = REPORT.stat().st_size * len(runs) <= _MOST_REPORT_BYTES
+    address = f"#/experiments/{experiment_id}/runs/{runs[0]}/artifacts"
+    for run_id in runs:
+        note = "Exact figures of private data. Only release/ may be shared."
+        if is_small or run_id == runs[0]:
+            client.log_artifact(run_id, str(REPORT), "report")
+        else:  # MLflow's frame lets no link out of a page, so the link is in the description
+            page = f"<p>The report is in run {runs[0]}, to which this run's description links.</p>"
+            client.log_text(run_id, page, f"report/{REPORT.name}")
+            note += f" [Open the report]({address})."
+        client.set_tag(run_id, "mlflow.note.content", note)
 
 
 def _curves(result: ExperimentResult) -> Iterator[tuple[str, int, float]]:

@@ -8,7 +8,7 @@ import numpy as np
 from dplib.evaluation.gradients import Columns
 from dplib.training.thresholds.rules import LEAST_LOSS
 
-_CLEAR_MODE = 4  # deviations of the noise
+CLEAR_MODE = 4  # deviations of the noise
 
 
 def threshold_warnings(record: Mapping[str, Any]) -> list[str]:
@@ -16,7 +16,7 @@ def threshold_warnings(record: Mapping[str, Any]) -> list[str]:
     warnings = []
     for survey, votes in record["histograms"].items():
         top, noise = int(np.argmax(votes)), record["vote_noise_std"]
-        if votes[top] < _CLEAR_MODE * noise:
+        if votes[top] < CLEAR_MODE * noise:
             warnings.append(
                 f"the {survey} histogram's top bin has {votes[top]:.1f} votes, against noise of "
                 f"{noise:.2g}, so its value of {record['bins'][top]:g} may be chance; raise "

@@ -7,8 +7,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from dplib.privacy.accounting import attack_ceiling
+from dplib.report.attack_figure import attack_figure
 from dplib.report.block_figures import block_figure, spectra_figure
 from dplib.report.fan_figure import fan_figure
+from dplib.report.group_figures import groups_figure
 from dplib.report.plotting import (
     BLUE,
     GREEN,
@@ -27,22 +29,26 @@ _PARTS |= {"head": _PARTS["conditioning"], "backbone": _PARTS["other"]}
 
 
 def draw(result: ExperimentResult, twin: ExperimentResult | None, brief: bool) -> dict[str, str]:
-    """One experiment's plots by name: all, or if `brief` only those of its training's course."""
+    """One experiment's plots by name: all, or if `brief` those that no other arm can stand for."""
     with rc_context(STYLE):
-        plots = {"fans": fan_figure(result.examples)} if result.family == "series" else {}
+        plots = {} if brief else _details(result, twin)
         if result.thresholds:
             plots["threshold"] = course_figure(result.thresholds, result.terms)
         if result.thresholds and result.thresholds[0]["histograms"]:
             plots["histograms"] = histogram_figure(result.thresholds, result.terms)
-        if result.curves and result.tails:
+        if result.curves and result.tails and (result.only_clips or not brief):
             plots["curves"] = _curves(result)
-        if not brief:
-            plots |= _details(result, twin)
         return {name: data_uri(figure) for name, figure in plots.items()}
 
 
 def _details(result: ExperimentResult, twin: ExperimentResult | None) -> dict[str, Figure]:
-    plots = {"tails": _tails(result)} if result.curves and result.tails else {}
+    plots = {"fans": fan_figure(result.examples)} if result.family == "series" else {}
+    if result.fairness:
+        plots["groups"] = groups_figure(result)
+    if result.robustness and result.robustness[0]["curves"]:
+        plots["attacks"] = attack_figure(result)
+    if result.curves and result.tails:
+        plots["tails"] = _tails(result)
     if blocks := [each for each in result.blocks["blocks"] if each["norm_p50"]]:
         plots["blocks"] = block_figure(blocks, result.terms)
     if result.blocks["spectra"]:
@@ -61,8 +67,9 @@ def _tails(result: ExperimentResult) -> Figure:
         half = result.run["training"]["steps"] // 2  # as in the tails
         used = [norm for record in result.thresholds for norm in record["clip_norm"][half:-1]]
         panel.axvspan(min(used), max(used), fc=(GREEN, 0.15), ec=GREEN, label="threshold")
-    elif mechanism := result.run["mechanism"]:
-        panel.axvline(mechanism["clip_norm"], color=GREEN, linewidth=1, label="threshold")
+    elif not result.is_plain:
+        clip_norm = (result.run["mechanism"] or result.run["training"])["clip_norm"]
+        panel.axvline(clip_norm, color=GREEN, linewidth=1, label="threshold")
     _, unit, gradient = result.terms
     panel.set_xlabel(f"a {unit}'s {gradient} norm, before clipping")
     panel.set_ylabel(f"share of {gradient}s above")
@@ -72,7 +79,7 @@ def _tails(result: ExperimentResult) -> Figure:
 
 
 def _curves(result: ExperimentResult) -> Figure:
-    clipped = result.run["mechanism"] is not None
+    clipped = "clip_rate" in result.curves[0]
     figure, panels = new_panels(1, 2 + clipped, height=2.4)
 
     def plot(panel: Axes, key: str, label: str, colour: str, dashes: str = "-") -> None:
@@ -99,7 +106,7 @@ def _curves(result: ExperimentResult) -> Figure:
 def _roc(result: ExperimentResult, twin: ExperimentResult | None) -> Figure:
     figure, [panel] = new_panels(1, 1, height=2.9)
     rates = np.geomspace(1e-3, 1, 200)
-    if result.run["mechanism"]:
+    if result.is_private:
         most = [attack_ceiling(rate, result.run["epsilon"], result.run["delta"]) for rate in rates]
         panel.plot(rates, most, color=GREEN, label="the most that epsilon allows")
     panel.plot(rates, rates, ":", color=GREY, label="guessing")

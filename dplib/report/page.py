@@ -3,9 +3,12 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dplib.data.quality import DESCRIPTIONS
+from dplib.evaluation.robustness import MULTIPLES
 from dplib.privacy.accounting import attack_ceiling, strength
-from dplib.report import figures, quality, words
+from dplib.report import attacks, costs, figures, groups, quality, words
 from dplib.report.block_figures import short_names
+from dplib.report.differences import describe_privacy
+from dplib.report.group_figures import MOST_ROWS
 from dplib.report.results import DatasetResult, ExperimentResult
 from dplib.report.studies import settings_of, studies_of
 from dplib.report.study_figures import draw_study
@@ -23,6 +26,7 @@ def render(datasets: dict[str, DatasetResult], experiments: list[ExperimentResul
         lstrip_blocks=True,
     )
     environment.filters |= {"number": words.number, "strength": strength}
+    environment.filters["lookup"] = lambda key, table: table[key]
     environment.globals["quality"] = quality  # which the macros use too
     twins = {result.name: _twin(result, experiments) for result in experiments}
     studies = studies_of(experiments)
@@ -37,7 +41,14 @@ def render(datasets: dict[str, DatasetResult], experiments: list[ExperimentResul
         short_names=short_names,
         twins=twins,
         plots=plots,
+        brief=brief,
         words=words,
+        groups=groups,
+        attacks=attacks,
+        costs=costs,
+        describe_privacy=describe_privacy,
+        most_rows=MOST_ROWS,
+        multiples=[f"{multiple:g} times" for multiple in MULTIPLES],
         attack_ceiling=attack_ceiling,
         methods=quality.METHODS,
         quality_labels=_QUALITY | DESCRIPTIONS,
@@ -45,12 +56,12 @@ def render(datasets: dict[str, DatasetResult], experiments: list[ExperimentResul
 
 
 def _twin(result: ExperimentResult, experiments: list[ExperimentResult]) -> ExperimentResult | None:
-    """The run without privacy of the same model on the same data, and if possible clients."""
+    """The same model on the same data without privacy: if possible plain, and with its clients."""
     twins = (
         other
         for other in experiments
-        if result.statement and not other.statement
+        if result.is_private and not other.is_private
         if (other.dataset, other.run["config"]) == (result.dataset, result.run["config"])
     )
     clients = result.run.get("federated")
-    return min(twins, key=lambda twin: twin.run.get("federated") != clients, default=None)
+    return min(twins, key=lambda t: (t.only_clips, t.run.get("federated") != clients), default=None)

@@ -2,8 +2,10 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
@@ -11,6 +13,13 @@ from matplotlib.ticker import LogLocator, NullLocator
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 BLUE, ORANGE, GREEN, GREY = *COLOURS[:3], "#555555"
+MARKS = [*zip(COLOURS, "osD^vPX", strict=True)]
+# The marker tells lines apart in print. Past seven, they are hollow and dashed.
+LOOKS: list[Any] = [
+    {"color": colour, "marker": marker, "markersize": 4, "elinewidth": 0.8} | second
+    for second in ({}, {"linestyle": "--", "markerfacecolor": "white"})
+    for colour, marker in MARKS
+]
 STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
@@ -29,6 +38,27 @@ def new_panels(
     """A figure as wide as the page."""
     figure = Figure((6.8, height), layout="constrained")
     return figure, [*figure.subplots(rows, columns, sharex=share_x, squeeze=False).flat]
+
+
+def with_bars(scores: Sequence[tuple[float, float, float]]) -> tuple[np.ndarray, np.ndarray]:
+    """Scores as the values and the lengths that `errorbar` takes."""
+    value, low, high = np.array(scores).T
+    return value, np.array([value - low, high - value])
+
+
+def legend_above(figure: Figure, panels: Sequence[Axes]) -> None:
+    """Each label of the panels once, unless there is nothing to tell apart."""
+    # Not through `get_legend_handles_labels`, which hides a name that begins with an underscore.
+    drawn: list[Any] = [each for panel in panels for each in panel.containers]
+    if len(entries := {str(each.get_label()): each for each in drawn}) > 1:
+        labels = [*map(shortened, entries)]
+        columns = max(1, min(5, 100 // (8 + max(map(len, labels)))))
+        figure.legend(entries.values(), labels, loc="outside upper center", ncols=columns)
+
+
+def shortened(name: str) -> str:
+    """A name that leaves room for the plot."""
+    return name if len(name) <= 40 else f"{name[:24]}…{name[-15:]}"
 
 
 def log_axes(panel: Axes, which: str) -> None:

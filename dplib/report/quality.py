@@ -1,5 +1,7 @@
 """How well a model does, and when a difference is large enough to be called a win."""
 
+from collections.abc import Mapping, Sequence
+from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from dplib.report.results import ExperimentResult
@@ -25,8 +27,9 @@ METHODS = {
     "ridge": "Ridge, not private",
     "majority": "Majority class",
     "public_only": "Public rows only",
+    "logistic": "Logistic, not private",
 }
-SHARES = ("accuracy", "macro_f1")  # which are written as percentages
+SHARES = ("accuracy", "adversarial_accuracy", "macro_f1")  # which are written as percentages
 
 
 class Score(NamedTuple):
@@ -71,11 +74,33 @@ def estimates(result: ExperimentResult) -> dict[str, Any]:
 
 def headline_score(result: ExperimentResult) -> Score | None:
     """The model's headline figure over all its repeats. A model that diverged has none."""
-    key = HEADLINES[result.family].key
+    return score_of(result, HEADLINES[result.family].key)
+
+
+def score_of(result: ExperimentResult, key: str) -> Score | None:
+    """The figure in one column, over all the repeats."""
     mean, deviation = (result.metrics.get(f"{key}_{part}") for part in ("mean", "sd"))
     if mean is None or deviation is None:
         return _score(estimates(result)[key])
     return Score(mean, mean - deviation, mean + deviation)
+
+
+def over_repeats(repeats: Sequence[Mapping[str, Any] | None]) -> Score | None:
+    """A figure from its estimate in each repeat, provided that all have one."""
+    scores = [score for each in repeats if each and (score := _score(each))]
+    if len(scores) != len(repeats) or len(scores) < 2:
+        return scores[0] if len(scores) == len(repeats) == 1 else None
+    values = [score.value for score in scores]
+    mean, deviation = fmean(values), stdev(values)
+    return Score(mean, mean - deviation, mean + deviation)
+
+
+def minus(one: Score | None, other: Score | None, sign: int = 1) -> Score | None:
+    """`sign * (one - other)`, whose spread leaves out zero only where theirs do not overlap."""
+    if one is None or other is None:
+        return None
+    one, other = (one, other) if sign > 0 else (other, one)
+    return Score(one.value - other.value, one.low - other.high, one.high - other.low)
 
 
 def baselines(result: ExperimentResult) -> dict[str, Score]:
@@ -103,6 +128,7 @@ def describe_standings(result: ExperimentResult) -> str:
         "worse": "is worse than {}",
     }
     names = {"majority": "the majority class", "public_only": "the public rows alone"}
+    names["logistic"] = "a logistic regression without privacy"
     clauses = (
         phrases[standing(result, name)].format(f"{names[name]} ({score.value:.1%})")
         for name, score in baselines(result).items()
@@ -135,6 +161,16 @@ def written(value: float | None, key: str | None = None) -> str:
     return f"{value:.1%}" if key in SHARES and value is not None else number(value)
 
 
+def written_gap(value: float, key: str) -> str:
+    """The size of a difference. That of a share is in points."""
+    return f"{100 * value:.1f} points" if key in SHARES else number(value)
+
+
+def written_change(value: float, key: str) -> str:
+    """A difference with its sign. That of a share is in points."""
+    return f"{100 * value:+z.1f}" if key in SHARES else f"{value:+z.2g}"
+
+
 def written_deviation(result: ExperimentResult, key: str) -> str | None:
     """Like `± 0.4 in 3`, where the training was repeated. That of a share is in points."""
     if (deviation := result.metrics.get(f"{key}_sd")) is None:
@@ -143,7 +179,7 @@ def written_deviation(result: ExperimentResult, key: str) -> str | None:
     return f"± {size} in {result.metrics['repeats']}"
 
 
-def _score(estimate: dict[str, Any]) -> Score | None:
+def _score(estimate: Mapping[str, Any]) -> Score | None:
     if (value := estimate["value"]) is None:
         return None
     if None in (estimate["low"], estimate["high"]):  # too few held-out units to resample

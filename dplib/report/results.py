@@ -1,8 +1,11 @@
 """What the report is made from: the contents of the stages' files."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from dplib.evaluation.fairness import Fairness
+from dplib.evaluation.robustness import Robustness
 from dplib.privacy.statement import Statement
 from dplib.report.terms import Terms, terms_of
 
@@ -16,6 +19,13 @@ class DatasetResult:
     budget: dict[str, Any]
 
 
+class Gates(NamedTuple):
+    """The metrics that an experiment's `require` names, and why each that failed did."""
+
+    required: Sequence[str] = ()
+    failed: Sequence[str] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class ExperimentResult:
     """One experiment. Each field after `statement` is the stage file of that name."""
@@ -24,7 +34,9 @@ class ExperimentResult:
     dataset: str
     study: str | None
     run: dict[str, Any]
-    statement: Statement | None  # a run without privacy has none
+    settings: dict[str, Any]  # `flat_settings`
+    gates: Gates
+    statement: Statement | None  # a run that is withheld, or without privacy, has none
     curves: list[dict[str, float]]
     gradients: dict[str, float]
     tails: dict[str, dict[str, list[float]]]
@@ -33,10 +45,10 @@ class ExperimentResult:
     scores: dict[str, Any]
     examples: Any
     membership: dict[str, Any] | None
-    # One entry for each repeat: `Fairness` and `Robustness`, of `dplib.evaluation`.
-    fairness: list[dict[str, Any]] | None = None
-    robustness: list[dict[str, Any]] | None = None
-    # The stages of an earlier dplib did not write this, and an upgrade does not run them again.
+    # These have an entry for each repeat, or none. The stages of an earlier dplib did not write
+    # them, and an upgrade does not run those again.
+    fairness: list[Fairness] = field(default_factory=list)
+    robustness: list[Robustness] = field(default_factory=list)
     thresholds: list[dict[str, Any]] = field(default_factory=list)
 
     @property
@@ -44,6 +56,21 @@ class ExperimentResult:
         """Which scores it has: those of `series`, whatever the model, or its workload's own."""
         config = self.run["config"]
         return "series" if "shape" in config else config["workload"]
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it was trained with noise, released or not."""
+        return self.run["mechanism"] is not None
+
+    @property
+    def only_clips(self) -> bool:
+        """Whether it was clipped and not noised."""
+        return not self.is_private and bool(self.run["training"].get("keep_clipping"))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it was neither clipped nor noised."""
+        return not (self.is_private or self.only_clips)
 
     @property
     def terms(self) -> Terms:
@@ -58,6 +85,9 @@ class ExperimentResult:
             for repeat, record in enumerate(self.thresholds, 1)
             for warning in record["warnings"]
         ]
+
+
+Arms = list[ExperimentResult]
 
 
 def course(record: dict[str, Any], key: str) -> dict[int, float]:

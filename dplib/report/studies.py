@@ -1,21 +1,19 @@
 """A study's arms side by side: what differs between them, and whether any of them wins."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
-from dplib.report import quality
+from dplib.report import costs, quality
+from dplib.report.differences import grouped, nominal_epsilon
 from dplib.report.quality import Headline, Score
-from dplib.report.results import ExperimentResult
+from dplib.report.results import Arms, ExperimentResult
 from dplib.report.terms import RULE_NAMES, rule_of
 from dplib.report.words import describe_optimizer, number
 
-Arms = list[ExperimentResult]
-Key = TypeVar("Key", bound=Hashable)
-
-_MOST_IN_FULL = 14  # arms; as many curves as seven colours and two dashes tell apart
+_MOST_IN_FULL = 8  # arms; as many columns as fit a table
+_MOST_OF_A_BASELINE = 2  # reference lines
 _MOST_NAMED = 6  # of the arms that tie with the best
 
 
@@ -41,13 +39,23 @@ class Study:
 
     @property
     def is_large(self) -> bool:
-        """Whether it has too many arms for one plot of losses, or for every plot of each."""
+        """Whether it has too many arms to set their groups side by side, or for plots of each."""
         return self.compares and len(self.arms) > _MOST_IN_FULL
 
     @cached_property
     def scores(self) -> dict[str, Score]:
         """The headline figure of each arm that has one."""
         return {arm.name: score for arm in self.arms if (score := quality.headline_score(arm))}
+
+    @property
+    def with_groups(self) -> Arms:
+        """The arms that were scored by class or group."""
+        return [arm for arm in self.arms if arm.fairness]
+
+    @cached_property
+    def splits(self) -> list[costs.Split]:
+        """The arms that tell the harm of clipping from that of noise."""
+        return costs.splits(self.arms)
 
     @cached_property
     def differing(self) -> list[str]:
@@ -80,6 +88,7 @@ class Study:
         return {
             f"{label}, for {name}" if kinds[label] > 1 else label: score
             for (label, _), (name, score) in found.items()
+            if kinds[label] <= _MOST_OF_A_BASELINE
         }
 
     def lines(self) -> dict[str, Arms]:
@@ -87,7 +96,7 @@ class Study:
         private = self._private()
         # By rule alone if that will do, since a baseline may be tuned anew for each epsilon.
         for keys in (["rule"] if "rule" in self.differing else self.differing, self.differing):
-            lines = _grouped(private, partial(_label, keys))
+            lines = grouped(private, partial(_label, keys))
             points = sum(len({*map(nominal_epsilon, arms)}) for arms in lines.values())
             if len(lines) < points == len(private):  # some line has two, and no two arms share one
                 return {label: sorted(arms, key=nominal_epsilon) for label, arms in lines.items()}
@@ -97,11 +106,11 @@ class Study:
         """Who wins, if anyone, among the arms that have the same data and the same epsilon."""
         data = "On {.dataset}, at" if "dataset" in self.differing else "At"
         verdicts = []
-        for where, arms in _grouped(
+        for where, arms in grouped(
             self._private(), lambda arm: f"{data.format(arm)} epsilon {nominal_epsilon(arm):g}"
         ).items():
             contests = {where: arms}
-            by_rate = _grouped(arms, lambda arm: settings_of(arm)["local rate"])
+            by_rate = grouped(arms, lambda arm: settings_of(arm)["local rate"])
             if len(by_rate) > 1 and None not in by_rate and min(map(len, by_rate.values())) > 1:
                 contests = {f"{where} and {rate}": some for rate, some in by_rate.items()}
             verdicts += [
@@ -123,18 +132,18 @@ class Study:
         )
 
     def _private(self) -> Arms:
-        return [arm for arm in self.arms if arm.statement and arm.name in self.scores]
+        return [arm for arm in self.arms if arm.is_private and arm.name in self.scores]
 
 
 def studies_of(experiments: Arms) -> list[Study]:
     """The studies, in the order of params.yaml."""
-    grouped = _grouped(experiments, lambda result: (result.study, result.family))
-    return [Study(name, arms) for (name, _), arms in grouped.items()]
+    found = grouped(experiments, lambda result: (result.study, result.family))
+    return [Study(name, arms) for (name, _), arms in found.items()]
 
 
 def settings_of(arm: ExperimentResult) -> dict[str, str | None]:
     """What arms are often made to differ in, in words. None where it does not apply."""
-    training, federated, private = arm.run["training"], arm.run.get("federated"), arm.statement
+    training, federated, private = arm.run["training"], arm.run.get("federated"), arm.is_private
     start = "a histogram" if training["clip_norm"] == "auto" else f"{training['clip_norm']:g}"
     return {
         "dataset": arm.dataset,
@@ -145,20 +154,8 @@ def settings_of(arm: ExperimentResult) -> dict[str, str | None]:
     }
 
 
-def nominal_epsilon(arm: ExperimentResult) -> float:
-    """A training's epsilon to two digits, since calibration lands just short of what was asked."""
-    return float(f"{arm.run['epsilon']:.2g}")
-
-
 def _label(keys: list[str], arm: ExperimentResult) -> str:
     return ", ".join(filter(None, map(settings_of(arm).get, keys))) or "With privacy"
-
-
-def _grouped(arms: Arms, key: Callable[[ExperimentResult], Key]) -> dict[Key, Arms]:
-    groups: dict[Key, Arms] = {}
-    for arm in arms:
-        groups.setdefault(key(arm), []).append(arm)
-    return groups
 
 
 def _alike(first: dict[str, Any], second: dict[str, Any]) -> bool:

@@ -8,28 +8,47 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from dplib.report.plotting import COLOURS, GREY, STYLE, data_uri, new_panels
+from dplib.report.differences import describe_privacy, nominal_epsilon
+from dplib.report.group_figures import arms_figure, split_figure
+from dplib.report.plotting import (
+    COLOURS,
+    GREY,
+    LOOKS,
+    MARKS,
+    STYLE,
+    data_uri,
+    new_panels,
+    with_bars,
+)
 from dplib.report.quality import SHARES, Score
-from dplib.report.studies import Arms, Study, nominal_epsilon, settings_of
+from dplib.report.results import Arms
+from dplib.report.studies import Study, settings_of
+from dplib.report.sweep_figures import sweep_figures
 from dplib.report.terms import RULE_NAMES
 
-_MARKS = [*zip(COLOURS, "osD^vPX", strict=True)]
-_MARK_OF_RULE = dict(zip([*RULE_NAMES.values(), None], _MARKS, strict=True))
+_MARK_OF_RULE = dict(zip([*RULE_NAMES.values(), None], MARKS, strict=True))
 _REFERENCE_DASHES = ("--", ":", "-.", (0, (8, 2)), (0, (5, 1, 1, 1, 1, 1)))
 _DODGE = 0.02  # of the axis, so that the bars at one epsilon do not hide each other
 
 
-def draw_study(study: Study) -> dict[str, str]:
-    """Every plot of one study, by name."""
-    plots = {}
+def draw_study(study: Study) -> tuple[dict[str, str], dict[str, list[str]]]:
+    """Every plot of one study by name, and for each sweep the settings tuned along with it."""
+    plots, swept = {}, {}
     with rc_context(STYLE):
-        if 0 < len(lines := study.lines()) <= len(_MARKS):
-            plots["epsilons"] = _against_epsilon(study, lines)
-        elif study.scores:
-            plots["arms"] = _arm_by_arm(study)
-        if not study.is_large:
+        for name, figure, sweep in sweep_figures(study.arms):
+            plots[name], swept[name] = figure, sweep.tuned
+        # A sweep over data sets has said it better: their arms are not rivals.
+        if study.scores and not (swept and "dataset" in study.differing):
+            if 0 < len(lines := study.lines()) <= len(MARKS):
+                plots["epsilons"] = _against_epsilon(study, lines)
+            else:
+                plots["arms"] = _arm_by_arm(study)
+        if len(study.with_groups) > 1 and not study.is_large:
+            plots["groups"] = arms_figure(study.with_groups)
+        plots |= {f"split {number}": split_figure(each) for number, each in enumerate(study.splits)}
+        if len(study.arms) <= len(LOOKS):
             plots["losses"] = _losses(study.arms)
-        return {name: data_uri(figure) for name, figure in plots.items()}
+        return {name: data_uri(figure) for name, figure in plots.items()}, swept
 
 
 def _against_epsilon(study: Study, lines: dict[str, Arms]) -> Figure:
@@ -39,13 +58,13 @@ def _against_epsilon(study: Study, lines: dict[str, Arms]) -> Figure:
     by_rule = lines.keys() <= _MARK_OF_RULE.keys()  # a rule looks the same in every study
     for place, (label, arms) in enumerate(lines.items()):
         at = np.log2([*map(nominal_epsilon, arms)]) + dodge * (place - (len(lines) - 1) / 2)
-        values, bars = _with_bars([study.scores[arm.name] for arm in arms])
-        colour, marker = _MARK_OF_RULE[label] if by_rule else _MARKS[place]
+        values, bars = with_bars([study.scores[arm.name] for arm in arms])
+        colour, marker = _MARK_OF_RULE[label] if by_rule else MARKS[place]
         panel.errorbar(at, values, bars, color=colour, marker=marker, markersize=4, label=label)
     panel.set_xticks(np.log2(epsilons), [f"{each:g}" for each in epsilons])
     panel.set_xlabel("epsilon, on a log scale; lower is more private")
-    twins = (arm.name for arm in study.arms if not arm.statement and arm.name in study.scores)
-    references = {f"{name}, no privacy": study.scores[name] for name in twins}
+    twins = (arm for arm in study.arms if not arm.is_private and arm.name in study.scores)
+    references = {f"{arm.name}, {describe_privacy(arm)}": study.scores[arm.name] for arm in twins}
     _finish(figure, panel, "y", study, references | study.baselines())
     return figure
 
@@ -56,20 +75,16 @@ def _arm_by_arm(study: Study) -> Figure:
     rules = [settings_of(arm)["rule"] for arm in arms]
     for rule in dict.fromkeys(rules):
         rows = [row for row, own in enumerate(rules) if own == rule]
-        values, bars = _with_bars([study.scores[arms[row].name] for row in rows])
+        values, bars = with_bars([study.scores[arms[row].name] for row in rows])
         colour, marker = _MARK_OF_RULE[rule]
         label = (rule if "rule" in study.differing else None) if rule else "No privacy"
         panel.errorbar(values, rows, xerr=bars, fmt=marker, color=colour, markersize=4, label=label)
-    panel.set_yticks(range(len(arms)), [arm.name for arm in arms])
+    names = [arm.name + ", clipping only" * arm.only_clips for arm in arms]
+    panel.set_yticks(range(len(arms)), names)
     panel.set(ylabel="arm", ylim=(len(arms) - 0.5, -0.5))
     panel.grid(axis="y", color="#eeeeee")
     _finish(figure, panel, "x", study, study.baselines())
     return figure
-
-
-def _with_bars(scores: list[Score]) -> tuple[np.ndarray, np.ndarray]:
-    value, low, high = np.array(scores).T
-    return value, np.array([value - low, high - value])
 
 
 def _finish(
@@ -85,7 +100,8 @@ def _finish(
     axis.set_label_text(f"{headline.label}; {better} is better")
     if headline.key in SHARES:
         axis.set_major_formatter(PercentFormatter(1))
-    figure.legend(loc="outside upper center", ncols=4)
+    if panel.get_legend_handles_labels()[0]:
+        figure.legend(loc="outside upper center", ncols=3)
 
 
 def _losses(arms: Arms) -> Figure:

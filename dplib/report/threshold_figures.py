@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from dplib.evaluation.thresholds import CLEAR_MODE
 from dplib.report.plotting import BLUE, GREY, ORANGE, log_axes, new_panels
 from dplib.report.results import course
 from dplib.report.terms import Terms
@@ -14,7 +15,6 @@ from dplib.report.terms import Terms
 Records = list[dict[str, Any]]  # one for each repeat
 
 _NEAR_THE_FLOOR = 5  # times the floor; from further off it would only flatten the curves
-_CLEAR_MODE = 4  # deviations of the noise, below which the training warns
 _OTHER_REPEATS = "#9a9a9a"
 
 
@@ -60,7 +60,7 @@ def histogram_figure(records: Records, terms: Terms) -> Figure:
             panel.plot(places, other, ".", color=_OTHER_REPEATS, label="other repeats")
         chosen = (places[votes.argmax(1)], votes.max(1))
         panel.plot(*chosen, "o", color="black", fillstyle="none", markersize=8, label="chosen")
-        clear, label = _CLEAR_MODE * first["vote_noise_std"], f"{_CLEAR_MODE} deviations of noise"
+        clear, label = CLEAR_MODE * first["vote_noise_std"], f"{CLEAR_MODE} deviations of noise"
         panel.axhline(clear, color=ORANGE, linestyle="--", label=label)
         panel.axhline(0, color=GREY, linewidth=0.6)
         step = 2 if len(panels) == 1 else 5

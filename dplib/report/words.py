@@ -41,6 +41,9 @@ def describe_epsilon(epsilon: float) -> str:
 def describe_training(run: dict[str, Any]) -> str:
     """What a training cost, in one line."""
     if not (mechanism := run["mechanism"]):
+        if run["training"].get("keep_clipping"):
+            clipping = f"clipping only, at {run['training']['clip_norm']:g}"
+            return f"{clipping}: no noise and no privacy, so no release"
         return "no privacy, so no release"
     steps = count(mechanism["steps"], terms_of(run.get("federated")).step)
     if histograms := run.get("method", {}).get("histogram_steps"):

@@ -1,10 +1,12 @@
 from contextlib import chdir
+from functools import partial
 
 import pytest
 
 from tasks.plan import planned
 from tasks.results import dataset_results, experiment_results
 from tests import stages
+from tests.report.arms import made_up
 from tests.workloads import Case, note_rows, write_csv
 
 CLASSES = {"low": "<b>low</b>", "high": "$high^{$"}
@@ -40,3 +42,9 @@ def federated(tmp_path_factory):
     stages.run(folder, "train", "diagnose", "evaluate", "release")
     with chdir(folder):
         return dataset_results(planned()), *experiment_results(planned())
+
+
+@pytest.fixture
+def made(federated):
+    """A maker of arms with made-up groups and attacks."""
+    return partial(made_up, federated[1])

@@ -127,7 +127,7 @@ def test_mlflow_gets_the_clients_the_method_and_the_thresholds_curves(federated)
     datasets, result = federated
     client = Mock()
     info = SimpleNamespace(status="RUNNING", run_id="1")
-    client.search_runs.return_value = [SimpleNamespace(info=info, data=Mock(metrics={}))]
+    client.search_runs.return_value = [SimpleNamespace(info=info, data=Mock(metrics={}, tags={}))]
     track._record_run(client, "1", result, datasets["records"])
     _, metrics, params, _ = client.log_batch.call_args.args
     settings = {each.key: each.value for each in params}

@@ -55,8 +55,9 @@ def test_the_page_has_the_figures_of_the_stages(report):
     assert stages.read(folder, "out/evaluate/twin/metrics.json")["epsilon"] is None
     assert not (folder / "release/twin").exists()
     plots = [base64.b64decode(each).decode() for each in re.findall(r'base64,([^"]+)', page)]
-    assert len(plots) == 10
-    assert ">twin<" in plots[4]  # the attack on main, beside its twin
+    assert len(plots) == 12
+    assert "radius, in standard deviations" in plots[1]
+    assert ">twin<" in plots[5]  # the attack on main, beside its twin
 
 
 def test_only_public_records_are_drawn(report):

@@ -1,0 +1,95 @@
+import re
+
+import pytest
+from mlflow import MlflowClient
+from pydantic import TypeAdapter, ValidationError
+
+from dplib.errors import InputError
+from dplib.params.gates import Gates, failures
+from tasks import track
+from tests import stages
+
+gates = TypeAdapter(Gates).validate_python
+
+
+def test_a_bare_number_is_a_floor_or_a_ceiling_by_its_metric_and_its_end_passes():
+    required = gates({"Worst_Group_Accuracy": 0.7, "group_gap": 0.1})
+    assert failures(required, {"worst_group_accuracy": 0.7, "group_gap": 0.1}) == []
+    assert failures(required, {"worst_group_accuracy": 0.69, "group_gap": 0.11}) == [
+        "worst_group_accuracy is 0.69, and at least 0.7 is required",
+        "group_gap is 0.11, and at most 0.1 is allowed",
+    ]
+    assert gates("none") == {}
+
+
+@pytest.mark.parametrize("metrics", [{}, {"rmse": None}, {"rmse": float("nan")}])
+def test_a_metric_without_a_value_never_passes(metrics):
+    assert failures(gates({"rmse": 1}), metrics)
+    assert failures(gates({"rmse": {"at_least": 0}}), metrics)
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ({"accuracy": 90}, "write 90% as 0.9"),
+        ({"coverage": 0.9}, "say which way coverage should go"),
+        ({"nll": {}}, "give at_least, at_most or both"),
+        ({"nll": {"at_least": 2, "at_most": 1}}, "no model could pass"),
+    ],
+)
+def test_a_gate_that_makes_no_sense_is_refused(given, said):
+    with pytest.raises(ValidationError, match=said):
+        gates(given)
+
+
+def test_a_failed_gate_is_recorded_fails_the_pipeline_and_can_be_lowered(
+    tmp_path, monkeypatch, capsys
+):
+    main = {
+        "dataset": "patches",
+        "workload": "classification",
+        "privacy": {"noise_multiplier": 8, "delta": 1e-5},
+        "training": {"steps": 3},
+        "evaluation": {"attack_records": 0, "robustness": {"records": 0}},
+    }
+    datasets = {"patches": {"kind": "two_patch", "test_records": 10}}
+    (tmp_path / "data.dvc").write_text("outs:\n- {path: data, md5: abc.dir}\n")
+    monkeypatch.setattr("dplib.report.figures.draw", lambda *_: {})
+    monkeypatch.chdir(tmp_path)
+
+    def run(*names, **keys):
+        main.update(keys)
+        stages.prepare(tmp_path, {"datasets": datasets, "experiments": {"main": main}})
+        stages.run(tmp_path, *names)
+
+    def recorded():
+        [found] = MlflowClient(track.tracking_uri()).search_runs(["1"])
+        tags = {key: text for key, text in found.data.tags.items() if key.startswith("gates")}
+        return tags, (tmp_path / "out/report/index.html").read_text(), capsys.readouterr().out
+
+    run("train", "release")
+    earlier = stages.contents(tmp_path / "release")
+    require = {"nll": 1e-6, "macro_f1": 2, "accuracy": 0}
+    run("train", "diagnose", "evaluate", "release", seed=1, require=require)
+    reasons = r"nll is \S+, and at most 1e-06 is allowed.*macro_f1 is \S+, and at least 2"
+    for _ in range(2):
+        with pytest.raises(InputError, match=re.compile(reasons, re.DOTALL)):
+            stages.run(tmp_path, "report")
+    tags, page, printed = recorded()
+    assert tags["gates"] == "failed"
+    for text in (tags["gates.reasons"], page[: page.index("<table")], printed):
+        assert re.search(reasons, text)
+    assert ">withheld<" in page
+    assert ">no privacy<" not in page
+    assert stages.contents(tmp_path / "release") == earlier
+
+    training = stages.read(tmp_path, "out/train/main/run.json")["id"]
+    run("release", "report", require={"accuracy": 0})
+    tags, page, printed = recorded()
+    assert tags == {"gates": "passed", "gates.required": "accuracy"}
+    assert all("Gates passed" in text and "withheld" not in text for text in (page, printed))
+    assert stages.read(tmp_path, "release/main/statement.json")["id"] == training
+
+    run("release", "report", require="none")
+    tags, page, _ = recorded()
+    assert (tags, "Gates" in page) == ({}, False)

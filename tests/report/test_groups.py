@@ -1,0 +1,125 @@
+import base64
+import re
+from dataclasses import replace
+from unittest.mock import Mock
+
+import pytest
+
+from dplib.report import costs, figures
+from dplib.report.group_figures import groups_figure
+from dplib.report.groups import Place, worst_score
+from dplib.report.page import render
+from tasks import summary, track
+from tests.report.arms import NAMES, part
+
+BIG, SMALL = (Place("class", name) for name in NAMES)
+
+
+@pytest.fixture
+def study(made):
+    return [
+        made("main", 0.1, big=0.9, small=0.6),
+        made("plain", big=0.98, small=0.94),
+        made("clipped", big=0.98, small=0.85, training={"keep_clipping": True}),
+        made("views", 0.1, big=0.9, small=0.8, augmentation=4),
+        made("frozen", 0.1, big=0.9, small=0.61, training={"freeze": "smallest"}),
+    ]
+
+
+def text_of(page):
+    return " ".join(re.sub("<.*?>", " ", page).split())
+
+
+def test_a_groups_loss_is_split_between_clipping_and_noise(study, made):
+    elsewhere = made("elsewhere", 0.1, data={"rotation": 9})
+    [split] = costs.splits([made("other", model={"width": 2}), *study, elsewhere])
+    assert [arm.name for arm in (*split[:2], *split.private)] == ["plain", "clipped", "main"]
+    losses = split.losses()
+    assert losses["to clipping"] == {
+        BIG: pytest.approx((0, 0, 0)),
+        SMALL: pytest.approx((0.09, 0.07, 0.11)),
+    }
+    assert losses["to noise"][SMALL] == pytest.approx((0.25, 0.23, 0.27))
+    assert costs.splits(study[:2]) == []
+
+
+def test_where_less_is_better_a_loss_is_a_rise_and_the_worst_is_the_highest(study):
+    by_nll = [replace(a, fairness=[each | {"metric": "nll"} for each in a.fairness]) for a in study]
+    assert costs.splits(by_nll)[0].losses()["to noise"][SMALL].value == pytest.approx(0.25)
+    assert costs.remedies(by_nll)[1].worst_gain.value == pytest.approx(0.2)
+
+
+def test_a_remedy_is_measured_on_the_worst_group_and_on_the_extra_gap(study, made):
+    other_budget = made("loud", 0.3, augmentation=4)
+    base, views, frozen = costs.remedies([*study, other_budget])
+    assert (base.place, views.base.name, frozen.label) == (SMALL, "main", "freeze smallest")
+    # The small group has a quarter of the records, so a gap is three quarters of the difference.
+    assert base.extra_gap.value == pytest.approx(0.75 * (0.3 - 0.04))
+    assert views.extra_gap.value == pytest.approx(0.75 * (0.1 - 0.04))
+    assert (views.worst_gain.value, views.gap_closed.value) == pytest.approx((0.2, 0.15))
+
+
+def test_a_group_of_a_few_units_has_a_name_and_no_figures(study, monkeypatch):
+    few = part(0, records=3) | {"name": "few", "share": 0.01, "figures": {}}
+    for repeat in (each for arm in study for each in arm.fairness):
+        big, small = (groups := repeat["groupings"]["class"]["groups"])
+        big["trained_gradients"] = small["trained_gradients"] = {"median_norm": 2, "clip_factor": 1}
+        groups.append(few | {"initial_gradients": None, "trained_gradients": None})
+    assert costs.remedies(study)[0].extra_gap.value == pytest.approx(0.75 * (0.3 - 0.04))
+    assert costs.splits(study)[0].losses()["to noise"][Place("class", "few")] is None
+    assert groups_figure(study[0]).axes[0].get_yticklabels()[2].get_text().endswith("(too small)")
+    monkeypatch.setattr(figures, "draw", lambda *_: {})
+    text = text_of(render({}, study))
+    assert "few too small to judge 3 1.0% n/a n/a n/a n/a n/a" in text
+
+
+def test_a_remedy_that_every_private_arm_has_is_none(made):
+    arms = [made("a", 0.1, augmentation=4)]
+    arms += [made("b", 0.1, augmentation=4, training={"clipping": "automatic"})]
+    assert [row.label for row in costs.remedies(arms)] == ["none", "clipping automatic"]
+
+
+def test_the_long_tail_is_set_against_the_rest(study):
+    arm, plain, lost = costs.tail_losses(study)[0]
+    assert (arm.name, plain.name) == ("main", "plain")
+    assert [each.value for each in lost] == pytest.approx([0.34, 0.08, 0.26])
+
+
+def test_the_page_calls_only_a_clear_gain_better_and_names_the_arm_that_clips(study, monkeypatch):
+    monkeypatch.setattr(figures, "draw", lambda *_: {})
+    text = text_of(render({}, study))
+    assert re.search(r"views augmentation 4 80.0% \S+ \+20.0 \+18.0 to \+22.0 better", text)
+    assert re.search(r"frozen freeze smallest 61.0% \S+ \+1.0 -1.0 to \+3.0 not clear", text)
+    assert "clipping only not released" in text
+    assert "clipping only, at 1: no noise" in text
+
+
+def test_an_experiment_has_its_groups_and_attacks_and_names_stay_text(made, capsys):
+    result = made("main", 0.1, small=0.6)
+    found = result.fairness[0]["groupings"]["class"]
+    found["groups"].append(part(0.1, records=3) | {"name": "tiny", "share": 0.01})
+    found |= {"demographic_parity": 0.123, "equalized_odds": 0.234}
+    result = replace(
+        result, fairness=result.fairness[:1], curves=[], blocks={"blocks": [], "spectra": []}
+    )
+    assert worst_score(result) == pytest.approx((0.6, 0.58, 0.62))
+    page = render({}, [result])
+    assert "<b>" not in page
+    for said in ("tiny too small to judge", "30.0 points from the best", "is 12.3 points", "45.0%"):
+        assert said in text_of(page)
+    plots = "".join(base64.b64decode(each).decode() for each in re.findall('base64,([^"]+)', page))
+    assert all(said in plots for said in (f"{SMALL}<", "tiny (too small)", "l-infinity radius"))
+    summary.show({}, [result])
+    printed = capsys.readouterr().out
+    assert f"Worst group ({SMALL}): accuracy 60.0%" in printed
+    assert "radius 0.1): accuracy 45.0%, from 90.0%" in printed
+
+
+@pytest.mark.parametrize(("size", "copies"), [(10, ["a", "b", "c"]), (4_000_000, ["a"])])
+def test_mlflow_links_to_one_copy_of_a_large_report(tmp_path, monkeypatch, size, copies):
+    monkeypatch.setattr(track, "REPORT", tmp_path / "index.html")
+    track.REPORT.write_bytes(bytes(size))
+    track._attach_report(client := Mock(), "7", ["a", "b", "c"])
+    assert [call.args[0] for call in client.log_artifact.call_args_list] == copies
+    notes = {call.args[0]: call.args[2] for call in client.set_tag.call_args_list}
+    assert [run for run in notes if "(#/experiments/7/runs/a/" not in notes[run]] == copies
