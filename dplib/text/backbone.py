@@ -95,6 +95,15 @@ def gives_states(network: Any) -> bool:
 
 
 @torch.no_grad()
+def reads_padding(backbone: Backbone, longest: int) -> bool:
+    """Whether a row's state changes beside a longer row, as in FNet and ConvBERT."""
+    first, short, _ = made_up_rows(backbone.network)
+    long = Row((first.tokens * longest)[:longest], (0,) * longest, 0)
+    alone, beside = (backbone(collate(rows))[0] for rows in ([short], [short, long]))
+    return not (alone - beside).norm() <= 1e-4 * alone.norm()
+
+
+@torch.no_grad()
 def is_causal(network: Any) -> bool:
     """Whether a token's state ignores what follows."""
     *start, last = made_up_rows(network)[0].tokens

@@ -17,7 +17,7 @@ from dplib.params.classification import (
 from dplib.params.datasets import TextDataset, TextFormat
 from dplib.params.fields import Count, Seed
 from dplib.text import saving
-from dplib.text.backbone import Backbone, gives_states, is_causal
+from dplib.text.backbone import Backbone, gives_states, is_causal, reads_padding
 from dplib.text.classifier import Classifier
 from dplib.text.fresh import fresh_causal_model
 from dplib.text.grading import Grading, truncation
@@ -92,6 +92,12 @@ class ClassificationWorkload(Workload[Tuning]):
         return Objective(model.tuned, label_nll, records, _part_of, model.ragged, labels)
 
     def check(self, model: Tuning, sides: Sides) -> list[str]:
+        # Frozen layers run on many units' rows at once, before the clipping's own checks see them.
+        if reads_padding(model.module.backbone, self.model.max_input_tokens):
+            raise InputError(
+                f"{self.model.pretrained!r} reads the padding of a batch, so one unit's text would "
+                "change the others' gradients; name a model that masks it, like BERT or RoBERTa"
+            )
         counts = truncation(model, sides["train"])
         warning = (
             f"{counts['inputs']:,} of {counts['records']:,} training inputs are over "

@@ -70,8 +70,15 @@ ENCODERS = {
 }
 
 
+_READ_PADDING = {
+    "fnet": {"intermediate_size": 24},
+    "convbert": {"intermediate_size": 24, "embedding_size": 16},
+}
+
+
 def save_encoder(folder, architecture="bert", seed=0):
-    config = transformers.AutoConfig.for_model(architecture, **_ENCODER | ENCODERS[architecture])
+    size = _ENCODER | (ENCODERS | _READ_PADDING)[architecture]
+    config = transformers.AutoConfig.for_model(architecture, **size)
     torch.manual_seed(seed)
     transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
     if architecture == "roberta":
@@ -81,7 +88,7 @@ def save_encoder(folder, architecture="bert", seed=0):
         letters = [*string.ascii_lowercase, *string.digits, *string.punctuation]
         tokens = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *letters]
         tokens += [f"##{letter}" for letter in letters]
-        kind = "BertTokenizer" if architecture == "bert" else "DistilBertTokenizer"
+        kind = "DistilBertTokenizer" if architecture == "distilbert" else "BertTokenizer"
         tokenizer = getattr(transformers, kind)
     tokenizer(vocab={token: n for n, token in enumerate(tokens)}).save_pretrained(folder)
     return str(folder)

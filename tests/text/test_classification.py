@@ -18,10 +18,11 @@ from dplib.errors import InputError
 from dplib.params.classification import ClassificationExperiment
 from dplib.release.folder import read_statement, verify, write_release
 from dplib.text.template import texts_of
+from dplib.workspace.accounts import account_of, open_ledger
 from tasks.plan import planned
 from tasks.trained import Subject
 from tests import stages
-from tests.text.models import classifying
+from tests.text.models import classifying, save_encoder
 from tests.text.test_shortcuts import MASKED, TABLE, plain_logits, trained_a_little
 from tests.workloads import MARKER_ID, NOTES, Case, note_rows, write_csv, write_notes
 
@@ -198,6 +199,17 @@ def test_a_bad_model_or_prompt_is_refused_before_any_charge(
     with pytest.raises(InputError, match=message):
         stages.run(stages.lay_out(tmp_path, CASE, CASE.params(model=model), units=20), "train")
     assert not (tmp_path / ".dplib/ledger.db").exists()
+
+
+@pytest.mark.parametrize("architecture", ["fnet", "convbert"])
+def test_a_frozen_model_that_reads_padding_is_refused_before_any_charge(architecture, tmp_path):
+    folder = save_encoder(tmp_path / "model", architecture)
+    params = CASE.params(model={"pretrained": folder, "max_input_tokens": 32, "lora": "none"})
+    workspace = stages.lay_out(tmp_path, CASE, params, units=20)
+    with pytest.raises(InputError, match="reads the padding"):
+        stages.run(workspace, "train")
+    with chdir(workspace):
+        assert not open_ledger().balance(account_of(planned(), "records")).charges
 
 
 def test_a_model_with_an_encoder_and_a_decoder_is_refused(saved, tmp_path):
