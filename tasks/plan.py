@@ -13,10 +13,10 @@ from pydantic import BaseModel
 from dplib.files import read_json, write_json
 from dplib.params.loading import Params, load_params
 from dplib.workspace.paths import DATA, out
+from tasks.trained import SHAPING_THE_MODEL
 
 _CHECKED = out("plan") / "params.json"
 _AFTER_READING = {"split", "public", "public_records", "keep", "padding", "rotation"}
-_SHAPING_THE_MODEL = {"classes", "shape", "numbers", "categories"}
 _NOT_TRAINING = {"dataset", "extends", "study", "runtime", "evaluation", "release", "require"}
 
 
@@ -36,7 +36,7 @@ def main() -> None:
         dataset = params.datasets[experiment.dataset]
         # The rest of a data set's keys reach training through the digest of its values.
         size = _given(dataset, include={"population": True, "split": {"test_fraction"}})
-        size |= _given(dataset, include=_SHAPING_THE_MODEL)
+        size |= _given(dataset, include=SHAPING_THE_MODEL)
         training = _given(experiment, exclude=_NOT_TRAINING)
         _write("train", name, training | {key: value for key, value in size.items() if value})
         described = _given(dataset, exclude={"extends", "path", "budget"})

@@ -18,6 +18,7 @@ FORMAT_VERSION = 1
 RUN, WEIGHTS = "run.json", "model.safetensors"
 HISTORY, BLOCKS = "history.safetensors", "blocks.safetensors"
 THRESHOLD = "threshold.json"
+SHAPING_THE_MODEL = {"classes", "shape", "numbers", "categories"}  # keys of a data set
 
 
 def repeat_folder(repeat: int) -> Path:
@@ -71,13 +72,15 @@ class Subject:
 
         run = read_run(self.name)
         was_public = not run["population"] or (run.get("federated") or {}).get("clients")
-        if run["data_digest"] != self.data_digest() or (was_public and not self.dataset.public):
+        then, now = run["config"]["data"], self.dataset.format.model_dump(mode="json")
+        same = all(then.get(key) == now.get(key) for key in SHAPING_THE_MODEL)
+        same &= run["data_digest"] == self.data_digest()
+        if not same or (was_public and not self.dataset.public):
             raise InputError(
                 f"{self.name} was trained on other data, or another unit, than params.yaml now "
                 f"names; go back to those settings, or train again: dvc repro train@{self.name}"
             )
-        config = run["config"] | {"data": self.dataset.format.model_dump(mode="json")}
-        return workload_from(config).caching_in(cache_path())
+        return workload_from(run["config"] | {"data": now}).caching_in(cache_path())
 
     def weights(self) -> bytes:
         """The trained weights of the first repeat."""

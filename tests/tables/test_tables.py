@@ -4,9 +4,11 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 
-from dplib import load
+from dplib import InputError, load
 from dplib.workloads import workload_from
+from tests import stages
 from tests.arrays import hits, released, settings_of, side, train
+from tests.workloads import WORKLOADS
 
 TABLE = {
     "kind": "table",
@@ -94,3 +96,12 @@ def test_a_release_labels_new_rows_in_order(tmp_path, dplib):
     chances = load(release).model(inputs).softmax(1).detach()
     written = pl.read_csv(tmp_path / "labels.csv")
     np.testing.assert_allclose(written.select("p_0", "p_1"), chances, atol=1e-6)
+
+
+def test_a_model_is_not_released_under_other_ranges_than_it_was_trained_on(tmp_path):
+    case = WORKLOADS["table"]
+    stages.run(stages.lay_out(tmp_path, case), "train")
+    params = case.params()
+    params["datasets"]["records"]["numbers"] = {"dose": [0, 2]}
+    with pytest.raises(InputError, match="was trained on other data"):
+        stages.run(stages.prepare(tmp_path, params), "release")
