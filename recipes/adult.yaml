@@ -48,5 +48,6 @@ experiments:
     privacy: {epsilon: 1, delta: 1.0e-5}
     study: who-pays
     repeats: 3
+    evaluation: {records: 16281}    # the whole test file
   plain: {extends: main, privacy: none}
   clipping-only: {extends: plain, training: {keep_clipping: true}}

@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 
 from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate
 from dplib.evaluation.classification import Floats, Integers
-from dplib.evaluation.groups import CLASS, group_columns, group_names, group_number, group_units
+from dplib.evaluation.groups import (
+    CLASS,
+    FEWEST_SHOWN,
+    group_columns,
+    group_names,
+    group_number,
+    group_units,
+)
 from dplib.params.evaluation import GroupSettings
 from dplib.training.workload import Sides
 
@@ -38,7 +45,7 @@ class Part(TypedDict):
     records: int  # scored records or windows
     too_small: bool  # to judge: it has no say in the worst group, the gap or the parities
     # Classifiers: accuracy, nll and, if attacked, adversarial_accuracy. Generation: nll and
-    # untuned_nll. Series: rmse, seasonal_naive_rmse, rmse_vs_seasonal_naive. Empty without records.
+    # untuned_nll. Series: rmse, seasonal_naive_rmse, rmse_vs_seasonal_naive. Empty for a few units.
     figures: dict[str, Estimate]
 
 
@@ -112,7 +119,7 @@ class Groups:
     def describe(self, rows: NDArray[np.bool_], figures: Figures) -> Part:
         """The figures of the rows in a mask."""
         units, estimates = len(np.unique(self._units[rows])), {}
-        if units:
+        if units >= min(FEWEST_SHOWN, self._least_units):
             resampled = ClusterBootstrap(self._units[rows], self._seed)
             with np.errstate(divide="ignore", invalid="ignore"):
                 found = figures(lambda totals, counts: resampled.means(totals[rows], counts[rows]))

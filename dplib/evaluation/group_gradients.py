@@ -14,7 +14,7 @@ import torch
 
 from dplib.errors import InputError
 from dplib.evaluation.fairness import Fairness, Gradients
-from dplib.evaluation.groups import group_number, group_units
+from dplib.evaluation.groups import FEWEST_SHOWN, group_number, group_units
 from dplib.params.federated import Federated
 from dplib.privacy.clipping import Client, ClippedSum, Clipper, Style, Update
 from dplib.privacy.stream import SecretStream, UnitDraws
@@ -32,14 +32,14 @@ _FEATURE = "group:feature"
 def sample_groups(
     train: "pl.DataFrame", fairness: Fairness, units: int, seed: int
 ) -> dict[Place, "pl.DataFrame"]:
-    """For each group that was trained on, its rows of at most `units` units."""
+    """For each group with more than a few training units, its rows of at most `units` units."""
     import polars as pl
 
     samples, random = {}, np.random.default_rng(seed)
     for grouping, found in fairness["groupings"].items():
         names = [group["name"] for group in found["groups"]]
         for number, members in enumerate(group_units(train, grouping, names)):
-            if len(members):
+            if len(members) >= FEWEST_SHOWN:
                 chosen = members[random.permutation(len(members))[:units]]
                 rows = train.filter(pl.col("unit").is_in(chosen.implode()))
                 samples[grouping, number] = rows.filter(group_number(grouping, names) == number)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 CLASS = "class"  # the grouping by label; each other one goes by its column, `group:NAME`
 UNKNOWN, OTHER = "(unknown)", "(other)"
 
-_LEAST_NAMED_UNITS = 5  # a rarer value could be as good as somebody's id
+FEWEST_SHOWN = 5  # units; a rarer value could be as good as somebody's id, or a figure their own
 _MOST_NAMED = 30
 
 
@@ -29,7 +29,7 @@ def group_names(sides: Sides, column: str) -> list[str]:
     pairs = pl.concat(sides[side].select("unit", column).unique() for side in ("train", "test"))
     counts = dict(pairs.unique().group_by(column).len().iter_rows())
     has_unknown = counts.pop("", 0) + counts.pop(UNKNOWN, 0)
-    common = [name for name in counts if counts[name] >= _LEAST_NAMED_UNITS and name != OTHER]
+    common = [name for name in counts if counts[name] >= FEWEST_SHOWN and name != OTHER]
     named = sorted(sorted(common, key=lambda name: (-counts[name], name))[:_MOST_NAMED])
     return named + [OTHER] * (len(named) < len(counts)) + [UNKNOWN] * bool(has_unknown)
 

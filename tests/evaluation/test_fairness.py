@@ -100,6 +100,18 @@ def test_a_tiny_group_has_no_say_in_the_worst_group_or_the_parities(graded):
         assert graded.metrics[name] == pytest.approx(expected)
 
 
+def test_a_group_of_a_few_units_has_no_figures_since_they_would_be_somebodys_own():
+    table = pl.DataFrame({"unit": range(9), "label": [0] * 5 + [1] * 4})
+    sides, labels = {"train": table, "test": table}, table["label"].to_numpy()
+    groups = Groups(sides, table, table["unit"].to_numpy(), GroupSettings(), 0, "ab")
+    found = groups.compare("accuracy", parity.figures_of(np.eye(2)[labels], labels))
+    assert [bool(each["figures"]) for each in found["groupings"]["class"]["groups"]] == [
+        True,
+        False,
+    ]
+    assert [*sample_groups(table, found, units=9, seed=0)] == [("class", 0)]
+
+
 def test_no_id_is_listed_and_the_metrics_are_those_announced(graded):
     assert b"secret" not in json_bytes(graded._asdict())
     assert graded.examples == []
