@@ -59,8 +59,7 @@ def _add_gradients(
     )
     device = resolve_device(runtime.device)
     gauge = Gauge(experiment.training.clipping, federated, device, runtime.microbatch_size)
-    untrained = workload.build()
-    workload.start(untrained, sides.get("public"))
+    untrained = workload.started(sides.get("public"))
     initial = {
         first: gauge.measure(partial(workload.objective, untrained), samples, first)
         for first in {_clip_norms(run, folder)[0] for folder in folders}

@@ -13,7 +13,14 @@ from dplib.errors import InputError
 from dplib.files import read_json, write_json
 from dplib.params.gates import failures
 from dplib.privacy.ledger import Account, Charge, Ledger
-from dplib.privacy.statement import GATED, NOT_COVERED, PUBLIC_RECORDS, SIMULATED_CLIENT, Statement
+from dplib.privacy.statement import (
+    GATED,
+    NOT_COVERED,
+    PUBLIC_RECORDS,
+    PUBLIC_START,
+    SIMULATED_CLIENT,
+    Statement,
+)
 from dplib.privacy.statistics import noisy_means
 from dplib.release.folder import write_release
 from dplib.training.checkpoints import Checkpoints
@@ -22,7 +29,7 @@ from dplib.training.weights import all_finite
 from dplib.workspace.accounts import account_of, open_ledger
 from dplib.workspace.paths import RELEASES, out
 from tasks.plan import planned
-from tasks.trained import RUN, Subject, read_run, repeat_folders
+from tasks.trained import INITIAL, RUN, Subject, read_run, repeat_folders
 
 
 def main(name: str) -> None:
@@ -36,7 +43,7 @@ def main(name: str) -> None:
         print(f"{name} is withheld: {failure}", file=sys.stderr)
     receipt: dict[str, Any] = {"id": run["id"], "statement": None}
     receipt["gates"] = {"required": [*gates], "failed": failed}
-    if run["mechanism"] and not failed:
+    if run["mechanism"] and not (failed or run.get("paired")):  # whose noise anyone can redraw
         weights, charge = subject.weights(), ledger.find(run["id"])
         if charge is None or charge.result != sha256(weights).hexdigest():
             raise InputError(
@@ -60,6 +67,7 @@ def _statement(subject: Subject, ledger: Ledger, charge: Charge, run: dict[str, 
     clients = (method.get("federation") or {}).get("simulated_clients")
     experiment = subject.experiment
     applies = {PUBLIC_RECORDS: experiment.reads_public(subject.dataset), GATED: experiment.require}
+    applies[PUBLIC_START] = (out("train", subject.name) / INITIAL).exists()
     return Statement.of(
         [*charge.cost.mechanisms, *(published.cost.mechanisms if published else ())],
         charge.cost.delta,

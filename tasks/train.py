@@ -21,6 +21,8 @@ from dplib.privacy.budget import Cost
 from dplib.privacy.clipping import keep_freed_memory
 from dplib.privacy.ledger import Request
 from dplib.privacy.statement import Gaussian
+from dplib.privacy.stream import SecretStream
+from dplib.release.loading import public_weights
 from dplib.report.words import describe_training
 from dplib.training.checkpoints import Checkpoints
 from dplib.training.clients import SimulatedClients
@@ -37,6 +39,7 @@ from tasks.trained import (
     BLOCKS,
     FORMAT_VERSION,
     HISTORY,
+    INITIAL,
     RUN,
     THRESHOLD,
     WEIGHTS,
@@ -50,12 +53,14 @@ def main(name: str) -> None:
     experiment, privacy = subject.experiment, subject.experiment.privacy
     workload = workload_of(subject.dataset, experiment).caching_in(cache_path())
     check_names(experiment.require, workload.metric_names(subject.dataset, experiment.evaluation))
-    model = workload.build()
+    initial = experiment.init_from and public_weights(Path(experiment.init_from), workload.config())
+    workload = workload.starting_from(initial or None)
+    model = workload.trained(initial) if initial else workload.build()
     plan = _plan(subject, workload, model)
-    entries = plan.mechanism.entries
+    entries = plan.entries
     cost = Cost.of_training(entries, privacy.delta) if privacy else Cost()
     run = {
-        "mechanism": _in_one(entries) if entries else None,
+        "mechanism": _in_one(plan.mechanism.entries) if entries else None,
         "epsilon": cost.epsilon if entries else None,
         "delta": cost.delta if entries else None,
         "population": subject.dataset.population,
@@ -63,6 +68,7 @@ def main(name: str) -> None:
         "training": experiment.training.model_dump(mode="json"),
         "federated": experiment.federated and experiment.federated.model_dump(),
         "method": plan.facts(),
+        "paired": experiment.paired,
         "expected_batch_size": plan.mechanism.expected_batch_size,
         "data_digest": subject.data_digest(),
     }
@@ -89,10 +95,12 @@ def main(name: str) -> None:
     sides = subject.sides()
     _warn(name, [*plan.warnings(), *workload.check(model, sides)])
 
-    files: dict[str, bytes] = {}
+    files = {INITIAL: initial} if initial else {}
     for repeat, request in enumerate(requests):
-        model = workload.build() if repeat else model
-        trainer = _trainer(experiment, plan, workload, model, sides)
+        del model  # two large ones may not fit
+        model = workload.started(sides.get("public"))
+        key = f"paired:{experiment.seed}:{repeat}".encode() if experiment.paired else None
+        trainer = _trainer(experiment, plan, workload, model, sides, key)
         leased, began = ledger.reserve(account, request, checkpoints.can_continue), time.time()
         which = f", repeat {repeat + 1} of {len(requests)}" if len(requests) > 1 else ""
         resumed = ", continuing from its checkpoint" if leased.checkpoint else ""
@@ -130,14 +138,23 @@ def _plan(subject: Subject, workload: Workload[Any], model: Any) -> Plan:
     else:  # only public data may go without a population
         units = len(workload.objective(model, subject.sides()["train"]).records.unit_ids)
     return plan_training(
-        experiment.privacy, experiment.training, units, federated, dataset.has_public
+        experiment.privacy,
+        experiment.training,
+        units,
+        federated,
+        dataset.has_public,
+        workload.statistics(),
     )
 
 
 def _trainer(
-    experiment: Experiment, plan: Plan, workload: Workload[Any], model: Any, sides: Sides
+    experiment: Experiment,
+    plan: Plan,
+    workload: Workload[Any],
+    model: Any,
+    sides: Sides,
+    key: bytes | None,
 ) -> Trainer:
-    workload.start(model, sides.get("public"))
     objective, public = workload.objective(model, sides["train"]), None
     if plan.federated and plan.federated.clients:
         split = (objective.records, objective.labels, plan.federated, experiment.seed)
@@ -152,7 +169,7 @@ def _trainer(
             public = workload.objective(model, sides["public"]).records
         except InputError as error:
             raise InputError(f"In the public records: {error}") from None
-    return Trainer(objective, plan, experiment.runtime, public=public)
+    return Trainer(objective, plan, experiment.runtime, SecretStream(key) if key else None, public)
 
 
 def _warn(name: str, warnings: list[str]) -> None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 RUN, WEIGHTS = "run.json", "model.safetensors"
 HISTORY, BLOCKS = "history.safetensors", "blocks.safetensors"
-THRESHOLD = "threshold.json"
+THRESHOLD, INITIAL = "threshold.json", "initial.safetensors"
 SHAPING_THE_MODEL = {"classes", "shape", "numbers", "categories"}  # keys of a data set
 
 
@@ -80,7 +80,9 @@ class Subject:
                 f"{self.name} was trained on other data, or another unit, than params.yaml now "
                 f"names; go back to those settings, or train again: dvc repro train@{self.name}"
             )
-        return workload_from(run["config"] | {"data": now}).caching_in(cache_path())
+        workload = workload_from(run["config"] | {"data": now}).caching_in(cache_path())
+        initial = out("train", self.name) / INITIAL
+        return workload.starting_from(initial.read_bytes() if initial.exists() else None)
 
     def weights(self) -> bytes:
         """The trained weights of the first repeat."""

@@ -14,15 +14,13 @@ from dplib.arrays.records import ArrayRecords, Augmentation
 from dplib.evaluation import arrays, classification
 from dplib.evaluation.classification import labels_of, units_of
 from dplib.evaluation.pgd import Box
-from dplib.params.arrays import ArrayExperiment, ArrayRuntime
+from dplib.params.arrays import ArrayExperiment
 from dplib.params.evaluation import ArrayEvaluation
 from dplib.params.fields import Count, Seed
 from dplib.params.training import Training
 from dplib.privacy.clipping import stand_in_like
-from dplib.privacy.stream import SecretStream
-from dplib.training.loop import Trainer
 from dplib.training.objective import Objective
-from dplib.training.planning import plan_training
+from dplib.training.pretraining import pretrain
 from dplib.training.workload import Evaluated, Sides, UnitScores, Workload
 
 if TYPE_CHECKING:
@@ -76,13 +74,8 @@ class ArrayWorkload(Workload[Classifier]):
             return self._classifier().eval()
 
     def start(self, model: Classifier, public: "pl.DataFrame | None") -> None:
-        if self.pretraining is None or public is None:
-            return
-        objective = self.objective(model, public)
-        plan = plan_training(None, self.pretraining, len(objective.records.unit_ids))
-        # A known key and the CPU, so that a training that is continued starts from the same model.
-        stream = SecretStream(f"pretraining:{self.seed}".encode())
-        Trainer(objective, plan, ArrayRuntime(device="cpu", microbatch_size=512), stream).run()
+        if self.pretraining and public is not None:
+            pretrain(self.objective(model, public), self.pretraining, self.seed)
 
     def objective(self, model: Classifier, table: "pl.DataFrame") -> Objective:
         if id(table) not in self._features:

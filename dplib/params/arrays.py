@@ -10,22 +10,13 @@ from dplib.params.experiments import Experiment
 from dplib.params.fields import Count, OrNone, Positive, Settings
 from dplib.params.images import MAX_SIDE
 from dplib.params.text import TextPublication, Words
-from dplib.params.training import Runtime, Training
+from dplib.params.training import Pretraining, Runtime, Training
 
 Width = Annotated[Count, Field(le=4096)]
 Views = Annotated[Annotated[Count, Field(le=256)] | None, OrNone]
 _ByModel = dict[str, dict[str, Any]]
 
 # What pretraining has in common with the private training: all but clipping and noise.
-_OPTIMISATION = {"steps", "batch_size", "optimizer", "learning_rate", "schedule", "momentum", "ema"}
-
-
-class Pretraining(Settings):
-    """A plain training on the public records. A key that is left out is as in `training`."""
-
-    steps: Count | None = None
-    batch_size: Count | None = None
-    learning_rate: Positive | None = None
 
 
 class ArrayRuntime(Runtime):
@@ -49,10 +40,7 @@ class ArrayExperiment(Experiment):
     @property
     def public_training(self) -> Training | None:
         """The whole settings of the pretraining, if there is one."""
-        if self.pretraining is None:
-            return None
-        shared = self.training.model_dump(include=_OPTIMISATION)
-        return Training(**shared | self.pretraining.model_dump(exclude_none=True))
+        return self.pretraining and self.pretraining.like(self.training)
 
     @model_validator(mode="after")
     def _defaults_follow_the_model(self) -> Self:

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from dplib.params.datasets import BaseDataset
+from dplib.params.datasets import BaseDataset, Location
 from dplib.params.federated import Federated
 from dplib.params.fields import Count, Name, OrNone, Positive, Seed, Settings
 from dplib.params.gates import Gates
@@ -42,6 +42,8 @@ class Experiment(Settings):
     privacy: PrivacyOrNone
     seed: Seed = 0
     repeats: Annotated[Count, Field(le=100)] = 1
+    paired: bool = False
+    init_from: Annotated[Location | None, OrNone] = None
     extends: Name | None = None
     study: Name | None = None
     federated: Annotated[Federated | None, OrNone] = None
@@ -72,6 +74,11 @@ class Experiment(Settings):
         """Raise `ValueError` unless the data set has the clients and public records needed."""
         if self.privacy and self.training.threshold.rule == "dp_lac" and not dataset.has_public:
             raise ValueError(needs_public_records("name it in the data set's `public_path`"))
+        if self.paired and not dataset.public:
+            raise ValueError(
+                "`paired` gives arms the same noise, which protects nobody; remove it, or compare "
+                "them on public or simulated data"
+            )
         if self.federated is None:
             return
         if self.federated.clients and has_units:

@@ -137,6 +137,22 @@ class Training(Settings):
         return self
 
 
+_OPTIMISATION = {"steps", "batch_size", "optimizer", "learning_rate", "schedule", "momentum", "ema"}
+
+
+class Pretraining(Settings):
+    """A training without noise on public or simulated records, before the private one."""
+
+    steps: Count | None = None
+    batch_size: Count | None = None
+    learning_rate: Positive | None = None
+
+    def like(self, training: Training, **others: Any) -> Training:
+        """The whole settings. A key that is left out is as in `others`, or else in `training`."""
+        shared = training.model_dump(include=_OPTIMISATION)
+        return Training(**shared | others | self.model_dump(exclude_none=True))
+
+
 def _check_device(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name.lower()):
         raise ValueError(f"{name!r} is not a device; use auto, cpu, cuda, or the like of cuda:1")

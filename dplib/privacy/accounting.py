@@ -75,9 +75,16 @@ def stages(sample_rate: float, noise: float, steps: int, decay: float = 1.0) -> 
 
 
 def calibrate(
-    epsilon: float, delta: float, sample_rate: float, steps: int, decay: float = 1.0
+    epsilon: float,
+    delta: float,
+    sample_rate: float,
+    steps: int,
+    decay: float = 1.0,
+    beside: Sequence[GaussianSteps] = (),
 ) -> float:
-    """The least first noise multiplier, to about 0.1%, at which `stages` cost at most `epsilon`."""
+    """The least first noise multiplier, to about 0.1%, at which `stages` cost at most `epsilon`,
+    together with the mechanisms `beside` them.
+    """
     from scipy.optimize import brentq
 
     if not 0 < epsilon < math.inf:
@@ -86,7 +93,7 @@ def calibrate(
 
     def excess(log_noise: float) -> float:
         noise = round_up(math.exp(log_noise), digits=4)
-        spent = account(stages(sample_rate, noise, steps, decay), delta).epsilon
+        spent = account([*stages(sample_rate, noise, steps, decay), *beside], delta).epsilon
         if spent <= epsilon:
             enough.append(noise)
         return math.log((spent + 1e-12) / epsilon)
@@ -108,6 +115,17 @@ def calibrate(
     if log_noise != start:
         brentq(excess, log_noise - direction, log_noise, xtol=1e-3)
     return min(enough)  # a value that was itself accounted, whatever the root finder returned
+
+
+def noise_for_share(share: float, epsilon: float, delta: float) -> float:
+    """The multiplier of one unsampled sum that takes a share of a budget, in squared mu."""
+    from scipy.optimize import brentq
+
+    least, most = _NOISE_RANGE
+    if gaussian_epsilon(1 / least, delta) <= epsilon:
+        return round_up(least / math.sqrt(share), digits=4)
+    mu = brentq(lambda mu: gaussian_epsilon(mu, delta) - epsilon, 0.01 / most, 1 / least)
+    return round_up(1 / (mu * math.sqrt(share)), digits=4)
 
 
 def gaussian_epsilon(mu: float, delta: float) -> float:

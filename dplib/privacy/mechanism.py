@@ -107,6 +107,28 @@ class SampledGaussian:
         return 0.0
 
 
+@dataclass(frozen=True)
+class Census:
+    """One noised sum over every unit, of a vector that is clipped to norm 1: a paid statistic."""
+
+    statistic: str
+    noise_multiplier: float  # 0 without privacy
+
+    @property
+    def entries(self) -> tuple[Gaussian, ...]:
+        """This sum as the ledger charges it and the statement lists it."""
+        entry = Gaussian(sample_rate=1, steps=1, clip_norm=1, **vars(self))
+        return (entry,) if self.noise_multiplier else ()
+
+    def total(self, by_unit: Tensor, stream: SecretStream) -> Tensor:
+        """From (units, size) vectors. One that is not finite counts as zero."""
+        vectors = by_unit.detach().cpu().double()
+        norms = vectors.norm(dim=1, keepdim=True)
+        clipped = (vectors / norms.clamp(min=1)).where(norms.isfinite(), 0)
+        noise = GaussianSum(bound=1, noise_multiplier=self.noise_multiplier, expected_batch_size=1)
+        return noise.privatize({self.statistic: clipped.sum(0)}, stream)[self.statistic]
+
+
 def _check_bound(bound: float) -> None:
     if not 0 < bound < math.inf:
         raise InputError(f"clip_norm is {bound}; it should be finite and above 0")

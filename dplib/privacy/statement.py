@@ -21,6 +21,7 @@ NOT_COVERED = (
 SIMULATED_CLIENT = {"unit": "client"}  # who is protected, where public records were dealt out
 PUBLIC_RECORDS = "The records that were declared public, which the training read without noise."
 GATED = "That this model was released at all: it passed gates on exact held-out metrics."
+PUBLIC_START = "The release that the training started from, whose data was declared public."
 TRUSTED_SERVER = "The server, which is trusted: it sees each client's update before the noise."
 
 _Positive = Annotated[float, Field(gt=0)]
@@ -31,13 +32,14 @@ class _Record(BaseModel):
 
 
 class Gaussian(_Record):
-    """Training: clipped sums over Poisson samples of the units, with noise."""
+    """Training, or one statistic: clipped sums over Poisson samples of the units, with noise."""
 
     kind: Literal["gaussian"] = "gaussian"
     sample_rate: float
     noise_multiplier: float  # the noise over the most that one unit can move a step's sums
     steps: int
     clip_norm: _Positive | None  # None where a rule found or moved it
+    statistic: str | None = None  # what was summed, if not the updates of training
 
     @property
     def cost(self) -> GaussianSteps:

@@ -29,8 +29,8 @@ _MERSENNE_WORDS = slice(3, 3 + 624)  # where torch's CPU generator keeps its sta
 class SecretStream:
     """A tree of independent random streams. Each node is drawn from once, for one purpose.
 
-    `key` is for tests and stand-ins. A run with a known key has no guarantee, so neither `fit` nor
-    the pipeline, which make releases, can be given one.
+    `key` is for tests, stand-ins and public data. A run with a known key has no guarantee, so `fit`
+    takes none, and the pipeline never releases a `paired` training.
     """
 
     def __init__(self, key: bytes | None = None) -> None:

@@ -67,6 +67,25 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Rele
     return Release(workload_from(settings).reopen(folder).module.eval(), statement)
 
 
+def public_weights(folder: Path, config: dict[str, Any]) -> bytes:
+    """The weights of a release of public data, for a training of that config to start from."""
+    statement, settings = open_release(folder)
+    if not statement.public_data:
+        raise InputError(
+            f"{folder} was not trained on public data, and its cost would be missing from the new "
+            "epsilon; name a release of data that is declared `public` in `init_from`"
+        )
+    if "tokenizer.json" in statement.files:
+        raise InputError(f"{folder} is a language model; name it in `model.pretrained` instead")
+    for key in ("workload", "kind", "model"):
+        if settings.get(key) != config.get(key):
+            raise InputError(
+                f"{folder} has another `{key}` than this experiment; give the experiment the "
+                f"settings in {folder / CONFIG}, or change `init_from`"
+            )
+    return (folder / WEIGHTS).read_bytes()
+
+
 def open_release(folder: Path) -> tuple[Statement, dict[str, Any]]:
     """The statement and the workload's settings of a release whose files are as it says."""
     statement = read_statement(folder)

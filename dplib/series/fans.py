@@ -5,15 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from dplib.data.simulator import simulate_load
 from dplib.series.evaluation import scored_windows
 from dplib.series.forecaster import Forecaster
 from dplib.series.metrics import quantile
 from dplib.series.panel import Panel
+from dplib.series.simulated import simulated_panel
 
 _FANS, _SAMPLES = 4, 200
 _LEVELS = {"q05": 0.05, "q25": 0.25, "q75": 0.75, "q95": 0.95}
-_MONDAY = 4  # days from 1970-01-01 to the Monday on which simulated homes begin
 
 
 def fans(forecaster: Forecaster, public: Panel | None) -> dict[str, Any]:
@@ -42,16 +41,8 @@ def fans(forecaster: Forecaster, public: Panel | None) -> dict[str, Any]:
 
 def _simulated(forecaster: Forecaster) -> Panel:
     shape, frequency = forecaster.shape, forecaster.format.frequency
-    steps_per_day = round(86400 / frequency.total_seconds())
-    load = simulate_load(_FANS * shape.channels, shape.length // steps_per_day + 7, frequency, 1)
-    lengths = np.full(_FANS, load.shape[1])
-    return Panel(
-        names=[str(number) for number in range(_FANS)],
-        values=load.reshape(shape.channels, -1).T.astype(np.float32),
-        lengths=lengths,
-        first_steps=np.full(_FANS, _MONDAY * steps_per_day),
-        offsets=lengths.cumsum() - lengths,
-    )
+    days = (shape.length * frequency).days + 7
+    return simulated_panel(_FANS, days, shape.channels, frequency, seed=1)
 
 
 def _listed(values: torch.Tensor) -> list[float | None]:

@@ -78,6 +78,8 @@ class Trainer:
         self.freezing = Freezing(self.updater.weights, training)
         self.history = History(objective.part_of)
         self.block_history = BlockHistory(self.clipper.blocks)
+        self.statistics = {each: objective.statistics[each.statistic] for each in plan.censuses}
+        self.totals: dict[str, Tensor] = {}  # the noised sum of each statistic
         self.steps_taken = 0
 
     def run(self, progress: bool = False, after_step: Callable[[], None] = lambda: None) -> None:
@@ -95,6 +97,11 @@ class Trainer:
             raise RuntimeError("every step that the mechanism accounts for has been taken")
         self.steps_taken += 1  # first, so that a step that fails never lends its noise to another
         stream, unit_ids = self.stream.child(step), self.records.unit_ids
+        if step == 0:
+            for census, statistic in self.statistics.items():
+                total = census.total(statistic.by_unit(), stream.child("census"))
+                self.totals[census.statistic] = total
+                statistic.take(total)
 
         chosen = self.mechanism.sample(unit_ids, stream.child("sampling"))
         batch, units = self.records.rows(chosen, UnitDraws(stream.child("loss"), unit_ids[chosen]))
@@ -155,6 +162,7 @@ class Trainer:
             "live": self.freezing.live,
             "history": self.history.columns(),
             "blocks": self.block_history.totals,
+            "statistics": self.totals,
         }
         state = {f"{part}/{name}": x for part in sections for name, x in sections[part].items()}
         return state | {"steps_taken": torch.tensor(self.steps_taken)}
@@ -167,6 +175,9 @@ class Trainer:
         self.freezing.restore(section(state, "live"))
         self.history.pieces = {name: [column] for name, column in section(state, "history").items()}
         self.block_history.restore(section(state, "blocks"))
+        self.totals = section(state, "statistics")  # noised once, however often a training resumes
+        for census, statistic in self.statistics.items():
+            statistic.take(self.totals[census.statistic])
 
 
 def _take(poll: Poll, clipped: ClippedSum, noise: GaussianSum, stream: SecretStream) -> float:

@@ -1,8 +1,8 @@
 """What a workload hands to the training loop. It never touches noise or accounting."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,15 @@ class Records(Protocol):
         """A few made-up rows of the right form, on which the clipping path is chosen."""
 
 
+class Statistic(NamedTuple):
+    """A sum over all the training units that a model needs before it is trained."""
+
+    # (units, size). A row may depend on its unit's data and on earlier statistics, and on nothing
+    # else. It is clipped to norm 1, so a mean needs a constant entry, whose sum counts the units.
+    by_unit: Callable[[], Tensor]
+    take: Callable[[Tensor], None]  # puts what follows from the noised sum into the model's buffers
+
+
 @dataclass(frozen=True)
 class Objective:
     """A model, its loss for each row, and its data."""
@@ -42,3 +51,5 @@ class Objective:
     ragged: Ragged = field(default_factory=dict)
     # Each unit's class, where a unit is one labelled record. Simulated clients differ in their mix.
     labels: NDArray[np.int64] | None = None
+    # By the names of `Workload.statistics`.
+    statistics: Mapping[str, Statistic] = field(default_factory=dict)

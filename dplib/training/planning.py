@@ -1,20 +1,23 @@
 """From settings to a mechanism, with public figures alone."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from dplib.params.federated import Federated
 from dplib.params.threshold import RuleName
 from dplib.params.training import Privacy, Training
-from dplib.privacy.accounting import calibrate
-from dplib.privacy.mechanism import SampledGaussian
+from dplib.privacy.accounting import account, calibrate, noise_for_share, stages
+from dplib.privacy.mechanism import Census, SampledGaussian
+from dplib.privacy.statement import Gaussian
 from dplib.training.thresholds.rules import RULES
 
 Survey = Literal["threshold", "loss"]  # what a histogram is taken of
 
 # The top bin gets about a third of the votes, and should stand four deviations above the noise.
 _LEAST_VOTERS = 12
+_LEAST_EPSILON = 1e-3  # below it, a statistic would need more noise than can be accounted
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,12 @@ class Plan:
     federated: Federated | None
     rule: RuleName
     surveys: tuple[Survey, ...]
+    censuses: tuple[Census, ...] = ()  # taken in turn, before the first step
+
+    @property
+    def entries(self) -> tuple[Gaussian, ...]:
+        """All that is noised, as the ledger charges it and the statement lists it."""
+        return tuple(entry for each in (self.mechanism, *self.censuses) for entry in each.entries)
 
     def facts(self) -> dict[str, Any]:
         """What the statement says of the method."""
@@ -56,10 +65,12 @@ def plan_training(
     expected_units: float,
     federated: Federated | None = None,
     has_public: bool = False,
+    statistics: Mapping[str, float] | None = None,
 ) -> Plan:
     """The plan for about `expected_units` training units: a public figure, not a count.
 
     Without `privacy` the sampling is the same, nothing is noised, and nothing clipped unless asked.
+    `statistics` gives each one's share of the budget.
     """
     rule = training.rule(has_public) if privacy else "fixed"
     surveys: list[Survey] = []
@@ -72,10 +83,17 @@ def plan_training(
     sample_rate = min(training.batch_size / expected_units, 1.0)
     steps = len(surveys) + training.steps
     decay = training.threshold.noise_decay if rule == "dynamic" else 1.0
+    censuses = tuple(
+        Census(name, _census_noise(share, privacy, sample_rate, steps, decay) if privacy else 0.0)
+        for name, share in (statistics or {}).items()
+    )
     if privacy is None:
         noise_multiplier = 0.0
     elif privacy.epsilon is not None:
-        noise_multiplier = calibrate(privacy.epsilon, privacy.delta, sample_rate, steps, decay)
+        paid = [entry.cost for each in censuses for entry in each.entries]
+        noise_multiplier = calibrate(
+            privacy.epsilon, privacy.delta, sample_rate, steps, decay, paid
+        )
     else:
         assert privacy.noise_multiplier is not None
         noise_multiplier = privacy.noise_multiplier
@@ -87,4 +105,12 @@ def plan_training(
         noise_multiplier=noise_multiplier,
         noise_decay=decay,
     )
-    return Plan(mechanism, training, federated, rule, tuple(surveys))
+    return Plan(mechanism, training, federated, rule, tuple(surveys), censuses)
+
+
+def _census_noise(share: float, privacy: Privacy, rate: float, steps: int, decay: float) -> float:
+    """Where the noise of training is given, the share is of what that training costs."""
+    epsilon = privacy.epsilon
+    if privacy.noise_multiplier:
+        epsilon = account(stages(rate, privacy.noise_multiplier, steps, decay), privacy.delta)[0]
+    return noise_for_share(share, max(epsilon or 0, _LEAST_EPSILON), privacy.delta)

@@ -57,11 +57,18 @@ class Workload(Settings, Generic[Model]):
     """
 
     _cache: Path | None = None  # where results that are slow to compute may be kept; private
+    _initial: bytes | None = None  # the weights of the release in `init_from`
 
     def caching_in(self, folder: Path) -> Self:
         """The same workload, free to keep what it computes from the records in `folder`."""
         copy = self.model_copy()
         copy._cache = folder
+        return copy
+
+    def starting_from(self, weights: bytes | None) -> Self:
+        """The same workload, whose training begins at an earlier release's weights, if any."""
+        copy = self.model_copy()
+        copy._initial = weights
         return copy
 
     @classmethod
@@ -81,12 +88,24 @@ class Workload(Settings, Generic[Model]):
         """What the statement does not cover, beyond what none does."""
         return ()
 
+    def statistics(self) -> dict[str, float]:
+        """What its objective sums over the units, in order, with each one's share of the budget."""
+        return {}
+
     @abstractmethod
     def build(self) -> Model:
         """The model with its initial weights, which depend on these settings alone."""
 
     def start(self, model: Model, public: "pl.DataFrame | None") -> None:
         """Adapt a newly built model to the public records, if there are any, before training."""
+
+    def started(self, public: "pl.DataFrame | None") -> Model:
+        """A new model as it is when training begins."""
+        if self._initial:
+            return self.trained(self._initial)
+        model = self.build()
+        self.start(model, public)
+        return model
 
     @abstractmethod
     def objective(self, model: Model, table: "pl.DataFrame") -> Objective:
