@@ -11,15 +11,23 @@ import polars as pl
 from dplib.data.files import find_files
 from dplib.data.grid import microseconds
 
+# Starts a mark that strangers may have too. It only finds what earlier versions put in a ledger.
+WEAK = "weak:"
+
 _MARKED_UNITS = 64
 _WEEK, _READINGS_PER_MARK = timedelta(weeks=1), 24
+
+
+def true_path(path: str | Path) -> str:
+    """One spelling of a path: from the workspace, and through any links."""
+    return Path(os.path.relpath(os.path.realpath(Path(path).expanduser()))).as_posix()
 
 
 def file_marks(path: str) -> list[str]:
     """The path and the hash of each file."""
     marks = []
     for file in find_files(path):
-        marks.append(f"file:{Path(os.path.relpath(file.resolve())).as_posix()}")
+        marks.append(f"file:{true_path(file)}")
         with file.open("rb") as content:
             marks.append(f"content:{file_digest(content, 'sha256').hexdigest()}")
     return marks

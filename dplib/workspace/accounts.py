@@ -1,8 +1,11 @@
 """Which account of the ledger a data set of params.yaml draws on."""
 
+import re
+from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
+from dplib.data.marks import WEAK, true_path
 from dplib.errors import InputError
 from dplib.files import read_json
 from dplib.params.loading import Params
@@ -12,6 +15,7 @@ from dplib.release.folder import STATEMENT, read_statement
 from dplib.workspace.paths import RELEASES, home, ledger_path, out
 
 _DECLARED = ("name:", "path:", "file:")  # the marks that do not come from the readings
+_ALL_WITHIN = re.compile(r"(/\*+)+/*$")  # a glob that means its whole folder
 
 
 def open_ledger() -> Ledger:
@@ -88,8 +92,19 @@ def budget_summary(ledger: Ledger, account: Account) -> dict[str, Any]:
     }
 
 
+def usable_marks(marks: Collection[str]) -> set[str]:
+    """Leave out the weak marks, unless the ledger has one from a version that relied on them."""
+    strong = {mark for mark in marks if not mark.startswith(WEAK)}
+    weak = {mark.removeprefix(WEAK) for mark in marks if mark.startswith(WEAK)}
+    return strong | weak if weak and Ledger(ledger_path()).knows_as_private(weak) else strong
+
+
 def _marks(params: Params, name: str) -> frozenset[str]:
     ingested = out("ingest", name) / "marks.json"
     found = read_json(ingested) if ingested.is_file() else []
     path = params.datasets[name].path  # which simulated data lacks
-    return frozenset([f"name:{name}", *([f"path:{path}"] if path else []), *found])
+    # As written too, which is all that older ledgers have.
+    spellings = [path, true_path(_ALL_WITHIN.sub("", path))] if path else []
+    return frozenset(
+        [f"name:{name}", *(f"path:{each}" for each in spellings), *usable_marks(found)]
+    )

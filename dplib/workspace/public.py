@@ -10,6 +10,7 @@ from dplib.errors import InputError
 from dplib.files import read_json
 from dplib.params.loading import Params
 from dplib.privacy.ledger import Ledger
+from dplib.workspace.accounts import usable_marks
 from dplib.workspace.paths import ledger_path, out
 
 
@@ -24,7 +25,7 @@ def check_public(params: Params, name: str) -> None:
 
 
 def _problems(params: Params, name: str) -> Iterator[str]:
-    marks = set(read_json(out("ingest", name) / "public-marks.json"))
+    marks = usable_marks(read_json(out("ingest", name) / "public-marks.json"))
     _, public = _ingested(name)
     for other, dataset in params.datasets.items():
         if dataset.public:

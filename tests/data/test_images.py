@@ -218,7 +218,7 @@ BAD = {
     "floats": ({"a.npz": npz(x=X / 1, y=Y)}, "a.npz: pixels should be"),
     "nan": ({"a.npz": npz(x=X * np.nan, y=Y)}, "a.npz: pixels should be"),
     "objects": ({"a.npz": npz(x=X.astype(object), y=Y)}, "a.npz: .* Python objects"),
-    "parts": ({"a.npz": npz(x_train=X, y_train=Y)}, "write a.npz/train"),
+    "parts": ({"a.npz": npz(x_train=X, y_train=Y)}, "a.npz: .* add /train to"),
 }
 
 
@@ -273,8 +273,15 @@ def test_a_table_gives_labels_units_and_groups(images):
 @pytest.mark.parametrize(
     ("files", "line", "message"),
     [
-        ({"a/9.png": PNG}, "", "a/9.png: has no row"),
-        ({"b/0.png": PNG}, "", "line 2: fits both d/a/0.png and d/b/0.png"),
+        ({"a/SECRET.png": PNG}, "", "file 4 of d/a, .*: has no row"),
+        ({"b/0.png": PNG}, "", "line 2: fits two images. Give"),
+        ({"a/SECRET.png": PNG[:70]}, "SECRET;SECRET;cat;N", "l.csv, line 6: .* corrupt"),
+        ({"b/SECRET/9.png": encoded(GREY[0].T)}, "9.png;p;cat;N", "l.csv, line 6: .* shape"),
+        ({"a/SECRET.tif": b"x"}, "SECRET.tif;p;cat;N", "l.csv, line 6: .tif files"),
+        ({"a/SECRET.npz": npz(z=X)}, "SECRET.npz/0;p;cat;N", "l.csv, line 6: has no array"),
+        ({"a/SECRET.zip": b"x"}, "", "file 4 of d/a, .* corrupt"),
+        ({"a/z.zip": zipped({"SECRET.png": b""})}, "", "a part of file 4 of d/a, .* corrupt"),
+        ({"a/SECRET.png": PNG, "a/SECRET.png.gz": b""}, "SECRET;p;cat;N", "line 6: is there twice"),
         ({}, "0.png;SECRET;cat;N", "line 6: names the same image as d/l.csv, line 2"),
         ({}, "9.png;SECRET;SECRET;N", "line 6, column 'label': the label is not"),
         ({}, "9.png;;cat;SECRET", "line 6, column 'patient': the unit's id is empty"),
@@ -284,6 +291,16 @@ def test_a_bad_table_is_refused_without_quoting_it(images, files, line, message)
     with pytest.raises(InputError, match=message) as refusal:
         READER.read(images(SCANS | files | {"l.csv": (SHEET + line).encode()}, **LISTED))
     assert "SECRET" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [("a/9.png", "a/9.png: has no row"), ("b/0.png", "line 2: fits .*d/a/0.png and d/b/0.png")],
+)
+def test_without_a_unit_a_table_hides_no_file(images, file, message):
+    files = SCANS | {file: PNG, "l.csv": SHEET.encode()}
+    with pytest.raises(InputError, match=message):
+        READER.read(images(files, **LISTED | {"unit": None}))
 
 
 @pytest.fixture

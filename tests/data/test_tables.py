@@ -1,6 +1,7 @@
 import csv
 import json
 import lzma
+import re
 from pathlib import Path
 
 import polars as pl
@@ -145,6 +146,32 @@ def test_only_the_records_themselves_decide_sides_and_digests(table, unit):
     for name, side in sides(many(40)[::-1], **reordered).items():
         assert READER.digest(side) == READER.digest(first[name])
         assert set(fewer[name].rows()) <= set(first[name].rows())
+
+
+def split_tariffs(table, content, name="bills.csv"):
+    dataset = table(content, name, numbers={})
+    return READER.split(dataset, READER.ingest(dataset)[0])
+
+
+def test_rows_of_categories_are_split_by_all_their_cells(table, tmp_path, capsys):
+    rows = pl.read_csv((HEADER + "".join(many(200))).encode())
+    whole = split_tariffs(table, rows.write_csv())
+    assert 25 < whole["test"].height < 55
+    assert whole["test"]["label"].n_unique() == whole["train"]["label"].n_unique() == 2
+    assert "warning" not in capsys.readouterr().err
+    # Neither a row index without a name, nor a key that only another record has, moves a row.
+    fewer = rows[5:].reverse().with_row_index("").write_csv(separator=";")
+    more = rows.write_ndjson() + json.dumps({"tariff": "Flat", "paid": "no", "notes": [1]})
+    rows.select(rows.columns[::-1]).write_parquet(tmp_path / "bills.parquet")
+    for name, side in whole.items():
+        assert set(split_tariffs(table, fewer)[name].rows()) <= set(side.rows())
+        assert set(split_tariffs(table, more, "bills.jsonl")[name].rows()) >= set(side.rows())
+        assert split_tariffs(table, None, "bills.parquet")[name].equals(side)
+
+
+def test_few_distinct_rows_are_warned_of(table, capsys):
+    split_tariffs(table, HEADER + "".join(many(30) * 10))
+    assert re.search("warning: .*`unit`.*`test_path`", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(

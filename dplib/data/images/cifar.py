@@ -3,7 +3,6 @@
 import io
 import pickle
 import re
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -30,9 +29,9 @@ class _Note:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, content: bytes, path: PurePath) -> None:
+    def __init__(self, content: bytes, file: str) -> None:
         super().__init__(io.BytesIO(content), encoding="latin1")
-        self.path = path
+        self.file = file
 
     def find_class(self, module: str, name: str) -> Any:
         if _OF_AN_ARRAY.fullmatch(f"{module}.{name}"):
@@ -40,7 +39,7 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) == ("_codecs", "encode"):  # how Python 3 writes bytes for Python 2
             return lambda text, _: text
         raise InputError(
-            f"{self.path}: the pickle holds more than plain arrays, and could run code. Use the "
+            f"{self.file}: the pickle holds more than plain arrays, and could run code. Use the "
             "publisher's file, or save the arrays as .npz."
         )
 
@@ -52,10 +51,10 @@ def read_cifar(entry: Entry, format: ImageFormat) -> Batch:
         rows = np.frombuffer(content, np.uint8).reshape(-1, 1 + np.prod(_CHW))
         labels, images = rows[:, 0], rows[:, 1:]
     else:
-        pickled = _Unpickler(content, entry.path).load()
+        pickled = _Unpickler(content, entry.name).load()
         fields = {_as_bytes(key): value for key, value in pickled.items()}
         labels, images = np.fromiter(fields[b"labels"], np.int64), _as_array(fields[b"data"])
-    return Batch(entry.path, as_pixels(images.reshape(-1, *_CHW), format, entry.path), labels)
+    return Batch(entry.path, as_pixels(images.reshape(-1, *_CHW), format, entry.name), labels)
 
 
 def _as_array(note: _Note) -> np.ndarray:

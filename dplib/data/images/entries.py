@@ -3,7 +3,7 @@
 import re
 import tarfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
@@ -17,12 +17,15 @@ MAX_BYTES = 2**31  # of the pixels under one path, and of all that one archive u
 _TAR = r"\.(tar|tgz|tar\.(gz|xz|bz2))"
 _INTO_AN_ARCHIVE = re.compile(rf"(.*?(?:\.zip|\.npz|{_TAR}))/(?P<inner>.+)", re.IGNORECASE)
 
+Cite = Callable[[PurePath], str]  # what an error calls a file, whose path may hold an id
+
 
 @dataclass(frozen=True)
 class Entry:
     """A file, on disk or in an archive. Its stream is open until the next entry is asked for."""
 
     path: PurePath
+    name: str  # for errors
     packed: IO[bytes]
     inner: str | None = None  # which arrays of an .npz are meant
 
@@ -37,7 +40,7 @@ class Entry:
 
     def read(self, most: int) -> bytes:
         if len(content := self.open().read(most + 1)) > most:
-            raise too_large(self.path, most)
+            raise too_large(self.name, most)
         return content
 
 
@@ -45,16 +48,16 @@ def without_packing(path: PurePath) -> PurePath:
     return path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
 
 
-def too_large(name: object, most: int = MAX_BYTES) -> InputError:
+def too_large(name: str | Path, most: int = MAX_BYTES) -> InputError:
     return InputError(
         f"{name}: unpacks to over {most // 2**20:,} MiB, the most that is read. Use fewer or "
         "smaller images."
     )
 
 
-def check_unpacked_size(archive: zipfile.ZipFile, path: PurePath) -> None:
+def check_unpacked_size(archive: zipfile.ZipFile, name: str) -> None:
     if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-        raise too_large(path)
+        raise too_large(name)
 
 
 def locate(path: str | Path, key: str) -> tuple[list[Path], str | None]:
@@ -65,45 +68,47 @@ def locate(path: str | Path, key: str) -> tuple[list[Path], str | None]:
     return find_files(path, key, _is_visible), None
 
 
-def walk(files: list[Path], inner: str | None) -> Iterator[Entry]:
+def walk(files: list[Path], inner: str | None, cite: Cite) -> Iterator[Entry]:
     """Each file, or each wanted member of an archive, in the order in which it is stored."""
     for file in files:
         try:
             with file.open("rb") as stream:
                 if file.suffix.lower() == ".zip":
-                    yield from _zip_members(file, stream, inner)
+                    yield from _zip_members(file, stream, inner, cite)
                 elif re.search(f"{_TAR}$", file.name.lower()):
-                    yield from _tar_members(file, stream, inner)
+                    yield from _tar_members(file, stream, inner, cite)
                 else:
-                    yield Entry(file, stream, inner)
+                    yield Entry(file, cite(file), stream, inner)
         except (*READ_ERRORS, tarfile.TarError) as error:
-            raise unreadable(str(file), error) from None
+            raise unreadable(cite(file), error) from None
 
 
-def _zip_members(file: Path, stream: IO[bytes], inner: str | None) -> Iterator[Entry]:
+def _zip_members(file: Path, stream: IO[bytes], inner: str | None, cite: Cite) -> Iterator[Entry]:
     with zipfile.ZipFile(stream) as archive:
-        check_unpacked_size(archive, file)
+        check_unpacked_size(archive, cite(file))
         for member in archive.infolist():
             # Some Windows tools write their own separator.
             name = member.filename.replace("\\", "/")
             if not name.endswith("/") and _is_wanted(name, inner):
+                path = file / name.lstrip("/")
                 with archive.open(member) as content:
-                    yield Entry(file / name.lstrip("/"), content)
+                    yield Entry(path, cite(path), content)
 
 
-def _tar_members(file: Path, stream: IO[bytes], inner: str | None) -> Iterator[Entry]:
+def _tar_members(file: Path, stream: IO[bytes], inner: str | None, cite: Cite) -> Iterator[Entry]:
     with tarfile.open(fileobj=stream) as archive:
         for member in archive:
             if member.offset_data + member.size > MAX_BYTES:
-                raise too_large(file)
+                raise too_large(cite(file))
             if member.isdir() or not _is_wanted(member.name, inner):
                 continue
+            path = file / member.name.lstrip("/")
             if not (member.isfile() and (content := archive.extractfile(member))):
                 raise InputError(
-                    f"{file}/{member.name}: is a link. Pack the files themselves, with "
+                    f"{cite(path)}: is a link. Pack the files themselves, with "
                     "`tar --dereference --hard-dereference`."
                 )
-            yield Entry(file / member.name.lstrip("/"), content)
+            yield Entry(path, cite(path), content)
         # tarfile takes a missing or damaged header for the end, where there should be zeros.
         archive.fileobj.seek(archive.offset)
         if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):

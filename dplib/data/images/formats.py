@@ -13,7 +13,7 @@ from PIL import Image
 from dplib.data.files import unreadable
 from dplib.data.images import cifar, idx
 from dplib.data.images.batch import Batch, as_pixels
-from dplib.data.images.entries import MAX_BYTES, Entry, locate, too_large, walk
+from dplib.data.images.entries import MAX_BYTES, Cite, Entry, locate, too_large, walk
 from dplib.data.images.npz import read_npz
 from dplib.data.images.pictures import read_picture
 from dplib.errors import InputError
@@ -25,20 +25,20 @@ _UNSUPPORTED = re.compile(r"\.(bmp|gif|tiff?|webp|hei[cf]|avif|p[bgp]m|dcm|nii|n
 
 
 def read_batches(
-    path: str | Path, key: str, format: ImageFormat, counts: Counter[str]
+    path: str | Path, key: str, format: ImageFormat, counts: Counter[str], cite: Cite = str
 ) -> list[Batch]:
     """The images of each file, in the order of the files' names."""
     files, inner = locate(path, key)
     batches: dict[PurePath, Batch] = {}
     idx_labels: dict[PurePath, np.ndarray] = {}
     size = 0
-    for entry in walk(idx.with_labels(files), inner):
+    for entry in walk(idx.with_labels(files), inner, cite):
         if entry.plain in batches:
             raise InputError(
-                f"{entry.plain}: is there twice, perhaps packed and unpacked. Remove one, or name "
-                f"the other alone in {key}."
+                f"{cite(entry.plain)}: is there twice, perhaps packed and unpacked. Remove one, "
+                f"or name the other alone in {key}."
             )
-        with _naming(entry.path):
+        with _naming(entry.name):
             if idx.LABELS.fullmatch(entry.plain.name):
                 idx_labels[entry.plain] = idx.read_idx(entry)
             elif batch := _read(entry, format, counts):
@@ -63,23 +63,23 @@ def _read(entry: Entry, format: ImageFormat, counts: Counter[str]) -> Batch | No
     if suffix == ".npz":
         return read_npz(entry, format)
     if idx.IMAGES.fullmatch(name):
-        return Batch(entry.path, as_pixels(idx.read_idx(entry), format, entry.path), None)
+        return Batch(entry.path, as_pixels(idx.read_idx(entry), format, entry.name), None)
     if cifar.BATCH.fullmatch(name):
         return cifar.read_cifar(entry, format)
     if _UNSUPPORTED.fullmatch(suffix):
         raise InputError(
-            f"{entry.path}: {suffix} files are not read here. Unpack it, or save it as PNG or .npz."
+            f"{entry.name}: {suffix} files are not read here. Unpack it, or save it as PNG or .npz."
         )
     return None
 
 
 @contextmanager
-def _naming(path: PurePath) -> Iterator[None]:
+def _naming(name: str) -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
     except Image.DecompressionBombError:
-        raise InputError(f"{path}: is far larger than `shape`. Scale it down.") from None
+        raise InputError(f"{name}: is far larger than `shape`. Scale it down.") from None
     except Exception as error:  # on damaged bytes, Pillow and pickle raise errors of any class
-        raise unreadable(str(path), error) from None
+        raise unreadable(name, error) from None

@@ -36,5 +36,5 @@ def read_idx(entry: Entry) -> np.ndarray:
         raise ValueError
     shape = struct.unpack(f">{rank}I", stream.read(4 * rank))
     if math.prod(shape) > MAX_BYTES:
-        raise too_large(entry.path)
+        raise too_large(entry.name)
     return np.frombuffer(stream.read(math.prod(shape) + 1), np.uint8).reshape(shape)

@@ -10,6 +10,7 @@ import polars as pl
 from dplib.data.files import find_files
 from dplib.data.groups import group_column
 from dplib.data.images.batch import Batch
+from dplib.data.images.entries import Cite, locate
 from dplib.data.rows.columns import Wanted
 from dplib.data.rows.sheets import Sheet, read_sheets
 from dplib.errors import InputError
@@ -28,34 +29,60 @@ def own_labels(batches: list[Batch], classes: tuple[str, ...]) -> pl.DataFrame:
     return pl.DataFrame({"label": np.concatenate(indices)})
 
 
-def listed_labels(
-    names: list[PurePath], others: list[PurePath], path: str, dataset: ImageDataset
-) -> pl.DataFrame:
-    """Each image's row in the table at `path`. No row may also fit one of the `others`."""
-    columns = {"labels": ["file", "label"], "unit": filter(None, [dataset.unit])}
-    wanted = Wanted(tuple((key, name) for key in columns for name in columns[key]))
-    wanted = wanted.plus("group", dataset.inline_groups)
-    sheets = read_sheets(find_files(path, "`labels`"), wanted, None, Counter())
-    table = pl.concat(_read_sheet(sheet, dataset) for sheet in sheets)
-    rows: dict[tuple[str, ...], int] = {}
-    for number, (file, line) in enumerate(table.select("file", "line").iter_rows()):
-        if (first := rows.setdefault(_parts(file), number)) != number:
-            raise InputError(
-                f"{line}: names the same image as {table['line'][first]}. Keep one row for each "
-                "image, with its folder in `file` where names repeat."
-            )
-    taken = {row: name for name in others if (row := _row_of(name, rows)) is not None}
-    order = []
-    for name in names:
-        if (row := _row_of(name, rows)) is None:
-            raise InputError(f"{name}: has no row in {path}. Add one, or remove the image.")
-        if taken.setdefault(row, name) != name:
-            raise InputError(
-                f"{table['line'][row]}: fits both {taken[row]} and {name}. Give each its own row, "
-                "with its folder in `file`."
-            )
-        order.append(row)
-    return table[order].drop("file", "line")
+class LabelTable:
+    """The table at `path`, with a row for each image."""
+
+    def __init__(self, path: str, dataset: ImageDataset) -> None:
+        columns = {"labels": ["file", "label"], "unit": filter(None, [dataset.unit])}
+        wanted = Wanted(tuple((key, name) for key in columns for name in columns[key]))
+        wanted = wanted.plus("group", dataset.inline_groups)
+        sheets = read_sheets(find_files(path, "`labels`"), wanted, None, Counter())
+        self.path, self.has_ids = path, bool(dataset.unit)
+        self.table = pl.concat(_read_sheet(sheet, dataset) for sheet in sheets)
+        self.lines: list[str] = self.table["line"].to_list()
+        self.rows: dict[tuple[str, ...], int] = {}
+        for number, file in enumerate(self.table["file"]):
+            if (first := self.rows.setdefault(_parts(file), number)) != number:
+                raise InputError(
+                    f"{self.lines[number]}: names the same image as {self.lines[first]}. Keep one "
+                    "row for each image, with its folder in `file` where names repeat."
+                )
+
+    def citing(self, path: str, key: str) -> Cite:
+        """How errors name the files of `path`. With a unit, not by names, which may hold its id."""
+        if not self.has_ids:
+            return str
+        numbers: dict[PurePath, int] = {file: n for n, file in enumerate(locate(path, key)[0], 1)}
+
+        def cite(name: PurePath) -> str:
+            for image in (name, name / "0"):  # an array goes by its first image
+                if (row := _row_of(image, self.rows)) is not None:
+                    return f"the file for {self.lines[row]}"
+            file = next((each for each in (name, *name.parents) if each in numbers), None)
+            if file is None:
+                return f"a file of {path}"
+            part = "" if file == name else "a part of "
+            return f"{part}file {numbers[file]} of {path}, in the order of their names"
+
+        return cite
+
+    def rows_of(self, names: list[PurePath], others: list[PurePath], cite: Cite) -> pl.DataFrame:
+        """Each image's row. No row may also fit one of the `others`."""
+        taken = {row: name for name in others if (row := _row_of(name, self.rows)) is not None}
+        order = []
+        for name in names:
+            if (row := _row_of(name, self.rows)) is None:
+                raise InputError(
+                    f"{cite(name)}: has no row in {self.path}. Add one, or remove the image."
+                )
+            if taken.setdefault(row, name) != name:
+                both = "two images" if self.has_ids else f"both {taken[row]} and {name}"
+                raise InputError(
+                    f"{self.lines[row]}: fits {both}. Give each its own row, with its folder in "
+                    "`file`."
+                )
+            order.append(row)
+        return self.table[order].drop("file", "line")
 
 
 def _by_name(classes: tuple[str, ...]) -> dict[str, int]:

@@ -18,17 +18,18 @@ def read_npz(entry: Entry, format: ImageFormat) -> Batch:
     """The arrays under the usual names or, for a path like `all.npz/train`, those of that part."""
     stream = entry.open()
     with zipfile.ZipFile(stream) as archive:
-        check_unpacked_size(archive, entry.path)
+        check_unpacked_size(archive, entry.name)
     with np.lib.npyio.NpzFile(stream, allow_pickle=False) as arrays:
         images, labels = (_find(arrays, names, entry) for names in (_IMAGES, _LABELS))
     if images is None:
+        part = f" for {entry.inner!r}" if entry.inner else ""
         raise InputError(
-            f"{entry.path / (entry.inner or '')}: has no array of images. Call it `images` or `x`; "
-            f"for names like `x_train` or `train_images`, write {entry.path.name}/train."
+            f"{entry.name}: has no array of images{part}. Call it `images` or `x`; for names like "
+            "`x_train` or `train_images`, add /train to the file's path."
         )
     if labels is not None and labels.shape[1:] == (1,):
         labels = labels[:, 0]
-    return Batch(entry.path, as_pixels(images, format, entry.path), labels)
+    return Batch(entry.path, as_pixels(images, format, entry.name), labels)
 
 
 def _find(arrays: np.lib.npyio.NpzFile, names: str, entry: Entry) -> np.ndarray | None:
@@ -41,7 +42,7 @@ def _find(arrays: np.lib.npyio.NpzFile, names: str, entry: Entry) -> np.ndarray 
                     return arrays[key]
                 except ValueError:
                     raise InputError(
-                        f"{entry.path}: the array {key!r} is damaged, or holds Python objects, as "
+                        f"{entry.name}: the array {key!r} is damaged, or holds Python objects, as "
                         "images of several sizes do. Save it again as numbers or plain strings."
                     ) from None
     return None

@@ -23,17 +23,17 @@ def read_picture(entry: Entry, format: ImageFormat, counts: Counter[str]) -> Bat
         image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
         # Before any decoding, so that a huge picture is refused at once.
         if sorted(image.size) != sorted((width, height)):
-            raise wrong_size(entry.path, image.size[::-1], format)
+            raise wrong_size(entry.name, image.size[::-1], format)
         if image.getexif().get(ExifTags.Base.Orientation) in range(2, 9):
             image = ImageOps.exif_transpose(image)
             counts["turned_images"] += 1
     if image.size != (width, height):
-        raise wrong_size(entry.path, image.size[::-1], format)
+        raise wrong_size(entry.name, image.size[::-1], format)
     mode = "L" if channels == 1 else "RGB"
     if image.mode != mode or image.has_transparency_data:
         image = _flatten(image).convert(mode)
         counts["converted_images"] += 1
-    pixels = as_pixels(np.asarray(image)[None], format, entry.path)
+    pixels = as_pixels(np.asarray(image)[None], format, entry.name)
     return Batch(entry.path, pixels, np.array([entry.path.parent.name]), is_picture=True)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -10,7 +11,8 @@ import polars as pl
 
 from dplib.data.images.batch import Batch
 from dplib.data.images.formats import read_batches
-from dplib.data.images.labels import listed_labels, own_labels
+from dplib.data.images.labels import LabelTable, own_labels
+from dplib.data.images.marks import image_file_marks, in_grey
 from dplib.data.images.studies import alter
 from dplib.data.quality import ImageQuality
 from dplib.data.records.reader import RecordReader
@@ -27,13 +29,16 @@ class ImageReader(RecordReader[ImageDataset]):
     quality = ImageQuality
 
     def read_files(self, dataset: ImageDataset, key: str, counts: Counter[str]) -> pl.DataFrame:
-        batches = read_batches(getattr(dataset, key), f"`{key}`", dataset, counts)
+        path, named = getattr(dataset, key), f"`{key}`"
         if dataset.labels and key != "public_path":
-            trained = []
+            listed = LabelTable(dataset.labels, dataset)
+            cite, trained = listed.citing(path, named), []
+            batches = read_batches(path, named, dataset, counts, cite)
             if key == "test_path":  # train/1.png and test/1.png must not share a row
                 trained = read_batches(dataset.path, "`path`", dataset, Counter())
-            labels = listed_labels(_names(batches), _names(trained), dataset.labels, dataset)
+            labels = listed.rows_of(_names(batches), _names(trained), cite)
         else:
+            batches = read_batches(path, named, dataset, counts)
             labels = own_labels(batches, dataset.classes)
         counts["records"] += labels.height
         return labels.insert_column(0, _pixels(batches))
@@ -51,9 +56,15 @@ class ImageReader(RecordReader[ImageDataset]):
         edges = [np.count_nonzero(image[1:] != image[:-1]) for image in pixels]
         return pl.Series(edges, dtype=pl.Int64) >= _DISTINCTIVE_EDGES
 
-    def file_marks(self, path: str) -> list[str]:
-        """None, since the pixels tell more: one archive may hold several data sets."""
-        return []
+    def content_marks(
+        self, dataset: ImageDataset, rows: pl.DataFrame, has_units: bool, most: int | None
+    ) -> Iterator[str]:
+        yield from super().content_marks(dataset, rows, has_units, most)
+        if dataset.chw[0] == 3:  # another data set may read the same pictures as grey
+            yield from super().content_marks(dataset, in_grey(rows), has_units, most)
+
+    def file_marks(self, path: str, most: int | None) -> list[str]:
+        return image_file_marks(path, most)
 
 
 READER = ImageReader()

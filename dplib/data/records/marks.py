@@ -11,7 +11,7 @@ import polars as pl
 from dplib.data.records.table import input_columns, joined
 
 MARKS_PER_KIND = 1024
-_RECORDS_PER_RUN = 8
+RECORDS_PER_RUN = 8
 _FEW_RECORDS = 20
 
 
@@ -43,10 +43,10 @@ def without_boilerplate(records: list[str]) -> list[str]:
 
 def runs(records: list[str]) -> Iterator[str]:
     """Each stretch of neighbours, as one passage."""
-    for start in range(len(records) - _RECORDS_PER_RUN + 1):
-        run = records[start : start + _RECORDS_PER_RUN]
+    for start in range(len(records) - RECORDS_PER_RUN + 1):
+        run = records[start : start + RECORDS_PER_RUN]
         # Among few stock records, the same run comes up by chance, above all in sorted files.
-        if len(set(run)) == _RECORDS_PER_RUN and run != sorted(run):
+        if len(set(run)) == RECORDS_PER_RUN and run != sorted(run):
             yield "\n".join(run)
 
 

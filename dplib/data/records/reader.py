@@ -52,7 +52,9 @@ class RecordReader(Reader[Dataset]):
         """Which records no stranger would have too, so that each is marked alone."""
         return pl.repeat(False, rows.height, eager=True)
 
-    def content_marks(self, rows: pl.DataFrame, has_units: bool, most: int | None) -> Iterable[str]:
+    def content_marks(
+        self, dataset: Dataset, rows: pl.DataFrame, has_units: bool, most: int | None
+    ) -> Iterable[str]:
         """Marks of the records: all, or at `most` so many of each kind."""
         return record_marks(rows, self.is_distinctive(rows), has_units, most)
 
@@ -95,30 +97,34 @@ class RecordReader(Reader[Dataset]):
         """The test files count too, since figures about them may be published."""
         has_units, own = bool(dataset.unit), table.filter(_IS_OWN)
         marks = {
-            *self.file_marks(dataset.path),
-            *self.content_marks(own, has_units, MARKS_PER_KIND),
+            *self.file_marks(dataset.path, MARKS_PER_KIND),
+            *self.content_marks(dataset, own, has_units, MARKS_PER_KIND),
         }
         if dataset.test_path:
             # Not by its path, or a shared benchmark would put others' runs into our statements.
-            files = self.file_marks(dataset.test_path)
+            files, test = self.file_marks(dataset.test_path, None), table.filter(side="test")
             marks.update(mark for mark in files if mark.startswith("content:"))
-            marks.update(self.content_marks(table.filter(side="test"), has_units, MARKS_PER_KIND))
+            marks.update(self.content_marks(dataset, test, has_units, MARKS_PER_KIND))
         return sorted(marks)
 
-    def file_marks(self, path: str) -> list[str]:
-        """The path and the hash of each file."""
+    def file_marks(self, path: str, most: int | None) -> list[str]:
+        """The path and the hash of each file. A kind with a file for each record keeps `most`."""
         return file_marks(path)
 
     def every_mark(self, dataset: Dataset, rows: pl.DataFrame) -> set[str]:
-        return {*self.content_marks(rows, bool(dataset.unit), None), *id_marks(dataset.unit, rows)}
+        marks = self.content_marks(dataset, rows, bool(dataset.unit), None)
+        return {*marks, *id_marks(dataset.unit, rows)}
 
     def public_marks(self, dataset: Dataset, path: str, table: pl.DataFrame) -> set[str]:
         public = self.read_public(dataset, path, table)
-        unnamed = self.content_marks(public, False, None)  # as data without a `unit` has them
-        return {*self.file_marks(path), *unnamed, *self.every_mark(dataset, public)}
+        unnamed = self.content_marks(dataset, public, False, None)  # as if there were no `unit`
+        return {*self.file_marks(path, None), *unnamed, *self.every_mark(dataset, public)}
 
     def shares_too_many(self, public: pl.DataFrame, private: pl.DataFrame) -> bool:
-        offered, known = (joined(rows, input_columns(rows)) for rows in (public, private))
+        columns = [name for name in input_columns(private) if name in public.columns]
+        if not columns:
+            return False
+        offered, known = joined(public, columns), joined(private, columns)
         return is_beyond_chance(set(offered), known, known, private["unit"])
 
     def _read_side(

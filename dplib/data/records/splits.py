@@ -8,13 +8,15 @@ from dplib.data.records.table import comparable, content_columns, input_columns,
 from dplib.data.splits import is_held_out
 from dplib.errors import InputError
 from dplib.params.datasets import HashSplit, RecordDataset
+from dplib.params.tables import TableDataset
 
 
 def split_records(table: pl.DataFrame, dataset: RecordDataset) -> dict[str, pl.DataFrame]:
     """Return "train", "test" and, if there is one, "public", each sorted by unit and content."""
     sides = assign_sides(table, dataset)
     if dataset.public_records:
-        sides = _cut_public(_keys(table, dataset), sides, dataset.public_records, dataset.split)
+        keys = split_keys(table, dataset)
+        sides = _cut_public(keys, sides, dataset.public_records, dataset.split)
     records = table.drop("side")
     names = ("train", "test", "public") if dataset.has_public else ("train", "test")
     parts = {name: _sorted(records.filter(sides == name)) for name in names}
@@ -31,9 +33,22 @@ def assign_sides(table: pl.DataFrame, dataset: RecordDataset) -> pl.Series:
     """Each record's side: that of its file or else by a hash of its unit's id, or of its input."""
     if not table["side"].has_nulls():
         return table["side"]
-    keys = _keys(table, dataset)
+    keys = split_keys(table, dataset)
     hashed = ["test" if is_held_out(key, dataset.split) else "train" for key in keys]
     return table["side"].fill_null(pl.Series(hashed))
+
+
+def split_keys(table: pl.DataFrame, dataset: RecordDataset) -> pl.Series:
+    """Records with one key stay on one side."""
+    if is_split_by_cells(dataset):
+        return table["unit"].str.replace(r"-\d+$", "")  # the hash, without the copy's number
+    return table["unit"] if dataset.unit else joined(table, input_columns(table))
+
+
+def is_split_by_cells(dataset: RecordDataset) -> bool:
+    """Categories alone tell few rows apart, so such a row is named by a hash of all its cells."""
+    is_coarse = isinstance(dataset, TableDataset) and not dataset.numbers
+    return is_coarse and not (dataset.unit or dataset.test_path)
 
 
 def digest_records(table: pl.DataFrame, kind: str) -> str:
@@ -47,11 +62,6 @@ def digest_records(table: pl.DataFrame, kind: str) -> str:
 
 def _sorted(records: pl.DataFrame) -> pl.DataFrame:
     return records[comparable(records).select(pl.arg_sort_by(records.columns)).to_series()]
-
-
-def _keys(table: pl.DataFrame, dataset: RecordDataset) -> pl.Series:
-    """Records with one key stay on one side."""
-    return table["unit"] if dataset.unit else joined(table, input_columns(table))
 
 
 def _cut_public(keys: pl.Series, sides: pl.Series, wanted: int, split: HashSplit) -> pl.Series:

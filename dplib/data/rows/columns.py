@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -24,6 +24,7 @@ class Rows:
     numbered: Iterable[tuple[int, list[Any]]]
     separator: str = ""  # of delimited text alone
     text: str = ""  # such rows as written, unused columns included
+    names: Sequence[str] = ()  # of all the file's columns
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Wanted:
 
     columns: tuple[tuple[str, str], ...]
     layouts: tuple[tuple[str, ...], ...] = ()  # the columns that a file without a header may have
+    whole: bool = False  # whether all of a record's cells are to follow the wanted ones
 
     @classmethod
     def of(cls, format: TextFormat, **others: str | None) -> Self:
@@ -56,6 +58,10 @@ class Wanted:
         if self.absent_from(names):
             raise InputError(f"{file}: {self._explain_absence(names)}")
         return [find_column(column, names, file) for _, column in self.columns]
+
+    def rest(self, names: list[str]) -> range:
+        """The positions of the cells that follow the wanted ones."""
+        return range(len(names) if self.whole else 0)
 
     def _explain_absence(self, names: list[str]) -> str:
         absent = self.absent_from(names)

@@ -44,7 +44,8 @@ def read_delimited(
         next(lines)
     else:
         lines = _whole_rows(lines, len(names), file)
-    return Rows("line", _records(lines, names, positions, file, counts), separator, table)
+    records = _records(lines, names, [*positions, *wanted.rest(names)], file, counts)
+    return Rows("line", records, separator, table, names)
 
 
 def read_pairs(text: str, file: str, wanted: Wanted, counts: Counter[str]) -> Rows:

@@ -38,7 +38,10 @@ def read_rows(source: Source, wanted: Wanted, quoted: bool | None, counts: Count
 
 def _read_parquet(source: Source, wanted: Wanted) -> Rows:
     table = pl.scan_parquet(source.stream.read())
-    positions = wanted.locate(table.collect_schema().names(), source.name)
+    names = table.collect_schema().names()
+    positions = wanted.locate(names, source.name)
+    used = cs.by_index(range(len(positions)))
+    positions += wanted.rest(names)
     table = table.select(pl.nth(position).alias(str(i)) for i, position in enumerate(positions))
-    cells = table.with_columns(cs.binary().cast(pl.String)).collect()
-    return Rows("row", enumerate(map(list, cells.iter_rows()), 1))
+    cells = table.with_columns((cs.binary() & used).cast(pl.String)).collect()
+    return Rows("row", enumerate(map(list, cells.iter_rows()), 1), names=names)

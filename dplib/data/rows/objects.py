@@ -32,8 +32,9 @@ def read_json(text: str, file: str, wanted: Wanted) -> Rows:
     none_found = len(wanted.absent_from(names)) == len(wanted.columns)
     if none_found and len(objects) == 1 and _wraps_records(objects[0][1]):
         raise InputError(f"{file}: is one object around all the records. {_LAYOUT}")
-    used = [names[position] for position in wanted.locate(names, file)]
-    return Rows(counted_in, ((at, [record.get(name) for name in used]) for at, record in objects))
+    used = [names[position] for position in (*wanted.locate(names, file), *wanted.rest(names))]
+    records = ((at, [record.get(name) for name in used]) for at, record in objects)
+    return Rows(counted_in, records, names=names)
 
 
 def _wraps_records(record: dict[str, Any]) -> bool:

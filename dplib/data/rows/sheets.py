@@ -12,6 +12,7 @@ import polars as pl
 
 from dplib.data.cells import PADDING
 from dplib.data.files import open_sources
+from dplib.data.header import fold
 from dplib.data.rows.columns import MAX_TEXT_CHARACTERS, Rows, Wanted
 from dplib.data.rows.formats import read_rows
 from dplib.errors import InputError
@@ -35,6 +36,11 @@ class Sheet:
 
     def cells(self, position: int) -> list[Any]:
         return [cells[position] for _, cells in self.records]
+
+    def all_columns(self) -> Iterator[tuple[str, list[Any]]]:
+        """The folded name and the cells of each of the file's columns, if it was wanted `whole`."""
+        for position, name in enumerate(self.rows.names, len(self.wanted.columns)):
+            yield fold(name), self.cells(position)
 
     def text(self, position: int) -> pl.Series:
         """A column, trimmed, and "" where it is empty."""

@@ -1,17 +1,24 @@
 """Turn a file's cells into numbers within their range, and indices into the declared lists."""
 
+import re
+import unicodedata
 from collections import Counter
+from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 
 import polars as pl
 
 from dplib.data.groups import group_column
+from dplib.data.header import fold
 from dplib.data.numbers import MISSING, note_separator, parse_numbers
-from dplib.data.rows.sheets import Sheet
+from dplib.data.rows.sheets import CellError, Sheet, as_text
 from dplib.data.spelling import Clues
 from dplib.params.datasets import fold_label
 from dplib.params.tables import TableFormat
+
+# What pandas and R call the row numbers that they write, once folded.
+_ROW_NUMBERS = re.compile(r"|unnamed:0(\.\d+)?|indexlevel0")
 
 
 def parse_sheet(
@@ -36,6 +43,31 @@ def parse_sheet(
         else:
             columns[group_column(name)] = sheet.text(position)
     return pl.DataFrame(columns)
+
+
+def whole_rows(sheet: Sheet) -> pl.Series:
+    """Each record's filled cells, declared or not, whatever the order of rows and columns."""
+    rows: list[list[tuple[str, str]]] = [[] for _ in sheet.records]
+    for name, cells in sheet.all_columns():
+        if not _ROW_NUMBERS.fullmatch(name):
+            for row, text in zip(rows, map(_loose_text, cells), strict=True):
+                if text and text.lower() not in MISSING:
+                    row.append((name, fold_label(text)))
+    return pl.Series([ascii(sorted(row)) for row in rows])
+
+
+def any_ids(sheet: Sheet, unit: str) -> pl.Series:
+    """The column `unit`, with "" where it is empty or the file has no such column."""
+    found = (cells for name, cells in sheet.all_columns() if name == fold(unit))
+    cells = next(found, [None] * len(sheet.records))
+    return pl.Series([unicodedata.normalize("NFC", _loose_text(cell)) for cell in cells])
+
+
+def _loose_text(cell: object) -> str:
+    """A column that need not be there may hold anything."""
+    with suppress(CellError):
+        return as_text(cell)
+    return ascii(cell)
 
 
 def _numbers(sheet: Sheet, position: int, decimal: str | None, clues: Clues) -> pl.Series:

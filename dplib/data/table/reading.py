@@ -1,6 +1,10 @@
 """Read a table's files into one row for each record."""
 
+import sys
 from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -8,13 +12,20 @@ import polars as pl
 from dplib.data.files import find_files
 from dplib.data.quality import TableQuality
 from dplib.data.records.reader import RecordReader
+from dplib.data.records.splits import is_split_by_cells, split_keys
+from dplib.data.records.table import name_by_content
 from dplib.data.rows.columns import Wanted
-from dplib.data.rows.sheets import read_sheets
+from dplib.data.rows.sheets import Sheet, read_sheets
 from dplib.data.spelling import Clues
-from dplib.data.table.columns import parse_sheet
+from dplib.data.table.columns import any_ids, parse_sheet, whole_rows
+from dplib.data.table.marks import table_marks
 from dplib.data.table.schema import validate_table
 from dplib.errors import InputError
 from dplib.params.tables import TableDataset, TableFormat
+
+_MANY_COPIES = 5
+
+_Derived = Callable[[Sheet], pl.Series]  # a further column, made from all of a file's columns
 
 
 class TableReader(RecordReader[TableDataset]):
@@ -29,15 +40,43 @@ class TableReader(RecordReader[TableDataset]):
         if key != "public_path":
             wanted = wanted.plus("unit", [dataset.unit] if dataset.unit else [])
             wanted = wanted.plus("group", dataset.inline_groups)
-        table = _read_columns(find_files(path, f"`{key}`"), wanted, dataset.format, counts)
+        by_cells = {"cells": whole_rows} if key == "path" and is_split_by_cells(dataset) else {}
+        files = find_files(path, f"`{key}`")
+        table = _read_columns(files, wanted, dataset.format, counts, **by_cells)
         counts["records"] += table.height
         counts["unlabelled_records"] += table["label"].null_count()
         if not table["label"].count():
             raise InputError(f"{path}: every record has an empty label. Check `label`.")
-        return table.drop_nulls("label")
+        table = table.drop_nulls("label")
+        return name_by_content(table).drop("cells") if by_cells else table
+
+    def read_public(self, dataset: TableDataset, path: str, table: pl.DataFrame) -> pl.DataFrame:
+        if not dataset.unit:
+            return super().read_public(dataset, path, table)
+        wanted = _inputs(dataset, dataset.columns).plus("label", [dataset.label])
+        ids = partial(any_ids, unit=dataset.unit)
+        rows = _read_columns(find_files(path), wanted, dataset.format, Counter(), unit=ids)
+        return rows.drop_nulls("label")
 
     def validate(self, dataset: TableDataset, table: pl.DataFrame) -> None:
         validate_table(table, dataset.format)
+
+    def split(self, dataset: TableDataset, table: pl.DataFrame) -> dict[str, pl.DataFrame]:
+        if not (dataset.unit or dataset.test_path):
+            copies = split_keys(table.filter(pl.col("side").is_null()), dataset).unique_counts()
+            if 2 * copies.filter(copies >= _MANY_COPIES).sum() > copies.sum():
+                print(
+                    f"warning: most rows of {dataset.path} have many copies, and copies stay on "
+                    "one side of the split, so the test figures will mislead. Name a column of "
+                    "ids in `unit`, or give `test_path`",
+                    file=sys.stderr,
+                )
+        return super().split(dataset, table)
+
+    def content_marks(
+        self, dataset: TableDataset, rows: pl.DataFrame, has_units: bool, most: int | None
+    ) -> Iterable[str]:
+        return table_marks(dataset, rows, has_units, most)
 
 
 READER = TableReader()
@@ -56,15 +95,16 @@ def _inputs(format: TableFormat, *layouts: tuple[str, ...] | None) -> Wanted:
 
 
 def _read_columns(
-    files: list[Path], wanted: Wanted, format: TableFormat, counts: Counter[str]
+    files: list[Path], wanted: Wanted, format: TableFormat, counts: Counter[str], **more: _Derived
 ) -> pl.DataFrame:
     clues, tables = Clues(), []
     found: Counter[str] = Counter()
-    for sheet in read_sheets(files, wanted, format.quoted, found):
+    for sheet in read_sheets(files, replace(wanted, whole=bool(more)), format.quoted, found):
         if not sheet.records:
             raise InputError(f"{sheet.file}: has no records. Export it again, or remove it.")
-        tables.append(parse_sheet(sheet, format, clues, found))
+        derived = {name: derive(sheet) for name, derive in more.items()}
+        tables.append(parse_sheet(sheet, format, clues, found).with_columns(**derived))
     if (settled := clues.settle(format)) != format:
-        return _read_columns(files, wanted, settled, counts)
+        return _read_columns(files, wanted, settled, counts, **more)
     counts.update(found)
     return pl.concat(tables)

@@ -54,7 +54,9 @@ class TextReader(RecordReader[TextDataset]):
     def validate(self, dataset: TextDataset, table: pl.DataFrame) -> None:
         validate_text(table, dataset.format)
 
-    def content_marks(self, rows: pl.DataFrame, has_units: bool, most: int | None) -> Iterable[str]:
+    def content_marks(
+        self, dataset: TextDataset, rows: pl.DataFrame, has_units: bool, most: int | None
+    ) -> Iterable[str]:
         return passage_marks(rows, has_units, most)
 
     def shares_too_many(self, public: pl.DataFrame, private: pl.DataFrame) -> bool:
