@@ -49,6 +49,8 @@ _EITHER_OR = (
     {"epsilon", "noise_multiplier"},
     {"local_steps", "local_epochs"},
     {"public_path", "public_records"},
+    {"mean", "low"},  # of `scaling`
+    {"deviation", "high"},
 )
 _KINDS: dict[str, type[AnyDataset]] = {
     "series": SeriesDataset,
