@@ -32,14 +32,15 @@ def radius_unit(result: ExperimentResult) -> str:
 
 
 def describe_attack(result: ExperimentResult) -> str:
-    """The first training under attack in one line."""
+    """The attack in one line, as a mean over the repeats."""
     first = result.robustness[0]
     if (curve := _headline_curve(first)) is None:
         return f"Not attacked: {first['reason']}"
-    metric, attacked = first["metric"], curve["points"][HEADLINE]["value"]
+    metric, scores = first["metric"], (attacked_score(result), clean_score(result))
+    attacked, clean = (written(score.value if score else None, metric) for score in scores)
     return (
         f"Under attack (PGD, l-infinity radius {curve['radius']:.3g}): {METRICS[metric]} "
-        f"{written(attacked, metric)}, from {written(first['clean']['value'], metric)}"
+        f"{attacked}, from {clean}"
     )
 
 

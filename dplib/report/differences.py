@@ -60,6 +60,12 @@ def describe_privacy(arm: ExperimentResult) -> str:
     return "no privacy" if arm.is_plain else "clipping only"
 
 
+def name_with_privacy(arm: ExperimentResult) -> str:
+    """Its name, and which kind of arm it is unless the name says so."""
+    kind = describe_privacy(arm)
+    return arm.name if arm.name.replace("-", " ") == kind else f"{arm.name}, {kind}"
+
+
 def _worded(arm: ExperimentResult, key: str) -> str:
     value = arm.settings.get(key)
     if key == "privacy":

@@ -49,7 +49,7 @@ def _details(result: ExperimentResult, twin: ExperimentResult | None) -> dict[st
         plots["attacks"] = attack_figure(result)
     if result.curves and result.tails:
         plots["tails"] = _tails(result)
-    if blocks := [each for each in result.blocks["blocks"] if each["norm_p50"]]:
+    if len(blocks := [each for each in result.blocks["blocks"] if each["norm_p50"]]) > 1:
         plots["blocks"] = block_figure(blocks, result.terms)
     if result.blocks["spectra"]:
         plots["spectra"] = spectra_figure(result.blocks["spectra"])
@@ -96,7 +96,7 @@ def _curves(result: ExperimentResult) -> Figure:
     if clipped:
         plot(panels[2], "clip_rate", "rate", BLUE)
         plot(panels[2], "clip_severity", "severity", ORANGE, "--")
-        panels[2].set(ylabel="clipping", ylim=(0, 1.02))
+        panels[2].set(ylabel="clipping", ylim=(-0.02, 1.02))
         panels[2].yaxis.set_major_formatter(PercentFormatter(1))
     for panel in panels[1:]:
         panel.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, columnspacing=1)

@@ -10,6 +10,7 @@ from dplib.report.costs import Split
 from dplib.report.groups import (
     Place,
     axis_label,
+    figure_of,
     group_score,
     groups_in,
     metric_of,
@@ -29,7 +30,7 @@ def groups_figure(result: ExperimentResult) -> Figure:
     """The first training, as it is and under attack."""
     groups = groups_in(result.fairness[0])
     series = {
-        label: {place: over_repeats([each["figures"].get(key)]) for place, each in groups.items()}
+        label: {place: over_repeats([figure_of(each, key)]) for place, each in groups.items()}
         for key, label in ((metric_of(result), "clean"), ("adversarial_accuracy", "under attack"))
     }
     return _of_the_metric([result], {k: v for k, v in series.items() if any(v.values())})

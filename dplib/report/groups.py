@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from dplib.evaluation.fairness import Fairness, Group
+from dplib.evaluation.bootstrap import Estimate
+from dplib.evaluation.fairness import Fairness, Group, Part
 from dplib.evaluation.groups import CLASS
 from dplib.report.quality import Score, over_repeats, written
 from dplib.report.results import Arms, ExperimentResult
@@ -25,7 +26,8 @@ class Place(NamedTuple):
     name: str
 
     def __str__(self) -> str:
-        return f"{title_of(self.grouping)}: {self.name}"
+        title = title_of(self.grouping)
+        return self.name if self.name.startswith(f"{title} ") else f"{title}: {self.name}"
 
 
 def title_of(grouping: str) -> str:
@@ -60,10 +62,18 @@ def telling_places(arms: Arms) -> list[Place]:
     return [place for place in judged if place.grouping == chosen]
 
 
+def figure_of(part: Part, key: str) -> Estimate:
+    """A group's figure, unless it has none or too few of its records were attacked to resample."""
+    found = part["figures"].get(key)
+    if found is None or (key == "adversarial_accuracy" and found["low"] is None):
+        return Estimate(value=None, low=None, high=None)
+    return found
+
+
 def group_score(result: ExperimentResult, place: Place, key: str | None = None) -> Score | None:
     """A group's figure, by default the one by which groups are compared."""
     found = [groups_in(repeat).get(place) for repeat in result.fairness]
-    return over_repeats([each and each["figures"].get(key or metric_of(result)) for each in found])
+    return over_repeats([each and figure_of(each, key or metric_of(result)) for each in found])
 
 
 def worst_in(repeat: Fairness) -> Place | None:
@@ -84,9 +94,12 @@ def worst_score(result: ExperimentResult) -> Score | None:
 
 
 def worst_name(result: ExperimentResult) -> str:
-    """The worst group's name, if the repeats agree on it."""
+    """The worst group, if there is one and the repeats agree on it."""
+    gaps = {found["gap"] for repeat in result.fairness for found in repeat["groupings"].values()}
+    if gaps - {None} == {0}:
+        return "all alike"
     places = {place for repeat in result.fairness if (place := worst_in(repeat))}
-    return "varies" if len(places) > 1 else "".join(place.name for place in places)
+    return "varies" if len(places) > 1 else "".join(map(str, places))
 
 
 def sign_of(metric: str) -> int:
@@ -102,9 +115,8 @@ def axis_label(result: ExperimentResult) -> str:
 
 
 def describe_worst(result: ExperimentResult) -> str:
-    """The first training's worst group in one line."""
-    first, metric = result.fairness[0], metric_of(result)
-    if (place := worst_in(first)) is None:
+    """The worst group in one line, as a mean over the repeats."""
+    if (worst := worst_score(result)) is None:
         return "No group is large enough to judge"
-    value = groups_in(first)[place]["figures"][metric]["value"]
-    return f"Worst group ({place}): {axis_label(result)} {written(value, metric)}"
+    value = written(worst.value, metric_of(result))
+    return f"Worst group ({worst_name(result)}): {axis_label(result)} {value}"

@@ -48,7 +48,7 @@ def render(datasets: dict[str, DatasetResult], experiments: list[ExperimentResul
         costs=costs,
         describe_privacy=describe_privacy,
         most_rows=MOST_ROWS,
-        multiples=[f"{multiple:g} times" for multiple in MULTIPLES],
+        multiples=[f"At {multiple:g} \N{MULTIPLICATION SIGN}" for multiple in MULTIPLES],
         attack_ceiling=attack_ceiling,
         methods=quality.METHODS,
         quality_labels=_QUALITY | DESCRIPTIONS,

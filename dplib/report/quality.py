@@ -161,6 +161,13 @@ def written(value: float | None, key: str | None = None) -> str:
     return f"{value:.1%}" if key in SHARES and value is not None else number(value)
 
 
+def written_spread(low: float, high: float, key: str | None) -> str:
+    """Its two ends. A deviation may reach past 0 or 100%, where no share can lie."""
+    if key in SHARES:
+        return f"{100 * max(low, 0):.1f}\N{EN DASH}{100 * min(high, 1):.1f}"
+    return f"{number(low)}\N{EN DASH}{number(high)}"
+
+
 def written_gap(value: float, key: str) -> str:
     """The size of a difference. That of a share is in points."""
     return f"{100 * value:.1f} points" if key in SHARES else number(value)
@@ -169,6 +176,12 @@ def written_gap(value: float, key: str) -> str:
 def written_change(value: float, key: str) -> str:
     """A difference with its sign. That of a share is in points."""
     return f"{100 * value:+z.1f}" if key in SHARES else f"{value:+z.2g}"
+
+
+def is_clear(change: Score, key: str) -> bool:
+    """Whether a difference's spread leaves out zero, by enough to show when it is written."""
+    nearest = max(change.low, -change.high)
+    return nearest > 0 and float(written_change(nearest, key)) > 0
 
 
 def written_deviation(result: ExperimentResult, key: str) -> str | None:

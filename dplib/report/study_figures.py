@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from dplib.report.differences import describe_privacy, nominal_epsilon
+from dplib.report.differences import name_with_privacy, nominal_epsilon
 from dplib.report.group_figures import arms_figure, split_figure
 from dplib.report.plotting import (
     COLOURS,
@@ -64,7 +64,7 @@ def _against_epsilon(study: Study, lines: dict[str, Arms]) -> Figure:
     panel.set_xticks(np.log2(epsilons), [f"{each:g}" for each in epsilons])
     panel.set_xlabel("epsilon, on a log scale; lower is more private")
     twins = (arm for arm in study.arms if not arm.is_private and arm.name in study.scores)
-    references = {f"{arm.name}, {describe_privacy(arm)}": study.scores[arm.name] for arm in twins}
+    references = {name_with_privacy(arm): study.scores[arm.name] for arm in twins}
     _finish(figure, panel, "y", study, references | study.baselines())
     return figure
 
@@ -79,7 +79,7 @@ def _arm_by_arm(study: Study) -> Figure:
         colour, marker = _MARK_OF_RULE[rule]
         label = (rule if "rule" in study.differing else None) if rule else "No privacy"
         panel.errorbar(values, rows, xerr=bars, fmt=marker, color=colour, markersize=4, label=label)
-    names = [arm.name + ", clipping only" * arm.only_clips for arm in arms]
+    names = [name_with_privacy(arm) if arm.only_clips else arm.name for arm in arms]
     panel.set_yticks(range(len(arms)), names)
     panel.set(ylabel="arm", ylim=(len(arms) - 0.5, -0.5))
     panel.grid(axis="y", color="#eeeeee")

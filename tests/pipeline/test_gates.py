@@ -1,4 +1,6 @@
+import json
 import re
+import subprocess
 
 import pytest
 from mlflow import MlflowClient
@@ -8,6 +10,15 @@ from dplib.errors import InputError
 from dplib.params.gates import Gates, failures
 from tasks import track
 from tests import stages
+
+DATASETS = {"patches": {"kind": "two_patch", "test_records": 10}}
+MAIN = {
+    "dataset": "patches",
+    "workload": "classification",
+    "privacy": {"noise_multiplier": 8, "delta": 1e-5},
+    "training": {"steps": 3},
+    "evaluation": {"attack_records": 0, "robustness": {"records": 0}},
+}
 
 gates = TypeAdapter(Gates).validate_python
 
@@ -45,21 +56,14 @@ def test_a_gate_that_makes_no_sense_is_refused(given, said):
 def test_a_failed_gate_is_recorded_fails_the_pipeline_and_can_be_lowered(
     tmp_path, monkeypatch, capsys
 ):
-    main = {
-        "dataset": "patches",
-        "workload": "classification",
-        "privacy": {"noise_multiplier": 8, "delta": 1e-5},
-        "training": {"steps": 3},
-        "evaluation": {"attack_records": 0, "robustness": {"records": 0}},
-    }
-    datasets = {"patches": {"kind": "two_patch", "test_records": 10}}
+    main = MAIN.copy()
     (tmp_path / "data.dvc").write_text("outs:\n- {path: data, md5: abc.dir}\n")
     monkeypatch.setattr("dplib.report.figures.draw", lambda *_: {})
     monkeypatch.chdir(tmp_path)
 
     def run(*names, **keys):
         main.update(keys)
-        stages.prepare(tmp_path, {"datasets": datasets, "experiments": {"main": main}})
+        stages.prepare(tmp_path, {"datasets": DATASETS, "experiments": {"main": main}})
         stages.run(tmp_path, *names)
 
     def recorded():
@@ -93,3 +97,21 @@ def test_a_failed_gate_is_recorded_fails_the_pipeline_and_can_be_lowered(
     run("release", "report", require="none")
     tags, page, _ = recorded()
     assert (tags, "Gates" in page) == ({}, False)
+
+
+def test_dvc_fails_at_a_missed_gate_keeps_the_report_and_would_run_again(tmp_path, dplib):
+    def dvc(*arguments):
+        return subprocess.run(["dvc", *arguments], cwd=folder, capture_output=True, text=True)
+
+    dplib("init", folder := tmp_path / "study", "--recipe", "two-patch")
+    main = MAIN | {"require": {"nll": 1e-6}}
+    stages.prepare(folder, {"datasets": DATASETS, "experiments": {"main": main}})
+    stages.run(folder, "train", "diagnose", "evaluate")
+    assert dvc("repro", "--single-item", "release@main").returncode == 0
+    done = dvc("repro", "--single-item", "report")
+    assert done.returncode
+    assert re.search(r"error: a gate failed.*\n  main: nll is \S+, and at most 1e-06", done.stderr)
+    assert "Traceback" not in done.stderr
+    assert "Gates failed" in (folder / "out/report/index.html").read_text()
+    assert not (folder / "release/main").exists()
+    assert [*json.loads(dvc("status", "--json", "release@main", "report").stdout)] == ["report"]

@@ -7,8 +7,9 @@ import pytest
 
 from dplib.report import costs, figures
 from dplib.report.group_figures import groups_figure
-from dplib.report.groups import Place, worst_score
+from dplib.report.groups import Place, figure_of, worst_score
 from dplib.report.page import render
+from dplib.report.quality import Score, is_clear
 from tasks import summary, track
 from tests.report.arms import NAMES, part
 
@@ -71,6 +72,20 @@ def test_a_group_of_a_few_units_has_a_name_and_no_figures(study, monkeypatch):
     monkeypatch.setattr(figures, "draw", lambda *_: {})
     text = text_of(render({}, study))
     assert "few too small to judge 3 1.0% n/a n/a n/a n/a n/a" in text
+
+
+def test_a_group_of_which_few_records_were_attacked_has_no_figure_under_attack():
+    group = part(0.5)
+    assert figure_of(group, "adversarial_accuracy")["value"] == 0.25
+    group["figures"]["adversarial_accuracy"] |= {"low": None, "high": None}
+    assert figure_of(group, "adversarial_accuracy")["value"] is None
+
+
+def test_a_change_is_clear_only_where_its_written_spread_leaves_out_zero():
+    assert is_clear(Score(-0.002, -0.003, -0.001), "accuracy")
+    assert not is_clear(Score(-0.002, -0.003, -0.0001), "accuracy")
+    assert not is_clear(Score(0.02, -0.01, 0.05), "accuracy")
+    assert is_clear(Score(0.002, 0.0001, 0.003), "rmse")
 
 
 def test_a_remedy_that_every_private_arm_has_is_none(made):
