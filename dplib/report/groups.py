@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from dplib.evaluation.bootstrap import Estimate
-from dplib.evaluation.fairness import Fairness, Group, Part
+from dplib.evaluation.fairness import Fairness, Group, Grouping, Part
 from dplib.evaluation.groups import CLASS
-from dplib.report.quality import Score, over_repeats, written
+from dplib.report.quality import SHARES, Score, over_repeats, written
 from dplib.report.results import Arms, ExperimentResult
 
 FIGURES = {
@@ -72,8 +72,18 @@ def figure_of(part: Part, key: str) -> Estimate:
 
 def group_score(result: ExperimentResult, place: Place, key: str | None = None) -> Score | None:
     """A group's figure, by default the one by which groups are compared."""
-    found = [groups_in(repeat).get(place) for repeat in result.fairness]
-    return over_repeats([each and figure_of(each, key or metric_of(result)) for each in found])
+    key, found = key or metric_of(result), [groups_in(each).get(place) for each in result.fairness]
+    if (score := over_repeats([each and figure_of(each, key) for each in found])) is None:
+        return None
+    high = min(score.high, 1) if key in SHARES else score.high
+    return Score(score.value, max(score.low, 0), high)
+
+
+def gap_is_clear(found: Grouping, metric: str) -> bool:
+    """Whether the intervals of the best group and the worst are apart."""
+    judged = (each for each in found["groups"] if not each["too_small"])
+    scores = sorted(filter(None, (over_repeats([figure_of(each, metric)]) for each in judged)))
+    return scores[0].high < scores[-1].low
 
 
 def worst_in(repeat: Fairness) -> Place | None:

@@ -37,8 +37,8 @@ def draw_study(study: Study) -> tuple[dict[str, str], dict[str, list[str]]]:
     with rc_context(STYLE):
         for name, figure, sweep in sweep_figures(study.arms):
             plots[name], swept[name] = figure, sweep.tuned
-        # A sweep over data sets has said it better: their arms are not rivals.
-        if study.scores and not (swept and "dataset" in study.differing):
+        # A sweep over data sets or steps has said it better: its arms are not rivals, or one line.
+        if study.scores and not ("steps" in swept or (swept and "dataset" in study.differing)):
             if 0 < len(lines := study.lines()) <= len(MARKS):
                 plots["epsilons"] = _against_epsilon(study, lines)
             else:

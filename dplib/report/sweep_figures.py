@@ -5,6 +5,7 @@ from functools import partial
 from statistics import fmean
 
 import numpy as np
+from matplotlib.artist import setp
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
@@ -82,6 +83,8 @@ def _by_group(found: Sweep, by_ratio: bool) -> Figure:
     if by_ratio:
         for panel in panels:
             log_axes(panel, "x")
+            if FEATURE.varies(found.arms):  # neighbours are then of different data sets
+                setp(panel.lines, linestyle="")
     else:
         _ticks(panels, NOISE, found.arms)
     label = "the group's feature norm over sigma_n" if by_ratio else NOISE.label
@@ -111,6 +114,9 @@ def _along(found: Sweep, axis: Axis, measures: dict[str, Measure]) -> Figure:
             _line(panel, arms, axis.value, measure, look, name)
         _label(panel, label)
         panel.set_xlabel(axis.label)
+    if _ATTACKED in measures:
+        panels[1].sharey(panels[0])
+        panels[0].autoscale(axis="y")
     _ticks(panels, axis, found.arms)
     legend_above(figure, panels)
     return figure

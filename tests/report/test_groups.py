@@ -7,7 +7,7 @@ import pytest
 
 from dplib.report import costs, figures
 from dplib.report.group_figures import groups_figure
-from dplib.report.groups import Place, figure_of, worst_score
+from dplib.report.groups import Place, figure_of, gap_is_clear, group_score, worst_score
 from dplib.report.page import render
 from dplib.report.quality import Score, is_clear
 from tasks import summary, track
@@ -86,6 +86,13 @@ def test_a_change_is_clear_only_where_its_written_spread_leaves_out_zero():
     assert not is_clear(Score(-0.002, -0.003, -0.0001), "accuracy")
     assert not is_clear(Score(0.02, -0.01, 0.05), "accuracy")
     assert is_clear(Score(0.002, 0.0001, 0.003), "rmse")
+
+
+def test_a_gap_within_the_intervals_is_not_clear_and_no_spread_passes_100_percent(made):
+    for small, clear in ((0.87, False), (0.85, True)):
+        found = made("a", small=small).fairness[0]["groupings"]["class"]
+        assert gap_is_clear(found, "accuracy") == clear
+    assert group_score(made("a", small=0.995), SMALL) == pytest.approx((0.995, 0.985, 1))
 
 
 def test_a_remedy_that_every_private_arm_has_is_none(made):
