@@ -17,12 +17,11 @@ experiments:
     privacy: {epsilon: 3, delta: 1.0e-5}
     study: models
     training:
-      steps: 4700
-      batch_size: 512
+      steps: 600
+      batch_size: 4096
       clip_norm: 0.1
       optimizer: sgd
-      learning_rate: 0.5
-      ema: 0.995
+      learning_rate: 4
   scattering:
     dataset: mnist
     workload: classification
@@ -30,3 +29,4 @@ experiments:
     study: models
     model: {name: scattering}
     training: {steps: 200, batch_size: 6000}
+    evaluation: {robustness: {records: 50, steps: 10}}

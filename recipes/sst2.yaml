@@ -26,5 +26,5 @@ experiments:
     federated: {clients: 1000, records_per_client: 4, local_learning_rate: 10}
     training: {steps: 40, batch_size: 100, optimizer: sgd}    # rounds, and the expected cohort
     evaluation: {attack_records: 0}    # most training records are no client's
-  non-private: {extends: main, privacy: none}
+  non-private: {extends: main, privacy: none, repeats: 1}
   head-only: {extends: main, model: {lora: none}}
