@@ -7,15 +7,29 @@ from dplib.errors import InputError
 
 if TYPE_CHECKING:
     from dplib.fitting import fit
+    from dplib.params.bounds import Bounds
     from dplib.privacy.clipping import clipped_sum
     from dplib.privacy.statement import Statement
     from dplib.release.loading import Release, load
+    from dplib.series.adaln import AdaLNZero
     from dplib.series.windows import WindowShape
 
-__all__ = ["InputError", "Release", "Statement", "WindowShape", "clipped_sum", "fit", "load"]
+__all__ = [
+    "AdaLNZero",
+    "Bounds",
+    "InputError",
+    "Release",
+    "Statement",
+    "WindowShape",
+    "clipped_sum",
+    "fit",
+    "load",
+]
 
 # Imported on first use, since torch takes seconds and most commands do without it.
 _HOMES = {
+    "AdaLNZero": "dplib.series.adaln",
+    "Bounds": "dplib.params.bounds",
     "Release": "dplib.release.loading",
     "Statement": "dplib.privacy.statement",
     "WindowShape": "dplib.series.windows",

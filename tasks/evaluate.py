@@ -38,6 +38,7 @@ def main(name: str) -> None:
         metrics={"epsilon": run["epsilon"]}
         | repeats[0].metrics
         | spread([each.metrics for each in repeats]),
+        scores=repeats[0].scores | {"repeats": [each.metrics for each in repeats]},
         fairness=fairness or None,
         robustness=[each.robustness for each in repeats if each.robustness] or None,
     )

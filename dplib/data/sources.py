@@ -8,6 +8,7 @@ import pooch
 
 from dplib.data.images.sources import fetch_cifar, fetch_fashion, fetch_idx
 from dplib.data.london import lay_out_groups, write_day_rows
+from dplib.data.power_meter import write_power_meter
 from dplib.data.text.sources import CORPORA, fetch_corpus
 from dplib.data.transfer import copy_into, download, find_packed, write_whole
 from dplib.errors import InputError
@@ -52,6 +53,12 @@ def _fetch_ett(data_dir: Path, data_from: Path | None) -> None:
             raise InputError(f"{data_from}: has no ett/{name}. {remedy}")
 
 
+def _fetch_adaln(data_dir: Path, data_from: Path | None) -> None:
+    _fetch_ett(data_dir, data_from)
+    if not (data_dir / "meter.csv").exists():
+        write_whole(data_dir / "meter.csv", write_power_meter)
+
+
 def _fetch_london(data_dir: Path, data_from: Path | None) -> str:
     note = _fetch_london_readings(data_dir, data_from)
     return f"{note} {lay_out_groups(data_dir, data_from)}".strip()
@@ -91,6 +98,7 @@ def _fetch_nothing(data_dir: Path, data_from: Path | None) -> None:
 
 _RECIPES: dict[str, Callable[[Path, Path | None], str | None]] = {
     "ett": _fetch_ett,
+    "adaln": _fetch_adaln,
     "london": _fetch_london,
     "mnist": partial(fetch_idx, "mnist"),
     "fashion-mnist": fetch_fashion,

@@ -10,9 +10,11 @@ from dplib.params.training import Training
 _WARM_UP = 0.05  # the share of the steps over which the rate climbs
 
 
-def rate_factor(step: int, steps: int) -> float:
-    """A linear warm-up, a plateau, then a linear decay over the second half."""
-    return min((step + 1) / max(_WARM_UP * steps, 1), 1.0, 2 * (steps - step) / steps)
+def rate_factor(step: int, steps: int, schedule: str = "trapezoid") -> float:
+    """A linear warm-up, a plateau, then a linear decay over the second half; or fewer of these."""
+    rising = 1.0 if schedule == "constant" else (step + 1) / max(_WARM_UP * steps, 1)
+    falling = 2 * (steps - step) / steps if schedule == "trapezoid" else 1.0
+    return min(rising, 1.0, falling)
 
 
 class Updater:
@@ -37,9 +39,8 @@ class Updater:
     @torch.no_grad()
     def step(self, step: int, gradients: dict[str, Tensor], noise_std: float = 0.0) -> None:
         """Take the step numbered `step`, from 0. `noise_std` is that of each gradient entry."""
-        level = self.training.schedule == "constant"
         for rule, peak_rate in self.rules.values():
-            rate = peak_rate * (1 if level else rate_factor(step, self.training.steps))
+            rate = peak_rate * rate_factor(step, self.training.steps, self.training.schedule)
             if decay := self.training.weight_decay:
                 for weight in rule.weights.values():
                     weight.mul_(1 - rate * decay)

@@ -67,7 +67,8 @@ class Muon(Settings):
     adam_learning_rate: Positive | None = None
 
 
-def _read_clip_norm(given: Any) -> float | Literal["auto"]:
+def read_number_or_auto(given: Any) -> float | Literal["auto"]:
+    """A finite number above 0, or the word."""
     if isinstance(given, str) and given.lower() == "auto":
         return "auto"
     try:
@@ -85,14 +86,14 @@ class Training(Settings):
 
     steps: Count = 200
     batch_size: Count = 128
-    clip_norm: Annotated[float | Literal["auto"], PlainValidator(_read_clip_norm)] = 0.5
+    clip_norm: Annotated[float | Literal["auto"], PlainValidator(read_number_or_auto)] = 0.5
     threshold: ThresholdOrName = Threshold()
     clipping: Literal["flat", "per_matrix", "automatic"] = _FOLLOWS_THE_OPTIMIZER
     keep_clipping: bool = False
     freeze: Annotated[Literal["smallest", "largest"] | None, OrNone] = None
     optimizer: Literal["sgd", "adam", "adam_bc", "muon", "muon_bc"] = "adam"
     learning_rate: Positive = 0.01
-    schedule: Literal["trapezoid", "constant"] = "trapezoid"
+    schedule: Literal["trapezoid", "warm_up", "constant"] = "trapezoid"
     momentum: Decay = 0.9
     weight_decay: NonNegative = 0.0
     variance_floor: Positive = 0.1

@@ -99,7 +99,7 @@ def _complete(
         # The model takes a fixed number of positions; the repeats of the last are not wanted.
         positions = F.pad(steps, (0, shape.horizon - len(steps)), value=int(steps[-1])) - start
         missing = series[:, steps].isnan()
-        enough = windows[0].isfinite().sum(1, keepdim=True) >= shape.period
+        enough = windows[0].isfinite().sum(1, keepdim=True) >= min(shape.period, shape.context)
         wanted = F.pad(missing & enough, (0, shape.horizon - len(steps)))
         asked[:, steps] = missing
         if not wanted.any():

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dplib.params.series import Bounds, DiffusionModel
+from dplib.params.bounds import Bounds
+from dplib.params.series import DiffusionModel
 from dplib.series.adaln import AdaLNZero
 from dplib.series.features import MOST_BINS, STATISTICS, STEP_FEATURES, Context
 from dplib.series.windows import WindowShape
@@ -29,32 +30,32 @@ class Denoiser(nn.Module):
         super().__init__()
         width, step_width = settings.width, settings.step_width
         condition_width = settings.condition_width
-        bounds = settings.bounds if settings.adaln == "bounded" else None
+        bounds = settings.active_bounds
         self.period, self.bins = shape.period, min(shape.period, MOST_BINS)
         self.days = math.ceil(shape.length / shape.period)
 
-        self.time_condition = _mlp(2 * _TIME_FREQUENCIES, condition_width, condition_width)
-        self.data_condition = _mlp(shape.channels * STATISTICS, condition_width, condition_width)
+        self.time_condition = mlp(2 * _TIME_FREQUENCIES, condition_width, condition_width)
+        self.data_condition = mlp(shape.channels * STATISTICS, condition_width, condition_width)
         self.to_tokens = nn.Linear(3 * self.bins, width)
         self.channel_code = nn.Embedding(shape.channels, width)
         nn.init.normal_(self.channel_code.weight, std=0.1)
         self.blocks = nn.ModuleList(
             Block(width, settings.heads, condition_width, bounds) for _ in range(settings.depth)
         )
-        self.from_tokens = _zeroed(nn.Linear(width, self.bins))
+        self.from_tokens = zeroed(nn.Linear(width, self.bins))
 
         self.to_steps = nn.Linear(STEP_FEATURES + 4, step_width)
         self.step_adaln = AdaLNZero(step_width, condition_width, bounds)
-        self.step_mlp = _mlp(step_width, step_width, step_width)
-        self.from_steps = _zeroed(nn.Linear(step_width, 1))
-        self.skip = _zeroed(nn.Linear(STEP_FEATURES, 1))
+        self.step_mlp = mlp(step_width, step_width, step_width)
+        self.from_steps = zeroed(nn.Linear(step_width, 1))
+        self.skip = zeroed(nn.Linear(STEP_FEATURES, 1))
 
     def forward(self, noisy: Tensor, time: Tensor, context: Context) -> Tensor:
         """(B, C, H) v, from (B, C, H) noisy residuals at (B,) times in [0, 1]."""
         signal, noise = (level[:, None, None] for level in noise_levels(time))
         # Weighted by its share of signal, so that pure noise gives one answer: the mean.
         evidence = signal * noisy * context.wanted
-        condition = self.time_condition(_sinusoids(math.pi * time, _TIME_FREQUENCIES, 2.0))
+        condition = self.time_condition(sinusoids(math.pi * time, _TIME_FREQUENCIES, 2.0))
         condition = condition + self.data_condition(context.statistics.flatten(1))
 
         cells = context.positions * self.bins // self.period  # each hidden step's bin, of D * bins
@@ -83,7 +84,7 @@ class Denoiser(nn.Module):
         day = torch.arange(self.days, device=evidence.device).to(evidence.dtype)
         tokens = self.to_tokens(days).view(rows, channels, self.days, -1)
         width = tokens.shape[3]
-        day_code = _sinusoids(day, math.ceil(width / 2), 0.75)[:, :width]
+        day_code = sinusoids(day, math.ceil(width / 2), 0.75)[:, :width]
         return (tokens + self.channel_code(channel)[:, :, None] + day_code).flatten(1, 2)
 
 
@@ -97,7 +98,7 @@ class Block(nn.Module):
         self.query_key_value = nn.Linear(width, 3 * width)
         self.attention_out = nn.Linear(width, width)
         self.mlp_adaln = AdaLNZero(width, condition_width, bounds)
-        self.mlp = _mlp(width, 2 * width, width)
+        self.mlp = mlp(width, 2 * width, width)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         x = self.attention_adaln(x, condition, self._attend)
@@ -114,17 +115,19 @@ def noise_levels(time: Tensor) -> tuple[Tensor, Tensor]:
     return torch.sin(math.pi / 2 * (1 - time)), torch.sin(math.pi / 2 * time)
 
 
-def _sinusoids(position: Tensor, count: int, ratio: float) -> Tensor:
+def sinusoids(position: Tensor, count: int, ratio: float) -> Tensor:
     """Sines and cosines at the frequencies 1, ratio, ratio^2 and so on."""
     angles = position[:, None] * ratio ** torch.arange(count).to(position)
     return torch.cat([angles.sin(), angles.cos()], 1)
 
 
-def _mlp(inputs: int, width: int, outputs: int) -> nn.Module:
+def mlp(inputs: int, width: int, outputs: int) -> nn.Module:
+    """One hidden layer."""
     return nn.Sequential(nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, outputs))
 
 
-def _zeroed(layer: nn.Linear) -> nn.Linear:
+def zeroed(layer: nn.Linear) -> nn.Linear:
+    """The layer, with every weight 0."""
     nn.init.zeros_(layer.weight)
     nn.init.zeros_(layer.bias)
     return layer

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +13,19 @@ from dplib.evaluation.bootstrap import ClusterBootstrap
 from dplib.params.fields import format_duration
 from dplib.params.series import Evaluation
 from dplib.privacy.clipping import Batch
-from dplib.series import baselines
+from dplib.series import baselines, distances
 from dplib.series.baselines import Ridge
 from dplib.series.forecaster import Forecaster
 from dplib.series.metrics import crps, point_errors, sample_errors
 from dplib.series.panel import Integers, Panel
-from dplib.series.windows import WindowShape, hidden_positions, pose
+from dplib.series.windows import (
+    PAPER_MASKS,
+    WindowShape,
+    hidden_positions,
+    paper_mask,
+    pose,
+    pose_mask,
+)
 
 # Each task, and its share of `evaluation.sampled_readings`.
 _TASKS = {"forecast": 1.0, "gaps": 0.5, "scattered": 0.25}
@@ -34,56 +41,99 @@ HEADLINE = {
         for method in ("seasonal_naive", "mean_profile", "ridge")
     },
     "crps_vs_untrained": ("forecast", "untrained", "crps_ratio"),
+    **{f"{task}_rmse": (task, "model", "rmse") for task in ("gaps", "scattered")},
     "gaps_rmse_vs_interpolation": ("gaps", "interpolation", "rmse_ratio"),
 }
 
 Errors = dict[str, Tensor]  # each metric's (rows, channels, horizon) terms
 
 
-def evaluate(
-    trained: Forecaster, untrained: Forecaster, train: Panel, test: Panel, settings: Evaluation
-) -> dict[str, Any]:
-    """For each task and method, each metric and the model's ratio to it, with 95% intervals."""
-    shape, format = trained.shape, trained.format
-    standardize, scale = _standardizes(train, settings), channel_scale(train, settings)
-    generator = torch.Generator().manual_seed(settings.seed)
+class _Exam(NamedTuple):
+    """Held-out windows, with what the baselines made of them."""
 
-    def draw(panel: Panel, task: str, readings: float) -> tuple[Batch, Integers]:
-        count = math.ceil(readings / (shape.channels * shape.horizon))
-        return scored_windows(panel, shape, task, count, generator)
+    batch: Batch
+    resamples: ClusterBootstrap
+    samples: int
+    sampling_steps: int
+    errors: dict[str, Errors]
+    distances: dict[str, Any]
 
-    def score(task: str, ridge: Ridge, readings: float, samples: int, steps: int) -> Any:
-        batch, clusters = draw(test, task, readings)
-        errors = {}
-        for name, forecaster in (("model", trained), ("untrained", untrained)):
-            same_noise = torch.Generator().manual_seed(settings.seed + 1)
-            mean, draws = replace(forecaster, sampling_steps=steps).sample(
-                batch, samples, same_noise
+
+class Examiner:
+    """Scores each repeat of a training on the same windows."""
+
+    def __init__(
+        self, untrained: Forecaster, train: Panel, test: Panel, settings: Evaluation
+    ) -> None:
+        self._settings, self._scale = settings, channel_scale(train, settings)
+        shape, format = untrained.shape, untrained.format
+        generator, is_paper = torch.Generator().manual_seed(settings.seed), shape.masks == "paper"
+        self._facts = {
+            "unit": "standard deviations"
+            if _standardizes(train, settings)
+            else " and ".join(format.values),
+            "horizon": format_duration(shape.horizon * format.frequency),
+            "gap": format_duration(shape.gap * format.frequency),
+        }
+
+        def draw(panel: Panel, mask: str, readings: float) -> tuple[Batch, Integers]:
+            hidden = shape.length / 3 if is_paper else shape.horizon
+            count = math.ceil(readings / (shape.channels * hidden))
+            return scored_windows(panel, shape, mask, count, generator)
+
+        def exam(mask: str, ridge: Ridge, readings: float, samples: int, steps: int) -> _Exam:
+            batch, clusters = draw(test, mask, readings)
+            exam = _Exam(batch, ClusterBootstrap(clusters, settings.seed), samples, steps, {}, {})
+            exam.errors["untrained"] = self._sit(untrained, exam)[1]
+            points = _baseline_points(batch, ridge, shape.period)
+            exam.errors.update(_baseline_errors(points, batch, shape.period, self._scale))
+            if steps:
+                exam.distances.update(
+                    {k: distances.distances(v, batch, self._scale) for k, v in points.items()}
+                )
+            return exam
+
+        self._exams: dict[str, list[_Exam]] = {}
+        for (task, share), mask in zip(
+            _TASKS.items(), PAPER_MASKS if is_paper else _TASKS, strict=True
+        ):
+            ridge = Ridge(draw(train, mask, _RIDGE_READINGS)[0], shape.period, self._scale)
+            sampled = settings.readings if is_paper else share * settings.sampled_readings
+            self._exams[task] = [
+                exam(mask, ridge, sampled, settings.samples, settings.sampling_steps)
+            ]
+            if not is_paper:  # RMSE has the widest interval and needs no sampling, so it gets more
+                self._exams[task].append(exam(mask, ridge, settings.readings, 1, 0))
+
+    def scores(self, trained: Forecaster) -> dict[str, Any]:
+        """For each task and method, each metric and the model's ratio to it, with 95% intervals."""
+        tasks = {}
+        for task, exams in self._exams.items():
+            answers = [self._sit(trained, exam) for exam in exams]
+            sampled, *more = (
+                _scores({"model": errors} | exam.errors, exam.batch["wanted"], exam.resamples)
+                for exam, (_, errors) in zip(exams, answers, strict=True)
             )
-            errors[name] = sample_errors(
-                mean / scale, draws / scale[..., None], batch["target"] / scale
-            )
-        errors |= _baseline_errors(batch, ridge, shape.period, scale)
-        return _scores(errors, batch["wanted"], ClusterBootstrap(clusters, settings.seed))
+            means = more[0] if more else sampled
+            for method, figures in sampled["methods"].items():
+                figures |= {
+                    k: v for k, v in means["methods"][method].items() if k.startswith("rmse")
+                }
+            own = distances.distances(answers[0][0], exams[0].batch, self._scale)
+            tasks[task] = means | {
+                "sampled_windows": sampled["windows"],
+                "methods": sampled["methods"],
+                "distances": {"model": own} | exams[0].distances,
+            }
+        return self._facts | {"tasks": tasks}
 
-    tasks = {}
-    for task, share in _TASKS.items():
-        ridge = Ridge(draw(train, task, _RIDGE_READINGS)[0], shape.period, scale)
-        sampled = score(
-            task, ridge, share * settings.sampled_readings, settings.samples, trained.sampling_steps
+    def _sit(self, forecaster: Forecaster, exam: _Exam) -> tuple[Tensor, Errors]:
+        same_noise, scale = torch.Generator().manual_seed(self._settings.seed + 1), self._scale
+        forecaster = replace(forecaster, sampling_steps=exam.sampling_steps)
+        mean, draws = forecaster.sample(exam.batch, exam.samples, same_noise)
+        return mean, sample_errors(
+            mean / scale, draws / scale[..., None], exam.batch["target"] / scale
         )
-        # RMSE has the widest interval and needs no sampling, so it gets many more windows.
-        means = score(task, ridge, settings.readings, samples=1, steps=0)
-        for method, figures in sampled["methods"].items():
-            figures |= {k: v for k, v in means["methods"][method].items() if k.startswith("rmse")}
-        tasks[task] = means | {"sampled_windows": sampled["windows"], "methods": sampled["methods"]}
-
-    return {
-        "unit": "standard deviations" if standardize else " and ".join(format.values),
-        "horizon": format_duration(shape.horizon * format.frequency),
-        "gap": format_duration(shape.gap * format.frequency),
-        "tasks": tasks,
-    }
 
 
 def headline(scores: dict[str, Any]) -> dict[str, float | None]:
@@ -91,7 +141,7 @@ def headline(scores: dict[str, Any]) -> dict[str, float | None]:
     return {
         name: scores["tasks"][task]["methods"][method][figure]["value"]
         for name, (task, method, figure) in HEADLINE.items()
-    }
+    } | scores["tasks"]["forecast"]["distances"]["model"]
 
 
 def channel_scale(train: Panel, settings: Evaluation) -> Tensor:
@@ -132,10 +182,15 @@ def scored_windows(
     units = np.searchsorted(counts.cumsum(), picks, side="right")
     starts = first[units] + picks - (counts.cumsum() - counts)[units]
     windows = panel.windows(units, starts, shape.length)
-    uniforms = torch.rand(len(windows), shape.length, generator=generator)
-    batch = pose(windows, torch.from_numpy(starts), hidden_positions(task, shape, uniforms))
+    if task in PAPER_MASKS:
+        uniforms = torch.rand(len(windows), shape.length + 2, generator=generator)
+        batch = pose_mask(windows, torch.from_numpy(starts), paper_mask(task, shape, uniforms))
+    else:
+        uniforms = torch.rand(len(windows), shape.length, generator=generator)
+        batch = pose(windows, torch.from_numpy(starts), hidden_positions(task, shape, uniforms))
 
-    coverage = batch["observed"].sum(2).amin(1) / shape.context
+    shown = shape.length - batch["wanted"].sum(2).amax(1) if task in PAPER_MASKS else shape.context
+    coverage = batch["observed"].sum(2).amin(1) / shown
     usable = (coverage >= _LEAST_OBSERVED) & batch["wanted"].flatten(1).any(1)
     if not usable.any():
         raise InputError(
@@ -151,14 +206,19 @@ def _standardizes(train: Panel, settings: Evaluation) -> bool:
     return train.values.shape[1] > 1 if settings.standardize is None else settings.standardize
 
 
-def _baseline_errors(batch: Batch, ridge: Ridge, period: int, scale: Tensor) -> dict[str, Errors]:
-    truth = batch["target"] / scale
-    points = {
+def _baseline_points(batch: Batch, ridge: Ridge, period: int) -> dict[str, Tensor]:
+    return {
         "seasonal_naive": baselines.seasonal_naive(batch, period),
         "mean_profile": baselines.mean_profile(batch, period),
         "interpolation": baselines.interpolation(batch, period),
         "ridge": ridge(batch),
     }
+
+
+def _baseline_errors(
+    points: dict[str, Tensor], batch: Batch, period: int, scale: Tensor
+) -> dict[str, Errors]:
+    truth = batch["target"] / scale
     errors = {name: point_errors(point / scale, truth) for name, point in points.items()}
     # The profile's days are an ensemble, which scores far better in CRPS than their mean does.
     days = baselines.same_time_on_other_days(batch, period)

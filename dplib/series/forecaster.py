@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dplib.params.datasets import SeriesFormat
+from dplib.params.series import PAPER_SAMPLES
 from dplib.privacy.clipping import Batch
 from dplib.series.windows import WindowShape, question
 
@@ -41,9 +42,15 @@ class Forecaster:
         """The least value that a reading can have."""
         return -torch.inf if self.format.keeps_negatives else 0.0
 
+    @property
+    def cost_of_mean(self) -> tuple[int, int]:
+        """The samples and sampling steps behind a mean. Only the paper's model needs any."""
+        return (PAPER_SAMPLES, self.sampling_steps) if self.shape.masks == "paper" else (1, 0)
+
     def means(self, batch: Batch, generator: torch.Generator) -> Tensor:
-        """The mean of each hidden step, which needs no sampling steps."""
-        return replace(self, sampling_steps=0).sample(batch, 1, generator).mean
+        """The mean of each hidden step."""
+        samples, steps = self.cost_of_mean
+        return replace(self, sampling_steps=steps).sample(batch, samples, generator).mean
 
     def sample(self, batch: Batch, samples: int, generator: torch.Generator) -> Prediction:
         """Draw `samples` values for each hidden step."""

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from dplib.params.series import FEWEST_FOR_INTERVAL
+
 
 def quantile(samples: Tensor, level: float) -> Tensor:
     """The quantile over the last dimension, taking the k-th of n samples to lie at k / (n + 1).
@@ -41,9 +43,10 @@ def point_errors(point: Tensor, truth: Tensor) -> dict[str, Tensor]:
 def sample_errors(mean: Tensor, samples: Tensor, truth: Tensor) -> dict[str, Tensor]:
     """Each metric's term for a distribution: RMSE scores its mean, and MAE its median."""
     covered = (quantile(samples, 0.05) <= truth) & (truth <= quantile(samples, 0.95))
-    return {
+    errors = {
         "rmse": (mean - truth).square(),
         "mae": (quantile(samples, 0.5) - truth).abs(),
         "crps": crps(samples, truth, fair=True),
-        "coverage": covered.to(truth.dtype),
     }
+    has_interval = samples.shape[-1] >= FEWEST_FOR_INTERVAL
+    return errors | {"coverage": covered.to(truth.dtype) * (1 if has_interval else math.nan)}

@@ -1,5 +1,6 @@
 """Training rows for the private loop: a unit's windows, their masks and their diffusion noise."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,7 +13,15 @@ from dplib.data.splits import unit_id
 from dplib.privacy.clipping import Batch
 from dplib.privacy.stream import SecretStream, UnitDraws, UnitIds
 from dplib.series.panel import Integers, Panel
-from dplib.series.windows import TASK_SHARES, WindowShape, hidden_positions, pose
+from dplib.series.windows import (
+    PAPER_MASKS,
+    TASK_SHARES,
+    WindowShape,
+    hidden_positions,
+    paper_mask,
+    pose,
+    pose_mask,
+)
 
 
 @dataclass(frozen=True)
@@ -51,9 +60,20 @@ class WindowRecords:
         windows = self.panel.windows(self.series[units], starts, self.shape.length)
         return windows, torch.from_numpy(starts)
 
+    def each_units_readings(self) -> Iterator[Tensor]:
+        """(channels, steps): all that lies in each unit's windows."""
+        spans = np.maximum(self.counts - 1, 0) * self.shape.stride + self.shape.length
+        for unit, span in enumerate(spans):
+            yield self.panel.windows(self.series[[unit]], self.first[[unit]], span)[0]
+
     def rows(self, chosen: NDArray[np.intp], draws: UnitDraws) -> tuple[Batch, Tensor]:
         batch = _training_rows(*self.windows(chosen, draws), self.shape, draws, self.per_unit)
         return batch, torch.from_numpy(chosen.repeat(self.per_unit))
+
+    def some_rows(self, units: int = 256) -> Batch:
+        """The rows of units that are spread evenly, with the same draws every time."""
+        chosen = np.unique(np.linspace(0, len(self.unit_ids) - 1, units).astype(np.intp))
+        return self.rows(chosen, UnitDraws(SecretStream(b"some rows"), self.unit_ids[chosen]))[0]
 
     def stand_in(self) -> Batch:
         draws = UnitDraws(SecretStream(b"stand-in"), np.arange(6))
@@ -65,14 +85,21 @@ def _training_rows(
     windows: Tensor, starts: Tensor, shape: WindowShape, draws: UnitDraws, per_unit: int
 ) -> Batch:
     """Pose a random task on each window, and draw its diffusion time and noise."""
-    thresholds = torch.tensor([*TASK_SHARES.values()][:-1], dtype=torch.float64).cumsum(0)
-    task = torch.bucketize(draws.uniform("task", per_unit).flatten(), thresholds)
-    uniforms = draws.uniform("mask", per_unit, shape.length).flatten(0, 1)
-    positions = torch.empty(len(windows), shape.horizon, dtype=torch.long)
-    for number, name in enumerate(TASK_SHARES):
-        positions[task == number] = hidden_positions(name, shape, uniforms[task == number])
-    noise = draws.normal("noise", per_unit, shape.channels, shape.horizon)
-    return pose(windows, starts, positions) | {
+    task = draws.uniform("task", per_unit).flatten()
+    if shape.masks == "paper":
+        uniforms = draws.uniform("mask", per_unit, shape.length + 2).flatten(0, 1)
+        masks = torch.stack([paper_mask(name, shape, uniforms) for name in PAPER_MASKS], 1)
+        batch = pose_mask(windows, starts, masks[torch.arange(len(task)), (3 * task).long()])
+    else:
+        thresholds = torch.tensor([*TASK_SHARES.values()][:-1], dtype=torch.float64).cumsum(0)
+        task = torch.bucketize(task, thresholds)
+        uniforms = draws.uniform("mask", per_unit, shape.length).flatten(0, 1)
+        positions = torch.empty(len(windows), shape.horizon, dtype=torch.long)
+        for number, name in enumerate(TASK_SHARES):
+            positions[task == number] = hidden_positions(name, shape, uniforms[task == number])
+        batch = pose(windows, starts, positions)
+    noise = draws.normal("noise", per_unit, *batch["target"].shape[1:])
+    return batch | {
         "time": draws.uniform("time", per_unit).flatten().float(),
         "noise": noise.flatten(0, 1).float(),
     }

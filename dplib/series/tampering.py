@@ -41,7 +41,7 @@ class Tampering:
         batch = {key: tensor[rows] for key, tensor in self.batch.items()}
         _, deviation = window_scale(batch["values"], batch["observed"])
         asked = question(batch) | {"values": batch["values"] + deviation * change}
-        mean = self.forecaster.predict(asked, batch["noise"], sampling_steps=0).mean
+        mean = self.forecaster.predict(asked, batch["noise"], self.forecaster.cost_of_mean[1]).mean
         floored = mean.clamp(min=self.forecaster.floor)
         return Harm(*(squared_errors(point, batch, self.scale) for point in (mean, floored)))
 
@@ -68,7 +68,9 @@ def attack(
     # More are drawn than are attacked, since those with few readings are dropped.
     drawn = max(limits.records, SCORABLE_AMONG)
     batch, clusters = scored_windows(test, forecaster.shape, "forecast", drawn, generator)
-    batch["noise"] = torch.randn(*batch["wanted"].shape, 1, generator=generator)
+    batch["noise"] = torch.randn(
+        *batch["wanted"].shape, forecaster.cost_of_mean[0], generator=generator
+    )
     chosen = torch.randperm(len(clusters), generator=generator)[: limits.records]
     pieces = [
         Tampering(forecaster, {key: batch[key][rows].to(device) for key in batch}, scale.to(device))

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from dplib.privacy.clipping import Batch
 GAPS = 4  # the `gaps` task hides this many, each a quarter of the horizon
 # How often training poses each task. One model serves them all.
 TASK_SHARES = {"forecast": 0.5, "gaps": 0.2, "scattered": 0.2, "long_gap": 0.1}
+PAPER_MASKS = ("block", "stride", "random")  # posed equally often
+
+Preset = Literal["small", "paper"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,17 +28,19 @@ class WindowShape:
     context: int
     horizon: int
     stride: int = 1
+    masks: Preset = "small"  # the paper's hide any number of steps, and ours a horizon's worth
 
     @classmethod
-    def of(cls, format: SeriesFormat, windows: Windows) -> Self:
+    def of(cls, format: SeriesFormat, windows: Windows, masks: Preset = "small") -> Self:
         """The shape that the `windows` settings give to data of this format."""
-        context, horizon, stride = windows.steps(format.frequency)
+        context, horizon, stride = windows.steps(format.frequency, masks == "small")
         return cls(
             channels=len(format.values),
             period=steps_per_period(format.frequency),
             context=context,
             horizon=horizon,
             stride=stride,
+            masks=masks,
         )
 
     @property
@@ -69,6 +74,26 @@ def hidden_positions(task: str, shape: WindowShape, uniforms: Tensor) -> Tensor:
     return gap * quarter + 1 + (uniforms.gather(1, gap) * room).long() + steps % shape.gap
 
 
+def paper_mask(name: str, shape: WindowShape, uniforms: Tensor) -> Tensor:
+    """(rows, length) whether each step is hidden, from (rows, length + 2) uniform draws."""
+    size, parity, ranks = uniforms[:, :1], uniforms[:, 1:2] < 0.5, uniforms[:, 2:]
+    steps = torch.arange(shape.length)
+    if name == "block":  # the last 24 to 96 steps at a horizon of 24, and at most half
+        longest = min(4 * shape.horizon, shape.length // 2)
+        return steps >= shape.length - shape.horizon - (size * (longest - shape.horizon + 1)).long()
+    if name == "random":  # a tenth to a half of the steps
+        return ranks.argsort(1) < ((0.1 + 0.4 * size) * shape.length).round().clamp(min=1)
+    return steps * (4 + (5 * size).long()) // shape.length % 2 == parity  # of 4 to 8 equal parts
+
+
+def pose_mask(windows: Tensor, starts: Tensor, hidden: Tensor) -> Batch:
+    """Like `pose`, with every step as a position, of which only the `hidden` are wanted."""
+    observed = windows.isfinite() & ~hidden[:, None]
+    wanted = windows.isfinite() & hidden[:, None] & observed.any(2, keepdim=True)
+    positions = torch.arange(windows.shape[2]).repeat(len(windows), 1)
+    return _batch(windows, observed, starts, positions, windows, wanted)
+
+
 def pose(windows: Tensor, starts: Tensor, positions: Tensor) -> Batch:
     """Hide `positions` of (rows, channels, length) windows, in which NaN is a missing reading.
 
@@ -78,6 +103,17 @@ def pose(windows: Tensor, starts: Tensor, positions: Tensor) -> Batch:
     target = windows.gather(2, index)
     observed = windows.isfinite().scatter(2, index, False)
     wanted = target.isfinite() & observed.any(2, keepdim=True)
+    return _batch(windows, observed, starts, positions, target, wanted)
+
+
+def _batch(
+    windows: Tensor,
+    observed: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+    target: Tensor,
+    wanted: Tensor,
+) -> Batch:
     return {
         "values": windows.where(observed, 0.0),  # (rows, channels, length)
         "observed": observed,

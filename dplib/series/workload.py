@@ -10,32 +10,40 @@ from torch import nn
 
 from dplib.errors import InputError
 from dplib.evaluation import fairness, membership, robustness
+from dplib.params.bounds import Bounds
 from dplib.params.datasets import SeriesDataset, SeriesFormat
 from dplib.params.fields import Count, Seed, format_duration
 from dplib.params.series import (
     SAMPLING_STEPS,
-    DiffusionModel,
+    AnyModel,
     Evaluation,
     SeriesExperiment,
     WorkloadName,
 )
+from dplib.params.training import Training
 from dplib.privacy.clipping import LossFn
 from dplib.privacy.stream import SecretStream
-from dplib.series import evaluation, own_model, tampering
+from dplib.series import distances, evaluation, limits, own_model, tampering
 from dplib.series.denoiser import part_of
 from dplib.series.diffusion import Diffusion
 from dplib.series.fans import fans
 from dplib.series.forecaster import Forecaster, Predict
 from dplib.series.groups import by_group
 from dplib.series.panel import Panel
+from dplib.series.paper.diffusion import StepDiffusion
+from dplib.series.paper.scaling import STATISTIC
 from dplib.series.records import WindowRecords
+from dplib.series.simulated import learn_once, simulated_panel
 from dplib.series.unit_scores import unit_scores
 from dplib.series.windows import WindowShape
 from dplib.training.objective import Objective
+from dplib.training.pretraining import pretrain
 from dplib.training.workload import Evaluated, Sides, UnitScores, Workload
 
 if TYPE_CHECKING:
     import polars as pl
+
+_HOMES, _SPARE_DAYS = 4000, 21  # simulated, and how much longer than a window each one's series is
 
 
 @dataclass(frozen=True)
@@ -56,29 +64,77 @@ class SeriesWorkload(Workload[SeriesModel]):
     shape: WindowShape
     windows_per_unit: Count
     seed: Seed
-    model: DiffusionModel | None
+    model: AnyModel | None
     options: dict[str, Any]
+    pretraining: Training | None = None
+    calibration: Training | None = None
 
     @classmethod
     def of(cls, dataset: SeriesDataset, experiment: SeriesExperiment) -> Self:
         return cls(
             workload=experiment.workload,
             data=dataset.format,
-            shape=WindowShape.of(dataset.format, experiment.windows),
+            shape=WindowShape.of(dataset.format, experiment.windows, experiment.model.preset),
             windows_per_unit=experiment.windows.per_unit,
             seed=experiment.seed,
             model=experiment.model if experiment.workload == "diffusion" else None,
             options=experiment.options,
+            pretraining=experiment.public_training,
+            calibration=experiment.calibration,
         )
+
+    def statistics(self) -> dict[str, float]:
+        is_paper = self.model and self.model.preset == "paper"
+        return {STATISTIC: self.model.scaling.share} if is_paper and self.model.scaling.low else {}
 
     def build(self) -> SeriesModel:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.seed)
             if self.model:
-                diffusion = Diffusion(self.shape, self.model)
+                diffusion = (
+                    StepDiffusion(self.shape, self.model)
+                    if self.model.preset == "paper"
+                    else Diffusion(self.shape, self.model)
+                )
                 return SeriesModel(diffusion, _diffusion_loss, diffusion.predict, part_of)
             module = own_model.build(self.workload, self.shape, self.options)
         return SeriesModel(module, own_model.loss, partial(own_model.predict, module), _one_part)
+
+    def start(self, model: SeriesModel, public: "pl.DataFrame | None") -> None:
+        if self.model and self.calibration:
+            vanilla = self.model.model_copy(update={"adaln": "vanilla", "bounds": Bounds()})
+            twin = self.model_copy(update={"model": vanilla}).build()
+            self._learn(twin, self.calibration, public)
+            rows = self._free_records(public, _HOMES // 10).some_rows()
+            run = partial(twin.loss_fn, twin.module, rows)
+            limits.calibrate(model.module, limits.magnitudes(twin.module, run))
+        if self.pretraining:
+            self._learn(model, self.pretraining, public)
+            if isinstance(model.module, StepDiffusion):
+                model.module.scaler.load_state_dict(self.build().module.scaler.state_dict())
+
+    def _learn(self, model: SeriesModel, training: Training, public: "pl.DataFrame | None") -> None:
+        def learn() -> None:
+            records = self._free_records(public, _HOMES)
+            if isinstance(model.module, StepDiffusion):
+                model.module.scaler.fit_public(records.panel)
+            pretrain(Objective(model.module, model.loss_fn, records), training, self.seed, True)
+
+        if public is not None or not self.model:  # which the cache could not tell from another
+            return learn()
+        blocks = [str(each.bounds) for each in limits.blocks(model.module)]
+        settings = self.model_dump(mode="json", include={"shape", "windows_per_unit", "seed"})
+        settings |= {"heads": self.model.heads, "bounds": blocks, "training": training.model_dump()}
+        learn_once(model.module, learn, [str(self.data.frequency), settings], self._cache)
+
+    def _free_records(self, public: "pl.DataFrame | None", homes: int) -> WindowRecords:
+        """What may be read without noise: the public series or, without any, simulated homes."""
+        if public is not None:
+            return self.records(self.panel(public))
+        shape, frequency = self.shape, self.data.frequency
+        days = (shape.length * frequency).days + _SPARE_DAYS
+        panel = simulated_panel(-(-homes // shape.channels), days, shape.channels, frequency, 0)
+        return WindowRecords.by_series(panel, shape, self.windows_per_unit if self.data.unit else 1)
 
     def records(self, panel: Panel) -> WindowRecords:
         """The units of a panel, each with its windows."""
@@ -98,7 +154,9 @@ class SeriesWorkload(Workload[SeriesModel]):
 
     def objective(self, model: SeriesModel, table: "pl.DataFrame") -> Objective:
         records = self.records(self.panel(table))
-        return Objective(model.module, model.loss_fn, records, model.part_of)
+        module = model.module
+        paid = module.scaler.statistics(records) if isinstance(module, StepDiffusion) else {}
+        return Objective(module, model.loss_fn, records, model.part_of, statistics=paid)
 
     def check(self, model: SeriesModel, sides: Sides) -> list[str]:
         train, test = self.panel(sides["train"]), self.panel(sides["test"])
@@ -115,11 +173,19 @@ class SeriesWorkload(Workload[SeriesModel]):
         public: bool,
     ) -> Iterator[Evaluated]:
         train, test, untrained = self.panel(sides["train"]), self.panel(sides["test"]), self.build()
-        baseline = self.forecaster(untrained, settings.sampling_steps, device)
-        scale = evaluation.channel_scale(train, settings)
+        scale, examiner = evaluation.channel_scale(train, settings), None
         for model in models:
+            if examiner is None:
+                if isinstance(model.module, StepDiffusion):  # its scaling may have been paid for
+                    untrained.module.scaler = model.module.scaler
+                baseline = self.forecaster(untrained, settings.sampling_steps, device)
+                examiner = evaluation.Examiner(baseline, train, test, settings)
             forecaster = self.forecaster(model, settings.sampling_steps, device)
-            scores = evaluation.evaluate(forecaster, baseline, train, test, settings)
+            scores = examiner.scores(forecaster)
+            if self.model:
+                rows = {k: v.to(device) for k, v in self.records(train).some_rows().items()}
+                run = partial(model.loss_fn, model.module, rows)
+                scores["bounds"] = limits.activity(model.module, run)
             members, others = (
                 membership.unit_scores(self.objective(model, sides[side]), untrained.module, device)
                 for side in ("train", "test")
@@ -133,7 +199,7 @@ class SeriesWorkload(Workload[SeriesModel]):
             yield Evaluated(metrics, scores, attack, examples, groups, tampered)
 
     def metric_names(self, dataset: SeriesDataset, settings: Evaluation) -> set[str]:
-        names = {*evaluation.HEADLINE}
+        names = {*evaluation.HEADLINE, *distances.NAMES}
         if settings.robustness.records:
             names |= robustness.metric_names("rmse", ["linf"])
         return names | fairness.metric_names("rmse", bool(dataset.groups and dataset.unit))

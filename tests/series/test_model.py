@@ -12,7 +12,7 @@ from dplib.params.datasets import SeriesDataset
 from dplib.params.series import SeriesExperiment
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.series import completion
-from dplib.series.evaluation import check_scorable, evaluate, headline
+from dplib.series.evaluation import Examiner, check_scorable, headline
 from dplib.series.panel import Panel
 from dplib.series.unit_scores import unit_scores
 from dplib.series.windows import TASK_SHARES, WindowShape, hidden_positions
@@ -68,7 +68,7 @@ def test_private_training_beats_the_untrained_model_and_the_simple_baselines():
     objective, stream = workload.objective(model, table_of(homes(1000))), SecretStream(b"test")
     Trainer(objective, plan, experiment.runtime, stream).run()
     trained, untrained = (workload.forecaster(each, 8, CPU) for each in (model, workload.build()))
-    figures = headline(evaluate(trained, untrained, train, test, experiment.evaluation))
+    figures = headline(Examiner(untrained, train, test, experiment.evaluation).scores(trained))
     assert figures["crps_vs_untrained"] < 0.98
     assert figures["rmse_vs_mean_profile"] < 1
     assert figures["rmse_vs_seasonal_naive"] < 0.85

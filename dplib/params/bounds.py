@@ -1,0 +1,43 @@
+"""The settings of DP-aware AdaLN-Zero."""
+
+from typing import Annotated, Literal
+
+from pydantic import PlainValidator
+
+from dplib.params.fields import OrNone, Settings
+from dplib.params.training import read_number_or_auto
+
+QUANTITIES = ("condition", "gamma", "beta", "alpha")
+TIGHTNESS = {"loose": 1.0, "medium": 0.9, "tight": 0.75, "too_tight": 0.5}
+
+Operator = Literal["tanh", "hard_clamp", "clamp_ste", "soft_clamp_band"]
+_Number = Annotated[float | Literal["auto"], PlainValidator(read_number_or_auto)]
+Limit = Annotated[_Number | None, OrNone]
+
+
+class Bounds(Settings):
+    """The limits on the condition's norm and on each modulation. `None` leaves one free.
+
+    In params.yaml a limit may be `auto`: `tightness` times its p99 in a run without bounds.
+    """
+
+    condition: Limit = 2.0
+    gamma: Limit = 1.0
+    beta: Limit = 1.0
+    alpha: Limit = 1.0
+    operator: Operator = "tanh"
+    tightness: Literal["loose", "medium", "tight", "too_tight"] = "medium"
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether any limit is `auto`."""
+        return any(getattr(self, name) == "auto" for name in QUANTITIES)
+
+
+class CalibratedBounds(Bounds):
+    """The paper does not publish its limits, only how it found them."""
+
+    condition: Limit = "auto"
+    gamma: Limit = "auto"
+    beta: Limit = "auto"
+    alpha: Limit = "auto"

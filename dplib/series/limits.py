@@ -1,0 +1,64 @@
+"""What a model's AdaLN-Zero blocks are asked to bound: to set their limits, and to see them act."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dplib.params.bounds import QUANTITIES, TIGHTNESS
+from dplib.series.adaln import AdaLNZero
+
+_LEAST_LIMIT = 1e-3  # for a modulation that a short run left at zero
+
+
+@torch.no_grad()
+def magnitudes(module: nn.Module, run: Callable[[], Any]) -> dict[str, Tensor]:
+    """|c| and each |gamma|, |beta| and |alpha| before its bound, over all blocks during `run`."""
+    seen: dict[str, list[Tensor]] = {name: [] for name in QUANTITIES}
+
+    def watch(block: Any, inputs: tuple[Any, ...]) -> None:
+        sizes = [inputs[1].norm(dim=1), *block.raw_modulations(inputs[1])]
+        for name, each in zip(QUANTITIES, sizes, strict=False):  # a last layer has no gate
+            seen[name].append(each.abs().flatten().cpu())
+
+    with ExitStack() as hooks:
+        for block in blocks(module):
+            hooks.enter_context(block.register_forward_pre_hook(watch))
+        run()
+    return {name: torch.cat(each) for name, each in seen.items()}
+
+
+def calibrate(module: nn.Module, unbounded: dict[str, Tensor]) -> None:
+    """Set each `auto` limit from the `magnitudes` of a model that was trained without bounds."""
+    references = [_p99(unbounded[name]) for name in QUANTITIES]
+    for block in blocks(module):
+        for number, name in enumerate(QUANTITIES):
+            if getattr(block.bounds, name) == "auto":
+                limit = TIGHTNESS[block.bounds.tightness] * references[number]
+                block.limits[number] = max(limit, _LEAST_LIMIT)
+
+
+def activity(module: nn.Module, run: Callable[[], Any]) -> dict[str, dict[str, float | None]]:
+    """For each quantity, its p99 and, if it is bounded, the limit and the share beyond it."""
+    found, block = magnitudes(module, run), blocks(module)[0]
+    figures = {}
+    for name, limit in zip(QUANTITIES, block.limits.tolist(), strict=True):
+        is_bounded = getattr(block.bounds, name)
+        figures[name] = {
+            "p99": _p99(found[name]),
+            "limit": limit if is_bounded else None,
+            "acts": float((found[name] > limit).double().mean()) if is_bounded else None,
+        }
+    return figures
+
+
+def blocks(module: nn.Module) -> list[AdaLNZero]:
+    """Every AdaLN-Zero block within."""
+    return [each for each in module.modules() if isinstance(each, AdaLNZero)]
+
+
+def _p99(values: Tensor) -> float:
+    return float(np.quantile(values.numpy(), 0.99))

@@ -1,0 +1,1 @@
+"""The model of the DP-aware AdaLN-Zero paper, as `model: {preset: paper}`."""
