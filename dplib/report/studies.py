@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from dplib.report import costs, quality
+from dplib.report import bounds, costs, quality
 from dplib.report.differences import grouped, nominal_epsilon
 from dplib.report.quality import Headline, Score
 from dplib.report.results import Arms, ExperimentResult
@@ -56,6 +56,11 @@ class Study:
     def splits(self) -> list[costs.Split]:
         """The arms that tell the harm of clipping from that of noise."""
         return costs.splits(self.arms)
+
+    @cached_property
+    def pairs(self) -> list[bounds.Pair]:
+        """The arms with bounded AdaLN-Zero, each with its vanilla twin."""
+        return bounds.pairs(self.arms)
 
     @cached_property
     def differing(self) -> list[str]:
@@ -151,6 +156,7 @@ def settings_of(arm: ExperimentResult) -> dict[str, str | None]:
         "start": f"from {start}" if private else None,
         "local rate": f"local rate {federated['local_learning_rate']:g}" if federated else None,
         "optimizer": describe_optimizer(training),
+        "adaln": str(arm.settings.get("model.adaln") or "") or None,
     }
 
 

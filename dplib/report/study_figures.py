@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from dplib.report.bounds import tails_figure
 from dplib.report.differences import name_with_privacy, nominal_epsilon
 from dplib.report.group_figures import arms_figure, split_figure
 from dplib.report.plotting import (
@@ -46,6 +47,8 @@ def draw_study(study: Study) -> tuple[dict[str, str], dict[str, list[str]]]:
         if len(study.with_groups) > 1 and not study.is_large:
             plots["groups"] = arms_figure(study.with_groups)
         plots |= {f"split {number}": split_figure(each) for number, each in enumerate(study.splits)}
+        if study.pairs:
+            plots["tails"] = tails_figure(study.pairs)
         if len(study.arms) <= len(LOOKS):
             plots["losses"] = _losses(study.arms)
         return {name: data_uri(figure) for name, figure in plots.items()}, swept

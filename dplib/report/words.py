@@ -57,7 +57,7 @@ def describe_training(run: dict[str, Any]) -> str:
     return (
         f"{describe_epsilon(run['epsilon'])}, delta {run['delta']:g}, from noise multiplier "
         f"{noise} over {steps}, {threshold}"
-    )
+    ) + ("; its noise is paired, and no secret, so no release" if run.get("paired") else "")
 
 
 def last_noise_multiplier(run: dict[str, Any]) -> float:
@@ -167,9 +167,12 @@ def _against(statement: Statement) -> list[str]:
 
 def _what_ran(statement: Statement) -> list[str]:
     gaussians = [each for each in statement.mechanisms if isinstance(each, Gaussian)]
-    paragraphs = [_training(statement, gaussians)] if gaussians else []
+    steps = [each for each in gaussians if not each.statistic]
+    paragraphs = [_training(statement, steps)] if steps else []
     if statement.histogram_steps or statement.threshold_rule != "fixed":
         paragraphs.append(_threshold(statement))
+    if statistics := [each for each in gaussians if each.statistic]:
+        paragraphs.append(_statistics(statistics))
     if statement.federation:
         paragraphs.append(
             "The clients and the server ran on one machine. The server is trusted: it adds the "
@@ -200,6 +203,15 @@ def _training(statement: Statement, entries: Sequence[Gaussian]) -> str:
         f"Training took {steps}. Each took every {terms.unit} with probability "
         f"{first.sample_rate:.4g}, clipped each one's {what} to {bound}, and added Gaussian noise "
         f"of {noise}. The noise came from a secret cryptographic stream, in floating point."
+    )
+
+
+def _statistics(entries: Sequence[Gaussian]) -> str:
+    listed = "; ".join(f"{each.statistic} ({each.noise_multiplier:g})" for each in entries)
+    return (
+        f"Before training, the model took {count(len(entries), 'noised sum')} over all the units, "
+        "each unit's part clipped to norm 1. They are in the epsilon. With the deviation of their "
+        f"Gaussian noise, they are: {listed}."
     )
 
 
