@@ -1,6 +1,6 @@
 """The settings of DP-aware AdaLN-Zero."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator
 
@@ -11,7 +11,17 @@ QUANTITIES = ("condition", "gamma", "beta", "alpha")
 TIGHTNESS = {"loose": 1.0, "medium": 0.9, "tight": 0.75, "too_tight": 0.5}
 
 Operator = Literal["tanh", "hard_clamp", "clamp_ste", "soft_clamp_band"]
-_Number = Annotated[float | Literal["auto"], PlainValidator(read_number_or_auto)]
+_LEAST, _MOST = 1e-12, 1e12  # the operators square a limit in float32
+
+
+def _read_limit(given: Any) -> float | Literal["auto"]:
+    limit = read_number_or_auto(given)
+    if limit != "auto" and not _LEAST <= limit <= _MOST:
+        raise ValueError(f"is {limit:g}; it should be from {_LEAST:g} to {_MOST:g}, or none")
+    return limit
+
+
+_Number = Annotated[float | Literal["auto"], PlainValidator(_read_limit)]
 Limit = Annotated[_Number | None, OrNone]
 
 

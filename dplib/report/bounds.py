@@ -5,7 +5,7 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from dplib.report.differences import describe_privacy, differing, grouped
-from dplib.report.plotting import BLUE, GREY, ORANGE, log_axes, new_panels
+from dplib.report.plotting import BLUE, GREY, ORANGE, log_axes, new_panels, shortened
 from dplib.report.quality import Score, over_repeats
 from dplib.report.results import Arms, ExperimentResult
 
@@ -17,6 +17,13 @@ class Pair(NamedTuple):
 
     bounded: ExperimentResult
     vanilla: ExperimentResult
+
+    @property
+    def privacy(self) -> str:
+        """The noise of both arms, never without its epsilon."""
+        mechanism = self.bounded.run["mechanism"]
+        noise = f"noise {mechanism['noise_multiplier']:.2g}, " if mechanism else ""
+        return noise + describe_privacy(self.bounded)
 
     def change(self, key: str) -> Score | None:
         """A metric in percent of vanilla's, less 100, repeat by repeat. One pair has no spread."""
@@ -48,10 +55,13 @@ def pairs(arms: Arms) -> list[Pair]:
 
 def tails_figure(found: list[Pair]) -> Figure:
     """A panel for each vanilla arm, with the first arm that bounds it."""
-    firsts = [*{pair.vanilla.name: pair for pair in reversed(found)}.values()][::-1][:_MOST_DRAWN]
+    by_twin: dict[str, Pair] = {}
+    for pair in found:
+        by_twin.setdefault(pair.vanilla.name, pair)
+    firsts = [*by_twin.values()][:_MOST_DRAWN]
     columns = min(len(firsts), _COLUMNS)
     rows = -(-len(firsts) // columns)
-    figure, panels = new_panels(rows, columns, height=0.7 + 2.0 * rows, share_x=False)
+    figure, panels = new_panels(rows, columns, height=0.7 + 2.1 * rows, share_x=False)
     for panel, pair in zip(panels, firsts, strict=False):
         for arm, form, colour in (
             (pair.vanilla, "vanilla", ORANGE),
@@ -62,9 +72,7 @@ def tails_figure(found: list[Pair]) -> Figure:
                 panel.plot(
                     tail["norm"], tail["share"], dashes, color=colour, label=f"{form}, {part}"
                 )
-        mechanism = pair.bounded.run["mechanism"]
-        noise = f"noise {mechanism['noise_multiplier']:.2g}, " if mechanism else ""
-        panel.set_title(noise + describe_privacy(pair.bounded), fontsize=8, color=GREY)
+        panel.set_title(f"{shortened(pair.bounded.name)}\n{pair.privacy}", fontsize=8, color=GREY)
         log_axes(panel, "xy")
     for panel in panels[len(firsts) :]:
         panel.remove()

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dplib.errors import InputError
 from dplib.params.bounds import QUANTITIES, Bounds, Operator
 
 _BAND = 0.1  # of the limit, on either side of it
@@ -35,7 +36,7 @@ def _hard_clamp(raw: Tensor, limit: Tensor) -> Tensor:
 
 def _clamp_ste(raw: Tensor, limit: Tensor) -> Tensor:
     """A hard clamp, with the gradient of the identity."""
-    return raw.detach().clamp(-limit, limit) + (raw - raw.detach())
+    return raw.detach().clamp(-limit, limit) + (raw - raw.detach()).nan_to_num()  # inf - inf
 
 
 def _soft_clamp_band(raw: Tensor, limit: Tensor) -> Tensor:
@@ -108,4 +109,9 @@ class FinalAdaLN(AdaLNZero):
 
 
 def _modulate(x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+    if x.dim() != 3 or gamma.shape != (len(x), 1, x.shape[2]):  # broadcasting could mix the rows
+        raise InputError(
+            f"AdaLNZero takes x as (rows, tokens, {gamma.shape[-1]}), and one condition for each "
+            "row as (rows, condition_width); flatten several axes of tokens, or add one: x[:, None]"
+        )
     return torch.addcmul(beta, 1 + gamma, F.layer_norm(x, x.shape[-1:]))

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dplib.privacy.clipping import Batch
+from dplib.series.features import masked_mean
 
 NAMES = ("mape", "r2", "kl", "js", "wasserstein", "ks", "mmd", "spectral")
 
@@ -64,5 +65,7 @@ def _spectra(hidden: Tensor, batch: Batch) -> Tensor:
     whole = (
         batch["values"].double().scatter_add(2, index, hidden.double().where(batch["wanted"], 0))
     )
-    power = torch.fft.rfft(whole).abs().square()[..., 1:]
+    read = batch["observed"].double().scatter_add(2, index, batch["wanted"].double())
+    # A missing reading counts as the mean; as 0, it would outweigh a channel that is far from 0.
+    power = torch.fft.rfft((whole - masked_mean(whole, read, 2)) * read).abs().square()[..., 1:]
     return power / power.sum(2, keepdim=True).clamp(min=1e-12)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dplib.errors import InputError
 from dplib.params.bounds import QUANTITIES, TIGHTNESS
 from dplib.series.adaln import AdaLNZero
 
@@ -33,11 +34,15 @@ def magnitudes(module: nn.Module, run: Callable[[], Any]) -> dict[str, Tensor]:
 
 def calibrate(module: nn.Module, unbounded: dict[str, Tensor]) -> None:
     """Set each `auto` limit from the `magnitudes` of a model that was trained without bounds."""
-    references = [_p99(unbounded[name]) for name in QUANTITIES]
-    for block in blocks(module):
-        for number, name in enumerate(QUANTITIES):
+    for number, name in enumerate(QUANTITIES):
+        if (reference := _p99(unbounded[name])) is None:
+            raise InputError(
+                "the run that calibrates the bounds diverged; lower `training.learning_rate`, or "
+                "give each limit of `model.bounds` as a number"
+            )
+        for block in blocks(module):
             if getattr(block.bounds, name) == "auto":
-                limit = TIGHTNESS[block.bounds.tightness] * references[number]
+                limit = TIGHTNESS[block.bounds.tightness] * reference
                 block.limits[number] = max(limit, _LEAST_LIMIT)
 
 
@@ -60,5 +65,7 @@ def blocks(module: nn.Module) -> list[AdaLNZero]:
     return [each for each in module.modules() if isinstance(each, AdaLNZero)]
 
 
-def _p99(values: Tensor) -> float:
-    return float(np.quantile(values.numpy(), 0.99))
+def _p99(values: Tensor) -> float | None:
+    """Of the finite values, of which a model that diverged has none."""
+    finite = values[values.isfinite()].numpy()
+    return float(np.quantile(finite, 0.99)) if len(finite) else None

@@ -43,8 +43,8 @@ class StepDiffusion(nn.Module):
         rows, samples = len(noise), noise.shape[3]
         repeated = {key: tensor.repeat_interleave(samples, 0) for key, tensor in batch.items()}
         x = noise.movedim(3, 1).flatten(0, 1)
-        levels = torch.linspace(_LEVELS - 1, -1, sampling_steps + 1).round().long().to(x.device)
-        for now, then in pairwise(levels):
+        levels = torch.linspace(_LEVELS - 1, -1, min(sampling_steps, _LEVELS) + 1)  # -1 is clean
+        for now, then in pairwise(levels.round().long().to(x.device)):
             abar, later = self.abar[now], self.abar[then].where(then >= 0, 1.0)
             e = self._noise_in(x, now.expand(len(x)), repeated)
             clean = ((x - (1 - abar).sqrt() * e) / abar.sqrt()).clamp(
