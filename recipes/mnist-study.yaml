@@ -1,4 +1,5 @@
-# The experiments of Xu and Chen (arXiv 2603.04881) on a quarter of MNIST, each with a small CNN.
+# The experiments of Xu and Chen (arXiv 2603.04881) on MNIST, each with a small CNN. All but the
+# first use a quarter of it.
 # Data: MNIST of LeCun, Cortes and Burges.
 datasets:
   mnist:
@@ -9,7 +10,7 @@ datasets:
     classes: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
     public: true
     keep: 0.25
-  rare-8: {extends: mnist, keep: {others: 0.25, 8: 0.025}}
+  rare-8: {extends: mnist, keep: {8: 0.1}}
   padded-0.25: {extends: mnist, padding: 0.25}
   padded-0.5: {extends: mnist, padding: 0.5}
   padded-0.75: {extends: mnist, padding: 0.75}
@@ -22,10 +23,11 @@ experiments:
   main:
     dataset: rare-8
     workload: classification
-    privacy: {epsilon: 3, delta: 1.0e-5}
+    privacy: {epsilon: 8, delta: 1.0e-5}
     study: rare-digit
     repeats: 3
-    training: {steps: 300, batch_size: 256}
+    model: {width: 8}
+    training: {steps: 300, batch_size: 512, learning_rate: 0.02}
     evaluation: {robustness: {records: 100, steps: 10}}
   plain: {extends: main, privacy: none}
   clipping-only: {extends: plain, training: {keep_clipping: true}}
@@ -33,6 +35,7 @@ experiments:
   freeze-smallest: {extends: main, training: {freeze: smallest}}
   freeze-largest: {extends: main, training: {freeze: largest}}
   automatic: {extends: main, training: {clipping: automatic}}
+  larger-clip: {extends: main, training: {clip_norm: 8}}
 
   # Accuracy over padding, which weakens the features, and noise.
   padded-0-noise-1:
