@@ -6,7 +6,8 @@ from dplib.params.experiments import Experiment
 from dplib.params.loading import AnyDataset, parse
 from dplib.training.workload import Workload
 
-BUILT_IN = ("diffusion", "generation", "classification")  # any other is the user's own code
+# Any other is the user's own code.
+BUILT_IN = ("diffusion", "synthesis", "generation", "classification")
 
 
 def workload_of(dataset: AnyDataset, experiment: Experiment) -> Workload[Any]:
@@ -41,6 +42,10 @@ def _class_of(name: object, kind: object) -> type[Workload[Any]]:
         from dplib.text.classification import ClassificationWorkload
 
         return ClassificationWorkload
+    if name == "synthesis":
+        from dplib.series.synthesis.workload import SynthesisWorkload
+
+        return SynthesisWorkload
     from dplib.series.workload import SeriesWorkload
 
     return SeriesWorkload

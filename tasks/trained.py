@@ -81,6 +81,7 @@ class Subject:
                 f"names; go back to those settings, or train again: dvc repro train@{self.name}"
             )
         workload = workload_from(run["config"] | {"data": now}).caching_in(cache_path())
+        workload = workload.having_spent(run["mechanism"] and (run["epsilon"], run["delta"]))
         initial = out("train", self.name) / INITIAL
         return workload.starting_from(initial.read_bytes() if initial.exists() else None)
 

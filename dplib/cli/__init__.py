@@ -2,7 +2,7 @@
 
 import typer
 
-from dplib.cli import predict, privacy, series, text, workspace
+from dplib.cli import predict, privacy, series, synthesize, text, workspace
 from dplib.errors import plain_errors
 from dplib.startup import tune_process
 
@@ -22,6 +22,7 @@ for command in (
     privacy.audit,
     series.forecast,
     series.impute,
+    synthesize.synthesize,
     text.generate,
     predict.predict,
 ):

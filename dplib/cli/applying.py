@@ -12,11 +12,11 @@ Records = Annotated[str, typer.Argument(metavar="FILE", help="With the training 
 Output = Annotated[Path, typer.Option("--output", "-o", help="A .csv or .parquet file to write.")]
 
 
-def check_output(release: Path, file: str, output: Path) -> None:
+def check_output(release: Path, file: str | None, output: Path) -> None:
     """Refuse an output that would overwrite an input, or add a file to the release."""
     from dplib.data.files import find_files
 
-    if output.resolve() in [path.resolve() for path in find_files(file)]:
+    if file is not None and output.resolve() in [path.resolve() for path in find_files(file)]:
         raise InputError(f"{output} is an input, and would be overwritten; name another output")
     if output.is_dir() or release.resolve() in output.resolve().parents:
         raise InputError(f"{output} should be a file, outside the release")

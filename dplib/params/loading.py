@@ -22,6 +22,7 @@ from dplib.params.datasets import SeriesDataset, TextDataset
 from dplib.params.fields import Name, Settings, suggest
 from dplib.params.images import ImageDataset, TwoPatchDataset
 from dplib.params.series import SeriesExperiment, is_for_series
+from dplib.params.synthesis import SynthesisExperiment
 from dplib.params.tables import TableDataset
 from dplib.params.text import GenerationExperiment
 from dplib.params.threshold import as_block
@@ -30,6 +31,7 @@ Model = TypeVar("Model", bound=BaseModel)
 AnyDataset = SeriesDataset | TextDataset | ImageDataset | TwoPatchDataset | TableDataset
 AnyExperiment = (
     SeriesExperiment
+    | SynthesisExperiment
     | GenerationExperiment
     | ClassificationExperiment
     | ImageExperiment
@@ -84,8 +86,10 @@ def _experiment(given: Any, info: ValidationInfo) -> AnyExperiment | None:
         return _classifying(given, datasets).model_validate(given) if datasets else None
     if workload == "generation":
         return GenerationExperiment.model_validate(given)
+    if workload == "synthesis":
+        return SynthesisExperiment.model_validate(given)
     if isinstance(given, dict) and "workload" in given and not is_for_series(workload):
-        choices = ["diffusion", "generation", "classification", "package.module:factory"]
+        choices = ["diffusion", "synthesis", "generation", "classification", "package.module:factory"]
         raise ValueError(f"there is no workload {workload!r}; {suggest(workload, choices)}")
     return SeriesExperiment.model_validate(given)
 

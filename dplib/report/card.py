@@ -46,6 +46,8 @@ def _measured(config: dict[str, Any]) -> str:
         return "Forecasts of held-out units, in the data's own units"
     if config.get("workload") == "classification":
         return "The labels of held-out units, with the NLL in nats for each record"
+    if config.get("workload") == "synthesis":
+        return "The weeks of held-out units, as the squared error of the denoiser"
     return "The texts of held-out units, in nats for each token"
 
 
@@ -61,6 +63,8 @@ def _usage(config: dict[str, Any]) -> list[str]:
             'tokenizer = transformers.AutoTokenizer.from_pretrained("FOLDER")',
             f'prompt = {config["model"]["prompt"]!r}.replace("{{input}}", text)',
         ]
+    if config.get("workload") == "synthesis":
+        return [verify, "dplib synthesize FOLDER --units 1000 --weeks 4 -o OUT.csv"]
     if "kind" in config:
         predict = [] if config["kind"] == "two_patch" else ["dplib predict FOLDER FILE -o OUT.csv"]
         return [verify, *predict, "", *_reading_arrays(config["kind"], config["data"])]

@@ -22,6 +22,7 @@ from dplib.report.plotting import (
     new_panels,
 )
 from dplib.report.results import ExperimentResult
+from dplib.report.synthesis_figures import synthesis_figures
 from dplib.report.threshold_figures import course_figure, histogram_figure
 
 _PARTS = {"total": ("#bbbbbb", "-"), "conditioning": (ORANGE, "--"), "other": (BLUE, ":")}
@@ -43,6 +44,8 @@ def draw(result: ExperimentResult, twin: ExperimentResult | None, brief: bool) -
 
 def _details(result: ExperimentResult, twin: ExperimentResult | None) -> dict[str, Figure]:
     plots = {"fans": fan_figure(result.examples)} if result.family == "series" else {}
+    if result.family == "synthesis":
+        plots |= synthesis_figures(result)
     if result.fairness:
         plots["groups"] = groups_figure(result)
     if result.robustness and result.robustness[0]["curves"]:

@@ -14,6 +14,8 @@ FIGURES = {
     "rmse_vs_seasonal_naive": "Against seasonal naive",
     "nll": "NLL",
     "untuned_nll": "Untuned NLL",
+    "denoising_loss": "Denoising loss",
+    "untuned_denoising_loss": "Before tuning",
     "adversarial_accuracy": "Under attack",
 }
 TAIL = {"lowest_tenth": "Hardest tenth", "rest": "The rest"}

@@ -14,6 +14,11 @@ COLUMNS = {
         "rmse_vs_mean_profile": "Against the mean profile",
         "crps": "CRPS",
     },
+    "synthesis": {
+        "auc": "Classifier AUC",
+        "profile_error": "Profile error",
+        "forecast_ratio": "Forecast RMSE ratio",
+    },
     "generation": {"nll": "NLL", "bleu": "BLEU", "rouge_l": "ROUGE-L"},
     "classification": {"accuracy": "Accuracy", "nll": "NLL", "macro_f1": "Macro F1"},
 }
@@ -21,6 +26,8 @@ METHODS = {
     "model": "This model",
     "untrained": "Untrained model",
     "untuned": "Untuned model",
+    "gaussian": "Gaussian",
+    "real": "Real homes",
     "seasonal_naive": "Seasonal naive",
     "mean_profile": "Mean profile",
     "interpolation": "Linear interpolation",
@@ -29,7 +36,10 @@ METHODS = {
     "public_only": "Public rows only",
     "logistic": "Logistic, not private",
 }
-SHARES = ("accuracy", "adversarial_accuracy", "macro_f1")  # which are written as percentages
+# These are written as percentages.
+SHARES: tuple[str, ...] = ("accuracy", "adversarial_accuracy", "macro_f1")
+SHARES += tuple(f"{each}_error" for each in ("profile", "p5", "p50", "p95", "total", "peak"))
+_PLANNED_BY = ("profile", "total", "peak")
 
 
 class Score(NamedTuple):
@@ -59,6 +69,7 @@ class Headline(NamedTuple):
 HEADLINES = {
     # The ratio is paired, so its interval leaves out how much the held-out units differ.
     "series": Headline("rmse_vs_mean_profile", "RMSE over the mean profile's", False),
+    "synthesis": Headline("auc", "AUC of telling synthetic from real", False),
     "generation": Headline("nll", "NLL in nats a token", False),
     "classification": Headline("accuracy", "accuracy", True),
 }
@@ -144,6 +155,13 @@ def describe_quality(result: ExperimentResult) -> str:
         if deviation := written_deviation(result, "accuracy"):
             accuracy = f"{written(metrics['accuracy_mean'], 'accuracy')} {deviation} repeats"
         return f"Accuracy {accuracy}. {describe_standings(result)}"
+    if result.family == "synthesis":
+        errors = (written(metrics[f"{each}_error"], "peak_error") for each in _PLANNED_BY)
+        return (
+            "Off by {} in the mean profile, {} in weekly totals and {} in daily peaks; ".format(*errors)
+            + f"told from real homes with AUC {number(metrics['auc'])} "
+            f"(before tuning {number(metrics['untuned_auc'])})"
+        )
     if result.family == "generation":
         return ", ".join(
             f"{label} {number(metrics[key])} (untuned {number(metrics[f'untuned_{key}'])})"

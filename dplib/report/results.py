@@ -79,8 +79,8 @@ class ExperimentResult:
 
     @property
     def warnings(self) -> list[str]:
-        """What went wrong with its threshold, in any repeat."""
-        return [
+        """What its evaluation flagged, and what went wrong with its threshold in any repeat."""
+        return self.scores.get("warnings", []) + [
             f"in repeat {repeat}, {warning}" if len(self.thresholds) > 1 else warning
             for repeat, record in enumerate(self.thresholds, 1)
             for warning in record["warnings"]

@@ -39,11 +39,11 @@ def by_group(
         ratio = model / naive
         return {"rmse": model, "seasonal_naive_rmse": naive, "rmse_vs_seasonal_naive": ratio}
 
-    firsts = {side: _first_rows(sides[side]) for side in ("train", "test")}
+    firsts = {side: first_rows(sides[side]) for side in ("train", "test")}
     groups = Groups(firsts, firsts["test"][units], units, settings.fairness, settings.seed)
     return groups.compare("rmse", figures)
 
 
-def _first_rows(table: "pl.DataFrame") -> "pl.DataFrame":
+def first_rows(table: "pl.DataFrame") -> "pl.DataFrame":
     """A row for each unit, in the order of its panel."""
     return table.filter(table["unit"].is_first_distinct())

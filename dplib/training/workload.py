@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import polars as pl
 
 Sides = Mapping[str, "pl.DataFrame"]  # validated tables: "train", "test" and perhaps "public"
+Spent = tuple[float, float]  # epsilon and delta
 
 
 class Built(Protocol):
@@ -58,6 +59,7 @@ class Workload(Settings, Generic[Model]):
 
     _cache: Path | None = None  # where results that are slow to compute may be kept; private
     _initial: bytes | None = None  # the weights of the release in `init_from`
+    _spent: Spent | None = None  # by a finished training
 
     def caching_in(self, folder: Path) -> Self:
         """The same workload, free to keep what it computes from the records in `folder`."""
@@ -69,6 +71,12 @@ class Workload(Settings, Generic[Model]):
         """The same workload, whose training begins at an earlier release's weights, if any."""
         copy = self.model_copy()
         copy._initial = weights
+        return copy
+
+    def having_spent(self, spent: Spent | None) -> Self:
+        """The same workload, whose private baselines may spend as much as its training did."""
+        copy = self.model_copy()
+        copy._spent = spent
         return copy
 
     @classmethod
