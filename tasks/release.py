@@ -74,7 +74,7 @@ def _statement(subject: Subject, ledger: Ledger, charge: Charge, run: dict[str, 
         id=charge.id,
         created=charge.created,
         population=clients or run["population"],
-        public_data=subject.dataset.public,
+        public_data=subject.dataset.public and run.get("public", True),
         spent_before=ledger.spent_before(charge, account),
         metrics=json.loads(published.result) if published and published.result else None,
         not_covered=(

@@ -33,7 +33,7 @@ from dplib.training.workload import Sides, Workload
 from dplib.workloads import workload_of
 from dplib.workspace.accounts import account_of, open_ledger
 from dplib.workspace.paths import cache_path, home, out
-from dplib.workspace.public import check_public
+from dplib.workspace.public import check_public, check_start
 from tasks.plan import planned
 from tasks.trained import (
     BLOCKS,
@@ -64,6 +64,7 @@ def main(name: str) -> None:
         "epsilon": cost.epsilon if entries else None,
         "delta": cost.delta if entries else None,
         "population": subject.dataset.population,
+        "public": subject.dataset.public,
         "config": workload.config(),
         "training": experiment.training.model_dump(mode="json"),
         "federated": experiment.federated and experiment.federated.model_dump(),
@@ -77,16 +78,18 @@ def main(name: str) -> None:
     checkpoints, account = Checkpoints(ledger), account_of(subject.params, experiment.dataset)
     check_public(subject.params, experiment.dataset)  # DVC does not see the ledger change
     ledger.declare(account)
+    if experiment.init_from:
+        check_start(subject.params, ledger, Path(experiment.init_from))
     # A checkpoint is continued only for the same experiment, settings, values and initial model.
     # The settings are those that the user set, so that a later dplib continues it too.
     settings = read_json(out("plan", "train") / f"{name}.json") | {"repeats": None}
     noise = [[*astuple(each.cost), each.clip_norm, plan.rule] for each in entries]
     described = json_bytes([name, sorted(settings.items()), noise, run["data_digest"]])
     identity = sha256(described + workload.weights(model)).hexdigest()
-    metrics_epsilon = experiment.release.metrics_epsilon if entries else None
+    protects = bool(entries) and not experiment.paired  # whose noise anyone can redraw
+    charged = (cost, experiment.release.metrics_epsilon) if protects else (Cost(), None)
     requests = [
-        Request(name, f"{identity}:{repeat}", cost, metrics_epsilon)
-        for repeat in range(experiment.repeats)
+        Request(name, f"{identity}:{repeat}", *charged) for repeat in range(experiment.repeats)
     ]
     # Now, so that a run that would overspend never reads the data.
     ledger.rehearse(account, requests, checkpoints.can_continue)
@@ -132,6 +135,11 @@ def _plan(subject: Subject, workload: Workload[Any], model: Any) -> Plan:
     dataset, experiment = subject.dataset, subject.experiment
     federated, units = experiment.federated, 0.0
     if federated and federated.clients:
+        if workload.statistics():  # they are bounded for one record, and a client holds many
+            raise InputError(
+                "simulated clients cannot pay for statistics of the data; remove "
+                "`federated.clients`, or give `model.scaling` a public `mean` and `deviation`"
+            )
         units = federated.clients
     elif dataset.population:
         units = dataset.population * dataset.training_share

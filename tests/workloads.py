@@ -169,6 +169,15 @@ WORKLOADS = {
     "own-model": Case(
         {"workload": OWN_MODEL, "options": {"days": 3}}, code=(EXAMPLES / "own_forecaster.py",)
     ),
+    "synthesis": Case(
+        {
+            "workload": "synthesis",
+            "model": {"width": 4, "condition_width": 4},
+            "pretraining": "none",
+            "weeks_per_unit": 1,
+            "evaluation": {"households": 10, "weeks": 2},
+        }
+    ),
     "generation": Case(
         {
             "workload": "generation",
@@ -215,5 +224,15 @@ WORKLOADS = {
         write_visits,
         spoil_with(f"{MARKER_ID}-0,{MARKER_VALUE}mg,a,low"),
     ),
+}
+# The AdaLN-Zero paper's model, whose scaling is paid for. It shares all else with `diffusion`.
+PAPER_MODEL = {"preset": "paper", "width": 4, "depth": 1, "heads": 1}
+PAPER_MODEL |= {"scaling": {"low": [0], "high": [2], "share": 0.2}}
+PAPER = {
+    "workload": "diffusion",
+    "model": PAPER_MODEL,
+    "windows": {"context": "1d", "horizon": "4h", "per_unit": 1},
+    "training": {"steps": 3, "batch_size": 12, "learning_rate": 0.01},
+    "evaluation": {"readings": 100, "sampling_steps": 2, "fairness": {"gradient_units": 0}},
 }
 every_workload = pytest.mark.parametrize("case", WORKLOADS.values(), ids=WORKLOADS)

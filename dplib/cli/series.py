@@ -90,7 +90,9 @@ def _open(
     check_output(release, file, output)
     settings = open_release(release)[1]
     if "shape" not in settings:
-        raise InputError(f"{release} does not forecast or fill gaps; its README.md says how to use it")
+        raise InputError(
+            f"{release} does not forecast or fill gaps; its README.md says how to use it"
+        )
     workload = parse(SeriesWorkload, settings, "config.json")
     if workload.model is None:
         if own is None:

@@ -40,7 +40,7 @@ class ArrayExperiment(Experiment):
     @property
     def public_training(self) -> Training | None:
         """The whole settings of the pretraining, if there is one."""
-        return self.pretraining and self.pretraining.like(self.training)
+        return self.pretraining.like(self.training) if self.pretraining else None
 
     @model_validator(mode="after")
     def _defaults_follow_the_model(self) -> Self:

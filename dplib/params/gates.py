@@ -9,7 +9,8 @@ from dplib.errors import InputError
 from dplib.params.fields import Number, Settings, suggest
 
 _HIGHER_IS_BETTER = ("accuracy", "f1", "bleu", "rouge_l")
-_LOWER_IS_BETTER = ("rmse", "mae", "crps", "nll", "gap", "parity", "odds")
+_OF_SYNTHESIS = ("auc", "error", "ratio", "loss")
+_LOWER_IS_BETTER = ("rmse", "mae", "crps", "nll", "gap", "parity", "odds", *_OF_SYNTHESIS)
 
 
 class Gate(Settings):

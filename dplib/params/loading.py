@@ -89,7 +89,13 @@ def _experiment(given: Any, info: ValidationInfo) -> AnyExperiment | None:
     if workload == "synthesis":
         return SynthesisExperiment.model_validate(given)
     if isinstance(given, dict) and "workload" in given and not is_for_series(workload):
-        choices = ["diffusion", "synthesis", "generation", "classification", "package.module:factory"]
+        choices = [
+            "diffusion",
+            "synthesis",
+            "generation",
+            "classification",
+            "package.module:factory",
+        ]
         raise ValueError(f"there is no workload {workload!r}; {suggest(workload, choices)}")
     return SeriesExperiment.model_validate(given)
 

@@ -214,7 +214,7 @@ class SeriesExperiment(Experiment):
     @property
     def public_training(self) -> Training | None:
         """The whole settings of the pretraining, if there is one."""
-        return self.pretraining and self._without_noise(self.pretraining)
+        return self._without_noise(self.pretraining) if self.pretraining else None
 
     @property
     def calibration(self) -> Training | None:

@@ -61,7 +61,7 @@ class SynthesisExperiment(Experiment):
     def simulated_training(self) -> Training | None:
         """The whole settings of the training on simulated homes, if there is one."""
         defaults = Training(steps=1500, batch_size=32, learning_rate=0.01)
-        return self.pretraining and self.pretraining.like(defaults)
+        return self.pretraining.like(defaults) if self.pretraining else None
 
     def cap_for(self, data: SeriesFormat) -> float:
         """The largest reading: as declared, or else what a home's supply carries, in kWh or kW."""

@@ -21,6 +21,8 @@ from dplib.privacy.statement import Mechanism, Spend
 
 _MECHANISMS: TypeAdapter[tuple[Mechanism, ...]] = TypeAdapter(tuple[Mechanism, ...])
 _ADDING = 0.0  # a charge's `rule` where costs are added; else it is the Renyi order
+_PRIVATE_ACCOUNTS = """SELECT account FROM budgets WHERE epsilon IS NOT NULL
+    AND number IN (SELECT max(number) FROM budgets GROUP BY account)"""
 
 
 class LeaseError(InputError):
@@ -160,11 +162,16 @@ class Ledger:
 
     def knows_as_private(self, marks: Set[str]) -> bool:
         """Whether any of these marks is of an account that was last declared with a budget."""
-        query = """SELECT mark FROM marks WHERE account IN (
-            SELECT account FROM budgets WHERE epsilon IS NOT NULL
-            AND number IN (SELECT max(number) FROM budgets GROUP BY account))"""
+        query = f"SELECT mark FROM marks WHERE account IN ({_PRIVATE_ACCOUNTS})"
         with transaction(self.path, commit=False) as database:
             return any(mark in marks for [mark] in database.execute(query))
+
+    def read_private_data(self, charge_id: str) -> bool:
+        """Whether this is a training on data that was last declared with a budget."""
+        with transaction(self.path, commit=False) as database:
+            return bool(
+                _charges(database, f"id = ? AND account IN ({_PRIVATE_ACCOUNTS})", charge_id)
+            )
 
     def find(self, charge_id: str) -> Charge | None:
         """The charge with this id."""

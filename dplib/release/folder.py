@@ -111,7 +111,11 @@ def _contradictions(folder: Path, statement: Statement) -> list[str]:
     if "data" in (settings := read_settings(folder)):  # a release from `fit` names no data
         from dplib.workloads import workload_from
 
-        facts = workload_from(settings).unit_facts()
+        workload = workload_from(settings)
+        paid = {each.statistic for each in statement.mechanisms if each.kind == "gaussian"}
+        for name in workload.statistics().keys() - paid:
+            problems.append(f"the model holds the {name}, but no mechanism paid for that")
+        facts = workload.unit_facts()
         simulated = statement.federation and statement.federation.simulated_clients
         if simulated and statement.public_data and not settings["data"].get("unit"):
             facts = SIMULATED_CLIENT

@@ -123,7 +123,7 @@ def axis_label(result: ExperimentResult) -> str:
     """The metric with its unit."""
     if (metric := metric_of(result)) == "rmse":
         return f"forecast RMSE in {result.scores['unit']}"
-    return "accuracy" if metric == "accuracy" else "NLL in nats a token"
+    return "NLL in nats a token" if metric == "nll" else metric.replace("_", " ")
 
 
 def describe_worst(result: ExperimentResult) -> str:

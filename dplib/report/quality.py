@@ -158,7 +158,9 @@ def describe_quality(result: ExperimentResult) -> str:
     if result.family == "synthesis":
         errors = (written(metrics[f"{each}_error"], "peak_error") for each in _PLANNED_BY)
         return (
-            "Off by {} in the mean profile, {} in weekly totals and {} in daily peaks; ".format(*errors)
+            "Off by {} in the mean profile, {} in weekly totals and {} in daily peaks; ".format(
+                *errors
+            )
             + f"told from real homes with AUC {number(metrics['auc'])} "
             f"(before tuning {number(metrics['untuned_auc'])})"
         )

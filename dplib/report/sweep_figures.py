@@ -5,7 +5,6 @@ from functools import partial
 from statistics import fmean
 
 import numpy as np
-from matplotlib.artist import setp
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
@@ -84,7 +83,8 @@ def _by_group(found: Sweep, by_ratio: bool) -> Figure:
         for panel in panels:
             log_axes(panel, "x")
             if FEATURE.varies(found.arms):  # neighbours are then of different data sets
-                setp(panel.lines, linestyle="")
+                for line in panel.lines:
+                    line.set_linestyle("")
     else:
         _ticks(panels, NOISE, found.arms)
     label = "the group's feature norm over sigma_n" if by_ratio else NOISE.label

@@ -64,6 +64,8 @@ def _homes(homes: list[list[float]], channel: str) -> Figure:
     for panel, home in zip(panels, homes, strict=True):
         panel.plot(np.arange(len(home)) * 14 / len(home), home, color=BLUE, linewidth=0.8)
         panel.set(xlim=(0, 14), ylim=(0, None))
-    panels[-1].set_xticks(range(14), "Mon Tue Wed Thu Fri Sat Sun".split() * 2, ha="left")
+    panels[-1].set_xticks(
+        range(14), ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"] * 2, ha="left"
+    )
     figure.supylabel(channel, fontsize=9)
     return figure

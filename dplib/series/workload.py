@@ -84,8 +84,9 @@ class SeriesWorkload(Workload[SeriesModel]):
         )
 
     def statistics(self) -> dict[str, float]:
-        is_paper = self.model and self.model.preset == "paper"
-        return {STATISTIC: self.model.scaling.share} if is_paper and self.model.scaling.low else {}
+        if self.model and self.model.preset == "paper" and self.model.scaling.low:
+            return {STATISTIC: self.model.scaling.share}
+        return {}
 
     def build(self) -> SeriesModel:
         with torch.random.fork_rng(devices=[]):

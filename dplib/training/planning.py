@@ -34,7 +34,8 @@ class Plan:
     @property
     def entries(self) -> tuple[Gaussian, ...]:
         """All that is noised, as the ledger charges it and the statement lists it."""
-        return tuple(entry for each in (self.mechanism, *self.censuses) for entry in each.entries)
+        paid = (entry for census in self.censuses for entry in census.entries)
+        return (*self.mechanism.entries, *paid)
 
     def facts(self) -> dict[str, Any]:
         """What the statement says of the method."""

@@ -1,6 +1,7 @@
-"""Refuse a `public_path` that holds private data, since no epsilon covers what is read from it."""
+"""Refuse a `public_path` or an `init_from` that holds private data: no epsilon would cover it."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import polars as pl
 
@@ -10,7 +11,8 @@ from dplib.errors import InputError
 from dplib.files import read_json
 from dplib.params.loading import Params
 from dplib.privacy.ledger import Ledger
-from dplib.workspace.accounts import usable_marks
+from dplib.release.folder import read_statement
+from dplib.workspace.accounts import account_of, usable_marks
 from dplib.workspace.paths import ledger_path, out
 
 
@@ -21,6 +23,18 @@ def check_public(params: Params, name: str) -> None:
             f"the `public_path` of {name} {problem}. Public records are read without noise, so "
             "they must be other people's, and free for anyone to see. Name such records, or "
             "remove `public_path` and use the rule dp_clac, which needs none"
+        )
+
+
+def check_start(params: Params, ledger: Ledger, release: Path) -> None:
+    """A statement says what its data was then. The ledger knows if that has a budget by now."""
+    for name, dataset in params.datasets.items():
+        if dataset.budget:
+            ledger.declare(account_of(params, name))
+    if ledger.read_private_data(read_statement(release).id):
+        raise InputError(
+            f"{release} was trained on data that now has a budget, and its cost would be missing "
+            "from the new epsilon; remove `init_from`, or name a release of other, public data"
         )
 
 

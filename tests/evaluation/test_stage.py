@@ -25,7 +25,7 @@ def with_groups(case):
     return replace(case, write=write, dataset=case.dataset | keys)
 
 
-@pytest.mark.parametrize("name", ["diffusion", "generation", "classification"])
+@pytest.mark.parametrize("name", ["diffusion", "synthesis", "generation", "classification"])
 def test_every_repeat_is_scored_by_group_with_the_metrics_that_were_announced(name, tmp_path):
     case = with_groups(WORKLOADS[name])
     clipping_only = {"steps": 2, "batch_size": 8, "clip_norm": 1e-3, "keep_clipping": True}

@@ -23,7 +23,8 @@ def test_any_workload_trains_in_rounds_that_the_ledger_and_statement_agree_on(ca
     assert (statement.threshold_rule, statement.histogram_steps) == ("dynamic", 1)
     assert statement.federation.server == "trusted"
     assert any("server" in line for line in statement.not_covered)
-    assert (len(statement.mechanisms), sum(each.steps for each in statement.mechanisms)) == (8, 9)
+    rounds = [each.steps for each in statement.mechanisms if not each.statistic]
+    assert (len(rounds), sum(rounds)) == (8, 9)
     assert (
         epsilon == statement.epsilon == stages.read(tmp_path, "out/train/main/run.json")["epsilon"]
     )

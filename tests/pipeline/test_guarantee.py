@@ -10,18 +10,25 @@ import pytest
 import torch
 from scipy import stats
 
+from dplib.params.bounds import QUANTITIES
 from dplib.params.training import Runtime
 from dplib.privacy.clipping import Clipper
 from dplib.privacy.mechanism import GaussianSum
 from dplib.privacy.stream import SecretStream, UnitDraws
+from dplib.series.paper.scaling import STATISTIC
+from dplib.series.synthesis.population import SHARES
 from dplib.training import loop
 from tasks.plan import planned
 from tasks.trained import Subject
 from tests import stages
-from tests.workloads import every_workload
+from tests.workloads import PAPER, PAPER_MODEL, WORKLOADS, Case, every_workload
 
 CLIP_NORM = 0.5
 STYLES = ["flat", "per_matrix", "automatic"]
+STATISTICS = {STATISTIC, *SHARES}
+FIXED_BOUNDS = {"bounds": dict.fromkeys(QUANTITIES, 1)}
+MODELS = WORKLOADS | {"paper": Case(PAPER | {"model": PAPER_MODEL | FIXED_BOUNDS})}
+every_model = pytest.mark.parametrize("case", MODELS.values(), ids=MODELS)
 
 
 @dataclass
@@ -31,6 +38,7 @@ class Tape:
     sums: list = field(default_factory=list)
     outputs: list = field(default_factory=list)
     mechanism: GaussianSum | None = None
+    statistics: dict = field(default_factory=dict)  # each paid one's sum, output and mechanism
 
 
 def flat(tensors):
@@ -46,6 +54,11 @@ def record(folder, frozen=None):
     tape, privatize = Tape(), GaussianSum.privatize
 
     def listen(mechanism, clipped_sum, stream):
+        for name in STATISTICS & clipped_sum.keys():
+            noised = privatize(mechanism, clipped_sum, stream)[name]
+            output = frozen.statistics[name][1] if frozen else noised
+            tape.statistics[name] = (clipped_sum[name].clone(), output, mechanism)
+            return {name: output.clone()}
         tape.mechanism = mechanism
         tape.sums.append({name: each.clone() for name, each in clipped_sum.items()})
         noised = privatize(mechanism, clipped_sum, stream)
@@ -66,7 +79,7 @@ def trained_objective(folder):
         return workload.objective(workload.trained(subject.weights()), subject.sides()["train"])
 
 
-@every_workload
+@every_model
 @pytest.mark.parametrize("style", STYLES)
 def test_a_neighbour_replays_within_the_clip_norm_to_the_same_release(case, style, tmp_path):
     training = {"steps": 8, "batch_size": 24, "clipping": style, "clip_norm": CLIP_NORM}
@@ -79,6 +92,8 @@ def test_a_neighbour_replays_within_the_clip_norm_to_the_same_release(case, styl
     moves = [(flat(a) - flat(b)).norm() for a, b in zip(first.sums, second.sums, strict=True)]
     assert len(moves) == 8
     assert 0.1 * CLIP_NORM < max(moves) <= CLIP_NORM * (1 + 1e-4)
+    for name, (total, *_) in first.statistics.items():
+        assert 0 < (second.statistics[name][0] - total).norm() <= 1 + 1e-9
 
     releases = [stages.contents(folder / "release/main") for folder in (without, with_one)]
     for release in releases:
@@ -88,14 +103,17 @@ def test_a_neighbour_replays_within_the_clip_norm_to_the_same_release(case, styl
     assert releases[0] == releases[1]
 
 
-@every_workload
+@every_model
 @pytest.mark.parametrize("style", STYLES)
 def test_every_tensor_gets_the_noise_that_the_statement_claims(case, style, tmp_path):
     # At this rate most batches are empty, and those get their noise too.
     params = case.params(training={"steps": 150, "batch_size": 2, "clipping": style})
     params["datasets"]["records"]["population"] = 800
     tape = record(stages.lay_out(tmp_path, case, params))
-    [stated] = stages.read(tmp_path, "release/main/statement.json")["mechanisms"]
+    stated, *paid = stages.read(tmp_path, "release/main/statement.json")["mechanisms"]
+    assert {each["statistic"]: each["noise_multiplier"] for each in paid} == {
+        name: noise.noise_multiplier * noise.bound for name, (*_, noise) in tape.statistics.items()
+    }
     assert len(tape.outputs) == stated["steps"]
     assert any(not flat(each).any() for each in tape.sums)
 
@@ -131,12 +149,12 @@ def test_the_exact_number_of_units_changes_nothing_public(case, tmp_path):
     for units in (999, 1000, 1001):
         folder = stages.lay_out(tmp_path / str(units), case, params, units=units)
         noises.add(record(folder).mechanism)
-        [stated] = stages.read(folder, "release/main/statement.json")["mechanisms"]
+        stated, *_ = stages.read(folder, "release/main/statement.json")["mechanisms"]
         assert stated["sample_rate"] == 16 / 800
     assert [each.expected_batch_size for each in noises] == [16]
 
 
-@every_workload
+@every_model
 def test_the_clipped_sum_is_that_of_a_loop_at_any_microbatch_size(case, tmp_path):
     record(stages.lay_out(tmp_path, case, extreme=True))
     objective = trained_objective(tmp_path)
@@ -172,7 +190,7 @@ def test_each_unit_joins_each_step_by_a_coin_of_its_own(case, tmp_path, monkeypa
 
     monkeypatch.setattr(Clipper, "__call__", listen)
     record(stages.lay_out(tmp_path, case, case.params(training={"steps": 300, "batch_size": 8})))
-    [stated] = stages.read(tmp_path, "release/main/statement.json")["mechanisms"]
+    stated, *_ = stages.read(tmp_path, "release/main/statement.json")["mechanisms"]
     rate, joined = stated["sample_rate"], np.zeros((300, int(torch.cat(drawn).max()) + 1))
     for step, units in enumerate(drawn):
         joined[step, units] = 1

@@ -1,4 +1,7 @@
-"""What a training starts from: paid scaling, calibrated bounds, a paired key, an earlier release."""
+"""What a training starts from: paid scaling, calibrated bounds, a paired key, a release."""
+
+import json
+import shutil
 
 import numpy as np
 import polars as pl
@@ -13,17 +16,8 @@ from dplib.series import workload
 from dplib.series.paper.scaling import STATISTIC
 from dplib.training.loop import Trainer
 from tests import stages
-from tests.workloads import METERS, Case, meter_rows, write_csv
+from tests.workloads import METERS, PAPER, PAPER_MODEL, Case, meter_rows, write_csv
 
-MODEL = {"preset": "paper", "width": 4, "depth": 1, "heads": 1}
-MODEL |= {"scaling": {"low": [0], "high": [2], "share": 0.2}}
-PAPER = {
-    "workload": "diffusion",
-    "model": MODEL,
-    "windows": {"context": "1d", "horizon": "4h", "per_unit": 1},
-    "training": {"steps": 3, "batch_size": 12, "learning_rate": 0.01},
-    "evaluation": {"readings": 100, "sampling_steps": 2, "fairness": {"gradient_units": 0}},
-}
 PUBLIC = Case(PAPER, {key: METERS[key] for key in METERS if key != "budget"} | {"public": True})
 PRIVATE = Case(PAPER)
 ALL = ("train", "diagnose", "evaluate", "release")
@@ -105,7 +99,7 @@ def test_a_release_of_the_papers_model_forecasts_and_fills(private, dplib, tmp_p
     assert np.all((low >= 0) & (low <= middle) & (middle <= high) & (high <= 2 + 5 * 1))
 
 
-def test_paired_arms_share_start_rows_and_noise_and_repeats_do_not(tmp_path, steps):
+def test_paired_arms_share_start_rows_and_noise_and_repeats_do_not(tmp_path, steps, dplib):
     params = PUBLIC.params(paired=True, repeats=2)
     params["experiments"]["vanilla"] = {"extends": "main", "model": {"adaln": "vanilla"}}
     stages.lay_out(tmp_path, PUBLIC, params)
@@ -119,10 +113,12 @@ def test_paired_arms_share_start_rows_and_noise_and_repeats_do_not(tmp_path, ste
 
     stages.run(tmp_path, *ALL[1:])
     assert not [*tmp_path.glob("release/**/*.*")]
+    spent = json.loads(dplib("budget", "--json", cwd=tmp_path))["datasets"]["records"]["spent"]
+    assert (spent["runs"], spent["non_private_runs"]) == (0, 4)
 
 
 def test_arms_that_are_not_paired_have_noise_of_their_own(tmp_path, steps):
-    params = PUBLIC.params(model=MODEL | {"adaln": "vanilla"})
+    params = PUBLIC.params(model=PAPER_MODEL | {"adaln": "vanilla"})
     params["experiments"]["again"] = {"extends": "main"}
     stages.lay_out(tmp_path, PUBLIC, params)
     for name in params["experiments"]:
@@ -148,8 +144,8 @@ def test_a_training_starts_from_a_public_release_and_says_so(public, tmp_path, s
 @pytest.mark.parametrize(
     ("start", "model", "reason"),
     [
-        ("private", MODEL, "not trained on public data"),
-        ("public", MODEL | {"heads": 2}, "has another `model`"),
+        ("private", PAPER_MODEL, "not trained on public data"),
+        ("public", PAPER_MODEL | {"heads": 2}, "has another `model`"),
     ],
 )
 def test_a_private_or_unlike_start_is_refused(request, tmp_path, start, model, reason):
@@ -157,3 +153,34 @@ def test_a_private_or_unlike_start_is_refused(request, tmp_path, start, model, r
     stages.lay_out(tmp_path, PRIVATE, PRIVATE.params(init_from=str(release), model=model))
     with pytest.raises(InputError, match=reason):
         stages.run(tmp_path, "train")
+
+
+@pytest.mark.parametrize("name", ["records", "renamed"])
+def test_a_start_is_refused_once_its_data_has_a_budget(tmp_path, name):
+    shutil.copytree(released(tmp_path, PUBLIC), tmp_path / "start")
+    params = PRIVATE.params(init_from="start", dataset=name)
+    stages.prepare(tmp_path, params | {"datasets": {name: METERS}})
+    with pytest.raises(InputError, match="now has a budget"):
+        stages.run(tmp_path, "train")
+
+
+def test_a_private_training_is_never_stated_to_be_of_public_data(tmp_path):
+    release = released(tmp_path, PRIVATE)
+    stages.run(stages.prepare(tmp_path, PUBLIC.params()), "release")
+    assert not stages.read(release, "statement.json")["public_data"]
+
+
+def test_simulated_clients_cannot_pay_for_scaling(tmp_path):
+    dataset = {key: PUBLIC.dataset[key] for key in PUBLIC.dataset if key != "unit"}
+    case = Case(PAPER, dataset, lambda path: write_csv(path, meter_rows(1, days=60)))
+    stages.lay_out(tmp_path, case, case.params(federated={"clients": 20}))
+    with pytest.raises(InputError, match="cannot pay for statistics"):
+        stages.run(tmp_path, "train")
+
+
+def test_a_statement_that_omits_a_paid_statistic_fails_verification(private, tmp_path, dplib):
+    release = shutil.copytree(private, tmp_path / "release")
+    statement = stages.read(release, "statement.json")
+    del statement["mechanisms"][1]
+    (release / "statement.json").write_text(json.dumps(statement))
+    assert "no mechanism paid" in dplib("verify", release, fails=True)

@@ -72,5 +72,3 @@ def loss(generator: nn.Module, batch: Batch) -> Tensor:
     v = generator.get_submodule("denoiser")(batch["steps"], batch["conditions"])
     errors = (v - batch["v"]).square() * batch["observed"]
     return errors.sum((1, 2)) / batch["observed"].sum((1, 2)).clamp(min=1)
-
-

@@ -27,7 +27,9 @@ class WeekRecords:
 
     weeks: Weeks
     per_unit: int
-    surroundings: Surroundings  # asked at each step, since the statistics are taken before the first
+    surroundings: (
+        Surroundings  # asked at each step, since the statistics are taken before the first
+    )
 
     @property
     def unit_ids(self) -> UnitIds:

@@ -62,7 +62,9 @@ def _town(period: int, random: np.random.Generator) -> Floats:
     use = _lingering(mean * most * np.tanh(use / most), random)
     at_home = _at_home(days, random)
     standby = floor * random.lognormal(-0.2, 0.7, each)
-    standby = standby * random.lognormal(0, random.lognormal(-2.2, 0.8, each).clip(0, 0.6), use.shape)
+    standby = standby * random.lognormal(
+        0, random.lognormal(-2.2, 0.8, each).clip(0, 0.6), use.shape
+    )
     load = standby + use * at_home * random.lognormal(0, 0.4, each)
 
     size = load.mean((1, 2), keepdims=True)
@@ -104,7 +106,7 @@ def _at_home(days: int, random: np.random.Generator) -> Floats:
     leaves = random.uniform(-days, days, (_HOMES, 1))
     length = random.exponential(days / 2, (_HOMES, 1)) * (random.random((_HOMES, 1)) < 0.15)
     is_away = (np.arange(days) >= leaves) & (np.arange(days) < leaves + length)
-    return 1.0 - is_away[:, :, None]
+    return np.where(is_away, 0.0, 1.0)[:, :, None]
 
 
 def _timer(

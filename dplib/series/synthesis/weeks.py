@@ -97,7 +97,9 @@ class Weeks:
 def binned(days: Tensor) -> Tensor:
     """The last dimension, which is a day, as the means of at most MOST_BINS parts."""
     bins = min(days.shape[-1], MOST_BINS)
-    return F.adaptive_avg_pool1d(days.reshape(-1, days.shape[-1]), bins).view(*days.shape[:-1], bins)
+    return F.adaptive_avg_pool1d(days.reshape(-1, days.shape[-1]), bins).view(
+        *days.shape[:-1], bins
+    )
 
 
 def unbinned(day: Tensor, period: int) -> Tensor:

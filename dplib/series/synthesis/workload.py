@@ -119,9 +119,7 @@ class SynthesisWorkload(Workload[Synthesizer]):
         train, test = self._weeks(sides["train"]), self._weeks(sides["test"])
         jury, cut = evaluation.Jury(train, test, settings.seed), measures.cut_by(self.cap, train)
         size = (settings.households, settings.weeks, settings.seed)
-        gaussian = Weeks.made(
-            gaussian_homes(train.capped(self.cap), self.cap, self._spent, *size)
-        )
+        gaussian = Weeks.made(gaussian_homes(train.capped(self.cap), self.cap, self._spent, *size))
         baselines = {"gaussian": jury.scores(gaussian), "real": jury.floor}
         curves = jury.real_curves | {"gaussian": measures.curves(gaussian)}
         untuned = self.started(None).module.to(device)
