@@ -12,7 +12,8 @@ from dplib.report.page import render
 from tasks.plan import planned
 from tasks.results import dataset_results, experiment_results
 from tests import stages
-from tests.pipeline.test_starts import MODEL, PUBLIC
+from tests.pipeline.test_starts import PUBLIC
+from tests.workloads import PAPER_MODEL
 
 BOUNDS = {"condition": 0.01, "gamma": 1000, "beta": "none", "alpha": 1}
 
@@ -20,7 +21,7 @@ BOUNDS = {"condition": 0.01, "gamma": 1000, "beta": "none", "alpha": 1}
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     """The folder, the data sets, and a bounded and a vanilla arm of the paper's model."""
-    params = PUBLIC.params(paired=True, study="s", model=MODEL | {"bounds": BOUNDS})
+    params = PUBLIC.params(paired=True, study="s", model=PAPER_MODEL | {"bounds": BOUNDS})
     params["experiments"]["twin"] = {"extends": "main", "model": {"adaln": "vanilla"}}
     folder = stages.lay_out(tmp_path_factory.mktemp("bounds"), PUBLIC, params)
     for name in params["experiments"]:

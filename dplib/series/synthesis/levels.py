@@ -11,6 +11,7 @@ from torch import Tensor
 
 GRID = torch.linspace(-6, 5, 551, dtype=torch.float64)
 
+_PRIOR_DEVIATION = 0.8
 _COSINES = 6
 _LARGEST = 12.0  # typical levels; the moment that holds the mean stops growing here
 _NEWTON_STEPS = 20
@@ -28,7 +29,8 @@ def moments(log_levels: Tensor) -> Tensor:
 
 def prior() -> Tensor:
     """The chance of each point of GRID: log-normal, with a long tail of homes that stand empty."""
-    chances = torch.exp(-0.5 * GRID**2) + 0.01 * torch.exp(0.5 * GRID) * (GRID < 0)
+    chances = torch.exp(-0.5 * (GRID / _PRIOR_DEVIATION) ** 2)
+    chances += 0.01 * torch.exp(0.5 * GRID) * (GRID < 0)
     return chances / chances.sum()
 
 

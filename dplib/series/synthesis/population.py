@@ -139,7 +139,7 @@ class Population(nn.Module):
 
     def _take_spread(self, total: Tensor) -> None:
         count = float(self.count)
-        ridge = max((_FEW / 3 / count) ** 2, 1e-6)
+        ridge = _FEW / 10 / count  # with less, noise alone grows a tail of huge homes
         self.chances.copy_(levels.tilted(total.double() / count, ridge))
 
     def _change(self, weeks: Weeks) -> Tensor:
