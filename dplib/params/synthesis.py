@@ -60,7 +60,7 @@ class SynthesisExperiment(Experiment):
     @property
     def simulated_training(self) -> Training | None:
         """The whole settings of the training on simulated homes, if there is one."""
-        defaults = Training(steps=1500, batch_size=32, learning_rate=0.01)
+        defaults = Training(steps=2000, batch_size=32, learning_rate=0.01)
         return self.pretraining.like(defaults) if self.pretraining else None
 
     def cap_for(self, data: SeriesFormat) -> float:

@@ -16,18 +16,24 @@ from dplib.series.denoiser import noise_levels
 
 MEMORY = 3  # earlier weeks
 LINEAR = 14  # the first features of a step, from which a linear filter is formed
-STEP_FEATURES, CONDITIONS = 36, 38
+STYLE = 10  # figures
+TRAITS = 4 + STYLE
+STEP_FEATURES, CONDITIONS = 38, 52
 
 _OFFSET = 0.1  # added to a reading, so that zero has a logarithm
 _SPREAD = 0.65  # brings a shape's variance near 1
 _FURTHEST = 8.0  # of a shape from zero
+
+# Of simulated homes, roughly.
+_STYLE_CENTRES = torch.tensor([-0.4, 0.4, -1.2, 1.6, -0.8, -0.6, 0.7, -0.3, -3.0, -2.2])
+_STYLE_SPREADS = torch.tensor([0.9, 0.5, 0.5, 0.7, 0.5, 0.5, 0.6, 0.5, 0.7, 0.9])
 
 
 class Home(NamedTuple):
     """What is known of a week before it is drawn."""
 
     habits: Tensor  # (B, 4, D, P) the earlier weeks at each step, and the population's profile
-    traits: Tensor  # (B, 12)
+    traits: Tensor  # (B, TRAITS)
 
 
 def encode(loads: Tensor) -> Tensor:
@@ -62,12 +68,12 @@ def describe_home(earlier: Tensor, known: Tensor, levels: Tensor, usual: Tensor)
     rise = level[:, None] - (earlier.mean((2, 3)) + _OFFSET).log()
     traits = [
         torch.stack([level, count.clamp(max=1), count / MEMORY, remembered(rise * 3).tanh()], 1),
-        remembered(_texture(shapes.flatten(0, 1)).unflatten(0, known.shape)),
+        remembered(style_of(shapes.flatten(0, 1)).unflatten(0, known.shape)),
     ]
     return Home(torch.stack(habits, 1), torch.cat(traits, 1))
 
 
-def describe(noisy: Tensor, time: Tensor, home: Home) -> tuple[Tensor, Tensor]:
+def describe(noisy: Tensor, time: Tensor, home: Home, style: Tensor) -> tuple[Tensor, Tensor]:
     """(B, D, P, STEP_FEATURES) and (B, CONDITIONS), of noisy shapes at (B,) times in [0, 1]."""
     signal, noise = (level[:, None, None] for level in noise_levels(time))
     period, habit = noisy.shape[2], home.habits[:, 0]
@@ -88,7 +94,9 @@ def describe(noisy: Tensor, time: Tensor, home: Home) -> tuple[Tensor, Tensor]:
     # Weighted by their share of signal, so that pure noise gives one answer: the mean.
     linear = [signal * each for each in evidence]
     linear += [habit, home.habits[:, 1], home.habits[:, 2], _around(habit, hour)]
-    linear.append(signal * texture[:, 2, None, None])
+    wanted = style[:, :8] * _STYLE_SPREADS[:8].to(style) + _STYLE_CENTRES[:8].to(style)
+    standby = wanted[:, 2, None, None]
+    linear.append(standby)
 
     # Readings that differ by no more than the noise may be equal, as on a home's standby.
     sharpness = signal / (2.5 * noise + 0.05)
@@ -96,6 +104,8 @@ def describe(noisy: Tensor, time: Tensor, home: Home) -> tuple[Tensor, Tensor]:
     others = [
         *(((noisy - each) * sharpness).tanh() for each in (before, after, daily, floor)),
         *(((noisy - each) * sharpness).tanh() for each in (_moved(noisy, 2), _moved(noisy, -2))),
+        ((noisy - signal * standby) / (2.5 * noise + 0.05)).tanh(),
+        ((noisy - _around(noisy, 1)) / (2 * noise + 0.01)).tanh(),
         ((before - after).abs() * sharpness).tanh(),
         ((before + after - 2 * floor) * sharpness / 2).tanh(),
         signal * (noisy - noisy.amin(2, keepdim=True) - 1),
@@ -122,12 +132,24 @@ def describe(noisy: Tensor, time: Tensor, home: Home) -> tuple[Tensor, Tensor]:
         waves.cos(),
         (noise + 0.02).log() / 2 + 0.5,
         signal,
-        home.traits,
+        home.traits[:, :4],
+        style,
+        signal * (texture - wanted),
+        home.traits[:, [4, 6, 7, 10]],
         signal * texture,
         signal * (texture - _texture_of_noise(noisy, signal, noise)),
         signal * torch.stack(agreement, 1),
     ]
     return steps.permute(0, 2, 3, 1), torch.cat(conditions, 1)
+
+
+def style_of(shapes: Tensor) -> Tensor:
+    """(B, STYLE), each about as wide as a standard normal: the texture, and how still standby is."""
+    changes = shapes.flatten(1).diff(dim=1).abs()
+    stillest = changes.topk(max(changes.shape[1] // 5, 1), largest=False).values.mean(1)
+    stillness = torch.stack([stillest, shapes.amin(2).std(1)], 1).add(0.003).log()
+    figures = torch.cat([_texture(shapes), stillness], 1)
+    return ((figures - _STYLE_CENTRES.to(shapes)) / _STYLE_SPREADS.to(shapes)).clamp(-4, 4)
 
 
 def _texture(shapes: Tensor) -> Tensor:

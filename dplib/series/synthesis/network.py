@@ -3,14 +3,20 @@
 Shapes: B weeks, D days, S steps of each day, W the width.
 """
 
+import math
+
+import torch
 from torch import Tensor, nn
 
 from dplib.params.synthesis import SynthesisModel
 from dplib.privacy.clipping import Batch
 from dplib.series.adaln import AdaLNZero
-from dplib.series.denoiser import mlp, zeroed
-from dplib.series.synthesis.features import CONDITIONS, LINEAR, STEP_FEATURES
+from dplib.series.denoiser import mlp, noise_levels, sinusoids, zeroed
+from dplib.series.synthesis.features import CONDITIONS, LINEAR, STEP_FEATURES, STYLE, TRAITS
 from dplib.series.synthesis.population import Population
+
+_STYLE_WEIGHT = 0.5
+_LEVER = 4.0
 
 
 class Denoiser(nn.Module):
@@ -58,12 +64,35 @@ class Pool(nn.Module):
         return x.flatten(1, 2), condition + self.to_condition(days.mean(1))
 
 
+class Stylist(nn.Module):
+    """Predicts v for a week's style, which is drawn before the week."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.centre = zeroed(nn.Linear(2, STYLE))
+        self.hidden = mlp(STYLE + TRAITS + 6, 2 * width, width)
+        self.out = zeroed(nn.Linear(width, STYLE))
+
+    def forward(self, noisy: Tensor, time: Tensor, traits: Tensor) -> Tensor:
+        """(B, draws, STYLE) from the same, (B, draws) times and (B, TRAITS)."""
+        waves = sinusoids(math.pi * time.flatten(), 3, 2.0).unflatten(0, time.shape)
+        signal, noise = (level[..., None] for level in noise_levels(time))
+        # A population differs from the simulated ones most in its mean style at each level, so a
+        # few weights with a long lever move that. It applies less once a home's own past is known.
+        level, is_known = traits[:, 0].clamp(-2, 2), traits[:, 1:2]
+        centre = self.centre(torch.stack([level, level.abs()], 1)) * _LEVER * (1 - 0.7 * is_known)
+        centre, traits = centre[:, None], traits[:, None].expand(-1, time.shape[1], -1)
+        hidden = self.hidden(torch.cat([noisy - signal * centre, waves, traits], 2))
+        return self.out(nn.functional.silu(hidden)) - noise * centre
+
+
 class Generator(nn.Module):
     """All that a release holds."""
 
     def __init__(self, settings: SynthesisModel, period: int, cap: float) -> None:
         super().__init__()
         self.population = Population(period, cap)
+        self.stylist = Stylist(settings.width)
         self.denoiser = Denoiser(settings)
 
 
@@ -71,4 +100,6 @@ def loss(generator: nn.Module, batch: Batch) -> Tensor:
     """(weeks,) the mean squared error of v, over each week's observed readings."""
     v = generator.get_submodule("denoiser")(batch["steps"], batch["conditions"])
     errors = (v - batch["v"]).square() * batch["observed"]
-    return errors.sum((1, 2)) / batch["observed"].sum((1, 2)).clamp(min=1)
+    of_week = errors.sum((1, 2)) / batch["observed"].sum((1, 2)).clamp(min=1)
+    v = generator.get_submodule("stylist")(batch["styles"], batch["style_times"], batch["traits"])
+    return of_week + _STYLE_WEIGHT * (v - batch["style_v"]).square().mean((1, 2))

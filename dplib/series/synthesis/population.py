@@ -20,7 +20,7 @@ SHARES = {
 
 _SPAN = 5.0  # the typical level is sought from exp(-2 * _SPAN) of the cap up to the cap
 _SWING_SPAN = 1.5  # a swing counts from exp(-1 - _SWING_SPAN) to exp(-1 + _SWING_SPAN) of its level
-_RADIUS = 2.5  # typical swings, beyond which a week's profile is scaled down
+_RADIUS = 3.5  # typical swings, beyond which a week's profile is scaled down
 _FEW = 30.0  # units; about as many as the noise of a usual budget drowns
 _FITTING_ROUNDS = 4
 

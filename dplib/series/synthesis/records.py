@@ -11,10 +11,12 @@ from torch import Tensor
 from dplib.privacy.clipping import Batch
 from dplib.privacy.stream import SecretStream, UnitDraws, UnitIds
 from dplib.series.denoiser import noise_levels
-from dplib.series.synthesis.features import MEMORY, describe, describe_home, encode
+from dplib.series.synthesis.features import MEMORY, STYLE, describe, describe_home, encode, style_of
 from dplib.series.synthesis.weeks import DAYS, Weeks
 
 _MOST_SCORED = 24  # steps of each day, so that a step costs about the same at any frequency
+_POWER = 1.3  # more rows near the clean end, where a home's standby is resolved
+_STYLE_DRAWS = 16
 _FIRST_WEEKS = 0.4  # the share of rows posed as a home's first week, in which its habits form
 
 # For units at some positions: the typical level, and the (units, period) usual profile.
@@ -51,10 +53,11 @@ class WeekRecords:
 
         # A unit's times are evenly spread, which steadies its gradient.
         time = (draws.uniform("time", 1) + torch.arange(self.per_unit)) / self.per_unit
-        time, clean = time.flatten().float(), encode(loads[:, 0])
+        time, clean = time.flatten().float() ** _POWER, encode(loads[:, 0])
+        style = style_of(clean)
         signal, noise = (level[:, None, None] for level in noise_levels(time))
         drawn = draws.normal("noise", self.per_unit, DAYS, weeks.period).flatten(0, 1).float()
-        steps, conditions = describe(signal * clean + noise * drawn, time, home)
+        steps, conditions = describe(signal * clean + noise * drawn, time, home, style)
         batch = {"steps": steps, "v": signal * drawn - noise * clean}
         batch["observed"] = weeks.observed[rows[:, 0]].float()
         if weeks.period > _MOST_SCORED:
@@ -63,7 +66,19 @@ class WeekRecords:
             own = torch.arange(len(units))[:, None]
             batch = {key: each[own, :, slots].transpose(1, 2) for key, each in batch.items()}
         batch = {key: each.contiguous() for key, each in batch.items()}
-        return batch | {"conditions": conditions}, units
+        batch |= {"conditions": conditions, "traits": home.traits}
+        return batch | self._noisy_styles(style, draws), units
+
+    def _noisy_styles(self, style: Tensor, draws: UnitDraws) -> Batch:
+        offsets = draws.uniform("style time", self.per_unit, 1).flatten(0, 1).float()
+        times = (offsets + torch.arange(_STYLE_DRAWS)) / _STYLE_DRAWS
+        signal, noise = (level[..., None] for level in noise_levels(times))
+        drawn = draws.normal("style", self.per_unit, _STYLE_DRAWS, STYLE).flatten(0, 1).float()
+        return {
+            "styles": signal * style[:, None] + noise * drawn,
+            "style_times": times,
+            "style_v": signal * drawn - noise * style[:, None],
+        }
 
     def stand_in(self) -> Batch:
         draws, period = UnitDraws(SecretStream(b"stand-in"), np.arange(4)), self.weeks.period

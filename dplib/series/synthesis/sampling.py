@@ -1,20 +1,20 @@
 """Draw households from a generator, with no real record at hand."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from dplib.series.synthesis.features import MEMORY, Home, decode, describe, describe_home
+from dplib.series.synthesis.features import MEMORY, STYLE, Home, decode, describe, describe_home
 from dplib.series.synthesis.network import Generator
 from dplib.series.synthesis.weeks import DAYS
 
 CROWD = 500  # homes that are drawn together, and whose levels and profile are the population's
 
 _STEPS = 16
-_POWER = 1.3  # steps shorten towards the end, where a home's standby is resolved
+_POWER = 1.7  # steps shorten towards the end, where a home's standby is resolved
 _READINGS_AT_ONCE = 20_000  # so that a pass stays in cache
 
 
@@ -46,8 +46,9 @@ def crowd(
         home = describe_home(memory, known, levels / typical, usual)
         noise = torch.randn(homes, DAYS, population.period, generator=random)
         at_once = max(_READINGS_AT_ONCE // noise[0].numel(), 1)
-        pieces = zip(*(each.split(at_once) for each in (noise, *home)), strict=True)
-        shapes = torch.cat([_denoised(generator, own, Home(*rest)) for own, *rest in pieces])
+        inputs = (noise, torch.randn(homes, STYLE, generator=random), *home)
+        pieces = zip(*(each.split(at_once) for each in inputs), strict=True)
+        shapes = torch.cat([_shapes(generator, *piece) for piece in pieces])
         week = population.fit(decode(shapes, levels / typical) * typical, levels)
         if number < MEMORY:
             memory[:, number] = week / typical
@@ -55,14 +56,25 @@ def crowd(
     return torch.stack(drawn, 1)
 
 
-def _denoised(generator: Generator, noise: Tensor, home: Home) -> Tensor:
-    """Follow dx/dt = v pi / 2 from pure noise to a shape, by second-order Adams-Bashforth steps."""
+def _shapes(generator: Generator, noise: Tensor, style_noise: Tensor, *known: Tensor) -> Tensor:
+    """A style for each home, and then a week's shape in that style."""
     device = generator.population.count.device
-    x, home = noise.to(device), Home(*(each.to(device) for each in home))
+    home = Home(*(each.to(device) for each in known))
+    style = _denoised(
+        lambda x, time: generator.stylist(x[:, None], time[:, None], home.traits)[:, 0],
+        style_noise.to(device),
+    ).clamp(-4, 4)
+    shapes = _denoised(
+        lambda x, time: generator.denoiser(*describe(x, time, home, style)), noise.to(device)
+    )
+    return shapes.cpu()
+
+
+def _denoised(velocity: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
+    """Follow dx/dt = v pi / 2 from pure noise, by second-order Adams-Bashforth steps."""
     earlier, earlier_length = None, 1.0
     for now, then in pairwise((torch.linspace(1, 0, _STEPS + 1) ** _POWER).tolist()):
-        v = generator.denoiser(*describe(x, x.new_full((len(x),), now), home))
-        length = now - then
+        v, length = velocity(x, x.new_full((len(x),), now)), now - then
         slope = v if earlier is None else v + (v - earlier) * length / (2 * earlier_length)
         x, earlier, earlier_length = x - math.pi / 2 * length * slope, v, length
-    return x.cpu()
+    return x

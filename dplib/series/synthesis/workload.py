@@ -26,7 +26,7 @@ from dplib.series.synthesis.sampling import households
 from dplib.series.synthesis.towns import simulated_records
 from dplib.series.synthesis.weeks import LEAST_OBSERVED, Weeks
 from dplib.training.objective import Objective
-from dplib.training.pretraining import pretrain
+from dplib.training.pretraining import pretrain_rows
 from dplib.training.workload import Evaluated, Sides, UnitScores, Workload
 
 if TYPE_CHECKING:
@@ -87,10 +87,10 @@ class SynthesisWorkload(Workload[Synthesizer]):
 
         def learn() -> None:
             towns = simulated_records(self.period, training.steps * training.batch_size, self.seed)
-            pretrain(Objective(model.module, loss, towns), training, self.seed, progress=True)
+            pretrain_rows(Objective(model.module, loss, towns), training, self.seed)
 
         settings = self.model_dump(mode="json", include={"model", "seed", "pretraining"})
-        learn_once(model.module.denoiser, learn, [self.period, settings], self._cache)
+        learn_once(model.module, learn, [self.period, settings], self._cache)
 
     def objective(self, model: Synthesizer, table: "pl.DataFrame") -> Objective:
         records = self._records(model, self._weeks(table))
