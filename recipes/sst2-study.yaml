@@ -1,4 +1,4 @@
-# The six threshold rules at three budgets, and DP-LAC against a grid of fixed thresholds at three
+# The six threshold rules at three budgets, and DP-LAC against a grid of fixed thresholds at four
 # local rates. Only a head on DistilBERT is trained, so that each training takes seconds.
 # Data: SST-2 of Socher et al. (2013), in its GLUE form. Its dev set serves as the test set.
 datasets:
@@ -46,6 +46,14 @@ experiments:
   quantile-e8: {extends: quantile, privacy: {epsilon: 8}}
   dynamic-e8: {extends: dynamic, privacy: {epsilon: 8}}
   automatic-e8: {extends: automatic, privacy: {epsilon: 8}}
+
+  rate0.3: {extends: main, study: rate0.3, federated: {local_learning_rate: 0.3}}
+  rate0.3-c0.03: {extends: rate0.3, training: {clip_norm: 0.03, threshold: fixed}}
+  rate0.3-c0.06: {extends: rate0.3, training: {clip_norm: 0.06, threshold: fixed}}
+  rate0.3-c0.125: {extends: rate0.3, training: {clip_norm: 0.125, threshold: fixed}}
+  rate0.3-c0.25: {extends: rate0.3, training: {clip_norm: 0.25, threshold: fixed}}
+  rate0.3-c0.5: {extends: rate0.3, training: {clip_norm: 0.5, threshold: fixed}}
+  rate0.3-c1: {extends: rate0.3, training: {clip_norm: 1, threshold: fixed}}
 
   rate3: {extends: main, study: rate3, federated: {local_learning_rate: 3}}
   rate3-c0.25: {extends: rate3, training: {clip_norm: 0.25, threshold: fixed}}

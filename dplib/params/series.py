@@ -80,7 +80,7 @@ class DiffusionModel(_Transformer):
 
     preset: Literal["small"] = "small"
     width: Count = 32
-    depth: Count = 1
+    depth: CountOrZero = 1  # 0 leaves out the transformer
     heads: Count = 1
     condition_width: Count = 16
     step_width: Count = 16

@@ -36,13 +36,15 @@ class Denoiser(nn.Module):
 
         self.time_condition = mlp(2 * _TIME_FREQUENCIES, condition_width, condition_width)
         self.data_condition = mlp(shape.channels * STATISTICS, condition_width, condition_width)
-        self.to_tokens = nn.Linear(3 * self.bins, width)
-        self.channel_code = nn.Embedding(shape.channels, width)
-        nn.init.normal_(self.channel_code.weight, std=0.1)
+        if settings.depth:
+            self.to_tokens = nn.Linear(3 * self.bins, width)
+            self.channel_code = nn.Embedding(shape.channels, width)
+            nn.init.normal_(self.channel_code.weight, std=0.1)
         self.blocks = nn.ModuleList(
             Block(width, settings.heads, condition_width, bounds) for _ in range(settings.depth)
         )
-        self.from_tokens = zeroed(nn.Linear(width, self.bins))
+        if settings.depth:
+            self.from_tokens = zeroed(nn.Linear(width, self.bins))
 
         self.to_steps = nn.Linear(STEP_FEATURES + 4, step_width)
         self.step_adaln = AdaLNZero(step_width, condition_width, bounds)
@@ -58,18 +60,22 @@ class Denoiser(nn.Module):
         condition = self.time_condition(sinusoids(math.pi * time, _TIME_FREQUENCIES, 2.0))
         condition = condition + self.data_condition(context.statistics.flatten(1))
 
-        cells = context.positions * self.bins // self.period  # each hidden step's bin, of D * bins
-        x = self._tokens(evidence, cells, context)  # (B, C * D, W)
-        for block in self.blocks:
-            x = block(x, condition)
-        by_bin = self.from_tokens(F.layer_norm(x, x.shape[-1:])).view(*noisy.shape[:2], -1)
-
-        extras = torch.broadcast_tensors(evidence, by_bin.gather(2, cells), signal, noise)
+        hint = self._transform(evidence, condition, context) if self.blocks else 0 * evidence
+        extras = torch.broadcast_tensors(evidence, hint, signal, noise)
         steps = torch.cat([context.features, torch.stack(extras, 3)], 3).flatten(1, 2)
         steps = self.step_adaln(self.to_steps(steps), condition, self.step_mlp)  # (B, C * H, w)
         # If the residual is N(mu, 1), the best v is -noise * mu: the skip estimates mu.
         mu = self.skip(context.features.flatten(1, 2)).view_as(noisy)
         return self.from_steps(F.silu(steps)).view_as(noisy) - noise * mu
+
+    def _transform(self, evidence: Tensor, condition: Tensor, context: Context) -> Tensor:
+        """(B, C, H) what the transformer has to say of each hidden step."""
+        cells = context.positions * self.bins // self.period  # each hidden step's bin, of D * bins
+        x = self._tokens(evidence, cells, context)  # (B, C * D, W)
+        for block in self.blocks:
+            x = block(x, condition)
+        by_bin = self.from_tokens(F.layer_norm(x, x.shape[-1:])).view(*evidence.shape[:2], -1)
+        return by_bin.gather(2, cells)
 
     def _tokens(self, evidence: Tensor, cells: Tensor, context: Context) -> Tensor:
         rows, channels, _ = evidence.shape

@@ -4,6 +4,7 @@ Shapes: B weeks, D days, S steps of each day, W the width.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +16,10 @@ from dplib.series.denoiser import mlp, noise_levels, sinusoids, zeroed
 from dplib.series.synthesis.features import CONDITIONS, LINEAR, STEP_FEATURES, STYLE, TRAITS
 from dplib.series.synthesis.population import Population
 
-_STYLE_WEIGHT = 0.5
-_LEVER = 4.0
+_STYLE_WEIGHT, _USUAL_WEIGHT = 0.5, 0.15  # beside the shape's loss
+_LEVER = 3.0  # Adam moves every weight about equally far, and these have furthest to go
+_LOYALTY = 0.85
+_WAVES = 3
 
 
 class Denoiser(nn.Module):
@@ -65,25 +68,32 @@ class Pool(nn.Module):
 
 
 class Stylist(nn.Module):
-    """Predicts v for a week's style, which is drawn before the week."""
+    """Predicts v for a week's style, less the style that is expected of its home."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.centre = zeroed(nn.Linear(2, STYLE))
-        self.hidden = mlp(STYLE + TRAITS + 6, 2 * width, width)
+        self.by_level = zeroed(nn.Linear(2, STYLE))
+        self.hidden = mlp(STYLE + TRAITS + 2 * _WAVES, 2 * width, width)
         self.out = zeroed(nn.Linear(width, STYLE))
+
+    def usual(self, traits: Tensor) -> Tensor:
+        """(B, STYLE) the mean style at each week's level.
+
+        A population differs from the simulated ones most in this, and the diffusion's loss is slow
+        to move it. So it has a few weights and a loss of its own.
+        """
+        z = (1.5 * traits[:, 0]).clamp(-2.5, 2.5)  # about standard, so these terms are orthogonal
+        return _LEVER * self.by_level(torch.stack([z, (z**2 - 1) / math.sqrt(2)], 1))
+
+    def expected(self, usual: Tensor, traits: Tensor) -> Tensor:
+        """(B, STYLE): near the home's own earlier style, if it has one."""
+        return usual.lerp(traits[:, -STYLE:], _LOYALTY * traits[:, 1:2])
 
     def forward(self, noisy: Tensor, time: Tensor, traits: Tensor) -> Tensor:
         """(B, draws, STYLE) from the same, (B, draws) times and (B, TRAITS)."""
-        waves = sinusoids(math.pi * time.flatten(), 3, 2.0).unflatten(0, time.shape)
-        signal, noise = (level[..., None] for level in noise_levels(time))
-        # A population differs from the simulated ones most in its mean style at each level, so a
-        # few weights with a long lever move that. It applies less once a home's own past is known.
-        level, is_known = traits[:, 0].clamp(-2, 2), traits[:, 1:2]
-        centre = self.centre(torch.stack([level, level.abs()], 1)) * _LEVER * (1 - 0.7 * is_known)
-        centre, traits = centre[:, None], traits[:, None].expand(-1, time.shape[1], -1)
-        hidden = self.hidden(torch.cat([noisy - signal * centre, waves, traits], 2))
-        return self.out(nn.functional.silu(hidden)) - noise * centre
+        waves = sinusoids(math.pi * time.flatten(), _WAVES, 2.0).unflatten(0, time.shape)
+        inputs = torch.cat([noisy, waves, traits[:, None].expand(-1, time.shape[1], -1)], 2)
+        return self.out(nn.functional.silu(self.hidden(inputs)))
 
 
 class Generator(nn.Module):
@@ -96,10 +106,19 @@ class Generator(nn.Module):
         self.denoiser = Denoiser(settings)
 
 
-def loss(generator: nn.Module, batch: Batch) -> Tensor:
-    """(weeks,) the mean squared error of v, over each week's observed readings."""
-    v = generator.get_submodule("denoiser")(batch["steps"], batch["conditions"])
+def loss(generator: Any, batch: Batch) -> Tensor:
+    """(weeks,) the mean squared error of v over each week's observed readings, and its style's."""
+    v = generator.denoiser(batch["steps"], batch["conditions"])
     errors = (v - batch["v"]).square() * batch["observed"]
-    of_week = errors.sum((1, 2)) / batch["observed"].sum((1, 2)).clamp(min=1)
-    v = generator.get_submodule("stylist")(batch["styles"], batch["style_times"], batch["traits"])
-    return of_week + _STYLE_WEIGHT * (v - batch["style_v"]).square().mean((1, 2))
+    of_shape = errors.sum((1, 2)) / batch["observed"].sum((1, 2)).clamp(min=1)
+    return of_shape + _style_loss(generator.stylist, batch)
+
+
+def _style_loss(stylist: Stylist, batch: Batch) -> Tensor:
+    style, traits, time, drawn = (batch[k] for k in ("style", "traits", "times", "style_noise"))
+    usual = stylist.usual(traits)
+    clean = (style - stylist.expected(usual.detach(), traits))[:, None]
+    signal, noise = (level[..., None] for level in noise_levels(time))
+    errors = stylist(signal * clean + noise * drawn, time, traits) - signal * drawn + noise * clean
+    of_usual = (usual - style).square().mean(1)
+    return _STYLE_WEIGHT * errors.square().mean((1, 2)) + _USUAL_WEIGHT * of_usual

@@ -22,7 +22,7 @@ _SPAN = 5.0  # the typical level is sought from exp(-2 * _SPAN) of the cap up to
 _SWING_SPAN = 1.5  # a swing counts from exp(-1 - _SWING_SPAN) to exp(-1 + _SWING_SPAN) of its level
 _RADIUS = 3.5  # typical swings, beyond which a week's profile is scaled down
 _FEW = 30.0  # units; about as many as the noise of a usual budget drowns
-_FITTING_ROUNDS = 4
+_FITTING_ROUNDS = 3
 
 
 class Population(nn.Module):
@@ -92,6 +92,8 @@ class Population(nn.Module):
             floor = loads.amin((1, 2), keepdim=True)
             above = binned((loads - floor).mean((0, 1))) / float(self.typical)
             lacking = (target - self._deviations(loads).mean(0)) * self._radius
+            # Neighbouring hours share what they lack, or the noise would show in every home.
+            lacking = (lacking.roll(1) + 2 * lacking + lacking.roll(-1)) / 4
             gain = (1 + lacking / above.clamp(min=1e-6)).clamp(2 / 3, 3 / 2)
             loads = self._at_levels(floor + (loads - floor) * unbinned(gain, self.period), wanted)
         return loads

@@ -66,19 +66,11 @@ class WeekRecords:
             own = torch.arange(len(units))[:, None]
             batch = {key: each[own, :, slots].transpose(1, 2) for key, each in batch.items()}
         batch = {key: each.contiguous() for key, each in batch.items()}
-        batch |= {"conditions": conditions, "traits": home.traits}
-        return batch | self._noisy_styles(style, draws), units
-
-    def _noisy_styles(self, style: Tensor, draws: UnitDraws) -> Batch:
+        batch |= {"conditions": conditions, "traits": home.traits, "style": style}
         offsets = draws.uniform("style time", self.per_unit, 1).flatten(0, 1).float()
-        times = (offsets + torch.arange(_STYLE_DRAWS)) / _STYLE_DRAWS
-        signal, noise = (level[..., None] for level in noise_levels(times))
-        drawn = draws.normal("style", self.per_unit, _STYLE_DRAWS, STYLE).flatten(0, 1).float()
-        return {
-            "styles": signal * style[:, None] + noise * drawn,
-            "style_times": times,
-            "style_v": signal * drawn - noise * style[:, None],
-        }
+        batch["times"] = (offsets + torch.arange(_STYLE_DRAWS)) / _STYLE_DRAWS
+        drawn = draws.normal("style", self.per_unit, _STYLE_DRAWS, STYLE)
+        return batch | {"style_noise": drawn.flatten(0, 1).float()}, units
 
     def stand_in(self) -> Batch:
         draws, period = UnitDraws(SecretStream(b"stand-in"), np.arange(4)), self.weeks.period

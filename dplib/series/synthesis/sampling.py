@@ -7,14 +7,25 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from dplib.series.synthesis.features import MEMORY, STYLE, Home, decode, describe, describe_home
+from dplib.series.synthesis.features import (
+    MEMORY,
+    STILLNESS,
+    STYLE,
+    Home,
+    decode,
+    describe,
+    describe_home,
+    encode,
+    figures_of,
+)
 from dplib.series.synthesis.network import Generator
+from dplib.series.synthesis.standby import settled
 from dplib.series.synthesis.weeks import DAYS
 
 CROWD = 500  # homes that are drawn together, and whose levels and profile are the population's
 
-_STEPS = 16
-_POWER = 1.7  # steps shorten towards the end, where a home's standby is resolved
+_STEPS = 12
+_POWER = 1.4  # steps shorten towards the end, where a home's standby is resolved
 _READINGS_AT_ONCE = 20_000  # so that a pass stays in cache
 
 
@@ -45,29 +56,29 @@ def crowd(
         known = (torch.arange(MEMORY) < number).expand(homes, -1)
         home = describe_home(memory, known, levels / typical, usual)
         noise = torch.randn(homes, DAYS, population.period, generator=random)
+        styles = _styles(generator, torch.randn(homes, STYLE, generator=random), home)
         at_once = max(_READINGS_AT_ONCE // noise[0].numel(), 1)
-        inputs = (noise, torch.randn(homes, STYLE, generator=random), *home)
-        pieces = zip(*(each.split(at_once) for each in inputs), strict=True)
+        pieces = zip(*(each.split(at_once) for each in (noise, styles, *home)), strict=True)
         shapes = torch.cat([_shapes(generator, *piece) for piece in pieces])
         week = population.fit(decode(shapes, levels / typical) * typical, levels)
+        shapes = settled(encode(week / typical), figures_of(styles)[:, STILLNESS])
+        week = (decode(shapes, levels / typical) * typical).clamp(max=population.cap)
         if number < MEMORY:
             memory[:, number] = week / typical
         drawn.append(week[:keep].clone())
     return torch.stack(drawn, 1)
 
 
-def _shapes(generator: Generator, noise: Tensor, style_noise: Tensor, *known: Tensor) -> Tensor:
-    """A style for each home, and then a week's shape in that style."""
-    device = generator.population.count.device
-    home = Home(*(each.to(device) for each in known))
-    style = _denoised(
-        lambda x, time: generator.stylist(x[:, None], time[:, None], home.traits)[:, 0],
-        style_noise.to(device),
-    ).clamp(-4, 4)
-    shapes = _denoised(
-        lambda x, time: generator.denoiser(*describe(x, time, home, style)), noise.to(device)
-    )
-    return shapes.cpu()
+def _styles(generator: Generator, noise: Tensor, home: Home) -> Tensor:
+    stylist, traits = generator.stylist, home.traits.to(generator.population.count.device)
+    own = _denoised(lambda x, t: stylist(x[:, None], t[:, None], traits)[:, 0], noise.to(traits))
+    return (stylist.expected(stylist.usual(traits), traits) + own).clamp(-4, 4).cpu()
+
+
+def _shapes(generator: Generator, *inputs: Tensor) -> Tensor:
+    noise, styles, *known = (each.to(generator.population.count.device) for each in inputs)
+    home = Home(*known)
+    return _denoised(lambda x, t: generator.denoiser(*describe(x, t, home, styles)), noise).cpu()
 
 
 def _denoised(velocity: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
