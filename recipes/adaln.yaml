@@ -1,5 +1,5 @@
 # Bounded against vanilla AdaLN-Zero (Huang et al., arXiv 2602.22610), shrunk for two cores.
-# Arms are paired: they share their start, lots, masks and noise, so none is released.
+# Paired arms share their start, lots, masks and noise, so only `main` is released.
 # Data: the ETT files of Zhou et al. (Informer, AAAI 2021), CC BY-ND 4.0.
 datasets:
   meter:                          # simulated, with outliers in the months that are trained on
@@ -21,7 +21,7 @@ datasets:
   ettm1: {extends: etth1, path: data/ETTm1.csv*, frequency: 15min}
 
 experiments:
-  main:
+  meter-0.05:
     dataset: meter
     workload: diffusion
     privacy: {noise_multiplier: 0.05, delta: 1.0e-5}
@@ -37,8 +37,14 @@ experiments:
       scaling: {low: [0, 0, -10, -1, -1, -1, -1], high: [10, 10, 10, 1, 1, 1, 1]}    # paid for
     training: {steps: 300, batch_size: 16, learning_rate: 0.01, ema: 0.95}
     evaluation: {readings: 12000, sampling_steps: 8}
+  main:                           # the one arm with a real budget and secret noise
+    extends: meter-0.05
+    privacy: {epsilon: 8}
+    study: released
+    paired: false
+    repeats: 1
   etth1-0.05:
-    extends: main
+    extends: meter-0.05
     dataset: etth1
     study: etth1
     windows: {context: 3d, stride: 1h}
@@ -53,16 +59,16 @@ experiments:
     study: ettm1
     windows: {context: 18h, horizon: 6h, stride: 15min}
 
-  meter-0.03: {extends: main, privacy: {noise_multiplier: 0.03}}
+  meter-0.03: {extends: meter-0.05, privacy: {noise_multiplier: 0.03}}
   meter-0.03-vanilla: {extends: meter-0.03, model: {adaln: vanilla}}
-  meter-0.05-vanilla: {extends: main, model: {adaln: vanilla}}
-  meter-0.1: {extends: main, privacy: {noise_multiplier: 0.1}}
+  meter-0.05-vanilla: {extends: meter-0.05, model: {adaln: vanilla}}
+  meter-0.1: {extends: meter-0.05, privacy: {noise_multiplier: 0.1}}
   meter-0.1-vanilla: {extends: meter-0.1, model: {adaln: vanilla}}
-  meter-0.2: {extends: main, privacy: {noise_multiplier: 0.2}}
+  meter-0.2: {extends: meter-0.05, privacy: {noise_multiplier: 0.2}}
   meter-0.2-vanilla: {extends: meter-0.2, model: {adaln: vanilla}}
-  meter-e8: {extends: main, privacy: {epsilon: 8}}
+  meter-e8: {extends: meter-0.05, privacy: {epsilon: 8}}
   meter-e8-vanilla: {extends: meter-e8, model: {adaln: vanilla}}
-  meter-plain: {extends: main, privacy: none}
+  meter-plain: {extends: meter-0.05, privacy: none}
   meter-plain-vanilla: {extends: meter-plain, model: {adaln: vanilla}}
 
   etth1-0.03: {extends: etth1-0.05, privacy: {noise_multiplier: 0.03}}
@@ -90,11 +96,11 @@ experiments:
   ettm1-plain-vanilla: {extends: ettm1-plain, model: {adaln: vanilla}}
 
   # The parts, the operator and the tightness, on the meter at noise 0.05.
-  condition-only: {extends: main, model: {bounds: {gamma: none, beta: none, alpha: none}}}
-  modulation-only: {extends: main, model: {bounds: {condition: none}}}
-  hard-clamp: {extends: main, model: {bounds: {operator: hard_clamp}}}
-  clamp-ste: {extends: main, model: {bounds: {operator: clamp_ste}}}
-  soft-clamp-band: {extends: main, model: {bounds: {operator: soft_clamp_band}}}
-  loose: {extends: main, model: {bounds: {tightness: loose}}}
-  tight: {extends: main, model: {bounds: {tightness: tight}}}
-  too-tight: {extends: main, model: {bounds: {tightness: too_tight}}}
+  condition-only: {extends: meter-0.05, model: {bounds: {gamma: none, beta: none, alpha: none}}}
+  modulation-only: {extends: meter-0.05, model: {bounds: {condition: none}}}
+  hard-clamp: {extends: meter-0.05, model: {bounds: {operator: hard_clamp}}}
+  clamp-ste: {extends: meter-0.05, model: {bounds: {operator: clamp_ste}}}
+  soft-clamp-band: {extends: meter-0.05, model: {bounds: {operator: soft_clamp_band}}}
+  loose: {extends: meter-0.05, model: {bounds: {tightness: loose}}}
+  tight: {extends: meter-0.05, model: {bounds: {tightness: tight}}}
+  too-tight: {extends: meter-0.05, model: {bounds: {tightness: too_tight}}}

@@ -5,6 +5,7 @@ workload is covered by adding a line there.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -44,8 +45,8 @@ def write_csv(path, rows, header="meter,time,kwh"):
     path.write_text("\n".join([header, *map(",".join, rows)]) + "\n", encoding="utf-8")
 
 
-def write_meters(path, units=40, extreme=False):
-    write_csv(path, [*(extreme_meter() if extreme else ()), *meter_rows(units)])
+def write_meters(path, units=40, extreme=False, days=10):
+    write_csv(path, [*(extreme_meter() if extreme else ()), *meter_rows(units, days)])
 
 
 def spoil_with(row):
@@ -176,7 +177,8 @@ WORKLOADS = {
             "pretraining": "none",
             "weeks_per_unit": 1,
             "evaluation": {"households": 10, "weeks": 2},
-        }
+        },
+        write=partial(write_meters, days=14),
     ),
     "generation": Case(
         {

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dplib.evaluation.gradients import Columns
-from dplib.training.thresholds.rules import LEAST_LOSS
+from dplib.params.threshold import LEAST_LOSS
 
 CLEAR_MODE = 4  # deviations of the noise
 

@@ -10,6 +10,8 @@ RuleName = Literal["fixed", "dp_lac", "dp_clac", "quantile", "dynamic", "automat
 NO_RULE = "`threshold` has options, but no rule reads them; name its `rule`"
 _Share = Annotated[Positive, Field(le=1)]
 
+LEAST_LOSS = 1e-3  # that DP-CLAC can tell from zero
+
 
 class Threshold(Settings):
     """A rule and its options. Each rule reads its own, so the arms of a study can share a block."""

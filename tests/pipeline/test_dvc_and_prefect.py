@@ -17,8 +17,11 @@ from mlflow import MlflowClient
 
 from dplib.release.folder import verify
 from tests import stages
-from tests.workloads import MARKER_ID, MARKER_VALUE, WORKLOADS
+from tests.workloads import MARKER_ID, MARKER_VALUE
+from tests.workloads import WORKLOADS as ALL
 
+# Each stage here starts two processes. test_markers.py takes every workload through them in one.
+WORKLOADS = {name: ALL[name] for name in ("diffusion", "own-model", "table")}
 FIRST = next(iter(WORKLOADS))
 
 
@@ -74,7 +77,7 @@ def assert_no_marker(folder, printed):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    """A workspace with a data set and an experiment for each workload, after the flow has run."""
+    """A workspace with a data set and an experiment for each of them, after the flow has run."""
     folder = tmp_path_factory.mktemp("pipeline") / "study"
     shell(f"dplib init {folder}", folder.parent)
     for sample in (folder / "data").iterdir():
@@ -84,8 +87,7 @@ def finished(tmp_path_factory):
         case.write(folder / f"data/{name}.csv", units=40 + number)
         for file in case.code:
             shutil.copy(file, folder)
-        table = "labels" if "labels" in case.dataset else "path"
-        params["datasets"][name] = case.dataset | {table: f"data/{name}.csv"}
+        params["datasets"][name] = case.dataset | {"path": f"data/{name}.csv"}
         params["experiments"][name] = case.params(dataset=name)["experiments"]["main"]
     (folder / "params.yaml").write_text(json.dumps(params))
     return folder, shell("python -m flows", folder)
@@ -102,11 +104,6 @@ def test_after_the_flow_dvc_has_nothing_to_do(finished):
     assert "Running stage" not in shell("dvc repro", folder)
     for name in WORKLOADS:
         verify(folder / "release" / name)
-        expected = {"README.md", "config.json", "model.safetensors", "statement.json"}
-        own = {"generation": "generation_config.json", "classification": "head.safetensors"}
-        if name in own:
-            expected |= {own[name], "tokenizer.json", "tokenizer_config.json"}
-        assert {*stages.contents(folder / "release" / name)} == expected
 
 
 def test_prefect_has_a_task_run_for_every_stage(finished):

@@ -1,6 +1,4 @@
-"""The recipes on the real data, as a user runs them, against the figures that the docs promise."""
-
-import subprocess
+"""The recipes on the real data, against the figures that the docs promise."""
 
 import pytest
 from ruamel.yaml import YAML
@@ -9,16 +7,24 @@ from dplib.release.folder import verify
 from tests import stages
 
 
-def run_recipe(name, real_data, folder):
-    subprocess.run(
-        ["dplib", "init", folder, "--recipe", name, "--data-from", real_data], check=True
-    )
-    subprocess.run(["dvc", "repro"], cwd=folder, check=True)
-    return stages.read(folder, "out/evaluate/main/metrics.json"), verify(folder / "release/main")[0]
+@pytest.fixture
+def run_recipe(real_data, tmp_path, dplib):
+    """Trains a recipe's `main` as it is, and scores it without the analyses that are slow."""
+
+    def run(name):
+        dplib("init", tmp_path, "--recipe", name, "--data-from", real_data)
+        params = YAML(typ="safe").load(tmp_path / "params.yaml")
+        evaluation = params["experiments"]["main"].setdefault("evaluation", {})
+        evaluation |= {"robustness": {"records": 0}, "fairness": {"gradient_units": 0}}
+        stages.run(stages.prepare(tmp_path, params), "train", "evaluate", "release")
+        metrics = stages.read(tmp_path, "out/evaluate/main/metrics.json")
+        return metrics, verify(tmp_path / "release/main")[0]
+
+    return run
 
 
-def test_london(real_data, tmp_path):
-    metrics, statement = run_recipe("london", real_data, tmp_path)
+def test_london(run_recipe):
+    metrics, statement = run_recipe("london")
     assert (statement.unit, round(statement.epsilon, 1)) == ("LCLid", 3)
     assert metrics["rmse_vs_seasonal_naive"] <= 0.80
     assert metrics["rmse_vs_mean_profile"] <= 0.985
@@ -27,12 +33,19 @@ def test_london(real_data, tmp_path):
     assert 0.85 <= metrics["coverage"] <= 0.95
 
 
-def test_ett(real_data, tmp_path):
-    metrics, statement = run_recipe("ett", real_data, tmp_path)
+def test_ett(run_recipe, tmp_path):
+    metrics, statement = run_recipe("ett")
     assert (statement.unit, statement.windows_per_reading) == ("window", 192)
     assert statement.epsilon <= 8
     assert metrics["rmse"] <= 0.57
+    stages.run(tmp_path, "train", "release", name="quarter-hourly")
     assert verify(tmp_path / "release/quarter-hourly")[0].windows_per_reading == 768
+
+
+def test_adult(run_recipe):
+    metrics, statement = run_recipe("adult")
+    assert statement.epsilon <= 1
+    assert metrics["accuracy"] >= metrics["logistic_accuracy"] - 0.01
 
 
 @pytest.mark.parametrize("name", ["e2e", "dart"])

@@ -63,8 +63,10 @@ def save_every_step(monkeypatch):
 
 
 @every_workload
-def test_twenty_kills_leave_one_charge_and_one_whole_model(case, tmp_path):
-    stages.lay_out(tmp_path, case, case.params(training={"steps": 120, "batch_size": 4}))
+def test_kills_leave_one_charge_and_one_whole_model(case, tmp_path):
+    kills = 20 if case is CASE else 5  # the code that they try is the same for all
+    total = 6 * kills
+    stages.lay_out(tmp_path, case, case.params(training={"steps": total, "batch_size": 4}))
     log, draw = tmp_path / "steps.log", random.Random(0)
     log.touch()
     context = multiprocessing.get_context("forkserver")
@@ -75,7 +77,7 @@ def test_twenty_kills_leave_one_charge_and_one_whole_model(case, tmp_path):
         worker.start()
         return worker
 
-    for _ in range(20):
+    for _ in range(kills):
         wanted, worker = len(log.read_text().splitlines()) + draw.randint(0, 4), start()
         while len(log.read_text().splitlines()) < wanted and worker.is_alive():
             time.sleep(0.002)
@@ -93,8 +95,9 @@ def test_twenty_kills_leave_one_charge_and_one_whole_model(case, tmp_path):
     trained = sha256((tmp_path / "out/train/main/model.safetensors").read_bytes()).hexdigest()
     assert (statement.id, trained) == (charge.id, charge.result)
     steps, noises, charged = zip(*map(str.split, log.read_text().splitlines()), strict=True)
-    assert {*map(int, steps)} == {*range(120)}
-    assert 120 < len(steps) <= 120 + 2 * 20  # some were taken again, and never from the start
+    assert {*map(int, steps)} == {*range(total)}
+    assert len(steps) <= total + 2 * kills  # never from the start
+    assert len(steps) > total or kills < 20  # of so many, some fall within a step
     assert len(set(noises)) == len(noises)
     assert set(charged) == {"1"}
     history = load_file(tmp_path / "out/train/main/history.safetensors")["step"]

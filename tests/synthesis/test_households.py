@@ -52,7 +52,8 @@ def workspace(tmp_path_factory):
 @pytest.fixture
 def synthesize(workspace, dplib, tmp_path):
     """With the release alone."""
-    release, output = shutil.copytree(workspace / "release/main", tmp_path / "r"), tmp_path / "o.csv"
+    release = shutil.copytree(workspace / "release/main", tmp_path / "release")
+    output = tmp_path / "homes.csv"
 
     def run(options, fails=False):
         printed = dplib("synthesize", release, "-o", output, *options.split(), fails=fails)
@@ -109,7 +110,7 @@ def test_a_cap_that_cuts_off_much_is_flagged_before_training_and_in_the_report(t
     stages.lay_out(tmp_path, case, case.params(cap=0.3))
     stages.run(tmp_path, "train", "diagnose", "evaluate", "release", "report")
     readings = pl.read_parquet(tmp_path / "out/validate/records/train.parquet")
-    values = readings.filter(pl.col("time") < datetime(2024, 1, 8))["kwh"]
+    values = readings["kwh"]
     warning = f"cuts off {(values - 0.3).clip(0).sum() / values.sum():.0%} of the data"
     assert warning in capsys.readouterr().err
     assert warning in (tmp_path / "out/report/index.html").read_text()

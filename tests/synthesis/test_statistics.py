@@ -12,7 +12,6 @@ from scipy import stats
 from dplib.series.panel import Panel
 from dplib.series.synthesis import judges, measures
 from dplib.series.synthesis.population import Population
-from dplib.series.synthesis.standby import settled, stillness
 from dplib.series.synthesis.weeks import Weeks
 
 HOUR = timedelta(hours=1)
@@ -88,14 +87,3 @@ def test_the_classifier_tells_populations_apart_and_not_homes():
     assert judges.classifier_auc(town(150, 4), real, 0)["value"] == pytest.approx(0.5, abs=0.1)
     an_hour_late = Weeks.made(town(150, 4).loads.roll(1, 2).view(150, 4, 7, 24))
     assert judges.classifier_auc(an_hour_late, real, 0)["value"] > 0.95
-
-
-def test_settling_stills_the_standby_and_keeps_the_peaks_and_the_sum():
-    shapes = 0.05 * torch.randn(50, 7, 24, generator=torch.Generator().manual_seed(0))
-    shapes[:, :, 19] = 3
-    before = stillness(shapes)
-    assert settled(shapes, before).equal(shapes)
-    after = settled(shapes, before - 0.7)
-    assert (stillness(after) - before).mean() == pytest.approx(-0.7, abs=0.15)
-    assert (after[:, :, 19] == 3).all()
-    torch.testing.assert_close(after.sum((1, 2)), shapes.sum((1, 2)))

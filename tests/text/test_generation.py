@@ -116,7 +116,7 @@ def test_a_release_needs_neither_the_workspace_nor_the_model_it_began_from(copy,
         written = [row["text"].removeprefix("'") for row in csv.DictReader(file)]
     assert written == [text.removeprefix("'") for text in tuned.write(inputs, beams=2)]
     assert "1 of 4 inputs" in printed
-    assert "not a model of series" in dplib(
+    assert "does not forecast" in dplib(
         "forecast", release, copy.parent / "new.csv", "-o", output, fails=True
     )
 
@@ -246,7 +246,7 @@ def test_private_records_cannot_be_the_test_file_of_public_data(tmp_path):
 def test_without_the_extra_text_is_refused_and_the_samples_do_without(tmp_path, monkeypatch, dplib):
     monkeypatch.setattr(libraries, "_EXTRA", ("a_library_that_is_absent",))
     assert "dplib-pipeline[text]" in dplib("init", tmp_path / "new")
-    assert [*load_params(tmp_path / "new/params.yaml").experiments] == ["main", "non-private"]
+    assert [*load_params(tmp_path / "new/params.yaml").datasets] == ["homes", "digits"]
     with pytest.raises(InputError, match=r"dplib-pipeline\[text\]"):
         stages.run(stages.lay_out(tmp_path, CASE), "train")
 

@@ -13,12 +13,10 @@ import torch
 from torch import Tensor
 
 from dplib.series.denoiser import noise_levels
-from dplib.series.synthesis.standby import stillness
 
 MEMORY = 3  # earlier weeks
 LINEAR = 14  # the first features of a step, from which a linear filter is formed
 STYLE = 10  # figures
-STILLNESS = 8  # its place among them, after those of the texture
 TRAITS = 4 + STYLE
 STEP_FEATURES, CONDITIONS = 38, 51
 
@@ -96,7 +94,7 @@ def describe(noisy: Tensor, time: Tensor, home: Home, style: Tensor) -> tuple[Te
     # Weighted by their share of signal, so that pure noise gives one answer: the mean.
     linear = [signal * each for each in evidence]
     linear += [habit, home.habits[:, 1], home.habits[:, 2], _around(habit, hour)]
-    wanted = figures_of(style)[:, :STILLNESS]
+    wanted = (style * _STYLE_SPREADS.to(style) + _STYLE_CENTRES.to(style))[:, : texture.shape[1]]
     standby = wanted[:, 2, None, None]
     linear.append(standby)
 
@@ -147,14 +145,11 @@ def describe(noisy: Tensor, time: Tensor, home: Home, style: Tensor) -> tuple[Te
 
 def style_of(shapes: Tensor) -> Tensor:
     """(B, STYLE), each about a standard normal: the texture, and how still the standby is."""
-    standby = [stillness(shapes), (shapes.amin(2).std(1) + 0.003).log()]
-    figures = torch.cat([_texture(shapes), torch.stack(standby, 1)], 1)
+    changes = shapes.flatten(1).diff(dim=1).abs()
+    stillest = changes.topk(max(changes.shape[1] // 5, 1), largest=False).values.mean(1)
+    standby = torch.stack([stillest, shapes.amin(2).std(1)], 1).add(0.003).log()
+    figures = torch.cat([_texture(shapes), standby], 1)
     return ((figures - _STYLE_CENTRES.to(shapes)) / _STYLE_SPREADS.to(shapes)).clamp(-4, 4)
-
-
-def figures_of(style: Tensor) -> Tensor:
-    """A (B, STYLE) style in each figure's own units."""
-    return style * _STYLE_SPREADS.to(style) + _STYLE_CENTRES.to(style)
 
 
 def _texture(shapes: Tensor) -> Tensor:

@@ -85,15 +85,19 @@ def cap_warnings(cut: dict[str, float]) -> list[str]:
 
 
 def curves(weeks: Weeks) -> dict[str, list[Any]]:
-    """What the report draws. Each point sums up many weeks."""
+    """What the report draws, to three digits: an exact quantile would be someone's reading."""
     lags = range(0, 2 * weeks.period + 1, max(weeks.period // 24, 1))
-    return {name: curve.tolist() for name, curve in profiles(weeks).items()} | {
+    return {name: _rounded(curve) for name, curve in profiles(weeks).items()} | {
         "percentiles": _PERCENTILES.tolist(),
-        "totals": np.percentile(_totals(weeks), _PERCENTILES).tolist(),
-        "peaks": np.percentile(_peaks(weeks), _PERCENTILES).tolist(),
+        "totals": _rounded(np.percentile(_totals(weeks), _PERCENTILES)),
+        "peaks": _rounded(np.percentile(_peaks(weeks), _PERCENTILES)),
         "lags": [24 * lag / weeks.period for lag in lags[1:]],
         "autocorrelation": [_mean(autocorrelation(weeks.loads, lag)) for lag in lags[1:]],
     }
+
+
+def _rounded(values: Any) -> list[float]:
+    return [float(f"{value:.3g}") for value in values.tolist()]
 
 
 def _correlation(first: Tensor, second: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ class Population(nn.Module):
 
     def usual(self) -> Tensor:
         """(period,) the mean reading at each time of day, over that at any time."""
-        mean = self.chances.cpu() @ levels.GRID.exp().float()
+        mean = float(self.chances.cpu().double() @ levels.GRID.exp())
         deviations = self.profile.cpu() * self._radius * self._trust / mean
         return unbinned((1 + deviations).clamp(0.1, 10), self.period)
 

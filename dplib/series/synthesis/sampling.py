@@ -9,17 +9,13 @@ from torch import Tensor
 
 from dplib.series.synthesis.features import (
     MEMORY,
-    STILLNESS,
     STYLE,
     Home,
     decode,
     describe,
     describe_home,
-    encode,
-    figures_of,
 )
 from dplib.series.synthesis.network import Generator
-from dplib.series.synthesis.standby import settled
 from dplib.series.synthesis.weeks import DAYS
 
 CROWD = 500  # homes that are drawn together, and whose levels and profile are the population's
@@ -61,8 +57,6 @@ def crowd(
         pieces = zip(*(each.split(at_once) for each in (noise, styles, *home)), strict=True)
         shapes = torch.cat([_shapes(generator, *piece) for piece in pieces])
         week = population.fit(decode(shapes, levels / typical) * typical, levels)
-        shapes = settled(encode(week / typical), figures_of(styles)[:, STILLNESS])
-        week = (decode(shapes, levels / typical) * typical).clamp(max=population.cap)
         if number < MEMORY:
             memory[:, number] = week / typical
         drawn.append(week[:keep].clone())

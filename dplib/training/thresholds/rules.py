@@ -12,9 +12,8 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from dplib.params.threshold import RuleName, Threshold
+from dplib.params.threshold import LEAST_LOSS, RuleName, Threshold
 
-LEAST_LOSS = 1e-3  # that DP-CLAC can tell from zero
 _RANGE = (2.0**-40, 2.0**40)  # a random walk must not reach zero or infinity
 
 
