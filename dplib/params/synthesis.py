@@ -15,7 +15,7 @@ from dplib.params.training import Pretraining, Training
 
 _SUPPLY = 50.0  # kW: about the most that a domestic connection carries
 _FINEST, _COARSEST = timedelta(minutes=1), timedelta(hours=12)
-_TUNING = {"steps": 150, "batch_size": 256, "clip_norm": 0.2, "learning_rate": 0.003, "ema": 0.9}
+_TUNING = {"steps": 120, "batch_size": 256, "clip_norm": 0.2, "learning_rate": 0.003, "ema": 0.9}
 
 
 class SynthesisModel(Settings):

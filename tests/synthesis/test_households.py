@@ -110,7 +110,7 @@ def test_a_cap_that_cuts_off_much_is_flagged_before_training_and_in_the_report(t
     stages.lay_out(tmp_path, case, case.params(cap=0.3))
     stages.run(tmp_path, "train", "diagnose", "evaluate", "release", "report")
     readings = pl.read_parquet(tmp_path / "out/validate/records/train.parquet")
-    values = readings["kwh"]
+    values = readings["value_0"]
     warning = f"cuts off {(values - 0.3).clip(0).sum() / values.sum():.0%} of the data"
     assert warning in capsys.readouterr().err
     assert warning in (tmp_path / "out/report/index.html").read_text()

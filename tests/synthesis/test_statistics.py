@@ -38,7 +38,7 @@ def test_weeks_run_from_monday_and_need_most_of_their_readings():
     friday = datetime(2024, 1, 5, 13)
     times = [friday + HOUR * step for step in range(24 * 29)]
     values = [None if 15 <= t.day <= 16 or t == datetime(2024, 1, 22) else t.day for t in times]
-    table = pl.DataFrame({"unit": "a", "time": times, "kwh": values})
+    table = pl.DataFrame({"unit": "a", "time": times, "value_0": values})
     weeks = Weeks.of(Panel.from_table(table, HOUR), 24)
     # The week of the 15th lacks two days, and that of the 29th is not over.
     assert weeks.loads[:, :, 1].tolist() == [[*range(8, 15)], [*range(22, 29)]]
@@ -52,7 +52,7 @@ def test_exact_statistics_give_back_the_levels_and_the_profile(level, spread):
     population = measured(weeks)
     drawn = population.draw_levels(torch.randn(2000), torch.randn(2000))
     assert stats.kstest(drawn, stats.lognorm(spread, scale=level).cdf).statistic < 0.04
-    assert drawn.mean() == pytest.approx(weeks.levels.mean(), rel=0.05)
+    assert abs(drawn.mean() / weeks.levels.mean() - 1) < 0.05
     profile = weeks.loads.mean((0, 1))
     assert (population.usual() - profile / profile.mean()).abs().mean() < 0.04
 
@@ -80,6 +80,10 @@ def test_autocorrelation_is_numpys():
     expected = np.correlate(centred, centred, "full")[167:] / (centred @ centred)
     for lag in (1, 24):
         assert measures.autocorrelation(week, lag).item() == pytest.approx(expected[lag], abs=1e-6)
+
+
+def test_the_classifier_sees_a_gross_error_in_a_few_homes():
+    assert judges.classifier_auc(town(10, 2, level=40), town(10, 2), 0)["value"] > 0.95
 
 
 def test_the_classifier_tells_populations_apart_and_not_homes():

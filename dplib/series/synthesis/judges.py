@@ -37,9 +37,12 @@ def classifier_auc(made: Weeks, real: Weeks, seed: int) -> Estimate:
         fold_of.append(random.permutation(len(homes))[owners] % folds)
     features, fold = summaries(torch.cat(sides)).numpy(), np.concatenate(fold_of)
     is_real, areas = np.arange(2 * size) >= size, []
+    leaf = int(np.clip(size // 10, 1, 20))  # trees that cannot split would pass anything as real
     for held in (fold == number for number in range(folds)):
         if len({*is_real[held]}) == len({*is_real[~held]}) == 2:
-            trees = HistGradientBoostingClassifier(early_stopping=False, random_state=seed)
+            trees = HistGradientBoostingClassifier(
+                min_samples_leaf=leaf, early_stopping=False, random_state=seed
+            )
             trees.fit(features[~held], is_real[~held])
             areas.append(roc_auc_score(is_real[held], trees.decision_function(features[held])))
     if len(areas) < 2:
