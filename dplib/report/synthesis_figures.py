@@ -38,7 +38,7 @@ def _profiles(curves: dict[str, Any], channel: str) -> Figure:
         panel.set_title(title, fontsize=9)
     figure.supxlabel("hour of the day", fontsize=9)
     figure.supylabel(channel, fontsize=9)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure
 
 
@@ -55,7 +55,7 @@ def _spreads(curves: dict[str, Any], channel: str) -> Figure:
     for panel, key in ((totals, "totals"), (peaks, "peaks")):
         if min(min(each[key]) for each in curves.values()) > 0:
             log_axes(panel, "y")
-    figure.legend(*lags.get_legend_handles_labels(), loc="outside upper center", ncols=5)
+    figure.legend(*lags.get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure
 
 
