@@ -28,6 +28,7 @@ from dplib.training.loop import resolve_device
 from dplib.training.weights import all_finite
 from dplib.workspace.accounts import account_of, open_ledger
 from dplib.workspace.paths import RELEASES, out
+from dplib.workspace.public import declare_budgets
 from tasks.plan import planned
 from tasks.trained import INITIAL, RUN, Subject, read_run, repeat_folders
 
@@ -52,6 +53,8 @@ def main(name: str) -> None:
             )
         if not all_finite(weights):
             raise InputError(f"the weights of {name} are not finite; lower training.learning_rate")
+        declare_budgets(subject.params, ledger)
+        ledger.check_sources(charge)
         statement = _statement(subject, ledger, charge, run)
         written = write_release(RELEASES / name, *subject.workload().export(weights), statement)
         receipt["statement"] = written.model_dump(mode="json")

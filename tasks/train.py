@@ -33,7 +33,7 @@ from dplib.training.workload import Sides, Workload
 from dplib.workloads import workload_of
 from dplib.workspace.accounts import account_of, open_ledger
 from dplib.workspace.paths import cache_path, home, out
-from dplib.workspace.public import check_public, check_start
+from dplib.workspace.public import check_public, declare_budgets, unpaid_sources
 from tasks.plan import planned
 from tasks.trained import (
     BLOCKS,
@@ -78,8 +78,8 @@ def main(name: str) -> None:
     checkpoints, account = Checkpoints(ledger), account_of(subject.params, experiment.dataset)
     check_public(subject.params, experiment.dataset)  # DVC does not see the ledger change
     ledger.declare(account)
-    if experiment.init_from:
-        check_start(subject.params, ledger, Path(experiment.init_from))
+    if sources := unpaid_sources(subject.params, experiment):
+        declare_budgets(subject.params, ledger)
     # A checkpoint is continued only for the same experiment, settings, values and initial model.
     # The settings are those that the user set, so that a later dplib continues it too.
     settings = read_json(out("plan", "train") / f"{name}.json") | {"repeats": None}
@@ -89,7 +89,8 @@ def main(name: str) -> None:
     protects = bool(entries) and not experiment.paired  # whose noise anyone can redraw
     charged = (cost, experiment.release.metrics_epsilon) if protects else (Cost(), None)
     requests = [
-        Request(name, f"{identity}:{repeat}", *charged) for repeat in range(experiment.repeats)
+        Request(name, f"{identity}:{repeat}", *charged, sources)
+        for repeat in range(experiment.repeats)
     ]
     # Now, so that a run that would overspend never reads the data.
     ledger.rehearse(account, requests, checkpoints.can_continue)

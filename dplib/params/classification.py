@@ -124,6 +124,10 @@ class ClassificationExperiment(Experiment):
             vars(self)["runtime"] = self.runtime.with_defaults(microbatch_size=_ROWS_FOR_A_HEAD)
         return self
 
+    @property
+    def starts(self) -> list[str]:
+        return [*super().starts, *filter(None, [self.model.pretrained])]
+
     def reads_public(self, dataset: BaseDataset) -> bool:
         return dataset.has_public  # the head is centred and scaled on them
 

@@ -66,6 +66,11 @@ class Experiment(Settings):
             raise ValueError("`training.keep_clipping` needs a number in `training.clip_norm`")
         return self
 
+    @property
+    def starts(self) -> list[str]:
+        """The folders, or names on the hub, of the models that it builds on."""
+        return [self.init_from] if self.init_from else []
+
     def reads_public(self, dataset: BaseDataset) -> bool:
         """Whether the trained weights depend on the data set's public records."""
         return bool(self.privacy) and self.training.rule(dataset.has_public) == "dp_lac"

@@ -109,6 +109,10 @@ class GenerationExperiment(Experiment):
             vars(self)["training"] = self.training.with_defaults(learning_rate=_RATE_IN_FULL)
         return self
 
+    @property
+    def starts(self) -> list[str]:
+        return [*super().starts, *filter(None, [self.model.pretrained])]
+
     def check_data(self, dataset: object) -> None:
         if not (isinstance(dataset, TextDataset) and dataset.target):
             raise ValueError("generation needs a data set of `kind: text` with a `target`")

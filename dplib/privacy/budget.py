@@ -83,14 +83,14 @@ class Limit:
 
     def _what_fits(self, earlier: Sequence[Cost], cost: Cost) -> str:
         epsilon, delta = self.left(total(earlier, self))
-        first = cost.mechanisms[0]
-        if self.renyi_order and isinstance(first, Gaussian):
-            # At one order, the divergence grows in proportion to the steps.
-            asked = sum(each.steps for each in cost.mechanisms if isinstance(each, Gaussian))
-            used = sum(each.divergence(self.renyi_order) for each in earlier)
+        if self.renyi_order and cost.kind == "training":
+            # At one order, the divergence grows with the steps, but for that of paid statistics.
+            stages = [e for e in cost.mechanisms if isinstance(e, Gaussian) and not e.statistic]
+            growing = Cost(tuple(stages)).divergence(self.renyi_order)
+            used = sum(each.divergence(self.renyi_order) for each in [*earlier, cost]) - growing
             room = self.epsilon - used - _conversion(self.renyi_order, self.delta)
-            steps = int(asked * room / cost.divergence(self.renyi_order))
-            noise = first.noise_multiplier
+            steps = int(sum(each.steps for each in stages) * room / growing)
+            noise = stages[0].noise_multiplier
             if steps > 0:
                 return f"At noise_multiplier {noise:g}, up to {steps} steps would fit."
         elif epsilon > 0 and cost.kind == "metrics":

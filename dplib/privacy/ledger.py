@@ -23,6 +23,14 @@ _MECHANISMS: TypeAdapter[tuple[Mechanism, ...]] = TypeAdapter(tuple[Mechanism, .
 _ADDING = 0.0  # a charge's `rule` where costs are added; else it is the Renyi order
 _PRIVATE_ACCOUNTS = """SELECT account FROM budgets WHERE epsilon IS NOT NULL
     AND number IN (SELECT max(number) FROM budgets GROUP BY account)"""
+# Through any chain of starts. A charge with a `rule` was made under a budget, so building on it is
+# post-processing, except to the same people, who would pay twice under one epsilon.
+_PRIVATE_SOURCES = f"""WITH RECURSIVE behind (source) AS (
+        SELECT source FROM sources WHERE charge = :id
+        UNION SELECT sources.source FROM sources JOIN behind ON charge = behind.source)
+    SELECT 1 FROM marks WHERE mark IN behind AND account IN ({_PRIVATE_ACCOUNTS})
+    UNION SELECT 1 FROM charges WHERE id IN behind AND account IN ({_PRIVATE_ACCOUNTS})
+        AND (rule IS NULL OR account = (SELECT account FROM charges WHERE id = :id))"""
 
 
 class LeaseError(InputError):
@@ -47,6 +55,8 @@ class Request:
     fingerprint: str
     cost: Cost
     metrics_epsilon: float | None = None  # charged later, but it has to fit now
+    # What the cost leaves out: the id of a training that it starts from; public records' marks.
+    sources: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -166,12 +176,10 @@ class Ledger:
         with transaction(self.path, commit=False) as database:
             return any(mark in marks for [mark] in database.execute(query))
 
-    def read_private_data(self, charge_id: str) -> bool:
-        """Whether this is a training on data that was last declared with a budget."""
+    def check_sources(self, training: Charge) -> None:
+        """Refuse as reserving it now would: its sources may have become private since."""
         with transaction(self.path, commit=False) as database:
-            return bool(
-                _charges(database, f"id = ? AND account IN ({_PRIVATE_ACCOUNTS})", charge_id)
-            )
+            _check_sources(database, training.id)
 
     def find(self, charge_id: str) -> Charge | None:
         """The charge with this id."""
@@ -188,8 +196,21 @@ def _reserve(
         charge_id = earlier[-1].id
     else:
         charge_id = _charge(database, number, account, request)
+    sources = ((charge_id, source) for source in request.sources)
+    database.executemany("INSERT OR IGNORE INTO sources VALUES (?, ?)", sources)
+    if request.cost.mechanisms:
+        _check_sources(database, charge_id)
     database.execute("UPDATE charges SET lease = ? WHERE id = ?", (uuid4().hex, charge_id))
     return _charges(database, "id = ?", charge_id)[0]
+
+
+def _check_sources(database: Connection, charge_id: str) -> None:
+    if database.execute(_PRIVATE_SOURCES, {"id": charge_id}).fetchone():
+        raise InputError(
+            "this training builds on a release, or on public records, whose data now has a "
+            "budget, and that cost would be missing from its epsilon; in `init_from`, "
+            "`model.pretrained` and `public_path`, name only what comes from other, public data"
+        )
 
 
 def _open(database: Connection, account: Account) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dplib.errors import InputError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _TABLES = [
     # Marks are the ways of recognising a data set. Data sets that share one share an account.
@@ -60,4 +60,6 @@ def _prepare(database: sqlite3.Connection, path: Path) -> None:
     if version < 3:  # a list of mechanisms, where there was one or none
         database.execute("ALTER TABLE charges RENAME COLUMN mechanism TO mechanisms")
         database.execute("UPDATE charges SET mechanisms = '[' || coalesce(mechanisms, '') || ']'")
+    if version < 4:  # what a training read unpaid: another's id, or a mark of public records
+        database.execute("CREATE TABLE sources (charge TEXT, source TEXT, UNIQUE (charge, source))")
         database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

@@ -114,7 +114,7 @@ def _contradictions(folder: Path, statement: Statement) -> list[str]:
         workload = workload_from(settings)
         paid = {each.statistic for each in statement.mechanisms if each.kind == "gaussian"}
         for name in workload.statistics().keys() - paid:
-            problems.append(f"the model holds the {name}, but no mechanism paid for that")
+            problems.append(f"no mechanism paid for a statistic in the model: {name}")
         facts = workload.unit_facts()
         simulated = statement.federation and statement.federation.simulated_clients
         if simulated and statement.public_data and not settings["data"].get("unit"):

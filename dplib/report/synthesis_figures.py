@@ -28,10 +28,15 @@ def synthesis_figures(result: ExperimentResult) -> dict[str, Figure]:
     }
 
 
+def _lines(curves: dict[str, Any]) -> dict[str, Any]:
+    """A side with very few real homes has no curves."""
+    return {name: look for name, look in _LINES.items() if name in curves}
+
+
 def _profiles(curves: dict[str, Any], channel: str) -> Figure:
     figure, panels = new_panels(2, 2, height=4.4)
     for panel, (key, title) in zip(panels, _PROFILES.items(), strict=True):
-        for name, look in _LINES.items():
+        for name, look in _lines(curves).items():
             values = curves[name][key]
             panel.plot((np.arange(len(values)) + 0.5) * 24 / len(values), values, **look)
         panel.set(xticks=range(0, 25, 6), xlim=(0, 24), ylim=(0, None))
@@ -44,7 +49,7 @@ def _profiles(curves: dict[str, Any], channel: str) -> Figure:
 
 def _spreads(curves: dict[str, Any], channel: str) -> Figure:
     figure, (totals, peaks, lags) = new_panels(1, 3, height=2.6, share_x=False)
-    for name, look in _LINES.items():
+    for name, look in _lines(curves).items():
         own = curves[name]
         totals.plot(own["percentiles"], own["totals"], **look)
         peaks.plot(own["percentiles"], own["peaks"], **look)

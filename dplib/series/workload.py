@@ -1,6 +1,7 @@
 """The series workload as the pipeline sees it: from settings to a model, its data and its facts."""
 
 from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -110,9 +111,10 @@ class SeriesWorkload(Workload[SeriesModel]):
             run = partial(twin.loss_fn, twin.module, rows)
             limits.calibrate(model.module, limits.magnitudes(twin.module, run))
         if self.pretraining:
+            declared = deepcopy(getattr(model.module, "scaler", None))
             self._learn(model, self.pretraining, public)
-            if isinstance(model.module, StepDiffusion):
-                model.module.scaler.load_state_dict(self.build().module.scaler.state_dict())
+            if isinstance(model.module, StepDiffusion) and declared:  # not the public series' own
+                model.module.scaler.load_state_dict(declared.state_dict())
 
     def _learn(self, model: SeriesModel, training: Training, public: "pl.DataFrame | None") -> None:
         def learn() -> None:

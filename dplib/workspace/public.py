@@ -1,4 +1,4 @@
-"""Refuse a `public_path` or an `init_from` that holds private data: no epsilon would cover it."""
+"""What a training reads without paying for it, which therefore must not be private."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,9 +9,10 @@ from dplib.data.kinds import reader_of
 from dplib.data.splits import part_public
 from dplib.errors import InputError
 from dplib.files import read_json
+from dplib.params.experiments import Experiment
 from dplib.params.loading import Params
 from dplib.privacy.ledger import Ledger
-from dplib.release.folder import read_statement
+from dplib.release.folder import STATEMENT, read_statement
 from dplib.workspace.accounts import account_of, usable_marks
 from dplib.workspace.paths import ledger_path, out
 
@@ -26,20 +27,29 @@ def check_public(params: Params, name: str) -> None:
         )
 
 
-def check_start(params: Params, ledger: Ledger, release: Path) -> None:
-    """A statement says what its data was then. The ledger knows if that has a budget by now."""
+def unpaid_sources(params: Params, experiment: Experiment) -> frozenset[str]:
+    """The id of any release that it starts from, and the marks of any `public_path` it reads."""
+    folders = [Path(each).expanduser() for each in experiment.starts]
+    sources = {read_statement(each).id for each in folders if (each / STATEMENT).is_file()}
+    dataset = params.datasets[experiment.dataset]
+    if dataset.public_path and experiment.reads_public(dataset):
+        sources |= _public_marks(experiment.dataset)
+    return frozenset(sources)
+
+
+def declare_budgets(params: Params, ledger: Ledger) -> None:
+    """A statement says what its data was then. The ledger has to know what is private by now."""
     for name, dataset in params.datasets.items():
         if dataset.budget:
             ledger.declare(account_of(params, name))
-    if ledger.read_private_data(read_statement(release).id):
-        raise InputError(
-            f"{release} was trained on data that now has a budget, and its cost would be missing "
-            "from the new epsilon; remove `init_from`, or name a release of other, public data"
-        )
+
+
+def _public_marks(name: str) -> set[str]:
+    return usable_marks(read_json(out("ingest", name) / "public-marks.json"))
 
 
 def _problems(params: Params, name: str) -> Iterator[str]:
-    marks = usable_marks(read_json(out("ingest", name) / "public-marks.json"))
+    marks = _public_marks(name)
     _, public = _ingested(name)
     for other, dataset in params.datasets.items():
         if dataset.public:

@@ -164,6 +164,14 @@ def test_a_start_is_refused_once_its_data_has_a_budget(tmp_path, name):
         stages.run(tmp_path, "train")
 
 
+def test_a_release_is_refused_once_the_data_of_its_start_has_a_budget(tmp_path):
+    shutil.copytree(released(tmp_path, PUBLIC), tmp_path / "start")
+    stages.run(stages.prepare(tmp_path, PUBLIC.params(init_from="start")), "train")
+    stages.prepare(tmp_path, PRIVATE.params(init_from="start"))
+    with pytest.raises(InputError, match="now has a budget"):
+        stages.run(tmp_path, "release")
+
+
 def test_a_private_training_is_never_stated_to_be_of_public_data(tmp_path):
     release = released(tmp_path, PRIVATE)
     stages.run(stages.prepare(tmp_path, PUBLIC.params()), "release")

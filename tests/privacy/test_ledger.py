@@ -1,4 +1,5 @@
 import multiprocessing
+import re
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
@@ -20,8 +21,12 @@ def homes(*marks, epsilon=10, delta=1e-5, order=None):
     return Account(marks, marks - {"week:1"}, Limit(epsilon, delta, order))
 
 
-def reserve(ledger, account, fingerprint="f", cost=COST, resume=False, trial=False):
-    request = Request("main", fingerprint, cost)
+def public(*marks):
+    return replace(homes(*marks), limit=None)
+
+
+def reserve(ledger, account, fingerprint="f", cost=COST, resume=False, trial=False, sources=()):
+    request = Request("main", fingerprint, cost, sources=frozenset(sources))
     if trial:
         return ledger.rehearse(account, [request], lambda _: resume)
     return ledger.reserve(account, request, lambda _: resume)
@@ -188,7 +193,7 @@ def test_a_ledger_of_the_first_format_keeps_its_charges(ledger):
     charge = reserve(ledger, homes())
     with closing(sqlite3.connect(ledger.path)) as database:
         database.executescript(
-            "ALTER TABLE charges DROP per_record; PRAGMA user_version = 1;"
+            "DROP TABLE sources; ALTER TABLE charges DROP per_record; PRAGMA user_version = 1;"
             "ALTER TABLE charges RENAME mechanisms TO mechanism;"
             "UPDATE charges SET mechanism = json_extract(mechanism, '$[0]')"
         )
@@ -204,3 +209,47 @@ def test_a_paid_training_on_records_can_still_publish_after_one_on_whole_units(l
     assert ledger.publish(by_record, training, 0.5, dict).cost.epsilon == 0.5
     with pytest.raises(BudgetError, match="whole units"):
         reserve(ledger, by_record, "again")
+
+
+@pytest.mark.parametrize("through", ["training", "public records"])
+@pytest.mark.parametrize("now_trained_on", ["name:x", "name:z"])
+def test_no_chain_of_starts_hides_data_that_has_become_private(ledger, through, now_trained_on):
+    if through == "training":
+        first = reserve(ledger, public("name:x"))
+    else:
+        first = reserve(ledger, public("name:w"), sources=["name:x"])
+    middle = reserve(ledger, public("name:y"), sources=[first.id])
+    last = reserve(ledger, homes("name:z"), sources=[middle.id])
+    ledger.check_sources(last)
+
+    ledger.declare(homes("name:x"))
+    with pytest.raises(InputError, match="now has a budget"):
+        ledger.check_sources(last)
+    before = ledger.balance(homes(now_trained_on))
+    with pytest.raises(InputError, match="now has a budget"):
+        reserve(ledger, homes(now_trained_on), "again", sources=[middle.id])
+    assert ledger.balance(homes(now_trained_on)) == before
+
+
+def test_a_private_model_may_be_built_on_for_other_people_only(ledger):
+    first = reserve(ledger, homes("name:x"))
+    other = reserve(ledger, homes("name:y"), sources=[first.id])
+    for start in (first, other):
+        with pytest.raises(InputError, match="missing from its epsilon"):
+            reserve(ledger, homes("name:x"), "again", sources=[start.id])
+
+
+def test_the_steps_that_would_fit_leave_room_for_paid_statistics(ledger):
+    census = Gaussian(sample_rate=1, noise_multiplier=6, steps=1, clip_norm=1, statistic="mean")
+    account = homes(epsilon=2.6, order=8)
+
+    def try_steps(steps):
+        mechanisms = [census, STEPS.model_copy(update={"steps": steps})]
+        reserve(ledger, account, cost=Cost.of_training(mechanisms, 1e-6), trial=True)
+
+    with pytest.raises(BudgetError, match="noise_multiplier 2,") as refusal:
+        try_steps(1000)
+    fitting = int(re.search(r"up to (\d+) steps", str(refusal.value))[1])
+    try_steps(fitting)
+    with pytest.raises(BudgetError):
+        try_steps(fitting + 1)

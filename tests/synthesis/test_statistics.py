@@ -11,6 +11,8 @@ from scipy import stats
 
 from dplib.series.panel import Panel
 from dplib.series.synthesis import judges, measures
+from dplib.series.synthesis.evaluation import Jury
+from dplib.series.synthesis.features import STYLE, style_of
 from dplib.series.synthesis.population import Population
 from dplib.series.synthesis.weeks import Weeks
 
@@ -91,3 +93,21 @@ def test_the_classifier_tells_populations_apart_and_not_homes():
     assert judges.classifier_auc(town(150, 4), real, 0)["value"] == pytest.approx(0.5, abs=0.1)
     an_hour_late = Weeks.made(town(150, 4).loads.roll(1, 2).view(150, 4, 7, 24))
     assert judges.classifier_auc(an_hour_late, real, 0)["value"] > 0.95
+
+
+def test_the_curves_follow_the_quantiles_and_are_nobodys_readings():
+    readings = torch.rand(40, 2, 7, 24, generator=torch.Generator().manual_seed(0))
+    weeks = Weeks.made(readings.round(decimals=3))
+    curves, exact = measures.curves(weeks), measures.profiles(weeks)
+    drawn = np.array([curves[name] for name in measures.QUANTILES])
+    assert drawn == pytest.approx(np.stack([exact[name] for name in measures.QUANTILES]), abs=0.015)
+    assert (abs(drawn - drawn.round(3)) < 1e-6).mean() < 0.05
+
+
+def test_a_few_real_homes_have_no_curves():
+    assert [*Jury(town(homes=5), town(homes=4, seed=1), seed=0).real_curves] == ["train"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_empty_batch_passes_without_a_word():
+    assert style_of(torch.zeros(0, 7, 24)).shape == (0, STYLE)

@@ -272,3 +272,12 @@ def test_the_sample_in_params_yaml_visibly_learns(tmp_path):
     metrics = stages.read(tmp_path, "out/evaluate/main/metrics.json")
     assert metrics["nll"] < 0.25 * metrics["untuned_nll"]
     assert metrics["rouge_l"] > 40 + metrics["untuned_rouge_l"]
+
+
+def test_a_release_is_not_tuned_again_on_its_own_authors_under_a_new_epsilon(tmp_path):
+    stages.run(stages.lay_out(tmp_path, CASE), "train", "release")
+    shutil.copytree(tmp_path / "release/main", tmp_path / "base")
+    again = CASE.params()
+    again["experiments"]["main"]["model"] = {"pretrained": "base", "lora": "none"} | LIMITS
+    with pytest.raises(InputError, match="missing from its epsilon"):
+        stages.run(stages.prepare(tmp_path, again), "train")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from dplib.evaluation.bootstrap import Estimate
+from dplib.evaluation.groups import FEWEST_SHOWN
 from dplib.series.synthesis import judges, measures
 from dplib.series.synthesis.weeks import Weeks
 
@@ -33,6 +34,7 @@ class Jury:
         self.real_curves = {
             side: measures.curves(weeks)
             for side, weeks in (("train", self._train), ("test", self._test))
+            if len(weeks.counts) >= FEWEST_SHOWN
         }
         self.real_units = {"train": len(self._train.counts), "test": len(self._test.counts)}
 

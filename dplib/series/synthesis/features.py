@@ -147,7 +147,9 @@ def style_of(shapes: Tensor) -> Tensor:
     """(B, STYLE), each about a standard normal: the texture, and how still the standby is."""
     changes = shapes.flatten(1).diff(dim=1).abs()
     stillest = changes.topk(max(changes.shape[1] // 5, 1), largest=False).values.mean(1)
-    standby = torch.stack([stillest, shapes.amin(2).std(1)], 1).add(0.003).log()
+    lows = shapes.amin(2)  # `std` would warn of an empty batch, and a batch's size is secret
+    wander = (lows - lows.mean(1, keepdim=True)).norm(dim=1) / (lows.shape[1] - 1) ** 0.5
+    standby = torch.stack([stillest, wander], 1).add(0.003).log()
     figures = torch.cat([_texture(shapes), standby], 1)
     return ((figures - _STYLE_CENTRES.to(shapes)) / _STYLE_SPREADS.to(shapes)).clamp(-4, 4)
 

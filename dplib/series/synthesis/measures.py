@@ -18,6 +18,7 @@ CHARACTER = (
 )
 
 _PERCENTILES = np.arange(2, 99, 2)  # the very ends would be one household's own
+_BAND = np.linspace(-0.015, 0.015, 7)
 _MUCH = 0.01  # of the total, to lose to the cap
 
 
@@ -85,19 +86,22 @@ def cap_warnings(cut: dict[str, float]) -> list[str]:
 
 
 def curves(weeks: Weeks) -> dict[str, list[Any]]:
-    """What the report draws, to three digits: an exact quantile would be someone's reading."""
+    """What the report draws."""
     lags = range(0, 2 * weeks.period + 1, max(weeks.period // 24, 1))
-    return {name: _rounded(curve) for name, curve in profiles(weeks).items()} | {
+    days = weeks.loads.flatten(0, 1).double()
+    return {name: _blurred(days, share) for name, share in QUANTILES.items()} | {
+        "mean": days.mean(0).tolist(),
         "percentiles": _PERCENTILES.tolist(),
-        "totals": _rounded(np.percentile(_totals(weeks), _PERCENTILES)),
-        "peaks": _rounded(np.percentile(_peaks(weeks), _PERCENTILES)),
+        "totals": _blurred(_totals(weeks), _PERCENTILES / 100),
+        "peaks": _blurred(_peaks(weeks), _PERCENTILES / 100),
         "lags": [24 * lag / weeks.period for lag in lags[1:]],
         "autocorrelation": [_mean(autocorrelation(weeks.loads, lag)) for lag in lags[1:]],
     }
 
 
-def _rounded(values: Any) -> list[float]:
-    return [float(f"{value:.3g}") for value in values.tolist()]
+def _blurred(values: Tensor, shares: Any) -> list[float]:
+    """The mean of the quantiles round each share: an exact one would be someone's reading."""
+    return np.quantile(values.numpy(), np.add.outer(_BAND, shares), axis=0).mean(0).tolist()
 
 
 def _correlation(first: Tensor, second: Tensor) -> Tensor:
