@@ -111,3 +111,14 @@ def test_a_few_real_homes_have_no_curves():
 @pytest.mark.filterwarnings("error")
 def test_an_empty_batch_passes_without_a_word():
     assert style_of(torch.zeros(0, 7, 24)).shape == (0, STYLE)
+
+
+@pytest.mark.parametrize("power", [0.75, 1.3])
+def test_a_crowd_that_is_too_flat_or_too_peaked_gets_the_real_peaks(power):
+    real, other = town(), town(weeks=1, seed=1)
+    levels, before = real.levels[::3], other.loads**power
+    before = before * (levels / before.mean((1, 2)))[:, None, None]
+    after = measured(real).fit(before, levels)
+    errors = [measures.errors(Weeks.made(each[:, None]), real) for each in (before, after)]
+    assert errors[0]["peak_error"] > 0.1
+    assert errors[1]["peak_error"] < 0.03

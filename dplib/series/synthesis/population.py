@@ -16,6 +16,7 @@ SHARES = {
     "spread of weekly levels": 0.13,
     "change of level from week to week": 0.01,
     "mean daily profile": 0.15,
+    "daily peaks of small and of large homes": 0.03,
 }
 
 _SPAN = 5.0  # the typical level is sought from exp(-2 * _SPAN) of the cap up to the cap
@@ -23,6 +24,7 @@ _SWING_SPAN = 1.5  # a swing counts from exp(-1 - _SWING_SPAN) to exp(-1 + _SWIN
 _RADIUS = 3.5  # typical swings, beyond which a week's profile is scaled down
 _FEW = 30.0  # units; about as many as the noise of a usual budget drowns
 _FITTING_ROUNDS = 3
+_DAMPING = 0.05  # small and large homes overlap, so the noise would swing the two apart
 
 
 class Population(nn.Module):
@@ -34,6 +36,7 @@ class Population(nn.Module):
     chances: Tensor  # of each log level of `levels.GRID`
     change: Tensor  # the mean distance between the log levels of one week and the next
     profile: Tensor  # the mean of `_deviations`
+    peaks: Tensor  # the mean of `_peakedness`
 
     def __init__(self, period: int, cap: float) -> None:
         super().__init__()
@@ -45,6 +48,7 @@ class Population(nn.Module):
             "chances": levels.prior(),
             "change": 0.1,
             "profile": torch.zeros(min(period, MOST_BINS)),
+            "peaks": torch.zeros(2),
         }
         for name, value in initial.items():
             self.register_buffer(name, torch.as_tensor(value, dtype=torch.float32))
@@ -56,6 +60,7 @@ class Population(nn.Module):
             (self._spread, self._take_spread),
             (self._change, self._take_change),
             (self._profile, self._take_profile),
+            (self._peaks, self._take_peaks),
         )
         return {
             name: Statistic(partial(by_unit, weeks), take)
@@ -82,13 +87,16 @@ class Population(nn.Module):
         return (float(self.typical) * log_levels.exp()).clamp(max=self.cap).float()
 
     def fit(self, loads: Tensor, wanted: Tensor) -> Tensor:
-        """Scale a crowd's (homes, DAYS, period) week to the `wanted` levels and the paid profile.
+        """Scale a crowd's (homes, DAYS, period) week to `wanted` levels, and the paid shape.
 
-        What stays on all week is left as it is, but for the scaling of the whole.
+        The peaks are met by a power of the readings, and the profile by scaling what lies above
+        standby. Each moves the other a little, so they take turns.
         """
         loads, paid = self._at_levels(loads, wanted), self.profile.cpu()
         target = self._deviations(loads).mean(0).lerp(paid, self._trust)
+        peaks = self._peakedness(loads).mean(0).lerp(self.peaks.cpu(), self._trust)
         for _ in range(_FITTING_ROUNDS):
+            loads = self._at_levels(loads ** self._powers(loads, peaks)[:, None, None], wanted)
             floor = loads.amin((1, 2), keepdim=True)
             above = binned((loads - floor).mean((0, 1))) / float(self.typical)
             lacking = (target - self._deviations(loads).mean(0)) * self._radius
@@ -97,6 +105,13 @@ class Population(nn.Module):
             gain = (1 + lacking / above.clamp(min=1e-6)).clamp(2 / 3, 3 / 2)
             loads = self._at_levels(floor + (loads - floor) * unbinned(gain, self.period), wanted)
         return loads
+
+    def _powers(self, loads: Tensor, peaks: Tensor) -> Tensor:
+        """One step of Newton's method: a peak's log ratio grows about as the power does."""
+        sizes, heights = self._sizes(loads), self._heights(loads)
+        slopes = sizes.T @ (sizes * heights[:, None]) / len(loads) + _DAMPING * torch.eye(2)
+        step = torch.linalg.solve(slopes, peaks - self._peakedness(loads).mean(0))
+        return 1 + (sizes @ step).clamp(-0.15, 0.15)
 
     def _at_levels(self, loads: Tensor, wanted: Tensor) -> Tensor:
         loads = loads + 1e-6 * wanted[:, None, None]  # so that a week of zeros can be scaled
@@ -119,6 +134,21 @@ class Population(nn.Module):
         profiles = binned(loads.mean(1)) / float(self.typical)
         rows = (profiles - profiles.mean(1, keepdim=True)) / self._radius
         return rows / rows.norm(dim=1, keepdim=True).clamp(min=1)
+
+    def _sizes(self, loads: Tensor) -> Tensor:
+        """(weeks, 2) of norm 1: how much a week counts as small, and as large."""
+        log_levels = (loads.mean((1, 2)) / float(self.typical)).log().clamp(-1.5, 1.5)
+        angle = (log_levels / 1.5 + 1) * math.pi / 4
+        return torch.stack([angle.cos(), angle.sin()], 1)
+
+    def _heights(self, loads: Tensor) -> Tensor:
+        """The log of each week's mean daily peak over its level. It is mostly between 0 and 2."""
+        ratios = (loads.amax(2).mean(1) / loads.mean((1, 2))).nan_to_num(1, 1)
+        return ratios.clamp(min=1).log() / (math.log(self.period) / 3)
+
+    def _peakedness(self, loads: Tensor) -> Tensor:
+        """(weeks, 2) of norm at most 1."""
+        return self._sizes(loads) * (self._heights(loads).clamp(max=2) - 1)[:, None]
 
     def _scale(self, weeks: Weeks) -> Tensor:
         level = weeks.levels.clamp(min=self.cap * math.exp(-2 * _SPAN))
@@ -162,3 +192,9 @@ class Population(nn.Module):
     def _take_profile(self, total: Tensor) -> None:
         mean = (total - total.mean()) / float(self.count)
         self.profile.copy_(mean / mean.norm().clamp(min=1))
+
+    def _peaks(self, weeks: Weeks) -> Tensor:
+        return weeks.by_unit(self._peakedness(weeks.loads))
+
+    def _take_peaks(self, total: Tensor) -> None:
+        self.peaks.copy_((total / float(self.count)).clamp(-1, 1))
