@@ -53,8 +53,9 @@ def main(name: str) -> None:
             )
         if not all_finite(weights):
             raise InputError(f"the weights of {name} are not finite; lower training.learning_rate")
-        declare_budgets(subject.params, ledger)
-        ledger.check_sources(charge)
+        if ledger.has_sources(charge):
+            declare_budgets(subject.params, ledger)
+            ledger.check_sources(charge)
         statement = _statement(subject, ledger, charge, run)
         written = write_release(RELEASES / name, *subject.workload().export(weights), statement)
         receipt["statement"] = written.model_dump(mode="json")

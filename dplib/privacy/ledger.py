@@ -176,6 +176,12 @@ class Ledger:
         with transaction(self.path, commit=False) as database:
             return any(mark in marks for [mark] in database.execute(query))
 
+    def has_sources(self, training: Charge) -> bool:
+        """Whether it read anything that its cost leaves out."""
+        with transaction(self.path, commit=False) as database:
+            query = "SELECT 1 FROM sources WHERE charge = ?"
+            return bool(database.execute(query, (training.id,)).fetchone())
+
     def check_sources(self, training: Charge) -> None:
         """Refuse as reserving it now would: its sources may have become private since."""
         with transaction(self.path, commit=False) as database:

@@ -39,9 +39,11 @@ def unpaid_sources(params: Params, experiment: Experiment) -> frozenset[str]:
 
 def declare_budgets(params: Params, ledger: Ledger) -> None:
     """A statement says what its data was then. The ledger has to know what is private by now."""
-    for name, dataset in params.datasets.items():
-        if dataset.budget:
+    for name in sorted(params.datasets, key=lambda name: bool(params.datasets[name].budget)):
+        try:
             ledger.declare(account_of(params, name))
+        except InputError as error:
+            raise InputError(f"data set {name}: {error}") from None
 
 
 def _public_marks(name: str) -> set[str]:

@@ -170,6 +170,8 @@ def test_a_release_is_refused_once_the_data_of_its_start_has_a_budget(tmp_path):
     stages.prepare(tmp_path, PRIVATE.params(init_from="start"))
     with pytest.raises(InputError, match="now has a budget"):
         stages.run(tmp_path, "release")
+    stages.run(stages.prepare(tmp_path, PUBLIC.params(init_from="start")), "release")
+    assert PUBLIC_START in stages.read(tmp_path / "release/main", "statement.json")["not_covered"]
 
 
 def test_a_private_training_is_never_stated_to_be_of_public_data(tmp_path):

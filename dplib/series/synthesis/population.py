@@ -11,6 +11,7 @@ from dplib.series.synthesis.weeks import MOST_BINS, Weeks, binned, unbinned
 from dplib.training.objective import Statistic
 
 # In the order in which they are taken, with each one's share of the budget.
+# Releases hold exactly these, so another needs a key in the workload's config.
 SHARES = {
     "typical level and daily swing": 0.03,
     "spread of weekly levels": 0.13,
