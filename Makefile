@@ -12,7 +12,7 @@ run: $(READY) | data
 
 # The models are too small to gain from a second thread, so two processes take one each.
 test: $(READY)
-	OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(READY)
 	.venv/bin/ruff check .

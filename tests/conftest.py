@@ -8,6 +8,11 @@ import pytest
 from dplib.cli import main
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("pipeline", "text"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def isolated_tools(tmp_path_factory):
     """Keep DVC, Prefect, MLflow and the ledger away from the user's own, and from the network."""

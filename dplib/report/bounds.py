@@ -27,12 +27,21 @@ class Pair(NamedTuple):
 
     def change(self, key: str) -> Score | None:
         """A metric in percent of vanilla's, less 100, repeat by repeat. One pair has no spread."""
+        changes = self._changes(key)
+        return over_repeats([{"value": each, "low": None, "high": None} for each in changes])
+
+    def is_clear(self, key: str) -> bool:
+        """Whether a change with a spread passes a paired t-test at 5%."""
+        from scipy.stats import ttest_1samp
+
+        return bool(ttest_1samp(self._changes(key), 0).pvalue < 0.05)
+
+    def _changes(self, key: str) -> list[float | None]:
         repeats = (arm.scores.get("repeats", [arm.metrics]) for arm in self)
-        changes = [
+        return [
             100 * (own[key] / other[key] - 1) if own.get(key) and other.get(key) else None
             for own, other in zip(*repeats, strict=False)
         ]
-        return over_repeats([{"value": each, "low": None, "high": None} for each in changes])
 
     def ratio(self, key: str) -> float | None:
         """A figure of the gradients over vanilla's."""

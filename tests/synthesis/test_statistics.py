@@ -101,7 +101,7 @@ def test_the_curves_follow_the_quantiles_and_are_nobodys_readings():
     curves, exact = measures.curves(weeks), measures.profiles(weeks)
     drawn = np.array([curves[name] for name in measures.QUANTILES])
     assert drawn == pytest.approx(np.stack([exact[name] for name in measures.QUANTILES]), abs=0.015)
-    assert (abs(drawn - drawn.round(3)) < 1e-6).mean() < 0.05
+    assert (abs(drawn - drawn.round(3)) < 1e-6).mean() < 0.25  # a tenth end in 0 by chance
 
 
 def test_a_few_real_homes_have_no_curves():

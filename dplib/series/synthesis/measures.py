@@ -100,8 +100,9 @@ def curves(weeks: Weeks) -> dict[str, list[Any]]:
 
 
 def _blurred(values: Tensor, shares: Any) -> list[float]:
-    """The mean of the quantiles round each share: an exact one would be someone's reading."""
-    return np.quantile(values.numpy(), np.add.outer(_BAND, shares), axis=0).mean(0).tolist()
+    """The rounded mean of the quantiles round each share: an exact one is someone's reading."""
+    band = np.quantile(values.numpy(), np.add.outer(_BAND, shares), axis=0)
+    return [float(f"{value:.4g}") for value in band.mean(0)]
 
 
 def _correlation(first: Tensor, second: Tensor) -> Tensor:
