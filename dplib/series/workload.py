@@ -1,7 +1,6 @@
 """The series workload as the pipeline sees it: from settings to a model, its data and its facts."""
 
 from collections.abc import Callable, Iterable, Iterator
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -32,7 +31,7 @@ from dplib.series.forecaster import Forecaster, Predict
 from dplib.series.groups import by_group
 from dplib.series.panel import Panel
 from dplib.series.paper.diffusion import StepDiffusion
-from dplib.series.paper.scaling import STATISTIC
+from dplib.series.paper.scaling import STATISTIC, Scaler
 from dplib.series.records import WindowRecords
 from dplib.series.simulated import learn_once, simulated_panel
 from dplib.series.unit_scores import unit_scores
@@ -111,10 +110,9 @@ class SeriesWorkload(Workload[SeriesModel]):
             run = partial(twin.loss_fn, twin.module, rows)
             limits.calibrate(model.module, limits.magnitudes(twin.module, run))
         if self.pretraining:
-            declared = deepcopy(getattr(model.module, "scaler", None))
             self._learn(model, self.pretraining, public)
-            if isinstance(model.module, StepDiffusion) and declared:  # not the public series' own
-                model.module.scaler.load_state_dict(declared.state_dict())
+            if isinstance(model.module, StepDiffusion):  # which took the public series' scaling
+                model.module.scaler = Scaler(self.shape.channels, model.module.scaler.settings)
 
     def _learn(self, model: SeriesModel, training: Training, public: "pl.DataFrame | None") -> None:
         def learn() -> None:

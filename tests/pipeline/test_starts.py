@@ -194,3 +194,15 @@ def test_a_statement_that_omits_a_paid_statistic_fails_verification(private, tmp
     del statement["mechanisms"][1]
     (release / "statement.json").write_text(json.dumps(statement))
     assert "no mechanism paid" in dplib("verify", release, fails=True)
+
+
+def test_pretraining_leaves_the_declared_scaling_in_place():
+    scaling = {"mean": [7.0], "deviation": [3.0]}
+    settings = PUBLIC.params(
+        model=PAPER_MODEL | {"adaln": "vanilla", "scaling": scaling}, pretraining={"steps": 2}
+    )
+    params = Params.model_validate(settings)
+    series = workload.SeriesWorkload.of(params.datasets["records"], params.experiments["main"])
+    before, after = series.build().module, series.started(None).module
+    assert (float(after.scaler.mean), float(after.scaler.deviation)) == (7, 3)
+    assert not after.denoiser.from_tokens.weight.equal(before.denoiser.from_tokens.weight)
