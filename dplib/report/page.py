@@ -1,5 +1,7 @@
 """The HTML report: one file that needs no network, and reads well in a narrow frame."""
 
+from collections.abc import Mapping
+
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dplib.data.quality import DESCRIPTIONS
@@ -16,8 +18,12 @@ from dplib.report.study_figures import draw_study
 _QUALITY = {"units": "Units", "rows": "Rows after cleaning", "missing": "Of them missing"}
 
 
-def render(datasets: dict[str, DatasetResult], experiments: list[ExperimentResult]) -> str:
-    """The report on these data sets and experiments."""
+def render(
+    datasets: dict[str, DatasetResult],
+    experiments: list[ExperimentResult],
+    failed: Mapping[str, str] | None = None,
+) -> str:
+    """The report on these data sets and experiments. `failed` says why others have no results."""
     environment = Environment(
         loader=PackageLoader("dplib.report"),
         autoescape=True,
@@ -35,6 +41,7 @@ def render(datasets: dict[str, DatasetResult], experiments: list[ExperimentResul
     return environment.get_template("report.html").render(
         datasets=datasets,
         experiments=experiments,
+        failed=failed or {},
         studies=studies,
         draw_study=draw_study,
         settings_of=settings_of,
