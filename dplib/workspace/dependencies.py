@@ -1,0 +1,42 @@
+"""The two things that the train stage depends on. A change in either trains again, at a cost."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from dplib.params.loading import Params
+
+SHAPING_THE_MODEL = {"classes", "shape", "numbers", "categories"}  # keys of a data set
+_NOT_TRAINING = {"dataset", "extends", "study", "runtime", "evaluation", "release", "require"}
+
+
+def training_settings(params: Params, name: str) -> dict[str, Any]:
+    """The contents of out/plan/train/NAME.json."""
+    experiment = params.experiments[name]
+    dataset = params.datasets[experiment.dataset]
+    # The rest of a data set's keys reach training through the digest of its values.
+    size = given(dataset, include={"population": True, "split": {"test_fraction"}})
+    size |= given(dataset, include=SHAPING_THE_MODEL)
+    training = given(experiment, exclude=_NOT_TRAINING)
+    return in_order(training | {key: value for key, value in size.items() if value})
+
+
+def training_digest(params: Params, name: str, digests: Mapping[str, str]) -> str:
+    """The contents of out/fingerprint/NAME/train.json, from the digests of its data's sides."""
+    experiment = params.experiments[name]
+    if "public" in digests and experiment.reads_public(params.datasets[experiment.dataset]):
+        return f"{digests['train']}+{digests['public']}"
+    return digests["train"]
+
+
+def given(settings: BaseModel, **selection: Any) -> dict[str, Any]:
+    """The keys that the user set, and no defaults, so that an upgrade changes nothing."""
+    return settings.model_dump(mode="json", exclude_unset=True, **selection)
+
+
+def in_order(value: Any) -> Any:
+    """Keys in one order, whatever order the user, or a later dplib, has them in."""
+    if not isinstance(value, dict):
+        return value
+    return {key: in_order(value[key]) for key in sorted(value)}

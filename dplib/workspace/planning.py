@@ -1,0 +1,96 @@
+"""What an experiment's training will do and be charged: for the train stage, and `dplib plan`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import astuple
+from hashlib import sha256
+from typing import Any
+
+from dplib.errors import InputError
+from dplib.files import json_bytes
+from dplib.params.experiments import Experiment
+from dplib.params.loading import AnyDataset
+from dplib.privacy.budget import Cost
+from dplib.privacy.statement import Gaussian
+from dplib.training.planning import Plan, plan_training
+from dplib.training.workload import Workload
+
+
+def plan_of(
+    dataset: AnyDataset,
+    experiment: Experiment,
+    workload: Workload[Any],
+    count_units: Callable[[], int],
+) -> Plan:
+    """The experiment's plan. Only public data without a `population` has its units counted."""
+    federated, units = experiment.federated, 0.0
+    if federated and federated.clients:
+        if workload.statistics():  # they are bounded for one record, and a client holds many
+            raise InputError(
+                "simulated clients cannot pay for statistics of the data; remove "
+                "`federated.clients`, or give `model.scaling` a public `mean` and `deviation`"
+            )
+        units = federated.clients
+    elif dataset.population:
+        units = dataset.population * dataset.training_share
+    else:
+        units = count_units()
+    return plan_training(
+        experiment.privacy,
+        experiment.training,
+        units,
+        federated,
+        dataset.has_public,
+        workload.statistics(),
+    )
+
+
+def run_facts(
+    dataset: AnyDataset, experiment: Experiment, workload: Workload[Any], plan: Plan
+) -> dict[str, Any]:
+    """The part of run.json that follows from the settings."""
+    cost = _cost(experiment, plan)
+    return {
+        "mechanism": _in_one(plan.mechanism.entries) if plan.entries else None,
+        "epsilon": cost.epsilon if plan.entries else None,
+        "delta": cost.delta if plan.entries else None,
+        "population": dataset.population,
+        "public": dataset.public,
+        "config": workload.config(),
+        "training": experiment.training.model_dump(mode="json"),
+        "federated": experiment.federated and experiment.federated.model_dump(),
+        "method": plan.facts(),
+        "paired": experiment.paired,
+        "expected_batch_size": plan.mechanism.expected_batch_size,
+    }
+
+
+def charged(experiment: Experiment, plan: Plan) -> tuple[Cost, float | None]:
+    """What each repeat is charged, and the epsilon of the metrics that has to fit beside it."""
+    if not plan.entries or experiment.paired:  # whose noise anyone can redraw
+        return Cost(), None
+    return _cost(experiment, plan), experiment.release.metrics_epsilon
+
+
+def fingerprints(
+    name: str, settings: Mapping[str, Any], plan: Plan, data_digest: str, weights: bytes
+) -> list[str]:
+    """Each repeat's fingerprint in the ledger, from the train stage's `settings`.
+
+    A checkpoint is continued only for the same experiment, settings, values and initial model.
+    The settings are those that the user set, so that a later dplib continues it too.
+    """
+    noise = [[*astuple(each.cost), each.clip_norm, plan.rule] for each in plan.entries]
+    shared = sorted({**settings, "repeats": None}.items())
+    identity = sha256(json_bytes([name, shared, noise, data_digest]) + weights).hexdigest()
+    return [f"{identity}:{repeat}" for repeat in range(settings.get("repeats", 1))]
+
+
+def _cost(experiment: Experiment, plan: Plan) -> Cost:
+    privacy = experiment.privacy
+    return Cost.of_training(plan.entries, privacy.delta) if privacy else Cost()
+
+
+def _in_one(entries: tuple[Gaussian, ...]) -> dict[str, Any]:
+    """For reading; the statement lists each stage of noise that falls."""
+    whole = entries[0].model_dump() | {"steps": sum(each.steps for each in entries)}
+    return whole | ({"last_noise_multiplier": entries[-1].noise_multiplier} if entries[1:] else {})
