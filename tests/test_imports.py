@@ -9,6 +9,7 @@ import pytest
     [
         ("dplib.cli", "torch polars numpy pydantic"),
         ("tasks.plan, tasks.fingerprint, tasks.diagnose", "torch polars mlflow"),
+        ("dplib.privacy.accountants", "torch opacus"),
         ("dplib.training.checkpoints, dplib.fitting", "polars pandera transformers opacus"),
     ],
 )

@@ -147,7 +147,7 @@ def gaussian_epsilon(mu: float, delta: float) -> float:
 
 def renyi_divergence(mechanism: GaussianSteps, order: float) -> float:
     """The Renyi DP of the steps at one order. At a fixed order, these add up over runs."""
-    from opacus.accountants.analysis.rdp import compute_rdp
+    from dplib.privacy.accountants import compute_rdp
 
     rate, noise, steps = mechanism.sample_rate, mechanism.noise_multiplier, mechanism.steps
     return float(compute_rdp(q=rate, noise_multiplier=noise, steps=steps, orders=float(order)))
@@ -189,7 +189,7 @@ def _account(mechanisms: tuple[GaussianSteps, ...], delta: float) -> Guarantee:
 
 
 def _rdp_epsilon(mechanisms: Sequence[GaussianSteps], delta: float) -> float:
-    from opacus.accountants import RDPAccountant
+    from dplib.privacy.accountants import RDPAccountant
 
     accountant = RDPAccountant()
     accountant.history = _history(mechanisms)
@@ -198,8 +198,7 @@ def _rdp_epsilon(mechanisms: Sequence[GaussianSteps], delta: float) -> float:
 
 def _prv_epsilon(mechanisms: Sequence[GaussianSteps], delta: float, loose: float) -> float:
     """The PRV bound, sized from a `loose` one; infinity where it cannot be trusted or afforded."""
-    from opacus.accountants import PRVAccountant
-    from opacus.accountants.analysis.prv import PoissonSubsampledGaussianPRV
+    from dplib.privacy.accountants import PoissonSubsampledGaussianPRV, PRVAccountant
 
     counts = [each.steps for each in mechanisms]
     if not 0 < loose <= _PRV_LARGEST_EPSILON or delta < sum(counts) * _PRV_ROUNDING_PER_STEP:

@@ -6,6 +6,7 @@ from dp_accounting.pld import privacy_loss_distribution as pld
 from scipy.stats import norm
 
 from dplib.errors import InputError
+from dplib.privacy import accountants
 from dplib.privacy.accounting import GaussianSteps, account, attack_ceiling, calibrate, strength
 
 # Sample rate, noise, steps, delta, and epsilon by dp-accounting's PLD on a grid of 1e-4.
@@ -60,6 +61,17 @@ def test_several_mechanisms_lie_just_above_an_optimistic_pld(seed):
         composed = composed.compose(one.self_compose(each.steps))
     least = composed.get_epsilon_for_delta(1e-6)
     assert least <= account(mechanisms, 1e-6).epsilon <= least + 0.04
+
+
+@pytest.mark.parametrize("name", ["RDPAccountant", "PRVAccountant"])
+def test_the_accountants_loaded_alone_give_the_very_figures_of_opacus(name):
+    import opacus.accountants
+
+    for history in ([(2.0, 0.05, 30)], [(2.0, 0.05, 7), (2.0, 0.04, 7), (1.5, 0.05, 7)]):
+        ours, theirs = getattr(accountants, name)(), getattr(opacus.accountants, name)()
+        ours.history = theirs.history = history
+        assert type(ours) is not type(theirs)
+        assert ours.get_epsilon(1e-6) == theirs.get_epsilon(1e-6)
 
 
 def test_without_sampling_epsilon_solves_the_gaussian_curve():
