@@ -5,6 +5,8 @@ from typing import Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
 
 from dplib.privacy.clipping.objective import working_dtype
 
@@ -29,31 +31,74 @@ class Rule(Protocol):
         """The inverse of `state`."""
 
 
-class TorchRule:
-    """One of torch's optimisers, which take no notice of the noise."""
+class _TorchRule:
+    """One of torch's updates, which take no notice of the noise.
 
-    def __init__(self, weights: Weights, optimizer: torch.optim.Optimizer) -> None:
-        self.weights, self.optimizer = weights, optimizer
+    They are called as functions, since torch's optimiser classes take seconds to import a compiler.
+    """
 
-    def step(self, gradients: Mapping[str, Tensor], rate: float, noise_std: float) -> None:
-        for name, weight in self.weights.items():
-            weight.grad = gradients[name].to(weight.dtype)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+    def __init__(self, weights: Weights, beta: float, *moments: str) -> None:
+        self.weights, self.beta = weights, beta
+        self.moments = {name: [*map(torch.zeros_like, weights.values())] for name in moments}
+
+    def _ordered(self, gradients: Mapping[str, Tensor]) -> list[Tensor]:
+        return [gradients[name].to(weight.dtype) for name, weight in self.weights.items()]
 
     def state(self) -> dict[str, Tensor]:
         return {
             f"{index}/{name}": moment
-            for index, moments in self.optimizer.state_dict()["state"].items()
-            for name, moment in moments.items()
-            if moment is not None
+            for name, moments in self.moments.items()
+            for index, moment in enumerate(moments)
         }
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        moments = {index: section(state, str(index)) for index in range(len(self.weights))}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name] if state else 0)  # an earlier dplib stored none at step 0
+
+
+class SGD(_TorchRule):
+    """m <- beta * m + g, and W <- W - rate * m."""
+
+    def __init__(self, weights: Weights, beta: float) -> None:
+        super().__init__(weights, beta, *(["momentum_buffer"] if beta else []))
+
+    def step(self, gradients: Mapping[str, Tensor], rate: float, noise_std: float) -> None:
+        sgd(
+            [*self.weights.values()],
+            self._ordered(gradients),
+            [*self.moments.get("momentum_buffer", [])],
+            lr=rate,
+            momentum=self.beta,
+            dampening=0,
+            weight_decay=0,
+            nesterov=False,
+            maximize=False,
+        )
+
+
+class Adam(_TorchRule):
+    """W <- W - rate * m / sqrt(v), with both averages debiased."""
+
+    def __init__(self, weights: Weights, beta: float) -> None:
+        super().__init__(weights, beta, "exp_avg", "exp_avg_sq")
+        self.moments["step"] = [torch.tensor(0.0) for _ in weights]
+
+    def step(self, gradients: Mapping[str, Tensor], rate: float, noise_std: float) -> None:
+        adam(
+            [*self.weights.values()],
+            self._ordered(gradients),
+            exp_avgs=self.moments["exp_avg"],
+            exp_avg_sqs=self.moments["exp_avg_sq"],
+            max_exp_avg_sqs=[],
+            state_steps=self.moments["step"],
+            lr=rate,
+            beta1=self.beta,
+            beta2=SECOND_BETA,
+            eps=_ADAM_EPSILON,
+            weight_decay=0,
+            amsgrad=False,
+            maximize=False,
+        )
 
 
 class AdamBC:

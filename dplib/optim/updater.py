@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dplib.optim.muon import MuonRule
-from dplib.optim.rules import SECOND_BETA, AdamBC, Rule, TorchRule, Weights, section
+from dplib.optim.rules import SGD, Adam, AdamBC, Rule, Weights, section
 from dplib.params.training import Training
 
 _WARM_UP = 0.05  # the share of the steps over which the rate climbs
@@ -77,7 +77,4 @@ class Updater:
 def _coordinate_rule(weights: Weights, training: Training) -> Rule:
     if training.optimizer == "adam_bc":
         return AdamBC(weights, training.momentum, training.variance_floor)
-    if training.optimizer == "sgd":
-        return TorchRule(weights, torch.optim.SGD(weights.values(), momentum=training.momentum))
-    betas = (training.momentum, SECOND_BETA)
-    return TorchRule(weights, torch.optim.Adam(weights.values(), betas=betas))
+    return (SGD if training.optimizer == "sgd" else Adam)(weights, training.momentum)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import safetensors.torch
 import torch
@@ -47,6 +49,26 @@ def test_a_restored_updater_goes_on_as_if_it_had_not_stopped(optimizer):
     first.finish()
     second.finish()
     torch.testing.assert_close(whole.state_dict(), resumed.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("stop", [0, 7])
+@pytest.mark.parametrize(
+    ("name", "theirs"),
+    [("adam", torch.optim.Adam), ("sgd", partial(torch.optim.SGD, momentum=0.9))],
+)
+def test_a_checkpoint_of_torchs_own_optimiser_is_continued_to_the_same_bits(name, theirs, stop):
+    model, ours = updater(optimizer=name, momentum=0.9, ema=0, schedule="constant")
+    weight = nn.Parameter(torch.zeros_like(model.weight))
+    optimizer = theirs([weight], lr=0.1)
+    for step, gradient in enumerate(GRADIENTS):
+        if step == stop:
+            moments = {f"coordinates/0/{key}": x for key, x in optimizer.state[weight].items()}
+            ours.restore(moments | {"weight/weight": weight})
+        weight.grad = gradient.clone()
+        optimizer.step()
+        if step >= stop:
+            ours.step(step, {"weight": gradient.clone()})
+    assert torch.equal(model.weight, weight)
 
 
 @pytest.mark.parametrize("noise", [[1.0] * 20, [0.1 * step for step in range(1, 21)]])
