@@ -1,14 +1,18 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export DVC_NO_ANALYTICS := 1
+# Each stage is a new process, which would compile dplib again.
+unexport PYTHONDONTWRITEBYTECODE
 READY := .venv/.ready
 
 .PHONY: run test lint faults
 
+# The report stage prints the summary, unless it has nothing to do.
 run: $(READY) | data
 	@test -e .git || git init --quiet
+	@touch .venv/.began
 	.venv/bin/dvc repro
-	@.venv/bin/python -m tasks summary
+	@test out/report/index.html -nt .venv/.began || .venv/bin/python -m tasks summary
 
 # The models are too small to gain from a second thread, so two processes take one each.
 test: $(READY)
@@ -27,8 +31,10 @@ faults: $(READY)
 data: | $(READY)
 	.venv/bin/python -m tasks samples
 
+# pip would compile on one core, the libraries' own tests too. Like pip, pass over files that fail.
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("dplib needs Python 3.11 or newer; name one: make PYTHON=python3.12")'
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	.venv/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	@.venv/bin/python -W ignore -m compileall -qq -j0 -x '/tests/' .venv/lib || true
 	@touch $@
