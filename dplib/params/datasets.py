@@ -16,7 +16,10 @@ from dplib.params.fields import (
     Probability,
     Seed,
     Settings,
+    suggest,
 )
+
+UNCONFIRMED = "Settings that were read from the data without noise"
 
 # An empty name would silently stand for no column, and so for no unit.
 Column = Annotated[str, Field(pattern=r"\S")]
@@ -164,6 +167,17 @@ class BaseDataset(Settings):
     population: Count | None = None
     budget: Budget | None = None
     public: bool = False
+    unconfirmed: Annotated[tuple[Name, ...], OneOrSeveral] = ()  # keys that were read from the data
+
+    @field_validator("unconfirmed", mode="before")
+    @classmethod
+    def _names_its_own_keys(cls, keys: Any) -> Any:
+        for key in keys if isinstance(keys, list) else [keys] if isinstance(keys, str) else ():
+            if str(key) not in cls.model_fields:
+                raise ValueError(
+                    f"there is no key {key!r}; {suggest(str(key), [*cls.model_fields])}"
+                )
+        return keys or ()
 
     @model_validator(mode="after")
     def _declares_what_is_public(self) -> Self:
@@ -189,6 +203,17 @@ class BaseDataset(Settings):
                 "or remove it"
             )
         return self
+
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        """What a statement must add to the things that it does not cover."""
+        if self.public or not self.unconfirmed:
+            return ()
+        return (
+            f"{UNCONFIRMED} ({', '.join(self.unconfirmed)}), and that nobody has confirmed as "
+            "public. Do not share this release before its maker has checked them in params.yaml, "
+            "and removed `unconfirmed` there.",
+        )
 
     @property
     def groups(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Read params.yaml, resolve `extends`, and turn each mistake into a line that names its key."""
 
+import re
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
@@ -14,6 +15,8 @@ from pydantic import (
     model_validator,
 )
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.error import MarkedYAMLError
 
 from dplib.errors import InputError
 from dplib.params.arrays import ImageExperiment, TableExperiment, TwoPatchExperiment
@@ -39,6 +42,13 @@ AnyExperiment = (
     | TableExperiment
 )
 
+MAX_BYTES, _MAX_VALUES, _MAX_KEY = 1_000_000, 100_000, 1000
+
+_SLIPS = {
+    r"\t": "use spaces in place of tabs",
+    r'".*\\': "write paths with / in place of backslashes",
+    r":\s+[*@`%]": "put quotes around a value that starts with * @ ` or %",
+}
 # Left empty by accident, these would protect less, or spend the budget on another model.
 _NEVER_LEFT_EMPTY = {
     "unit": "name the column of who is protected, or remove the key",
@@ -144,14 +154,12 @@ def load_params(path: Path = Path("params.yaml")) -> Params:
     """Parse and check a params file."""
     if not path.is_file():
         raise InputError(f"{path} is missing; run this in a workspace, or make one: dplib init DIR")
-    try:
-        # The parser that DVC uses, so that both read `1e-5` and `no` alike.
-        given = YAML(typ="safe").load(path)
-    except YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} has over {MAX_BYTES:,} bytes; check that it is the right file")
+    given = _read_yaml(path)
     if not isinstance(given, dict):
         raise InputError(f"{path} should have two blocks, `datasets:` and `experiments:`")
-    _refuse_misread_values(given, f"{path}: ")
+    _refuse_misread_values(given, path)
     for block in Params.model_fields:
         if isinstance(entries := given.get(block), dict):
             given[block] = {name: _inherit(block, entries, [name]) for name in entries}
@@ -168,15 +176,44 @@ def parse(model: type[Model], given: Any, source: str) -> Model:
         raise InputError("\n".join(f"{source}: {line}" for line in lines)) from None
 
 
-def _refuse_misread_values(block: dict[str, Any], where: str) -> None:
-    for key, value in block.items():
-        if isinstance(value, dict):
-            _refuse_misread_values(value, f"{where}{key}.")
+def _read_yaml(path: Path) -> Any:
+    """With the encoding and the parser of DVC, so that both read `1e-5` and `no` alike."""
+    try:
+        text = path.read_text(encoding="utf-8")
+        return YAML(typ="safe").load(text)
+    except UnicodeDecodeError:
+        problem = "is not UTF-8 text, which is all that DVC reads; save it as UTF-8"
+    except MarkedYAMLError as error:
+        line = error.problem_mark.line
+        written = text.split("\n")[line]
+        hints = (hint for pattern, hint in _SLIPS.items() if re.search(pattern, written))
+        hint = next(
+            hints, "check its indentation, brackets and quotes, and those of the line above"
+        )
+        if isinstance(error, DuplicateKeyError):
+            hint = "keep one of the two"
+        cause = error.problem.partition(" with value")[0]
+        problem = f"is not valid YAML in line {line + 1}: {cause}; {hint}"
+    except YAMLError:
+        problem = "is not valid YAML: it has control characters; save it as plain UTF-8 text"
+    except (ValueError, TypeError, RecursionError):
+        problem = "is not valid YAML; put quotes around dates, and around texts with brackets"
+    raise InputError(f"{path} {problem}")
+
+
+def _refuse_misread_values(given: dict[Any, Any], path: Path) -> None:
+    pending: list[tuple[str, Any, Any]] = [(str(key), key, given[key]) for key in given]
+    for seen, (where, key, value) in enumerate(pending):
+        if seen > _MAX_VALUES or len(where) > _MAX_KEY:  # anchors multiply, or hold themselves
+            raise InputError(f"{path} has too many values; use `extends` in place of YAML anchors")
+        if isinstance(value, dict | list):
+            inside = value.items() if isinstance(value, dict) else enumerate(value)
+            pending += [(f"{where}.{name}", name, each) for name, each in inside]
         elif value is None and key in _NEVER_LEFT_EMPTY:
-            raise InputError(f"{where}{key} is empty; {_NEVER_LEFT_EMPTY[key]}")
+            raise InputError(f"{path}: {where} is empty; {_NEVER_LEFT_EMPTY[key]}")
         elif isinstance(value, date):
             raise InputError(
-                f'{where}{key}: DVC cannot read a bare date; write "{value}" in quotes'
+                f'{path}: {where}: DVC cannot read a bare date; write "{value}" in quotes'
             )
 
 
@@ -188,6 +225,8 @@ def _describe(problem: Any) -> str:
         return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
     if problem["type"] in ("model_type", "dict_type"):
         return f"{key} should be a block of keys, each on an indented line or all in braces"
+    if problem["type"] == "string_type" and isinstance(problem["input"], int | float):
+        return f"{key}: YAML reads this as {problem['input']!r}, and not as text; put it in quotes"
     return f"{key} is {problem['input']!r}; {problem['msg'].replace('Input', 'it', 1)}"
 
 
