@@ -4,13 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import pooch
-
+from dplib.data.download import cache_folder, download
 from dplib.data.images.sources import fetch_cifar, fetch_fashion, fetch_idx
 from dplib.data.london import lay_out_groups, write_day_rows
 from dplib.data.power_meter import write_power_meter
 from dplib.data.text.sources import CORPORA, fetch_corpus
-from dplib.data.transfer import copy_into, download, find_packed, write_whole
+from dplib.data.transfer import copy_into, find_packed, write_whole
 from dplib.errors import InputError
 
 ETT_URL = "https://raw.githubusercontent.com/zhouhaoyi/ETDataset/main/ETT-small"
@@ -76,7 +75,7 @@ def _fetch_london_readings(data_dir: Path, data_from: Path | None) -> str:
     )
     if data_from is None:
         # The archive is outside data/, which DVC would copy, and outlives a failed conversion.
-        archive = Path(pooch.os_cache("dplib")) / _LONDON_ARCHIVE
+        archive = cache_folder() / _LONDON_ARCHIVE
         download(LONDON_URL, LONDON_SHA256, archive, remedy)
         write_whole(target, partial(write_day_rows, archive))
         return f"{note} The whole archive is kept at {archive}, and may be deleted."

@@ -46,7 +46,7 @@ def publisher(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site)) as server:
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path / "cache")
+        monkeypatch.setattr("dplib.data.download.user_cache_path", lambda name: tmp_path / "cache")
         monkeypatch.setattr(sources, "ETT_URL", url)
         monkeypatch.setattr(sources, "ETT_SHA256", {name: sums[name] for name in ETT})
         monkeypatch.setattr(sources, "LONDON_URL", f"{url}/{ARCHIVE}")

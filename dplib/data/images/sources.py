@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
+from dplib.data.download import download
 from dplib.data.files import READ_ERRORS, unreadable
 from dplib.data.images.formats import read_batches
 from dplib.data.images.labels import own_labels
-from dplib.data.transfer import copy_into, download, find_packed, write_whole
+from dplib.data.transfer import copy_into, find_packed, write_whole
 from dplib.errors import InputError
 from dplib.params.images import ImageFormat
 

@@ -9,11 +9,12 @@ from functools import partial
 from hashlib import file_digest
 from pathlib import Path, PurePath
 
+from dplib.data.download import download
 from dplib.data.files import READ_ERRORS, open_sources
 from dplib.data.rows.columns import Wanted
 from dplib.data.rows.formats import read_rows
 from dplib.data.text.corpora import CORPORA, Part
-from dplib.data.transfer import copy_into, download, find_packed, write_whole
+from dplib.data.transfer import copy_into, find_packed, write_whole
 from dplib.errors import InputError
 
 # GLUE's names for MNLI's columns, and those of its other editions, which the recipes use.
