@@ -23,7 +23,6 @@ from dplib.privacy.statement import (
 )
 from dplib.privacy.statistics import noisy_means
 from dplib.release.folder import write_release
-from dplib.training.checkpoints import Checkpoints
 from dplib.training.loop import resolve_device
 from dplib.training.weights import all_finite
 from dplib.workspace.accounts import account_of, open_ledger
@@ -36,7 +35,7 @@ from tasks.trained import INITIAL, RUN, Subject, read_run, repeat_folders
 def main(name: str) -> None:
     subject, run, ledger = Subject(planned(), name), read_run(name), open_ledger()
     for folder in repeat_folders(name):  # DVC has stored the models by now
-        Checkpoints(ledger).discard(read_json(folder / RUN)["id"])
+        ledger.store.remove_checkpoints(read_json(folder / RUN)["id"])
     gates, failed = subject.experiment.require, []
     if gates:
         failed = failures(gates, read_json(out("evaluate", name) / "metrics.json"))

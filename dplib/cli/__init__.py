@@ -2,7 +2,7 @@
 
 import typer
 
-from dplib.cli import predict, privacy, series, synthesize, text, workspace
+from dplib.cli import ledger, predict, privacy, series, synthesize, text, workspace
 from dplib.errors import plain_errors
 from dplib.startup import tune_process
 
@@ -17,6 +17,7 @@ for command in (
     workspace.init,
     workspace.inspect,
     workspace.budget,
+    ledger.move_ledger,
     privacy.epsilon,
     privacy.verify,
     privacy.audit,

@@ -5,36 +5,46 @@ yields one model: only the latest process to claim it may save to it, and it clo
 """
 
 import json
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import astuple, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from sqlite3 import Connection, Row
+from typing import Any
 from uuid import uuid4
 
 from pydantic import TypeAdapter
 
 from dplib.errors import InputError
 from dplib.privacy.budget import BudgetError, Cost, Limit, total
-from dplib.privacy.ledger_file import transaction
+from dplib.privacy.ledger_file import LedgerFile
+from dplib.privacy.ledger_store import Database, Store
 from dplib.privacy.statement import Mechanism, Spend
 
 _MECHANISMS: TypeAdapter[tuple[Mechanism, ...]] = TypeAdapter(tuple[Mechanism, ...])
+_MARKS_AT_ONCE = 500  # in one query; an old SQLite takes 999 values
 _ADDING = 0.0  # a charge's `rule` where costs are added; else it is the Renyi order
 _PRIVATE_ACCOUNTS = """SELECT account FROM budgets WHERE epsilon IS NOT NULL
     AND number IN (SELECT max(number) FROM budgets GROUP BY account)"""
 # Through any chain of starts. A charge with a `rule` was made under a budget, so building on it is
 # post-processing, except to the same people, who would pay twice under one epsilon.
 _PRIVATE_SOURCES = f"""WITH RECURSIVE behind (source) AS (
-        SELECT source FROM sources WHERE charge = :id
+        SELECT source FROM sources WHERE charge = ?
         UNION SELECT sources.source FROM sources JOIN behind ON charge = behind.source)
-    SELECT 1 FROM marks WHERE mark IN behind AND account IN ({_PRIVATE_ACCOUNTS})
-    UNION SELECT 1 FROM charges WHERE id IN behind AND account IN ({_PRIVATE_ACCOUNTS})
-        AND (rule IS NULL OR account = (SELECT account FROM charges WHERE id = :id))"""
+    SELECT 1 FROM marks WHERE mark IN (SELECT source FROM behind)
+        AND account IN ({_PRIVATE_ACCOUNTS})
+    UNION SELECT 1 FROM charges WHERE id IN (SELECT source FROM behind)
+        AND account IN ({_PRIVATE_ACCOUNTS})
+        AND (rule IS NULL OR account = (SELECT account FROM charges WHERE id = ?))"""
 
 
 class LeaseError(InputError):
-    """Another process has taken over this training."""
+    """Another process has taken over the training of the experiment that it is given."""
+
+    def __str__(self) -> str:
+        return (
+            f"another process has taken over the training of {self.args[0]}, so this one stops; "
+            "let that one finish"
+        )
 
 
 @dataclass(frozen=True)
@@ -85,9 +95,14 @@ class Balance:
 
 @dataclass(frozen=True)
 class Ledger:
-    """A ledger in one SQLite file, which any number of processes may share."""
+    """A ledger, which any number of processes may share."""
 
-    path: Path
+    path: Path | Store  # a SQLite file, or a server
+
+    @property
+    def store(self) -> Store:
+        """Where its tables and checkpoints are."""
+        return LedgerFile(self.path) if isinstance(self.path, Path) else self.path
 
     def reserve(
         self, account: Account, request: Request, can_continue: Callable[[Charge], bool]
@@ -95,14 +110,14 @@ class Ledger:
         """Lease a reservation for this training: the one it already has, if that `can_continue`,
         and else a new one, which is charged.
         """
-        with transaction(self.path) as database:
+        with self.store.transaction() as database:
             return _reserve(database, account, request, can_continue)
 
     def rehearse(
         self, account: Account, requests: Sequence[Request], can_continue: Callable[[Charge], bool]
     ) -> None:
         """Refuse as reserving each of these in turn would, and change nothing."""
-        with transaction(self.path, commit=False) as database:
+        with self.store.transaction(commit=False) as database:
             for reserved, request in enumerate(requests):
                 try:
                     _reserve(database, account, request, can_continue)
@@ -116,24 +131,21 @@ class Ledger:
 
     def save(self, leased: Charge, checkpoint: str, weights: str | None = None) -> None:
         """Make `checkpoint` the one to continue from. With `weights`, close the reservation."""
-        with transaction(self.path) as database:
+        with self.store.transaction() as database:
             changed = database.execute(
                 "UPDATE charges SET checkpoint = ?, result = ? "
                 "WHERE id = ? AND lease = ? AND (result IS NULL OR result = ?)",
                 (checkpoint, weights, leased.id, leased.lease, weights),
             ).rowcount
         if not changed:
-            raise LeaseError(
-                f"another process has taken over the training of {leased.experiment}, so this "
-                "one stops; let that one finish"
-            )
+            raise LeaseError(leased.experiment)
 
     def publish(
         self, account: Account, training: Charge, epsilon: float, add_noise: Callable[[], object]
     ) -> Charge:
         """Charge for a model's noised metrics and keep them, or give those that it already has."""
         fingerprint = f"metrics:{training.id}"
-        with transaction(self.path) as database:
+        with self.store.transaction() as database:
             number = _open(database, account)
             if not _charges(database, "fingerprint = ?", fingerprint):
                 request = Request(training.experiment, fingerprint, Cost.of_metrics(epsilon))
@@ -144,12 +156,12 @@ class Ledger:
 
     def declare(self, account: Account) -> None:
         """Record an account's marks, and its budget if that has changed."""
-        with transaction(self.path) as database:
+        with self.store.transaction() as database:
             _open(database, account)
 
     def balance(self, account: Account) -> Balance:
         """Where an account stands."""
-        with transaction(self.path, commit=False) as database:
+        with self.store.transaction(commit=False) as database:
             number = _open(database, account)
             charges = _charges(database, "account = ?", number)
             budgets = _budgets(database, number)
@@ -161,7 +173,7 @@ class Ledger:
         Whether two data sets share readings is itself private, so such a tie limits the budget
         but is not published.
         """
-        with transaction(self.path, commit=False) as database:
+        with self.store.transaction(commit=False) as database:
             condition = "number < (SELECT number FROM charges WHERE id = ?)"
             earlier = _charges(database, condition, charge.id)
         marks = charge.declared
@@ -173,28 +185,34 @@ class Ledger:
     def knows_as_private(self, marks: Set[str]) -> bool:
         """Whether any of these marks is of an account that was last declared with a budget."""
         query = f"SELECT mark FROM marks WHERE account IN ({_PRIVATE_ACCOUNTS})"
-        with transaction(self.path, commit=False) as database:
+        with self.store.transaction(commit=False) as database:
             return any(mark in marks for [mark] in database.execute(query))
 
     def has_sources(self, training: Charge) -> bool:
         """Whether it read anything that its cost leaves out."""
-        with transaction(self.path, commit=False) as database:
+        with self.store.transaction(commit=False) as database:
             query = "SELECT 1 FROM sources WHERE charge = ?"
             return bool(database.execute(query, (training.id,)).fetchone())
 
     def check_sources(self, training: Charge) -> None:
         """Refuse as reserving it now would: its sources may have become private since."""
-        with transaction(self.path, commit=False) as database:
+        with self.store.transaction(commit=False) as database:
             _check_sources(database, training.id)
 
     def find(self, charge_id: str) -> Charge | None:
         """The charge with this id."""
-        with transaction(self.path, commit=False) as database:
+        with self.store.transaction(commit=False) as database:
             return next(iter(_charges(database, "id = ?", charge_id)), None)
+
+    def witnesses(self) -> list[str]:
+        """Its random ids, oldest first. Another ledger, or an earlier copy, lacks the last."""
+        queries = ("SELECT account FROM budgets", "SELECT id FROM charges")
+        with self.store.transaction(commit=False) as database:
+            return [each for q in queries for [each] in database.execute(f"{q} ORDER BY number")]
 
 
 def _reserve(
-    database: Connection, account: Account, request: Request, can_continue: Callable[[Charge], bool]
+    database: Database, account: Account, request: Request, can_continue: Callable[[Charge], bool]
 ) -> Charge:
     number = _open(database, account)
     earlier = _charges(database, "account = ? AND fingerprint = ?", number, request.fingerprint)
@@ -203,15 +221,15 @@ def _reserve(
     else:
         charge_id = _charge(database, number, account, request)
     sources = ((charge_id, source) for source in request.sources)
-    database.executemany("INSERT OR IGNORE INTO sources VALUES (?, ?)", sources)
+    database.executemany("INSERT INTO sources VALUES (?, ?) ON CONFLICT DO NOTHING", sources)
     if request.cost.mechanisms:
         _check_sources(database, charge_id)
     database.execute("UPDATE charges SET lease = ? WHERE id = ?", (uuid4().hex, charge_id))
     return _charges(database, "id = ?", charge_id)[0]
 
 
-def _check_sources(database: Connection, charge_id: str) -> None:
-    if database.execute(_PRIVATE_SOURCES, {"id": charge_id}).fetchone():
+def _check_sources(database: Database, charge_id: str) -> None:
+    if database.execute(_PRIVATE_SOURCES, (charge_id, charge_id)).fetchone():
         raise InputError(
             "this training builds on a release, or on public records, whose data now has a "
             "budget, and that cost would be missing from its epsilon; in `init_from`, "
@@ -219,16 +237,19 @@ def _check_sources(database: Connection, charge_id: str) -> None:
         )
 
 
-def _open(database: Connection, account: Account) -> str:
+def _open(database: Database, account: Account) -> str:
     """The account's number. Accounts that its marks connect become one, with all their charges."""
-    query = "SELECT account FROM marks WHERE mark = ?"
-    known = {row[0] for mark in account.marks for row in database.execute(query, (mark,))}
+    known, marks = set(), [*account.marks]
+    for start in range(0, len(marks), _MARKS_AT_ONCE):
+        some = marks[start : start + _MARKS_AT_ONCE]
+        query = f"SELECT account FROM marks WHERE mark IN ({_places(some)})"
+        known |= {number for [number] in database.execute(query, some)}
     number = min(known, default=uuid4().hex)
     for other in known - {number}:
         for table in ("marks", "budgets", "charges"):
             database.execute(f"UPDATE {table} SET account = ? WHERE account = ?", (number, other))
-    marks = ((mark, number) for mark in account.marks)
-    database.executemany("INSERT OR IGNORE INTO marks VALUES (?, ?)", marks)
+    rows = ((mark, number) for mark in marks)
+    database.executemany("INSERT INTO marks VALUES (?, ?) ON CONFLICT DO NOTHING", rows)
 
     if account.limit:
         _keep_the_rule(database, number, account.limit)
@@ -241,7 +262,7 @@ def _open(database: Connection, account: Account) -> str:
     return number
 
 
-def _keep_the_rule(database: Connection, number: str, limit: Limit) -> None:
+def _keep_the_rule(database: Database, number: str, limit: Limit) -> None:
     """A rule picked after seeing the runs would be the kindest to them, and would not hold."""
     query = "SELECT DISTINCT rule FROM charges WHERE account = ? AND rule IS NOT NULL"
     rules = [rule for [rule] in database.execute(query, (number,))]
@@ -251,7 +272,7 @@ def _keep_the_rule(database: Connection, number: str, limit: Limit) -> None:
         raise InputError(f"the way a budget adds up is fixed by its first charge; {remedy}")
 
 
-def _charge(database: Connection, number: str, account: Account, request: Request) -> str:
+def _charge(database: Database, number: str, account: Account, request: Request) -> str:
     cost, limit = request.cost, account.limit
     if limit:
         charges = _charges(database, "account = ?", number)
@@ -269,7 +290,7 @@ def _charge(database: Connection, number: str, account: Account, request: Reques
         "id": uuid4().hex,
         "account": number,
         "declared": json.dumps(sorted(account.declared)),
-        "per_record": account.per_record,
+        "per_record": int(account.per_record),
         "created": _now(),
         "experiment": request.experiment,
         "fingerprint": request.fingerprint,
@@ -278,8 +299,8 @@ def _charge(database: Connection, number: str, account: Account, request: Reques
         "delta": cost.delta,
         "rule": (limit.renyi_order or _ADDING) if limit and cost.mechanisms else None,
     }
-    places = ", ".join(f":{column}" for column in row)
-    database.execute(f"INSERT INTO charges ({', '.join(row)}) VALUES ({places})", row)
+    query = f"INSERT INTO charges ({', '.join(row)}) VALUES ({_places(row)})"
+    database.execute(query, [*row.values()])
     return str(row["id"])
 
 
@@ -290,8 +311,8 @@ def _spend(charges: list[Charge], account: Account) -> Spend:
     return spend.model_copy(update={"per_record_runs": 0 if account.per_record else len(finer)})
 
 
-def _charges(database: Connection, condition: str, *values: str) -> list[Charge]:
-    def read(row: Row) -> Charge:
+def _charges(database: Database, condition: str, *values: str) -> list[Charge]:
+    def read(row: dict[str, Any]) -> Charge:
         texts = ("id", "created", "experiment", "lease", "checkpoint", "result")
         cost = Cost(_MECHANISMS.validate_json(row["mechanisms"]), row["epsilon"], row["delta"])
         declared = frozenset(json.loads(row["declared"]))
@@ -300,14 +321,19 @@ def _charges(database: Connection, condition: str, *values: str) -> list[Charge]
             cost=cost, declared=declared, per_record=per_record, **{key: row[key] for key in texts}
         )
 
-    query = f"SELECT * FROM charges WHERE {condition} ORDER BY number"
-    return [read(row) for row in database.execute(query, values)]
+    rows = database.execute(f"SELECT * FROM charges WHERE {condition} ORDER BY number", values)
+    columns = [column[0] for column in rows.description]
+    return [read(dict(zip(columns, row, strict=True))) for row in rows]
 
 
-def _budgets(database: Connection, number: str) -> list[tuple[str, Limit | None]]:
+def _budgets(database: Database, number: str) -> list[tuple[str, Limit | None]]:
     query = "SELECT created, epsilon, delta, renyi_order FROM budgets WHERE account = ?"
     rows = database.execute(f"{query} ORDER BY number", (number,))
     return [(created, Limit(*limit) if limit[0] else None) for created, *limit in rows]
+
+
+def _places(values: Collection[object]) -> str:
+    return ", ".join("?" * len(values))
 
 
 def _now() -> str:

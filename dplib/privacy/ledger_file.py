@@ -1,13 +1,17 @@
-"""The ledger's SQLite file: its tables, and transactions that hold off every other process."""
+"""The ledger in a SQLite file, with its checkpoints in a folder beside it."""
 
+import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from dplib.errors import InputError
+from dplib.files import write_file
+from dplib.privacy.ledger_store import FORMAT_VERSION, PATIENCE, Database, check_version
 
-FORMAT_VERSION = 4
+MOVED = 2**31 - 1  # as its version, which every dplib refuses
 
 _TABLES = [
     # Marks are the ways of recognising a data set. Data sets that share one share an account.
@@ -23,35 +27,66 @@ _TABLES = [
         fingerprint TEXT NOT NULL, mechanism TEXT, epsilon REAL NOT NULL, delta REAL NOT NULL,
         rule REAL, lease TEXT, checkpoint TEXT, result TEXT)""",
 ]
-_PATIENCE = 120  # seconds to wait for another process's transaction
 
 
-@contextmanager
-def transaction(path: Path, commit: bool = True) -> Iterator[sqlite3.Connection]:
-    """All of a block or none of it, durably. Without `commit`, the block is only a trial."""
-    if commit:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    target = path if commit or path.exists() else ":memory:"  # a trial creates no ledger
-    try:
-        with closing(sqlite3.connect(target, timeout=_PATIENCE, isolation_level=None)) as database:
-            database.row_factory = sqlite3.Row
-            # A commit is the removal of the journal, and only EXTRA makes that survive power loss.
-            database.execute("PRAGMA synchronous = EXTRA")
-            database.execute("BEGIN IMMEDIATE")  # the write lock first, so that what is read holds
-            _prepare(database, path)
-            yield database
-            database.execute("COMMIT" if commit else "ROLLBACK")
-    except sqlite3.DatabaseError as error:
-        raise InputError(
-            f"the ledger {path} cannot be used: {error}. Free some space if the disk is full; "
-            "restore the file from a backup if it is damaged"
-        ) from None
+@dataclass(frozen=True)
+class LedgerFile:
+    """A `Store` that any number of processes on one host may share."""
+
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @contextmanager
+    def transaction(self, commit: bool = True) -> Iterator[Database]:
+        path = self.path
+        if commit:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        target = path if commit or path.exists() else ":memory:"  # a trial creates no ledger
+        try:
+            with closing(
+                sqlite3.connect(target, timeout=PATIENCE, isolation_level=None)
+            ) as database:
+                # A commit is the removal of the journal. Only EXTRA makes that survive power loss.
+                database.execute("PRAGMA synchronous = EXTRA")
+                database.execute("BEGIN IMMEDIATE")  # the write lock first, so what is read holds
+                [version] = database.execute("PRAGMA user_version").fetchone()
+                if version == MOVED:
+                    raise InputError(
+                        f"the ledger {path} was moved to a server; name that in DPLIB_LEDGER"
+                    )
+                check_version(version, self)
+                _migrate(database, version)
+                yield database
+                database.execute("COMMIT" if commit else "ROLLBACK")
+        except sqlite3.DatabaseError as error:
+            raise InputError(
+                f"the ledger {path} cannot be used: {error}. Free some space if the disk is full; "
+                "restore the file from a backup if it is damaged"
+            ) from None
+
+    def read_checkpoint(self, charge_id: str, digest: str) -> bytes | None:
+        path = self._checkpoint(charge_id, digest)
+        return path.read_bytes() if path.is_file() else None
+
+    def write_checkpoint(self, charge_id: str, digest: str, content: bytes) -> None:
+        write_file(self._checkpoint(charge_id, digest), content)
+
+    def remove_checkpoints(self, charge_id: str, digest: str | None = None) -> None:
+        if digest:
+            self._checkpoint(charge_id, digest).unlink(missing_ok=True)
+        else:
+            shutil.rmtree(self._folder(charge_id), ignore_errors=True)
+
+    def _folder(self, charge_id: str) -> Path:
+        return self.path.parent / "checkpoints" / charge_id
+
+    def _checkpoint(self, charge_id: str, digest: str) -> Path:
+        return self._folder(charge_id) / f"{digest}.safetensors"
 
 
-def _prepare(database: sqlite3.Connection, path: Path) -> None:
-    [version] = database.execute("PRAGMA user_version").fetchone()
-    if version > FORMAT_VERSION:
-        raise InputError(f"the ledger {path} was written by a newer dplib; upgrade dplib")
+def _migrate(database: Database, version: int) -> None:
     if version == 0:
         for table in _TABLES:
             database.execute(table)

@@ -5,19 +5,16 @@ is ever continued. So a reservation has a single line of descent, whatever files
 steps after the last checkpoint are lost unseen, and taken again with new noise.
 """
 
-import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import sha256
-from pathlib import Path
 
 import safetensors.torch
 import torch
 
 from dplib.errors import InputError
-from dplib.files import write_file
-from dplib.privacy.ledger import Charge, Ledger
+from dplib.privacy.ledger import Charge, LeaseError, Ledger
 from dplib.training.loop import Trainer
 from dplib.training.weights import to_bytes
 
@@ -29,7 +26,7 @@ _MOST_OVERHEAD = 0.02  # the share of the time that checkpoints may take
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """The checkpoints of a ledger's reservations, which lie beside it."""
+    """The checkpoints of a ledger's reservations, which its store keeps."""
 
     ledger: Ledger
 
@@ -37,8 +34,8 @@ class Checkpoints:
         """Whether the reservation has saved nothing yet, or its checkpoint is there and whole."""
         if charge.checkpoint is None:
             return charge.result is None
-        path = self._path(charge.id, charge.checkpoint)
-        return path.is_file() and sha256(path.read_bytes()).hexdigest() == charge.checkpoint
+        content = self.ledger.store.read_checkpoint(charge.id, charge.checkpoint)
+        return content is not None and sha256(content).hexdigest() == charge.checkpoint
 
     def train(
         self, trainer: Trainer, leased: Charge, weights_now: Callable[[], bytes], progress: bool
@@ -47,9 +44,11 @@ class Checkpoints:
 
         A reservation that was closed, but whose model never arrived, gives that same model again.
         """
-        latest = leased.checkpoint
+        latest, store = leased.checkpoint, self.ledger.store
         if latest:
-            state = safetensors.torch.load(self._path(leased.id, latest).read_bytes())
+            if (content := store.read_checkpoint(leased.id, latest)) is None:
+                raise LeaseError(leased.experiment)  # whose new holder has saved a later one
+            state = safetensors.torch.load(content)
             if state.pop("format_version") > FORMAT_VERSION:
                 raise InputError("the checkpoint was written by a newer dplib; upgrade dplib")
             trainer.restore(state)
@@ -60,10 +59,10 @@ class Checkpoints:
             began = time.monotonic()
             content = to_bytes(trainer.state() | {"format_version": torch.tensor(FORMAT_VERSION)})
             digest = sha256(content).hexdigest()
-            write_file(self._path(leased.id, digest), content)
+            store.write_checkpoint(leased.id, digest, content)
             self.ledger.save(leased, digest, sha256(weights).hexdigest() if weights else None)
             if latest and latest != digest:
-                self._path(leased.id, latest).unlink(missing_ok=True)
+                store.remove_checkpoints(leased.id, latest)
             now = time.monotonic()
             latest, due = digest, now + max(_LEAST_INTERVAL, (now - began) / _MOST_OVERHEAD)
 
@@ -71,13 +70,3 @@ class Checkpoints:
         weights = weights_now()
         save(weights)
         return weights
-
-    def discard(self, charge_id: str) -> None:
-        """Remove a reservation's checkpoints, once its model is safely stored elsewhere."""
-        shutil.rmtree(self._folder(charge_id), ignore_errors=True)
-
-    def _folder(self, charge_id: str) -> Path:
-        return self.ledger.path.parent / "checkpoints" / charge_id
-
-    def _path(self, charge_id: str, digest: str) -> Path:
-        return self._folder(charge_id) / f"{digest}.safetensors"

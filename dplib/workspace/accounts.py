@@ -1,8 +1,10 @@
 """Which account of the ledger a data set of params.yaml draws on."""
 
+import os
 import re
 from collections.abc import Collection
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from dplib.data.marks import WEAK, true_path
@@ -11,6 +13,7 @@ from dplib.files import read_json
 from dplib.params.loading import Params
 from dplib.privacy.budget import Limit
 from dplib.privacy.ledger import Account, Ledger
+from dplib.privacy.ledger_move import check_moved
 from dplib.release.folder import STATEMENT, read_statement
 from dplib.workspace.paths import RELEASES, home, ledger_path, out
 
@@ -18,13 +21,28 @@ _DECLARED = ("name:", "path:", "file:")  # the marks that do not come from the r
 _ALL_WITHIN = re.compile(r"(/\*+)+/*$")  # a glob that means its whole folder
 
 
+def named_ledger() -> Ledger:
+    """The ledger on the server or in the file that DPLIB_LEDGER names, or the workspace's own."""
+    chosen = os.environ.get("DPLIB_LEDGER", "")
+    if "://" not in chosen:
+        return Ledger(ledger_path())
+    if not chosen.startswith(("postgresql://", "postgres://")):
+        raise InputError("DPLIB_LEDGER should be a file's path, or a URL that begins postgresql://")
+    from dplib.privacy.ledger_server import LedgerServer
+
+    return Ledger(LedgerServer(chosen))
+
+
 def open_ledger() -> Ledger:
     """The workspace's ledger, provided that it knows every release that the workspace has made."""
-    ledger = Ledger(ledger_path())
+    ledger = named_ledger()
+    if not isinstance(ledger.path, Path):
+        check_moved(ledger_path(), ledger.store)
     for path in sorted((home() / RELEASES).glob(f"[!.]*/{STATEMENT}")):
         statement = read_statement(path.parent)
         if statement.spent_before is not None and ledger.find(statement.id) is None:
-            state = "does not list" if ledger.path.exists() else "is missing, yet there is"
+            is_missing = isinstance(ledger.path, Path) and not ledger.path.exists()
+            state = "is missing, yet there is" if is_missing else "does not list"
             raise InputError(
                 f"the ledger {ledger.path} {state} the release {RELEASES / path.parent.name}, so "
                 "what was spent is unknown. Restore the ledger from a backup, or name it in "
@@ -96,7 +114,7 @@ def usable_marks(marks: Collection[str]) -> set[str]:
     """Leave out the weak marks, unless the ledger has one from a version that relied on them."""
     strong = {mark for mark in marks if not mark.startswith(WEAK)}
     weak = {mark.removeprefix(WEAK) for mark in marks if mark.startswith(WEAK)}
-    return strong | weak if weak and Ledger(ledger_path()).knows_as_private(weak) else strong
+    return strong | weak if weak and named_ledger().knows_as_private(weak) else strong
 
 
 def _marks(params: Params, name: str) -> frozenset[str]:

@@ -25,8 +25,10 @@ def cache_path() -> Path:
 
 
 def ledger_path() -> Path:
-    """The one ledger of the workspace, of its branches and of its git worktrees."""
-    chosen = os.environ.get("DPLIB_LEDGER") or ".dplib/ledger.db"
+    """The one ledger file of the workspace, of its branches and of its git worktrees."""
+    chosen = os.environ.get("DPLIB_LEDGER", "")
+    if not chosen or "://" in chosen:
+        chosen = ".dplib/ledger.db"
     return _in_main_worktree(home()) / Path(chosen).expanduser()
 
 

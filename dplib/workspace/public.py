@@ -13,8 +13,8 @@ from dplib.params.experiments import Experiment
 from dplib.params.loading import Params
 from dplib.privacy.ledger import Ledger
 from dplib.release.folder import STATEMENT, read_statement
-from dplib.workspace.accounts import account_of, usable_marks
-from dplib.workspace.paths import ledger_path, out
+from dplib.workspace.accounts import account_of, named_ledger, usable_marks
+from dplib.workspace.paths import out
 
 
 def check_public(params: Params, name: str) -> None:
@@ -70,8 +70,8 @@ def _problems(params: Params, name: str) -> Iterator[str]:
                 f"has ids in the column {dataset.unit!r} that the private data set {other} has too "
                 "(if they are other people's, give them other ids)"
             )
-    if Ledger(ledger_path()).knows_as_private(marks):
-        yield f"shares a file or records with data that has a budget in the ledger {ledger_path()}"
+    if (ledger := named_ledger()).knows_as_private(marks):
+        yield f"shares a file or records with data that has a budget in the ledger {ledger.path}"
 
 
 def _ingested(name: str) -> tuple[pl.DataFrame, pl.DataFrame]:

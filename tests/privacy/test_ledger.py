@@ -10,7 +10,9 @@ import pytest
 from dplib.errors import InputError
 from dplib.privacy.budget import BudgetError, Cost, Limit
 from dplib.privacy.ledger import Account, LeaseError, Ledger, Request
+from dplib.privacy.ledger_server import LedgerServer
 from dplib.privacy.statement import Gaussian
+from tests.postgres import new_database
 
 STEPS = Gaussian(sample_rate=0.05, noise_multiplier=2.0, steps=100, clip_norm=1.0)
 COST = Cost((STEPS,), 2.0, 1e-6)
@@ -32,9 +34,16 @@ def reserve(ledger, account, fingerprint="f", cost=COST, resume=False, trial=Fal
     return ledger.reserve(account, request, lambda _: resume)
 
 
-@pytest.fixture
-def ledger(tmp_path):
-    return Ledger(tmp_path / "state" / "ledger.db")
+@pytest.fixture(params=["file", "server"])
+def ledger(request, tmp_path):
+    if request.param == "file":
+        yield Ledger(tmp_path / "state" / "ledger.db")
+    else:
+        with new_database() as url:
+            yield Ledger(LedgerServer(url))
+
+
+only_file = pytest.mark.parametrize("ledger", ["file"], indirect=True)
 
 
 def test_twenty_processes_race_for_a_budget_that_fits_five(ledger):
@@ -74,11 +83,12 @@ def test_delta_runs_out_too(ledger):
         reserve(ledger, homes(delta=1.5e-6))
 
 
-def test_a_trial_refuses_alike_and_leaves_no_trace(ledger):
+def test_a_trial_refuses_alike_and_leaves_no_trace(ledger, tmp_path):
     reserve(ledger, homes(), trial=True)
     with pytest.raises(BudgetError):
         reserve(ledger, homes(epsilon=1), trial=True)
-    assert not ledger.path.exists()
+    assert not ledger.witnesses()
+    assert not [*tmp_path.iterdir()]
 
 
 def test_data_sets_that_share_a_mark_share_what_was_spent(ledger):
@@ -178,6 +188,7 @@ def test_metrics_are_noised_and_charged_once_for_a_model(ledger):
         ledger.publish(homes(), reserve(ledger, homes()), 6, lambda: next(draws))
 
 
+@only_file
 def test_a_damaged_or_newer_ledger_is_an_error_and_not_a_fresh_budget(ledger):
     reserve(ledger, homes())
     with sqlite3.connect(ledger.path) as database:
@@ -189,6 +200,7 @@ def test_a_damaged_or_newer_ledger_is_an_error_and_not_a_fresh_budget(ledger):
         reserve(ledger, homes())
 
 
+@only_file
 def test_a_ledger_of_the_first_format_keeps_its_charges(ledger):
     charge = reserve(ledger, homes())
     with closing(sqlite3.connect(ledger.path)) as database:

@@ -1,0 +1,18 @@
+"""The command that takes a workspace's ledger to a server."""
+
+from pathlib import Path
+
+from dplib.errors import InputError
+
+
+def move_ledger() -> None:
+    """Move this workspace's ledger to the PostgreSQL database in DPLIB_LEDGER."""
+    from dplib.privacy import ledger_move
+    from dplib.workspace.accounts import named_ledger
+    from dplib.workspace.paths import ledger_path
+
+    server = named_ledger()
+    if isinstance(server.path, Path):
+        raise InputError("first set DPLIB_LEDGER to the server's URL, postgresql://HOST/DATABASE")
+    moved = ledger_move.move_ledger(ledger_path(), server.store)
+    print(f"Charges moved to {server.path}: {moved}. Keep DPLIB_LEDGER set from now on.")

@@ -1,0 +1,70 @@
+"""Bring a ledger file to a server, so that no charge is forgotten and only one of them goes on."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from dplib.errors import InputError
+from dplib.privacy.ledger_file import MOVED, LedgerFile
+from dplib.privacy.ledger_store import PATIENCE, Database, Store
+
+_TABLES = ("marks", "budgets", "charges", "sources")
+
+
+def check_moved(path: Path, server: Store) -> None:
+    """Refuse a server that lacks what this workspace's own file has charged."""
+    if not path.is_file():
+        return
+    with closing(sqlite3.connect(path, timeout=PATIENCE)) as old:
+        charged, is_closed = _charges(old), _is_closed(old)
+    with server.transaction(commit=False) as new:
+        if charged <= _charges(new):
+            return
+    remedy = "name the one that it was moved to or, if the move was cut short, " * is_closed
+    raise InputError(
+        f"the ledger {server} lacks charges of {path}; {remedy}run `dplib move-ledger`"
+    )
+
+
+def move_ledger(path: Path, server: Store) -> int:
+    """Copy a file into a server that has no charges yet, and give the number of charges.
+
+    The file is closed for good before the copy counts, so the two never both accept a charge.
+    """
+    if not path.is_file():
+        raise InputError(f"there is no ledger {path} to move")
+    file = LedgerFile(path)
+    with closing(sqlite3.connect(path, timeout=PATIENCE)) as old, server.transaction() as new:
+        if _charges(new):
+            if _is_closed(old) and _charges(old) <= _charges(new):
+                return 0
+            raise InputError(f"the ledger {server} has charges already; name a new database")
+        if not _is_closed(old):
+            with file.transaction() as database:  # which brings it to the present format
+                database.execute(f"PRAGMA user_version = {MOVED}")
+        for table in _TABLES:
+            _copy(table, old, new)
+        saved = old.execute("SELECT id, checkpoint FROM charges").fetchall()
+    for charge_id, digest in saved:
+        if digest and (content := file.read_checkpoint(charge_id, digest)):
+            server.write_checkpoint(charge_id, digest, content)
+        file.remove_checkpoints(charge_id)
+    return len(saved)
+
+
+def _copy(table: str, old: Database, new: Database) -> None:
+    """In order, for the server to number them again."""
+    found = old.execute(f"SELECT * FROM {table} LIMIT 0").description
+    columns = [name for name, *_ in found if name != "number"]
+    names, places = ", ".join(columns), ", ".join("?" * len(columns))
+    new.execute(f"DELETE FROM {table}")
+    rows = old.execute(f"SELECT {names} FROM {table} ORDER BY rowid")
+    new.executemany(f"INSERT INTO {table} ({names}) VALUES ({places})", rows)
+
+
+def _charges(database: Database) -> set[str]:
+    return {charge_id for [charge_id] in database.execute("SELECT id FROM charges")}
+
+
+def _is_closed(database: Database) -> bool:
+    return database.execute("PRAGMA user_version").fetchone() == (MOVED,)

@@ -1,0 +1,125 @@
+"""The ledger in a PostgreSQL database, for workers on several hosts.
+
+The checkpoints are there too, so that any worker can continue a training under its one charge.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dplib.errors import InputError
+from dplib.privacy.ledger_store import FORMAT_VERSION, PATIENCE, Database, check_version
+
+try:
+    import psycopg
+    from psycopg.conninfo import conninfo_to_dict
+except ImportError:
+    raise InputError(
+        "a ledger on PostgreSQL needs the `postgres` extra; install dplib again with it, "
+        "like pip install '.[postgres]'"
+    ) from None
+
+# Those of ledger_file.py. PostgreSQL's REAL has seven digits, and would round an epsilon down.
+_TABLES = f"""
+    CREATE SCHEMA IF NOT EXISTS dplib;
+    CREATE TABLE format AS SELECT {FORMAT_VERSION} AS version;
+    CREATE TABLE marks (mark TEXT PRIMARY KEY, account TEXT NOT NULL);
+    CREATE TABLE budgets (
+        number BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY, account TEXT NOT NULL,
+        created TEXT NOT NULL, epsilon FLOAT8, delta FLOAT8, renyi_order FLOAT8);
+    CREATE TABLE charges (
+        number BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY, id TEXT NOT NULL UNIQUE,
+        account TEXT NOT NULL, declared TEXT NOT NULL, created TEXT NOT NULL,
+        experiment TEXT NOT NULL, fingerprint TEXT NOT NULL, mechanisms TEXT,
+        epsilon FLOAT8 NOT NULL, delta FLOAT8 NOT NULL, rule FLOAT8, lease TEXT, checkpoint TEXT,
+        result TEXT, per_record INTEGER);
+    CREATE TABLE sources (charge TEXT, source TEXT, UNIQUE (charge, source));
+    CREATE TABLE checkpoints (
+        charge TEXT, digest TEXT, start BIGINT, content BYTEA, PRIMARY KEY (charge, digest, start));
+    ALTER TABLE checkpoints ALTER content SET STORAGE EXTERNAL;  -- weights do not compress
+"""
+# Whatever the server's or the user's defaults. Another search path would be another ledger, and a
+# stricter isolation would read the tables as they were before the wait for the lock.
+_SETTINGS = f"""
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL search_path = dplib;
+    SET LOCAL extra_float_digits = 3;
+    SET LOCAL synchronous_commit = on;
+    SET LOCAL lock_timeout = '{PATIENCE}s';
+    SET LOCAL idle_in_transaction_session_timeout = '{5 * PATIENCE}s';
+"""
+_LOCK = int.from_bytes(b"dplib")
+_PART_BYTES = 2**25  # a value may have 1 GB at most
+
+
+class LedgerServer:
+    """A `Store` in the schema `dplib` of the database at a postgresql:// URL."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            self._address = {"connect_timeout": "20"} | conninfo_to_dict(url)
+        except psycopg.Error:  # whose text may quote the password
+            self._address = {}
+        # An `@` or a `/` that is not escaped would put the rest of a password into these.
+        if not self._address or any("@" in str(self._address.get(k)) for k in ("host", "dbname")):
+            raise InputError(
+                "the ledger's URL cannot be read; write it as postgresql://USER@HOST:PORT/DATABASE"
+                ", and put the password in PGPASSWORD or ~/.pgpass"
+            )
+
+    def __str__(self) -> str:
+        host, port, name = (self._address.get(key, "") for key in ("host", "port", "dbname"))
+        return f"postgresql://{host}{port and f':{port}'}/{name}"
+
+    @contextmanager
+    def transaction(self, commit: bool = True) -> Iterator[Database]:
+        with self._connection(commit) as database:
+            database.execute("SELECT pg_advisory_xact_lock(?)", (_LOCK,))
+            made = "SELECT 1 FROM pg_tables WHERE schemaname = 'dplib' AND tablename = 'format'"
+            if not database.execute(made).fetchone():
+                database.execute(_TABLES)
+            check_version(database.execute("SELECT version FROM format").fetchone()[0], self)
+            yield database
+
+    def read_checkpoint(self, charge_id: str, digest: str) -> bytes | None:
+        query = "SELECT content FROM checkpoints WHERE charge = ? AND digest = ? ORDER BY start"
+        with self._connection(commit=False) as database:
+            return b"".join(part for [part] in database.execute(query, (charge_id, digest))) or None
+
+    def write_checkpoint(self, charge_id: str, digest: str, content: bytes) -> None:
+        query = "INSERT INTO checkpoints VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
+        with self._connection(commit=True) as database:
+            for start in range(0, len(content), _PART_BYTES):
+                part = content[start : start + _PART_BYTES]
+                database.execute(query, (charge_id, digest, start, part))
+
+    def remove_checkpoints(self, charge_id: str, digest: str | None = None) -> None:
+        query = "DELETE FROM checkpoints WHERE charge = ? AND digest = coalesce(?, digest)"
+        with self.transaction() as database:
+            database.execute(query, (charge_id, digest))
+
+    @contextmanager
+    def _connection(self, commit: bool) -> Iterator[Database]:
+        try:
+            with psycopg.connect(psycopg.conninfo.make_conninfo(**self._address)) as connection:
+                connection.execute(_SETTINGS)
+                yield _Transaction(connection)
+                if not commit:
+                    connection.rollback()
+        except psycopg.Error as error:
+            # The server may be back in a moment, so this is no InputError, and a flow tries again.
+            cause = " ".join(str(error.diag.message_primary or error).split())
+            raise ConnectionError(
+                f"the ledger {self} cannot be used: {cause}. Check the server and DPLIB_LEDGER"
+            ) from None
+
+
+class _Transaction:
+    def __init__(self, connection: psycopg.Connection[Any]) -> None:
+        self._connection = connection
+
+    def execute(self, query: str, values: Any = None, /) -> Any:
+        return self._connection.execute(query.replace("?", "%s"), values)
+
+    def executemany(self, query: str, rows: Iterable[Any], /) -> None:
+        self._connection.cursor().executemany(query.replace("?", "%s"), rows)

@@ -1,0 +1,119 @@
+"""What is particular to PostgreSQL. test_ledger.py puts both kinds of ledger to the same tests."""
+
+import socket
+from dataclasses import replace
+
+import pytest
+
+from dplib.errors import InputError
+from dplib.privacy import ledger_server
+from dplib.privacy.budget import BudgetError, Cost, Limit
+from dplib.privacy.ledger import Account, Ledger, Request
+from dplib.privacy.statement import Gaussian
+from dplib.workspace.accounts import named_ledger, open_ledger
+from tests.postgres import new_database
+
+STEPS = Gaussian(sample_rate=0.05, noise_multiplier=2.0, steps=100, clip_norm=1.0)
+COST = Cost((STEPS,), 2.0000000123456789, 1.23456789012345e-7)
+HOMES = Account(frozenset(["name:homes"]), frozenset(["name:homes"]), Limit(5, 1e-5))
+
+
+def reserve(ledger, fingerprint, account=HOMES):
+    return ledger.reserve(account, Request("main", fingerprint, COST), lambda _: True)
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def url():
+    with new_database() as url:
+        yield url
+
+
+def test_every_digit_of_a_cost_and_every_byte_of_a_checkpoint_come_back(url, monkeypatch):
+    monkeypatch.setenv("DPLIB_LEDGER", url)
+    monkeypatch.setattr(ledger_server, "_PART_BYTES", 7)
+    many = replace(HOMES, marks=frozenset(f"week:{n}%s'?" for n in range(1200)))
+    charge = reserve(open_ledger(), "a", many)
+    for mark in many.marks - {f"week:{n}%s'?" for n in range(3, 1200)}:
+        [known] = open_ledger().balance(replace(HOMES, marks=frozenset([mark]))).charges
+        assert known.cost == COST
+
+    store, content = open_ledger().store, bytes(range(256))
+    for digest in ("first", "second"):
+        store.write_checkpoint(charge.id, digest, content)
+    store.remove_checkpoints(charge.id, "first")
+    assert [store.read_checkpoint(charge.id, each) for each in ("first", "second")] == [
+        None,
+        content,
+    ]
+    store.remove_checkpoints(charge.id)
+    assert store.read_checkpoint(charge.id, "second") is None
+
+
+def test_a_moved_ledger_keeps_its_charges_and_the_file_takes_no_more(url, monkeypatch, dplib):
+    file = open_ledger()
+    unfinished, _ = reserve(file, "a"), reserve(file, "b")
+    file.store.write_checkpoint(unfinished.id, "digest", b"state")
+    file.save(unfinished, "digest")
+    before = file.balance(HOMES)
+    assert "DPLIB_LEDGER" in dplib("move-ledger", fails=True)
+
+    monkeypatch.setenv("DPLIB_LEDGER", url)
+    with pytest.raises(InputError, match="move-ledger"):
+        open_ledger()
+    assert ": 2." in dplib("move-ledger")
+    server = open_ledger()
+    assert server.balance(HOMES) == before
+    assert reserve(server, "a").id == unfinished.id
+    assert server.store.read_checkpoint(unfinished.id, "digest") == b"state"
+    with pytest.raises(BudgetError):
+        reserve(server, "c")
+    with pytest.raises(InputError, match="was moved"):
+        reserve(file, "c")
+    assert ": 0." in dplib("move-ledger")
+    with new_database() as other:
+        monkeypatch.setenv("DPLIB_LEDGER", other)
+        with pytest.raises(InputError, match="the one that it was moved to"):
+            open_ledger()
+
+
+def test_a_move_never_replaces_a_servers_own_charges(url, monkeypatch, dplib):
+    file = open_ledger()
+    reserve(file, "a")
+    monkeypatch.setenv("DPLIB_LEDGER", url)
+    theirs = reserve(named_ledger(), "b")
+    assert "has charges already" in dplib("move-ledger", fails=True)
+    assert named_ledger().balance(HOMES).charges == [theirs]
+    assert len(file.balance(HOMES).charges) == 1
+
+
+def test_a_newer_format_is_refused(url):
+    ledger = Ledger(ledger_server.LedgerServer(url))
+    with ledger.store.transaction() as database:
+        database.execute("UPDATE format SET version = 99")
+    with pytest.raises(InputError, match="newer dplib"):
+        reserve(ledger, "a")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "postgresql://me:sesame@127.0.0.1:{port}/budget",
+        "postgres://127.0.0.1:{port}/budget?password=sesame",
+        "postgresql://me:open%zzsesame@127.0.0.1:{port}/budget",
+        "postgresql://me:open@sesame@127.0.0.1:{port}/budget",
+        "postgresql://me:sesame/open@127.0.0.1:{port}/budget",
+        "mysql://me:sesame@127.0.0.1:{port}/budget",
+    ],
+)
+def test_a_server_that_is_down_is_no_fresh_budget_and_no_password_is_shown(form, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("DPLIB_LEDGER", form.format(port=closed.getsockname()[1]))
+        with pytest.raises((ConnectionError, InputError)) as refusal:
+            reserve(open_ledger(), "a")
+    assert "sesame" not in str(refusal.value)
