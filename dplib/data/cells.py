@@ -13,9 +13,11 @@ import polars.selectors as cs
 
 from dplib.data.files import (
     JSON_SUFFIXES,
+    MAX_TITLE_LINES,
     PARQUET_SUFFIXES,
     READ_ERRORS,
     Source,
+    undecodable,
     unreadable,
     unsupported,
 )
@@ -24,7 +26,7 @@ from dplib.errors import InputError
 
 CHUNK_CHARACTERS = 8_000_000
 MAX_LINE_CHARACTERS = 1_000_000
-MAX_TITLE_LINES = 50
+MAX_COLUMNS = 50_000
 _CHUNK_CELLS = 1_000_000
 SEPARATORS = ",;\t|"
 # An invisible character after an id would make two units of one household.
@@ -67,8 +69,8 @@ def read_chunks(source: Source, wanted: Wanted, counts: Counter[str]) -> Iterato
         if rows:
             return
         problem = InputError(f"{source.name}: has a header but no rows. Export it again.")
-    except UnicodeDecodeError:
-        problem = InputError(f"{source.name}: is not UTF-8 text. Save it as CSV in UTF-8.")
+    except UnicodeError:
+        problem = undecodable(source.name)
     except (*READ_ERRORS, *POLARS_ERRORS) as error:
         problem = unreadable(source.name, error)
     raise problem
@@ -87,6 +89,7 @@ def _drop_filler(chunk: Chunk) -> pl.DataFrame:
 def _read_parquet(source: Source, wanted: Wanted, counts: Counter[str]) -> Iterator[Chunk]:
     table = pl.scan_parquet(source.stream.read())
     schema = table.collect_schema()
+    refuse_too_wide(schema, source.name)
     layout = wanted.locate(schema.names(), source.name)
     for position in layout.used:
         dtype = schema.dtypes()[position]
@@ -103,7 +106,7 @@ def _read_parquet(source: Source, wanted: Wanted, counts: Counter[str]) -> Itera
 
 
 def _read_text(source: Source, wanted: Wanted, counts: Counter[str]) -> Iterator[Chunk]:
-    with io.TextIOWrapper(source.stream, encoding="utf-8-sig") as text:
+    with source.text() as text:
         names, separator, title_lines = find_header(text, wanted.absent_from, source.name)
         layout = wanted.locate(names, source.name)
         counts["skipped_rows"] += title_lines
@@ -141,16 +144,22 @@ def find_header(
     for number in range(MAX_TITLE_LINES + 1):
         line = _read_line(text, file)
         if "\0" in line:
-            raise InputError(f"{file}: is not UTF-8 text. Save it as CSV in UTF-8.")
+            raise undecodable(file)
         for separator in SEPARATORS if line.strip() else "":
             with suppress(csv.Error):
                 names = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+                refuse_too_wide(names, file)
                 if not absent_from(names):
                     return names, separator, number
                 candidates.append((names, separator, number))
     if not candidates:
         raise InputError(f"{file}: the file is empty. Export it again, or remove it.")
     return min(candidates, key=lambda candidate: len(absent_from(candidate[0])))
+
+
+def refuse_too_wide(names: Sized, file: str) -> None:
+    if len(names) > MAX_COLUMNS:
+        raise InputError(f"{file}: has over {MAX_COLUMNS:,} columns. Divide it into several files.")
 
 
 def _split(block: str, separator: str, layout: Layout, line: int, file: str) -> pl.DataFrame:

@@ -23,7 +23,13 @@ def scan_readings(
     """Yield each chunk with its `row`, `unit`, `time`, `value_N` and any `group:NAME`."""
     calendar = Calendar(wanted.format.date_order)
     for file in files:
-        for source in open_sources(file):
+        for source in open_sources(
+            file,
+            wanted.format.encoding,
+            absent_from=wanted.absent_from,
+            decimal=wanted.format.decimal,
+            counts=counts,
+        ):
             counts["files"] += 1
             for chunk in read_chunks(source, wanted, counts):
                 times = parse_times(chunk, calendar, clues, counts)

@@ -1,11 +1,21 @@
 """The `datasets` block of params.yaml: where the data is, how to read it, whom to protect."""
 
+import codecs
+import difflib
 import re
 import unicodedata
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
+from zoneinfo import available_timezones
 
-from pydantic import BeforeValidator, Field, NaiveDatetime, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NaiveDatetime,
+    field_validator,
+    model_validator,
+)
 
 from dplib.params.fields import (
     Count,
@@ -35,6 +45,26 @@ ClassName = Annotated[str, Field(pattern=r"\S"), BeforeValidator(_spelt_out)]
 Location = Annotated[str, Field(pattern=r"\S")]  # an empty path would be the whole workspace
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)  # which also refuses codecs that are not for text
+    except (LookupError, ValueError):
+        raise ValueError("should name an encoding, like utf-8, cp1252 or shift_jis") from None
+    return codecs.lookup(name).name
+
+
+def _known_zone(name: str) -> str:
+    zones = {zone.lower(): zone for zone in available_timezones()}
+    if name.lower() not in zones:
+        near = difflib.get_close_matches(name.lower(), zones, n=1)
+        raise ValueError(f"should name a zone, like {zones[near[0]] if near else 'Europe/London'}")
+    return zones[name.lower()]
+
+
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
+Zone = Annotated[str, AfterValidator(_known_zone)]
+
+
 class Budget(Settings):
     """What all runs on a data set may spend together."""
 
@@ -55,6 +85,7 @@ class SeriesFormat(Settings):
     negative: Literal["keep", "mask"] | None = None
     date_order: Literal["day-first", "month-first"] | None = None
     decimal: Literal["point", "comma"] | None = None
+    encoding: Encoding | None = None
 
     @field_validator("frequency")
     @classmethod

@@ -58,7 +58,7 @@ CASES = [
     ("a.csv", "id,time,0:00,00:00\nsecret,2031-07-19,1,2\n", "same time of day"),
     ("a.csv", "secret" * 200_000, "a line has over"),
     ("a.csv", GOOD.replace("secret", "secret\u00e9").encode("cp1252"), "not UTF-8"),
-    ("a.csv", GOOD.encode("utf-16-le"), "not UTF-8"),
+    ("a.csv", GOOD.encode("utf-16")[:-1], "Set `encoding"),
     ("a.csv.gz", gzip.compress(GOOD.encode())[:-12], "corrupt"),
     ("a.csv.gz", ROW, "corrupt"),
     ("a.csv.xz", lzma.compress(GOOD.encode())[:-30], "corrupt"),

@@ -29,7 +29,7 @@ _Derived = Callable[[Sheet], pl.Series]  # a further column, made from all of a 
 
 
 class TableReader(RecordReader[TableDataset]):
-    """Gives `number:NAME`, `category:NAME` and `label`, by the rules in docs/data.md."""
+    """Gives `number:NAME`, `category:NAME` and `label`, by the rules in docs/text-data.md."""
 
     kind = "table"
     quality = TableQuality

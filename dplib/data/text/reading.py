@@ -19,7 +19,7 @@ from dplib.params.datasets import TextDataset, TextFormat
 
 
 class TextReader(RecordReader[TextDataset]):
-    """Gives `input_0` and so on, and `target` or `label`, by the rules in docs/data.md."""
+    """Gives `input_0` and so on, and `target` or `label`, by the rules in docs/text-data.md."""
 
     kind = "text"
     quality = TextQuality
