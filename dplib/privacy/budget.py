@@ -61,27 +61,38 @@ class Limit:
     delta: float
     renyi_order: float | None = None
 
-    def admit(self, earlier: Sequence[Cost], cost: Cost) -> None:
-        """Refuse `cost` unless it fits beside `earlier`, saying what is left and what would fit."""
+    def admit(
+        self, earlier: Sequence[Cost], cost: Cost, metrics_epsilon: float | None = None
+    ) -> None:
+        """Refuse `cost` unless it fits beside `earlier`, saying what is left and what would fit.
+
+        A `metrics_epsilon` is charged later, but there must be room for it now.
+        """
+        metrics = [Cost.of_metrics(metrics_epsilon)] if metrics_epsilon else []
         after = total([*earlier, cost], self)
-        if not cost.mechanisms or (after.epsilon <= self.epsilon and after.delta <= self.delta):
-            return
-        before = total(earlier, self)
-        epsilon_left, delta_left = self.left(before)
-        raise BudgetError(
-            f"this would cost epsilon {cost.epsilon:g} and delta {cost.delta:g}, and bring the "
-            f"total to epsilon {after.epsilon:g} and delta {after.delta:g}, over the budget of "
-            f"epsilon {self.epsilon:g} and delta {self.delta:g}. Left: epsilon {epsilon_left:g} "
-            f"and delta {delta_left:g}. {self._what_fits(earlier, cost)} Nothing was charged. "
-            "Raising `budget` in params.yaml is allowed, and is recorded."
-        )
+        if cost.mechanisms and not (after.epsilon <= self.epsilon and after.delta <= self.delta):
+            epsilon_left, delta_left = self.left(total(earlier, self))
+            beside = (
+                f" That leaves room for metrics_epsilon {metrics_epsilon:g}." if metrics else ""
+            )
+            fitting = self._what_fits([*earlier, *metrics], cost)
+            advice = fitting + beside if fitting else "No more of this would fit."
+            raise BudgetError(
+                f"this would cost epsilon {cost.epsilon:g} and delta {cost.delta:g}, and bring the "
+                f"total to epsilon {after.epsilon:g} and delta {after.delta:g}, over the budget of "
+                f"epsilon {self.epsilon:g} and delta {self.delta:g}. Left: epsilon "
+                f"{epsilon_left:g} and delta {delta_left:g}. {advice} Nothing was charged. "
+                "Raising `budget` in params.yaml is allowed, and is recorded."
+            )
+        for later in metrics:
+            self.admit([*earlier, cost], later)
 
     def left(self, spend: Spend) -> tuple[float, float]:
         """The epsilon and the delta that remain."""
         epsilon = exact_sum([self.epsilon, -spend.epsilon])
         return max(epsilon, 0.0), max(exact_sum([self.delta, -spend.delta]), 0.0)
 
-    def _what_fits(self, earlier: Sequence[Cost], cost: Cost) -> str:
+    def _what_fits(self, earlier: Sequence[Cost], cost: Cost) -> str | None:
         epsilon, delta = self.left(total(earlier, self))
         if self.renyi_order and cost.kind == "training":
             # At one order, the divergence grows with the steps, but for that of paid statistics.
@@ -91,14 +102,15 @@ class Limit:
             room = self.epsilon - used - _conversion(self.renyi_order, self.delta)
             steps = int(sum(each.steps for each in stages) * room / growing)
             noise = stages[0].noise_multiplier
+            surveyed = ", those of any histogram included" if stages[0].clip_norm is None else ""
             if steps > 0:
-                return f"At noise_multiplier {noise:g}, up to {steps} steps would fit."
+                return f"At noise_multiplier {noise:g}, up to {steps} steps would fit{surveyed}."
         elif epsilon > 0 and cost.kind == "metrics":
             return f"A metrics_epsilon of up to {epsilon:g} would fit."
         elif epsilon > 0 and delta > 0:
             fitting = f"epsilon: {min(epsilon, cost.epsilon):g}, delta: {min(delta, cost.delta):g}"
             return f"`privacy: {{{fitting}}}` would fit."
-        return "No more of this would fit."
+        return None
 
 
 def total(costs: Sequence[Cost], limit: Limit | None) -> Spend:
