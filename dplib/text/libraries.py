@@ -1,10 +1,10 @@
 """The libraries for language models, which are an extra of the distribution."""
 
 from importlib.util import find_spec
+from typing import Any
 
 from dplib.errors import InputError
-
-REMEDY = "install the extra dplib-pipeline[text]; in dplib's checkout: pip install '.[text]'"
+from dplib.hub import REMEDY, import_transformers
 
 _EXTRA = ("transformers", "peft", "sacrebleu", "rouge_score")
 
@@ -14,11 +14,8 @@ def missing_libraries() -> list[str]:
     return [name for name in _EXTRA if not find_spec(name)]
 
 
-def require_libraries() -> None:
-    """Refuse now, and not after a training, if one is missing. Quieten their chatter."""
+def require_libraries() -> Any:
+    """transformers. Refuse now, and not after a training, if any of the extra is missing."""
     if missing := missing_libraries():
         raise InputError(f"text needs {', '.join(missing)}; {REMEDY}")
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    return import_transformers()

@@ -3,43 +3,27 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from dplib.errors import InputError
+from dplib.hub import load_network, opening
 from dplib.text.libraries import require_libraries
 
 PRETRAINING = "Whatever the pretrained model had learnt, also from these same texts."
+_REMEDY = (
+    "Name a model of this kind on the Hugging Face hub, or a folder with its config, safetensors "
+    "weights and tokenizer."
+)
 
 
 def open_pretrained(name: str, auto_class: str) -> tuple[Any, Any, set[str]]:
-    """The network in float32, its tokenizer, and the names of the weights that the files lack.
-
-    Neither code nor pickles that come with a model are ever run.
-    """
-    require_libraries()
-    import transformers
-
-    folder = Path(name).expanduser()
-    source = str(folder) if folder.is_dir() else name
-    if (folder / "adapter_config.json").is_file():
+    """The network in float32, its tokenizer, and the names of the weights that the files lack."""
+    transformers = require_libraries()
+    if (Path(name).expanduser() / "adapter_config.json").is_file():
         raise InputError(f"{name} holds an adapter; merge it into its model, and name that")
-    try:
-        network, loading = getattr(transformers, auto_class).from_pretrained(
-            source,
-            dtype=torch.float32,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+    with opening(name, _REMEDY) as source:
+        network, missing = load_network(getattr(transformers, auto_class), source)
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:  # no record is involved, so the library's own words may be shown
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"the model {name!r} cannot be loaded. Name a model of this kind on the Hugging Face "
-            "hub, or a folder with its config, safetensors weights and tokenizer. "
-            f"{type(error).__name__}: {cause}"
-        ) from None
     # Without its files, transformers makes a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"the model {name!r} has no tokenizer; save its tokenizer beside it")
@@ -53,7 +37,7 @@ def open_pretrained(name: str, auto_class: str) -> tuple[Any, Any, set[str]]:
             "model's own tokenizer beside it"
         )
     _fuse_activations(network)
-    return network.eval(), tokenizer, set(loading["missing_keys"])
+    return network.eval(), tokenizer, missing
 
 
 def position_limit(network: Any) -> int | None:

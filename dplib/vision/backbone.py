@@ -4,7 +4,6 @@ import inspect
 import json
 from functools import cached_property
 from hashlib import sha256
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,13 @@ from torch import Tensor, nn
 from dplib.arrays.classifier import to_unit_norm
 from dplib.cache import Cache
 from dplib.errors import InputError
+from dplib.hub import import_transformers, load_network, opening
 from dplib.params.fields import Count, Positive, Settings
+
+_REMEDY = (
+    "Name an image model on the Hugging Face hub, or a folder with its config, safetensors "
+    "weights and preprocessor_config.json."
+)
 
 
 class BackboneForm(Settings):
@@ -73,17 +78,10 @@ class Backbone(nn.Module):
 
 
 def open_backbone(name: str, resolution: int | None) -> tuple[Any, BackboneForm]:
-    """The network of that name or folder. Neither code nor pickles that come with it are run."""
-    transformers, folder = _transformers(), Path(name).expanduser()
-    source = str(folder) if folder.is_dir() else name
-    try:
-        network, loading = transformers.AutoModel.from_pretrained(
-            source,
-            dtype=torch.float32,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+    """The network of that name or folder."""
+    transformers = import_transformers()
+    with opening(name, _REMEDY) as source:
+        network, missing = load_network(transformers.AutoModel, source)
         # The preprocessor's own class would need torchvision, and has no gradient.
         figures = transformers.utils.cached_file(source, "preprocessor_config.json")
         preprocessor = json.loads(Path(figures).read_bytes())
@@ -94,34 +92,15 @@ def open_backbone(name: str, resolution: int | None) -> tuple[Any, BackboneForm]
             mean=preprocessor["image_mean"],
             std=preprocessor["image_std"],
         )
-    except Exception as error:  # no record is involved, so the library's own words may be shown
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"the model {name!r} cannot be loaded. Name an image model on the Hugging Face hub, "
-            "or a folder with its config, safetensors weights and preprocessor_config.json. "
-            f"{type(error).__name__}: {cause}"
-        ) from None
-    if any("pooler." not in key for key in loading["missing_keys"]):  # the pooler is never read
+    if any("pooler." not in key for key in missing):  # the pooler is never read
         raise InputError(f"{name!r} lacks some of its weights; name a whole image model")
     return network, form
 
 
 def blank_backbone(form: BackboneForm) -> Any:
     """A network of that form, for a release's weights to be loaded into."""
-    transformers = _transformers()
+    transformers = import_transformers()
     # These keys could name code for transformers to fetch, and opening a release runs none.
     plain = {key: x for key, x in form.config.items() if not key.endswith("_implementation")}
     config = transformers.AutoConfig.for_model(**plain)
     return transformers.AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False)
-
-
-def _transformers() -> Any:
-    if not find_spec("transformers"):
-        raise InputError(
-            "a pretrained model needs transformers; install the extra dplib-pipeline[text]"
-        )
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return transformers
