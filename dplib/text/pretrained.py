@@ -42,13 +42,16 @@ def open_pretrained(name: str, auto_class: str) -> tuple[Any, Any, set[str]]:
 
 def position_limit(network: Any) -> int | None:
     """The most tokens in a row, if the model has a limit."""
-    rope = getattr(network.config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # one longer row would rescale its whole batch
-        return rope["original_max_position_embeddings"]
+    config = network.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    # Under longrope, one longer row rescales its whole batch. Each kind of layer may have its own.
+    ropes = [rope, *(each for each in rope.values() if isinstance(each, dict))]
+    if long := [each for each in ropes if each.get("rope_type") == "longrope"]:
+        return min(each["original_max_position_embeddings"] for each in long)
     table = getattr(getattr(network, "embeddings", None), "position_embeddings", None)
     if isinstance(table, nn.Embedding) and table.padding_idx is not None:
         return table.num_embeddings - table.padding_idx - 1  # RoBERTa counts from its padding
-    return getattr(network.config, "max_position_embeddings", None)
+    return getattr(config, "max_position_embeddings", None)
 
 
 def _fuse_activations(network: nn.Module) -> None:
