@@ -69,16 +69,16 @@ def as_words(data: bytes) -> Tensor:
 @cache
 def checked_kernel(device: torch.device) -> Callable[..., Tensor] | None:
     """The compiled kernel, if it gives the host's words under a random key."""
-    from torch.cuda.jiterator import _create_jit_fn
-
     key, first, count = secrets.token_bytes(32), 2**33, 2**16 + 3
     try:
+        from torch.cuda.jiterator import _create_jit_fn  # which a later torch may not have
+
         kernel = _create_jit_fn(KERNEL)
         made = _on_device(kernel, key, first, count, device).cpu()
         if torch.equal(made, words(key, first, count, torch.device("cpu"))):
             return kernel
         reason = "its words differ"
-    except RuntimeError as error:
+    except (ImportError, RuntimeError) as error:
         reason = str(error).splitlines()[0]
     logger.warning("Making the noise on the host, since the GPU's kernel failed: %s.", reason)
     return None
