@@ -6,17 +6,15 @@ from pydantic import Field, model_validator
 
 from dplib.params.datasets import BaseDataset
 from dplib.params.evaluation import ArrayAttackSettings, ArrayEvaluation, CountOrZero
-from dplib.params.experiments import Experiment
+from dplib.params.experiments import Experiment, NllPublication
 from dplib.params.fields import Count, OrNone, Positive, Settings
 from dplib.params.images import MAX_SIDE
-from dplib.params.text import TextPublication, Words
+from dplib.params.text import Words
 from dplib.params.training import Pretraining, Runtime, Training
 
 Width = Annotated[Count, Field(le=4096)]
 Views = Annotated[Annotated[Count, Field(le=256)] | None, OrNone]
 _ByModel = dict[str, dict[str, Any]]
-
-# What pretraining has in common with the private training: all but clipping and noise.
 
 
 class ArrayRuntime(Runtime):
@@ -35,7 +33,7 @@ class ArrayExperiment(Experiment):
     records_per_unit: Count = 8
     pretraining: Annotated[Pretraining | None, OrNone] = None
     runtime: ArrayRuntime = ArrayRuntime()
-    release: TextPublication = TextPublication()
+    release: NllPublication = NllPublication()
 
     @property
     def public_training(self) -> Training | None:

@@ -7,10 +7,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from dplib.params.datasets import BaseDataset, TextDataset
-from dplib.params.evaluation import TextGroupSettings
-from dplib.params.experiments import Experiment
+from dplib.params.evaluation import CountOrZero, TextGroupSettings
 from dplib.params.fields import Count, OrNone, Positive, Seed, Settings, suggest
-from dplib.params.text import FreshModel, Lora, TextPublication, TextTraining, Words
+from dplib.params.text import FreshModel, Lora, TextExperiment, TextTraining, Words
 from dplib.params.training import Runtime
 
 MASK = "mask"
@@ -99,21 +98,19 @@ class ClassificationEvaluation(Settings):
     """How predictions are scored on held-out data. A change here does not train again."""
 
     records: Count = 1000
-    attack_records: Count | Literal[0] = 200
+    attack_records: CountOrZero = 200
     seed: Seed = 0
     fairness: TextGroupSettings = TextGroupSettings()
 
 
-class ClassificationExperiment(Experiment):
+class ClassificationExperiment(TextExperiment):
     """A linear head on a language model, which learns each record's label from its input."""
 
     workload: Literal["classification"]
     model: ClassifierModel = ClassifierModel()
-    records_per_unit: Count = 8
     training: ClassificationTraining = ClassificationTraining()
     runtime: ClassificationRuntime = ClassificationRuntime()
     evaluation: ClassificationEvaluation = ClassificationEvaluation()
-    release: TextPublication = TextPublication()
 
     @model_validator(mode="after")
     def _defaults_follow_what_is_tuned(self) -> Self:
@@ -123,10 +120,6 @@ class ClassificationExperiment(Experiment):
         if not (self.model.in_full or self.model.lora):
             vars(self)["runtime"] = self.runtime.with_defaults(microbatch_size=_ROWS_FOR_A_HEAD)
         return self
-
-    @property
-    def starts(self) -> list[str]:
-        return [*super().starts, *filter(None, [self.model.pretrained])]
 
     def reads_public(self, dataset: BaseDataset) -> bool:
         return dataset.has_public  # the head is centred and scaled on them

@@ -34,6 +34,12 @@ class Publication(Settings):
     metrics_cap: Positive = 1.0
 
 
+class NllPublication(Publication):
+    """A cap that suits the NLL."""
+
+    metrics_cap: Positive = 5.0  # nats for each record, or for each token
+
+
 class Experiment(Settings):
     """One training, perhaps repeated, and its evaluation."""
 

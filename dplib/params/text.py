@@ -1,12 +1,12 @@
 """An experiment on text: its language model, its adapters and its evaluation."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from dplib.params.datasets import TextDataset
 from dplib.params.evaluation import TextGroupSettings
-from dplib.params.experiments import Experiment, Publication, TransformerSize
+from dplib.params.experiments import Experiment, NllPublication, TransformerSize
 from dplib.params.fields import Count, Decay, OneOrSeveral, OrNone, Positive, Seed, Settings
 from dplib.params.training import Runtime, Training
 
@@ -75,12 +75,6 @@ class TextRuntime(Runtime):
     microbatch_size: Count = 8
 
 
-class TextPublication(Publication):
-    """A cap that suits the NLL."""
-
-    metrics_cap: Positive = 5.0  # nats for each token
-
-
 class GenerationEvaluation(Settings):
     """How written text is scored on held-out data. A change here does not train again."""
 
@@ -92,26 +86,32 @@ class GenerationEvaluation(Settings):
     fairness: TextGroupSettings = TextGroupSettings()
 
 
-class GenerationExperiment(Experiment):
+class TextExperiment(Experiment):
+    """What generation and classification share."""
+
+    model: Any  # with `pretrained`
+    records_per_unit: Count = 8
+    release: NllPublication = NllPublication()
+
+    @property
+    def starts(self) -> list[str]:
+        return [*super().starts, *filter(None, [self.model.pretrained])]
+
+
+class GenerationExperiment(TextExperiment):
     """A causal language model that learns to write each record's target from its input."""
 
     workload: Literal["generation"]
     model: CausalModel = CausalModel()
-    records_per_unit: Count = 8
     training: TextTraining = TextTraining()
     runtime: TextRuntime = TextRuntime()
     evaluation: GenerationEvaluation = GenerationEvaluation()
-    release: TextPublication = TextPublication()
 
     @model_validator(mode="after")
     def _slows_down_without_adapters(self) -> Self:
         if self.model.pretrained and not self.model.lora and not self.averages_updates:
             vars(self)["training"] = self.training.with_defaults(learning_rate=_RATE_IN_FULL)
         return self
-
-    @property
-    def starts(self) -> list[str]:
-        return [*super().starts, *filter(None, [self.model.pretrained])]
 
     def check_data(self, dataset: object) -> None:
         if not (isinstance(dataset, TextDataset) and dataset.target):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
@@ -11,25 +11,24 @@ from dplib.evaluation import classification, parity
 from dplib.evaluation.classification import labels_of, units_of
 from dplib.params.classification import (
     ClassificationEvaluation,
-    ClassificationExperiment,
     ClassifierModel,
 )
-from dplib.params.datasets import TextDataset, TextFormat
-from dplib.params.fields import Count, Seed
+from dplib.params.datasets import TextDataset
 from dplib.text import saving
 from dplib.text.backbone import Backbone, gives_states, is_causal, reads_padding
 from dplib.text.classifier import Classifier
 from dplib.text.fresh import fresh_causal_model
 from dplib.text.grading import Grading, truncation
 from dplib.text.lora import add_adapters
-from dplib.text.pretrained import PRETRAINING, open_pretrained, position_limit
+from dplib.text.pretrained import open_pretrained, position_limit
 from dplib.text.records import TextRecords
 from dplib.text.sentences import made_up_records
 from dplib.text.template import Template, texts_of
 from dplib.text.tuning import Tuning, label_nll
+from dplib.text.workload import TextWorkload, cut_warning
 from dplib.training.objective import Objective
 from dplib.training.weights import load_weights, weights_bytes
-from dplib.training.workload import Evaluated, Sides, UnitScores, Workload
+from dplib.training.workload import Evaluated, Sides, UnitScores
 
 if TYPE_CHECKING:
     import polars as pl
@@ -39,32 +38,13 @@ HEAD = "head.safetensors"
 _FEWEST_PUBLIC, _MOST_PUBLIC = 16, 512  # distinct records behind the head's centre and scale
 
 
-class ClassificationWorkload(Workload[Tuning]):
+class ClassificationWorkload(TextWorkload[Tuning]):
     """A linear head on the pooled state of an encoder or a causal model."""
 
+    REPEATED = "A text with several copies, each of which is a record of its own."
+
     workload: Literal["classification"]
-    data: TextFormat
     model: ClassifierModel
-    records_per_unit: Count
-    seed: Seed
-
-    @classmethod
-    def of(cls, dataset: TextDataset, experiment: ClassificationExperiment) -> Self:
-        return cls(
-            workload=experiment.workload,
-            data=dataset.format,
-            model=experiment.model,
-            records_per_unit=experiment.records_per_unit,
-            seed=experiment.seed,
-        )
-
-    def unit_facts(self) -> dict[str, Any]:
-        return {"unit": self.data.unit or "record"}
-
-    def caveats(self) -> tuple[str, ...]:
-        copies = "A text with several copies, each of which is a record of its own."
-        applies = {copies: not self.data.unit, PRETRAINING: self.model.pretrained}
-        return tuple(caveat for caveat in applies if applies[caveat])
 
     def build(self) -> Tuning:
         model = self.model
@@ -99,10 +79,8 @@ class ClassificationWorkload(Workload[Tuning]):
                 "change the others' gradients; name a model that masks it, like BERT or RoBERTa"
             )
         counts = truncation(model, sides["train"])
-        warning = (
-            f"{counts['inputs']:,} of {counts['records']:,} training inputs are over "
-            f"{self.model.max_input_tokens} tokens, and lose their end; to keep them whole, "
-            "raise `model.max_input_tokens`"
+        warning = cut_warning(
+            counts["inputs"], counts["records"], "input", self.model.max_input_tokens
         )
         return [warning] if counts["inputs"] else []
 

@@ -3,55 +3,36 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 
 from dplib.errors import InputError
-from dplib.params.datasets import TextDataset, TextFormat
-from dplib.params.fields import Count, Seed
-from dplib.params.text import CausalModel, GenerationEvaluation, GenerationExperiment
+from dplib.params.datasets import TextDataset
+from dplib.params.text import CausalModel, GenerationEvaluation
 from dplib.text import loss, saving
 from dplib.text.evaluation import Examination, metric_names
 from dplib.text.fresh import fresh_causal_model
 from dplib.text.lora import add_adapters
-from dplib.text.pretrained import PRETRAINING, open_pretrained, position_limit
+from dplib.text.pretrained import open_pretrained, position_limit
 from dplib.text.records import TextRecords
+from dplib.text.workload import TextWorkload, cut_warning
 from dplib.text.writer import Writer
 from dplib.training.objective import Objective
-from dplib.training.workload import Evaluated, Sides, UnitScores, Workload
+from dplib.training.workload import Evaluated, Sides, UnitScores
 
 if TYPE_CHECKING:
     import polars as pl
 
 
-class GenerationWorkload(Workload[Writer]):
+class GenerationWorkload(TextWorkload[Writer]):
     """A causal language model that writes a record's target after its input."""
 
+    REPEATED = "An input with several targets or copies, each of which is a record of its own."
+
     workload: Literal["generation"]
-    data: TextFormat
     model: CausalModel
-    records_per_unit: Count
-    seed: Seed
-
-    @classmethod
-    def of(cls, dataset: TextDataset, experiment: GenerationExperiment) -> Self:
-        return cls(
-            workload=experiment.workload,
-            data=dataset.format,
-            model=experiment.model,
-            records_per_unit=experiment.records_per_unit,
-            seed=experiment.seed,
-        )
-
-    def unit_facts(self) -> dict[str, Any]:
-        return {"unit": self.data.unit or "record"}
-
-    def caveats(self) -> tuple[str, ...]:
-        several = "An input with several targets or copies, each of which is a record of its own."
-        applies = {several: not self.data.unit, PRETRAINING: self.model.pretrained}
-        return tuple(caveat for caveat in applies if applies[caveat])
 
     def build(self) -> Writer:
         with torch.random.fork_rng(devices=[]):
@@ -75,8 +56,7 @@ class GenerationWorkload(Workload[Writer]):
         counts = model.truncation(sides["train"])
         limits = {"input": self.model.max_input_tokens, "target": self.model.max_target_tokens}
         return [
-            f"{cut:,} of {counts['records']:,} training {part}s are over {limit} tokens, and lose "
-            f"their end; to keep them whole, raise `model.max_{part}_tokens`"
+            cut_warning(cut, counts["records"], part, limit)
             for part, limit in limits.items()
             if (cut := counts[f"{part}s"])
         ]

@@ -9,7 +9,6 @@ from dplib.errors import InputError
 from dplib.hub import load_network, opening
 from dplib.text.libraries import require_libraries
 
-PRETRAINING = "Whatever the pretrained model had learnt, also from these same texts."
 _REMEDY = (
     "Name a model of this kind on the Hugging Face hub, or a folder with its config, safetensors "
     "weights and tokenizer."
