@@ -48,10 +48,8 @@ def grade(
     stays within, each broadcastable to one input. An entry with low > high, such as a one-hot
     category, is never changed. With no box, every entry is free.
     """
-    random = np.random.default_rng(settings.seed)
-    test, members = (
-        sides[side][random.permutation(len(sides[side]))[:count]]
-        for side, count in (("test", settings.records), ("train", settings.attack_records))
+    test, members = classification.sample(
+        sides, settings.records, settings.attack_records, settings.seed
     )
     labels, units, seed = labels_of(test), units_of(test), settings.seed
     majority = classification.majority_logits(labels_of(sides["train"]), len(classes), len(test))

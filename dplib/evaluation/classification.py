@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 
 from dplib.evaluation import membership
 from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate
-from dplib.training.workload import UnitScores
+from dplib.training.workload import Sides, UnitScores
 
 if TYPE_CHECKING:
     import polars as pl
@@ -29,6 +29,17 @@ def labels_of(table: "pl.DataFrame") -> Integers:
 def units_of(table: "pl.DataFrame") -> Integers:
     """Each record's unit, as a number."""
     return table["unit"].rank("dense").to_numpy().astype(np.int64)
+
+
+def sample(
+    sides: Sides, records: int, members: int, seed: int
+) -> tuple["pl.DataFrame", "pl.DataFrame"]:
+    """Held-out records to score, and training records for the membership attack."""
+    random, test, train = np.random.default_rng(seed), sides["test"], sides["train"]
+    return (
+        test[random.permutation(len(test))[:records]],
+        train[random.permutation(len(train))[:members]],
+    )
 
 
 def nll(logits: Floats, labels: Integers) -> Floats:

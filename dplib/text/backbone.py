@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dplib.privacy.clipping import Batch
 from dplib.text.template import Row
-from dplib.text.tokens import padded
+from dplib.text.tokens import by_length, padded
 
 _TOKENS_AT_ONCE = 768
 
@@ -60,17 +59,9 @@ def places(rows: Sequence[Row]) -> Batch:
     }
 
 
-def by_length(rows: Sequence[Row]) -> Iterator[list[int]]:
-    """The rows' numbers in small batches of like length, which need little padding."""
-    lengths = np.array([len(row.tokens) for row in rows])
-    waiting = np.argsort(-lengths, stable=True)
-    while len(waiting):
-        taken, waiting = np.split(waiting, [max(_TOKENS_AT_ONCE // lengths[waiting[0]], 1)])
-        yield taken.tolist()
-
-
-def on_device(batch: Batch, device: torch.device) -> Batch:
-    return {key: values.to(device) for key, values in batch.items()}
+def in_batches(rows: Sequence[Row]) -> Iterator[list[int]]:
+    """The rows' numbers, as many at a time as a backbone runs fastest on."""
+    return by_length([len(row.tokens) for row in rows], _TOKENS_AT_ONCE)
 
 
 def made_up_rows(network: Any) -> list[Row]:

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from dplib.errors import InputError
 from dplib.privacy.clipping import Batch
-from dplib.text.backbone import Backbone, by_length, collate, on_device
+from dplib.text.backbone import Backbone, collate, in_batches
 from dplib.text.head import Head
 from dplib.text.template import Row, Template
+from dplib.text.tokens import on_device
 
 
 class Classifier(nn.Module):
@@ -35,6 +36,6 @@ class Classifier(nn.Module):
     ) -> Tensor:
         """The state that `body` gives each row, from batches of like length."""
         states = torch.empty(len(rows), self.head.in_features, device=self.head.weight.device)
-        for numbers in by_length(rows):
+        for numbers in in_batches(rows):
             states[numbers] = body(on_device(batch_of([rows[n] for n in numbers]), states.device))
         return states

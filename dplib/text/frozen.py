@@ -14,9 +14,10 @@ from torch import Tensor
 
 from dplib.cache import Cache
 from dplib.privacy.clipping import Batch
-from dplib.text.backbone import Backbone, by_length, collate, on_device, places
+from dplib.text.backbone import Backbone, collate, in_batches, places
 from dplib.text.lora import layer_stack
 from dplib.text.template import Row
+from dplib.text.tokens import on_device
 
 
 class _Reached(Exception):
@@ -73,7 +74,7 @@ class FrozenStates:
 
     def _compute(self, rows: list[Row], device: torch.device) -> list[bytes]:
         blobs = [b""] * len(rows)
-        for numbers in by_length(rows):
+        for numbers in in_batches(rows):
             states = self._states([rows[number] for number in numbers], device).cpu().numpy()
             for number, own in zip(numbers, states, strict=True):
                 blobs[number] = own[: len(rows[number].tokens)].tobytes()

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from dplib.evaluation import classification, parity
@@ -31,10 +30,8 @@ class Grading:
 
     def __init__(self, untuned: Tuning, sides: Sides, settings: ClassificationEvaluation) -> None:
         self._settings, self._classes = settings, untuned.module.classes
-        random = np.random.default_rng(settings.seed)
-        self._test, self._members = (
-            sides[side][random.permutation(len(sides[side]))[:count]]
-            for side, count in (("test", settings.records), ("train", settings.attack_records))
+        self._test, self._members = classification.sample(
+            sides, settings.records, settings.attack_records, settings.seed
         )
         public, classes = sides.get("public"), len(self._classes)
         self._facts = {

@@ -1,12 +1,12 @@
 """A linear head on pooled states that are centred, and scaled to a mean norm of 1."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-BIAS_INPUT = 0.1  # an input of 1 would take half of every clipped gradient
+from dplib.arrays.classifier import LinearHead
 
 
-class Head(nn.Linear):
+class Head(LinearHead):
     """logits = weight @ ((state - centre) * scale) + 0.1 * bias, from a start of zero.
 
     Pooled states share one large component, which would use up the clip norm and tell nothing.
@@ -20,14 +20,10 @@ class Head(nn.Linear):
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("scale", torch.ones(()))
 
-    def reset_parameters(self) -> None:
-        nn.init.zeros_(self.weight)
-        nn.init.zeros_(self.bias)
-
     def standardize_on(self, states: Tensor) -> None:
         """Take the centre and the scale from the states of public or made-up records."""
         self.centre.copy_(centre := states.mean(0))
         self.scale.copy_(1 / (states - centre).norm(dim=1).mean())
 
     def forward(self, states: Tensor) -> Tensor:
-        return BIAS_INPUT * super().forward((states - self.centre) * (self.scale / BIAS_INPUT))
+        return super().forward((states - self.centre) * self.scale)

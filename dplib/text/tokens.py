@@ -1,15 +1,17 @@
 """Texts as token ids. A record's tokens depend on that record and on public settings alone."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from dplib.params.text import INPUT, CausalModel
+from dplib.privacy.clipping import Batch
 
 if TYPE_CHECKING:
     import polars as pl
@@ -62,6 +64,18 @@ def padded(rows: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
     tensors = [torch.tensor(ids, dtype=torch.long) for ids in ([0, 0], *rows)]
     lengths = torch.tensor([len(ids) for ids in rows], dtype=torch.long)
     return pad_sequence(tensors, batch_first=True)[1:], lengths
+
+
+def by_length(lengths: Sequence[int], tokens_at_once: int) -> Iterator[list[int]]:
+    """The rows' numbers in small batches of like length, which need little padding."""
+    waiting = np.argsort(np.negative(lengths), stable=True)
+    while len(waiting):
+        taken, waiting = np.split(waiting, [max(tokens_at_once // lengths[waiting[0]], 1)])
+        yield taken.tolist()
+
+
+def on_device(batch: Batch, device: torch.device) -> Batch:
+    return {key: values.to(device) for key, values in batch.items()}
 
 
 def _encode(tokenizer: Any, texts: list[str], special: bool = False) -> list[list[int]]:

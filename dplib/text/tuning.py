@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dplib.privacy.clipping import Batch, Ragged
-from dplib.text.backbone import Backbone, collate, made_up_rows, on_device
+from dplib.text.backbone import Backbone, collate, made_up_rows
 from dplib.text.classifier import Classifier
 from dplib.text.frozen import FrozenStates
 from dplib.text.head import Head
 from dplib.text.lora import layer_stack
 from dplib.text.template import Row, Texts, texts_of
+from dplib.text.tokens import on_device
 from dplib.text.upper import Upper, upper_part
 
 if TYPE_CHECKING:

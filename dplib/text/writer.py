@@ -12,7 +12,14 @@ from dplib.params.text import CausalModel
 from dplib.privacy.clipping import Batch
 from dplib.text.decoding import decode
 from dplib.text.loss import Pair, collate, target_nll
-from dplib.text.tokens import Encoded, encode_prompts, encode_targets, inputs_of
+from dplib.text.tokens import (
+    Encoded,
+    by_length,
+    encode_prompts,
+    encode_targets,
+    inputs_of,
+    on_device,
+)
 
 if TYPE_CHECKING:
     import polars as pl
@@ -43,13 +50,10 @@ class Writer:
     @torch.no_grad()
     def nll(self, pairs: Sequence[Pair]) -> NDArray[np.float64]:
         """Each target's mean negative log-likelihood, in nats for each token."""
-        lengths = np.array([len(prompt) + len(target) for prompt, target in pairs])
-        nll, waiting = np.empty(len(pairs)), lengths.argsort()[::-1]
-        while len(waiting):
-            rows, waiting = np.split(waiting, [max(_TOKENS_AT_ONCE // lengths[waiting[0]], 1)])
-            batch = collate([pairs[row] for row in rows])
-            on_device = {key: values.to(self.module.device) for key, values in batch.items()}
-            nll[rows] = target_nll(self.module, on_device).cpu().numpy()
+        lengths, nll = [len(prompt) + len(target) for prompt, target in pairs], np.empty(len(pairs))
+        for rows in by_length(lengths, _TOKENS_AT_ONCE):
+            batch = on_device(collate([pairs[row] for row in rows]), self.module.device)
+            nll[rows] = target_nll(self.module, batch).cpu().numpy()
         return nll
 
     def write(self, inputs: Sequence[str], beams: int) -> list[str]:
