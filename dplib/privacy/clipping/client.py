@@ -33,18 +33,18 @@ class Client:
     batch: Batch
     rows: Tensor  # positions in the batch
     unit: int  # as the batch's `units` has it
-    limit: int | None  # the most rows that the model sees at a time
+    microbatch_size: int | None  # the most rows that the model sees at a time
 
     def gradient(self, descent: Mapping[str, Tensor], among: Tensor | None = None) -> Update:
         """Of the mean loss at W - descent, over the client's rows or those numbered `among`."""
         rows = self.rows if among is None else self.rows[among]
         with self._moved(descent):
-            return Update(*mean_gradient(self.objective, self.batch, rows, self.limit))
+            return Update(*mean_gradient(self.objective, self.batch, rows, self.microbatch_size))
         return Update(torch.tensor(math.nan, device=self.objective.device), {})
 
     def loss(self, descent: Mapping[str, Tensor]) -> float:
         """The mean loss at W - descent."""
-        objective, pieces = self.objective, self.rows.split(self.limit or len(self.rows))
+        objective, pieces = self.objective, self.rows.split(self.microbatch_size or len(self.rows))
         with self._moved(descent):  # with gradients, since a loss may take some of its own
             losses = (objective.losses(objective.take(self.batch, each)) for each in pieces)
             return sum(float(each.detach().sum()) for each in losses) / len(self.rows)

@@ -99,29 +99,41 @@ class Clipper:
         return tally.result()
 
     def sum_updates(
-        self, batch: Batch, units: Tensor, limit: int | None, train: Callable[[Client], Update]
+        self,
+        batch: Batch,
+        units: Tensor,
+        microbatch_size: int | None,
+        train: Callable[[Client], Update],
     ) -> ClippedSum:
         """Clip and sum whatever `train` makes of each unit alone, holding one update at a time."""
         with self._packed(batch, units, 1) as microbatches:
             tally = Tally(self.objective, self._bound, len(microbatches))
             for unit in microbatches:
-                update = train(self._client(batch, units, unit, limit))
+                update = train(self._client(batch, units, unit, microbatch_size))
                 tally.add(as_measured(unit.units, *update))
         return tally.result()
 
     def ask(
-        self, batch: Batch, units: Tensor, limit: int | None, question: Callable[[Client], float]
+        self,
+        batch: Batch,
+        units: Tensor,
+        microbatch_size: int | None,
+        question: Callable[[Client], float],
     ) -> list[float]:
         """A number from each unit alone, in no set order. The caller bounds it."""
         with self._packed(batch, units, 1) as microbatches:
-            return [question(self._client(batch, units, unit, limit)) for unit in microbatches]
+            return [
+                question(self._client(batch, units, unit, microbatch_size)) for unit in microbatches
+            ]
 
-    def _client(self, batch: Batch, units: Tensor, unit: Microbatch, limit: int | None) -> Client:
-        return Client(self.objective, batch, unit.rows, int(units[unit.rows[0]]), limit)
+    def _client(
+        self, batch: Batch, units: Tensor, unit: Microbatch, microbatch_size: int | None
+    ) -> Client:
+        return Client(self.objective, batch, unit.rows, int(units[unit.rows[0]]), microbatch_size)
 
     @contextmanager
     def _packed(
-        self, batch: Batch, units: Tensor | None, limit: int | None
+        self, batch: Batch, units: Tensor | None, microbatch_size: int | None
     ) -> Iterator[list[Microbatch]]:
         """The batch in micro-batches, and a block in which the model must stay as it is."""
         objective = self.objective
@@ -136,10 +148,10 @@ class Clipper:
             torch.enable_grad(),
             torch.autocast(objective.device.type, enabled=False),
         ):
-            yield pack(units, rows, limit, lengths_of(batch, objective.ragged))
+            yield pack(units, rows, microbatch_size, lengths_of(batch, objective.ragged))
 
     def _measure(
-        self, batch: Batch, microbatch: Microbatch, limit: int | None
+        self, batch: Batch, microbatch: Microbatch, microbatch_size: int | None
     ) -> Iterator[Measured]:
         if self._routes and len(microbatch.sizes) > 1:
             try:
@@ -154,7 +166,7 @@ class Clipper:
                     self._warnings.add(str(why))
         for unit in microbatch.one_by_one():
             with forgetting(self.objective.model):
-                measured = measure_alone(self.objective, batch, unit, limit)
+                measured = measure_alone(self.objective, batch, unit, microbatch_size)
             yield measured
 
 

@@ -11,10 +11,10 @@ from dplib.privacy.clipping.units import Microbatch
 
 
 def measure_alone(
-    objective: Objective, batch: Batch, unit: Microbatch, limit: int | None = None
+    objective: Objective, batch: Batch, unit: Microbatch, microbatch_size: int | None = None
 ) -> Measured:
     """One unit's gradient. The model sees no other unit's rows."""
-    return as_measured(unit.units, *mean_gradient(objective, batch, unit.rows, limit))
+    return as_measured(unit.units, *mean_gradient(objective, batch, unit.rows, microbatch_size))
 
 
 def as_measured(unit: Tensor, loss: Tensor, tensors: dict[str, Tensor]) -> Measured:
@@ -23,12 +23,12 @@ def as_measured(unit: Tensor, loss: Tensor, tensors: dict[str, Tensor]) -> Measu
 
 
 def mean_gradient(
-    objective: Objective, batch: Batch, rows: Tensor, limit: int | None
+    objective: Objective, batch: Batch, rows: Tensor, microbatch_size: int | None
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The mean loss of `rows` and its gradient, `limit` rows at a time."""
+    """The mean loss of `rows` and its gradient, `microbatch_size` rows at a time."""
     shares: list[Tensor] = []
     sums: dict[str, Tensor] = {}
-    for piece in rows.split(limit or len(rows)):
+    for piece in rows.split(microbatch_size or len(rows)):
         share = objective.losses(objective.take(batch, piece)).sum() / len(rows)
         if not objective.keeps_rows:  # the model did not run on the stand-in, so is unchecked
             python_backward(share)
