@@ -1,4 +1,4 @@
-# The experiments of Huang et al. (arXiv 2602.22610) at their own size, for a GPU: 133 trainings
+# The experiments of Huang et al. (arXiv 2602.22610) at their own size, for a GPU: 145 trainings
 # of 20,000 steps.
 # Paired arms share their start, lots, masks and noise, so only `main` is released.
 # Data: the ETT files of Zhou et al. (Informer, AAAI 2021), CC BY-ND 4.0.
@@ -99,3 +99,9 @@ experiments:
   loose: {extends: meter-0.05, model: {bounds: {tightness: loose}}}
   tight: {extends: meter-0.05, model: {bounds: {tightness: tight}}}
   too-tight: {extends: meter-0.05, model: {bounds: {tightness: too_tight}}}
+
+  # The clip norm, on the meter at noise 0.1.
+  clip-0.5: {extends: meter-0.1, training: {clip_norm: 0.5}}
+  clip-0.5-vanilla: {extends: clip-0.5, model: {adaln: vanilla}}
+  clip-2: {extends: meter-0.1, training: {clip_norm: 2}}
+  clip-2-vanilla: {extends: clip-2, model: {adaln: vanilla}}
