@@ -54,6 +54,7 @@ def epsilon(
 
 def verify(release: Annotated[Path, typer.Argument(help="A release's folder.")]) -> None:
     """Check a release's hashes, and recompute its epsilon."""
+    from dplib.params.datasets import UNCONFIRMED
     from dplib.release import folder
     from dplib.report.words import describe_epsilon
 
@@ -63,6 +64,11 @@ def verify(release: Annotated[Path, typer.Argument(help="A release's folder.")])
     print(f"The hashes match, and epsilon recomputes to {recomputed:g}.")
     if statement.delta * (statement.population or 1) >= 1:
         print("Delta is too large for this population: it would allow a unit to leak.")
+    if any(caveat.startswith(UNCONFIRMED) for caveat in statement.not_covered):
+        print(
+            "Warning: it holds settings that were read from the data without noise, and that "
+            "nobody has confirmed as public. Do not share it; its model card names them."
+        )
     print("A statement is not signed, so this says nothing of who made it, or of what they ran.")
 
 

@@ -4,6 +4,8 @@ from hashlib import sha256
 import dp_accounting
 import pytest
 
+from dplib.params.datasets import UNCONFIRMED
+
 STEPS = ["--sample-rate", 0.01, "--steps", 1000, "--delta", 1e-5]
 
 
@@ -35,6 +37,12 @@ def test_a_stranger_can_recompute_a_statement_with_other_tools(release, dplib):
     others = [path for path in release.iterdir() if path.name != "statement.json"]
     assert statement["files"] == {p.name: sha256(p.read_bytes()).hexdigest() for p in others}
     assert f"epsilon {statement['epsilon']:g}" in dplib("verify", release, cwd=release.parent)
+
+
+def test_verify_warns_of_settings_that_were_not_confirmed_as_public(release, dplib):
+    assert "Warning" not in dplib("verify", release)
+    restate(release, lambda statement: statement["not_covered"].append(f"{UNCONFIRMED} (classes)"))
+    assert "nobody has confirmed as public" in dplib("verify", release)
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "README.md"])
