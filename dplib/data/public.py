@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from hashlib import sha256
 
 import polars as pl
-from scipy.special import bdtr
 
 from dplib.data.header import fold
 
@@ -28,6 +27,8 @@ def is_beyond_chance(
 
     A stranger's record is new about as often as a `private` one has a single unit (Good-Turing).
     """
+    from scipy.special import bdtr
+
     new = public.difference(known)
     owners = pl.col("unit").n_unique().over("record")
     novelty = pl.DataFrame({"unit": units, "record": private}).select((owners == 1).mean()).item()

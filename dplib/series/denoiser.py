@@ -68,6 +68,11 @@ class Denoiser(nn.Module):
         mu = self.skip(context.features.flatten(1, 2)).view_as(noisy)
         return self.from_steps(F.silu(steps)).view_as(noisy) - noise * mu
 
+    def is_blank(self) -> bool:
+        """Whether its last layers are still 0, so that it predicts 0 whatever it is shown."""
+        last = (*self.from_steps.parameters(), *self.skip.parameters())
+        return not any(weight.any() for weight in last)
+
     def _transform(self, evidence: Tensor, condition: Tensor, context: Context) -> Tensor:
         """(B, C, H) what the transformer has to say of each hidden step."""
         cells = context.positions * self.bins // self.period  # each hidden step's bin, of D * bins

@@ -48,8 +48,11 @@ class Diffusion(nn.Module):
         rows, samples = len(noise), noise.shape[3]
         repeated = _repeat(context, samples)
         x = noise.movedim(3, 1).flatten(0, 1)
+        # At time 1 the network is shown nothing of x, so the first v is the mean's.
+        v, is_blank = -mean.repeat_interleave(samples, 0), self.denoiser.is_blank()
         for now, then in pairwise(torch.linspace(1, 0, sampling_steps + 1).to(noise)):
-            v = self.denoiser(x, now.expand(len(x)), repeated)
+            if now < 1 and not is_blank:
+                v = self.denoiser(x, now.expand(len(x)), repeated)
             signal, sigma = noise_levels(now)
             clean, epsilon = signal * x - sigma * v, sigma * x + signal * v
             signal, sigma = noise_levels(then)

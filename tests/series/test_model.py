@@ -13,6 +13,7 @@ from dplib.params.series import SeriesExperiment
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.series import completion
 from dplib.series.evaluation import Examiner, check_scorable, headline
+from dplib.series.features import summarize
 from dplib.series.panel import Panel
 from dplib.series.unit_scores import unit_scores
 from dplib.series.windows import TASK_SHARES, WindowShape, hidden_positions
@@ -125,6 +126,19 @@ def test_ddim_with_no_learnt_velocity_shrinks_normal_noise_by_the_known_factor()
         torch.testing.assert_close(samples[..., 0], mean)
         spreads.append((samples[..., 1] - mean) / np.cos(np.pi / 2 / steps) ** steps)
     torch.testing.assert_close(*spreads)
+
+
+def test_sampling_gives_what_ddim_does_when_it_asks_the_network_at_every_step():
+    workload, _ = workload_of()
+    batch = workload.records(panel_of(homes(2))).stand_in()
+    context, module = summarize(batch, 24), perturbed(workload)[1].module
+    noise = torch.randn(*batch["wanted"].shape, 2)
+    x, angle = noise[..., 1], torch.tensor(np.pi / 2 / 4)
+    for time in (1, 0.75, 0.5, 0.25):  # each step turns (x, v) by the same angle
+        v = module.denoiser(x, torch.full((len(x),), float(time)), context)
+        x = angle.cos() * x - angle.sin() * v
+    samples = module.predict(batch, noise, 4).samples
+    torch.testing.assert_close(samples[..., 1], context.base + context.spread * x)
 
 
 @pytest.mark.parametrize(("frequency", "days"), [("15min", 10), ("6h", 10), ("1d", 70)])
