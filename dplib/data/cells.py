@@ -3,11 +3,15 @@
 import csv
 import io
 import itertools
+import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 
+import numpy as np
 import polars as pl
 import polars.selectors as cs
 
@@ -22,15 +26,14 @@ from dplib.data.files import (
     unsupported,
 )
 from dplib.data.header import Layout, Wanted
+from dplib.data.lexicon import PADDING as PADDING
 from dplib.errors import InputError
 
 CHUNK_CHARACTERS = 8_000_000
 MAX_LINE_CHARACTERS = 1_000_000
 MAX_COLUMNS = 50_000
-_CHUNK_CELLS = 1_000_000
+_CHUNK_CELLS, _FEWEST_ROWS = 1_000_000, 200
 SEPARATORS = ",;\t|"
-# An invisible character after an id would make two units of one household.
-PADDING = " \t\r\n\0\u00a0\u200b\u202f\u3000\ufeff"
 POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
 
@@ -50,25 +53,17 @@ class Chunk:
     def place(self, row: int, position: int) -> str:
         """Point at a cell without quoting it."""
         line = f"{'line' if self.separator else 'row'} {self.cells['line'][row]}"
-        return f"{self.file}, {line}, column {self.layout.names[position]!r}"
+        return f"{self.file}, {line}, {self.layout.column(position)}"
 
 
 def read_chunks(source: Source, wanted: Wanted, counts: Counter[str]) -> Iterator[Chunk]:
-    """Yield the rows that hold something, with text cells trimmed and empty ones null."""
+    """Yield the rows below the header, with their cells as they are written."""
     if source.suffix in JSON_SUFFIXES:
         raise unsupported(source.name, source.suffix)
     read = _read_parquet if source.suffix in PARQUET_SUFFIXES else _read_text
-    rows = 0
     try:
-        for chunk in read(source, wanted, counts):
-            cells = _drop_filler(chunk)
-            counts["skipped_rows"] += chunk.cells.height - cells.height
-            rows += cells.height
-            if cells.height:
-                yield replace(chunk, cells=cells)
-        if rows:
-            return
-        problem = InputError(f"{source.name}: has a header but no rows. Export it again.")
+        yield from read(source, wanted, counts)
+        return
     except UnicodeError:
         problem = undecodable(source.name)
     except (*READ_ERRORS, *POLARS_ERRORS) as error:
@@ -76,47 +71,61 @@ def read_chunks(source: Source, wanted: Wanted, counts: Counter[str]) -> Iterato
     raise problem
 
 
-def _drop_filler(chunk: Chunk) -> pl.DataFrame:
-    cells = chunk.cells.with_columns(pl.col(pl.String).str.strip_chars(PADDING).replace("", None))
-    is_filler = pl.all_horizontal(pl.exclude("line").is_null())
-    if chunk.separator:
-        # Files joined end to end repeat their header.
-        time = chunk.layout.time[0]
-        is_filler |= pl.col(str(time)).eq_missing(chunk.layout.names[time])
-    return cells.filter(~is_filler)
+def _locate(names: list[str], wanted: Wanted, file: str, counts: Counter[str]) -> Layout:
+    refuse_too_wide(names, file)
+    layout = wanted.locate(names, file)
+    if layout.ids:
+        counts["other_columns"] += len(names) - len(layout.used)
+    return layout
 
 
 def _read_parquet(source: Source, wanted: Wanted, counts: Counter[str]) -> Iterator[Chunk]:
-    table = pl.scan_parquet(source.stream.read())
+    if source.path:
+        yield from _scan_parquet(source.path, source.name, wanted, counts)
+        return
+    with NamedTemporaryFile() as unpacked:  # Parquet is read from its end
+        shutil.copyfileobj(source.stream, unpacked)
+        unpacked.flush()
+        yield from _scan_parquet(Path(unpacked.name), source.name, wanted, counts)
+
+
+def _scan_parquet(path: Path, file: str, wanted: Wanted, counts: Counter[str]) -> Iterator[Chunk]:
+    table = pl.scan_parquet(path, glob=False)
     schema = table.collect_schema()
-    refuse_too_wide(schema, source.name)
-    layout = wanted.locate(schema.names(), source.name)
+    layout, dtypes = _locate(schema.names(), wanted, file, counts), schema.dtypes()
     for position in layout.used:
-        dtype = schema.dtypes()[position]
-        if dtype.is_nested() or dtype == pl.Duration:
+        if dtypes[position].is_nested() or dtypes[position] == pl.Duration:
             raise InputError(
-                f"{source.name}, column {layout.names[position]!r}: holds lists, records or "
-                "durations. Write a number, a time or a text in each cell."
+                f"{file}, {layout.column(position)}: holds lists, records or durations. "
+                "Write a number, a time or a text in each cell."
             )
     table = table.select(pl.nth(position).alias(str(position)) for position in layout.used)
     table = table.with_columns((cs.categorical() | cs.enum() | cs.binary()).cast(pl.String))
-    rows = _CHUNK_CELLS // len(layout.used) + 1
+    rows = max(_CHUNK_CELLS // len(layout.used), _FEWEST_ROWS)
     for cells in table.with_row_index("line", offset=1).collect_batches(chunk_size=rows):
-        yield Chunk(source.name, layout, cells)
+        yield Chunk(file, layout, cells)
 
 
 def _read_text(source: Source, wanted: Wanted, counts: Counter[str]) -> Iterator[Chunk]:
     with source.text() as text:
         names, separator, title_lines = find_header(text, wanted.absent_from, source.name)
-        layout = wanted.locate(names, source.name)
+        layout = _locate(names, wanted, source.name, counts)
         counts["skipped_rows"] += title_lines
         line = title_lines + 2
         while block := text.read(CHUNK_CHARACTERS):
             block += _read_line(text, source.name)
-            block += _rest_of_quoted_cell(block, text, source.name)
-            cells = _split(block, separator, layout, line, source.name)
+            if '"' in block:
+                block += _rest_of_quoted_cell(block, text, source.name)
+            written = block.encode()
+            lines = int(np.count_nonzero(np.frombuffer(written, np.uint8) == ord("\n")))
+            lines += not block.endswith("\n")
+            cells = _split_quickly(written, lines, separator, layout)
+            if cells is None:
+                cells = _split_slowly(block, separator, layout, line, source.name)
+            else:
+                cells = cells.with_row_index("line", offset=line)
             yield Chunk(source.name, layout, cells, separator, block)
-            line += block.count("\n")
+            line += lines
 
 
 def _read_line(text: io.TextIOBase, file: str) -> str:
@@ -162,22 +171,22 @@ def refuse_too_wide(names: Sized, file: str) -> None:
         raise InputError(f"{file}: has over {MAX_COLUMNS:,} columns. Divide it into several files.")
 
 
-def _split(block: str, separator: str, layout: Layout, line: int, file: str) -> pl.DataFrame:
+def _split_quickly(block: bytes, lines: int, separator: str, layout: Layout) -> pl.DataFrame | None:
     # One column more than the header has lets rows end in a separator.
     width = len(layout.names)
     with suppress(*POLARS_ERRORS):
         cells = pl.read_csv(
-            block.encode(),
+            block,
             has_header=False,
             separator=separator,
+            quote_char='"' if b'"' in block else None,
             schema={str(position): pl.String for position in range(width + 1)},
             missing_columns="insert",
             raise_if_empty=False,
         )
-        one_row_a_line = cells.height == block.count("\n") + (not block.endswith("\n"))
-        if one_row_a_line and cells[str(width)].null_count() == cells.height:
-            return cells.select(map(str, layout.used)).with_row_index("line", offset=line)
-    return _split_slowly(block, separator, layout, line, file)
+        if cells.height == lines == cells[str(width)].null_count():
+            return cells[[*map(str, layout.used)]]
+    return None
 
 
 def _split_slowly(block: str, separator: str, layout: Layout, line: int, file: str) -> pl.DataFrame:

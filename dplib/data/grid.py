@@ -10,6 +10,8 @@ from datetime import timedelta
 
 import numpy as np
 
+from dplib.data.registers import gains, seems_cumulative
+from dplib.data.zones import repeated_times, share_repeated
 from dplib.params.datasets import SeriesFormat
 from dplib.params.fields import format_duration
 
@@ -17,7 +19,8 @@ MAX_GAP_YEARS = 5
 # A grid may always have this many steps; beyond it, only so many for each row.
 FREE_STEPS, MAX_STEPS_PER_ROW = 100_000, 100
 _MINUTE = 60_000_000
-_YEAR = 366 * 24 * 60 * _MINUTE
+_DAY = 24 * 60 * _MINUTE
+_YEAR = 366 * _DAY
 # Fewer equal gaps than this may be chance: a sparse unit, not a slow meter.
 _CONVINCING_GAPS = 8
 _FEW_CONFLICTS = 20
@@ -39,6 +42,10 @@ class Grid:
     values: np.ndarray  # (channels, steps)
     seems_coarse: bool  # no two rows are within one step, but they are too few to be sure
 
+    @property
+    def steps(self) -> int:
+        return self.values.shape[1]
+
 
 def microseconds(duration: timedelta) -> int:
     return duration // timedelta(microseconds=1)
@@ -52,49 +59,76 @@ def too_coarse(format: SeriesFormat) -> str:
 
 
 def place_on_grid(
-    times: np.ndarray, channels: list[np.ndarray], format: SeriesFormat, counts: Counter[str]
+    times: np.ndarray, channels: np.ndarray, format: SeriesFormat, counts: Counter[str]
 ) -> Grid:
     """Clean and resample one unit's rows, which are given in order of time."""
-    step = microseconds(format.frequency)
-    _refuse_stray_dates(times, step)
+    step, first_time = microseconds(format.frequency), int(times[0])
     gaps = _gaps(times)
-    exact_times = times
-    if (times % _MINUTE).any() and _is_slow(gaps, format):
+    _refuse_stray_dates(times, gaps, step)
+    if (times // _MINUTE * _MINUTE != times).any() and _is_slow(gaps, format):
         # A meter's clock drifts: 00:59:58 belongs to the hour that starts at 01:00.
-        times = (times + _MINUTE // 2) // _MINUTE * _MINUTE
+        exact_times, times = times, (times + _MINUTE // 2) // _MINUTE * _MINUTE
         counts["rounded_times"] += int(np.count_nonzero(times != exact_times))
         gaps = _gaps(times)
-    interval = _interval(gaps, format, int(exact_times[0]))
+    interval = _interval(gaps, format, first_time)
     counts["unknown_intervals"] += interval is None and format.aggregate == "sum"
+    twins = repeated_times(times, format)
 
-    first_step = int(times[0] // step)
-    grid = np.full((len(channels), times[-1] // step - first_step + 1), np.nan)
+    # An interval that ends at 01:00 lies in the hour before, as does a register's last reading.
+    shift = int(format.time_marks == "end")
+    span = [times[0], times[-1], *(twin for _, twin in twins)]
+    first_step = int((min(span) - shift) // step)
+    last_step = max(first_step, (max(span) - shift - format.cumulative) // step)
+    grid = np.full((len(channels), last_step - first_step + 1), np.nan)
     for row, values in zip(grid, channels, strict=True):
         at, readings = _drop_missing(times, values, format, counts)
+        at, readings, shared = share_repeated(at, readings, twins, format.cumulative)
+        counts["repeated_times"] += shared
         at, readings, conflicts = _merge_repeats(at, readings, counts)
         if not format.unit and conflicts > max(_FEW_CONFLICTS, len(at) / 2):
             # Averaging many households into one series would also protect the wrong unit.
             raise UnitError(
                 "most times have several differing readings, so this is not a single series. "
                 "Name the column that tells the series apart in `unit`.",
-                int(exact_times[0]),
+                first_time,
             )
-        steps = at // step - first_step
-        sizes = np.bincount(steps, minlength=len(row))
-        totals = np.bincount(steps, weights=readings, minlength=len(row))
-        counts["empty_steps"] += int(np.count_nonzero(sizes == 0))
-        if format.aggregate == "mean":
-            np.divide(totals, sizes, out=row, where=sizes > 0)
-        else:
-            whole = _whole_steps(at, steps, sizes, step, interval)
-            row[whole] = totals[whole]
-            counts["partial_steps"] += int(np.count_nonzero(sizes[~whole]))
+        _resample(row, at - (first_step * step + shift), readings, interval, format, counts)
     return Grid(first_step, grid, interval is None and gaps.size > 0 and gaps.min() > step)
+
+
+def _resample(
+    row: np.ndarray,
+    times: np.ndarray,
+    readings: np.ndarray,
+    interval: int | None,
+    format: SeriesFormat,
+    counts: Counter[str],
+) -> None:
+    """Fill one channel's `row`, from `times` that count from its start."""
+    step = microseconds(format.frequency)
+    steps = times // step
+    sizes = np.bincount(steps, minlength=len(row))[: len(row)]
+    filled = int(np.count_nonzero(sizes))
+    counts["empty_steps"] += len(row) - filled
+    if format.cumulative:
+        whole, gain, is_sound = gains(times, readings, step, interval, format.keeps_negatives)
+        row[whole[is_sound]] = gain[is_sound]
+        counts["partial_steps"] += filled - len(whole)
+        counts["register_faults"] += int(np.count_nonzero(~is_sound))
+        return
+    totals = np.bincount(steps, weights=readings, minlength=len(row))
+    if format.aggregate == "mean":
+        np.divide(totals, sizes, out=row, where=sizes > 0)
+        return
+    whole = _whole_steps(times, steps, sizes, step, interval)
+    np.copyto(row, totals, where=whole)
+    counts["partial_steps"] += filled - int(np.count_nonzero(whole))
+    counts["rising_series"] += int(seems_cumulative(readings))
 
 
 def _gaps(times: np.ndarray) -> np.ndarray:
     gaps = np.diff(times)
-    return gaps[gaps > 0]
+    return gaps if gaps.all() else gaps[gaps > 0]
 
 
 def _is_slow(gaps: np.ndarray, format: SeriesFormat) -> bool:
@@ -103,18 +137,16 @@ def _is_slow(gaps: np.ndarray, format: SeriesFormat) -> bool:
     return gaps.size > 0 and bool(np.median(gaps) >= 4 * _MINUTE)
 
 
-def _refuse_stray_dates(times: np.ndarray, step: int) -> None:
-    gaps = np.diff(times, append=times[-1])
-    widest = int(gaps.argmax())
-    steps = (times[-1] - times[0]) // step
-    rows = np.count_nonzero(gaps) + 1
-    if gaps[widest] > MAX_GAP_YEARS * _YEAR:
+def _refuse_stray_dates(times: np.ndarray, gaps: np.ndarray, step: int) -> None:
+    steps, rows = (times[-1] - times[0]) // step, len(gaps) + 1
+    if gaps.max(initial=0) > MAX_GAP_YEARS * _YEAR:
         rule = f"is over {MAX_GAP_YEARS} years away from the rest of its unit's rows"
     elif steps > max(FREE_STEPS, MAX_STEPS_PER_ROW * rows):
         rule = f"stretches its unit to over {FREE_STEPS:,} steps, nearly all of them empty"
     else:
         return
     # The stray is on the side of the gap that has fewer rows.
+    widest = int(np.diff(times).argmax())
     stray = widest if widest + 1 < len(times) / 2 else widest + 1
     raise UnitError(f"the date {rule}. Correct it, or remove the row.", int(times[stray]))
 
@@ -131,6 +163,8 @@ def _interval(gaps: np.ndarray, format: SeriesFormat, time: int) -> int | None:
         usual = lengths[tallies.argmax()]
         if usual > step:
             raise UnitError(f"this unit's {too_coarse(format)}", time)
+        if usual >= _DAY and format.timezone:
+            raise UnitError("daily readings have no clock to convert. Remove `timezone`.", time)
         if step % usual and format.aggregate == "sum":
             raise UnitError(
                 "this unit's readings cannot be summed, since their interval does not divide "
@@ -153,7 +187,7 @@ def _drop_missing(
         negative = present & (values < 0)
         counts["negatives"] += int(np.count_nonzero(negative))
         present &= ~negative
-    return times[present], values[present]
+    return (times, values) if present.all() else (times[present], values[present])
 
 
 def _merge_repeats(
@@ -182,7 +216,10 @@ def _whole_steps(
     """
     if interval is None or not times.size:
         return np.zeros(len(sizes), dtype=bool)
-    starts = np.flatnonzero(np.append(True, np.diff(times // interval) > 0))
+    moves_on = np.diff(times // interval) > 0
+    if moves_on.all():
+        return sizes == step // interval
+    starts = np.flatnonzero(np.append(True, moves_on))
     per_interval = np.diff(starts, append=len(times))
     has_share = per_interval * (step // interval) == sizes[steps[starts]]
     return np.bincount(steps[starts][has_share], minlength=len(sizes)) == step // interval

@@ -1,11 +1,15 @@
 """What the stages ask of a data set, whatever its kind."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from hashlib import sha256
 from importlib import import_module
-from typing import Any, Generic, TypeVar
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import polars as pl
 
+from dplib.data.parts import in_parts
 from dplib.params.datasets import BaseDataset
 
 Dataset = TypeVar("Dataset", bound=BaseDataset)
@@ -18,6 +22,14 @@ _MODULES = {
     "images": "dplib.data.images",
     "two_patch": "dplib.data.two_patch",
 }
+
+
+class Ingested(NamedTuple):
+    """What is known of a table that was stored."""
+
+    quality: dict[str, int]
+    marks: list[str]
+    public_marks: set[str]  # apart from the others, which tie data sets to one budget
 
 
 class Reader(ABC, Generic[Dataset]):
@@ -54,6 +66,35 @@ class Reader(ABC, Generic[Dataset]):
     def shares_too_many(self, public: pl.DataFrame, private: pl.DataFrame) -> bool:
         """Whether two tables of this kind share more unmarked records than strangers would."""
         return False
+
+    def store(self, dataset: Dataset, file: Path) -> Ingested:
+        """Ingest into a Parquet file. A kind whose tables outgrow memory does this in parts."""
+        table, quality = self.ingest(dataset)
+        path = dataset.public_path
+        public_marks = self.public_marks(dataset, path, table) if path else set()
+        table.write_parquet(file)
+        return Ingested(quality, self.marks(dataset, table), public_marks)
+
+    def store_sides(self, dataset: Dataset, file: Path, folder: Path) -> dict[str, str]:
+        """Split a stored table into a Parquet file for each side, and return their digests."""
+        sides = self.split(dataset, pl.read_parquet(file))
+        for side, part in sides.items():
+            part.write_parquet(folder / f"{side}.parquet")
+        digests = {side: self.digest(part) for side, part in sides.items()}
+        return with_group_digest(digests, dataset, sides.values())
+
+
+def with_group_digest(
+    digests: dict[str, str], dataset: BaseDataset, sides: Iterable[pl.DataFrame | pl.LazyFrame]
+) -> dict[str, str]:
+    """Groups have a digest of their own, since they decide the evaluation and not the training."""
+    if not dataset.groups:
+        return digests
+    sha = sha256()
+    for side in sides:
+        for number, part in enumerate(in_parts(side.select("^group:.*$"))):
+            sha.update(part.write_csv(include_header=not number).encode())
+    return digests | {"groups": sha.hexdigest()}
 
 
 def reader_of(dataset: BaseDataset) -> Reader[Any]:

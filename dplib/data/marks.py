@@ -1,7 +1,7 @@
 """Marks by which the ledger knows a data set again, after it is renamed, moved or added to."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from hashlib import file_digest, sha256
 from pathlib import Path
@@ -39,9 +39,13 @@ def series_marks(path: str, table: pl.DataFrame) -> list[str]:
     Two exports that overlap by a week share such marks, whatever their files are called. An id
     alone would not do: unrelated data sets both have a unit called 1.
     """
-    # Picked by hash, so that two data sets that share many units pick some of the same.
-    units = sorted(table["unit"].unique(), key=_hash)[:_MARKED_UNITS]
-    return sorted({*file_marks(path), *week_marks(table.filter(pl.col("unit").is_in(units)))})
+    rows = table.filter(pl.col("unit").is_in(marked_units(table["unit"].unique())))
+    return sorted({*file_marks(path), *week_marks(rows)})
+
+
+def marked_units(units: Iterable[str]) -> set[str]:
+    """Picked by hash, so that two data sets that share many units pick some of the same."""
+    return set(sorted(units, key=_hash)[:_MARKED_UNITS])
 
 
 def week_marks(table: pl.DataFrame) -> Iterator[str]:

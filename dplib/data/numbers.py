@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import polars as pl
 
+from dplib.data.lexicon import Lexicon, trimmed
 from dplib.data.spelling import Clue, Clues
 from dplib.errors import InputError
 
@@ -18,8 +19,19 @@ def _pattern(decimal: str, thousands: str) -> str:
     return rf"^[+-]?{whole}(?:{decimal}\d*)?(?:[eE][+-]?\d+)?$"
 
 
-def _two_way(mark: str) -> str:
-    return rf"^[+-]?[1-9]\d{{0,2}}{mark}\d{{3}}$"
+def _signs(mark: str, sure: Clue, doubtful: Clue, other: Clue) -> list[tuple[Clue, pl.Expr]]:
+    shows = pl.col("text").str.contains
+    two_way = shows(rf"^[+-]?[1-9]\d{{0,2}}{mark}\d{{3}}$")
+    # A decimal mark is the last mark in a number, and occurs once.
+    one_way = shows(rf"^[^{mark}]*{mark}[^.,]*$") & ~two_way
+    return [(sure, one_way), (doubtful, two_way), (other, shows(rf"{mark}\d{{3}}{mark}"))]
+
+
+# A plain number can show only the first two.
+_SIGNS = [
+    *_signs(r"\.", "point", "point or thousands", "comma"),
+    *_signs(",", "comma", "comma or thousands", "point"),
+]
 
 
 def parse_numbers(
@@ -30,33 +42,54 @@ def parse_numbers(
         return text.cast(pl.Float64)
     text = text.cast(pl.String)
     numbers = text.cast(pl.Float64, strict=False)
-    if decimal is None:
-        _note_clues(text, place, clues)
-    unread = numbers.is_null() & text.is_not_null()
+    is_odd = numbers.is_null() & text.is_not_null()
     if decimal == "comma":
-        unread |= text.str.contains(".", literal=True).fill_null(False)
-    if not unread.any():
+        is_odd |= text.str.contains(".", literal=True).fill_null(False)
+    if decimal is None and not {"point", "point or thousands"} <= clues.places.keys():
+        plain = numbers.is_not_null().arg_true()
+        _note_clues(text.gather(plain), lambda at: place(plain[at]), clues, _SIGNS[:2])
+    if not is_odd.any():
         return numbers
-
-    rows = unread.arg_true()
-    spelt = text.gather(rows).str.replace("\u2212", "-", literal=True)
-    respelt = spelt.to_frame("text").select(_respell(decimal)).to_series()
-    wrong = respelt.is_null() & ~spelt.str.to_lowercase().is_in(MISSING)
-    if wrong.any():
-        rule = f"with a decimal {decimal} (`decimal`)" if decimal else "without a unit or a note"
-        raise InputError(
-            f"{place(rows.filter(wrong)[0])}: is not a number. "
-            f"Write it {rule}, or leave the cell empty."
-        )
-    return numbers.scatter(rows, respelt)
+    rows = is_odd.arg_true()
+    odd = _read_odd(text.gather(rows), lambda at: place(rows[at]), decimal, clues)
+    return numbers.scatter(rows, odd)
 
 
 def note_separator(separator: str, rows: str, file: str, clues: Clues) -> None:
     """Semicolons put a point in doubt, unless the `rows`, unused columns included, settle it."""
     if separator == ";":
         clues.places.setdefault("semicolons", file)
-        if "point in any column" not in clues.places and _POINT_CELL.search(rows):
+        is_settled = clues.places.keys() & {"point", "comma", "point in any column"}
+        if not is_settled and _POINT_CELL.search(rows):
             clues.places["point in any column"] = file
+
+
+def _read_odd(
+    cells: pl.Series, place: Callable[[int], str], decimal: str | None, clues: Clues
+) -> pl.Series:
+    """Padded numbers, those with other marks, and words for a missing one."""
+    spellings = Lexicon(lambda text: trimmed(text).to_frame("text"))
+    rows = spellings.rows_of(cells)
+    text = spellings.meanings["text"]
+
+    def first_place(spelling: int) -> str:
+        return place((rows == spelling).arg_true()[0])
+
+    if decimal is None:
+        _note_clues(text, first_place, clues, _SIGNS)
+    plain = pl.col("text").cast(pl.Float64, strict=False)
+    if decimal == "comma":
+        plain = pl.when(~pl.col("text").str.contains(".", literal=True)).then(plain)
+    spelt = text.str.replace("\u2212", "-", literal=True).to_frame()
+    numbers = spelt.select(pl.coalesce(plain, _respell(decimal))).to_series()
+    wrong = numbers.is_null() & ~text.str.to_lowercase().is_in(MISSING).fill_null(True)
+    if wrong.any():
+        rule = f"with a decimal {decimal} (`decimal`)" if decimal else "without a unit or a note"
+        raise InputError(
+            f"{place(wrong.gather(rows).arg_true()[0])}: is not a number. "
+            f"Write it {rule}, or leave the cell empty."
+        )
+    return numbers.gather(rows)
 
 
 def _respell(decimal: str | None) -> pl.Expr:
@@ -77,20 +110,11 @@ def _respell(decimal: str | None) -> pl.Expr:
     return either.cast(pl.Float64, strict=False)
 
 
-def _note_clues(text: pl.Series, place: Callable[[int], str], clues: Clues) -> None:
-    kinds: list[tuple[Clue, Clue, Clue, str]] = [
-        ("point", "point or thousands", "comma", r"\."),
-        ("comma", "comma or thousands", "point", ","),
-    ]
-    for sure, doubtful, other, mark in kinds:
-        if sure in clues.places and doubtful in clues.places:
-            continue
-        if not text.str.contains(mark).any():
-            continue
-        two_way = text.str.contains(_two_way(mark))
-        # A decimal mark is the last mark in a number, and occurs once.
-        one_way = text.str.contains(rf"^[^{mark}]*{mark}[^.,]*$") & ~two_way
-        repeated = text.str.contains(rf"{mark}\d{{3}}{mark}")
-        for clue, found in ((sure, one_way), (doubtful, two_way), (other, repeated)):
+def _note_clues(
+    text: pl.Series, place: Callable[[int], str], clues: Clues, signs: list[tuple[Clue, pl.Expr]]
+) -> None:
+    for clue, sign in signs:
+        if clue not in clues.places:
+            found = text.to_frame("text").select(sign).to_series()
             if found.any():
-                clues.places.setdefault(clue, place(found.arg_true()[0]))
+                clues.places[clue] = place(found.arg_true()[0])

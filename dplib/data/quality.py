@@ -1,5 +1,6 @@
 """Counts of what each ingest rule did, so that nothing is changed in silence."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 
 
@@ -25,14 +26,22 @@ class Quality(_Counts):
     """The counts for series. A reading is one cell: a row with three value columns holds three."""
 
     readings: int = _count("Readings in the files, empty ones included")
+    note_rows: int = _count("Rows of totals, units or notes, with no time, skipped")
+    other_columns: int = _count("Columns that are no unit's, not read")
+    empty_units: int = _count("Units whose column has no reading, left out")
     empty_cells: int = _count("Empty or non-finite readings, treated as missing")
     negatives: int = _count("Negative readings, treated as missing")
     duplicates: int = _count("Exact duplicates, counted once")
     conflicts: int = _count("Times with differing readings, averaged")
     offset_times: int = _count("Times with a zone, converted to UTC")
+    skipped_times: int = _count("Blanks and zeros at times that the day does not have, skipped")
+    repeated_times: int = _count("Times that the clock shows twice, with their readings shared")
+    day_ends: int = _count("Times written 24:00, read as starts; see `time_marks`")
     rounded_times: int = _count("Times rounded to the minute")
     partial_steps: int = _count("Steps whose sum is incomplete, treated as missing")
     empty_steps: int = _count("Steps with no reading, left missing")
+    register_faults: int = _count("Steps in which a register fell or leapt, treated as missing")
+    rising_series: int = _count("Series that only rise, summed as amounts; see `cumulative`")
     unknown_intervals: int = _count("Units with too few rows to tell their interval")
     mixed_groups: int = _count("Units in several groups, given their latest")
 
@@ -79,3 +88,11 @@ DESCRIPTIONS: dict[str, str] = {
     for counts in (Quality, TextQuality, TableQuality, ImageQuality)
     for count in fields(counts)
 }
+
+
+def doubts(counts: Mapping[str, int]) -> Iterator[str]:
+    """Where the counts suggest that the files mean something else than the keys say."""
+    if 2 * counts.get("rising_series", 0) > counts.get("units", 0):
+        yield "most series only rise. If they are a register's readings, set `cumulative: true`"
+    if counts.get("day_ends"):
+        yield "some times are 24:00. Say what they mark: `time_marks: end` or `time_marks: start`"

@@ -1,5 +1,8 @@
 """The contract that a table of series must meet before anything is trained on it."""
 
+from collections import deque
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 import pandera.polars as pa
 import polars as pl
@@ -11,13 +14,27 @@ from dplib.errors import InputError
 from dplib.params.datasets import SeriesFormat
 
 _LARGEST = float(np.finfo(np.float32).max)
+_NO_ROWS = "The data has no rows. Check `path`."
 
 
 def validate_series(table: pl.DataFrame, format: SeriesFormat) -> None:
     """Refuse a table that `read_series` could not have made, or that has nothing to learn from."""
-    enforce(_schema(format, group_columns(table)), table)
-    for channel, name in enumerate(format.values):
-        if not table[f"value_{channel}"].count():
+    deque(validated([table], format), maxlen=0)
+
+
+def validated(parts: Iterable[pl.DataFrame], format: SeriesFormat) -> Iterator[pl.DataFrame]:
+    """Pass on the parts of such a table, and refuse it as soon as that can be told."""
+    last_row: list[pl.DataFrame] = []  # so that order is checked from one part to the next
+    usable = np.zeros(len(format.values), dtype=np.int64)
+    for part in parts:
+        enforce(_schema(format, group_columns(part)), pl.concat([*last_row, part]))
+        usable += [part[f"value_{channel}"].count() for channel in range(len(usable))]
+        last_row = [part.tail(1)] if part.height else last_row
+        yield part
+    if not last_row:
+        raise InputError(_NO_ROWS)
+    for name, readings in zip(format.values, usable, strict=True):
+        if not readings:
             raise InputError(
                 f"Column {name!r} has no usable reading: all are empty, negative, or too few to "
                 "complete a step. Check `values`, `negative`, `interval` and `aggregate`."
@@ -27,7 +44,7 @@ def validate_series(table: pl.DataFrame, format: SeriesFormat) -> None:
 def enforce(schema: pa.DataFrameSchema, table: pl.DataFrame) -> None:
     """Refuse a table that is empty or breaks a rule, without quoting a cell."""
     if table.is_empty():
-        raise InputError("The data has no rows. Check `path`.")
+        raise InputError(_NO_ROWS)
     if broken := _broken_rule(schema, table):
         raise InputError(f"The data breaks its schema: {broken}. Ingest it again.")
 

@@ -1,36 +1,159 @@
 """Read files of readings into one table, on a complete grid of time for each unit."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any
 
 import numpy as np
 import polars as pl
 
 from dplib.data.files import find_files
-from dplib.data.grid import Grid, UnitError, microseconds, place_on_grid, too_coarse
-from dplib.data.groups import folded, group_columns, join_groups, with_no_groups, with_one_spelling
+from dplib.data.grid import (
+    MAX_STEPS_PER_ROW,
+    Grid,
+    UnitError,
+    microseconds,
+    place_on_grid,
+    too_coarse,
+)
+from dplib.data.groups import folded, group_columns, join_groups, with_one_spelling
 from dplib.data.header import Wanted
+from dplib.data.parts import PART_ROWS
+from dplib.data.pile import Pile
 from dplib.data.quality import Quality
-from dplib.data.readings import scan_readings
+from dplib.data.readings import as_names, scan_readings
 from dplib.data.spelling import Clues
 from dplib.errors import InputError
 from dplib.params.datasets import SeriesDataset, SeriesFormat
 
-# Readings wait in buckets of whole units, so that only one bucket is sorted at a time.
-_BUCKETS = 64
+# A table may always have this many rows; beyond it, only so many for each row that was read.
+FREE_ROWS = 20_000_000
+_IN_MEMORY_BYTES = 64_000_000
+_LABELS_BETWEEN_MERGES = 16
 
 
-@dataclass
-class _Pile:
-    """Everything read from the files, before any rule is applied."""
+class Scan:
+    """Files that have been read and sorted by unit. `parts` then applies the rules."""
 
-    buckets: dict[int, list[pl.DataFrame]] = field(default_factory=lambda: defaultdict(list))
-    labels: dict[str, list[pl.DataFrame]] = field(default_factory=lambda: defaultdict(list))
-    clues: Clues = field(default_factory=Clues)
-    counts: Counter[str] = field(default_factory=Counter)
+    def __init__(
+        self, path: str | Path, wanted: Wanted, scratch: IO[bytes], with_zones: bool = False
+    ) -> None:
+        self._path, self._files, self._with_zones = path, find_files(path), with_zones
+        clues = self._gather(wanted, scratch)
+        if (settled := clues.settle(wanted.format)) != wanted.format:
+            self._gather(Wanted(settled, wanted.groups), scratch)
+        self._format = settled
+        self._ids = self._pile.units()
+        self.counts["empty_units"] = len(self._unit_columns.difference(self._ids))
+        if self._ids.is_empty():
+            raise InputError(f"{path}: has no reading at all. Export it again.")
+        self.units = self._with_latest_groups(self._ids.cast(pl.String).to_frame())
+
+    @property
+    def quality(self) -> Quality:
+        """What each rule did, once `parts` has ended."""
+        return Quality(**self.counts)
+
+    def parts(self) -> Iterator[pl.DataFrame]:
+        """The table, some whole units at a time. It is sound only if this ends without error."""
+        grids: list[Grid] = []
+        done = rows = given = 0
+        some_coarse, all_coarse = False, True
+        for grid in self._grids():
+            grids.append(grid)
+            rows += grid.steps
+            some_coarse |= grid.seems_coarse
+            all_coarse &= grid.seems_coarse or grid.steps == 1
+            if rows > max(FREE_ROWS, MAX_STEPS_PER_ROW * self._pile.rows):
+                raise InputError(
+                    f"{self._path}: the table would have over {FREE_ROWS:,} rows, nearly all of "
+                    "them empty. Raise `frequency`, or correct the stray dates."
+                )
+            if rows - given >= PART_ROWS or done + len(grids) == self.units.height:
+                yield _assemble(grids, self.units.slice(done, len(grids)), self._format)
+                done, given, grids = done + len(grids), rows, []
+        if some_coarse and all_coarse:
+            raise InputError(f"{self._path}: {too_coarse(self._format)}")
+
+    def zones(self) -> dict[str, str]:
+        """Each unit's zone, if it has one: `timezone`, or else that of its latest row."""
+        if zone := self._format.timezone:
+            return dict.fromkeys(self._ids, zone)
+        parts = self._labels.get("zone")
+        return dict(_latest(parts).sort("time", "label").drop("time").rows()) if parts else {}
+
+    def _gather(self, wanted: Wanted, scratch: IO[bytes]) -> Clues:
+        scratch.seek(0)
+        self._pile, clues = Pile(scratch, len(wanted.format.values)), Clues()
+        self.counts: Counter[str] = Counter()
+        self._labels: dict[str, list[pl.DataFrame]] = defaultdict(list)
+        self._unit_columns: set[str] = set()
+        for chunk, readings in scan_readings(self._files, wanted, clues, self.counts):
+            self._pile.add(readings.select("unit", "time", *value_columns(readings)))
+            self._unit_columns.update(chunk.layout.ids)
+            zones = ["zone"] if self._with_zones and "zone" in readings else []
+            for name in (*group_columns(readings), *zones):
+                seen = _latest([readings.select("unit", "time", label=readings[name])])
+                labels = self._labels[name]
+                labels.append(seen.with_columns(as_names(seen["label"])).drop_nulls("label"))
+                if len(labels) > _LABELS_BETWEEN_MERGES:
+                    labels[:] = [_latest(labels)]
+        return clues
+
+    def _with_latest_groups(self, units: pl.DataFrame) -> pl.DataFrame:
+        mixed: set[str] = set()
+        for name in (name for name in self._labels if name != "zone"):
+            labels = _latest(self._labels[name]).with_columns(
+                pl.col("unit").cast(pl.String), folded=folded(pl.col("label"))
+            )
+            labels = labels.drop_nulls("folded").sort("time", "folded", "label")
+            mixed.update(labels.filter(pl.col("folded").n_unique().over("unit") > 1)["unit"])
+            latest = labels.group_by("unit").agg(pl.col("label").last().alias(name))
+            units = units.join(latest, on="unit", how="left", maintain_order="left")
+        self.counts["mixed_groups"] = len(mixed)
+        return with_one_spelling(units)
+
+    def _grids(self) -> Iterator[Grid]:
+        rows = (unit for batch in self._pile.batches(self._ids) for unit in batch)
+        for unit, (times, channels) in zip(self._ids, rows, strict=True):
+            try:
+                grid = place_on_grid(times, channels, self._format, self.counts)
+            except UnitError as error:
+                message, time = str(error), error.time
+            else:
+                yield grid
+                continue
+            raise InputError(f"{self._find_line(unit, time)}: {message}")
+
+    def _find_line(self, unit: str, time: int) -> str:
+        """Read again to find a row, which costs less than keeping every reading's line."""
+        for chunk, readings in scan_readings(self._files, Wanted(self._format), Clues(), Counter()):
+            found = readings.filter(pl.col("unit") == unit, pl.col("time").to_physical() == time)
+            if found.height:
+                layout = chunk.layout
+                column = layout.values[layout.ids.index(unit)] if layout.ids else layout.time[0]
+                return chunk.place(found["row"][0], column)
+        return str(self._files[0])  # the files changed while they were read
+
+
+@contextmanager
+def scan_series(
+    path: str | Path, wanted: Wanted, folder: Path | None = None, with_zones: bool = False
+) -> Iterator[Scan]:
+    """Large data waits in a file without a name, in `folder` or else among temporary files."""
+    with SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=folder and str(folder)) as scratch:
+        yield Scan(path, wanted, scratch, with_zones)
+
+
+@contextmanager
+def scan_own_series(dataset: SeriesDataset, folder: Path | None = None) -> Iterator[Scan]:
+    """Scan a data set's `path`, with its groups from those files or from `group_path`."""
+    with scan_series(dataset.path, Wanted(dataset.format, dataset.inline_groups), folder) as scan:
+        scan.units = join_groups(scan.units, dataset, scan.counts)
+        yield scan
 
 
 def read_series(
@@ -43,135 +166,63 @@ def read_series(
     each unit's first row to its last. Adding or removing a unit never changes another's readings,
     and neither the order of the rows nor their division into files changes a bit.
     """
-    files = find_files(path)
-    pile = _gather(files, Wanted(format, groups))
-    if (settled := pile.clues.settle(format)) != format:
-        pile.buckets.clear()
-        format, pile = settled, _gather(files, Wanted(settled, groups))
+    with scan_series(path, Wanted(format, groups)) as scan:
+        return pl.concat(scan.parts(), rechunk=True), scan.quality
 
-    grids = _place_units(pile, files, format)
-    if any(grid.seems_coarse for grid in grids.values()) and all(
-        grid.seems_coarse or grid.values.shape[1] == 1 for grid in grids.values()
-    ):
-        raise InputError(f"{path}: {too_coarse(format)}")
-    return _assemble(grids, _latest_groups(pile, sorted(grids)), format), Quality(**pile.counts)
+
+def read_with_zones(
+    path: str | Path, format: SeriesFormat
+) -> tuple[pl.DataFrame, Quality, dict[str, str]]:
+    """Also give the zone of each unit whose times became UTC, like Europe/Berlin or +01:00."""
+    with scan_series(path, Wanted(format), with_zones=True) as scan:
+        return pl.concat(scan.parts(), rechunk=True), scan.quality, scan.zones()
 
 
 def read_own_series(dataset: SeriesDataset) -> tuple[pl.DataFrame, Quality]:
     """Read a data set's `path`, with its groups from those files or from `group_path`."""
-    table, quality = read_series(dataset.path, dataset.format, dataset.inline_groups)
-    counts: Counter[str] = Counter()
-    table = join_groups(table, dataset, counts)
-    return table, replace(quality, **counts)
+    with scan_own_series(dataset) as scan:
+        return pl.concat(scan.parts(), rechunk=True), scan.quality
 
 
-def add_public(table: pl.DataFrame, dataset: SeriesDataset) -> pl.DataFrame:
-    """Append the readings of any `public_path`, with "public" in a column `side`."""
-    if not dataset.public_path:
-        return table
-    find_files(dataset.public_path, "`public_path`")  # so that an error names this key
-    public, _ = read_series(dataset.public_path, dataset.format)
-    if public.is_empty():
-        raise InputError(f"{dataset.public_path}: has no rows. Check `public_path`.")
-    public = with_no_groups(public, dataset.groups)
-    return pl.concat([table, public.with_columns(side=pl.lit("public"))], how="diagonal")
-
-
-def summarize(table: pl.DataFrame) -> dict[str, Any]:
+def summarize(table: pl.DataFrame | Iterable[pl.DataFrame]) -> dict[str, Any]:
     """The figures by which a user can tell that their files were read as they meant."""
-    start, end = table.select(start=pl.col("time").min(), end=pl.col("time").max()).row(0)
-    return {
-        "units": table["unit"].n_unique(),
-        "rows": table.height,
-        "missing": sum(table[name].null_count() for name in value_columns(table)),
-        "start": start and start.isoformat(),
-        "end": end and end.isoformat(),
-        # polars' sum depends on how the column is chunked.
-        "total": float(table["value_0"].fill_null(0).to_numpy().sum()),
-    }
+    time = pl.col("time")
+    each = pl.concat(
+        part.select(
+            units=pl.lit(part["unit"].rle().struct.field("value").n_unique(), pl.Int64),
+            rows=pl.lit(part.height, pl.Int64),
+            missing=pl.lit(sum(part[name].null_count() for name in value_columns(part)), pl.Int64),
+            start=time.min(),
+            end=time.max(),
+            # polars' sum depends on how the column is chunked.
+            total=pl.lit(float(part["value_0"].fill_null(0).to_numpy().sum())),
+        )
+        for part in ([table] if isinstance(table, pl.DataFrame) else table)
+    )
+    start, end = each.select(pl.col("start").min(), pl.col("end").max()).row(0)
+    sizes = {name: sum(each[name]) for name in ("units", "rows", "missing")}
+    span = {"start": start and start.isoformat(), "end": end and end.isoformat()}
+    return sizes | span | {"total": sum(each["total"])}
 
 
 def value_columns(table: pl.DataFrame) -> list[str]:
     return [name for name in table.columns if name.startswith("value_")]
 
 
-def _gather(files: list[Path], wanted: Wanted) -> _Pile:
-    pile = _Pile()
-    for _, readings in scan_readings(files, wanted, pile.clues, pile.counts):
-        for name in group_columns(readings):
-            labelled = readings.group_by("unit", group=readings[name])
-            pile.labels[name].append(labelled.agg(pl.col("time").max()))
-        parts = readings.select(
-            "unit", "time", *value_columns(readings), bucket=pl.col("unit").to_physical() % _BUCKETS
-        ).partition_by("bucket", include_key=False, as_dict=True)
-        for (bucket,), part in parts.items():
-            pile.buckets[bucket].append(part)
-    return pile
+def _latest(labels: list[pl.DataFrame]) -> pl.DataFrame:
+    """The last time at which each unit has each label."""
+    return pl.concat(labels).group_by("unit", "label").agg(pl.col("time").max())
 
 
-def _each_unit(pile: _Pile) -> Iterator[tuple[str, np.ndarray, list[np.ndarray]]]:
-    while pile.buckets:
-        bucket = pl.concat(pile.buckets.popitem()[1])
-        codes, times = (bucket[name].to_physical().to_numpy() for name in ("unit", "time"))
-        channels = [bucket[name].to_numpy() for name in value_columns(bucket)]
-        order = np.lexsort((times, codes))
-        for rows in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
-            yield bucket["unit"][int(rows[0])], times[rows], [values[rows] for values in channels]
-
-
-def _place_units(pile: _Pile, files: list[Path], format: SeriesFormat) -> dict[str, Grid]:
-    grids = {}
-    for unit, times, channels in _each_unit(pile):
-        try:
-            grids[unit] = place_on_grid(times, channels, format, pile.counts)
-            continue
-        except UnitError as error:
-            message, time = str(error), error.time
-        raise InputError(f"{_find_line(files, format, unit, time)}: {message}")
-    return grids
-
-
-def _find_line(files: list[Path], format: SeriesFormat, unit: str, time: int) -> str:
-    """Read again to find a row, which costs less than keeping every reading's line."""
-    for chunk, readings in scan_readings(files, Wanted(format), Clues(), Counter()):
-        found = readings.filter(pl.col("unit") == unit, pl.col("time").to_physical() == time)
-        if found.height:
-            return chunk.place(found["row"][0], chunk.layout.time[0])
-    return str(files[0])  # the files changed while they were read
-
-
-def _latest_groups(pile: _Pile, units: list[str]) -> pl.DataFrame:
-    """A row for each unit: its id and its groups."""
-    table = pl.DataFrame({"unit": units}, schema={"unit": pl.String})
-    mixed: set[str] = set()
-    for name, parts in pile.labels.items():
-        labels = pl.concat(parts).with_columns(
-            pl.col("unit").cast(pl.String), folded=folded(pl.col("group"))
-        )
-        labels = labels.drop_nulls("folded").sort("time", "folded", "group")
-        mixed.update(labels.filter(pl.col("folded").n_unique().over("unit") > 1)["unit"])
-        latest = labels.group_by("unit").agg(pl.col("group").last().alias(name))
-        table = table.join(latest, on="unit", how="left", maintain_order="left")
-    pile.counts["mixed_groups"] = len(mixed)
-    return with_one_spelling(table)
-
-
-def _assemble(grids: dict[str, Grid], groups: pl.DataFrame, format: SeriesFormat) -> pl.DataFrame:
-    units = groups["unit"].to_list()
-    lengths = [grids[unit].values.shape[1] for unit in units]
-    times = np.empty(sum(lengths), dtype=np.int64)
-    values = np.empty((len(format.values), len(times)))
-    for unit, end, length in zip(units, np.cumsum(lengths), lengths, strict=True):
-        grid = grids.pop(unit)
-        times[end - length : end] = np.arange(grid.first_step, grid.first_step + length)
-        values[:, end - length : end] = grid.values
-    times *= microseconds(format.frequency)
-
-    owners = pl.Series(np.repeat(np.arange(len(units), dtype=np.uint32), lengths))
+def _assemble(grids: list[Grid], units: pl.DataFrame, format: SeriesFormat) -> pl.DataFrame:
+    steps = [np.arange(grid.first_step, grid.first_step + grid.steps) for grid in grids]
+    times = np.concatenate(steps) * microseconds(format.frequency)
+    values = np.concatenate([grid.values for grid in grids], axis=1)
+    owners = pl.Series(np.repeat(np.arange(len(grids), dtype=np.uint32), [*map(len, steps)]))
     columns = {
-        "unit": groups["unit"].gather(owners),
+        "unit": units["unit"].gather(owners),
         "time": pl.Series(times).cast(pl.Datetime("us")),
         **{f"value_{i}": pl.Series(row, nan_to_null=True) for i, row in enumerate(values)},
-        **{name: groups[name].gather(owners) for name in group_columns(groups)},
+        **{name: units[name].gather(owners) for name in group_columns(units)},
     }
     return pl.DataFrame(columns)

@@ -2,12 +2,16 @@
 
 import re
 from collections import Counter
+from datetime import datetime
 
 import polars as pl
 
 from dplib.data.cells import Chunk
+from dplib.data.filler import without_filler
+from dplib.data.lexicon import PADDING, Lexicon, trimmed
 from dplib.data.spelling import Clue, Clues
 from dplib.errors import InputError
+from dplib.params.datasets import SeriesFormat
 
 _MONTH_NAMES = (
     "january february march april may june july august september october november december"
@@ -27,59 +31,76 @@ _STAMP = (
     r"(?: ?(?<sign>[+-])(?<zone_hours>[01]\d):?(?<zone_minutes>[0-5]\d)?)?)?$"
 )
 _COMPACT = r"^((?:19|20)\d\d)(\d\d)(\d\d)"
-_REMEMBERED = 200_000
-_EARLIEST_YEAR, _LATEST_YEAR = 1678, 2261  # what nanosecond clocks, as in pandas, can hold
+_PLAIN = r"^\d{4}-\d\d-\d\d[T ](?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d$"
+_BETWEEN = "\x1f"  # a date's cell and its clock's
+# What nanosecond clocks, as in pandas, can hold.
+_EARLIEST, _LATEST = datetime(1678, 1, 1), datetime(2262, 1, 1)
 
 
-class Calendar:
+class Calendar(Lexicon):
     """Remembers spellings of times: units share them, so they are far fewer than the rows."""
 
     def __init__(self, order: str | None) -> None:
-        self.order = order
-        self._known = _read_spellings(pl.DataFrame(schema={"text": pl.String}), order)
+        super().__init__(lambda text: _read_spellings(text, order))
 
     def look_up(self, text: pl.Series) -> pl.DataFrame:
-        if self._known.height > _REMEMBERED:
-            self._known = self._known.clear()
-        rows = text.to_frame("text")
-        found = rows.join(self._known, on="text", how="left", maintain_order="left")
-        new = found.filter(pl.col("time").is_null()).select("text").unique()
-        if new.is_empty():
-            return found
-        self._known = pl.concat([self._known, _read_spellings(new, self.order)], rechunk=True)
-        return rows.join(self._known, on="text", how="left", maintain_order="left")
+        """For each text: `time` (null if it is none), `has_clock`, `has_zone`, `zone`, `order`."""
+        rows = self.rows_of(text)
+        return self.meanings.select(pl.all().gather(rows))
 
 
-def parse_times(chunk: Chunk, calendar: Calendar, clues: Clues, counts: Counter[str]) -> pl.Series:
-    """Return naive Datetime("us"): times with a zone in UTC, the others as they are written."""
+def parse_times(
+    chunk: Chunk, calendar: Calendar, format: SeriesFormat, clues: Clues, counts: Counter[str]
+) -> tuple[Chunk, pl.DataFrame]:
+    """The chunk without its filler rows, and each row's `time` and, if some have one, `zone`.
+
+    Times are naive: those with a zone are in UTC, and the others as they are written. With a
+    `timezone`, `is_local` marks those that are still to be converted.
+    """
+    times = _look_up(chunk, calendar)
+    if times["time"].has_nulls():
+        chunk = without_filler(chunk, times["time"].is_null(), counts)
+        times = _look_up(chunk, calendar)
+    if times["time"].has_nulls():
+        row = times["time"].is_null().arg_true()[0]
+        problem = _explain(chunk, row, format.date_order)
+        raise InputError(f"{chunk.place(row, chunk.layout.time[0])}: {problem}")
+    if "spelling" in times and times.height:
+        _check_spellings(chunk, times["spelling"], calendar.meanings, format, clues, counts)
+    if "zone" in times:
+        counts["offset_times"] += times["zone"].count()
+    if format.timezone:  # Unix time is not local, though it names no zone
+        is_local = pl.col("zone").is_null() if "zone" in times else pl.col("time").is_not_null()
+        is_local &= ~pl.col("is_unix") if "is_unix" in times else True
+        times = times.with_columns(is_local=is_local)
+        counts["offset_times"] += int(times["is_local"].sum())
+    return chunk, times.drop("spelling", "is_unix", strict=False)
+
+
+def _look_up(chunk: Chunk, calendar: Calendar) -> pl.DataFrame:
     position, *clock = chunk.layout.time
     cells = chunk.column(position)
     if isinstance(cells.dtype, pl.Datetime) and not clock:
-        if cells.dtype.time_zone:
-            counts["offset_times"] += cells.len()
-            cells = cells.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-        times = cells.dt.cast_time_unit("us")
-    else:
-        text = cells.cast(pl.String)
-        if clock:
-            # Spreadsheets and Parquet give a bare date a clock of midnight.
-            date = text.str.replace(r"[ T]00:00:00(\.0+)?$", "")
-            text = date + " " + chunk.column(clock[0]).cast(pl.String)
-        rows = calendar.look_up(text)
-        _check_spellings(chunk, rows, calendar.order, clues)
-        counts["offset_times"] += int(rows["has_zone"].sum())
-        times = rows["time"]
+        instant = pl.col("time").dt.epoch("us").cast(pl.Datetime("us"))
+        times, zone = cells.to_frame("time").select(_if_plausible(instant)), cells.dtype.time_zone
+        return times.with_columns(zone=pl.lit(zone)) if zone else times
+    text = cells.cast(pl.String)
+    if clock:
+        text = text + _BETWEEN + chunk.column(clock[0]).cast(pl.String)
+    rows = calendar.rows_of(text)
+    known = calendar.meanings
+    columns = ["time", "zone"] if known["zone"].count() else ["time"]
+    columns += ["is_unix"] if known["is_unix"].any() else []
+    return pl.DataFrame({"spelling": rows} | {name: known[name].gather(rows) for name in columns})
 
-    wrong = ~times.dt.year().is_between(_EARLIEST_YEAR, _LATEST_YEAR).fill_null(False)
-    if wrong.any():
-        row = wrong.arg_true()[0]
-        raise InputError(f"{chunk.place(row, position)}: {_explain(chunk, row, calendar.order)}")
-    return times
+
+def _if_plausible(time: pl.Expr) -> pl.Expr:
+    return pl.when(time.is_between(_EARLIEST, _LATEST, closed="left")).then(time)
 
 
 def _explain(chunk: Chunk, row: int, order: str | None) -> str:
-    cells = [chunk.column(position).cast(pl.String)[row] for position in chunk.layout.time]
-    remedy = "Write it as YYYY-MM-DD HH:MM:SS, or remove the row if it is a total or a note."
+    cells = [trimmed(chunk.column(at).slice(row, 1).cast(pl.String))[0] for at in chunk.layout.time]
+    remedy = "Write it as YYYY-MM-DD HH:MM:SS, or remove the row."
     if None in cells:
         return f"the time is empty. {remedy}"
     if re.fullmatch(r"\d{5}([.,]\d+)?", cells[0]):
@@ -93,40 +114,79 @@ def _explain(chunk: Chunk, row: int, order: str | None) -> str:
     return f"is not a date and time. {remedy}"
 
 
-def _check_spellings(chunk: Chunk, rows: pl.DataFrame, order: str | None, clues: Clues) -> None:
+def _check_spellings(
+    chunk: Chunk,
+    rows: pl.Series,
+    known: pl.DataFrame,
+    format: SeriesFormat,
+    clues: Clues,
+    counts: Counter[str],
+) -> None:
+    def where(is_so: pl.Series) -> pl.Series:
+        return (is_so.gather(rows) if is_so.any() else is_so.clear()).arg_true()
+
     layout = chunk.layout
     date = layout.time[0]
-    if layout.spare_clock is not None and rows["time"].count() and not rows["has_clock"].any():
+    if layout.spare_clock is not None and where(known["has_clock"]).is_empty():
         raise InputError(
             f"{chunk.place(0, date)}: has no time of day. "
             f"Set `time: [{layout.names[date]}, {layout.names[layout.spare_clock]}]`."
         )
+    if not format.time_marks and len(day_ends := where(known["ends_day"])):
+        counts["day_ends"] += len(day_ends)
+        if str(chunk.column(layout.time[-1])[day_ends[0]]).strip(PADDING) == "24":
+            raise InputError(
+                f"{chunk.place(day_ends[0], layout.time[-1])}: the hours run to the day's end, so "
+                "each may name the end of its interval. Set `time_marks: end` or "
+                "`time_marks: start`."
+            )
     orders: list[Clue] = ["day-first", "month-first", "either order"]
-    for clue in orders if order is None else ():
-        if (found := rows["order"] == clue).any():
-            clues.places.setdefault(clue, chunk.place(found.arg_true()[0], date))
+    for clue in orders if format.date_order is None and known["order"].count() else ():
+        if clue not in clues.places and len(found := where(known["order"] == clue)):
+            clues.places[clue] = chunk.place(found[0], date)
 
 
-def _read_spellings(spellings: pl.DataFrame, order: str | None) -> pl.DataFrame:
-    text = pl.col("text").str.to_lowercase().str.replace_all(r"\s+", " ")
-    spread = text.str.replace(rf"{_COMPACT}$", "$1-$2-$3").str.replace(
+def _read_spellings(written: pl.Series, order: str | None) -> pl.DataFrame:
+    spellings = _as_one_text(written).to_frame("text")
+    text = pl.col("text")
+    # Where clocks drift, no two times are alike, so the commonest form skips the long pattern.
+    is_plain = text.str.contains(_PLAIN)
+    plain = pl.when(is_plain).then(text.str.replace("T", " ", literal=True))
+    spellings = spellings.select(
+        pl.when(~is_plain).then(text), plain=plain.str.to_datetime("%F %T", strict=False)
+    )
+    lower = text.str.to_lowercase().str.replace_all(r"\s+", " ")
+    spread = lower.str.replace(rf"{_COMPACT}$", "$1-$2-$3").str.replace(
         rf"{_COMPACT}[t ]?(\d\d):?(\d\d):?(\d\d)?", "$1-$2-$3 $4:$5:$6"
     )
     parts = spread.str.strip_suffix(":").str.extract_groups(_STAMP).alias("parts")
     date, shown_order = _date(order)
-    epoch = _epoch(pl.col("text"))
+    whole = pl.coalesce("plain", _epoch(text))
+    offset = pl.format("{}{}:{}", "sign", "zone_hours", pl.col("zone_minutes").fill_null("00"))
+    zone = offset.fill_null(pl.when(pl.col("zone").is_not_null()).then(pl.lit("+00:00")))
     return (
         spellings.with_columns(parts)
         .unnest("parts")
-        .with_columns(date=date, order=shown_order)
+        .with_columns(date=date, order=shown_order, whole=whole, zone=zone)
         .select(
-            "text",
+            "zone",
             order=pl.when(pl.col("date").is_not_null()).then("order"),
-            time=pl.coalesce(epoch, pl.col("date").cast(pl.Datetime("us")) + _clock()),
-            has_clock=pl.col("hour").is_not_null() | epoch.is_not_null(),
-            has_zone=pl.col("zone").is_not_null() | pl.col("sign").is_not_null(),
+            time=pl.coalesce("whole", pl.col("date").cast(pl.Datetime("us")) + _clock()),
+            has_clock=pl.col("hour").is_not_null() | pl.col("whole").is_not_null(),
+            has_zone=pl.col("zone").is_not_null(),
+            is_unix=_epoch(text).is_not_null(),
+            ends_day=pl.col("hour").eq_missing("24"),
         )
+        .with_columns(_if_plausible(pl.col("time")))
     )
+
+
+def _as_one_text(written: pl.Series) -> pl.Series:
+    date, clock = map(trimmed, written.str.splitn(_BETWEEN, 2).struct.unnest())
+    # Spreadsheets and Parquet give a bare date a clock of midnight.
+    day = date.str.replace(r"[ T]00:00:00(\.0+)?$", "")
+    both = day + " " + clock.str.replace(r"^(\d\d?)$", "$1:00")
+    return both.zip_with(written.str.contains(_BETWEEN, literal=True), date)
 
 
 def _whole(name: str) -> pl.Expr:

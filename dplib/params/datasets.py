@@ -86,6 +86,11 @@ class SeriesFormat(Settings):
     date_order: Literal["day-first", "month-first"] | None = None
     decimal: Literal["point", "comma"] | None = None
     encoding: Encoding | None = None
+    layout: Literal["column-per-unit"] | None = None  # the others show in the header
+    other_columns: Annotated[tuple[Column, ...], OneOrSeveral] = ()
+    timezone: Zone | None = None
+    time_marks: Literal["start", "end"] | None = None
+    cumulative: bool = False
 
     @field_validator("frequency")
     @classmethod
@@ -103,6 +108,22 @@ class SeriesFormat(Settings):
         columns = [name for name in (self.unit, *self.time_columns, *self.values) if name]
         if len(set(columns)) < len(columns):
             raise ValueError("`unit`, `time` and `values` should each name different columns")
+        return self
+
+    @model_validator(mode="after")
+    def _describes_one_export(self) -> Self:
+        if self.layout and not (self.unit and len(self.values) == 1):
+            raise ValueError(
+                "with a column for each unit, say what a column stands for and what it holds, "
+                "like `unit: meter` and `values: [kwh]`"
+            )
+        if self.other_columns and not self.layout:
+            raise ValueError("`other_columns` goes with `layout: column-per-unit`; remove it")
+        if self.cumulative and (self.aggregate == "mean" or self.time_marks == "end"):
+            raise ValueError(
+                "a `cumulative` register is read at an instant, and its gains are summed; remove "
+                "`aggregate` and `time_marks`"
+            )
         return self
 
     @property
@@ -275,6 +296,8 @@ class SeriesDataset(BaseDataset, SeriesFormat):
 
     @model_validator(mode="after")
     def _can_be_split(self) -> Self:
+        if self.layout and self.inline_groups:
+            raise ValueError("with a column for each unit, give the groups in `group_path`")
         if self.unit and self.split.train_end:
             raise ValueError("data with a `unit` is split by unit; remove the dates from `split`")
         if not self.unit and not self.public and not self.split.train_end:

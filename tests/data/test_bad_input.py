@@ -49,7 +49,7 @@ CASES = [
     ("a.csv", GOOD + "secret,9999-07-19,1\n", "line 3, column 'time': is not a date"),
     ("a.csv", GOOD + "secret,1999-07-19,1\n", "column 'time': the date is over 5 years"),
     ("a.csv", GOOD + "secret,47391.5,1\n", "line 3, column 'time': is a spreadsheet's day"),
-    ("a.csv", GOOD + "Total,,0.7391\n", "line 3, column 'time': the time is empty"),
+    ("a.csv", GOOD + "secret,,0.7391\n", "line 3, column 'time': the time is empty"),
     ("a.csv", GOOD + ROW.replace("secret", " "), "line 3, column 'id': the unit's id is empty"),
     ("a.csv", GOOD + ROW.replace(".", ","), "line 3: has 4 cells, but the header has 3"),
     ("a.csv", GOOD + '"' + ROW + ROW, "line 3: a quoted cell is not closed"),
