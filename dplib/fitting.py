@@ -3,9 +3,11 @@
 import warnings
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import nullcontext
 from hashlib import sha256
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from dplib.errors import InputError
@@ -21,6 +23,7 @@ from dplib.release.loading import Release
 from dplib.training.loop import Trainer
 from dplib.training.objective import Objective
 from dplib.training.planning import plan_training
+from dplib.training.team import Team, teamwork, torchrun_size
 from dplib.training.tensors import TensorRecords
 from dplib.training.weights import weights_bytes
 
@@ -60,6 +63,7 @@ def fit(
     stand_in: Batch | None = None,
     ragged: Ragged | None = None,
     progress: bool = True,
+    processes: int | None = None,
 ) -> Release:
     """Train `model` in place, under (epsilon, delta)-DP for adding or removing one unit.
 
@@ -71,6 +75,9 @@ def fit(
     scaler, no discovered vocabulary), and the initial weights not to come from this data. No
     ledger sees this call, so add up the cost of repeated calls yourself. docs/python.md has each
     argument.
+
+    Under torchrun, every process makes the same call with all the data, and they train one model
+    together. With `processes=1`, a process trains alone.
     """
     noise = {"epsilon": epsilon, "noise_multiplier": noise_multiplier, "delta": delta}
     privacy = parse(Privacy, noise, source="fit")
@@ -103,15 +110,25 @@ def fit(
     if not (population >= 1 and float(population).is_integer()):
         raise InputError(f"fit: population is {population}; give a round figure, like 1000")
 
-    records = TensorRecords(data, units, stand_in, ragged)
-    objective = Objective(model, loss_fn, records, ragged=ragged or {})
-    public = None if public_data is None else _public_records(public_data, records, ragged)
-    plan = plan_training(privacy, training, population, clients, public is not None)
-    for warning in plan.warnings():
-        warnings.warn(warning, stacklevel=2)
-    trainer = Trainer(objective, plan, parse(Runtime, speed, source="fit"), public=public)
-    trainer.run(progress)
-    for warning in threshold_warnings(trainer.threshold.record()):
+    if processes not in (None, 1, torchrun_size() or 1):
+        raise InputError(
+            f"fit: processes is {processes}, and fit starts none itself; run your program with "
+            f"`torchrun --standalone --nproc-per-node {processes}`, or leave `processes` out"
+        )
+
+    with nullcontext(Team()) if processes == 1 else teamwork() as team:
+        records = TensorRecords(data, units, stand_in, ragged)
+        grouping = (records.order, records.counts)
+        team.agree("data", [*(data[key] for key in sorted(data)), *map(torch.from_numpy, grouping)])
+        objective = Objective(model, loss_fn, records, ragged=ragged or {})
+        public = None if public_data is None else _public_records(public_data, records, ragged)
+        plan = plan_training(privacy, training, population, clients, public is not None)
+        for warning in plan.warnings() if team.leads else ():
+            warnings.warn(warning, stacklevel=2)
+        runtime = parse(Runtime, speed, source="fit")
+        trainer = Trainer(objective, plan, runtime, public=public, team=team)
+        trainer.run(progress)
+    for warning in threshold_warnings(trainer.threshold.record()) if team.leads else ():
         warnings.warn(warning, stacklevel=2)
     statement = Statement.of(
         plan.mechanism.entries,

@@ -3,9 +3,9 @@
 import subprocess
 import sys
 import time
-from dataclasses import astuple, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
-from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,24 +15,24 @@ from ruamel.yaml import YAML
 from dplib.errors import InputError
 from dplib.evaluation.thresholds import threshold_warnings
 from dplib.files import json_bytes, read_json, replace_folder
-from dplib.params.experiments import Experiment
 from dplib.params.gates import check_names
-from dplib.privacy.budget import Cost
 from dplib.privacy.clipping import keep_freed_memory
 from dplib.privacy.ledger import Request
-from dplib.privacy.statement import Gaussian
 from dplib.privacy.stream import SecretStream
 from dplib.release.loading import public_weights
 from dplib.report.words import describe_training
 from dplib.training.checkpoints import Checkpoints
 from dplib.training.clients import SimulatedClients
+from dplib.training.launch import as_one_command, launch
 from dplib.training.loop import Trainer
-from dplib.training.planning import Plan, plan_training
+from dplib.training.planning import Plan
+from dplib.training.team import Team, as_bytes, as_tensor, torchrun_size
 from dplib.training.weights import to_bytes
 from dplib.training.workload import Sides, Workload
 from dplib.workloads import workload_of
 from dplib.workspace.accounts import account_of, open_ledger
 from dplib.workspace.paths import cache_path, home, out
+from dplib.workspace.planning import charged, fingerprints, plan_of, run_facts
 from dplib.workspace.public import check_public, declare_budgets, unpaid_sources
 from tasks.plan import planned
 from tasks.trained import (
@@ -49,30 +49,26 @@ from tasks.trained import (
 
 
 def main(name: str) -> None:
-    subject = Subject(planned(), name)
-    experiment, privacy = subject.experiment, subject.experiment.privacy
-    workload = workload_of(subject.dataset, experiment).caching_in(cache_path())
+    with as_one_command() as team:
+        subject = Subject(planned(), name)
+        processes = subject.experiment.runtime.processes
+        if processes > 1 and not torchrun_size():
+            launch(processes, ["-m", "tasks", "train", name])
+        elif team.leads:
+            _lead(subject, team)
+        else:
+            _follow(subject, team)
+
+
+def _lead(subject: Subject, team: Team) -> None:
+    """All that touches the ledger, the checkpoints or the outputs."""
+    name, experiment, workload = subject.name, subject.experiment, _workload(subject)
     check_names(experiment.require, workload.metric_names(subject.dataset, experiment.evaluation))
     initial = experiment.init_from and public_weights(Path(experiment.init_from), workload.config())
     workload = workload.starting_from(initial or None)
     model = workload.trained(initial) if initial else workload.build()
-    plan = _plan(subject, workload, model)
-    entries = plan.entries
-    cost = Cost.of_training(entries, privacy.delta) if privacy else Cost()
-    run = {
-        "mechanism": _in_one(plan.mechanism.entries) if entries else None,
-        "epsilon": cost.epsilon if entries else None,
-        "delta": cost.delta if entries else None,
-        "population": subject.dataset.population,
-        "public": subject.dataset.public,
-        "config": workload.config(),
-        "training": experiment.training.model_dump(mode="json"),
-        "federated": experiment.federated and experiment.federated.model_dump(),
-        "method": plan.facts(),
-        "paired": experiment.paired,
-        "expected_batch_size": plan.mechanism.expected_batch_size,
-        "data_digest": subject.data_digest(),
-    }
+    plan, digest = _plan(subject, workload, lambda: model), subject.data_digest()
+    run = run_facts(subject.dataset, experiment, workload, plan) | {"data_digest": digest}
 
     ledger = open_ledger()
     checkpoints, account = Checkpoints(ledger), account_of(subject.params, experiment.dataset)
@@ -80,35 +76,27 @@ def main(name: str) -> None:
     ledger.declare(account)
     if sources := unpaid_sources(subject.params, experiment):
         declare_budgets(subject.params, ledger)
-    # A checkpoint is continued only for the same experiment, settings, values and initial model.
-    # The settings are those that the user set, so that a later dplib continues it too.
-    settings = read_json(out("plan", "train") / f"{name}.json") | {"repeats": None}
-    noise = [[*astuple(each.cost), each.clip_norm, plan.rule] for each in entries]
-    described = json_bytes([name, sorted(settings.items()), noise, run["data_digest"]])
-    identity = sha256(described + workload.weights(model)).hexdigest()
-    protects = bool(entries) and not experiment.paired  # whose noise anyone can redraw
-    charged = (cost, experiment.release.metrics_epsilon) if protects else (Cost(), None)
-    requests = [
-        Request(name, f"{identity}:{repeat}", *charged, sources)
-        for repeat in range(experiment.repeats)
-    ]
+    repeats = fingerprints(name, _settings(name), plan, digest, workload.weights(model))
+    requests = [Request(name, each, *charged(experiment, plan), sources) for each in repeats]
     # Now, so that a run that would overspend never reads the data.
     ledger.rehearse(account, requests, checkpoints.can_continue)
 
-    keep_freed_memory()
-    sides = subject.sides()
-    _warn(name, [*plan.warnings(), *workload.check(model, sides)])
+    job = _Job(subject, workload, plan, _agreed_sides(subject, team), team)
+    _warn(name, [*plan.warnings(), *workload.check(model, job.sides)])
 
     files = {INITIAL: initial} if initial else {}
     for repeat, request in enumerate(requests):
-        del model  # two large ones may not fit
-        model = workload.started(sides.get("public"))
+        model = trainer = None  # two large ones may not fit
+        model = workload.started(job.sides.get("public"))
+        if team.size > 1:
+            team.tell([{"weights": as_tensor(workload.weights(model))}] * (team.size - 1))
         key = f"paired:{experiment.seed}:{repeat}".encode() if experiment.paired else None
-        trainer = _trainer(experiment, plan, workload, model, sides, key)
+        trainer = job.trainer(model, key)
         leased, began = ledger.reserve(account, request, checkpoints.can_continue), time.time()
         which = f", repeat {repeat + 1} of {len(requests)}" if len(requests) > 1 else ""
+        spread = f", in {team.size} processes" if team.size > 1 else ""
         resumed = ", continuing from its checkpoint" if leased.checkpoint else ""
-        print(f"{name}{which}: {describe_training(run)}{resumed}", file=sys.stderr)
+        print(f"{name}{which}: {describe_training(run)}{spread}{resumed}", file=sys.stderr)
         weights = checkpoints.train(trainer, leased, partial(workload.weights, model), True)
         threshold = trainer.threshold.record()
         _warn(name, threshold_warnings(threshold))
@@ -126,59 +114,66 @@ def main(name: str) -> None:
     replace_folder(out("train", name), files)
 
 
-def _in_one(entries: tuple[Gaussian, ...]) -> dict[str, Any]:
-    """For reading; the statement lists each stage of noise that falls."""
-    whole = entries[0].model_dump() | {"steps": sum(each.steps for each in entries)}
-    return whole | ({"last_noise_multiplier": entries[-1].noise_multiplier} if entries[1:] else {})
+def _follow(subject: Subject, team: Team) -> None:
+    """Process 0 sends each repeat's first weights, so that it alone pre-trains."""
+    workload = _workload(subject)
+    plan = _plan(subject, workload, workload.build)
+    job = _Job(subject, workload, plan, _agreed_sides(subject, team), team)
+    for _ in range(subject.experiment.repeats):
+        job.trainer(workload.trained(as_bytes(team.listen()["weights"]))).run()
 
 
-def _plan(subject: Subject, workload: Workload[Any], model: Any) -> Plan:
-    dataset, experiment = subject.dataset, subject.experiment
-    federated, units = experiment.federated, 0.0
-    if federated and federated.clients:
-        if workload.statistics():  # they are bounded for one record, and a client holds many
-            raise InputError(
-                "simulated clients cannot pay for statistics of the data; remove "
-                "`federated.clients`, or give `model.scaling` a public `mean` and `deviation`"
-            )
-        units = federated.clients
-    elif dataset.population:
-        units = dataset.population * dataset.training_share
-    else:  # only public data may go without a population
-        units = len(workload.objective(model, subject.sides()["train"]).records.unit_ids)
-    return plan_training(
-        experiment.privacy,
-        experiment.training,
-        units,
-        federated,
-        dataset.has_public,
-        workload.statistics(),
-    )
+@dataclass(frozen=True)
+class _Job:
+    """What every process builds each repeat's trainer from."""
+
+    subject: Subject
+    workload: Workload[Any]
+    plan: Plan
+    sides: Sides
+    team: Team
+
+    def trainer(self, model: Any, key: bytes | None = None) -> Trainer:
+        experiment, plan, sides = self.subject.experiment, self.plan, self.sides
+        self.team.agree("pretrained model", model.module.state_dict().values())
+        objective, public = self.workload.objective(model, sides["train"]), None
+        if plan.federated and plan.federated.clients:
+            split = (objective.records, objective.labels, plan.federated, experiment.seed)
+            objective = replace(objective, records=SimulatedClients(*split), labels=None)
+        # Other rules that move only plot the public loss.
+        if (
+            "public" in sides
+            and experiment.privacy
+            and (plan.federated or not plan.mechanism.clip_norm)
+        ):
+            try:
+                public = self.workload.objective(model, sides["public"]).records
+            except InputError as error:
+                raise InputError(f"In the public records: {error}") from None
+        stream = SecretStream(key) if key else None
+        return Trainer(objective, plan, experiment.runtime, stream, public, self.team)
 
 
-def _trainer(
-    experiment: Experiment,
-    plan: Plan,
-    workload: Workload[Any],
-    model: Any,
-    sides: Sides,
-    key: bytes | None,
-) -> Trainer:
-    objective, public = workload.objective(model, sides["train"]), None
-    if plan.federated and plan.federated.clients:
-        split = (objective.records, objective.labels, plan.federated, experiment.seed)
-        objective = replace(objective, records=SimulatedClients(*split), labels=None)
-    # Other rules that move only plot the public loss.
-    if (
-        "public" in sides
-        and experiment.privacy
-        and (plan.federated or not plan.mechanism.clip_norm)
-    ):
-        try:
-            public = workload.objective(model, sides["public"]).records
-        except InputError as error:
-            raise InputError(f"In the public records: {error}") from None
-    return Trainer(objective, plan, experiment.runtime, SecretStream(key) if key else None, public)
+def _workload(subject: Subject) -> Workload[Any]:
+    return workload_of(subject.dataset, subject.experiment).caching_in(cache_path())
+
+
+def _plan(subject: Subject, workload: Workload[Any], model: Callable[[], Any]) -> Plan:
+    def count_units() -> int:
+        return len(workload.objective(model(), subject.sides()["train"]).records.unit_ids)
+
+    return plan_of(subject.dataset, subject.experiment, workload, count_units)
+
+
+def _settings(name: str) -> dict[str, Any]:
+    return read_json(out("plan", "train") / f"{name}.json")
+
+
+def _agreed_sides(subject: Subject, team: Team) -> Sides:
+    team.agree("settings", [subject.name, _settings(subject.name)])
+    team.agree("data", [subject.data_digest()])
+    keep_freed_memory()
+    return subject.sides()
 
 
 def _warn(name: str, warnings: list[str]) -> None:

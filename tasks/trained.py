@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dplib.errors import InputError
 from dplib.files import read_json
 from dplib.params.loading import AnyDataset, AnyExperiment, Params
+from dplib.workspace.dependencies import SHAPING_THE_MODEL
 from dplib.workspace.paths import cache_path, out
 
 if TYPE_CHECKING:
@@ -18,7 +19,6 @@ FORMAT_VERSION = 1
 RUN, WEIGHTS = "run.json", "model.safetensors"
 HISTORY, BLOCKS = "history.safetensors", "blocks.safetensors"
 THRESHOLD, INITIAL = "threshold.json", "initial.safetensors"
-SHAPING_THE_MODEL = {"classes", "shape", "numbers", "categories"}  # keys of a data set
 
 
 def repeat_folder(repeat: int) -> Path:

@@ -67,7 +67,7 @@ FAULTS = {
         "neighbour and flat",
     ),
     "a sample rate taken from the real size": Fault(
-        "../tasks/train.py", "elif dataset.population:", "elif False:", "exact_number"
+        "workspace/planning.py", "elif dataset.population:", "elif False:", "exact_number"
     ),
     "one key for every run": Fault(
         "privacy/stream.py", "secrets.token_bytes(32)", "bytes(32)", "never_share"

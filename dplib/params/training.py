@@ -166,3 +166,4 @@ class Runtime(Settings):
     device: Annotated[str, AfterValidator(_check_device)] = "auto"
     microbatch_size: Count = 1024
     autocast: bool = False
+    processes: Annotated[Count, Field(le=64)] = 1

@@ -43,6 +43,20 @@ class SecretStream:
         """The stream for one step, tensor or purpose."""
         return SecretStream(self._key + repr(label).encode())
 
+    def lend(self) -> bytes:
+        """This node's key, for another process to draw in this one's place.
+
+        It gives away the node and all below it, and nothing of its parent or siblings.
+        """
+        return self._key
+
+    @staticmethod
+    def borrow(key: bytes) -> "SecretStream":
+        """The node that was lent."""
+        stream = SecretStream(b"")
+        stream._key = key
+        return stream
+
     def add_noise(self, tensor: Tensor, std: float) -> None:
         """Add N(0, std^2) to each entry of a contiguous tensor, in place."""
         flat, size = tensor.view(-1), _CPU_PIECE if tensor.is_cpu else _GPU_PIECE

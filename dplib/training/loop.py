@@ -16,26 +16,18 @@ from dplib.params.training import Runtime
 from dplib.privacy.clipping import ClippedSum, Clipper
 from dplib.privacy.clipping.norms import row_norms
 from dplib.privacy.mechanism import GaussianSum, Query
-from dplib.privacy.stream import SecretStream, UnitDraws
+from dplib.privacy.stream import SecretStream
 from dplib.training.block_history import BlockHistory, spectra
-from dplib.training.cohort import Cohort
+from dplib.training.devices import resolve_device, take_own_device
 from dplib.training.freezing import Freezing
 from dplib.training.history import History
 from dplib.training.objective import Objective, Records
 from dplib.training.planning import Plan
+from dplib.training.shards import Shards, SharedCohort
+from dplib.training.team import Team
 from dplib.training.thresholds.rules import Poll
 from dplib.training.thresholds.threshold import Threshold
 from dplib.training.thresholds.validation import Validation
-
-
-def resolve_device(name: str) -> torch.device:
-    """The device that a `device` setting stands for."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"the device is {name}, but torch finds no such GPU; use auto or cpu")
-    return device
 
 
 class Trainer:
@@ -43,6 +35,8 @@ class Trainer:
 
     A step is a round of federated training too: its units are then the clients of one cohort.
     `public` records may be read without noise, by the threshold's rule.
+
+    In a `team`, every process builds and runs one, and the steps are taken by process 0 alone.
     """
 
     def __init__(
@@ -52,6 +46,7 @@ class Trainer:
         runtime: Runtime,
         stream: SecretStream | None = None,
         public: Records | None = None,
+        team: Team | None = None,
     ) -> None:
         self.records, self.plan, self.runtime = objective.records, plan, runtime
         self.mechanism, training = plan.mechanism, plan.training
@@ -59,7 +54,8 @@ class Trainer:
             # Two units with one id would share a coin, and the sampling would not be Poisson.
             raise InputError("two units have the same id; give each unit an id of its own")
         self.stream = stream or SecretStream()
-        self.device = resolve_device(runtime.device)
+        self.team = team = team or Team()
+        self.device = (take_own_device if team.size > 1 else resolve_device)(runtime.device)
         self.model = objective.model.to(self.device)
         self.clipper = Clipper(
             self.model,
@@ -81,18 +77,24 @@ class Trainer:
         self.statistics = {each: objective.statistics[each.statistic] for each in plan.censuses}
         self.totals: dict[str, Tensor] = {}  # the noised sum of each statistic
         self.steps_taken = 0
+        self._shards = Shards(team, objective, plan, self.clipper, size)
 
     def run(self, progress: bool = False, after_step: Callable[[], None] = lambda: None) -> None:
         """Take the remaining steps, and leave the final weights in the model."""
+        if not self.team.leads:
+            return self._shards.serve()
         remaining = range(self.steps_taken, self.mechanism.steps)
         for _ in track(remaining, "Training", console=Console(stderr=True), disable=not progress):
             self.step()
             after_step()
         self.updater.finish()
+        self._shards.dismiss()
 
     def step(self) -> None:
         """Take one step. An empty batch still gets its noise, and counts."""
         step = self.steps_taken
+        if not self.team.leads:
+            raise RuntimeError("only process 0 takes steps")
         if step >= self.mechanism.steps:
             raise RuntimeError("every step that the mechanism accounts for has been taken")
         self.steps_taken += 1  # first, so that a step that fails never lends its noise to another
@@ -104,23 +106,20 @@ class Trainer:
                 statistic.take(total)
 
         chosen = self.mechanism.sample(unit_ids, stream.child("sampling"))
-        batch, units = self.records.rows(chosen, UnitDraws(stream.child("loss"), unit_ids[chosen]))
-        size, local = self.runtime.microbatch_size, stream.child("clients")
-        cohort = Cohort(self.plan, self.clipper, batch, units, unit_ids, size, local)
+        cohort = self._shards.cohort(chosen, stream, self.totals)
         if step < len(self.plan.surveys):
             self._survey(step, cohort, stream)
         else:
             self._update(step, cohort, stream)
 
-    def _survey(self, step: int, cohort: Cohort, stream: SecretStream) -> None:
+    def _survey(self, step: int, cohort: SharedCohort, stream: SecretStream) -> None:
         """Noise a histogram, and leave the weights as they are."""
         [noise], survey = self.mechanism.answer(step, [Query(bound=1.0)]), self.plan.surveys[step]
-        with stream.child("torch").seeding_torch(self.device):
-            votes = cohort.votes(survey, noise.noise_multiplier / noise.expected_batch_size)
+        votes = cohort.votes(survey, noise.noise_multiplier / noise.expected_batch_size)
         shares = noise.privatize({"votes": votes}, stream.child("noise"))["votes"]
         self.threshold.count(survey, shares * noise.expected_batch_size)
 
-    def _update(self, step: int, cohort: Cohort, stream: SecretStream) -> None:
+    def _update(self, step: int, cohort: SharedCohort, stream: SecretStream) -> None:
         """Move the weights by the noised mean, and the threshold by its rule."""
         mechanism, threshold, updates = (
             self.mechanism,
@@ -135,8 +134,7 @@ class Trainer:
         noise, *poll_noise = mechanism.answer(step, [Query(threshold.clip_norm, rest), *polls])
 
         self.freezing.reach(updates)
-        with stream.child("torch").seeding_torch(self.device):
-            clipped = cohort.clipped_sum(noise.bound, self.freezing.live)
+        clipped = cohort.clipped_sum(noise.bound, self.freezing.live)
         self.history.record(updates, clipped)
         if updates >= self.plan.training.steps // 2:  # zero-initialised layers hide others at first
             self.block_history.record(clipped, noise.noise_std)

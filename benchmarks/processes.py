@@ -1,0 +1,110 @@
+"""A private step spread over single-thread processes, against the same step in one.
+
+    python -m benchmarks.processes [--processes 2] [--device cuda]
+
+The two take turns under one key, so that they meet the same units and the same load.
+"""
+
+import argparse
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from benchmarks.workloads import Workload, dit, mnist_cnn
+from dplib.params.datasets import SeriesDataset
+from dplib.params.series import SeriesExperiment
+from dplib.params.training import Privacy, Runtime, Training
+from dplib.privacy.clipping import keep_freed_memory
+from dplib.privacy.stream import SecretStream
+from dplib.series.simulated import simulated_panel
+from dplib.series.workload import SeriesWorkload
+from dplib.training.launch import as_one_command, launch
+from dplib.training.loop import Trainer
+from dplib.training.objective import Objective
+from dplib.training.planning import plan_training
+from dplib.training.team import Team, torchrun_size
+from dplib.training.tensors import TensorRecords
+
+PRIVACY = Privacy(noise_multiplier=1, delta=1e-6)
+HOMES = SeriesDataset.model_validate(
+    {"kind": "series", "path": "unread", "unit": "meter", "time": "time", "values": ["kwh"]}
+    | {"frequency": "30min", "public": True}
+)
+FORECASTER = SeriesExperiment.model_validate(
+    {"dataset": "homes", "workload": "diffusion", "privacy": PRIVACY}
+)
+_UNITS, _WARM_UP = 4096, 2
+
+
+def _forecaster() -> Objective:
+    workload = SeriesWorkload.of(HOMES, FORECASTER)
+    model, panel = workload.build(), simulated_panel(_UNITS, 14, 1, HOMES.frequency, seed=0)
+    return Objective(model.module, model.loss_fn, workload.records(panel))
+
+
+def _tensors(make: Callable[..., Workload]) -> Objective:
+    torch.manual_seed(0)
+    workload = make(rows=_UNITS)
+    return Objective(workload.model, workload.loss_fn, TensorRecords(workload.batch, None))
+
+
+_CASES: dict[str, tuple[Callable[[], Objective], list[int]]] = {  # with its batch sizes
+    "Default forecaster": (_forecaster, [32, FORECASTER.training.batch_size, 512]),
+    "DiT, width 64": (partial(_tensors, partial(dit, width=64, tokens=24)), [512]),
+    "CNN": (partial(_tensors, mnist_cnn), [1024]),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time a step in one process and in several.")
+    parser.add_argument("--processes", type=int, default=2)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--steps", type=int, default=20)
+    options = parser.parse_args()
+    if not torchrun_size():
+        os.environ["OMP_NUM_THREADS"] = "1"
+        print(f"| Model | Units in a step | One, ms | {options.processes}, ms | Speed-up |")
+        print("|---|---|---|---|---|", flush=True)
+        return launch(options.processes, ["-m", "benchmarks.processes", *sys.argv[1:]])
+
+    keep_freed_memory()
+    with as_one_command() as team:
+        for name, (make, sizes) in _CASES.items():
+            for size in sizes:
+                training = Training(steps=_WARM_UP + options.steps, batch_size=size)
+                build = partial(_trainer, make, training, Runtime(device=options.device))
+                spread = build(team)
+                if team.leads:
+                    one, several = _mean_times([build(Team()), spread], options.steps)
+                    print(f"| {name} | {size} | {one:.0f} | {several:.0f} | {one / several:.2f} |")
+                spread.run()
+
+
+def _trainer(
+    make: Callable[[], Objective], training: Training, runtime: Runtime, team: Team
+) -> Trainer:
+    plan = plan_training(PRIVACY, training, _UNITS)
+    return Trainer(make(), plan, runtime, SecretStream(b"benchmark"), team=team)
+
+
+def step_milliseconds(trainer: Trainer) -> float:
+    """Take one step, and wait for its device."""
+    began = time.perf_counter()
+    trainer.step()
+    if trainer.device.type == "cuda":
+        torch.cuda.synchronize()
+    return 1000 * (time.perf_counter() - began)
+
+
+def _mean_times(trainers: list[Trainer], steps: int) -> list[float]:
+    times = [[*map(step_milliseconds, trainers)] for _ in range(_WARM_UP + steps)]
+    return [statistics.fmean(each) for each in zip(*times[_WARM_UP:], strict=True)]
+
+
+if __name__ == "__main__":
+    main()
