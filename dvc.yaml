@@ -1,5 +1,6 @@
 # The one definition of the graph. To add a data set or an experiment, edit params.yaml alone.
 # No stage depends on code, and `train` depends on as little as it can: rerunning it costs budget.
+# A deployed flow sends the stages with `pool: gpu` to its GPU workers.
 stages:
   plan:
     cmd: python -m tasks plan
@@ -35,6 +36,7 @@ stages:
     foreach: ${experiments}
     do:
       cmd: python -m tasks train ${key}
+      meta: {pool: gpu}
       deps:
         - out/fingerprint/${key}/train.json
         - out/plan/train/${key}.json
@@ -62,6 +64,7 @@ stages:
     foreach: ${experiments}
     do:
       cmd: python -m tasks evaluate ${key}
+      meta: {pool: gpu}
       deps:
         - out/train/${key}
         - out/fingerprint/${key}

@@ -10,13 +10,15 @@ def main() -> None:
         sys.exit(f"error: {sys.executable} has no dplib; activate the environment that has it")
     from dplib.errors import plain_errors
     from dplib.startup import tune_process
+    from tasks.signals import passing_on_refusals, wait_if_elsewhere
 
     stage, *arguments = sys.argv[1:] or [""]
     if not (stage.isidentifier() and find_spec(f"tasks.{stage}")):
         sys.exit("usage: python -m tasks STAGE [NAME], with a stage of dvc.yaml")
     tune_process()
-    with plain_errors():
-        import_module(f"tasks.{stage}").main(*arguments)
+    with plain_errors(), passing_on_refusals():
+        if not wait_if_elsewhere():
+            import_module(f"tasks.{stage}").main(*arguments)
 
 
 main()

@@ -5,6 +5,7 @@ This is also the one stage before training that sees every data set, so it check
 """
 
 from dplib.files import read_json, write_json
+from dplib.workspace.dependencies import training_digest
 from dplib.workspace.paths import out
 from tasks.plan import planned
 
@@ -18,7 +19,6 @@ def main() -> None:
             check_public(params, name)
     for name, experiment in params.experiments.items():
         digests = read_json(out("validate", experiment.dataset) / "digests.json")
-        if "public" in digests and experiment.reads_public(params.datasets[experiment.dataset]):
-            digests["train"] += f"+{digests['public']}"
+        digests["train"] = training_digest(params, name, digests)
         for side, digest in digests.items():
             write_json(out("fingerprint", name) / f"{side}.json", digest)

@@ -8,40 +8,34 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from dplib.files import read_json, write_json
 from dplib.params.loading import Params, load_params
+from dplib.workspace.dependencies import given, in_order, training_settings
 from dplib.workspace.paths import DATA, out
-from tasks.trained import SHAPING_THE_MODEL
 
 _CHECKED = out("plan") / "params.json"
 _AFTER_READING = {"split", "public", "public_records", "keep", "padding", "rotation"}
-_NOT_TRAINING = {"dataset", "extends", "study", "runtime", "evaluation", "release", "require"}
 
 
 def main() -> None:
     params = load_params()
-    write_json(_CHECKED, _given(params))
+    write_json(_CHECKED, given(params))
     for name, dataset in params.datasets.items():
         if not all(Path(path).absolute().is_relative_to(DATA.absolute()) for path in dataset.paths):
             print(
                 f"warning: {name} is outside {DATA}/, so DVC misses changes to it", file=sys.stderr
             )
-        ignored = {"extends", "population", "budget"}
-        _write("ingest", name, _given(dataset, exclude=ignored | _AFTER_READING))
-        _write("validate", name, _given(dataset, exclude=ignored | {"path"}))
-    write_json(out("plan") / "fingerprint.json", _sorted(_links(params)))
+        ignored = {"extends", "population", "budget", "unconfirmed"}
+        _write("ingest", name, given(dataset, exclude=ignored | _AFTER_READING))
+        _write("validate", name, given(dataset, exclude=ignored | {"path"}))
+    write_json(out("plan") / "fingerprint.json", in_order(_links(params)))
     for name, experiment in params.experiments.items():
         dataset = params.datasets[experiment.dataset]
-        # The rest of a data set's keys reach training through the digest of its values.
-        size = _given(dataset, include={"population": True, "split": {"test_fraction"}})
-        size |= _given(dataset, include=SHAPING_THE_MODEL)
-        training = _given(experiment, exclude=_NOT_TRAINING)
-        _write("train", name, training | {key: value for key, value in size.items() if value})
-        described = _given(dataset, exclude={"extends", "path", "budget"})
-        _write("evaluate", name, described | _given(experiment, include={"evaluation"}))
-        _write("release", name, described | _given(experiment, include={"release", "require"}))
+        _write("train", name, training_settings(params, name))
+        described = given(dataset, exclude={"extends", "path", "budget", "unconfirmed"})
+        _write("evaluate", name, described | given(experiment, include={"evaluation"}))
+        described |= given(dataset, include={"unconfirmed"})
+        _write("release", name, described | given(experiment, include={"release", "require"}))
 
 
 def planned() -> Params:
@@ -59,14 +53,5 @@ def _links(params: Params) -> dict[str, Any]:
     return {"reads": reads, "private": private}
 
 
-def _given(settings: BaseModel, **selection: Any) -> dict[str, Any]:
-    return settings.model_dump(mode="json", exclude_unset=True, **selection)
-
-
 def _write(stage: str, name: str, settings: dict[str, Any]) -> None:
-    write_json(out("plan", stage) / f"{name}.json", _sorted(settings))
-
-
-def _sorted(value: Any) -> Any:
-    """Keys in one order, whatever order the user, or a later dplib, has them in."""
-    return {key: _sorted(value[key]) for key in sorted(value)} if isinstance(value, dict) else value
+    write_json(out("plan", stage) / f"{name}.json", in_order(settings))

@@ -81,6 +81,7 @@ def _statement(subject: Subject, ledger: Ledger, charge: Charge, run: dict[str, 
         spent_before=ledger.spent_before(charge, account),
         metrics=json.loads(published.result) if published and published.result else None,
         not_covered=(
+            *subject.dataset.caveats,
             *NOT_COVERED,
             *workload.caveats(),
             *(each for each in applies if applies[each]),
@@ -96,7 +97,9 @@ def _publish_metrics(
     settings = subject.experiment.release
     if (epsilon := settings.metrics_epsilon) is None:
         return None
-    workload, device = subject.workload(), resolve_device(subject.experiment.runtime.device)
+    # This stage runs on the CPU box, also when the training ran on a GPU worker.
+    on_cpu = subject.experiment.runtime.device == "cpu"
+    workload, device = subject.workload(), resolve_device("cpu" if on_cpu else "auto")
     model, test = workload.trained(subject.weights()), subject.sides()["test"]
     scores = workload.unit_scores(model, test, device, settings.metrics_cap)
     exact = {metric: each.values for metric, each in scores.items()}

@@ -1,28 +1,26 @@
 """Print the results, and where to look next. `make run` ends with this."""
 
 import os
-import shlex
 import sys
 from pathlib import Path
 
+from dplib.params.datasets import UNCONFIRMED
 from dplib.report.attacks import describe_attack
 from dplib.report.groups import describe_worst
 from dplib.report.quality import describe_quality
-from dplib.report.results import DatasetResult, ExperimentResult
 from dplib.report.words import describe_budget, describe_training
 from dplib.workspace.paths import RELEASES, REPORT, home
-from tasks.plan import planned
-from tasks.results import dataset_results, experiment_results, released
-from tasks.track import tracking_uri
+from tasks.finished import Finished, finished
+from tasks.results import released
+from tasks.tracker import ui_address
 
 
 def main() -> None:
-    params = planned()
-    show(dataset_results(params), experiment_results(params))
+    show(finished())
 
 
-def show(datasets: dict[str, DatasetResult], experiments: list[ExperimentResult]) -> None:
-    for result in experiments:
+def show(results: Finished) -> None:
+    for result in results.experiments:
         print(f"\n{result.name}: {describe_training(result.run)}\n  {describe_quality(result)}")
         if result.fairness:
             print(f"  {describe_worst(result)}")
@@ -38,6 +36,9 @@ def show(datasets: dict[str, DatasetResult], experiments: list[ExperimentResult]
             print(f"  Gates passed: {', '.join(result.gates.required)}")
         if result.statement and released(result, home()):
             print(f"  Release: {RELEASES / result.name} (epsilon {result.statement.epsilon:g})")
+            for caveat in result.statement.not_covered:
+                if caveat.startswith(UNCONFIRMED):
+                    print(f"  Warning: {caveat}")
         elif result.statement:
             in_copy = home() != Path.cwd().resolve()
             remedy = (
@@ -46,14 +47,15 @@ def show(datasets: dict[str, DatasetResult], experiments: list[ExperimentResult]
                 else f"dvc repro -sf release@{result.name}"
             )
             print(f"  It is not in {RELEASES / result.name}; to put it there: {remedy}")
+    for name, why in results.unfinished.items():
+        print(f"\n{name}: {why}")
     print()
-    for name, dataset in datasets.items():
+    for name, dataset in results.datasets.items():
         print(f"Budget of {name}: {describe_budget(dataset.budget)}")
     print(f"Report: {REPORT}")
-    if os.environ.get("MLFLOW_TRACKING_URI"):  # it may hold a password, so it is not printed
-        print("MLflow: the tracker named in MLFLOW_TRACKING_URI")
+    if os.environ.get("MLFLOW_TRACKING_URI") or os.environ.get("DPLIB_MLFLOW_UI"):
+        print(f"MLflow: {ui_address()}")
     else:
-        mlflow = os.path.relpath(Path(sys.executable).with_name("mlflow"))
-        command = ["mlflow" if mlflow.startswith("..") else mlflow, "ui", "--backend-store-uri"]
-        print(f"MLflow: MLFLOW_DISABLE_TELEMETRY=true {shlex.join([*command, tracking_uri()])}")
-        print("  then http://127.0.0.1:5000/#/experiments/1/runs?workflowType=machine_learning")
+        python = os.path.relpath(sys.executable)
+        python = "python" if python.startswith("..") else python
+        print(f"MLflow: {python} -m flows.serve --mlflow-only")

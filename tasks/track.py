@@ -1,25 +1,19 @@
 """Fill MLflow from the stages' files: one run for each training, however often it is recorded."""
 
-import logging
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from filelock import FileLock
-
-from dplib.errors import InputError
+from dplib.files import write_json
+from dplib.params.datasets import UNCONFIRMED
 from dplib.report.results import DatasetResult, ExperimentResult, course
 from dplib.report.words import last_noise_multiplier
-from dplib.workspace.paths import RELEASES, REPORT, home, out
-from tasks.plan import planned
-from tasks.results import dataset_results, experiment_results, released
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-
-EXPERIMENT = "dplib"
+from dplib.workspace.paths import RELEASES, REPORT, TRACKED, out
+from tasks.finished import Finished, finished
+from tasks.registry import register
+from tasks.results import released
+from tasks.tracker import Tracker, open_tracker, runs_page
 
 _MOST_REPORT_BYTES = 10_000_000  # of all its copies together
 _THRESHOLD_CURVES = ("clip_norm", "public_loss", "noised_loss", "clipped_share")
@@ -28,50 +22,46 @@ _THRESHOLD_CURVES = ("clip_norm", "public_loss", "noised_loss", "clipped_share")
 def main() -> None:
     from mlflow.exceptions import MlflowException
 
-    params = planned()
     try:
-        record(dataset_results(params), experiment_results(params))
-    except MlflowException as error:
-        raise InputError(f"MLflow refused: {error.message}") from None
+        record(finished())
+    except MlflowException as error:  # no InputError, since a flow should try again
+        raise ConnectionError(f"MLflow refused: {error.message}") from None
 
 
-def tracking_uri() -> str:
-    """The tracker: the one named in the environment, or the workspace's mlflow.db."""
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{home() / 'mlflow.db'}"
-
-
-def record(datasets: dict[str, DatasetResult], experiments: list[ExperimentResult]) -> None:
+def record(results: Finished) -> None:
     """Bring each training's run up to date, creating it the first time."""
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # the default waits for minutes
-    from mlflow import MlflowClient
+    with open_tracker() as tracker:
+        experiments = results.experiments
+        studies = {each.study: each.run["began"] for each in experiments[::-1] if each.study}
+        parents = {study: _record_study(tracker, study, began) for study, began in studies.items()}
+        runs = {
+            each.name: _record_run(
+                tracker, each, results.datasets[each.dataset], parents.get(each.study or "")
+            )
+            for each in experiments
+        }
+        _attach_report(tracker, [*parents.values(), *runs.values()])
+    pages = {name: f"/{_page(tracker, run_id)}" for name, run_id in runs.items()}
+    write_json(TRACKED, {"all": runs_page(tracker.experiment_id), "runs": pages})
 
-    logging.getLogger("mlflow").setLevel(logging.WARNING)
-    logging.getLogger("alembic").setLevel(logging.WARNING)
-    # Processes that create the database at once crash, and could each create the same run.
-    with FileLock(home() / "mlflow.db.lock"):
-        client = MlflowClient(tracking_uri())
-        experiment_id = _experiment(client)
-        runs = [_record_run(client, experiment_id, r, datasets[r.dataset]) for r in experiments]
-        _attach_report(client, experiment_id, runs)
 
-
-def _experiment(client: "MlflowClient") -> str:
-    if found := client.get_experiment_by_name(EXPERIMENT):
-        return found.experiment_id
-    local = tracking_uri().startswith("sqlite:")
-    return client.create_experiment(EXPERIMENT, (home() / "mlruns").as_uri() if local else None)
+def _record_study(tracker: Tracker, study: str, began: float) -> str:
+    run_id = tracker.run_of("parent_of_study", study, study, began).info.run_id
+    tracker.client.set_terminated(run_id)
+    return run_id
 
 
 def _record_run(
-    client: "MlflowClient", experiment_id: str, result: ExperimentResult, dataset: DatasetResult
+    tracker: Tracker, result: ExperimentResult, dataset: DatasetResult, parent: str | None
 ) -> str:
     from mlflow.entities import Metric, Param, RunTag
 
-    facts, now = result.run, int(time.time() * 1000)
-    found = client.search_runs([experiment_id], f"tags.training_id = '{facts['id']}'")
-    identity = {"training_id": facts["id"]}
-    began = int(facts["began"] * 1000)
-    run = found[0] if found else client.create_run(experiment_id, began, identity, result.name)
+    client, facts, now = tracker.client, result.run, int(time.time() * 1000)
+    run = tracker.run_of("training_id", facts["id"], result.name, facts["began"])
+    run_id = run.info.run_id
+    if "dataset" not in run.data.tags:  # the curves are logged once, and again only if that failed
+        began = int(facts["began"] * 1000)
+        client.log_batch(run_id, [Metric(key, y, began, step) for key, step, y in _curves(result)])
 
     figures = result.metrics | {f"gradients/{k}": value for k, value in result.gradients.items()}
     mechanism = {k: value for k, value in (facts["mechanism"] or {}).items() if k != "kind"}
@@ -85,8 +75,6 @@ def _record_run(
         for key, value in figures.items()
         if value is not None and run.data.metrics.get(key) != value
     ]
-    if run.info.status != "FINISHED":  # the curves are logged once, and again only if that failed
-        metrics += [Metric(key, value, began, step) for key, step, value in _curves(result)]
 
     settings = {"training": facts["training"], **facts["config"], **mechanism}
     settings |= {key: facts[key] for key in ("epsilon", "delta", "population")}
@@ -95,17 +83,17 @@ def _record_run(
         settings["last_noise_multiplier"] = last
     tags = {
         "dataset": result.dataset,
-        "study": result.study,
         "private": result.is_private,
         "unit": result.statement and result.statement.unit,
         "data_dvc_md5": facts["data_md5"],
         "data_digest": facts["data_digest"],
         "mlflow.source.git.commit": facts["git_commit"],
     }
-    run_id, (required, failed) = run.info.run_id, result.gates
-    gates = {"gates": required and ("failed" if failed else "passed")}
-    gates |= {"gates.required": ", ".join(required), "gates.reasons": "; ".join(failed)}
-    for key, text in gates.items():  # a training keeps its run when its gates change
+    required, failed = result.gates
+    changing = {"gates": required and ("failed" if failed else "passed")}
+    changing |= {"gates.required": ", ".join(required), "gates.reasons": "; ".join(failed)}
+    changing |= {"study": result.study or "", "mlflow.parentRunId": parent or ""}
+    for key, text in changing.items():  # a training keeps its run when these change
         if text:
             tags[key] = text
         elif key in run.data.tags:
@@ -121,14 +109,20 @@ def _record_run(
         artifacts["release"] = RELEASES / result.name
     for name, folder in artifacts.items():
         client.log_artifacts(run_id, str(folder), name)
+    statement = result.statement if "release" in artifacts else None
+    if statement and not any(each.startswith(UNCONFIRMED) for each in statement.not_covered):
+        register(client, result.name, statement, run_id)
     client.set_terminated(run_id, end_time=int(facts["ended"] * 1000))
     return run_id
 
 
-def _attach_report(client: "MlflowClient", experiment_id: str, runs: list[str]) -> None:
+def _page(tracker: Tracker, run_id: str) -> str:
+    return f"#/experiments/{tracker.experiment_id}/runs/{run_id}"
+
+
+def _attach_report(tracker: Tracker, runs: list[str]) -> None:
     """Copy the report into every run or, where that would cost too much, link to the first's."""
-    is_small = REPORT.stat().st_size * len(runs) <= _MOST_REPORT_BYTES
-    address = f"#/experiments/{experiment_id}/runs/{runs[0]}/artifacts"
+    client, is_small = tracker.client, REPORT.stat().st_size * len(runs) <= _MOST_REPORT_BYTES
     for run_id in runs:
         note = "Exact figures of private data. Only release/ may be shared."
         if is_small or run_id == runs[0]:
@@ -136,7 +130,7 @@ def _attach_report(client: "MlflowClient", experiment_id: str, runs: list[str]) 
         else:  # MLflow's frame lets no link out of a page, so the link is in the description
             page = f"<p>The report is in run {runs[0]}, to which this run's description links.</p>"
             client.log_text(run_id, page, f"report/{REPORT.name}")
-            note += f" [Open the report]({address})."
+            note += f" [Open the report]({_page(tracker, runs[0])}/artifacts)."
         client.set_tag(run_id, "mlflow.note.content", note)
 
 

@@ -76,6 +76,7 @@ class Charge:
     id: str
     created: str
     experiment: str
+    fingerprint: str
     cost: Cost
     declared: frozenset[str]
     per_record: bool | None  # None where the ledger did not yet note it
@@ -313,7 +314,7 @@ def _spend(charges: list[Charge], account: Account) -> Spend:
 
 def _charges(database: Database, condition: str, *values: str) -> list[Charge]:
     def read(row: dict[str, Any]) -> Charge:
-        texts = ("id", "created", "experiment", "lease", "checkpoint", "result")
+        texts = ("id", "created", "experiment", "fingerprint", "lease", "checkpoint", "result")
         cost = Cost(_MECHANISMS.validate_json(row["mechanisms"]), row["epsilon"], row["delta"])
         declared = frozenset(json.loads(row["declared"]))
         per_record = None if row["per_record"] is None else bool(row["per_record"])

@@ -14,7 +14,15 @@ from dplib.params.loading import load_params
 from dplib.text import libraries
 from dplib.workspace.paths import DATA, PARAMS
 
-_COPIED = ["dvc.yaml", ".dvc/config", ".dvc/.gitignore", ".dvcignore", ".gitignore"]
+_COPIED = [
+    "dvc.yaml",
+    "prefect.yaml",
+    "prefect.toml",
+    ".dvc/config",
+    ".dvc/.gitignore",
+    ".dvcignore",
+    ".gitignore",
+]
 _PACKAGES = ["flows", "tasks"]
 
 

@@ -7,6 +7,8 @@ PARAMS = Path("params.yaml")
 DATA = Path("data")
 RELEASES = Path("release")
 REPORT = Path("out/report/index.html")
+UNFINISHED = REPORT.with_name("unfinished.json")  # the experiments that it lacks, and why
+TRACKED = REPORT.with_name("tracked.json")  # each run's page, once MLflow has all that it shows
 
 
 def out(stage: str, name: str = "") -> Path:

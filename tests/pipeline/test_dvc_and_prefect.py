@@ -6,23 +6,29 @@ import os
 import re
 import shutil
 import signal
-import sqlite3
 import subprocess
+import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack, chdir
+from datetime import datetime
 from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
 
+from dplib.params.loading import load_params
 from dplib.release.folder import verify
-from tests import stages
+from dplib.workspace.accounts import account_of, budget_summary, named_ledger
+from tests import browser, stages
+from tests.pipeline import servers
+from tests.postgres import new_database
 from tests.workloads import MARKER_ID, MARKER_VALUE
 from tests.workloads import WORKLOADS as ALL
 
 # Each stage here starts two processes. test_markers.py takes every workload through them in one.
 WORKLOADS = {name: ALL[name] for name in ("diffusion", "own-model", "table")}
 FIRST = next(iter(WORKLOADS))
+ENDED = ("COMPLETED", "FAILED", "CRASHED")
 
 
 def shell(command, folder, fails=False, **env):
@@ -48,20 +54,21 @@ def edit(folder, change):
 
 
 def trainings(folder, name):
-    return json.loads(shell("dplib budget --json", folder))["datasets"][name]["charges"]
+    with chdir(folder):
+        return budget_summary(named_ledger(), account_of(load_params(), name))["charges"]
 
 
 def tracked(folder):
     client = MlflowClient(f"sqlite:///{folder}/mlflow.db")
-    return client, client.search_runs([client.get_experiment_by_name("dplib").experiment_id])
+    runs = client.search_runs([client.get_experiment_by_name("dplib").experiment_id])
+    return client, [run for run in runs if "training_id" in run.data.tags]
 
 
-def assert_no_marker(folder, printed):
+def assert_no_marker(folder, printed, prefect):
     written = {
         "what was printed": printed.encode(),
         "mlflow.db": (folder / "mlflow.db").read_bytes(),
     }
-    prefect = Path(os.environ["PREFECT_HOME"])
     assert (prefect / "prefect.db").stat().st_size
     for place in (
         prefect,
@@ -75,9 +82,22 @@ def assert_no_marker(folder, printed):
         assert [name for name, content in written.items() if marker.encode() in content] == []
 
 
+@pytest.fixture(scope="module", autouse=True)
+def connections(tmp_path_factory):
+    """The log of every try to reach, or to listen on, anything but loopback. Each is refused."""
+    path, log = servers.cut_network(tmp_path_factory.mktemp("network"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", path)
+        patch.setenv("PREFECT_WORKER_QUERY_SECONDS", "2")
+        yield log
+
+
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    """A workspace with a data set and an experiment for each of them, after the flow has run."""
+def served(tmp_path_factory):
+    """A data set and an experiment for each workload, after the schedule has run them.
+
+    The servers are up until the test of Ctrl-C, so the tests that ask them come before that one.
+    """
     folder = tmp_path_factory.mktemp("pipeline") / "study"
     shell(f"dplib init {folder}", folder.parent)
     for sample in (folder / "data").iterdir():
@@ -88,14 +108,74 @@ def finished(tmp_path_factory):
         for file in case.code:
             shutil.copy(file, folder)
         params["datasets"][name] = case.dataset | {"path": f"data/{name}.csv"}
-        params["experiments"][name] = case.params(dataset=name)["experiments"]["main"]
+        own = {"study": "pair"} if name == FIRST else {"runtime": {"device": "cpu"}}
+        params["experiments"][name] = case.params(dataset=name, **own)["experiments"]["main"]
     (folder / "params.yaml").write_text(json.dumps(params))
-    return folder, shell("python -m flows", folder)
+    often = (folder / "prefect.yaml").read_text().replace("0 2 * * *", "* * * * * */20")
+    (folder / "prefect.yaml").write_text(often)  # every 20 seconds
+
+    prefect, mlflow = servers.free_ports(2)
+    command = ["-m", "flows.serve", "--prefect-port", prefect, "--mlflow-port", mlflow]
+    with servers.started(command, folder, folder.parent / "serve.log") as process:
+        served = servers.Served(process)
+        servers.until(lambda: served.runs("scheduled", "CANCELLED", *ENDED), process)
+        [deployment] = served.post(
+            "deployments/filter", {"deployments": {"name": {"any_": ["scheduled"]}}}
+        )
+        served.post(f"deployments/{deployment['id']}/pause_deployment")
+        [served.run] = servers.until(lambda: served.runs("scheduled", *ENDED), process)
+        served.folder = folder
+        served.printed = b"".join(stages.contents(folder / ".dplib/logs").values()).decode()
+        assert served.run["state_type"] == "COMPLETED", served.printed
+        yield served
+
+
+@pytest.fixture(scope="module")
+def finished(served):
+    return served.folder, served.printed
 
 
 @pytest.fixture
 def copy(finished, tmp_path):
-    return Path(shutil.copytree(finished[0], tmp_path / "study"))
+    skipped = shutil.ignore_patterns("prefect")  # the database of the server
+    return Path(shutil.copytree(finished[0], tmp_path / "study", ignore=skipped))
+
+
+def flow(served, folder, env=(), **parameters):
+    """Start a flow run here, as a worker of the pool `cpu` would."""
+    code = f"from flows.pipeline import pipeline; pipeline(**{parameters}, return_state=True)"
+    env = dict(env, PREFECT_API_URL=served.api)
+    return servers.started(["-c", code], folder, folder.parent / "flow.log", **env)
+
+
+def ended(served, process):
+    assert process.wait() == 0
+    assert "Traceback" not in process.log.read_text(), process.log.read_text()
+    return served.latest_run()
+
+
+def test_the_schedule_trains_in_the_gpu_pool_and_runs_never_overlap(served):
+    sent = served.runs("gpu", "COMPLETED")
+    assert [(run["name"], run["work_pool_name"]) for run in sent] == [
+        (f"{stage}@{FIRST}", "gpu") for stage in ("train", "evaluate")
+    ]
+    assert (served.run["work_pool_name"], served.run["auto_scheduled"]) == ("cpu", True)
+    overlapping = served.runs("scheduled", "CANCELLED")
+    assert overlapping
+    assert not any(run["start_time"] for run in overlapping)
+
+
+def test_every_stage_is_a_task_and_two_run_side_by_side(served):
+    tasks = served.tasks(served.run)
+    listed = shell("dvc stage list --name-only", served.folder).split()
+    assert {name: task["state_name"] for name, task in tasks.items()} == dict.fromkeys(
+        ["data.dvc", *listed], "Completed"
+    )
+    spans = [
+        [datetime.fromisoformat(task[key]) for key in ("start_time", "end_time")]
+        for task in tasks.values()
+    ]
+    assert max(sum(start <= now < end for start, end in spans) for now, _ in spans) == 2
 
 
 def test_after_the_flow_dvc_has_nothing_to_do(finished):
@@ -106,11 +186,131 @@ def test_after_the_flow_dvc_has_nothing_to_do(finished):
         verify(folder / "release" / name)
 
 
-def test_prefect_has_a_task_run_for_every_stage(finished):
-    with closing(sqlite3.connect(Path(os.environ["PREFECT_HOME"]) / "prefect.db")) as database:
-        rows = database.execute("SELECT name FROM task_run WHERE state_type = 'COMPLETED'")
-        recorded = {name for [name] in rows}
-    assert recorded == {"data.dvc", *shell("dvc stage list --name-only", finished[0]).split()}
+def test_the_summary_has_epsilon_the_metrics_and_a_link_to_each_run(served):
+    _, runs = tracked(served.folder)
+    [run] = [run for run in runs if run.info.run_name == FIRST]
+    metrics = stages.read(served.folder, f"out/evaluate/{FIRST}/metrics.json")
+    page = served.mlflow.replace("?workflowType=machine_learning", f"/{run.info.run_id}")
+    row = f"| {FIRST} | {metrics['epsilon']:g} | rmse {metrics['rmse']:.4g} | released | [run]({page}) |"
+    assert row in served.summary(served.run).splitlines()
+
+
+@browser.needs_chromium
+def test_the_printed_link_shows_the_runs_with_their_epsilon_and_the_report(served):
+    _, runs = tracked(served.folder)
+    page = browser.dom(served.mlflow, width=2400)
+    [run] = [run for run in runs if run.info.run_name == "table"]
+    assert "epsilon" in page
+    assert f"{run.data.metrics['epsilon']:g}" in page
+    assert all(f">{name}<" in page for name in ("table", "own-model", "pair"))
+
+
+def test_with_nothing_new_a_run_spends_nothing_and_fills_a_tracker_that_is_back(served, copy):
+    before = [trainings(copy, name) for name in WORKLOADS]
+    (copy / "mlflow.db").unlink()
+    (copy / "out/report/tracked.json").unlink()  # as the report stage leaves it after a failure
+    with flow(served, copy) as process:
+        run = ended(served, process)
+    states = {name: task["state_name"] for name, task in served.tasks(run).items()}
+    assert (run["state_name"], states.pop("track")) == ("Completed", "Completed")
+    assert set(states.values()) == {"Cached"}
+    assert [trainings(copy, name) for name in WORKLOADS] == before
+    assert len(tracked(copy)[1]) == len(WORKLOADS)
+
+
+def test_a_missing_worker_and_a_spent_budget_are_named_and_stop_nothing_else(served, copy):
+    def change(datasets, experiments):
+        experiments[FIRST]["seed"] = experiments["table"]["seed"] = 1
+        datasets["table"]["budget"]["epsilon"] = 1.5 * spent
+        experiments["own-model"]["require"] = {"rmse": 1000}
+        experiments["later"] = {"extends": "own-model", "seed": 1}
+
+    [spent] = [each["epsilon"] for each in trainings(copy, "table")]
+    before, releases = trainings(copy, FIRST), stages.contents(copy / "release" / "table")
+    edit(copy, change)
+    served.another_gpu_pool("idle")
+    with flow(
+        served, copy, experiments=[*WORKLOADS], gpu="dplib-stage/idle", patience=1
+    ) as process:
+        run = ended(served, process)
+
+    assert (run["state_type"], run["state_name"]) == ("FAILED", "OverBudget")
+    states = {name: task["state_name"] for name, task in served.tasks(run).items()}
+    assert [states[each] for each in (f"train@{FIRST}", "train@table", "release@own-model")] == [
+        "NoWorker",
+        "OverBudget",
+        "Completed",
+    ]
+    assert "train@later" not in states
+    assert not served.runs("idle", "SCHEDULED")  # or a worker would train with nobody waiting
+    for page in ((copy / "out/report/index.html").read_text(), served.summary(run)):
+        for reason in ("no worker of the pool idle is online", "train@table failed", "not chosen"):
+            assert reason in page
+    assert trainings(copy, FIRST) == before
+    assert stages.contents(copy / "release" / "table") == releases
+
+
+def test_a_killed_worker_on_another_host_leads_to_one_model_and_one_charge(
+    served, copy, tmp_path, monkeypatch
+):
+    """The hosts share a DVC remote and the ledger, which is on PostgreSQL where there is one."""
+    WORKLOADS[FIRST].write(copy / f"data/{FIRST}.csv", units=45)
+    edit(copy, lambda _, runs: runs[FIRST].update(training={"steps": 150, "batch_size": 4}))
+    old_version = (copy / "data.dvc").read_text()
+    for command in (f"dvc remote add store {tmp_path}/store", "git add .", "git commit -m more"):
+        shell(command, copy)
+    shell(f"git clone . {(far := tmp_path / 'far')}", copy)
+    served.another_gpu_pool("far")
+
+    with ExitStack() as stack:
+        env = {"DPLIB_LEDGER": str(copy / ".dplib/ledger.db"), "PREFECT_API_URL": served.api}
+        if os.environ.get("DPLIB_TEST_POSTGRES"):
+            env["DPLIB_LEDGER"] = stack.enter_context(new_database())
+            shell("dplib move-ledger", copy, **env)
+        monkeypatch.setenv("DPLIB_LEDGER", env["DPLIB_LEDGER"])
+        ledger = named_ledger()
+        before = ledger.witnesses()
+
+        def worker():
+            command = ["-m", "prefect", "worker", "start", "--pool", "far", "--limit", "1"]
+            return stack.enter_context(servers.started(command, far, tmp_path / "far.log", **env))
+
+        def new_charges():
+            return [
+                c for each in ledger.witnesses() if each not in before if (c := ledger.find(each))
+            ]
+
+        first = worker()
+        servers.until(lambda: "started" in first.log.read_text(), first)
+        settings = {"gpu": "dplib-stage/far", "remote": "store", "patience": 15}
+        process = stack.enter_context(flow(served, copy, env, **settings))
+        servers.until(lambda: any(each.checkpoint for each in new_charges()), process, first)
+        servers.kill(first)
+        assert [each.result for each in new_charges()] == [None]
+        second = worker()
+        run = ended(served, process)
+        [charge] = new_charges()
+
+    assert run["state_name"] == "Completed", process.log.read_text()
+    assert "continuing from its checkpoint" in second.log.read_text()
+    assert verify(copy / "release" / FIRST)[0].id == charge.id
+    assert [each["name"] for each in served.runs("far", "CRASHED")] == [f"train@{FIRST}"]
+    assert json.loads(shell("dvc status --json", copy)) == {}
+    assert shell("git status --porcelain", far) == ""
+
+    assert (copy / "data.dvc").read_text() != old_version
+    shutil.copy(copy / "data.dvc", far)
+    shell("dvc pull --remote store data.dvc", far)
+    assert stages.contents(far / "data") == stages.contents(copy / "data")
+
+
+def test_ctrl_c_stops_every_server_and_worker(served):
+    members = servers.family(served.process)
+    assert len(members) >= 5
+    served.process.send_signal(signal.SIGINT)
+    assert served.process.wait(120) == 0
+    assert [each for each in members if each.is_running() and each.status() != "zombie"] == []
+    assert "Traceback" not in served.process.log.read_text()
 
 
 def test_dvc_shows_metrics_and_plots_and_git_sees_no_private_file(copy):
@@ -121,7 +321,7 @@ def test_dvc_shows_metrics_and_plots_and_git_sees_no_private_file(copy):
     shell("dvc plots show", copy)
     assert f"{FIRST}: training loss" in (copy / "dvc_plots/index.html").read_text()
     changed = {line[3:] for line in shell("git status --porcelain", copy).splitlines()}
-    assert changed == {"data.dvc", "dvc.lock", "params.yaml", "own_forecaster.py"}
+    assert changed == {"data.dvc", "dvc.lock", "params.yaml", "prefect.yaml", "own_forecaster.py"}
 
 
 def test_mlflow_has_one_whole_run_for_each_training(finished):
@@ -143,7 +343,7 @@ def test_mlflow_has_one_whole_run_for_each_training(finished):
 
 
 def test_no_id_or_reading_is_written_after_a_good_run(finished):
-    assert_no_marker(*finished)
+    assert_no_marker(*finished, finished[0] / ".dplib/prefect")
 
 
 def test_bad_data_fails_the_flow_quotes_nothing_and_keeps_the_releases(copy):
@@ -153,7 +353,7 @@ def test_bad_data_fails_the_flow_quotes_nothing_and_keeps_the_releases(copy):
     printed = shell("python -m flows", copy, fails=True)
     assert all(re.search(rf"error: data/{name}\.csv, line \d+", printed) for name in WORKLOADS)
     assert stages.contents(copy / "release") == releases
-    assert_no_marker(copy, printed)
+    assert_no_marker(copy, printed, Path(os.environ["PREFECT_HOME"]))
 
 
 def test_a_change_reruns_one_experiment_and_going_back_costs_nothing(copy):
@@ -211,3 +411,10 @@ def test_after_kill_9_the_next_repro_continues_under_the_same_charge(copy):
     *earlier, charge = trainings(copy, FIRST)
     statement, _ = verify(copy / "release" / FIRST)
     assert (earlier, charge["id"], charge["epsilon"]) == (before, statement.id, statement.epsilon)
+
+
+def test_nothing_tried_to_reach_beyond_loopback(finished, connections):
+    assert connections.read_text() == ""
+    code = "import socket; socket.getaddrinfo('example.invalid', 80)"  # which the hook stops
+    subprocess.run([sys.executable, "-c", code], capture_output=True, check=False)
+    assert "example.invalid" in connections.read_text()

@@ -1,0 +1,49 @@
+"""`python -m flows.deploy`: create the work pools that prefect.yaml names, then its deployments."""
+
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from dplib.errors import InputError, plain_errors
+from flows.processes import running
+
+_DEPLOYMENTS = Path("prefect.yaml")
+
+
+def pools() -> dict[str, str]:
+    """The work pool of each deployment, by the deployment's name."""
+    deployments: list[dict[str, Any]] = YAML(typ="safe").load(_DEPLOYMENTS)["deployments"]
+    return {each["name"]: each["work_pool"]["name"] for each in deployments}
+
+
+def deploy() -> None:
+    """On the server in PREFECT_API_URL. Pools that exist stay as they are."""
+    from prefect import get_client
+    from prefect.client.schemas.actions import WorkPoolCreate
+    from prefect.exceptions import ObjectAlreadyExists
+    from prefect.workers.process import ProcessWorker
+
+    template = ProcessWorker.get_default_base_job_template()
+    with get_client(sync_client=True) as client:
+        if client.api_healthcheck():
+            raise InputError("the Prefect server in PREFECT_API_URL does not answer")
+        for pool in set(pools().values()):
+            with suppress(ObjectAlreadyExists):
+                client.create_work_pool(
+                    WorkPoolCreate(name=pool, type="process", base_job_template=template)
+                )
+    command = ["prefect", "--no-prompt", "deploy", "--all"]
+    with running(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        printed, _ = process.communicate()
+    if process.returncode:
+        raise InputError(f"`prefect deploy --all` failed:\n{printed}")
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        deploy()
+    print(f"Deployed: {', '.join(pools())}", file=sys.stderr)

@@ -1,0 +1,50 @@
+"""What DVC knows of the stages: which wait for which, where each runs, and which are stale."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from dvc.repo import Repo
+
+from dplib.params.loading import Params
+from dplib.workspace.paths import RELEASES
+
+REPORT_STAGE = "report"
+_OF_DATASETS = ("ingest", "validate")
+
+
+class Stage(NamedTuple):
+    """The stages that one waits for, and whether it is work for a GPU."""
+
+    needs: list[str]
+    needs_gpu: bool
+
+
+def experiment_of(stage: str) -> str | None:
+    """The experiment that a stage like train@main belongs to."""
+    kind, _, name = stage.partition("@")
+    return name if name and kind not in _OF_DATASETS else None
+
+
+def stage_graph(params: Params, chosen: Collection[str]) -> dict[str, Stage]:
+    """The stages that the chosen experiments need, data.dvc included, up to the report."""
+    with Repo() as repo:
+        edges = repo.index.graph  # they point at dependencies
+        found = {s.addressing: ([n.addressing for n in edges[s]], s.meta or {}) for s in edges}
+    graph = {}
+    for stage, (needs, meta) in found.items():
+        experiment = params.experiments.get(name := experiment_of(stage) or "")
+        if stage == REPORT_STAGE or (experiment and name not in chosen):
+            continue
+        if experiment and stage.startswith("train@"):  # DVC does not see release/
+            starts = {Path(each) for each in experiment.starts}
+            needs += [f"release@{n}" for n in chosen if n != name and RELEASES / n in starts]
+        on_cpu = experiment and experiment.runtime.device == "cpu"
+        graph[stage] = Stage(needs, bool(experiment) and meta.get("pool") == "gpu" and not on_cpu)
+    return graph
+
+
+def stale_stages() -> set[str]:
+    """Those whose dependencies or outputs are not the ones in dvc.lock."""
+    with Repo(_wait_for_lock=True) as repo:
+        return set(repo.status())

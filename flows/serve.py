@@ -1,0 +1,152 @@
+"""`python -m flows.serve`: Prefect, its workers and MLflow's pages, on loopback, until Ctrl-C."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+from argparse import ArgumentParser
+from contextlib import ExitStack, suppress
+
+import httpx
+
+from dplib.errors import InputError, plain_errors
+from dplib.params.loading import load_params
+from dplib.workspace.paths import home
+from flows.deploy import deploy, pools
+from flows.processes import ends_within, running
+from tasks.tracker import open_tracker, runs_page, tracking_uri, ui_address
+
+_HOST = "127.0.0.1"
+_STARTUP = 300  # seconds that a server may take; a first start creates its database
+
+
+class _Services(ExitStack):
+    """Programs that write to logs of their own, and are stopped in the reverse of their order."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.processes: dict[str, subprocess.Popen[str]] = {}
+        self.logs = home() / ".dplib" / "logs"
+
+    def start(self, name: str, command: list[str], **env: str) -> None:
+        self.logs.mkdir(parents=True, exist_ok=True)
+        with (self.logs / f"{name}.log").open("a") as log:
+            # In a session of its own, since Ctrl-C would stop a server before its workers.
+            output = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            process = running(command, env, start_new_session=True, **output)
+            self.processes[name] = self.enter_context(process)
+
+    def wait_for(self, url: str) -> None:
+        for _ in range(_STARTUP):
+            with suppress(httpx.HTTPError):
+                if httpx.get(url, trust_env=False).is_success:
+                    return
+            self.check(seconds=1)
+        raise InputError(f"{url} does not answer; see the logs in {self.logs}")
+
+    def check(self, seconds: float) -> None:
+        time.sleep(seconds)
+        for name, process in self.processes.items():
+            if ends_within(process, 0):
+                raise InputError(f"{name} has stopped; see {self.logs / name}.log")
+
+
+def serve(prefect_port: int | None, mlflow_port: int) -> None:
+    """Start all, print the links, and stop all when interrupted or when one of them ends."""
+    load_params()  # which fails if this is no workspace
+    own_mlflow = not tracking_uri().startswith(("http://", "https://"))
+    for option, port in {
+        "--prefect-port": prefect_port,
+        "--mlflow-port": own_mlflow and mlflow_port,
+    }.items():
+        if port:
+            _check_free(port, option)
+    print("Starting. This takes up to a minute.", flush=True)
+    with _Services() as services:
+        try:
+            links = _start(services, prefect_port, mlflow_port if own_mlflow else None)
+            print(
+                *links, f"Logs:    {services.logs}", "Ctrl-C stops them all.", sep="\n", flush=True
+            )
+            while True:
+                services.check(seconds=1)
+        except KeyboardInterrupt:
+            print("Stopping.", flush=True)
+        finally:
+            for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                signal.signal(each, signal.SIG_IGN)  # a second one would leave the rest running
+
+
+def _start(services: _Services, prefect_port: int | None, mlflow_port: int | None) -> list[str]:
+    prefect = f"http://{_HOST}:{prefect_port}"
+    if prefect_port:
+        os.environ["PREFECT_API_URL"] = f"{prefect}/api"
+        os.environ["PREFECT_HOME"] = str(home() / ".dplib" / "prefect")  # so all its runs are ours
+        address = ["--host", _HOST, "--port", str(prefect_port)]
+        services.start("prefect", ["prefect", "--no-prompt", "server", "start", *address])
+    links = []
+    if mlflow_port:
+        os.environ["DPLIB_MLFLOW_UI"] = f"http://{_HOST}:{mlflow_port}"
+        with open_tracker() as tracker:  # before the server, to create the database once
+            links.append(f"MLflow:  {ui_address()}{runs_page(tracker.experiment_id)}")
+        services.start(
+            "mlflow",
+            ["mlflow", "server", "--host", _HOST, "--port", str(mlflow_port), "--workers", "1"],
+            MLFLOW_BACKEND_STORE_URI=tracking_uri(),
+            MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
+        )
+    else:
+        links.append(f"MLflow:  {ui_address()}")
+    if prefect_port:
+        services.wait_for(f"{prefect}/api/health")
+        deploy()
+        _end_abandoned_runs()
+        services.callback(_end_abandoned_runs)  # after the workers stop, and before the server
+        for pool in sorted(set(pools().values())):
+            worker = ["worker", "start", "--pool", pool, "--limit", "1"]
+            services.start(f"{pool}-worker", ["prefect", "--no-prompt", *worker])
+        run_now = (
+            f"PREFECT_API_URL={prefect}/api prefect deployment run dplib/{next(iter(pools()))}"
+        )
+        links += [f"Prefect: {prefect}/runs", f"Run now: {run_now}"]
+    if mlflow_port:
+        services.wait_for(f"{ui_address()}/health")
+    return links
+
+
+def _check_free(port: int, option: str) -> None:
+    try:
+        socket.create_server((_HOST, port)).close()
+    except (OSError, OverflowError):
+        raise InputError(
+            f"port {port} is in use, or is no port; name another in {option}"
+        ) from None
+
+
+def _end_abandoned_runs() -> None:
+    """A run whose worker is gone would count as running, and every later one would give way."""
+    from prefect import get_client
+    from prefect.client.schemas.filters import FlowRunFilter
+    from prefect.states import Crashed
+
+    begun = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}
+    with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+        for run in client.read_flow_runs(flow_run_filter=FlowRunFilter(state=begun)):
+            client.set_flow_run_state(run.id, Crashed(message="its worker was stopped"), force=True)
+
+
+def main() -> None:
+    parser = ArgumentParser("python -m flows.serve", description=__doc__.partition(": ")[2])
+    parser.add_argument("--prefect-port", type=int, default=4200, metavar="PORT")
+    parser.add_argument("--mlflow-port", type=int, default=5000, metavar="PORT")
+    parser.add_argument("--mlflow-only", action="store_true", help="no schedule, and no workers")
+    arguments = parser.parse_args()
+    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(each, signal.default_int_handler)
+    with plain_errors():
+        serve(None if arguments.mlflow_only else arguments.prefect_port, arguments.mlflow_port)
+
+
+if __name__ == "__main__":
+    main()

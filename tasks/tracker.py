@@ -1,0 +1,114 @@
+"""Open MLflow: the tracker in MLFLOW_TRACKING_URI, or the workspace's own mlflow.db."""
+
+import logging
+import os
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from filelock import FileLock
+
+from dplib.workspace.paths import home
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
+
+EXPERIMENT = "dplib"
+
+_PATHS = {  # the columns in which MLflow keeps absolute paths
+    "experiments": ["artifact_location"],
+    "runs": ["artifact_uri"],
+    "model_versions": ["source", "storage_location"],
+}
+
+
+@dataclass(frozen=True)
+class Tracker:
+    """A client, and the MLflow experiment that holds all of dplib's runs."""
+
+    client: "MlflowClient"
+    experiment_id: str
+
+    def run_of(self, tag: str, value: str, name: str, began: float) -> "Run":
+        """The run with this tag, which is created the first time."""
+        found = self.client.search_runs([self.experiment_id], f"tags.{tag} = '{value}'")
+        if found:
+            return found[-1]
+        return self.client.create_run(self.experiment_id, int(began * 1000), {tag: value}, name)
+
+
+def tracking_uri() -> str:
+    """Where the runs are recorded. It may hold a password."""
+    return os.environ.get("MLFLOW_TRACKING_URI") or _own_uri()
+
+
+def ui_address() -> str:
+    """Where a browser finds MLflow's pages."""
+    if address := os.environ.get("DPLIB_MLFLOW_UI"):
+        return address.rstrip("/")
+    uri = urlsplit(tracking_uri())
+    if uri.scheme not in ("http", "https"):
+        return "http://127.0.0.1:5000"  # the default of `mlflow ui`
+    return f"{uri.scheme}://{uri.netloc.rpartition('@')[2]}{uri.path.rstrip('/')}"
+
+
+def runs_page(experiment_id: str) -> str:
+    """After `ui_address`. Without its query, MLflow opens a page about tracing chatbots."""
+    return f"/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
+
+
+@contextmanager
+def open_tracker() -> Iterator[Tracker]:
+    """The tracker, with the workspace's other processes held off."""
+    # The defaults wait for many minutes.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
+    from mlflow import MlflowClient
+
+    logging.getLogger("mlflow").setLevel(logging.WARNING)
+    logging.getLogger("alembic").setLevel(logging.WARNING)
+    # Processes that create the database at once crash, and could each create the same run.
+    with FileLock(home() / "mlflow.db.lock"):
+        client = MlflowClient(tracking_uri())
+        artifacts = (home() / "mlruns").as_uri() if tracking_uri().startswith("sqlite:") else None
+        if not (experiment := client.get_experiment_by_name(EXPERIMENT)):
+            create_once(lambda: client.create_experiment(EXPERIMENT, artifacts))
+            experiment = client.get_experiment_by_name(EXPERIMENT)
+        assert experiment
+        if experiment.lifecycle_stage == "deleted":  # which keeps its name from being used again
+            client.restore_experiment(experiment.experiment_id)
+        was = experiment.artifact_location
+        if tracking_uri() == _own_uri() and was != artifacts and was.startswith("file:"):
+            _follow_move(was, str(artifacts))
+        yield Tracker(client, experiment.experiment_id)
+
+
+def create_once(create: Callable[[], object]) -> None:
+    """Create something that another host, or an earlier run, may have created already."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        create()
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+
+
+def _own_uri() -> str:
+    return f"sqlite:///{home() / 'mlflow.db'}"
+
+
+def _follow_move(old: str, new: str) -> None:
+    """Or old runs would list no artifacts, and new ones would recreate the old folder."""
+    with closing(sqlite3.connect(home() / "mlflow.db", timeout=60)) as database, database:
+        for table, columns in _PATHS.items():
+            for column in columns:
+                database.execute(
+                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                    f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
+                    {"old": old, "new": new},
+                )

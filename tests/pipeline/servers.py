@@ -1,0 +1,140 @@
+"""Start the real servers and workers on loopback, and ask them what happened."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+import psutil
+
+# Run at the start of every Python that has its folder in PYTHONPATH.
+_NO_NETWORK = """
+import sys
+
+def cut(event, arguments):
+    if event in ("socket.connect", "socket.sendto", "socket.bind"):
+        host = arguments[1][0] if isinstance(arguments[1], tuple) else "127.0.0.1"
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    else:
+        return
+    if host not in ("127.0.0.1", "::1", "localhost", b"127.0.0.1", b"localhost"):
+        with open(__file__ + ".log", "a") as log:
+            print(event, repr(host), *sys.orig_argv, file=log)
+        raise OSError("the network is cut")
+
+sys.addaudithook(cut)
+"""
+
+
+def cut_network(folder):
+    """The PYTHONPATH under which all but loopback is refused, and the log of what was tried."""
+    (folder / "sitecustomize.py").write_text(_NO_NETWORK)
+    (log := folder / "sitecustomize.py.log").touch()
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])), log
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [each.getsockname()[1] for each in sockets]
+    for each in sockets:
+        each.close()
+    return ports
+
+
+def until(condition, *processes, seconds=900):
+    """The first true value of `condition`, while all the processes live."""
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        for process in processes:
+            assert process.poll() is None, process.log.read_text()
+        assert time.monotonic() < deadline, [each.log.read_text() for each in processes]
+        time.sleep(0.3)
+    return found
+
+
+def family(process):
+    with suppress(psutil.NoSuchProcess):
+        if process.poll() is None:
+            root = psutil.Process(process.pid)
+            return [root, *root.children(recursive=True)]
+    return []
+
+
+def kill(process):
+    """As a loss of power would: all at once, and with no last words."""
+    members = family(process)
+    for signal in (psutil.Process.suspend, psutil.Process.kill):
+        for each in members:
+            with suppress(psutil.NoSuchProcess):
+                signal(each)
+    process.wait()
+
+
+@contextmanager
+def started(arguments, folder, log, **env):
+    with log.open("w") as file:
+        command = [sys.executable, *map(str, arguments)]
+        process = subprocess.Popen(
+            command, cwd=folder, env=os.environ | env, stdout=file, stderr=file
+        )
+    process.log = log
+    try:
+        yield process
+    finally:
+        kill(process)
+
+
+class Served:
+    """`python -m flows.serve`, known only by what it prints."""
+
+    def __init__(self, process):
+        self.process = process
+        until(lambda: "Ctrl-C" in process.log.read_text(), process)
+        printed = process.log.read_text()
+        self.api = re.search(r"PREFECT_API_URL=(\S+)", printed)[1]
+        self.mlflow = re.search(r"MLflow: +(\S+)", printed)[1]
+
+    def post(self, path, body=None):
+        response = httpx.post(f"{self.api}/{path}", json=body or {}, timeout=120, trust_env=False)
+        return response.raise_for_status().json() if response.content else None
+
+    def runs(self, deployment, *types):
+        """Its flow runs in a state of these types, oldest first."""
+        wanted = {
+            "deployments": {"name": {"any_": [deployment]}},
+            "sort": "EXPECTED_START_TIME_ASC",
+        }
+        return [run for run in self.post("flow_runs/filter", wanted) if run["state_type"] in types]
+
+    def latest_run(self):
+        """Of the flow `dplib`."""
+        wanted = {"flows": {"name": {"any_": ["dplib"]}}, "sort": "START_TIME_DESC"}
+        return next(run for run in self.post("flow_runs/filter", wanted) if run["start_time"])
+
+    def tasks(self, run):
+        """The name of each task's state."""
+        found = self.post("task_runs/filter", {"flow_runs": {"id": {"any_": [run["id"]]}}})
+        return {each["name"]: each for each in found if not each["name"].startswith("dplib-stage")}
+
+    def summary(self, run):
+        [artifact] = self.post("artifacts/filter", {"flow_runs": {"id": {"any_": [run["id"]]}}})
+        return artifact["data"]
+
+    def another_gpu_pool(self, name):
+        """A pool with no worker yet, and the deployment `gpu` again in it, under the same name."""
+        named = {"name": {"any_": ["gpu"]}}
+        [pool] = self.post("work_pools/filter", {"work_pools": named})
+        self.post(
+            "work_pools/",
+            {key: pool[key] for key in ("type", "base_job_template")} | {"name": name},
+        )
+        [old] = self.post("deployments/filter", {"deployments": named})
+        kept = ("flow_id", "entrypoint", "pull_steps", "job_variables", "parameter_openapi_schema")
+        self.post(
+            "deployments/", {key: old[key] for key in kept} | {"name": name, "work_pool_name": name}
+        )
