@@ -97,7 +97,7 @@ class _Run:
         while order.is_active():
             ready += order.get_ready()
             if ready and len(at_work) < self.limit:
-                name = ready.pop()  # the latest, so that one experiment ends before many begin
+                name = ready.pop(0)
                 if causes := [self.blamed[n] for n in graph[name].needs if n in self.blamed]:
                     self.blamed[name] = causes[0]
                     order.done(name)

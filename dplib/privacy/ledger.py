@@ -284,9 +284,7 @@ def _charge(database: Database, number: str, account: Account, request: Request)
                 "that protects single records would break it; name the column in `unit`"
             )
         earlier = [charge.cost for charge in charges]
-        limit.admit(earlier, cost)
-        if request.metrics_epsilon:
-            limit.admit([*earlier, cost], Cost.of_metrics(request.metrics_epsilon))
+        limit.admit(earlier, cost, request.metrics_epsilon)
     row = {
         "id": uuid4().hex,
         "account": number,

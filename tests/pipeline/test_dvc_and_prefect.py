@@ -191,7 +191,8 @@ def test_the_summary_has_epsilon_the_metrics_and_a_link_to_each_run(served):
     [run] = [run for run in runs if run.info.run_name == FIRST]
     metrics = stages.read(served.folder, f"out/evaluate/{FIRST}/metrics.json")
     page = served.mlflow.replace("?workflowType=machine_learning", f"/{run.info.run_id}")
-    row = f"| {FIRST} | {metrics['epsilon']:g} | rmse {metrics['rmse']:.4g} | released | [run]({page}) |"
+    figures = f"{metrics['epsilon']:g} | rmse {metrics['rmse']:.4g}"
+    row = f"| {FIRST} | {figures} | released | [run]({page}) |"
     assert row in served.summary(served.run).splitlines()
 
 

@@ -1,0 +1,162 @@
+"""MLflow: live curves, studies, the registry, a moved workspace, and a tracker that is down."""
+
+import multiprocessing
+import shutil
+from contextlib import chdir
+from pathlib import Path
+
+import mlflow
+import pytest
+import torch
+
+import dplib
+from dplib.release.folder import verify
+from dplib.training.history import History
+from tasks import live
+from tasks.tracker import open_tracker, ui_address
+from tests import stages
+from tests.pipeline.servers import free_ports, until
+from tests.workloads import WORKLOADS
+
+CASE = WORKLOADS["table"]
+AFTER_TRAINING = ("diagnose", "evaluate", "release")
+
+
+def runs_in(folder):
+    with chdir(folder), open_tracker() as tracker:
+        return tracker.client, {
+            r.info.run_name: r for r in tracker.client.search_runs([tracker.experiment_id])
+        }
+
+
+def download(folder, uri, target):
+    store = f"sqlite:///{folder}/mlflow.db"
+    return Path(
+        mlflow.artifacts.download_artifacts(
+            uri, dst_path=target, tracking_uri=store, registry_uri=store
+        )
+    )
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """A study of a released arm, one without privacy, and one that misses its gate."""
+    params = CASE.params(study="arms")
+    params["experiments"]["plain"] = {"extends": "main", "privacy": "none"}
+    params["experiments"]["gated"] = {"extends": "main", "require": {"accuracy": {"at_most": -1}}}
+    folder = stages.lay_out(tmp_path_factory.mktemp("tracked"), CASE, params)
+    for name in params["experiments"]:
+        stages.run(folder, "train", *AFTER_TRAINING, name=name)
+    with pytest.raises(dplib.InputError, match="gate"):
+        stages.run(folder, "report")
+    return folder
+
+
+@pytest.fixture
+def moved(recorded, tmp_path):
+    return Path(shutil.copytree(recorded, tmp_path / "moved 50%"))
+
+
+def test_a_study_is_the_parent_of_its_arms(recorded):
+    stages.run(recorded, "track")
+    _, runs = runs_in(recorded)
+    parent = runs.pop("arms").info.run_id
+    parents = {name: run.data.tags["mlflow.parentRunId"] for name, run in runs.items()}
+    assert parents == dict.fromkeys(["main", "plain", "gated"], parent)
+
+
+def test_only_a_release_is_registered_and_it_loads_by_its_alias(recorded, tmp_path):
+    stages.run(recorded, "track")
+    [version] = runs_in(recorded)[0].search_model_versions()
+    statement, _ = verify(recorded / "release/main")
+    assert version.name == "main"
+    assert version.tags == {"epsilon": str(statement.epsilon), "delta": "1e-06", "unit": "patient"}
+    folder = download(recorded, "models:/main@released", tmp_path)
+    assert verify(folder)[0] == dplib.load(folder).statement == statement
+
+
+def test_a_moved_workspace_keeps_its_artifacts_and_the_alias_follows_the_release(
+    recorded, moved, tmp_path, monkeypatch
+):
+    left_behind, first = stages.contents(recorded / "mlruns"), verify(moved / "release/main")[0]
+    stages.prepare(moved, CASE.params(seed=1))
+    stages.run(moved, "train", *AFTER_TRAINING)
+    with monkeypatch.context() as patch:  # the tracker is down, and then comes back
+        patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_ports(1)[0]}")
+        patch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        stages.run(moved, "report")
+        assert not (moved / "out/report/tracked.json").exists()
+    stages.run(moved, "track")
+
+    assert stages.contents(recorded / "mlruns") == left_behind
+    client, runs = runs_in(moved)
+    assert all(moved.as_uri() in run.info.artifact_uri for run in runs.values())
+    assert moved.as_uri() in client.get_model_version_download_uri("main", "1")
+    assert verify(download(moved, "models:/main/1", tmp_path / "first"))[0] == first
+    second = verify(download(moved, "models:/main@released", tmp_path / "second"))[0]
+    assert first != second == verify(moved / "release/main")[0]
+
+
+def test_processes_that_all_find_no_database_make_one_run(tmp_path):
+    context = multiprocessing.get_context("fork")
+    start = context.Barrier(4)
+
+    def record():
+        start.wait()
+        with chdir(tmp_path), open_tracker() as tracker:
+            tracker.run_of("training_id", "same", "main", began=1.0)
+
+    racers = [context.Process(target=record) for _ in range(4)]
+    for racer in racers:
+        racer.start()
+    for racer in racers:
+        racer.join()
+    assert [racer.exitcode for racer in racers] == [0] * 4
+    with chdir(tmp_path), open_tracker() as tracker:
+        assert len(tracker.client.search_runs([tracker.experiment_id])) == 1
+
+
+def test_curves_appear_while_a_training_runs_and_in_the_run_that_it_keeps(moved, monkeypatch):
+    monkeypatch.setattr(live, "_SHORTEST", 0)
+    monkeypatch.setattr(live, "_INTERVAL", 0)
+    monkeypatch.setenv("PYTHONPATH", str(Path(live.__file__).parents[1]))
+    stages.prepare(moved, CASE.params(seed=1))
+    seen, show = [], live._Sender.show
+
+    def show_and_look(sender, history):
+        show(sender, history)
+        if not seen and "loss" in history.pieces and len(history.pieces["loss"][-1]):
+            seen.extend([until(running), float(history.pieces["loss"][-1].mean())])
+
+    def running():
+        with open_tracker() as tracker:
+            found = tracker.client.search_runs([tracker.experiment_id], "status = 'RUNNING'")
+        return next((run for run in found if "live/loss" in run.data.metrics), None)
+
+    monkeypatch.setattr(live._Sender, "show", show_and_look)
+    stages.run(moved, "train", *AFTER_TRAINING, "report")
+    early, loss = seen
+    assert early.data.metrics["live/loss"] == pytest.approx(loss)
+    final = runs_in(moved)[0].get_run(early.info.run_id)
+    assert final.info.status == "FINISHED"
+    assert {"epsilon", "training/loss"} <= final.data.metrics.keys()
+
+
+def test_a_sender_that_is_stuck_or_dead_never_holds_up_a_step(monkeypatch):
+    monkeypatch.setattr(live, "_SHORTEST", 0)
+    monkeypatch.setattr(live, "_INTERVAL", 0)
+    columns = {name: [torch.ones(2).double()] for name in ("step", "loss", "kept", "norm/all")}
+    sender = live._Sender([])
+    sender.command = ["sleep", "600"]
+    for _ in range(1000):  # more than a pipe holds
+        sender.show(History(str, columns))
+    assert sender.process.poll() is None
+    sender.process.kill()
+    sender.process.wait()
+    sender.show(History(str, columns))
+    sender.close()
+
+
+def test_a_link_to_the_tracker_has_no_password(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "https://me:se@same@127.0.0.1:8443/team/")
+    assert ui_address() == "https://127.0.0.1:8443/team"
