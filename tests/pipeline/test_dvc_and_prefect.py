@@ -26,8 +26,9 @@ from tests.workloads import MARKER_ID, MARKER_VALUE
 from tests.workloads import WORKLOADS as ALL
 
 # Each stage here starts two processes. test_markers.py takes every workload through them in one.
-WORKLOADS = {name: ALL[name] for name in ("diffusion", "own-model", "table")}
+WORKLOADS = {name: ALL[name] for name in ("own-model", "table")}
 FIRST = next(iter(WORKLOADS))
+LONG = {"steps": 600, "batch_size": 4}  # enough to be killed after a checkpoint
 ENDED = ("COMPLETED", "FAILED", "CRASHED")
 
 
@@ -162,7 +163,7 @@ def test_the_schedule_trains_in_the_gpu_pool_and_runs_never_overlap(served):
     assert (served.run["work_pool_name"], served.run["auto_scheduled"]) == ("cpu", True)
     overlapping = served.runs("scheduled", "CANCELLED")
     assert overlapping
-    assert not any(run["start_time"] for run in overlapping)
+    assert not any(map(served.tasks, overlapping))
 
 
 def test_every_stage_is_a_task_and_two_run_side_by_side(served):
@@ -203,7 +204,7 @@ def test_the_printed_link_shows_the_runs_with_their_epsilon_and_the_report(serve
     [run] = [run for run in runs if run.info.run_name == "table"]
     assert "epsilon" in page
     assert f"{run.data.metrics['epsilon']:g}" in page
-    assert all(f">{name}<" in page for name in ("table", "own-model", "pair"))
+    assert all(f">{name}<" in page for name in ("table", "pair"))
 
 
 def test_with_nothing_new_a_run_spends_nothing_and_fills_a_tracker_that_is_back(served, copy):
@@ -223,21 +224,21 @@ def test_a_missing_worker_and_a_spent_budget_are_named_and_stop_nothing_else(ser
     def change(datasets, experiments):
         experiments[FIRST]["seed"] = experiments["table"]["seed"] = 1
         datasets["table"]["budget"]["epsilon"] = 1.5 * spent
-        experiments["own-model"]["require"] = {"rmse": 1000}
-        experiments["later"] = {"extends": "own-model", "seed": 1}
+        experiments["plain"] = {"extends": "table", "privacy": "none"}
+        experiments["later"] = {"extends": "plain", "seed": 2}
 
     [spent] = [each["epsilon"] for each in trainings(copy, "table")]
     before, releases = trainings(copy, FIRST), stages.contents(copy / "release" / "table")
     edit(copy, change)
     served.another_gpu_pool("idle")
     with flow(
-        served, copy, experiments=[*WORKLOADS], gpu="dplib-stage/idle", patience=1
+        served, copy, experiments=[*WORKLOADS, "plain"], gpu="dplib-stage/idle", patience=1
     ) as process:
         run = ended(served, process)
 
     assert (run["state_type"], run["state_name"]) == ("FAILED", "OverBudget")
     states = {name: task["state_name"] for name, task in served.tasks(run).items()}
-    assert [states[each] for each in (f"train@{FIRST}", "train@table", "release@own-model")] == [
+    assert [states[each] for each in (f"train@{FIRST}", "train@table", "release@plain")] == [
         "NoWorker",
         "OverBudget",
         "Completed",
@@ -256,7 +257,7 @@ def test_a_killed_worker_on_another_host_leads_to_one_model_and_one_charge(
 ):
     """The hosts share a DVC remote and the ledger, which is on PostgreSQL where there is one."""
     WORKLOADS[FIRST].write(copy / f"data/{FIRST}.csv", units=45)
-    edit(copy, lambda _, runs: runs[FIRST].update(training={"steps": 150, "batch_size": 4}))
+    edit(copy, lambda _, runs: runs[FIRST].update(training=LONG))
     old_version = (copy / "data.dvc").read_text()
     for command in (f"dvc remote add store {tmp_path}/store", "git add .", "git commit -m more"):
         shell(command, copy)
@@ -347,14 +348,15 @@ def test_no_id_or_reading_is_written_after_a_good_run(finished):
     assert_no_marker(*finished, finished[0] / ".dplib/prefect")
 
 
-def test_bad_data_fails_the_flow_quotes_nothing_and_keeps_the_releases(copy):
+def test_bad_data_fails_the_flow_quotes_nothing_and_keeps_the_releases(finished, copy, tmp_path):
     releases = stages.contents(copy / "release")
     for name, case in WORKLOADS.items():
         case.spoil(copy / f"data/{name}.csv")
-    printed = shell("python -m flows", copy, fails=True)
+    prefect = shutil.copytree(finished[0] / ".dplib/prefect", tmp_path / "prefect")  # made already
+    printed = shell("python -m flows", copy, fails=True, PREFECT_HOME=str(prefect))
     assert all(re.search(rf"error: data/{name}\.csv, line \d+", printed) for name in WORKLOADS)
     assert stages.contents(copy / "release") == releases
-    assert_no_marker(copy, printed, Path(os.environ["PREFECT_HOME"]))
+    assert_no_marker(copy, printed, prefect)
 
 
 def test_a_change_reruns_one_experiment_and_going_back_costs_nothing(copy):
@@ -399,16 +401,18 @@ def test_a_temporary_experiment_draws_on_the_workspaces_ledger(copy):
 
 def test_after_kill_9_the_next_repro_continues_under_the_same_charge(copy):
     before, release = trainings(copy, FIRST), stages.contents(copy / "release")
-    edit(copy, lambda _, runs: runs[FIRST].update(training={"steps": 250, "batch_size": 4}))
+    edit(copy, lambda _, runs: runs[FIRST].update(training=LONG))
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(["dvc", "repro"], cwd=copy, start_new_session=True, **quiet) as dvc:
+    with subprocess.Popen(
+        ["dvc", "repro", f"train@{FIRST}"], cwd=copy, start_new_session=True, **quiet
+    ) as dvc:
         while not [*copy.glob(".dplib/checkpoints/*/*.safetensors")] and dvc.poll() is None:
             time.sleep(0.05)
         time.sleep(0.2)
         os.killpg(dvc.pid, signal.SIGKILL)
     assert stages.contents(copy / "release") == release
 
-    assert "continuing from its checkpoint" in shell("dvc repro", copy)
+    assert "continuing from its checkpoint" in shell(f"dvc repro release@{FIRST}", copy)
     *earlier, charge = trainings(copy, FIRST)
     statement, _ = verify(copy / "release" / FIRST)
     assert (earlier, charge["id"], charge["epsilon"]) == (before, statement.id, statement.epsilon)

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from dplib.errors import InputError
 from dplib.params.gates import Gates, failures
-from tasks import track
+from tasks.tracker import tracking_uri
 from tests import stages
 
 DATASETS = {"patches": {"kind": "two_patch", "test_records": 10}}
@@ -67,7 +67,7 @@ def test_a_failed_gate_is_recorded_fails_the_pipeline_and_can_be_lowered(
         stages.run(tmp_path, *names)
 
     def recorded():
-        [found] = MlflowClient(track.tracking_uri()).search_runs(["1"])
+        [found] = MlflowClient(tracking_uri()).search_runs(["1"])
         tags = {key: text for key, text in found.data.tags.items() if key.startswith("gates")}
         return tags, (tmp_path / "out/report/index.html").read_text(), capsys.readouterr().out
 

@@ -30,12 +30,9 @@ def runs_in(folder):
 
 
 def download(folder, uri, target):
-    store = f"sqlite:///{folder}/mlflow.db"
-    return Path(
-        mlflow.artifacts.download_artifacts(
-            uri, dst_path=target, tracking_uri=store, registry_uri=store
-        )
-    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder}/mlflow.db")
+        return Path(mlflow.artifacts.download_artifacts(uri, dst_path=target))
 
 
 @pytest.fixture(scope="module")
