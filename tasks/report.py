@@ -26,7 +26,7 @@ def main(unfinished: str = "{}") -> None:
             "run `python -m tasks track` to record them, or to see the cause",
             file=sys.stderr,
         )
-    summary.show(results)
+    summary.show(*results)
     # Last, so that the failure is on record. DVC then runs this stage again until it passes.
     if failed := [f"\n  {each.name}: {why}" for each in experiments for why in each.gates.failed]:
         sys.stdout.flush()  # so that a log ends with the error

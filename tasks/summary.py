@@ -8,19 +8,24 @@ from dplib.params.datasets import UNCONFIRMED
 from dplib.report.attacks import describe_attack
 from dplib.report.groups import describe_worst
 from dplib.report.quality import describe_quality
+from dplib.report.results import DatasetResult, ExperimentResult
 from dplib.report.words import describe_budget, describe_training
 from dplib.workspace.paths import RELEASES, REPORT, home
-from tasks.finished import Finished, finished
+from tasks.finished import finished
 from tasks.results import released
 from tasks.tracker import ui_address
 
 
 def main() -> None:
-    show(finished())
+    show(*finished())
 
 
-def show(results: Finished) -> None:
-    for result in results.experiments:
+def show(
+    datasets: dict[str, DatasetResult],
+    experiments: list[ExperimentResult],
+    unfinished: dict[str, str] | None = None,
+) -> None:
+    for result in experiments:
         print(f"\n{result.name}: {describe_training(result.run)}\n  {describe_quality(result)}")
         if result.fairness:
             print(f"  {describe_worst(result)}")
@@ -47,10 +52,10 @@ def show(results: Finished) -> None:
                 else f"dvc repro -sf release@{result.name}"
             )
             print(f"  It is not in {RELEASES / result.name}; to put it there: {remedy}")
-    for name, why in results.unfinished.items():
+    for name, why in (unfinished or {}).items():
         print(f"\n{name}: {why}")
     print()
-    for name, dataset in results.datasets.items():
+    for name, dataset in datasets.items():
         print(f"Budget of {name}: {describe_budget(dataset.budget)}")
     print(f"Report: {REPORT}")
     if os.environ.get("MLFLOW_TRACKING_URI") or os.environ.get("DPLIB_MLFLOW_UI"):

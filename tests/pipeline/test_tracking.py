@@ -12,7 +12,7 @@ import torch
 import dplib
 from dplib.release.folder import verify
 from dplib.training.history import History
-from tasks import live
+from tasks import live, track
 from tasks.tracker import open_tracker, ui_address
 from tests import stages
 from tests.pipeline.servers import free_ports, until
@@ -92,6 +92,18 @@ def test_a_moved_workspace_keeps_its_artifacts_and_the_alias_follows_the_release
     assert verify(download(moved, "models:/main/1", tmp_path / "first"))[0] == first
     second = verify(download(moved, "models:/main@released", tmp_path / "second"))[0]
     assert first != second == verify(moved / "release/main")[0]
+
+
+def test_a_large_report_is_stored_once_and_linked_to(moved, monkeypatch):
+    monkeypatch.setattr(track, "_MOST_REPORT_BYTES", 10)
+    stages.run(moved, "track")
+    _, runs = runs_in(moved)
+    whole, holder = (moved / "out/report/index.html").read_bytes(), runs.pop("arms").info.run_id
+    copies = moved.glob("mlruns/*/artifacts/report/index.html")
+    assert [each.parts[-4] for each in copies if each.read_bytes() == whole] == [holder]
+    assert all(
+        f"/runs/{holder}/artifacts" in r.data.tags["mlflow.note.content"] for r in runs.values()
+    )
 
 
 def test_processes_that_all_find_no_database_make_one_run(tmp_path):

@@ -1,8 +1,8 @@
 import base64
 import re
+from contextlib import chdir
 from dataclasses import replace
-from types import SimpleNamespace
-from unittest.mock import Mock
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +13,7 @@ from dplib.report.page import render
 from dplib.report.terms import terms_of
 from dplib.report.threshold_figures import course_figure, histogram_figure
 from tasks import summary, track
+from tasks.tracker import open_tracker
 
 
 def mechanism(**settings):
@@ -123,17 +124,18 @@ def test_the_page_and_the_terminal_tell_of_rounds_baselines_and_warnings(federat
     assert not re.search(r">[^<]*\b(step|gradient)", plots)
 
 
-def test_mlflow_gets_the_clients_the_method_and_the_thresholds_curves(federated):
+def test_mlflow_gets_the_clients_the_method_and_the_thresholds_curves(federated, tmp_path):
     datasets, result = federated
-    client = Mock()
-    info = SimpleNamespace(status="RUNNING", run_id="1")
-    client.search_runs.return_value = [SimpleNamespace(info=info, data=Mock(metrics={}, tags={}))]
-    track._record_run(client, "1", result, datasets["records"])
-    _, metrics, params, _ = client.log_batch.call_args.args
-    settings = {each.key: each.value for each in params}
-    assert settings["federated.local_learning_rate"] == "0.5"
-    assert settings["method.threshold_rule"] == "dp_lac"
+    with chdir(tmp_path), open_tracker() as tracker:
+        for stage in ("diagnose", "evaluate"):
+            Path("out", stage, result.name).mkdir(parents=True)
+        run_id = track._record_run(tracker, result, datasets["records"], parent=None)
+    recorded = tracker.client.get_run(run_id).data
+    assert recorded.params["federated.local_learning_rate"] == "0.5"
+    assert recorded.params["method.threshold_rule"] == "dp_lac"
     for key in ("clip_norm", "public_loss"):
-        curve = [(each.step, each.value) for each in metrics if each.key == f"threshold/{key}"]
-        assert curve == [*enumerate(result.thresholds[0][key])]
-    assert any(each.key == "threshold/clipped_share" for each in metrics)
+        curve = tracker.client.get_metric_history(run_id, f"threshold/{key}")
+        assert [(each.step, each.value) for each in curve] == [
+            *enumerate(result.thresholds[0][key])
+        ]
+    assert "threshold/clipped_share" in recorded.metrics

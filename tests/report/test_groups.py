@@ -1,7 +1,6 @@
 import base64
 import re
 from dataclasses import replace
-from unittest.mock import Mock
 
 import pytest
 
@@ -10,7 +9,7 @@ from dplib.report.group_figures import groups_figure
 from dplib.report.groups import Place, figure_of, gap_is_clear, group_score, worst_score
 from dplib.report.page import render
 from dplib.report.quality import Score, is_clear
-from tasks import summary, track
+from tasks import summary
 from tests.report.arms import NAMES, part
 
 BIG, SMALL = (Place("class", name) for name in NAMES)
@@ -135,13 +134,3 @@ def test_an_experiment_has_its_groups_and_attacks_and_names_stay_text(made, caps
     printed = capsys.readouterr().out
     assert f"Worst group ({SMALL}): accuracy 60.0%" in printed
     assert "radius 0.1): accuracy 45.0%, from 90.0%" in printed
-
-
-@pytest.mark.parametrize(("size", "copies"), [(10, ["a", "b", "c"]), (4_000_000, ["a"])])
-def test_mlflow_links_to_one_copy_of_a_large_report(tmp_path, monkeypatch, size, copies):
-    monkeypatch.setattr(track, "REPORT", tmp_path / "index.html")
-    track.REPORT.write_bytes(bytes(size))
-    track._attach_report(client := Mock(), "7", ["a", "b", "c"])
-    assert [call.args[0] for call in client.log_artifact.call_args_list] == copies
-    notes = {call.args[0]: call.args[2] for call in client.set_tag.call_args_list}
-    assert [run for run in notes if "(#/experiments/7/runs/a/" not in notes[run]] == copies
