@@ -21,10 +21,7 @@ from dplib.privacy.statement import (
     SIMULATED_CLIENT,
     Statement,
 )
-from dplib.privacy.statistics import noisy_means
 from dplib.release.folder import write_release
-from dplib.training.loop import resolve_device
-from dplib.training.weights import all_finite
 from dplib.workspace.accounts import account_of, open_ledger
 from dplib.workspace.paths import RELEASES, out
 from dplib.workspace.public import declare_budgets
@@ -44,6 +41,8 @@ def main(name: str) -> None:
     receipt: dict[str, Any] = {"id": run["id"], "statement": None}
     receipt["gates"] = {"required": [*gates], "failed": failed}
     if run["mechanism"] and not (failed or run.get("paired")):  # whose noise anyone can redraw
+        from dplib.training.weights import all_finite  # and torch, which other arms can spare
+
         weights, charge = subject.weights(), ledger.find(run["id"])
         if charge is None or charge.result != sha256(weights).hexdigest():
             raise InputError(
@@ -97,6 +96,9 @@ def _publish_metrics(
     settings = subject.experiment.release
     if (epsilon := settings.metrics_epsilon) is None:
         return None
+    from dplib.privacy.statistics import noisy_means
+    from dplib.training.loop import resolve_device
+
     # This stage runs on the CPU box, also when the training ran on a GPU worker.
     on_cpu = subject.experiment.runtime.device == "cpu"
     workload, device = subject.workload(), resolve_device("cpu" if on_cpu else "auto")

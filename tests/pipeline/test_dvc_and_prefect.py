@@ -100,9 +100,7 @@ def served(tmp_path_factory):
     The servers are up until the test of Ctrl-C, so the tests that ask them come before that one.
     """
     folder = tmp_path_factory.mktemp("pipeline") / "study"
-    shell(f"dplib init {folder}", folder.parent)
-    for sample in (folder / "data").iterdir():
-        sample.unlink()
+    shell(f"dplib init {folder} --recipe two-patch", folder.parent)  # which has no files
     params = {"datasets": {}, "experiments": {}}
     for number, (name, case) in enumerate(WORKLOADS.items()):
         case.write(folder / f"data/{name}.csv", units=40 + number)
