@@ -99,7 +99,7 @@ def _curves(result: ExperimentResult) -> Figure:
     if clipped:
         plot(panels[2], "clip_rate", "rate", BLUE)
         plot(panels[2], "clip_severity", "severity", ORANGE, "--")
-        panels[2].set(ylabel="clipping", ylim=(-0.02, 1.02))
+        panels[2].set(ylabel="share clipped", ylim=(-0.02, 1.02))
         panels[2].yaxis.set_major_formatter(PercentFormatter(1))
     for panel in panels[1:]:
         panel.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, columnspacing=1)
@@ -120,5 +120,7 @@ def _roc(result: ExperimentResult, twin: ExperimentResult | None) -> Figure:
     log_axes(panel, "xy")
     panel.set(xlabel="held-out units wrongly accused", ylabel="training units found")
     panel.set(xlim=(1e-3, 1), ylim=(1e-3, 1.1))
+    for axis in (panel.xaxis, panel.yaxis):
+        axis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     panel.legend(loc="lower right")
     return figure

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dplib.report.results import ExperimentResult
 from dplib.report.words import number
@@ -41,6 +41,8 @@ SHARES: tuple[str, ...] = ("accuracy", "adversarial_accuracy", "macro_f1")
 SHARES += tuple(f"{each}_error" for each in ("profile", "p5", "p50", "p95", "total", "peak"))
 _PLANNED_BY = ("profile", "total", "peak")
 
+Standing = Literal["better", "no clear gap", "worse"]
+
 
 class Score(NamedTuple):
     """A figure and its spread: one deviation between repeats, or else its 95% interval."""
@@ -60,6 +62,12 @@ class Headline(NamedTuple):
     def beats(self, one: Score, other: Score) -> bool:
         """Whether `one` is the better, and the two spreads do not even touch."""
         return one.low > other.high if self.higher_is_better else one.high < other.low
+
+    def standing(self, own: Score | None, other: Score) -> Standing:
+        """Where `own` stands. A model that diverged has no score, and is worse."""
+        if own is None or self.beats(other, own):
+            return "worse"
+        return "better" if self.beats(own, other) else "no clear gap"
 
     def rank(self, score: Score) -> float:
         """Lowest for the best."""
@@ -123,12 +131,9 @@ def baselines(result: ExperimentResult) -> dict[str, Score]:
     return {name: score for name, score in scores.items() if score}
 
 
-def standing(result: ExperimentResult, baseline: str) -> str:
-    """`better`, `worse` or `no clear gap`: where the model stands against a baseline."""
-    headline, other = HEADLINES[result.family], baselines(result)[baseline]
-    if (own := headline_score(result)) is None or headline.beats(other, own):
-        return "worse"
-    return "better" if headline.beats(own, other) else "no clear gap"
+def standing(result: ExperimentResult, baseline: str) -> Standing:
+    """Where the model stands against a baseline."""
+    return HEADLINES[result.family].standing(headline_score(result), baselines(result)[baseline])
 
 
 def describe_standings(result: ExperimentResult) -> str:

@@ -28,7 +28,7 @@ class Gates(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ExperimentResult:
-    """One experiment. Each field after `statement` is the stage file of that name."""
+    """One experiment. Each field after `caveats` is the stage file of that name."""
 
     name: str
     dataset: str
@@ -37,6 +37,7 @@ class ExperimentResult:
     settings: dict[str, Any]  # `flat_settings`
     gates: Gates
     statement: Statement | None  # a run that is withheld, or without privacy, has none
+    caveats: Sequence[str] = ()  # those of its data set
     curves: list[dict[str, float]]
     gradients: dict[str, float]
     tails: dict[str, dict[str, list[float]]]
@@ -61,6 +62,11 @@ class ExperimentResult:
     def is_private(self) -> bool:
         """Whether it was trained with noise, released or not."""
         return self.run["mechanism"] is not None
+
+    @property
+    def epsilon(self) -> float | None:
+        """That of its release, which counts any published metrics, or else of its training."""
+        return self.statement.epsilon if self.statement else self.run["epsilon"]
 
     @property
     def only_clips(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from dplib.report import bounds, costs, quality
 from dplib.report.differences import grouped, nominal_epsilon
+from dplib.report.protection import unit_of
 from dplib.report.quality import Headline, Score
 from dplib.report.results import Arms, ExperimentResult
 from dplib.report.terms import RULE_NAMES, rule_of
@@ -19,7 +20,7 @@ _MOST_NAMED = 6  # of the arms that tie with the best
 
 @dataclass(frozen=True)
 class Study:
-    """Experiments with one label, or with none, that have the same kind of scores."""
+    """Experiments with the same kind of scores: those with one label, or else on one data set."""
 
     name: str | None
     arms: Arms
@@ -33,14 +34,16 @@ class Study:
         return quality.HEADLINES[self.family]
 
     @property
-    def compares(self) -> bool:
-        """Whether there are arms that were meant to be compared."""
-        return bool(self.name) and len(self.arms) > 1
-
-    @property
     def is_large(self) -> bool:
         """Whether it has too many arms to set their groups side by side, or for plots of each."""
-        return self.compares and len(self.arms) > _MOST_IN_FULL
+        return len(self.arms) > _MOST_IN_FULL
+
+    @property
+    def minor_arms(self) -> Arms:
+        """Those that get few plots of their own: twins, and in a large study all but one."""
+        major = [arm for arm in self.arms if arm.is_private] or self.arms
+        names = {arm.name for arm in (major[:1] if self.is_large else major)}
+        return [arm for arm in self.arms if arm.name not in names]
 
     @cached_property
     def scores(self) -> dict[str, Score]:
@@ -71,8 +74,8 @@ class Study:
     @property
     def shared_unit(self) -> str | None:
         """Who is protected, where a study's private arms agree on it."""
-        units = {arm.statement.unit for arm in self.arms if arm.statement}
-        return units.pop() if self.compares and len(units) == 1 else None
+        units = {unit_of(arm.run) for arm in self.arms if arm.is_private}
+        return units.pop() if len(units) == 1 else None
 
     def untuned(self) -> list[tuple[ExperimentResult, dict[str, Any]]]:
         """Each distinct untuned model's figures, with the first arm that began from it."""
@@ -99,6 +102,8 @@ class Study:
     def lines(self) -> dict[str, Arms]:
         """The private arms as lines over epsilon, by label; none unless they fall into such."""
         private = self._private()
+        if len(private) == 1 and not any(arm.only_clips for arm in self.arms):
+            return {private[0].name: private}  # a point, to set against its twin
         # By rule alone if that will do, since a baseline may be tuned anew for each epsilon.
         for keys in (["rule"] if "rule" in self.differing else self.differing, self.differing):
             lines = grouped(private, partial(_label, keys))
@@ -141,9 +146,14 @@ class Study:
 
 
 def studies_of(experiments: Arms) -> list[Study]:
-    """The studies, in the order of params.yaml."""
-    found = grouped(experiments, lambda result: (result.study, result.family))
-    return [Study(name, arms) for (name, _), arms in found.items()]
+    """The studies that have arms to compare, in the order of params.yaml."""
+
+    def rivals(arm: ExperimentResult) -> tuple[str | None, ...]:
+        task = () if arm.study else (arm.dataset, str(arm.run["config"].get("shape")))
+        return (arm.study, arm.family, *task)
+
+    found = grouped(experiments, rivals).values()
+    return [Study(arms[0].study, arms) for arms in found if len(arms) > 1]
 
 
 def settings_of(arm: ExperimentResult) -> dict[str, str | None]:

@@ -1,6 +1,6 @@
 """Plots of a study's arms."""
 
-from itertools import cycle, product
+from itertools import cycle
 
 import numpy as np
 from matplotlib import rc_context
@@ -19,6 +19,7 @@ from dplib.report.plotting import (
     STYLE,
     data_uri,
     new_panels,
+    shortened,
     with_bars,
 )
 from dplib.report.quality import SHARES, Score
@@ -55,7 +56,7 @@ def draw_study(study: Study) -> tuple[dict[str, str], dict[str, list[str]]]:
 
 
 def _against_epsilon(study: Study, lines: dict[str, Arms]) -> Figure:
-    figure, [panel] = new_panels(1, 1, height=4.4)
+    figure, [panel] = new_panels(1, 1, height=min(2.5 + 0.5 * len(lines), 4.4))
     epsilons = sorted({nominal_epsilon(arm) for arms in lines.values() for arm in arms})
     dodge = _DODGE * np.log2(epsilons[-1] / epsilons[0])
     by_rule = lines.keys() <= _MARK_OF_RULE.keys()  # a rule looks the same in every study
@@ -64,7 +65,8 @@ def _against_epsilon(study: Study, lines: dict[str, Arms]) -> Figure:
         values, bars = with_bars([study.scores[arm.name] for arm in arms])
         colour, marker = _MARK_OF_RULE[label] if by_rule else MARKS[place]
         panel.errorbar(at, values, bars, color=colour, marker=marker, markersize=4, label=label)
-    panel.set_xticks(np.log2(epsilons), [f"{each:g}" for each in epsilons])
+    ticks = epsilons if epsilons[1:] else [epsilons[0] * factor for factor in (0.5, 1, 2)]
+    panel.set_xticks(np.log2(ticks), [f"{each:g}" for each in ticks])
     panel.set_xlabel("epsilon, on a log scale; lower is more private")
     twins = (arm for arm in study.arms if not arm.is_private and arm.name in study.scores)
     references = {name_with_privacy(arm): study.scores[arm.name] for arm in twins}
@@ -82,7 +84,11 @@ def _arm_by_arm(study: Study) -> Figure:
         colour, marker = _MARK_OF_RULE[rule]
         label = (rule if "rule" in study.differing else None) if rule else "No privacy"
         panel.errorbar(values, rows, xerr=bars, fmt=marker, color=colour, markersize=4, label=label)
-    names = [name_with_privacy(arm) if arm.only_clips else arm.name for arm in arms]
+    epsilons = {nominal_epsilon(arm) for arm in arms if arm.is_private}
+    names = [
+        shortened(name_with_privacy(arm) if arm.only_clips or len(epsilons) > 1 else arm.name)
+        for arm in arms
+    ]
     panel.set_yticks(range(len(arms)), names)
     panel.set(ylabel="arm", ylim=(len(arms) - 0.5, -0.5))
     panel.grid(axis="y", color="#eeeeee")
@@ -100,7 +106,8 @@ def _finish(
         band(score.low, score.high, color=GREY, alpha=0.1, linewidth=0)
     axis, headline = getattr(panel, f"{letter}axis"), study.headline
     better = "higher" if headline.higher_is_better else "lower"
-    axis.set_label_text(f"{headline.label}; {better} is better")
+    gap = " " if letter == "x" else "\n"
+    axis.set_label_text(f"{headline.label};{gap}{better} is better")
     if headline.key in SHARES:
         axis.set_major_formatter(PercentFormatter(1))
     if panel.get_legend_handles_labels()[0]:
@@ -108,8 +115,8 @@ def _finish(
 
 
 def _losses(arms: Arms) -> Figure:
-    figure, [panel] = new_panels(1, 1, height=3.2)
-    for arm, (dashes, colour) in zip(arms, product(("-", "--"), COLOURS), strict=False):
+    figure, [panel] = new_panels(1, 1, height=max(2.4, 0.23 * len(arms)))
+    for arm, colour, dashes in zip(arms, cycle(COLOURS), cycle(("-", "--", "-.", ":"))):
         steps, losses = ([point[key] for point in arm.curves] for key in ("step", "loss"))
         panel.plot(steps, losses, dashes, color=colour, linewidth=1)
     panel.set_xlabel(" or ".join(sorted({arm.terms.step for arm in arms})))

@@ -72,5 +72,6 @@ def _homes(homes: list[list[float]], channel: str) -> Figure:
     panels[-1].set_xticks(
         range(14), ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"] * 2, ha="left"
     )
+    panels[-1].set_xlabel("day, over two weeks")
     figure.supylabel(channel, fontsize=9)
     return figure

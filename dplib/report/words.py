@@ -38,6 +38,12 @@ def describe_epsilon(epsilon: float) -> str:
     return f"epsilon {epsilon:g}" + (f" ({strength(epsilon)})" if epsilon > 10 else "")
 
 
+def best_guess(epsilon: float, delta: float) -> float:
+    """How often, in percent and rounded up, anyone can tell from even odds if a unit was there."""
+    odds = math.exp(min(epsilon, 100))
+    return math.ceil(1000 * (odds + delta) / (odds + 1)) / 10
+
+
 def describe_training(run: dict[str, Any]) -> str:
     """What a training cost, in one line."""
     if not (mechanism := run["mechanism"]):
@@ -150,10 +156,8 @@ def _against(statement: Statement) -> list[str]:
     claim = f"This release has epsilon {epsilon:g} at delta {delta:g}"
     if epsilon > 100:
         return [f"{claim}: {strength(epsilon)}. Treat it as you would the data."]
-    best_guess = math.ceil(1000 * (math.exp(epsilon) + delta) / (math.exp(epsilon) + 1)) / 10
-    how_well = (
-        f"at most {best_guess:g}% of the time" if best_guess < 100 else "almost surely, at worst"
-    )
+    guess = best_guess(epsilon, delta)
+    how_well = f"at most {guess:g}% of the time" if guess < 100 else "almost surely, at worst"
     paragraphs = [
         f"{claim}, which is {strength(epsilon)} protection. Adding or removing one unit makes any "
         f"outcome at most {number(math.exp(epsilon))} times as likely, plus a chance of {delta:g}.",

@@ -1,6 +1,7 @@
 """Made-up results, in the shape of a real one."""
 
 import math
+import re
 from dataclasses import replace
 
 from dplib.params.loading import Params
@@ -8,6 +9,10 @@ from dplib.report.differences import flat_settings
 
 IMAGES = {"kind": "images", "path": "data/x.npz", "shape": [8, 8], "classes": ["a", "b"]}
 NAMES = ("_<b>big</b>", "$small^{$")
+
+
+def text_of(page):
+    return " ".join(re.sub("<.*?>", " ", page).split())
 
 
 def estimate(value):

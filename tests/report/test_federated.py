@@ -115,7 +115,7 @@ def test_the_page_and_the_terminal_tell_of_rounds_baselines_and_warnings(federat
         assert "4 rounds (1 for a histogram), threshold rule DP-LAC" in text
         for key in ("accuracy_mean", "majority_accuracy", "public_only_accuracy"):
             assert f"{result.metrics[key]:.1%}" in text
-    assert page.index("Check the clipping threshold") < page.index("<table")
+    assert page.index("Check the clipping threshold") < page.index("Experiment: main")
     assert not re.search("<[bi]>", page)
     assert "&lt;b&gt;low" in page
     assert "&lt;i&gt;" in page  # an example

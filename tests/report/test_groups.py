@@ -10,7 +10,7 @@ from dplib.report.groups import Place, figure_of, gap_is_clear, group_score, wor
 from dplib.report.page import render
 from dplib.report.quality import Score, is_clear
 from tasks import summary
-from tests.report.arms import NAMES, part
+from tests.report.arms import NAMES, part, text_of
 
 BIG, SMALL = (Place("class", name) for name in NAMES)
 
@@ -24,10 +24,6 @@ def study(made):
         made("views", 0.1, big=0.9, small=0.8, augmentation=4),
         made("frozen", 0.1, big=0.9, small=0.61, training={"freeze": "smallest"}),
     ]
-
-
-def text_of(page):
-    return " ".join(re.sub("<.*?>", " ", page).split())
 
 
 def test_a_groups_loss_is_split_between_clipping_and_noise(study, made):

@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from dplib.params.datasets import UNCONFIRMED
 from dplib.privacy.statement import Gaussian, Statement
 from dplib.report.card import model_card
 from tests import stages
@@ -34,7 +35,7 @@ def report(request, tmp_path_factory):
 
 def test_the_page_needs_no_other_file_and_users_names_stay_text(report):
     _, page, _ = report
-    assert {link[:5] for link in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:", "#expe"}
+    assert {*re.findall(r'(?:src|href)="(data:|.)', page)} == {"data:", "#"}
     assert not re.search("<[bi]>|<script", page)
     assert "&lt;i&gt;id&lt;/i&gt;" in page
 
@@ -55,9 +56,10 @@ def test_the_page_has_the_figures_of_the_stages(report):
     assert stages.read(folder, "out/evaluate/twin/metrics.json")["epsilon"] is None
     assert not (folder / "release/twin").exists()
     plots = [base64.b64decode(each).decode() for each in re.findall(r'base64,([^"]+)', page)]
-    assert len(plots) == 12
-    assert "radius, in standard deviations" in plots[1]
-    assert ">twin<" in plots[5]  # the attack on main, beside its twin
+    assert len(plots) == 8
+    assert "epsilon, on a log scale" in plots[0]
+    assert "radius, in standard deviations" in plots[3]
+    assert ">twin<" in plots[7]  # the attack on main, beside its twin
 
 
 def test_only_public_records_are_drawn(report):
@@ -80,6 +82,10 @@ def test_the_card_marks_a_large_epsilon_and_says_how_little_a_window_protects():
     assert re.search(r"lies in 192 windows.*no meaningful guarantee", window)
     # Two windows are four changes: delta grows by 1 + x + x^2 + x^3, x = e^1.9931.
     assert "epsilon 7.9724 at delta 0.0046" in card(unit="window", windows_per_reading=2)
+
+
+def test_the_card_warns_of_unconfirmed_settings_right_under_its_claim():
+    assert UNCONFIRMED in card(not_covered=["a", f"{UNCONFIRMED} (classes)."]).split("\n\n")[2]
 
 
 def test_a_columns_name_cannot_become_markup_on_the_card():

@@ -76,7 +76,7 @@ def test_the_table_has_what_differs_and_both_baselines(arm, monkeypatch, epsilon
     other = arm("b", 0.81, "fixed", epsilon, start=0.25, public=False)
     del other.scores["truncation"]  # as with images
     page = render({}, [arm("a", 0.81), other, arm("c", 0.8, epsilon=epsilon)])
-    head, *rows = re.findall("<tr>.*?</tr>", page[: page.index("</table>")], re.DOTALL)
+    head, *rows = re.findall("<tr>.*?</tr>", page.split("</table>")[1], re.DOTALL)
     assert re.findall("<th>(.*?)</th>", head)[1:3] == ["Epsilon", "Threshold"]
     assert "Local rate" not in head
     first, second, _ = (" ".join(re.sub("<.*?>", " ", row).split()) for row in rows)

@@ -1,0 +1,236 @@
+"""What is wrong with an experiment, and the key to change. docs/report.md explains each limit."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dplib.evaluation.membership import FALSE_POSITIVE_RATE
+from dplib.params.loading import AnyDataset, AnyExperiment
+from dplib.privacy.accounting import attack_ceiling, strength
+from dplib.report import groups
+from dplib.report.comparison import best_baseline, main_key
+from dplib.report.quality import score_of, written
+from dplib.report.results import ExperimentResult
+from dplib.report.terms import rule_of
+from dplib.report.words import count
+
+_MOST_CLIPPED = 0.95
+_LEAST_SIGNAL = 0.25
+_LEAST_POSSIBLE_SIGNAL = 100
+_LEAST_OF_OVERALL = 0.5  # a group's accuracy over everyone's
+_MOST_NAMED = 5
+
+
+class Kind(NamedTuple):
+    """A fault, the key that most likely mends it, and how."""
+
+    title: str
+    key: str
+    remedy: str
+
+
+class Finding(NamedTuple):
+    """A fault, and the figures that show it."""
+
+    kind: Kind
+    evidence: str
+
+
+_LOWER_EPSILON = "Lower `privacy.epsilon` to 10 or less, or raise `privacy.noise_multiplier`."
+# The gravest first.
+KINDS = (
+    GATE := Kind(
+        "A gate failed",
+        "require",
+        "A private model is then withheld, and any earlier release stays. Improve the model, or "
+        "change `require`, which does not train again.",
+    ),
+    UNCONFIRMED := Kind(
+        "Settings from the data are not confirmed as public",
+        "unconfirmed",
+        "Check each key in the data set's `unconfirmed`, then remove that line.",
+    ),
+    LEAK := Kind(
+        "The membership attack does better than epsilon allows",
+        "test_path",
+        "Held-out data of another kind or time can cause this: check `test_path` and `split`. If "
+        "it is like the training data, do not share the release, and run `dplib audit`.",
+    ),
+    NO_GUARANTEE := Kind(
+        "Epsilon is too large to mean anything", "privacy.epsilon", _LOWER_EPSILON
+    ),
+    WEAK := Kind("Epsilon is weak", "privacy.epsilon", _LOWER_EPSILON),
+    LARGE_DELTA := Kind(
+        "Delta would allow a whole unit to leak",
+        "privacy.delta",
+        "Set `privacy.delta` well below 1 / `population`.",
+    ),
+    BASELINE := Kind(
+        "The model does not beat a simple baseline",
+        "privacy.epsilon",
+        "Use the baseline, or raise `privacy.epsilon`. An arm with `privacy: none` shows whether "
+        "privacy is the cause.",
+    ),
+    UNTRAINED := Kind(
+        "Even without privacy, the model does not beat a simple baseline",
+        "training.learning_rate",
+        "More epsilon will not help. Change `training.learning_rate`, `training.steps` or `model`.",
+    ),
+    LEFT_BEHIND := Kind(
+        "A group is left behind",
+        "privacy.epsilon",
+        "Rare groups lose most. Get more of their data, or raise `privacy.epsilon`; "
+        "`worst_group_accuracy` under `require` withholds such a model.",
+    ),
+    NOISE := Kind(
+        "Noise drowns the signal",
+        "privacy.epsilon",
+        "Raise `privacy.epsilon`, or train on more units. Where the noise is given, lower "
+        "`privacy.noise_multiplier` or raise `training.batch_size`.",
+    ),
+    THRESHOLD := Kind(
+        "Check the clipping threshold",
+        "training.threshold",
+        "The rule in `training.threshold` may not have found a good one.",
+    ),
+    CAP := Kind("Much of the data is cut off", "cap", "Only readings from 0 to `cap` are learnt."),
+    CLIPPED := Kind(
+        "Nearly everything is clipped",
+        "training.clip_norm",
+        "That is often harmless, but rare and hard cases then pull no more than easy ones. If "
+        "they do badly, raise `training.clip_norm`, which adds noise too, or set it to `auto`.",
+    ),
+    SMALL_GROUP := Kind(
+        "A group is too small to judge",
+        "split.test_fraction",
+        "Hold out more with `split.test_fraction`, which trains again, or accept rougher figures "
+        "with a lower `evaluation.fairness.least_units`.",
+    ),
+)
+
+
+def findings_of(result: ExperimentResult, twin: ExperimentResult | None) -> list[Finding]:
+    """Those of a finished experiment."""
+    of_scores = result.scores.get("warnings", [])
+    found = [Finding(GATE, failure) for failure in result.gates.failed]
+    found += [Finding(CAP if each in of_scores else THRESHOLD, each) for each in result.warnings]
+    found += [*_baseline(result, twin), *_groups(result, twin)]
+    if result.epsilon is not None:
+        found += [*_guarantee(result.run, result.epsilon), *_leak(result)]
+        found += [*_noise(result), *_clipping(result), *_unconfirmed(result.caveats)]
+    return found
+
+
+def foreseen(
+    dataset: AnyDataset,
+    experiment: AnyExperiment,
+    run: dict[str, Any],
+    epsilon: float | None,
+    threshold_warnings: Sequence[str],
+) -> list[Finding]:
+    """Those that follow from the settings alone."""
+    found = [Finding(THRESHOLD, warning) for warning in threshold_warnings]
+    if epsilon is not None:
+        found += [*_guarantee(run, epsilon), *_too_noisy(run), *_unconfirmed(dataset.caveats)]
+    held_out = round((dataset.population or 0) * (1 - dataset.training_share))
+    # A unit may have records of several classes, so only records are sure to be shared out.
+    parts = 0 if dataset.unit else len(getattr(dataset, "classes", None) or ())
+    parts, least = parts or 2 * bool(dataset.groups), experiment.evaluation.fairness.least_units
+    if 0 < held_out < parts * least:
+        evidence = f"about {held_out:,} units are held out, and {parts} groups need {least} each"
+        found.append(Finding(SMALL_GROUP, evidence))
+    return found
+
+
+def by_kind(findings: Mapping[str, list[Finding]]) -> dict[Kind, dict[str, list[str]]]:
+    """For each kind that was found, each piece of evidence with the experiments that have it."""
+    kinds: dict[Kind, dict[str, list[str]]] = {kind: {} for kind in KINDS}
+    for name, own in findings.items():
+        for kind, evidence in own:
+            kinds[kind].setdefault(evidence, []).append(name)
+    return {kind: found for kind, found in kinds.items() if found}
+
+
+def _guarantee(run: dict[str, Any], epsilon: float) -> Iterator[Finding]:
+    if strength(epsilon) == "weak":
+        odds = f"one unit may make an outcome {math.exp(epsilon):.2g} times as likely"
+        yield Finding(WEAK, f"at epsilon {epsilon:g}, {odds}")
+    elif strength(epsilon) == strength(math.inf):
+        yield Finding(NO_GUARANTEE, f"at epsilon {epsilon:g}, treat it as you would the data")
+    units = (run.get("federated") or {}).get("clients") or run["population"]
+    if units and run["delta"] * units >= 1:
+        yield Finding(LARGE_DELTA, f"delta is {run['delta']:g}, among {units:,} units")
+
+
+def _unconfirmed(caveats: Sequence[str]) -> list[Finding]:
+    return [Finding(UNCONFIRMED, f"not covered: {each.removesuffix('.')}") for each in caveats]
+
+
+def _leak(result: ExperimentResult) -> Iterator[Finding]:
+    if result.membership:
+        found = result.membership["true_positive_rate"]
+        most = attack_ceiling(FALSE_POSITIVE_RATE, result.run["epsilon"], result.run["delta"])
+        if found["low"] > most:
+            share = f"it finds {found['value']:.1%} of the training units"
+            yield Finding(LEAK, f"{share}, and epsilon allows {most:.1%}")
+
+
+def _baseline(result: ExperimentResult, twin: ExperimentResult | None) -> Iterator[Finding]:
+    if (rival := best_baseline(result)) is None or rival.standing == "better":
+        return
+    key, of_twin = main_key(result), twin and best_baseline(twin)
+    own = written(score.value if (score := score_of(result, key)) else None, key)
+    gap = "is worse than" if rival.standing == "worse" else "is within the spread of"
+    blameless = result.is_plain or (of_twin and of_twin.standing != "better")
+    evidence = f"its {own} {gap} {rival.value} ({rival.name.lower()})"
+    yield Finding(UNTRAINED if blameless else BASELINE, evidence)
+
+
+def _groups(result: ExperimentResult, twin: ExperimentResult | None) -> Iterator[Finding]:
+    if small := [str(place) for place, is_small in groups.places_of([result]).items() if is_small]:
+        more = f" and {len(small) - _MOST_NAMED} more" if small[_MOST_NAMED:] else ""
+        yield Finding(
+            SMALL_GROUP, f"too few are held out of {', '.join(small[:_MOST_NAMED])}{more}"
+        )
+    if not (result.is_private and result.fairness and groups.metric_of(result) == "accuracy"):
+        return
+    worst, overall = groups.worst_score(result), score_of(result, "accuracy")
+    if worst and overall and worst.high < _LEAST_OF_OVERALL * overall.value:
+        evidence = (
+            f"the worst group ({groups.worst_name(result)}) has accuracy {worst.value:.1%}, "
+            f"against {overall.value:.1%} overall"
+        )
+        place, *others = {*map(groups.worst_in, result.fairness)}
+        if twin and place and not others and (without := groups.group_score(twin, place)):
+            evidence += f"; without privacy it has {without.value:.1%}"
+        yield Finding(LEFT_BEHIND, evidence)
+
+
+def _noise(result: ExperimentResult) -> Iterator[Finding]:
+    """Over T steps a steady signal grows by T, and the noise by its root."""
+    ratios = [each["signal_to_noise"] for each in result.blocks["blocks"]]
+    best = max((ratio for ratio in ratios if ratio is not None), default=math.inf)
+    steps = result.run["training"]["steps"]
+    if (signal := best * math.sqrt(steps)) < _LEAST_SIGNAL:
+        over = f"added up over {count(steps, result.terms.step)}"
+        yield Finding(NOISE, f"{over}, the best block's signal is {signal:.0%} of its noise")
+    else:
+        yield from _too_noisy(result.run)
+
+
+def _too_noisy(run: dict[str, Any]) -> Iterator[Finding]:
+    """The most signal there can be: every unit pulls the same way, at full length, at each step."""
+    pull = run["expected_batch_size"] * math.sqrt(run["training"]["steps"])
+    if (signal := pull / run["mechanism"]["noise_multiplier"]) < _LEAST_POSSIBLE_SIGNAL:
+        yield Finding(
+            NOISE,
+            f"even if all units agreed, their signal would be only {signal:.3g} times the noise "
+            "on a single weight",
+        )
+
+
+def _clipping(result: ExperimentResult) -> Iterator[Finding]:
+    rate = result.gradients.get("clip_rate", 0)
+    if rate >= _MOST_CLIPPED and rule_of(result.run) != "automatic":  # which rescales all by design
+        lost = f"and lost {result.gradients['clip_severity']:.0%} of their length on average"
+        yield Finding(CLIPPED, f"{rate:.1%} of {result.terms.gradient}s were clipped, {lost}")

@@ -1,0 +1,164 @@
+import math
+from dataclasses import replace
+
+import pytest
+
+from dplib.params.loading import Params
+from dplib.report import findings
+from dplib.report.comparison import best_baseline, twin_of
+from dplib.report.findings import KINDS, by_kind, findings_of, foreseen
+from dplib.report.results import Gates
+from tests.report.arms import estimate, part
+from tests.workloads import VISITS
+
+CALM = {"clip_rate": 0.5, "clip_severity": 0.1}
+
+
+def with_majority(result, accuracy):
+    model = result.scores["methods"]["model"]
+    methods = {"model": model, "majority": model | {"accuracy": estimate(accuracy)}}
+    methods["logistic"] = model | {"accuracy": estimate(0.99)}
+    return replace(result, scores=result.scores | {"methods": methods})
+
+
+def with_run(result, **facts):
+    return replace(result, statement=None, run=result.run | facts)
+
+
+def signal(*ratios):
+    return {"blocks": [{"signal_to_noise": each} for each in ratios], "spectra": []}
+
+
+def kinds(result, twin=None):
+    return [each.kind for each in findings_of(result, twin)]
+
+
+@pytest.fixture
+def sound(made):
+    """Accuracy 90% ± 1 against a baseline's 50%, from 100 steps of 200 units at noise 10."""
+    result = with_majority(made("a", 0.1, training={"steps": 100}), 0.5)
+    return replace(result, gradients=CALM, blocks=signal(1), membership=None, statement=None)
+
+
+def test_a_sound_run_has_none(sound):
+    assert kinds(sound) == []
+
+
+def test_every_remedy_names_its_key():
+    assert all(f"`{kind.key}`" in kind.remedy for kind in KINDS)
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "found"),
+    [(10, []), (10.1, [findings.WEAK]), (100, [findings.WEAK]), (1e6, [findings.NO_GUARANTEE])],
+)
+def test_epsilon(sound, epsilon, found):
+    assert kinds(with_run(sound, epsilon=epsilon)) == found
+
+
+def test_epsilon_counts_the_published_metrics(sound, federated):
+    statement = federated[1].statement.model_copy(update={"epsilon": 100.1})
+    assert kinds(replace(sound, statement=statement)) == [findings.NO_GUARANTEE]
+
+
+def test_delta(sound):
+    assert kinds(with_run(sound, population=999, delta=1e-3)) == []
+    assert kinds(with_run(sound, population=1000, delta=1e-3)) == [findings.LARGE_DELTA]
+
+
+def test_clipping(sound):
+    assert kinds(replace(sound, gradients=CALM | {"clip_rate": 0.949})) == []
+    clipped = replace(sound, gradients=CALM | {"clip_rate": 0.95})
+    assert kinds(clipped) == [findings.CLIPPED]
+    assert kinds(with_run(clipped, method={"threshold_rule": "automatic"})) == []
+
+
+def test_noise_is_judged_by_the_best_block_over_all_steps(sound):
+    assert kinds(replace(sound, blocks=signal(0.001, 0.026))) == []
+    [found] = findings_of(replace(sound, blocks=signal(0.001, 0.024, None)), None)
+    assert found.kind == findings.NOISE
+    assert "100 steps, the best block's signal is 24% of its noise" in found.evidence
+
+
+def test_noise_that_no_data_could_rise_above(sound):
+    assert kinds(with_run(sound, expected_batch_size=101)) == []
+    assert kinds(with_run(sound, expected_batch_size=99)) == [findings.NOISE]
+
+
+def test_a_baseline_has_to_be_beaten_by_more_than_both_spreads(sound):
+    assert kinds(with_majority(sound, 0.869)) == []
+    for accuracy, said in ((0.871, "within the spread of 87.1%"), (0.94, "worse than 94.0%")):
+        [found] = findings_of(with_majority(sound, accuracy), None)
+        assert found.kind == findings.BASELINE
+        assert said in found.evidence
+
+
+def test_epsilon_is_not_blamed_where_the_twin_fails_too(sound, made):
+    beaten = with_majority(sound, 0.9)
+    for accuracy, kind in ((0.95, findings.BASELINE), (0.9, findings.UNTRAINED)):
+        assert kinds(beaten, with_majority(made("twin", big=accuracy), 0.9)) == [kind]
+
+
+@pytest.mark.parametrize(("high", "standing"), [(0.999, "better"), (1.001, "no clear gap")])
+def test_a_forecast_meets_its_best_baseline_on_the_same_windows(sound, high, standing):
+    def method(rmse, ratio):
+        return {"rmse": {"value": rmse, "low": 0.1, "high": 9}, "rmse_ratio": ratio}
+
+    methods = {
+        "mean_profile": method(2.0, estimate(0.5)),
+        "seasonal_naive": method(1.05, {"value": 0.95, "low": 0.9, "high": high}),
+        "ridge": method(0.5, estimate(2)),
+    }
+    result = with_run(sound, config={"shape": {}})
+    result = replace(result, scores={"tasks": {"forecast": {"methods": methods}}})
+    assert best_baseline(result) == ("Seasonal naive", "1.05", standing)
+
+
+def test_the_twin_is_the_plain_arm_that_differs_least(made):
+    arms = [made("clipped", training={"keep_clipping": True}), made("slow", training={"steps": 9})]
+    arms += [made("twin"), made("main", 0.1)]
+    assert twin_of(arms[-1], arms).name == "twin"
+    assert twin_of(arms[0], arms) is None
+
+
+def test_a_small_group(sound):
+    groups = sound.fairness[0]["groupings"]["class"]["groups"]
+    groups.append(part(0.9, records=20) | {"name": "few"})
+    assert kinds(sound) == []
+    groups[-1] |= part(0.9, records=19)
+    assert findings_of(sound, None) == [
+        (findings.SMALL_GROUP, "too few are held out of class: few")
+    ]
+
+
+@pytest.mark.parametrize(("population", "found"), [(200, []), (195, [findings.SMALL_GROUP])])
+def test_a_small_group_is_foreseen_from_the_population(population, found):
+    experiment = {"dataset": "d", "workload": "classification", "privacy": "none"}
+    params = Params.model_validate(
+        {"datasets": {"d": VISITS | {"population": population}}, "experiments": {"e": experiment}}
+    )
+    foreseeable = foreseen(params.datasets["d"], params.experiments["e"], {}, None, [])
+    assert [each.kind for each in foreseeable] == found
+
+
+def test_a_group_is_left_behind_below_half_of_the_overall_accuracy(sound, made):
+    assert kinds(replace(sound, fairness=made("a", small=0.441).fairness)) == []
+    behind = replace(sound, fairness=made("a", small=0.439).fairness)
+    [found] = findings_of(behind, made("twin", small=0.85))
+    assert found.kind == findings.LEFT_BEHIND
+    assert found.evidence.endswith("43.9%, against 90.0% overall; without privacy it has 85.0%")
+
+
+@pytest.mark.parametrize(("low", "found"), [(0.0199, []), (0.0201, [findings.LEAK])])
+def test_an_attack_whose_whole_interval_is_above_the_ceiling(sound, low, found):
+    attack = {"true_positive_rate": {"value": 0.5, "low": low, "high": 0.9}}
+    assert kinds(replace(with_run(sound, epsilon=math.log(2)), membership=attack)) == found
+
+
+def test_arms_with_the_same_finding_are_listed_once_and_the_gravest_first(sound):
+    clipped = replace(sound, gradients=CALM | {"clip_rate": 1}, caveats=["Unchecked."])
+    gated = replace(sound, gates=Gates(["nll"], ["nll is 2"]))
+    arms = {"a": clipped, "b": clipped, "c": gated}
+    found = by_kind({name: findings_of(arm, None) for name, arm in arms.items()})
+    assert [*found] == [findings.GATE, findings.UNCONFIRMED, findings.CLIPPED]
+    assert [*found[findings.CLIPPED].values()] == [["a", "b"]]

@@ -1,0 +1,86 @@
+"""The page in a sandboxed frame, as MLflow shows it."""
+
+import html
+import json
+import re
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+import pytest
+
+from dplib.report.page import render
+from dplib.report.studies import studies_of
+from tests.browser import dom, needs_chromium
+
+pytestmark = needs_chromium
+
+MARKUP = '"><img src="/leak"><u>underlined</u>'
+# No script runs in the frames. The page around them may look inside, which MLflow's may not.
+FRAMES = """<link rel="icon" href="data:,"><pre></pre>
+<iframe src="/report" sandbox="allow-same-origin" width="600"></iframe>
+<iframe src="/report" sandbox="allow-same-origin" width="1400"></iframe>
+<script>
+onload = () => document.querySelector("pre").append(JSON.stringify([0, 1].map(number => {
+  const page = frames[number].document, all = query => [...page.querySelectorAll(query)];
+  const folded = all("details:not([open]) table");
+  const hiddenOnScreen = folded.filter(table => !table.checkVisibility()).length;
+  all("details").forEach(each => each.open = true);
+  return {
+    overflowing: all("html, .table, .overview :is(th, td)")
+      .filter(each => each.scrollWidth > each.clientWidth + 1)
+      .map(each => each.innerText.slice(0, 80)),
+    lines: all(".overview tbody tr").map(each => each.offsetHeight),
+    smallest: Math.min(...all(".overview small")
+      .map(each => parseFloat(getComputedStyle(each).fontSize))),
+    pictures: all("img").map(each => each.naturalWidth),
+    deadLinks: all("a").filter(each => !page.getElementById(each.hash.slice(1))).length,
+    foreign: all("u, b, i, script").length,
+    hiddenOnScreen,
+    text: page.querySelector("header").innerText,
+  };
+})));
+</script>"""
+
+
+@pytest.fixture(scope="module")
+def served(federated):
+    """The address of a report with a study of 30 arms, and every path that was asked for."""
+    datasets, real = federated
+    config = real.run["config"] | {"data": real.run["config"]["data"] | {"unit": MARKUP}}
+    own_clients = real.run | {"config": config, "federated": None}
+    first = replace(real, name="a-long-name-" + "x" * 28, study="s", run=own_clients)
+    arms = [replace(first, name=f"arm-{n}", thresholds=[], fairness=[]) for n in range(29)]
+    assert studies_of([first, *arms])[0].is_large
+    pages = {"/": FRAMES, "/report": render(datasets, [first, *arms], {"late": MARKUP})}
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_response(200)
+            self.send_header("Content-Type", "text/html")
+            self.end_headers()
+            self.wfile.write(pages.get(self.path, "").encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}", asked
+        server.shutdown()
+
+
+def test_narrow_or_wide_nothing_scrolls_sideways_is_fetched_or_becomes_markup(served):
+    address, asked = served
+    narrow, wide = json.loads(html.unescape(re.search("<pre>(.*?)</pre>", dom(address))[1]))
+    assert set(asked) == {"/", "/report"}
+    for seen in (narrow, wide):
+        assert (seen["overflowing"], seen["deadLinks"], seen["foreign"]) == ([], 0, 0)
+        assert seen["text"].count(MARKUP) == len(seen["lines"]) == 31
+        assert len(seen["pictures"]) > 5
+        assert all(seen["pictures"])
+        assert seen["smallest"] >= 10.5
+        assert seen["hiddenOnScreen"] >= 29
+    assert max(wide["lines"]) < min(narrow["lines"][1:]) < 170
