@@ -2,7 +2,7 @@
 
 import typer
 
-from dplib.cli import ledger, predict, privacy, series, synthesize, text, workspace
+from dplib.cli import ledger, plan, predict, privacy, series, synthesize, text, workspace
 from dplib.errors import plain_errors
 from dplib.startup import tune_process
 
@@ -16,6 +16,7 @@ app = typer.Typer(
 for command in (
     workspace.init,
     workspace.inspect,
+    plan.plan,
     workspace.budget,
     ledger.move_ledger,
     privacy.epsilon,
