@@ -23,9 +23,9 @@ HEADINGS = {
 }
 _METRICS = {"rmse": "RMSE", "auc": "AUC", "nll": "NLL", "accuracy": "accuracy"}
 _STANDINGS = {
-    "better": "model is better",
+    "better": "model wins",
     "no clear gap": "no clear gap",
-    "worse": "model is worse",
+    "worse": "model loses",
 }
 
 

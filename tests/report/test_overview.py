@@ -45,7 +45,7 @@ def test_a_line_has_all_that_decides(made, lines):
         "each record not a whole person",
         "1 strong a guess is at most 73.2% right",  # e / (1 + e) is 0.7311
         "90.0% accuracy ± 1.0 in 2",
-        "95.0% model is worse twin",
+        "95.0% model loses twin",
         "60.0% class: $small",
         "45.0% from 90.0%",
         "passed accuracy 7 of 10, on homes",
