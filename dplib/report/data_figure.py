@@ -8,7 +8,7 @@ from dplib.data.quality import DESCRIPTIONS
 from dplib.report.plotting import GREY, ORANGE, STYLE, data_uri, new_panels
 from dplib.report.results import DatasetResult
 
-LABELS = {"units": "Units", "rows": "Rows after cleaning", "missing": "Of them missing"}
+LABELS = {"units": "Units", "rows": "Rows after cleaning", "missing": "Missing after cleaning"}
 LABELS |= DESCRIPTIONS
 _SIZES = ("units", "rows", "readings", "records")
 
@@ -26,9 +26,11 @@ def draw_quality(dataset: DatasetResult) -> str | None:
         colours = [GREY] * len(sizes) + [ORANGE] * len(rules)
         bars = panel.barh(range(len(keys)), counts, height=0.6, color=colours)
         panel.bar_label(bars, [f"{count:,}" for count in counts], padding=3)
-        panel.set_yticks(range(len(keys)), [fill(LABELS.get(key, key), 42) for key in keys])
+        panel.set_yticks(
+            range(len(keys)), [fill(LABELS.get(key, key).replace("`", ""), 42) for key in keys]
+        )
         panel.set(xscale="log", xlim=(0.5, 4 * max(counts) ** 1.1), ylim=(len(keys) - 0.5, -0.5))
-        panel.set(xlabel="count, on a log scale", ylabel="what was read, and each rule")
+        panel.set(xlabel="count, on a log scale", ylabel="size, or rule")
         panel.xaxis.set_major_formatter("{x:,.0f}")
         panel.locator_params(axis="x", numticks=5)
         panel.minorticks_off()

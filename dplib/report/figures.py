@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import NullLocator, PercentFormatter
 
 from dplib.privacy.accounting import attack_ceiling
 from dplib.report.attack_figure import attack_figure
@@ -108,7 +108,9 @@ def _curves(result: ExperimentResult) -> Figure:
 
 def _roc(result: ExperimentResult, twin: ExperimentResult | None) -> Figure:
     figure, [panel] = new_panels(1, 1, height=2.9)
-    rates = np.geomspace(1e-3, 1, 200)
+    assert result.membership
+    least = np.clip(1 / result.membership["others"], 1e-3, 0.2)  # a lower rate cannot be measured
+    rates = np.geomspace(least, 1, 200)
     if result.is_private:
         most = [attack_ceiling(rate, result.run["epsilon"], result.run["delta"]) for rate in rates]
         panel.plot(rates, most, color=GREEN, label="the most that epsilon allows")
@@ -117,10 +119,11 @@ def _roc(result: ExperimentResult, twin: ExperimentResult | None) -> Figure:
         if each and each.membership:
             roc = each.membership["roc"]
             panel.plot(roc["false"], roc["true"], dashes, color=colour, label=each.name)
-    log_axes(panel, "xy")
     panel.set(xlabel="held-out units wrongly accused", ylabel="training units found")
-    panel.set(xlim=(1e-3, 1), ylim=(1e-3, 1.1))
+    panel.set(xlim=(least, 1), ylim=(least / 2, 1.1))
+    log_axes(panel, "xy")
     for axis in (panel.xaxis, panel.yaxis):
         axis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
+        axis.set_minor_locator(NullLocator())
     panel.legend(loc="lower right")
     return figure

@@ -4,13 +4,16 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from scipy.special import betaincinv
+
+from dplib.data.quality import doubts
 from dplib.evaluation.membership import FALSE_POSITIVE_RATE
 from dplib.params.loading import AnyDataset, AnyExperiment
 from dplib.privacy.accounting import attack_ceiling, strength
 from dplib.report import groups
 from dplib.report.comparison import best_baseline, main_key
 from dplib.report.quality import score_of, written
-from dplib.report.results import ExperimentResult
+from dplib.report.results import DatasetResult, ExperimentResult
 from dplib.report.terms import rule_of
 from dplib.report.words import count
 
@@ -65,6 +68,11 @@ KINDS = (
         "privacy.delta",
         "Set `privacy.delta` well below 1 / `population`.",
     ),
+    MISREAD := Kind(
+        "The data may have been misread",
+        "datasets",
+        "Check its entry under `datasets`. A change there trains again.",
+    ),
     BASELINE := Kind(
         "The model does not beat a simple baseline",
         "privacy.epsilon",
@@ -109,11 +117,14 @@ KINDS = (
 )
 
 
-def findings_of(result: ExperimentResult, twin: ExperimentResult | None) -> list[Finding]:
+def findings_of(
+    result: ExperimentResult, twin: ExperimentResult | None, dataset: DatasetResult | None = None
+) -> list[Finding]:
     """Those of a finished experiment."""
     of_scores = result.scores.get("warnings", [])
     found = [Finding(GATE, failure) for failure in result.gates.failed]
     found += [Finding(CAP if each in of_scores else THRESHOLD, each) for each in result.warnings]
+    found += [Finding(MISREAD, each) for each in doubts(dataset.quality if dataset else {})]
     found += [*_baseline(result, twin), *_groups(result, twin)]
     if result.epsilon is not None:
         found += [*_guarantee(result.run, result.epsilon), *_leak(result)]
@@ -169,7 +180,11 @@ def _unconfirmed(caveats: Sequence[str]) -> list[Finding]:
 def _leak(result: ExperimentResult) -> Iterator[Finding]:
     if result.membership:
         found = result.membership["true_positive_rate"]
-        most = attack_ceiling(FALSE_POSITIVE_RATE, result.run["epsilon"], result.run["delta"])
+        # Among few held-out units the true rate may be far above the one seen (Clopper-Pearson).
+        others = result.membership["others"]
+        accused = int(FALSE_POSITIVE_RATE * others)
+        rate = betaincinv(accused + 1, others - accused, 0.975)
+        most = attack_ceiling(rate, result.run["epsilon"], result.run["delta"])
         if found["low"] > most:
             share = f"it finds {found['value']:.1%} of the training units"
             yield Finding(LEAK, f"{share}, and epsilon allows {most:.1%}")

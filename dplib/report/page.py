@@ -46,7 +46,9 @@ def render(
         experiments=experiments,
         failed=failed or {},
         overview=overview,
-        findings={r.name: findings_of(r, twins[r.name]) for r in experiments},
+        findings={
+            r.name: findings_of(r, twins[r.name], datasets.get(r.dataset)) for r in experiments
+        },
         by_kind=by_kind,
         studies=studies,
         unit_of=unit_of,

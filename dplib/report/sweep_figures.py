@@ -188,3 +188,6 @@ def _ticks(panels: Sequence[Axes], axis: Axis, arms: Arms) -> None:
     shown = levels[:: -(-len(levels) // _MOST_TICKS)]
     panel.set_xticks(shown, [f"{each:.3g}" for each in shown])
     panel.autoscale_view()
+    if sum(len(f"{each:.3g}") for each in shown) > 24:  # or they would run into each other
+        for each in panels:
+            each.tick_params(axis="x", labelrotation=60)

@@ -1,8 +1,10 @@
 """What the next run would train and be charged, experiment by experiment. It changes nothing."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Literal
 
 from dplib.errors import InputError
@@ -68,9 +70,12 @@ class _Trial:
 
 def preview(params: Params) -> list[Preview]:
     """Each experiment in the order of params.yaml, given that those before it ran."""
-    ledger, stored = open_ledger(), Stored(params)
+    with TemporaryDirectory(prefix="dplib-") as scratch:
+        return [*_in_turn(params, open_ledger(), Stored(params, Path(scratch)))]
+
+
+def _in_turn(params: Params, ledger: Ledger, stored: Stored) -> Iterator[Preview]:
     trials: dict[frozenset[str], _Trial] = {}
-    previews = []
     for name, experiment in params.experiments.items():
         account = account_of(params, experiment.dataset)
         if account.marks not in trials:
@@ -87,8 +92,7 @@ def preview(params: Params) -> list[Preview]:
         found.left = (
             account.limit.left(total(trial.costs, account.limit)) if account.limit else None
         )
-        previews.append(found)
-    return previews
+        yield found
 
 
 def _try(found: Preview, stored: Stored, ledger: Ledger, account: Account, trial: _Trial) -> None:
@@ -165,7 +169,7 @@ class _Training:
         return [each if each and each.id in unfinished else None for each in latest]
 
     def _count_units(self) -> int:
-        table = self.stored.sides(self.experiment.dataset)["train"]
+        table = self.stored.training_side(self.experiment.dataset)
         return len(self.workload.objective(self._model, table).records.unit_ids)
 
     @cached_property

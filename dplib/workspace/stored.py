@@ -30,7 +30,8 @@ class Stored:
     """The data and the trainings of these settings, as the next `dvc repro` will find them."""
 
     params: Params
-    _sides: dict[str, dict[str, "pl.DataFrame"]] = field(default_factory=dict)
+    scratch: Path
+    _digests: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def run(self, name: str) -> dict[str, Any] | None:
         """The run.json of a finished training that DVC will keep, or take from its cache."""
@@ -48,21 +49,27 @@ class Stored:
         if dataset in self._validated:
             digests = read_json(out("validate", dataset) / "digests.json")
         else:
-            from dplib.data.kinds import reader_of
-
-            reader = reader_of(self.params.datasets[dataset])
-            digests = {side: reader.digest(part) for side, part in self.sides(dataset).items()}
+            digests, _ = self._read(dataset)
         return training_digest(self.params, name, digests)
 
-    def sides(self, dataset: str) -> dict[str, "pl.DataFrame"]:
-        """A data set's sides, read from its files as `ingest` and `validate` would."""
+    def training_side(self, dataset: str) -> "pl.DataFrame":
+        """The records of a data set that would be trained on."""
+        import polars as pl
+
+        folder = out("validate", dataset) if dataset in self._validated else self._read(dataset)[1]
+        return pl.read_parquet(folder / "train.parquet")
+
+    def _read(self, dataset: str) -> tuple[dict[str, str], Path]:
+        """Do what `ingest` and `validate` would, in the scratch folder."""
         from dplib.data.kinds import reader_of
 
-        if dataset not in self._sides:
-            settings = self.params.datasets[dataset]
-            reader = reader_of(settings)
-            self._sides[dataset] = reader.split(settings, reader.ingest(settings)[0])
-        return self._sides[dataset]
+        folder, settings = self.scratch / dataset, self.params.datasets[dataset]
+        if dataset not in self._digests:
+            folder.mkdir(exist_ok=True)
+            reader, table = reader_of(settings), folder / "records.parquet"
+            reader.store(settings, table)
+            self._digests[dataset] = reader.store_sides(settings, table, folder)
+        return self._digests[dataset], folder
 
     def _trainings(self, name: str) -> Iterator[tuple[dict[str, Any], Path]]:
         """Each record that DVC has of an experiment's train stage, and where its run.json is."""
@@ -97,7 +104,7 @@ class Stored:
             if name in before
             if given(dataset) | {"budget": None} == before[name] | {"budget": None}
         }
-        if not stages:
+        if not (stages and self._locked):
             return set()
         command = [sys.executable, "-m", "dvc", "status", "--json", *chain(*stages.values())]
         quiet = os.environ | {"DVC_NO_ANALYTICS": "1"}

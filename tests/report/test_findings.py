@@ -2,12 +2,13 @@ import math
 from dataclasses import replace
 
 import pytest
+from scipy.stats import binomtest
 
 from dplib.params.loading import Params
 from dplib.report import findings
 from dplib.report.comparison import best_baseline, twin_of
 from dplib.report.findings import KINDS, by_kind, findings_of, foreseen
-from dplib.report.results import Gates
+from dplib.report.results import DatasetResult, Gates
 from tests.report.arms import estimate, part
 from tests.workloads import VISITS
 
@@ -149,10 +150,19 @@ def test_a_group_is_left_behind_below_half_of_the_overall_accuracy(sound, made):
     assert found.evidence.endswith("43.9%, against 90.0% overall; without privacy it has 85.0%")
 
 
-@pytest.mark.parametrize(("low", "found"), [(0.0199, []), (0.0201, [findings.LEAK])])
-def test_an_attack_whose_whole_interval_is_above_the_ceiling(sound, low, found):
-    attack = {"true_positive_rate": {"value": 0.5, "low": low, "high": 0.9}}
-    assert kinds(replace(with_run(sound, epsilon=math.log(2)), membership=attack)) == found
+@pytest.mark.parametrize("others", [8, 10_000])
+def test_an_attack_whose_whole_interval_is_above_the_ceiling(sound, others):
+    seen = binomtest(others // 100, others).proportion_ci().high
+    for factor, found in ((0.99, []), (1.01, [findings.LEAK])):
+        rate = {"value": 0.9, "low": factor * 1.1 * seen, "high": 1}
+        attack = {"true_positive_rate": rate, "others": others}
+        assert kinds(replace(with_run(sound, epsilon=math.log(1.1)), membership=attack)) == found
+
+
+def test_a_doubt_of_ingest_is_a_finding(sound):
+    for rising, found in ((0, []), (3, [findings.MISREAD])):
+        dataset = DatasetResult("d", {"units": 3, "rising_series": rising}, {})
+        assert [each.kind for each in findings_of(sound, None, dataset)] == found
 
 
 def test_arms_with_the_same_finding_are_listed_once_and_the_gravest_first(sound):

@@ -1,4 +1,4 @@
-"""The page in a sandboxed frame, as MLflow shows it."""
+"""The page in a sandboxed frame, as MLflow shows it, and under its rules for print."""
 
 import html
 import json
@@ -20,11 +20,16 @@ MARKUP = '"><img src="/leak"><u>underlined</u>'
 FRAMES = """<link rel="icon" href="data:,"><pre></pre>
 <iframe src="/report" sandbox="allow-same-origin" width="600"></iframe>
 <iframe src="/report" sandbox="allow-same-origin" width="1400"></iframe>
+<iframe src="/report" sandbox="allow-same-origin" width="720" title="print"></iframe>
 <script>
-onload = () => document.querySelector("pre").append(JSON.stringify([0, 1].map(number => {
+onload = () => document.querySelector("pre").append(JSON.stringify([0, 1, 2].map(number => {
   const page = frames[number].document, all = query => [...page.querySelectorAll(query)];
-  const folded = all("details:not([open]) table");
-  const hiddenOnScreen = folded.filter(table => !table.checkVisibility()).length;
+  if (frames[number].frameElement.title == "print") {
+    for (const {media} of [...page.styleSheets[0].cssRules].filter(rule => rule.media)) {
+      media.mediaText = media.mediaText.replace("screen", "tv").replace("print", "all");
+    }
+  }
+  const hidden = all("table, td").filter(each => !each.checkVisibility()).length;
   all("details").forEach(each => each.open = true);
   return {
     overflowing: all("html, .table, .overview :is(th, td)")
@@ -36,7 +41,7 @@ onload = () => document.querySelector("pre").append(JSON.stringify([0, 1].map(nu
     pictures: all("img").map(each => each.naturalWidth),
     deadLinks: all("a").filter(each => !page.getElementById(each.hash.slice(1))).length,
     foreign: all("u, b, i, script").length,
-    hiddenOnScreen,
+    hidden,
     text: page.querySelector("header").innerText,
   };
 })));
@@ -72,15 +77,17 @@ def served(federated):
         server.shutdown()
 
 
-def test_narrow_or_wide_nothing_scrolls_sideways_is_fetched_or_becomes_markup(served):
+def test_narrow_wide_or_printed_nothing_scrolls_sideways_is_fetched_or_becomes_markup(served):
     address, asked = served
-    narrow, wide = json.loads(html.unescape(re.search("<pre>(.*?)</pre>", dom(address))[1]))
+    narrow, wide, printed = json.loads(
+        html.unescape(re.search("<pre>(.*?)</pre>", dom(address))[1])
+    )
     assert set(asked) == {"/", "/report"}
-    for seen in (narrow, wide):
+    for seen in (narrow, wide, printed):
         assert (seen["overflowing"], seen["deadLinks"], seen["foreign"]) == ([], 0, 0)
         assert seen["text"].count(MARKUP) == len(seen["lines"]) == 31
         assert len(seen["pictures"]) > 5
         assert all(seen["pictures"])
-        assert seen["smallest"] >= 10.5
-        assert seen["hiddenOnScreen"] >= 29
+    assert narrow["smallest"] >= 10.5
+    assert wide["hidden"] > printed["hidden"] == 0
     assert max(wide["lines"]) < min(narrow["lines"][1:]) < 170
