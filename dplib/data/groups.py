@@ -8,6 +8,7 @@ import polars as pl
 from dplib.data.files import find_files
 from dplib.data.numbers import MISSING
 from dplib.data.rows.columns import Wanted
+from dplib.data.rows.formats import Spelling
 from dplib.data.rows.sheets import read_sheets
 from dplib.errors import InputError
 from dplib.params.datasets import BaseDataset
@@ -53,14 +54,18 @@ def join_groups(table: pl.DataFrame, dataset: BaseDataset, counts: Counter[str])
     """Give each row the groups of its unit in any `group_path`, and count the unlisted units."""
     if not (dataset.group_path and dataset.unit):
         return table
-    listed = with_one_spelling(_read_side_table(dataset.group_path, dataset.unit, dataset.groups))
+    spelling = Spelling(getattr(dataset, "encoding", None))
+    listed = _read_side_table(dataset.group_path, dataset.unit, dataset.groups, spelling)
+    listed = with_one_spelling(listed)
     units = table.select("unit").unique()
     counts["unlisted_units"] = units.join(listed, on="unit", how="anti").height
     joined = table.join(listed, on="unit", how="left", maintain_order="left")
     return joined.with_columns(joined[name].fill_null("") for name in group_columns(listed))
 
 
-def _read_side_table(path: str, unit: str, names: tuple[str, ...]) -> pl.DataFrame:
+def _read_side_table(
+    path: str, unit: str, names: tuple[str, ...], spelling: Spelling
+) -> pl.DataFrame:
     wanted = Wanted((("unit", unit),)).plus("group", names)
     rows = pl.concat(
         pl.DataFrame(
@@ -70,7 +75,7 @@ def _read_side_table(path: str, unit: str, names: tuple[str, ...]) -> pl.DataFra
                 **{group_column(name): sheet.text(at) for at, name in enumerate(names, 1)},
             }
         )
-        for sheet in read_sheets(find_files(path, "`group_path`"), wanted, None, Counter())
+        for sheet in read_sheets(find_files(path, "`group_path`"), wanted, spelling, Counter())
     )
     units = rows.select("unit").unique()
     for name in names:

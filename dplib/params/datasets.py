@@ -146,6 +146,8 @@ class TextFormat(Settings):
     unit: Column | None = None
     empty: Literal["refuse", "skip"] = "refuse"
     quoted: bool | None = None
+    columns: Columns | None = None  # of a file without a header
+    encoding: Encoding | None = None
 
     @field_validator("classes")
     @classmethod
@@ -173,6 +175,8 @@ class TextFormat(Settings):
         columns = [name for name in (*self.input, self.target, self.label, self.unit) if name]
         if len(set(columns)) < len(columns):
             raise ValueError("`input`, `target`, `label` and `unit` should name different columns")
+        if self.columns and (absent := [name for name in columns if name not in self.columns]):
+            raise ValueError(f"`columns` lacks {absent[0]!r}; list all the file's columns in order")
         return self
 
 
@@ -180,6 +184,12 @@ def fold_label(label: str) -> str:
     """Reduce a label to what matters: not its case, nor a whole number's `.0` or `e+00`."""
     folded = unicodedata.normalize("NFKC", label.strip()).casefold()
     return re.sub(r"^(-?\d+)([.,]0+)?(e[+-]?0+)?$", r"\1", folded)
+
+
+def label_index(names: tuple[str, ...]) -> dict[str, int]:
+    """The position of each folded label. UCI's files, and people, may end one with a full stop."""
+    index = {fold_label(name): position for position, name in enumerate(names)}
+    return {f"{name}.": position for name, position in index.items()} | index
 
 
 class HashSplit(Settings):

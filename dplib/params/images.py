@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from dplib.params.datasets import ClassName, Column, Location, RecordDataset, fold_label
+from dplib.params.datasets import ClassName, Column, Encoding, Location, RecordDataset, fold_label
 from dplib.params.fields import Count, Decay, NonNegative, Number, Probability, Seed, Settings
 from dplib.params.tables import Choices
 
@@ -49,6 +49,7 @@ class ImageDataset(RecordDataset, ImageFormat):
 
     kind: Literal["images"]
     labels: Location | None = None  # a table with `file`, `label`, and any unit and groups
+    encoding: Encoding | None = None  # of that table
     keep: Annotated[dict[ClassName, Share], _ForAllClasses] = Field(default_factory=dict)
     padding: Decay = 0
     rotation: Degrees = 0

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from dplib.params.datasets import ClassName, Column, Columns, RecordDataset, fold_label
+from dplib.params.datasets import ClassName, Column, Columns, Encoding, RecordDataset, fold_label
 from dplib.params.fields import Settings
 
 
@@ -52,6 +52,7 @@ class TableFormat(Settings):
     empty: Literal["refuse", "skip"] = "refuse"
     decimal: Literal["point", "comma"] | None = None
     quoted: bool | None = None
+    encoding: Encoding | None = None
 
     @model_validator(mode="after")
     def _names_each_column_once(self) -> Self:

@@ -169,6 +169,13 @@ def test_rows_of_categories_are_split_by_all_their_cells(table, tmp_path, capsys
         assert split_tariffs(table, None, "bills.parquet")[name].equals(side)
 
 
+def test_the_split_of_a_table_of_categories_never_changes_again(table):
+    """Another digest would train every such table again, at its owner's cost."""
+    rows = (f"v{i},{['Flat', 'Timed'][i % 2]},{['no', 'yes'][i % 3 > 0]}\n" for i in range(40))
+    trained = split_tariffs(table, "visit,tariff,paid\n" + "".join(rows))["train"]
+    assert READER.digest(trained).startswith("8f6d89f9e414e9110b7c171148f27462")
+
+
 def test_few_distinct_rows_are_warned_of(table, capsys):
     split_tariffs(table, HEADER + "".join(many(30) * 10))
     assert re.search("warning: .*`unit`.*`test_path`", capsys.readouterr().err)

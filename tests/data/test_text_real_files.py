@@ -76,3 +76,28 @@ def test_every_cell_agrees_with_the_standard_library(real_data, texts, name, key
 )
 def test_inputs_have_a_row_for_each_entry(real_data, texts, name, keys, rows):
     assert read_inputs(real_data / name, texts("", **keys).format).shape == (rows, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "labels"),
+    [
+        ("sst2/dev.tsv", SST2, [428, 444]),
+        ("qnli/train_sample.tsv.xz", QNLI, [5_027, 4_972]),
+        ("mnli/dev_matched.jsonl.xz", MNLI, [3_479, 3_123, 3_213]),
+        ("mnli/train_sample_glue_layout.tsv.xz", GLUE_MNLI, [160, 160, 160]),
+        (
+            "mnli/mismatched_sample_tokenized.tsv.xz",
+            MNLI | {"columns": ["label", "premise", "hypothesis"]},
+            [346, 319, 335],
+        ),
+    ],
+)
+def test_each_label_has_its_published_count(real_data, texts, name, keys, labels):
+    table, _ = read_text(texts(real_data / name, **keys))
+    assert table["label"].sort().unique_counts().to_list() == labels
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("valid", (4_672, 547)), ("test", (4_693, 630))])
+def test_the_prefix_tuning_files_have_their_published_inputs(real_data, texts, name, sizes):
+    table, _ = read_text(texts(real_data / f"e2e/src1_{name}.txt.xz", **E2E))
+    assert (table.height, table["input_0"].n_unique()) == sizes

@@ -50,6 +50,13 @@ def test_a_file_as_windows_saves_it_reads_the_same(load):
     assert load("\ufeff" + LEAST.replace("\n", "\r\n").replace("1h", "60 Min")) == load(LEAST)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_an_encoding_that_dvc_refuses_is_refused_here_too(tmp_path, encoding):
+    (tmp_path / "params.yaml").write_bytes(f"# für alle{LEAST}".encode(encoding))
+    with pytest.raises(InputError, match="save it as UTF-8"):
+        load_params(tmp_path / "params.yaml")
+
+
 def test_choices_may_be_typed_in_any_case_and_column_names_keep_theirs(load):
     typed = LEAST.replace("series", "Series").replace("diffusion", "DIFFUSION")
     assert load(typed) == load(LEAST)
@@ -94,7 +101,17 @@ def test_unusable_privacy_settings_are_refused_by_name(load, old, new, bad):
         ("workload: diffusion", "workload: diffusion\n    extends: main", "circle"),
         ("population: 500", "population: 500\n    population: 5", "duplicate key"),
         ("    unit: meter_id", "    split: {train_end: 2024-01-01}", "train_end: DVC cannot read"),
-        ("    kind", "\tkind", "not valid YAML"),
+        ("    kind", "\tkind", "not valid YAML in line 4.*spaces in place of tabs"),
+        ("data/homes.csv.gz", '"C:\\Users\\homes.csv"', "line 5.*in place of backslashes"),
+        ("data/homes.csv.gz", "*.csv", "line 5.*put quotes around"),
+        ("[kwh]", "[2024-01-01]", "values.0: DVC cannot read"),
+        ("[kwh]", "[2024-13-45]", "put quotes around dates"),
+        ("[kwh]", "&all [*all]", "in place of YAML anchors"),
+        ("[kwh]", "[kwh]\0", "control characters"),
+        ("[kwh]", "[007]", "reads this as 7, and not as text"),
+        ("  main:", "  2024:", "reads this as 2024, and not as text"),  # DVC would leave it out
+        ("  main:", "  a; touch x:", "a name has"),
+        ("population: 500", "population: 500\n    unconfirmed: [size]", "no key 'size'"),
         (LEAST, "", "two blocks"),
     ],
 )

@@ -38,7 +38,7 @@ def read_batches(
                 f"{cite(entry.plain)}: is there twice, perhaps packed and unpacked. Remove one, "
                 f"or name the other alone in {key}."
             )
-        with _naming(entry.name):
+        with naming(entry.name):
             if idx.LABELS.fullmatch(entry.plain.name):
                 idx_labels[entry.plain] = idx.read_idx(entry)
             elif batch := _read(entry, format, counts):
@@ -54,6 +54,12 @@ def read_batches(
         if batch.labels is None:
             batches[name] = replace(batch, labels=idx_labels.get(idx.labels_of(name)))
     return [batches[name] for name in sorted(batches)]
+
+
+def is_image(path: PurePath) -> bool:
+    """Whether a file's name, without the ending of its compression, is that of images."""
+    is_array = idx.IMAGES.fullmatch(path.name) or cifar.BATCH.fullmatch(path.name)
+    return bool(is_array) or path.suffix.lower() in (*_PICTURES, ".npz")
 
 
 def _read(entry: Entry, format: ImageFormat, counts: Counter[str]) -> Batch | None:
@@ -74,7 +80,8 @@ def _read(entry: Entry, format: ImageFormat, counts: Counter[str]) -> Batch | No
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def naming(name: str) -> Iterator[None]:
+    """Turn any failure to decode into an error that names the file."""
     try:
         yield
     except InputError:

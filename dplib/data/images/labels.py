@@ -12,6 +12,7 @@ from dplib.data.groups import group_column
 from dplib.data.images.batch import Batch
 from dplib.data.images.entries import Cite, locate
 from dplib.data.rows.columns import Wanted
+from dplib.data.rows.formats import Spelling
 from dplib.data.rows.sheets import Sheet, read_sheets
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label
@@ -36,7 +37,9 @@ class LabelTable:
         columns = {"labels": ["file", "label"], "unit": filter(None, [dataset.unit])}
         wanted = Wanted(tuple((key, name) for key in columns for name in columns[key]))
         wanted = wanted.plus("group", dataset.inline_groups)
-        sheets = read_sheets(find_files(path, "`labels`"), wanted, None, Counter())
+        sheets = read_sheets(
+            find_files(path, "`labels`"), wanted, Spelling(dataset.encoding), Counter()
+        )
         self.path, self.has_ids = path, bool(dataset.unit)
         self.table = pl.concat(_read_sheet(sheet, dataset) for sheet in sheets)
         self.lines: list[str] = self.table["line"].to_list()

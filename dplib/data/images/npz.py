@@ -15,6 +15,11 @@ _LABELS = "labels|label|y|targets|target|arr_1"
 
 
 def read_npz(entry: Entry, format: ImageFormat) -> Batch:
+    images, labels = read_arrays(entry)
+    return Batch(entry.path, as_pixels(images, format, entry.name), labels)
+
+
+def read_arrays(entry: Entry) -> tuple[np.ndarray, np.ndarray | None]:
     """The arrays under the usual names or, for a path like `all.npz/train`, those of that part."""
     stream = entry.open()
     with zipfile.ZipFile(stream) as archive:
@@ -29,7 +34,7 @@ def read_npz(entry: Entry, format: ImageFormat) -> Batch:
         )
     if labels is not None and labels.shape[1:] == (1,):
         labels = labels[:, 0]
-    return Batch(entry.path, as_pixels(images, format, entry.name), labels)
+    return images, labels
 
 
 def _find(arrays: np.lib.npyio.NpzFile, names: str, entry: Entry) -> np.ndarray | None:

@@ -11,16 +11,16 @@ from dplib.data.images.batch import Batch, as_pixels, wrong_size
 from dplib.data.images.entries import Entry
 from dplib.params.images import ImageFormat
 
-_MAX_FILE_BYTES = 2**26
-_FORMATS = ("PNG", "JPEG")
+MAX_FILE_BYTES = 2**26
+FORMATS = ("PNG", "JPEG")
 
 
 def read_picture(entry: Entry, format: ImageFormat, counts: Counter[str]) -> Batch:
     """The picture as a viewer shows it, in 8 bits and the declared channels."""
-    content, (channels, height, width) = entry.read(_MAX_FILE_BYTES), format.chw
+    content, (channels, height, width) = entry.read(MAX_FILE_BYTES), format.chw
     with warnings.catch_warnings(action="ignore"):  # about sizes and EXIF data, handled here
-        Image.open(io.BytesIO(content), formats=_FORMATS).verify()  # decoding skips the checksums
-        image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        Image.open(io.BytesIO(content), formats=FORMATS).verify()  # decoding skips the checksums
+        image: Image.Image = Image.open(io.BytesIO(content), formats=FORMATS)
         # Before any decoding, so that a huge picture is refused at once.
         if sorted(image.size) != sorted((width, height)):
             raise wrong_size(entry.name, image.size[::-1], format)

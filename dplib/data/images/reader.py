@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 
 import numpy as np
-import pandera.polars as pa
 import polars as pl
 
 from dplib.data.images.batch import Batch
@@ -16,7 +15,6 @@ from dplib.data.images.marks import image_file_marks, in_grey
 from dplib.data.images.studies import alter
 from dplib.data.quality import ImageQuality
 from dplib.data.records.reader import RecordReader
-from dplib.data.records.schema import label_column, validate_records
 from dplib.params.images import ImageDataset, ImageFormat
 
 _DISTINCTIVE_EDGES = 20  # strangers have blank or nearly blank images too
@@ -44,6 +42,10 @@ class ImageReader(RecordReader[ImageDataset]):
         return labels.insert_column(0, _pixels(batches))
 
     def validate(self, dataset: ImageDataset, table: pl.DataFrame) -> None:
+        import pandera.polars as pa  # which is slow to load
+
+        from dplib.data.records.schema import label_column, validate_records
+
         pixels = pa.Column(pl.Array(pl.UInt8, math.prod(dataset.chw)))
         content = {"pixels": pixels, "label": label_column(dataset.classes)}
         validate_records(table, content, bool(dataset.unit))

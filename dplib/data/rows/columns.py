@@ -27,6 +27,12 @@ class Rows:
     names: Sequence[str] = ()  # of all the file's columns
 
 
+def layouts_of(columns: tuple[str, ...] | None, *spare: str | None) -> tuple[tuple[str, ...], ...]:
+    """The columns that a file without a header may have: all, or all but the `spare` ones."""
+    fewer = tuple(name for name in columns or () if name not in spare)
+    return tuple(dict.fromkeys(names for names in (columns, fewer) if names))
+
+
 @dataclass(frozen=True)
 class Wanted:
     """The columns to read, each with the key that names it. The inputs come first."""
@@ -38,7 +44,9 @@ class Wanted:
     @classmethod
     def of(cls, format: TextFormat, **others: str | None) -> Self:
         inputs = (("input", column) for column in format.input)
-        return cls((*inputs, *((key, column) for key, column in others.items() if column)))
+        named = ((key, column) for key, column in others.items() if column)
+        answers = () if others else (format.label, format.target)
+        return cls((*inputs, *named), layouts_of(format.columns, *answers))
 
     def plus(self, key: str, columns: Iterable[str]) -> Self:
         """With further columns that one key names."""

@@ -21,7 +21,7 @@ def read_dart_json(objects: Rows, file: str, wanted: Wanted) -> Rows:
         (number, _json_entry(entry, f"{file}, {objects.counted_in} {number}"))
         for number, (entry,) in objects.numbered
     )
-    return Rows(objects.counted_in, _flatten(entries, file, wanted))
+    return Rows(objects.counted_in, _flatten(entries, file, wanted), names=_NAMES)
 
 
 def read_dart_xml(content: bytes, file: str, wanted: Wanted) -> Rows:
@@ -31,7 +31,8 @@ def read_dart_xml(content: bytes, file: str, wanted: Wanted) -> Rows:
             f"{file}: has no <entry>. XML is read only in DART's layout: save other data as CSV "
             "or JSON."
         )
-    return Rows("record", _flatten(enumerate(map(_xml_entry, elements), 1), file, wanted))
+    entries = enumerate(map(_xml_entry, elements), 1)
+    return Rows("record", _flatten(entries, file, wanted), names=_NAMES)
 
 
 def _json_entry(entry: dict[str, Any], place: str) -> _Entry:
@@ -61,8 +62,8 @@ def _xml_entry(entry: ElementTree.Element) -> _Entry:
 def _flatten(
     entries: Iterator[tuple[int, _Entry]], file: str, wanted: Wanted
 ) -> Iterator[tuple[int, list[Any]]]:
-    positions = wanted.locate(_NAMES, file)
-    one_row_an_entry = set(wanted.keys) == {"input"}
+    positions = [*wanted.locate(_NAMES, file), *wanted.rest(_NAMES)]
+    one_row_an_entry = set(wanted.keys) == {"input"}  # as for `generate`
     for number, (triples, references) in entries:
         tripleset = " | ".join(
             " : ".join(part.strip() for part in triple.split(" | ", 2)) for triple in triples

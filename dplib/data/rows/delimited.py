@@ -52,7 +52,8 @@ def read_pairs(text: str, file: str, wanted: Wanted, counts: Counter[str]) -> Ro
     """Lines of `input||target`, under the names that E2E's CSV files use."""
     names = ["mr", "ref"]
     lines = _split_plain(text, "||", 1)
-    return Rows("line", _records(lines, names, wanted.locate(names, file), file, counts))
+    positions = [*wanted.locate(names, file), *wanted.rest(names)]
+    return Rows("line", _records(lines, names, positions, file, counts), names=names)
 
 
 def _split_plain(table: str, separator: str, first_line: int) -> _NumberedCells:

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from dplib.data.cells import refuse_too_wide
 from dplib.data.rows.columns import Rows, Wanted
 from dplib.data.rows.dart import is_dart, read_dart_json
 from dplib.errors import InputError
@@ -29,6 +30,7 @@ def read_json(text: str, file: str, wanted: Wanted) -> Rows:
             Rows(counted_in, ((at, [each]) for at, each in objects)), file, wanted
         )
     names = [*dict.fromkeys(name for _, record in objects for name in record)]
+    refuse_too_wide(names, file)
     none_found = len(wanted.absent_from(names)) == len(wanted.columns)
     if none_found and len(objects) == 1 and _wraps_records(objects[0][1]):
         raise InputError(f"{file}: is one object around all the records. {_LAYOUT}")

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,9 @@ from typing import Any
 import polars as pl
 
 from dplib.data.cells import PADDING
-from dplib.data.files import open_sources
 from dplib.data.header import fold
 from dplib.data.rows.columns import MAX_TEXT_CHARACTERS, Rows, Wanted
-from dplib.data.rows.formats import read_rows
+from dplib.data.rows.formats import Spelling, each_table
 from dplib.errors import InputError
 
 NO_UNIT = "the unit's id is empty. Each record must say whose it is: fill it in, or remove it."
@@ -41,6 +41,12 @@ class Sheet:
         """The folded name and the cells of each of the file's columns, if it was wanted `whole`."""
         for position, name in enumerate(self.rows.names, len(self.wanted.columns)):
             yield fold(name), self.cells(position)
+
+    def any_column(self, name: str) -> pl.Series:
+        """A column of a `whole` sheet, with "" where it is empty or the file has no such column."""
+        found = (cells for folded, cells in self.all_columns() if folded == fold(name))
+        cells = next(found, [None] * len(self.records))
+        return pl.Series(name, map(loose_text, cells), pl.String).str.normalize("NFC")
 
     def text(self, position: int) -> pl.Series:
         """A column, trimmed, and "" where it is empty."""
@@ -71,14 +77,17 @@ class Sheet:
 
 
 def read_sheets(
-    files: list[Path], wanted: Wanted, quoted: bool | None, counts: Counter[str]
+    files: list[Path], wanted: Wanted, spelling: Spelling, counts: Counter[str]
 ) -> Iterator[Sheet]:
-    """A sheet for each file, or for each member of an archive."""
-    for file in files:
-        for source in open_sources(file):
-            counts["files"] += 1
-            rows = read_rows(source, wanted, quoted, counts)
-            yield Sheet(source.name, wanted, rows, [*rows.numbered])
+    for name, rows in each_table(files, wanted, spelling, counts):
+        yield Sheet(name, wanted, rows, [*rows.numbered])
+
+
+def loose_text(cell: Any) -> str:
+    """For a column that no key names, and that may hold anything."""
+    with suppress(CellError):
+        return as_text(cell)
+    return ascii(cell)
 
 
 def as_text(cell: Any) -> str:

@@ -1,20 +1,17 @@
 """Turn a file's cells into numbers within their range, and indices into the declared lists."""
 
 import re
-import unicodedata
 from collections import Counter
-from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 
 import polars as pl
 
 from dplib.data.groups import group_column
-from dplib.data.header import fold
 from dplib.data.numbers import MISSING, note_separator, parse_numbers
-from dplib.data.rows.sheets import CellError, Sheet, as_text
+from dplib.data.rows.sheets import Sheet, loose_text
 from dplib.data.spelling import Clues
-from dplib.params.datasets import fold_label
+from dplib.params.datasets import fold_label, label_index
 from dplib.params.tables import TableFormat
 
 # What pandas and R call the row numbers that they write, once folded.
@@ -50,24 +47,10 @@ def whole_rows(sheet: Sheet) -> pl.Series:
     rows: list[list[tuple[str, str]]] = [[] for _ in sheet.records]
     for name, cells in sheet.all_columns():
         if not _ROW_NUMBERS.fullmatch(name):
-            for row, text in zip(rows, map(_loose_text, cells), strict=True):
+            for row, text in zip(rows, map(loose_text, cells), strict=True):
                 if text and text.lower() not in MISSING:
                     row.append((name, fold_label(text)))
     return pl.Series([ascii(sorted(row)) for row in rows])
-
-
-def any_ids(sheet: Sheet, unit: str) -> pl.Series:
-    """The column `unit`, with "" where it is empty or the file has no such column."""
-    found = (cells for name, cells in sheet.all_columns() if name == fold(unit))
-    cells = next(found, [None] * len(sheet.records))
-    return pl.Series([unicodedata.normalize("NFC", _loose_text(cell)) for cell in cells])
-
-
-def _loose_text(cell: object) -> str:
-    """A column that need not be there may hold anything."""
-    with suppress(CellError):
-        return as_text(cell)
-    return ascii(cell)
 
 
 def _numbers(sheet: Sheet, position: int, decimal: str | None, clues: Clues) -> pl.Series:
@@ -111,9 +94,7 @@ def _labels(sheet: Sheet, position: int, format: TableFormat) -> pl.Series:
 
 
 def _indices(text: pl.Series, declared: tuple[str, ...]) -> pl.Series:
-    index = {fold_label(name): position for position, name in enumerate(declared)}
-    # Files in C4.5's format, such as many of UCI's, may end each row with a full stop.
-    index = {f"{name}.": position for name, position in index.items()} | index
+    index = label_index(declared)
     found = {cell: index.get(fold_label(cell)) for cell in text.unique()}
     return pl.Series([found[cell] for cell in text], dtype=pl.Int64)
 

@@ -14,12 +14,12 @@ from dplib.data.quality import TableQuality
 from dplib.data.records.reader import RecordReader
 from dplib.data.records.splits import is_split_by_cells, split_keys
 from dplib.data.records.table import name_by_content
-from dplib.data.rows.columns import Wanted
+from dplib.data.rows.columns import Wanted, layouts_of
+from dplib.data.rows.formats import Spelling
 from dplib.data.rows.sheets import Sheet, read_sheets
 from dplib.data.spelling import Clues
-from dplib.data.table.columns import any_ids, parse_sheet, whole_rows
+from dplib.data.table.columns import parse_sheet, whole_rows
 from dplib.data.table.marks import table_marks
-from dplib.data.table.schema import validate_table
 from dplib.errors import InputError
 from dplib.params.tables import TableDataset, TableFormat
 
@@ -36,7 +36,7 @@ class TableReader(RecordReader[TableDataset]):
 
     def read_files(self, dataset: TableDataset, key: str, counts: Counter[str]) -> pl.DataFrame:
         path = getattr(dataset, key)
-        wanted = _inputs(dataset, dataset.columns).plus("label", [dataset.label])
+        wanted = wanted_inputs(dataset).plus("label", [dataset.label])
         if key != "public_path":
             wanted = wanted.plus("unit", [dataset.unit] if dataset.unit else [])
             wanted = wanted.plus("group", dataset.inline_groups)
@@ -53,12 +53,14 @@ class TableReader(RecordReader[TableDataset]):
     def read_public(self, dataset: TableDataset, path: str, table: pl.DataFrame) -> pl.DataFrame:
         if not dataset.unit:
             return super().read_public(dataset, path, table)
-        wanted = _inputs(dataset, dataset.columns).plus("label", [dataset.label])
-        ids = partial(any_ids, unit=dataset.unit)
+        wanted = wanted_inputs(dataset).plus("label", [dataset.label])
+        ids = partial(Sheet.any_column, name=dataset.unit)
         rows = _read_columns(find_files(path), wanted, dataset.format, Counter(), unit=ids)
         return rows.drop_nulls("label")
 
     def validate(self, dataset: TableDataset, table: pl.DataFrame) -> None:
+        from dplib.data.table.schema import validate_table  # pandera is slow to load
+
         validate_table(table, dataset.format)
 
     def split(self, dataset: TableDataset, table: pl.DataFrame) -> dict[str, pl.DataFrame]:
@@ -82,15 +84,17 @@ class TableReader(RecordReader[TableDataset]):
 READER = TableReader()
 
 
-def read_inputs(path: str | Path, format: TableFormat) -> pl.DataFrame:
+def read_inputs(
+    path: str | Path, format: TableFormat, counts: Counter[str] | None = None
+) -> pl.DataFrame:
     """Read `number:NAME` and `category:NAME`, with a row for every record, in file order."""
-    unlabelled = tuple(name for name in format.columns or () if name != format.label)
-    wanted = _inputs(format, format.columns, unlabelled)
-    return _read_columns(find_files(path, "the file's name"), wanted, format, Counter())
+    files, counts = find_files(path, "the file's name"), Counter() if counts is None else counts
+    return _read_columns(files, wanted_inputs(format, format.label), format, counts)
 
 
-def _inputs(format: TableFormat, *layouts: tuple[str, ...] | None) -> Wanted:
-    wanted = Wanted((), layouts=tuple(names for names in layouts if names))
+def wanted_inputs(format: TableFormat, *spare: str) -> Wanted:
+    """A file without a header may lack the `spare` columns."""
+    wanted = Wanted((), layouts_of(format.columns, *spare))
     return wanted.plus("numbers", format.numbers).plus("categories", format.categories)
 
 
@@ -99,7 +103,8 @@ def _read_columns(
 ) -> pl.DataFrame:
     clues, tables = Clues(), []
     found: Counter[str] = Counter()
-    for sheet in read_sheets(files, replace(wanted, whole=bool(more)), format.quoted, found):
+    spelling = Spelling(format.encoding, format.quoted, format.decimal)
+    for sheet in read_sheets(files, replace(wanted, whole=bool(more)), spelling, found):
         if not sheet.records:
             raise InputError(f"{sheet.file}: has no records. Export it again, or remove it.")
         derived = {name: derive(sheet) for name, derive in more.items()}

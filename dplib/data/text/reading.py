@@ -13,7 +13,6 @@ from dplib.data.records.reader import RecordReader
 from dplib.data.rows.columns import Wanted
 from dplib.data.text.marks import passage_marks, shares_too_many_texts
 from dplib.data.text.records import scan_records
-from dplib.data.text.schema import validate_text
 from dplib.errors import InputError
 from dplib.params.datasets import TextDataset, TextFormat
 
@@ -65,6 +64,13 @@ class TextReader(RecordReader[TextDataset]):
 
 READER = TextReader()
 read_text = READER.read
+
+
+def validate_text(table: pl.DataFrame, format: TextFormat) -> None:
+    """Refuse a table that `read_text` could not have made."""
+    from dplib.data.text.schema import enforce_schema  # pandera is slow to load
+
+    enforce_schema(table, format)
 
 
 def read_inputs(path: str | Path, format: TextFormat) -> pl.DataFrame:

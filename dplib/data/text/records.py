@@ -6,32 +6,28 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dplib.data.files import open_sources
 from dplib.data.rows.columns import Rows, Wanted
-from dplib.data.rows.formats import read_rows
+from dplib.data.rows.formats import Spelling, each_table
 from dplib.data.rows.sheets import NO_UNIT, CellError, as_text
 from dplib.errors import InputError
-from dplib.params.datasets import TextFormat, fold_label
+from dplib.params.datasets import TextFormat, fold_label, label_index
 
 
 def scan_records(
     files: list[Path], wanted: Wanted, format: TextFormat, counts: Counter[str]
 ) -> Iterator[list[Any]]:
     """Yield each record's wanted cells, in file order: texts, and an index for the label."""
-    for file in files:
-        for source in open_sources(file):
-            counts["files"] += 1
-            before = counts["records"]
-            rows = read_rows(source, wanted, format.quoted, counts)
-            yield from _clean_rows(rows, source.name, wanted, format, counts)
-            if counts["records"] == before:
-                raise InputError(f"{source.name}: has no records. Export it again, or remove it.")
+    for name, rows in each_table(files, wanted, Spelling(format.encoding, format.quoted), counts):
+        before = counts["records"]
+        yield from _clean_rows(rows, name, wanted, format, counts)
+        if counts["records"] == before:
+            raise InputError(f"{name}: has no records. Export it again, or remove it.")
 
 
 def _clean_rows(
     rows: Rows, file: str, wanted: Wanted, format: TextFormat, counts: Counter[str]
 ) -> Iterator[list[Any]]:
-    classes = {fold_label(name): index for index, name in enumerate(format.classes or ())}
+    classes = label_index(format.classes or ())
     keys = wanted.keys
     may_skip = set(keys) != {"input"}  # else the answers would not line up with the records
     for number, row in rows.numbered:

@@ -9,8 +9,7 @@ from dplib.data.schema import holds
 from dplib.params.datasets import TextFormat
 
 
-def validate_text(table: pl.DataFrame, format: TextFormat) -> None:
-    """Refuse a table that `read_text` could not have made."""
+def enforce_schema(table: pl.DataFrame, format: TextFormat) -> None:
     content = {f"input_{i}": _text(f"input_{i}") for i in range(len(format.input))}
     if format.classes:
         content["label"] = label_column(format.classes)
