@@ -1,9 +1,23 @@
 """The command that applies a released classifier to texts, images or a table."""
 
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dplib.cli.applying import Output, Records, ReleaseFolder, check_output, settings_of
+from dplib.cli.applying import (
+    Kept,
+    Keys,
+    Output,
+    Records,
+    ReleaseFolder,
+    beside,
+    check_output,
+    own_columns,
+    parse_keys,
+    respelt,
+    settings_of,
+    warn_of_changes,
+)
 from dplib.cli.text import warn_of_cuts
 from dplib.errors import InputError
 
@@ -14,7 +28,9 @@ if TYPE_CHECKING:
 _ROWS_AT_ONCE = 256
 
 
-def predict(release: ReleaseFolder, file: Records, output: Output) -> None:
+def predict(
+    release: ReleaseFolder, file: Records, output: Output, keep: Kept = None, keys: Keys = None
+) -> None:
     """Write a label for each record, in order, and the probability of each class."""
     import polars as pl
     import torch
@@ -25,7 +41,8 @@ def predict(release: ReleaseFolder, file: Records, output: Output) -> None:
     check_output(release, file, output)
     settings = settings_of(release, "classification", "predict labels")
     workload: Any = workload_from(settings)
-    records = _read(file, settings.get("kind"), workload.data)
+    with respelt(workload.data, parse_keys(keys)) as format:
+        records, own = _read(file, settings.get("kind"), format, keep or [])
     with torch.no_grad():
         logits = (_of_arrays if "kind" in settings else _of_texts)(workload, release, records)
     chances, classes = logits.softmax(1).cpu().numpy(), workload.data.classes
@@ -34,18 +51,30 @@ def predict(release: ReleaseFolder, file: Records, output: Output) -> None:
     table = labels.hstack(pl.DataFrame(chances, [f"p_{name}" for name in classes], orient="row"))
     if settings.get("kind") == "images":
         table = table.insert_column(0, records["name"])
-    write_table(table, output)
+    write_table(beside(table, own), output)
     print(f"Wrote {len(records):,} labels to {output}")
 
 
-def _read(file: str, kind: str | None, format: Any) -> "pl.DataFrame":
+def _read(
+    file: str, kind: str | None, format: Any, keep: list[str]
+) -> "tuple[pl.DataFrame, list[pl.Series]]":
+    """The inputs, and the columns by which the user knows each record."""
     from dplib.data import images, table, text
+    from dplib.data.rows.columns import Wanted
+    from dplib.data.table.reading import wanted_inputs
 
     if kind == "two_patch":
         raise InputError("two-patch data has no files; open this release in Python: dplib.load")
     if kind == "images":
-        return images.read_images(file, format)
-    return (table if kind == "table" else text).read_inputs(file, format)
+        if keep:
+            raise InputError("images have no columns to --keep; each label gets its image's name")
+        return images.read_images(file, format), []
+    if kind != "table":
+        return text.read_inputs(file, format), own_columns(file, Wanted.of(format), format, keep)
+    counts: Counter[str] = Counter()
+    records = table.read_inputs(file, format, counts)
+    warn_of_changes(counts)
+    return records, own_columns(file, wanted_inputs(format, format.label), format, keep)
 
 
 def _of_arrays(workload: Any, release: Path, records: "pl.DataFrame") -> "Tensor":

@@ -2,16 +2,25 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dplib.cli.applying import Output, ReleaseFolder, check_output
+from dplib.cli.applying import (
+    Keys,
+    Output,
+    ReleaseFolder,
+    check_output,
+    parse_keys,
+    respelt,
+    warn_of_changes,
+)
 from dplib.errors import InputError
 
 if TYPE_CHECKING:
     import polars as pl
 
+    from dplib.data.export import Clock
     from dplib.series.forecaster import Forecaster
     from dplib.series.panel import Panel
 
@@ -37,14 +46,14 @@ def forecast(
     date_order: DateOrder = None,
     decimal: Decimal = None,
     workload: OwnWorkload = None,
+    keys: Keys = None,
 ) -> None:
     """Continue each unit after its last reading."""
     from dplib.params.fields import format_duration, parse_duration
     from dplib.series import completion
 
-    forecaster, panel = _open(
-        release, file, output, workload, date_order=date_order, decimal=decimal
-    )
+    spelling = _spelling(keys, date_order=date_order, decimal=decimal)
+    forecaster, panel, clock = _open(release, file, output, workload, spelling)
     steps, frequency = forecaster.shape.horizon, forecaster.format.frequency
     if horizon:
         steps, rest = divmod(parse_duration(horizon), frequency)
@@ -53,7 +62,7 @@ def forecast(
             raise InputError(
                 f"--horizon should be a multiple of {format_duration(frequency)}, up to {longest}"
             )
-    _write(completion.forecast(forecaster, panel, steps, samples), output)
+    _write(completion.forecast(forecaster, panel, steps, samples), clock, output)
 
 
 def impute(
@@ -64,22 +73,26 @@ def impute(
     date_order: DateOrder = None,
     decimal: Decimal = None,
     workload: OwnWorkload = None,
+    keys: Keys = None,
 ) -> None:
     """Fill each unit's gaps."""
     from dplib.series import completion
 
-    forecaster, panel = _open(
-        release, file, output, workload, date_order=date_order, decimal=decimal
-    )
-    _write(completion.impute(forecaster, panel, samples), output)
+    spelling = _spelling(keys, date_order=date_order, decimal=decimal)
+    forecaster, panel, clock = _open(release, file, output, workload, spelling)
+    _write(completion.impute(forecaster, panel, samples), clock, output)
+
+
+def _spelling(keys: list[str] | None, **options: str | None) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value} | parse_keys(keys)
 
 
 def _open(
-    release: Path, file: str, output: Path, own: str | None, **spelling: str | None
-) -> tuple["Forecaster", "Panel"]:
+    release: Path, file: str, output: Path, own: str | None, spelling: dict[str, Any]
+) -> tuple["Forecaster", "Panel", "Clock"]:
+    from dplib.data.export import Clock
     from dplib.data.schema import validate_series
-    from dplib.data.series import read_series
-    from dplib.params.datasets import SeriesFormat
+    from dplib.data.series import read_with_zones
     from dplib.params.loading import parse
     from dplib.params.series import SAMPLING_STEPS
     from dplib.privacy.clipping import keep_freed_memory
@@ -102,19 +115,19 @@ def _open(
             )
         workload = workload.model_copy(update={"workload": own})
     model = workload.reopen(release)
-    given = {key: value for key, value in spelling.items() if value}
-    format = parse(SeriesFormat, workload.data.model_dump() | given, source="the options")
-    table, _ = read_series(file, format)
+    with respelt(workload.data, spelling) as format:
+        table, quality, zones = read_with_zones(file, format)
     validate_series(table, format)
+    warn_of_changes(quality.as_dict())
     keep_freed_memory()
     forecaster = workload.forecaster(model, SAMPLING_STEPS, resolve_device("auto"))
-    return forecaster, workload.panel(table)
+    return forecaster, workload.panel(table), Clock(format, zones)
 
 
-def _write(table: "pl.DataFrame", output: Path) -> None:
+def _write(table: "pl.DataFrame", clock: "Clock", output: Path) -> None:
     from dplib.data.export import write_table
 
-    write_table(table, output)
+    write_table(clock.retime(table, output), output)
     print(f"Wrote {table.height:,} rows for {table['unit'].n_unique():,} units to {output}")
     if unanswered := table.filter(table["mean"].is_null())["unit"].n_unique():
         print(

@@ -5,7 +5,19 @@ from typing import Annotated
 
 import typer
 
-from dplib.cli.applying import Output, Records, ReleaseFolder, check_output, settings_of
+from dplib.cli.applying import (
+    Kept,
+    Keys,
+    Output,
+    Records,
+    ReleaseFolder,
+    beside,
+    check_output,
+    own_columns,
+    parse_keys,
+    respelt,
+    settings_of,
+)
 
 
 def generate(
@@ -13,11 +25,14 @@ def generate(
     file: Records,
     output: Output,
     beams: Annotated[int, typer.Option(min=1, max=64, help="1 is greedy decoding.")] = 1,
+    keep: Kept = None,
+    keys: Keys = None,
 ) -> None:
     """Write a text for each record, in order."""
     import polars as pl
 
     from dplib.data.export import write_table
+    from dplib.data.rows.columns import Wanted
     from dplib.data.text import read_inputs
     from dplib.params.loading import parse
     from dplib.text.generation import GenerationWorkload
@@ -27,12 +42,14 @@ def generate(
     check_output(release, file, output)
     settings = settings_of(release, "generation", "write text")
     workload = parse(GenerationWorkload, settings, "config.json")
-    inputs = inputs_of(read_inputs(file, workload.data))
+    with respelt(workload.data, parse_keys(keys)) as format:
+        inputs = inputs_of(read_inputs(file, format))
+        own = own_columns(file, Wanted.of(format), format, keep or [])
     writer = workload.reopen(release)
     writer.module.to(resolve_device("auto"))
     cut = encode_prompts(writer.tokenizer, inputs, workload.model).truncated
     warn_of_cuts(cut, len(inputs), workload.model.max_input_tokens)
-    write_table(pl.DataFrame({"text": writer.write(inputs, beams)}), output)
+    write_table(beside(pl.DataFrame({"text": writer.write(inputs, beams)}), own), output)
     print(f"Wrote {len(inputs):,} texts to {output}")
 
 

@@ -1,6 +1,7 @@
 import csv
 import json
 
+import polars as pl
 import pytest
 import torch
 
@@ -104,3 +105,34 @@ def test_init_keeps_what_is_there_and_leaves_nothing_when_it_fails(dplib, tmp_pa
     failed = dplib("init", tmp_path / "a", "--recipe", "ett", "--data-from", tmp_path, fails=True)
     assert "has no ett/ETTh1.csv" in failed
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
+
+
+def test_times_keep_their_zone_and_the_end_that_they_name(answer, release, dplib, tmp_path):
+    with_offset = [[unit, f"{time}+05:30", value] for unit, time, value in home("a")]
+    on_the_hour = [[unit, time.replace(":00:00+", ":30:00+"), v] for unit, time, v in with_offset]
+    rows, _ = answer("forecast", on_the_hour + home("plain"))
+    assert [rows[0]["time"], rows[24]["time"]] == [
+        "2024-01-11 00:30:00+05:30",
+        "2024-01-11 00:00:00",
+    ]
+    rows, _ = answer("forecast", home("a"), "--set", "time_marks=end")
+    assert rows[0]["time"] == "2024-01-11 00:00:00"
+
+    march = [[unit, time.replace("01-0", "03-2"), value] for unit, time, value in home("a")[:216]]
+    zone = ["--set", "timezone=Europe/Berlin"]
+    rows, _ = answer("forecast", march, *zone, "--horizon", "2d")
+    assert [row["time"][11:] for row in rows[25:27]] == ["01:00:00+01:00", "03:00:00+02:00"]
+    dplib("forecast", release, tmp_path / "in.csv", "-o", tmp_path / "out.parquet", *zone)
+    assert pl.read_parquet(tmp_path / "out.parquet")["time"][0].isoformat() == (
+        "2024-03-30T00:00:00+01:00"
+    )
+
+
+def test_a_key_that_would_mend_the_file_is_offered_as_an_option(release, dplib, tmp_path):
+    write_csv(tmp_path / "in.csv", home("Zoë"))
+    (tmp_path / "in.csv").write_bytes((tmp_path / "in.csv").read_text().encode("cp1252"))
+    command = ["forecast", release, tmp_path / "in.csv", "-o", tmp_path / "out.csv"]
+    assert "--set encoding=cp1252" in dplib(*command, fails=True)
+    assert "cannot change 'frequency'" in dplib(*command, "--set", "frequency=1d", fails=True)
+    dplib(*command, "--set", "encoding=cp1252")
+    assert set(pl.read_csv(tmp_path / "out.csv")["unit"]) == {"Zoë"}

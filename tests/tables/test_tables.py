@@ -97,6 +97,13 @@ def test_a_release_labels_new_rows_in_order(tmp_path, dplib):
     written = pl.read_csv(tmp_path / "labels.csv")
     np.testing.assert_allclose(written.select("p_0", "p_1"), chances, atol=1e-6)
 
+    (tmp_path / "new.csv").write_text("job;gain;age;Case;label\nc;50000;40;007;x\n\n;;999;=1;y\n")
+    keep = ["--keep", "case", "--keep", "label"]
+    printed = dplib("predict", release, "new.csv", "-o", "labels.csv", *keep, cwd=tmp_path)
+    assert "moved to its nearer end: 1" in printed
+    written = pl.read_csv(tmp_path / "labels.csv", infer_schema=False)
+    assert written.select("case", "given_label").rows() == [("007", "x"), ("'=1", "y")]
+
 
 def test_a_model_is_not_released_under_other_ranges_than_it_was_trained_on(tmp_path):
     case = WORKLOADS["table"]
