@@ -1,12 +1,16 @@
 """Commands that make a workspace, or look into one."""
 
 import shlex
+import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from dplib.cli.applying import parse_keys
 from dplib.cli.output import AsJson, show
+from dplib.errors import InputError
 
 
 def init(
@@ -17,13 +21,48 @@ def init(
     data_from: Annotated[
         Path | None, typer.Option(help="Take the recipe's files from here, and download nothing.")
     ] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Your own file, folder or glob, to copy in.")
+    ] = None,
+    unit: Annotated[
+        str | None, typer.Option(help="With --data: the column of who is protected, or none.")
+    ] = None,
+    label: Annotated[str | None, typer.Option(help="With --data: the column to predict.")] = None,
+    target: Annotated[str | None, typer.Option(help="With --data: the text to write.")] = None,
+    keys: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="With --data: any key of a data set."),
+    ] = None,
+    confirm: Annotated[
+        bool, typer.Option("--confirm", help="With --data: what is read from it is public.")
+    ] = False,
 ) -> None:
-    """Lay out a workspace, on simulated samples or on a recipe's public data."""
+    """Lay out a workspace: on your own file, on simulated samples, or on a recipe's public data."""
     from dplib.workspace.layout import create_workspace
 
-    for note in create_workspace(folder, recipe, data_from):
+    columns = {"unit": unit, "label": label, "target": target}
+    given = parse_keys(keys) | {k: v for k, v in columns.items() if v}
+    own = None
+    if data is not None:
+        from dplib.workspace.own import add_own_data
+
+        ask = _ask if sys.stdin.isatty() and sys.stdout.isatty() else None
+        own = partial(add_own_data, path=data, given=given, ask=ask, confirmed=confirm)
+    elif given or confirm:
+        raise InputError("those options describe your own file; name it with --data FILE")
+    for note in create_workspace(folder, recipe, data_from, own):
         print(note)
     print(f"The workspace is ready. Next: cd {shlex.quote(str(folder))} && dvc repro")
+
+
+def _ask(question: str, choices: list[str]) -> str:
+    """There is no default, so that nobody agrees by pressing Enter."""
+    numbered = {str(number): choice for number, choice in enumerate(choices, 1)}
+    print(question, *(f"  {number}: {choice}" for number, choice in numbered.items()), sep="\n")
+    answers = {choice: choice for choice in choices} | numbered
+    while (answer := typer.prompt("Your choice").strip()) not in answers:
+        print(f"Type a number from 1 to {len(choices)}.")
+    return answers[answer]
 
 
 def inspect(

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from ruamel.yaml import YAML
@@ -13,6 +14,8 @@ from dplib.params.fields import suggest
 from dplib.params.loading import load_params
 from dplib.text import libraries
 from dplib.workspace.paths import DATA, PARAMS
+
+Filler = Callable[[Path], str | None]  # fills a workspace's folder, and may return a note
 
 _COPIED = [
     "dvc.yaml",
@@ -37,8 +40,15 @@ def recipes() -> list[str]:
     return sorted(path.stem for path in (template() / "recipes").glob("*.yaml"))
 
 
-def create_workspace(folder: Path, recipe: str | None, data_from: Path | None) -> list[str]:
-    """Fill a new or empty folder, or leave it as it was. Returns notes for the user."""
+def create_workspace(
+    folder: Path, recipe: str | None, data_from: Path | None, own: Filler | None = None
+) -> list[str]:
+    """Fill a new or empty folder, or leave it as it was. Returns notes for the user.
+
+    `own` writes data/ and params.yaml, in place of a recipe or the samples.
+    """
+    if own and recipe:
+        raise InputError("give either --data, for your own file, or --recipe, and not both")
     if recipe is not None and recipe not in recipes():
         raise InputError(f"there is no recipe {recipe!r}; {suggest(recipe, recipes())}")
     if data_from and not recipe:
@@ -49,7 +59,9 @@ def create_workspace(folder: Path, recipe: str | None, data_from: Path | None) -
     if not shutil.which("git"):
         raise InputError("a workspace is a git repository; install git")
     try:
-        return [note for note in (_add_files(folder, recipe, data_from), _track(folder)) if note]
+        filled = own(folder) if own else _add_data(folder, recipe, data_from)
+        _add_code(folder)
+        return [note for note in (filled, _track(folder)) if note]
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         if existed:
@@ -57,16 +69,20 @@ def create_workspace(folder: Path, recipe: str | None, data_from: Path | None) -
         raise
 
 
-def _add_files(folder: Path, recipe: str | None, data_from: Path | None) -> str | None:
-    from dplib.data.samples import write_samples
-    from dplib.data.sources import fetch
-
+def _add_code(folder: Path) -> None:
     source = template()
     code = [path.relative_to(source) for name in _PACKAGES for path in (source / name).glob("*.py")]
     for name in [*map(Path, _COPIED), *code]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, folder / name)
-    shutil.copyfile(source / (f"recipes/{recipe}.yaml" if recipe else PARAMS), folder / PARAMS)
+
+
+def _add_data(folder: Path, recipe: str | None, data_from: Path | None) -> str | None:
+    from dplib.data.samples import write_samples
+    from dplib.data.sources import fetch
+
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(template() / (f"recipes/{recipe}.yaml" if recipe else PARAMS), folder / PARAMS)
     if recipe:
         return fetch(recipe, folder / DATA, data_from)
     write_samples(folder / DATA)

@@ -1,0 +1,59 @@
+"""Propose params.yaml for a user's own file: a guess where it can tell, and else a question."""
+
+from typing import Any
+
+from dplib.errors import InputError
+from dplib.workspace.proposal import images, records, series
+from dplib.workspace.proposal.columns import Column
+from dplib.workspace.proposal.draft import Ask, Draft
+from dplib.workspace.proposal.peek import Peek, peek
+
+__all__ = ["Ask", "Draft", "propose"]
+
+_KINDS = ["series", "text", "table", "images"]
+_STAMPS = ("timestamp", "time stamp", "datetime", "date time")
+_NUMBERS_OF_A_TABLE = 3
+
+
+def propose(path: str, given: dict[str, Any], ask: Ask | None = None) -> Draft:
+    """A data set that was read in full with these keys, and an experiment for its size.
+
+    Keys in `given` are taken as they are. Without `ask`, an open question is an `InputError`.
+    """
+    if "path" in given:
+        raise InputError("--data gives the path; leave out --set path")
+    draft = Draft(path, given, ask)
+    if "kind" in given:
+        draft.choose("kind", "There is no such kind.", _KINDS)
+    if given.get("kind") == "images" or ("kind" not in given and images.holds_images(path)):
+        images.propose_images(draft)
+        return draft
+    first = draft.reading(lambda: peek(path, draft.get("encoding")))
+    columns = Column.all_of(first.names, first.cells)
+    kind = _kind(draft, first, columns)
+    if kind == "series":
+        series.propose_series(draft, first, columns)
+    else:
+        records.propose_records(draft, first, kind)
+    return draft
+
+
+def _kind(draft: Draft, first: Peek, columns: list[Column]) -> str:
+    given = draft.given
+    numbers = [each for each in columns if each.is_measure]
+    has_label = "label" in given or any(each.is_named_as_label for each in columns)
+    if "time" in given or series.is_by_day(columns):
+        return draft.guess("kind", "series", "the file has readings over time")
+    if given.keys() & {"input", "target"} or any(each.is_prose for each in columns):
+        if len(numbers) < _NUMBERS_OF_A_TABLE or given.keys() & {"input", "target"}:
+            return draft.guess("kind", "text", "a column holds sentences")
+        question = "The file has both sentences and numbers. Which is the model to learn from?"
+        return draft.choose("kind", question, ["text", "table", "series"])
+    if numbers and not has_label and (time := series.time_columns(columns)):
+        if series.is_regular(columns, time) or not records.last_label(columns):
+            return draft.guess("kind", "series", "the file has times and numbers")
+        return draft.guess("kind", "table", "its times keep no rhythm, so each row is a record")
+    if numbers and not has_label and any(each.words in _STAMPS for each in columns):
+        return draft.guess("kind", "series", "a column is named for times")
+    reason = "each row has a label" if has_label else "it has no sentences, and no numbers by time"
+    return draft.guess("kind", "table", reason)

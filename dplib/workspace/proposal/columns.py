@@ -1,0 +1,181 @@
+"""What a column's name and cells show of its nature."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import polars as pl
+
+from dplib.data.numbers import MISSING, parse_numbers
+from dplib.data.spelling import Clues
+from dplib.data.times import Calendar
+
+MOST_CATEGORIES = 100
+_JUDGED = 500  # cells
+_NUMBER = r"(?i)^[+\-\x{2212}]?(\d[\d.,'\x{2019}\s]*|[.,]\d+)(e[+-]?\d+)?$|^[+-]?inf$"
+
+# Names are matched in lower case, with a space between their words.
+_WHO = (
+    "meter|household|house|home|customer|client|account|user|person|patient|author|subject|member"
+    "|participant|respondent|employee|student|consumer|subscriber|reviewer|writer|speaker|sender"
+    "|passenger|applicant|premises?|dwelling|building|site|device|sensor|unit|lcl"
+    "|metering point|supply point"
+    "|z(ä|ae|a)hler|z(ä|ae|a)hlpunkt|kunden?|haushalt|compteur|foyer|contador|cliente|klant"
+)
+_KEY = "id|identifier|no|nr|num|number|nummer|code|key|ref|name|serial|uuid|hash"
+_PERSON = re.compile(
+    rf"(.* )?({_WHO}) ?({_KEY})|(({_KEY})( de| du| of)? ?)?({_WHO})"
+    r"|mpan|mprn|nmi|cups|pdl|prm|ean|ssn|mrn|e ?mail|phone"
+)
+_ID = re.compile(r"(.* )?(id|uuid|guid|uid|pid|serial|identifier)|id .*|(full|last|sur)? ?name")
+_ROW_NUMBER = re.compile(r"|index|idx|row( (id|no|number))?|unnamed 0|index level 0|no|nr")
+_LABEL = re.compile(
+    r"(.* )?(label|class|outcome|sentiment|diagnosis) ?\d?|target|y|category|rating|stars|churn"
+)
+_TIME = re.compile(r"time|date|stamp|tstp|epoch|unix|zeit|datum|\b(ts|t|dt|day|when|start|end)\b")
+_MEASURES = r"(?i)^[kmg]?(wh?|varh?|va)$|^(m3|m³|°?[cf]|%|l|kg|mg|ml)$"
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """A column's trimmed cells, with "" where one is empty."""
+
+    name: str
+    cells: pl.Series
+
+    @classmethod
+    def all_of(cls, names: list[str], cells: list[list[str]]) -> list[Self]:
+        pairs = zip(names, cells, strict=True)
+        return [cls(name.strip(), pl.Series(each, dtype=pl.String)) for name, each in pairs]
+
+    @cached_property
+    def words(self) -> str:
+        """The name in lower case, with a space between its words."""
+        parted = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z]{2})(?=id$)", " ", self.name)
+        return " ".join(re.findall(r"[^\W_]+", parted)).lower()
+
+    @cached_property
+    def is_filled(self) -> pl.Series:
+        return ~self.cells.str.to_lowercase().is_in(["", *MISSING])
+
+    @cached_property
+    def filled(self) -> pl.Series:
+        return self.cells.filter(self.is_filled)
+
+    @cached_property
+    def distinct(self) -> int:
+        return self.filled.n_unique()
+
+    def mostly(self, pattern: str) -> bool:
+        """Whether nine in ten of the filled cells match. The reader will point at the others."""
+        judged = self._judged
+        return 10 * judged.str.contains(pattern).sum() >= 9 * len(judged) > 0
+
+    @cached_property
+    def is_time(self) -> bool:
+        """A long number may be a Unix time or an id, so there the name decides."""
+        if self.mostly(r"^\d+([.,]\d+)?$") and not _TIME.search(self.words):
+            return False
+        return self.mostly(r"\d") and 10 * _are_times(self._judged).sum() >= 9 * len(self._judged)
+
+    @cached_property
+    def is_number(self) -> bool:
+        return self.mostly(_NUMBER) and not self.is_time
+
+    @property
+    def is_typed(self) -> bool:
+        return self.is_number or self.is_time
+
+    @cached_property
+    def is_category(self) -> bool:
+        """Whether it has few values, which recur."""
+        return 0 < self.distinct <= min(MOST_CATEGORIES, len(self.filled) / 3)
+
+    @cached_property
+    def length(self) -> float:
+        """The mean number of words. Chinese, Japanese and Thai have no spaces to count."""
+        judged = self._judged
+        letters = judged.str.count_matches(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]")
+        return float((judged.str.count_matches(r"\S+") + letters / 2).sum()) / max(len(judged), 1)
+
+    @property
+    def is_prose(self) -> bool:
+        is_usual = 2 * len(self.filled) > len(self.cells) and "address" not in self.words
+        is_varied = 20 * self.distinct > len(self.filled) or self.distinct > MOST_CATEGORIES
+        return self.length >= 4.5 and is_usual and is_varied and not self.is_time
+
+    @property
+    def counts_rows(self) -> bool:
+        is_unique = self.distinct == len(self.cells)
+        return bool(_ROW_NUMBER.fullmatch(self.words)) and is_unique and self.mostly(r"^\d+$")
+
+    @property
+    def names_a_person(self) -> bool:
+        """By its name. `member` may hold yes and no, and `unit` kWh."""
+        is_other = self.mostly(rf"{_MEASURES}|^(yes|no|true|false|y|n)$")
+        is_flag = self.distinct == 2 and self.mostly("^[01]$") and not _ID.fullmatch(self.words)
+        return bool(_PERSON.fullmatch(self.words)) and self._may_be_id and not (is_other or is_flag)
+
+    @property
+    def is_named_as_id(self) -> bool:
+        is_named = bool(_ID.fullmatch(self.words)) and self._may_be_id and not self.counts_rows
+        return is_named or self.names_a_person
+
+    @property
+    def looks_like_ids(self) -> bool:
+        """By its cells: codes, short texts of which there are very many, or long even numbers."""
+        if not self._may_be_id or self.counts_rows:
+            return False
+        if not self.is_number:
+            is_coded = self.mostly(r"^\S*\d\d\S*$|@") and not self.mostly(r"^[<>]|^\d+-\d+$|\+$")
+            return self.length < 4 and self.distinct > (9 if is_coded else MOST_CATEGORIES)
+        if not self.mostly(r"^\d{3,}$") or self.mostly(r"0$|^(19|20)\d\d$"):  # amounts, years
+            return False
+        if self.filled.str.starts_with("0").any() or self.mostly(r"^\d{8,}$"):
+            return True
+        is_even = self.mostly(r"^\d{4,}$") and self.filled.str.len_bytes().n_unique() == 1
+        return is_even and 2 * self.distinct <= len(self.filled)
+
+    @property
+    def is_measure(self) -> bool:
+        return self.is_number and not (self.is_named_as_id or self.counts_rows)
+
+    @property
+    def is_named_as_label(self) -> bool:
+        return bool(_LABEL.fullmatch(self.words)) and 1 < self.distinct <= MOST_CATEGORIES
+
+    def numbers(self, decimal: str | None) -> pl.Series:
+        """Null where a cell is no number. Whether its marks are in doubt is the reader's to say."""
+        is_number = self.cells.str.contains(_NUMBER)
+        text = self.cells.clone().set(~is_number, None)
+        return parse_numbers(text, lambda _: f"column {self.name!r}", decimal, Clues())
+
+    def resembles(self, cell: str) -> bool | None:
+        """Whether a cell could be one of this column's, or None if that cannot be told."""
+        one = pl.Series([cell])
+        if cell.lower() in ("", *MISSING):
+            return None
+        if self.is_typed:
+            return bool((_are_times(one) if self.is_time else one.str.contains(_NUMBER)).all())
+        if self.is_category:
+            return cell in self.filled
+        return len(cell.split()) > 3 if self.is_prose else None
+
+    @property
+    def _may_be_id(self) -> bool:
+        has_fractions = self.filled.str.contains(r"^-?\d*[.,]\d*[1-9]\d*$").any()
+        return bool(self.distinct) and not (self.is_time or self.is_prose or has_fractions)
+
+    @cached_property
+    def _judged(self) -> pl.Series:
+        return self.filled.gather_every(len(self.filled) // _JUDGED + 1)
+
+
+def times_of(text: pl.Series, order: str) -> pl.Series:
+    """Null where a cell is no time in that order of day and month."""
+    return Calendar(order).look_up(text)["time"]
+
+
+def _are_times(text: pl.Series) -> pl.Series:
+    return times_of(text, "day-first").is_not_null() | times_of(text, "month-first").is_not_null()

@@ -1,0 +1,127 @@
+"""A data set's entry while it is proposed: each key with its reason, and the open questions."""
+
+import math
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr
+from io import StringIO
+from typing import Any, NamedTuple, TypeVar
+
+from dplib.data.header import fold
+from dplib.data.kinds import reader_of
+from dplib.errors import InputError
+from dplib.params.loading import AnyDataset, parse_dataset, parse_value, remedies_in
+
+Ask = Callable[[str, list[str]], str]  # from a question and its choices, to one of them
+Result = TypeVar("Result")
+
+OWN_FLAGS = ("unit", "label", "target")
+_FEW_UNITS, _SEEDS = 60, 20
+
+
+class Line(NamedTuple):
+    value: Any
+    reason: str
+
+
+class Draft:
+    """Keys that the user gave always win over guesses."""
+
+    def __init__(self, path: str, given: dict[str, Any], ask: Ask | None) -> None:
+        self.path, self.given, self._ask = path, dict(given), ask
+        self.dataset = {"path": Line(path, "a copy of your data")}
+        self.dataset |= {key: Line(value, "as you said") for key, value in given.items()}
+        self.experiment: dict[str, Line] = {}
+        self.facts: list[str] = []  # the keys that were read from the data, and reach a release
+        self.warnings: list[str] = []
+
+    def get(self, key: str) -> Any:
+        return self.dataset[key].value if key in self.dataset else None
+
+    def guess(self, key: str, value: Any, reason: str) -> Any:
+        if key not in self.given:
+            self.dataset[key] = Line(value, reason)
+        return self.get(key)
+
+    def fact(self, key: str, value: Any, reason: str) -> Any:
+        """A guess that says something of the people in the data, and that a release will show."""
+        if key not in self.given and key not in self.facts:
+            self.facts.append(key)
+        return self.guess(key, value, reason)
+
+    def choose(self, key: str, question: str, choices: Sequence[str]) -> str:
+        """The user's choice: as given, or as answered now. With nobody to ask, stop."""
+        for choice in choices:
+            if key in self.given and fold(str(self.given[key])) == fold(choice):
+                self.dataset[key] = Line(choice, "as you said")
+                return choice
+        if key in self.given or not (self._ask and choices):
+            flag = f"--{key} " if key in OWN_FLAGS else f"--set {key}="
+            flags = [flag + shlex.quote(choice) for choice in choices] or [f"{flag}NAME"]
+            raise InputError("\n  ".join([f"{question}\nRun dplib init again, with:", *flags]))
+        self.given[key] = self._ask(question, [*choices])
+        return self.choose(key, question, choices)
+
+    def reading(self, read: Callable[[], Result]) -> Result:
+        """Read, and settle each error that names the key which would mend it."""
+        while True:
+            try:
+                return read()
+            except InputError as error:
+                problem = str(error)
+                remedies = [each for each in remedies_in(problem) if each[0] not in self.dataset]
+                if not remedies:
+                    raise
+            key = remedies[0][0]
+            if key == "encoding":
+                self.guess(key, "cp1252", "it is not UTF-8, and Windows writes this in the West")
+                self.warnings.append(
+                    "The file is not UTF-8, and is read as Western European Windows text. If it "
+                    "is in another encoding, name that in `encoding`."
+                )
+            elif key == "empty":
+                self.guess(key, "skip", "some records have an empty cell; they are counted")
+            else:
+                answer = self.choose(key, problem, [way for each, way in remedies if each == key])
+                self.dataset[key] = Line(parse_value(answer), "as you said")
+
+    def settings(self, **changes: Any) -> AnyDataset:
+        """The keys so far, for a trial that trains nothing."""
+        keys = {key: line.value for key, line in self.dataset.items() if line.value is not None}
+        keys |= {"budget": None, "public": True} | changes
+        return parse_dataset(keys, source="the proposed data set")
+
+    def trial(self) -> dict[str, Any]:
+        """Read all the data as the pipeline will, and return its figures."""
+        reader = reader_of(self.settings())
+        return self.reading(lambda: reader.inspect(self.settings(), None))
+
+    def size(self, units: int, who: str) -> int:
+        """Set the population and what follows from it, and return it."""
+        rounded = max(round(units, -int(math.log10(max(units, 1)))), 10)
+        population = self.fact("population", rounded, f"the number of {who}, to one digit")
+        self.settings()  # which refuses a population that is no number
+        digits = max(5, math.ceil(math.log10(float(population))) + 1)
+        if not self.get("public"):
+            budget = {"epsilon": 10, "delta": float(f"1e-{digits}")}
+            self.guess("budget", budget, "for all runs together; agree it with the data's owner")
+        privacy = {"epsilon": 3, "delta": float(f"1e-{digits + 1}")}
+        self.experiment["privacy"] = Line(privacy, "what each training of it spends")
+        if units < _FEW_UNITS and not self.dataset.keys() & {"split", "test_path"}:
+            self._hold_some_out()
+        return int(population)
+
+    def _hold_some_out(self) -> None:
+        reader = reader_of(self.settings())
+        table = reader.ingest(self.settings())[0]
+        for seed in range(_SEEDS):
+            try:
+                with redirect_stderr(StringIO()):  # the pipeline will give any warning
+                    reader.split(self.settings(split={"seed": seed}), table)
+            except InputError:
+                if seed == _SEEDS - 1:
+                    raise
+                continue
+            if seed:
+                self.fact("split", {"seed": seed}, "the first seed that leaves units on each side")
+            return

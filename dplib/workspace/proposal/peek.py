@@ -1,0 +1,153 @@
+"""The header and the first rows of a table, where no column's name is known yet."""
+
+import csv
+import io
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice, zip_longest
+
+import polars as pl
+
+from dplib.data.cells import PADDING, SEPARATORS, refuse_too_wide
+from dplib.data.files import (
+    JSON_SUFFIXES,
+    MAX_TITLE_LINES,
+    PARQUET_SUFFIXES,
+    Source,
+    find_files,
+    open_sources,
+    undecodable,
+)
+from dplib.data.rows.columns import Wanted
+from dplib.data.rows.formats import is_pairs, read_rows, wording_errors
+from dplib.data.rows.sheets import loose_text
+from dplib.errors import InputError
+from dplib.workspace.proposal.columns import Column
+
+ROWS, _CELLS, _CHARACTERS = 20_000, 500_000, 4_000_000
+_JUDGED_ROWS, _JUDGED_COLUMNS = 300, 40
+_Rows = list[list[str]]
+
+
+@dataclass(frozen=True)
+class Peek:
+    """Without a header the names are made up, so that a record is never taken for them."""
+
+    names: list[str]
+    cells: list[list[str]]  # by column
+    has_header: bool = True
+
+
+def peek(path: str, encoding: str | None) -> Peek:
+    """Of the largest file under `path` and, in a workbook, of its longest sheet."""
+    file = max(find_files(path, "--data"), key=lambda each: each.stat().st_size)
+    found = []
+    for source in open_sources(file, encoding):
+        with wording_errors(source):
+            found.append(_peek(source))
+        if not source.is_sheet:
+            break
+    longest = max(found, key=lambda each: len(each.cells[0]) if each.cells else 0)
+    if not (longest.cells and longest.cells[0]):
+        raise InputError(
+            f"{file}: has no rows of two or more cells, with commas, semicolons, tabs or bars "
+            "between them. Export it again, as CSV with a header."
+        )
+    return longest
+
+
+def _peek(source: Source) -> Peek:
+    if source.suffix in PARQUET_SUFFIXES:
+        table = pl.scan_parquet(source.path or source.stream.read())
+        refuse_too_wide(names := table.collect_schema().names(), source.name)
+        head = table.head(min(ROWS, _CELLS // len(names) + _JUDGED_ROWS)).collect()
+        return Peek(names, [[*map(loose_text, column)] for column in head])
+    if source.suffix in (*JSON_SUFFIXES, ".xml"):
+        rows = read_rows(source, Wanted((), whole=True), None, Counter())
+        records = [[*map(loose_text, cells)] for _, cells in islice(rows.numbered, ROWS)]
+        return Peek([*rows.names], _by_column(records, len(rows.names)))
+    with source.text() as stream:
+        text = stream.read(_CHARACTERS)
+    if "\0" in text.partition("\n")[0]:
+        raise undecodable(source.name)
+    if len(text) == _CHARACTERS:
+        text = text.rpartition("\n")[0]
+    if is_pairs(text, source.suffix):
+        return Peek(["mr", "ref"], _by_column([line.split("||") for line in text.split("\n")], 2))
+    return _delimited(text, source.name)
+
+
+def _delimited(text: str, file: str) -> Peek:
+    # The comma comes last, since decimal commas can also give every row as many cells.
+    ways = [*((each, csv.QUOTE_MINIMAL) for each in reversed(SEPARATORS)), ("\t", csv.QUOTE_NONE)]
+    way = max(ways, key=lambda way: _evenness(_split(text, *way, _JUDGED_ROWS)))
+    head = _split(text, *way, _JUDGED_ROWS)
+    if _evenness(head) < 0.3:
+        return Peek([], [])
+    width = _usual_width(head)
+    refuse_too_wide(range(width), file)
+    rows = _split(text, *way, min(ROWS, _CELLS // width + _JUDGED_ROWS))
+    if (at := _header_row(head, width)) is None:
+        names = [f"column_{number}" for number in range(1, width + 1)]
+        return Peek(names, _by_column([row for row in rows if len(row) >= width], width), False)
+    names = rows[at]
+    return Peek(names, _by_column([row for row in rows[at + 1 :] if row != names], len(names)))
+
+
+def _split(text: str, separator: str, quoting: int, most: int) -> _Rows:
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=separator,
+        quoting=quoting,  # type: ignore[arg-type]
+        skipinitialspace=True,
+    )
+    rows: _Rows = []
+    with suppress(csv.Error):  # the reader proper will say where
+        trimmed = ([cell.strip(PADDING) for cell in row] for row in reader)
+        for row in islice(filter(any, trimmed), most):
+            rows.append(row)
+    return rows
+
+
+def _usual_width(rows: _Rows) -> int:
+    return Counter(map(len, rows[len(rows) // 2 :])).most_common(1)[0][0]
+
+
+def _evenness(rows: _Rows) -> float:
+    """The share of the rows that have the usual number of cells, if that is several."""
+    if not rows or (width := _usual_width(rows)) == 1:
+        return 0
+    return sum(len(row) == width for row in rows) / len(rows)
+
+
+def _by_column(rows: _Rows, width: int) -> list[list[str]]:
+    columns = zip_longest(range(width), *rows, fillvalue="")
+    return [[*map(str, column[1:])] for column in islice(columns, width)]
+
+
+def _header_row(rows: _Rows, width: int) -> int | None:
+    """The row that is unlike those below it, and names their columns. Titles do not."""
+    later = _by_column(rows[min(len(rows) // 2, MAX_TITLE_LINES) :], min(width, _JUDGED_COLUMNS))
+    columns = Column.all_of([""] * len(later), later)
+    used = [at for at, column in enumerate(columns) if len(column.filled)]
+    found, records = None, 0
+    for at, row in enumerate(rows[: MAX_TITLE_LINES + 1]):
+        cells = row + [""] * width
+        # pandas leaves its index unnamed.
+        is_full = all(cells[each] for each in used[1:]) and any(cells[1:])
+        votes = [column.resembles(cell) for cell, column in zip(cells, columns, strict=False)]
+        if is_full and (_is_header(votes, columns) if found is None else not any(votes)):
+            found = at  # or a line like "Customer,Smith", which a later one will replace
+            if not any(each.is_typed for each in columns):
+                break
+        elif (records := records + (is_full and not _is_header(votes, columns))) > 2:
+            break
+    return found
+
+
+def _is_header(votes: list[bool | None], columns: list[Column]) -> bool:
+    """`votes` says for each cell of a row whether it resembles its column."""
+    if times := [vote for vote, column in zip(votes, columns, strict=True) if column.is_time]:
+        return not any(times)  # the other names may be numbers: ids, or hours
+    return votes.count(True) < max(votes.count(False), 1)

@@ -1,0 +1,211 @@
+"""Propose a data set of texts or a table. Its labels, categories and ranges need every row."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from dplib.data.files import find_files
+from dplib.data.header import fold
+from dplib.data.rows.columns import Wanted
+from dplib.data.rows.formats import Spelling
+from dplib.data.rows.sheets import loose_text, read_sheets
+from dplib.errors import InputError
+from dplib.params.datasets import fold_label
+from dplib.text import libraries
+from dplib.workspace.proposal.columns import MOST_CATEGORIES, Column
+from dplib.workspace.proposal.draft import Draft, Line
+from dplib.workspace.proposal.peek import Peek
+from dplib.workspace.proposal.units import find_unit, warn_of_no_unit
+
+# A value that fewer units have would point at them.
+LEAST_UNITS = 10
+_MOST_GUESSED_CLASSES = 20
+_TARGETS = {"ref", "reference", "target", "summary", "output", "answer", "response", "reply"}
+_TARGETS |= {"completion", "translation", "note", "text"}
+
+
+def propose_records(draft: Draft, first: Peek, kind: str) -> None:
+    if not first.has_header:
+        names = draft.guess("columns", first.names, "it has no header; rename these as you like")
+        first = Peek([*map(str, names)], first.cells, has_header=False)
+    columns = draft.reading(lambda: read_columns(draft.path, first, draft))
+    unit = find_unit(draft, columns, [each for each in columns if each.looks_like_ids])
+    spare = [each for each in columns if not (each is unit or each.counts_rows)]
+    if unit is None or (unit.distinct == len(unit.cells) and not unit.names_a_person):
+        warn_of_no_unit(draft, "record")
+    if kind == "text":
+        _propose_text(draft, spare)
+    else:
+        _propose_table(draft, spare, unit)
+    draft.size(draft.trial()["units"], "units" if unit else "records")
+    workload = "generation" if draft.get("target") else "classification"
+    draft.experiment["workload"] = Line(workload, "")
+    if kind == "text":
+        _plan_text(draft, workload)
+
+
+def read_columns(path: str, first: Peek, draft: Draft) -> list[Column]:
+    """Every row of the columns that a key could name."""
+    copies = Counter(map(fold, first.names))
+    names = [name for name in first.names if fold(name) and copies[fold(name)] == 1]
+    if not names:
+        raise InputError(f"{path}: no column has a name of its own. Add a header row.")
+    layouts = () if first.has_header else (tuple(first.names),)
+    wanted = Wanted((), layouts).plus("columns", names)
+    spelling = Spelling(draft.get("encoding"), draft.get("quoted"), draft.get("decimal"))
+    cells: list[list[str]] = [[] for _ in names]
+    for sheet in read_sheets(find_files(path), wanted, spelling, Counter()):
+        for position, column in enumerate(cells):
+            column += map(loose_text, sheet.cells(position))
+    return Column.all_of(names, cells)
+
+
+def last_label(columns: list[Column]) -> Column | None:
+    """By convention a label is in the last column or, before a text, in the first."""
+    ends = [columns[-1], *(columns[:1] if columns[-1].is_prose else ())] if columns else []
+    # Beside a column of 0 and 1, one of more values is as likely to be an input.
+    has_flag = any(each.distinct == 2 and each.mostly("^[01]$") for each in columns)
+    most = 2 if has_flag else _MOST_GUESSED_CLASSES
+    fitting = (each for each in ends if 1 < each.distinct <= most)
+    return next((each for each in fitting if each.is_category and not each.is_named_as_id), None)
+
+
+def set_classes(draft: Draft, labels: pl.Series) -> None:
+    counts = _tally(labels, None)
+    if "classes" in draft.given:
+        return
+    if not 1 < len(counts) <= MOST_CATEGORIES:
+        raise InputError(
+            f"{draft.path}: a label should have from 2 to {MOST_CATEGORIES} values, and this one "
+            f"has {'more' if counts[1:] else 'fewer'}. Name another with --label, or list them: "
+            "--set 'classes=[a, b]'"
+        )
+    draft.fact("classes", [name for name, _ in counts], "every label in the data")
+    if min(count for _, count in counts) < LEAST_UNITS:
+        draft.warnings.append(
+            f"One of `classes` has under {LEAST_UNITS} records, so naming it may point at someone."
+        )
+
+
+def _find_label(draft: Draft, columns: list[Column]) -> Column:
+    named = [each for each in columns if each.is_named_as_label]
+    # Of several, as in MNLI, the last is the agreed one.
+    if "label" not in draft.given and (found := (named[-1] if named else last_label(columns))):
+        reason = "its name says so" if named else "it is at the edge, and has few values"
+        draft.guess("label", found.name, f"the column to predict: {reason}")
+    else:
+        fitting = [each for each in columns if each.is_category or "label" in draft.given]
+        fitting = [each for each in fitting if not (each.is_time or each.is_named_as_id)]
+        question = "Which column is the model to predict? It should have few values."
+        name = draft.choose("label", question, [each.name for each in fitting if each.distinct > 1])
+        found = next(each for each in columns if each.name == name)
+    # A text's label has no words for "missing".
+    set_classes(draft, found.filled if draft.get("kind") == "table" else found.cells)
+    return found
+
+
+def _propose_text(draft: Draft, columns: list[Column]) -> None:
+    texts = [each for each in columns if _is_text(each)]
+    targets = [each for each in texts if each.words in _TARGETS]
+    has_label = "label" in draft.given or any(each.is_named_as_label for each in columns)
+    if "target" in draft.given:
+        names = [each.name for each in columns]
+        answer = draft.choose("target", "The file has no such column for --target.", names)
+    elif not has_label and len(texts) > 1 and len(targets) == 1:
+        answer = draft.guess("target", targets[0].name, "the text to write, by its name")
+    elif not has_label and len(texts) > 1 and not last_label(columns):
+        question = "Which column holds the text that the model is to write?"
+        answer = draft.choose("target", question, [each.name for each in texts])
+    else:
+        answer = _find_label(draft, columns).name
+    inputs = [each.name for each in texts if each.name != answer]
+    if 0 < len(inputs) <= 2:
+        draft.guess("input", inputs, "what the model reads: the columns of sentences")
+    elif "input" not in draft.given:
+        others = inputs or [each.name for each in columns if each.name != answer]
+        question = "Which column is the model to read? For several: --set 'input=[a, b]'"
+        draft.choose("input", question, others)
+
+
+def _is_text(column: Column) -> bool:
+    is_other = column.is_named_as_id or column.is_typed or column.is_category
+    is_usual = 2 * len(column.filled) > len(column.cells) and "address" not in column.words
+    return column.is_prose or (column.length >= 2.5 and is_usual and not is_other)
+
+
+def _plan_text(draft: Draft, workload: str) -> None:
+    offline = "downloaded at first use; `pretrained: none` needs no network, and learns far less"
+    if workload == "generation":
+        model = {"pretrained": "distilbert/distilgpt2", "lora": {"last_layers": 3}}
+    else:
+        model = {"pretrained": "distilbert/distilbert-base-uncased"}
+    draft.experiment["model"] = Line(model, offline)
+    if draft.get("unit"):
+        draft.experiment["records_per_unit"] = Line(2, "of each sampled unit, in a step")
+    if libraries.missing_libraries():
+        draft.warnings.append(f"Before `dvc repro`, {libraries.REMEDY}")
+
+
+def _propose_table(draft: Draft, columns: list[Column], unit: Column | None) -> None:
+    label = _find_label(draft, columns)
+    if draft.given.keys() & {"numbers", "categories"}:
+        return
+    ranges: dict[str, list[Any]] = {}
+    categories: dict[str, list[str]] = {}
+    for column in columns:
+        if column is label or column.is_named_as_id or column.looks_like_ids or column.is_time:
+            continue
+        if column.is_number:
+            if ends := _round_range(column.numbers(draft.get("decimal"))):
+                ranges[column.name] = ends
+        elif column.distinct <= MOST_CATEGORIES:
+            counts = _tally(column.filled, unit and unit.cells.filter(column.is_filled))
+            if len(common := [name for name, count in counts if count >= LEAST_UNITS]) > 1:
+                categories[column.name] = common
+    if not (ranges or categories):
+        raise InputError(
+            f"{draft.path}: beside the label, no column has numbers that vary, or values that "
+            f"{LEAST_UNITS} units share. Export more rows or columns."
+        )
+    if ranges:
+        reason = "round ranges that hold nearly all values; others move to the nearer end"
+        draft.fact("numbers", ranges, reason)
+    if categories:
+        draft.fact("categories", categories, f"the values that {LEAST_UNITS} or more units have")
+        draft.guess("undeclared", "missing", "rarer values count as empty cells")
+    used = {label.name, *ranges, *categories}
+    if unused := ", ".join(repr(each.name) for each in columns if each.name not in used):
+        draft.warnings.append(
+            f"Not used, as ids, times, or too rare or even to learn from: {unused}"
+        )
+
+
+def _tally(cells: pl.Series, units: pl.Series | None) -> list[tuple[str, int]]:
+    """Each value and its number of units, by the alphabet, which shows nothing of those numbers."""
+    rows = pl.DataFrame({"cell": cells}).with_row_index("unit")
+    rows = rows.with_columns(unit=units) if units is not None else rows
+    folded = {cell: fold_label(cell) for cell in cells.unique()}
+    known = {*folded.values()}  # "yes." is read as "yes"
+    folded |= {
+        cell: way[:-1] for cell, way in folded.items() if way[-1:] == "." and way[:-1] in known
+    }
+    values = rows.filter(pl.col("cell") != "").group_by(value=pl.col("cell").replace(folded))
+    cell = pl.col("cell")
+    shortest = cell.filter(cell.str.len_chars() == cell.str.len_chars().min()).mode().min()
+    usual = values.agg(shortest, pl.col("unit").n_unique()).sort("value")
+    return usual.drop("value").rows()
+
+
+def _round_range(numbers: pl.Series) -> list[Any] | None:
+    """Rounded outwards to one digit of their span, and never from the few most extreme values."""
+    values = np.sort(numbers.filter(numbers.is_finite()).to_numpy())
+    cut = min(max(LEAST_UNITS, len(values) // 200), len(values) // 4)
+    if not len(values) or (low := values[cut]) == (high := values[-1 - cut]):
+        return None
+    digits = -math.floor(math.log10(high - low))
+    step = 10.0**-digits
+    ends = (math.floor(low / step) * step, math.ceil(high / step) * step)
+    return [round(end, digits) if digits > 0 else round(end) for end in ends]

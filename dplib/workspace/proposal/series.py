@@ -1,0 +1,344 @@
+"""Propose a data set of readings: its layout and rhythm from the first rows, its size from all."""
+
+import re
+from collections import Counter
+from datetime import datetime, timedelta
+from typing import Any
+
+import polars as pl
+
+from dplib.data.clocks import day_columns
+from dplib.data.quality import doubts
+from dplib.errors import InputError
+from dplib.params.fields import format_duration, parse_duration
+from dplib.params.series import steps_per_period
+from dplib.workspace.proposal.columns import Column, times_of
+from dplib.workspace.proposal.draft import Draft, Line
+from dplib.workspace.proposal.peek import Peek
+from dplib.workspace.proposal.units import find_unit, warn_of_no_unit
+
+WIDE = "column-per-unit"
+_HOUR, _DAY = timedelta(hours=1), timedelta(days=1)
+_MOST_CHANNELS, _SURELY_METERS = 12, 5
+_FEW_TIMES = 3  # all that the first rows show, if the file is sorted by time and has many meters
+_MANY_UNITS = 100  # from which the default learning rate outruns the noise
+
+_CLOCK = r"(?i)^\d\d?:\d\d(:\d\d(\.\d+)?)? ?([ap]m)?$"
+_HOUR_NAME = re.compile(r"hour( ending| beginning)?|hr|he|stunde|heure|hora|time")
+_AMOUNT = re.compile(r"\b[kmg]? ?wh\b|energ|consum|consom|usage|verbr(au|ui)[ck]|volume|\bm[3³]\b")
+_LEVEL = re.compile(r"\b[km]? ?w\b|power|leistung|demand|temp|volt|current|humid|price|pressure")
+_ABOUT = re.compile(  # what describes a reading, and is none
+    r".*\b(status|quality|flag|valid|estimated|type|tariff|units?|uom|group|grouped|zone|season"
+    r"|weekday|holiday|comment|note)\b.*|year|month|day|week|hour|minute|day of week"
+)
+_NO_METER = re.compile(r"total|sum|gesamt|average|mean|temp|price")
+
+
+def is_by_day(columns: list[Column]) -> bool:
+    return bool(_hours(columns))
+
+
+def time_columns(columns: list[Column]) -> list[Column]:
+    """The first column of times or, where that has only dates, it and a column of clocks."""
+    times = [each for each in columns if each.is_time]
+    # A date that never changes, or that of a birth, is not when the readings were taken.
+    varied = sorted(times, key=lambda each: 2 * each.distinct < max(t.distinct for t in times))
+    if not varied or is_by_day(columns) or _has_clock(varied[0]):
+        return varied[:1]
+    clocks = (
+        each
+        for each in columns
+        if each.mostly(_CLOCK) or (_HOUR_NAME.fullmatch(each.words) and each.mostly(r"^\d\d?$"))
+    )
+    return [varied[0], *[*clocks][:1]]
+
+
+def is_regular(columns: list[Column], time: list[Column]) -> bool:
+    """Whether rows follow each other at one interval, as readings do and visits do not."""
+    ids = [each for each in columns if each.is_named_as_id or each.looks_like_ids]
+    # Admissions fill every day of a calendar too, but no one patient's do.
+    is_pooled = _FEW_TIMES < time[0].distinct < len(time[0].cells) / 2
+    is_pooled &= not (time[1:] or _has_clock(time[0]))
+    gaps = (_usual_gap(time, unit) for unit in (*ids[:3], *([] if is_pooled else [None])))
+    return any(gap is not None and gap <= _DAY for gap in gaps)
+
+
+def propose_series(draft: Draft, first: Peek, columns: list[Column]) -> None:
+    if not first.has_header:
+        raise InputError(f"{draft.path}: has no header. Add a first row that names the columns.")
+    time = _find_time(draft, columns)
+    hours = _hours(columns)
+    spare = [each for at, each in enumerate(columns) if at not in hours and each not in time]
+    unit, values = None, [columns[at] for at in hours]
+    if not hours and _is_wide(draft, spare):
+        values = _propose_wide(draft, spare)
+    else:
+        suspects = [each for each in spare if _could_name_series(each) or _parts(each, time)]
+        unit = find_unit(draft, spare, suspects)
+        if hours:
+            draft.guess("values", ["value"], "a row holds a day, so this only names the channel")
+        else:
+            values = _find_values(draft, [each for each in spare if each is not unit], unit)
+    _set_rhythm(draft, time, unit, by_day=bool(hours))
+    _set_aggregate(draft, values)
+    if not hours and values and all(_rises(draft, each, time, unit) for each in values[:5]):
+        draft.guess("cumulative", True, "the first readings only rise, as a meter's register does")
+        draft.guess("aggregate", "sum", "of what was used between readings")
+        if draft.get("time_marks"):
+            draft.guess("time_marks", "start", "a register is read at an instant")
+    _size(draft, draft.trial())
+
+
+def _hours(columns: list[Column]) -> list[int]:
+    """Columns named 1 to 24 are hours beside dates, and meters beside times."""
+    hours = [*day_columns([each.name for each in columns])]
+    times = [each for each in columns if each.is_time] if hours else []
+    return hours if times and not _has_clock(times[0]) else []
+
+
+def _has_clock(column: Column) -> bool:
+    """Spreadsheets give a bare date a clock of midnight."""
+    times = times_of(column.filled, "day-first").drop_nulls()
+    return bool((times != times.dt.truncate("1d")).any())
+
+
+def _find_time(draft: Draft, columns: list[Column]) -> list[Column]:
+    if "time" in draft.given:
+        return _named(draft, "time", columns)
+    if not (time := time_columns(columns)):
+        raise InputError(
+            f"{draft.path}: no column holds dates and times that dplib can read. Write them as "
+            "YYYY-MM-DD HH:MM:SS or, if the rows are no readings, add --set kind=table"
+        )
+    names = [each.name or "time" for each in time]
+    reason = "a date and a time of day" if time[1:] else "its cells are times"
+    hint = "if they follow a clock that changes, add `timezone: Europe/London`"
+    draft.guess("time", names if time[1:] else names[0], f"{reason}; {hint}")
+    at_day_end = any(each.cells.str.contains(r"(^|[ T])24:00").any() for each in time)
+    if at_day_end or (time[1:] and (time[1].cells == "24").any()):
+        draft.guess("time_marks", "end", "a day has a 24:00, so times name the ends of intervals")
+    return time
+
+
+def _named(draft: Draft, key: str, columns: list[Column]) -> list[Column]:
+    """The columns that a given key names. The reader reports any that are absent."""
+    given = draft.given[key]
+    names = [*map(str, given)] if isinstance(given, list) else [str(given)]
+    return [each for name in names for each in columns if each.name.lower() == name.lower()]
+
+
+def _could_name_series(column: Column) -> bool:
+    is_text = bool(column.distinct) and not (column.is_typed or column.mostly(_CLOCK))
+    looks_like_ids = column.looks_like_ids and not _AMOUNT.search(column.words)
+    return looks_like_ids or (is_text and not _ABOUT.fullmatch(column.words))
+
+
+def _parts(column: Column, time: list[Column]) -> bool:
+    """Whether its whole numbers tell apart the rows of one time, or so far never vary."""
+    if not (time and column.mostly(r"^[1-9]\d*$")) or _ABOUT.fullmatch(column.words):
+        return False
+    rows = len(column.cells)
+    is_key = 10 * _timed(time, column).height > 9 * rows > 18 * _timed(time, None).height
+    return column.distinct == 1 or (is_key and 3 * column.distinct < rows)
+
+
+def _is_wide(draft: Draft, columns: list[Column]) -> bool:
+    """Whether each meter has a column. The header is then a list of ids, and is never shown."""
+    if "layout" in draft.given:
+        return _asks_layout(draft, "There is no such layout.")
+    numbers = [each for each in columns if each.is_number]
+    # A meter's column, like `meter_7`, is not named as a column of ids is.
+    has_ids = (c.is_named_as_id or (_could_name_series(c) and not c.is_number) for c in columns)
+    if any(has_ids) or len(numbers) < 3 or draft.given.keys() & {"values", "unit"}:
+        return False
+    shapes = [re.sub(r"\d+", "0", each.name) for each in numbers if re.search(r"\d", each.name)]
+    alike = max(Counter(shapes).values(), default=0)
+    if alike >= _SURELY_METERS and 4 * alike >= 3 * len(numbers):
+        return True
+    if any(each.looks_like_ids for each in numbers if not re.search(r"\d", each.name)):
+        return False
+    if len(numbers) <= _MOST_CHANNELS and 2 * len(shapes) <= len(numbers) and _differ(numbers):
+        return False
+    question = (
+        f"The file has {len(numbers)} columns of numbers, and none of ids. Is each the readings of "
+        f"another meter ({WIDE}), or are they all channels of one (rows)?"
+    )
+    return _asks_layout(draft, question)
+
+
+def _asks_layout(draft: Draft, question: str) -> bool:
+    if draft.choose("layout", question, [WIDE, "rows"]) == WIDE:
+        return True
+    del draft.dataset["layout"]  # the reader tells the others from the header
+    return False
+
+
+def _differ(columns: list[Column]) -> bool:
+    """Whether they seem to be different quantities, by their names, signs or sizes."""
+    if any(_AMOUNT.search(each.words) or _LEVEL.search(each.words) for each in columns):
+        return True
+    table = pl.DataFrame({str(at): each.numbers(None) for at, each in enumerate(columns)})
+    sizes = [size or 0 for size in table.median().row(0)]
+    return any((each < 0).any() for each in table) or max(sizes) > 20 * min(sizes)
+
+
+def _propose_wide(draft: Draft, columns: list[Column]) -> list[Column]:
+    draft.guess("layout", WIDE, "many columns of numbers are named alike, so each is a meter")
+    draft.guess("unit", "meter", "a word for who is protected: the owner of one column")
+    draft.guess("values", ["value"], "this only names the channel")
+    others = [
+        each
+        for each in columns
+        if each.name
+        and not re.search(r"\d", each.name)
+        and (_NO_METER.search(each.words) or (each.distinct and not each.is_number))
+    ]
+    if others:
+        draft.fact("other_columns", [each.name for each in others], "these are no meters")
+    return [each for each in columns if each.is_number and each not in others]
+
+
+def _find_values(draft: Draft, columns: list[Column], unit: Column | None) -> list[Column]:
+    if "values" in draft.given:
+        return _named(draft, "values", columns)
+    numbers = [each for each in columns if each.is_measure and not _ABOUT.fullmatch(each.words)]
+    values = [each for each in numbers if _varies(each, unit)] or numbers
+    amounts = [each for each in values if _AMOUNT.search(each.words)]
+    reason = "named as energy or another amount" if amounts else "the numbers that vary"
+    if not 0 < len(values := amounts or values) <= _MOST_CHANNELS:
+        # Without a unit, a long header may be a list of ids.
+        choices = [each.name for each in values if unit]
+        draft.choose("values", "Which column holds the readings to forecast?", choices)
+        return _named(draft, "values", columns)
+    names = [each.name for each in values]
+    if unit is None and values[1:]:  # the names may yet be people's
+        draft.fact("values", names, f"{reason}; if each is a meter, see `layout` in the manual")
+    else:
+        draft.guess("values", names, f"what to forecast: {reason}")
+    if unit and (left := ", ".join(repr(each.name) for each in numbers if each not in values)):
+        draft.warnings.append(f"Not forecast, unless you add them to `values`: {left}")
+    return values
+
+
+def _varies(column: Column, unit: Column | None) -> bool:
+    """A floor area or a postcode stays the same within each unit."""
+    pairs = pl.DataFrame({"cell": column.cells, "unit": unit.cells if unit else ""})
+    return pairs.n_unique() > pairs["unit"].n_unique()
+
+
+def _timed(time: list[Column], unit: Column | None, **more: pl.Series) -> pl.DataFrame:
+    """The first rows by unit and time, with days and months in the order that fits best."""
+    text = time[0].cells
+    if time[1:]:
+        clock = time[1].cells.str.replace(r"^(\d\d?)$", "${1}:00")
+        text = text.str.replace(r"[ T]00:00:00(\.0+)?$", "") + " " + clock
+    ways = [times_of(text, order) for order in ("day-first", "month-first")]
+    best = min(ways, key=lambda way: (way.null_count(), way.dt.epoch("s").std() or 0))
+    rows = pl.DataFrame({"time": best, "unit": unit.cells if unit else "", **more})
+    return rows.drop_nulls().unique(["unit", "time"]).sort("unit", "time")
+
+
+def _usual_gap(time: list[Column], unit: Column | None) -> timedelta | None:
+    """That of at least half the rows, to the minute where a meter's clock may drift."""
+    rows = _timed(time, unit)
+    gaps = (
+        rows.select(pl.col("time").diff().over("unit").dt.total_seconds()).to_series().drop_nulls()
+    )
+    gaps = gaps.zip_with(gaps < 240, (gaps + 30) // 60 * 60)
+    if gaps.is_empty() or 2 * (gaps == (usual := gaps.mode().sort()[0])).sum() < len(gaps):
+        return None
+    return timedelta(seconds=usual)
+
+
+def _set_rhythm(draft: Draft, time: list[Column], unit: Column | None, by_day: bool) -> None:
+    gap = None if by_day or not time else _usual_gap(time, unit) or _usual_gap(time, None)
+    if gap and gap > _DAY and "frequency" not in draft.given:
+        raise InputError(
+            f"{draft.path}: readings are over a day apart; dplib needs daily or finer ones. "
+            "To predict a column from the others, add --set kind=table"
+        )
+    if gap is None:
+        is_daily = not by_day and len(time) == 1 and not _has_clock(time[0])
+        draft.guess("frequency", "1d" if is_daily else "1h", "readings are resampled to this")
+    else:
+        step = format_duration(gap if _HOUR % gap and not _DAY % gap else _HOUR)
+        draft.guess("frequency", step, f"readings come every {format_duration(gap)}")
+
+
+def _set_aggregate(draft: Draft, values: list[Column]) -> None:
+    if any(_LEVEL.search(each.words) and not _AMOUNT.search(each.words) for each in values):
+        draft.guess("aggregate", "mean", "a name is that of a level, like power; sum for energy")
+    elif any(_AMOUNT.search(each.words) for each in values):
+        draft.guess("aggregate", "sum", "the name is that of an amount; mean for power")
+    elif draft.get("unit"):
+        draft.guess("aggregate", "sum", "meters mostly give energy; mean for power or temperature")
+    else:
+        draft.guess("aggregate", "mean", "no name is that of an amount; sum for energy")
+
+
+def _rises(draft: Draft, column: Column, time: list[Column], unit: Column | None) -> bool:
+    if not time:
+        return False
+    rows = _timed(time, unit, value=column.numbers(draft.get("decimal")))
+    changes = rows.select(pl.col("value").diff().over("unit")).to_series()
+    return (changes > 0).sum() > 20 + 50 * (changes < 0).sum()
+
+
+def _size(draft: Draft, figures: dict[str, Any]) -> None:
+    if figures["conflicts"] and not (draft.get("timezone") or figures["offset_times"]):
+        draft.warnings.append(
+            "Some times have several differing readings, which are averaged. If that is the hour "
+            "that the clock repeats in autumn, name its zone, like `timezone: Europe/London`."
+        )
+    draft.warnings += [f"In the whole data, {doubt}." for doubt in doubts(figures)]
+    # A fault is rare, and a home with solar panels exports every sunny day.
+    if 200 * figures["negatives"] > figures["readings"]:
+        draft.guess("negative", "keep", "many readings are below zero, as exports to the grid are")
+    frequency = parse_duration(draft.get("frequency"))
+    if figures["units"] == 1 and draft.get("unit"):
+        draft.warnings.append(f"{draft.get('unit')!r} has a single id, with nobody to hide among.")
+        del draft.dataset["unit"]
+    if draft.get("unit"):
+        population = draft.size(figures["units"], "units")
+        shortest = figures["rows"] // figures["units"]
+    else:
+        warn_of_no_unit(draft, "window of time")
+        draft.warnings[-1] += " A reading lies in many windows, so it is hardly protected at all."
+        shortest = _cut(draft, figures, frequency)
+        population = draft.size(figures["rows"], "steps, and so of windows")
+    draft.experiment["workload"] = Line("diffusion", "forecasts, and fills gaps")
+    _fit_windows(draft, shortest, frequency)
+    if population < _MANY_UNITS:
+        rate = float(f"{0.005 * population / _MANY_UNITS:.1g}")
+        draft.experiment["training"] = Line({"learning_rate": rate}, "low, as noise is large here")
+        draft.warnings.append(
+            "With so few units, noise outweighs most of what they could teach. Expect a model "
+            "about as good as each unit's own mean day."
+        )
+
+
+def _cut(draft: Draft, figures: dict[str, Any], frequency: timedelta) -> int:
+    """Hold out the end of a single series, and return about how many steps that is."""
+    start, end = (datetime.fromisoformat(figures[key]) for key in ("start", "end"))
+    cut = (end - (end - start) / 5).date()
+    if end - start > 365 * _DAY:
+        cut = cut.replace(day=1)
+    draft.fact("split", {"train_end": cut.isoformat()}, "about the last fifth is held out")
+    return (end - datetime.combine(cut, datetime.min.time())) // frequency
+
+
+def _fit_windows(draft: Draft, steps: int, frequency: timedelta) -> None:
+    """A window of the default 7 periods and 1 must fit in a series, with room to move."""
+    period = steps_per_period(frequency)
+    if steps >= 10 * period:
+        return
+    if 2 * steps <= 3 * period:
+        raise InputError(
+            f"{draft.path}: the series are too short to learn from. Each unit needs two days of "
+            "readings, or two weeks of daily ones, and a single series five times that."
+        )
+    periods = max(3 * steps // (4 * period) - 1, 1)
+    horizon = period if steps >= 3 * period else max(period // 4, 1)
+    lengths = {"context": periods * period * frequency, "horizon": horizon * frequency}
+    windows = {key: format_duration(length) for key, length in lengths.items()}
+    draft.experiment["windows"] = Line(windows, "shorter than usual, to fit in your series")

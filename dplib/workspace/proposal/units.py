@@ -1,0 +1,46 @@
+"""Find the column of who is protected. Where one may exist, a record is never assumed."""
+
+from dplib.data.header import fold
+from dplib.workspace.proposal.columns import Column
+from dplib.workspace.proposal.draft import Draft
+
+NOBODY = "none"
+
+
+def find_unit(draft: Draft, columns: list[Column], suspects: list[Column]) -> Column | None:
+    """`suspects` are the columns that could be ids, whatever their names."""
+    people = [each for each in columns if each.names_a_person]
+    named = [each for each in columns if each.is_named_as_id]
+    names = [*dict.fromkeys(each.name for each in (*people, *named, *suspects))]
+    if "unit" in draft.given:
+        # The other names are not offered, since a header may be a list of ids.
+        given = [each.name for each in columns if fold(each.name) == fold(str(draft.given["unit"]))]
+        question = "The file has no such column for --unit."
+        name = draft.choose("unit", question, [*given, *names, NOBODY])
+    elif len(people) == 1 or (len(named) == 1 and len(names) == 1):
+        name = (people or named)[0].name
+        draft.guess("unit", name, "who is protected: its name says that it holds ids")
+        if others := ", ".join(repr(each) for each in names if each != name):
+            draft.warnings.append(
+                f"{name!r} is protected. If the people at risk are those of {others}, name that "
+                "column in `unit`."
+            )
+    elif names:
+        question = (
+            "Which column names who is protected? If one person has several ids in a column, take "
+            f"the column of people. With {NOBODY}, only a single record or window is protected."
+        )
+        name = draft.choose("unit", question, [*names, NOBODY])
+    else:
+        name = NOBODY
+    found = next((each for each in columns if each.name == name), None)
+    if found is None:
+        draft.dataset.pop("unit", None)
+    return found
+
+
+def warn_of_no_unit(draft: Draft, record: str, remedy: str = "name their column in `unit`") -> None:
+    draft.warnings.append(
+        f"No column names people, so the guarantee is for one {record}. If one person has "
+        f"several, it does not cover that person: {remedy}."
+    )

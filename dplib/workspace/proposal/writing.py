@@ -1,0 +1,72 @@
+"""Write a draft as params.yaml, with each guess's reason beside it."""
+
+import json
+import re
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from dplib.workspace.proposal.draft import Draft, Line
+
+# A name of the kind's, since that of a file may hold an id.
+_NAMES = {"series": "readings", "text": "texts", "table": "records", "images": "images"}
+_FIRST = ["kind", "path", "unit"]
+# Bare, such a text is a text in every edition of YAML.
+_PLAIN = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[A-Za-z][\w./-]*|\d+(h|min|d|s)")
+_COMMENT_COLUMN, _WIDTH = 34, 100
+_HEADING = (
+    "Proposed by `dplib init`. Correct any guess before the first `dvc repro`, since each training "
+    "spends budget. A release shows the columns' names and these settings, but for the paths."
+)
+_UNCONFIRMED = (
+    "These were read from your data. A release shows them, and epsilon does not cover them. Check "
+    "that anyone may know each, or put a public figure or list in its place. Then remove the line "
+    "`unconfirmed`. Until then, every release says that it should not be shared."
+)
+
+
+def params_text(draft: Draft, confirmed: bool) -> str:
+    name = _NAMES[draft.get("kind")]
+    keys = [key for key in dict.fromkeys([*_FIRST, *draft.dataset]) if key in draft.dataset]
+    lines = _paragraph(_HEADING, "")
+    for warning in draft.warnings:
+        lines += ["#", *_paragraph(warning, "")]
+    lines += ["datasets:", f"  {name}:"]
+    lines += entry_lines({key: draft.dataset[key] for key in keys if key not in draft.facts})
+    if draft.facts:
+        heading = "These were read from your data, and you confirmed that they are public."
+        lines += ["", *_paragraph(heading if confirmed else _UNCONFIRMED, "    ")]
+        lines += entry_lines({key: draft.dataset[key] for key in draft.facts})
+        lines += [] if confirmed else [f"    unconfirmed: {_flow(draft.facts)}"]
+    lines += ["", "experiments:", "  main:"]
+    first = {"dataset": Line(name, ""), "workload": draft.experiment["workload"]}
+    return "\n".join([*lines, *entry_lines(first | draft.experiment), ""])
+
+
+def entry_lines(entry: dict[str, Line]) -> Iterator[str]:
+    for key, (value, reason) in entry.items():
+        is_block = key in ("numbers", "categories") and isinstance(value, dict)
+        line = f"    {key}:" if is_block else f"    {key}: {_flow(value)}"
+        yield f"{line:{_COMMENT_COLUMN - 2}}  # {reason}" if reason else line
+        if is_block:
+            yield from (f"      {_flow(str(name))}: {_flow(each)}" for name, each in value.items())
+
+
+def _paragraph(text: str, indent: str) -> list[str]:
+    start = f"{indent}# "
+    return textwrap.wrap(text, _WIDTH, initial_indent=start, subsequent_indent=start)
+
+
+def _flow(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_flow(key)}: {_flow(each)}' for key, each in value.items())}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_flow, value))}]"
+    if isinstance(value, float):  # YAML 1.1 needs the point
+        return re.sub(r"^(-?\d)e([+-])0?", r"\1.0e\2", repr(value))
+    if value is None or isinstance(value, int):
+        return json.dumps(value)
+    if _PLAIN.fullmatch(text := str(value)):
+        return text
+    quoted = json.dumps(text, ensure_ascii=False)
+    return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in quoted)
