@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dvc.repo import Repo
 
 from dplib.params.loading import Params
-from dplib.workspace.paths import RELEASES
+from dplib.workspace.paths import RELEASES, out
 
 REPORT_STAGE = "report"
 _OF_DATASETS = ("ingest", "validate")
@@ -48,3 +48,10 @@ def stale_stages() -> set[str]:
     """Those whose dependencies or outputs are not the ones in dvc.lock."""
     with Repo(_wait_for_lock=True) as repo:
         return set(repo.status())
+
+
+def lacks_only_its_cache(stage: str) -> bool:
+    """Whether DVC would run a stage for no other reason than that its outputs are not cached."""
+    with Repo(_wait_for_lock=True) as repo:
+        reasons = repo.status([stage]).get(stage)
+    return reasons == [{"changed outs": {str(out(*stage.split("@"))): "not in cache"}}]

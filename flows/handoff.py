@@ -1,8 +1,8 @@
 """Have a worker of the `gpu` pool run a stage, and bring its outputs here."""
 
 import json
-import time
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
 
@@ -11,17 +11,17 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun, WorkPoolStatus
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
-from prefect.states import Cancelled, Crashed
+from prefect.states import Cancelled, Crashed, State
 
 from dplib.workspace.accounts import account_of, open_ledger
 from dplib.workspace.paths import out
+from flows.beacon import HEARTBEAT, Beacon, Silence
 from flows.parcels import pack, unpack
 from tasks.plan import planned
 from tasks.signals import OVER_BUDGET, REFUSED, Failure
 
 NO_WORKER, CRASHED = "NoWorker", "Crashed"
 
-_POLL = 1.0  # seconds
 _STARTUP = 120  # seconds more for a run that has not begun, and so cannot yet be heard from
 
 
@@ -36,7 +36,7 @@ class GpuPool:
     remote: str | None
     patience: float
     stopping: Event
-    _last_online: float = field(default_factory=time.monotonic)
+    _is_deserted: bool = False  # so that each stage does not wait out the same absence
 
     def run(self, stage: str) -> Failure | None:
         """Run a stage there. Its outputs are in place, unless this says why not."""
@@ -47,23 +47,37 @@ class GpuPool:
             except ObjectNotFound:
                 remedy = "run `python -m flows.deploy`"
                 return Failure(NO_WORKER, f"there is no deployment {self.deployment}; {remedy}")
+            if not _is_online(client, pool):
+                get_run_logger().warning("No worker of the pool %s is online for %s", pool, stage)
             params, ledger = planned(), open_ledger()
             ledger.declare(account_of(params, params.experiments[name].dataset))
-            parameters = {
-                "stage": stage,
-                "inputs": pack(_inputs(kind, name), Path(), self.remote),
-                "witness": ledger.witnesses()[-1],
-                "remote": self.remote,
-            }
-            if client.read_work_pool(pool).status != WorkPoolStatus.READY:
-                get_run_logger().warning("No worker of the pool %s is online for %s", pool, stage)
-            run = run_deployment(self.deployment, parameters=parameters, timeout=0, _sync=True)
-            return self._follow(client, run, pool)
+            inputs, beacon = pack(_inputs(kind, name), Path(), self.remote), Beacon(ledger.store)
+            job = {"stage": stage, "inputs": inputs, "beacon": beacon.name}
+            job |= {"patience": self.patience, "remote": self.remote}
+            beacon.flash()
+            try:
+                run = run_deployment(
+                    self.deployment,
+                    parameters=job,
+                    flow_run_name=f"{stage} in {pool}",
+                    timeout=0,
+                    _sync=True,
+                )
+                return self._follow(client, run, pool, beacon)
+            finally:
+                beacon.put_out()  # which stops a worker that still has the stage
 
-    def _follow(self, client: SyncPrefectClient, run: FlowRun, pool: str) -> Failure | None:
-        heard, updated = time.monotonic(), run.updated
-        while not self.stopping.wait(_POLL):
-            run, now = client.read_flow_run(run.id), time.monotonic()
+    def _follow(
+        self, client: SyncPrefectClient, run: FlowRun, pool: str, beacon: Beacon
+    ) -> Failure | None:
+        def give_up(ended: Callable[..., State[None]], kind: str, why: str) -> Failure:
+            client.set_flow_run_state(run.id, ended(message=why), force=True)
+            return Failure(kind, why)
+
+        silence, offline = Silence(run.updated), Silence(None)
+        while not self.stopping.wait(HEARTBEAT):
+            beacon.flash()
+            run = client.read_flow_run(run.id)
             state = run.state
             assert state
             if state.is_completed():
@@ -73,23 +87,23 @@ class GpuPool:
                 is_refusal = state.name in (REFUSED, OVER_BUDGET) or state.is_cancelled()
                 kind = str(state.name) if is_refusal else CRASHED
                 return Failure(kind, state.message or f"its run in the pool {pool} was {kind}")
-            if state.is_scheduled() or run.updated != updated:
-                heard, updated = now, run.updated
-            if client.read_work_pool(pool).status == WorkPoolStatus.READY:
-                self._last_online = now
-            if now - heard > self.patience + (_STARTUP if state.is_pending() else 0):
-                why = f"its worker in the pool {pool} was silent for {self.patience:g} seconds"
-                client.set_flow_run_state(run.id, Crashed(message=why), force=True)
-                return Failure(CRASHED, why)
-            if state.is_scheduled() and now - self._last_online > self.patience:
+            if not state.is_scheduled():
+                if silence.after(run.updated) > self.patience + _STARTUP * state.is_pending():
+                    return give_up(Crashed, CRASHED, f"its worker in the pool {pool} fell silent")
+            elif _is_online(client, pool):  # and busy
+                self._is_deserted, offline = False, Silence(None)
+            elif self._is_deserted or offline.after(None) > self.patience:
+                self._is_deserted = True
                 why = (
                     f"no worker of the pool {pool} is online; start one in a checkout with "
                     f"`prefect worker start --pool {pool} --limit 1`, or set `runtime.device: cpu`"
                 )
-                client.set_flow_run_state(run.id, Cancelled(message=why), force=True)
-                return Failure(NO_WORKER, why)
-        client.set_flow_run_state(run.id, Cancelled(message="its flow was stopped"), force=True)
-        return Failure("Cancelled", "the flow was stopped")
+                return give_up(Cancelled, NO_WORKER, why)
+        return give_up(Cancelled, "Cancelled", "the flow was stopped")
+
+
+def _is_online(client: SyncPrefectClient, pool: str) -> bool:
+    return client.read_work_pool(pool).status == WorkPoolStatus.READY
 
 
 def _inputs(kind: str, name: str) -> list[Path]:

@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from dplib.files import read_json
 from dplib.params.loading import Params
 from dplib.workspace.paths import TRACKED, out
-from tasks.tracker import ui_address
-
-_MAIN_METRICS = ("accuracy", "nll", "bleu", "rouge_l", "rmse")
+from tasks.tracker import MAIN_METRICS, ui_address
 
 
 def overview(params: Params, unfinished: Mapping[str, str]) -> str:
@@ -32,7 +30,7 @@ def overview(params: Params, unfinished: Mapping[str, str]) -> str:
 def _results(name: str) -> list[str]:
     metrics = read_json(out("evaluate", name) / "metrics.json")
     receipt = read_json(out("release") / f"{name}.json")
-    figures = [f"{key} {metrics[key]:.4g}" for key in _MAIN_METRICS if metrics.get(key) is not None]
+    figures = [f"{key} {metrics[key]:.4g}" for key in MAIN_METRICS if metrics.get(key) is not None]
     epsilon = (receipt["statement"] or metrics)["epsilon"]
     outcome = "released" if receipt["statement"] else "not for release"
     if failed := receipt.get("gates", {}).get("failed"):

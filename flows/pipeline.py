@@ -22,11 +22,18 @@ from dplib.errors import InputError
 from dplib.params.fields import suggest
 from dplib.params.loading import Params, load_params
 from dplib.workspace.paths import TRACKED, out
-from flows.graph import REPORT_STAGE, Stage, experiment_of, stage_graph, stale_stages
+from flows.graph import (
+    REPORT_STAGE,
+    Stage,
+    experiment_of,
+    lacks_only_its_cache,
+    stage_graph,
+    stale_stages,
+)
 from flows.handoff import NO_WORKER, GpuPool
 from flows.overview import overview
 from flows.stages import Job, run_stage, through_dvc
-from tasks.signals import OVER_BUDGET, Failure
+from tasks.signals import OVER_BUDGET, REFUSED, Failure
 
 _RECORDING_PATIENCE = 20  # seconds
 
@@ -153,7 +160,13 @@ class _Run:
         reasons = [f"{stage} failed: {each.message}" for stage, each in failures.items()]
         return Failed(name=name, message="\n".join(reasons))
 
-    def _job(self, name: str, stage: Stage) -> Job:
+    def _job(self, name: str, stage: Stage) -> Job | Failure:
+        if name.startswith("train@") and lacks_only_its_cache(name):
+            return Failure(
+                REFUSED,
+                "its model is paid for, but is not in DVC's cache. Bring it there with `dvc pull` "
+                f"or `dvc commit`; or, to train and pay again, run `dvc repro {name}`",
+            )
         elsewhere = partial(self.gpu.run, name) if self.gpu and stage.needs_gpu else None
         return Job(_reproduce(name), self.stopping, elsewhere)
 

@@ -1,5 +1,6 @@
 """Fill MLflow from the stages' files: one run for each training, however often it is recorded."""
 
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,11 +10,11 @@ from dplib.files import write_json
 from dplib.params.datasets import UNCONFIRMED
 from dplib.report.results import DatasetResult, ExperimentResult, course
 from dplib.report.words import last_noise_multiplier
-from dplib.workspace.paths import RELEASES, REPORT, TRACKED, out
+from dplib.workspace.paths import RELEASES, REPORT, TRACKED, home, out
 from tasks.finished import Finished, finished
 from tasks.registry import register
 from tasks.results import released
-from tasks.tracker import Tracker, open_tracker, runs_page
+from tasks.tracker import MAIN_METRICS, Tracker, open_tracker, runs_page
 
 _MOST_REPORT_BYTES = 10_000_000  # of all its copies together
 _THRESHOLD_CURVES = ("clip_norm", "public_loss", "noised_loss", "clipped_share")
@@ -25,7 +26,8 @@ def main() -> None:
     try:
         record(finished())
     except MlflowException as error:  # no InputError, since a flow should try again
-        raise ConnectionError(f"MLflow refused: {error.message}") from None
+        cause = re.sub(r"://\S+@", "://", error.message)  # its URL, without a password
+        raise ConnectionError(f"MLflow refused: {cause}") from None
 
 
 def record(results: Finished) -> None:
@@ -41,6 +43,8 @@ def record(results: Finished) -> None:
             for each in experiments
         }
         _attach_report(tracker, [*parents.values(), *runs.values()])
+        shown = [key for key in MAIN_METRICS if any(key in each.metrics for each in experiments)]
+        tracker.set_view(["epsilon", *shown], parents.values())
     pages = {name: f"/{_page(tracker, run_id)}" for name, run_id in runs.items()}
     write_json(TRACKED, {"all": runs_page(tracker.experiment_id), "runs": pages})
 
@@ -109,7 +113,8 @@ def _record_run(
         artifacts["release"] = RELEASES / result.name
     for name, folder in artifacts.items():
         client.log_artifacts(run_id, str(folder), name)
-    statement = result.statement if "release" in artifacts else None
+    # A trial by `dvc exp run --temp` has a release in its copy, and none in the workspace yet.
+    statement = result.statement if "release" in artifacts and released(result, home()) else None
     if statement and not any(each.startswith(UNCONFIRMED) for each in statement.not_covered):
         register(client, result.name, statement, run_id)
     client.set_terminated(run_id, end_time=int(facts["ended"] * 1000))

@@ -1,9 +1,10 @@
 """Open MLflow: the tracker in MLFLOW_TRACKING_URI, or the workspace's own mlflow.db."""
 
+import json
 import logging
 import os
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -18,7 +19,10 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 EXPERIMENT = "dplib"
+MAIN_METRICS = ("accuracy", "nll", "bleu", "rouge_l", "rmse")
 
+_VIEW = "privacy"
+_VIEW_TAG = f"mlflow.sharedViewState.{_VIEW}"
 _PATHS = {  # the columns in which MLflow keeps absolute paths
     "experiments": ["artifact_location"],
     "runs": ["artifact_uri"],
@@ -40,6 +44,15 @@ class Tracker:
             return found[-1]
         return self.client.create_run(self.experiment_id, int(began * 1000), {tag: value}, name)
 
+    def set_view(self, metrics: Iterable[str], opened: Iterable[str]) -> None:
+        """What `runs_page` shows: these metrics, and the arms of these studies' runs.
+
+        By itself, MLflow's table shows no metric at all.
+        """
+        columns = [*(f"metrics.`{each}`" for each in metrics), "tags.`unit`", "attributes.`Models`"]
+        view = {"selectedColumns": columns, "runsExpanded": dict.fromkeys(opened, True)}
+        self.client.set_experiment_tag(self.experiment_id, _VIEW_TAG, json.dumps(view))
+
 
 def tracking_uri() -> str:
     """Where the runs are recorded. It may hold a password."""
@@ -58,7 +71,8 @@ def ui_address() -> str:
 
 def runs_page(experiment_id: str) -> str:
     """After `ui_address`. Without its query, MLflow opens a page about tracing chatbots."""
-    return f"/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
+    query = f"workflowType=machine_learning&viewStateShareKey={_VIEW}"
+    return f"/#/experiments/{experiment_id}/runs?{query}"
 
 
 @contextmanager
@@ -84,7 +98,10 @@ def open_tracker() -> Iterator[Tracker]:
         was = experiment.artifact_location
         if tracking_uri() == _own_uri() and was != artifacts and was.startswith("file:"):
             _follow_move(was, str(artifacts))
-        yield Tracker(client, experiment.experiment_id)
+        tracker = Tracker(client, experiment.experiment_id)
+        if _VIEW_TAG not in experiment.tags:
+            tracker.set_view(["epsilon"], opened=())
+        yield tracker
 
 
 def create_once(create: Callable[[], object]) -> None:

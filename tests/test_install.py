@@ -15,6 +15,7 @@ from dplib.params.loading import load_params
 ROOT = Path(__file__).parents[1]
 NOT_BORROWED = ("dplib", "transformers", "peft", "sacrebleu", "rouge_score")
 WORKSPACE = ["dvc.yaml", ".dvc/config", ".dvcignore", ".gitignore", "flows", "tasks"]
+WORKSPACE += ["prefect.yaml", "prefect.toml"]
 IMPORT_EVERY_STAGE = """
 import importlib, pkgutil, dplib, tasks
 for module in pkgutil.iter_modules(tasks.__path__):

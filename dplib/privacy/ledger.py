@@ -205,11 +205,10 @@ class Ledger:
         with self.store.transaction(commit=False) as database:
             return next(iter(_charges(database, "id = ?", charge_id)), None)
 
-    def witnesses(self) -> list[str]:
-        """Its random ids, oldest first. Another ledger, or an earlier copy, lacks the last."""
-        queries = ("SELECT account FROM budgets", "SELECT id FROM charges")
+    def charges(self) -> list[Charge]:
+        """Those of every account, oldest first."""
         with self.store.transaction(commit=False) as database:
-            return [each for q in queries for [each] in database.execute(f"{q} ORDER BY number")]
+            return _charges(database, "TRUE")
 
 
 def _reserve(

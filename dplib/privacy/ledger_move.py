@@ -27,7 +27,7 @@ def check_moved(path: Path, server: Store) -> None:
 
 
 def move_ledger(path: Path, server: Store) -> int:
-    """Copy a file into a server that has no charges yet, and give the number of charges.
+    """Copy a file into a server that has no charges yet, and give the number of its own.
 
     The file is closed for good before the copy counts, so the two never both accept a charge.
     """
@@ -35,14 +35,16 @@ def move_ledger(path: Path, server: Store) -> int:
         raise InputError(f"there is no ledger {path} to move")
     file = LedgerFile(path)
     with closing(sqlite3.connect(path, timeout=PATIENCE)) as old, server.transaction() as new:
-        if _charges(new):
-            if _is_closed(old) and _charges(old) <= _charges(new):
-                return 0
-            raise InputError(f"the ledger {server} has charges already; name a new database")
+        there = _charges(new)
+        if there and not (_is_closed(old) and _charges(old) <= there):
+            raise InputError(
+                f"the ledger {server} has charges already, and two ledgers cannot be merged. If "
+                "its charges are of other people's data, name a new database"
+            )
         if not _is_closed(old):
             with file.transaction() as database:  # which brings it to the present format
                 database.execute(f"PRAGMA user_version = {MOVED}")
-        for table in _TABLES:
+        for table in () if there else _TABLES:  # which a move that was cut short has copied
             _copy(table, old, new)
         saved = old.execute("SELECT id, checkpoint FROM charges").fetchall()
     for charge_id, digest in saved:

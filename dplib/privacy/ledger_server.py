@@ -45,9 +45,16 @@ _SETTINGS = f"""
     SET LOCAL search_path = dplib;
     SET LOCAL extra_float_digits = 3;
     SET LOCAL synchronous_commit = on;
+    SET LOCAL tcp_keepalives_idle = 30;
+    SET LOCAL tcp_keepalives_interval = 10;
+    SET LOCAL tcp_keepalives_count = 3;
     SET LOCAL lock_timeout = '{PATIENCE}s';
     SET LOCAL idle_in_transaction_session_timeout = '{5 * PATIENCE}s';
 """
+_IS_MADE = "SELECT 1 FROM pg_tables WHERE schemaname = 'dplib' AND tablename = 'format'"
+# Both ends notice within a minute that the other has vanished, perhaps with the lock.
+_DEFAULTS = {"connect_timeout": 20, "keepalives_idle": 30, "keepalives_interval": 10}
+_DEFAULTS |= {"keepalives_count": 3, "tcp_user_timeout": 60_000}
 _LOCK = int.from_bytes(b"dplib")
 _PART_BYTES = 2**25  # a value may have 1 GB at most
 
@@ -57,11 +64,11 @@ class LedgerServer:
 
     def __init__(self, url: str) -> None:
         try:
-            self._address = {"connect_timeout": "20"} | conninfo_to_dict(url)
+            self._address: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
         except psycopg.Error:  # whose text may quote the password
             self._address = {}
-        # An `@` or a `/` that is not escaped would put the rest of a password into these.
-        if not self._address or any("@" in str(self._address.get(k)) for k in ("host", "dbname")):
+        # An `@` or a `/` that is not escaped would put the rest of a password into its name.
+        if not self._address or "@" in str(self):
             raise InputError(
                 "the ledger's URL cannot be read; write it as postgresql://USER@HOST:PORT/DATABASE"
                 ", and put the password in PGPASSWORD or ~/.pgpass"
@@ -75,8 +82,7 @@ class LedgerServer:
     def transaction(self, commit: bool = True) -> Iterator[Database]:
         with self._connection(commit) as database:
             database.execute("SELECT pg_advisory_xact_lock(?)", (_LOCK,))
-            made = "SELECT 1 FROM pg_tables WHERE schemaname = 'dplib' AND tablename = 'format'"
-            if not database.execute(made).fetchone():
+            if not database.execute(_IS_MADE).fetchone():
                 database.execute(_TABLES)
             check_version(database.execute("SELECT version FROM format").fetchone()[0], self)
             yield database
@@ -84,10 +90,13 @@ class LedgerServer:
     def read_checkpoint(self, charge_id: str, digest: str) -> bytes | None:
         query = "SELECT content FROM checkpoints WHERE charge = ? AND digest = ? ORDER BY start"
         with self._connection(commit=False) as database:
+            if not database.execute(_IS_MADE).fetchone():
+                return None
             return b"".join(part for [part] in database.execute(query, (charge_id, digest))) or None
 
     def write_checkpoint(self, charge_id: str, digest: str, content: bytes) -> None:
-        query = "INSERT INTO checkpoints VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
+        query = """INSERT INTO checkpoints VALUES (?, ?, ?, ?)
+            ON CONFLICT (charge, digest, start) DO UPDATE SET content = excluded.content"""
         with self._connection(commit=True) as database:
             for start in range(0, len(content), _PART_BYTES):
                 part = content[start : start + _PART_BYTES]

@@ -1,10 +1,8 @@
 """Which account of the ledger a data set of params.yaml draws on."""
 
-import os
 import re
 from collections.abc import Collection
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from dplib.data.marks import WEAK, true_path
@@ -13,43 +11,12 @@ from dplib.files import read_json
 from dplib.params.loading import Params
 from dplib.privacy.budget import Limit
 from dplib.privacy.ledger import Account, Ledger
-from dplib.privacy.ledger_move import check_moved
-from dplib.release.folder import STATEMENT, read_statement
-from dplib.workspace.paths import RELEASES, home, ledger_path, out
+from dplib.workspace.ledgers import named_ledger
+from dplib.workspace.ledgers import open_ledger as open_ledger  # where stages find it
+from dplib.workspace.paths import out
 
 _DECLARED = ("name:", "path:", "file:")  # the marks that do not come from the readings
 _ALL_WITHIN = re.compile(r"(/\*+)+/*$")  # a glob that means its whole folder
-
-
-def named_ledger() -> Ledger:
-    """The ledger on the server or in the file that DPLIB_LEDGER names, or the workspace's own."""
-    chosen = os.environ.get("DPLIB_LEDGER", "")
-    if "://" not in chosen:
-        return Ledger(ledger_path())
-    if not chosen.startswith(("postgresql://", "postgres://")):
-        raise InputError("DPLIB_LEDGER should be a file's path, or a URL that begins postgresql://")
-    from dplib.privacy.ledger_server import LedgerServer
-
-    return Ledger(LedgerServer(chosen))
-
-
-def open_ledger() -> Ledger:
-    """The workspace's ledger, provided that it knows every release that the workspace has made."""
-    ledger = named_ledger()
-    if not isinstance(ledger.path, Path):
-        check_moved(ledger_path(), ledger.store)
-    for path in sorted((home() / RELEASES).glob(f"[!.]*/{STATEMENT}")):
-        statement = read_statement(path.parent)
-        if statement.spent_before is not None and ledger.find(statement.id) is None:
-            is_missing = isinstance(ledger.path, Path) and not ledger.path.exists()
-            state = "is missing, yet there is" if is_missing else "does not list"
-            raise InputError(
-                f"the ledger {ledger.path} {state} the release {RELEASES / path.parent.name}, so "
-                "what was spent is unknown. Restore the ledger from a backup, or name it in "
-                "DPLIB_LEDGER. If it is lost for good, lower each budget by all that was spent, "
-                f"and move the releases out of {RELEASES}/"
-            )
-    return ledger
 
 
 def account_of(params: Params, name: str) -> Account:

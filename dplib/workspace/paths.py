@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 PARAMS = Path("params.yaml")
+OWN_LEDGER = ".dplib/ledger.db"
 DATA = Path("data")
 RELEASES = Path("release")
 REPORT = Path("out/report/index.html")
@@ -28,10 +29,12 @@ def cache_path() -> Path:
 
 def ledger_path() -> Path:
     """The one ledger file of the workspace, of its branches and of its git worktrees."""
-    chosen = os.environ.get("DPLIB_LEDGER", "")
-    if not chosen or "://" in chosen:
-        chosen = ".dplib/ledger.db"
-    return _in_main_worktree(home()) / Path(chosen).expanduser()
+    return state_path(os.environ.get("DPLIB_LEDGER") or OWN_LEDGER)
+
+
+def state_path(path: str) -> Path:
+    """A path from the workspace, which is the same for all its git worktrees."""
+    return _in_main_worktree(home()) / Path(path).expanduser()
 
 
 def _in_main_worktree(folder: Path) -> Path:

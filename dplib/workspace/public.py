@@ -13,7 +13,8 @@ from dplib.params.experiments import Experiment
 from dplib.params.loading import Params
 from dplib.privacy.ledger import Ledger
 from dplib.release.folder import STATEMENT, read_statement
-from dplib.workspace.accounts import account_of, named_ledger, usable_marks
+from dplib.workspace.accounts import account_of, usable_marks
+from dplib.workspace.ledgers import named_ledger
 from dplib.workspace.paths import out
 
 

@@ -46,14 +46,14 @@ def free_ports(count):
     return ports
 
 
-def until(condition, *processes, seconds=900):
+def until(condition, *processes, seconds=900, pause=2):
     """The first true value of `condition`, while all the processes live."""
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         for process in processes:
             assert process.poll() is None, process.log.read_text()
         assert time.monotonic() < deadline, [each.log.read_text() for each in processes]
-        time.sleep(0.3)
+        time.sleep(pause)
     return found
 
 
@@ -117,9 +117,9 @@ class Served:
         return next(run for run in self.post("flow_runs/filter", wanted) if run["start_time"])
 
     def tasks(self, run):
-        """The name of each task's state."""
+        """By name, without those that stand for a run in another pool."""
         found = self.post("task_runs/filter", {"flow_runs": {"id": {"any_": [run["id"]]}}})
-        return {each["name"]: each for each in found if not each["name"].startswith("dplib-stage")}
+        return {each["name"]: each for each in found if " in " not in each["name"]}
 
     def summary(self, run):
         [artifact] = self.post("artifacts/filter", {"flow_runs": {"id": {"any_": [run["id"]]}}})

@@ -15,10 +15,12 @@ from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
+from playwright.sync_api import sync_playwright
 
 from dplib.params.loading import load_params
 from dplib.release.folder import verify
-from dplib.workspace.accounts import account_of, budget_summary, named_ledger
+from dplib.workspace.accounts import account_of, budget_summary
+from dplib.workspace.ledgers import named_ledger
 from tests import browser, stages
 from tests.pipeline import servers
 from tests.postgres import new_database
@@ -89,7 +91,8 @@ def connections(tmp_path_factory):
     path, log = servers.cut_network(tmp_path_factory.mktemp("network"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", path)
-        patch.setenv("PREFECT_WORKER_QUERY_SECONDS", "2")
+        patch.setenv("PREFECT_WORKER_QUERY_SECONDS", "3")
+        patch.setenv("PREFECT_SERVER_SERVICES_SCHEDULER_MAX_RUNS", "9")
         yield log
 
 
@@ -189,7 +192,7 @@ def test_the_summary_has_epsilon_the_metrics_and_a_link_to_each_run(served):
     _, runs = tracked(served.folder)
     [run] = [run for run in runs if run.info.run_name == FIRST]
     metrics = stages.read(served.folder, f"out/evaluate/{FIRST}/metrics.json")
-    page = served.mlflow.replace("?workflowType=machine_learning", f"/{run.info.run_id}")
+    page = f"{served.mlflow.partition('?')[0]}/{run.info.run_id}"
     figures = f"{metrics['epsilon']:g} | rmse {metrics['rmse']:.4g}"
     row = f"| {FIRST} | {figures} | released | [run]({page}) |"
     assert row in served.summary(served.run).splitlines()
@@ -198,11 +201,25 @@ def test_the_summary_has_epsilon_the_metrics_and_a_link_to_each_run(served):
 @browser.needs_chromium
 def test_the_printed_link_shows_the_runs_with_their_epsilon_and_the_report(served):
     _, runs = tracked(served.folder)
-    page = browser.dom(served.mlflow, width=2400)
     [run] = [run for run in runs if run.info.run_name == "table"]
-    assert "epsilon" in page
-    assert f"{run.data.metrics['epsilon']:g}" in page
-    assert all(f">{name}<" in page for name in ("table", "pair"))
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(
+            viewport={"width": 1900, "height": 900}
+        )
+        page.set_default_timeout(300_000)
+        page.goto(served.mlflow)
+        page.get_by_role("columnheader", name="epsilon").wait_for()
+        page.get_by_role("gridcell", name=f"{run.data.metrics['epsilon']:g}").first.wait_for()
+        page.get_by_role("link", name="pair").wait_for()
+        page.goto(
+            f"{served.mlflow.partition('?')[0]}/{run.info.run_id}/artifacts/report/index.html"
+        )
+        report = page.frame_locator("iframe")
+        assert (
+            report.locator("h1").inner_text()
+            in (served.folder / "out/report/index.html").read_text()
+        )
+        assert report.locator("img").first.evaluate("picture => picture.naturalWidth") > 0
 
 
 def test_with_nothing_new_a_run_spends_nothing_and_fills_a_tracker_that_is_back(served, copy):
@@ -269,22 +286,22 @@ def test_a_killed_worker_on_another_host_leads_to_one_model_and_one_charge(
             shell("dplib move-ledger", copy, **env)
         monkeypatch.setenv("DPLIB_LEDGER", env["DPLIB_LEDGER"])
         ledger = named_ledger()
-        before = ledger.witnesses()
+        before = len(ledger.charges())
 
         def worker():
             command = ["-m", "prefect", "worker", "start", "--pool", "far", "--limit", "1"]
             return stack.enter_context(servers.started(command, far, tmp_path / "far.log", **env))
 
         def new_charges():
-            return [
-                c for each in ledger.witnesses() if each not in before if (c := ledger.find(each))
-            ]
+            return ledger.charges()[before:]
 
         first = worker()
         servers.until(lambda: "started" in first.log.read_text(), first)
         settings = {"gpu": "dplib-stage/far", "remote": "store", "patience": 15}
         process = stack.enter_context(flow(served, copy, env, **settings))
-        servers.until(lambda: any(each.checkpoint for each in new_charges()), process, first)
+        servers.until(
+            lambda: any(each.checkpoint for each in new_charges()), process, first, pause=0.1
+        )
         servers.kill(first)
         assert [each.result for each in new_charges()] == [None]
         second = worker()
@@ -297,11 +314,44 @@ def test_a_killed_worker_on_another_host_leads_to_one_model_and_one_charge(
     assert [each["name"] for each in served.runs("far", "CRASHED")] == [f"train@{FIRST}"]
     assert json.loads(shell("dvc status --json", copy)) == {}
     assert shell("git status --porcelain", far) == ""
+    assert not [*far.glob("out/jobs/**/*.parquet")]
 
     assert (copy / "data.dvc").read_text() != old_version
     shutil.copy(copy / "data.dvc", far)
     shell("dvc pull --remote store data.dvc", far)
     assert stages.contents(far / "data") == stages.contents(copy / "data")
+
+
+@pytest.mark.parametrize("sign", ["none", "still"])
+def test_a_worker_spends_nothing_on_another_ledger_or_for_a_flow_that_is_gone(
+    served, copy, monkeypatch, sign
+):
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    from flows.beacon import Beacon
+    from flows.parcels import pack
+    from flows.worker import one_stage
+
+    monkeypatch.chdir(copy)
+    before, beacon = named_ledger().charges(), Beacon(named_ledger().store)
+    if sign == "still":
+        beacon.flash()
+    inputs = pack([Path("data.dvc"), Path("out")], Path(), None)
+    with temporary_settings({PREFECT_API_URL: served.api}):
+        state = one_stage(f"train@{FIRST}", inputs, beacon.name, patience=1, return_state=True)
+    assert {"none": "same DPLIB_LEDGER", "still": "no longer waits"}[sign] in state.message
+    assert named_ledger().charges() == before
+
+
+def test_a_cache_that_lacks_a_paid_model_is_told_from_a_reason_to_train(copy, monkeypatch):
+    from flows.graph import lacks_only_its_cache
+
+    monkeypatch.chdir(copy)
+    assert not lacks_only_its_cache(f"train@{FIRST}")
+    shutil.rmtree(".dvc/cache")
+    assert lacks_only_its_cache(f"train@{FIRST}")
+    Path(f"out/plan/train/{FIRST}.json").write_text("{}")
+    assert not lacks_only_its_cache(f"train@{FIRST}")
 
 
 def test_ctrl_c_stops_every_server_and_worker(served):

@@ -87,7 +87,7 @@ def test_a_trial_refuses_alike_and_leaves_no_trace(ledger, tmp_path):
     reserve(ledger, homes(), trial=True)
     with pytest.raises(BudgetError):
         reserve(ledger, homes(epsilon=1), trial=True)
-    assert not ledger.witnesses()
+    assert not ledger.charges()
     assert not [*tmp_path.iterdir()]
 
 

@@ -2,6 +2,7 @@
 
 import socket
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +11,7 @@ from dplib.privacy import ledger_server
 from dplib.privacy.budget import BudgetError, Cost, Limit
 from dplib.privacy.ledger import Account, Ledger, Request
 from dplib.privacy.statement import Gaussian
-from dplib.workspace.accounts import named_ledger, open_ledger
+from dplib.workspace.ledgers import named_ledger, open_ledger
 from tests.postgres import new_database
 
 STEPS = Gaussian(sample_rate=0.05, noise_multiplier=2.0, steps=100, clip_norm=1.0)
@@ -74,9 +75,11 @@ def test_a_moved_ledger_keeps_its_charges_and_the_file_takes_no_more(url, monkey
         reserve(server, "c")
     with pytest.raises(InputError, match="was moved"):
         reserve(file, "c")
-    assert ": 0." in dplib("move-ledger")
+    dplib("move-ledger")
+    assert server.balance(HOMES).spend == before.spend
     with new_database() as other:
         monkeypatch.setenv("DPLIB_LEDGER", other)
+        Path(".dplib/last-ledger").unlink()
         with pytest.raises(InputError, match="the one that it was moved to"):
             open_ledger()
 
@@ -89,6 +92,33 @@ def test_a_move_never_replaces_a_servers_own_charges(url, monkeypatch, dplib):
     assert "has charges already" in dplib("move-ledger", fails=True)
     assert named_ledger().balance(HOMES).charges == [theirs]
     assert len(file.balance(HOMES).charges) == 1
+
+
+def test_neither_a_forgotten_variable_nor_a_new_one_gives_a_fresh_budget(url, monkeypatch, dplib):
+    monkeypatch.setenv("DPLIB_LEDGER", "named.db")
+    charge = reserve(open_ledger(), "a")
+    open_ledger()  # as the next stage does
+    monkeypatch.setenv("DPLIB_LEDGER", url)
+    with pytest.raises(InputError, match=r"lacks charges of .*named\.db"):
+        open_ledger()
+    dplib("move-ledger")
+    assert open_ledger().charges() == [charge]
+    monkeypatch.delenv("DPLIB_LEDGER")
+    with pytest.raises(InputError, match="name that in DPLIB_LEDGER"):
+        open_ledger()
+
+
+def test_a_move_that_was_cut_short_is_finished_by_the_next(url, monkeypatch, dplib):
+    file = open_ledger()
+    charge = reserve(file, "a")
+    file.store.write_checkpoint(charge.id, "digest", b"state")
+    file.save(charge, "digest")
+    monkeypatch.setenv("DPLIB_LEDGER", url)
+    with monkeypatch.context() as patch:
+        patch.setattr(ledger_server, "_PART_BYTES", 0)  # which fails the first checkpoint
+        dplib("move-ledger", fails=True)
+    dplib("move-ledger")
+    assert open_ledger().store.read_checkpoint(charge.id, "digest") == b"state"
 
 
 def test_a_newer_format_is_refused(url):
@@ -107,6 +137,8 @@ def test_a_newer_format_is_refused(url):
         "postgresql://me:open%zzsesame@127.0.0.1:{port}/budget",
         "postgresql://me:open@sesame@127.0.0.1:{port}/budget",
         "postgresql://me:sesame/open@127.0.0.1:{port}/budget",
+        "postgresql://me:open@in:sesame@127.0.0.1:{port}/budget",
+        "host=127.0.0.1 port={port} password=sesame",
         "mysql://me:sesame@127.0.0.1:{port}/budget",
     ],
 )
