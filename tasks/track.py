@@ -43,8 +43,7 @@ def record(results: Finished) -> None:
             for each in experiments
         }
         _attach_report(tracker, [*parents.values(), *runs.values()])
-        shown = [key for key in MAIN_METRICS if any(key in each.metrics for each in experiments)]
-        tracker.set_view(["epsilon", *shown], parents.values())
+        tracker.set_view(key for key in MAIN_METRICS if any(key in e.metrics for e in experiments))
     pages = {name: f"/{_page(tracker, run_id)}" for name, run_id in runs.items()}
     write_json(TRACKED, {"all": runs_page(tracker.experiment_id), "runs": pages})
 

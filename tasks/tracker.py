@@ -44,13 +44,11 @@ class Tracker:
             return found[-1]
         return self.client.create_run(self.experiment_id, int(began * 1000), {tag: value}, name)
 
-    def set_view(self, metrics: Iterable[str], opened: Iterable[str]) -> None:
-        """What `runs_page` shows: these metrics, and the arms of these studies' runs.
-
-        By itself, MLflow's table shows no metric at all.
-        """
-        columns = [*(f"metrics.`{each}`" for each in metrics), "tags.`unit`", "attributes.`Models`"]
-        view = {"selectedColumns": columns, "runsExpanded": dict.fromkeys(opened, True)}
+    def set_view(self, metrics: Iterable[str]) -> None:
+        """Have `runs_page` show epsilon and these. By itself, MLflow's table shows no metric."""
+        columns = [*(f"metrics.`{each}`" for each in ("epsilon", *metrics)), "tags.`unit`"]
+        # In any order but that of time, the arms of a study are not folded away under it.
+        view = {"selectedColumns": [*columns, "tags.`study`"], "orderByKey": columns[0]}
         self.client.set_experiment_tag(self.experiment_id, _VIEW_TAG, json.dumps(view))
 
 
@@ -100,7 +98,7 @@ def open_tracker() -> Iterator[Tracker]:
             _follow_move(was, str(artifacts))
         tracker = Tracker(client, experiment.experiment_id)
         if _VIEW_TAG not in experiment.tags:
-            tracker.set_view(["epsilon"], opened=())
+            tracker.set_view(metrics=())
         yield tracker
 
 

@@ -208,9 +208,9 @@ def test_the_printed_link_shows_the_runs_with_their_epsilon_and_the_report(serve
         )
         page.set_default_timeout(300_000)
         page.goto(served.mlflow)
-        page.get_by_role("columnheader", name="epsilon").wait_for()
+        page.get_by_role("columnheader", name="epsilon").first.wait_for()
         page.get_by_role("gridcell", name=f"{run.data.metrics['epsilon']:g}").first.wait_for()
-        page.get_by_role("link", name="pair").wait_for()
+        page.get_by_role("link", name=FIRST).wait_for()
         page.goto(
             f"{served.mlflow.partition('?')[0]}/{run.info.run_id}/artifacts/report/index.html"
         )
