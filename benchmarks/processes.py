@@ -64,7 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Time a step in one process and in several.")
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=12)
     options = parser.parse_args()
     if not torchrun_size():
         os.environ["OMP_NUM_THREADS"] = "1"

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
@@ -34,6 +35,7 @@ from dplib.workspace.accounts import account_of, open_ledger
 from dplib.workspace.paths import cache_path, home, out
 from dplib.workspace.planning import charged, fingerprints, plan_of, run_facts
 from dplib.workspace.public import check_public, declare_budgets, unpaid_sources
+from tasks.live import live_curves
 from tasks.plan import planned
 from tasks.trained import (
     BLOCKS,
@@ -97,7 +99,10 @@ def _lead(subject: Subject, team: Team) -> None:
         spread = f", in {team.size} processes" if team.size > 1 else ""
         resumed = ", continuing from its checkpoint" if leased.checkpoint else ""
         print(f"{name}{which}: {describe_training(run)}{spread}{resumed}", file=sys.stderr)
-        weights = checkpoints.train(trainer, leased, partial(workload.weights, model), True)
+        unwatched = nullcontext(lambda history: None)  # a run in MLflow is of the first repeat
+        with unwatched if repeat else live_curves(name, leased.id, began) as show:
+            weights_now = partial(workload.weights, model)
+            weights = checkpoints.train(trainer, leased, weights_now, True, show)
         threshold = trainer.threshold.record()
         _warn(name, threshold_warnings(threshold))
 

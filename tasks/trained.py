@@ -57,10 +57,9 @@ class Subject:
 
     def sides(self) -> dict[str, "pl.DataFrame"]:
         """The validated data: `train`, `test` and any `public` records."""
-        import polars as pl
+        from dplib.workspace.sides import open_sides
 
-        files = out("validate", self.experiment.dataset).glob("*.parquet")
-        return {file.stem: pl.read_parquet(file) for file in files}
+        return open_sides(self.experiment.dataset, self.dataset)
 
     def data_digest(self) -> str:
         """The digest of the validated training data."""

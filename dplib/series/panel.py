@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import lru_cache
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -13,6 +15,9 @@ if TYPE_CHECKING:
     import polars as pl
 
 Integers = NDArray[np.int64]
+
+VALUE_COLUMNS = r"^value_\d+$"
+STORE = "store"  # the column of a catalogue that names its file of readings
 
 
 @dataclass(frozen=True)
@@ -27,19 +32,26 @@ class Panel:
 
     @classmethod
     def from_table(cls, table: "pl.DataFrame", frequency: timedelta) -> Self:
-        """From an ingested table: sorted by unit and time, with a row for every step."""
+        """From an ingested table: sorted by unit and time, with a row for every step.
+
+        Or from rows of its `store.catalogue`, whose readings then stay on disk.
+        """
         import polars as pl
 
-        units = table.group_by("unit", maintain_order=True).agg(
-            pl.len(), pl.col("time").first().dt.epoch("s")
-        )
-        lengths = units["len"].to_numpy().astype(np.int64)
+        if STORE in table.columns:
+            units, values = table, _mapped(table[STORE][0], table["channels"][0])
+        else:
+            units = table.group_by("unit", maintain_order=True).agg(
+                pl.col("time").first(), length=pl.len().cast(pl.Int64)
+            )
+            units = units.with_columns(offset=pl.col("length").cum_sum() - pl.col("length"))
+            values = readings_of(table)
         return cls(
             names=units["unit"].to_list(),
-            values=table.select(pl.col(r"^value_\d+$").cast(pl.Float32)).to_numpy(order="c"),
-            lengths=lengths,
-            first_steps=units["time"].to_numpy() // int(frequency.total_seconds()),
-            offsets=lengths.cumsum() - lengths,
+            values=values,
+            lengths=units["length"].to_numpy(writable=True),
+            first_steps=units["time"].dt.epoch("s").to_numpy() // int(frequency.total_seconds()),
+            offsets=units["offset"].to_numpy(writable=True),
         )
 
     def window_starts(self, length: int, stride: int) -> tuple[Integers, Integers]:
@@ -53,8 +65,24 @@ class Panel:
 
     def windows(self, units: Integers, starts: Integers, length: int) -> Tensor:
         """(rows, channels, length) windows, with NaN outside each unit's own span."""
-        steps = (starts - self.first_steps[units])[:, None] + np.arange(length)
+        within = starts - self.first_steps[units]
+        if len(units) and ((within >= 0) & (within + length <= self.lengths[units])).all():
+            every = sliding_window_view(self.values, length, axis=0)  # with no index for each step
+            return torch.from_numpy(every[self.offsets[units] + within]).contiguous()
+        steps = within[:, None] + np.arange(length)
         inside = (steps >= 0) & (steps < self.lengths[units, None])
         windows = self.values[self.offsets[units, None] + np.where(inside, steps, 0)]
         windows[~inside] = np.nan
         return torch.from_numpy(windows).transpose(1, 2).contiguous()
+
+
+def readings_of(table: "pl.DataFrame") -> NDArray[np.float32]:
+    """(rows, channels), as training sees them."""
+    import polars as pl
+
+    return table.select(pl.col(VALUE_COLUMNS).cast(pl.Float32)).to_numpy(order="c")
+
+
+@lru_cache(maxsize=8)  # so that a training outlasts the deletion of its store
+def _mapped(path: str, channels: int) -> NDArray[np.float32]:
+    return np.asarray(np.memmap(path, "<f4", mode="r")).reshape(-1, channels)

@@ -15,6 +15,7 @@ import torch
 
 from dplib.errors import InputError
 from dplib.privacy.ledger import Charge, LeaseError, Ledger
+from dplib.training.history import History
 from dplib.training.loop import Trainer
 from dplib.training.weights import to_bytes
 
@@ -38,7 +39,12 @@ class Checkpoints:
         return content is not None and sha256(content).hexdigest() == charge.checkpoint
 
     def train(
-        self, trainer: Trainer, leased: Charge, weights_now: Callable[[], bytes], progress: bool
+        self,
+        trainer: Trainer,
+        leased: Charge,
+        weights_now: Callable[[], bytes],
+        progress: bool,
+        watch: Callable[[History], None] = lambda history: None,
     ) -> bytes:
         """Finish the training, close its reservation, and only then give out the weights.
 
@@ -66,7 +72,12 @@ class Checkpoints:
             now = time.monotonic()
             latest, due = digest, now + max(_LEAST_INTERVAL, (now - began) / _MOST_OVERHEAD)
 
-        trainer.run(progress, after_step=lambda: save() if time.monotonic() >= due else None)
+        def after_step() -> None:
+            watch(trainer.history)
+            if time.monotonic() >= due:
+                save()
+
+        trainer.run(progress, after_step)
         weights = weights_now()
         save(weights)
         return weights

@@ -17,7 +17,8 @@ from dplib.training.weights import WEIGHTS, load_weights, weights_bytes
 if TYPE_CHECKING:
     import polars as pl
 
-Sides = Mapping[str, "pl.DataFrame"]  # validated tables: "train", "test" and perhaps "public"
+# Validated tables: "train", "test" and perhaps "public". Series may come as `store.catalogue`s.
+Sides = Mapping[str, "pl.DataFrame"]
 Spent = tuple[float, float]  # epsilon and delta
 
 

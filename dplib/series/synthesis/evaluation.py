@@ -10,7 +10,7 @@ import torch
 from dplib.evaluation.bootstrap import Estimate
 from dplib.evaluation.groups import FEWEST_SHOWN
 from dplib.series.synthesis import judges, measures
-from dplib.series.synthesis.weeks import Weeks
+from dplib.series.synthesis.weeks import DAYS, AnyWeeks, Weeks
 
 # Each metric of metrics.json, and its method and figure in the scores.
 HEADLINE = {
@@ -26,7 +26,7 @@ _MOST_WEEKS = 53  # of a real home
 class Jury:
     """Scores any number of synthetic populations against the same real households."""
 
-    def __init__(self, train: Weeks, test: Weeks, seed: int) -> None:
+    def __init__(self, train: AnyWeeks, test: AnyWeeks, seed: int) -> None:
         self._train, self._test, self._seed = _some(train), _some(test), seed
         self._character = measures.character(self._train)
         self._real_errors = self._forecast_errors(self._train)
@@ -73,6 +73,6 @@ def examples(homes: torch.Tensor) -> list[Any]:
     return homes[picked, :2].flatten(1).double().round(decimals=4).tolist()
 
 
-def _some(weeks: Weeks) -> Weeks:
-    each = min(int(weeks.counts.max()), _MOST_WEEKS) * weeks.loads[0].numel()
+def _some(weeks: AnyWeeks) -> Weeks:
+    each = min(int(weeks.counts.max()), _MOST_WEEKS) * DAYS * weeks.period
     return weeks.first(max(_MOST_READINGS // each, 100), _MOST_WEEKS)

@@ -3,6 +3,8 @@
 It has the generator's own statistics, a mean shape and a spectrum, and spends the same budget.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from dplib.privacy.mechanism import Census
 from dplib.privacy.stream import SecretStream
 from dplib.series.synthesis.features import decode, encode
 from dplib.series.synthesis.population import SHARES, Population
-from dplib.series.synthesis.weeks import DAYS, Weeks, binned, unbinned
+from dplib.series.synthesis.weeks import DAYS, MOST_BINS, AnyWeeks, Weeks, binned, unbinned
 from dplib.training.workload import Spent
 
 _SHAPE_SHARE, _SPECTRUM_SHARE = 0.15, 0.25  # the generator's statistics divide the rest
@@ -19,7 +21,7 @@ _BANDS = 8
 
 
 def gaussian_homes(
-    train: Weeks, cap: float, spent: Spent | None, homes: int, weeks: int, seed: int
+    train: AnyWeeks, cap: float, spent: Spent | None, homes: int, weeks: int, seed: int
 ) -> Tensor:
     """(homes, weeks, DAYS, period). Its noise follows from `seed`, so it is never released."""
     stream, period = SecretStream(f"gaussian:{seed}".encode()), train.period
@@ -32,17 +34,22 @@ def gaussian_homes(
     for name, statistic in population.statistics(train).items():
         statistic.take(total(name, rest * SHARES[name] / sum(SHARES.values()), statistic.by_unit()))
 
-    def mean(name: str, share: float, rows: Tensor, radius: float) -> Tensor:
-        noised = total(name, share, train.by_unit(rows) / radius)
+    typical, bands = float(population.typical), _bands(period)
+
+    def mean(name: str, share: float, of: Callable[[Tensor], Tensor], radius: float) -> Tensor:
+        def by_unit(piece: Weeks) -> Tensor:
+            return piece.by_unit(of(encode(piece.loads / typical)))
+
+        noised = total(name, share, train.gather(by_unit) / radius)
         return noised.float() * radius / population.count
 
-    typical = float(population.typical)
-    shapes = encode(train.loads / typical)
-    profiles = binned(shapes.mean(1))
-    usual = unbinned(mean("shape", _SHAPE_SHARE, profiles, profiles.shape[1] ** 0.5), period)
-    bands = _bands(period)
-    power = torch.fft.fft((shapes - usual).flatten(1), norm="forward").abs().square()
-    variances = mean("spectrum", _SPECTRUM_SHARE, power @ bands, radius=0.5).clamp(min=0)
+    def power(shapes: Tensor) -> Tensor:
+        return torch.fft.fft((shapes - usual).flatten(1), norm="forward").abs().square() @ bands
+
+    radius = min(period, MOST_BINS) ** 0.5
+    profile = mean("shape", _SHAPE_SHARE, lambda shapes: binned(shapes.mean(1)), radius)
+    usual = unbinned(profile, period)
+    variances = mean("spectrum", _SPECTRUM_SHARE, power, radius=0.5).clamp(min=0)
     gains = (bands @ (variances / bands.sum(0).clamp(min=1)) * DAYS * period).sqrt()
 
     random, drawn = torch.Generator().manual_seed(seed), []

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dplib.series.synthesis.weeks import Weeks, binned
+from dplib.series.synthesis.weeks import AnyWeeks, Weeks, binned
 
 QUANTILES = {"p5": 0.05, "p50": 0.5, "p95": 0.95}
 ERRORS = ("profile_error", *(f"{name}_error" for name in QUANTILES), "total_error", "peak_error")
@@ -65,11 +65,13 @@ def autocorrelation(loads: Tensor, lag: int) -> Tensor:
     return (series[:, lag:] * series[:, :-lag]).sum(1) / series.square().sum(1)
 
 
-def cut_by(cap: float, weeks: Weeks) -> dict[str, float]:
+def cut_by(cap: float, weeks: AnyWeeks) -> dict[str, float]:
     """The shares of the observed readings' total size that lie above the cap, and below zero."""
-    loads = weeks.loads[weeks.observed].double()
-    whole = loads.abs().sum().clamp(min=1e-300)
-    above, below = (float(part.relu().sum() / whole) for part in (loads - cap, -loads))
+    sums = torch.zeros(3, dtype=torch.float64)
+    for piece in weeks.pieces():
+        loads = piece.loads[piece.observed].double()
+        sums += torch.stack([part.relu().sum() for part in (loads - cap, -loads, loads.abs())])
+    above, below = (sums[:2] / sums[2].clamp(min=1e-300)).tolist()
     return {"cap": cap, "total": above, "negative": below}
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dplib.series.synthesis import levels
-from dplib.series.synthesis.weeks import MOST_BINS, Weeks, binned, unbinned
+from dplib.series.synthesis.weeks import MOST_BINS, AnyWeeks, Weeks, binned, unbinned
 from dplib.training.objective import Statistic
 
 # In the order in which they are taken, with each one's share of the budget.
@@ -54,7 +54,7 @@ class Population(nn.Module):
         for name, value in initial.items():
             self.register_buffer(name, torch.as_tensor(value, dtype=torch.float32))
 
-    def statistics(self, weeks: Weeks) -> dict[str, Statistic]:
+    def statistics(self, weeks: AnyWeeks) -> dict[str, Statistic]:
         """How each of SHARES is computed from weeks that are capped, and put to use."""
         steps = (
             (self._scale, self._take_scale),
@@ -64,7 +64,7 @@ class Population(nn.Module):
             (self._peaks, self._take_peaks),
         )
         return {
-            name: Statistic(partial(by_unit, weeks), take)
+            name: Statistic(partial(weeks.gather, by_unit), take)
             for name, (by_unit, take) in zip(SHARES, steps, strict=True)
         }
 

@@ -12,7 +12,7 @@ from dplib.privacy.clipping import Batch
 from dplib.privacy.stream import SecretStream, UnitDraws, UnitIds
 from dplib.series.denoiser import noise_levels
 from dplib.series.synthesis.features import MEMORY, STYLE, describe, describe_home, encode, style_of
-from dplib.series.synthesis.weeks import DAYS, Weeks
+from dplib.series.synthesis.weeks import DAYS, AnyWeeks, Weeks
 
 _MOST_SCORED = 24  # steps of each day, so that a step costs about the same at any frequency
 _POWER = 1.3  # more rows near the clean end, where a home's standby is resolved
@@ -27,7 +27,7 @@ Surroundings = Callable[[Tensor], tuple[float, Tensor]]
 class WeekRecords:
     """A unit that is sampled gives `per_unit` of its weeks, picked anew each time."""
 
-    weeks: Weeks
+    weeks: AnyWeeks
     per_unit: int
     surroundings: (
         Surroundings  # asked at each step, since the statistics are taken before the first
@@ -48,7 +48,8 @@ class WeekRecords:
         wanted = ((memory - _FIRST_WEEKS) / (1 - _FIRST_WEEKS) * MEMORY).ceil()
         known = back[1:] <= torch.minimum(wanted, counts - 1)[:, None]
         typical, usual = self.surroundings(units)
-        loads = weeks.loads[rows] / typical
+        loads, observed = weeks.take(rows)
+        loads = loads / typical
         home = describe_home(loads[:, 1:], known, loads[:, 0].mean((1, 2)), usual)
 
         # A unit's times are evenly spread, which steadies its gradient.
@@ -59,7 +60,7 @@ class WeekRecords:
         drawn = draws.normal("noise", self.per_unit, DAYS, weeks.period).flatten(0, 1).float()
         steps, conditions = describe(signal * clean + noise * drawn, time, home, style)
         batch = {"steps": steps, "v": signal * drawn - noise * clean}
-        batch["observed"] = weeks.observed[rows[:, 0]].float()
+        batch["observed"] = observed[:, 0].float()
         if weeks.period > _MOST_SCORED:
             slots = (torch.arange(_MOST_SCORED) + shift[:, None]) * weeks.period / _MOST_SCORED
             slots = slots.long().clamp(max=weeks.period - 1)

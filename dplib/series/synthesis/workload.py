@@ -24,7 +24,7 @@ from dplib.series.synthesis.population import SHARES
 from dplib.series.synthesis.records import WeekRecords
 from dplib.series.synthesis.sampling import households
 from dplib.series.synthesis.towns import simulated_records
-from dplib.series.synthesis.weeks import LEAST_OBSERVED, Weeks
+from dplib.series.synthesis.weeks import LEAST_OBSERVED, PanelWeeks, Weeks
 from dplib.training.objective import Objective
 from dplib.training.pretraining import pretrain_rows
 from dplib.training.workload import Evaluated, Sides, UnitScores, Workload
@@ -156,10 +156,10 @@ class SynthesisWorkload(Workload[Synthesizer]):
         values = losses.unit_losses(model.module.to(device), records, SecretStream())
         return {losses.METRIC: UnitScores(values, cap)}
 
-    def _weeks(self, table: "pl.DataFrame") -> Weeks:
-        return Weeks.of(Panel.from_table(table, self.data.frequency), self.period)
+    def _weeks(self, table: "pl.DataFrame") -> PanelWeeks:
+        return PanelWeeks.of(Panel.from_table(table, self.data.frequency), self.period)
 
-    def _records(self, model: Synthesizer, weeks: Weeks) -> WeekRecords:
+    def _records(self, model: Synthesizer, weeks: PanelWeeks) -> WeekRecords:
         population = model.module.population
         return WeekRecords(
             weeks.capped(self.cap),
