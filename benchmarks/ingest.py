@@ -38,10 +38,12 @@ def main(millions: float = 100, order: Order = "unit", folder: Path | None = Non
         (workspace / "params.yaml").write_text(PARAMS)
         rows = write_readings(workspace / "data" / "homes.csv", round(millions * 1e6), order)
         print(f"{rows:,} readings in the order of {order}, {os.cpu_count()} cores")
-        _run("plan", ["-m", "tasks", "plan"], workspace)
-        bare = _run("bare scan", ["-c", BARE], workspace)
+        run_measured("plan", ["-m", "tasks", "plan"], workspace)
+        bare = run_measured("bare scan", ["-c", BARE], workspace)
         stages = ("ingest", "validate")
-        ours = sum(_run(stage, ["-m", "tasks", stage, "homes"], workspace) for stage in stages)
+        ours = sum(
+            run_measured(stage, ["-m", "tasks", stage, "homes"], workspace) for stage in stages
+        )
         print(f"ingest and validate: {ours:.1f} s, {ours / bare:.2f} times the bare scan")
 
 
@@ -67,7 +69,7 @@ def write_readings(path: Path, readings: int, order: Order) -> int:
     return rows
 
 
-def _run(name: str, arguments: list[str], workspace: Path) -> float:
+def run_measured(name: str, arguments: list[str], workspace: Path) -> float:
     began = time.perf_counter()
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     process = subprocess.Popen([sys.executable, *arguments], cwd=workspace, env=environment)
