@@ -58,8 +58,8 @@ def steps(count: int = 20, folder: Path | None = None) -> None:
             trainers = [_trainer(experiment, each) for each in stores]
             times = [[*map(step_milliseconds, trainers)] for _ in range(_WARM_UP + count)]
             few, many = map(statistics.fmean, zip(*times[_WARM_UP:], strict=True))
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            peak /= 1e9 if sys.platform == "darwin" else 1e6
+            usage = resource.getrusage(resource.RUSAGE_SELF)
+            peak = usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
             figures = f"{few:.0f} | {many:.0f} | {many / few:.2f} | {peak:.2f}"
             print(f"| {experiment.workload} | {figures} |", flush=True)
 

@@ -35,7 +35,8 @@ def launch(processes: int, arguments: Sequence[str]) -> None:
     # Whatever address torchrun is given, it listens on all. But it takes a store that is there.
     listener = socket.create_server((_LOOPBACK, 0))
     store = dist.TCPStore(
-        *listener.getsockname(),
+        _LOOPBACK,
+        listener.getsockname()[1],
         is_master=True,
         multi_tenant=True,
         master_listen_fd=listener.detach(),

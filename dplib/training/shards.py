@@ -114,10 +114,10 @@ class Shards:
             purpose: SecretStream.borrow(as_bytes(key))
             for purpose, key in section(order, "key").items()
         }
-        rows = records.rows(chosen, UnitDraws(streams["loss"], records.unit_ids[chosen]))
+        batch, units = records.rows(chosen, UnitDraws(streams["loss"], records.unit_ids[chosen]))
         rest = (records.unit_ids, self._microbatch_size, streams["clients"])
         with streams["torch"].seeding_torch(self._clipper.objective.device):
-            yield Cohort(self._plan, self._clipper, *rows, *rest)
+            yield Cohort(self._plan, self._clipper, batch, units, *rest)
 
     def _all_that_is_never_sent(self) -> Iterator[object]:
         model = self._objective.model
