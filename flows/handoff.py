@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
+from typing import Any
 
 from prefect import get_client, get_run_logger
 from prefect.client.orchestration import SyncPrefectClient
@@ -52,17 +53,15 @@ class GpuPool:
             params, ledger = planned(), open_ledger()
             ledger.declare(account_of(params, params.experiments[name].dataset))
             inputs, beacon = pack(_inputs(kind, name), Path(), self.remote), Beacon(ledger.store)
-            job = {"stage": stage, "inputs": inputs, "beacon": beacon.name}
+            job: dict[str, Any] = {"stage": stage, "inputs": inputs, "beacon": beacon.name}
             job |= {"patience": self.patience, "remote": self.remote}
             beacon.flash()
             try:
+                label = f"{stage} in {pool}"
                 run = run_deployment(
-                    self.deployment,
-                    parameters=job,
-                    flow_run_name=f"{stage} in {pool}",
-                    timeout=0,
-                    _sync=True,
+                    self.deployment, parameters=job, flow_run_name=label, timeout=0
                 )
+                assert isinstance(run, FlowRun)  # it is a coroutine only in async code
                 return self._follow(client, run, pool, beacon)
             finally:
                 beacon.put_out()  # which stops a worker that still has the stage

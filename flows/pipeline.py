@@ -2,7 +2,7 @@
 
 import json
 import time
-from concurrent.futures import FIRST_COMPLETED, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
@@ -100,7 +100,7 @@ class _Run:
         order = TopologicalSorter({name: stage.needs for name, stage in graph.items()})
         order.prepare()
         ready: list[str] = []
-        at_work = {}
+        at_work: dict[Future[Any], str] = {}
         while order.is_active():
             ready += order.get_ready()
             if ready and len(at_work) < self.limit:
@@ -113,7 +113,7 @@ class _Run:
                     stale.add(name)
                 needs = [self.futures[need] for need in graph[name].needs]
                 job = self._job(name, graph[name]) if name in stale else None
-                self.futures[name] = run_stage.submit(name, job, wait_for=needs)
+                self.futures[name] = run_stage.submit(name, job, return_state=False, wait_for=needs)
                 at_work[self.futures[name].wrapped_future] = name
             else:
                 for finished in wait(at_work, return_when=FIRST_COMPLETED).done:

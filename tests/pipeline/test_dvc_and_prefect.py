@@ -44,9 +44,9 @@ def shell(command, folder, fails=False, **env):
     return printed
 
 
-def repro(folder, **env):
+def repro(folder, command="dvc repro", **env):
     """The stages that ran, but for the two that only pass settings on."""
-    ran = re.findall(r"Running stage '(.+)'", shell("dvc repro", folder, **env))
+    ran = re.findall(r"Running stage '(.+)'", shell(command, folder, **env))
     return set(ran) - {"plan", "fingerprint"}
 
 
@@ -409,14 +409,23 @@ def test_bad_data_fails_the_flow_quotes_nothing_and_keeps_the_releases(finished,
 
 def test_a_change_reruns_one_experiment_and_going_back_costs_nothing(copy):
     before, release = trainings(copy, FIRST), stages.contents(copy / "release")
-    edit(copy, lambda _, experiments: experiments[FIRST].update(seed=1))
+    shell("git add .", copy)
+    shell("git commit -m first", copy)
     own = {f"{stage}@{FIRST}" for stage in ("train", "diagnose", "evaluate", "release")}
     # A tracker that is down costs nothing but a warning.
     (copy / "broken.db").write_text("not a database" * 100)
-    assert repro(copy, MLFLOW_TRACKING_URI="sqlite:///broken.db") == own | {"report"}
+    trial = f"dvc exp run -S experiments.{FIRST}.privacy.noise_multiplier=3"
+    assert repro(copy, trial, MLFLOW_TRACKING_URI="sqlite:///broken.db") == own | {"report"}
     assert stages.contents(copy / "release") != release
+    changed = json.loads(shell("dvc params diff --json", copy))["params.yaml"]
+    assert changed == {
+        f"experiments.{FIRST}.privacy.noise_multiplier": {"old": 2, "new": 3, "diff": 1}
+    }
+    [(file, moved)] = json.loads(shell("dvc metrics diff --json", copy)).items()
+    assert file == f"out/evaluate/{FIRST}/metrics.json"
+    assert moved["epsilon"]["old"] == before[-1]["epsilon"] > moved["epsilon"]["new"]
 
-    edit(copy, lambda _, experiments: experiments[FIRST].pop("seed"))
+    shell("git checkout params.yaml", copy)
     assert repro(copy) == {f"release@{FIRST}", "report"}
     assert stages.contents(copy / "release") == release
     assert len(trainings(copy, FIRST)) == len(before) + 1
