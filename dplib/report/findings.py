@@ -12,7 +12,7 @@ from dplib.params.loading import AnyDataset, AnyExperiment
 from dplib.privacy.accounting import attack_ceiling, strength
 from dplib.report import groups
 from dplib.report.comparison import best_baseline, main_key
-from dplib.report.quality import score_of, written
+from dplib.report.quality import COLUMNS, score_of, written
 from dplib.report.results import DatasetResult, ExperimentResult
 from dplib.report.terms import rule_of
 from dplib.report.words import count
@@ -197,7 +197,7 @@ def _baseline(result: ExperimentResult, twin: ExperimentResult | None) -> Iterat
     own = written(score.value if (score := score_of(result, key)) else None, key)
     gap = "is worse than" if rival.standing == "worse" else "is within the spread of"
     blameless = result.is_plain or (of_twin and of_twin.standing != "better")
-    evidence = f"its {own} {gap} {rival.value} ({rival.name.lower()})"
+    evidence = f"{COLUMNS[result.family][key]} {own} {gap} {rival.value} ({rival.name.lower()})"
     yield Finding(UNTRAINED if blameless else BASELINE, evidence)
 
 
@@ -240,7 +240,7 @@ def _too_noisy(run: dict[str, Any]) -> Iterator[Finding]:
         yield Finding(
             NOISE,
             f"even if all units agreed, their signal would be only {signal:.3g} times the noise "
-            "on a single weight",
+            f"on a single weight, where learning takes about {_LEAST_POSSIBLE_SIGNAL}",
         )
 
 

@@ -50,7 +50,7 @@ def line_of(
         "epsilon": _epsilon(result),
         "quality": _quality(result),
         "baseline": _baseline(best_baseline(result)),
-        "twin": _twin(twin and against_twin(result, twin), result.is_private),
+        "twin": _twin(against_twin(result, twin) if twin else None, result.is_private),
         "group": _worst_group(result, any(each.kind == LEFT_BEHIND for each in findings)),
         "attack": _attack(result),
         "gates": _gates(result),

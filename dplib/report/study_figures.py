@@ -56,7 +56,7 @@ def draw_study(study: Study) -> tuple[dict[str, str], dict[str, list[str]]]:
 
 
 def _against_epsilon(study: Study, lines: dict[str, Arms]) -> Figure:
-    figure, [panel] = new_panels(1, 1, height=min(2.5 + 0.5 * len(lines), 4.4))
+    figure, [panel] = new_panels(1, 1, height=min(2.9 + 0.4 * len(lines), 4.4))
     epsilons = sorted({nominal_epsilon(arm) for arms in lines.values() for arm in arms})
     dodge = _DODGE * np.log2(epsilons[-1] / epsilons[0])
     by_rule = lines.keys() <= _MARK_OF_RULE.keys()  # a rule looks the same in every study

@@ -38,7 +38,7 @@ class Preview:
     @property
     def epsilon(self) -> float | None:
         """What its statement would say."""
-        training = self.run and self.run["epsilon"]
+        training = self.run["epsilon"] if self.run else None
         return None if training is None else exact_sum([training, self.metrics_epsilon or 0])
 
 

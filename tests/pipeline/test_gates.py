@@ -96,7 +96,8 @@ def test_a_failed_gate_is_recorded_fails_the_pipeline_and_can_be_lowered(
 
     run("release", "report", require="none")
     tags, page, _ = recorded()
-    assert (tags, "Gates" in page) == ({}, False)
+    assert (tags, re.search("Gates (passed|failed)", page)) == ({}, None)
+    assert ">none set<" in page
 
 
 def test_dvc_fails_at_a_missed_gate_keeps_the_report_and_would_run_again(tmp_path, dplib):
