@@ -23,12 +23,11 @@ OWN_MODEL = "own_forecaster:build"
 
 def meter_rows(units, days=10, channels=1):
     load = simulate_load(units * channels, days, timedelta(hours=1), seed=3)
-    load = load.reshape(units, channels, -1)
-    for unit in range(units):
-        for step in range(load.shape[2]):
-            values = [MARKER_VALUE if step % 97 == 5 else f"{x:.3f}" for x in load[unit, :, step]]
-            time = datetime(2024, 1, 1) + timedelta(hours=step)
-            yield [f"{MARKER_ID}-{unit}", str(time), *values]
+    times = [str(datetime(2024, 1, 1) + timedelta(hours=step)) for step in range(24 * days)]
+    for unit, series in enumerate(load.reshape(units, channels, -1).swapaxes(1, 2).tolist()):
+        for step, readings in enumerate(series):
+            values = [MARKER_VALUE if step % 97 == 5 else f"{x:.3f}" for x in readings]
+            yield [f"{MARKER_ID}-{unit}", times[step], *values]
 
 
 def extreme_meter(name="outlier-0"):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from scipy import stats
 
+from dplib.optim.updater import Updater
 from dplib.params.bounds import QUANTITIES
 from dplib.params.training import Runtime
 from dplib.privacy.clipping import Clipper
@@ -144,13 +145,13 @@ def test_the_exact_number_of_units_changes_nothing_public(case, tmp_path):
     params = case.params(
         training={"steps": 1, "batch_size": 16}, privacy={"epsilon": 3, "delta": 1e-6}
     )
-    params["datasets"]["records"]["population"] = 1000
+    params["datasets"]["records"]["population"] = 100
     noises = set()
-    for units in (999, 1000, 1001):
+    for units in (99, 100, 101):
         folder = stages.lay_out(tmp_path / str(units), case, params, units=units)
         noises.add(record(folder).mechanism)
         stated, *_ = stages.read(folder, "release/main/statement.json")["mechanisms"]
-        assert stated["sample_rate"] == 16 / 800
+        assert stated["sample_rate"] == 16 / 80
     assert [each.expected_batch_size for each in noises] == [16]
 
 
@@ -189,6 +190,9 @@ def test_each_unit_joins_each_step_by_a_coin_of_its_own(case, tmp_path, monkeypa
         return call(clipper, {key: rows[:0] for key, rows in batch.items()}, units[:0], size)
 
     monkeypatch.setattr(Clipper, "__call__", listen)
+    # Only the draws matter here, and these two would take half of the time.
+    monkeypatch.setattr(SecretStream, "add_noise", lambda *_: None)
+    monkeypatch.setattr(Updater, "step", lambda *_: None)
     record(stages.lay_out(tmp_path, case, case.params(training={"steps": 300, "batch_size": 8})))
     stated, *_ = stages.read(tmp_path, "release/main/statement.json")["mechanisms"]
     rate, joined = stated["sample_rate"], np.zeros((300, int(torch.cat(drawn).max()) + 1))

@@ -1,5 +1,7 @@
 """The recipes on the real data, against the figures that the docs promise."""
 
+import json
+
 import pytest
 from ruamel.yaml import YAML
 
@@ -9,13 +11,14 @@ from tests import stages
 
 @pytest.fixture
 def run_recipe(real_data, tmp_path, dplib):
-    """Trains a recipe's `main` as it is, and scores it without the analyses that are slow."""
+    """Trains a recipe's `main` once, as it is, and scores it without the analyses that are slow."""
 
-    def run(name):
+    def run(name, **scoring):
         dplib("init", tmp_path, "--recipe", name, "--data-from", real_data)
         params = YAML(typ="safe").load(tmp_path / "params.yaml")
+        params["experiments"]["main"].pop("repeats", None)  # the metrics are the first one's
         evaluation = params["experiments"]["main"].setdefault("evaluation", {})
-        evaluation |= {"robustness": {"records": 0}, "fairness": {"gradient_units": 0}}
+        evaluation |= {"robustness": {"records": 0}, "fairness": {"gradient_units": 0}} | scoring
         stages.run(stages.prepare(tmp_path, params), "train", "evaluate", "release")
         metrics = stages.read(tmp_path, "out/evaluate/main/metrics.json")
         return metrics, verify(tmp_path / "release/main")[0]
@@ -34,10 +37,15 @@ def test_london(run_recipe):
 
 
 def test_ett(run_recipe, tmp_path):
-    metrics, statement = run_recipe("ett")
+    metrics, statement = run_recipe("ett", samples=2, sampling_steps=1)  # RMSE uses no samples
     assert (statement.unit, statement.windows_per_reading) == ("window", 192)
     assert statement.epsilon <= 8
     assert metrics["rmse"] <= 0.57
+
+    params = stages.read(tmp_path, "params.yaml")
+    params["experiments"]["quarter-hourly"]["training"]["steps"] = 2
+    (tmp_path / "params.yaml").write_text(json.dumps(params))
+    stages.run(tmp_path, "plan")
     stages.run(tmp_path, "train", "release", name="quarter-hourly")
     assert verify(tmp_path / "release/quarter-hourly")[0].windows_per_reading == 768
 

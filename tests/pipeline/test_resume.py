@@ -26,7 +26,18 @@ from tests import stages
 from tests.workloads import WORKLOADS, every_workload
 
 CASE = WORKLOADS["own-model"]
-SLOW_IMPORTS = ["opacus", "torch._dynamo", "transformers.models.gpt2.modeling_gpt2"]
+# Loaded once, by the process that every worker is forked from.
+SLOW_IMPORTS = [
+    "dplib.privacy.accountants",
+    "dplib.series.synthesis.workload",
+    "dplib.series.workload",
+    "dplib.tables.workload",
+    "dplib.text.classification",
+    "dplib.text.generation",
+    "dplib.vision.workload",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.gpt2.tokenization_gpt2",
+]
 
 
 def charges(folder):
