@@ -43,6 +43,7 @@ experiments:
     workload: diffusion
     privacy: {epsilon: 3, delta: 1.0e-6}
     study: cost-of-privacy
+    evaluation: {sampled_readings: 6000}    # fewer than the default, to finish sooner
   non-private:                    # the twin that shows what privacy cost; it is never released
     extends: main
     privacy: none
@@ -51,11 +52,15 @@ experiments:
     workload: generation
     privacy: {epsilon: 8, delta: 1.0e-6}
     # Small and from random weights, to run offline. For real text, name a pretrained model.
-    model: {pretrained: none, fresh: {width: 32}, max_input_tokens: 32, max_target_tokens: 48}
+    model:
+      pretrained: none
+      fresh: {width: 32, depth: 1}
+      max_input_tokens: 32
+      max_target_tokens: 48
     records_per_unit: 1
-    training: {steps: 250, batch_size: 128, optimizer: adam, learning_rate: 0.03}
+    training: {steps: 160, batch_size: 128, optimizer: adam, learning_rate: 0.03}
     runtime: {microbatch_size: 128}
-    evaluation: {beams: 4, examples: ["oven; high; monday", "pump; faulty; sunday"]}
+    evaluation: {inputs: 60, beams: 4, examples: ["oven; high; monday", "pump; faulty; sunday"]}
   sorter:                         # each author is a client, and DP-LAC finds the clipping threshold
     dataset: urgency
     workload: classification

@@ -74,8 +74,11 @@ def attack(members: Scores, others: Scores, seed: int = 0) -> dict[str, Any] | N
 
 
 def _roc(members: Scores, others: Scores) -> tuple[Scores, Scores, float, float]:
-    from sklearn.metrics import auc, roc_curve
-
-    is_member = np.arange(len(members) + len(others)) < len(members)
-    false, true, _ = roc_curve(is_member, np.append(members, others), drop_intermediate=False)
-    return false, true, float(auc(false, true)), float(true[false <= FALSE_POSITIVE_RATE].max())
+    """scikit-learn's curve. Its checks of the input would take a second over all the resamples."""
+    thresholds = np.unique(np.append(members, others))[::-1]
+    false, true = (
+        np.append(0, len(scores) - np.searchsorted(np.sort(scores), thresholds)) / len(scores)
+        for scores in (others, members)
+    )
+    area = float(np.trapezoid(true, false))
+    return false, true, area, float(true[false <= FALSE_POSITIVE_RATE].max())

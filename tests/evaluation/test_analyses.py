@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import norm
+from sklearn.metrics import roc_auc_score, roc_curve
 from torch import nn
 
 from dplib.evaluation import gradients, membership
@@ -37,6 +38,14 @@ def test_clipping_figures_match_a_case_worked_on_paper():
     expected |= {"total_norm_p50": 2, "total_norm_max": 5, "conditioning_norm_max": 3}
     assert {name: figures[name] for name in expected} == pytest.approx(expected)
     assert [point["clip_rate"] for point in gradients.curves(history, 1.0)] == [0.5, 1.0]
+
+
+def test_the_curve_is_scikit_learns_also_where_scores_tie():
+    scores, is_member = np.random.default_rng(0).integers(20, size=90) / 7, np.arange(90) < 30
+    found = membership.attack(scores[is_member], scores[~is_member])
+    false, true, _ = roc_curve(is_member, scores, drop_intermediate=False)
+    assert found["roc"] == {"false": false.tolist(), "true": true.tolist()}
+    assert found["auc"]["value"] == pytest.approx(roc_auc_score(is_member, scores), abs=1e-12)
 
 
 def test_the_attack_on_shifted_normals_has_the_closed_form():

@@ -26,7 +26,10 @@ def with_groups(case):
 
 
 @pytest.mark.parametrize("name", ["diffusion", "synthesis", "generation", "classification"])
-def test_every_repeat_is_scored_by_group_with_the_metrics_that_were_announced(name, tmp_path):
+def test_every_repeat_is_scored_by_group_with_the_metrics_that_were_announced(
+    name, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("dplib.series.synthesis.sampling.CROWD", 40)  # of which 10 are scored
     case = with_groups(WORKLOADS[name])
     clipping_only = {"steps": 2, "batch_size": 8, "clip_norm": 1e-3, "keep_clipping": True}
     params = case.params(privacy="none", training=clipping_only, repeats=2)

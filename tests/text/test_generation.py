@@ -265,8 +265,10 @@ def test_the_default_rate_is_lower_for_a_pretrained_model_in_full_and_is_never_p
 
 def test_the_sample_in_params_yaml_visibly_learns(tmp_path):
     settings = YAML(typ="safe").load(Path(__file__).parents[2] / "params.yaml")
-    del settings["datasets"]["homes"]
+    settings["datasets"] = {"notes": settings["datasets"]["notes"]}
     settings["experiments"] = {"main": settings["experiments"]["writer"]}
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/homes.csv.gz").touch()  # or else it is written, which takes seconds
     write_samples(tmp_path / "data")
     stages.run(stages.lay_out(tmp_path, CASE, settings), "train", "evaluate")
     metrics = stages.read(tmp_path, "out/evaluate/main/metrics.json")
