@@ -1,6 +1,7 @@
 """The built wheel, in a new environment that has neither the checkout nor the text extra."""
 
 import os
+import shlex
 import subprocess
 import sys
 import sysconfig
@@ -11,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from dplib.params.loading import load_params
+from tests.manual import ROOT, shell_lines
 
-ROOT = Path(__file__).parents[1]
 NOT_BORROWED = ("dplib", "transformers", "peft", "sacrebleu", "rouge_score")
 WORKSPACE = ["dvc.yaml", ".dvc/config", ".dvcignore", ".gitignore", "flows", "tasks"]
 WORKSPACE += ["prefect.yaml", "prefect.toml"]
@@ -46,8 +47,8 @@ def wheel(tmp_path_factory):
     return built
 
 
-def install(wheel, folder):
-    """Returns the variables that activate the new environment."""
+def install(folder):
+    """By the README's line, for which pip builds the wheel. Returns the variables to use it."""
     venv.create(folder, symlinks=True)
     borrowed = folder / "borrowed"
     borrowed.mkdir()
@@ -58,8 +59,9 @@ def install(wheel, folder):
     (packages / "borrowed.pth").write_text(str(borrowed))
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     env["PATH"] = f"{folder / 'bin'}{os.pathsep}{env['PATH']}"
-    alone = ["--no-deps", "--no-index", "--no-compile"]
-    run("python", "-m", "pip", "install", *alone, wheel, cwd=folder, env=env)
+    [line] = [each for each in shell_lines("README.md") if each.startswith("pip ")]
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile"]
+    run("python", "-m", *shlex.split(line), *offline, env=env)
     return env
 
 
@@ -71,8 +73,8 @@ def test_the_wheel_has_the_whole_package_and_the_recipes_and_installs_one_name(w
     assert copies > {f"dplib/template/{name}" for name in sources("recipes")}
 
 
-def test_init_lays_out_a_whole_workspace_whose_stages_start(wheel, tmp_path):
-    env, study = install(wheel, tmp_path / "env"), tmp_path / "study"
+def test_init_lays_out_a_whole_workspace_whose_stages_start(tmp_path):
+    env, study = install(tmp_path / "env"), tmp_path / "study"
     assert "dplib-pipeline[text]" in run("dplib", "init", study, cwd=tmp_path, env=env)
     for name in sources(*WORKSPACE):
         assert (study / name).read_bytes() == (ROOT / name).read_bytes(), name

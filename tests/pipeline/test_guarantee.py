@@ -13,7 +13,7 @@ from scipy import stats
 from dplib.optim.updater import Updater
 from dplib.params.bounds import QUANTITIES
 from dplib.params.training import Runtime
-from dplib.privacy.clipping import Clipper
+from dplib.privacy.clipping import ClippedSum, Clipper
 from dplib.privacy.mechanism import GaussianSum
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.series.paper.scaling import STATISTIC
@@ -183,11 +183,13 @@ def test_the_clipped_sum_is_that_of_a_loop_at_any_microbatch_size(case, tmp_path
 
 @every_workload
 def test_each_unit_joins_each_step_by_a_coin_of_its_own(case, tmp_path, monkeypatch):
-    drawn, call = [], Clipper.__call__
+    drawn = []
 
     def listen(clipper, batch, units, size):
         drawn.append(units.unique())
-        return call(clipper, {key: rows[:0] for key, rows in batch.items()}, units[:0], size)
+        total = {name: torch.zeros_like(x) for name, x in clipper.objective.parameters.items()}
+        by_unit = torch.zeros(len(drawn[-1]), len(total))
+        return ClippedSum(total, norms=by_unit, losses=by_unit[:, 0], weights=by_unit)
 
     monkeypatch.setattr(Clipper, "__call__", listen)
     # Only the draws matter here, and these two would take half of the time.
