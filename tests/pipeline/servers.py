@@ -13,21 +13,25 @@ import psutil
 
 # Run at the start of every Python that has its folder in PYTHONPATH.
 _NO_NETWORK = """
-import sys
+import socket, sys
 
-def cut(event, arguments):
-    if event in ("socket.connect", "socket.sendto", "socket.bind"):
-        host = arguments[1][0] if isinstance(arguments[1], tuple) else "127.0.0.1"
-    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
-        host = arguments[0]
-    else:
-        return
-    if host not in ("127.0.0.1", "::1", "localhost", b"127.0.0.1", b"localhost"):
-        with open(__file__ + ".log", "a") as log:
-            print(event, repr(host), *sys.orig_argv, file=log)
-        raise OSError("the network is cut")
+def cut(owner, name, host_of):
+    real = getattr(owner, name)
 
-sys.addaudithook(cut)
+    def guarded(*arguments, **options):
+        host = host_of(*arguments, **options)
+        if host not in ("127.0.0.1", "::1", "localhost", b"127.0.0.1", b"localhost"):
+            with open(__file__ + ".log", "a") as log:
+                print(name, repr(host), *sys.orig_argv, file=log)
+            raise OSError("the network is cut")
+        return real(*arguments, **options)
+
+    setattr(owner, name, guarded)
+
+for name in ("connect", "connect_ex", "bind", "sendto"):
+    cut(socket.socket, name, lambda *all: all[-1][0] if type(all[-1]) is tuple else "localhost")
+for name in ("getaddrinfo", "gethostbyname"):
+    cut(socket, name, lambda host, *rest, **options: host)
 """
 
 
