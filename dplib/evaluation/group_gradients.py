@@ -6,7 +6,6 @@ The three causes are those of Xu and Chen, "Differential Privacy in Two-Layer Ne
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +17,7 @@ from dplib.evaluation.groups import FEWEST_SHOWN, group_number, group_units
 from dplib.params.federated import Federated
 from dplib.privacy.clipping import Client, ClippedSum, Clipper, Style, Update
 from dplib.privacy.stream import SecretStream, UnitDraws
+from dplib.training.cohort import sum_of_units
 from dplib.training.local import train_locally
 from dplib.training.objective import Objective, Records
 
@@ -83,12 +83,13 @@ class Gauge:
     def _clipped(self, clipper: Clipper, records: Records) -> ClippedSum:
         stream, ids = SecretStream(b"groups"), records.unit_ids  # the same draws for every model
         rows = (*records.rows(np.arange(len(ids)), UnitDraws(stream, ids)), self.microbatch_size)
+
+        def descend(client: Client) -> Update:
+            assert self.federated
+            return train_locally(client, self.federated, stream.child(client.unit))
+
         with stream.child("torch").seeding_torch(self.device):
-            if self.federated is None:
-                return clipper(*rows)
-            if self.federated.is_one_gradient:
-                return clipper(*rows, scale=self.federated.local_learning_rate)
-            return clipper.sum_updates(*rows, partial(_descend, self.federated, stream))
+            return sum_of_units(clipper, rows, self.federated, descend)
 
 
 def add_gradients(
@@ -108,10 +109,6 @@ def add_ratios(fairness: Fairness, feature_norms: Mapping[str, float], noise_std
             ratio = group["feature_to_noise_ratio"] = feature_norms[group["name"]] / noise_std
             if gradients := group.get("trained_gradients"):
                 group["effective_ratio"] = group["share"] * gradients["clip_factor"] * ratio
-
-
-def _descend(settings: Federated, stream: SecretStream, client: Client) -> Update:
-    return train_locally(client, settings, stream.child(client.unit))
 
 
 def _summary(clipped: ClippedSum) -> Gradients | None:

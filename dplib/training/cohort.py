@@ -1,5 +1,6 @@
 """What the units of one step compute. Nothing here has noise yet."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -26,14 +27,10 @@ class Cohort:
     stream: SecretStream
 
     def clipped_sum(self, clip_norm: float, live: dict[str, Tensor]) -> ClippedSum:
-        """The sum of the units' gradients or, of federated clients, their whole descents."""
-        federated, rows = self.plan.federated, (self.batch, self.units, self.microbatch_size)
+        """The units' sum at this clip norm, over the coordinates that are `live`."""
         clipper = self.clipper.bounded_by(clip_norm, live)
-        if federated is None:
-            return clipper(*rows)
-        if federated.is_one_gradient:  # every client starts from the same weights: one pass
-            return clipper(*rows, scale=federated.local_learning_rate)
-        return clipper.sum_updates(*rows, self._descend)
+        rows = (self.batch, self.units, self.microbatch_size)
+        return sum_of_units(clipper, rows, self.plan.federated, self._descend)
 
     def votes(self, survey: Survey, relative_noise: float) -> Tensor:
         """The counts of a histogram, which one unit moves by at most 1."""
@@ -58,3 +55,17 @@ class Cohort:
 
     def _own(self, client: Client) -> SecretStream:
         return self.stream.child(int(self.unit_ids[client.unit]))
+
+
+def sum_of_units(
+    clipper: Clipper,
+    rows: tuple[Batch, Tensor, int],  # with each one's unit, and the size of a micro-batch
+    federated: Federated | None,
+    descend: Callable[[Client], Update],
+) -> ClippedSum:
+    """The clipped sum of the units' gradients or, of federated clients, their whole descents."""
+    if federated is None:
+        return clipper(*rows)
+    if federated.is_one_gradient:  # every client starts from the same weights: one pass
+        return clipper(*rows, scale=federated.local_learning_rate)
+    return clipper.sum_updates(*rows, descend)
