@@ -1,41 +1,90 @@
-"""Run every command of docs/tutorial.md, on an export in an awkward spelling."""
+"""Run every command of the README and the tutorial, on an export in an awkward spelling."""
 
 import csv
 import json
 import re
+import shlex
+import shutil
 import subprocess
-from pathlib import Path
+import sys
 
+import pytest
+
+from tests.manual import ROOT, shell_lines
 from tests.workspace.exports import ID, READING, german, readings
 
+TUTORIAL = shell_lines("docs/tutorial.md")
+HEADER = ["Zähler-Nr.", "Datum", "Uhrzeit", 'Verbrauch "${netto}": kWh']
+ROWS = readings(homes=8, days=11, step=180)
 
-def commands():
-    page = (Path(__file__).parents[1] / "docs/tutorial.md").read_text()
-    return "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines()
 
-
-def test_the_tutorial_leads_from_an_export_to_a_verified_release(tmp_path):
-    header = ["Zähler-Nr.", "Datum", "Uhrzeit", 'Verbrauch "${netto}": kWh']
-    rows = readings(homes=8, days=11, step=180)
-    german(tmp_path / "readings.csv", header, rows)
+def run(lines, folder):
     done = subprocess.run(
-        ["sh", "-ec", "\n".join(commands())],
-        cwd=tmp_path,
+        ["sh", "-ec", "\n".join(lines)],
+        cwd=folder,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
     )
-    printed = (done.stdout + done.stderr).replace(str(tmp_path), "")
+    printed = (done.stdout + done.stderr).replace(str(folder), "")
     assert done.returncode == 0, printed
+    return printed
+
+
+@pytest.fixture(scope="module")
+def followed(tmp_path_factory):
+    """The folder in which the tutorial was followed, and what it printed."""
+    folder = tmp_path_factory.mktemp("tutorial")
+    german(folder / "readings.csv", HEADER, ROWS)
+    return folder, run(TUTORIAL, folder)
+
+
+def make(target, folder):
+    """Run the README's line with the real Makefile, as if it had set up this environment."""
+    for name in ("Makefile", "pyproject.toml", "constraints.txt"):
+        shutil.copy(ROOT / name, folder)
+    (folder / ".venv/bin").mkdir(parents=True)
+    for name, arguments in (("python", ""), ("dvc", "-m dvc")):
+        program = folder / ".venv/bin" / name
+        program.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {arguments} "$@"\n')
+        program.chmod(0o755)
+    (folder / ".venv/.ready").touch()
+    [line] = [line for line in shell_lines("README.md") if line == f"make {target}"]
+    return run([line], folder)
+
+
+def test_the_readme_has_no_command_but_the_tutorials_the_install_and_these_two():
+    install, *steps, make_run, make_test = shell_lines("README.md")
+    assert install.startswith("pip install ")  # which test_install.py runs
+    assert steps == [line for line in TUTORIAL if line in steps]
+    assert (make_run, make_test) == ("make run", "make test")
+
+
+def test_make_run_on_a_finished_workspace_trains_nothing_and_prints_the_results(followed):
+    printed = make("run", followed[0] / "study")
+    assert "tasks train" not in printed
+    assert "release/main" in printed
+    assert "out/report/index.html" in printed
+
+
+def test_make_test_runs_the_tests_that_it_finds(tmp_path):
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests/test_one.py").write_text("def test_one():\n    open('ran', 'w').close()\n")
+    assert "1 passed" in make("test", tmp_path)
+    assert (tmp_path / "ran").exists()
+
+
+def test_the_tutorial_leads_from_an_export_to_a_verified_release(followed):
+    folder, printed = followed
     assert not re.search(rf"\b{ID}\b|{READING}|Traceback", printed)
 
-    statement = json.loads((tmp_path / "study/release/main/statement.json").read_text())
+    statement = json.loads((folder / "study/release/main/statement.json").read_text())
     assert (statement["unit"], statement["population"]) == ("Zähler-Nr.", 10)
     assert 2.9 < statement["epsilon"] <= 3
     assert "Do not share this release" in statement["not_covered"][0]
-    with (tmp_path / "forecasts.csv").open(encoding="utf-8") as file:
+    with (folder / "forecasts.csv").open(encoding="utf-8") as file:
         first_day = [row for row in csv.DictReader(file) if row["unit"] == ID]
-    assert (first_day[0]["time"], first_day[0]["channel"]) == ("2024-03-22 00:00:00", header[3])
-    last_day = [kwh for id, _, kwh in rows if id == ID][-8:]
+    assert (first_day[0]["time"], first_day[0]["channel"]) == ("2024-03-22 00:00:00", HEADER[3])
+    last_day = [kwh for id, _, kwh in ROWS if id == ID][-8:]
     errors = [abs(float(row["mean"]) - kwh) for row, kwh in zip(first_day, last_day, strict=True)]
     assert sum(errors) / 8 < 0.08  # a flat forecast misses by about 0.13
