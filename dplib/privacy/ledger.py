@@ -56,6 +56,14 @@ class Account:
     limit: Limit | None
     per_record: bool = False  # no column says whose a record is, so a record is the unit
 
+    def check_unit(self, cost: Cost, spent_on_whole_units: bool) -> None:
+        """Refuse to train on single records under a budget that is for whole units."""
+        if self.per_record and cost.kind == "training" and spent_on_whole_units:
+            raise BudgetError(
+                "this data's budget is for whole units, as its earlier runs named them, and a run "
+                "that protects single records would break it; name the column in `unit`"
+            )
+
 
 @dataclass(frozen=True)
 class Request:
@@ -83,6 +91,11 @@ class Charge:
     lease: str | None
     checkpoint: str | None  # the SHA-256 of the one checkpoint that may be continued
     result: str | None  # the SHA-256 of the finished weights, or the noised metrics
+
+    @property
+    def is_for_whole_units(self) -> bool:
+        """Whether it is known to have protected a named unit."""
+        return bool(self.cost.mechanisms) and self.per_record is False
 
 
 @dataclass(frozen=True)
@@ -276,14 +289,8 @@ def _charge(database: Database, number: str, account: Account, request: Request)
     cost, limit = request.cost, account.limit
     if limit:
         charges = _charges(database, "account = ?", number)
-        for_whole_units = any(c.cost.mechanisms and c.per_record is False for c in charges)
-        if account.per_record and cost.kind == "training" and for_whole_units:
-            raise BudgetError(
-                "this data's budget is for whole units, as its earlier runs named them, and a run "
-                "that protects single records would break it; name the column in `unit`"
-            )
-        earlier = [charge.cost for charge in charges]
-        limit.admit(earlier, cost, request.metrics_epsilon)
+        account.check_unit(cost, any(charge.is_for_whole_units for charge in charges))
+        limit.admit([charge.cost for charge in charges], cost, request.metrics_epsilon)
     row = {
         "id": uuid4().hex,
         "account": number,

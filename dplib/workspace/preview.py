@@ -54,11 +54,8 @@ class _Trial:
         """Take all the `costs` or, as the ledger would refuse them, none."""
         trains = any(cost.kind == "training" for cost in costs)
         if account.limit:
-            if trains and account.per_record and self.for_whole_units:
-                raise BudgetError(
-                    "this data's budget is for whole units; name the column in `unit`"
-                )
             for repeat, cost in enumerate(costs):
+                account.check_unit(cost, self.for_whole_units)
                 try:
                     account.limit.admit([*self.costs, *costs[:repeat]], cost, metrics_epsilon)
                 except BudgetError as error:
@@ -80,7 +77,7 @@ def _in_turn(params: Params, ledger: Ledger, stored: Stored) -> Iterator[Preview
         account = account_of(params, experiment.dataset)
         if account.marks not in trials:
             past = ledger.balance(account).charges
-            whole = any(each.cost.mechanisms and each.per_record is False for each in past)
+            whole = any(each.is_for_whole_units for each in past)
             trials[account.marks] = _Trial(past, [each.cost for each in past], whole)
         trial, found = trials[account.marks], Preview(name)
         before = len(trial.costs)
