@@ -43,7 +43,7 @@ experiments:
     workload: diffusion
     privacy: {epsilon: 3, delta: 1.0e-6}
     study: cost-of-privacy
-    evaluation: {sampled_readings: 6000}    # fewer than the default, to finish sooner
+    evaluation: {readings: 120000, sampled_readings: 6000}    # fewer than usual, to finish sooner
   non-private:                    # the twin that shows what privacy cost; it is never released
     extends: main
     privacy: none

@@ -42,14 +42,16 @@ class Diffusion(nn.Module):
         The mean is the one-step prediction from pure noise: the mean of a few samples is so much
         noisier that it loses most of what training gained.
         """
-        context = summarize(batch, self.shape.period)
-        mean = -self.denoiser(noise[..., 0], noise.new_ones(len(noise)), context)
+        context, is_blank = summarize(batch, self.shape.period), self.denoiser.is_blank()
+        mean = torch.zeros_like(context.base)
+        if not is_blank:
+            mean = -self.denoiser(noise[..., 0], noise.new_ones(len(noise)), context)
 
         rows, samples = len(noise), noise.shape[3]
         repeated = _repeat(context, samples)
         x = noise.movedim(3, 1).flatten(0, 1)
         # At time 1 the network is shown nothing of x, so the first v is the mean's.
-        v, is_blank = -mean.repeat_interleave(samples, 0), self.denoiser.is_blank()
+        v = -mean.repeat_interleave(samples, 0)
         for now, then in pairwise(torch.linspace(1, 0, sampling_steps + 1).to(noise)):
             if now < 1 and not is_blank:
                 v = self.denoiser(x, now.expand(len(x)), repeated)

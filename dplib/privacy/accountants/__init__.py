@@ -5,20 +5,19 @@ pay. The accountants need only NumPy and SciPy. So this package searches Opacus'
 own, and `accountant.py` stands in for the one module there that imports the rest. A program that
 imports Opacus itself gets a separate, untouched copy.
 """
-# ruff: noqa: E402
 
 from functools import lru_cache
+from importlib import import_module
 from importlib.metadata import distribution
+from typing import Any
 
 __path__.append(str(distribution("opacus").locate_file("opacus/accountants")))
 
-from dplib.privacy.accountants.analysis import rdp as _analysis
-from dplib.privacy.accountants.analysis.prv import PoissonSubsampledGaussianPRV
-from dplib.privacy.accountants.analysis.rdp import compute_rdp
-from dplib.privacy.accountants.prv import PRVAccountant
-from dplib.privacy.accountants.rdp import RDPAccountant
-
-__all__ = ["PRVAccountant", "PoissonSubsampledGaussianPRV", "RDPAccountant", "compute_rdp"]
-
+_renyi: Any = import_module(".analysis.rdp", __name__)
 # A pure function of rate, noise and order, which one epsilon asks five times for each order.
-_analysis._compute_rdp = lru_cache(maxsize=2**14, typed=True)(_analysis._compute_rdp)
+_renyi._compute_rdp = lru_cache(maxsize=2**14, typed=True)(_renyi._compute_rdp)
+
+compute_rdp = _renyi.compute_rdp
+RDPAccountant = import_module(".rdp", __name__).RDPAccountant
+PRVAccountant = import_module(".prv", __name__).PRVAccountant
+PoissonSubsampledGaussianPRV = import_module(".analysis.prv", __name__).PoissonSubsampledGaussianPRV
