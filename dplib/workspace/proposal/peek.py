@@ -81,13 +81,13 @@ def _peek(source: Source) -> Peek:
 def _delimited(text: str, file: str) -> Peek:
     # The comma comes last, since decimal commas can also give every row as many cells.
     ways = [*((each, csv.QUOTE_MINIMAL) for each in reversed(SEPARATORS)), ("\t", csv.QUOTE_NONE)]
-    way = max(ways, key=lambda way: _evenness(_split(text, *way, _JUDGED_ROWS)))
-    head = _split(text, *way, _JUDGED_ROWS)
+    way = max(ways, key=lambda way: _evenness(_split(text, way, _JUDGED_ROWS)))
+    head = _split(text, way, _JUDGED_ROWS)
     if _evenness(head) < 0.3:
         return Peek([], [])
     width = _usual_width(head)
     refuse_too_wide(range(width), file)
-    rows = _split(text, *way, min(ROWS, _CELLS // width + _JUDGED_ROWS))
+    rows = _split(text, way, min(ROWS, _CELLS // width + _JUDGED_ROWS))
     if (at := _header_row(head, width)) is None:
         names = [f"column_{number}" for number in range(1, width + 1)]
         return Peek(names, _by_column([row for row in rows if len(row) >= width], width), False)
@@ -95,7 +95,8 @@ def _delimited(text: str, file: str) -> Peek:
     return Peek(names, _by_column([row for row in rows[at + 1 :] if row != names], len(names)))
 
 
-def _split(text: str, separator: str, quoting: int, most: int) -> _Rows:
+def _split(text: str, way: tuple[str, int], most: int) -> _Rows:
+    separator, quoting = way
     reader = csv.reader(
         io.StringIO(text),
         delimiter=separator,

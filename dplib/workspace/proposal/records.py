@@ -162,7 +162,7 @@ def _propose_table(draft: Draft, columns: list[Column], unit: Column | None) -> 
             if ends := _round_range(column.numbers(draft.get("decimal"))):
                 ranges[column.name] = ends
         elif column.distinct <= MOST_CATEGORIES:
-            counts = _tally(column.filled, unit and unit.cells.filter(column.is_filled))
+            counts = _tally(column.filled, unit.cells.filter(column.is_filled) if unit else None)
             if len(common := [name for name, count in counts if count >= LEAST_UNITS]) > 1:
                 categories[column.name] = common
     if not (ranges or categories):

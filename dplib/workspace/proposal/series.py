@@ -112,7 +112,7 @@ def _find_time(draft: Draft, columns: list[Column]) -> list[Column]:
         )
     names = [each.name or "time" for each in time]
     reason = "a date and a time of day" if time[1:] else "its cells are times"
-    hint = "if they follow a clock that changes, add `timezone: Europe/London`"
+    hint = "for summer time, add `timezone`"
     draft.guess("time", names if time[1:] else names[0], f"{reason}; {hint}")
     at_day_end = any(each.cells.str.contains(r"(^|[ T])24:00").any() for each in time)
     if at_day_end or (time[1:] and (time[1].cells == "24").any()):
