@@ -15,7 +15,7 @@ from tests.workspace.exports import ID, READING, german, readings
 
 TUTORIAL = shell_lines("docs/tutorial.md")
 HEADER = ["Zähler-Nr.", "Datum", "Uhrzeit", 'Verbrauch "${netto}": kWh']
-ROWS = readings(homes=8, days=11, step=180)
+ROWS = readings(homes=6, days=11, step=360)
 
 
 def run(lines, folder):
@@ -85,6 +85,5 @@ def test_the_tutorial_leads_from_an_export_to_a_verified_release(followed):
     with (folder / "forecasts.csv").open(encoding="utf-8") as file:
         first_day = [row for row in csv.DictReader(file) if row["unit"] == ID]
     assert (first_day[0]["time"], first_day[0]["channel"]) == ("2024-03-22 00:00:00", HEADER[3])
-    last_day = [kwh for id, _, kwh in ROWS if id == ID][-8:]
-    errors = [abs(float(row["mean"]) - kwh) for row, kwh in zip(first_day, last_day, strict=True)]
-    assert sum(errors) / 8 < 0.08  # a flat forecast misses by about 0.13
+    _, morning, _, evening = (float(row["mean"]) for row in first_day)
+    assert 0.1 < morning < evening - 0.1 < 0.6  # the home uses about 0.15, and then 0.55

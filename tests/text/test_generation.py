@@ -110,10 +110,14 @@ def test_a_release_needs_neither_the_workspace_nor_the_model_it_began_from(copy,
         ["pump; low", "oven; high; monday", "x" * 99, "pump; low"],
         copy.parent / "o.csv",
     )
-    write_csv(copy.parent / "new.csv", [[each] for each in inputs], header="FACTS")
-    printed = dplib("generate", release, copy.parent / "new.csv", "-o", output, "--beams", 2)
+    cases = ["007", "7", "", "007"]
+    write_csv(copy.parent / "new.csv", [*zip(inputs, cases, strict=True)], header="FACTS,case")
+    options = ["-o", output, "--beams", 2, "--keep", "case"]
+    printed = dplib("generate", release, copy.parent / "new.csv", *options)
     with output.open(newline="", encoding="utf-8") as file:
-        written = [row["text"].removeprefix("'") for row in csv.DictReader(file)]
+        rows = [*csv.DictReader(file)]
+    assert [row["case"] for row in rows] == cases
+    written = [row["text"].removeprefix("'") for row in rows]
     assert written == [text.removeprefix("'") for text in tuned.write(inputs, beams=2)]
     assert "1 of 4 inputs" in printed
     assert "does not forecast" in dplib(

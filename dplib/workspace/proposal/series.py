@@ -312,8 +312,8 @@ def _size(draft: Draft, figures: dict[str, Any]) -> None:
         rate = float(f"{0.005 * population / _MANY_UNITS:.1g}")
         draft.experiment["training"] = Line({"learning_rate": rate}, "low, as noise is large here")
         draft.warnings.append(
-            "With so few units, noise outweighs most of what they could teach. Expect a model "
-            "about as good as each unit's own mean day."
+            "With so few units, noise outweighs most of what they could teach. Expect little "
+            "more than the untrained model gives, which follows each unit's own recent days."
         )
 
 
