@@ -10,7 +10,9 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from datetime import datetime
+from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
@@ -27,7 +29,11 @@ datasets:
 experiments:
   main: {dataset: homes, workload: diffusion, privacy: none}
 """
-BARE = "import polars as pl; pl.scan_csv('data/homes.csv').sink_parquet('bare.parquet')"
+_SCAN = "import polars as pl; pl.scan_csv('data/homes.csv'){}.sink_parquet('bare.parquet')"
+BARE = {
+    "bare scan": _SCAN.format(""),  # which leaves the times as text
+    "with times": _SCAN.format(".with_columns(pl.col('time').str.to_datetime('%F %T'))"),
+}
 _BLOCK = 2_000_000
 
 
@@ -36,15 +42,19 @@ def main(millions: float = 100, order: Order = "unit", folder: Path | None = Non
         workspace = Path(name)
         (workspace / "data").mkdir()
         (workspace / "params.yaml").write_text(PARAMS)
-        rows = write_readings(workspace / "data" / "homes.csv", round(millions * 1e6), order)
+        # Apart, since a process starts with its parent's peak memory.
+        with ProcessPoolExecutor(1, get_context("spawn")) as writer:
+            file = workspace / "data" / "homes.csv"
+            rows = writer.submit(write_readings, file, round(millions * 1e6), order).result()
         print(f"{rows:,} readings in the order of {order}, {os.cpu_count()} cores")
         run_measured("plan", ["-m", "tasks", "plan"], workspace)
-        bare = run_measured("bare scan", ["-c", BARE], workspace)
         stages = ("ingest", "validate")
         ours = sum(
             run_measured(stage, ["-m", "tasks", stage, "homes"], workspace) for stage in stages
         )
-        print(f"ingest and validate: {ours:.1f} s, {ours / bare:.2f} times the bare scan")
+        for peer, program in BARE.items():
+            ratio = ours / run_measured(peer, ["-c", program], workspace)
+            print(f"  ingest and validate take {ratio:.2f} times as long")
 
 
 def write_readings(path: Path, readings: int, order: Order) -> int:

@@ -41,7 +41,9 @@ class Layout:
     def column(self, position: int) -> str:
         """Point at a column, by its number where its name is an id."""
         is_id = self.ids and position not in self.time
-        return f"column {position + 1}" if is_id else f"column {self.names[position]!r}"
+        if is_id:
+            return f"column {position + 1} (a unit's, unless it is in `other_columns`)"
+        return f"column {self.names[position]!r}"
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from dplib.data.spelling import Clue, Clues
 from dplib.errors import InputError
 
 MISSING = ["null", "na", "n/a", "#n/a", "nan", "none", "?", "-", "--", "\\n"]
+_FORMULA_ERROR = r"^#[a-z/0]+[!?]$"  # such as #DIV/0!, which a workbook gives as an empty cell
 _POINT_CELL = re.compile(r"; *-?0\.\d+ *[;\n]")
 _SPACES = "[ '\u00a0\u2019\u202f]"
 
@@ -82,7 +83,9 @@ def _read_odd(
         plain = pl.when(~pl.col("text").str.contains(".", literal=True)).then(plain)
     spelt = text.str.replace("\u2212", "-", literal=True).to_frame()
     numbers = spelt.select(pl.coalesce(plain, _respell(decimal))).to_series()
-    wrong = numbers.is_null() & ~text.str.to_lowercase().is_in(MISSING).fill_null(True)
+    word = text.str.to_lowercase()
+    is_missing = word.is_in(MISSING) | word.str.contains(_FORMULA_ERROR)
+    wrong = numbers.is_null() & ~is_missing.fill_null(True)
     if wrong.any():
         rule = f"with a decimal {decimal} (`decimal`)" if decimal else "without a unit or a note"
         raise InputError(

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO
+from tempfile import SpooledTemporaryFile
 
 import numpy as np
 import polars as pl
 
-BATCH_CELLS = 2_000_000
+BATCH_CELLS = 1_000_000
+_CELL_BYTES = 8  # of a time, and of a value
 
 
 @dataclass(frozen=True)
 class _Run:
-    """A stretch of the file whose rows are in the order of their units' ids."""
+    """A stretch of the file that holds each column in turn, in the order of the units' ids."""
 
     offset: int
     units: pl.Series  # Categorical
@@ -22,9 +23,9 @@ class _Run:
 class Pile:
     """Takes frames of `unit` (Categorical), `time` and values, and gives each unit's rows back."""
 
-    def __init__(self, scratch: IO[bytes], channels: int) -> None:
+    def __init__(self, scratch: SpooledTemporaryFile[bytes], channels: int) -> None:
         self._scratch = scratch
-        self._row = np.dtype([("time", np.int64), ("values", np.float64, (channels,))])
+        self._columns = 1 + channels
         self._batch_rows = BATCH_CELLS // channels + 1
         self._waiting: list[pl.DataFrame] = []
         self._waiting_rows = 0
@@ -44,8 +45,8 @@ class Pile:
         none = pl.Series("unit", dtype=pl.Categorical)
         return pl.concat([none, *(run.units for run in self._runs)]).unique().sort()
 
-    def batches(self, units: pl.Series) -> Iterator[list[tuple[np.ndarray, np.ndarray]]]:
-        """For each of `units` in turn, a few at a time: its sorted times, and (channels, times)."""
+    def rows_by_unit(self, units: pl.Series) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each of `units` in turn: its sorted times, and its values as (channels, times)."""
         rank = _ranks(units)
         ranks = [rank[run.units.to_physical().to_numpy()] for run in self._runs]
         sizes = np.zeros(len(units), dtype=np.int64)
@@ -54,33 +55,39 @@ class Pile:
         batch = (np.cumsum(sizes) - sizes) // self._batch_rows
         firsts = np.flatnonzero(np.diff(batch, prepend=-1))
         for first, end in zip(firsts, [*firsts[1:], len(units)], strict=True):
-            rows, owners = [], []
+            cells = np.empty((self._columns, sizes[first:end].sum()), np.int64)
+            owners, filled = [], 0
             for run, own in zip(self._runs, ranks, strict=True):
                 low, high = np.searchsorted(own, [first, end])
-                self._scratch.seek(run.offset + run.bounds[low] * self._row.itemsize)
-                size = (run.bounds[high] - run.bounds[low]) * self._row.itemsize
-                rows.append(np.frombuffer(self._scratch.read(size), self._row))
-                owners.append(np.repeat(own[low:high], np.diff(run.bounds[low : high + 1])))
-            merged = _sorted_by(np.concatenate(owners), np.concatenate(rows))
-            by_unit = np.split(merged, np.cumsum(sizes[first : end - 1]))
-            by_time = (_sorted_by(own["time"], own) for own in by_unit)
-            yield [(own["time"].copy(), own["values"].T.copy()) for own in by_time]
+                if low < high:
+                    bounds = run.bounds[low : high + 1]
+                    owners.append(np.repeat(own[low:high], np.diff(bounds)))
+                    self._read(run, bounds[0], cells[:, filled : filled + len(owners[-1])])
+                    filled += len(owners[-1])
+            cells = _sorted_by(np.concatenate(owners), cells)
+            for unit in np.split(cells, np.cumsum(sizes[first : end - 1]), axis=1):
+                in_order = _sorted_by(unit[0], unit)
+                yield in_order[0], in_order[1:].view(np.float64)
+
+    def _read(self, run: _Run, start: int, cells: np.ndarray) -> None:
+        for number, column in enumerate(cells):
+            self._scratch.seek(run.offset + (number * run.bounds[-1] + start) * _CELL_BYTES)
+            self._scratch.readinto(column.data)
 
     def _write_run(self) -> None:
         if not self._waiting_rows:
             return
-        units, times, *channels = pl.concat(self._waiting)
+        units, *columns = pl.concat(self._waiting)
         self._waiting, self._waiting_rows = [], 0
-        rows = np.empty(len(units), self._row)
-        rows["time"] = times.to_physical().to_numpy()
-        for channel, values in enumerate(channels):
-            rows["values"][:, channel] = values.to_numpy()
         codes = units.to_physical().to_numpy()
         sizes = np.bincount(codes)
         present = pl.Series("unit", np.flatnonzero(sizes), pl.UInt32).cat.to(units.dtype).sort()
         bounds = np.append(0, np.cumsum(sizes[present.to_physical().to_numpy()]))
         self._runs.append(_Run(self._scratch.tell(), present, bounds))
-        self._scratch.write(_sorted_by(_ranks(present)[codes], rows).view(np.uint8).data)
+        order = _order(_ranks(present).take(codes))
+        for column in columns:
+            cells = column.to_physical().to_numpy()
+            self._scratch.write((cells if order is None else cells.take(order)).data)
 
 
 def _ranks(units: pl.Series) -> np.ndarray:
@@ -91,7 +98,11 @@ def _ranks(units: pl.Series) -> np.ndarray:
     return ranks
 
 
-def _sorted_by(keys: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    if (keys[1:] >= keys[:-1]).all():
-        return rows
-    return rows.take(np.argsort(keys, kind="stable"))
+def _order(keys: np.ndarray) -> np.ndarray | None:
+    """None if they are in order already, as in most files."""
+    return None if (keys[1:] >= keys[:-1]).all() else np.argsort(keys, kind="stable")
+
+
+def _sorted_by(keys: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    order = _order(keys)
+    return cells if order is None else cells.take(order, axis=1)

@@ -79,6 +79,7 @@ class ImageQuality(RecordQuality):
     """The counts for images."""
 
     other_files: int = _count("Files that hold no image, skipped")
+    unused_labels: int = _count("Rows of `labels` that name no image, ignored")
     converted_images: int = _count("Images converted to 8 bits in the declared channels")
     turned_images: int = _count("Images turned upright as their EXIF data says")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -39,7 +39,11 @@ class Scan:
     """Files that have been read and sorted by unit. `parts` then applies the rules."""
 
     def __init__(
-        self, path: str | Path, wanted: Wanted, scratch: IO[bytes], with_zones: bool = False
+        self,
+        path: str | Path,
+        wanted: Wanted,
+        scratch: SpooledTemporaryFile[bytes],
+        with_zones: bool = False,
     ) -> None:
         self._path, self._files, self._with_zones = path, find_files(path), with_zones
         clues = self._gather(wanted, scratch)
@@ -50,6 +54,7 @@ class Scan:
         self.counts["empty_units"] = len(self._unit_columns.difference(self._ids))
         if self._ids.is_empty():
             raise InputError(f"{path}: has no reading at all. Export it again.")
+        self._refuse_lookalikes()
         self.units = self._with_latest_groups(self._ids.cast(pl.String).to_frame())
 
     @property
@@ -85,7 +90,7 @@ class Scan:
         parts = self._labels.get("zone")
         return dict(_latest(parts).sort("time", "label").drop("time").rows()) if parts else {}
 
-    def _gather(self, wanted: Wanted, scratch: IO[bytes]) -> Clues:
+    def _gather(self, wanted: Wanted, scratch: SpooledTemporaryFile[bytes]) -> Clues:
         scratch.seek(0)
         self._pile, clues = Pile(scratch, len(wanted.format.values)), Clues()
         self.counts: Counter[str] = Counter()
@@ -103,6 +108,16 @@ class Scan:
                     labels[:] = [_latest(labels)]
         return clues
 
+    def _refuse_lookalikes(self) -> None:
+        """Spelt in two ways that look the same, one household would count as two units."""
+        ids = self._ids.cast(pl.String)
+        twins = ids.filter(~ids.str.replace_all(r"\s+", " ").is_first_distinct())
+        if len(twins):
+            raise InputError(
+                f"{self._find_line(twins[0])}: the unit's id differs from another only in the "
+                "kind or number of its spaces. Write each id in one way."
+            )
+
     def _with_latest_groups(self, units: pl.DataFrame) -> pl.DataFrame:
         mixed: set[str] = set()
         for name in (name for name in self._labels if name != "zone"):
@@ -117,7 +132,7 @@ class Scan:
         return with_one_spelling(units)
 
     def _grids(self) -> Iterator[Grid]:
-        rows = (unit for batch in self._pile.batches(self._ids) for unit in batch)
+        rows = self._pile.rows_by_unit(self._ids)
         for unit, (times, channels) in zip(self._ids, rows, strict=True):
             try:
                 grid = place_on_grid(times, channels, self._format, self.counts)
@@ -128,13 +143,16 @@ class Scan:
                 continue
             raise InputError(f"{self._find_line(unit, time)}: {message}")
 
-    def _find_line(self, unit: str, time: int) -> str:
+    def _find_line(self, unit: str, time: int | None = None) -> str:
         """Read again to find a row, which costs less than keeping every reading's line."""
+        is_then = time is None or pl.col("time").to_physical() == time
         for chunk, readings in scan_readings(self._files, Wanted(self._format), Clues(), Counter()):
-            found = readings.filter(pl.col("unit") == unit, pl.col("time").to_physical() == time)
+            found = readings.filter((pl.col("unit") == unit) & is_then)
             if found.height:
                 layout = chunk.layout
-                column = layout.values[layout.ids.index(unit)] if layout.ids else layout.time[0]
+                if layout.ids:
+                    return chunk.place(found["row"][0], layout.values[layout.ids.index(unit)])
+                column = layout.time[0] if time is not None or layout.unit is None else layout.unit
                 return chunk.place(found["row"][0], column)
         return str(self._files[0])  # the files changed while they were read
 
@@ -215,8 +233,9 @@ def _latest(labels: list[pl.DataFrame]) -> pl.DataFrame:
 
 
 def _assemble(grids: list[Grid], units: pl.DataFrame, format: SeriesFormat) -> pl.DataFrame:
-    steps = [np.arange(grid.first_step, grid.first_step + grid.steps) for grid in grids]
-    times = np.concatenate(steps) * microseconds(format.frequency)
+    step = microseconds(format.frequency)
+    steps = [np.arange(each.first_step, each.first_step + each.steps) * step for each in grids]
+    times = np.concatenate(steps)
     values = np.concatenate([grid.values for grid in grids], axis=1)
     owners = pl.Series(np.repeat(np.arange(len(grids), dtype=np.uint32), [*map(len, steps)]))
     columns = {

@@ -15,7 +15,7 @@ from dplib.data.header import Wanted
 from dplib.data.kinds import Ingested, Reader, with_group_digest
 from dplib.data.marks import file_marks, marked_units, series_marks, stretch_marks, week_marks
 from dplib.data.parts import ahead, in_parts, is_among, parquet_writer
-from dplib.data.series import Scan, scan_own_series, scan_series, summarize
+from dplib.data.series import Scan, read_own_series, scan_own_series, scan_series, summarize
 from dplib.data.splits import digest, part_public, split_parts
 from dplib.errors import InputError
 from dplib.params.datasets import SeriesDataset
@@ -23,10 +23,9 @@ from dplib.params.datasets import SeriesDataset
 
 class SeriesReader(Reader[SeriesDataset]):
     def ingest(self, dataset: SeriesDataset) -> tuple[pl.DataFrame, dict[str, int]]:
-        with scan_own_series(dataset) as scan:
-            own = [_on_side(part, None, dataset) for part in scan.parts()]
+        own, rules = read_own_series(dataset)
         public = (_on_side(part, "public", dataset) for part in _public_parts(dataset))
-        return pl.concat([*own, *public], rechunk=True), _counts(own, scan)
+        return pl.concat([_on_side(own, None, dataset), *public]), _size(own) | rules.as_dict()
 
     def store(self, dataset: SeriesDataset, file: Path) -> Ingested:
         marks: set[str] = set()
@@ -43,7 +42,7 @@ class SeriesReader(Reader[SeriesDataset]):
             with scan_own_series(dataset, file.parent) as scan:
                 # Reading keeps every core busy, and applying the rules only one.
                 of_files = thread.submit(file_marks, dataset.path)
-                counts = _counts(stored(scan), scan)
+                counts = _size(stored(scan)) | scan.quality.as_dict()
             for part in _public_parts(dataset, file.parent):
                 write(_on_side(part, "public", dataset))
                 public_marks |= self.every_mark(dataset, part)
@@ -91,9 +90,9 @@ class SeriesReader(Reader[SeriesDataset]):
         return {*file_marks(path), *self.every_mark(dataset, part_public(table)[1])}
 
 
-def _counts(parts: Iterable[pl.DataFrame], scan: Scan) -> dict[str, int]:
-    summary = summarize(parts)
-    return {key: summary[key] for key in ("units", "rows", "missing")} | scan.quality.as_dict()
+def _size(table: pl.DataFrame | Iterable[pl.DataFrame]) -> dict[str, int]:
+    summary = summarize(table)
+    return {key: summary[key] for key in ("units", "rows", "missing")}
 
 
 def _public_parts(dataset: SeriesDataset, folder: Path | None = None) -> Iterator[pl.DataFrame]:

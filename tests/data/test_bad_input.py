@@ -51,6 +51,7 @@ CASES = [
     ("a.csv", GOOD + "secret,47391.5,1\n", "line 3, column 'time': is a spreadsheet's day"),
     ("a.csv", GOOD + "secret,,0.7391\n", "line 3, column 'time': the time is empty"),
     ("a.csv", GOOD + ROW.replace("secret", " "), "line 3, column 'id': the unit's id is empty"),
+    ("a.csv", GOOD + "a b,2031-07-19,1\na\u00a0b,2031-07-19,1\n", "line 4, column 'id'.*spaces"),
     ("a.csv", GOOD + ROW.replace(".", ","), "line 3: has 4 cells, but the header has 3"),
     ("a.csv", GOOD + '"' + ROW + ROW, "line 3: a quoted cell is not closed"),
     ("a.csv", GOOD + '"a\nb",2031-07-19,1\nsecret,2031-07-19,x\n', "line 5, column 'kwh'"),

@@ -125,8 +125,8 @@ def test_a_units_column_does_not_depend_on_rows_that_others_need(read):
     [
         ("time,secret,Total kWh\n2031-07-19,1,1\n", "column 3: is named like a total"),
         ("time,secret, secret\n2031-07-19,1,1\n", "column 3: has the id of column 2"),
-        ("time,a,secret\n2031-07-19,1,x\n", "line 2, column 3: is not a number"),
-        ("time,a,secret\n1931-07-19,,1\n2031-07-19,1,1\n", "column 3: the date is over"),
+        ("time,a,secret\n2031-07-19,1,x\n", "line 2, column 3 .*`other_columns`.*not a number"),
+        ("time,a,secret\n1931-07-19,,1\n2031-07-19,1,1\n", "column 3 .*the date is over"),
         ("time,a,secret\n2031-07-19,1,2\ntime,secret,a\n2031-07-20,2,1\n", "line 3.*second header"),
         ("tim,secret\n2031-07-19,1\n", "no header has a column 'time'"),
         ("time,secret\n2031-07-19,\n", "no reading at all"),

@@ -55,7 +55,9 @@ def test_each_rule_gives_its_stated_result_and_is_counted(read, readings, keys, 
     assert {name: quality.as_dict()[name] for name in counts} == counts
 
 
-@pytest.mark.parametrize("cell", ["", " ", "inf", "-inf", "NaN", "Null", "NA", "n/a", "?", "1e39"])
+@pytest.mark.parametrize(
+    "cell", ["", " ", "inf", "-inf", "NaN", "Null", "NA", "n/a", "?", "#DIV/0!", "1e39"]
+)
 def test_a_missing_reading_is_never_taken_as_zero(read, cell):
     table, quality = read(f"{HEADER}a,2024-01-01 00:00,{cell}\n" + day("01:00=2"))
     assert table["value_0"].to_list() == [None, 2]
