@@ -19,6 +19,9 @@ def trimmed(text: pl.Series) -> pl.Series:
 class Lexicon:
     """The texts seen so far, with what `read` made of each: a row of `meanings`."""
 
+    meanings: pl.DataFrame
+    _held: pl.Series
+
     def __init__(self, read: Callable[[pl.Series], pl.DataFrame]) -> None:
         self._read = read
         self._forget()
@@ -45,4 +48,4 @@ class Lexicon:
 
     def _forget(self) -> None:
         self._held = pl.Series(dtype=pl.Categorical(pl.Categories.random()))
-        self.meanings: pl.DataFrame = self._read(pl.Series(dtype=pl.String))
+        self.meanings = self._read(pl.Series(dtype=pl.String))

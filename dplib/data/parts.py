@@ -42,6 +42,8 @@ def parquet_writer(path: Path) -> Iterator[Callable[[pl.DataFrame], None]]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    writer: Any = None
+
     def as_arrow(column: pl.Series) -> Any:
         if column.dtype != pl.String:
             return column.to_arrow()
@@ -67,7 +69,6 @@ def parquet_writer(path: Path) -> Iterator[Callable[[pl.DataFrame], None]]:
         if part.height:
             writer.write_table(table)
 
-    writer: Any = None
     partial = path.with_suffix(".partial")
     try:
         with ExitStack() as stack:

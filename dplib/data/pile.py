@@ -58,7 +58,7 @@ class Pile:
             cells = np.empty((self._columns, sizes[first:end].sum()), np.int64)
             owners, filled = [], 0
             for run, own in zip(self._runs, ranks, strict=True):
-                low, high = np.searchsorted(own, [first, end])
+                low, high = np.searchsorted(own, np.array([first, end]))
                 if low < high:
                     bounds = run.bounds[low : high + 1]
                     owners.append(np.repeat(own[low:high], np.diff(bounds)))

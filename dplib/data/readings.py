@@ -154,7 +154,7 @@ def _from_day_rows(
 
     zone = format.timezone
     days = keys.with_columns(time=day_start(_TIME, zone), end=day_start(_TIME + DAY, zone))
-    time = pl.when(_TIME + clock < pl.col("end")).then(_TIME + clock)
+    time: pl.Expr = pl.when(_TIME + clock < pl.col("end")).then(_TIME + clock)
     if format.time_marks == "end" or format.cumulative:
         time += sorted(layout.clocks)[1]
     return days[row].with_columns(time=time, value_0=value).drop("end")

@@ -8,7 +8,7 @@ _CONVINCING_RISES = 20
 def seems_cumulative(readings: np.ndarray) -> bool:
     """Whether readings rise often and never fall, which amounts used do not."""
     earlier, later = readings[:-1], readings[1:]
-    return not (later < earlier).any() and np.count_nonzero(later > earlier) >= _CONVINCING_RISES
+    return not (later < earlier).any() and int((later > earlier).sum()) >= _CONVINCING_RISES
 
 
 def gains(

@@ -162,7 +162,7 @@ def scan_series(
     path: str | Path, wanted: Wanted, folder: Path | None = None, with_zones: bool = False
 ) -> Iterator[Scan]:
     """Large data waits in a file without a name, in `folder` or else among temporary files."""
-    with SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=folder and str(folder)) as scratch:
+    with SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(folder) if folder else None) as scratch:
         yield Scan(path, wanted, scratch, with_zones)
 
 

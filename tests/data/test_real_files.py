@@ -4,7 +4,7 @@ import csv
 import gzip
 import lzma
 from collections import defaultdict
-from datetime import datetime
+from datetime import date, datetime
 from statistics import fmean
 
 import polars as pl
@@ -27,6 +27,11 @@ def test_london_day_rows(read, real_data, tmp_path):
     assert (quality.readings, quality.empty_cells) == (89_849 * 48, 4_101)
     complete = table.group_by("unit").agg(pl.col("value_0").count() == 90 * 24)
     assert (complete.height, complete["value_0"].sum()) == (1_011, 629)
+    days = table.group_by("unit", pl.col("time").dt.date()).agg(
+        is_zero=(pl.col("value_0") == 0).sum() == 24
+    )
+    assert days["is_zero"].sum() == 391
+    assert (days["time"].min(), days["time"].max()) == (date(2013, 1, 1), date(2013, 3, 31))
 
     (file,) = (tmp_path / "london").iterdir()
     hours = [
@@ -79,7 +84,10 @@ def test_uci_household_power(read, real_data):
         path, unit=None, time=["Date", "Time"], values="Voltage", aggregate="mean"
     )
     assert (quality.readings, quality.empty_cells) == (15_922, 2)
-    assert table["time"][0] == datetime(2006, 12, 16, 17)
+    assert table["time"][[0, -1]].to_list() == [
+        datetime(2006, 12, 16, 17),
+        datetime(2006, 12, 27, 18),
+    ]
     hours = defaultdict(list)
     for row in rows_of(path, delimiter=";"):
         if row[4] != "?":
