@@ -123,7 +123,7 @@ class Served:
     def tasks(self, run):
         """By name, without those that stand for a run in another pool."""
         found = self.post("task_runs/filter", {"flow_runs": {"id": {"any_": [run["id"]]}}})
-        return {each["name"]: each for each in found if " in " not in each["name"]}
+        return {each["name"]: each for each in found if each["task_key"].startswith("run_stage")}
 
     def summary(self, run):
         [artifact] = self.post("artifacts/filter", {"flow_runs": {"id": {"any_": [run["id"]]}}})
