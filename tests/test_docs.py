@@ -6,11 +6,17 @@ from collections import defaultdict
 from typing import get_args
 
 import pytest
+import typer
 from pydantic import BaseModel
 
 import dplib
-from dplib.params.loading import AnyExperiment
-from tests.manual import listed, quoted, rows
+from dplib.cli import app
+from dplib.params.loading import AnyDataset, AnyExperiment
+from tests.manual import PAGES, ROOT, anchors, listed, prose, quoted, read, rows
+
+DATA_PAGES = ["docs/data.md", "docs/text-data.md", "docs/images-data.md"]
+COMMANDS = typer.main.get_command(app).commands
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def models_in(annotation):
@@ -30,8 +36,8 @@ def fields(annotation, prefix=""):
 
 @pytest.mark.parametrize(
     ("settings", "pages"),
-    [(AnyExperiment, ["docs/params.md"])],
-    ids=["experiments"],
+    [(AnyExperiment, ["docs/params.md"]), (AnyDataset, DATA_PAGES)],
+    ids=["experiments", "datasets"],
 )
 def test_every_key_is_listed_and_no_other(settings, pages):
     documented = {key for page in pages for key in listed(page, "Key")}
@@ -54,9 +60,66 @@ def test_a_default_that_is_listed_as_a_number_is_one_of_the_code():
     assert checked > 60
 
 
+def flags_of(command):
+    """For each option, its spellings."""
+    return [{*each.opts} for each in command.params if each.param_type_name == "option"]
+
+
+def test_every_command_and_flag_is_listed_and_no_other():
+    documented = defaultdict(set)
+    for usage, *_ in rows("docs/pipeline.md", "Command"):
+        for name in re.findall(r"`dplib ([a-z-]+)", usage):
+            documented[name] |= {*re.findall(r"(?<![\w-])--?[a-z][a-z-]*", usage)}
+    assert documented.keys() == COMMANDS.keys()
+    for name, command in COMMANDS.items():
+        flags = flags_of(command)
+        assert [each for each in flags if not each & documented[name]] == [], name
+        assert documented[name] - set().union(*flags) == set(), name
+
+
+@each_page
+def test_each_command_and_recipe_that_a_page_shows_exists(page):
+    for name, rest in re.findall(
+        r"(?:^|`)dplib ([a-z][a-z-]*)((?: [^`#\n]*)?)", read(page), re.MULTILINE
+    ):
+        if name not in COMMANDS and f"\ndplib {name}" in prose(page):
+            continue  # a sentence that begins with the name
+        known = set().union(*flags_of(COMMANDS[name]))
+        assert {*re.findall(r"(?<![\w-])--[a-z][a-z-]*", rest)} <= known, name
+    for recipe in re.findall(r"--recipe ([a-z][\w-]*)", read(page)):
+        assert (ROOT / f"recipes/{recipe}.yaml").is_file()
+    assert "pip install dplib" not in read(page)  # on PyPI that name is a stranger's
+
+
 def test_the_python_api_and_the_statement_are_listed_as_they_are():
     assert listed("docs/python.md", "Name") == {f"dplib.{name}" for name in dplib.__all__}
     assert listed("docs/python.md", "Argument of `fit`") == {
         *inspect.signature(dplib.fit).parameters
     }
     assert listed("docs/privacy.md", "Key of `statement.json`") == {*dplib.Statement.model_fields}
+
+
+@each_page
+def test_each_link_anchor_and_path_leads_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+    for path in re.findall(r"`((?:dplib|tasks|flows|tests|benchmarks)/[\w/.]*)`", prose(page)):
+        assert (ROOT / path).exists(), path
+
+
+def test_the_readme_links_to_every_page():
+    linked = {ROOT / link for link in re.findall(r"\]\((docs/[\w-]+\.md)", read("README.md"))}
+    assert linked == {*PAGES[1:]}
+
+
+def test_the_reading_order_covers_the_privacy_code_at_about_its_size():
+    seen = set()
+    for names, lines, _ in rows("docs/privacy.md", "Files"):
+        files = {file for name in quoted(names) for file in ROOT.glob(f"dplib/{name}")} - seen
+        counted = sum(len(read(file).splitlines()) for file in files)
+        assert int(lines.replace(",", "")) == pytest.approx(counted, rel=0.2), names
+        seen |= files
+    assert {*ROOT.glob("dplib/privacy/**/*.py")} - seen == {ROOT / "dplib/privacy/__init__.py"}
