@@ -11,19 +11,22 @@ from dplib.privacy.ledger_store import PATIENCE, Database, Store
 _TABLES = ("marks", "budgets", "charges", "sources")
 
 
-def check_moved(path: Path, server: Store) -> None:
-    """Refuse a server that lacks what this workspace's own file has charged."""
+def check_moved(path: Path, other: Store) -> None:
+    """Refuse another ledger that lacks what this workspace's own file has charged."""
     if not path.is_file():
         return
     with closing(sqlite3.connect(path, timeout=PATIENCE)) as old:
         charged, is_closed = _charges(old), _is_closed(old)
-    with server.transaction(commit=False) as new:
+    with other.transaction(commit=False) as new:
         if charged <= _charges(new):
             return
-    remedy = "name the one that it was moved to or, if the move was cut short, " * is_closed
-    raise InputError(
-        f"the ledger {server} lacks charges of {path}; {remedy}run `dplib move-ledger`"
-    )
+    if isinstance(other, LedgerFile):
+        remedy = "name that in DPLIB_LEDGER, or copy it here"
+    elif is_closed:
+        remedy = "name the one that it was moved to, or finish that with `dplib move-ledger`"
+    else:
+        remedy = "bring them there with `dplib move-ledger`"
+    raise InputError(f"the ledger {other} lacks charges of {path}; {remedy}")
 
 
 def move_ledger(path: Path, server: Store) -> int:

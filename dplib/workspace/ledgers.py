@@ -42,7 +42,7 @@ def open_ledger() -> Ledger:
             f"this workspace's charges are in the ledger {last}; name that in DPLIB_LEDGER. If "
             f"the same database has a new address, delete {state_path(_LAST_USED)}"
         )
-    if not isinstance(ledger.path, Path):
+    if ledger.path != last_ledger_file():
         check_moved(last_ledger_file(), ledger.store)
     _check_releases(ledger)
     if os.environ.get("DPLIB_LEDGER") and last != str(ledger.path) and ledger.charges():

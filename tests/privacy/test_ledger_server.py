@@ -1,5 +1,6 @@
 """What is particular to PostgreSQL. test_ledger.py puts both kinds of ledger to the same tests."""
 
+import shutil
 import socket
 from dataclasses import replace
 from pathlib import Path
@@ -106,6 +107,17 @@ def test_neither_a_forgotten_variable_nor_a_new_one_gives_a_fresh_budget(url, mo
     monkeypatch.delenv("DPLIB_LEDGER")
     with pytest.raises(InputError, match="name that in DPLIB_LEDGER"):
         open_ledger()
+
+
+@pytest.mark.parametrize(("first", "then"), [("a.db", ""), ("a.db", "b.db"), ("", "b.db")])
+def test_another_file_is_no_fresh_budget_either(monkeypatch, first, then):
+    monkeypatch.setenv("DPLIB_LEDGER", first)
+    charge, old = reserve(open_ledger(), "a"), open_ledger().path
+    monkeypatch.setenv("DPLIB_LEDGER", then)
+    with pytest.raises(InputError, match="lacks charges of"):
+        open_ledger()
+    shutil.copy(old, named_ledger().path)
+    assert open_ledger().charges() == [charge]
 
 
 def test_a_move_that_was_cut_short_is_finished_by_the_next(url, monkeypatch, dplib):
