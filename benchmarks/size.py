@@ -92,7 +92,7 @@ def _store(homes: int, folder: Path) -> pl.DataFrame:
         for first in range(0, homes, len(load)):
             names = pl.Series("unit", [f"{first + n:06}" for n in range(len(load))])
             write(block.select(names[owners], pl.all()))
-    return catalogue(table, str(homes), folder)
+    return catalogue(table, folder)
 
 
 def _trainer(experiment: Any, units: pl.DataFrame) -> Trainer:

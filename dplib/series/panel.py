@@ -39,7 +39,7 @@ class Panel:
         import polars as pl
 
         if STORE in table.columns:
-            units, values = table, _mapped(table[STORE][0], table["channels"][0])
+            units, values = table, mapped(table[STORE][0], table["channels"][0])
         else:
             units = table.group_by("unit", maintain_order=True).agg(
                 pl.col("time").first(), length=pl.len().cast(pl.Int64)
@@ -84,5 +84,6 @@ def readings_of(table: "pl.DataFrame") -> NDArray[np.float32]:
 
 
 @lru_cache(maxsize=8)  # so that a training outlasts the deletion of its store
-def _mapped(path: str, channels: int) -> NDArray[np.float32]:
+def mapped(path: str, channels: int) -> NDArray[np.float32]:
+    """A store's (rows, channels) readings."""
     return np.asarray(np.memmap(path, "<f4", mode="r")).reshape(-1, channels)

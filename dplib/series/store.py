@@ -7,7 +7,7 @@ readings lie. `Panel.from_table` takes either, and any choice of a catalogue's r
 import os
 import time
 from contextlib import suppress
-from hashlib import sha256
+from hashlib import file_digest
 from io import BytesIO
 from pathlib import Path
 
@@ -16,17 +16,19 @@ from filelock import FileLock
 
 from dplib.data.parts import in_parts
 from dplib.files import write_file
-from dplib.series.panel import STORE, VALUE_COLUMNS, readings_of
+from dplib.series.panel import STORE, VALUE_COLUMNS, mapped, readings_of
 
 _FORMAT_VERSION = 1
 _KEPT_UNUSED = 7 * 24 * 3600  # seconds; each change of the data leaves a store behind
 
 
-def catalogue(table: Path, digest: str, cache: Path) -> pl.DataFrame:
-    """Of a validated Parquet file with this `digest`. Its store is made in `cache` if need be."""
+def catalogue(table: Path, cache: Path) -> pl.DataFrame:
+    """Of a validated Parquet file. Its store is made in `cache` if need be."""
+    with table.open("rb") as file:  # of the file itself, so that no store can stand for another
+        digest = file_digest(file, "sha256").hexdigest()
     folder = cache.absolute() / "series"
     folder.mkdir(parents=True, exist_ok=True)
-    stem = folder / sha256(f"{_FORMAT_VERSION}:{digest}".encode()).hexdigest()
+    stem = folder / f"v{_FORMAT_VERSION}-{digest}"
     readings, listing = stem.with_suffix(".float32"), stem.with_suffix(".parquet")
     with FileLock(stem.with_suffix(".lock")):
         units = _if_whole(readings, listing)
@@ -34,8 +36,10 @@ def catalogue(table: Path, digest: str, cache: Path) -> pl.DataFrame:
             units, content = _write(table, readings), BytesIO()
             units.write_parquet(content)
             write_file(listing, content.getvalue())
+            mapped.cache_clear()  # which may hold a damaged one
         os.utime(listing)
         os.utime(readings)
+        mapped(str(readings), units["channels"][0])
     _remove_unused(folder)
     return units.with_columns(pl.lit(str(readings)).alias(STORE))
 

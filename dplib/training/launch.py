@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import torch.distributed as dist
 
 from dplib.errors import InputError
-from dplib.training.team import Stopped, Team, teamwork, torchrun_size
+from dplib.training.team import Stopped, Team, loopback_settings, teamwork, torchrun_size
 
 _LOOPBACK = "127.0.0.1"
 _LAUNCHER = "DPLIB_LAUNCHER_PID"
@@ -30,6 +30,7 @@ def launch(processes: int, arguments: Sequence[str]) -> None:
     for name in logging.root.manager.loggerDict:
         if name.startswith("torch.distributed."):  # its account of a failure would bury ours
             logging.getLogger(name).setLevel(logging.CRITICAL)
+    os.environ.update(loopback_settings())  # whatever was exported for work across hosts
     os.environ[_LAUNCHER] = str(os.getpid())
     os.environ.setdefault("OMP_NUM_THREADS", str(max(_cores() // processes, 1)))
     # Whatever address torchrun is given, it listens on all. But it takes a store that is there.

@@ -56,7 +56,7 @@ class Team:
 
     def listen(self) -> Message:
         """On another process: what process 0 tells it next."""
-        return self._receive(0, _FOR_PROCESS_0)
+        return self._receive(0)
 
     def answer(self, message: Message) -> None:
         """On another process: send process 0 a message."""
@@ -64,7 +64,7 @@ class Team:
 
     def answers(self) -> list[Message]:
         """On process 0: the next answer of each other process."""
-        return [self._receive(rank, _FOR_AN_ANSWER) for rank in range(1, self.size)]
+        return [self._receive(rank) for rank in range(1, self.size)]
 
     def share(self, tensors: Iterable[Tensor]) -> None:
         """On all: overwrite each tensor with that of process 0."""
@@ -93,11 +93,11 @@ class Team:
         for part in (torch.tensor([len(content)]), content):
             self._call("cpu", "send", [part], rank, 0)
 
-    def _receive(self, rank: int, patience: timedelta) -> Message:
+    def _receive(self, rank: int) -> Message:
         size = torch.zeros(1, dtype=torch.int64)
-        self._call("cpu", "recv", [size], rank, 0, patience=patience)
+        self._call("cpu", "recv", [size], rank, 0)
         content = torch.empty(int(size), dtype=torch.uint8)
-        self._call("cpu", "recv", [content], rank, 0, patience=patience)
+        self._call("cpu", "recv", [content], rank, 0)
         return safetensors.torch.load(as_bytes(content))
 
     @torch.no_grad()
@@ -110,11 +110,11 @@ class Team:
                 for each, piece in zip(bucket, pieces, strict=True):
                     each.copy_(piece.view(each.shape))
 
-    def _call(self, device: str, operation: str, *given: Any, patience: Any = None) -> None:
+    def _call(self, device: str, operation: str, *given: Any) -> None:
         try:
             if device not in self._groups:
                 self._groups[device] = self._connect(device)
-            getattr(self._groups[device], operation)(*given).wait(*[patience] * bool(patience))
+            getattr(self._groups[device], operation)(*given).wait()
         except RuntimeError as error:
             raise self._stopped() from error
 
@@ -123,7 +123,7 @@ class Team:
         place = (dist.PrefixStore(device, self._store), self.rank, self.size)
         if device == "cuda":
             return dist.ProcessGroupNCCL(*place, dist.ProcessGroupNCCL.Options())
-        return dist.ProcessGroupGloo(*place, _FOR_PROCESS_0)
+        return dist.ProcessGroupGloo(*place, _FOR_AN_ANSWER if self.leads else _FOR_PROCESS_0)
 
     def _meet(self) -> None:
         self._store.set(f"here/{self.rank}", "")
@@ -160,6 +160,12 @@ def torchrun_size() -> int:
     return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 0
 
 
+def loopback_settings() -> dict[str, str]:
+    """The environment that keeps gloo and NCCL off the network."""
+    interface = socket.if_indextoname(_LOOPBACK_INTERFACE)
+    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+
+
 @contextmanager
 def teamwork() -> Iterator[Team]:
     """All the processes of torchrun, or this one alone. They leave together, or all raise.
@@ -171,8 +177,8 @@ def teamwork() -> Iterator[Team]:
         yield Team()
         return
     if os.environ.get("LOCAL_WORLD_SIZE") == str(size):  # one host
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, socket.if_indextoname(_LOOPBACK_INTERFACE))
+        for name, interface in loopback_settings().items():
+            os.environ.setdefault(name, interface)
     meeting = f"dplib/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_meetings)}"
     team = Team(int(os.environ["RANK"]), size, dist.PrefixStore(meeting, _torchrun_store()))
     try:
@@ -223,7 +229,8 @@ def _digest(parts: Iterable[object]) -> Tensor:
     digest = sha256()
     for part in parts:
         if isinstance(part, Tensor):
-            digest.update(part.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            flat = torch.empty(part.numel(), dtype=part.dtype).copy_(part.detach().flatten())
+            digest.update(flat.view(torch.uint8).numpy().data if len(flat) else b"")
             part = part.shape, part.dtype
         digest.update(repr(part).encode())
     return as_tensor(digest.digest())

@@ -54,10 +54,10 @@ class Stored:
 
     def training_side(self, dataset: str) -> "pl.DataFrame":
         """The records of a data set that would be trained on."""
-        import polars as pl
+        from dplib.workspace.sides import open_side
 
         folder = out("validate", dataset) if dataset in self._validated else self._read(dataset)[1]
-        return pl.read_parquet(folder / "train.parquet")
+        return open_side(folder / "train.parquet", self.params.datasets[dataset], self.scratch)
 
     def _read(self, dataset: str) -> tuple[dict[str, str], Path]:
         """Do what `ingest` and `validate` would, in the scratch folder."""

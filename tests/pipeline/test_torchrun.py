@@ -35,8 +35,9 @@ with plain_errors(), as_one_command() as team:
 
 
 @pytest.fixture(autouse=True)
-def importable(monkeypatch):
+def environment(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")  # which the launcher must overrule
 
 
 def wait_for(condition, seconds):

@@ -1,6 +1,7 @@
 """The memory-mapped store gives what the table would, piece by piece, and mends itself."""
 
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 
@@ -54,33 +55,35 @@ def assert_right_windows(catalogue):
 
 
 def test_any_choice_of_units_has_its_own_readings_and_never_a_neighbours(table, tmp_path):
-    catalogue = store.catalogue(table, "digest", tmp_path)
+    catalogue = store.catalogue(table, tmp_path)
     assert catalogue["group:tariff"].to_list() == [unit * 2 for unit in SPANS]
+    shutil.rmtree(tmp_path / "series")  # the cache may go at any time
     assert_right_windows(catalogue)
     assert_right_windows(catalogue[[4, 2]])
 
 
-def test_a_store_is_made_once_by_many_at_a_time(table, tmp_path):
+def test_a_store_is_made_once_by_many_at_a_time(table, tmp_path, monkeypatch):
     with ThreadPoolExecutor(4) as threads:
-        made = [*threads.map(lambda _: store.catalogue(table, "digest", tmp_path), range(4))]
-    table.unlink()
-    for catalogue in (*made, store.catalogue(table, "digest", tmp_path)):
+        made = [*threads.map(lambda _: store.catalogue(table, tmp_path), range(4))]
+    monkeypatch.setattr(store, "_write", lambda *_: pytest.fail("it was made again"))
+    for catalogue in (*made, store.catalogue(table, tmp_path)):
         assert_right_windows(catalogue)
 
 
 @pytest.mark.parametrize("suffix", ["float32", "parquet"])
 @pytest.mark.parametrize("damage", [os.unlink, lambda file: os.truncate(file, 40)])
 def test_a_damaged_store_is_made_again(suffix, damage, table, tmp_path):
-    store.catalogue(table, "digest", tmp_path)
+    store.catalogue(table, tmp_path)
     damage(*tmp_path.glob(f"series/*.{suffix}"))
-    assert_right_windows(store.catalogue(table, "digest", tmp_path))
+    assert_right_windows(store.catalogue(table, tmp_path))
 
 
 def test_only_a_store_that_lay_unused_for_a_week_is_removed(table, tmp_path):
-    old, used = (store.catalogue(table, each, tmp_path)["store"][0] for each in ("old", "used"))
+    pl.read_parquet(table, glob=False).head(9).write_parquet(earlier := tmp_path / "old.parquet")
+    old, used = (store.catalogue(each, tmp_path)["store"][0] for each in (earlier, table))
     for file in tmp_path.glob("series/*"):
         os.utime(file, (0, 0))
-    store.catalogue(table, "used", tmp_path)
+    store.catalogue(table, tmp_path)
     assert [str(file) for file in tmp_path.glob("series/*.float32")] == [used] != [old]
 
 
