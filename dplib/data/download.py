@@ -65,8 +65,9 @@ def _persist(part: "_Part") -> str | None:
                 return None
             cause = "the server sent only a part"
         except requests.HTTPError as error:
-            cause = f"HTTP {error.response.status_code}"
-            if error.response.status_code not in _PASSING_STATUSES:
+            status = getattr(error.response, "status_code", None)
+            cause = f"HTTP {status}"
+            if status not in _PASSING_STATUSES:
                 return cause
         except requests.exceptions.ChunkedEncodingError:  # its name for any answer that is cut
             cause = "the connection was cut"

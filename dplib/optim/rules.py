@@ -52,8 +52,9 @@ class _TorchRule:
         }
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        for name, tensor in self.state().items():
-            tensor.copy_(state[name] if state else 0)  # an earlier dplib stored none at step 0
+        if state:  # an earlier dplib stored none before the first step
+            for name, tensor in self.state().items():
+                tensor.copy_(state[name])
 
 
 class SGD(_TorchRule):
