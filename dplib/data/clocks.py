@@ -8,7 +8,7 @@ from dplib.data.spelling import fold
 
 DAY = timedelta(days=1)
 _CLOCK = re.compile(r"(\d{1,2}):([0-5]\d)(?::([0-5]\d))?(?:([ap])m)?")
-_PERIOD = re.compile(r"(|h|hh|he|hr|hour|p|sp|period|interval|kwh)(\d{1,3})")
+_PERIOD = re.compile(r"(|h|hh|he|hr|hour|p|sp|q|qh|period|interval|kwh)(\d{1,3})")
 _PERIODS_A_DAY = (24, 48, 96, 144, 288)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import polars as pl
 
 from dplib.data.cells import Chunk
-from dplib.data.header import SUMMARY
+from dplib.data.header import is_summary
 from dplib.data.lexicon import PADDING
 from dplib.data.spelling import fold
 from dplib.errors import InputError
@@ -46,7 +46,7 @@ def without_filler(chunk: Chunk, is_untimed: pl.Series, counts: Counter[str]) ->
 def _is_note(cells: dict[int, str], chunk: Chunk) -> bool:
     layout = chunk.layout
     labels = [cells[at] for at in (layout.unit, *layout.time) if at is not None]
-    if any(map(SUMMARY.search, labels)):
+    if any(map(is_summary, labels)):
         return True
     has_reading = any(re.match(r"\W*\d", cells[at]) for at in layout.values)
     return not has_reading and not any(map(_WHOLE_ROW.search, cells.values()))

@@ -58,6 +58,14 @@ def too_coarse(format: SeriesFormat) -> str:
     )
 
 
+def _several_series(format: SeriesFormat) -> str:
+    remedy = "Remove `layout`, and name" if format.layout else "Name"
+    return (
+        "most times have several differing readings, so this is not a single series. "
+        f"{remedy} the column that tells the series apart in `unit`."
+    )
+
+
 def place_on_grid(
     times: np.ndarray, channels: np.ndarray, format: SeriesFormat, counts: Counter[str]
 ) -> Grid:
@@ -85,13 +93,9 @@ def place_on_grid(
         at, readings, shared = share_repeated(at, readings, twins, format.cumulative)
         counts["repeated_times"] += shared
         at, readings, conflicts = _merge_repeats(at, readings, counts)
-        if not format.unit and conflicts > max(_FEW_CONFLICTS, len(at) / 2):
+        if (format.layout or not format.unit) and conflicts > max(_FEW_CONFLICTS, len(at) / 2):
             # Averaging many households into one series would also protect the wrong unit.
-            raise UnitError(
-                "most times have several differing readings, so this is not a single series. "
-                "Name the column that tells the series apart in `unit`.",
-                first_time,
-            )
+            raise UnitError(_several_series(format), first_time)
         _resample(row, at - (first_step * step + shift), readings, interval, format, counts)
     return Grid(first_step, grid, interval is None and gaps.size > 0 and gaps.min() > step)
 

@@ -56,6 +56,15 @@ def parse_numbers(
     return numbers.scatter(rows, odd)
 
 
+def numbers_or_nulls(text: pl.Series, decimal: str | None) -> pl.Series:
+    """Read trimmed cells, with no complaint about those that are no numbers."""
+    plain = pl.col("text").cast(pl.Float64, strict=False)
+    if decimal == "comma":
+        plain = pl.when(~pl.col("text").str.contains(".", literal=True)).then(plain)
+    spelt = text.str.replace("\u2212", "-", literal=True).to_frame("text")
+    return spelt.select(pl.coalesce(plain, _respell(decimal))).to_series()
+
+
 def note_separator(separator: str, rows: str, file: str, clues: Clues) -> None:
     """Semicolons put a point in doubt, unless the `rows`, unused columns included, settle it."""
     if separator == ";":
@@ -78,11 +87,7 @@ def _read_odd(
 
     if decimal is None:
         _note_clues(text, first_place, clues, _SIGNS)
-    plain = pl.col("text").cast(pl.Float64, strict=False)
-    if decimal == "comma":
-        plain = pl.when(~pl.col("text").str.contains(".", literal=True)).then(plain)
-    spelt = text.str.replace("\u2212", "-", literal=True).to_frame()
-    numbers = spelt.select(pl.coalesce(plain, _respell(decimal))).to_series()
+    numbers = numbers_or_nulls(text, decimal)
     word = text.str.to_lowercase()
     is_missing = word.is_in(MISSING) | word.str.contains(_FORMULA_ERROR)
     wrong = numbers.is_null() & ~is_missing.fill_null(True)

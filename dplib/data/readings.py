@@ -13,6 +13,7 @@ from dplib.data.clocks import DAY
 from dplib.data.files import open_sources
 from dplib.data.groups import group_column
 from dplib.data.header import Wanted
+from dplib.data.ids import EXACT_FLOATS, ROUNDED_ID, are_rounded
 from dplib.data.lexicon import Lexicon, trimmed
 from dplib.data.numbers import note_separator, parse_numbers
 from dplib.data.parts import ahead
@@ -31,7 +32,7 @@ def scan_readings(
     """Yield each chunk with its `row`, `unit`, `time`, `value_N`, any `group:NAME` and `zone`."""
     format = wanted.format
     calendar = Calendar(format.date_order)
-    ids = Lexicon(lambda text: as_names(text).cast(pl.Categorical).to_frame("unit"))
+    ids = Lexicon(_read_ids)
     open_file = partial(
         open_sources, absent_from=wanted.absent_from, decimal=format.decimal, counts=counts
     )
@@ -53,6 +54,11 @@ def as_names(cells: pl.Series) -> pl.Series:
     names = trimmed(_as_text(cells))
     # An accent may be typed as one character or as two.
     return names.str.normalize("NFC") if names.str.contains("[^[:ascii:]]").any() else names
+
+
+def _read_ids(text: pl.Series) -> pl.DataFrame:
+    names = as_names(text)
+    return pl.DataFrame({"unit": names.cast(pl.Categorical), "is_rounded": are_rounded(names)})
 
 
 def _as_text(cells: pl.Series) -> pl.Series:
@@ -96,13 +102,20 @@ def _units(chunk: Chunk, ids: Lexicon) -> pl.Series | pl.Expr:
     position = chunk.layout.unit
     if position is None:
         return pl.lit("", pl.Categorical)
-    rows = ids.rows_of(_as_text(chunk.column(position)))
+    cells = chunk.column(position)
+    rows = ids.rows_of(_as_text(cells))
     units = ids.meanings["unit"].gather(rows)
     if units.has_nulls():
         raise InputError(
             f"{chunk.place(units.is_null().arg_true()[0], position)}: the unit's id is empty. "
             "Every row must say whose it is: fill it in, or remove the row."
         )
+    if cells.dtype.is_float():
+        is_rounded = cells.abs() >= (2**24 if cells.dtype == pl.Float32 else EXACT_FLOATS)
+    else:
+        is_rounded = ids.meanings["is_rounded"].gather(rows)
+    if is_rounded.any():
+        raise InputError(f"{chunk.place(is_rounded.arg_true()[0], position)}: {ROUNDED_ID}")
     return units
 
 

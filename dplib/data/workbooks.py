@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from datetime import date, datetime, timedelta
 from typing import Any
 
+from dplib.data.ids import EXACT_FLOATS
 from dplib.errors import InputError
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -41,7 +42,9 @@ def sheets_as_csv(content: bytes, name: str, decimal: str | None) -> Iterator[tu
 def _as_text(cell: Any, decimal: str | None) -> str:
     if isinstance(cell, float):
         # A true number takes the declared mark, so that it reads as itself beside typed ones.
-        number = str(int(cell)) if cell.is_integer() else repr(cell)
+        # One that may have lost digits keeps its point, by which a rounded id is known.
+        whole = f"{cell:.1f}" if abs(cell) >= EXACT_FLOATS else f"{cell:z.0f}"
+        number = whole if cell.is_integer() else repr(cell)
         return number.replace(".", ",") if decimal == "comma" else number
     if isinstance(cell, timedelta):
         minutes, seconds = divmod(round(cell.total_seconds()), 60)

@@ -233,12 +233,11 @@ class BaseDataset(Settings):
 
     @field_validator("unconfirmed", mode="before")
     @classmethod
-    def _names_its_own_keys(cls, keys: Any) -> Any:
+    def _names_keys(cls, keys: Any) -> Any:
+        known = [*cls.model_fields, "windows", "training"]  # those two are an experiment's
         for key in keys if isinstance(keys, list) else [keys] if isinstance(keys, str) else ():
-            if str(key) not in cls.model_fields:
-                raise ValueError(
-                    f"there is no key {key!r}; {suggest(str(key), [*cls.model_fields])}"
-                )
+            if str(key) not in known:
+                raise ValueError(f"there is no key {key!r}; {suggest(str(key), known)}")
         return keys or ()
 
     @model_validator(mode="after")

@@ -23,7 +23,8 @@ def add_own_data(
     """Returns what the user must know. It quotes no cell of the data."""
     draft = propose(path, given, ask)
     if ask and draft.facts and not confirmed:
-        shown = "\n".join(entry_lines({key: draft.dataset[key] for key in draft.facts}))
+        lines = draft.dataset | draft.experiment
+        shown = "\n".join(entry_lines({key: lines[key] for key in draft.facts}))
         question = (
             f"These were read from your data. A release shows them, with no noise:\n{shown}\n"
             "May anyone know them? With later, you can correct and confirm them in params.yaml."
@@ -71,6 +72,11 @@ def _note(draft: Draft, params: Path, confirmed: bool) -> str:
             f"release shows these, and epsilon does not cover them. Check them in {params}, and "
             "remove the line `unconfirmed` there. Until then you can train, but the release says "
             "that it should not be shared."
+        )
+    if not draft.get("public"):
+        paragraphs.append(
+            "The workspace is a git repository, whose history keeps this params.yaml even after "
+            "you correct it. Keep the repository as private as the data."
         )
     wrapped = (textwrap.fill(each, 100, break_on_hyphens=False) for each in paragraphs)
     return (

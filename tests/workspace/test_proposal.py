@@ -53,11 +53,14 @@ def test_readings_get_their_unit_rhythm_and_a_round_population(init, file):
     dataset = init(write(file, ["LCLid", "DateTime", "KWH/hh (per half hour) ", "stdorToU"], rows))
     assert (dataset.kind, dataset.unit, dataset.time) == ("series", "LCLid", "DateTime")
     assert (dataset.values, dataset.aggregate) == (("KWH/hh (per half hour)",), "sum")
-    assert (dataset.population, dataset.unconfirmed) == (20, ("population",))
+    assert dataset.population == 20
+    assert dataset.unconfirmed == ("frequency", "population", "windows", "training")
     assert (init.folder / dataset.path).read_bytes() == file.read_bytes()
     context, horizon, _ = init.experiment.windows.steps(dataset.frequency)
     assert context + horizon < 3 * 24
-    assert "not yet confirmed as public: population" in " ".join(init.note.split())
+    assert "not yet confirmed as public: frequency, population" in " ".join(init.note.split())
+    assert "repository as private as the data" in " ".join(init.note.split())
+    assert init(file, population=20, frequency="1h").unconfirmed == ("windows",)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -85,6 +88,7 @@ def test_a_windows_export_with_a_date_and_a_clock(init, file):
     dataset = init(german(file, ["Zähler", "Datum", "Uhrzeit", "Verbrauch"], readings()))
     assert (dataset.unit, dataset.time) == ("Zähler", ("Datum", "Uhrzeit"))
     assert dataset.encoding == "cp1252"
+    assert "encoding" in dataset.unconfirmed
     assert "not UTF-8" in init.note
 
 
@@ -111,6 +115,67 @@ def test_a_column_for_each_meter_is_never_listed(init, file):
         init(file)
     assert "values" in propose(str(file), {"layout": "rows"}).facts
     assert init(write(file, ["time", *range(1, 25)], [r + r[1:] for r in table.rows()])).layout
+
+
+def test_sums_beside_the_meters_are_left_out_or_warned_of(init, file):
+    rows = pl.DataFrame(readings(), LONG, orient="row").pivot("meter_id", index="timestamp").rows()
+    names = ["time", *(f"M{n}" for n in range(8)), "TotalFeeder1", "Avg", "Gesamtverbrauch", "Rest"]
+    assert init(write(file, names, rows)).other_columns == tuple(names[9:12])
+    assert "named unlike the rest" in " ".join(init.note.split())
+
+
+def test_a_bad_cell_under_a_meter_is_pointed_at_by_its_line(file):
+    rows = [[time, *[kwh] * 6] for _, time, kwh in readings(homes=1)]
+    rows[5][1] = "1.2.3"
+    with pytest.raises(InputError, match="line 7, column 2 ") as error:
+        propose(str(write(file, ["time", *(f"MAC{n}" for n in range(6))], rows)), {})
+    assert "MAC" not in str(error.value)
+
+
+@pytest.mark.parametrize(("name", "first"), [("contract", 1200000000011), ("k1", 1)])
+def test_numbered_channels_beside_numeric_ids_are_no_meters(file, name, first):
+    rows = [(first + int(id), time, *[kwh] * 6) for id, time, kwh in readings(homes=4)]
+    write(file, [name, "timestamp", *(f"ch{n}" for n in range(6))], rows)
+    with pytest.raises(InputError, match=rf"--unit {name}\s+--unit none"):
+        propose(str(file), {})
+    with pytest.raises(InputError, match="Remove `layout`, and name the column"):
+        propose(str(file), {"layout": "column-per-unit"})
+
+
+def test_quarter_hours_beside_a_date_are_a_day(file):
+    rows = [(1200000000011 + n, f"2024-03-1{d}", *[0.25] * 96) for n in range(12) for d in range(3)]
+    write(file, ["contract", "date", *(f"Q{n}" for n in range(1, 97))], rows)
+    figures = propose(str(file), {"unit": "contract"}).trial()
+    assert (figures["units"], figures["total"]) == (12, 12 * 3 * 24)
+
+
+@pytest.mark.parametrize("label", ["high", "rare"])
+def test_a_short_first_text_is_not_taken_for_a_name(init, file, label):
+    write(file, None, [("kmiller", "Miller HIV positive", label), *notes()])
+    with pytest.raises(InputError, match=r"first_row=names\s+--set first_row=record") as error:
+        init(file)
+    dataset = init(file, first_row="record", unit="column_1")
+    assert (dataset.input, dataset.label) == (("column_2",), "column_3")
+    assert "miller" not in (str(error.value) + init.text + init.note).lower()
+
+
+def test_a_column_named_as_one_of_its_values_is_a_question(init, file):
+    write(file, ["author", "note", "high"], notes())
+    assert init(file, ask=lambda _, choices: choices[0]).label == "high"
+    with pytest.raises(InputError, match="first_row=names"):
+        init(file)
+
+
+def test_ids_under_a_repeated_name_or_none_or_with_a_fraction_are_never_passed_over(init, file):
+    with pytest.raises(InputError, match="column 6: has the name of column 1"):
+        init(write(file, [*BILLS, "Customer"], [(*row, row[0]) for row in bills()]))
+    with pytest.raises(InputError, match="column 1: seems to hold ids"):
+        init(write(file, ["", *BILLS[1:]], bills()))
+    for odd in (1, 240):
+        rows = [(f"{int(id)}.1" if n < odd else int(id), *r) for n, (id, *r) in enumerate(bills())]
+        with pytest.raises(InputError, match=r"--unit patient_id\s+--unit none"):
+            init(write(file, ["patient_id", *BILLS[1:]], rows))
+        assert [*init(file, unit="none").numbers] == ["age", "kwh"]
 
 
 def test_a_number_that_parts_the_series_is_a_question(init, file):
@@ -143,9 +208,11 @@ def test_registers_exports_levels_and_daily_readings(init, file):
     rows = readings()
     rising = [(id, time, 1000 + row / 4) for row, (id, time, _) in enumerate(rows)]
     assert init(write(file, LONG, rising)).cumulative
+    assert "unconfirmed: [frequency, cumulative," in init.text
     solar = [(id, time, -kwh if time.hour == 12 else kwh) for id, time, kwh in rows]
     dataset = init(write(file, LONG, solar))
     assert (dataset.negative, dataset.cumulative) == ("keep", False)
+    assert "negative" in dataset.unconfirmed
     daily = [(id, time.date(), kw) for id, time, kw in readings(days=40, step=1440)]
     dataset = init(write(file, ["site", "date", "power_kw"], daily))
     assert (dataset.frequency, dataset.aggregate) == (timedelta(days=1), "mean")
@@ -155,6 +222,8 @@ def test_a_single_series_is_cut_at_a_date_to_confirm_and_warned_of(init, file):
     dataset = init(write(file, LONG, readings(homes=1, days=20)))
     assert (dataset.unit, f"{dataset.split.train_end:%F}") == (None, "2024-03-26")
     assert "split" in dataset.unconfirmed
+    rows = [row[1:] for row in readings(homes=1, days=20)]
+    assert "values" in propose(str(write(file, ["time", "MAC003718"], rows)), {}).facts
     assert "nobody to hide among" in init.note
 
 
@@ -232,6 +301,7 @@ def test_texts_are_classified_or_written(init, file, tmp_path):
     table.write_ndjson(tmp_path / "export.jsonl")
     dataset = init(tmp_path / "export.jsonl")
     assert (dataset.input, dataset.target, dataset.empty) == (("letter",), "summary", "skip")
+    assert "empty" in dataset.unconfirmed
     with pytest.raises(InputError, match=r"--target before\s+--target after"):
         init(write(file, ["user", "before", "after"], pairs))
 
@@ -249,6 +319,7 @@ def test_images_in_a_folder_an_archive_or_with_a_table(init, tmp_path):
         dataset = init(path)
         assert (dataset.shape, dataset.classes, dataset.unit) == ((6, 8, 3), ("ill", "well"), None)
         assert "guarantee is for one image" in init.note
+        assert "shape" in dataset.unconfirmed
     write(folder / "scans.csv", ["file", "label", "patient"], listed)
     dataset = init(folder)
     assert (dataset.unit, dataset.classes, dataset.population) == ("patient", ("a", "b"), 10)

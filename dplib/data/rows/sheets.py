@@ -13,6 +13,7 @@ import polars as pl
 
 from dplib.data.cells import PADDING
 from dplib.data.header import fold
+from dplib.data.ids import EXACT_FLOATS, ROUNDED_ID, are_rounded
 from dplib.data.rows.columns import MAX_TEXT_CHARACTERS, Rows, Wanted
 from dplib.data.rows.formats import Spelling, each_table
 from dplib.errors import InputError
@@ -62,6 +63,7 @@ class Sheet:
     def units(self, position: int) -> pl.Series:
         units = self.text(position)
         self.refuse(units == "", position, NO_UNIT)
+        self.refuse(are_rounded(units), position, ROUNDED_ID)
         return units
 
     def line(self, row: int) -> str:
@@ -94,7 +96,7 @@ def as_text(cell: Any) -> str:
     """A cell of any format as trimmed text, or a `CellError`."""
     if isinstance(cell, list | dict):
         raise CellError("holds a list or an object. Write one value there; only `target` may list.")
-    if isinstance(cell, float):
+    if isinstance(cell, float) and not abs(cell) >= EXACT_FLOATS:  # a rounded id keeps its point
         # pandas writes NaN for an empty cell, and turns whole-number ids into floats.
         cell = None if math.isnan(cell) else str(cell).removesuffix(".0")
     text = "" if cell is None else str(cell).strip().strip(PADDING)

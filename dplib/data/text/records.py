@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from dplib.data.ids import ROUNDED_ID, is_rounded
 from dplib.data.rows.columns import Rows, Wanted
 from dplib.data.rows.formats import Spelling, each_table
 from dplib.data.rows.sheets import NO_UNIT, CellError, as_text
@@ -62,6 +63,8 @@ def _interpret(key: str, text: str, classes: dict[str, int]) -> str | int:
         if (index := classes.get(fold_label(text))) is None:
             raise CellError("the label is not one of `classes`. Correct it, or declare it there.")
         return index
+    if key == "unit" and is_rounded(text):
+        raise CellError(ROUNDED_ID)
     # An accent may be typed as one character or as two, and the author is the same.
     return unicodedata.normalize("NFC", text) if key in ("unit", "group") else text
 

@@ -28,7 +28,7 @@ def propose(path: str, given: dict[str, Any], ask: Ask | None = None) -> Draft:
     if given.get("kind") == "images" or ("kind" not in given and images.holds_images(path)):
         images.propose_images(draft)
         return draft
-    first = draft.reading(lambda: peek(path, draft.get("encoding")))
+    first = _first_rows(draft)
     columns = Column.all_of(first.names, first.cells)
     kind = _kind(draft, first, columns)
     if kind == "series":
@@ -36,6 +36,23 @@ def propose(path: str, given: dict[str, Any], ask: Ask | None = None) -> Draft:
     else:
         records.propose_records(draft, first, kind)
     return draft
+
+
+def _first_rows(draft: Draft) -> Peek:
+    """`first_row` only answers a question, and is no key of a data set."""
+
+    def look(has_header: bool | None) -> Peek:
+        return draft.reading(lambda: peek(draft.path, draft.get("encoding"), has_header))
+
+    if "first_row" not in draft.given and not (first := look(None)).is_doubtful:
+        return first
+    question = (
+        "Does the table's first row hold the columns' names, or a record? It looks like either, "
+        "and a release shows the names."
+    )
+    answer = draft.choose("first_row", question, ["names", "record"])
+    del draft.dataset["first_row"]
+    return look(answer == "names")
 
 
 def _kind(draft: Draft, first: Peek, columns: list[Column]) -> str:

@@ -7,8 +7,8 @@ from typing import Self
 
 import polars as pl
 
-from dplib.data.numbers import MISSING, parse_numbers
-from dplib.data.spelling import Clues
+from dplib.data.ids import are_rounded
+from dplib.data.numbers import MISSING, numbers_or_nulls
 from dplib.data.times import Calendar
 
 MOST_CATEGORIES = 100
@@ -34,6 +34,10 @@ _LABEL = re.compile(
     r"(.* )?(label|class|outcome|sentiment|diagnosis) ?\d?|target|y|category|rating|stars|churn"
 )
 _TIME = re.compile(r"time|date|stamp|tstp|epoch|unix|zeit|datum|\b(ts|t|dt|day|when|start|end)\b")
+_TEXT = re.compile(
+    r"(text|sentence|question|answer|input|output|prompt|response|source|summary|review|comment"
+    r"|note|message|title|content|body|description|document|premise|file|mr|ref)s? ?\d?"
+)
 _MEASURES = r"(?i)^[kmg]?(wh?|varh?|va)$|^(m3|m³|°?[cf]|%|l|kg|mg|ml)$"
 
 
@@ -111,11 +115,15 @@ class Column:
         return bool(_ROW_NUMBER.fullmatch(self.words)) and is_unique and self.mostly(r"^\d+$")
 
     @property
-    def names_a_person(self) -> bool:
+    def may_name_a_person(self) -> bool:
         """By its name. `member` may hold yes and no, and `unit` kWh."""
         is_other = self.mostly(rf"{_MEASURES}|^(yes|no|true|false|y|n)$")
         is_flag = self.distinct == 2 and self.mostly("^[01]$") and not _ID.fullmatch(self.words)
-        return bool(_PERSON.fullmatch(self.words)) and self._may_be_id and not (is_other or is_flag)
+        return bool(_PERSON.fullmatch(self.words) and self.distinct) and not (is_other or is_flag)
+
+    @property
+    def names_a_person(self) -> bool:
+        return self.may_name_a_person and self._may_be_id
 
     @property
     def is_named_as_id(self) -> bool:
@@ -127,6 +135,8 @@ class Column:
         """By its cells: codes, short texts of which there are very many, or long even numbers."""
         if not self._may_be_id or self.counts_rows:
             return False
+        if 2 * are_rounded(self._judged).sum() > len(self._judged) and self.mostly(r"E\+1\d$"):
+            return True  # as a spreadsheet leaves long ids
         if not self.is_number:
             is_coded = self.mostly(r"^\S*\d\d\S*$|@") and not self.mostly(r"^[<>]|^\d+-\d+$|\+$")
             return self.length < 4 and self.distinct > (9 if is_coded else MOST_CATEGORIES)
@@ -146,10 +156,19 @@ class Column:
         return bool(_LABEL.fullmatch(self.words)) and 1 < self.distinct <= MOST_CATEGORIES
 
     def numbers(self, decimal: str | None) -> pl.Series:
-        """Null where a cell is no number. Whether its marks are in doubt is the reader's to say."""
-        is_number = self.cells.str.contains(_NUMBER)
-        text = self.cells.clone().set(~is_number, None)
-        return parse_numbers(text, lambda _: f"column {self.name!r}", decimal, Clues())
+        """Null where a cell is no number. The reader will point at those, and at doubtful marks."""
+        return numbers_or_nulls(self.cells, decimal).fill_nan(None)
+
+    @property
+    def has_usual_name(self) -> bool:
+        """Whether its name is one that headers have, and records hardly."""
+        is_known = any(each.fullmatch(self.words) for each in (_PERSON, _ID, _LABEL, _TEXT))
+        is_for_times = self.is_time and (not self.name or bool(_TIME.search(self.words)))
+        return is_for_times or (is_known and len(self.words.split()) <= 2)
+
+    @cached_property
+    def fractions(self) -> int:
+        return int(self.filled.str.contains(r"^-?\d*[.,]\d*[1-9]\d*$").sum())
 
     def resembles(self, cell: str) -> bool | None:
         """Whether a cell could be one of this column's, or None if that cannot be told."""
@@ -164,8 +183,8 @@ class Column:
 
     @property
     def _may_be_id(self) -> bool:
-        has_fractions = self.filled.str.contains(r"^-?\d*[.,]\d*[1-9]\d*$").any()
-        return bool(self.distinct) and not (self.is_time or self.is_prose or has_fractions)
+        """A few ids like 7.1 do not make a column one of measurements."""
+        return 10 * self.fractions < len(self.filled) and not (self.is_time or self.is_prose)
 
     @cached_property
     def _judged(self) -> pl.Series:

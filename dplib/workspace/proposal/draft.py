@@ -49,6 +49,10 @@ class Draft:
             self.facts.append(key)
         return self.guess(key, value, reason)
 
+    def experiment_fact(self, key: str, value: Any, reason: str) -> None:
+        self.experiment[key] = Line(value, reason)
+        self.facts.append(key)
+
     def choose(self, key: str, question: str, choices: Sequence[str]) -> str:
         """The user's choice: as given, or as answered now. With nobody to ask, stop."""
         for choice in choices:
@@ -74,13 +78,13 @@ class Draft:
                     raise
             key = remedies[0][0]
             if key == "encoding":
-                self.guess(key, "cp1252", "it is not UTF-8, and Windows writes this in the West")
+                self.fact(key, "cp1252", "it is not UTF-8, and Windows writes this in the West")
                 self.warnings.append(
                     "The file is not UTF-8, and is read as Western European Windows text. If it "
                     "is in another encoding, name that in `encoding`."
                 )
             elif key == "empty":
-                self.guess(key, "skip", "some records have an empty cell; they are counted")
+                self.fact(key, "skip", "some records have an empty cell; they are counted")
             else:
                 answer = self.choose(key, problem, [way for each, way in remedies if each == key])
                 self.dataset[key] = Line(parse_value(answer), "as you said")
@@ -106,7 +110,7 @@ class Draft:
             budget = {"epsilon": 10, "delta": float(f"1e-{digits}")}
             self.guess("budget", budget, "for all runs together; agree it with the data's owner")
         privacy = {"epsilon": 3, "delta": float(f"1e-{digits + 1}")}
-        self.experiment["privacy"] = Line(privacy, "what each training of it spends")
+        self.experiment["privacy"] = Line(privacy, "for each training; delta follows `population`")
         if units < _FEW_UNITS and not self.dataset.keys() & {"split", "test_path"}:
             self._hold_some_out()
         return int(population)

@@ -43,7 +43,7 @@ def propose_images(draft: Draft) -> None:
     for entry in walk(files, inner, cite=lambda _: draft.path):
         if is_image(entry.plain):
             with naming(draft.path):
-                draft.guess("shape", _shape(entry), "height, width and any colours, of the first")
+                draft.fact("shape", _shape(entry), "height, width and any colours, of the first")
             break
     else:
         raise InputError(f"{draft.path}: holds no PNG, JPEG, IDX, CIFAR or .npz images.")

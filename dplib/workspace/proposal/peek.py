@@ -37,15 +37,16 @@ class Peek:
     names: list[str]
     cells: list[list[str]]  # by column
     has_header: bool = True
+    is_doubtful: bool = False  # the header may yet be a record, and is not to be shown
 
 
-def peek(path: str, encoding: str | None) -> Peek:
+def peek(path: str, encoding: str | None, has_header: bool | None = None) -> Peek:
     """Of the largest file under `path` and, in a workbook, of its longest sheet."""
     file = max(find_files(path, "--data"), key=lambda each: each.stat().st_size)
     found = []
     for source in open_sources(file, encoding):
         with wording_errors(source):
-            found.append(_peek(source))
+            found.append(_peek(source, has_header))
         if not source.is_sheet:
             break
     longest = max(found, key=lambda each: len(each.cells[0]) if each.cells else 0)
@@ -57,7 +58,7 @@ def peek(path: str, encoding: str | None) -> Peek:
     return longest
 
 
-def _peek(source: Source) -> Peek:
+def _peek(source: Source, has_header: bool | None) -> Peek:
     if source.suffix in PARQUET_SUFFIXES:
         table = pl.scan_parquet(source.path or source.stream.read())
         refuse_too_wide(names := table.collect_schema().names(), source.name)
@@ -75,10 +76,10 @@ def _peek(source: Source) -> Peek:
         text = text.rpartition("\n")[0]
     if is_pairs(text, source.suffix):
         return Peek(["mr", "ref"], _by_column([line.split("||") for line in text.split("\n")], 2))
-    return _delimited(text, source.name)
+    return _delimited(text, source.name, has_header)
 
 
-def _delimited(text: str, file: str) -> Peek:
+def _delimited(text: str, file: str, has_header: bool | None) -> Peek:
     # The comma comes last, since decimal commas can also give every row as many cells.
     ways = [*((each, csv.QUOTE_MINIMAL) for each in reversed(SEPARATORS)), ("\t", csv.QUOTE_NONE)]
     way = max(ways, key=lambda way: _evenness(_split(text, way, _JUDGED_ROWS)))
@@ -88,11 +89,26 @@ def _delimited(text: str, file: str) -> Peek:
     width = _usual_width(head)
     refuse_too_wide(range(width), file)
     rows = _split(text, way, min(ROWS, _CELLS // width + _JUDGED_ROWS))
-    if (at := _header_row(head, width)) is None:
+    at = None if has_header is False else _header_row(head, width)
+    if at is None and has_header:
+        at = next(number for number, row in enumerate(head) if len(row) == width)
+    if at is None:
         names = [f"column_{number}" for number in range(1, width + 1)]
         return Peek(names, _by_column([row for row in rows if len(row) >= width], width), False)
     names = rows[at]
-    return Peek(names, _by_column([row for row in rows[at + 1 :] if row != names], len(names)))
+    cells = _by_column([row for row in rows[at + 1 :] if row != names], len(names))
+    columns = Column.all_of(names[:_JUDGED_COLUMNS], cells[:_JUDGED_COLUMNS])
+    return Peek(names, cells, is_doubtful=not has_header and _may_be_a_record(columns))
+
+
+def _may_be_a_record(columns: list[Column]) -> bool:
+    """Whether the names could be cells. A short text or a rare label is no proof of a header."""
+    if any(each.name in each.filled for each in columns if not each.is_typed):
+        return True
+    if any(each.has_usual_name for each in columns):
+        return False
+    votes = [each.resembles(each.name) for each in columns if each.is_typed]
+    return any(votes) or False not in votes
 
 
 def _split(text: str, way: tuple[str, int], most: int) -> _Rows:

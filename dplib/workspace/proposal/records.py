@@ -49,9 +49,8 @@ def propose_records(draft: Draft, first: Peek, kind: str) -> None:
 
 def read_columns(path: str, first: Peek, draft: Draft) -> list[Column]:
     """Every row of the columns that a key could name."""
-    copies = Counter(map(fold, first.names))
-    names = [name for name in first.names if fold(name) and copies[fold(name)] == 1]
-    if not names:
+    _refuse_unclear_names(path, first)
+    if not (names := [name for name in first.names if fold(name)]):
         raise InputError(f"{path}: no column has a name of its own. Add a header row.")
     layouts = () if first.has_header else (tuple(first.names),)
     wanted = Wanted((), layouts).plus("columns", names)
@@ -61,6 +60,20 @@ def read_columns(path: str, first: Peek, draft: Draft) -> list[Column]:
         for position, column in enumerate(cells):
             column += map(loose_text, sheet.cells(position))
     return Column.all_of(names, cells)
+
+
+def _refuse_unclear_names(path: str, first: Peek) -> None:
+    """No key can name such a column, and to pass it over might be to miss who is protected."""
+    numbers: dict[str, int] = {}
+    for number, column in enumerate(Column.all_of(first.names, first.cells), 1):
+        if not (name := fold(column.name)):
+            if column.distinct < len(column.filled) and column.looks_like_ids:
+                raise InputError(f"{path}, column {number}: seems to hold ids. Give it a name.")
+        elif numbers.setdefault(name, number) != number:
+            raise InputError(
+                f"{path}, column {number}: has the name of column {numbers[name]}. Rename or "
+                "remove one of them."
+            )
 
 
 def last_label(columns: list[Column]) -> Column | None:
@@ -156,7 +169,8 @@ def _propose_table(draft: Draft, columns: list[Column], unit: Column | None) -> 
     ranges: dict[str, list[Any]] = {}
     categories: dict[str, list[str]] = {}
     for column in columns:
-        if column is label or column.is_named_as_id or column.looks_like_ids or column.is_time:
+        has_ids = column.may_name_a_person or column.is_named_as_id or column.looks_like_ids
+        if column is label or has_ids or column.is_time:
             continue
         if column.is_number:
             if ends := _round_range(column.numbers(draft.get("decimal"))):

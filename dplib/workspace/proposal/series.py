@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from dplib.data.clocks import day_columns
+from dplib.data.header import is_summary
 from dplib.data.quality import doubts
 from dplib.errors import InputError
 from dplib.params.fields import format_duration, parse_duration
@@ -31,7 +32,7 @@ _ABOUT = re.compile(  # what describes a reading, and is none
     r".*\b(status|quality|flag|valid|estimated|type|tariff|units?|uom|group|grouped|zone|season"
     r"|weekday|holiday|comment|note)\b.*|year|month|day|week|hour|minute|day of week"
 )
-_NO_METER = re.compile(r"total|sum|gesamt|average|mean|temp|price")
+_NO_METER = re.compile(r"\b(temp|temperatur\w*|prices?)\b")
 
 
 def is_by_day(columns: list[Column]) -> bool:
@@ -70,7 +71,7 @@ def propose_series(draft: Draft, first: Peek, columns: list[Column]) -> None:
     hours = _hours(columns)
     spare = [each for at, each in enumerate(columns) if at not in hours and each not in time]
     unit, values = None, [columns[at] for at in hours]
-    if not hours and _is_wide(draft, spare):
+    if not hours and _is_wide(draft, spare, time):
         values = _propose_wide(draft, spare)
     else:
         suspects = [each for each in spare if _could_name_series(each) or _parts(each, time)]
@@ -82,7 +83,7 @@ def propose_series(draft: Draft, first: Peek, columns: list[Column]) -> None:
     _set_rhythm(draft, time, unit, by_day=bool(hours))
     _set_aggregate(draft, values)
     if not hours and values and all(_rises(draft, each, time, unit) for each in values[:5]):
-        draft.guess("cumulative", True, "the first readings only rise, as a meter's register does")
+        draft.fact("cumulative", True, "the first readings only rise, as a meter's register does")
         draft.guess("aggregate", "sum", "of what was used between readings")
         if draft.get("time_marks"):
             draft.guess("time_marks", "start", "a register is read at an instant")
@@ -116,7 +117,7 @@ def _find_time(draft: Draft, columns: list[Column]) -> list[Column]:
     draft.guess("time", names if time[1:] else names[0], f"{reason}; {hint}")
     at_day_end = any(each.cells.str.contains(r"(^|[ T])24:00").any() for each in time)
     if at_day_end or (time[1:] and (time[1].cells == "24").any()):
-        draft.guess("time_marks", "end", "a day has a 24:00, so times name the ends of intervals")
+        draft.fact("time_marks", "end", "a day has a 24:00, so times name the ends of intervals")
     return time
 
 
@@ -142,28 +143,45 @@ def _parts(column: Column, time: list[Column]) -> bool:
     return column.distinct == 1 or (is_key and 3 * column.distinct < rows)
 
 
-def _is_wide(draft: Draft, columns: list[Column]) -> bool:
+def _is_wide(draft: Draft, columns: list[Column], time: list[Column]) -> bool:
     """Whether each meter has a column. The header is then a list of ids, and is never shown."""
     if "layout" in draft.given:
         return _asks_layout(draft, "There is no such layout.")
     numbers = [each for each in columns if each.is_number]
     # A meter's column, like `meter_7`, is not named as a column of ids is.
-    has_ids = (c.is_named_as_id or (_could_name_series(c) and not c.is_number) for c in columns)
+    has_ids = (
+        c.may_name_a_person or c.is_named_as_id or (_could_name_series(c) and not c.is_number)
+        for c in columns
+    )
     if any(has_ids) or len(numbers) < 3 or draft.given.keys() & {"values", "unit"}:
         return False
-    shapes = [re.sub(r"\d+", "0", each.name) for each in numbers if re.search(r"\d", each.name)]
-    alike = max(Counter(shapes).values(), default=0)
-    if alike >= _SURELY_METERS and 4 * alike >= 3 * len(numbers):
-        return True
-    if any(each.looks_like_ids for each in numbers if not re.search(r"\d", each.name)):
+    meters = [each for each in numbers if not is_summary(each.name)]
+    odd = _named_unlike_the_rest(meters)
+    numbered = [each for each in numbers if re.search(r"\d", each.name)]
+    # A numbered column that looks like ids may be a register, unless it parts the rows of a time.
+    if any(
+        each.distinct > 1 and _parts(each, time)
+        if each in numbered
+        else each.looks_like_ids or _parts(each, time)
+        for each in odd
+    ):
         return False
-    if len(numbers) <= _MOST_CHANNELS and 2 * len(shapes) <= len(numbers) and _differ(numbers):
+    if len(meters) - len(odd) >= max(_SURELY_METERS, 3 * len(odd)):
+        return True
+    if len(numbers) <= _MOST_CHANNELS and 2 * len(numbered) <= len(numbers) and _differ(numbers):
         return False
     question = (
         f"The file has {len(numbers)} columns of numbers, and none of ids. Is each the readings of "
         f"another meter ({WIDE}), or are they all channels of one (rows)?"
     )
     return _asks_layout(draft, question)
+
+
+def _named_unlike_the_rest(columns: list[Column]) -> list[Column]:
+    """All but the largest family of names that differ only in their numbers."""
+    shapes = [re.sub(r"\d+", "0", each.name) for each in columns]
+    usual = [shape for shape, _ in Counter(each for each in shapes if "0" in each).most_common(1)]
+    return [each for each, shape in zip(columns, shapes, strict=True) if shape not in usual]
 
 
 def _asks_layout(draft: Draft, question: str) -> bool:
@@ -189,13 +207,21 @@ def _propose_wide(draft: Draft, columns: list[Column]) -> list[Column]:
     others = [
         each
         for each in columns
-        if each.name
-        and not re.search(r"\d", each.name)
-        and (_NO_METER.search(each.words) or (each.distinct and not each.is_number))
+        if is_summary(each.name)
+        or (
+            re.fullmatch(r"\D+", each.name)
+            and (_NO_METER.search(each.words) or (each.distinct and not each.is_number))
+        )
     ]
     if others:
         draft.fact("other_columns", [each.name for each in others], "these are no meters")
-    return [each for each in columns if each.is_number and each not in others]
+    meters = [each for each in columns if each.is_number and each not in others]
+    if 0 < len(odd := _named_unlike_the_rest(meters)) < len(meters) / 2:
+        draft.warnings.append(
+            f"Of the columns taken for meters, {len(odd)} are named unlike the rest. List any that "
+            "sums other meters in `other_columns`, or those are not protected as stated."
+        )
+    return meters
 
 
 def _find_values(draft: Draft, columns: list[Column], unit: Column | None) -> list[Column]:
@@ -203,7 +229,8 @@ def _find_values(draft: Draft, columns: list[Column], unit: Column | None) -> li
         return _named(draft, "values", columns)
     numbers = [each for each in columns if each.is_measure and not _ABOUT.fullmatch(each.words)]
     values = [each for each in numbers if _varies(each, unit)] or numbers
-    amounts = [each for each in values if _AMOUNT.search(each.words)]
+    named = [each for each in numbers if _AMOUNT.search(each.words)]
+    amounts = [each for each in values if each in named]
     reason = "named as energy or another amount" if amounts else "the numbers that vary"
     if not 0 < len(values := amounts or values) <= _MOST_CHANNELS:
         # Without a unit, a long header may be a list of ids.
@@ -211,10 +238,12 @@ def _find_values(draft: Draft, columns: list[Column], unit: Column | None) -> li
         draft.choose("values", "Which column holds the readings to forecast?", choices)
         return _named(draft, "values", columns)
     names = [each.name for each in values]
-    if unit is None and values[1:]:  # the names may yet be people's
-        draft.fact("values", names, f"{reason}; if each is a meter, see `layout` in the manual")
-    else:
-        draft.guess("values", names, f"what to forecast: {reason}")
+    if unit is None:  # the names may yet be people's
+        hint = "if each is a meter, see `layout` in the manual" if values[1:] else "is it an id?"
+        draft.fact("values", names, f"{reason}; {hint}")
+    else:  # one unit can make a column vary
+        is_by_name = len(numbers) == 1 or len(values) == len(named) == len(amounts)
+        (draft.guess if is_by_name else draft.fact)("values", names, f"what to forecast: {reason}")
     if unit and (left := ", ".join(repr(each.name) for each in numbers if each not in values)):
         draft.warnings.append(f"Not forecast, unless you add them to `values`: {left}")
     return values
@@ -259,10 +288,10 @@ def _set_rhythm(draft: Draft, time: list[Column], unit: Column | None, by_day: b
         )
     if gap is None:
         is_daily = not by_day and len(time) == 1 and not _has_clock(time[0])
-        draft.guess("frequency", "1d" if is_daily else "1h", "readings are resampled to this")
+        draft.fact("frequency", "1d" if is_daily else "1h", "readings are resampled to this")
     else:
         step = format_duration(gap if _HOUR % gap and not _DAY % gap else _HOUR)
-        draft.guess("frequency", step, f"readings come every {format_duration(gap)}")
+        draft.fact("frequency", step, f"readings come every {format_duration(gap)}")
 
 
 def _set_aggregate(draft: Draft, values: list[Column]) -> None:
@@ -293,7 +322,7 @@ def _size(draft: Draft, figures: dict[str, Any]) -> None:
     draft.warnings += [f"In the whole data, {doubt}." for doubt in doubts(figures)]
     # A fault is rare, and a home with solar panels exports every sunny day.
     if 200 * figures["negatives"] > figures["readings"]:
-        draft.guess("negative", "keep", "many readings are below zero, as exports to the grid are")
+        draft.fact("negative", "keep", "many readings are below zero, as exports to the grid are")
     frequency = parse_duration(draft.get("frequency"))
     if figures["units"] == 1 and draft.get("unit"):
         draft.warnings.append(f"{draft.get('unit')!r} has a single id, with nobody to hide among.")
@@ -310,7 +339,11 @@ def _size(draft: Draft, figures: dict[str, Any]) -> None:
     _fit_windows(draft, shortest, frequency)
     if population < _MANY_UNITS:
         rate = float(f"{0.005 * population / _MANY_UNITS:.1g}")
-        draft.experiment["training"] = Line({"learning_rate": rate}, "low, as noise is large here")
+        training = Line({"learning_rate": rate}, "follows `population`: low, as noise is large")
+        if "population" in draft.facts:  # it would show that figure after the user replaced it
+            draft.experiment_fact("training", *training)
+        else:
+            draft.experiment["training"] = training
         draft.warnings.append(
             "With so few units, noise outweighs most of what they could teach. Expect little "
             "more than the untrained model gives, which follows each unit's own recent days."
@@ -341,4 +374,4 @@ def _fit_windows(draft: Draft, steps: int, frequency: timedelta) -> None:
     horizon = period if steps >= 3 * period else max(period // 4, 1)
     lengths = {"context": periods * period * frequency, "horizon": horizon * frequency}
     windows = {key: format_duration(length) for key, length in lengths.items()}
-    draft.experiment["windows"] = Line(windows, "shorter than usual, to fit in your series")
+    draft.experiment_fact("windows", windows, "shorter than usual, to fit in your series")

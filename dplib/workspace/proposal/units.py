@@ -9,16 +9,17 @@ NOBODY = "none"
 
 def find_unit(draft: Draft, columns: list[Column], suspects: list[Column]) -> Column | None:
     """`suspects` are the columns that could be ids, whatever their names."""
-    people = [each for each in columns if each.names_a_person]
+    people = [each for each in columns if each.may_name_a_person]
     named = [each for each in columns if each.is_named_as_id]
     names = [*dict.fromkeys(each.name for each in (*people, *named, *suspects))]
+    sole = people if len(people) == 1 else named if len(names) == 1 else []
     if "unit" in draft.given:
         # The other names are not offered, since a header may be a list of ids.
         given = [each.name for each in columns if fold(each.name) == fold(str(draft.given["unit"]))]
         question = "The file has no such column for --unit."
         name = draft.choose("unit", question, [*given, *names, NOBODY])
-    elif len(people) == 1 or (len(named) == 1 and len(names) == 1):
-        name = (people or named)[0].name
+    elif len(sole) == 1 and sole[0].is_named_as_id and not sole[0].fractions:
+        name = sole[0].name
         draft.guess("unit", name, "who is protected: its name says that it holds ids")
         if others := ", ".join(repr(each) for each in names if each != name):
             draft.warnings.append(

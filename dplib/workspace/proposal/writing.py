@@ -19,9 +19,10 @@ _HEADING = (
     "spends budget. A release shows the columns' names and these settings, but for the paths."
 )
 _UNCONFIRMED = (
-    "These were read from your data. A release shows them, and epsilon does not cover them. Check "
-    "that anyone may know each, or put a public figure or list in its place. Then remove the line "
-    "`unconfirmed`. Until then, every release says that it should not be shared."
+    "The keys in `unconfirmed` were read from your data. A release shows them, and epsilon does "
+    "not cover them. Check that anyone may know each, here or in the experiment, or put a public "
+    "figure or list in its place. Then remove the line `unconfirmed`. Until then, every release "
+    "says that it should not be shared."
 )
 
 
@@ -36,7 +37,7 @@ def params_text(draft: Draft, confirmed: bool) -> str:
     if draft.facts:
         heading = "These were read from your data, and you confirmed that they are public."
         lines += ["", *_paragraph(heading if confirmed else _UNCONFIRMED, "    ")]
-        lines += entry_lines({key: draft.dataset[key] for key in draft.facts})
+        lines += entry_lines({key: draft.dataset[key] for key in keys if key in draft.facts})
         lines += [] if confirmed else [f"    unconfirmed: {_flow(draft.facts)}"]
     lines += ["", "experiments:", "  main:"]
     first = {"dataset": Line(name, ""), "workload": draft.experiment["workload"]}
