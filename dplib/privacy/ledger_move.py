@@ -12,21 +12,38 @@ _TABLES = ("marks", "budgets", "charges", "sources")
 
 
 def check_moved(path: Path, other: Store) -> None:
-    """Refuse another ledger that lacks what this workspace's own file has charged."""
+    """Refuse another ledger that lacks what this file has charged to any budget."""
     if not path.is_file():
         return
-    with closing(sqlite3.connect(path, timeout=PATIENCE)) as old:
-        charged, is_closed = _charges(old), _is_closed(old)
+    try:
+        with closing(sqlite3.connect(path, timeout=PATIENCE)) as old:
+            charged, is_closed = _budgeted(old), _is_closed(old)
+    except sqlite3.DatabaseError as error:
+        raise InputError(
+            f"the ledger {path} cannot be read: {error}. If {other} is its backup, move it aside"
+        ) from None
     with other.transaction(commit=False) as new:
-        if charged <= _charges(new):
-            return
-    if isinstance(other, LedgerFile):
-        remedy = "name that in DPLIB_LEDGER, or copy it here"
-    elif is_closed:
+        there = _charges(new)
+    if there.issuperset(charged):
+        return
+    if is_closed:
         remedy = "name the one that it was moved to, or finish that with `dplib move-ledger`"
+    elif there:  # which a copy would erase
+        remedy = (
+            "two ledgers cannot be merged. Name that file in DPLIB_LEDGER; or lower each budget by "
+            "what `dplib budget` then shows as spent, and move the file aside"
+        )
+    elif isinstance(other, LedgerFile):
+        remedy = "name that in DPLIB_LEDGER, or copy it here"
     else:
         remedy = "bring them there with `dplib move-ledger`"
     raise InputError(f"the ledger {other} lacks charges of {path}; {remedy}")
+
+
+def last_budgeted_charge(store: Store) -> str | None:
+    """The id by which a ledger is known again, wherever it is moved."""
+    with store.transaction(commit=False) as database:
+        return next(reversed(_budgeted(database)), None)
 
 
 def move_ledger(path: Path, server: Store) -> int:
@@ -69,6 +86,13 @@ def _copy(table: str, old: Database, new: Database) -> None:
 
 def _charges(database: Database) -> set[str]:
     return {charge_id for [charge_id] in database.execute("SELECT id FROM charges")}
+
+
+def _budgeted(database: Database) -> list[str]:
+    """The charges on data that has ever had a budget, oldest first."""
+    accounts = "SELECT account FROM budgets WHERE epsilon IS NOT NULL"
+    query = f"SELECT id FROM charges WHERE account IN ({accounts}) ORDER BY number"
+    return [charge_id for [charge_id] in database.execute(query)]
 
 
 def _is_closed(database: Database) -> bool:

@@ -27,9 +27,14 @@ def cache_path() -> Path:
     return home() / "out" / "cache"
 
 
+def chosen_ledger() -> str:
+    """The path or URL in DPLIB_LEDGER, if any."""
+    return os.environ.get("DPLIB_LEDGER", "").strip()
+
+
 def ledger_path() -> Path:
     """The one ledger file of the workspace, of its branches and of its git worktrees."""
-    return state_path(os.environ.get("DPLIB_LEDGER") or OWN_LEDGER)
+    return state_path(chosen_ledger() or OWN_LEDGER)
 
 
 def state_path(path: str) -> Path:

@@ -98,7 +98,6 @@ def test_a_move_never_replaces_a_servers_own_charges(url, monkeypatch, dplib):
 def test_neither_a_forgotten_variable_nor_a_new_one_gives_a_fresh_budget(url, monkeypatch, dplib):
     monkeypatch.setenv("DPLIB_LEDGER", "named.db")
     charge = reserve(open_ledger(), "a")
-    open_ledger()  # as the next stage does
     monkeypatch.setenv("DPLIB_LEDGER", url)
     with pytest.raises(InputError, match=r"lacks charges of .*named\.db"):
         open_ledger()
@@ -112,12 +111,46 @@ def test_neither_a_forgotten_variable_nor_a_new_one_gives_a_fresh_budget(url, mo
 @pytest.mark.parametrize(("first", "then"), [("a.db", ""), ("a.db", "b.db"), ("", "b.db")])
 def test_another_file_is_no_fresh_budget_either(monkeypatch, first, then):
     monkeypatch.setenv("DPLIB_LEDGER", first)
-    charge, old = reserve(open_ledger(), "a"), open_ledger().path
+    charge, old = reserve(open_ledger(), "a"), named_ledger().path
     monkeypatch.setenv("DPLIB_LEDGER", then)
     with pytest.raises(InputError, match="lacks charges of"):
         open_ledger()
     shutil.copy(old, named_ledger().path)
     assert open_ledger().charges() == [charge]
+
+
+def test_a_ledger_file_that_is_gone_is_no_fresh_budget_and_may_be_moved(monkeypatch):
+    monkeypatch.setenv("DPLIB_LEDGER", "disk/ledger.db")
+    charge = reserve(open_ledger(), "a")
+    open_ledger()  # as the next stage does
+    Path("disk").rename("moved")
+    for name in ("disk/ledger.db", "", " "):
+        monkeypatch.setenv("DPLIB_LEDGER", name)
+        with pytest.raises(InputError, match=r"lacks a charge that this workspace saw in .*disk"):
+            open_ledger()
+    monkeypatch.setenv("DPLIB_LEDGER", "moved/ledger.db")
+    assert open_ledger().charges() == [charge]
+    Path(".dplib/last-ledger").write_text("{")
+    with pytest.raises(InputError, match="last-ledger is damaged"):
+        open_ledger()
+
+
+def test_a_ledger_with_charges_is_never_to_be_copied_over(monkeypatch):
+    public = Account(frozenset(["name:open"]), frozenset(["name:open"]), None)
+    reserve(own := open_ledger(), "free", public)
+    theirs = reserve(Ledger(Path("shared.db")), "b")
+    monkeypatch.setenv("DPLIB_LEDGER", "shared.db")
+    assert open_ledger().charges() == [theirs]  # runs on public data hold nothing back
+    Path(".dplib/last-ledger").unlink()
+    reserve(own, "a")
+    with pytest.raises(InputError, match="cannot be merged") as refusal:
+        open_ledger()
+    assert "or copy" not in str(refusal.value)
+    own.path.write_text("not a database" * 100)
+    with pytest.raises(InputError, match=r"cannot be read.*move it aside"):
+        open_ledger()
+    own.path.unlink()
+    assert open_ledger().charges() == [theirs]
 
 
 def test_a_move_that_was_cut_short_is_finished_by_the_next(url, monkeypatch, dplib):
