@@ -47,10 +47,12 @@ def position_limit(network: Any) -> int | None:
     ropes = [rope, *(each for each in rope.values() if isinstance(each, dict))]
     if long := [each for each in ropes if each.get("rope_type") == "longrope"]:
         return min(each["original_max_position_embeddings"] for each in long)
-    table = getattr(getattr(network, "embeddings", None), "position_embeddings", None)
+    embeddings = getattr(getattr(network, "base_model", network), "embeddings", None)
+    table = getattr(embeddings, "position_embeddings", None)
     if isinstance(table, nn.Embedding) and table.padding_idx is not None:
         return table.num_embeddings - table.padding_idx - 1  # RoBERTa counts from its padding
-    return getattr(config, "max_position_embeddings", None)
+    limit = getattr(config, "max_position_embeddings", None)
+    return limit if limit and limit > 0 else None  # XLNet says -1
 
 
 def _fuse_activations(network: nn.Module) -> None:

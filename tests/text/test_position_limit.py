@@ -2,7 +2,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import Gemma3Config, Gemma3TextConfig
+from transformers import (
+    Gemma3Config,
+    Gemma3TextConfig,
+    RobertaConfig,
+    RobertaForCausalLM,
+    XLNetConfig,
+)
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RotaryEmbedding
 
 from dplib.text.pretrained import position_limit
@@ -29,3 +35,12 @@ def test_within_the_limit_a_longer_row_does_not_move_the_positions_of_another(is
 
     assert torch.equal(start(4), start(limit))
     assert not torch.equal(start(4), start(limit + 1))
+
+
+def test_the_limit_is_the_longest_row_that_a_model_with_a_head_takes():
+    size = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1, "vocab_size": 9}
+    network = RobertaForCausalLM(RobertaConfig(max_position_embeddings=18, is_decoder=True, **size))
+    network(torch.full((1, position_limit(network)), 5))
+    with pytest.raises((IndexError, RuntimeError)):
+        network(torch.full((1, position_limit(network) + 1), 5))
+    assert position_limit(SimpleNamespace(config=XLNetConfig())) is None
