@@ -27,3 +27,8 @@ def is_rounded(id: str) -> bool:
 def are_rounded(ids: pl.Series) -> pl.Series:
     suspects = ids.filter(ids.str.contains(_FLOAT)).unique()
     return ids.is_in([*filter(is_rounded, suspects)]).fill_null(False)
+
+
+def are_rounded_floats(ids: pl.Series) -> pl.Series:
+    """For a column that is stored as floats, whose width says how many digits they keep."""
+    return ids.fill_nan(None).abs() >= (2**24 if ids.dtype == pl.Float32 else EXACT_FLOATS)

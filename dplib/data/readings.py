@@ -13,7 +13,7 @@ from dplib.data.clocks import DAY
 from dplib.data.files import open_sources
 from dplib.data.groups import group_column
 from dplib.data.header import Wanted
-from dplib.data.ids import EXACT_FLOATS, ROUNDED_ID, are_rounded
+from dplib.data.ids import ROUNDED_ID, are_rounded, are_rounded_floats
 from dplib.data.lexicon import Lexicon, trimmed
 from dplib.data.numbers import note_separator, parse_numbers
 from dplib.data.parts import ahead
@@ -111,7 +111,7 @@ def _units(chunk: Chunk, ids: Lexicon) -> pl.Series | pl.Expr:
             "Every row must say whose it is: fill it in, or remove the row."
         )
     if cells.dtype.is_float():
-        is_rounded = cells.abs() >= (2**24 if cells.dtype == pl.Float32 else EXACT_FLOATS)
+        is_rounded = are_rounded_floats(cells)
     else:
         is_rounded = ids.meanings["is_rounded"].gather(rows)
     if is_rounded.any():

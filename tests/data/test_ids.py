@@ -30,7 +30,8 @@ def test_every_reader_refuses_a_rounded_id(tmp_path, kind, suffix):
     keys = {"kind": kind, "path": str(path), "unit": "id", "public": True, **KINDS[kind]}
     dataset = parse_dataset(keys, source="the test")
 
-    def units(*ids):
+    def units(*ids, dtype=None):
+        ids = pl.Series(ids, dtype=dtype)
         table = pl.DataFrame({"id": ids, "time": "2024-03-11 00:00", "kwh": 1, "note": ["a", "b"]})
         if suffix == "xlsx":
             with Workbook(path) as book:
@@ -43,6 +44,10 @@ def test_every_reader_refuses_a_rounded_id(tmp_path, kind, suffix):
     with pytest.raises(InputError, match=r"(line 3|row [23]), column 'id': .* rounded") as error:
         units(7.0, 8.7168e17)
     assert "7168" not in str(error.value).replace(str(path), "")
+    if suffix == "parquet":
+        assert units(7.0, 2.0**24 - 1, dtype=pl.Float32) == 2
+        with pytest.raises(InputError, match=r"row 2, column 'id': .* rounded"):
+            units(7.0, 20_000_001.0, dtype=pl.Float32)
 
 
 def test_totals_are_known_by_a_word_of_their_name():

@@ -122,6 +122,28 @@ def test_sums_beside_the_meters_are_left_out_or_warned_of(init, file):
     names = ["time", *(f"M{n}" for n in range(8)), "TotalFeeder1", "Avg", "Gesamtverbrauch", "Rest"]
     assert init(write(file, names, rows)).other_columns == tuple(names[9:12])
     assert "named unlike the rest" in " ".join(init.note.split())
+    assert "than meters: 3 of the columns" in " ".join(init.note.split())
+    dataset = init(write(file, [*names[:-3], "outdoortemp", "Power Station", "M9"], rows))
+    assert (dataset.other_columns, dataset.aggregate) == (("TotalFeeder1", "outdoortemp"), "sum")
+
+
+@pytest.mark.parametrize(("name", "first"), [("Okafor", 12_000_001), ("House", 0.25)])
+def test_a_meter_that_could_be_a_column_of_ids_is_a_question_that_lists_none(file, name, first):
+    times = [time for _, time, _ in readings(homes=1)]
+    rows = [[time, *[first + 2 * n] * 9] for n, time in enumerate(times)]
+    write(file, ["timestamp", *(f"MAC00{n}" for n in range(8)), name], rows)
+    with pytest.raises(InputError, match="layout=column-per-unit") as error:
+        propose(str(file), {})
+    assert "MAC" not in str(error.value)
+
+
+@pytest.mark.parametrize("id", ["Ann Lee{}", "ann{}@example.org", "K10{}"])
+def test_a_first_record_is_doubted_by_the_form_of_its_id(file, id):
+    rows = [(id.format(n % 40 + 1), 20 + n % 50, ["flu", "cold"][n % 2]) for n in range(120)]
+    write(file, None, [(id.format(0), "unknown", "question"), *rows])
+    with pytest.raises(InputError, match="first_row=record") as error:
+        propose(str(file), {})
+    assert id.format(0) not in str(error.value)
 
 
 def test_a_bad_cell_under_a_meter_is_pointed_at_by_its_line(file):

@@ -19,6 +19,7 @@ from dplib.data.files import (
     undecodable,
     unreadable,
 )
+from dplib.data.ids import ROUNDED_ID, are_rounded_floats
 from dplib.data.rows.columns import Rows, Wanted
 from dplib.data.rows.dart import read_dart_xml
 from dplib.data.rows.delimited import read_delimited, read_pairs
@@ -111,4 +112,8 @@ def _read_parquet(source: Source, wanted: Wanted) -> Rows:
     positions += wanted.rest(names)
     table = table.select(pl.nth(position).alias(str(i)) for i, position in enumerate(positions))
     cells = table.with_columns((cs.binary() & used).cast(pl.String)).collect()
+    for (key, name), column in zip(wanted.columns, cells, strict=False):
+        if key == "unit" and column.dtype.is_float() and (lost := are_rounded_floats(column)).any():
+            row = lost.arg_true()[0] + 1
+            raise InputError(f"{source.name}, row {row}, column {name!r}: {ROUNDED_ID}")
     return Rows("row", enumerate(map(list, cells.iter_rows()), 1), names=names)

@@ -38,6 +38,7 @@ _TEXT = re.compile(
     r"(text|sentence|question|answer|input|output|prompt|response|source|summary|review|comment"
     r"|note|message|title|content|body|description|document|premise|file|mr|ref)s? ?\d?"
 )
+_FORMS_OF_IDS = (r"\w@\w", r"^\S*\d\d\S*$", r"^[A-ZÀ-Þ]\S+,?( [A-ZÀ-Þ]\S+)+$")
 _MEASURES = r"(?i)^[kmg]?(wh?|varh?|va)$|^(m3|m³|°?[cf]|%|l|kg|mg|ml)$"
 
 
@@ -165,6 +166,13 @@ class Column:
         is_known = any(each.fullmatch(self.words) for each in (_PERSON, _ID, _LABEL, _TEXT))
         is_for_times = self.is_time and (not self.name or bool(_TIME.search(self.words)))
         return is_for_times or (is_known and len(self.words.split()) <= 2)
+
+    @property
+    def is_named_like_its_cells(self) -> bool:
+        """Whether its name has the form of its cells, and that is a code's, address's or name's."""
+        form = next((each for each in _FORMS_OF_IDS if re.search(each, self.name)), None)
+        is_text = not (self.is_typed or self.is_prose or self.has_usual_name)
+        return bool(is_text and form and self.mostly(form))
 
     @cached_property
     def fractions(self) -> int:

@@ -105,9 +105,12 @@ def _may_be_a_record(columns: list[Column]) -> bool:
     """Whether the names could be cells. A short text or a rare label is no proof of a header."""
     if any(each.name in each.filled for each in columns if not each.is_typed):
         return True
+    if any(each.is_named_like_its_cells for each in columns):
+        return True
     if any(each.has_usual_name for each in columns):
         return False
-    votes = [each.resembles(each.name) for each in columns if each.is_typed]
+    measures = [each for each in columns if each.is_typed and not each.looks_like_ids]
+    votes = [each.resembles(each.name) for each in measures]  # an id may be a word among numbers
     return any(votes) or False not in votes
 
 

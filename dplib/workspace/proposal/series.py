@@ -32,7 +32,7 @@ _ABOUT = re.compile(  # what describes a reading, and is none
     r".*\b(status|quality|flag|valid|estimated|type|tariff|units?|uom|group|grouped|zone|season"
     r"|weekday|holiday|comment|note)\b.*|year|month|day|week|hour|minute|day of week"
 )
-_NO_METER = re.compile(r"\b(temp|temperatur\w*|prices?)\b")
+_NO_METER = re.compile(r"temp\b|temperatur|\bprices?\b")
 
 
 def is_by_day(columns: list[Column]) -> bool:
@@ -148,33 +148,41 @@ def _is_wide(draft: Draft, columns: list[Column], time: list[Column]) -> bool:
     if "layout" in draft.given:
         return _asks_layout(draft, "There is no such layout.")
     numbers = [each for each in columns if each.is_number]
-    # A meter's column, like `meter_7`, is not named as a column of ids is.
-    has_ids = (
-        c.may_name_a_person or c.is_named_as_id or (_could_name_series(c) and not c.is_number)
-        for c in columns
-    )
-    if any(has_ids) or len(numbers) < 3 or draft.given.keys() & {"values", "unit"}:
+    if len(numbers) < 3 or draft.given.keys() & {"values", "unit"}:
         return False
     meters = [each for each in numbers if not is_summary(each.name)]
     odd = _named_unlike_the_rest(meters)
-    numbered = [each for each in numbers if re.search(r"\d", each.name)]
-    # A numbered column that looks like ids may be a register, unless it parts the rows of a time.
-    if any(
-        each.distinct > 1 and _parts(each, time)
-        if each in numbered
-        else each.looks_like_ids or _parts(each, time)
-        for each in odd
-    ):
-        return False
-    if len(meters) - len(odd) >= max(_SURELY_METERS, 3 * len(odd)):
-        return True
-    if len(numbers) <= _MOST_CHANNELS and 2 * len(numbered) <= len(numbers) and _differ(numbers):
-        return False
+    are_alike = len(meters) - len(odd) >= max(_SURELY_METERS, 3 * len(odd))
     question = (
-        f"The file has {len(numbers)} columns of numbers, and none of ids. Is each the readings of "
-        f"another meter ({WIDE}), or are they all channels of one (rows)?"
+        f"The file has {len(numbers)} columns of numbers. Is each the readings of another meter "
+        f"({WIDE}), or are they channels (rows)?"
     )
+    if ids := [each for each in columns if _may_hold_ids(each, time, each in odd)]:
+        # A meter may be called House, and its register may look like long ids.
+        may_be_meters = all(each.is_number and not _parts(each, time) for each in ids)
+        has_a_row_a_time = bool(time) and 10 * _timed(time, None).height > 9 * len(ids[0].cells)
+        return are_alike and may_be_meters and has_a_row_a_time and _asks_layout(draft, question)
+    if are_alike:
+        return True
+    numbered = sum(map(_is_numbered, numbers))
+    if len(numbers) <= _MOST_CHANNELS and 2 * numbered <= len(numbers) and _differ(numbers):
+        return False
     return _asks_layout(draft, question)
+
+
+def _may_hold_ids(column: Column, time: list[Column], is_odd: bool) -> bool:
+    """A meter's column, like `meter_7`, is not named as a column of ids is."""
+    if column.may_name_a_person or column.is_named_as_id:
+        return True
+    if not column.is_number:
+        return _could_name_series(column)
+    if _is_numbered(column):  # it may be a register, unless it parts the rows of a time
+        return is_odd and column.distinct > 1 and _parts(column, time)
+    return is_odd and (column.looks_like_ids or _parts(column, time))
+
+
+def _is_numbered(column: Column) -> bool:
+    return bool(re.search(r"\d", column.name))
 
 
 def _named_unlike_the_rest(columns: list[Column]) -> list[Column]:
@@ -215,12 +223,18 @@ def _propose_wide(draft: Draft, columns: list[Column]) -> list[Column]:
     ]
     if others:
         draft.fact("other_columns", [each.name for each in others], "these are no meters")
+        draft.warnings.append(
+            f"Left out as totals, averages or other things than meters: {len(others)} of the "
+            "columns, listed in `other_columns`. If one is a meter, remove it from that list, and "
+            "rename it if it is named like a total."
+        )
     meters = [each for each in columns if each.is_number and each not in others]
     if 0 < len(odd := _named_unlike_the_rest(meters)) < len(meters) / 2:
         draft.warnings.append(
             f"Of the columns taken for meters, {len(odd)} are named unlike the rest. List any that "
             "sums other meters in `other_columns`, or those are not protected as stated."
         )
+        return [each for each in meters if each not in odd]  # whose names say what all hold
     return meters
 
 
