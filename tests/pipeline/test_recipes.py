@@ -37,7 +37,7 @@ def test_london(run_recipe):
 
 
 def test_ett(run_recipe, tmp_path):
-    metrics, statement = run_recipe("ett", samples=2, sampling_steps=1)  # RMSE uses no samples
+    metrics, statement = run_recipe("ett", sampling_steps=1)  # RMSE uses no samples
     assert (statement.unit, statement.windows_per_reading) == ("window", 192)
     assert statement.epsilon <= 8
     assert metrics["rmse"] <= 0.57

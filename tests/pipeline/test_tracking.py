@@ -8,6 +8,7 @@ from pathlib import Path
 import mlflow
 import pytest
 import torch
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 import dplib
 from dplib.release.folder import verify
@@ -51,7 +52,10 @@ def recorded(tmp_path_factory):
 
 @pytest.fixture
 def moved(recorded, tmp_path):
-    return Path(shutil.copytree(recorded, tmp_path / "moved 50%"))
+    """As a new process finds it. This one would remember where each run's artifacts were."""
+    _artifact_repos_cache.clear()
+    yield Path(shutil.copytree(recorded, tmp_path / "moved 50%"))
+    _artifact_repos_cache.clear()
 
 
 def test_a_study_is_the_parent_of_its_arms(recorded):
