@@ -23,6 +23,7 @@ from dplib.privacy.statement import (
 )
 from dplib.release.folder import write_release
 from dplib.workspace.accounts import account_of, open_ledger
+from dplib.workspace.ledgers import remember
 from dplib.workspace.paths import RELEASES, out
 from dplib.workspace.public import declare_budgets
 from tasks.plan import planned
@@ -111,6 +112,7 @@ def _publish_metrics(
         return {k: mean.model_dump() for k, mean in noisy_means(exact, caps, epsilon).items()}
 
     published = ledger.publish(account, training, epsilon, add_noise)
+    remember(ledger)
     if published.cost.epsilon != epsilon:
         print(f"{subject.name}: this model's metrics were already published, and stay as they are")
     return published

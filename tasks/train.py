@@ -32,6 +32,7 @@ from dplib.training.weights import to_bytes
 from dplib.training.workload import Sides, Workload
 from dplib.workloads import workload_of
 from dplib.workspace.accounts import account_of, open_ledger
+from dplib.workspace.ledgers import remember
 from dplib.workspace.paths import cache_path, home, out
 from dplib.workspace.planning import charged, fingerprints, plan_of, run_facts
 from dplib.workspace.public import check_public, declare_budgets, unpaid_sources
@@ -95,6 +96,7 @@ def _lead(subject: Subject, team: Team) -> None:
         key = f"paired:{experiment.seed}:{repeat}".encode() if experiment.paired else None
         trainer = job.trainer(model, key)
         leased, began = ledger.reserve(account, request, checkpoints.can_continue), time.time()
+        remember(ledger)
         which = f", repeat {repeat + 1} of {len(requests)}" if len(requests) > 1 else ""
         spread = f", in {team.size} processes" if team.size > 1 else ""
         resumed = ", continuing from its checkpoint" if leased.checkpoint else ""

@@ -11,27 +11,28 @@ from dplib.privacy.ledger_store import PATIENCE, Database, Store
 _TABLES = ("marks", "budgets", "charges", "sources")
 
 
-def check_moved(path: Path, other: Store) -> None:
-    """Refuse another ledger that lacks what this file has charged to any budget."""
+def check_moved(path: Path, other: Store, way_to_leave: str) -> None:
+    """Refuse another ledger that lacks what this file has charged."""
     if not path.is_file():
         return
     try:
         with closing(sqlite3.connect(path, timeout=PATIENCE)) as old:
-            charged, is_closed = _budgeted(old), _is_closed(old)
+            charged, budgeted, is_closed = _charges(old), _budgeted(old), _is_closed(old)
     except sqlite3.DatabaseError as error:
         raise InputError(
             f"the ledger {path} cannot be read: {error}. If {other} is its backup, move it aside"
         ) from None
     with other.transaction(commit=False) as new:
         there = _charges(new)
-    if there.issuperset(charged):
+    # Runs on public data come along where they can, but do not keep anyone from a shared ledger.
+    if there.issuperset(budgeted if there else charged):
         return
     if is_closed:
         remedy = "name the one that it was moved to, or finish that with `dplib move-ledger`"
     elif there:  # which a copy would erase
         remedy = (
             "two ledgers cannot be merged. Name that file in DPLIB_LEDGER; or lower each budget by "
-            "what `dplib budget` then shows as spent, and move the file aside"
+            f"what `dplib budget` then shows as spent, and then {way_to_leave}"
         )
     elif isinstance(other, LedgerFile):
         remedy = "name that in DPLIB_LEDGER, or copy it here"
@@ -51,8 +52,6 @@ def move_ledger(path: Path, server: Store) -> int:
 
     The file is closed for good before the copy counts, so the two never both accept a charge.
     """
-    if not path.is_file():
-        raise InputError(f"there is no ledger {path} to move")
     file = LedgerFile(path)
     with closing(sqlite3.connect(path, timeout=PATIENCE)) as old, server.transaction() as new:
         there = _charges(new)

@@ -9,21 +9,30 @@ from pydantic import BaseModel, ValidationError
 from dplib.errors import InputError
 from dplib.files import write_file
 from dplib.privacy.ledger import Ledger
-from dplib.privacy.ledger_move import check_moved, last_budgeted_charge
+from dplib.privacy.ledger_move import check_moved, last_budgeted_charge, move_ledger
 from dplib.release.folder import STATEMENT, read_statement
 from dplib.workspace.paths import OWN_LEDGER, RELEASES, chosen_ledger, home, ledger_path, state_path
 
 _LAST_USED = ".dplib/last-ledger"
 _SERVER = ("postgresql://", "postgres://")
-_NO_PATH = re.compile(r"://|\b(host|dbname|user|password) *=")
+_NO_PATH = re.compile(r"://|^postgres(ql)?:|\w\w:.*@|\b(host|dbname|user|password) *=")
+_LOST = "lost for good and you have lowered each budget by all that was spent"
 
 
 class _Note(BaseModel):
-    """The ledger that was used last, if DPLIB_LEDGER has ever named one, and its last charge."""
+    """The ledger that was used last, and its last charge."""
 
     format_version: Literal[1] = 1
-    ledger: str = ""
+    ledger: str = OWN_LEDGER
     charge: str | None = None
+
+    @property
+    def file(self) -> Path:
+        """The file that the workspace has used."""
+        return state_path(OWN_LEDGER if self.ledger.startswith(_SERVER) else self.ledger)
+
+    def is_another_server(self, than: Ledger) -> bool:
+        return self.ledger.startswith(_SERVER) and self.ledger != str(than.path)
 
 
 def named_ledger() -> Ledger:
@@ -38,35 +47,57 @@ def named_ledger() -> Ledger:
     return Ledger(ledger_path())
 
 
-def last_ledger_file() -> Path:
-    """The file that the workspace has used, which is what it has to bring to a server."""
-    last = _last_used().ledger
-    return state_path(OWN_LEDGER if not last or last.startswith(_SERVER) else last)
-
-
 def open_ledger() -> Ledger:
     """The workspace's ledger, provided that it knows all that the workspace has spent."""
     ledger, last, note = named_ledger(), _last_used(), state_path(_LAST_USED)
-    if last.ledger.startswith(_SERVER) and last.ledger != str(ledger.path):
+    lacks_charge = last.charge is not None and ledger.find(last.charge) is None
+    # A server is known at a new address by its last charge. A file may be a copy from before.
+    is_known = last.charge and not lacks_charge and not isinstance(ledger.path, Path)
+    if last.is_another_server(ledger) and not is_known:
         raise InputError(
-            f"this workspace uses the ledger {last.ledger}; name that in DPLIB_LEDGER. If the same "
-            f"database has a new address, or nothing was spent there, delete {note}"
+            f"this workspace uses the ledger {last.ledger}; name that in DPLIB_LEDGER, or its new "
+            f"address. Only if nothing was spent there, or if it is {_LOST}, delete {note}"
         )
-    if ledger.path != last_ledger_file():
-        check_moved(last_ledger_file(), ledger.store)
+    if ledger.path != last.file:
+        # A file that was named may be another workspace's ledger, which has to stay.
+        aside = "move the file aside and " if last.file == state_path(OWN_LEDGER) else ""
+        check_moved(last.file, ledger.store, f"{aside}delete {note}")
     _check_releases(ledger)
-    if last.charge and ledger.find(last.charge) is None:
+    if lacks_charge:
         raise InputError(
             f"the ledger {ledger.path} lacks a charge that this workspace saw in {last.ledger}. "
-            "Restore that ledger, or name its new place in DPLIB_LEDGER. If it is lost for good, "
-            f"lower each budget by all that was spent, and delete {note}"
+            f"Restore that ledger, or name its new place in DPLIB_LEDGER. If it is {_LOST}, "
+            f"delete {note}"
         )
-    # Before any charge, since a training may be killed as soon as it has paid.
-    if chosen_ledger() or last.ledger:
-        now = _Note(ledger=str(ledger.path), charge=last_budgeted_charge(ledger.store))
-        if now != last:
-            write_file(note, now.model_dump_json().encode())
+    remember(ledger)
     return ledger
+
+
+def remember(ledger: Ledger) -> None:
+    """Note the open ledger's last charge. Call it on paying, as a kill may come at any time."""
+    # A path is kept as it was written, so that it follows a workspace that is moved or copied.
+    name = (chosen_ledger() or OWN_LEDGER) if isinstance(ledger.path, Path) else str(ledger.path)
+    now = _Note(ledger=name, charge=last_budgeted_charge(ledger.store))
+    if now != _last_used():
+        write_file(state_path(_LAST_USED), now.model_dump_json().encode())
+
+
+def move_to(server: Ledger) -> int:
+    """Bring the file that the workspace has used to a server, and give its number of charges."""
+    last = _last_used()
+    if last.is_another_server(server):  # so the file lacks all that was spent since
+        raise InputError(
+            f"this workspace's ledger is on a server already, {last.ledger}. To change servers, "
+            "stop all runs and copy that database with pg_dump"
+        )
+    if not last.file.is_file():
+        raise InputError(
+            f"there is no ledger {last.file} to move. If yours is another file, run `dplib budget` "
+            "once with that file in DPLIB_LEDGER, and then move it"
+        )
+    moved = move_ledger(last.file, server.store)
+    open_ledger()
+    return moved
 
 
 def _last_used() -> _Note:
@@ -90,5 +121,5 @@ def _check_releases(ledger: Ledger) -> None:
                 f"the ledger {ledger.path} {state} the release {RELEASES / path.parent.name}, so "
                 "what was spent is unknown. Restore the ledger from a backup, or name it in "
                 "DPLIB_LEDGER. If it is lost for good, lower each budget by all that was spent, "
-                f"and move the releases out of {RELEASES}/"
+                f"move the releases out of {RELEASES}/, and delete {state_path(_LAST_USED)}"
             )

@@ -90,6 +90,13 @@ def test_a_lost_ledger_is_an_error_while_releases_exist(spent, fate, dplib):
     assert "Restore the ledger" in dplib("budget", cwd=spent, fails=True)
 
 
+def test_a_lost_ledger_is_an_error_as_soon_as_a_training_has_paid(tmp_path):
+    stages.run(stages.lay_out(tmp_path, CASE, params({"a": TIGHT}, "a")), "train")
+    (tmp_path / ".dplib/ledger.db").unlink()
+    with pytest.raises(InputError, match="lacks a charge that this workspace saw"):
+        stages.run(tmp_path, "train")
+
+
 def test_a_run_without_privacy_is_listed_and_leaves_the_release(spent, dplib):
     release = stages.contents(spent / "release")
     stages.run(stages.prepare(spent, params({"a": TIGHT}, "a", privacy="none")), "train", "release")

@@ -12,7 +12,7 @@ from dplib.privacy import ledger_server
 from dplib.privacy.budget import BudgetError, Cost, Limit
 from dplib.privacy.ledger import Account, Ledger, Request
 from dplib.privacy.statement import Gaussian
-from dplib.workspace.ledgers import named_ledger, open_ledger
+from dplib.workspace.ledgers import named_ledger, open_ledger, remember
 from tests.postgres import new_database
 
 STEPS = Gaussian(sample_rate=0.05, noise_multiplier=2.0, steps=100, clip_norm=1.0)
@@ -22,6 +22,13 @@ HOMES = Account(frozenset(["name:homes"]), frozenset(["name:homes"]), Limit(5, 1
 
 def reserve(ledger, fingerprint, account=HOMES):
     return ledger.reserve(account, Request("main", fingerprint, COST), lambda _: True)
+
+
+def pay(fingerprint, account=HOMES):
+    """As the `train` stage does."""
+    charge = reserve(ledger := open_ledger(), fingerprint, account)
+    remember(ledger)
+    return charge
 
 
 @pytest.fixture(autouse=True)
@@ -121,8 +128,7 @@ def test_another_file_is_no_fresh_budget_either(monkeypatch, first, then):
 
 def test_a_ledger_file_that_is_gone_is_no_fresh_budget_and_may_be_moved(monkeypatch):
     monkeypatch.setenv("DPLIB_LEDGER", "disk/ledger.db")
-    charge = reserve(open_ledger(), "a")
-    open_ledger()  # as the next stage does
+    charge = pay("a")
     Path("disk").rename("moved")
     for name in ("disk/ledger.db", "", " "):
         monkeypatch.setenv("DPLIB_LEDGER", name)
@@ -138,8 +144,10 @@ def test_a_ledger_file_that_is_gone_is_no_fresh_budget_and_may_be_moved(monkeypa
 def test_a_ledger_with_charges_is_never_to_be_copied_over(monkeypatch):
     public = Account(frozenset(["name:open"]), frozenset(["name:open"]), None)
     reserve(own := open_ledger(), "free", public)
-    theirs = reserve(Ledger(Path("shared.db")), "b")
     monkeypatch.setenv("DPLIB_LEDGER", "shared.db")
+    with pytest.raises(InputError, match="copy it here"):
+        open_ledger()
+    theirs = reserve(Ledger(Path("shared.db")), "b")
     assert open_ledger().charges() == [theirs]  # runs on public data hold nothing back
     Path(".dplib/last-ledger").unlink()
     reserve(own, "a")
@@ -151,6 +159,57 @@ def test_a_ledger_with_charges_is_never_to_be_copied_over(monkeypatch):
         open_ledger()
     own.path.unlink()
     assert open_ledger().charges() == [theirs]
+
+
+def test_the_advice_never_takes_away_another_workspaces_ledger(monkeypatch):
+    public = Account(frozenset(["name:open"]), frozenset(["name:open"]), None)
+    own = pay("free", public)
+    reserve(Ledger(Path("theirs.db")), "b")
+    monkeypatch.setenv("DPLIB_LEDGER", "theirs.db")
+    open_ledger()
+    monkeypatch.delenv("DPLIB_LEDGER")
+    with pytest.raises(InputError, match=r"and then delete \S*last-ledger"):
+        open_ledger()
+    Path(".dplib/last-ledger").unlink()
+    assert open_ledger().charges() == [own]
+
+
+def test_a_copied_workspace_moves_its_own_ledger(url, monkeypatch, dplib, tmp_path):
+    Path("first").mkdir()
+    monkeypatch.chdir("first")
+    charge = pay("a")
+    monkeypatch.chdir(shutil.copytree(".", tmp_path / "second"))
+    monkeypatch.setenv("DPLIB_LEDGER", url)
+    dplib("move-ledger")
+    assert open_ledger().charges() == [charge]
+    assert Ledger(tmp_path / "first/.dplib/ledger.db").charges() == [charge]
+    with pytest.raises(InputError, match="was moved"):
+        Ledger(tmp_path / "second/.dplib/ledger.db").charges()
+
+
+def test_a_second_move_cannot_bring_back_the_closed_file(url, monkeypatch, dplib):
+    pay("a")
+    shutil.copy(".dplib/ledger.db", "backup.db")
+    monkeypatch.setenv("DPLIB_LEDGER", url)
+    dplib("move-ledger")
+    reserve(named_ledger(), "b")  # from another host
+    monkeypatch.setenv("DPLIB_LEDGER", "backup.db")
+    with pytest.raises(InputError, match="name that in DPLIB_LEDGER"):
+        open_ledger()
+    with new_database() as other:
+        monkeypatch.setenv("DPLIB_LEDGER", other)
+        assert "pg_dump" in dplib("move-ledger", fails=True)
+        assert named_ledger().charges() == []
+        with pytest.raises(InputError, match="name that in DPLIB_LEDGER"):
+            open_ledger()
+
+
+def test_a_server_is_known_at_a_new_address(url, monkeypatch):
+    monkeypatch.setenv("DPLIB_LEDGER", url)
+    charge, note = pay("a"), Path(".dplib/last-ledger")
+    note.write_text(note.read_text().replace("postgresql://", "postgresql://former."))
+    assert "former" in note.read_text()
+    assert open_ledger().charges() == [charge]
 
 
 def test_a_move_that_was_cut_short_is_finished_by_the_next(url, monkeypatch, dplib):
@@ -184,6 +243,8 @@ def test_a_newer_format_is_refused(url):
         "postgresql://me:sesame/open@127.0.0.1:{port}/budget",
         "postgresql://me:open@in:sesame@127.0.0.1:{port}/budget",
         "host=127.0.0.1 port={port} password=sesame",
+        "postgresql:/me:sesame@127.0.0.1:{port}/budget",
+        "me:sesame@127.0.0.1:{port}/budget",
         "mysql://me:sesame@127.0.0.1:{port}/budget",
     ],
 )
