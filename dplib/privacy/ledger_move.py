@@ -62,7 +62,13 @@ def move_ledger(path: Path, server: Store) -> int:
             )
         if not _is_closed(old):
             with file.transaction() as database:  # which brings it to the present format
+                database.execute("CREATE TABLE moved AS SELECT ? AS server", (str(server),))
                 database.execute(f"PRAGMA user_version = {MOVED}")
+        [destination] = old.execute("SELECT server FROM moved").fetchone()
+        if not there and destination != str(server):  # the file lacks all that was spent since
+            raise InputError(
+                f"the ledger {path} was moved to {destination}; name that in DPLIB_LEDGER"
+            )
         for table in () if there else _TABLES:  # which a move that was cut short has copied
             _copy(table, old, new)
         saved = old.execute("SELECT id, checkpoint FROM charges").fetchall()

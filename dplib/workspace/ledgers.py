@@ -16,7 +16,6 @@ from dplib.workspace.paths import OWN_LEDGER, RELEASES, chosen_ledger, home, led
 _LAST_USED = ".dplib/last-ledger"
 _SERVER = ("postgresql://", "postgres://")
 _NO_PATH = re.compile(r"://|^postgres(ql)?:|\w\w:.*@|\b(host|dbname|user|password) *=")
-_LOST = "lost for good and you have lowered each budget by all that was spent"
 
 
 class _Note(BaseModel):
@@ -50,24 +49,22 @@ def named_ledger() -> Ledger:
 def open_ledger() -> Ledger:
     """The workspace's ledger, provided that it knows all that the workspace has spent."""
     ledger, last, note = named_ledger(), _last_used(), state_path(_LAST_USED)
-    lacks_charge = last.charge is not None and ledger.find(last.charge) is None
-    # A server is known at a new address by its last charge. A file may be a copy from before.
-    is_known = last.charge and not lacks_charge and not isinstance(ledger.path, Path)
-    if last.is_another_server(ledger) and not is_known:
+    # Even one that has the last charge: it may be a copy, which lacks what other hosts spent since.
+    if last.is_another_server(ledger):
         raise InputError(
-            f"this workspace uses the ledger {last.ledger}; name that in DPLIB_LEDGER, or its new "
-            f"address. Only if nothing was spent there, or if it is {_LOST}, delete {note}"
+            f"this workspace uses the ledger {last.ledger}; name that in DPLIB_LEDGER. If the same "
+            f"database has a new address, or nothing was spent there, delete {note}"
         )
     if ledger.path != last.file:
         # A file that was named may be another workspace's ledger, which has to stay.
         aside = "move the file aside and " if last.file == state_path(OWN_LEDGER) else ""
         check_moved(last.file, ledger.store, f"{aside}delete {note}")
     _check_releases(ledger)
-    if lacks_charge:
+    if last.charge and ledger.find(last.charge) is None:
         raise InputError(
             f"the ledger {ledger.path} lacks a charge that this workspace saw in {last.ledger}. "
-            f"Restore that ledger, or name its new place in DPLIB_LEDGER. If it is {_LOST}, "
-            f"delete {note}"
+            "Restore that ledger, or name its new place in DPLIB_LEDGER. If it is lost for good, "
+            f"lower each budget by all that was spent, and delete {note}"
         )
     remember(ledger)
     return ledger
@@ -75,9 +72,10 @@ def open_ledger() -> Ledger:
 
 def remember(ledger: Ledger) -> None:
     """Note the open ledger's last charge. Call it on paying, as a kill may come at any time."""
-    # A path is kept as it was written, so that it follows a workspace that is moved or copied.
-    name = (chosen_ledger() or OWN_LEDGER) if isinstance(ledger.path, Path) else str(ledger.path)
-    now = _Note(ledger=name, charge=last_budgeted_charge(ledger.store))
+    name = ledger.path
+    if isinstance(name, Path):  # a relative one stays so, to follow a workspace that is moved
+        name = Path(chosen_ledger() or OWN_LEDGER).expanduser()
+    now = _Note(ledger=str(name), charge=last_budgeted_charge(ledger.store))
     if now != _last_used():
         write_file(state_path(_LAST_USED), now.model_dump_json().encode())
 

@@ -199,17 +199,20 @@ def test_a_second_move_cannot_bring_back_the_closed_file(url, monkeypatch, dplib
     with new_database() as other:
         monkeypatch.setenv("DPLIB_LEDGER", other)
         assert "pg_dump" in dplib("move-ledger", fails=True)
-        assert named_ledger().charges() == []
         with pytest.raises(InputError, match="name that in DPLIB_LEDGER"):
             open_ledger()
+        Path(".dplib/last-ledger").unlink()  # as in another workspace that shared the file
+        assert url.rpartition("/")[2] in dplib("move-ledger", fails=True)
+        assert named_ledger().charges() == []
 
 
-def test_a_server_is_known_at_a_new_address(url, monkeypatch):
-    monkeypatch.setenv("DPLIB_LEDGER", url)
-    charge, note = pay("a"), Path(".dplib/last-ledger")
-    note.write_text(note.read_text().replace("postgresql://", "postgresql://former."))
-    assert "former" in note.read_text()
-    assert open_ledger().charges() == [charge]
+def test_a_file_in_the_home_folder_is_not_lost_under_another_home(monkeypatch, tmp_path):
+    monkeypatch.setenv("DPLIB_LEDGER", "~/ledger.db")
+    monkeypatch.setenv("HOME", str(tmp_path / "mine"))
+    reserve(open_ledger(), "a")  # as another workspace would, so this one has noted no charge
+    monkeypatch.setenv("HOME", str(tmp_path / "service"))
+    with pytest.raises(InputError, match=r"lacks charges of .*mine"):
+        open_ledger()
 
 
 def test_a_move_that_was_cut_short_is_finished_by_the_next(url, monkeypatch, dplib):
