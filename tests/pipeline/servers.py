@@ -104,7 +104,13 @@ class Served:
         self.mlflow = re.search(r"MLflow: +(\S+)", printed)[1]
 
     def post(self, path, body=None):
-        response = httpx.post(f"{self.api}/{path}", json=body or {}, timeout=120, trust_env=False)
+        for _ in range(30):
+            response = httpx.post(
+                f"{self.api}/{path}", json=body or {}, timeout=120, trust_env=False
+            )
+            if response.status_code != 503:  # Prefect's word for a busy database: ask again
+                break
+            time.sleep(1)
         return response.raise_for_status().json() if response.content else None
 
     def runs(self, deployment, *types):
