@@ -48,7 +48,7 @@ def experiment_results(params: Params) -> list[ExperimentResult]:
                 settings=flat_settings(params.datasets[experiment.dataset], experiment),
                 gates=Gates(**receipt.get("gates", {})),  # which an earlier dplib did not write
                 statement=statement and Statement.model_validate(statement),
-                caveats=params.datasets[experiment.dataset].caveats,
+                to_confirm=params.datasets[experiment.dataset].to_confirm,
                 **contents,
             )
         )

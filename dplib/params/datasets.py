@@ -266,12 +266,17 @@ class BaseDataset(Settings):
         return self
 
     @property
+    def to_confirm(self) -> tuple[str, ...]:
+        """The keys that keep a release from being shared. Public data has none."""
+        return () if self.public else self.unconfirmed
+
+    @property
     def caveats(self) -> tuple[str, ...]:
         """What a statement must add to the things that it does not cover."""
-        if self.public or not self.unconfirmed:
+        if not self.to_confirm:
             return ()
         return (
-            f"{UNCONFIRMED} ({', '.join(self.unconfirmed)}), and that nobody has confirmed as "
+            f"{UNCONFIRMED} ({', '.join(self.to_confirm)}), and that nobody has confirmed as "
             "public. Do not share this release before its maker has checked them in params.yaml, "
             "and removed `unconfirmed` there.",
         )

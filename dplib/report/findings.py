@@ -51,7 +51,8 @@ KINDS = (
     UNCONFIRMED := Kind(
         "Settings from the data are not confirmed as public",
         "unconfirmed",
-        "Check each key in the data set's `unconfirmed`, then remove that line.",
+        "Do not share the release until you have checked each key in the data set's "
+        "`unconfirmed`, and removed that line.",
     ),
     LEAK := Kind(
         "The membership attack does better than epsilon allows",
@@ -128,7 +129,7 @@ def findings_of(
     found += [*_baseline(result, twin), *_groups(result, twin)]
     if result.epsilon is not None:
         found += [*_guarantee(result.run, result.epsilon), *_leak(result)]
-        found += [*_noise(result), *_clipping(result), *_unconfirmed(result.caveats)]
+        found += [*_noise(result), *_clipping(result), *_unconfirmed(result.to_confirm)]
     return found
 
 
@@ -142,7 +143,7 @@ def foreseen(
     """Those that follow from the settings alone."""
     found = [Finding(THRESHOLD, warning) for warning in threshold_warnings]
     if epsilon is not None:
-        found += [*_guarantee(run, epsilon), *_too_noisy(run), *_unconfirmed(dataset.caveats)]
+        found += [*_guarantee(run, epsilon), *_too_noisy(run), *_unconfirmed(dataset.to_confirm)]
     held_out = round((dataset.population or 0) * (1 - dataset.training_share))
     # A unit may have records of several classes, so only records are sure to be shared out.
     parts = 0 if dataset.unit else len(getattr(dataset, "classes", None) or ())
@@ -173,8 +174,9 @@ def _guarantee(run: dict[str, Any], epsilon: float) -> Iterator[Finding]:
         yield Finding(LARGE_DELTA, f"delta is {run['delta']:g}, among {units:,} units")
 
 
-def _unconfirmed(caveats: Sequence[str]) -> list[Finding]:
-    return [Finding(UNCONFIRMED, f"not covered: {each.removesuffix('.')}") for each in caveats]
+def _unconfirmed(keys: Sequence[str]) -> Iterator[Finding]:
+    if keys:
+        yield Finding(UNCONFIRMED, f"epsilon does not cover {', '.join(keys)}")
 
 
 def _leak(result: ExperimentResult) -> Iterator[Finding]:

@@ -60,7 +60,7 @@ def line_of(
 
 def state_of(result: ExperimentResult) -> Cell:
     """Whether it has a release."""
-    if result.statement and result.caveats:
+    if result.statement and result.to_confirm:
         return Cell("do not share yet", tone="warning")
     if result.statement:
         return Cell("released", tone="passed")

@@ -28,7 +28,7 @@ class Gates(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ExperimentResult:
-    """One experiment. Each field after `caveats` is the stage file of that name."""
+    """One experiment. Each field after `to_confirm` is the stage file of that name."""
 
     name: str
     dataset: str
@@ -37,7 +37,7 @@ class ExperimentResult:
     settings: dict[str, Any]  # `flat_settings`
     gates: Gates
     statement: Statement | None  # a run that is withheld, or without privacy, has none
-    caveats: Sequence[str] = ()  # those of its data set
+    to_confirm: Sequence[str] = ()  # keys of its data set
     curves: list[dict[str, float]]
     gradients: dict[str, float]
     tails: dict[str, dict[str, list[float]]]

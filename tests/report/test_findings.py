@@ -166,9 +166,9 @@ def test_a_doubt_of_ingest_is_a_finding(sound):
 
 
 def test_arms_with_the_same_finding_are_listed_once_and_the_gravest_first(sound):
-    clipped = replace(sound, gradients=CALM | {"clip_rate": 1}, caveats=["Unchecked."])
+    clipped = replace(sound, gradients=CALM | {"clip_rate": 1}, to_confirm=["classes"])
     gated = replace(sound, gates=Gates(["nll"], ["nll is 2"]))
     arms = {"a": clipped, "b": clipped, "c": gated}
     found = by_kind({name: findings_of(arm, None) for name, arm in arms.items()})
     assert [*found] == [findings.GATE, findings.UNCONFIRMED, findings.CLIPPED]
-    assert [*found[findings.CLIPPED].values()] == [["a", "b"]]
+    assert found[findings.UNCONFIRMED] == {"epsilon does not cover classes": ["a", "b"]}

@@ -60,7 +60,7 @@ def test_a_gap_to_the_twin_within_the_spread_is_no_gap(made, lines):
 def test_arms_without_a_statement_say_who_is_protected_and_why_there_is_no_release(made, lines):
     private = replace(made("withheld", 0.1), statement=None, gates=Gates("ab", ["a is 2"]))
     paired = replace(private, name="paired", run=private.run | {"paired": True}, gates=Gates())
-    unchecked = replace(made("unchecked", 0.1), caveats=["Settings."])
+    unchecked = replace(made("unchecked", 0.1), to_confirm=["classes"])
     found = lines([private, paired, unchecked, made("plain")])
     assert re.match("withheld .* each record .* failed 1 of 2", found["withheld"])
     assert re.match("never released .*each record in theory only", found["paired"])
