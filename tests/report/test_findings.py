@@ -171,4 +171,5 @@ def test_arms_with_the_same_finding_are_listed_once_and_the_gravest_first(sound)
     arms = {"a": clipped, "b": clipped, "c": gated}
     found = by_kind({name: findings_of(arm, None) for name, arm in arms.items()})
     assert [*found] == [findings.GATE, findings.UNCONFIRMED, findings.CLIPPED]
+    assert [*found[findings.CLIPPED].values()] == [["a", "b"]]
     assert found[findings.UNCONFIRMED] == {"epsilon does not cover classes": ["a", "b"]}
