@@ -1,11 +1,33 @@
 # The one definition of the graph. To add a data set or an experiment, edit params.yaml alone.
-# No stage depends on code, and `train` depends on as little as it can: rerunning it costs budget.
+# No stage depends on code, and `train` depends on as little as it can.
 # A deployed flow sends the stages with `pool: gpu` to its GPU workers.
+vars:
+  - .watched.yaml
+
 stages:
+  setup:
+    cmd: python -m tasks setup
+    outs:
+      - out/watch/setup: {cache: false}
+
+  # Only for data behind a link or outside data/, whose changes DVC would miss.
+  watch:
+    foreach: ${watched}
+    do:
+      cmd: python -m tasks watch ${item}
+      always_changed: true
+      outs:
+        - out/watch/${item}.json: {cache: false}
+
+  # out/.data is a link to data/. By that name, a change runs this stage before data.dvc.
   plan:
     cmd: python -m tasks plan
-    deps: [params.yaml]
-    outs: [out/plan]
+    deps: [params.yaml, out/watch, out/.data]
+    params:
+      - dplib.json: [format_version, retrain]
+    outs:
+      - out/plan
+      - .watched.yaml: {cache: false, persist: true}
 
   ingest:
     foreach: ${datasets}
@@ -22,7 +44,7 @@ stages:
     do:
       cmd: python -m tasks validate ${key}
       deps:
-        - out/ingest/${key}/records.parquet
+        - out/ingest/${key}
         - out/plan/validate/${key}.json
       outs:
         - out/validate/${key}
@@ -78,7 +100,7 @@ stages:
       metrics:
         - out/evaluate/${key}/metrics.json
 
-  # The last two act outside DVC, on release/ and on MLflow. Their outputs are never restored from
+  # The last three act outside DVC, on release/ and on MLflow. Their outputs are never restored from
   # the cache, so that going back to earlier settings runs them again.
   release:
     foreach: ${experiments}
@@ -92,8 +114,12 @@ stages:
       outs:
         - out/release/${key}.json: {cache: false, persist: true}
 
+  restore:
+    cmd: python -m tasks restore
+    deps: [out/release, release]
+
   report:
     cmd: python -m tasks report
-    deps: [out/plan/params.json, out/ingest, out/diagnose, out/evaluate, out/release]
+    deps: [out/plan/params.json, out/validate, out/ingest, out/diagnose, out/evaluate, out/release]
     outs:
       - out/report/index.html: {cache: false, persist: true}

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dplib.errors import InputError
+from dplib.startup import refuse_copied_code
 
 if TYPE_CHECKING:
     from dplib.fitting import fit
@@ -36,7 +37,10 @@ _HOMES = {
     "clipped_sum": "dplib.privacy.clipping",
     "fit": "dplib.fitting",
     "load": "dplib.release.loading",
+    "use_installed": "dplib.workspace.pointer",  # for a workspace's `tasks` and `flows` alone
 }
+
+refuse_copied_code()
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,15 @@
 import atexit
 import gc
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+OLD_WORKSPACE = "this workspace was made by an earlier dplib; run `dplib upgrade` in it"
+
+_PRIVATE = 0o077
+_UMASK = "DPLIB_UMASK"  # the user's own, which processes that dplib starts could not see
 
 
 def tune_process() -> None:
@@ -13,3 +22,27 @@ def tune_process() -> None:
     atexit.register(gc.freeze)
     # Threads that spin while they wait make training three times slower on a busy machine.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Nearly all that is written from here on is private data, or exact figures of it.
+    os.environ.setdefault(_UMASK, f"{os.umask(_PRIVATE):03o}")
+
+
+@contextmanager
+def shareable_files() -> Iterator[None]:
+    """Create files as the user's other programs would, for what is meant to be shared."""
+    before = os.umask(_PRIVATE)
+    os.umask(int(os.environ.get(_UMASK, f"{before:o}"), 8))
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+def refuse_copied_code() -> None:
+    """Stop the stages that a workspace of format 1 holds, which check no stamp themselves."""
+    tasks = sys.modules.get("tasks")
+    if (
+        tasks
+        and hasattr(tasks, "_TELEMETRY_OFF")
+        and Path(tasks.__path__[0], "trained.py").exists()
+    ):
+        sys.exit(f"error: {OLD_WORKSPACE}")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import uuid4
 
-from dplib.privacy.ledger_store import Store
+from dplib.ledger.store import Store
 
 HEARTBEAT = 3  # seconds between signs of life, in either direction
 

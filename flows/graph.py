@@ -1,16 +1,18 @@
 """What DVC knows of the stages: which wait for which, where each runs, and which are stale."""
 
 from collections.abc import Collection
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from dvc.repo import Repo
 
 from dplib.params.loading import Params
-from dplib.workspace.paths import RELEASES, out
+from dplib.stages.dependencies import are_twins
+from dplib.workspace.paths import RELEASES
 
-REPORT_STAGE = "report"
-_OF_DATASETS = ("ingest", "validate")
+REPORT_STAGE, RESTORE_STAGE = "report", "restore"
+_OF_DATASETS = ("watch", "ingest", "validate")
 
 
 class Stage(NamedTuple):
@@ -34,11 +36,14 @@ def stage_graph(params: Params, chosen: Collection[str]) -> dict[str, Stage]:
     graph = {}
     for stage, (needs, meta) in found.items():
         experiment = params.experiments.get(name := experiment_of(stage) or "")
-        if stage == REPORT_STAGE or (experiment and name not in chosen):
+        if stage in (REPORT_STAGE, RESTORE_STAGE) or (experiment and name not in chosen):
             continue
         if experiment and stage.startswith("train@"):  # DVC does not see release/
             starts = {Path(each) for each in experiment.starts}
             needs += [f"release@{n}" for n in chosen if n != name and RELEASES / n in starts]
+            # One with the same settings gets the same paid model, so it waits for the first.
+            earlier = takewhile(name.__ne__, (n for n in params.experiments if n in chosen))
+            needs += [f"train@{n}" for n in earlier if are_twins(params, n, name)]
         on_cpu = experiment and experiment.runtime.device == "cpu"
         graph[stage] = Stage(needs, bool(experiment) and meta.get("pool") == "gpu" and not on_cpu)
     return graph
@@ -48,10 +53,3 @@ def stale_stages() -> set[str]:
     """Those whose dependencies or outputs are not the ones in dvc.lock."""
     with Repo(_wait_for_lock=True) as repo:
         return set(repo.status())
-
-
-def lacks_only_its_cache(stage: str) -> bool:
-    """Whether DVC would run a stage for no other reason than that its outputs are not cached."""
-    with Repo(_wait_for_lock=True) as repo:
-        reasons = repo.status([stage]).get(stage)
-    return reasons == [{"changed outs": {str(out(*stage.split("@"))): "not in cache"}}]

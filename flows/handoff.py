@@ -14,11 +14,13 @@ from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Crashed, State
 
-from dplib.workspace.accounts import account_of, open_ledger
+from dplib.stages.plan import planned
+from dplib.workspace.accounts import account_of
+from dplib.workspace.ledgers import open_to_charge
 from dplib.workspace.paths import out
+from dplib.workspace.stamp import STAMP
 from flows.beacon import HEARTBEAT, Beacon, Silence
 from flows.parcels import pack, unpack
-from tasks.plan import planned
 from tasks.signals import OVER_BUDGET, REFUSED, Failure
 
 NO_WORKER, CRASHED = "NoWorker", "Crashed"
@@ -50,7 +52,8 @@ class GpuPool:
                 return Failure(NO_WORKER, f"there is no deployment {self.deployment}; {remedy}")
             if not _is_online(client, pool):
                 get_run_logger().warning("No worker of the pool %s is online for %s", pool, stage)
-            params, ledger = planned(), open_ledger()
+            params = planned()
+            ledger = open_to_charge(params)
             ledger.declare(account_of(params, params.experiments[name].dataset))
             inputs, beacon = pack(_inputs(kind, name), Path(), self.remote), Beacon(ledger.store)
             job: dict[str, Any] = {"stage": stage, "inputs": inputs, "beacon": beacon.name}
@@ -114,8 +117,8 @@ def _inputs(kind: str, name: str) -> list[Path]:
     starts = [Path(each).expanduser() for each in experiment.starts]
     return [
         Path("data.dvc"),
+        STAMP,
         out("plan") / "params.json",
-        out("plan", "train") / f"{name}.json",
         *(
             file
             for each in params.datasets

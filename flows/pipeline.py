@@ -18,6 +18,7 @@ from dplib.errors import InputError
 from dplib.params.fields import suggest
 from dplib.params.loading import Params, load_params
 from dplib.workspace.paths import out
+from dplib.workspace.stamp import read_stamp
 from flows.handoff import GpuPool
 from flows.run import Run
 from flows.stages import through_dvc
@@ -48,6 +49,7 @@ def pipeline(
         stack.callback(stopping.set)  # which ends the stages, if the run is cancelled
         try:
             stack.enter_context(FileLock(out("flow.lock"), timeout=0))
+            read_stamp()  # which refuses a workspace of another format
             params = load_params()  # before DVC puts any of its names into a command
             pool = GpuPool(gpu, remote, patience, stopping) if gpu else None
             run = Run(params, limit, stopping, pool)

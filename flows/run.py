@@ -11,19 +11,20 @@ from prefect.artifacts import create_markdown_artifact
 from prefect.states import Completed, Failed, State
 
 from dplib.params.loading import Params
+from dplib.stages.unreadable import why_held_back
 from dplib.workspace.paths import TRACKED
 from flows.graph import (
     REPORT_STAGE,
+    RESTORE_STAGE,
     Stage,
     experiment_of,
-    lacks_only_its_cache,
     stage_graph,
     stale_stages,
 )
 from flows.handoff import NO_WORKER, GpuPool
 from flows.overview import overview
 from flows.stages import Job, run_stage, through_dvc
-from tasks.signals import OVER_BUDGET, REFUSED, Failure
+from tasks.signals import OVER_BUDGET, Failure
 
 
 class Run:
@@ -75,11 +76,11 @@ class Run:
             if unfinished:  # past DVC, which then still counts the report as out of date
                 self.alone(REPORT_STAGE, ["tasks", REPORT_STAGE, json.dumps(unfinished)])
             else:
-                self.alone(
-                    REPORT_STAGE, _reproduce(REPORT_STAGE) if REPORT_STAGE in stale else None
-                )
+                for name in (RESTORE_STAGE, REPORT_STAGE):
+                    self.alone(name, _reproduce(name) if name in stale else None)
             if not TRACKED.exists():
                 self.alone("track", ["tasks", "track"])
+        unfinished |= {n: why for n in self.params.experiments if (why := why_held_back(n))}
         create_markdown_artifact(overview(self.params, unfinished), key="dplib-summary")
 
     def alone(self, name: str, command: list[str] | None) -> None:
@@ -101,14 +102,9 @@ class Run:
         reasons = [f"{stage} failed: {each.message}" for stage, each in failures.items()]
         return Failed(name=name, message="\n".join(reasons))
 
-    def _job(self, name: str, stage: Stage) -> Job | Failure:
-        if name.startswith("train@") and lacks_only_its_cache(name):
-            return Failure(
-                REFUSED,
-                "its model is paid for, but is not in DVC's cache. Bring it there with `dvc pull` "
-                f"or `dvc commit`; or, to train and pay again, run `dvc repro {name}`",
-            )
-        elsewhere = partial(self.gpu.run, name) if self.gpu and stage.needs_gpu else None
+    def _job(self, name: str, stage: Stage) -> Job:
+        is_work = stage.needs_gpu and not why_held_back(experiment_of(name) or "")
+        elsewhere = partial(self.gpu.run, name) if self.gpu and is_work else None
         return Job(_reproduce(name), self.stopping, elsewhere)
 
     def _note(self, name: str) -> str:

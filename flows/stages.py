@@ -60,15 +60,13 @@ def through_dvc(*arguments: str) -> list[str]:
 
 
 @task(task_run_name="{name}", cache_policy=NO_CACHE, persist_result=False)
-def run_stage(name: str, job: Job | Failure | None) -> State[None]:
-    """Run a job, or note that a stage needs none, or may have none.
+def run_stage(name: str, job: Job | None) -> State[None]:
+    """Run a job, or note that a stage needs none.
 
     A crash is tried again, and a training then continues under its charge. A refusal is not.
     """
     if not job:
         return Completed(name="Cached")
-    if isinstance(job, Failure):
-        return Failed(name=job.kind, message=job.message)
     failure = job.attempt()
     for delay in _RETRY_AFTER:
         if failure and failure.kind == CRASHED and not job.stopping.is_set():

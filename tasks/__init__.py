@@ -1,9 +1,9 @@
-"""One short module for each stage of dvc.yaml: read settings, call dplib, write files."""
+"""One short module for each stage of dvc.yaml: call dplib, and record in MLflow."""
 
 import os
 
 # Before any library is imported, since some read these once.
-_TELEMETRY_OFF = {
+_NO_TELEMETRY = {
     "DO_NOT_TRACK": "true",
     "DVC_NO_ANALYTICS": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -11,4 +11,4 @@ _TELEMETRY_OFF = {
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
 }
-os.environ.update(_TELEMETRY_OFF)
+os.environ.update(_NO_TELEMETRY)

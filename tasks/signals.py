@@ -47,7 +47,7 @@ def passing_on_refusals() -> Iterator[None]:
         yield
     except InputError as error:
         if (folder := os.environ.get(FOLDER)) and not Path(folder, _REFUSAL).exists():
-            from dplib.privacy.budget import BudgetError
+            from dplib.ledger.budget import BudgetError
 
             kind = OVER_BUDGET if isinstance(error, BudgetError) else REFUSED
             write_json(Path(folder, _REFUSAL), Failure(kind, str(error)))

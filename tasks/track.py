@@ -10,10 +10,9 @@ from dplib.files import write_json
 from dplib.params.datasets import UNCONFIRMED
 from dplib.report.results import DatasetResult, ExperimentResult, course
 from dplib.report.words import last_noise_multiplier
+from dplib.stages.results import Finished, finished, released
 from dplib.workspace.paths import RELEASES, REPORT, TRACKED, home, out
-from tasks.finished import Finished, finished
 from tasks.registry import register
-from tasks.results import released
 from tasks.tracker import MAIN_METRICS, Tracker, open_tracker, runs_page
 
 _MOST_REPORT_BYTES = 10_000_000  # of all its copies together

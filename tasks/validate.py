@@ -1,13 +1,5 @@
-"""Check an ingested table, split it, and take a digest of the values on each side."""
+"""Check an ingested table, and split it."""
 
-from dplib.data.kinds import reader_of
-from dplib.files import write_json
-from dplib.workspace.paths import out
-from tasks.plan import planned
+from dplib.stages.ingest import validate
 
-
-def main(name: str) -> None:
-    dataset, folder = planned().dataset(name), out("validate", name)
-    folder.mkdir(parents=True, exist_ok=True)
-    table = out("ingest", name) / "records.parquet"
-    write_json(folder / "digests.json", reader_of(dataset).store_sides(dataset, table, folder))
+main = validate

@@ -18,10 +18,13 @@ def isolated_tools(tmp_path_factory):
     """Keep DVC, Prefect, MLflow and the ledger away from the user's own, and from the network."""
     scratch = tmp_path_factory.mktemp("tools")
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("DPLIB_LEDGER", "DVC_ROOT", "MLFLOW_TRACKING_URI", "PREFECT_API_URL"):
+        for name in ("DVC_ROOT", "MLFLOW_TRACKING_URI", "PREFECT_API_URL"):
             patch.delenv(name, raising=False)
         settings = {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "DPLIB_HOME": str(scratch / "home"),
+            # A ledger in each workspace, so that tests on the same data keep out of each other's.
+            "DPLIB_LEDGER": ".dplib/ledger.db",
             "DVC_SITE_CACHE_DIR": str(scratch / "dvc"),
             "PREFECT_HOME": str(scratch / "prefect"),
             "DVC_NO_ANALYTICS": "1",
@@ -32,6 +35,23 @@ def isolated_tools(tmp_path_factory):
         for name, value in settings.items():
             patch.setenv(name, value)
         yield
+
+
+@pytest.fixture
+def user_home(tmp_path_factory, monkeypatch):
+    """A new user, whose workspaces share one ledger as they do by default."""
+    folder = tmp_path_factory.mktemp("user") / "dplib"
+    monkeypatch.setenv("DPLIB_HOME", str(folder))
+    monkeypatch.delenv("DPLIB_LEDGER")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def usual_umask():
+    """A command that is run in this process changes it."""
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
 
 
 @pytest.fixture(scope="session")

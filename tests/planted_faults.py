@@ -67,7 +67,7 @@ FAULTS = {
         "neighbour and flat",
     ),
     "a sample rate taken from the real size": Fault(
-        "workspace/planning.py", "elif dataset.population:", "elif False:", "exact_number"
+        "stages/planning.py", "elif dataset.population:", "elif False:", "exact_number"
     ),
     "one key for every run": Fault(
         "privacy/stream.py", "secrets.token_bytes(32)", "bytes(32)", "never_share"

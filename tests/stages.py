@@ -11,7 +11,7 @@ import torch
 
 from dplib.training import checkpoints
 from dplib.training.loop import Trainer
-from tasks.plan import planned
+from dplib.stages.plan import planned
 
 
 def lay_out(folder, case, params=None, **data):

@@ -1,16 +1,152 @@
-"""The command that takes a workspace's ledger to a server."""
+"""Commands that show a budget, or change what binds it."""
 
-from pathlib import Path
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
 
+import typer
+
+from dplib.cli.output import AsJson, show
 from dplib.errors import InputError
+
+if TYPE_CHECKING:
+    from dplib.ledger.accounts import Account
+    from dplib.ledger.ledger import Ledger
+
+Dataset = Annotated[str, typer.Argument(help="A data set's name in params.yaml.")]
+Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
+
+
+def budget(as_json: AsJson = False) -> None:
+    """Show what was spent on each data set, and what is left."""
+    from dplib.report.words import describe_budget
+    from dplib.stages.stored import open_stored
+    from dplib.workspace.accounts import account_of
+    from dplib.workspace.ledgers import open_ledger, remember
+
+    with open_stored() as stored:
+        ledger, summaries = open_ledger(stored.params, stored.marks), {}
+        for name in stored.params.datasets:
+            account = account_of(stored.params, name, stored.marks)
+            summaries[name] = ledger.balance(account).summary(account)
+        unread = stored.unreadable()
+    remember(ledger)  # so that `dplib move-ledger` finds it
+    if as_json:
+        show({"ledger": str(ledger), "datasets": summaries, "unread_datasets": [*unread]}, as_json)
+        return
+    for name, summary in summaries.items():
+        print(f"{name}: {describe_budget(summary)}")
+        for when, what in sorted(_events(summary), key=lambda event: event[0]):
+            print(f"  {when}  {what}")
+        if name in unread:
+            print(
+                "  Its records cannot be read, so runs on them under another name may be missing."
+            )
+    print(f"Ledger: {ledger}")
+
+
+def raise_budget(dataset: Dataset) -> None:
+    """Record the budget that params.yaml now has, though it is higher than the one that binds."""
+    with _account(dataset) as (ledger, account):
+        ledger.raise_budget(account)
+        _print_budget(ledger, account)
+    print("The guarantee is only that of the highest budget that you would ever have allowed.")
+
+
+def convert_budget(dataset: Dataset, yes: Yes = False) -> None:
+    """Let a budget that adds epsilons admit more runs, at the price of twice its delta."""
+    with _account(dataset) as (ledger, account):
+        trial, before = ledger.trial(), ledger.balance(account).summary(account)
+        if not (before["budget"] and trial.convert(account)):
+            raise InputError(f"{dataset} has no budget that only adds epsilons; nothing to convert")
+        after, delta = trial.balance(account).summary(account), before["budget"]["delta"]
+        print(
+            f"Runs like the last that still fit: {before['left']['runs']} now, and "
+            f"{after['left']['runs']} after converting. The guarantee of all runs on {dataset} "
+            f"together then has delta {2 * delta:g}, in place of {delta:g}."
+        )
+        _confirm(yes, f"dplib convert-budget {dataset}")
+        ledger.convert(account)
+        _print_budget(ledger, account)
+
+
+def relate_units(
+    dataset: Dataset,
+    same: Annotated[
+        bool, typer.Option("--same", help="It is the earlier unit, under another name.")
+    ] = False,
+    contains: Annotated[
+        bool, typer.Option("--contains", help="Each holds several of the earlier unit.")
+    ] = False,
+) -> None:
+    """Say how the unit in params.yaml relates to the one that earlier runs protected."""
+    from dplib.ledger.units import describe
+
+    if same == contains:
+        raise InputError("give either --same or --contains")
+    with _account(dataset) as (ledger, account):
+        earlier = " and ".join(map(describe, ledger.relate_units(account, same)))
+    unit = describe(account.unit)
+    if not earlier:
+        print(f"The runs on {dataset} can be added to those for each {unit} already.")
+    elif same:
+        print(f"On {dataset}, {earlier} and {unit} now count as one unit.")
+    else:
+        print(
+            f"From now on the budget of {dataset} is for each {unit}. The runs for each {earlier} "
+            f"stay in its total, but no epsilon bounds what they tell of a whole {unit}, and later "
+            f"releases say so. Each later run costs a single {earlier} twice its epsilon."
+        )
 
 
 def move_ledger() -> None:
-    """Move this workspace's ledger to the PostgreSQL database in DPLIB_LEDGER."""
-    from dplib.workspace.ledgers import move_to, named_ledger
+    """Move this workspace's budgets to the ledger in DPLIB_LEDGER, a file or a server."""
+    from dplib.stages.stored import open_stored
+    from dplib.workspace.ledgers import chosen_ledger, move_to, named_ledger
 
-    server = named_ledger()
-    if isinstance(server.path, Path):
-        raise InputError("first set DPLIB_LEDGER to the server's URL, postgresql://HOST/DATABASE")
-    moved = move_to(server)
-    print(f"Charges moved to {server.path}: {moved}. Keep DPLIB_LEDGER set from now on.")
+    if not chosen_ledger():
+        raise InputError(
+            "first name the new ledger in DPLIB_LEDGER, like postgresql://HOST/DATABASE"
+        )
+    target = named_ledger()
+    with open_stored() as stored:
+        moved = move_to(target, stored.params, stored.marks)
+    print(f"Charges moved to {target}: {moved}. Keep DPLIB_LEDGER set, and commit dplib.json.")
+
+
+@contextmanager
+def _account(dataset: str) -> Iterator[tuple["Ledger", "Account"]]:
+    from dplib.stages.stored import open_stored
+    from dplib.workspace.accounts import account_of
+    from dplib.workspace.ledgers import open_to_charge
+
+    with open_stored() as stored:
+        stored.params.dataset(dataset)  # which suggests the near name
+        account = account_of(stored.params, dataset, stored.marks)
+        yield open_to_charge(stored.params, stored.marks), account
+
+
+def _print_budget(ledger: "Ledger", account: "Account") -> None:
+    from dplib.report.words import describe_budget
+
+    print(f"{account.name}: {describe_budget(ledger.balance(account).summary(account))}")
+
+
+def _confirm(yes: bool, command: str) -> None:
+    if not (yes or (sys.stdin.isatty() and typer.confirm("This cannot be undone. Go on?"))):
+        raise InputError(f"nothing was changed; to go on, run `{command} --yes`")
+
+
+def _events(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    from dplib.report.words import describe_epsilon
+
+    for each in summary["budgets"]:
+        limit = each["budget"] and "epsilon {epsilon:g}, delta {delta:g}".format(**each["budget"])
+        yield each["declared"], f"budget set to {limit or 'none: public data'}"
+    for each in summary["charges"]:
+        cost = "not covered"
+        if each["epsilon"] is not None:
+            cost = f"{describe_epsilon(each['epsilon'])}, delta {each['delta']:g}"
+        state = "" if each["finished"] else ", unfinished"
+        yield each["created"], f"{each['experiment']}: {each['kind']}, {cost}{state}"

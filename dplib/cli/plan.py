@@ -1,18 +1,22 @@
-"""The command that says what a run would cost, before any budget is spent."""
+"""Commands about the next run: what it would cost, and making it train again."""
 
 import shutil
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from dplib.cli.output import AsJson, show
+from dplib.errors import InputError
 
 if TYPE_CHECKING:
     from dplib.params.loading import Params
-    from dplib.workspace.preview import Preview
+    from dplib.stages.preview import Preview
 
 _STATES = {
     "new": "would be trained",
     "unfinished": "would continue a training that is paid for",
+    "shared": "would get the model of an experiment above",
     "trained": "is trained already",
     "refused": "would be refused",
 }
@@ -20,17 +24,12 @@ _STATES = {
 
 def plan(as_json: AsJson = False) -> None:
     """Show what the next run would train, whom it protects, and what it costs. Spend nothing."""
-    from dplib.params.loading import load_params
-    from dplib.workspace.paths import out
-    from dplib.workspace.preview import preview
+    from dplib.stages.preview import preview
+    from dplib.stages.stored import open_stored
 
-    params = load_params()
-    experiments = {each.name: _figures(params, each) for each in preview(params)}
-    unread = [
-        name
-        for name, dataset in params.datasets.items()
-        if dataset.budget and not out("ingest", name).is_dir()
-    ]
+    with open_stored() as stored:
+        experiments = {each.name: _figures(stored.params, each) for each in preview(stored)}
+        unread = [*stored.unreadable()]
     if as_json:
         show({"experiments": experiments, "unread_datasets": unread}, as_json)
         return
@@ -41,12 +40,34 @@ def plan(as_json: AsJson = False) -> None:
             first = f"  {label:<10}"
             print(textwrap.fill(text, width, initial_indent=first, subsequent_indent=" " * 12))
         print()
-    if unread:
-        note = "If their records prove to be those of other data here, they will share its budget."
-        print(textwrap.fill(f"Not read yet: {', '.join(unread)}. {note}", width))
     states = [figures["state"] for figures in experiments.values()]
     counts = ", ".join(f"{states.count(state)} {state}" for state in _STATES if state in states)
     print(f"Experiments: {counts or 'none'}. Nothing was trained or charged.")
+
+
+def retrain(
+    experiment: Annotated[str, typer.Argument(help="An experiment's name in params.yaml.")],
+) -> None:
+    """Make a training due, so that the next `dvc repro` pays for a new model."""
+    from dplib.params.fields import suggest
+    from dplib.stages.preview import preview
+    from dplib.stages.stored import open_stored
+    from dplib.workspace.stamp import read_stamp
+
+    with open_stored() as stored:
+        if experiment not in (names := [*stored.params.experiments]):
+            raise InputError(f"there is no experiment {experiment!r}; {suggest(experiment, names)}")
+        found = preview(stored)[names.index(experiment)]
+        if found.models:
+            stored.retrain[experiment] = sorted(
+                {*stored.retrain.get(experiment, ()), *found.models}
+            )
+            found = preview(stored)[names.index(experiment)]
+        if found.refusal:
+            raise InputError(f"{experiment} cannot be trained again: {found.refusal}")
+        read_stamp().model_copy(update={"retrain": stored.retrain}).write()
+        cost = dict(_lines(_figures(stored.params, found)))["Cost"]
+    print(f"A training of {experiment} is due. The next `dvc repro` will be charged {cost}.")
 
 
 def _figures(params: "Params", found: "Preview") -> dict[str, Any]:
@@ -80,13 +101,13 @@ def _figures(params: "Params", found: "Preview") -> dict[str, Any]:
             key: exact_sum([getattr(cost, key) for cost in found.charges])
             for key in ("epsilon", "delta")
         },
-        "left": found.left and {"epsilon": found.left[0], "delta": found.left[1]},
+        "left": found.left,
         "findings": [each.kind._asdict() | {"evidence": each.evidence} for each in findings],
     }
 
 
 def _lines(figures: dict[str, Any]) -> list[tuple[str, str]]:
-    from dplib.report.words import count
+    from dplib.report.words import count, describe_room
 
     lines = [("Protects", figures["protected"])] if figures["protected"] else []
     if figures["epsilon"] is not None:
@@ -102,8 +123,12 @@ def _lines(figures: dict[str, Any]) -> list[tuple[str, str]]:
     paid_for = [count(kinds.count("training"), "training")] * ("training" in kinds)
     paid_for += ["the published metrics"] * ("metrics" in kinds)
     lines.append(("Cost", f"{cost}, for {' and '.join(paid_for)}" if kinds else "nothing"))
-    left = figures["left"]
-    lines.append(("Left", _amount(left) if left else "no limit, since the data is declared public"))
+    if not (left := figures["left"]):
+        lines.append(("Left", "no limit, since the data is declared public"))
+    elif left["runs"] is None:
+        lines.append(("Left", f"epsilon {left['epsilon']:g}"))
+    else:
+        lines.append(("Left", describe_room(left["runs"])))
     if figures["refusal"]:
         lines.append(("Refusal", figures["refusal"]))
     said = ("{title}: {evidence}. {remedy}".format(**each) for each in figures["findings"])

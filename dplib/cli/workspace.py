@@ -80,31 +80,15 @@ def inspect(
     show(reader_of(settings).inspect(settings, path), as_json)
 
 
-def budget(as_json: AsJson = False) -> None:
-    """Show what was spent on each data set, and what is left."""
-    from dplib.params.loading import load_params
-    from dplib.report.words import describe_budget, describe_epsilon
-    from dplib.workspace.accounts import account_of, budget_summary, open_ledger
+def upgrade(
+    force: Annotated[
+        bool, typer.Option("--force", help="Set aside the files that you have edited, and go on.")
+    ] = False,
+    ledger_lost: Annotated[
+        bool, typer.Option("--ledger-lost", help="Go on without the ledger that paid its models.")
+    ] = False,
+) -> None:
+    """Migrate this workspace from an earlier dplib. Nothing is trained or charged."""
+    from dplib import upgrade as migration
 
-    params, ledger = load_params(), open_ledger()
-    summaries = {name: budget_summary(ledger, account_of(params, name)) for name in params.datasets}
-    if as_json:
-        show({"ledger": str(ledger.path), "datasets": summaries}, as_json)
-        return
-    for name, summary in summaries.items():
-        print(f"{name}: {describe_budget(summary)}")
-        events = []
-        for each in summary["budgets"]:
-            limit = each["budget"] and "epsilon {epsilon:g}, delta {delta:g}".format(
-                **each["budget"]
-            )
-            events.append((each["declared"], f"budget set to {limit or 'none: public data'}"))
-        for each in summary["charges"]:
-            cost = "not covered"
-            if each["epsilon"] is not None:
-                cost = f"{describe_epsilon(each['epsilon'])}, delta {each['delta']:g}"
-            state = "" if each["finished"] else ", unfinished"
-            events.append((each["created"], f"{each['experiment']}: {each['kind']}, {cost}{state}"))
-        for when, what in sorted(events, key=lambda event: event[0]):
-            print(f"  {when}  {what}")
-    print(f"Ledger: {ledger.path}")
+    print(*migration.upgrade(force, ledger_lost), sep="\n")

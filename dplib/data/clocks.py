@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from datetime import timedelta
 
-from dplib.data.spelling import fold
+from dplib.params.fields import fold
 
 DAY = timedelta(days=1)
 _CLOCK = re.compile(r"(\d{1,2}):([0-5]\d)(?::([0-5]\d))?(?:([ap])m)?")

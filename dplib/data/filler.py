@@ -9,8 +9,8 @@ import polars as pl
 from dplib.data.cells import Chunk
 from dplib.data.header import is_summary
 from dplib.data.lexicon import PADDING
-from dplib.data.spelling import fold
 from dplib.errors import InputError
+from dplib.params.fields import fold
 
 # A row with another separator lands in one cell, and is no note.
 _WHOLE_ROW = re.compile(r"[,;\t|]-?[\d.,]+$")

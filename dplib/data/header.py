@@ -9,9 +9,9 @@ from datetime import timedelta
 from dplib.data.clocks import as_ends, clock_columns, period_columns
 from dplib.data.ids import ROUNDED_ID, is_rounded
 from dplib.data.lexicon import PADDING
-from dplib.data.spelling import fold
 from dplib.errors import InputError
 from dplib.params.datasets import SeriesFormat
+from dplib.params.fields import fold
 
 # A sum over the units would carry each one's readings into a second "unit".
 _SUMMARY = re.compile(

@@ -11,7 +11,7 @@ import polars as pl
 from dplib.data.files import find_files
 from dplib.data.grid import microseconds
 
-# Starts a mark that strangers may have too. It only finds what earlier versions put in a ledger.
+# Starts a mark that strangers may have too, which the ledger therefore does without.
 WEAK = "weak:"
 
 _MARKED_UNITS = 64

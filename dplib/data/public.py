@@ -5,7 +5,7 @@ from hashlib import sha256
 
 import polars as pl
 
-from dplib.data.header import fold
+from dplib.params.fields import fold
 
 _FEW_RECORDS = 10
 _SLACK = 0.9  # people elsewhere may use stock phrases somewhat more

@@ -1,10 +1,9 @@
-"""Fold names, and settle spellings that read two ways, such as 01/02/2024 and 1,234.
+"""Settle spellings that read two ways, such as 01/02/2024 and 1,234.
 
 Evidence from any row counts for all files, but only when none contradicts it. So one more unit
 can turn a reading into an error, or an error into a reading, and never one reading into another.
 """
 
-import unicodedata
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
@@ -23,11 +22,6 @@ Clue = Literal[
     "semicolons",
     "point in any column",
 ]
-
-
-def fold(name: str) -> str:
-    """Reduce a column's name to what matters: not its case, spaces or underscores."""
-    return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
@@ -52,6 +53,11 @@ def _as_choice(given: Any, annotation: Any) -> Any:
     """A key's fixed choices may be typed in any letter case."""
     literals = [each for each in (annotation, *get_args(annotation)) if get_origin(each) is Literal]
     return given.lower() if literals and isinstance(given, str) else given
+
+
+def fold(name: str) -> str:
+    """Reduce a column's name to what matters: not its case, spaces or underscores."""
+    return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def suggest(word: str, choices: list[str]) -> str:

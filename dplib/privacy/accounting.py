@@ -17,6 +17,9 @@ from typing import Literal, NamedTuple
 from dplib.errors import InputError
 
 _RDP_ORDERS = [1 + n / 10 for n in range(1, 100)] + [*range(11, 64), 64, 128, 256, 512, 1024]
+# Opacus ends its series at the first term under e^-30. From about order 43 that can be the very
+# first, and the divergence then comes out far too low, or negative.
+_LARGEST_FRACTIONAL_ORDER = 20
 _PRV_MOST_POINTS = 1_200_000  # about 250 MB and two seconds
 _PRV_LARGEST_EPSILON = 100  # beyond it nothing is guaranteed, and exp(epsilon) nears overflow
 _PRV_ROUNDING_PER_STEP = 1e-13  # float64's 1e-16, kept under the delta / 1000 that PRV allows
@@ -145,12 +148,16 @@ def gaussian_epsilon(mu: float, delta: float) -> float:
     return high
 
 
+@cache
 def renyi_divergence(mechanism: GaussianSteps, order: float) -> float:
     """The Renyi DP of the steps at one order. At a fixed order, these add up over runs."""
     from dplib.privacy.accountants import compute_rdp
 
     rate, noise, steps = mechanism.sample_rate, mechanism.noise_multiplier, mechanism.steps
-    return float(compute_rdp(q=rate, noise_multiplier=noise, steps=steps, orders=float(order)))
+    if order > _LARGEST_FRACTIONAL_ORDER:  # a divergence grows with its order, so this bounds it
+        order = math.ceil(order)
+    found = float(compute_rdp(q=rate, noise_multiplier=noise, steps=steps, orders=float(order)))
+    return max(found, 0.0) if found > -1e-9 else math.inf  # beyond rounding, or NaN: no bound
 
 
 def group_guarantee(epsilon: float, delta: float, size: int) -> tuple[float, float]:

@@ -71,7 +71,7 @@ class Spend(_Record):
     delta: float = 0.0
     runs: int = 0
     non_private_runs: int = 0
-    per_record_runs: int = 0  # of `runs`, those that protected a record and not a whole unit
+    per_record_runs: int = 0  # of `runs`, those that protected only a part of a unit, like a record
 
 
 class NoisyMean(_Record):

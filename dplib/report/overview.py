@@ -136,6 +136,9 @@ def _budget(dataset: DatasetResult | None) -> Cell:
     if (left := dataset.budget["left"]) is None:
         return Cell("no limit", f"{dataset.name} is public", tone="absent")
     whole = f"of {dataset.budget['budget']['epsilon']:g}, on {dataset.name}"
-    if not (left["delta"] or dataset.budget["budget"]["renyi_order"]):  # which uses it all at once
-        return Cell(f"{left['epsilon']:g}", whole, "no delta left", "warning")
-    return Cell(f"{left['epsilon']:g}", whole)
+    if left["runs"] is None:
+        return Cell(f"{left['epsilon']:g}", whole)
+    spent = f"epsilon {dataset.budget['spent']['epsilon']:.3g} {whole}"
+    if left["runs"]:
+        return Cell(f"{left['runs']:,} more like this", f"after {spent}")
+    return Cell("no more like this", f"after {spent}", tone="warning")

@@ -1,7 +1,7 @@
 """The HTML report: one file that needs no network, and reads well in a narrow frame."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
@@ -25,6 +25,7 @@ def render(
     datasets: dict[str, DatasetResult],
     experiments: list[ExperimentResult],
     failed: Mapping[str, str] | None = None,
+    other_releases: Sequence[str] = (),
 ) -> str:
     """The report on these data sets and experiments. `failed` says why others have no results."""
     environment = Environment(
@@ -45,6 +46,7 @@ def render(
         datasets=datasets,
         experiments=experiments,
         failed=failed or {},
+        other_releases=other_releases,
         overview=overview,
         findings={
             r.name: findings_of(r, twins[r.name], datasets.get(r.dataset)) for r in experiments

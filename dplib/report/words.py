@@ -88,16 +88,25 @@ def describe_budget(summary: dict[str, Any]) -> str:
         runs += f" ({_per_record(spent['per_record_runs'])})"
     if budget is None:
         return f"none, since the data is declared public; {runs}"
-    if budget["renyi_order"]:
-        return (
-            f"epsilon {spent['epsilon']:g} of {budget['epsilon']:g} spent at delta "
-            f"{budget['delta']:g}, by a Renyi filter of order {budget['renyi_order']:g}, in {runs}"
-        )
-    return (
-        f"epsilon {spent['epsilon']:g} of {budget['epsilon']:g} and delta {spent['delta']:g} of "
-        f"{budget['delta']:g} spent in {runs}; epsilon {left['epsilon']:g} and delta "
-        f"{left['delta']:g} are left"
-    )
+    said = f"epsilon {spent['epsilon']:g} of {budget['epsilon']:g} spent in {runs}"
+    if set(summary["rules"]) == {"adding"}:
+        said += f", and delta {spent['delta']:g} of {budget['delta']:g}"
+    else:
+        said += f", within delta {budget['delta']:g}"
+    if summary["converted"]:
+        said += f" (which converting has doubled, to {2 * budget['delta']:g})"
+    if left["runs"] is not None:
+        said += f"; {describe_room(left['runs'])}"
+    if not (declared := summary["declared"]) or any(
+        declared[key] > budget[key] for key in ("epsilon", "delta")
+    ):
+        said += ". params.yaml asks for more, which counts only after `dplib raise-budget`"
+    return said
+
+
+def describe_room(runs: int) -> str:
+    """How many more runs a budget admits."""
+    return f"{f'{runs:,}' if runs else 'no'} more like this {'fits' if runs == 1 else 'fit'}"
 
 
 def explain(statement: Statement, quote: Callable[[str], str] = repr) -> dict[str, list[str]]:
@@ -245,8 +254,8 @@ def _accounting(statement: Statement) -> str:
 
 def _per_record(runs: int) -> str:
     return (
-        f"{count(runs, 'run')} protected single records only, and cost a unit with several "
-        "records far more than is counted"
+        f"{count(runs, 'run')} protected only single records or other parts of a unit, and cost a "
+        "unit with several of those far more than is counted"
     )
 
 

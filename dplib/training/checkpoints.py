@@ -14,7 +14,8 @@ import safetensors.torch
 import torch
 
 from dplib.errors import InputError
-from dplib.privacy.ledger import Charge, LeaseError, Ledger
+from dplib.ledger.charges import Charge
+from dplib.ledger.ledger import LeaseError, Ledger
 from dplib.training.history import History
 from dplib.training.loop import Trainer
 from dplib.training.weights import to_bytes
@@ -30,13 +31,6 @@ class Checkpoints:
     """The checkpoints of a ledger's reservations, which its store keeps."""
 
     ledger: Ledger
-
-    def can_continue(self, charge: Charge) -> bool:
-        """Whether the reservation has saved nothing yet, or its checkpoint is there and whole."""
-        if charge.checkpoint is None:
-            return charge.result is None
-        content = self.ledger.store.read_checkpoint(charge.id, charge.checkpoint)
-        return content is not None and sha256(content).hexdigest() == charge.checkpoint
 
     def train(
         self,

@@ -1,37 +1,46 @@
 """Which account of the ledger a data set of params.yaml draws on."""
 
+import os
 import re
-from collections.abc import Collection
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from hashlib import sha256
+from pathlib import Path
 
 from dplib.data.marks import WEAK, true_path
+from dplib.data.samples import SAMPLE_HASHES
 from dplib.errors import InputError
 from dplib.files import read_json
-from dplib.params.loading import Params
-from dplib.privacy.budget import Limit
-from dplib.privacy.ledger import Account, Ledger
-from dplib.workspace.ledgers import named_ledger
-from dplib.workspace.ledgers import open_ledger as open_ledger  # where stages find it
+from dplib.ledger.accounts import Account, tightest
+from dplib.ledger.budget import Budget
+from dplib.ledger.schema import RECORD
+from dplib.params.loading import AnyDataset, Params
 from dplib.workspace.paths import out
+from dplib.workspace.stamp import Stamp, read_stamp
 
-_DECLARED = ("name:", "path:", "file:")  # the marks that do not come from the readings
+FoundMarks = Callable[[str], Collection[str]]  # those that reading a data set gave, by its name
+
+LOCAL = ("name:", "path:", "file:")  # strangers use the same names, so these hold in one workspace
+_DECLARED = (*LOCAL, "outside:")  # the marks that do not come from the records
 _ALL_WITHIN = re.compile(r"(/\*+)+/*$")  # a glob that means its whole folder
 
 
-def account_of(params: Params, name: str) -> Account:
+def ingested_marks(name: str) -> list[str]:
+    """What the `ingest` stage found last, if it has run."""
+    file = out("ingest", name) / "marks.json"
+    return read_json(file) if file.is_file() else []
+
+
+def account_of(params: Params, name: str, found: FoundMarks = ingested_marks) -> Account:
     """The account of a data set. Entries over the same data share it, under the tightest budget."""
-    unmatched = {other: _marks(params, other) for other in params.datasets}
+    stamp = read_stamp()
+    unmatched = {other: _marks(params, other, found(other), stamp) for other in params.datasets}
     marks, entries = unmatched.pop(name), [name]
+    declared = frozenset(mark for mark in marks if mark.startswith(_DECLARED))
     while same := [other for other in unmatched if unmatched[other] & marks]:
         marks = marks.union(*(unmatched.pop(other) for other in same))
         entries += same
-    declared = frozenset(mark for mark in _marks(params, name) if mark.startswith(_DECLARED))
-    budgets = [budget for each in entries if (budget := params.datasets[each].budget)]
-    per_record = params.datasets[name].unit is None
-    if not budgets:
-        return Account(marks, declared, None, per_record)
-    if len(budgets) < len(entries):
+    budgets = [budget for each in entries if (budget := declared_budget(params.datasets[each]))]
+    if 0 < len(budgets) < len(entries):
         raise InputError(
             f"the data sets {' and '.join(entries)} hold the same data, which cannot be both "
             "public and private; give each of them the `budget`"
@@ -41,55 +50,36 @@ def account_of(params: Params, name: str) -> Account:
             f"the data sets {' and '.join(entries)} hold the same data, and so share a budget; "
             "give them the same `renyi_order`"
         )
-    tightest = (min(each.epsilon for each in budgets), min(each.delta for each in budgets))
-    return Account(marks, declared, Limit(*tightest, budgets[0].renyi_order), per_record)
+    return Account(name, marks, declared, tightest(budgets), params.datasets[name].unit or RECORD)
 
 
-def budget_summary(ledger: Ledger, account: Account) -> dict[str, Any]:
-    """An account in plain values: its budget, what is spent and left, and each charge."""
-    balance, limit = ledger.balance(account), account.limit
-    left = (
-        dict(zip(("epsilon", "delta"), limit.left(balance.spend), strict=True)) if limit else None
-    )
-    charges = []
-    for charge in balance.charges:
-        private = bool(charge.cost.mechanisms)
-        charges.append(
-            {
-                "id": charge.id,
-                "created": charge.created,
-                "experiment": charge.experiment,
-                "kind": charge.cost.kind,
-                "epsilon": charge.cost.epsilon if private else None,
-                "delta": charge.cost.delta if private else None,
-                "finished": charge.result is not None,
-            }
-        )
-    return {
-        "budget": asdict(limit) if limit else None,
-        "spent": balance.spend.model_dump(),
-        "left": left,
-        "charges": charges,
-        "budgets": [
-            {"declared": when, "budget": asdict(each) if each else None}
-            for when, each in balance.budgets
-        ],
-    }
+def declared_budget(dataset: AnyDataset) -> Budget | None:
+    """The budget of this entry alone."""
+    return Budget(**dataset.budget.model_dump()) if dataset.budget else None
 
 
-def usable_marks(marks: Collection[str]) -> set[str]:
-    """Leave out the weak marks, unless the ledger has one from a version that relied on them."""
-    strong = {mark for mark in marks if not mark.startswith(WEAK)}
-    weak = {mark.removeprefix(WEAK) for mark in marks if mark.startswith(WEAK)}
-    return strong | weak if weak and named_ledger().knows_as_private(weak) else strong
+def is_sample(found: Collection[str], stamp: Stamp) -> bool:
+    """Whether these are the marks of the simulated samples, in a workspace laid out on them."""
+    contents = {mark.removeprefix("content:") for mark in found if mark.startswith("content:")}
+    return stamp.samples and bool(contents) and contents <= SAMPLE_HASHES
 
 
-def _marks(params: Params, name: str) -> frozenset[str]:
-    ingested = out("ingest", name) / "marks.json"
-    found = read_json(ingested) if ingested.is_file() else []
-    path = params.datasets[name].path  # which simulated data lacks
-    # As written too, which is all that older ledgers have.
-    spellings = [path, true_path(_ALL_WITHIN.sub("", path))] if path else []
-    return frozenset(
-        [f"name:{name}", *(f"path:{each}" for each in spellings), *usable_marks(found)]
-    )
+def ledger_marks(marks: Iterable[str], scope: str) -> frozenset[str]:
+    """Marks as the ledger holds them, without those that strangers may have too."""
+    strong = (mark for mark in marks if not mark.startswith(WEAK))
+    return frozenset(f"{mark}@{scope}" if mark.startswith(LOCAL) else mark for mark in strong)
+
+
+def _marks(params: Params, name: str, found: Collection[str], stamp: Stamp) -> frozenset[str]:
+    marks = [f"name:{name}", *found]
+    if path := params.datasets[name].path:  # which simulated data lacks
+        true = true_path(_ALL_WITHIN.sub("", path))
+        marks += [f"path:{path}", f"path:{true}"]
+        if Path(true).parts[:1] == ("..",):  # one place, from whichever workspace it is named
+            marks.append(f"outside:{os.path.realpath(true)}")
+    if is_sample(found, stamp):
+        # They protect nobody. So each workspace's are its own, and apart from real data that later
+        # takes their name.
+        scope = sha256(f"samples {stamp.scope}".encode()).hexdigest()[:8]
+        return frozenset(f"{mark}/{scope}@{stamp.scope}" for mark in ledger_marks(marks, scope))
+    return ledger_marks(marks, stamp.scope)

@@ -1,23 +1,29 @@
 """Lay out a new workspace, ready for `dvc repro`."""
 
-import os
 import shutil
 import subprocess
-import sys
 from collections.abc import Callable
+from contextlib import chdir
 from pathlib import Path
+from uuid import uuid4
 
 from ruamel.yaml import YAML
 
 from dplib.errors import InputError
+from dplib.files import write_file
 from dplib.params.fields import suggest
 from dplib.params.loading import load_params
 from dplib.text import libraries
-from dplib.workspace.paths import DATA, PARAMS
+from dplib.workspace.dvc import dvc_hash, run_dvc
+from dplib.workspace.ledgers import bind, named_ledger
+from dplib.workspace.paths import DATA, PARAMS, template
+from dplib.workspace.pointer import POINTERS
+from dplib.workspace.sources import WATCHED, write_watched
+from dplib.workspace.stamp import Stamp
 
 Filler = Callable[[Path], str | None]  # fills a workspace's folder, and may return a note
 
-_COPIED = [
+COPIED = [
     "dvc.yaml",
     "prefect.yaml",
     "prefect.toml",
@@ -26,13 +32,6 @@ _COPIED = [
     ".dvcignore",
     ".gitignore",
 ]
-_PACKAGES = ["flows", "tasks"]
-
-
-def template() -> Path:
-    """The files of a workspace: the wheel's copy, or the checkout that dplib runs from."""
-    package = Path(__file__).resolve().parents[1]
-    return package / "template" if (package / "template").is_dir() else package.parent
 
 
 def recipes() -> list[str]:
@@ -60,8 +59,11 @@ def create_workspace(
         raise InputError("a workspace is a git repository; install git")
     try:
         filled = own(folder) if own else _add_data(folder, recipe, data_from)
-        _add_code(folder)
-        return [note for note in (filled, _track(folder)) if note]
+        folder.chmod(0o700)  # DVC and git will make files in it that anyone could read
+        with chdir(folder):
+            _add_graph()
+            _stamp(samples=not (own or recipe))
+            return [note for note in (filled, _track()) if note]
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         if existed:
@@ -69,12 +71,36 @@ def create_workspace(
         raise
 
 
-def _add_code(folder: Path) -> None:
-    source = template()
-    code = [path.relative_to(source) for name in _PACKAGES for path in (source / name).glob("*.py")]
-    for name in [*map(Path, _COPIED), *code]:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / name, folder / name)
+def add_pointers() -> None:
+    """Write `tasks` and `flows`, as pointers to the installed code."""
+    for name, content in POINTERS.items():
+        write_file(Path(name), content.encode())
+
+
+def version_data_after_plan() -> None:
+    """Have data.dvc wait for `plan`, which checks data/ for links before DVC can replace them."""
+    yaml, path = YAML(), Path(f"{DATA}.dvc")
+    content = yaml.load(path)
+    # With only one, DVC would take data/ for an import of it.
+    content["deps"] = [
+        {"path": name, "hash": "md5", "md5": dvc_hash(held), "size": len(held)}
+        for name, held in ((each, Path(each).read_bytes()) for each in (WATCHED.name, ".dvcignore"))
+    ]
+    yaml.dump(content, path)
+
+
+def _add_graph() -> None:
+    for name in COPIED:
+        write_file(Path(name), (template() / name).read_bytes())
+    add_pointers()
+    write_watched([])
+
+
+def _stamp(samples: bool) -> None:
+    stamp = Stamp(workspace=uuid4().hex, samples=samples)
+    stamp.write()
+    if any(dataset.budget for dataset in load_params().datasets.values()):
+        bind(named_ledger(), stamp)
 
 
 def _add_data(folder: Path, recipe: str | None, data_from: Path | None) -> str | None:
@@ -105,15 +131,18 @@ def _leave_out_text(path: Path) -> str:
     return f"The text samples are left out. For language models, {libraries.REMEDY}"
 
 
-def _track(folder: Path) -> str | None:
-    def run(*command: str) -> subprocess.CompletedProcess[str]:
-        quiet = os.environ | {"DVC_NO_ANALYTICS": "1"}
-        return subprocess.run(command, cwd=folder, env=quiet, capture_output=True, text=True)
+def _track() -> str | None:
+    def git(*arguments: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(["git", *arguments], capture_output=True, text=True, check=False)
 
-    steps = [["git", "init"], [sys.executable, "-m", "dvc", "add", str(DATA)], ["git", "add", "."]]
-    for step in steps:
-        if (result := run(*step)).returncode:
-            raise InputError(f"`{' '.join(step)}` failed in {folder}: {result.stderr.strip()}")
-    if run("git", "commit", "--message", "Lay out a dplib workspace").returncode:
+    def check(done: subprocess.CompletedProcess[str]) -> None:
+        if done.returncode:
+            raise InputError(f"`{' '.join(done.args)}` failed: {done.stderr.strip()}")
+
+    check(git("init"))
+    check(run_dvc("add", str(DATA)))
+    version_data_after_plan()
+    check(git("add", "."))
+    if git("commit", "--message", "Lay out a dplib workspace").returncode:
         return "git could not commit (is user.name set?). `dvc exp run` needs a first commit."
     return None

@@ -1,5 +1,6 @@
-"""Which ledger a workspace uses. Naming another must never look like a fresh budget."""
+"""Which ledger a workspace uses. Naming another, or losing it, never looks like a fresh budget."""
 
+import os
 import re
 from pathlib import Path
 from typing import Literal
@@ -8,116 +9,240 @@ from pydantic import BaseModel, ValidationError
 
 from dplib.errors import InputError
 from dplib.files import write_file
-from dplib.privacy.ledger import Ledger
-from dplib.privacy.ledger_move import check_moved, last_budgeted_charge, move_ledger
+from dplib.ledger.file import LedgerFile
+from dplib.ledger.ledger import Ledger
+from dplib.ledger.store import select_in
+from dplib.ledger.transfer import move_accounts, workspace_accounts
+from dplib.params.loading import Params
 from dplib.release.folder import STATEMENT, read_statement
-from dplib.workspace.paths import OWN_LEDGER, RELEASES, chosen_ledger, home, ledger_path, state_path
+from dplib.startup import OLD_WORKSPACE
+from dplib.workspace.accounts import FoundMarks, account_of, ingested_marks, is_sample
+from dplib.workspace.paths import RELEASES, home, state_path, user_home
+from dplib.workspace.stamp import STAMP, Stamp, read_stamp
 
-_LAST_USED = ".dplib/last-ledger"
+NOTE = ".dplib/last-ledger"
+OLD_LEDGER = ".dplib/ledger.db"  # where a workspace of format 1 had its own
+
 _SERVER = ("postgresql://", "postgres://")
 _NO_PATH = re.compile(r"://|^postgres(ql)?:|\w\w:.*@|\b(host|dbname|user|password) *=")
 
 
-class _Note(BaseModel):
-    """The ledger that was used last, and its last charge."""
+class Note(BaseModel):
+    """Where this folder last found its ledger, and that ledger's last charge. Git ignores it."""
 
-    format_version: Literal[1] = 1
-    ledger: str = OWN_LEDGER
+    format_version: Literal[1, 2] = 2
+    ledger: str = ""
+    id: str | None = None
     charge: str | None = None
 
     @property
-    def file(self) -> Path:
-        """The file that the workspace has used."""
-        return state_path(OWN_LEDGER if self.ledger.startswith(_SERVER) else self.ledger)
+    def is_server(self) -> bool:
+        return self.ledger.startswith(_SERVER)
 
-    def is_another_server(self, than: Ledger) -> bool:
-        return self.ledger.startswith(_SERVER) and self.ledger != str(than.path)
+    @property
+    def file(self) -> Ledger | None:
+        """The file that it names, if that is still there."""
+        is_file = self.ledger and not self.is_server and state_path(self.ledger).is_file()
+        return Ledger(LedgerFile(state_path(self.ledger))) if is_file else None
+
+
+def chosen_ledger() -> str:
+    """The path or URL in DPLIB_LEDGER, if any."""
+    return os.environ.get("DPLIB_LEDGER", "").strip()
 
 
 def named_ledger() -> Ledger:
-    """The ledger on the server or in the file that DPLIB_LEDGER names, or the workspace's own."""
+    """The ledger on the server or in the file that DPLIB_LEDGER names, or else the user's own."""
     chosen = chosen_ledger()
     if chosen.startswith(_SERVER):
-        from dplib.privacy.ledger_server import LedgerServer
+        from dplib.ledger.server import LedgerServer
 
         return Ledger(LedgerServer(chosen))
     if _NO_PATH.search(chosen):
         raise InputError("DPLIB_LEDGER should be a file's path, or a URL that begins postgresql://")
-    return Ledger(ledger_path())
+    return Ledger(LedgerFile(state_path(chosen))) if chosen else _users_ledger()
 
 
-def open_ledger() -> Ledger:
+def open_ledger(params: Params, found: FoundMarks = ingested_marks) -> Ledger:
     """The workspace's ledger, provided that it knows all that the workspace has spent."""
-    ledger, last, note = named_ledger(), _last_used(), state_path(_LAST_USED)
-    # Even one that has the last charge: it may be a copy, which lacks what other hosts spent since.
-    if last.is_another_server(ledger):
-        raise InputError(
-            f"this workspace uses the ledger {last.ledger}; name that in DPLIB_LEDGER. If the same "
-            f"database has a new address, or nothing was spent there, delete {note}"
-        )
-    if ledger.path != last.file:
-        # A file that was named may be another workspace's ledger, which has to stay.
-        aside = "move the file aside and " if last.file == state_path(OWN_LEDGER) else ""
-        check_moved(last.file, ledger.store, f"{aside}delete {note}")
-    _check_releases(ledger)
-    if last.charge and ledger.find(last.charge) is None:
-        raise InputError(
-            f"the ledger {ledger.path} lacks a charge that this workspace saw in {last.ledger}. "
-            "Restore that ledger, or name its new place in DPLIB_LEDGER. If it is lost for good, "
-            f"lower each budget by all that was spent, and delete {note}"
-        )
+    stamp, ledger, note = read_stamp(), named_ledger(), read_note()
+    if needs_upgrade(note):
+        raise InputError(OLD_WORKSPACE)
+    identity = ledger.identity()
+    if stamp.ledger not in (None, identity):
+        _check_nothing_is_left_behind(stamp, ledger, note, _all_marks(params, found))
+        return ledger
+    if note.id == identity or not stamp.ledger:  # or else git has brought word of a move
+        check_note(note, ledger)
+    if stamp.ledger:
+        check_releases(ledger)
+        with ledger.store.transaction(commit=False) as database:
+            for move in select_in(database, "moves", "subject", [stamp.scope]):
+                raise InputError(
+                    f"this workspace has gone on in the ledger {move['place']}; name that in "
+                    "DPLIB_LEDGER"
+                )
+    return ledger
+
+
+def open_to_charge(params: Params, found: FoundMarks = ingested_marks) -> Ledger:
+    """The same, and from now on the workspace refuses to train without it."""
+    ledger, stamp = open_ledger(params, found), read_stamp()
+    if stamp.ledger and stamp.ledger != ledger.identity():
+        move_to(ledger, params, found)  # nothing was spent, but its clones must follow
+    elif not stamp.ledger:
+        private = (name for name, dataset in params.datasets.items() if dataset.budget)
+        if not all(is_sample(found(name), stamp) for name in private):
+            bind(ledger, stamp)
     remember(ledger)
     return ledger
 
 
+def bind(ledger: Ledger, stamp: Stamp) -> None:
+    """Write the ledger's id into the workspace's stamp."""
+    ids = {"workspace": stamp.scope, "ledger": ledger.identity(create=True)}
+    stamp.model_copy(update=ids).write()
+    if home() != Path.cwd().resolve():  # a trial's copy is about to be thrown away
+        read_stamp(home()).model_copy(update=ids).write(home())
+    remember(ledger)
+
+
 def remember(ledger: Ledger) -> None:
-    """Note the open ledger's last charge. Call it on paying, as a kill may come at any time."""
-    name = ledger.path
-    if isinstance(name, Path):  # a relative one stays so, to follow a workspace that is moved
-        name = Path(chosen_ledger() or OWN_LEDGER).expanduser()
-    now = _Note(ledger=str(name), charge=last_budgeted_charge(ledger.store))
-    if now != _last_used():
-        write_file(state_path(_LAST_USED), now.model_dump_json().encode())
+    """Note the ledger's last charge. Call it on paying, as a kill may come at any time."""
+    if (stamp := read_stamp()).ledger != ledger.identity():
+        return
+    place = str(ledger)
+    if chosen_ledger() and not place.startswith(_SERVER):  # a relative one follows the workspace
+        place = str(Path(chosen_ledger()).expanduser())
+    last = next((each.id for each in reversed(ledger.charges()) if each.cost.mechanisms), None)
+    if (note := Note(ledger=place, id=stamp.ledger, charge=last)) != read_note():
+        write_file(state_path(NOTE), note.model_dump_json().encode())
 
 
-def move_to(server: Ledger) -> int:
-    """Bring the file that the workspace has used to a server, and give its number of charges."""
-    last = _last_used()
-    if last.is_another_server(server):  # so the file lacks all that was spent since
+def move_to(target: Ledger, params: Params, found: FoundMarks = ingested_marks) -> int:
+    """Bring the workspace's accounts from the file that has them, and give their charges."""
+    stamp, note = read_stamp(), read_note()
+    if needs_upgrade(note):
+        raise InputError(OLD_WORKSPACE)
+    if stamp.ledger == target.identity():
+        open_ledger(params, found)
+        return 0
+    if note.is_server:  # so any file lacks all that was spent since
         raise InputError(
-            f"this workspace's ledger is on a server already, {last.ledger}. To change servers, "
-            "stop all runs and copy that database with pg_dump"
+            f"this workspace's ledger is on a server already, {note.ledger}. To change servers, "
+            "stop all runs and move that database with pg_dump"
         )
-    if not last.file.is_file():
+    source = _find(stamp.ledger, note) if stamp.ledger else note.file or _users_ledger()
+    if source is None:
         raise InputError(
-            f"there is no ledger {last.file} to move. If yours is another file, run `dplib budget` "
-            "once with that file in DPLIB_LEDGER, and then move it"
+            "this workspace's ledger is not where it was last seen. Run `dplib budget` once with "
+            "its file in DPLIB_LEDGER, and then move it"
         )
-    moved = move_ledger(last.file, server.store)
-    open_ledger()
+    if source == target:
+        return 0
+    check_note(note, source)
+    moved = move_accounts(source, target, stamp.scope, _all_marks(params, found))
+    bind(target, stamp)
     return moved
 
 
-def _last_used() -> _Note:
-    note = state_path(_LAST_USED)
+def needs_upgrade(note: Note) -> bool:
+    """Whether this folder has a ledger, or a note of one, that `dplib upgrade` has not seen."""
+    own = LedgerFile(state_path(OLD_LEDGER))
+    return note.format_version == 1 or (own.path.is_file() and own.version == 4)
+
+
+def read_note() -> Note:
+    """The note, or an empty one."""
+    path = state_path(NOTE)
     try:
-        return _Note.model_validate_json(note.read_bytes()) if note.exists() else _Note()
+        return Note.model_validate_json(path.read_bytes()) if path.exists() else Note()
     except ValidationError:
         raise InputError(
-            f"{note} is damaged, or was written by a newer dplib. Check that DPLIB_LEDGER names "
+            f"{path} is damaged, or was written by a newer dplib. Check that DPLIB_LEDGER names "
             "the ledger that this workspace uses, and then delete the file"
         ) from None
 
 
-def _check_releases(ledger: Ledger) -> None:
+def check_note(note: Note, ledger: Ledger) -> None:
+    """Refuse a ledger that may lack what this folder has seen spent, such as an old backup."""
+    # Even one that has the last charge: it may be a copy, which lacks what other hosts spent since.
+    if note.is_server and note.ledger != str(ledger):
+        raise InputError(
+            f"this workspace uses the ledger {note.ledger}; name that in DPLIB_LEDGER. If the same "
+            f"database has a new address, delete {state_path(NOTE)}"
+        )
+    if note.id and (earlier := note.file) and earlier != ledger and earlier.identity() == note.id:
+        ids = {each.id for each in ledger.charges()}
+        if not all(each.id in ids for each in earlier.charges()):
+            raise InputError(
+                f"the ledger {ledger} lacks charges of {earlier}, which this workspace has used; "
+                "name that one in DPLIB_LEDGER"
+            )
+    if note.charge and ledger.find(note.charge) is None:
+        raise InputError(
+            f"the ledger {ledger} lacks a charge that this workspace saw in {note.ledger}. "
+            f"Restore that ledger, or name its new place in DPLIB_LEDGER. {_if_lost()}"
+        )
+
+
+def check_releases(ledger: Ledger) -> None:
+    """Refuse a ledger that did not charge for one of the workspace's releases."""
     for path in sorted((home() / RELEASES).glob(f"[!.]*/{STATEMENT}")):
         statement = read_statement(path.parent)
         if statement.spent_before is not None and ledger.find(statement.id) is None:
-            is_missing = isinstance(ledger.path, Path) and not ledger.path.exists()
-            state = "is missing, yet there is" if is_missing else "does not list"
             raise InputError(
-                f"the ledger {ledger.path} {state} the release {RELEASES / path.parent.name}, so "
+                f"the ledger {ledger} does not list the release {RELEASES / path.parent.name}, so "
                 "what was spent is unknown. Restore the ledger from a backup, or name it in "
-                "DPLIB_LEDGER. If it is lost for good, lower each budget by all that was spent, "
-                f"move the releases out of {RELEASES}/, and delete {state_path(_LAST_USED)}"
+                f"DPLIB_LEDGER. {_if_lost()}"
             )
+
+
+def _check_nothing_is_left_behind(
+    stamp: Stamp, named: Ledger, note: Note, marks: frozenset[str]
+) -> None:
+    """A workspace may leave the user's ledger for a named one, if it has nothing to take along."""
+    if (own := _find(stamp.ledger, note)) is None:
+        seen = f", last seen at {note.ledger}" if note.id == stamp.ledger else ""
+        raise InputError(
+            f"this workspace's budgets are in the ledger with the id {stamp.ledger}{seen}, and "
+            f"{named} is not that one. Restore the ledger, or name its place in DPLIB_HOME or "
+            f"DPLIB_LEDGER. {_if_lost()}"
+        )
+    with own.store.transaction(commit=False) as database:
+        numbers = workspace_accounts(database, stamp.scope, marks)
+        moves = select_in(database, "moves", "subject", [*numbers, stamp.scope])
+        staying = numbers - {move["subject"] for move in moves}
+        has_spent = select_in(database, "charges", "account", staying)
+    for move in moves:
+        if move["ledger"] != named.identity():
+            raise InputError(
+                f"this data's budget was moved to the ledger {move['place']}; name that in "
+                "DPLIB_LEDGER"
+            )
+    is_limited = any(charge["rule"] is not None for charge in has_spent)
+    if is_limited or not (moves or (chosen_ledger() and own == _users_ledger())):
+        raise InputError(
+            f"this workspace's budgets are in the ledger {own}, and not in {named}. Name that one "
+            "in DPLIB_LEDGER; or bring them to this one with `dplib move-ledger`"
+        )
+
+
+def _find(identity: str | None, note: Note) -> Ledger | None:
+    places = [note.file, _users_ledger()]
+    return next((each for each in places if each and each.identity() == identity), None)
+
+
+def _users_ledger() -> Ledger:
+    return Ledger(LedgerFile(user_home() / "ledger.db"))
+
+
+def _all_marks(params: Params, found: FoundMarks) -> frozenset[str]:
+    return frozenset().union(*(account_of(params, name, found).marks for name in params.datasets))
+
+
+def _if_lost() -> str:
+    return (
+        "If it is lost for good, lower each budget by all that was spent, move the releases out of "
+        f"{RELEASES}/, set `ledger` to null in {STAMP}, and delete {state_path(NOTE)}"
+    )

@@ -3,8 +3,11 @@
 import os
 from pathlib import Path
 
+from platformdirs import user_data_path
+
+from dplib.errors import InputError
+
 PARAMS = Path("params.yaml")
-OWN_LEDGER = ".dplib/ledger.db"
 DATA = Path("data")
 RELEASES = Path("release")
 REPORT = Path("out/report/index.html")
@@ -27,19 +30,26 @@ def cache_path() -> Path:
     return home() / "out" / "cache"
 
 
-def chosen_ledger() -> str:
-    """The path or URL in DPLIB_LEDGER, if any."""
-    return os.environ.get("DPLIB_LEDGER", "").strip()
+def user_home() -> Path:
+    """The folder of the user's ledger and paid models, which all their workspaces share."""
+    if not (chosen := os.environ.get("DPLIB_HOME", "").strip()):
+        return user_data_path("dplib", appauthor=False)
+    if not (folder := Path(chosen).expanduser()).is_absolute():
+        raise InputError(
+            "DPLIB_HOME should be an absolute path, so that it is the same from every folder"
+        )
+    return folder
 
 
-def ledger_path() -> Path:
-    """The one ledger file of the workspace, of its branches and of its git worktrees."""
-    return state_path(chosen_ledger() or OWN_LEDGER)
-
-
-def state_path(path: str) -> Path:
+def state_path(path: str | Path) -> Path:
     """A path from the workspace, which is the same for all its git worktrees."""
     return _in_main_worktree(home()) / Path(path).expanduser()
+
+
+def template() -> Path:
+    """The files of a workspace: the wheel's copy, or the checkout that dplib runs from."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "template" if (package / "template").is_dir() else package.parent
 
 
 def _in_main_worktree(folder: Path) -> Path:

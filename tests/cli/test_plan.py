@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from dvc.repo import Repo
 
-from dplib.privacy.budget import BudgetError
+from dplib.ledger.budget import BudgetError
 from dplib.training.loop import Trainer
 from tests import stages
 from tests.workloads import WORKLOADS, write_visits

@@ -17,7 +17,7 @@ from dplib.params.loading import Params
 from dplib.privacy.ledger import Ledger
 from dplib.workspace.accounts import account_of
 from dplib.workspace.paths import ledger_path, out
-from dplib.workspace.public import check_public
+from dplib.stages.public import check_public
 from tasks import ingest
 
 PRIVATE = {"classes": ["no", "yes"], "population": 400, "budget": {"epsilon": 1, "delta": 1e-5}}

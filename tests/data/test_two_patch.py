@@ -5,7 +5,7 @@ from pydantic import ValidationError
 from dplib.data.two_patch import READER
 from dplib.params.images import TwoPatchDataset
 from dplib.workspace.accounts import account_of
-from tasks.plan import planned
+from dplib.stages.plan import planned
 from tests import stages
 
 

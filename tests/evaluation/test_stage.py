@@ -4,8 +4,8 @@ from dataclasses import replace
 import polars as pl
 import pytest
 
-from tasks.plan import planned
-from tasks.trained import Subject
+from dplib.stages.plan import planned
+from dplib.stages.trained import Subject
 from tests import stages
 from tests.workloads import MARKER_ID, WORKLOADS
 

@@ -9,7 +9,7 @@ from contextlib import chdir
 import pytest
 
 from dplib.errors import InputError
-from dplib.privacy.budget import BudgetError
+from dplib.ledger.budget import BudgetError
 from dplib.release.folder import verify
 from dplib.workspace.paths import ledger_path
 from tests import stages

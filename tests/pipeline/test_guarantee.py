@@ -19,8 +19,8 @@ from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.series.paper.scaling import STATISTIC
 from dplib.series.synthesis.population import SHARES
 from dplib.training import loop
-from tasks.plan import planned
-from tasks.trained import Subject
+from dplib.stages.plan import planned
+from dplib.stages.trained import Subject
 from tests import stages
 from tests.workloads import PAPER, PAPER_MODEL, WORKLOADS, Case, every_workload
 

@@ -13,15 +13,16 @@ import pytest
 from safetensors.torch import load_file
 
 from dplib.errors import InputError
-from dplib.privacy.budget import BudgetError
+from dplib.ledger.budget import BudgetError
 from dplib.privacy.ledger import LeaseError
 from dplib.release.folder import verify
 from dplib.training import checkpoints
 from dplib.training.loop import Trainer
-from dplib.workspace.accounts import account_of, open_ledger
+from dplib.workspace.accounts import account_of
+from dplib.workspace.ledgers import open_ledger
 from tasks import train
-from tasks.plan import planned
-from tasks.trained import Subject
+from dplib.stages.plan import planned
+from dplib.stages.trained import Subject
 from tests import stages
 from tests.workloads import WORKLOADS, every_workload
 

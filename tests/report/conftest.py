@@ -3,8 +3,8 @@ from functools import partial
 
 import pytest
 
-from tasks.plan import planned
-from tasks.results import dataset_results, experiment_results
+from dplib.stages.plan import planned
+from dplib.stages.results import dataset_results, experiment_results
 from tests import stages
 from tests.report.arms import made_up
 from tests.workloads import Case, note_rows, write_csv

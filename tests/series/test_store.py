@@ -16,8 +16,8 @@ from dplib.series.panel import Panel
 from dplib.series.synthesis import measures, weeks
 from dplib.series.synthesis.gaussian import gaussian_homes
 from dplib.series.synthesis.weeks import PanelWeeks, Weeks
-from tasks.plan import planned
-from tasks.trained import Subject
+from dplib.stages.plan import planned
+from dplib.stages.trained import Subject
 from tests import stages
 from tests.workloads import WORKLOADS
 

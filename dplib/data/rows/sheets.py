@@ -12,11 +12,11 @@ from typing import Any
 import polars as pl
 
 from dplib.data.cells import PADDING
-from dplib.data.header import fold
 from dplib.data.ids import EXACT_FLOATS, ROUNDED_ID, are_rounded
 from dplib.data.rows.columns import MAX_TEXT_CHARACTERS, Rows, Wanted
 from dplib.data.rows.formats import Spelling, each_table
 from dplib.errors import InputError
+from dplib.params.fields import fold
 
 NO_UNIT = "the unit's id is empty. Each record must say whose it is: fill it in, or remove it."
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")

@@ -10,11 +10,11 @@ from hashlib import sha256
 import numpy as np
 import polars as pl
 
-from dplib.data.header import fold
 from dplib.data.marks import WEAK
 from dplib.data.records.marks import RECORDS_PER_RUN, lowest_hashes, record_marks
 from dplib.data.records.table import input_columns, joined
 from dplib.params.datasets import fold_label
+from dplib.params.fields import fold
 from dplib.params.tables import TableFormat
 
 _DISTINCTIVE_DIGITS, _DIGITS_PER_CELL = 12, 6

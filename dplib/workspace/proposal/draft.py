@@ -7,9 +7,9 @@ from contextlib import redirect_stderr
 from io import StringIO
 from typing import Any, NamedTuple, TypeVar
 
-from dplib.data.header import fold
 from dplib.data.kinds import reader_of
 from dplib.errors import InputError
+from dplib.params.fields import fold
 from dplib.params.loading import AnyDataset, parse_dataset, parse_value, remedies_in
 
 Ask = Callable[[str, list[str]], str]  # from a question and its choices, to one of them

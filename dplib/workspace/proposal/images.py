@@ -11,13 +11,13 @@ import numpy as np
 import polars as pl
 from PIL import ExifTags, Image
 
-from dplib.data.header import fold
 from dplib.data.images import cifar, idx
 from dplib.data.images.entries import Entry, locate, walk
 from dplib.data.images.formats import is_image, naming, read_batches
 from dplib.data.images.npz import read_arrays
 from dplib.data.images.pictures import FORMATS, MAX_FILE_BYTES
 from dplib.errors import InputError
+from dplib.params.fields import fold
 from dplib.params.images import ImageFormat
 from dplib.params.loading import parse
 from dplib.workspace.proposal.draft import Draft, Line

@@ -8,12 +8,12 @@ import numpy as np
 import polars as pl
 
 from dplib.data.files import find_files
-from dplib.data.header import fold
 from dplib.data.rows.columns import Wanted
 from dplib.data.rows.formats import Spelling
 from dplib.data.rows.sheets import loose_text, read_sheets
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label
+from dplib.params.fields import fold
 from dplib.text import libraries
 from dplib.workspace.proposal.columns import MOST_CATEGORIES, Column
 from dplib.workspace.proposal.draft import Draft, Line

@@ -8,9 +8,9 @@ import dp_accounting
 import pytest
 
 from dplib.errors import InputError
-from dplib.privacy.budget import BudgetError, Cost, Limit
+from dplib.ledger.budget import BudgetError, Cost, Limit
 from dplib.privacy.ledger import Account, LeaseError, Ledger, Request
-from dplib.privacy.ledger_server import LedgerServer
+from dplib.ledger.server import LedgerServer
 from dplib.privacy.statement import Gaussian
 from tests.postgres import new_database
 

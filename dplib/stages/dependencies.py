@@ -1,6 +1,6 @@
-"""The two things that the train stage depends on. A change in either trains again, at a cost."""
+"""The two things that the train stage depends on. A change in either runs it again."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel
@@ -22,12 +22,24 @@ def training_settings(params: Params, name: str) -> dict[str, Any]:
     return in_order(training | {key: value for key, value in size.items() if value})
 
 
+def are_twins(params: Params, first: str, second: str) -> bool:
+    """Whether two experiments plainly ask for the same training."""
+    own = _NOT_TRAINING - {"dataset"} | {"repeats"}
+    one, other = (params.experiments[name].model_dump(exclude=own) for name in (first, second))
+    return one == other
+
+
 def training_digest(params: Params, name: str, digests: Mapping[str, str]) -> str:
-    """The contents of out/fingerprint/NAME/train.json, from the digests of its data's sides."""
+    """The digest of all that an experiment trains on, from those of its data's sides."""
     experiment = params.experiments[name]
     if "public" in digests and experiment.reads_public(params.datasets[experiment.dataset]):
         return f"{digests['train']}+{digests['public']}"
     return digests["train"]
+
+
+def with_replaced(digest: str, replaced: Sequence[str] | None) -> str:
+    """The contents of out/fingerprint/NAME/train.json. `dplib retrain` adds the models' ids."""
+    return " ".join([digest, *(replaced or ())])
 
 
 def given(settings: BaseModel, **selection: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import pytest
 
 from dplib.errors import InputError
 from dplib.privacy import ledger_server
-from dplib.privacy.budget import BudgetError, Cost, Limit
+from dplib.ledger.budget import BudgetError, Cost, Limit
 from dplib.privacy.ledger import Account, Ledger, Request
 from dplib.privacy.statement import Gaussian
 from dplib.workspace.ledgers import named_ledger, open_ledger, remember

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from dplib.privacy.budget import BudgetError, Cost, Limit
+from dplib.ledger.budget import BudgetError, Cost, Limit
 from dplib.privacy.statement import Gaussian
 
 

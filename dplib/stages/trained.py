@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dplib.errors import InputError
 from dplib.files import read_json
 from dplib.params.loading import AnyDataset, AnyExperiment, Params
-from dplib.workspace.dependencies import SHAPING_THE_MODEL
+from dplib.stages.dependencies import SHAPING_THE_MODEL
 from dplib.workspace.paths import cache_path, out
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def repeat_folder(repeat: int) -> Path:
 
 def repeat_folders(name: str) -> list[Path]:
     """The folder of each repeat of a finished training."""
-    repeats = read_run(name).get("repeats", 1)
+    repeats = read_run(name)["repeats"]
     return [out("train", name) / repeat_folder(repeat) for repeat in range(repeats)]
 
 
@@ -57,13 +57,17 @@ class Subject:
 
     def sides(self) -> dict[str, "pl.DataFrame"]:
         """The validated data: `train`, `test` and any `public` records."""
-        from dplib.workspace.sides import open_sides
+        from dplib.stages.sides import open_sides
 
         return open_sides(self.experiment.dataset, self.dataset)
 
     def data_digest(self) -> str:
         """The digest of the validated training data."""
-        return read_json(out("fingerprint", self.name) / "train.json")
+        return str(read_json(out("fingerprint", self.name) / "train.json").split()[0])
+
+    def replaced(self) -> frozenset[str]:
+        """The ids of the paid models that `dplib retrain` has asked to replace."""
+        return frozenset(read_json(out("fingerprint", self.name) / "train.json").split()[1:])
 
     def workload(self) -> "Workload[Any]":
         """The workload as it was trained, with the column names that the same data has now."""

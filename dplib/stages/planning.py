@@ -1,15 +1,12 @@
 """What an experiment's training will do and be charged: for the train stage, and `dplib plan`."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import astuple
-from hashlib import sha256
+from collections.abc import Callable
 from typing import Any
 
 from dplib.errors import InputError
-from dplib.files import json_bytes
+from dplib.ledger.budget import Cost
 from dplib.params.experiments import Experiment
 from dplib.params.loading import AnyDataset
-from dplib.privacy.budget import Cost
 from dplib.privacy.statement import Gaussian
 from dplib.training.planning import Plan, plan_training
 from dplib.training.workload import Workload
@@ -69,20 +66,6 @@ def charged(experiment: Experiment, plan: Plan) -> tuple[Cost, float | None]:
     if not plan.entries or experiment.paired:  # whose noise anyone can redraw
         return Cost(), None
     return _cost(experiment, plan), experiment.release.metrics_epsilon
-
-
-def fingerprints(
-    name: str, settings: Mapping[str, Any], plan: Plan, data_digest: str, weights: bytes
-) -> list[str]:
-    """Each repeat's fingerprint in the ledger, from the train stage's `settings`.
-
-    A checkpoint is continued only for the same experiment, settings, values and initial model.
-    The settings are those that the user set, so that a later dplib continues it too.
-    """
-    noise = [[*astuple(each.cost), each.clip_norm, plan.rule] for each in plan.entries]
-    shared = sorted({**settings, "repeats": None}.items())
-    identity = sha256(json_bytes([name, shared, noise, data_digest]) + weights).hexdigest()
-    return [f"{identity}:{repeat}" for repeat in range(settings.get("repeats", 1))]
 
 
 def _cost(experiment: Experiment, plan: Plan) -> Cost:

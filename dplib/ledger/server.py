@@ -1,6 +1,6 @@
 """The ledger in a PostgreSQL database, for workers on several hosts.
 
-The checkpoints are there too, so that any worker can continue a training under its one charge.
+The checkpoints and models are there too, so that any worker can continue or return a paid training.
 """
 
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from dplib.errors import InputError
-from dplib.privacy.ledger_store import FORMAT_VERSION, PATIENCE, Database, check_version
+from dplib.ledger.schema import FORMAT_VERSION, migrate
+from dplib.ledger.store import PATIENCE, Database
 
 try:
     import psycopg
@@ -19,21 +20,9 @@ except ImportError:
         "like pip install '.[postgres]'"
     ) from None
 
-# Those of ledger_file.py. PostgreSQL's REAL has seven digits, and would round an epsilon down.
-_TABLES = f"""
+_OWN_TABLES = """
     CREATE SCHEMA IF NOT EXISTS dplib;
-    CREATE TABLE format AS SELECT {FORMAT_VERSION} AS version;
-    CREATE TABLE marks (mark TEXT PRIMARY KEY, account TEXT NOT NULL);
-    CREATE TABLE budgets (
-        number BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY, account TEXT NOT NULL,
-        created TEXT NOT NULL, epsilon FLOAT8, delta FLOAT8, renyi_order FLOAT8);
-    CREATE TABLE charges (
-        number BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY, id TEXT NOT NULL UNIQUE,
-        account TEXT NOT NULL, declared TEXT NOT NULL, created TEXT NOT NULL,
-        experiment TEXT NOT NULL, fingerprint TEXT NOT NULL, mechanisms TEXT,
-        epsilon FLOAT8 NOT NULL, delta FLOAT8 NOT NULL, rule FLOAT8, lease TEXT, checkpoint TEXT,
-        result TEXT, per_record INTEGER);
-    CREATE TABLE sources (charge TEXT, source TEXT, UNIQUE (charge, source));
+    CREATE TABLE format AS SELECT 0 AS version;
     CREATE TABLE checkpoints (
         charge TEXT, digest TEXT, start BIGINT, content BYTEA, PRIMARY KEY (charge, digest, start));
     ALTER TABLE checkpoints ALTER content SET STORAGE EXTERNAL;  -- weights do not compress
@@ -56,6 +45,7 @@ _IS_MADE = "SELECT 1 FROM pg_tables WHERE schemaname = 'dplib' AND tablename = '
 _DEFAULTS = {"connect_timeout": 20, "keepalives_idle": 30, "keepalives_interval": 10}
 _DEFAULTS |= {"keepalives_count": 3, "tcp_user_timeout": 60_000}
 _LOCK = int.from_bytes(b"dplib")
+_MODELS = "models"  # which are kept like checkpoints, under a name that no charge has
 _PART_BYTES = 2**25  # a value may have 1 GB at most
 
 
@@ -83,8 +73,11 @@ class LedgerServer:
         with self._connection(commit) as database:
             database.execute("SELECT pg_advisory_xact_lock(?)", (_LOCK,))
             if not database.execute(_IS_MADE).fetchone():
-                database.execute(_TABLES)
-            check_version(database.execute("SELECT version FROM format").fetchone()[0], self)
+                database.execute(_OWN_TABLES)
+            [version] = database.execute("SELECT version FROM format").fetchone()
+            migrate(database, version, "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", self)
+            if version != FORMAT_VERSION:
+                database.execute("UPDATE format SET version = ?", (FORMAT_VERSION,))
             yield database
 
     def read_checkpoint(self, charge_id: str, digest: str) -> bytes | None:
@@ -98,6 +91,8 @@ class LedgerServer:
         query = """INSERT INTO checkpoints VALUES (?, ?, ?, ?)
             ON CONFLICT (charge, digest, start) DO UPDATE SET content = excluded.content"""
         with self._connection(commit=True) as database:
+            rest = "DELETE FROM checkpoints WHERE charge = ? AND digest = ? AND start >= ?"
+            database.execute(rest, (charge_id, digest, len(content)))
             for start in range(0, len(content), _PART_BYTES):
                 part = content[start : start + _PART_BYTES]
                 database.execute(query, (charge_id, digest, start, part))
@@ -106,6 +101,12 @@ class LedgerServer:
         query = "DELETE FROM checkpoints WHERE charge = ? AND digest = coalesce(?, digest)"
         with self.transaction() as database:
             database.execute(query, (charge_id, digest))
+
+    def read_model(self, charge_id: str) -> bytes | None:
+        return self.read_checkpoint(_MODELS, charge_id)
+
+    def write_model(self, charge_id: str, content: bytes) -> None:
+        self.write_checkpoint(_MODELS, charge_id, content)
 
     @contextmanager
     def _connection(self, commit: bool) -> Iterator[Database]:

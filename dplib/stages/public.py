@@ -1,21 +1,23 @@
 """What a training reads without paying for it, which therefore must not be private."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import polars as pl
 
 from dplib.data.kinds import reader_of
+from dplib.data.marks import WEAK
 from dplib.data.splits import part_public
 from dplib.errors import InputError
 from dplib.files import read_json
+from dplib.ledger.ledger import Ledger
 from dplib.params.experiments import Experiment
 from dplib.params.loading import Params
-from dplib.privacy.ledger import Ledger
 from dplib.release.folder import STATEMENT, read_statement
-from dplib.workspace.accounts import account_of, usable_marks
+from dplib.workspace.accounts import account_of, ledger_marks
 from dplib.workspace.ledgers import named_ledger
 from dplib.workspace.paths import out
+from dplib.workspace.stamp import read_stamp
 
 
 def check_public(params: Params, name: str) -> None:
@@ -28,13 +30,15 @@ def check_public(params: Params, name: str) -> None:
         )
 
 
-def unpaid_sources(params: Params, experiment: Experiment) -> frozenset[str]:
+def unpaid_sources(
+    params: Params, experiment: Experiment, public_marks: Iterable[str]
+) -> frozenset[str]:
     """The id of any release that it starts from, and the marks of any `public_path` it reads."""
     folders = [Path(each).expanduser() for each in experiment.starts]
     sources = {read_statement(each).id for each in folders if (each / STATEMENT).is_file()}
     dataset = params.datasets[experiment.dataset]
     if dataset.public_path and experiment.reads_public(dataset):
-        sources |= _public_marks(experiment.dataset)
+        sources |= ledger_marks(public_marks, read_stamp().scope)
     return frozenset(sources)
 
 
@@ -47,12 +51,16 @@ def declare_budgets(params: Params, ledger: Ledger) -> None:
             raise InputError(f"data set {name}: {error}") from None
 
 
-def _public_marks(name: str) -> set[str]:
-    return usable_marks(read_json(out("ingest", name) / "public-marks.json"))
+def ingested_public_marks(name: str) -> set[str]:
+    """Those of a data set's `public_path`, if it has one."""
+    file = out("ingest", name) / "public-marks.json"
+    return {
+        mark for mark in (read_json(file) if file.is_file() else ()) if not mark.startswith(WEAK)
+    }
 
 
 def _problems(params: Params, name: str) -> Iterator[str]:
-    marks = _public_marks(name)
+    marks = ingested_public_marks(name)
     _, public = _ingested(name)
     for other, dataset in params.datasets.items():
         if dataset.public:
@@ -71,8 +79,8 @@ def _problems(params: Params, name: str) -> Iterator[str]:
                 f"has ids in the column {dataset.unit!r} that the private data set {other} has too "
                 "(if they are other people's, give them other ids)"
             )
-    if (ledger := named_ledger()).knows_as_private(marks):
-        yield f"shares a file or records with data that has a budget in the ledger {ledger.path}"
+    if (ledger := named_ledger()).knows_as_private(ledger_marks(marks, read_stamp().scope)):
+        yield f"shares a file or records with data that has a budget in the ledger {ledger}"
 
 
 def _ingested(name: str) -> tuple[pl.DataFrame, pl.DataFrame]:

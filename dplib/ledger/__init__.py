@@ -1,0 +1,1 @@
+"""Budgets, the charges against them, and the models that those paid for."""

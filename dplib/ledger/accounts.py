@@ -1,0 +1,112 @@
+"""Which account a data set is, and the budget and rules that bind it."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from uuid import uuid4
+
+from dplib.errors import InputError
+from dplib.ledger.budget import Budget, Limit, Rule
+from dplib.ledger.store import Database, insert, now, select, select_in
+
+ACCOUNT_TABLES = ("marks", "budgets", "rules", "units", "charges")
+
+
+@dataclass(frozen=True)
+class Account:
+    """A data set as a workspace declares it. Public data has no `budget`."""
+
+    name: str
+    marks: frozenset[str]
+    declared: frozenset[str]  # those of the marks that the user chose, and the data did not
+    budget: Budget | None
+    unit: str
+
+
+@dataclass(frozen=True)
+class OpenAccount:
+    """An account as the ledger has it."""
+
+    number: str
+    budget: Budget | None  # the one that binds, which may be under the declared one
+    rules: tuple[Rule, ...]  # none before the first charge
+
+    @property
+    def limit(self) -> Limit | None:
+        """Before the first charge, with the rule that most first charges would give it."""
+        if (budget := self.budget) is None:
+            return None
+        usual = Rule("renyi", budget.renyi_order) if budget.renyi_order else None
+        rules = self.rules or (usual or Rule("either", budget.best_order),)
+        return Limit(budget.epsilon, budget.delta, rules)
+
+
+def open_account(database: Database, account: Account, raising: bool = False) -> OpenAccount:
+    """Record an account's marks and budget. Once it has a charge, a budget only falls unasked."""
+    known = accounts_with(database, account.marks)
+    for move in select_in(database, "moves", "subject", known):
+        raise InputError(
+            f"the budget of {account.name} was moved to the ledger {move['place']}; name that in "
+            "DPLIB_LEDGER"
+        )
+    number, recorded = join_accounts(database, known, account.marks)
+    rules, budget = _rules(database, number), account.budget
+    if rules and budget and budget.renyi_order and ("renyi", budget.renyi_order) not in rules:
+        orders = [rule.order for rule in rules if rule.kind == "renyi"]
+        remedy = f"set `renyi_order: {orders[0]:g}`" if orders else "remove `renyi_order`"
+        raise InputError(f"the way a budget adds up is fixed by its first charge; {remedy}")
+    if rules and not raising:
+        budget = tightest([budget, recorded])
+    record_budget(database, number, budget)
+    return OpenAccount(number, budget, rules)
+
+
+def accounts_with(database: Database, marks: Iterable[str]) -> set[str]:
+    """The numbers of the accounts that have any of these marks."""
+    return {row["account"] for row in select_in(database, "marks", "mark", marks)}
+
+
+def join_accounts(
+    database: Database, numbers: Collection[str], marks: Iterable[str]
+) -> tuple[str, Budget | None]:
+    """Make these accounts one, with these marks too. Gives its number and binding budget."""
+    budgets = [binding_budget(database, each) for each in numbers]
+    number = min(numbers, default=uuid4().hex)
+    for other in set(numbers) - {number}:
+        for table in ACCOUNT_TABLES:
+            database.execute(f"UPDATE {table} SET account = ? WHERE account = ?", (number, other))
+    insert(database, "marks", *({"mark": mark, "account": number} for mark in marks))
+    return number, tightest(budgets)
+
+
+def binding_budget(database: Database, number: str) -> Budget | None:
+    """The last one that was recorded, if any charge was made under a budget."""
+    history = budget_history(database, number)
+    return history[-1][1] if history and _rules(database, number) else None
+
+
+def budget_history(database: Database, number: str) -> list[tuple[str, Budget | None]]:
+    """When each budget was recorded, oldest first."""
+    query = "SELECT created, epsilon, delta, renyi_order FROM budgets WHERE account = ?"
+    rows = database.execute(f"{query} ORDER BY number", (number,))
+    return [(created, Budget(*budget) if budget[0] else None) for created, *budget in rows]
+
+
+def record_budget(database: Database, number: str, budget: Budget | None) -> None:
+    """Note a budget, unless it is the last one."""
+    if [each for _, each in budget_history(database, number)[-1:]] != [budget]:
+        figures = budget._asdict() if budget else dict.fromkeys(Budget._fields)
+        insert(database, "budgets", {"account": number, "created": now(), **figures})
+
+
+def tightest(budgets: Iterable[Budget | None]) -> Budget | None:
+    """The least epsilon and the least delta, with the first one's order."""
+    if not (given := [each for each in budgets if each]):
+        return None
+    return given[0]._replace(
+        epsilon=min(each.epsilon for each in given), delta=min(each.delta for each in given)
+    )
+
+
+def _rules(database: Database, number: str) -> tuple[Rule, ...]:
+    rows = select(database, "SELECT * FROM rules WHERE account = ?", number)
+    return tuple(sorted({Rule(row["kind"], row["renyi_order"]) for row in rows}))

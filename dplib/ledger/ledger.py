@@ -1,0 +1,333 @@
+"""The durable record of what was spent on each data set.
+
+A training is charged in full before its first step, and nothing is ever refunded. Its reservation
+yields one model: only the latest process to claim it may save to it, and it closes once.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Set
+from dataclasses import dataclass
+from hashlib import sha256
+from uuid import uuid4
+
+from dplib.errors import InputError
+from dplib.ledger.accounts import Account, OpenAccount, accounts_with, budget_history, open_account
+from dplib.ledger.balance import Balance
+from dplib.ledger.budget import (
+    Budget,
+    BudgetError,
+    Cost,
+    Limit,
+    Rule,
+    plain_total,
+    publishable_total,
+)
+from dplib.ledger.charges import MECHANISMS, Charge, Request, read_charges
+from dplib.ledger.store import Database, Store, insert, now, select, select_in
+from dplib.ledger.trial import TrialStore
+from dplib.ledger.units import Units
+from dplib.privacy.statement import Spend
+
+_PRIVATE_ACCOUNTS = """SELECT account FROM budgets WHERE epsilon IS NOT NULL
+    AND number IN (SELECT max(number) FROM budgets GROUP BY account)"""
+# Through any chain of starts. A charge with a `rule` was made under a budget, so building on it is
+# post-processing, except to the same people, who would pay twice under one epsilon.
+_PRIVATE_SOURCES = f"""WITH RECURSIVE behind (source) AS (
+        SELECT source FROM sources WHERE charge = ?
+        UNION SELECT sources.source FROM sources JOIN behind ON charge = behind.source)
+    SELECT 1 FROM marks WHERE mark IN (SELECT source FROM behind)
+        AND account IN ({_PRIVATE_ACCOUNTS})
+    UNION SELECT 1 FROM charges WHERE id IN (SELECT source FROM behind)
+        AND account IN ({_PRIVATE_ACCOUNTS})
+        AND (rule IS NULL OR account = (SELECT account FROM charges WHERE id = ?))"""
+
+
+class LeaseError(InputError):
+    """Another process has taken over the training of the experiment that it is given."""
+
+    def __str__(self) -> str:
+        return (
+            f"another process has taken over the training of {self.args[0]}, so this one stops; "
+            "let that one finish"
+        )
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """A ledger, which any number of processes may share."""
+
+    store: Store
+
+    def __str__(self) -> str:
+        return str(self.store)
+
+    def identity(self, create: bool = False) -> str:
+        """Its random id. One that is not made yet has a new one each time, unless `create`."""
+        with self.store.transaction(commit=create) as database:
+            return str(database.execute("SELECT id FROM identity").fetchone()[0])
+
+    def trial(self) -> "Ledger":
+        """A ledger that starts as this one is now, and whose changes are lost."""
+        return Ledger(TrialStore(self.store))
+
+    def reserve(self, account: Account, request: Request) -> Charge:
+        """Lease the reservation that this training has, or else a new one, which is charged.
+
+        One that is closed can give only its own model again, from its last checkpoint.
+        """
+        with self.store.transaction() as database:
+            opened = _open_to_spend(database, account)
+            found = _latest(database, opened.number, request.keys, request.replaces)
+            if found and found.cost == request.cost and self._reuse(database, found, request):
+                charge_id = found.id
+            elif found and found.result and found.cost.mechanisms and opened.budget:
+                raise InputError(
+                    f"the model of {request.experiment} was paid for on {found.created[:10]}, but "
+                    f"neither this workspace nor the ledger {self} has it. Bring it back with "
+                    "`dvc pull`; or, to pay for a new one, run "
+                    f"`dplib retrain {request.experiment}`"
+                )
+            else:
+                charge_id = _charge(database, opened, account, request)
+            _add_keys(database, charge_id, request.keys)
+            sources = ({"charge": charge_id, "source": each} for each in request.sources)
+            insert(database, "sources", *sources)
+            if request.cost.mechanisms:
+                _check_sources(database, charge_id)
+            database.execute("UPDATE charges SET lease = ? WHERE id = ?", (uuid4().hex, charge_id))
+            return read_charges(database, "id = ?", charge_id)[0]
+
+    def latest(
+        self, account: Account, keys: Set[str], replaced: Set[str] = frozenset()
+    ) -> Charge | None:
+        """The account's last training with any of these keys, unless that is to be `replaced`."""
+        with self.store.transaction(commit=False) as database:
+            return _latest(database, open_account(database, account).number, keys, replaced)
+
+    def add_keys(self, charge: Charge, keys: Iterable[str], fingerprint: str | None = None) -> None:
+        """Let a training be found by more keys, and be continued under another fingerprint."""
+        with self.store.transaction() as database:
+            _add_keys(database, charge.id, keys)
+            if fingerprint:
+                query = "UPDATE charges SET fingerprint = ? WHERE id = ?"
+                database.execute(query, (fingerprint, charge.id))
+
+    def without_keys(self, account: Account) -> list[Charge]:
+        """The account's trainings that only a fingerprint of format 4 can find."""
+        with self.store.transaction(commit=False) as database:
+            condition = "account = ? AND id NOT IN (SELECT charge FROM keys)"
+            charges = read_charges(database, condition, open_account(database, account).number)
+        return [charge for charge in charges if charge.cost.kind != "metrics"]
+
+    def save(self, leased: Charge, checkpoint: str, weights: str | None = None) -> None:
+        """Make `checkpoint` the one to continue from. With `weights`, close the reservation."""
+        with self.store.transaction() as database:
+            changed = database.execute(
+                "UPDATE charges SET checkpoint = ?, result = ? "
+                "WHERE id = ? AND lease = ? AND (result IS NULL OR result = ?)",
+                (checkpoint, weights, leased.id, leased.lease, weights),
+            ).rowcount
+        if not changed:
+            raise LeaseError(leased.experiment)
+
+    def publish(
+        self, account: Account, training: Charge, epsilon: float, add_noise: Callable[[], object]
+    ) -> Charge:
+        """Charge for a model's noised metrics and keep them, or give those that it already has."""
+        fingerprint = f"metrics:{training.id}"
+        with self.store.transaction() as database:
+            opened = _open_to_spend(database, account)
+            if not read_charges(database, "fingerprint = ?", fingerprint):
+                cost = Cost.of_metrics(epsilon)
+                request = Request(training.experiment, frozenset(), fingerprint, cost)
+                new = _charge(database, opened, account, request)
+                figures = json.dumps(add_noise())
+                database.execute("UPDATE charges SET result = ? WHERE id = ?", (figures, new))
+            return read_charges(database, "fingerprint = ?", fingerprint)[0]
+
+    def declare(self, account: Account) -> None:
+        """Record an account's marks, and its budget unless that would raise one that binds."""
+        with self.store.transaction() as database:
+            _open_to_spend(database, account)
+
+    def raise_budget(self, account: Account) -> None:
+        """Record the declared budget, or that the data is public, whatever bound it before."""
+        with self.store.transaction() as database:
+            open_account(database, account, raising=True)
+
+    def convert(self, account: Account) -> bool:
+        """Replay an account that adds under the rule "either". Gives whether it was one.
+
+        The guarantee also covers the histories that adding would have admitted, which could have
+        used all of delta. So it then holds at twice the budget's delta.
+        """
+        with self.store.transaction() as database:
+            number = open_account(database, account).number
+            query = "UPDATE rules SET kind = ?, converted = 1 WHERE account = ? AND kind = ?"
+            return bool(database.execute(query, ("either", number, "adding")).rowcount)
+
+    def relate_units(self, account: Account, same: bool) -> list[str]:
+        """Note that the account's unit is, or else holds, those of earlier runs. Gives those."""
+        with self.store.transaction() as database:
+            number = open_account(database, account).number
+            charges = read_charges(database, "account = ?", number)
+            return Units(database, number, charges).relate(account.unit, same)
+
+    def balance(self, account: Account) -> Balance:
+        """Where an account stands."""
+        with self.store.transaction(commit=False) as database:
+            opened = open_account(database, account)
+            number, limit = opened.number, opened.limit
+            charges = read_charges(database, "account = ?", number)
+            finer = Units(database, number, charges).finer_runs(account.unit, charges)
+            budgets = budget_history(database, number)
+            converted = select(database, "SELECT converted FROM rules WHERE account = ?", number)
+        costs = [charge.cost for charge in charges]
+        spend = limit.total(costs) if limit else plain_total(costs)
+        spend = spend.model_copy(update={"per_record_runs": finer})
+        return Balance(charges, budgets, limit, spend, any(row["converted"] for row in converted))
+
+    def spent_before(self, charge: Charge, account: Account, declared: Budget | None) -> Spend:
+        """What a release may say of earlier runs: those tied to its own by names and paths.
+
+        Whether two data sets share readings is itself private, so such a tie limits the budget
+        but is not published. For the same reason, `declared` is the data set's own budget.
+        """
+        with self.store.transaction(commit=False) as database:
+            condition = "number < (SELECT number FROM charges WHERE id = ?)"
+            earlier = read_charges(database, condition, charge.id)
+            units = Units(database, open_account(database, account).number, earlier)
+        marks = charge.declared
+        tied: list[Charge] = []
+        while more := [each for each in earlier if each.declared & marks and each not in tied]:
+            marks, tied = marks.union(*(each.declared for each in more)), tied + more
+        spend = publishable_total([each.cost for each in tied], declared)
+        return spend.model_copy(update={"per_record_runs": units.finer_runs(account.unit, tied)})
+
+    def are_tied(self, first: Account, second: Account) -> bool:
+        """Whether two data sets draw on one budget, by their own marks or by earlier ones."""
+        with self.store.transaction(commit=False) as database:
+            known = accounts_with(database, first.marks) & accounts_with(database, second.marks)
+        return bool(known or first.marks & second.marks)
+
+    def knows_as_private(self, marks: Set[str]) -> bool:
+        """Whether any of these marks is of an account that was last declared with a budget."""
+        with self.store.transaction(commit=False) as database:
+            private = {number for [number] in database.execute(_PRIVATE_ACCOUNTS)}
+            return any(r["account"] in private for r in select_in(database, "marks", "mark", marks))
+
+    def has_sources(self, training: Charge) -> bool:
+        """Whether it read anything that its cost leaves out."""
+        with self.store.transaction(commit=False) as database:
+            query = "SELECT 1 FROM sources WHERE charge = ?"
+            return bool(database.execute(query, (training.id,)).fetchone())
+
+    def check_sources(self, training: Charge) -> None:
+        """Refuse as reserving it now would: its sources may have become private since."""
+        with self.store.transaction(commit=False) as database:
+            _check_sources(database, training.id)
+
+    def find(self, charge_id: str) -> Charge | None:
+        """The charge with this id."""
+        with self.store.transaction(commit=False) as database:
+            return next(iter(read_charges(database, "id = ?", charge_id)), None)
+
+    def charge_for(self, weights: bytes) -> Charge | None:
+        """The training that was closed with these weights."""
+        with self.store.transaction(commit=False) as database:
+            found = read_charges(database, "result = ?", sha256(weights).hexdigest())
+        return next((charge for charge in found if charge.cost.mechanisms), None)
+
+    def charges(self) -> list[Charge]:
+        """Those of every account, oldest first."""
+        with self.store.transaction(commit=False) as database:
+            return read_charges(database, "TRUE")
+
+    def _reuse(self, database: Database, found: Charge, request: Request) -> bool:
+        """Whether this reservation can still yield its model."""
+        saved = found.checkpoint and self.store.read_checkpoint(found.id, found.checkpoint)
+        is_whole = saved and sha256(saved).hexdigest() == found.checkpoint
+        if is_whole and found.fingerprint == request.fingerprint:
+            return True
+        if found.result is None:  # nothing of it has left, so all its steps may be taken again
+            query = "UPDATE charges SET checkpoint = NULL, fingerprint = ? WHERE id = ?"
+            database.execute(query, (request.fingerprint, found.id))
+        return found.result is None
+
+
+def _open_to_spend(database: Database, account: Account) -> OpenAccount:
+    opened = open_account(database, account)
+    if opened.budget and not account.budget:
+        raise BudgetError(
+            f"{account.name} is declared public, but the ledger has charged the same data to a "
+            f"budget of epsilon {opened.budget.epsilon:g} and delta {opened.budget.delta:g}. Give "
+            "it that `budget`; or, if anyone may now see it, run "
+            f"`dplib raise-budget {account.name}`"
+        )
+    return opened
+
+
+def _latest(database: Database, number: str, keys: Set[str], replaced: Set[str]) -> Charge | None:
+    ids = {row["charge"] for row in select_in(database, "keys", "key", keys)}
+    found = [each for each in read_charges(database, "account = ?", number) if each.id in ids]
+    return found[-1] if found and found[-1].id not in replaced else None
+
+
+def _add_keys(database: Database, charge_id: str, keys: Iterable[str]) -> None:
+    insert(database, "keys", *({"key": key, "charge": charge_id} for key in keys))
+
+
+def _check_sources(database: Database, charge_id: str) -> None:
+    if database.execute(_PRIVATE_SOURCES, (charge_id, charge_id)).fetchone():
+        raise InputError(
+            "this training builds on a release, or on public records, whose data now has a "
+            "budget, and that cost would be missing from its epsilon; in `init_from`, "
+            "`model.pretrained` and `public_path`, name only what comes from other, public data"
+        )
+
+
+def _charge(database: Database, opened: OpenAccount, account: Account, request: Request) -> str:
+    cost, is_limited = request.cost, bool(opened.budget and request.cost.mechanisms)
+    if is_limited:
+        _admit(database, opened, account, request)
+    row = {
+        "id": uuid4().hex,
+        "account": opened.number,
+        "declared": json.dumps(sorted(account.declared)),
+        "unit": account.unit,
+        "created": now(),
+        "experiment": request.experiment,
+        "fingerprint": request.fingerprint,
+        "mechanisms": MECHANISMS.dump_json(cost.mechanisms).decode(),
+        "epsilon": cost.epsilon,
+        "delta": cost.delta,
+        "rule": 0.0 if is_limited else None,
+    }
+    insert(database, "charges", row)
+    return str(row["id"])
+
+
+def _admit(database: Database, opened: OpenAccount, account: Account, request: Request) -> None:
+    budget, number = opened.budget, opened.number
+    assert budget
+    charges = read_charges(database, "account = ?", number)
+    Units(database, number, charges).check(account)
+    # A rule picked after seeing the runs would be the kindest to them, and would not hold.
+    rules = opened.rules or (Rule.for_first(budget, request.cost),)
+    try:
+        limit = Limit(budget.epsilon, budget.delta, rules)
+        limit.admit([charge.cost for charge in charges], request.cost, request.metrics_epsilon)
+    except BudgetError as error:
+        raise BudgetError(f"{error} {_way_to_more(opened, account)}") from None
+    if not opened.rules:
+        row = {"account": number, "kind": rules[0].kind, "renyi_order": rules[0].order}
+        insert(database, "rules", row | {"converted": 0})
+
+
+def _way_to_more(opened: OpenAccount, account: Account) -> str:
+    command = f"`dplib raise-budget {account.name}`"
+    if not opened.rules:
+        return "No run has drawn on this `budget` yet, so you can still change it in params.yaml."
+    if opened.budget != account.budget:
+        return f"params.yaml has a higher `budget`, but the recorded one binds until {command}."
+    return f"To spend more, raise `budget` in params.yaml, and then run {command}."

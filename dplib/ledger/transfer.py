@@ -1,0 +1,113 @@
+"""Bring accounts from one ledger into another, so that no charge is forgotten or made twice."""
+
+from collections.abc import Collection
+from hashlib import sha256
+
+from dplib.errors import InputError
+from dplib.ledger.accounts import (
+    accounts_with,
+    binding_budget,
+    budget_history,
+    join_accounts,
+    record_budget,
+    tightest,
+)
+from dplib.ledger.ledger import Ledger
+from dplib.ledger.store import Database, Row, insert, select, select_in
+
+
+def workspace_accounts(database: Database, workspace: str, marks: Collection[str]) -> set[str]:
+    """Those that a workspace has named on any branch, and those of its present data."""
+    named = select(database, "SELECT account FROM marks WHERE mark LIKE ?", f"%@{workspace}")
+    return {row["account"] for row in named} | accounts_with(database, marks)
+
+
+def move_accounts(source: Ledger, target: Ledger, workspace: str, marks: Collection[str]) -> int:
+    """Move a workspace's accounts, and give their number of charges. It may be run again.
+
+    Those with a budget are closed in `source` before the copy counts, so that the two never both
+    accept a charge. The others go on in both.
+    """
+    destination = {"ledger": target.identity(create=True), "place": str(target)}
+    with source.store.transaction() as database:
+        numbers = workspace_accounts(database, workspace, marks)
+        closing = [workspace, *(each for each in numbers if binding_budget(database, each))]
+        for move in select_in(database, "moves", "subject", closing):
+            if move["ledger"] != destination["ledger"]:  # `source` lacks all that was spent since
+                raise InputError(
+                    f"this data's budget was moved from {source} to {move['place']}; name that in "
+                    "DPLIB_LEDGER"
+                )
+        insert(database, "moves", *({"subject": each} | destination for each in closing))
+    return merge_accounts(source, target, numbers, returning=workspace)
+
+
+def merge_accounts(
+    source: Ledger, target: Ledger, numbers: Collection[str], returning: str | None = None
+) -> int:
+    """Add accounts to `target`, where they join any that share a mark, and give their charges.
+
+    Nothing is added twice. `returning` names a workspace that may once have left `target`.
+    """
+    # From memory, since two ledgers that wait for each other's locks would never finish.
+    with source.trial().store.transaction(commit=False) as old, target.store.transaction() as new:
+        [origin] = old.execute("SELECT id FROM identity").fetchone()
+        new.execute("DELETE FROM moves WHERE subject = ?", (returning,))
+        charges = [row for number in numbers for row in _merge(old, new, number, origin)]
+    for was, charge_id in charges:
+        digest = was["checkpoint"]
+        if digest and (content := source.store.read_checkpoint(was["id"], digest)):
+            target.store.write_checkpoint(charge_id, digest, content)
+        if content := source.store.read_model(was["id"]):
+            target.store.write_model(charge_id, content)
+    return len(charges)
+
+
+def _merge(old: Database, new: Database, number: str, origin: str) -> list[tuple[Row, str]]:
+    """Gives each charge as it was, and its id in `new`."""
+
+    def rows(table: str) -> list[Row]:
+        found = select_in(old, table, "account", [number])
+        return sorted(found, key=lambda row: row.get("number", 0))
+
+    marks = [row["mark"] for row in rows("marks")]
+    known = accounts_with(new, marks)
+    for move in select_in(new, "moves", "subject", known):
+        if move["ledger"] != origin:
+            raise InputError(
+                f"the same data's budget was moved to the ledger {move['place']}; name that in "
+                "DPLIB_LEDGER"
+            )
+        new.execute("DELETE FROM moves WHERE subject = ?", (move["subject"],))
+    joined, bound = join_accounts(new, known, marks)
+    for table in ("budgets", "rules", "units"):
+        there = [_content(row) for row in select_in(new, table, "account", [joined])]
+        fresh = (row for row in rows(table) if _content(row) not in there)
+        insert(new, table, *(row | {"account": joined} for row in fresh))
+    history = budget_history(old, number)
+    last = history[-1][1] if history else None
+    record_budget(new, joined, tightest([binding_budget(old, number), bound]) or last)
+
+    charges = [(row, _merge_charge(new, row | {"account": joined})) for row in rows("charges")]
+    for was, charge_id in charges:
+        for table in ("keys", "sources"):
+            found = select_in(old, table, "charge", [was["id"]])
+            insert(new, table, *(row | {"charge": charge_id} for row in found))
+    return charges
+
+
+def _merge_charge(new: Database, row: Row) -> str:
+    """Two copies of one ledger may each have gone on with a reservation."""
+    there = next(iter(select_in(new, "charges", "id", [row["id"]])), None)
+    if there and row["result"] and there["result"] not in (None, row["result"]):
+        # Each gave a model of its own, so the data has paid twice.
+        row = row | {"id": sha256(f"{row['id']}{row['result']}".encode()).hexdigest()[:32]}
+    elif there and row["result"] and not there["result"]:
+        query = "UPDATE charges SET result = ?, checkpoint = ?, lease = NULL WHERE id = ?"
+        new.execute(query, (row["result"], row["checkpoint"], row["id"]))
+    insert(new, "charges", row)
+    return str(row["id"])
+
+
+def _content(row: Row) -> Row:
+    return {key: row[key] for key in row.keys() - {"number", "account"}}

@@ -1,0 +1,198 @@
+"""Whether an experiment gets a paid model, continues a training, or is charged for a new one.
+
+The `train` stage and `dplib plan` both ask here, the latter with a trial of the ledger.
+"""
+
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dplib.files import json_bytes
+from dplib.ledger.accounts import Account
+from dplib.ledger.budget import BudgetError
+from dplib.ledger.charges import Charge, Request
+from dplib.ledger.ledger import Ledger
+from dplib.params.gates import check_names
+from dplib.params.loading import AnyDataset, AnyExperiment, Params
+from dplib.stages.dependencies import training_settings
+from dplib.stages.paid import Model, given_key, paid_model, resolved_key
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from dplib.training.planning import Plan
+    from dplib.training.workload import Workload
+
+
+@dataclass
+class Training:
+    """What an experiment's settings come to. Imports wait, since a paid model needs no torch."""
+
+    params: Params
+    name: str
+    training_side: Callable[[], "pl.DataFrame"]  # read only to count public data
+    cache: Path | None = None
+
+    @property
+    def experiment(self) -> AnyExperiment:
+        return self.params.experiments[self.name]
+
+    @property
+    def dataset(self) -> AnyDataset:
+        return self.params.datasets[self.experiment.dataset]
+
+    @cached_property
+    def initial(self) -> bytes | None:
+        """The weights of the release in `init_from`."""
+        from dplib.release.loading import public_weights
+
+        start = self.experiment.init_from
+        return public_weights(Path(start), self.unstarted.config()) if start else None
+
+    @cached_property
+    def workload(self) -> "Workload[Any]":
+        return self.unstarted.starting_from(self.initial)
+
+    @cached_property
+    def model(self) -> Any:
+        """The model before any pre-training."""
+        return self.workload.trained(self.initial) if self.initial else self.workload.build()
+
+    @cached_property
+    def plan(self) -> "Plan":
+        from dplib.stages.planning import plan_of
+
+        def count_units() -> int:
+            # Not `model`, whose start an experiment before this one may have yet to release.
+            objective = self.unstarted.objective(self.unstarted.build(), self.training_side())
+            return len(objective.records.unit_ids)
+
+        return plan_of(self.dataset, self.experiment, self.unstarted, count_units)
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """The part of run.json that follows from the settings."""
+        from dplib.stages.planning import run_facts
+
+        return run_facts(self.dataset, self.experiment, self.unstarted, self.plan)
+
+    @cached_property
+    def unstarted(self) -> "Workload[Any]":
+        """The workload, without the weights of any `init_from`."""
+        from dplib.workloads import workload_of
+
+        workload = workload_of(self.dataset, self.experiment)
+        measured = workload.metric_names(self.dataset, self.experiment.evaluation)
+        check_names(self.experiment.require, measured)
+        return workload.caching_in(self.cache) if self.cache else workload
+
+
+@dataclass
+class Decision:
+    """A training of this data, on this account."""
+
+    training: Training
+    account: Account
+    data_digest: str
+    replaces: frozenset[str]  # the paid models that `dplib retrain` has asked to replace
+    sources: Callable[[], frozenset[str]]  # what it reads unpaid
+    has_start: bool = True  # False in a preview, while `init_from` is yet to be released
+
+    def paid(self, ledger: Ledger, repeat: int) -> Model | None:
+        """A repeat's model, if it is paid for and finished."""
+        given = given_key(self._settings, self.data_digest, repeat)
+        if model := paid_model(ledger, ledger.latest(self.account, {given}, self.replaces)):
+            return model
+        self._adopt(ledger, repeat)
+        charge = ledger.latest(self.account, self._keys(repeat), self.replaces)
+        if charge and (model := paid_model(ledger, charge)):
+            ledger.add_keys(charge, [given])
+            return model
+        return None
+
+    def reserve(self, ledger: Ledger, repeat: int, is_trial: bool = False) -> Charge:
+        """Lease the reservation of a repeat that is not `paid`, or else charge for one."""
+        from dplib.stages.planning import charged
+
+        keys, training = self._keys(repeat), self.training
+        # Where there is nothing to continue, a trial can spare building the model.
+        is_new = is_trial and not ledger.latest(self.account, keys, self.replaces)
+        fingerprint = "" if is_new or not self.has_start else self._fingerprint(repeat)
+        cost, metrics_epsilon = charged(training.experiment, training.plan)
+        request = Request(
+            training.name, keys, fingerprint, cost, metrics_epsilon, self.sources(), self.replaces
+        )
+        return ledger.reserve(self.account, request)
+
+    def rehearse(self, trial: Ledger) -> list[Model | Charge]:
+        """Each repeat's paid model or reservation. If any is refused, none is reserved."""
+        outcomes: list[Model | Charge] = []
+        repeats = self.training.experiment.repeats
+        with trial.store.transaction():
+            trial.declare(self.account)
+            for repeat in range(repeats):
+                try:
+                    outcomes.append(self.paid(trial, repeat) or self.reserve(trial, repeat, True))
+                except BudgetError as error:
+                    if not repeat:
+                        raise
+                    raise BudgetError(
+                        f"each repeat is charged, and the budget has room for {repeat} of "
+                        f"{repeats}; lower `repeats`. After those, {error}"
+                    ) from None
+        return outcomes
+
+    def closed(self, ledger: Ledger) -> list[str]:
+        """The ids of the finished trainings that stand in the way of a new one, lost ones too."""
+        found = []
+        for repeat in range(self.training.experiment.repeats):
+            given = {given_key(self._settings, self.data_digest, repeat)}
+            charge = ledger.latest(self.account, given, self.replaces)
+            found.append(charge or ledger.latest(self.account, self._keys(repeat), self.replaces))
+        return [charge.id for charge in found if charge and charge.result]
+
+    def free_model(self) -> None:
+        """Let go of the initial model, of which only the weights are needed from here on."""
+        _ = self._weights
+        vars(self.training).pop("model", None)
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        return training_settings(self.training.params, self.training.name)
+
+    def _keys(self, repeat: int) -> frozenset[str]:
+        keys = [given_key(self._settings, self.data_digest, repeat)]
+        if self.has_start:
+            run = self.training.facts | {"data_digest": self.data_digest}
+            keys.append(resolved_key(run, self.training.initial, repeat))
+        return frozenset(keys)
+
+    def _fingerprint(self, repeat: int) -> str:
+        """A checkpoint is continued only with the same noise, values and initial model."""
+        return f"{self._hash([self._noise, self.data_digest])}:{repeat}"
+
+    def _adopt(self, ledger: Ledger, repeat: int) -> None:
+        """Give its keys to a training of a ledger of format 4, whose fingerprint held them."""
+        settings = sorted({**self._settings, "repeats": None}.items())
+        for charge in ledger.without_keys(self.account) if self.has_start else ():
+            if charge.fingerprint.endswith(f":{repeat}") and (
+                charge.cost.mechanisms or not charge.result
+            ):
+                was = self._hash([charge.experiment, settings, self._noise, self.data_digest])
+                if charge.fingerprint == f"{was}:{repeat}":
+                    ledger.add_keys(charge, self._keys(repeat), self._fingerprint(repeat))
+
+    @property
+    def _noise(self) -> list[list[Any]]:
+        plan = self.training.plan
+        return [[*astuple(each.cost), each.clip_norm, plan.rule] for each in plan.entries]
+
+    def _hash(self, facts: list[Any]) -> str:
+        return sha256(json_bytes(facts) + self._weights).hexdigest()
+
+    @cached_property
+    def _weights(self) -> bytes:
+        return self.training.workload.weights(self.training.model)

@@ -1,0 +1,43 @@
+"""Read a data set's files into one Parquet table; then check it, split it, and take its digests."""
+
+import sys
+from uuid import uuid4
+
+from dplib.data.kinds import reader_of
+from dplib.data.quality import doubts
+from dplib.files import write_json
+from dplib.stages.plan import planned, retry_note
+from dplib.stages.unreadable import NOTE, file_marks_of, noting_refusal, why_unreadable
+from dplib.workspace.paths import out
+from dplib.workspace.sources import link_data
+
+
+def ingest(name: str) -> None:
+    """Count what each rule did, too."""
+    params, folder = planned(), out("ingest", name)
+    dataset = params.dataset(name)
+    folder.mkdir(parents=True, exist_ok=True)
+    link_data()  # data/ may have arrived only now
+    with noting_refusal(params, name, folder):
+        ingested = reader_of(dataset).store(dataset, folder / "records.parquet")
+        if dataset.public_path:
+            write_json(folder / "public-marks.json", sorted(ingested.public_marks))
+        write_json(folder / "quality.json", ingested.quality)
+        write_json(folder / "marks.json", ingested.marks)
+        for doubt in doubts(ingested.quality):
+            print(f"warning: {name}: {doubt}", file=sys.stderr)
+    if why_unreadable(folder):
+        write_json(folder / "marks.json", file_marks_of(params, name))
+        write_json(retry_note(name), uuid4().hex)  # the cause may be one that DVC cannot see
+
+
+def validate(name: str) -> None:
+    """The digests are of the values on each side."""
+    params, folder = planned(), out("validate", name)
+    dataset, table = params.dataset(name), out("ingest", name) / "records.parquet"
+    folder.mkdir(parents=True, exist_ok=True)
+    if why := why_unreadable(table.parent):
+        write_json(folder / NOTE, why)
+        return
+    with noting_refusal(params, name, folder):
+        write_json(folder / "digests.json", reader_of(dataset).store_sides(dataset, table, folder))

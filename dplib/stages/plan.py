@@ -1,0 +1,89 @@
+"""Check params.yaml, and give each stage a small file that changes only when its settings do.
+
+The files hold the keys that the user set, and no defaults, so that an upgrade trains nothing again.
+Each is made by leaving keys out, so that a new key reruns a stage unless it is known not to matter.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from dplib.files import read_json, write_json
+from dplib.params.loading import Params, load_params
+from dplib.stages.dependencies import given, in_order, training_settings
+from dplib.stages.kept import keep_training
+from dplib.workspace.paths import out
+from dplib.workspace.permissions import close_private_files
+from dplib.workspace.sources import check_links, is_unwatched, link_data, signature, write_watched
+from dplib.workspace.stamp import read_stamp
+
+_CHECKED = out("plan") / "params.json"
+_AFTER_READING = {"split", "public", "public_records", "keep", "padding", "rotation"}
+_NOT_READING = {"extends", "population", "budget", "unconfirmed"}
+
+
+def setup() -> None:
+    """Make what `plan` depends on, which DVC wants to find before that stage has ever run."""
+    link_data()
+    write_json(out("watch") / "setup", "done")
+
+
+def watch(name: str) -> None:
+    """Note the state of a data set's files, so that `plan` runs if any has changed."""
+    dataset = load_params().datasets.get(name)  # the list may be that of earlier settings
+    write_json(out("watch") / f"{name}.json", dataset and signature(dataset))
+
+
+def plan() -> None:
+    """Run before DVC versions data/, or clears the folder of any training."""
+    params = load_params()
+    check_links(params)
+    close_private_files()
+    write_watched([name for name, dataset in params.datasets.items() if is_unwatched(dataset)])
+    write_json(_CHECKED, given(params))
+    for name in params.datasets:
+        for stage, settings in reading_settings(params, name).items():
+            _write(stage, name, settings)
+    write_json(out("plan") / "fingerprint.json", in_order(_links(params)))
+    for name, experiment in params.experiments.items():
+        keep_training(name)
+        dataset = params.datasets[experiment.dataset]
+        _write("train", name, training_settings(params, name))
+        described = given(dataset, exclude={"extends", "path", "budget", "unconfirmed"})
+        _write("evaluate", name, described | given(experiment, include={"evaluation"}))
+        described |= given(dataset, include={"unconfirmed"})
+        _write("release", name, described | given(experiment, include={"release", "require"}))
+
+
+def planned() -> Params:
+    """The settings that this stage checked, for the stages after it."""
+    return Params.model_validate(read_json(_CHECKED))
+
+
+def reading_settings(params: Params, name: str) -> dict[str, dict[str, Any]]:
+    """What the `ingest` and `validate` stages of a data set depend on."""
+    dataset = params.datasets[name]
+    ingest = given(dataset, exclude=_NOT_READING | _AFTER_READING)
+    if is_unwatched(dataset):
+        ingest["files"] = signature(dataset)
+    if retry_note(name).is_file():
+        ingest["retry"] = read_json(retry_note(name))
+    return {"ingest": ingest, "validate": given(dataset, exclude=_NOT_READING | {"path"})}
+
+
+def retry_note(name: str) -> Path:
+    """A file whose change has a data set read again."""
+    return out("watch") / f"{name}.retry"
+
+
+def _links(params: Params) -> dict[str, Any]:
+    """Which data each training reads, which no public file may overlap, and what is due again."""
+    reads = {
+        name: [experiment.dataset, experiment.reads_public(params.datasets[experiment.dataset])]
+        for name, experiment in params.experiments.items()
+    }
+    private = {name: dataset.paths for name, dataset in params.datasets.items() if dataset.budget}
+    return {"reads": reads, "private": private, "retrain": read_stamp().retrain}
+
+
+def _write(stage: str, name: str, settings: dict[str, Any]) -> None:
+    write_json(out("plan", stage) / f"{name}.json", in_order(settings))

@@ -1,0 +1,142 @@
+"""What the next run would train and be charged, experiment by experiment. It changes nothing."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from dplib.errors import InputError
+from dplib.ledger.accounts import Account
+from dplib.ledger.budget import Cost
+from dplib.ledger.charges import Charge
+from dplib.ledger.ledger import Ledger
+from dplib.privacy.statement import exact_sum
+from dplib.stages.decision import Decision, Training
+from dplib.stages.stored import Stored
+from dplib.stages.trained import RUN
+from dplib.stages.unreadable import held_back
+from dplib.workspace.accounts import account_of
+from dplib.workspace.ledgers import open_ledger
+from dplib.workspace.paths import RELEASES
+from dplib.workspace.sources import check_links
+
+
+@dataclass
+class Preview:
+    """One experiment. What could not be worked out before a refusal is left empty."""
+
+    name: str
+    state: Literal["new", "unfinished", "shared", "trained", "refused"] = "new"
+    run: dict[str, Any] | None = None  # the facts of run.json
+    models: list[str] = field(default_factory=list)  # the ids of the finished ones that it gets
+    metrics_epsilon: float | None = None  # of its published metrics, paid already or not
+    charges: list[Cost] = field(default_factory=list)
+    left: dict[str, Any] | None = None  # epsilon, delta and runs; public data has no budget
+    refusal: str | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def epsilon(self) -> float | None:
+        """What its statement would say."""
+        training = self.run["epsilon"] if self.run else None
+        return None if training is None else exact_sum([training, self.metrics_epsilon or 0])
+
+
+def preview(stored: Stored) -> list[Preview]:
+    """Each experiment in the order of params.yaml, given that those before it ran."""
+    params, previews = stored.params, []
+    check_links(params)
+    trial = open_ledger(params, stored.marks).trial()
+    held = held_back(params, stored.unreadable(), stored.marks)
+    real = {charge.id for charge in trial.charges()}
+    for name, experiment in params.experiments.items():
+        account, found = account_of(params, experiment.dataset, stored.marks), Preview(name)
+        training = Training(params, name, stored.training_side(experiment.dataset))
+        before = trial.balance(account).charges
+        try:
+            if name in held:
+                with suppress(InputError):
+                    found.run = training.facts
+                raise InputError(held[name])
+            released = _train(found, stored, training, trial, account, real)
+            _publish(found, training, trial, account, released)
+        except InputError as error:
+            found.state, found.refusal = "refused", str(error)
+        balance = trial.balance(account)
+        new = (charge.cost for charge in balance.charges[len(before) :])
+        found.charges = [cost for cost in new if cost.mechanisms]
+        found.left = balance.left(_one_more(found, training, trial))
+        previews.append(found)
+    return previews
+
+
+def _train(
+    found: Preview,
+    stored: Stored,
+    training: Training,
+    trial: Ledger,
+    account: Account,
+    real: set[str],
+) -> str:
+    """Gives the id of the training that would be released."""
+    name, experiment = found.name, training.experiment
+    if experiment.privacy and not experiment.paired:
+        found.metrics_epsilon = experiment.release.metrics_epsilon
+    if runs := stored.runs(name):
+        trial.declare(account)
+        found.state, found.run, found.models = "trained", runs[0], [run["id"] for run in runs]
+        return found.models[0]
+    own_releases = {RELEASES / other for other in training.params.experiments if other != name}
+    start = Path(experiment.init_from or "")
+    decision = Decision(
+        training,
+        account,
+        stored.digest(name),
+        frozenset(stored.retrain.get(name, ())),
+        lambda: stored.sources(name),
+        has_start=start.exists() or start not in own_releases,
+    )
+    known = {charge.id for charge in trial.charges()}
+    try:
+        outcomes = decision.rehearse(trial)
+    except InputError:
+        with suppress(InputError):
+            found.run, found.models = training.facts, decision.closed(trial)
+        raise
+    runs = [json.loads(each[RUN]) for each in outcomes if not isinstance(each, Charge)]
+    leased = {each.id for each in outcomes if isinstance(each, Charge)}
+    found.models = decision.closed(trial)
+    if not leased:
+        found.state, found.run = "trained", runs[0]
+    else:
+        found.run, found.warnings = training.facts, training.plan.warnings()
+        if leased & real:
+            found.state = "unfinished"
+        elif leased <= known and experiment.privacy:
+            found.state = "shared"
+    return outcomes[0].id if isinstance(outcomes[0], Charge) else runs[0]["id"]
+
+
+def _publish(found: Preview, training: Training, trial: Ledger, account: Account, id: str) -> None:
+    if not (found.run and found.run["mechanism"]) or training.experiment.paired:
+        return
+    if (charge := trial.find(id)) is None:
+        raise InputError(
+            f"the ledger {trial} has not charged for its model; name the ledger that it was "
+            f"trained under in DPLIB_LEDGER, or pay for a new one with `dplib retrain {found.name}`"
+        )
+    if found.metrics_epsilon:  # those that are published stay as they are
+        published = trial.publish(account, charge, found.metrics_epsilon, dict)
+        found.metrics_epsilon = published.cost.epsilon
+
+
+def _one_more(found: Preview, training: Training, trial: Ledger) -> list[Cost]:
+    """What another model like this one would cost."""
+    if not (found.run and found.run["mechanism"]) or training.experiment.paired:
+        return []
+    if found.models and (paid := trial.find(found.models[0])):  # which spares loading torch
+        cost = paid.cost
+    else:
+        cost = Cost.of_training(training.plan.entries, found.run["delta"])
+    return [cost, Cost.of_metrics(found.metrics_epsilon)] if found.metrics_epsilon else [cost]

@@ -1,0 +1,158 @@
+"""Put a model that passes the gates into release/NAME. Any other leaves the last one in place.
+
+DVC clears a stage's outputs before it runs, and a release cannot be made again. So the output that
+DVC knows of is a receipt, and release/ is beyond its reach.
+"""
+
+import json
+import sys
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dplib.errors import InputError
+from dplib.files import read_json, write_json
+from dplib.ledger.accounts import Account
+from dplib.ledger.charges import Charge
+from dplib.ledger.ledger import Ledger
+from dplib.params.gates import failures
+from dplib.privacy.statement import (
+    GATED,
+    NOT_COVERED,
+    PUBLIC_RECORDS,
+    PUBLIC_START,
+    SIMULATED_CLIENT,
+    Statement,
+)
+from dplib.release.folder import altered_files, read_statement, write_release
+from dplib.stages.dependencies import training_settings
+from dplib.stages.paid import deposit, files_in
+from dplib.stages.plan import planned
+from dplib.stages.public import declare_budgets
+from dplib.stages.trained import INITIAL, RUN, Subject, read_run, repeat_folders
+from dplib.stages.unreadable import why_held_back
+from dplib.startup import shareable_files
+from dplib.workspace.accounts import account_of, declared_budget
+from dplib.workspace.ledgers import open_to_charge, remember
+from dplib.workspace.paths import RELEASES, out
+
+
+def release(name: str) -> None:
+    """Write the receipt, and release/NAME if the model may be released."""
+    if why_held_back(name):
+        write_json(_receipt(name), {"id": None, "statement": None})
+        return
+    subject, run = Subject(planned(), name), read_run(name)
+    ledger = open_to_charge(subject.params)
+    deposit(ledger, files_in(out("train", name)), training_settings(subject.params, name))
+    for folder in repeat_folders(name):  # the models are stored by now
+        ledger.store.remove_checkpoints(read_json(folder / RUN)["id"])
+    gates, failed = subject.experiment.require, []
+    if gates:
+        failed = failures(gates, read_json(out("evaluate", name) / "metrics.json"))
+    for failure in failed:  # the report stage fails on these, once it has recorded them
+        print(f"{name} is withheld: {failure}", file=sys.stderr)
+    receipt: dict[str, Any] = {"id": run["id"], "statement": None}
+    receipt["gates"] = {"required": [*gates], "failed": failed}
+    if run["mechanism"] and not (failed or run.get("paired")):  # whose noise anyone can redraw
+        from dplib.training.weights import all_finite  # and torch, which other arms can spare
+
+        weights = subject.weights()
+        if (charge := ledger.charge_for(weights)) is None:
+            raise InputError(
+                f"the ledger {ledger} has not charged for the weights of {name}, so they are not "
+                "released; name the ledger that they were trained under in DPLIB_LEDGER, or pay "
+                f"for new ones with `dplib retrain {name}`"
+            )
+        if not all_finite(weights):
+            raise InputError(f"the weights of {name} are not finite; lower training.learning_rate")
+        if ledger.has_sources(charge):
+            declare_budgets(subject.params, ledger)
+            ledger.check_sources(charge)
+        statement = _statement(subject, ledger, charge, run)
+        files, config = subject.workload().export(weights)
+        with shareable_files():
+            written = write_release(RELEASES / name, files, config, statement)
+        receipt["statement"] = written.model_dump(mode="json")
+    write_json(_receipt(name), receipt)
+
+
+def restore(but: Collection[str] = ()) -> None:
+    """Put back each release that is not what its receipt says, as when it was deleted."""
+    RELEASES.mkdir(exist_ok=True)
+    for name in planned().experiments:
+        if name in but or not _receipt(name).is_file():
+            continue
+        if (stated := read_json(_receipt(name))["statement"]) and not _is_in_place(name, stated):
+            print(f"Putting back {RELEASES / name}, which was removed or changed", file=sys.stderr)
+            release(name)
+
+
+def _is_in_place(name: str, stated: dict[str, Any]) -> bool:
+    with suppress(InputError):
+        statement = read_statement(RELEASES / name)
+        is_same = statement == Statement.model_validate(stated)
+        return is_same and not altered_files(RELEASES / name, statement)
+    return False
+
+
+def _receipt(name: str) -> Path:
+    return out("release") / f"{name}.json"
+
+
+def _statement(subject: Subject, ledger: Ledger, charge: Charge, run: dict[str, Any]) -> Statement:
+    """The statement, whose mechanisms are those that the ledger charged."""
+    workload, account = subject.workload(), account_of(subject.params, subject.experiment.dataset)
+    ledger.declare(account)
+    published = _publish_metrics(subject, ledger, account, charge)
+    method = run["method"]
+    clients = (method.get("federation") or {}).get("simulated_clients")
+    experiment = subject.experiment
+    applies = {PUBLIC_RECORDS: experiment.reads_public(subject.dataset), GATED: experiment.require}
+    applies[PUBLIC_START] = (out("train", subject.name) / INITIAL).exists()
+    return Statement.of(
+        [*charge.cost.mechanisms, *(published.cost.mechanisms if published else ())],
+        charge.cost.delta,
+        id=charge.id,
+        created=charge.created,
+        population=clients or run["population"],
+        public_data=subject.dataset.public and run.get("public", True),
+        spent_before=ledger.spent_before(charge, account, declared_budget(subject.dataset)),
+        metrics=json.loads(published.result) if published and published.result else None,
+        not_covered=(
+            *subject.dataset.caveats,
+            *NOT_COVERED,
+            *workload.caveats(),
+            *(each for each in applies if applies[each]),
+        ),
+        **(SIMULATED_CLIENT if clients else workload.unit_facts()),
+        **method,
+    )
+
+
+def _publish_metrics(
+    subject: Subject, ledger: Ledger, account: Account, training: Charge
+) -> Charge | None:
+    settings = subject.experiment.release
+    if (epsilon := settings.metrics_epsilon) is None:
+        return None
+    from dplib.privacy.statistics import noisy_means
+    from dplib.training.loop import resolve_device
+
+    # This stage runs on the CPU box, also when the training ran on a GPU worker.
+    on_cpu = subject.experiment.runtime.device == "cpu"
+    workload, device = subject.workload(), resolve_device("cpu" if on_cpu else "auto")
+    model, test = workload.trained(subject.weights()), subject.sides()["test"]
+    scores = workload.unit_scores(model, test, device, settings.metrics_cap)
+    exact = {metric: each.values for metric, each in scores.items()}
+    caps = {metric: each.cap for metric, each in scores.items()}
+
+    def add_noise() -> dict[str, Any]:
+        return {k: mean.model_dump() for k, mean in noisy_means(exact, caps, epsilon).items()}
+
+    published = ledger.publish(account, training, epsilon, add_noise)
+    remember(ledger)
+    if published.cost.epsilon != epsilon:
+        print(f"{subject.name}: this model's metrics were already published, and stay as they are")
+    return published

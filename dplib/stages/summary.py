@@ -1,0 +1,47 @@
+"""Print the results."""
+
+from pathlib import Path
+
+from dplib.params.datasets import UNCONFIRMED
+from dplib.report.attacks import describe_attack
+from dplib.report.groups import describe_worst
+from dplib.report.quality import describe_quality
+from dplib.report.words import describe_budget, describe_training
+from dplib.stages.results import Finished, other_releases, released
+from dplib.workspace.paths import RELEASES, REPORT, home
+
+
+def print_summary(results: Finished) -> None:
+    """A few lines for each experiment and each budget."""
+    datasets, experiments, unfinished = results
+    for result in experiments:
+        print(f"\n{result.name}: {describe_training(result.run)}\n  {describe_quality(result)}")
+        if result.fairness:
+            print(f"  {describe_worst(result)}")
+        if result.robustness:
+            print(f"  {describe_attack(result)}")
+        for warning in result.warnings:
+            print(f"  Warning: {warning}")
+        if failed := "; ".join(result.gates.failed):
+            print(f"  Gates failed{', so it is withheld' if result.is_private else ''}: {failed}")
+            if released(result, home()):
+                print(f"  {RELEASES / result.name} still holds it, from before that gate was set")
+        elif result.gates.required:
+            print(f"  Gates passed: {', '.join(result.gates.required)}")
+        if result.statement and released(result, home()):
+            print(f"  Release: {RELEASES / result.name} (epsilon {result.statement.epsilon:g})")
+            for caveat in result.statement.not_covered:
+                if caveat.startswith(UNCONFIRMED):
+                    print(f"  Warning: {caveat}")
+        elif result.statement:
+            is_copy = home() != Path.cwd().resolve()
+            remedy = "dvc exp apply, then dvc repro" if is_copy else "dvc repro"
+            print(f"  It is not in {RELEASES / result.name}; to put it there: {remedy}")
+    for name, why in unfinished.items():
+        print(f"\n{name}: {why}")
+    print()
+    if others := other_releases(results):
+        print(f"Earlier releases, not of these results: {', '.join(others)}")
+    for name, dataset in datasets.items():
+        print(f"Budget of {name}: {describe_budget(dataset.budget)}")
+    print(f"Report: {REPORT}")

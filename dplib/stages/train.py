@@ -1,0 +1,210 @@
+"""Reserve budget, and train one experiment under the reservation."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from dplib.errors import InputError
+from dplib.evaluation.thresholds import threshold_warnings
+from dplib.files import json_bytes, replace_folder, write_json
+from dplib.ledger.charges import Charge
+from dplib.ledger.ledger import Ledger
+from dplib.privacy.clipping import keep_freed_memory
+from dplib.privacy.stream import SecretStream
+from dplib.report.words import describe_training
+from dplib.stages.decision import Decision, Training
+from dplib.stages.dependencies import training_settings
+from dplib.stages.kept import put_back
+from dplib.stages.paid import Model, join_repeats, store_model
+from dplib.stages.plan import planned
+from dplib.stages.public import check_public, declare_budgets, ingested_public_marks, unpaid_sources
+from dplib.stages.trained import (
+    BLOCKS,
+    FORMAT_VERSION,
+    HISTORY,
+    INITIAL,
+    RUN,
+    THRESHOLD,
+    WEIGHTS,
+    Subject,
+)
+from dplib.stages.unreadable import NOTE, why_held_back
+from dplib.training.checkpoints import Checkpoints
+from dplib.training.clients import SimulatedClients
+from dplib.training.history import History
+from dplib.training.launch import as_one_command, launch
+from dplib.training.loop import Trainer
+from dplib.training.planning import Plan
+from dplib.training.team import Team, as_bytes, as_tensor, torchrun_size
+from dplib.training.weights import to_bytes
+from dplib.training.workload import Sides, Workload
+from dplib.workspace.accounts import account_of
+from dplib.workspace.ledgers import open_to_charge, remember
+from dplib.workspace.paths import cache_path, home, out
+
+# Given the experiment, the training's id and its start, it yields what to call after each step.
+Watch = Callable[[str, str, float], AbstractContextManager[Callable[[History], None]]]
+
+
+def _unwatched(*_: object) -> AbstractContextManager[Callable[[History], None]]:
+    return nullcontext(lambda history: None)
+
+
+def train(name: str, watch: Watch = _unwatched) -> None:
+    """Write out/train/NAME. A model that is paid for already is not trained again."""
+    if why := why_held_back(name):
+        put_back(name)
+        write_json(out("train", name) / NOTE, why)
+        return
+    with as_one_command() as team:
+        subject = Subject(planned(), name)
+        training = Training(subject.params, name, lambda: subject.sides()["train"], cache_path())
+        processes = subject.experiment.runtime.processes
+        if processes > 1 and not torchrun_size():
+            launch(processes, ["-m", "tasks", "train", name])
+        elif team.leads:
+            _lead(subject, training, team, watch)
+        else:
+            _follow(subject, training, team)
+
+
+def _lead(subject: Subject, training: Training, team: Team, watch: Watch) -> None:
+    """All that touches the ledger, the checkpoints or the outputs."""
+    params, name, experiment = subject.params, subject.name, subject.experiment
+    ledger, account = open_to_charge(params), account_of(params, experiment.dataset)
+    check_public(params, experiment.dataset)  # DVC does not see the ledger change
+    ledger.declare(account)
+    if sources := unpaid_sources(params, experiment, ingested_public_marks(experiment.dataset)):
+        declare_budgets(params, ledger)
+    digest, replaced = subject.data_digest(), subject.replaced()
+    decision = Decision(training, account, digest, replaced, lambda: sources)
+    # Now, so that a run that would overspend never reads the data.
+    trains = any(isinstance(each, Charge) for each in decision.rehearse(ledger.trial()))
+
+    job = None
+    if trains or team.size > 1:
+        job = _Job(subject, training.workload, training.plan, _agreed_sides(subject, team), team)
+        _warn(name, [*training.plan.warnings(), *job.workload.check(training.model, job.sides)])
+    models = []
+    for repeat in range(experiment.repeats):
+        if model := decision.paid(ledger, repeat):
+            print(f"{_label(subject, repeat)}: paid for already, at no new cost", file=sys.stderr)
+        else:
+            assert job, "the rehearsal found every repeat paid for"
+            model = _train_once(job, decision, ledger, repeat, watch)
+        models.append(model)
+    if team.size > 1:
+        team.tell([{"over": as_tensor(b"over")}] * (team.size - 1))
+    replace_folder(out("train", name), join_repeats(models))
+
+
+def _train_once(
+    job: "_Job", decision: Decision, ledger: Ledger, repeat: int, watch: Watch
+) -> Model:
+    subject, workload, team, training = job.subject, job.workload, job.team, decision.training
+    name, experiment = subject.name, subject.experiment
+    run = training.facts | {"data_digest": decision.data_digest}
+    decision.free_model()  # two large ones may not fit
+    model = workload.started(job.sides.get("public"))
+    if team.size > 1:
+        team.tell([{"weights": as_tensor(workload.weights(model))}] * (team.size - 1))
+    key = f"paired:{experiment.seed}:{repeat}".encode() if experiment.paired else None
+    trainer = job.trainer(model, key)
+    leased, began = decision.reserve(ledger, repeat), time.time()
+    remember(ledger)
+    spread = f", in {team.size} processes" if team.size > 1 else ""
+    resumed = ", continuing from its checkpoint" if leased.checkpoint else ""
+    print(f"{_label(subject, repeat)}: {describe_training(run)}{spread}{resumed}", file=sys.stderr)
+    # A run in MLflow is of the first repeat.
+    with (_unwatched if repeat else watch)(name, leased.id, began) as show:
+        weights_now = partial(workload.weights, model)
+        weights = Checkpoints(ledger).train(trainer, leased, weights_now, True, show)
+    threshold = trainer.threshold.record()
+    _warn(name, threshold_warnings(threshold))
+
+    facts = {"id": leased.id, "repeats": experiment.repeats, "began": began, "ended": time.time()}
+    facts |= {"device": str(trainer.device), "clipping_path": trainer.clipper.path}
+    files = {
+        WEIGHTS: weights,
+        HISTORY: to_bytes(trainer.history.columns()),
+        BLOCKS: to_bytes(trainer.diagnostics()),
+        THRESHOLD: json_bytes(threshold),
+        RUN: json_bytes({"format_version": FORMAT_VERSION} | run | facts | _provenance()),
+    } | ({INITIAL: training.initial} if training.initial else {})
+    if leased.cost.mechanisms:
+        store_model(ledger, leased, files)
+    return files
+
+
+def _follow(subject: Subject, training: Training, team: Team) -> None:
+    """Process 0 sends the first weights of each repeat that it trains, so it alone pre-trains."""
+    job = _Job(subject, training.unstarted, training.plan, _agreed_sides(subject, team), team)
+    while "weights" in (message := team.listen()):
+        job.trainer(job.workload.trained(as_bytes(message["weights"]))).run()
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What every process builds each repeat's trainer from."""
+
+    subject: Subject
+    workload: Workload[Any]
+    plan: Plan
+    sides: Sides
+    team: Team
+
+    def trainer(self, model: Any, key: bytes | None = None) -> Trainer:
+        experiment, plan, sides = self.subject.experiment, self.plan, self.sides
+        self.team.agree("pretrained model", model.module.state_dict().values())
+        objective, public = self.workload.objective(model, sides["train"]), None
+        if plan.federated and plan.federated.clients:
+            split = (objective.records, objective.labels, plan.federated, experiment.seed)
+            objective = replace(objective, records=SimulatedClients(*split), labels=None)
+        # Other rules that move only plot the public loss.
+        if (
+            "public" in sides
+            and experiment.privacy
+            and (plan.federated or not plan.mechanism.clip_norm)
+        ):
+            try:
+                public = self.workload.objective(model, sides["public"]).records
+            except InputError as error:
+                raise InputError(f"In the public records: {error}") from None
+        stream = SecretStream(key) if key else None
+        return Trainer(objective, plan, experiment.runtime, stream, public, self.team)
+
+
+def _label(subject: Subject, repeat: int) -> str:
+    repeats = subject.experiment.repeats
+    return f"{subject.name}, repeat {repeat + 1} of {repeats}" if repeats > 1 else subject.name
+
+
+def _agreed_sides(subject: Subject, team: Team) -> Sides:
+    team.agree("settings", [subject.name, training_settings(subject.params, subject.name)])
+    team.agree("data", [subject.data_digest()])
+    keep_freed_memory()
+    return subject.sides()
+
+
+def _warn(name: str, warnings: list[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {name}: {warning}", file=sys.stderr)
+
+
+def _provenance() -> dict[str, str | None]:
+    commit = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
+    found = subprocess.run(commit, cwd=home(), capture_output=True, text=True, check=False)
+    return {
+        "git_commit": found.stdout.strip() or None,
+        "data_md5": YAML(typ="safe").load(Path("data.dvc"))["outs"][0].get("md5"),
+        "dplib_version": version("dplib-pipeline"),
+    }

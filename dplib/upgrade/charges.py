@@ -1,0 +1,142 @@
+"""Bring the charges and the paid models of a workspace of format 1 into the user's ledger."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from dplib.errors import InputError
+from dplib.files import read_json
+from dplib.ledger.file import LedgerFile
+from dplib.ledger.ledger import Ledger
+from dplib.ledger.store import Database, insert, select
+from dplib.ledger.transfer import merge_accounts
+from dplib.privacy.statement import Statement
+from dplib.release.folder import STATEMENT, read_statement
+from dplib.stages.paid import deposit, files_in
+from dplib.stages.trained import RUN
+from dplib.workspace.accounts import LOCAL
+from dplib.workspace.dvc import DvcStore, Training, dvc_hash
+from dplib.workspace.ledgers import NOTE, OLD_LEDGER, chosen_ledger, named_ledger, read_note
+from dplib.workspace.paths import RELEASES, out, state_path
+from dplib.workspace.stamp import Stamp
+
+_SCOPED = re.compile(r"@[0-9a-f]{32}$")
+
+
+@dataclass(frozen=True)
+class OldLedger:
+    """The workspace's `own` file, if it has one to give up, and the ledger that it goes on with."""
+
+    own: Ledger | None
+    target: Ledger
+    scope: str
+
+    @classmethod
+    def find(cls, stamp: Stamp, is_lost: bool) -> Self:
+        """Refuse unless the two together have all that the workspace shows to have been spent."""
+        target, note, file = named_ledger(), read_note(), LedgerFile(state_path(OLD_LEDGER))
+        if stamp.ledger not in (None, target.identity()):
+            raise InputError(
+                f"this workspace's budgets are in the ledger with the id {stamp.ledger}, and "
+                f"{target} is not that one; name its place in DPLIB_HOME or DPLIB_LEDGER"
+            )
+        own = Ledger(file) if file.version == 4 and Ledger(file) != target else None
+        used = note.ledger if note.is_server else str(state_path(note.ledger or OLD_LEDGER))
+        is_there = note.is_server or Path(used).is_file()
+        if note.format_version == 1 and is_there and used not in (str(file), str(target)):
+            raise InputError(
+                f"this workspace uses the ledger {note.ledger}; name that in DPLIB_LEDGER, and run "
+                "`dplib upgrade` again"
+            )
+        known = {charge.id for each in (own, target) if each for charge in each.charges()}
+        if not is_lost and {note.charge, *_paid_for()} - {None} - known:
+            raise InputError(
+                f"this workspace has models that no charge in {file} or {target} paid for, so what "
+                "was spent is unknown. Restore its ledger, name it in DPLIB_LEDGER, or first "
+                "upgrade the clone that has it. If it is lost for good, lower each budget by all "
+                f"that was spent, move the releases out of {RELEASES}/, and run "
+                "`dplib upgrade --ledger-lost`"
+            )
+        return cls(own, target, stamp.scope)
+
+    def scope_shared_marks(self) -> None:
+        """In a ledger that was named, tie this workspace's names to the accounts that had them."""
+        if chosen_ledger():
+            with self.target.store.transaction() as database:
+                _scope(database, self.scope)
+
+    def merge(self) -> int:
+        """Add the own file's accounts to the target, set the file aside, and count its charges."""
+        moved = 0
+        if self.own:
+            scoped = self.own.trial()
+            with scoped.store.transaction() as database:
+                # Or they would tie it to every other old workspace with a data set of that name.
+                old = [(mark,) for mark in _scope(database, self.scope, replacing=True)]
+                database.executemany("DELETE FROM marks WHERE mark = ?", old)
+                numbers = {row["account"] for row in select(database, "SELECT account FROM marks")}
+            moved = merge_accounts(scoped, self.target, numbers)
+            file = state_path(OLD_LEDGER)
+            file.replace(file.with_name("ledger-before-upgrade.db"))
+            if Path(str(self.target)).parent != file.parent:
+                shutil.rmtree(file.parent / "checkpoints", ignore_errors=True)
+        if read_note().format_version == 1:
+            state_path(NOTE).unlink()
+        return moved
+
+
+def store_paid_models(ledger: Ledger) -> None:
+    """Give the ledger each model that DVC or the workspace has, and the unit that it protected."""
+    dvc, units = DvcStore(), {}
+    trainings = [(dvc.folder(each.output), _settings(dvc, each)) for each in dvc.trainings()]
+    trainings += [(files_in(folder), None) for folder in out("train").glob("*")]
+    for files, settings in trainings:
+        deposit(ledger, files or {}, settings)
+        for run in (read_json(path) for name, path in (files or {}).items() if name.endswith(RUN)):
+            units[run["id"]] = run["config"]["data"].get("unit")
+    units = {each.id: each.unit for each in _statements()} | units
+    with ledger.store.transaction() as database:
+        query = "UPDATE charges SET unit = ? WHERE unit IS NULL AND (id = ? OR fingerprint = ?)"
+        rows = [(unit, id, f"metrics:{id}") for id, unit in units.items() if unit]
+        database.executemany(query, rows)
+
+
+def _settings(dvc: DvcStore, training: Training) -> dict[str, Any] | None:
+    for file in (dvc.file(training.settings), out("plan", "train") / f"{training.name}.json"):
+        if file.is_file() and dvc_hash(file.read_bytes()) == training.settings:
+            return read_json(file)
+    return None
+
+
+def _scope(database: Database, scope: str, replacing: bool = False) -> list[str]:
+    """Give each name and path of format 4 a twin that holds in this workspace. Returns the old."""
+
+    def is_old(mark: str) -> bool:
+        return mark.startswith(LOCAL) and not _SCOPED.search(mark)
+
+    rows = [row for row in select(database, "SELECT * FROM marks") if is_old(row["mark"])]
+    insert(database, "marks", *(row | {"mark": f"{row['mark']}@{scope}"} for row in rows))
+    for row in select(database, "SELECT id, declared FROM charges"):
+        declared = set(json.loads(row["declared"]))
+        if old := set(filter(is_old, declared)):
+            declared = (declared - old if replacing else declared) | {f"{m}@{scope}" for m in old}
+            query = "UPDATE charges SET declared = ? WHERE id = ?"
+            database.execute(query, (json.dumps(sorted(declared)), row["id"]))
+    return [row["mark"] for row in rows]
+
+
+def _paid_for() -> Iterator[str]:
+    """The ids of the workspace's private models."""
+    yield from (each.id for each in _statements() if not each.public_data)
+    for run in map(read_json, out("train").glob(f"*/{RUN}")):
+        if run["mechanism"] and not run["public"]:
+            yield run["id"]
+
+
+def _statements() -> list[Statement]:
+    found = (read_statement(file.parent) for file in RELEASES.glob(f"[!.]*/{STATEMENT}"))
+    return [each for each in found if each.spent_before is not None]  # which `fit`'s lack

@@ -1,0 +1,80 @@
+"""What DVC has stored, read without changing anything."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import cached_property
+from hashlib import md5
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ruamel.yaml import YAML
+
+from dplib.files import read_json
+
+_LOCK = Path("dvc.lock")
+
+
+class Training(NamedTuple):
+    """A run of the `train` stage: the hashes of what it depended on and of what it wrote."""
+
+    name: str
+    settings: str
+    data: str
+    output: str
+
+
+class DvcStore:
+    """The workspace's dvc.lock, and DVC's cache wherever that is."""
+
+    def changed(self, stages: list[str]) -> set[str] | None:
+        """Those of the stages that would run. None if DVC cannot tell, as while a run is on."""
+        status = run_dvc("status", "--json", *stages) if self._locked else None
+        return set(json.loads(status.stdout)) if status and not status.returncode else None
+
+    def trainings(self, name: str | None = None) -> Iterator[Training]:
+        """Those of dvc.lock, and then those of the run cache."""
+        wanted = f"python -m tasks train {name or ''}"
+        cached = (path.read_text() for path in self._cache.glob("runs/*/*/*"))
+        loaded = (YAML(typ="safe").load(text) for text in cached if wanted in text)
+        for stage in (each for stages in (self._locked.values(), loaded) for each in stages):
+            command, _, experiment = str(stage["cmd"]).rpartition(" ")
+            if command == "python -m tasks train" and name in (None, experiment):
+                hashes = {Path(each["path"]).parts[1]: each["md5"] for each in stage["deps"]}
+                output = stage["outs"][0]["md5"]
+                yield Training(experiment, hashes["plan"], hashes["fingerprint"], output)
+
+    def file(self, digest: str) -> Path:
+        """Where the cache would have the file with this hash."""
+        return self._cache / "files" / "md5" / digest[:2] / digest[2:]
+
+    def folder(self, digest: str) -> dict[str, Path] | None:
+        """The files of a folder by their names in it, if the cache has them all."""
+        if not self.file(digest).is_file():
+            return None
+        files = {each["relpath"]: self.file(each["md5"]) for each in read_json(self.file(digest))}
+        return files if all(path.is_file() for path in files.values()) else None
+
+    @cached_property
+    def _locked(self) -> dict[str, Any]:
+        lock = YAML(typ="safe").load(_LOCK) if _LOCK.is_file() else None
+        return (lock or {}).get("stages", {})
+
+    @cached_property
+    def _cache(self) -> Path:
+        asked = run_dvc("cache", "dir") if Path(".dvc").is_dir() else None
+        return Path(asked.stdout.strip() if asked and not asked.returncode else ".dvc/cache")
+
+
+def run_dvc(*arguments: str) -> subprocess.CompletedProcess[str]:
+    """Run a command of this environment's DVC, and keep what it prints."""
+    quiet = os.environ | {"DVC_NO_ANALYTICS": "1"}
+    command = [sys.executable, "-m", "dvc", *arguments]
+    return subprocess.run(command, env=quiet, capture_output=True, text=True, check=False)
+
+
+def dvc_hash(content: bytes) -> str:
+    """The hash by which DVC knows a file."""
+    return md5(content, usedforsecurity=False).hexdigest()

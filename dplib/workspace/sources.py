@@ -1,0 +1,91 @@
+"""Data that DVC would not see change: behind a link, or outside data/."""
+
+import glob
+import os
+import shutil
+from collections.abc import Iterator
+from hashlib import sha256
+from pathlib import Path
+
+from dplib.errors import InputError
+from dplib.files import json_bytes, write_file
+from dplib.params.loading import AnyDataset, Params
+from dplib.startup import shareable_files
+from dplib.workspace.paths import DATA, out
+
+WATCHED = Path(".watched.yaml")
+DATA_LINK = out(".data")  # hidden, since `rm -r out/*/` would follow it
+
+_HEADER = "# The data sets whose files DVC cannot watch by itself. The `plan` stage writes this.\n"
+
+
+def is_unwatched(dataset: AnyDataset) -> bool:
+    """Whether its files could change while DVC finds data/ as it was."""
+
+    def escapes(path: str) -> bool:
+        given = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (which keeps links)
+        is_inside = given.is_relative_to(Path.cwd() / DATA) and given.resolve() == given
+        # A pattern of folders would match a link that is made later.
+        return not is_inside or (not given.exists() and glob.has_magic(str(Path(path).parent)))
+
+    return any(map(escapes, dataset.paths))
+
+
+def signature(dataset: AnyDataset) -> str:
+    """A digest that changes whenever one of its files does, without reading any."""
+    files = sorted({file for path in dataset.paths for file in _files(path, dataset.kind)})
+    found = ((str(file), file.stat()) for file in files if file.exists())
+    states = [(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in found]
+    return sha256(json_bytes(states)).hexdigest()
+
+
+def check_links(params: Params) -> None:
+    """Refuse the links through which old data would pass for new."""
+    for link in DATA.rglob("*"):
+        # With `cache.type symlink`, DVC makes links of its own.
+        if link.is_symlink() and not link.is_dir() and "files/md5/" not in str(link.readlink()):
+            raise InputError(
+                f"{link} is a link to a file. DVC would replace it with a copy, which then goes "
+                f"out of date. Remove the link, and name {link.resolve()} in params.yaml"
+            )
+    for name, dataset in params.datasets.items():
+        folders = (Path(path).expanduser() for path in dataset.paths)
+        for link in (each for folder in folders if folder.is_dir() for each in folder.rglob("*")):
+            if link.is_symlink() and link.is_dir():
+                raise InputError(
+                    f"{link} is a link to a folder, within a folder of {name}, so its files would "
+                    f"be left out. Name both with a pattern, like {link.parent}/*, or remove it"
+                )
+
+
+def write_watched(names: list[str], folder: Path = Path()) -> None:
+    """Give these data sets a `watch` stage, from the next run of DVC on."""
+    content = f"{_HEADER}watched: [{', '.join(f'{name!r}' for name in names)}]\n".encode()
+    if not (path := folder / WATCHED).is_file() or path.read_bytes() != content:
+        with shareable_files():
+            write_file(path, content)
+
+
+def link_data() -> None:
+    """Give data/ a second name, by which `plan` depends on it and yet runs before data.dvc."""
+    if DATA_LINK.is_symlink():
+        return
+    if DATA_LINK.exists():  # a copy of the workspace may have followed the link
+        shutil.rmtree(DATA_LINK)
+    DATA_LINK.parent.mkdir(exist_ok=True)
+    if DATA.exists():
+        DATA_LINK.symlink_to(".." / DATA)
+    else:  # which `dvc repro --pull` is about to fetch
+        DATA_LINK.mkdir()
+
+
+def _files(path: str, kind: str) -> Iterator[Path]:
+    given = Path(path).expanduser()
+    # A path may go on inside an archive, and a file of images may have its labels beside it.
+    if file := next((each for each in (given, *given.parents) if each.is_file()), None):
+        yield from file.parent.glob("*ubyte*") if kind == "images" else ()
+        yield file
+        return
+    pattern = glob.escape(str(given)) if given.is_dir() else str(given)
+    for match in map(Path, glob.glob(pattern, recursive=True)):  # noqa: PTH207 (it may be absolute)
+        yield from match.rglob("*") if match.is_dir() else [match]

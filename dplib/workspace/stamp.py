@@ -1,0 +1,70 @@
+"""dplib.json: a workspace's format and identity. It is in git, so a clone or a copy has it too."""
+
+import json
+from hashlib import sha256
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from dplib.errors import InputError
+from dplib.files import write_json
+from dplib.startup import OLD_WORKSPACE
+from dplib.workspace.paths import state_path
+
+FORMAT_VERSION = 2  # 1 had no stamp, and a copy of the code
+STAMP = Path("dplib.json")
+
+_Id = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+
+
+class Stamp(BaseModel):
+    """The contents of dplib.json."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format_version: int = FORMAT_VERSION
+    workspace: _Id | None = None  # a name or a path means one data set only within one workspace
+    ledger: _Id | None = None  # the id of the ledger that it must train under
+    samples: bool = False  # whether it was laid out on the simulated samples
+    retrain: dict[str, list[_Id]] = {}  # for each experiment, the paid models to be replaced
+
+    @property
+    def scope(self) -> str:
+        """Its id. A clone of dplib's own repository has none at first, and goes by its folder."""
+        return self.workspace or sha256(bytes(state_path(""))).hexdigest()[:32]
+
+    def write(self, folder: Path = Path()) -> None:
+        """Put it into a workspace."""
+        write_json(folder / STAMP, self.model_dump(mode="json"))
+
+
+def read_stamp(folder: Path = Path()) -> Stamp:
+    """The stamp of a workspace that this dplib can work in. A folder with no graph needs none."""
+    path = folder / STAMP
+    if not path.exists():
+        if has_copied_code(folder):
+            raise InputError(OLD_WORKSPACE)
+        if (folder / "tasks/__init__.py").exists():
+            raise InputError(f"{STAMP} is missing; bring it back with `git checkout HEAD {STAMP}`")
+        return Stamp()
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format_version"] == FORMAT_VERSION:
+            return Stamp.model_validate(content)
+        is_newer = content["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{STAMP} is damaged; bring it back with `git checkout HEAD {STAMP}`"
+        ) from None
+    raise InputError(
+        "this workspace was made by a newer dplib; in an up-to-date clone of dplib, run "
+        "`pip install --upgrade .`"
+        if is_newer
+        else OLD_WORKSPACE
+    )
+
+
+def has_copied_code(folder: Path = Path()) -> bool:
+    """Whether it is of format 1, or is dplib's own repository."""
+    return (folder / "tasks/__main__.py").exists()
