@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
+from dplib.stages.plan import planned
 from dplib.training import checkpoints
 from dplib.training.loop import Trainer
-from dplib.stages.plan import planned
 
 
 def lay_out(folder, case, params=None, **data):

@@ -8,7 +8,10 @@ import pytest
     ("modules", "heavy"),
     [
         ("dplib.cli", "torch polars numpy pydantic"),
-        ("tasks.plan, tasks.fingerprint, tasks.diagnose", "torch polars mlflow"),
+        (
+            "tasks.plan, tasks.fingerprint, tasks.diagnose, dplib.workspace.pointer",
+            "torch polars mlflow",
+        ),
         ("dplib.privacy.accountants", "torch opacus"),
         ("dplib.training.checkpoints, dplib.fitting", "polars pandera transformers opacus"),
     ],

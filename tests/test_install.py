@@ -15,14 +15,14 @@ from dplib.params.loading import load_params
 from tests.manual import ROOT, shell_lines
 
 NOT_BORROWED = ("dplib", "transformers", "peft", "sacrebleu", "rouge_score")
-WORKSPACE = ["dvc.yaml", ".dvc/config", ".dvcignore", ".gitignore", "flows", "tasks"]
+WORKSPACE = ["dvc.yaml", ".dvc/config", ".dvcignore", ".gitignore"]
 WORKSPACE += ["prefect.yaml", "prefect.toml"]
 IMPORT_EVERY_STAGE = """
 import importlib, pkgutil, dplib, tasks
 for module in pkgutil.iter_modules(tasks.__path__):
     if module.name != "__main__":
         importlib.import_module(f"tasks.{module.name}")
-print(dplib.__file__)
+print(tasks.plan.__file__)
 """
 
 
@@ -78,6 +78,7 @@ def test_init_lays_out_a_whole_workspace_whose_stages_start(tmp_path):
     assert "dplib-pipeline[text]" in run("dplib", "init", study, cwd=tmp_path, env=env)
     for name in sources(*WORKSPACE):
         assert (study / name).read_bytes() == (ROOT / name).read_bytes(), name
+    assert sum(len(file.read_text().splitlines()) for file in study.rglob("*.py")) < 20
     assert "main" in load_params(study / "params.yaml").experiments
     assert not run("git", "status", "--porcelain", cwd=study)
 

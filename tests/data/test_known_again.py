@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
+from dplib.privacy.ledger import Ledger
 from PIL import Image
 
 from dplib.errors import InputError
 from dplib.params.loading import Params
-from dplib.privacy.ledger import Ledger
+from dplib.stages.public import check_public
 from dplib.workspace.accounts import account_of
 from dplib.workspace.paths import ledger_path, out
-from dplib.stages.public import check_public
 from tasks import ingest
 
 PRIVATE = {"classes": ["no", "yes"], "population": 400, "budget": {"epsilon": 1, "delta": 1e-5}}

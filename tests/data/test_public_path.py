@@ -13,9 +13,9 @@ import pytest
 from dplib.data import samples
 from dplib.data.notes import simulate_notes
 from dplib.errors import InputError
+from dplib.stages.plan import planned
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_ledger
-from dplib.stages.plan import planned
 from tests import stages
 from tests.workloads import METERS, NOTES, write_csv
 

@@ -4,8 +4,8 @@ from pydantic import ValidationError
 
 from dplib.data.two_patch import READER
 from dplib.params.images import TwoPatchDataset
-from dplib.workspace.accounts import account_of
 from dplib.stages.plan import planned
+from dplib.workspace.accounts import account_of
 from tests import stages
 
 

@@ -1,48 +1,37 @@
 import multiprocessing
-import re
 import sqlite3
-from contextlib import closing
 from dataclasses import replace
+from hashlib import sha256
 
 import dp_accounting
 import pytest
 
 from dplib.errors import InputError
-from dplib.ledger.budget import BudgetError, Cost, Limit
-from dplib.privacy.ledger import Account, LeaseError, Ledger, Request
+from dplib.ledger.budget import BudgetError, Cost
+from dplib.ledger.file import LedgerFile
+from dplib.ledger.ledger import LeaseError, Ledger
 from dplib.ledger.server import LedgerServer
-from dplib.privacy.statement import Gaussian
+from dplib.ledger.transfer import move_accounts
+from tests.ledger.charges import COST, STEPS, homes, public, reserve
 from tests.postgres import new_database
-
-STEPS = Gaussian(sample_rate=0.05, noise_multiplier=2.0, steps=100, clip_norm=1.0)
-COST = Cost((STEPS,), 2.0, 1e-6)
-
-
-def homes(*marks, epsilon=10, delta=1e-5, order=None):
-    marks = frozenset(marks or ["name:homes"])
-    return Account(marks, marks - {"week:1"}, Limit(epsilon, delta, order))
-
-
-def public(*marks):
-    return replace(homes(*marks), limit=None)
-
-
-def reserve(ledger, account, fingerprint="f", cost=COST, resume=False, trial=False, sources=()):
-    request = Request("main", fingerprint, cost, sources=frozenset(sources))
-    if trial:
-        return ledger.rehearse(account, [request], lambda _: resume)
-    return ledger.reserve(account, request, lambda _: resume)
 
 
 @pytest.fixture(params=["file", "server"])
 def ledger(request, tmp_path):
     if request.param == "file":
-        yield Ledger(tmp_path / "state" / "ledger.db")
+        yield Ledger(LedgerFile(tmp_path / "state" / "ledger.db"))
     else:
         with new_database() as url:
             yield Ledger(LedgerServer(url))
 
 
+def close(ledger, charge, weights="weights", state=b"state"):
+    digest = sha256(state).hexdigest()
+    ledger.store.write_checkpoint(charge.id, digest, state)
+    ledger.save(charge, digest, weights)
+
+
+NOISY = Cost.of_training([STEPS.model_copy(update={"noise_multiplier": 2.0})], 1e-6)
 only_file = pytest.mark.parametrize("ledger", ["file"], indirect=True)
 
 
@@ -53,7 +42,7 @@ def test_twenty_processes_race_for_a_budget_that_fits_five(ledger):
     def race(number):
         start.wait()
         try:
-            reserve(ledger, homes(), fingerprint=str(number))
+            reserve(ledger, homes(), key=str(number))
         except BudgetError:
             raise SystemExit(3) from None
 
@@ -84,9 +73,9 @@ def test_delta_runs_out_too(ledger):
 
 
 def test_a_trial_refuses_alike_and_leaves_no_trace(ledger, tmp_path):
-    reserve(ledger, homes(), trial=True)
+    reserve(trial := ledger.trial(), homes(epsilon=3))
     with pytest.raises(BudgetError):
-        reserve(ledger, homes(epsilon=1), trial=True)
+        reserve(trial, homes(epsilon=3))
     assert not ledger.charges()
     assert not [*tmp_path.iterdir()]
 
@@ -105,33 +94,62 @@ def test_shared_readings_limit_the_budget_and_are_never_published(ledger):
     renamed = reserve(ledger, homes("name:b", "file:1"))
     overlapping = reserve(ledger, homes("name:c", "week:1"))
     assert ledger.balance(homes("name:c")).spend.epsilon == 6
-    assert [ledger.spent_before(each, homes()).epsilon for each in (renamed, overlapping)] == [2, 0]
+    assert [
+        ledger.spent_before(each, homes(), None).epsilon for each in (renamed, overlapping)
+    ] == [2, 0]
 
 
-def test_accounts_joined_under_different_rules_add_their_costs(ledger):
-    reserve(ledger, homes("name:a", order=8))
-    reserve(ledger, homes("name:b"))
-    with pytest.raises(InputError, match="remove `renyi_order`"):
-        reserve(ledger, homes("name:a", "name:b", order=8))
-    assert ledger.balance(homes("name:a", "name:b")).spend.epsilon == 4
+def test_accounts_that_are_joined_keep_each_rule_and_the_tighter_budget(ledger):
+    reserve(ledger, homes("name:a", epsilon=5), cost=NOISY)
+    reserve(ledger, homes("name:b"), cost=NOISY)
+    alone = ledger.balance(homes("name:a")).left([NOISY])["runs"]
+    reserve(ledger, homes("name:c", epsilon=10), cost=replace(COST, delta=4.5e-6))  # which adds
+    both = ledger.balance(homes("name:a", "name:b"))
+    assert both.limit.epsilon == 5
+    assert 0 < both.left([NOISY])["runs"] < alone - 1  # b's order does not suit so small a budget
+    with pytest.raises(BudgetError):
+        reserve(ledger, homes("name:a", "name:c"), cost=replace(NOISY, epsilon=2.5))
 
 
 def test_a_training_is_refused_if_its_metrics_would_not_fit_after_it(ledger):
     with pytest.raises(BudgetError, match=r"metrics_epsilon of up to 0\.5"):
-        ledger.reserve(homes(epsilon=2.5), Request("main", "f", COST, 1.0), lambda _: False)
+        reserve(ledger, homes(epsilon=2.5), metrics_epsilon=1.0)
     assert not ledger.balance(homes()).charges
 
 
-def test_raising_a_budget_is_allowed_and_recorded(ledger):
+def test_a_budget_that_was_drawn_on_binds_until_a_command_raises_it(ledger):
+    ledger.declare(homes(epsilon=1))
     reserve(ledger, homes(epsilon=2))
-    reserve(ledger, homes(epsilon=4))
-    assert [limit.epsilon for _, limit in ledger.balance(homes(epsilon=4)).budgets] == [2, 4]
+    with pytest.raises(BudgetError, match="binds until `dplib raise-budget homes`"):
+        reserve(ledger, homes(epsilon=4))
+    with pytest.raises(BudgetError, match="declared public"):
+        reserve(ledger, public())
+    ledger.raise_budget(homes(epsilon=6))
+    reserve(ledger, homes(epsilon=6))
+    ledger.declare(homes(epsilon=5))
+    balance = ledger.balance(homes(epsilon=6))
+    assert [budget.epsilon for _, budget in balance.budgets] == [1, 2, 6, 5]
+    ledger.raise_budget(public())
+    reserve(ledger, public())
+
+
+def test_an_account_that_adds_keeps_its_rule_until_it_is_converted(ledger):
+    reserve(
+        ledger, homes(), cost=replace(COST, epsilon=0.5, delta=4.5e-6, mechanisms=NOISY.mechanisms)
+    )
+    with ledger.store.transaction() as database:
+        database.execute("UPDATE rules SET kind = 'adding'")
+    before = ledger.balance(homes())
+    assert ledger.convert(homes())
+    after = ledger.balance(homes())
+    assert (before.left([NOISY])["runs"], before.is_converted) == (5, False)
+    assert (after.left([NOISY])["runs"] > 20, after.is_converted) == (True, True)
+    assert not ledger.convert(homes())
 
 
 def test_runs_made_while_the_data_was_called_public_still_count(ledger):
-    public = Account(homes().marks, homes().declared, None)
     for _ in range(5):
-        reserve(ledger, public)
+        reserve(ledger, public())
     with pytest.raises(BudgetError):
         reserve(ledger, homes())
 
@@ -144,39 +162,58 @@ def test_a_run_without_privacy_is_listed_and_never_refused(ledger):
 
 
 def test_a_renyi_filter_admits_what_an_independent_accountant_does(ledger):
-    account, cost = homes(epsilon=5, order=6), Cost.of_training([STEPS], 1e-6)
+    account, cost = homes(epsilon=5, order=6), NOISY
     reference = dp_accounting.rdp.RdpAccountant([6])
     step = dp_accounting.PoissonSampledDpEvent(0.05, dp_accounting.GaussianDpEvent(2.0))
     while reference.compose(step, 100).get_epsilon(1e-5) <= 5:
         reserve(ledger, account, cost=cost)
         spend = ledger.balance(account).spend
         assert spend.epsilon == pytest.approx(reference.get_epsilon(1e-5), rel=2e-4)
-    with pytest.raises(BudgetError, match=r"up to \d+ steps would fit"):
+    with pytest.raises(BudgetError, match="would fit"):
         reserve(ledger, account, cost=cost)
     assert spend.runs > 3 * 5 / cost.epsilon  # far more than adding epsilons would allow
 
 
-@pytest.mark.parametrize(("first", "then"), [(None, 8), (8, None), (8, 16)])
+@pytest.mark.parametrize(("first", "then"), [(None, 8), (8, 16)])
 def test_the_rule_of_a_budget_is_fixed_when_it_is_created(ledger, first, then):
-    reserve(ledger, homes(order=first))
+    reserve(ledger, homes(order=first), cost=NOISY)
     with pytest.raises(InputError, match="fixed by its first charge"):
         reserve(ledger, homes(order=then))
 
 
 def test_a_reservation_is_continued_free_and_only_by_its_latest_holder(ledger):
     account = homes(epsilon=2)
-    survivor = reserve(ledger, account)
-    replacement = reserve(ledger, account, resume=True)
+    survivor = reserve(ledger, account, "same")
+    replacement = reserve(ledger, account, "same")
     assert survivor.id == replacement.id
     with pytest.raises(LeaseError):
-        ledger.save(survivor, "checkpoint", weights="one model")
-    ledger.save(replacement, "checkpoint", weights="another")
+        close(ledger, survivor, "one model")
+    close(ledger, replacement, "another")
     for weights in (None, "a third"):
         with pytest.raises(LeaseError):
-            ledger.save(reserve(ledger, account, resume=True), "later", weights)
+            ledger.save(reserve(ledger, account, "same"), "later", weights)
     assert ledger.find(survivor.id).result == "another"
     with pytest.raises(BudgetError):
-        reserve(ledger, account, fingerprint="other settings", resume=True)
+        reserve(ledger, account, "other settings")
+
+
+@pytest.mark.parametrize("change", ["none", "checkpoint", "initial model"])
+def test_an_open_reservation_starts_again_free_if_it_cannot_be_continued(ledger, change):
+    first = reserve(ledger, homes(epsilon=2), "same")
+    close(ledger, first, weights=None)
+    if change == "checkpoint":
+        ledger.store.remove_checkpoints(first.id)
+    again = reserve(ledger, homes(), "same", fingerprint="g" if change == "initial model" else "f")
+    assert (again.id, again.checkpoint is not None) == (first.id, change == "none")
+
+
+def test_a_closed_reservation_never_gives_a_second_model_or_pays_again_unasked(ledger):
+    close(ledger, first := reserve(ledger, homes(), "same"))
+    ledger.store.remove_checkpoints(first.id)
+    with pytest.raises(InputError, match="dplib retrain main"):
+        reserve(ledger, homes(), "same")
+    second = reserve(ledger, homes(), "same", replaces=[first.id])
+    assert reserve(ledger, homes(), "same", replaces=[first.id]).id == second.id != first.id
 
 
 def test_metrics_are_noised_and_charged_once_for_a_model(ledger):
@@ -191,36 +228,72 @@ def test_metrics_are_noised_and_charged_once_for_a_model(ledger):
 @only_file
 def test_a_damaged_or_newer_ledger_is_an_error_and_not_a_fresh_budget(ledger):
     reserve(ledger, homes())
-    with sqlite3.connect(ledger.path) as database:
+    with sqlite3.connect(ledger.store.path) as database:
         database.execute("PRAGMA user_version = 99")
     with pytest.raises(InputError, match="newer dplib"):
         reserve(ledger, homes())
-    ledger.path.write_bytes(b"not a database" * 100)
+    ledger.store.path.write_bytes(b"not a database" * 100)
     with pytest.raises(InputError, match="backup"):
         reserve(ledger, homes())
 
 
-@only_file
-def test_a_ledger_of_the_first_format_keeps_its_charges(ledger):
-    charge = reserve(ledger, homes())
-    with closing(sqlite3.connect(ledger.path)) as database:
-        database.executescript(
-            "DROP TABLE sources; ALTER TABLE charges DROP per_record; PRAGMA user_version = 1;"
-            "ALTER TABLE charges RENAME mechanisms TO mechanism;"
-            "UPDATE charges SET mechanism = json_extract(mechanism, '$[0]')"
-        )
-    assert ledger.find(charge.id) == replace(charge, per_record=None)
-    reserve(ledger, replace(homes(), per_record=True), "another")
-    assert ledger.balance(homes()).spend.epsilon == 4
+@pytest.mark.parametrize(("first", "then"), [("meter", "customer"), ("", "meter"), ("meter", "")])
+def test_a_run_on_another_unit_waits_for_word_that_they_are_the_same(ledger, first, then):
+    training = reserve(ledger, homes(unit=first))
+    reserve(ledger, homes(unit=f" {first.upper()}".rstrip()))  # as the readers take a column's name
+    with pytest.raises(BudgetError, match="dplib relate-units homes --same"):
+        reserve(ledger, homes(unit=then))
+    with pytest.raises(BudgetError, match="relate-units"):
+        ledger.publish(homes(unit=then), training, 0.5, dict)
+    ledger.relate_units(homes(unit=then), same=True)
+    last = [reserve(ledger, homes(unit=unit)) for unit in (then, first)][-1]
+    assert ledger.spent_before(last, homes(unit=first), None).per_record_runs == 0
 
 
-def test_a_paid_training_on_records_can_still_publish_after_one_on_whole_units(ledger):
-    by_record = replace(homes(), per_record=True)
-    training = reserve(ledger, by_record)
-    reserve(ledger, homes(), "by unit")
-    assert ledger.publish(by_record, training, 0.5, dict).cost.epsilon == 0.5
-    with pytest.raises(BudgetError, match="whole units"):
-        reserve(ledger, by_record, "again")
+def test_once_a_coarser_unit_has_the_budget_the_finer_has_no_price_and_its_runs_are_flagged(ledger):
+    by_meter = reserve(ledger, homes(unit="meter"))
+    ledger.relate_units(homes(unit="customer"), same=False)
+    last = reserve(ledger, homes(unit="customer"))
+    assert ledger.spent_before(last, homes(unit="customer"), None).per_record_runs == 1
+    for attempt in (
+        lambda: reserve(ledger, homes(unit="meter")),
+        lambda: ledger.publish(homes(unit="meter"), by_meter, 0.5, dict),
+        lambda: ledger.relate_units(homes(unit="meter"), same=True),
+    ):
+        with pytest.raises(BudgetError, match="no finite price"):
+            attempt()
+
+
+def test_joined_accounts_of_two_units_admit_neither(ledger):
+    reserve(ledger, homes("name:a", unit="meter"))
+    reserve(ledger, homes("name:b", unit="customer"))
+    for unit in ("meter", "customer"):
+        with pytest.raises(BudgetError, match="relate-units"):
+            reserve(ledger, homes("name:a", "name:b", unit=unit))
+
+
+def test_moved_accounts_join_those_of_the_same_data_and_take_no_more_where_they_were(
+    ledger, tmp_path
+):
+    source = Ledger(LedgerFile(tmp_path / "source" / "ledger.db"))
+    mine, other = homes("name:a@mine", "week:1", epsilon=7), homes("name:a@other")
+    unfinished, finished = reserve(source, mine, "open"), reserve(source, mine)
+    close(source, unfinished, weights=None)
+    source.store.write_model(finished.id, b"model")
+    reserve(source, other)
+    reserve(ledger, theirs := homes("name:b@theirs", "week:1"))
+
+    for _ in range(2):  # as after a move that was cut short
+        assert move_accounts(source, ledger, "mine", []) == 2
+    assert (ledger.balance(theirs).spend.epsilon, ledger.balance(theirs).limit.epsilon) == (6, 7)
+    assert reserve(ledger, mine, "open").checkpoint == source.find(unfinished.id).checkpoint
+    assert ledger.store.read_model(finished.id) == b"model"
+    with pytest.raises(InputError, match="was moved to"):
+        reserve(source, homes("name:second-init", "week:1"))
+    with pytest.raises(InputError, match="was moved from"):
+        move_accounts(source, Ledger(LedgerFile(tmp_path / "third.db")), "mine", [])
+    assert reserve(source, other)
+    assert not ledger.balance(other).charges
 
 
 @pytest.mark.parametrize("through", ["training", "public records"])
@@ -239,7 +312,7 @@ def test_no_chain_of_starts_hides_data_that_has_become_private(ledger, through, 
         ledger.check_sources(last)
     before = ledger.balance(homes(now_trained_on))
     with pytest.raises(InputError, match="now has a budget"):
-        reserve(ledger, homes(now_trained_on), "again", sources=[middle.id])
+        reserve(ledger, homes(now_trained_on), sources=[middle.id])
     assert ledger.balance(homes(now_trained_on)) == before
 
 
@@ -248,20 +321,4 @@ def test_a_private_model_may_be_built_on_for_other_people_only(ledger):
     other = reserve(ledger, homes("name:y"), sources=[first.id])
     for start in (first, other):
         with pytest.raises(InputError, match="missing from its epsilon"):
-            reserve(ledger, homes("name:x"), "again", sources=[start.id])
-
-
-def test_the_steps_that_would_fit_leave_room_for_paid_statistics(ledger):
-    census = Gaussian(sample_rate=1, noise_multiplier=6, steps=1, clip_norm=1, statistic="mean")
-    account = homes(epsilon=2.6, order=8)
-
-    def try_steps(steps):
-        mechanisms = [census, STEPS.model_copy(update={"steps": steps})]
-        reserve(ledger, account, cost=Cost.of_training(mechanisms, 1e-6), trial=True)
-
-    with pytest.raises(BudgetError, match="noise_multiplier 2,") as refusal:
-        try_steps(1000)
-    fitting = int(re.search(r"up to (\d+) steps", str(refusal.value))[1])
-    try_steps(fitting)
-    with pytest.raises(BudgetError):
-        try_steps(fitting + 1)
+            reserve(ledger, homes("name:x"), sources=[start.id])

@@ -11,7 +11,7 @@ import pytest
 from dplib.errors import InputError
 from dplib.ledger.budget import BudgetError
 from dplib.release.folder import verify
-from dplib.workspace.paths import ledger_path
+from dplib.workspace.ledgers import named_ledger
 from tests import stages
 from tests.workloads import METERS, WORKLOADS, every_workload, meter_rows, write_csv
 
@@ -52,7 +52,7 @@ def test_nothing_but_other_people_gives_a_fresh_budget(spent, change):
         (spent / "data/export.csv.gz").write_bytes(gzip.compress(file.read_bytes()))
         file.unlink()
         datasets = {"b": TIGHT | {"path": "data/export.csv.gz"}}
-    stages.prepare(spent, params(datasets, [*datasets][-1]))
+    stages.prepare(spent, params(datasets, [*datasets][-1], seed=1))
     with pytest.raises(BudgetError):
         stages.run(spent, "train")
 
@@ -93,7 +93,7 @@ def test_a_lost_ledger_is_an_error_while_releases_exist(spent, fate, dplib):
 def test_a_lost_ledger_is_an_error_as_soon_as_a_training_has_paid(tmp_path):
     stages.run(stages.lay_out(tmp_path, CASE, params({"a": TIGHT}, "a")), "train")
     (tmp_path / ".dplib/ledger.db").unlink()
-    with pytest.raises(InputError, match="lacks a charge that this workspace saw"):
+    with pytest.raises(InputError, match="Restore the ledger"):
         stages.run(tmp_path, "train")
 
 
@@ -103,7 +103,11 @@ def test_a_run_without_privacy_is_listed_and_leaves_the_release(spent, dplib):
     assert stages.contents(spent / "release") == release
 
     raised = {"a": TIGHT | {"budget": {"epsilon": 7, "delta": 1e-5}}}
-    stages.run(stages.prepare(spent, params(raised, "a")), "train", "release")
+    stages.prepare(spent, params(raised, "a", seed=1))
+    with pytest.raises(BudgetError, match="dplib raise-budget a"):
+        stages.run(spent, "train")
+    assert "of 7 spent" in dplib("raise-budget", "a", cwd=spent)
+    stages.run(spent, "train", "release")
     account = json.loads(dplib("budget", "--json", cwd=spent))["datasets"]["a"]
     assert [each["kind"] for each in account["charges"]] == ["training", "non-private", "training"]
     assert [each["budget"]["epsilon"] for each in account["budgets"]] == [4, 7]
@@ -142,4 +146,4 @@ def test_git_worktrees_share_the_ledger(tmp_path):
     (tmp_path / "linked/study").mkdir()
     for workspace in (".", "study"):
         with chdir(tmp_path / "linked" / workspace):
-            assert ledger_path() == main.resolve() / workspace / ".dplib/ledger.db"
+            assert named_ledger().store.path == main.resolve() / workspace / ".dplib/ledger.db"

@@ -18,9 +18,9 @@ from dplib.privacy.mechanism import GaussianSum
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.series.paper.scaling import STATISTIC
 from dplib.series.synthesis.population import SHARES
-from dplib.training import loop
 from dplib.stages.plan import planned
 from dplib.stages.trained import Subject
+from dplib.training import loop
 from tests import stages
 from tests.workloads import PAPER, PAPER_MODEL, WORKLOADS, Case, every_workload
 

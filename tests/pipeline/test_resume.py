@@ -14,15 +14,15 @@ from safetensors.torch import load_file
 
 from dplib.errors import InputError
 from dplib.ledger.budget import BudgetError
-from dplib.privacy.ledger import LeaseError
+from dplib.ledger.ledger import LeaseError
 from dplib.release.folder import verify
+from dplib.stages import train
+from dplib.stages.plan import planned
+from dplib.stages.trained import Subject
 from dplib.training import checkpoints
 from dplib.training.loop import Trainer
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_ledger
-from tasks import train
-from dplib.stages.plan import planned
-from dplib.stages.trained import Subject
 from tests import stages
 from tests.workloads import WORKLOADS, every_workload
 
@@ -43,7 +43,7 @@ SLOW_IMPORTS = [
 
 def charges(folder):
     with chdir(folder):
-        return open_ledger().balance(account_of(planned(), "records")).charges
+        return open_ledger(planned()).balance(account_of(planned(), "records")).charges
 
 
 def at_step(patch, number, act):
@@ -120,6 +120,7 @@ def test_kills_leave_one_charge_and_one_whole_model(case, tmp_path):
 def test_a_full_disk_loses_neither_the_checkpoint_nor_the_last_release(tmp_path, monkeypatch):
     stages.run(stages.lay_out(tmp_path, CASE), "train", "release")
     release = stages.contents(tmp_path / "release")
+    stages.prepare(tmp_path, CASE.params(seed=1))
 
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -143,7 +144,7 @@ def test_a_full_disk_loses_neither_the_checkpoint_nor_the_last_release(tmp_path,
 def test_a_model_that_was_closed_but_never_stored_is_given_again_free(tmp_path, monkeypatch):
     stages.lay_out(tmp_path, CASE)
     with monkeypatch.context() as patch:
-        patch.setattr(train, "replace_folder", lambda *_: interrupt())
+        patch.setattr(train, "store_model", lambda *_: interrupt())
         with pytest.raises(KeyboardInterrupt):
             stages.run(tmp_path, "train")
     [closed] = charges(tmp_path)
@@ -157,8 +158,13 @@ def test_a_leftover_checkpoint_cannot_finish_a_reservation_twice(tmp_path):
     leftover = shutil.copytree(tmp_path / ".dplib/checkpoints", tmp_path / "leftover")
     stages.run(tmp_path, "train", "release")
     shutil.copytree(leftover, tmp_path / ".dplib/checkpoints", dirs_exist_ok=True)
-    stages.run(tmp_path, "train")
-    assert len({charge.result for charge in charges(tmp_path)}) == 2
+    stages.run(tmp_path, "train", "release")
+    [charge] = charges(tmp_path)
+    assert verify(tmp_path / "release/main")[0].files["model.safetensors"] == charge.result
+    shutil.copytree(leftover, tmp_path / ".dplib/checkpoints", dirs_exist_ok=True)
+    shutil.rmtree(tmp_path / ".dplib/models")
+    with pytest.raises(InputError, match="dplib retrain main"):
+        stages.run(tmp_path, "train")
 
 
 def test_a_worker_that_outlives_its_replacement_gives_no_second_model(tmp_path, monkeypatch):
@@ -171,23 +177,32 @@ def test_a_worker_that_outlives_its_replacement_gives_no_second_model(tmp_path, 
     assert verify(tmp_path / "release/main")[0].files["model.safetensors"] == charge.result
 
 
-@pytest.mark.parametrize("change", ["data", "settings", "damage"])
+@pytest.mark.parametrize("change", ["data", "settings"])
 def test_a_checkpoint_that_does_not_match_is_not_resumed_and_not_refunded(change, tmp_path):
     stop_at(stages.lay_out(tmp_path, CASE), 3)
     if change == "data":
         stages.lay_out(tmp_path, CASE, extreme=True)
-    elif change == "settings":
-        stages.prepare(tmp_path, CASE.params(seed=1))
     else:
-        next((tmp_path / ".dplib/checkpoints").glob("*/*")).write_bytes(b"torn")
+        stages.prepare(tmp_path, CASE.params(seed=1))
     stages.run(tmp_path, "train")
     assert [charge.result is None for charge in charges(tmp_path)] == [True, False]
+
+
+def test_a_torn_checkpoint_costs_the_steps_again_and_no_budget(tmp_path, monkeypatch):
+    stop_at(stages.lay_out(tmp_path, CASE), 3)
+    next((tmp_path / ".dplib/checkpoints").glob("*/*")).write_bytes(b"torn")
+    taken = []
+    at_step(monkeypatch, 0, lambda: taken.append(0))
+    stages.run(tmp_path, "train", "release")
+    assert (taken, len(charges(tmp_path))) == ([0], 1)
 
 
 def test_an_overspending_run_is_refused_before_it_reads_the_data(tmp_path, monkeypatch):
     params = CASE.params(privacy={"epsilon": 3, "delta": 1e-6})
     params["datasets"]["records"]["budget"] = {"epsilon": 4, "delta": 1e-5}
     stages.run(stages.lay_out(tmp_path, CASE, params), "train", "release")
+    params["experiments"]["main"]["seed"] = 1
+    stages.prepare(tmp_path, params)
     monkeypatch.setattr(Subject, "sides", lambda *_: pytest.fail("the data was read"))
     with pytest.raises(BudgetError, match=r"Left: epsilon 1\.0"):
         stages.run(tmp_path, "train")
@@ -232,7 +247,7 @@ def test_each_repeat_is_charged_once_and_the_first_is_released(tmp_path):
 
 def test_repeats_that_do_not_all_fit_are_refused_before_the_first(tmp_path):
     params = CASE.params(privacy={"epsilon": 3, "delta": 1e-6}, repeats=3)
-    params["datasets"]["records"]["budget"] = {"epsilon": 7, "delta": 1e-5}
+    params["datasets"]["records"]["budget"] = {"epsilon": 6, "delta": 1e-5}
     with pytest.raises(BudgetError, match="room for 2 of 3"):
         stages.run(stages.lay_out(tmp_path, CASE, params), "train")
     assert not charges(tmp_path)

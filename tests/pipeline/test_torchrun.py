@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from dplib.stages.plan import planned
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_ledger
-from dplib.stages.plan import planned
 from tests import stages
 from tests.workloads import WORKLOADS
 

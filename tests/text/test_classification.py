@@ -17,11 +17,11 @@ from dplib.data.splits import unit_id
 from dplib.errors import InputError
 from dplib.params.classification import ClassificationExperiment
 from dplib.release.folder import read_statement, verify, write_release
+from dplib.stages.plan import planned
+from dplib.stages.trained import Subject
 from dplib.text.template import texts_of
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_ledger
-from dplib.stages.plan import planned
-from dplib.stages.trained import Subject
 from tests import stages
 from tests.text.models import classifying, save_encoder
 from tests.text.test_shortcuts import MASKED, TABLE, plain_logits, trained_a_little

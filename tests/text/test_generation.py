@@ -18,9 +18,9 @@ from dplib.errors import InputError
 from dplib.params.loading import load_params
 from dplib.params.text import GenerationExperiment
 from dplib.release.folder import verify
-from dplib.text import libraries
 from dplib.stages.plan import planned
 from dplib.stages.trained import Subject
+from dplib.text import libraries
 from tests import stages
 from tests.text.models import save_model
 from tests.workloads import MARKER_ID, MARKER_VALUE, WORKLOADS, note_rows, write_csv

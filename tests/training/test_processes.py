@@ -15,13 +15,13 @@ from torch import nn
 import dplib
 from dplib.errors import InputError
 from dplib.privacy.stream import SecretStream
+from dplib.stages.plan import planned
 from dplib.training import checkpoints, launch, loop
 from dplib.training.shards import owners_of
 from dplib.training.team import Stopped, Team, as_bytes
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_ledger
 from tasks import train
-from dplib.stages.plan import planned
 from tests import stages
 from tests.training.clients import RULES, WIDTH, rows_of, squared_error, weights_of
 from tests.training.pair import pair_of_processes
