@@ -44,7 +44,7 @@ stages:
     do:
       cmd: python -m tasks validate ${key}
       deps:
-        - out/ingest/${key}
+        - out/ingest/${key}/records.parquet
         - out/plan/validate/${key}.json
       outs:
         - out/validate/${key}

@@ -88,13 +88,13 @@ def describe_budget(summary: dict[str, Any]) -> str:
         runs += f" ({_per_record(spent['per_record_runs'])})"
     if budget is None:
         return f"none, since the data is declared public; {runs}"
-    said = f"epsilon {spent['epsilon']:g} of {budget['epsilon']:g} spent in {runs}"
+    said = f"epsilon {spent['epsilon']:g} of {budget['epsilon']:g}"
     if set(summary["rules"]) == {"adding"}:
-        said += f", and delta {spent['delta']:g} of {budget['delta']:g}"
+        said += f" and delta {spent['delta']:g} of {budget['delta']:g} spent in {runs}"
     else:
-        said += f", within delta {budget['delta']:g}"
+        said += f" spent at delta {budget['delta']:g}, in {runs}"
     if summary["converted"]:
-        said += f" (which converting has doubled, to {2 * budget['delta']:g})"
+        said += f"; since it was converted, the guarantee's delta is {2 * budget['delta']:g}"
     if left["runs"] is not None:
         said += f"; {describe_room(left['runs'])}"
     if not (declared := summary["declared"]) or any(
@@ -262,11 +262,12 @@ def _per_record(runs: int) -> str:
 def _before(statement: Statement) -> list[str]:
     if (spent := statement.spent_before) is None:
         return ["No ledger kept count. Ask the model's maker what else was made from this data."]
-    earlier = "The ledger lists no earlier private run on this data set."
+    earlier = "The ledger lists no earlier private run under this data set's name or path."
     if spent.runs:
         earlier = (
             f"This data set had been charged {describe_epsilon(spent.epsilon)} and delta "
-            f"{spent.delta:g}, by {count(spent.runs, 'earlier run')}. That is not in this epsilon."
+            f"{spent.delta:g}, by {count(spent.runs, 'earlier run')} under its name or path. "
+            "That is not in this epsilon, and other runs on the same people may exist."
         )
     if spent.per_record_runs:
         earlier += f" But {_per_record(spent.per_record_runs)}."

@@ -26,7 +26,8 @@ def ingest(name: str) -> None:
         write_json(folder / "marks.json", ingested.marks)
         for doubt in doubts(ingested.quality):
             print(f"warning: {name}: {doubt}", file=sys.stderr)
-    if why_unreadable(folder):
+    if why := why_unreadable(folder):
+        write_json(folder / "records.parquet", why)  # `validate` depends on this file alone
         write_json(folder / "marks.json", file_marks_of(params, name))
         write_json(retry_note(name), uuid4().hex)  # the cause may be one that DVC cannot see
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -128,12 +127,10 @@ class Stored:
                 for stage, settings in reading_settings(self.params, name).items()
             )
 
-        stages = {
-            name: [f"ingest@{name}", f"validate@{name}"]
-            for name in filter(is_planned, self.params.datasets)
-        }
-        changed = self._dvc.changed([*chain(*stages.values())]) if stages else None
-        return set() if changed is None else {n for n in stages if changed.isdisjoint(stages[n])}
+        names = [*filter(is_planned, self.params.datasets)]
+        if not names or (changed := self._dvc.changed()) is None:
+            return set()
+        return {name for name in names if not changed & {f"ingest@{name}", f"validate@{name}"}}
 
 
 @contextmanager

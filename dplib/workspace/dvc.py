@@ -29,9 +29,9 @@ class Training(NamedTuple):
 class DvcStore:
     """The workspace's dvc.lock, and DVC's cache wherever that is."""
 
-    def changed(self, stages: list[str]) -> set[str] | None:
-        """Those of the stages that would run. None if DVC cannot tell, as while a run is on."""
-        status = run_dvc("status", "--json", *stages) if self._locked else None
+    def changed(self) -> set[str] | None:
+        """The stages that would run. None if DVC cannot tell, as while a run is on."""
+        status = run_dvc("status", "--json") if self._locked else None
         return set(json.loads(status.stdout)) if status and not status.returncode else None
 
     def trainings(self, name: str | None = None) -> Iterator[Training]:

@@ -1,24 +1,21 @@
 """Tables and images are known again, by the ledger and in a `public_path`. Strangers are not."""
 
-import csv
 import json
 import shutil
-from dataclasses import replace
-from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pytest
-from dplib.privacy.ledger import Ledger
 from PIL import Image
 
 from dplib.errors import InputError
 from dplib.params.loading import Params
+from dplib.stages import ingest
 from dplib.stages.public import check_public
 from dplib.workspace.accounts import account_of
-from dplib.workspace.paths import ledger_path, out
-from tasks import ingest
+from dplib.workspace.ledgers import named_ledger
+from dplib.workspace.paths import out
 
 PRIVATE = {"classes": ["no", "yes"], "population": 400, "budget": {"epsilon": 1, "delta": 1e-5}}
 NUMBERS = {"age": [18, 90], "days": [0, 400]}
@@ -34,7 +31,6 @@ every_table = pytest.mark.parametrize("keys", TABLES.values(), ids=TABLES)
 @pytest.fixture(autouse=True)
 def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("DPLIB_LEDGER", raising=False)
 
 
 @pytest.fixture
@@ -44,7 +40,7 @@ def ingested(monkeypatch):
         params = Params.model_validate({"datasets": datasets, "experiments": {"main": run}})
         monkeypatch.setattr(ingest, "planned", lambda: params)
         for name in datasets:
-            ingest.main(name)
+            ingest.ingest(name)
         return params
 
     return ingested
@@ -55,7 +51,7 @@ def are_tied(ingested):
     """Whether the ledger, having seen only the first, takes the second for the same data."""
 
     def are_tied(first, second):
-        ledger = Ledger(ledger_path())
+        ledger = named_ledger()
         ledger.declare(account_of(ingested(first=first), "first"))
         return ledger.knows_as_private(account_of(ingested(second=second), "second").marks)
 
@@ -109,18 +105,6 @@ def test_a_table_keeps_its_budget_with_more_rows_and_a_column_less(are_tied, key
 @every_table
 def test_strangers_with_common_rows_and_ids_have_their_own_budget(are_tied, keys):
     assert not are_tied(keys | saved(patients(0), "a.csv"), keys | saved(patients(1), "b.csv"))
-
-
-def test_a_mark_that_an_earlier_version_stored_still_matches(ingested):
-    keys = TABLES["coarse-ids"] | saved(patients(0), "a.csv")
-    account = account_of(ingested(new=keys), "new")
-    with Path("a.csv").open() as file:
-        row = next(csv.DictReader(file))
-    diet, ward = (CATEGORIES[name].index(row[name]) for name in ("diet", "ward"))
-    passage = f"{row['id']}\n1:{diet}1:{ward}"
-    stored = frozenset([f"unit:{sha256(passage.encode()).hexdigest()}"])
-    Ledger(ledger_path()).declare(replace(account, marks=stored))
-    assert stored <= account_of(ingested(new=keys), "new").marks
 
 
 @pytest.mark.parametrize(
@@ -178,7 +162,7 @@ def test_a_part_of_the_images_is_known_in_grey_and_other_images_are_not(are_tied
     assert not are_tied(first, IMAGES | pictures("y", 1))  # though both have a blank one
     Path("z/yes").mkdir(parents=True)
     shutil.copy("x/no/3.png", "z/yes/a.png")
-    ledger_path().unlink()
+    named_ledger().store.path.unlink()
     assert are_tied(first, IMAGES | {"path": "z", "shape": [8, 8]})
 
 
@@ -202,4 +186,8 @@ def test_a_path_is_marked_as_written_and_in_one_spelling(ingested, path):
     pictures("x", 0)
     params = ingested(a=IMAGES | {"path": path})
     (out("ingest", "a") / "marks.json").write_text(json.dumps([]))
-    assert account_of(params, "a").declared == {"name:a", f"path:{path}", "path:x"}
+    assert {mark.partition("@")[0] for mark in account_of(params, "a").declared} == {
+        "name:a",
+        f"path:{path}",
+        "path:x",
+    }

@@ -70,7 +70,7 @@ class Workspace:
 
     def declare(self, name):
         with chdir(self.folder):
-            open_ledger().declare(self.account(name))
+            open_ledger(planned()).declare(self.account(name))
 
 
 @pytest.fixture
