@@ -17,11 +17,19 @@ from typing import Literal, NamedTuple
 
 from dplib.errors import InputError
 from dplib.privacy.accounting import renyi_divergence, round_up
-from dplib.privacy.statement import Gaussian, Laplace, Spend, exact_sum, total_epsilon
+from dplib.privacy.statement import (
+    Gaussian,
+    Laplace,
+    Spend,
+    exact_sum,
+    is_for_schema,
+    threshold_delta,
+    total_epsilon,
+)
 
-# Tenths of delta under "either". The last tenth is kept for mechanisms that have a delta of their
-# own, since the parts cannot be changed once an account has a charge.
-_RENYI_TENTHS, _ADDING_TENTHS = 5, 4
+# Tenths of delta under "either". A schema's thresholds have a delta of their own, which adding
+# counts in its part, and for which the Renyi filter has the last tenth.
+_RENYI_TENTHS, _ADDING_TENTHS, _THRESHOLD_TENTHS = 5, 4, 1
 _ORDERS = [*(n / 10 for n in range(11, 200)), *range(20, 1025)]
 MOST_RUNS = 1_000_000  # beyond which nobody needs the count
 
@@ -49,9 +57,11 @@ class Cost:
         return cls((Laplace(epsilon=epsilon),), epsilon)
 
     @property
-    def kind(self) -> Literal["training", "metrics", "non-private"]:
+    def kind(self) -> Literal["training", "metrics", "schema", "non-private"]:
         if not self.mechanisms:
             return "non-private"
+        if is_for_schema(self.mechanisms[0]):
+            return "schema"
         return "training" if isinstance(self.mechanisms[0], Gaussian) else "metrics"
 
     def divergence(self, order: float) -> float:
@@ -90,6 +100,8 @@ class Rule(NamedTuple):
         if budget.renyi_order:
             return cls("renyi", budget.renyi_order)
         rules = cls("either", budget.best_order), cls("adding", budget.best_order)
+        if cost.kind == "schema":  # which tells nothing of the trainings to come
+            return rules[0]
         # Adding alone has all of delta, which a run that asks for most of the budget needs.
         return max(rules, key=lambda rule: Limit(*budget[:2], (rule,)).runs_that_fit([], [cost]))
 
@@ -101,21 +113,27 @@ class _Filter:
     epsilon: float
     delta: float
     order: float | None = None
+    for_thresholds: float = 0.0  # a Renyi filter's further delta
 
     def total(self, costs: Sequence[Cost]) -> tuple[float, float]:
         if not (self.order and costs):
             return exact_sum([c.epsilon for c in costs]), exact_sum([c.delta for c in costs])
         epsilon = sum(c.divergence(self.order) for c in costs) + _conversion(self.order, self.delta)
-        return round_up(max(epsilon, 0.0), digits=5), self.delta
+        return round_up(max(epsilon, 0.0), digits=5), exact_sum([self.delta, _thresholds(costs)])
+
+    @property
+    def most_delta(self) -> float:
+        return exact_sum([self.delta, self.for_thresholds])
 
     def admits(self, costs: Sequence[Cost]) -> bool:
         epsilon, delta = self.total(costs)
-        return epsilon <= self.epsilon and delta <= self.delta
+        return epsilon <= self.epsilon and delta <= self.most_delta
 
     def runs_that_fit(self, earlier: Sequence[Cost], run: Sequence[Cost]) -> int:
         if self.order:
             used, each = (sum(c.divergence(self.order) for c in cs) for cs in (earlier, run))
             rooms = [(self.epsilon - _conversion(self.order, self.delta) - used, each)]
+            rooms += [(exact_sum([self.for_thresholds, -_thresholds(earlier)]), _thresholds(run))]
         else:
             sums = zip(
                 (self.epsilon, self.delta), self.total(earlier), self.total(run), strict=True
@@ -170,7 +188,7 @@ class Limit:
         private = _private(costs)
 
         def lowest(rule: Rule) -> tuple[float, float]:
-            totals = [(each.total(private), each.delta) for each in self._filters(rule)]
+            totals = [(each.total(private), each.most_delta) for each in self._filters(rule)]
             return min(totals, key=lambda each: (each[0][1] > each[1], each[0]))[0]
 
         epsilon, delta = max(map(lowest, self.rules))
@@ -193,7 +211,12 @@ class Limit:
         if rule.kind == "either":
             return [
                 _Filter(self.epsilon, _tenths(self.delta, _ADDING_TENTHS)),
-                _Filter(self.epsilon, _tenths(self.delta, _RENYI_TENTHS), rule.order),
+                _Filter(
+                    self.epsilon,
+                    _tenths(self.delta, _RENYI_TENTHS),
+                    rule.order,
+                    _tenths(self.delta, _THRESHOLD_TENTHS),
+                ),
             ]
         return [_Filter(self.epsilon, self.delta, rule.order if rule.kind == "renyi" else None)]
 
@@ -204,7 +227,7 @@ class Limit:
             offer = (_renyi_offer if each.order else _adding_offer)(each, earlier, cost)
             if offer and self.admits([*earlier, offer]):
                 offers.append(offer)
-        if not offers:
+        if not offers or cost.kind == "schema":
             return None
         best = max(offers, key=lambda offer: offer.epsilon)
         if cost.kind == "metrics":
@@ -279,6 +302,10 @@ def _renyi_offer(within: _Filter, earlier: list[Cost], cost: Cost) -> Cost | Non
 
 def _private(costs: Sequence[Cost]) -> list[Cost]:
     return [cost for cost in costs if cost.mechanisms]
+
+
+def _thresholds(costs: Sequence[Cost]) -> float:
+    return threshold_delta([entry for cost in costs for entry in cost.mechanisms])
 
 
 def _tenths(delta: float, tenths: int) -> float:

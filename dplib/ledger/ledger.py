@@ -23,9 +23,10 @@ from dplib.ledger.budget import (
     publishable_total,
 )
 from dplib.ledger.charges import MECHANISMS, Charge, Request, read_charges
+from dplib.ledger.schema import RECORD
 from dplib.ledger.store import Database, Store, insert, now, select, select_in
 from dplib.ledger.trial import TrialStore
-from dplib.ledger.units import Units
+from dplib.ledger.units import Units, describe
 from dplib.privacy.statement import Spend
 
 _PRIVATE_ACCOUNTS = """SELECT account FROM budgets WHERE epsilon IS NOT NULL
@@ -90,6 +91,7 @@ class Ledger:
             else:
                 charge_id = _charge(database, opened, account, request)
             _add_keys(database, charge_id, request.keys)
+            _add_names(database, charge_id, account)
             sources = ({"charge": charge_id, "source": each} for each in request.sources)
             insert(database, "sources", *sources)
             if request.cost.mechanisms:
@@ -112,12 +114,18 @@ class Ledger:
                 query = "UPDATE charges SET fingerprint = ? WHERE id = ?"
                 database.execute(query, (fingerprint, charge.id))
 
+    def take_over(self, account: Account, charge: Charge, key: str) -> None:
+        """Note that a paid model now serves under this data set's names, and this key."""
+        with self.store.transaction() as database:
+            _add_keys(database, charge.id, [key])
+            _add_names(database, charge.id, account)
+
     def without_keys(self, account: Account) -> list[Charge]:
         """The account's trainings that only a fingerprint of format 4 can find."""
         with self.store.transaction(commit=False) as database:
             condition = "account = ? AND id NOT IN (SELECT charge FROM keys)"
             charges = read_charges(database, condition, open_account(database, account).number)
-        return [charge for charge in charges if charge.cost.kind != "metrics"]
+        return [charge for charge in charges if charge.cost.kind in ("training", "non-private")]
 
     def save(self, leased: Charge, checkpoint: str, weights: str | None = None) -> None:
         """Make `checkpoint` the one to continue from. With `weights`, close the reservation."""
@@ -144,6 +152,45 @@ class Ledger:
                 figures = json.dumps(add_noise())
                 database.execute("UPDATE charges SET result = ? WHERE id = ?", (figures, new))
             return read_charges(database, "fingerprint = ?", fingerprint)[0]
+
+    def buy_schema(self, account: Account, fingerprint: str, cost: Cost, answer: object) -> Charge:
+        """Charge for noised facts about a data set, and keep them. Show nothing of them before."""
+        with self.store.transaction() as database:
+            opened = _open_to_spend(database, account)
+            new = _charge(
+                database, opened, account, Request("init", frozenset(), fingerprint, cost)
+            )
+            database.execute(
+                "UPDATE charges SET result = ? WHERE id = ?", (json.dumps(answer), new)
+            )
+            return read_charges(database, "id = ?", new)[0]
+
+    def schemas(self, fingerprint: str) -> list[Charge]:
+        """Those that were bought under this fingerprint, oldest first."""
+        with self.store.transaction(commit=False) as database:
+            return read_charges(database, "fingerprint = ?", fingerprint)
+
+    def schema_for(self, account: Account, charge_id: str) -> Charge:
+        """The charge for a data set's settings, provided that it covers this data and this unit."""
+        with self.store.transaction(commit=False) as database:
+            number = open_account(database, account).number
+            found = read_charges(database, "id = ? AND account = ?", charge_id, number)
+            units = Units(database, number, found)
+        remedy = (
+            "Run `dplib init` again on this data and with this unit; or give public values in "
+            "place of those that it found, and remove `paid_schema`"
+        )
+        if not found or found[0].cost.kind != "schema":
+            raise InputError(
+                f"the ledger {self} has no such charge on {account.name} as `paid_schema`. {remedy}"
+            )
+        paid_for = found[0].unit or RECORD
+        if not (units.holds(paid_for, account.unit) and units.holds(account.unit, paid_for)):
+            raise InputError(
+                f"the settings of {account.name} come from a vote of each {describe(paid_for)}, "
+                f"which does not protect each {describe(account.unit)}. {remedy}"
+            )
+        return found[0]
 
     def declare(self, account: Account) -> None:
         """Record an account's marks, and its budget unless that would raise one that binds."""
@@ -187,15 +234,18 @@ class Ledger:
         spend = spend.model_copy(update={"per_record_runs": finer})
         return Balance(charges, budgets, limit, spend, any(row["converted"] for row in converted))
 
-    def spent_before(self, charge: Charge, account: Account, declared: Budget | None) -> Spend:
+    def spent_before(
+        self, charge: Charge, account: Account, declared: Budget | None, but: Set[str] = frozenset()
+    ) -> Spend:
         """What a release may say of earlier runs: those tied to its own by names and paths.
 
         Whether two data sets share readings is itself private, so such a tie limits the budget
-        but is not published. For the same reason, `declared` is the data set's own budget.
+        but is not published. For the same reason, `declared` is the data set's own budget. The
+        charges in `but` are left out, as part of the release's own epsilon.
         """
         with self.store.transaction(commit=False) as database:
             condition = "number < (SELECT number FROM charges WHERE id = ?)"
-            earlier = read_charges(database, condition, charge.id)
+            earlier = [c for c in read_charges(database, condition, charge.id) if c.id not in but]
             units = Units(database, open_account(database, account).number, earlier)
         marks = charge.declared
         tied: list[Charge] = []
@@ -277,6 +327,13 @@ def _add_keys(database: Database, charge_id: str, keys: Iterable[str]) -> None:
     insert(database, "keys", *({"key": key, "charge": charge_id} for key in keys))
 
 
+def _add_names(database: Database, charge_id: str, account: Account) -> None:
+    """Its id is in the releases of both, so this tie is public."""
+    [charge] = read_charges(database, "id = ?", charge_id)
+    declared = json.dumps(sorted(charge.declared | account.declared))
+    database.execute("UPDATE charges SET declared = ? WHERE id = ?", (declared, charge_id))
+
+
 def _check_sources(database: Database, charge_id: str) -> None:
     if database.execute(_PRIVATE_SOURCES, (charge_id, charge_id)).fetchone():
         raise InputError(
@@ -311,7 +368,8 @@ def _admit(database: Database, opened: OpenAccount, account: Account, request: R
     budget, number = opened.budget, opened.number
     assert budget
     charges = read_charges(database, "account = ?", number)
-    Units(database, number, charges).check(account)
+    if request.cost.kind != "schema":
+        Units(database, number, charges).check(account)
     # A rule picked after seeing the runs would be the kindest to them, and would not hold.
     rules = opened.rules or (Rule.for_first(budget, request.cost),)
     try:

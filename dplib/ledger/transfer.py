@@ -29,6 +29,11 @@ def move_accounts(source: Ledger, target: Ledger, workspace: str, marks: Collect
     accept a charge. The others go on in both.
     """
     destination = {"ledger": target.identity(create=True), "place": str(target)}
+    with source.store.transaction(commit=False) as database:
+        numbers = workspace_accounts(database, workspace, marks)
+    # First as a trial, since accounts that are closed for a ledger that refuses them are lost.
+    with source.trial().store.transaction() as old, target.trial().store.transaction() as new:
+        _merge_all(old, new, numbers)
     with source.store.transaction() as database:
         numbers = workspace_accounts(database, workspace, marks)
         closing = [workspace, *(each for each in numbers if binding_budget(database, each))]
@@ -39,6 +44,9 @@ def move_accounts(source: Ledger, target: Ledger, workspace: str, marks: Collect
                     "DPLIB_LEDGER"
                 )
         insert(database, "moves", *({"subject": each} | destination for each in closing))
+        # A training that is under way stops at its next save, and goes on in `target`.
+        ended = ((each,) for each in closing)
+        database.executemany("UPDATE charges SET lease = NULL WHERE account = ?", ended)
     return merge_accounts(source, target, numbers, returning=workspace)
 
 
@@ -51,9 +59,8 @@ def merge_accounts(
     """
     # From memory, since two ledgers that wait for each other's locks would never finish.
     with source.trial().store.transaction(commit=False) as old, target.store.transaction() as new:
-        [origin] = old.execute("SELECT id FROM identity").fetchone()
         new.execute("DELETE FROM moves WHERE subject = ?", (returning,))
-        charges = [row for number in numbers for row in _merge(old, new, number, origin)]
+        charges = _merge_all(old, new, numbers)
     for was, charge_id in charges:
         digest = was["checkpoint"]
         if digest and (content := source.store.read_checkpoint(was["id"], digest)):
@@ -61,6 +68,30 @@ def merge_accounts(
         if content := source.store.read_model(was["id"]):
             target.store.write_model(charge_id, content)
     return len(charges)
+
+
+def point_to(ledger: Ledger, other: Ledger, marks: Collection[str]) -> bool:
+    """Note in `ledger` that the data with these marks is charged in `other`.
+
+    Gives False, and notes nothing, if `ledger` has charges on it that were never moved.
+    """
+    destination = {"ledger": other.identity(create=True), "place": str(other)}
+    with ledger.store.transaction() as database:
+        known = accounts_with(database, marks)
+        moved = {move["subject"] for move in select_in(database, "moves", "subject", known)}
+        if any(binding_budget(database, each) for each in known - moved):
+            return False
+        if known - moved or not known:
+            number, _ = join_accounts(database, known - moved, marks)
+            insert(database, "moves", {"subject": number} | destination)
+        else:
+            insert(database, "marks", *({"mark": each, "account": min(moved)} for each in marks))
+    return True
+
+
+def _merge_all(old: Database, new: Database, numbers: Collection[str]) -> list[tuple[Row, str]]:
+    [origin] = old.execute("SELECT id FROM identity").fetchone()
+    return [row for number in numbers for row in _merge(old, new, number, origin)]
 
 
 def _merge(old: Database, new: Database, number: str, origin: str) -> list[tuple[Row, str]]:
@@ -80,13 +111,18 @@ def _merge(old: Database, new: Database, number: str, origin: str) -> list[tuple
             )
         new.execute("DELETE FROM moves WHERE subject = ?", (move["subject"],))
     joined, bound = join_accounts(new, known, marks)
-    for table in ("budgets", "rules", "units"):
+    ids = [row["id"] for row in rows("charges")]
+    # Or merging it again would undo what was raised or converted since.
+    is_new = not ids or len(select_in(new, "charges", "id", ids)) < len(ids)
+    for table in ("budgets", "rules", "units") if is_new else ():
         there = [_content(row) for row in select_in(new, table, "account", [joined])]
         fresh = (row for row in rows(table) if _content(row) not in there)
         insert(new, table, *(row | {"account": joined} for row in fresh))
-    history = budget_history(old, number)
-    last = history[-1][1] if history else None
-    record_budget(new, joined, tightest([binding_budget(old, number), bound]) or last)
+    if is_new:
+        last = [budget for _, budget in budget_history(old, number)[-1:]]
+        bound = tightest([binding_budget(old, number), bound]) or tightest(last)
+    if is_new or bound:
+        record_budget(new, joined, bound)
 
     charges = [(row, _merge_charge(new, row | {"account": joined})) for row in rows("charges")]
     for was, charge_id in charges:

@@ -18,7 +18,8 @@ class Units:
 
     def __init__(self, database: Database, number: str, charges: Sequence[Charge]) -> None:
         self._database, self._number = database, number
-        self._used = {charge.unit for charge in charges if charge.cost.mechanisms}
+        # A schema stays in the workspace until a training for the same unit takes it along.
+        self._used = {each.unit for each in charges if each.cost.kind in ("training", "metrics")}
         query = "SELECT unit, holder FROM units WHERE account = ?"
         self._within = {(unit, holder) for unit, holder in database.execute(query, (number,))}
 
@@ -49,11 +50,11 @@ class Units:
     def finer_runs(self, unit: str, charges: Sequence[Charge]) -> int:
         """How many of these trainings did not protect `unit` whole."""
         units = [charge.unit for charge in charges if charge.cost.kind == "training"]
-        return sum(each is not None and not self._holds(each, unit) for each in units)
+        return sum(each is not None and not self.holds(each, unit) for each in units)
 
     def _refuse_finer(self, unit: str) -> None:
         for holder in sorted(self._holders(unit)):
-            if not self._holds(unit, holder):
+            if not self.holds(unit, holder):
                 raise BudgetError(
                     f"this data's budget is for each {describe(holder)}, and a run that protects "
                     f"each {describe(unit)} has no finite price for one; name that column in "
@@ -63,9 +64,10 @@ class Units:
     def _unrelated(self, unit: str) -> list[str]:
         unknown = [_UNKNOWN] if None in self._used and unit == RECORD else []
         named = [each for each in self._used if each is not None] + unknown
-        return sorted(each for each in named if not self._holds(unit, each))
+        return sorted(each for each in named if not self.holds(unit, each))
 
-    def _holds(self, holder: str, unit: str) -> bool:
+    def holds(self, holder: str, unit: str) -> bool:
+        """Whether each `unit` is, or lies within, one `holder`."""
         return fold(holder) in map(fold, self._holders(unit))
 
     def _holders(self, unit: str) -> set[str]:

@@ -29,6 +29,7 @@ from dplib.params.fields import (
     suggest,
 )
 
+# It begins a caveat of some statements of format 1.
 UNCONFIRMED = "Settings that were read from the data without noise"
 
 # An empty name would silently stand for no column, and so for no unit.
@@ -229,6 +230,7 @@ class BaseDataset(Settings):
     population: Count | None = None
     budget: Budget | None = None
     public: bool = False
+    paid_schema: Annotated[str, Field(pattern="^[0-9a-f]{32}$")] | None = None  # a charge's id
     unconfirmed: Annotated[tuple[Name, ...], OneOrSeveral] = ()  # keys that were read from the data
 
     @field_validator("unconfirmed", mode="before")
@@ -269,17 +271,6 @@ class BaseDataset(Settings):
     def to_confirm(self) -> tuple[str, ...]:
         """The keys that keep a release from being shared. Public data has none."""
         return () if self.public else self.unconfirmed
-
-    @property
-    def caveats(self) -> tuple[str, ...]:
-        """What a statement must add to the things that it does not cover."""
-        if not self.to_confirm:
-            return ()
-        return (
-            f"{UNCONFIRMED} ({', '.join(self.to_confirm)}), and that nobody has confirmed as "
-            "public. Do not share this release before its maker has checked them in params.yaml, "
-            "and removed `unconfirmed` there.",
-        )
 
     @property
     def groups(self) -> tuple[str, ...]:
@@ -337,6 +328,7 @@ class RecordDataset(BaseDataset):
 
     test_path: Location | None = None
     public_records: Count | None = None
+    other_classes: Literal["refuse", "skip"] = "refuse"  # records whose label `classes` lacks
     split: HashSplit = HashSplit()
 
     @model_validator(mode="after")

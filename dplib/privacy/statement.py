@@ -8,9 +8,11 @@ from uuid import uuid4
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from dplib.errors import InputError
 from dplib.privacy.accounting import GaussianSteps, Guarantee, account
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+SCHEMA = "schema: "  # begins the `statistic` of each entry that paid for a data set's settings
 NOT_COVERED = (
     "Other models and figures from the same data: their costs add to this one.",
     "Choices made after seeing runs without privacy, or the exact metrics of the workspace.",
@@ -40,6 +42,8 @@ class Gaussian(_Record):
     steps: int
     clip_norm: _Positive | None  # None where a rule found or moved it
     statistic: str | None = None  # what was summed, if not the updates of training
+    # The chance that a value of one unit alone is shown. It comes out of the stated delta.
+    threshold_delta: Annotated[float, Field(ge=0, lt=1, exclude_if=lambda delta: not delta)] = 0.0
 
     @property
     def cost(self) -> GaussianSteps:
@@ -48,10 +52,11 @@ class Gaussian(_Record):
 
 
 class Laplace(_Record):
-    """Published metrics: integer sums with discrete Laplace noise, at no cost in delta."""
+    """Published metrics, or a count: integer sums with discrete Laplace noise, at no cost in delta."""
 
     kind: Literal["laplace"] = "laplace"
     epsilon: _Positive
+    statistic: Annotated[str | None, Field(exclude_if=lambda name: not name)] = None
 
 
 Mechanism = Annotated[Gaussian | Laplace, Field(discriminator="kind")]
@@ -102,6 +107,9 @@ class Statement(_Record):
     federation: Federation | None = None
     population: int | None = None
     public_data: bool = False
+    declared: tuple[
+        str, ...
+    ] = ()  # settings of the data that its holder gave, and nothing paid for
     spent_before: Spend | None = None  # None where no ledger kept count
     metrics: dict[str, NoisyMean] | None = None
     not_covered: tuple[str, ...] = NOT_COVERED
@@ -117,10 +125,26 @@ class Statement(_Record):
 
 
 def total_epsilon(mechanisms: Sequence[Gaussian | Laplace], delta: float) -> Guarantee:
-    """The Gaussian entries accounted together at `delta`, plus each Laplace entry's epsilon."""
-    training = account([each.cost for each in mechanisms if isinstance(each, Gaussian)], delta)
+    """The Gaussian entries accounted together, plus each Laplace entry's epsilon.
+
+    They are accounted at what the thresholds leave of `delta`.
+    """
+    gaussians = [each.cost for each in mechanisms if isinstance(each, Gaussian)]
     pure = [each.epsilon for each in mechanisms if isinstance(each, Laplace)]
+    if (left := exact_sum([delta, -threshold_delta(mechanisms)])) <= 0 < delta:
+        raise InputError(f"delta is {delta:g}, and the thresholds of the schema alone take more")
+    training = account(gaussians, left) if gaussians or not pure else Guarantee(0.0, "gaussian")
     return training._replace(epsilon=exact_sum([training.epsilon, *pure]))
+
+
+def threshold_delta(mechanisms: Sequence[Gaussian | Laplace]) -> float:
+    """The delta that these entries have of their own."""
+    return exact_sum([each.threshold_delta for each in mechanisms if isinstance(each, Gaussian)])
+
+
+def is_for_schema(entry: Gaussian | Laplace) -> bool:
+    """Whether it paid for a data set's settings, and not for a model or its metrics."""
+    return (entry.statistic or "").startswith(SCHEMA)
 
 
 def exact_sum(values: Sequence[float]) -> float:

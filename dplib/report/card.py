@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 from dplib.params.classification import MASK, split_prompt
-from dplib.params.datasets import UNCONFIRMED
 from dplib.params.images import ImageFormat
 from dplib.privacy.statement import Statement
 from dplib.report.words import explain, number
@@ -13,10 +12,6 @@ from dplib.report.words import explain, number
 def model_card(statement: Statement, config: dict[str, Any]) -> str:
     """The card, as Markdown."""
     blocks = ["# A model trained under differential privacy", claim_line(statement)]
-    blocks += [f"**Not covered:** {each}" for each in statement.not_covered if UNCONFIRMED in each]
-    model = config.get("model") or {}
-    if pretrained := model.get("pretrained") or model.get("backbone"):
-        blocks.append(f"It was tuned from {_code(pretrained)}, whose licence still applies.")
     for heading, paragraphs in explain(statement, _code).items():
         blocks += [f"## {heading}", "\n".join(f"- {paragraph}" for paragraph in paragraphs)]
     if statement.metrics:

@@ -16,7 +16,7 @@ _NOT_OF_THE_MODEL |= {"release", "require"}
 def flat_settings(dataset: BaseDataset, experiment: Experiment) -> dict[str, Any]:
     """All that shapes a model, defaults included, by dotted key; a data set's are under `data.`."""
     own = experiment.model_dump(mode="json", exclude=_NOT_OF_THE_MODEL)
-    data = dataset.model_dump(mode="json", exclude={"extends", "budget"})
+    data = dataset.model_dump(mode="json", exclude={"extends", "budget", "paid_schema"})
     # One setting, so that arms with and without noise differ in one thing.
     privacy = (str(own.pop("privacy")), own["training"].pop("keep_clipping"))
     settings = {"privacy": privacy} | dict(_flat(own, "")) | dict(_flat(data, "data."))

@@ -51,8 +51,8 @@ KINDS = (
     UNCONFIRMED := Kind(
         "Settings from the data are not confirmed as public",
         "unconfirmed",
-        "Do not share the release until you have checked each key in the data set's "
-        "`unconfirmed`, and removed that line.",
+        "No release is written until you have checked each key in the data set's "
+        "`unconfirmed`, and removed that line. That does not train again.",
     ),
     LEAK := Kind(
         "The membership attack does better than epsilon allows",

@@ -60,8 +60,6 @@ def line_of(
 
 def state_of(result: ExperimentResult) -> Cell:
     """Whether it has a release."""
-    if result.statement and result.to_confirm:
-        return Cell("do not share yet", tone="warning")
     if result.statement:
         return Cell("released", tone="passed")
     if result.is_private and not result.run.get("paired"):

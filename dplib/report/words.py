@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dplib.privacy.accounting import group_guarantee, stages, strength
-from dplib.privacy.statement import Gaussian, Laplace, Statement
+from dplib.privacy.statement import SCHEMA, Gaussian, Laplace, Statement, is_for_schema
 from dplib.report.terms import RULE_NAMES, rule_of, terms_of
 
 _OPTIMIZERS = {
@@ -179,7 +179,8 @@ def _against(statement: Statement) -> list[str]:
 
 
 def _what_ran(statement: Statement) -> list[str]:
-    gaussians = [each for each in statement.mechanisms if isinstance(each, Gaussian)]
+    entries = [each for each in statement.mechanisms if not is_for_schema(each)]
+    gaussians = [each for each in entries if isinstance(each, Gaussian)]
     steps = [each for each in gaussians if not each.statistic]
     paragraphs = [_training(statement, steps)] if steps else []
     if statement.histogram_steps or statement.threshold_rule != "fixed":
@@ -194,10 +195,27 @@ def _what_ran(statement: Statement) -> list[str]:
     paragraphs += [
         "The published metrics were clipped for each held-out unit, and given discrete Laplace "
         f"noise. They account for {each.epsilon:g} of the epsilon."
-        for each in statement.mechanisms
+        for each in entries
         if isinstance(each, Laplace)
     ]
-    return [*paragraphs, _accounting(statement)]
+    return [*_settings(statement), *paragraphs, _accounting(statement)]
+
+
+def _settings(statement: Statement) -> list[str]:
+    """Where the release's description of its data came from."""
+    paid = (each.statistic or "" for each in statement.mechanisms if is_for_schema(each))
+    paragraphs = []
+    if found := ", ".join(dict.fromkeys(name.removeprefix(SCHEMA) for name in paid)):
+        paragraphs.append(
+            f"Before training, noised votes of the units found the data's {found}. They are in the "
+            "epsilon."
+        )
+    if statement.declared:
+        paragraphs.append(
+            "The data's holder declared these settings to be public, so the epsilon does not cover "
+            f"them: {', '.join(statement.declared)}."
+        )
+    return paragraphs
 
 
 def _training(statement: Statement, entries: Sequence[Gaussian]) -> str:

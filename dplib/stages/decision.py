@@ -10,6 +10,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dplib.errors import InputError
 from dplib.files import json_bytes
 from dplib.ledger.accounts import Account
 from dplib.ledger.budget import BudgetError
@@ -19,6 +20,8 @@ from dplib.params.gates import check_names
 from dplib.params.loading import AnyDataset, AnyExperiment, Params
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import Model, given_key, paid_model, resolved_key
+from dplib.stages.public import Ingested, check_public, declare_budgets, unpaid_sources
+from dplib.stages.trained import INITIAL
 
 if TYPE_CHECKING:
     import polars as pl
@@ -98,8 +101,19 @@ class Decision:
     account: Account
     data_digest: str
     replaces: frozenset[str]  # the paid models that `dplib retrain` has asked to replace
-    sources: Callable[[], frozenset[str]]  # what it reads unpaid
+    ingested: Ingested
     has_start: bool = True  # False in a preview, while `init_from` is yet to be released
+
+    @cached_property
+    def sources(self) -> frozenset[str]:
+        """What it reads unpaid."""
+        return unpaid_sources(self.training.params, self.training.experiment, self.ingested)
+
+    def declare(self, ledger: Ledger) -> None:
+        """Tell the ledger of the budgets that bear on this training."""
+        ledger.declare(self.account)
+        if self.sources:
+            declare_budgets(self.training.params, ledger, self.ingested)
 
     def paid(self, ledger: Ledger, repeat: int) -> Model | None:
         """A repeat's model, if it is paid for and finished."""
@@ -109,7 +123,7 @@ class Decision:
         self._adopt(ledger, repeat)
         charge = ledger.latest(self.account, self._keys(repeat), self.replaces)
         if charge and (model := paid_model(ledger, charge)):
-            ledger.add_keys(charge, [given])
+            ledger.take_over(self.account, charge, given)
             return model
         return None
 
@@ -123,7 +137,7 @@ class Decision:
         fingerprint = "" if is_new or not self.has_start else self._fingerprint(repeat)
         cost, metrics_epsilon = charged(training.experiment, training.plan)
         request = Request(
-            training.name, keys, fingerprint, cost, metrics_epsilon, self.sources(), self.replaces
+            training.name, keys, fingerprint, cost, metrics_epsilon, self.sources, self.replaces
         )
         return ledger.reserve(self.account, request)
 
@@ -131,8 +145,10 @@ class Decision:
         """Each repeat's paid model or reservation. If any is refused, none is reserved."""
         outcomes: list[Model | Charge] = []
         repeats = self.training.experiment.repeats
+        # DVC does not see the ledger change.
+        check_public(self.training.params, self.training.experiment.dataset, self.ingested, trial)
         with trial.store.transaction():
-            trial.declare(self.account)
+            self.declare(trial)
             for repeat in range(repeats):
                 try:
                     outcomes.append(self.paid(trial, repeat) or self.reserve(trial, repeat, True))
@@ -143,6 +159,7 @@ class Decision:
                         f"each repeat is charged, and the budget has room for {repeat} of "
                         f"{repeats}; lower `repeats`. After those, {error}"
                     ) from None
+            self._check_one_start(outcomes)
         return outcomes
 
     def closed(self, ledger: Ledger) -> list[str]:
@@ -158,6 +175,17 @@ class Decision:
         """Let go of the initial model, of which only the weights are needed from here on."""
         _ = self._weights
         vars(self.training).pop("model", None)
+
+    def _check_one_start(self, outcomes: list[Model | Charge]) -> None:
+        """Repeats are evaluated against one start, and `init_from` may have been trained again."""
+        starts = {each.get(INITIAL) for each in outcomes if not isinstance(each, Charge)}
+        if self.has_start and any(isinstance(each, Charge) for each in outcomes):
+            starts.add(self.training.initial)
+        if len(starts) > 1:
+            raise InputError(
+                "the release in `init_from` has changed since its first repeats were paid for; "
+                f"lower `repeats`, or run `dplib retrain {self.training.name}` to train all anew"
+            )
 
     @cached_property
     def _settings(self) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Read a data set's files into one Parquet table; then check it, split it, and take its digests."""
 
 import sys
+from pathlib import Path
 from uuid import uuid4
 
 from dplib.data.kinds import reader_of
 from dplib.data.quality import doubts
 from dplib.files import write_json
+from dplib.params.loading import AnyDataset
 from dplib.stages.plan import planned, retry_note
 from dplib.stages.unreadable import NOTE, file_marks_of, noting_refusal, why_unreadable
 from dplib.workspace.paths import out
@@ -19,17 +21,22 @@ def ingest(name: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     link_data()  # data/ may have arrived only now
     with noting_refusal(params, name, folder):
-        ingested = reader_of(dataset).store(dataset, folder / "records.parquet")
-        if dataset.public_path:
-            write_json(folder / "public-marks.json", sorted(ingested.public_marks))
-        write_json(folder / "quality.json", ingested.quality)
-        write_json(folder / "marks.json", ingested.marks)
-        for doubt in doubts(ingested.quality):
+        for doubt in doubts(read_into(folder, dataset)):
             print(f"warning: {name}: {doubt}", file=sys.stderr)
     if why := why_unreadable(folder):
         write_json(folder / "records.parquet", why)  # `validate` depends on this file alone
         write_json(folder / "marks.json", file_marks_of(params, name))
         write_json(retry_note(name), uuid4().hex)  # the cause may be one that DVC cannot see
+
+
+def read_into(folder: Path, dataset: AnyDataset) -> dict[str, int]:
+    """Write a data set's table and its marks, and return its quality counts."""
+    ingested = reader_of(dataset).store(dataset, folder / "records.parquet")
+    if dataset.public_path:
+        write_json(folder / "public-marks.json", sorted(ingested.public_marks))
+    write_json(folder / "quality.json", ingested.quality)
+    write_json(folder / "marks.json", ingested.marks)
+    return ingested.quality
 
 
 def validate(name: str) -> None:

@@ -18,7 +18,7 @@ from dplib.workspace.stamp import read_stamp
 
 _CHECKED = out("plan") / "params.json"
 _AFTER_READING = {"split", "public", "public_records", "keep", "padding", "rotation"}
-_NOT_READING = {"extends", "population", "budget", "unconfirmed"}
+_NOT_READING = {"extends", "population", "budget", "unconfirmed", "paid_schema"}
 
 
 def setup() -> None:
@@ -48,9 +48,11 @@ def plan() -> None:
         keep_training(name)
         dataset = params.datasets[experiment.dataset]
         _write("train", name, training_settings(params, name))
-        described = given(dataset, exclude={"extends", "path", "budget", "unconfirmed"})
+        described = given(
+            dataset, exclude={"extends", "path", "budget", "unconfirmed", "paid_schema"}
+        )
         _write("evaluate", name, described | given(experiment, include={"evaluation"}))
-        described |= given(dataset, include={"unconfirmed"})
+        described |= given(dataset, include={"unconfirmed", "paid_schema"})
         _write("release", name, described | given(experiment, include={"release", "require"}))
 
 

@@ -94,7 +94,7 @@ def _train(
         account,
         stored.digest(name),
         frozenset(stored.retrain.get(name, ())),
-        lambda: stored.sources(name),
+        stored.ingested,
         has_start=start.exists() or start not in own_releases,
     )
     known = {charge.id for charge in trial.charges()}

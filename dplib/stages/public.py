@@ -1,6 +1,6 @@
 """What a training reads without paying for it, which therefore must not be private."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import polars as pl
@@ -14,15 +14,25 @@ from dplib.ledger.ledger import Ledger
 from dplib.params.experiments import Experiment
 from dplib.params.loading import Params
 from dplib.release.folder import STATEMENT, read_statement
-from dplib.workspace.accounts import account_of, ledger_marks
+from dplib.workspace.accounts import account_of, ledger_marks, marks_in
 from dplib.workspace.ledgers import named_ledger
 from dplib.workspace.paths import out
 from dplib.workspace.stamp import read_stamp
 
+Ingested = Callable[[str], Path]  # a data set's folder, as `ingest` writes it
 
-def check_public(params: Params, name: str) -> None:
+
+def ingested(name: str) -> Path:
+    """That of the `ingest` stage itself."""
+    return out("ingest", name)
+
+
+def check_public(
+    params: Params, name: str, folder_of: Ingested = ingested, ledger: Ledger | None = None
+) -> None:
     """Compare a data set's `public_path`, if it has one, with all the private data known here."""
-    if params.datasets[name].public_path and (problem := next(_problems(params, name), None)):
+    problems = _problems(params, name, folder_of, ledger)
+    if params.datasets[name].public_path and (problem := next(problems, None)):
         raise InputError(
             f"the `public_path` of {name} {problem}. Public records are read without noise, so "
             "they must be other people's, and free for anyone to see. Name such records, or "
@@ -30,43 +40,39 @@ def check_public(params: Params, name: str) -> None:
         )
 
 
-def unpaid_sources(
-    params: Params, experiment: Experiment, public_marks: Iterable[str]
-) -> frozenset[str]:
+def unpaid_sources(params: Params, experiment: Experiment, folder_of: Ingested) -> frozenset[str]:
     """The id of any release that it starts from, and the marks of any `public_path` it reads."""
     folders = [Path(each).expanduser() for each in experiment.starts]
     sources = {read_statement(each).id for each in folders if (each / STATEMENT).is_file()}
     dataset = params.datasets[experiment.dataset]
     if dataset.public_path and experiment.reads_public(dataset):
-        sources |= ledger_marks(public_marks, read_stamp().scope)
+        sources |= ledger_marks(_public_marks(folder_of(experiment.dataset)), read_stamp().scope)
     return frozenset(sources)
 
 
-def declare_budgets(params: Params, ledger: Ledger) -> None:
+def declare_budgets(params: Params, ledger: Ledger, folder_of: Ingested = ingested) -> None:
     """A statement says what its data was then. The ledger has to know what is private by now."""
     for name in sorted(params.datasets, key=lambda name: bool(params.datasets[name].budget)):
         try:
-            ledger.declare(account_of(params, name))
+            ledger.declare(account_of(params, name, lambda each: marks_in(folder_of(each))))
         except InputError as error:
             raise InputError(f"data set {name}: {error}") from None
 
 
-def ingested_public_marks(name: str) -> set[str]:
-    """Those of a data set's `public_path`, if it has one."""
-    file = out("ingest", name) / "public-marks.json"
-    return {
-        mark for mark in (read_json(file) if file.is_file() else ()) if not mark.startswith(WEAK)
-    }
+def _public_marks(folder: Path) -> set[str]:
+    return {mark for mark in read_json(folder / "public-marks.json") if not mark.startswith(WEAK)}
 
 
-def _problems(params: Params, name: str) -> Iterator[str]:
-    marks = ingested_public_marks(name)
-    _, public = _ingested(name)
+def _problems(
+    params: Params, name: str, folder_of: Ingested, ledger: Ledger | None
+) -> Iterator[str]:
+    marks = _public_marks(folder_of(name))
+    _, public = _parts(folder_of(name))
     for other, dataset in params.datasets.items():
         if dataset.public:
             continue
-        private, _ = _ingested(other)
-        reader, sampled = reader_of(dataset), read_json(out("ingest", other) / "marks.json")
+        private, _ = _parts(folder_of(other))
+        reader, sampled = reader_of(dataset), marks_in(folder_of(other))
         known = reader.every_mark(dataset, private).union(sampled)
         kinds = {mark.partition(":")[0] for mark in marks & known}
         alike = dataset.kind == params.datasets[name].kind
@@ -79,9 +85,10 @@ def _problems(params: Params, name: str) -> Iterator[str]:
                 f"has ids in the column {dataset.unit!r} that the private data set {other} has too "
                 "(if they are other people's, give them other ids)"
             )
-    if (ledger := named_ledger()).knows_as_private(ledger_marks(marks, read_stamp().scope)):
+    ledger = ledger or named_ledger()
+    if ledger.knows_as_private(ledger_marks(marks, read_stamp().scope)):
         yield f"shares a file or records with data that has a budget in the ledger {ledger}"
 
 
-def _ingested(name: str) -> tuple[pl.DataFrame, pl.DataFrame]:
-    return part_public(pl.read_parquet(out("ingest", name) / "records.parquet"))
+def _parts(folder: Path) -> tuple[pl.DataFrame, pl.DataFrame]:
+    return part_public(pl.read_parquet(folder / "records.parquet"))

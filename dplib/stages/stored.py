@@ -8,13 +8,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+from dplib.data.kinds import reader_of
 from dplib.errors import InputError
-from dplib.files import json_bytes, read_json
+from dplib.files import json_bytes, read_json, write_json
 from dplib.params.loading import Params, load_params
 from dplib.stages.dependencies import in_order, training_digest, training_settings, with_replaced
+from dplib.stages.ingest import read_into
 from dplib.stages.plan import reading_settings
 from dplib.stages.trained import RUN, repeat_folder
 from dplib.stages.unreadable import file_marks_of, why_unreadable
+from dplib.workspace.accounts import marks_in
 from dplib.workspace.dvc import DvcStore, dvc_hash
 from dplib.workspace.paths import out
 from dplib.workspace.stamp import read_stamp
@@ -27,9 +30,8 @@ if TYPE_CHECKING:
 class _Read:
     """What `ingest` and `validate` make of a data set."""
 
-    folder: Path  # of its sides
-    marks: list[str] = field(default_factory=list)
-    public_marks: list[str] = field(default_factory=list)
+    ingested: Path
+    validated: Path
     digests: dict[str, str] = field(default_factory=dict)
     refusal: str | None = None
 
@@ -46,7 +48,11 @@ class Stored:
 
     def marks(self, dataset: str) -> list[str]:
         """Those by which the ledger knows a data set, as far as it can be read."""
-        return self._data(dataset).marks
+        return marks_in(self.ingested(dataset))
+
+    def ingested(self, dataset: str) -> Path:
+        """A folder as the `ingest` stage would write it."""
+        return self._data(dataset).ingested
 
     def unreadable(self) -> dict[str, str]:
         """The data sets that would be refused, each with the cause."""
@@ -57,13 +63,6 @@ class Stored:
         digests = self._data(self.params.experiments[name].dataset).digests
         return training_digest(self.params, name, digests)
 
-    def sources(self, name: str) -> frozenset[str]:
-        """What an experiment will read unpaid."""
-        from dplib.stages.public import unpaid_sources
-
-        experiment = self.params.experiments[name]
-        return unpaid_sources(self.params, experiment, self._data(experiment.dataset).public_marks)
-
     def training_side(self, dataset: str) -> Callable[[], "pl.DataFrame"]:
         """A way to open the records of a data set that would be trained on."""
 
@@ -72,7 +71,7 @@ class Stored:
 
             if (read := self._data(dataset)).refusal:
                 raise InputError(read.refusal)
-            file = read.folder / "train.parquet"
+            file = read.validated / "train.parquet"
             return open_side(file, self.params.datasets[dataset], self.scratch)
 
         return open_it
@@ -94,27 +93,18 @@ class Stored:
 
     def _load(self, name: str) -> _Read:
         ingested, validated = out("ingest", name), out("validate", name)
-        public = ingested / "public-marks.json"
-        return _Read(
-            validated,
-            read_json(ingested / "marks.json"),
-            read_json(public) if public.is_file() else [],
-            read_json(validated / "digests.json"),
-        )
+        return _Read(ingested, validated, read_json(validated / "digests.json"))
 
     def _read_anew(self, name: str) -> _Read:
-        from dplib.data.kinds import reader_of
-
-        read, dataset = _Read(self.scratch / name), self.params.datasets[name]
-        read.folder.mkdir()
-        reader, table = reader_of(dataset), read.folder / "records.parquet"
+        folder, dataset = self.scratch / name, self.params.datasets[name]
+        folder.mkdir()
         try:
-            ingested = reader.store(dataset, table)
-            read.marks, read.public_marks = ingested.marks, [*ingested.public_marks]
-            read.digests = reader.store_sides(dataset, table, read.folder)
+            read_into(folder, dataset)
+            digests = reader_of(dataset).store_sides(dataset, folder / "records.parquet", folder)
         except InputError as error:
-            read.marks, read.refusal = read.marks or file_marks_of(self.params, name), str(error)
-        return read
+            write_json(folder / "marks.json", marks_in(folder) or file_marks_of(self.params, name))
+            return _Read(folder, folder, refusal=str(error))
+        return _Read(folder, folder, digests)
 
     @cached_property
     def _current(self) -> set[str]:

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from dplib.params.datasets import UNCONFIRMED
 from dplib.report.attacks import describe_attack
 from dplib.report.groups import describe_worst
 from dplib.report.quality import describe_quality
@@ -30,9 +29,11 @@ def print_summary(results: Finished) -> None:
             print(f"  Gates passed: {', '.join(result.gates.required)}")
         if result.statement and released(result, home()):
             print(f"  Release: {RELEASES / result.name} (epsilon {result.statement.epsilon:g})")
-            for caveat in result.statement.not_covered:
-                if caveat.startswith(UNCONFIRMED):
-                    print(f"  Warning: {caveat}")
+        elif result.is_private and result.to_confirm:
+            print(
+                f"  Not released yet. Check that anyone may know {', '.join(result.to_confirm)}, "
+                "remove `unconfirmed` from params.yaml, and run again, which costs nothing"
+            )
         elif result.statement:
             is_copy = home() != Path.cwd().resolve()
             remedy = "dvc exp apply, then dvc repro" if is_copy else "dvc repro"

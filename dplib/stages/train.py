@@ -26,7 +26,7 @@ from dplib.stages.dependencies import training_settings
 from dplib.stages.kept import put_back
 from dplib.stages.paid import Model, join_repeats, store_model
 from dplib.stages.plan import planned
-from dplib.stages.public import check_public, declare_budgets, ingested_public_marks, unpaid_sources
+from dplib.stages.public import ingested
 from dplib.stages.trained import (
     BLOCKS,
     FORMAT_VERSION,
@@ -81,12 +81,8 @@ def _lead(subject: Subject, training: Training, team: Team, watch: Watch) -> Non
     """All that touches the ledger, the checkpoints or the outputs."""
     params, name, experiment = subject.params, subject.name, subject.experiment
     ledger, account = open_to_charge(params), account_of(params, experiment.dataset)
-    check_public(params, experiment.dataset)  # DVC does not see the ledger change
-    ledger.declare(account)
-    if sources := unpaid_sources(params, experiment, ingested_public_marks(experiment.dataset)):
-        declare_budgets(params, ledger)
-    digest, replaced = subject.data_digest(), subject.replaced()
-    decision = Decision(training, account, digest, replaced, lambda: sources)
+    decision = Decision(training, account, subject.data_digest(), subject.replaced(), ingested)
+    decision.declare(ledger)
     # Now, so that a run that would overspend never reads the data.
     trains = any(isinstance(each, Charge) for each in decision.rehearse(ledger.trial()))
 

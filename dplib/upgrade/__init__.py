@@ -46,11 +46,12 @@ def upgrade(force: bool = False, ledger_lost: bool = False) -> list[str]:
     old.scope_shared_marks()
     stamp.write()
     changed = replace_code(edited) if is_old else []
+    _git("add", "--all", "--", str(STAMP), *changed)  # or `git clean` would undo half of it
+    close_private_files()
     if moved := old.merge():
         said.append(f"Its ledger's {moved} charges are now in {old.target}. Back that folder up.")
     store_paid_models(open_to_charge(params))
-    close_private_files()
-    _git("add", "--all", "--", str(STAMP), *changed)  # or `git clean` would undo half of it
+    _git("add", "--", str(STAMP))  # which now names the ledger
     if edited:
         said.append(f"The files that you had edited are in {BACKUP}/.")
     return ["The workspace is upgraded. Commit the changes, and run `dvc repro`.", *said]

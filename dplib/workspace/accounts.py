@@ -26,8 +26,12 @@ _ALL_WITHIN = re.compile(r"(/\*+)+/*$")  # a glob that means its whole folder
 
 def ingested_marks(name: str) -> list[str]:
     """What the `ingest` stage found last, if it has run."""
-    file = out("ingest", name) / "marks.json"
-    return read_json(file) if file.is_file() else []
+    return marks_in(out("ingest", name))
+
+
+def marks_in(folder: Path) -> list[str]:
+    """Those in a folder as `ingest` writes it."""
+    return read_json(folder / "marks.json") if (folder / "marks.json").is_file() else []
 
 
 def account_of(params: Params, name: str, found: FoundMarks = ingested_marks) -> Account:

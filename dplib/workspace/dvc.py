@@ -42,9 +42,12 @@ class DvcStore:
         for stage in (each for stages in (self._locked.values(), loaded) for each in stages):
             command, _, experiment = str(stage["cmd"]).rpartition(" ")
             if command == "python -m tasks train" and name in (None, experiment):
-                hashes = {Path(each["path"]).parts[1]: each["md5"] for each in stage["deps"]}
-                output = stage["outs"][0]["md5"]
-                yield Training(experiment, hashes["plan"], hashes["fingerprint"], output)
+                files = (*stage.get("deps", ()), *stage.get("outs", ()))
+                hashes = {each["path"]: each.get("md5") for each in files}
+                paths = (f"plan/train/{experiment}.json", f"fingerprint/{experiment}/train.json")
+                found = [hashes.get(f"out/{path}") for path in (*paths, f"train/{experiment}")]
+                if all(found):  # the user may have edited the stage
+                    yield Training(experiment, *map(str, found))
 
     def file(self, digest: str) -> Path:
         """Where the cache would have the file with this hash."""

@@ -12,7 +12,7 @@ from dplib.files import write_file
 from dplib.ledger.file import LedgerFile
 from dplib.ledger.ledger import Ledger
 from dplib.ledger.store import select_in
-from dplib.ledger.transfer import move_accounts, workspace_accounts
+from dplib.ledger.transfer import move_accounts, point_to, workspace_accounts
 from dplib.params.loading import Params
 from dplib.release.folder import STATEMENT, read_statement
 from dplib.startup import OLD_WORKSPACE
@@ -94,6 +94,13 @@ def open_to_charge(params: Params, found: FoundMarks = ingested_marks) -> Ledger
         private = (name for name, dataset in params.datasets.items() if dataset.budget)
         if not all(is_sample(found(name), stamp) for name in private):
             bind(ledger, stamp)
+    if own := _users_other_ledger(ledger):
+        for name in (name for name, dataset in params.datasets.items() if dataset.budget):
+            if not point_to(own, ledger, account_of(params, name, found).marks):
+                raise InputError(
+                    f"your own ledger {own} has charges on the data of {name}, which {ledger} "
+                    "lacks. Bring them there with `dplib move-ledger`"
+                )
     remember(ledger)
     return ledger
 
@@ -126,7 +133,8 @@ def move_to(target: Ledger, params: Params, found: FoundMarks = ingested_marks) 
         raise InputError(OLD_WORKSPACE)
     if stamp.ledger == target.identity():
         open_ledger(params, found)
-        return 0
+        own = _users_other_ledger(target)
+        return move_accounts(own, target, stamp.scope, _all_marks(params, found)) if own else 0
     if note.is_server:  # so any file lacks all that was spent since
         raise InputError(
             f"this workspace's ledger is on a server already, {note.ledger}. To change servers, "
@@ -190,7 +198,9 @@ def check_releases(ledger: Ledger) -> None:
     """Refuse a ledger that did not charge for one of the workspace's releases."""
     for path in sorted((home() / RELEASES).glob(f"[!.]*/{STATEMENT}")):
         statement = read_statement(path.parent)
-        if statement.spent_before is not None and ledger.find(statement.id) is None:
+        # In a backup from the time of its training, the reservation could give a second model.
+        charge = ledger.find(statement.id)
+        if statement.spent_before is not None and not (charge and charge.result):
             raise InputError(
                 f"the ledger {ledger} does not list the release {RELEASES / path.parent.name}, so "
                 "what was spent is unknown. Restore the ledger from a backup, or name it in "
@@ -235,6 +245,13 @@ def _find(identity: str | None, note: Note) -> Ledger | None:
 
 def _users_ledger() -> Ledger:
     return Ledger(LedgerFile(user_home() / "ledger.db"))
+
+
+def _users_other_ledger(named: Ledger) -> Ledger | None:
+    """The user's own, if they have one and another is named."""
+    path = user_home() / "ledger.db"
+    is_other = chosen_ledger() and path.is_file() and _users_ledger().identity() != named.identity()
+    return _users_ledger() if is_other else None
 
 
 def _all_marks(params: Params, found: FoundMarks) -> frozenset[str]:

@@ -25,8 +25,8 @@ def is_unwatched(dataset: AnyDataset) -> bool:
     def escapes(path: str) -> bool:
         given = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (which keeps links)
         is_inside = given.is_relative_to(Path.cwd() / DATA) and given.resolve() == given
-        # A pattern of folders would match a link that is made later.
-        return not is_inside or (not given.exists() and glob.has_magic(str(Path(path).parent)))
+        # A pattern would match a link to a folder that is made later.
+        return not is_inside or (not given.exists() and glob.has_magic(path))
 
     return any(map(escapes, dataset.paths))
 

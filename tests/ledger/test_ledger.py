@@ -292,8 +292,24 @@ def test_moved_accounts_join_those_of_the_same_data_and_take_no_more_where_they_
         reserve(source, homes("name:second-init", "week:1"))
     with pytest.raises(InputError, match="was moved from"):
         move_accounts(source, Ledger(LedgerFile(tmp_path / "third.db")), "mine", [])
+    with pytest.raises(LeaseError):  # a training that was under way
+        close(source, unfinished)
+    ledger.raise_budget(more := homes("name:a@mine", epsilon=20))
+    move_accounts(source, ledger, "mine", [])  # as an older copy of the workspace does
+    assert ledger.balance(more).limit.epsilon == 20
     assert reserve(source, other)
     assert not ledger.balance(other).charges
+
+
+def test_a_move_that_is_refused_closes_nothing(ledger, tmp_path):
+    own, new = (Ledger(LedgerFile(tmp_path / f"{name}.db")) for name in ("own", "new"))
+    reserve(own, mine := homes("name:a@mine", "week:1"))
+    reserve(ledger, homes("name:a@team", "week:1"))
+    move_accounts(ledger, new, "team", [])
+    with pytest.raises(InputError, match=r"new\.db"):
+        move_accounts(own, ledger, "mine", [])
+    move_accounts(own, new, "mine", [])
+    assert new.balance(mine).spend.runs == 2
 
 
 @pytest.mark.parametrize("through", ["training", "public records"])

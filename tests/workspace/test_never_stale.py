@@ -104,7 +104,7 @@ def test_a_link_to_a_file_is_refused_before_dvc_replaces_it(study, dplib, tmp_pa
     assert link.is_symlink()
 
 
-@pytest.mark.parametrize("path", ["data/exports", "../exports/*.csv"])
+@pytest.mark.parametrize("path", ["data/exports", "data/e*", "../exports/*.csv"])
 def test_new_files_behind_a_link_or_outside_data_are_read(study, path, plan, tmp_path):
     shutil.copy(study / "data/bills.csv", write_bills(tmp_path / "exports/jan.csv"))
     (study / "data/exports").symlink_to(tmp_path / "exports")

@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from contextlib import chdir
+import sqlite3
+from contextlib import chdir, closing
 
 import pytest
 
@@ -144,6 +145,43 @@ def test_a_ledger_may_be_named_after_init_and_clones_then_follow(dplib, tmp_path
         patch.setenv("DPLIB_LEDGER", str(tmp_path / "shared.db"))
         assert [train(folder)] == paid(folder)
     assert "shared.db" in dplib("budget", cwd=tmp_path / "clone", fails=True)
+
+
+def test_a_second_init_under_another_ledger_continues_the_budget_either_way(
+    study, dplib, account, tmp_path, monkeypatch
+):
+    theirs = write_bills(tmp_path / "theirs/bills.csv", seed=1)
+    with monkeypatch.context() as patch:
+        patch.setenv("DPLIB_LEDGER", str(tmp_path / "team.db"))
+        again = init(dplib, tmp_path / "again", tmp_path / "bills.csv")
+        with pytest.raises(InputError, match="dplib move-ledger"):
+            train(again, seed=1)
+        dplib("move-ledger", cwd=again)
+        assert account(again)["spent"]["runs"] == 1
+        train(init(dplib, tmp_path / "team", theirs))
+    with pytest.raises(InputError, match=r"team\.db; name that"):
+        train(init(dplib, tmp_path / "forgetful", theirs), seed=1)
+
+
+def test_a_backup_from_the_time_of_a_training_gives_no_second_model(study, user_home):
+    with closing(sqlite3.connect(user_home / "ledger.db")) as database, database:
+        database.execute("UPDATE charges SET result = NULL")
+    with pytest.raises(InputError, match="Restore the ledger"):
+        train(study, "renamed")
+
+
+def test_a_model_from_another_workspace_counts_in_later_statements(study, dplib, tmp_path):
+    again = init(dplib, tmp_path / "again", tmp_path / "bills.csv")
+    train(again)
+    train(again, seed=1)
+    assert verify(again / "release/main")[0].spent_before.runs == 1
+
+
+def test_plan_refuses_public_records_that_are_private_as_the_run_does(study, dplib):
+    shutil.copy(study / "data/bills.csv", study / "data/open.csv")
+    configure(study, {"public_path": "data/open.csv"}, main={"seed": 1})
+    planned = json.loads(dplib("plan", "--json", cwd=study))["experiments"]
+    assert "has a file of the private data set" in planned["main"]["refusal"]
 
 
 def test_the_recorded_budget_and_unit_bind_until_a_command_changes_them(study, dplib):

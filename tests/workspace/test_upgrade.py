@@ -143,6 +143,8 @@ def test_the_upgrade_stops_at_edited_files_and_keeps_them_when_forced(old, dplib
     schedule = (old / "prefect.yaml").read_text().replace("0 2", "0 5")
     (old / "prefect.yaml").write_text(schedule)
     (old / "tasks/mine.py").write_text("mine")
+    lock = (old / "dvc.lock").read_text()
+    (old / "dvc.lock").write_text(lock.replace("out/plan/train/table.json", "mine.py"))
     (old / "dvc.yaml").write_text((old / "dvc.yaml").read_text() + "# mine\n")
     (old / "tasks/plan.py").write_bytes(
         (old / "tasks/plan.py").read_bytes().replace(b"\n", b"\r\n")
