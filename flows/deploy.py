@@ -9,6 +9,8 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from dplib.errors import InputError, plain_errors
+from dplib.startup import tune_process
+from flows.access import check_prefect, open_servers
 from flows.processes import running
 
 _DEPLOYMENTS = Path("prefect.yaml")
@@ -27,10 +29,11 @@ def deploy() -> None:
     from prefect.exceptions import ObjectAlreadyExists
     from prefect.workers.process import ProcessWorker
 
+    check_prefect()
+    for warning in open_servers():
+        print(f"warning: {warning}", file=sys.stderr)
     template = ProcessWorker.get_default_base_job_template()
     with get_client(sync_client=True) as client:
-        if client.api_healthcheck():
-            raise InputError("the Prefect server in PREFECT_API_URL does not answer")
         for pool in set(pools().values()):
             with suppress(ObjectAlreadyExists):
                 client.create_work_pool(
@@ -44,6 +47,7 @@ def deploy() -> None:
 
 
 if __name__ == "__main__":
+    tune_process()
     with plain_errors():
         deploy()
     print(f"Deployed: {', '.join(pools())}", file=sys.stderr)

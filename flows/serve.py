@@ -1,8 +1,8 @@
 """`python -m flows.serve`: Prefect, its workers and MLflow's pages, on loopback, until Ctrl-C."""
 
 import os
+import shlex
 import signal
-import socket
 import subprocess
 import time
 from argparse import ArgumentParser
@@ -12,12 +12,14 @@ import httpx
 
 from dplib.errors import InputError, plain_errors
 from dplib.params.loading import load_params
+from dplib.startup import tune_process
 from dplib.workspace.paths import home
 from flows.deploy import deploy, pools
+from flows.password import USER, password, password_file
 from flows.processes import ends_within, running
+from flows.server import LOOPBACK, PORTS, listen
 from tasks.tracker import open_tracker, runs_page, tracking_uri, ui_address
 
-_HOST = "127.0.0.1"
 _STARTUP = 300  # seconds that a server may take; a first start creates its database
 
 
@@ -30,7 +32,7 @@ class _Services(ExitStack):
         self.logs = home() / ".dplib" / "logs"
 
     def start(self, name: str, command: list[str], **env: str) -> None:
-        self.logs.mkdir(parents=True, exist_ok=True)
+        self.logs.mkdir(mode=0o700, parents=True, exist_ok=True)
         with (self.logs / f"{name}.log").open("a") as log:
             # In a session of its own, since Ctrl-C would stop a server before its workers.
             output = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
@@ -61,7 +63,8 @@ def serve(prefect_port: int | None, mlflow_port: int) -> None:
         "--mlflow-port": own_mlflow and mlflow_port,
     }.items():
         if port:
-            _check_free(port, option)
+            listen(LOOPBACK, port, option).close()
+    password()  # a fault in its file is told here, and not in a log
     print("Starting. This takes up to a minute.", flush=True)
     with _Services() as services:
         try:
@@ -79,23 +82,19 @@ def serve(prefect_port: int | None, mlflow_port: int) -> None:
 
 
 def _start(services: _Services, prefect_port: int | None, mlflow_port: int | None) -> list[str]:
-    prefect = f"http://{_HOST}:{prefect_port}"
+    prefect = f"http://{LOOPBACK}:{prefect_port}"
     if prefect_port:
         os.environ["PREFECT_API_URL"] = f"{prefect}/api"
+        os.environ["PREFECT_API_AUTH_STRING"] = password()
         os.environ["PREFECT_HOME"] = str(home() / ".dplib" / "prefect")  # so all its runs are ours
-        address = ["--host", _HOST, "--port", str(prefect_port)]
-        services.start("prefect", ["prefect", "--no-prompt", "server", "start", *address])
-    links = []
+        services.start("prefect", ["flows.server", "prefect", "--port", str(prefect_port)])
+    links, show_password = [], f"cat {shlex.quote(str(password_file()))}"
     if mlflow_port:
-        os.environ["DPLIB_MLFLOW_UI"] = f"http://{_HOST}:{mlflow_port}"
+        os.environ["DPLIB_MLFLOW_UI"] = f"http://{LOOPBACK}:{mlflow_port}"
         with open_tracker() as tracker:  # before the server, to create the database once
             links.append(f"MLflow:  {ui_address()}{runs_page(tracker.experiment_id)}")
-        services.start(
-            "mlflow",
-            ["mlflow", "server", "--host", _HOST, "--port", str(mlflow_port), "--workers", "1"],
-            MLFLOW_BACKEND_STORE_URI=tracking_uri(),
-            MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
-        )
+        server = ["flows.server", "mlflow", "--port", str(mlflow_port)]
+        services.start("mlflow", server, MLFLOW_BACKEND_STORE_URI=tracking_uri())
     else:
         links.append(f"MLflow:  {ui_address()}")
     if prefect_port:
@@ -107,21 +106,17 @@ def _start(services: _Services, prefect_port: int | None, mlflow_port: int | Non
             worker = ["worker", "start", "--pool", pool, "--limit", "1"]
             services.start(f"{pool}-worker", ["prefect", "--no-prompt", *worker])
         run_now = (
-            f"PREFECT_API_URL={prefect}/api prefect deployment run dplib/{next(iter(pools()))}"
+            f'PREFECT_API_URL={prefect}/api PREFECT_API_AUTH_STRING="$({show_password})" '
+            f"prefect deployment run dplib/{next(iter(pools()))}"
         )
-        links += [f"Prefect: {prefect}/runs", f"Run now: {run_now}"]
+        # Not /runs, which is among the old pages, and those greet a user with errors.
+        links += [f"Prefect: {prefect}/", f"Run now: {run_now}"]
     if mlflow_port:
         services.wait_for(f"{ui_address()}/health")
+        links.append(f"User:    {USER} (only MLflow asks for one)")
+    if mlflow_port or prefect_port:
+        links.append(f"To see the password: {show_password}")
     return links
-
-
-def _check_free(port: int, option: str) -> None:
-    try:
-        socket.create_server((_HOST, port)).close()
-    except (OSError, OverflowError):
-        raise InputError(
-            f"port {port} is in use, or is no port; name another in {option}"
-        ) from None
 
 
 def _end_abandoned_runs() -> None:
@@ -137,9 +132,10 @@ def _end_abandoned_runs() -> None:
 
 
 def main() -> None:
+    tune_process()
     parser = ArgumentParser("python -m flows.serve", description=__doc__.partition(": ")[2])
-    parser.add_argument("--prefect-port", type=int, default=4200, metavar="PORT")
-    parser.add_argument("--mlflow-port", type=int, default=5000, metavar="PORT")
+    parser.add_argument("--prefect-port", type=int, default=PORTS["prefect"], metavar="PORT")
+    parser.add_argument("--mlflow-port", type=int, default=PORTS["mlflow"], metavar="PORT")
     parser.add_argument("--mlflow-only", action="store_true", help="no schedule, and no workers")
     arguments = parser.parse_args()
     for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -7,11 +7,13 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from filelock import FileLock
 
+from dplib.errors import InputError
 from dplib.workspace.paths import home
 
 if TYPE_CHECKING:
@@ -84,7 +86,7 @@ def open_tracker() -> Iterator[Tracker]:
     logging.getLogger("mlflow").setLevel(logging.WARNING)
     logging.getLogger("alembic").setLevel(logging.WARNING)
     # Processes that create the database at once crash, and could each create the same run.
-    with FileLock(home() / "mlflow.db.lock"):
+    with FileLock(home() / "mlflow.db.lock"), _naming_a_bad_password():
         client = MlflowClient(tracking_uri())
         artifacts = (home() / "mlruns").as_uri() if tracking_uri().startswith("sqlite:") else None
         if not (experiment := client.get_experiment_by_name(EXPERIMENT)):
@@ -111,6 +113,22 @@ def create_once(create: Callable[[], object]) -> None:
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
+
+
+@contextmanager
+def _naming_a_bad_password() -> Iterator[None]:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        yield
+    except MlflowException as error:
+        if error.get_http_status_code() != HTTPStatus.UNAUTHORIZED:
+            raise
+        raise InputError(
+            "the MLflow server in MLFLOW_TRACKING_URI got no password, or a wrong one; set "
+            "MLFLOW_TRACKING_USERNAME to dplib, and MLFLOW_TRACKING_PASSWORD to the password in "
+            ".dplib/password, in the server's folder"
+        ) from None
 
 
 def _own_uri() -> str:

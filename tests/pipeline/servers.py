@@ -6,10 +6,15 @@ import socket
 import subprocess
 import sys
 import time
+from base64 import b64encode
 from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 import httpx
 import psutil
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
 # Run at the start of every Python that has its folder in PYTHONPATH.
 _NO_NETWORK = """
@@ -84,13 +89,79 @@ def started(arguments, folder, log, **env):
     with log.open("w") as file:
         command = [sys.executable, *map(str, arguments)]
         process = subprocess.Popen(
-            command, cwd=folder, env=os.environ | env, stdout=file, stderr=file
+            command, cwd=folder, env=os.environ | env, stdout=file, stderr=file, umask=0o022
         )
     process.log = log
     try:
         yield process
     finally:
         kill(process)
+
+
+def listening_port(process):
+    """That of the first server among its family, if there is one yet."""
+    for member in family(process):
+        with suppress(psutil.NoSuchProcess):
+            for each in member.net_connections():
+                if each.status == psutil.CONN_LISTEN:
+                    return each.laddr.port
+    return None
+
+
+def basic(credentials):
+    return {"Authorization": f"Basic {b64encode(credentials.encode()).decode()}"}
+
+
+def ask(url, headers, method="GET"):
+    return httpx.request(method, url, headers=headers, timeout=300, trust_env=False).status_code
+
+
+@contextmanager
+def websocket(url, headers):
+    """Opened on loopback, whatever Host it names."""
+    url, headers = httpx.URL(url), dict(headers)
+    named = f"ws://{headers.pop('Host', url.netloc.decode())}{url.path}"
+    with (
+        socket.create_connection(("127.0.0.1", url.port)) as link,
+        connect(named, sock=link, additional_headers=headers, subprotocols=["prefect"]) as opened,
+    ):
+        yield opened
+
+
+def handshake(url, headers):
+    try:
+        with websocket(url, headers):
+            return 101
+    except InvalidStatus as refusal:
+        return refusal.response.status_code
+
+
+@contextmanager
+def without_password(url, credentials):
+    """The address of a proxy that signs every request in: a server that asks for no password."""
+
+    class Proxy(BaseHTTPRequestHandler):
+        def forward(self):
+            answer = httpx.request(
+                self.command,
+                httpx.URL(url).join(self.path),
+                content=self.rfile.read(int(self.headers.get("Content-Length", 0))),
+                headers=basic(credentials) | {"Content-Type": "application/json"},
+                timeout=120,
+                trust_env=False,
+            )
+            self.send_response(answer.status_code)
+            self.end_headers()
+            self.wfile.write(answer.content)
+
+        do_GET = do_POST = do_PATCH = do_DELETE = forward
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        Thread(target=proxy.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{proxy.server_port}"
+        finally:
+            proxy.shutdown()
 
 
 class Served:
@@ -102,11 +173,22 @@ class Served:
         printed = process.log.read_text()
         self.api = re.search(r"PREFECT_API_URL=(\S+)", printed)[1]
         self.mlflow = re.search(r"MLflow: +(\S+)", printed)[1]
+        self.tracker = self.mlflow.partition("/#")[0]
+        self.prefect = re.search(r"Prefect: +(\S+)", printed)[1]
+        self.run_now = re.search(r"Run now: (.+)", printed)[1]
+        self.user = re.search(r"User: +(\S+)", printed)[1]
+        show = re.search(r"To see the password: (.+)", printed)[1]
+        self.password = subprocess.check_output(show, shell=True, text=True).strip()
+        self.env = {"PREFECT_API_URL": self.api, "PREFECT_API_AUTH_STRING": self.password}
 
     def post(self, path, body=None):
         for _ in range(30):
             response = httpx.post(
-                f"{self.api}/{path}", json=body or {}, timeout=120, trust_env=False
+                f"{self.api}/{path}",
+                json=body or {},
+                headers=basic(self.password),
+                timeout=120,
+                trust_env=False,
             )
             if response.status_code != 503:  # Prefect's word for a busy database: ask again
                 break

@@ -1,6 +1,7 @@
 """The whole pipeline, through the real Prefect, DVC and MLflow."""
 
 import gzip
+import io
 import json
 import os
 import re
@@ -15,12 +16,17 @@ from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
+from mlflow.artifacts import download_artifacts
 from playwright.sync_api import sync_playwright
+from ruamel.yaml import YAML
+from websockets.exceptions import ConnectionClosed
 
+from dplib.errors import InputError
 from dplib.params.loading import load_params
 from dplib.release.folder import verify
 from dplib.workspace.accounts import account_of, budget_summary
 from dplib.workspace.ledgers import named_ledger
+from tasks import live, tracker
 from tests import browser, stages
 from tests.pipeline import servers
 from tests.postgres import new_database
@@ -31,6 +37,15 @@ from tests.workloads import WORKLOADS as ALL
 WORKLOADS = {name: ALL[name] for name in ("own-model", "table")}
 FIRST = next(iter(WORKLOADS))
 LONG = {"steps": 600, "batch_size": 4}  # enough to be killed after a checkpoint
+FOREIGN = [
+    {"Origin": "https://site.example"},
+    {"Origin": "http://127.0.0.1:1"},
+    {"Origin": "null"},
+    {"Host": "site.example"},
+    {"Host": "site.example", "Origin": "http://site.example"},  # as after DNS rebinding
+    {"Host": "127.0.0.1:1"},
+    {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "image"},
+]
 ENDED = ("COMPLETED", "FAILED", "CRASHED")
 
 
@@ -146,7 +161,7 @@ def copy(finished, tmp_path):
 def flow(served, folder, env=(), **parameters):
     """Start a flow run here, as a worker of the pool `cpu` would."""
     code = f"from flows.pipeline import pipeline; pipeline(**{parameters}, return_state=True)"
-    env = dict(env, PREFECT_API_URL=served.api)
+    env = dict(env, **served.env)
     return servers.started(["-c", code], folder, folder.parent / "flow.log", **env)
 
 
@@ -204,7 +219,8 @@ def test_the_printed_link_shows_the_runs_with_their_epsilon_and_the_report(serve
     [run] = [run for run in runs if run.info.run_name == "table"]
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(
-            viewport={"width": 1900, "height": 900}
+            viewport={"width": 1900, "height": 900},
+            http_credentials={"username": served.user, "password": served.password},  # if asked
         )
         page.set_default_timeout(300_000)
         page.goto(served.mlflow)
@@ -220,6 +236,129 @@ def test_the_printed_link_shows_the_runs_with_their_epsilon_and_the_report(serve
             in (served.folder / "out/report/index.html").read_text()
         )
         assert report.locator("img").first.evaluate("picture => picture.naturalWidth") > 0
+
+
+@browser.needs_chromium
+def test_the_printed_link_and_password_open_prefects_pages(served):
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.set_default_timeout(300_000)
+        page.goto(served.prefect)
+        page.locator("input[type=password]").fill(served.password)
+        page.keyboard.press("Enter")
+        page.get_by_role("link", name="Deployments", exact=True).click()
+        page.get_by_role("link", name="scheduled", exact=True).wait_for()
+
+
+def test_the_printed_command_asks_for_a_run(served):
+    later = f"{served.run_now} --start-in '99 days' --flow-run-name pasted"  # not amid the tests
+    subprocess.run(later, shell=True, cwd=served.folder.parent, check=True)
+    assert "pasted" in [run["name"] for run in served.runs("scheduled", "SCHEDULED")]
+
+
+@pytest.mark.parametrize("tool", ["prefect", "mlflow"])
+def test_a_server_wants_its_password_its_own_origin_and_its_own_name(served, tool):
+    url, user = {
+        "prefect": (f"{served.api}/admin/version", ""),
+        "mlflow": (f"{served.tracker}/api/2.0/mlflow/experiments/get?experiment_id=0", "me:"),
+    }[tool]
+    own, right = url.partition("/api")[0], servers.basic(user + served.password)
+    by_name = own.replace("127.0.0.1", "localhost")
+    for welcome in (
+        {},
+        {"Origin": own},
+        {"Origin": by_name, "Host": by_name.removeprefix("http://")},
+        {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "document"},  # a link in the summary
+    ):
+        assert servers.ask(url, right | welcome) == 200, welcome
+    for wrong in (
+        {},
+        servers.basic(":"),
+        servers.basic(user + served.password[:-1]),
+        {"Authorization": "Basic a"},
+    ):
+        assert servers.ask(url, wrong) == 401, wrong
+    for foreign in [*FOREIGN, {"Origin": by_name}]:
+        for method in ("GET", "POST", "OPTIONS"):
+            assert servers.ask(url, right | foreign, method) == 403, (method, foreign)
+
+
+def test_prefects_websockets_want_the_same(served):
+    url = f"{served.api}/events/in"
+    assert servers.handshake(url, {"Origin": served.prefect.rstrip("/")}) == 101
+    for foreign in FOREIGN:
+        assert servers.handshake(url, servers.basic(served.password) | foreign) == 403, foreign
+
+    def sign_in(token):
+        with servers.websocket(url, {}) as opened:
+            opened.send(json.dumps({"type": "auth", "token": token}))
+            return json.loads(opened.recv())["type"]
+
+    assert sign_in(served.password) == "auth_success"
+    for wrong in (None, "wrong"):
+        with pytest.raises(ConnectionClosed):
+            sign_in(wrong)
+
+
+def test_the_password_is_in_its_file_alone_and_only_the_owner_reads_the_files(served):
+    files = stages.contents(served.folder) | {"printed": served.process.log.read_bytes()}
+    assert [name for name in files if served.password.encode() in files[name]] == [
+        ".dplib/password"
+    ]
+    commands = [" ".join(each.cmdline()) for each in servers.family(served.process)]
+    assert len(commands) >= 5
+    assert served.password not in " ".join(commands)
+    private = [".dplib/logs", ".dplib/prefect", ".dplib/password"]
+    assert [name for name in private if (served.folder / name).stat().st_mode & 0o077] == []
+
+
+@pytest.mark.parametrize(
+    ("command", "password", "cause"),
+    [("flows.deploy", "", "needs a password"), ("flows", "wrong", "refused the password")],
+)
+def test_a_bad_password_for_prefect_gets_one_line(served, command, password, cause):
+    env = served.env | {"PREFECT_API_AUTH_STRING": password}
+    [line] = shell(f"python -m {command}", served.folder, fails=True, **env).splitlines()
+    assert f"{cause}; set PREFECT_API_AUTH_STRING" in line
+
+
+def test_deploy_says_so_if_a_server_asks_for_no_password(served, copy):
+    deployments = YAML(typ="safe").load(copy / "prefect.yaml")
+    del deployments["deployments"][0]  # or its schedule would begin again
+    (copy / "prefect.yaml").write_text(json.dumps(deployments))
+    env = served.env | {"MLFLOW_TRACKING_URI": served.tracker}
+    assert shell("python -m flows.deploy", copy, **env) == "Deployed: gpu\n"
+    with (
+        servers.without_password(served.api, served.password) as prefect,
+        servers.without_password(served.tracker, f":{served.password}") as mlflow,
+    ):
+        env |= {"PREFECT_API_URL": f"{prefect}/api", "MLFLOW_TRACKING_URI": mlflow}
+        printed = shell("python -m flows.deploy", copy, **env)
+    for variable in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
+        assert f"{variable} takes requests with no password" in printed
+
+
+def test_another_host_records_runs_curves_and_files_with_mlflows_own_variables(
+    served, copy, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(tracker, "EXPERIMENT", "afar")  # whose files go through the server
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", served.tracker)
+    with pytest.raises(InputError, match="MLFLOW_TRACKING_PASSWORD"):
+        stages.run(copy, "track")
+
+    monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", served.user)
+    monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", served.password)
+    monkeypatch.setattr(sys, "stdin", io.StringIO('[1, {"loss": 0.5}]\n'))
+    statement, _ = verify(copy / "release/table")
+    with chdir(copy):
+        live.main("table", statement.id, "1.0")
+    stages.run(copy, "track")
+    client = MlflowClient(served.tracker)
+    run = client.get_run(client.get_model_version_by_alias("table", "released").run_id)
+    assert run.info.artifact_uri.startswith("mlflow-artifacts:")
+    assert (run.data.metrics["live/loss"], run.data.metrics["epsilon"]) == (0.5, statement.epsilon)
+    fetched = download_artifacts("models:/table@released", dst_path=tmp_path / "fetched")
+    assert verify(Path(fetched))[0] == statement
 
 
 def test_with_nothing_new_a_run_spends_nothing_and_fills_a_tracker_that_is_back(served, copy):
@@ -280,7 +419,7 @@ def test_a_killed_worker_on_another_host_leads_to_one_model_and_one_charge(
     served.another_gpu_pool("far")
 
     with ExitStack() as stack:
-        env = {"DPLIB_LEDGER": str(copy / ".dplib/ledger.db"), "PREFECT_API_URL": served.api}
+        env = {"DPLIB_LEDGER": str(copy / ".dplib/ledger.db"), **served.env}
         if os.environ.get("DPLIB_TEST_POSTGRES"):
             env["DPLIB_LEDGER"] = stack.enter_context(new_database())
             shell("dplib move-ledger", copy, **env)
@@ -326,7 +465,7 @@ def test_a_killed_worker_on_another_host_leads_to_one_model_and_one_charge(
 def test_a_worker_spends_nothing_on_another_ledger_or_for_a_flow_that_is_gone(
     served, copy, monkeypatch, sign
 ):
-    from prefect.settings import PREFECT_API_URL, temporary_settings
+    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
     from flows.beacon import Beacon
     from flows.parcels import pack
@@ -337,7 +476,9 @@ def test_a_worker_spends_nothing_on_another_ledger_or_for_a_flow_that_is_gone(
     if sign == "still":
         beacon.flash()
     inputs = pack([Path("data.dvc"), Path("out")], Path(), None)
-    with temporary_settings({PREFECT_API_URL: served.api}):
+    with temporary_settings(
+        {PREFECT_API_URL: served.api, PREFECT_API_AUTH_STRING: served.password}
+    ):
         state = one_stage(f"train@{FIRST}", inputs, beacon.name, patience=1, return_state=True)
     assert {"none": "same DPLIB_LEDGER", "still": "no longer waits"}[sign] in state.message
     assert named_ledger().charges() == before
@@ -397,11 +538,22 @@ def test_no_id_or_reading_is_written_after_a_good_run(finished):
 
 
 def test_bad_data_fails_the_flow_quotes_nothing_and_keeps_the_releases(finished, copy, tmp_path):
+    """On a temporary server, which is guarded like the lasting one."""
     releases = stages.contents(copy / "release")
     for name, case in WORKLOADS.items():
         case.spoil(copy / f"data/{name}.csv")
     prefect = shutil.copytree(finished[0] / ".dplib/prefect", tmp_path / "prefect")  # made already
-    printed = shell("python -m flows", copy, fails=True, PREFECT_HOME=str(prefect))
+    log = tmp_path / "flow.log"
+    with servers.started(["-m", "flows"], copy, log, PREFECT_HOME=str(prefect)) as process:
+        port = servers.until(lambda: servers.listening_port(process), process, pause=0.2)
+        api = f"http://127.0.0.1:{port}/api"
+        assert servers.ask(f"{api}/admin/version", {}) == 401
+        assert {servers.ask(f"{api}/health", foreign) for foreign in FOREIGN} == {403}
+        members = servers.family(process)
+        assert process.wait() == 1
+        assert not any(each.is_running() for each in members)
+    printed = log.read_text()
+    assert "Traceback" not in printed, printed
     assert all(re.search(rf"error: data/{name}\.csv, line \d+", printed) for name in WORKLOADS)
     assert stages.contents(copy / "release") == releases
     assert_no_marker(copy, printed, prefect)
