@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 
 from dplib.workspace.paths import home
 from flows.guard import Guard, hosts_of
+from tasks.tracker_file import opening
 
 
 def prefect_app(origins: list[str], password: str, temporary: bool = False) -> ASGIApp:
@@ -46,7 +47,8 @@ def mlflow_app(origins: list[str], password: str) -> ASGIApp:
     os.environ[constants.ARTIFACT_ROOT_ENV_VAR] = root
     os.environ[constants.ARTIFACTS_DESTINATION_ENV_VAR] = artifacts or str(folder / "artifacts")
     os.environ[constants.SERVE_ARTIFACTS_ENV_VAR] = "true"
-    initialize_backend_stores(store, store, root)
+    with opening(store, root):
+        initialize_backend_stores(store, store, root)
     return Guard(app, origins, password)
 
 

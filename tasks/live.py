@@ -92,9 +92,7 @@ def main(name: str, training_id: str, began: str) -> None:
         with suppress(MlflowException):  # the points are kept for when the tracker is back
             with open_tracker() as tracker:
                 if not run_id:
-                    run_id = tracker.run_of(
-                        "training_id", training_id, name, float(began)
-                    ).info.run_id
+                    run_id = tracker.run_of_training(training_id, name, float(began)).info.run_id
                     tracker.client.update_run(run_id, "RUNNING")
                 tracker.client.log_batch(run_id, metrics)
             metrics = []

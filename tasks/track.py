@@ -1,10 +1,11 @@
-"""Fill MLflow from the stages' files: one run for each training, however often it is recorded."""
+"""Fill MLflow from the stages' files: one run for each training of each experiment."""
 
+import math
 import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dplib.files import write_json
 from dplib.params.datasets import UNCONFIRMED
@@ -15,6 +16,10 @@ from tasks.finished import Finished, finished
 from tasks.registry import register
 from tasks.results import released
 from tasks.tracker import MAIN_METRICS, Tracker, open_tracker, runs_page
+from tasks.tracker_keys import LONGEST_PARAM, LONGEST_TAG, key_of, texts
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
 
 _MOST_REPORT_BYTES = 10_000_000  # of all its copies together
 _THRESHOLD_CURVES = ("clip_norm", "public_loss", "noised_loss", "clipped_share")
@@ -49,7 +54,7 @@ def record(results: Finished) -> None:
 
 
 def _record_study(tracker: Tracker, study: str, began: float) -> str:
-    run_id = tracker.run_of("parent_of_study", study, study, began).info.run_id
+    run_id = tracker.run_of_study(study, began).info.run_id
     tracker.client.set_terminated(run_id)
     return run_id
 
@@ -60,24 +65,24 @@ def _record_run(
     from mlflow.entities import Metric, Param, RunTag
 
     client, facts, now = tracker.client, result.run, int(time.time() * 1000)
-    run = tracker.run_of("training_id", facts["id"], result.name, facts["began"])
+    run = tracker.run_of_training(facts["id"], result.name, facts["began"])
     run_id = run.info.run_id
     if "dataset" not in run.data.tags:  # the curves are logged once, and again only if that failed
         began = int(facts["began"] * 1000)
-        client.log_batch(run_id, [Metric(key, y, began, step) for key, step, y in _curves(result)])
+        points = [Metric(key_of(key), y, began, step) for key, step, y in _curves(result)]
+        client.log_batch(run_id, points)
 
-    figures = result.metrics | {f"gradients/{k}": value for k, value in result.gradients.items()}
+    # With fewer repeats than before, a training has lost these.
+    spreads = ["repeats", *(f"{k}_{kind}" for k in result.metrics for kind in ("mean", "sd"))]
+    figures = dict.fromkeys(spreads) | result.metrics
+    figures |= {f"gradients/{k}": value for k, value in result.gradients.items()}
     mechanism = {k: value for k, value in (facts["mechanism"] or {}).items() if k != "kind"}
     figures |= {"delta": facts["delta"], "noise_multiplier": mechanism.get("noise_multiplier")}
     figures |= {f"budget/spent_{k}": dataset.budget["spent"][k] for k in ("epsilon", "delta")}
     figures |= {f"budget/left_{k}": value for k, value in (dataset.budget["left"] or {}).items()}
     if attack := result.membership:
         figures |= {f"membership/{k}": attack[k]["value"] for k in ("auc", "true_positive_rate")}
-    metrics = [
-        Metric(key, value, now, 0)
-        for key, value in figures.items()
-        if value is not None and run.data.metrics.get(key) != value
-    ]
+    metrics = [Metric(key, value, now, 0) for key, value in _new_figures(run, figures)]
 
     settings = {"training": facts["training"], **facts["config"], **mechanism}
     settings |= {key: facts[key] for key in ("epsilon", "delta", "population")}
@@ -96,6 +101,9 @@ def _record_run(
     changing = {"gates": required and ("failed" if failed else "passed")}
     changing |= {"gates.required": ", ".join(required), "gates.reasons": "; ".join(failed)}
     changing |= {"study": result.study or "", "mlflow.parentRunId": parent or ""}
+    params = texts(settings, LONGEST_PARAM)
+    for key, first in run.data.params.items():  # MLflow lets no param change
+        changing[key_of(f"changed.{key}")] = "" if params.get(key, first) == first else params[key]
     for key, text in changing.items():  # a training keeps its run when these change
         if text:
             tags[key] = text
@@ -104,8 +112,8 @@ def _record_run(
     client.log_batch(
         run_id,
         metrics,
-        [Param(key, text) for key, text in _flatten(settings)],
-        [RunTag(key, text) for key, text in _flatten(tags)],
+        [Param(key, text) for key, text in params.items() if key not in run.data.params],
+        [RunTag(key, text) for key, text in texts(tags, LONGEST_TAG).items()],
     )
     artifacts: dict[str, Path] = {s: out(s, result.name) for s in ("diagnose", "evaluate")}
     if released(result, Path()):
@@ -118,6 +126,16 @@ def _record_run(
         register(client, result.name, statement, run_id)
     client.set_terminated(run_id, end_time=int(facts["ended"] * 1000))
     return run_id
+
+
+def _new_figures(run: "Run", figures: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    """Those that the run lacks. MLflow deletes no metric, so one that is gone becomes NaN."""
+    for name, value in figures.items():
+        logged = run.data.metrics.get(key := key_of(name), math.nan)
+        if value is None and not math.isnan(logged):
+            yield key, math.nan
+        elif value is not None and value != logged:
+            yield key, value
 
 
 def _page(tracker: Tracker, run_id: str) -> str:
@@ -146,11 +164,3 @@ def _curves(result: ExperimentResult) -> Iterator[tuple[str, int, float]]:
     for key in _THRESHOLD_CURVES if result.thresholds else ():
         for step, value in course(result.thresholds[0], key).items():
             yield f"threshold/{key}", step, value
-
-
-def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield f"{prefix}{key}", str(value)

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -15,6 +16,7 @@ from filelock import FileLock
 
 from dplib.errors import InputError
 from dplib.workspace.paths import home
+from tasks.tracker_file import opening
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 EXPERIMENT = "dplib"
 MAIN_METRICS = ("accuracy", "nll", "bleu", "rouge_l", "rmse")
 
+_NAME_TAG = "experiment"
 _VIEW = "privacy"
 _VIEW_TAG = f"mlflow.sharedViewState.{_VIEW}"
 _PATHS = {  # the columns in which MLflow keeps absolute paths
@@ -39,12 +42,20 @@ class Tracker:
     client: "MlflowClient"
     experiment_id: str
 
-    def run_of(self, tag: str, value: str, name: str, began: float) -> "Run":
-        """The run with this tag, which is created the first time."""
-        found = self.client.search_runs([self.experiment_id], f"tags.{tag} = '{value}'")
-        if found:
-            return found[-1]
-        return self.client.create_run(self.experiment_id, int(began * 1000), {tag: value}, name)
+    def run_of_training(self, training_id: str, name: str, began: float) -> "Run":
+        """Created the first time. Experiments that share a training each have a run of it."""
+        for run in self._tagged("training_id", training_id):
+            # The runs of an earlier dplib lack the tag. With it, a user may rename the run.
+            if run.data.tags.get(_NAME_TAG, run.info.run_name) == name:
+                if _NAME_TAG not in run.data.tags:
+                    self.client.set_tag(run.info.run_id, _NAME_TAG, name)
+                return run
+        return self._create(name, began, {"training_id": training_id, _NAME_TAG: name})
+
+    def run_of_study(self, study: str, began: float) -> "Run":
+        """The parent of its arms, which is created the first time."""
+        found = self._tagged("parent_of_study", study)
+        return found[0] if found else self._create(study, began, {"parent_of_study": study})
 
     def set_view(self, metrics: Iterable[str]) -> None:
         """Have `runs_page` show epsilon and these. By itself, MLflow's table shows no metric."""
@@ -52,6 +63,15 @@ class Tracker:
         # In any order but that of time, the arms of a study are not folded away under it.
         view = {"selectedColumns": [*columns, "tags.`study`"], "orderByKey": columns[0]}
         self.client.set_experiment_tag(self.experiment_id, _VIEW_TAG, json.dumps(view))
+
+    def _tagged(self, tag: str, value: str) -> list["Run"]:
+        """Oldest first. A filter has no way to escape a quote, so wildcards stand for the odd."""
+        pattern = re.sub(r"[^A-Za-z0-9.-]", "_", value)
+        found = self.client.search_runs([self.experiment_id], f"tags.{tag} LIKE '{pattern}'")
+        return [run for run in found[::-1] if run.data.tags[tag] == value]
+
+    def _create(self, name: str, began: float, tags: dict[str, str]) -> "Run":
+        return self.client.create_run(self.experiment_id, int(began * 1000), tags, name)
 
 
 def tracking_uri() -> str:
@@ -87,9 +107,13 @@ def open_tracker() -> Iterator[Tracker]:
     logging.getLogger("alembic").setLevel(logging.WARNING)
     # Processes that create the database at once crash, and could each create the same run.
     with FileLock(home() / "mlflow.db.lock"), _naming_a_bad_password():
-        client = MlflowClient(tracking_uri())
+        with opening(tracking_uri(), str(home() / "mlruns")):
+            client = MlflowClient(tracking_uri())
+            experiment = client.get_experiment_by_name(EXPERIMENT)
         artifacts = (home() / "mlruns").as_uri() if tracking_uri().startswith("sqlite:") else None
-        if not (experiment := client.get_experiment_by_name(EXPERIMENT)):
+        if artifacts:
+            (home() / "mlruns").mkdir(mode=0o700, exist_ok=True)
+        if not experiment:
             create_once(lambda: client.create_experiment(EXPERIMENT, artifacts))
             experiment = client.get_experiment_by_name(EXPERIMENT)
         assert experiment

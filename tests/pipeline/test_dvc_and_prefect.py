@@ -308,7 +308,7 @@ def test_the_password_is_in_its_file_alone_and_only_the_owner_reads_the_files(se
     commands = [" ".join(each.cmdline()) for each in servers.family(served.process)]
     assert len(commands) >= 5
     assert served.password not in " ".join(commands)
-    private = [".dplib/logs", ".dplib/prefect", ".dplib/password"]
+    private = [".dplib/logs", ".dplib/prefect", ".dplib/password", "mlflow.db", "mlruns"]
     assert [name for name in private if (served.folder / name).stat().st_mode & 0o077] == []
 
 

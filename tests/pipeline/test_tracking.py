@@ -1,8 +1,10 @@
 """MLflow: live curves, studies, the registry, a moved workspace, and a tracker that is down."""
 
+import math
 import multiprocessing
 import shutil
 from contextlib import chdir
+from dataclasses import replace
 from pathlib import Path
 
 import mlflow
@@ -14,6 +16,7 @@ import dplib
 from dplib.release.folder import verify
 from dplib.training.history import History
 from tasks import live, track
+from tasks.finished import finished
 from tasks.tracker import open_tracker, ui_address
 from tests import stages
 from tests.pipeline.servers import free_ports, until
@@ -98,6 +101,106 @@ def test_a_moved_workspace_keeps_its_artifacts_and_the_alias_follows_the_release
     assert first != second == verify(moved / "release/main")[0]
 
 
+ODD_NAMES = [
+    *("Usage (kWh)", "Usage [kWh]", "Usage _kWh_", "=age [y]", 'it\'s "so" `too`', "100%"),
+    *("\u5e74\u9f62", "\u0906\u092f\u0941", "\U0001f4a1", "a\nb", "x" * 300 + "1", "x" * 300 + "2"),
+    *("..", ".", "/", "../up", "a/../b", "a//b", "a/b", "a/b/", "/a/b", ""),
+]
+
+
+def record_again(folder, change):
+    """Record what `change` makes of the result of `main` and of its data set."""
+    with chdir(folder):
+        results = finished()
+        [main] = [each for each in results.experiments if each.name == "main"]
+        track.record(results._replace(experiments=change(main, results.datasets["records"])))
+    return runs_in(folder)
+
+
+def test_a_table_with_odd_names_gets_its_run_and_its_registered_model(tmp_path):
+    params = CASE.params(study="1")
+    params["experiments"] = {"a..b": params["experiments"]["main"]}
+    params["datasets"]["records"] |= {
+        "numbers": {"Usage (kWh)": [0, 1]},
+        "categories": {"=ward [it's]": ["a", "b"]},
+        "group": "=ward [it's]",
+        "classes": ["low", "\u9ad8 (>5)"],
+    }
+
+    def write(path):
+        CASE.write(path)
+        text = path.read_text().replace("dose,ward", "Usage (kWh),=ward [it's]")
+        path.write_text(text.replace("high", "\u9ad8 (>5)"), encoding="utf-8")
+
+    stages.lay_out(tmp_path, replace(CASE, write=write), params)
+    stages.run(tmp_path, "train", *AFTER_TRAINING, "report", "track", name="a..b")
+    client, runs = runs_in(tmp_path)
+    assert runs.keys() == {"1", "a..b"}
+    run = runs["a..b"]
+    assert run.info.status == "FINISHED"
+    assert [text for key, text in run.data.params.items() if "Usage _kWh_" in key] == ["[0.0, 1.0]"]
+    assert client.get_model_version_by_alias("a..b", "released").run_id == run.info.run_id
+
+
+def test_no_name_is_refused_or_taken_for_another_and_long_values_are_cut(moved):
+    figures = {name: 1000.0 + number for number, name in enumerate(ODD_NAMES)}
+    nested = {"a.b": 1, "a": {"b": 2}, "long": "\u5e74" * 7000}
+
+    def change(main, _):
+        config = {name: f"odd {value}" for name, value in figures.items()} | {"twins": nested}
+        run = main.run | {"config": config, "id": "new"}
+        return [replace(main, run=run, metrics=figures, study='it\'s "100%" \\')]
+
+    record_again(moved, change)
+    client, runs = record_again(moved, change)
+    assert len(client.search_runs([runs["arms"].info.experiment_id])) == 4 + 2
+    [run] = client.search_runs([runs["arms"].info.experiment_id], "tags.training_id = 'new'")
+    assert {*run.data.metrics.values()} >= {*figures.values()}
+    assert {*run.data.params.values()} >= {f"odd {value}" for value in figures.values()}
+    twins = [text for key, text in run.data.params.items() if key.startswith("twins.")]
+    assert sorted(twins) == ["1", "2", "\u5e74" * 6000]
+    for name in ("Usage _kWh_", "\u5e74\u9f62", "a/b"):  # which MLflow takes as they are
+        assert run.data.metrics[name] == figures[name]
+
+
+def test_two_names_of_one_training_each_have_a_run_and_a_model_and_an_old_run_is_found(moved):
+    client, before = runs_in(moved)
+    old = before["main"].info.run_id
+    client.delete_tag(old, "experiment")  # as an earlier dplib left it
+    for folder in ("out/diagnose", "out/evaluate", "release"):
+        shutil.copytree(moved / folder / "main", moved / folder / "Main")
+
+    def twins(main, _):
+        return [replace(main, name="Main"), main]
+
+    record_again(moved, twins)
+    client.update_run(old, name="my best")
+    _, runs = record_again(moved, twins)
+    assert len(client.search_runs([before["main"].info.experiment_id])) == len(before) + 1
+    models = {each.name: each.run_id for each in client.search_model_versions()}
+    assert models == {"main": old, "Main": runs["Main"].info.run_id}
+    assert runs["Main"].data.params == runs["my best"].data.params == before["main"].data.params
+
+
+def test_a_run_follows_its_repeats_its_settings_and_its_budget_there_and_back(moved):
+    def more(main, dataset):
+        dataset.budget["left"]["trainings"] = 3
+        metrics = main.metrics | {"repeats": 2, "accuracy_sd": 0.1}
+        return [replace(main, run=main.run | {"repeats": 2, "population": 41}, metrics=metrics)]
+
+    def as_before(main, dataset):
+        dataset.budget["left"]["trainings"] = None
+        return [main]
+
+    keys, first = ("repeats", "accuracy_sd", "budget/left_trainings"), runs_in(moved)[1]["main"]
+    run = record_again(moved, more)[1]["main"]
+    assert [run.data.metrics[key] for key in keys] == [2, 0.1, 3]
+    assert (run.data.params["population"], run.data.tags["changed.population"]) == ("40", "41")
+    run = record_again(moved, as_before)[1]["main"]
+    assert all(math.isnan(run.data.metrics[key]) for key in keys)
+    assert (run.info.run_id, run.data.tags) == (first.info.run_id, first.data.tags)
+
+
 def test_a_large_report_is_stored_once_and_linked_to(moved, monkeypatch):
     monkeypatch.setattr(track, "_MOST_REPORT_BYTES", 10)
     stages.run(moved, "track")
@@ -117,7 +220,7 @@ def test_processes_that_all_find_no_database_make_one_run(tmp_path):
     def record():
         start.wait()
         with chdir(tmp_path), open_tracker() as tracker:
-            tracker.run_of("training_id", "same", "main", began=1.0)
+            tracker.run_of_training("same", "main", began=1.0)
 
     racers = [context.Process(target=record) for _ in range(4)]
     for racer in racers:
