@@ -16,7 +16,6 @@ import dplib
 from dplib.release.folder import verify
 from dplib.training.history import History
 from tasks import live, track
-from tasks.finished import finished
 from tasks.tracker import open_tracker, ui_address
 from tests import stages
 from tests.pipeline.servers import free_ports, until
@@ -111,7 +110,7 @@ ODD_NAMES = [
 def record_again(folder, change):
     """Record what `change` makes of the result of `main` and of its data set."""
     with chdir(folder):
-        results = finished()
+        results = track.finished()
         [main] = [each for each in results.experiments if each.name == "main"]
         track.record(results._replace(experiments=change(main, results.datasets["records"])))
     return runs_in(folder)
