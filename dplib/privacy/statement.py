@@ -52,7 +52,7 @@ class Gaussian(_Record):
 
 
 class Laplace(_Record):
-    """Published metrics, or a count: integer sums with discrete Laplace noise, at no cost in delta."""
+    """Published metrics or a count: integers with discrete Laplace noise, at no cost in delta."""
 
     kind: Literal["laplace"] = "laplace"
     epsilon: _Positive

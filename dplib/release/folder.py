@@ -94,7 +94,7 @@ def verify(folder: Path) -> tuple[Statement, float]:
     epsilon = total_epsilon(statement.mechanisms, statement.delta).epsilon
     if statement.epsilon < epsilon * (1 - _ROUNDING):
         problems.append(f"epsilon is understated: {statement.epsilon:g}, but it is {epsilon:g}")
-    if statement.metrics and all(each.kind == "gaussian" for each in statement.mechanisms):
+    if statement.metrics and all(e.kind == "gaussian" or e.statistic for e in statement.mechanisms):
         problems.append("the statement has metrics, but no mechanism that paid for them")
     if problems:
         raise InputError(

@@ -30,6 +30,7 @@ from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import deposit, files_in
 from dplib.stages.plan import planned
 from dplib.stages.public import declare_budgets
+from dplib.stages.schema import declared_keys, paid_schema
 from dplib.stages.trained import INITIAL, RUN, Subject, read_run, repeat_folders
 from dplib.stages.unreadable import why_held_back
 from dplib.startup import shareable_files
@@ -55,7 +56,11 @@ def release(name: str) -> None:
         print(f"{name} is withheld: {failure}", file=sys.stderr)
     receipt: dict[str, Any] = {"id": run["id"], "statement": None}
     receipt["gates"] = {"required": [*gates], "failed": failed}
-    if run["mechanism"] and not (failed or run.get("paired")):  # whose noise anyone can redraw
+    waits = subject.dataset.to_confirm
+    if waits and run["mechanism"]:
+        print(f"{name} is withheld until `unconfirmed` is removed from params.yaml", file=sys.stderr)
+    # Anyone can redraw the noise of a paired run.
+    if run["mechanism"] and not (failed or waits or run["paired"]):
         from dplib.training.weights import all_finite  # and torch, which other arms can spare
 
         weights = subject.weights()
@@ -111,17 +116,25 @@ def _statement(subject: Subject, ledger: Ledger, charge: Charge, run: dict[str, 
     experiment = subject.experiment
     applies = {PUBLIC_RECORDS: experiment.reads_public(subject.dataset), GATED: experiment.require}
     applies[PUBLIC_START] = (out("train", subject.name) / INITIAL).exists()
+    # The weights were trained on the one, and the config shows the other. They are seldom two.
+    trained_on = "schema" in run and ledger.find(run["schema"])
+    if trained_on is None:
+        raise InputError(f"the ledger {ledger} lacks the charge for the settings of {subject.name}")
+    found = (trained_on, paid_schema(ledger, subject.dataset, account))
+    schemas = {each.id: each for each in found if each}
+    charges = [charge, *schemas.values(), *([published] if published else [])]
+    budget = declared_budget(subject.dataset)
     return Statement.of(
-        [*charge.cost.mechanisms, *(published.cost.mechanisms if published else ())],
+        [entry for each in charges for entry in each.cost.mechanisms],
         charge.cost.delta,
         id=charge.id,
         created=charge.created,
         population=clients or run["population"],
         public_data=subject.dataset.public and run.get("public", True),
-        spent_before=ledger.spent_before(charge, account, declared_budget(subject.dataset)),
+        spent_before=ledger.spent_before(charge, account, budget, schemas.keys()),
+        declared=declared_keys(subject.dataset, [*schemas.values()]),
         metrics=json.loads(published.result) if published and published.result else None,
         not_covered=(
-            *subject.dataset.caveats,
             *NOT_COVERED,
             *workload.caveats(),
             *(each for each in applies if applies[each]),

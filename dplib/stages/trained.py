@@ -1,5 +1,6 @@
 """What the train stage leaves, and how the stages after it open that and the data."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -83,6 +84,9 @@ class Subject:
                 f"{self.name} was trained on other data, or another unit, than params.yaml now "
                 f"names; go back to those settings, or train again: dvc repro train@{self.name}"
             )
+        if self.dataset.paid_schema and json.dumps(now, ensure_ascii=False).isascii():
+            # No name needs it, so one unit's text may be all that `init` guessed it from.
+            now["encoding"] = None
         workload = workload_from(run["config"] | {"data": now}).caching_in(cache_path())
         workload = workload.having_spent(run["mechanism"] and (run["epsilon"], run["delta"]))
         initial = out("train", self.name) / INITIAL

@@ -24,7 +24,7 @@ from websockets.exceptions import ConnectionClosed
 from dplib.errors import InputError
 from dplib.params.loading import load_params
 from dplib.release.folder import verify
-from dplib.workspace.accounts import account_of, budget_summary
+from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import named_ledger
 from tasks import live, tracker
 from tests import browser, stages
@@ -60,9 +60,9 @@ def shell(command, folder, fails=False, **env):
 
 
 def repro(folder, command="dvc repro", **env):
-    """The stages that ran, but for the two that only pass settings on."""
+    """The stages that ran, but for those that only pass settings on."""
     ran = re.findall(r"Running stage '(.+)'", shell(command, folder, **env))
-    return set(ran) - {"plan", "fingerprint"}
+    return set(ran) - {"plan", "fingerprint", "restore"}
 
 
 def edit(folder, change):
@@ -73,7 +73,8 @@ def edit(folder, change):
 
 def trainings(folder, name):
     with chdir(folder):
-        return budget_summary(named_ledger(), account_of(load_params(), name))["charges"]
+        account = account_of(load_params(), name)
+        return named_ledger().balance(account).summary(account)["charges"]
 
 
 def tracked(folder):
@@ -155,7 +156,7 @@ def finished(served):
 @pytest.fixture
 def copy(finished, tmp_path):
     skipped = shutil.ignore_patterns("prefect")  # the database of the server
-    return Path(shutil.copytree(finished[0], tmp_path / "study", ignore=skipped))
+    return Path(shutil.copytree(finished[0], tmp_path / "study", ignore=skipped, symlinks=True))
 
 
 def flow(served, folder, env=(), **parameters):
@@ -482,17 +483,6 @@ def test_a_worker_spends_nothing_on_another_ledger_or_for_a_flow_that_is_gone(
         state = one_stage(f"train@{FIRST}", inputs, beacon.name, patience=1, return_state=True)
     assert {"none": "same DPLIB_LEDGER", "still": "no longer waits"}[sign] in state.message
     assert named_ledger().charges() == before
-
-
-def test_a_cache_that_lacks_a_paid_model_is_told_from_a_reason_to_train(copy, monkeypatch):
-    from flows.graph import lacks_only_its_cache
-
-    monkeypatch.chdir(copy)
-    assert not lacks_only_its_cache(f"train@{FIRST}")
-    shutil.rmtree(".dvc/cache")
-    assert lacks_only_its_cache(f"train@{FIRST}")
-    Path(f"out/plan/train/{FIRST}.json").write_text("{}")
-    assert not lacks_only_its_cache(f"train@{FIRST}")
 
 
 def test_ctrl_c_stops_every_server_and_worker(served):

@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from dplib.params.datasets import fold_label
-from dplib.workspace.proposal.columns import MOST_CATEGORIES, Column
+from dplib.workspace.proposal.columns import MOST_CATEGORIES
 
 Counts = Mapping[str, float]
 Range = tuple[float, float]
@@ -23,18 +23,14 @@ _LARGEST_GAP = 2  # empty sizes between two that belong to one column
 _ZERO = SIZES.index(" 0")
 
 
-def sizes_or_values(column: Column, decimal: str | None) -> list[str | None]:
-    """Each cell's vote: the size of a number, or any other value as it is spelt."""
-    cells = zip(column.cells, column.numbers(decimal), column.is_filled, strict=True)
-    return [
-        _size(number) if number is not None else cell if is_filled else None
-        for cell, number, is_filled in cells
-    ]
+def sizes(numbers: pl.Series) -> list[str | None]:
+    """Each number's vote for its sign and size."""
+    return [None if number is None else _size(number) for number in numbers]
 
 
 def places(numbers: pl.Series, ends: Range) -> list[str | None]:
     """Each number's vote for a part of a range."""
-    shares = ((numbers - ends[0]) / (ends[1] - ends[0])).clip(0, 1) * len(PLACES)
+    shares = ((numbers.set(numbers.is_infinite().fill_null(False), None) - ends[0]) / (ends[1] - ends[0])).clip(0, 1) * len(PLACES)
     return [None if at is None else PLACES[min(int(at), len(PLACES) - 1)] for at in shares]
 
 
@@ -49,12 +45,10 @@ def common_values(counts: Counts) -> list[str]:
 
 
 def rough_range(counts: Counts, deviation: float) -> Range | None:
-    """Wide enough for the sizes that many units have, or None if most have no number."""
+    """Wide enough for the sizes that many units have, or None if the votes show none."""
     votes = [counts[size] for size in SIZES]
     found = _cluster(votes, deviation)
-    if not found or sum(votes[at] for at in found) < sum(
-        counts[v] for v in counts.keys() - {*SIZES}
-    ):
+    if not found:
         return None
     # A size more at each end, for those that too few have. Nearly always that includes 0.
     low, high = _edge(max(found[0] - 1, 0)), _edge(min(found[-1] + 2, len(SIZES)))

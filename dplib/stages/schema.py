@@ -1,0 +1,35 @@
+"""Which of a data set's settings `dplib init` paid for, and which its holder has declared."""
+
+import json
+from collections.abc import Sequence
+
+from dplib.ledger.accounts import Account
+from dplib.ledger.charges import Charge
+from dplib.ledger.ledger import Ledger
+from dplib.params.loading import AnyDataset
+
+# Settings that describe the people in the data, and that a release shows.
+_SHOWN = ("population", "classes", "numbers", "categories", "shape", "frequency")
+
+
+def paid_schema(ledger: Ledger, dataset: AnyDataset, account: Account) -> Charge | None:
+    """The charge that the data set's `paid_schema` names, if it has one."""
+    return ledger.schema_for(account, dataset.paid_schema) if dataset.paid_schema else None
+
+
+def declared_keys(dataset: AnyDataset, schemas: Sequence[Charge]) -> tuple[str, ...]:
+    """The keys that are set to anything but what the votes found."""
+    answers = {k: v for charge in schemas for k, v in json.loads(charge.result or "{}").items()}
+    given = dataset.model_dump(mode="json", include=set(_SHOWN), exclude_unset=True)
+
+    def is_paid(key: str) -> bool:
+        value = given[key]
+        if key in ("numbers", "categories"):
+            return all(each in (answers.get(f"column {n}") or {}).values() for n, each in value.items())
+        if key == "classes":
+            return value == answers.get(f"classes of {getattr(dataset, 'label', 'label')}")
+        if key == "shape":  # whose height and width every image has
+            return "colours" in answers
+        return bool(value == answers.get(key))
+
+    return () if dataset.public else tuple(k for k in _SHOWN if given.get(k) and not is_paid(k))

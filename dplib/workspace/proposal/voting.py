@@ -1,0 +1,203 @@
+"""Replace what a proposal has read from the data by what the units' noised votes say of it.
+
+Nothing exact is kept where a vote was held. Exact figures only decide whether `init` stops, or
+leaves a key `unconfirmed`, and in neither case is there a release.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+
+import polars as pl
+
+from dplib.data.ids.roster import Roster
+from dplib.errors import InputError
+from dplib.params.datasets import fold_label, label_index
+from dplib.privacy.votes import Histograms, one_row_each
+from dplib.workspace.proposal import tally
+from dplib.workspace.proposal.columns import Column
+from dplib.workspace.proposal.draft import Draft
+from dplib.workspace.proposal.paying import (
+    POPULATION,
+    Answers,
+    Vote,
+    default_budget,
+    least_noise,
+    threshold_delta,
+)
+
+# Shares of the schema's squared mu, and the finest noise that is worth paying for.
+_CLASSES, _COLUMNS, _RANGES, _CHOICES = 0.3, 0.5, 0.2, 0.7
+_FINE, _COARSE = 1 / 1200, 1 / 60
+_DECISIVE = 3.5  # deviations
+_LEAST_COVERED = 0.8  # of the units, by the classes that were found
+
+
+class Poll:
+    """The questions to a data set's units. Those that the user has answered are not asked."""
+
+    def __init__(self, draft: Draft, units: int) -> None:
+        self.draft, self.units = draft, units
+        self._label: tuple[str, list[str | None]] | None = None
+        self._columns: dict[str, Column] = {}
+        self._choices: dict[str, tuple[Sequence[str], list[str | None]]] = {}
+
+    def ask_classes(self, label: str, votes: list[str | None]) -> None:
+        """`votes` has one label of each unit."""
+        if "classes" not in self.draft.given:
+            self._label = f"classes of {label}", votes
+
+    def ask_columns(self, columns: Sequence[Column]) -> None:
+        """Each has one row of each unit."""
+        self._columns = {f"column {each.name}": each for each in columns}
+
+    def ask_choice(self, key: str, choices: Sequence[str], votes: list[str | None]) -> None:
+        """The first of the `choices` stands unless enough units vote for another."""
+        if key not in self.draft.given:
+            self._choices[key] = choices, votes
+
+    def choice(self, key: str, share: float = 0.5) -> tuple[str, bool]:
+        """The answer, and whether it is the vote's.
+
+        It is not if the vote has missed one that over a `share` of the units gave.
+        """
+        choices, votes = self._choices[key]
+        counts, voted = Counter(votes), self.answers[key]
+        missed = max(choices[1:], key=counts.__getitem__)
+        if voted != missed and counts[missed] > max(share * len(votes), 1):
+            return missed, False
+        return voted, True
+
+    @cached_property
+    def answers(self) -> Answers:
+        """Paid for now, or by an earlier `init` on the same file."""
+        draft = self.draft
+        assert draft.payer
+        self._stop_if_hopeless()
+        questions = [*self._columns, *self._choices, *(self._label[:1] if self._label else ())]
+        answers, charge = draft.payer.buy(
+            draft.name, draft.settings(), draft.given, self.units, questions, self._count
+        )
+        if charge:
+            draft.guess("paid_schema", charge, "the charge for the votes; releases count it")
+        return answers
+
+    def settle(self, who: str) -> int:
+        """Write the population, the classes and the columns, and return the first."""
+        if self._label:
+            self._settle_classes(*self._label)
+        if self._columns:
+            self._settle_columns()
+        return self.draft.size(self.answers.get(POPULATION, 0), who, is_paid=True)
+
+    def _count(self, vote: Vote) -> Answers:
+        answers: Answers = {}
+        if self._label:
+            counter = vote.histograms("classes", 1, _CLASSES, _FINE, is_open=True)
+            [(question, counts)] = counter.count(dict([self._label])).items()
+            answers[question] = tally.common_values(counts)
+        if self._columns:
+            answers |= self._count_columns(vote)
+        if self._choices:
+            answers |= self._count_choices(vote)
+        return answers
+
+    def _count_columns(self, vote: Vote) -> Answers:
+        decimal, columns = self.draft.get("decimal"), self._columns
+        numbers = {q: each.numbers(decimal) for q, each in columns.items() if each.is_number}
+        ballots = {q: tally.sizes(numbers[q]) if q in numbers else values_of(columns[q]) for q in columns}
+        first = vote.histograms("categories and ranges", len(columns), _COLUMNS, _FINE, is_open=True)
+        counts, answers = first.count(ballots, tally.SIZES), dict.fromkeys(columns)
+        for question in columns.keys() - numbers.keys():
+            answers[question] = {"values": tally.common_values(counts[question])}
+        if not numbers:
+            return answers
+        # Its noise is sized for every column of numbers, so it does not follow the first count.
+        second = vote.histograms("categories and ranges", len(numbers), _RANGES, _FINE)
+        rough = {q: tally.rough_range(counts[q], first.deviation) for q in numbers}
+        places = {q: tally.places(numbers[q], ends) if ends else [] for q, ends in rough.items()}
+        for question, finer in second.count(places, tally.PLACES).items():
+            if ends := rough[question]:
+                voters = tally.numeric_voters(counts[question], first.deviation)
+                answers[question] = {"range": tally.fine_range(finer, second.deviation, ends, voters)}
+        return answers
+
+    def _count_choices(self, vote: Vote) -> Answers:
+        answers = {key: choices[0] for key, (choices, _) in self._choices.items()}
+        if vote.population < _DECISIVE * least_noise(_CHOICES) * len(answers) ** 0.5:
+            return answers  # not even all of them could outvote the noise
+        counter = vote.histograms(", ".join(answers), len(answers), _CHOICES, _COARSE)
+        listed = {each for choices, _ in self._choices.values() for each in choices}
+        ballots = {key: votes for key, (_, votes) in self._choices.items()}
+        for key, counts in counter.count(ballots, listed).items():
+            best = max(self._choices[key][0], key=counts.__getitem__)
+            if counts[best] > _DECISIVE * counter.deviation:
+                answers[key] = best
+        return answers
+
+    def _stop_if_hopeless(self) -> None:
+        """Before any noise is drawn, and so for nothing."""
+        if self._label:
+            delta = threshold_delta(default_budget(self.units)["delta"])
+            least = Histograms("", least_noise(_CLASSES), 1, delta).threshold
+            counts = Counter(fold_label(vote) for vote in self._label[1] if vote)
+            if _lack_classes([n for n in counts.values() if n >= least], counts.total()):
+                raise _too_few_for_classes(f"A class needs about {least:.0f} units. Nothing was")
+
+    def _settle_classes(self, question: str, votes: list[str | None]) -> None:
+        classes, draft = self.answers[question], self.draft
+        index = label_index(tuple(classes))
+        counts = Counter(index.get(fold_label(vote)) for vote in votes if vote)
+        total, others = counts.total(), counts.pop(None, 0)
+        if _lack_classes([*counts.values()], total):
+            raise _too_few_for_classes("The votes are kept, so running it again will not be")
+        draft.paid_fact("classes", classes, "the labels that many units have")
+        draft.guess("other_classes", "skip", "records with a rarer label are left out")
+        if others:
+            draft.warnings.append(
+                "Some labels are too rare for the vote to show, and their records are left out. If "
+                "the list of labels is public, give all of it in `classes`."
+            )
+
+    def _settle_columns(self) -> None:
+        draft = self.draft
+        found = {each.name: self.answers[q] or {} for q, each in self._columns.items()}
+        ranges = {name: each["range"] for name, each in found.items() if "range" in each}
+        values = {name: each["values"] for name, each in found.items() if each.get("values", [])[1:]}
+        exact = {*(draft.get("numbers") or ()), *(draft.get("categories") or ())}
+        if 2 * len(exact & {*ranges, *values}) < len(exact):
+            draft.warnings.append(
+                "There are too few units for a vote to find the ranges and categories of so many "
+                "columns, so those were read from the data as they are."
+            )
+            return
+        draft.paid_fact("numbers", ranges, "ranges that hold most values; others move to an end")
+        draft.paid_fact("categories", values, "the values that many units have")
+        draft.guess("undeclared", "missing", "rarer values count as empty cells")
+        draft.unused = (draft.unused | exact) - {*ranges, *values}
+
+
+def one_row_of_each(draft: Draft, unit: Column | None, columns: Sequence[Column]) -> list[Column]:
+    """The columns with one row of each unit, as the reader knows the units."""
+    if unit is None:
+        return [*columns]
+    owners = Roster(draft.settings()).units(unit.cells.str.normalize("NFC")).to_list()
+    rows = [row for row in one_row_each(owners) if owners[row]]
+    return [each.with_rows(pl.Series(rows, dtype=pl.Int64)) for each in columns]
+
+
+def values_of(column: Column) -> list[str | None]:
+    """Each cell as a vote."""
+    return [cell if filled else None for cell, filled in zip(column.cells, column.is_filled, strict=True)]
+
+
+def _lack_classes(counts: Sequence[int], voters: int) -> bool:
+    return len(counts) < 2 or sum(counts) < _LEAST_COVERED * voters
+
+
+def _too_few_for_classes(charged: str) -> InputError:
+    return InputError(
+        "there are too few units to find the classes without revealing anyone's label. "
+        f"{charged} charged.\nRun dplib init again with the list of labels, if that is public:\n"
+        "  --set 'classes=[first, second]'"
+    )
