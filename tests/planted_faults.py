@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 TESTS = ["tests/pipeline/test_guarantee.py", "tests/training/test_guarantee_of_rules.py"]
-QUICK = "(diffusion or of_rules)"
+TESTS += ["tests/pipeline/test_one_series.py", "tests/series/test_tiles.py"]
+QUICK = "(diffusion or of_rules or one_series or test_tiles)"
 
 
 class Fault(NamedTuple):
@@ -89,6 +90,36 @@ FAULTS = {
         "Gaussian(**vars(stage), clip_norm",
         'Gaussian(**vars(stage) | {"noise_multiplier": self.noise_multiplier}, clip_norm',
         "huge_client and dynamic",
+    ),
+    "a replaced day noised as an added one": Fault(
+        "privacy/mechanism.py", "ClassVar[int] = 2", "ClassVar[int] = 1", "noise_that_ran"
+    ),
+    "tiles one step too close": Fault(
+        "series/tiles.py", "length + self.reach - 1", "length + self.reach - 2", "meets_one_tile"
+    ),
+    "a day taken to begin with a step": Fault(
+        "series/tiles.py", "frequency) + 1 +", "frequency) +", "reach_of_a_span"
+    ),
+    "a register's day no wider than any other": Fault(
+        "series/tiles.py", " + format.cumulative", "", "allows_for_a_register"
+    ),
+    "no room for the hour that the clock repeats": Fault(
+        "series/tiles.py", "span += 2 * _CLOCK_CHANGE", "pass", "clock_repeats"
+    ),
+    "every window in a step, not spaced ones": Fault(
+        "privacy/mechanism.py",
+        "np.arange(offset, len(starts), apart)",
+        "np.arange(offset, len(starts), 6)",
+        "another_day and opposite",
+    ),
+    "tiles placed from the first reading": Fault(
+        "series/records.py",
+        "ids, np.zeros_like(ids), ids,",
+        "ids, np.zeros_like(ids), ids - ids[0] + panel.first_steps[0],",
+        "missing_first_day",
+    ),
+    "a divisor that is not the period's tiles": Fault(
+        "training/planning.py", "every_tile, spacing.tiles,", "every_tile, 5,", "noise_that_ran"
     ),
 }
 

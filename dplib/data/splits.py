@@ -104,6 +104,8 @@ def _split_time(parts: Iterable[pl.DataFrame], rows: int, split: Split) -> _Side
             train, test = part[:cut], part[cut:]
         else:
             train = part.filter(time < split.train_end)
+            if split.train_start:
+                train = train.filter(time >= split.train_start)
             test = part.filter(time >= (split.test_start or split.train_end))
             if split.test_end:
                 test = test.filter(time < split.test_end)

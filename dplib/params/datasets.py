@@ -30,6 +30,10 @@ from dplib.params.fields import (
 )
 
 UNCONFIRMED = "Settings that were read from the data without noise"
+DECLARE_PERIOD = (
+    "declare the period of training, like "
+    '`split: {train_start: "2023-01-01", train_end: "2024-01-01"}`'
+)
 
 # An empty name would silently stand for no column, and so for no unit.
 Column = Annotated[str, Field(pattern=r"\S")]
@@ -202,17 +206,20 @@ class HashSplit(Settings):
 class Split(HashSplit):
     """What is held out: a share of the units or, for a single series, the time after a date."""
 
+    train_start: NaiveDatetime | None = None
     train_end: NaiveDatetime | None = None
     test_start: NaiveDatetime | None = None
     test_end: NaiveDatetime | None = None
 
     @model_validator(mode="after")
     def _dates_in_order(self) -> Self:
-        dates = [date for date in (self.train_end, self.test_start, self.test_end) if date]
+        dates = [*filter(None, (self.train_start, self.train_end, self.test_start, self.test_end))]
         if dates and not self.train_end:
-            raise ValueError("test_start and test_end need train_end")
+            raise ValueError("train_start, test_start and test_end need train_end")
         if dates != sorted(dates):
-            raise ValueError("train_end, test_start and test_end should be in that order in time")
+            raise ValueError(
+                "train_start, train_end, test_start and test_end should be in that order in time"
+            )
         return self
 
 
@@ -247,7 +254,7 @@ class BaseDataset(Settings):
                 "give either a budget, like `budget: {epsilon: 10, delta: 1.0e-5}`, "
                 "or `public: true`, and not both"
             )
-        if not self.public and self.population is None:
+        if not self.public and self.population is None and not self.is_one_series:
             raise ValueError(
                 "private data needs `population`: a round, public figure for the number of "
                 "units, held-out ones included"
@@ -264,6 +271,16 @@ class BaseDataset(Settings):
                 "or remove it"
             )
         return self
+
+    @property
+    def is_one_series(self) -> bool:
+        """Whether these are the readings of a single source, which has no units to count."""
+        return self.kind == "series" and not self.unit
+
+    @property
+    def span_hours(self) -> int | None:
+        """The length of time whose readings are protected, where that is the unit."""
+        return None
 
     @property
     def to_confirm(self) -> tuple[str, ...]:
@@ -307,6 +324,7 @@ class SeriesDataset(BaseDataset, SeriesFormat):
 
     kind: Literal["series"]
     split: Split = Split()
+    span: Duration = timedelta(days=1)
 
     @model_validator(mode="after")
     def _can_be_split(self) -> Self:
@@ -314,12 +332,39 @@ class SeriesDataset(BaseDataset, SeriesFormat):
             raise ValueError("with a column for each unit, give the groups in `group_path`")
         if self.unit and self.split.train_end:
             raise ValueError("data with a `unit` is split by unit; remove the dates from `split`")
-        if not self.unit and not self.public and not self.split.train_end:
+        # Settings without a start still open the models that were paid for with a window as unit.
+        has_period = self.split.train_start or (self.split.train_end and self.population)
+        if not (self.unit or self.public or has_period):
             raise ValueError(
                 "name the column of who is protected in `unit`; or, for a single private series, "
-                'say where training ends, like `split: {train_end: "2024-01-01"}`'
+                f"{DECLARE_PERIOD}"
             )
         return self
+
+    @model_validator(mode="after")
+    def _keeps_a_span_to_itself(self) -> Self:
+        if not self.split.train_start:
+            if "span" in self.model_fields_set:
+                raise ValueError(f"`span` is for a single series; remove it, or {DECLARE_PERIOD}")
+            return self
+        if self.span < timedelta(days=1) or self.span % timedelta(hours=1):
+            raise ValueError("`span` should be whole hours and at least a day, like 1d, 36h or 1w")
+        if not self.interval:
+            raise ValueError(
+                "a single series needs `interval`, the time between its readings: if that were "
+                "inferred, one day's rows could change how every other day is read"
+            )
+        if self.cumulative and not self.keeps_negatives:
+            raise ValueError(
+                "a single register needs `negative: keep`: if its falls were masked, one day's "
+                "readings could decide which steps are masked months later"
+            )
+        return self
+
+    @property
+    def span_hours(self) -> int | None:
+        """A single series protects a span of time once its training period is declared."""
+        return self.span // timedelta(hours=1) if self.split.train_start else None
 
     @property
     def format(self) -> SeriesFormat:

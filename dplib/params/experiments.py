@@ -105,6 +105,9 @@ class Experiment(Settings):
                 "simulated ones, like `federated: {clients: 1000}`"
             )
 
+    def take_defaults(self, dataset: BaseDataset) -> None:
+        """Fill in the keys that were left out, where their defaults follow the data set's."""
+
     @abstractmethod
     def check_data(self, dataset: object) -> None:
         """Raise `ValueError` unless the workload can be trained on a data set of these settings."""

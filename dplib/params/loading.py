@@ -141,6 +141,7 @@ class Params(Settings):
                 dataset = self.dataset(experiment.dataset)
                 experiment.check_data(dataset)
                 experiment.check_sources(dataset, has_units=dataset.unit is not None)
+                experiment.take_defaults(dataset)
             except ValueError as error:
                 raise ValueError(f"experiments.{name}: {error}") from None
         return self

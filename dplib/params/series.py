@@ -28,6 +28,12 @@ from dplib.params.fields import (
     Settings,
     suggest,
 )
+from dplib.params.one_series import (
+    FINEST_PRETRAINED,
+    check_one_series,
+    tuned_pretraining,
+    tuned_training,
+)
 from dplib.params.training import Pretraining, Training
 
 SAMPLING_STEPS = 16  # of DDIM; with fewer, the intervals are too narrow
@@ -239,3 +245,34 @@ class SeriesExperiment(Experiment):
         for key, values in self.model.scaling.given.items() if self.model.preset == "paper" else ():
             if len(values) != len(dataset.values):
                 raise ValueError(f"model.scaling.{key} should have a number for each of `values`")
+        if not dataset.span_hours:
+            return
+        check_one_series(self, dataset, self._length(dataset))
+        if self.windows.stride:
+            raise ValueError(
+                "the tiles of a single series space themselves; remove `windows.stride`"
+            )
+        if self.model.preset == "paper" and self.model.scaling.low:
+            raise ValueError(
+                "a single series has too few spans to pay for its scaling; give `model.scaling` a "
+                "public `mean` and `deviation`"
+            )
+
+    def take_defaults(self, dataset: BaseDataset) -> None:
+        if not (isinstance(dataset, SeriesDataset) and dataset.span_hours):
+            return
+        if self.model.preset == "paper":  # which keeps the paper's
+            return
+        own = vars(self)  # past pydantic, which would count these among the keys that the user set
+        own["training"] = tuned_training(self, dataset, self._length(dataset))
+        pretrains = False
+        if self.workload == "diffusion":
+            own["model"] = self.model.with_defaults(depth=0)  # fewer weights take less noise
+            is_left_out = "pretraining" not in self.model_fields_set
+            pretrains = is_left_out and dataset.frequency >= FINEST_PRETRAINED
+        if self.pretraining or pretrains:
+            own["pretraining"] = tuned_pretraining(self.pretraining)
+
+    def _length(self, dataset: SeriesDataset) -> timedelta:
+        context, horizon, _ = self.windows.steps(dataset.frequency, whole_period=False)
+        return (context + horizon) * dataset.frequency

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,6 +62,8 @@ class SampledGaussian:
     noise_multiplier: float
     noise_decay: float = 1.0  # the multiplier falls towards this share of itself, in stages
 
+    sensitivity: ClassVar[int] = 1  # how many of its bounds a neighbour moves a sum by
+
     def __post_init__(self) -> None:
         if not 0 < self.expected_batch_size < math.inf:
             raise InputError(f"the batch size is {self.expected_batch_size}; it should be above 0")
@@ -82,7 +84,7 @@ class SampledGaussian:
 
         Their multipliers z_i have sum(z_i^-2) = z^-2, where z is the step's own.
         """
-        z, whole = self._multiplier(step), sum(query.share for query in queries)
+        z, whole = self.sensitivity * self._multiplier(step), sum(query.share for query in queries)
         for query in queries if z else ():
             _check_bound(query.bound)
             if not 0 < query.share < math.inf:
@@ -105,6 +107,44 @@ class SampledGaussian:
             if (step := step - stage.steps) < 0:
                 return stage.noise_multiplier
         return 0.0
+
+
+class Spacing(NamedTuple):
+    """The windows of one series. Of those that are `apart`, a neighbour changes at most one."""
+
+    starts: range
+    apart: int
+
+    @property
+    def tiles(self) -> float:
+        """How many windows a step takes, on average."""
+        return len(self.starts) / self.apart
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpacedGaussian(SampledGaussian):
+    """Steps over one series, in whose neighbour the readings of one span of time are replaced.
+
+    Each step is a plain Gaussian mechanism whatever its offset, so no credit is taken for sampling.
+    """
+
+    spacing: Spacing
+
+    sensitivity: ClassVar[int] = 2  # the one window's clipped part can turn round
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sample_rate != 1:
+            raise RuntimeError("spaced windows are accounted without sampling")
+
+    def sample(self, unit_ids: UnitIds, stream: SecretStream) -> NDArray[np.intp]:
+        """The positions of one step's tiles: windows that are `apart`, from a random offset."""
+        starts, apart = self.spacing
+        # Windows that came and went with the readings would shift all the others.
+        if not np.array_equal(unit_ids, np.arange(starts.start, starts.stop)):
+            raise RuntimeError("the windows are not those of the declared period")
+        offset = int(stream.unit_uniforms(np.zeros(1, np.int64), 1).item() * apart)
+        return np.arange(offset, len(starts), apart)
 
 
 @dataclass(frozen=True)

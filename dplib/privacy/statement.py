@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 from uuid import uuid4
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from dplib.privacy.accounting import GaussianSteps, Guarantee, account
 
@@ -23,6 +23,7 @@ PUBLIC_RECORDS = "The records that were declared public, which the training read
 GATED = "That this model was released at all: it passed gates on exact held-out metrics."
 PUBLIC_START = "The release that the training started from, whose data was declared public."
 TRUSTED_SERVER = "The server, which is trusted: it sees each client's update before the noise."
+RECURRING = "Whatever recurs or lasts beyond one span, such as a habit, or whose series this is."
 
 _Positive = Annotated[float, Field(gt=0)]
 
@@ -92,7 +93,8 @@ class Statement(_Record):
     delta: Annotated[float, Field(gt=0, lt=1)]
     unit: str
     windows_per_reading: int | None = None  # given where the unit is a window of one series
-    adjacency: Literal["add_or_remove"] = "add_or_remove"
+    adjacency: Literal["add_or_remove", "replace_span"] = "add_or_remove"
+    span_hours: Annotated[int, Field(gt=0)] | None = None  # whose readings a neighbour replaces
     accountant: str
     mechanisms: Annotated[tuple[Mechanism, ...], Field(min_length=1)]
     threshold_rule: Literal["fixed", "dp_lac", "dp_clac", "quantile", "dynamic", "automatic"] = (
@@ -107,6 +109,19 @@ class Statement(_Record):
     not_covered: tuple[str, ...] = NOT_COVERED
     files: dict[str, str] = {}  # the SHA-256 of every other file of the release
 
+    @model_validator(mode="after")
+    def _fits_its_adjacency(self) -> Self:
+        if (self.adjacency == "replace_span") != bool(self.span_hours):
+            raise ValueError("the adjacency `replace_span` and `span_hours` go together")
+        if self.span_hours and self.unit != span_unit(self.span_hours):
+            raise ValueError("`unit` names another span than `span_hours`")
+        if self.span_hours and not all(
+            each.kind == "gaussian" and each.sample_rate == 1 and not each.statistic
+            for each in self.mechanisms
+        ):
+            raise ValueError("only training steps without sampling are priced for a span")
+        return self
+
     @classmethod
     def of(cls, mechanisms: Sequence[Gaussian | Laplace], delta: float, **facts: Any) -> Self:
         """The statement for `mechanisms`, with epsilon computed from them and from nothing else."""
@@ -114,6 +129,12 @@ class Statement(_Record):
         if facts.get("federation"):
             facts["not_covered"] = (*facts.get("not_covered", NOT_COVERED), TRUSTED_SERVER)
         return cls.model_validate({"mechanisms": mechanisms, "delta": delta, **facts, **guarantee})
+
+
+def span_unit(hours: int) -> str:
+    """The unit of a single series, as the statement and the ledger name it."""
+    number, noun = (hours, "hour") if hours % 24 else (hours // 24, "day")
+    return f"span of {number} {noun}{'s' * (number > 1)}"
 
 
 def total_epsilon(mechanisms: Sequence[Gaussian | Laplace], delta: float) -> Guarantee:

@@ -94,6 +94,9 @@ def verify(folder: Path) -> tuple[Statement, float]:
     epsilon = total_epsilon(statement.mechanisms, statement.delta).epsilon
     if statement.epsilon < epsilon * (1 - _ROUNDING):
         problems.append(f"epsilon is understated: {statement.epsilon:g}, but it is {epsilon:g}")
+    elif statement.span_hours and statement.epsilon > epsilon * (1 + _ROUNDING):
+        # Every version prices these steps alike, so the noise has been overstated.
+        problems.append(f"the mechanisms come to epsilon {epsilon:g}, and not to the stated one")
     if statement.metrics and all(each.kind == "gaussian" for each in statement.mechanisms):
         problems.append("the statement has metrics, but no mechanism that paid for them")
     if problems:

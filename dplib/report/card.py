@@ -40,6 +40,8 @@ def model_card(statement: Statement, config: dict[str, Any]) -> str:
 def claim_line(statement: Statement) -> str:
     """The card's first sentence. `verify` looks for it, so it is part of the release format."""
     guarantee = f"epsilon {statement.epsilon:g} and delta {statement.delta:g}"
+    if statement.span_hours:
+        return f"Its guarantee is {guarantee}, for replacing the readings of any {statement.unit}."
     return f"Its guarantee is {guarantee}, for one {_code(statement.unit)}."
 
 

@@ -15,7 +15,7 @@ from dplib.report.comparison import best_baseline, main_key
 from dplib.report.quality import COLUMNS, score_of, written
 from dplib.report.results import DatasetResult, ExperimentResult
 from dplib.report.terms import rule_of
-from dplib.report.words import count
+from dplib.report.words import count, noise_over_clip_norm
 
 _MOST_CLIPPED = 0.95
 _LEAST_SIGNAL = 0.25
@@ -238,7 +238,7 @@ def _noise(result: ExperimentResult) -> Iterator[Finding]:
 def _too_noisy(run: dict[str, Any]) -> Iterator[Finding]:
     """The most signal there can be: every unit pulls the same way, at full length, at each step."""
     pull = run["expected_batch_size"] * math.sqrt(run["training"]["steps"])
-    if (signal := pull / run["mechanism"]["noise_multiplier"]) < _LEAST_POSSIBLE_SIGNAL:
+    if (signal := pull / noise_over_clip_norm(run)) < _LEAST_POSSIBLE_SIGNAL:
         yield Finding(
             NOISE,
             f"even if all units agreed, their signal would be only {signal:.3g} times the noise "

@@ -3,6 +3,7 @@
 from typing import Any
 
 from dplib.privacy.accounting import strength
+from dplib.privacy.statement import span_unit
 from dplib.report.words import best_guess
 
 
@@ -10,6 +11,8 @@ def unit_of(run: dict[str, Any]) -> str:
     """The unit that its statement names, or would name if it had one."""
     if _has_simulated_clients(run):
         return "client"
+    if tiles := run["config"].get("tiles"):
+        return span_unit(tiles["span_hours"])
     return run["config"]["data"]["unit"] or ("window" if "shape" in run["config"] else "record")
 
 
@@ -22,6 +25,8 @@ def who_is_protected(run: dict[str, Any]) -> tuple[str, str | None]:
         return who, "in theory only: its noise is no secret"
     if _has_simulated_clients(run):
         return who, "simulated ones"
+    if "tiles" in run["config"]:
+        return who, "against replacing its readings; not a person, nor a habit"
     if run["config"]["data"]["unit"]:
         return who, None
     return who, "not a person, nor a reading" if "shape" in run["config"] else "not a whole person"

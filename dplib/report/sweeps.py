@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from dplib.report.differences import differing, grouped, label_of
 from dplib.report.results import Arms, ExperimentResult
+from dplib.report.words import noise_over_clip_norm
 
 _MOST_LINES = 14  # as many as there are looks
 
@@ -41,7 +42,7 @@ def noise_std(arm: ExperimentResult) -> float | None:
         return None
     if arm.only_clips:
         return 0.0
-    total = mechanism["noise_multiplier"] * mechanism["clip_norm"]
+    total = noise_over_clip_norm(arm.run) * mechanism["clip_norm"]
     return float(f"{total / arm.run['expected_batch_size']:.3g}")  # or equal levels would differ
 
 

@@ -73,6 +73,11 @@ def last_noise_multiplier(run: dict[str, Any]) -> float:
     return stages(rate, first, steps, decay)[-1].noise_multiplier
 
 
+def noise_over_clip_norm(run: dict[str, Any]) -> float:
+    """Of a private training's first step. Replacing a span moves a sum by two clip norms."""
+    return float(run["mechanism"]["noise_multiplier"]) * (2 if "tiles" in run["config"] else 1)
+
+
 def describe_optimizer(training: dict[str, Any]) -> str:
     """An optimiser with its learning rate."""
     return f"{_OPTIMIZERS[training['optimizer']]} at {training['learning_rate']:g}"
@@ -138,6 +143,14 @@ def _who(statement: Statement, quote: Callable[[str], str]) -> list[str]:
             "The unit is one simulated client, with all its records. Public records were dealt out "
             f"among {clients:,} made-up clients, so this shows the method and protects no real one."
         ]
+    elif statement.span_hours:
+        who = [
+            f"The unit is any {statement.unit} of a single series: the readings of any "
+            f"{statement.span_hours} consecutive hours, in every channel, may be replaced by any "
+            "others, or left out.",
+            "That hides what happened within such a span. It does not hide whoever the series "
+            "describes, nor habits that recur on many days.",
+        ]
     elif windows := statement.windows_per_reading:
         epsilon, delta = group_guarantee(statement.epsilon, statement.delta, 2 * windows)
         reading = "there is no meaningful guarantee"
@@ -167,11 +180,16 @@ def _against(statement: Statement) -> list[str]:
         return [f"{claim}: {strength(epsilon)}. Treat it as you would the data."]
     guess = best_guess(epsilon, delta)
     how_well = f"at most {guess:g}% of the time" if guess < 100 else "almost surely, at worst"
+    change, known = "Adding or removing one unit", "everyone else's data"
+    secret = "whether a given unit was in the training data"
+    if statement.span_hours:
+        change, known = "Replacing one span's readings", "the rest of the series"
+        secret = "which of two versions of a span was trained on"
     paragraphs = [
-        f"{claim}, which is {strength(epsilon)} protection. Adding or removing one unit makes any "
+        f"{claim}, which is {strength(epsilon)} protection. {change} makes any "
         f"outcome at most {number(math.exp(epsilon))} times as likely, plus a chance of {delta:g}.",
-        "So someone who holds the release and everyone else's data, and starts from even odds, "
-        f"guesses whether a given unit was in the training data {how_well}.",
+        f"So someone who holds the release and {known}, and starts from even odds, "
+        f"guesses {secret} {how_well}.",
     ]
     if statement.population and delta * statement.population >= 1:
         paragraphs.append("Delta is too large for this population: it would allow a unit to leak.")
@@ -212,9 +230,13 @@ def _training(statement: Statement, entries: Sequence[Gaussian]) -> str:
             f" at first, falling to {entries[-1].noise_multiplier:g} times in {len(entries)} "
             "stages that are all accounted"
         )
+    taken = f"every {terms.unit} with probability {first.sample_rate:.4g}"
+    if statement.span_hours:
+        taken = "windows so far apart that a span meets at most one"
+        bound += ", so that replacing a span moves their sum by at most twice as much"
     return (
-        f"Training took {steps}. Each took every {terms.unit} with probability "
-        f"{first.sample_rate:.4g}, clipped each one's {what} to {bound}, and added Gaussian noise "
+        f"Training took {steps}. Each took {taken}, "
+        f"clipped each one's {what} to {bound}, and added Gaussian noise "
         f"of {noise}. The noise came from a secret cryptographic stream, in floating point."
     )
 

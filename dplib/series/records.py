@@ -49,8 +49,13 @@ class WindowRecords:
     def by_window(cls, panel: Panel, shape: WindowShape) -> Self:
         """A single series has nobody to sample, so each window is a unit, known by its start."""
         [first], [count] = panel.window_starts(shape.length, shape.stride)
-        starts = first + np.arange(count, dtype=np.int64) * shape.stride
-        return cls(panel, shape, 1, starts, np.zeros_like(starts), starts, np.ones_like(starts))
+        return cls.at(panel, shape, range(first, first + count * shape.stride, shape.stride), 1)
+
+    @classmethod
+    def at(cls, panel: Panel, shape: WindowShape, starts: range, tasks: int) -> Self:
+        """These windows of a single series, whether or not it has readings there."""
+        ids = np.arange(starts.start, starts.stop, starts.step, dtype=np.int64)
+        return cls(panel, shape, tasks, ids, np.zeros_like(ids), ids, np.ones_like(ids))
 
     def windows(self, chosen: NDArray[np.intp], draws: UnitDraws) -> tuple[Tensor, Tensor]:
         """`per_unit` random windows of each chosen unit in turn, and their starts."""

@@ -13,6 +13,7 @@ from dplib.evaluation import fairness, membership, robustness
 from dplib.params.bounds import Bounds
 from dplib.params.datasets import SeriesDataset, SeriesFormat
 from dplib.params.fields import Count, Seed, format_duration
+from dplib.params.one_series import NO_METRICS
 from dplib.params.series import (
     SAMPLING_STEPS,
     AnyModel,
@@ -22,6 +23,8 @@ from dplib.params.series import (
 )
 from dplib.params.training import Training
 from dplib.privacy.clipping import LossFn
+from dplib.privacy.mechanism import Spacing
+from dplib.privacy.statement import RECURRING, span_unit
 from dplib.privacy.stream import SecretStream
 from dplib.series import distances, evaluation, limits, own_model, tampering
 from dplib.series.denoiser import part_of
@@ -34,6 +37,7 @@ from dplib.series.paper.diffusion import StepDiffusion
 from dplib.series.paper.scaling import STATISTIC, Scaler
 from dplib.series.records import WindowRecords
 from dplib.series.simulated import learn_once, simulated_panel
+from dplib.series.tiles import Tiles
 from dplib.series.unit_scores import unit_scores
 from dplib.series.windows import WindowShape
 from dplib.training.objective import Objective
@@ -68,6 +72,7 @@ class SeriesWorkload(Workload[SeriesModel]):
     options: dict[str, Any]
     pretraining: Training | None = None
     calibration: Training | None = None
+    tiles: Tiles | None = None
 
     @classmethod
     def of(cls, dataset: SeriesDataset, experiment: SeriesExperiment) -> Self:
@@ -81,7 +86,18 @@ class SeriesWorkload(Workload[SeriesModel]):
             options=experiment.options,
             pretraining=experiment.public_training,
             calibration=experiment.calibration,
+            tiles=Tiles.of(dataset),
         )
+
+    def config(self) -> dict[str, Any]:
+        # Paid models are found by their config, so a key that they lack must stay out of it.
+        return self.model_dump(mode="json", exclude=None if self.tiles else {"tiles"})
+
+    def spacing(self) -> Spacing | None:
+        return self.tiles.spacing(self.shape.length, self.data.frequency) if self.tiles else None
+
+    def caveats(self) -> tuple[str, ...]:
+        return (RECURRING,) if self.tiles else ()
 
     def statistics(self) -> dict[str, float]:
         if self.model and self.model.preset == "paper" and self.model.scaling.low:
@@ -159,6 +175,14 @@ class SeriesWorkload(Workload[SeriesModel]):
         paid = module.scaler.statistics(records) if isinstance(module, StepDiffusion) else {}
         return Objective(module, model.loss_fn, records, model.part_of, statistics=paid)
 
+    def training_objective(self, model: SeriesModel, table: "pl.DataFrame") -> Objective:
+        if not (spacing := self.spacing()):
+            return self.objective(model, table)
+        tiles = WindowRecords.at(
+            self.panel(table), self.shape, spacing.starts, self.windows_per_unit
+        )
+        return Objective(model.module, model.loss_fn, tiles, model.part_of)
+
     def check(self, model: SeriesModel, sides: Sides) -> list[str]:
         train, test = self.panel(sides["train"]), self.panel(sides["test"])
         self.records(train)  # which refuses series shorter than a window
@@ -187,11 +211,13 @@ class SeriesWorkload(Workload[SeriesModel]):
                 rows = {k: v.to(device) for k, v in self.records(train).some_rows().items()}
                 run = partial(model.loss_fn, model.module, rows)
                 scores["bounds"] = limits.activity(model.module, run)
-            members, others = (
-                membership.unit_scores(self.objective(model, sides[side]), untrained.module, device)
-                for side in ("train", "test")
-            )
-            attack = membership.attack(members, others)
+            attack = None
+            if not self.tiles:  # whose epsilon says nothing of whether a whole window was seen
+                objectives = (self.objective(model, sides[side]) for side in ("train", "test"))
+                members, others = (
+                    membership.unit_scores(each, untrained.module, device) for each in objectives
+                )
+                attack = membership.attack(members, others)
             examples = fans(forecaster, test if public else None)
             groups = by_group(forecaster, sides, test, scale, settings)
             tampered = tampering.attack(forecaster, test, scale, settings)
@@ -208,6 +234,8 @@ class SeriesWorkload(Workload[SeriesModel]):
     def unit_scores(
         self, model: SeriesModel, test: "pl.DataFrame", device: torch.device, cap: float
     ) -> dict[str, UnitScores]:
+        if self.tiles:
+            raise InputError(NO_METRICS)
         forecaster = self.forecaster(model, SAMPLING_STEPS, device)
         exact = unit_scores(forecaster, self.records(self.panel(test)), SecretStream())
         return {
@@ -225,6 +253,9 @@ class SeriesWorkload(Workload[SeriesModel]):
     def unit_facts(self) -> dict[str, Any]:
         if self.data.unit:
             return {"unit": self.data.unit}
+        if self.tiles:
+            hours = self.tiles.span_hours
+            return {"unit": span_unit(hours), "adjacency": "replace_span", "span_hours": hours}
         return {"unit": "window", "windows_per_reading": self.shape.windows_per_reading}
 
 

@@ -10,11 +10,13 @@ from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dplib.errors import InputError
 from dplib.files import json_bytes
 from dplib.ledger.accounts import Account
-from dplib.ledger.budget import BudgetError
+from dplib.ledger.budget import BudgetError, Cost
 from dplib.ledger.charges import Charge, Request
 from dplib.ledger.ledger import Ledger
+from dplib.params.datasets import DECLARE_PERIOD
 from dplib.params.gates import check_names
 from dplib.params.loading import AnyDataset, AnyExperiment, Params
 from dplib.stages.dependencies import training_settings
@@ -122,6 +124,7 @@ class Decision:
         is_new = is_trial and not ledger.latest(self.account, keys, self.replaces)
         fingerprint = "" if is_new or not self.has_start else self._fingerprint(repeat)
         cost, metrics_epsilon = charged(training.experiment, training.plan)
+        self._refuse_windows(ledger, keys, cost)
         request = Request(
             training.name, keys, fingerprint, cost, metrics_epsilon, self.sources(), self.replaces
         )
@@ -158,6 +161,18 @@ class Decision:
         """Let go of the initial model, of which only the weights are needed from here on."""
         _ = self._weights
         vars(self.training).pop("model", None)
+
+    def _refuse_windows(self, ledger: Ledger, keys: frozenset[str], cost: Cost) -> None:
+        """On private data a window is the unit only of trainings that are paid for already."""
+        dataset = self.training.dataset
+        if dataset.is_one_series and cost.mechanisms and not (dataset.public or dataset.span_hours):
+            found = ledger.latest(self.account, keys, self.replaces)
+            if not (found and found.cost == cost):
+                raise InputError(
+                    f"{self.training.name} would protect a window, which protects no reading. To "
+                    f"protect each day, {DECLARE_PERIOD}, give the data set its `interval`, and "
+                    "remove `population`. Nothing was charged."
+                )
 
     @cached_property
     def _settings(self) -> dict[str, Any]:

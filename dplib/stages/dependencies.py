@@ -8,6 +8,12 @@ from pydantic import BaseModel
 from dplib.params.loading import Params
 
 SHAPING_THE_MODEL = {"classes", "shape", "numbers", "categories"}  # keys of a data set
+_TILING = {
+    "span": True,
+    "timezone": True,
+    "cumulative": True,
+    "split": {"train_start", "train_end"},
+}
 _NOT_TRAINING = {"dataset", "extends", "study", "runtime", "evaluation", "release", "require"}
 
 
@@ -18,6 +24,8 @@ def training_settings(params: Params, name: str) -> dict[str, Any]:
     # The rest of a data set's keys reach training through the digest of its values.
     size = given(dataset, include={"population": True, "split": {"test_fraction"}})
     size |= given(dataset, include=SHAPING_THE_MODEL)
+    if dataset.span_hours:
+        size |= given(dataset, include=_TILING)
     training = given(experiment, exclude=_NOT_TRAINING)
     return in_order(training | {key: value for key, value in size.items() if value})
 

@@ -18,7 +18,7 @@ from dplib.workspace.stamp import read_stamp
 
 _CHECKED = out("plan") / "params.json"
 _AFTER_READING = {"split", "public", "public_records", "keep", "padding", "rotation"}
-_NOT_READING = {"extends", "population", "budget", "unconfirmed"}
+_NOT_READING = {"extends", "population", "budget", "unconfirmed", "span"}
 
 
 def setup() -> None:

@@ -8,7 +8,7 @@ from dplib.ledger.budget import Cost
 from dplib.params.experiments import Experiment
 from dplib.params.loading import AnyDataset
 from dplib.privacy.statement import Gaussian
-from dplib.training.planning import Plan, plan_training
+from dplib.training.planning import Plan, plan_spaced, plan_training
 from dplib.training.workload import Workload
 
 
@@ -19,6 +19,8 @@ def plan_of(
     count_units: Callable[[], int],
 ) -> Plan:
     """The experiment's plan. Only public data without a `population` has its units counted."""
+    if spacing := workload.spacing():
+        return plan_spaced(experiment.privacy, experiment.training, spacing, dataset.has_public)
     federated, units = experiment.federated, 0.0
     if federated and federated.clients:
         if workload.statistics():  # they are bounded for one record, and a client holds many

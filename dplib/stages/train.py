@@ -165,7 +165,7 @@ class _Job:
     def trainer(self, model: Any, key: bytes | None = None) -> Trainer:
         experiment, plan, sides = self.subject.experiment, self.plan, self.sides
         self.team.agree("pretrained model", model.module.state_dict().values())
-        objective, public = self.workload.objective(model, sides["train"]), None
+        objective, public = self.workload.training_objective(model, sides["train"]), None
         if plan.federated and plan.federated.clients:
             split = (objective.records, objective.labels, plan.federated, experiment.seed)
             objective = replace(objective, records=SimulatedClients(*split), labels=None)

@@ -74,7 +74,8 @@ class Subject:
         from dplib.workloads import workload_from
 
         run = read_run(self.name)
-        was_public = not run["population"] or (run.get("federated") or {}).get("clients")
+        was_counted = not (run["population"] or "tiles" in run["config"])
+        was_public = was_counted or (run.get("federated") or {}).get("clients")
         then, now = run["config"]["data"], self.dataset.format.model_dump(mode="json")
         same = all(then.get(key) == now.get(key) for key in SHAPING_THE_MODEL)
         same &= run["data_digest"] == self.data_digest()

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from dplib.params.federated import Federated
 from dplib.params.threshold import RuleName
 from dplib.params.training import Privacy, Training
 from dplib.privacy.accounting import account, calibrate, noise_for_share, stages
-from dplib.privacy.mechanism import Census, SampledGaussian
+from dplib.privacy.mechanism import Census, SampledGaussian, SpacedGaussian, Spacing
 from dplib.privacy.statement import Gaussian
 from dplib.training.thresholds.rules import RULES
 
@@ -49,7 +49,9 @@ class Plan:
     def warnings(self) -> list[str]:
         """What is likely to go wrong, as far as public figures tell."""
         size = self.mechanism.expected_batch_size
-        needed = math.ceil(_LEAST_VOTERS * self.mechanism.noise_multiplier)
+        needed = math.ceil(
+            _LEAST_VOTERS * self.mechanism.noise_multiplier * self.mechanism.sensitivity
+        )
         if not self.surveys or size >= needed:
             return []
         voters = "clients in a round" if self.federated else "units in a step"
@@ -107,6 +109,16 @@ def plan_training(
         noise_decay=decay,
     )
     return Plan(mechanism, training, federated, rule, tuple(surveys), censuses)
+
+
+def plan_spaced(
+    privacy: Privacy | None, training: Training, spacing: Spacing, has_public: bool = False
+) -> Plan:
+    """The plan for one series: every step takes all its tiles, and no statistic is paid for."""
+    every_tile = training.model_copy(update={"batch_size": math.ceil(spacing.tiles)})
+    plan = plan_training(privacy, every_tile, spacing.tiles, has_public=has_public)
+    mechanism = SpacedGaussian(**asdict(plan.mechanism), spacing=spacing)
+    return replace(plan, mechanism=mechanism, training=training)
 
 
 def _census_noise(share: float, privacy: Privacy, rate: float, steps: int, decay: float) -> float:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from dplib.params.fields import Settings
+from dplib.privacy.mechanism import Spacing
 from dplib.training.objective import Objective
 from dplib.training.weights import WEIGHTS, load_weights, weights_bytes
 
@@ -101,6 +102,10 @@ class Workload(Settings, Generic[Model]):
         """What its objective sums over the units, in order, with each one's share of the budget."""
         return {}
 
+    def spacing(self) -> Spacing | None:
+        """The windows of one series, where steps take spaced ones in place of a sample of units."""
+        return None
+
     @abstractmethod
     def build(self) -> Model:
         """The model with its initial weights, which depend on these settings alone."""
@@ -119,6 +124,10 @@ class Workload(Settings, Generic[Model]):
     @abstractmethod
     def objective(self, model: Model, table: "pl.DataFrame") -> Objective:
         """What the training loop needs."""
+
+    def training_objective(self, model: Model, table: "pl.DataFrame") -> Objective:
+        """The same for the side that the mechanism reads."""
+        return self.objective(model, table)
 
     @abstractmethod
     def check(self, model: Model, sides: Sides) -> list[str]:

@@ -14,6 +14,7 @@ from dplib.ledger.accounts import Account, tightest
 from dplib.ledger.budget import Budget
 from dplib.ledger.schema import RECORD
 from dplib.params.loading import AnyDataset, Params
+from dplib.privacy.statement import span_unit
 from dplib.workspace.paths import out
 from dplib.workspace.stamp import Stamp, read_stamp
 
@@ -50,7 +51,7 @@ def account_of(params: Params, name: str, found: FoundMarks = ingested_marks) ->
             f"the data sets {' and '.join(entries)} hold the same data, and so share a budget; "
             "give them the same `renyi_order`"
         )
-    return Account(name, marks, declared, tightest(budgets), params.datasets[name].unit or RECORD)
+    return Account(name, marks, declared, tightest(budgets), _unit(params.datasets[name]))
 
 
 def declared_budget(dataset: AnyDataset) -> Budget | None:
@@ -68,6 +69,10 @@ def ledger_marks(marks: Iterable[str], scope: str) -> frozenset[str]:
     """Marks as the ledger holds them, without those that strangers may have too."""
     strong = (mark for mark in marks if not mark.startswith(WEAK))
     return frozenset(f"{mark}@{scope}" if mark.startswith(LOCAL) else mark for mark in strong)
+
+
+def _unit(dataset: AnyDataset) -> str:
+    return span_unit(dataset.span_hours) if dataset.span_hours else dataset.unit or RECORD
 
 
 def _marks(params: Params, name: str, found: Collection[str], stamp: Stamp) -> frozenset[str]:

@@ -93,6 +93,8 @@ def test_the_unit_is_the_one_that_a_statement_would_name(federated):
     single["split"] = {"train_end": "2024-01-08"}
     cases = [case.params() for case in WORKLOADS.values()]
     cases.append(WORKLOADS["diffusion"].params() | {"datasets": {"records": single}})
+    spans = single | {"interval": "1h", "split": single["split"] | {"train_start": "2023-01-01"}}
+    cases.append(WORKLOADS["diffusion"].params(training={}) | {"datasets": {"records": spans}})
     for params in map(Params.model_validate, cases):
         workload = workload_of(params.datasets["records"], params.experiments["main"])
         assert unit_of({"config": workload.config()}) == workload.unit_facts()["unit"]

@@ -243,10 +243,22 @@ def test_registers_exports_levels_and_daily_readings(init, file):
 def test_a_single_series_is_cut_at_a_date_to_confirm_and_warned_of(init, file):
     dataset = init(write(file, LONG, readings(homes=1, days=20)))
     assert (dataset.unit, f"{dataset.split.train_end:%F}") == (None, "2024-03-26")
-    assert "split" in dataset.unconfirmed
+    assert (f"{dataset.split.train_start:%F}", dataset.span_hours) == ("2024-03-11", 24)
+    assert (dataset.population, dataset.interval) == (None, timedelta(hours=1))
+    assert {"split", "interval"} <= {*dataset.unconfirmed}
     rows = [row[1:] for row in readings(homes=1, days=20)]
     assert "values" in propose(str(write(file, ["time", "MAC003718"], rows)), {}).facts
     assert "nobody to hide among" in init.note
+
+
+def test_a_single_series_keeps_the_period_and_the_span_that_are_given(init, file):
+    write(file, LONG[1:], [row[1:] for row in readings(homes=1, days=20, step=30)])
+    period = {"train_start": "2024-03-01", "train_end": "2024-03-25"}
+    dataset = init(file, span="2d", split=period)
+    assert (dataset.span_hours, dataset.split.train_start.day) == (48, 1)
+    assert (dataset.interval, "split" in dataset.unconfirmed) == (timedelta(minutes=30), False)
+    dataset = init(file, split={"train_end": "2024-03-25"})
+    assert (dataset.split.train_end.day, "split" in dataset.unconfirmed) == (25, True)
 
 
 def test_an_ambiguous_date_is_asked_about_or_stops_with_its_flag(init, file):

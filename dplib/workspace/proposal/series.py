@@ -80,14 +80,24 @@ def propose_series(draft: Draft, first: Peek, columns: list[Column]) -> None:
             draft.guess("values", ["value"], "a row holds a day, so this only names the channel")
         else:
             values = _find_values(draft, [each for each in spare if each is not unit], unit)
-    _set_rhythm(draft, time, unit, by_day=bool(hours))
+    gap = _set_rhythm(draft, time, unit, by_day=bool(hours))
     _set_aggregate(draft, values)
     if not hours and values and all(_rises(draft, each, time, unit) for each in values[:5]):
         draft.fact("cumulative", True, "the first readings only rise, as a meter's register does")
         draft.guess("aggregate", "sum", "of what was used between readings")
         if draft.get("time_marks"):
             draft.guess("time_marks", "start", "a register is read at an instant")
-    _size(draft, draft.trial())
+    # These two are sound only once the whole period, and the interval, are known.
+    later = {key: draft.dataset.pop(key) for key in draft.dataset.keys() & {"span", "split"}}
+    figures = draft.trial()
+    draft.dataset |= later
+    _size(draft, figures, _interval_of_columns(len(hours)) if hours else gap)
+
+
+def _interval_of_columns(count: int) -> timedelta:
+    """A row for each day may have an hour more or less, for the days on which the clock changes."""
+    intervals = (timedelta(minutes=each) for each in range(1, 1441) if not 1440 % each)
+    return min(intervals, key=lambda each: abs(_DAY / each - count))
 
 
 def _hours(columns: list[Column]) -> list[int]:
@@ -293,7 +303,10 @@ def _usual_gap(time: list[Column], unit: Column | None) -> timedelta | None:
     return timedelta(seconds=usual)
 
 
-def _set_rhythm(draft: Draft, time: list[Column], unit: Column | None, by_day: bool) -> None:
+def _set_rhythm(
+    draft: Draft, time: list[Column], unit: Column | None, by_day: bool
+) -> timedelta | None:
+    """Returns the usual time between readings."""
     gap = None if by_day or not time else _usual_gap(time, unit) or _usual_gap(time, None)
     if gap and gap > _DAY and "frequency" not in draft.given:
         raise InputError(
@@ -306,6 +319,7 @@ def _set_rhythm(draft: Draft, time: list[Column], unit: Column | None, by_day: b
     else:
         step = format_duration(gap if _HOUR % gap and not _DAY % gap else _HOUR)
         draft.fact("frequency", step, f"readings come every {format_duration(gap)}")
+    return gap
 
 
 def _set_aggregate(draft: Draft, values: list[Column]) -> None:
@@ -327,7 +341,7 @@ def _rises(draft: Draft, column: Column, time: list[Column], unit: Column | None
     return (changes > 0).sum() > 20 + 50 * (changes < 0).sum()
 
 
-def _size(draft: Draft, figures: dict[str, Any]) -> None:
+def _size(draft: Draft, figures: dict[str, Any], interval: timedelta | None) -> None:
     if figures["conflicts"] and not (draft.get("timezone") or figures["offset_times"]):
         draft.warnings.append(
             "Some times have several differing readings, which are averaged. If that is the hour "
@@ -341,6 +355,10 @@ def _size(draft: Draft, figures: dict[str, Any]) -> None:
     if figures["units"] == 1 and draft.get("unit"):
         draft.warnings.append(f"{draft.get('unit')!r} has a single id, with nobody to hide among.")
         del draft.dataset["unit"]
+    draft.experiment["workload"] = Line("diffusion", "forecasts, and fills gaps")
+    if not draft.get("unit") and (draft.get("span") or not draft.get("public")):
+        _protect_a_span(draft, min(interval or frequency, frequency))
+        return _fit_windows(draft, _cut(draft, figures, frequency, with_start=True), frequency)
     if draft.get("unit"):
         population = draft.size(figures["units"], "units")
         shortest = figures["rows"] // figures["units"]
@@ -349,7 +367,6 @@ def _size(draft: Draft, figures: dict[str, Any]) -> None:
         draft.warnings[-1] += " A reading lies in many windows, so it is hardly protected at all."
         shortest = _cut(draft, figures, frequency)
         population = draft.size(figures["rows"], "steps, and so of windows")
-    draft.experiment["workload"] = Line("diffusion", "forecasts, and fills gaps")
     _fit_windows(draft, shortest, frequency)
     if population < _MANY_UNITS:
         rate = float(f"{0.005 * population / _MANY_UNITS:.1g}")
@@ -364,13 +381,36 @@ def _size(draft: Draft, figures: dict[str, Any]) -> None:
         )
 
 
-def _cut(draft: Draft, figures: dict[str, Any], frequency: timedelta) -> int:
+def _protect_a_span(draft: Draft, interval: timedelta) -> None:
+    """A single series has nobody to count, so its deltas follow nothing in the data."""
+    draft.guess("span", "1d", "what is protected: the readings of any time of this length")
+    draft.fact("interval", format_duration(interval), "the time between readings")
+    if draft.get("cumulative"):
+        draft.guess("negative", "keep", "masking a fall would tie days to each other")
+    if not draft.get("public"):
+        budget = {"epsilon": 10, "delta": 1e-5}
+        draft.guess("budget", budget, "for all runs together; agree it with the data's owner")
+    draft.experiment["privacy"] = Line({"epsilon": 3, "delta": 1e-6}, "for each training")
+    draft.warnings.append(
+        "No column names people, so this is a single series, and the guarantee is for the readings "
+        "of any one `span`. It does not hide habits that recur, or whose series this is. If the "
+        "file has several people's readings, name their column in `unit`."
+    )
+
+
+def _cut(
+    draft: Draft, figures: dict[str, Any], frequency: timedelta, with_start: bool = False
+) -> int:
     """Hold out the end of a single series, and return about how many steps that is."""
     start, end = (datetime.fromisoformat(figures[key]) for key in ("start", "end"))
-    cut = (end - (end - start) / 5).date()
+    first, cut = start.date(), (end - (end - start) / 5).date()
     if end - start > 365 * _DAY:
-        cut = cut.replace(day=1)
-    draft.fact("split", {"train_end": cut.isoformat()}, "about the last fifth is held out")
+        first, cut = first.replace(day=1), cut.replace(day=1)
+    dates = {"train_start": first.isoformat()} if with_start else {}
+    dates["train_end"] = cut.isoformat()
+    if with_start and isinstance(own := draft.given.get("split"), dict) and dates.keys() - own:
+        dates |= draft.given.pop("split")  # the date that it lacks is read from the data
+    draft.fact("split", dates, "about the last fifth is held out")
     return (end - datetime.combine(cut, datetime.min.time())) // frequency
 
 

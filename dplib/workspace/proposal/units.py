@@ -29,7 +29,7 @@ def find_unit(draft: Draft, columns: list[Column], suspects: list[Column]) -> Co
     elif names:
         question = (
             "Which column names who is protected? If one person has several ids in a column, take "
-            f"the column of people. With {NOBODY}, only a single record or window is protected."
+            f"the column of people. With {NOBODY}, only a single record or day is protected."
         )
         name = draft.choose("unit", question, [*names, NOBODY])
     else:
