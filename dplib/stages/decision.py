@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 from dplib.errors import InputError
 from dplib.files import json_bytes
 from dplib.ledger.accounts import Account
-from dplib.ledger.budget import BudgetError
+from dplib.ledger.budget import BudgetError, Cost
 from dplib.ledger.charges import Charge, Request
 from dplib.ledger.ledger import Ledger
+from dplib.params.datasets import DECLARE_PERIOD
 from dplib.params.gates import check_names
 from dplib.params.loading import AnyDataset, AnyExperiment, Params
 from dplib.stages.dependencies import training_settings
@@ -136,6 +137,7 @@ class Decision:
         is_new = is_trial and not ledger.latest(self.account, keys, self.replaces)
         fingerprint = "" if is_new or not self.has_start else self._fingerprint(repeat)
         cost, metrics_epsilon = charged(training.experiment, training.plan)
+        self._refuse_windows(ledger, keys, cost)
         request = Request(
             training.name, keys, fingerprint, cost, metrics_epsilon, self.sources, self.replaces
         )
@@ -186,6 +188,18 @@ class Decision:
                 "the release in `init_from` has changed since its first repeats were paid for; "
                 f"lower `repeats`, or run `dplib retrain {self.training.name}` to train all anew"
             )
+
+    def _refuse_windows(self, ledger: Ledger, keys: frozenset[str], cost: Cost) -> None:
+        """On private data a window is the unit only of trainings that are paid for already."""
+        dataset = self.training.dataset
+        if dataset.is_one_series and cost.mechanisms and not (dataset.public or dataset.span_hours):
+            found = ledger.latest(self.account, keys, self.replaces)
+            if not (found and found.cost == cost):
+                raise InputError(
+                    f"{self.training.name} would protect a window, which protects no reading. To "
+                    f"protect each day, {DECLARE_PERIOD}, give the data set its `interval`, and "
+                    "remove `population`. Nothing was charged."
+                )
 
     @cached_property
     def _settings(self) -> dict[str, Any]:

@@ -58,7 +58,9 @@ def release(name: str) -> None:
     receipt["gates"] = {"required": [*gates], "failed": failed}
     waits = subject.dataset.to_confirm
     if waits and run["mechanism"]:
-        print(f"{name} is withheld until `unconfirmed` is removed from params.yaml", file=sys.stderr)
+        print(
+            f"{name} is withheld until `unconfirmed` is removed from params.yaml", file=sys.stderr
+        )
     # Anyone can redraw the noise of a paired run.
     if run["mechanism"] and not (failed or waits or run["paired"]):
         from dplib.training.weights import all_finite  # and torch, which other arms can spare

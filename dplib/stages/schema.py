@@ -25,7 +25,9 @@ def declared_keys(dataset: AnyDataset, schemas: Sequence[Charge]) -> tuple[str, 
     def is_paid(key: str) -> bool:
         value = given[key]
         if key in ("numbers", "categories"):
-            return all(each in (answers.get(f"column {n}") or {}).values() for n, each in value.items())
+            return all(
+                each in (answers.get(f"column {n}") or {}).values() for n, each in value.items()
+            )
         if key == "classes":
             return value == answers.get(f"classes of {getattr(dataset, 'label', 'label')}")
         if key == "shape":  # whose height and width every image has

@@ -30,7 +30,9 @@ def sizes(numbers: pl.Series) -> list[str | None]:
 
 def places(numbers: pl.Series, ends: Range) -> list[str | None]:
     """Each number's vote for a part of a range."""
-    shares = ((numbers.set(numbers.is_infinite().fill_null(False), None) - ends[0]) / (ends[1] - ends[0])).clip(0, 1) * len(PLACES)
+    shares = (
+        (numbers.set(numbers.is_infinite().fill_null(False), None) - ends[0]) / (ends[1] - ends[0])
+    ).clip(0, 1) * len(PLACES)
     return [None if at is None else PLACES[min(int(at), len(PLACES) - 1)] for at in shares]
 
 

@@ -105,8 +105,12 @@ class Poll:
     def _count_columns(self, vote: Vote) -> Answers:
         decimal, columns = self.draft.get("decimal"), self._columns
         numbers = {q: each.numbers(decimal) for q, each in columns.items() if each.is_number}
-        ballots = {q: tally.sizes(numbers[q]) if q in numbers else values_of(columns[q]) for q in columns}
-        first = vote.histograms("categories and ranges", len(columns), _COLUMNS, _FINE, is_open=True)
+        ballots = {
+            q: tally.sizes(numbers[q]) if q in numbers else values_of(columns[q]) for q in columns
+        }
+        first = vote.histograms(
+            "categories and ranges", len(columns), _COLUMNS, _FINE, is_open=True
+        )
         counts, answers = first.count(ballots, tally.SIZES), dict.fromkeys(columns)
         for question in columns.keys() - numbers.keys():
             answers[question] = {"values": tally.common_values(counts[question])}
@@ -119,7 +123,9 @@ class Poll:
         for question, finer in second.count(places, tally.PLACES).items():
             if ends := rough[question]:
                 voters = tally.numeric_voters(counts[question], first.deviation)
-                answers[question] = {"range": tally.fine_range(finer, second.deviation, ends, voters)}
+                answers[question] = {
+                    "range": tally.fine_range(finer, second.deviation, ends, voters)
+                }
         return answers
 
     def _count_choices(self, vote: Vote) -> Answers:
@@ -163,7 +169,9 @@ class Poll:
         draft = self.draft
         found = {each.name: self.answers[q] or {} for q, each in self._columns.items()}
         ranges = {name: each["range"] for name, each in found.items() if "range" in each}
-        values = {name: each["values"] for name, each in found.items() if each.get("values", [])[1:]}
+        values = {
+            name: each["values"] for name, each in found.items() if each.get("values", [])[1:]
+        }
         exact = {*(draft.get("numbers") or ()), *(draft.get("categories") or ())}
         if 2 * len(exact & {*ranges, *values}) < len(exact):
             draft.warnings.append(
@@ -188,7 +196,10 @@ def one_row_of_each(draft: Draft, unit: Column | None, columns: Sequence[Column]
 
 def values_of(column: Column) -> list[str | None]:
     """Each cell as a vote."""
-    return [cell if filled else None for cell, filled in zip(column.cells, column.is_filled, strict=True)]
+    return [
+        cell if filled else None
+        for cell, filled in zip(column.cells, column.is_filled, strict=True)
+    ]
 
 
 def _lack_classes(counts: Sequence[int], voters: int) -> bool:
