@@ -34,7 +34,7 @@ def init(
         typer.Option("--set", metavar="KEY=VALUE", help="With --data: any key of a data set."),
     ] = None,
     confirm: Annotated[
-        bool, typer.Option("--confirm", help="With --data: what is read from it is public.")
+        bool, typer.Option("--confirm", help="With --data: its labels, ranges and size are public.")
     ] = False,
 ) -> None:
     """Lay out a workspace: on your own file, on simulated samples, or on a recipe's public data."""

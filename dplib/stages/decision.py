@@ -27,6 +27,7 @@ from dplib.stages.trained import INITIAL
 if TYPE_CHECKING:
     import polars as pl
 
+    from dplib.stages.planning import Entries
     from dplib.training.planning import Plan
     from dplib.training.workload import Workload
 
@@ -39,6 +40,7 @@ class Training:
     name: str
     training_side: Callable[[], "pl.DataFrame"]  # read only to count public data
     cache: Path | None = None
+    schema: "Entries" = ()  # those that paid for its data set's settings
 
     @property
     def experiment(self) -> AnyExperiment:
@@ -74,14 +76,14 @@ class Training:
             objective = self.unstarted.objective(self.unstarted.build(), self.training_side())
             return len(objective.records.unit_ids)
 
-        return plan_of(self.dataset, self.experiment, self.unstarted, count_units)
+        return plan_of(self.dataset, self.experiment, self.unstarted, count_units, self.schema)
 
     @cached_property
     def facts(self) -> dict[str, Any]:
         """The part of run.json that follows from the settings."""
         from dplib.stages.planning import run_facts
 
-        return run_facts(self.dataset, self.experiment, self.unstarted, self.plan)
+        return run_facts(self.dataset, self.experiment, self.unstarted, self.plan, self.schema)
 
     @cached_property
     def unstarted(self) -> "Workload[Any]":

@@ -1,15 +1,20 @@
 """What an experiment's training will do and be charged: for the train stage, and `dplib plan`."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from dplib.errors import InputError
 from dplib.ledger.budget import Cost
 from dplib.params.experiments import Experiment
 from dplib.params.loading import AnyDataset
-from dplib.privacy.statement import Gaussian
+from dplib.params.training import Privacy
+from dplib.privacy.statement import Gaussian, Laplace, exact_sum, threshold_delta, total_epsilon
 from dplib.training.planning import Plan, plan_spaced, plan_training
 from dplib.training.workload import Workload
+
+Entries = Sequence[Gaussian | Laplace]
 
 
 def plan_of(
@@ -17,6 +22,7 @@ def plan_of(
     experiment: Experiment,
     workload: Workload[Any],
     count_units: Callable[[], int],
+    schema: Entries = (),
 ) -> Plan:
     """The experiment's plan. Only public data without a `population` has its units counted."""
     if spacing := workload.spacing():
@@ -34,20 +40,27 @@ def plan_of(
     else:
         units = count_units()
     return plan_training(
-        experiment.privacy,
+        _left_by(schema, experiment.privacy),
         experiment.training,
         units,
         federated,
         dataset.has_public,
         workload.statistics(),
+        [each for each in schema if isinstance(each, Gaussian)],
     )
 
 
 def run_facts(
-    dataset: AnyDataset, experiment: Experiment, workload: Workload[Any], plan: Plan
+    dataset: AnyDataset,
+    experiment: Experiment,
+    workload: Workload[Any],
+    plan: Plan,
+    schema: Entries = (),
 ) -> dict[str, Any]:
     """The part of run.json that follows from the settings."""
     cost = _cost(experiment, plan)
+    if schema and plan.entries:
+        cost = replace(cost, epsilon=total_epsilon([*plan.entries, *schema], cost.delta).epsilon)
     return {
         "mechanism": _in_one(plan.mechanism.entries) if plan.entries else None,
         "epsilon": cost.epsilon if plan.entries else None,
@@ -68,6 +81,23 @@ def charged(experiment: Experiment, plan: Plan) -> tuple[Cost, float | None]:
     if not plan.entries or experiment.paired:  # whose noise anyone can redraw
         return Cost(), None
     return _cost(experiment, plan), experiment.release.metrics_epsilon
+
+
+def _left_by(schema: Entries, privacy: Privacy | None) -> Privacy | None:
+    """What a schema's count and thresholds leave to be shared among the Gaussian entries."""
+    if not (schema and privacy):
+        return privacy
+    delta = exact_sum([privacy.delta, -threshold_delta(schema)])
+    alone = total_epsilon(schema, privacy.delta).epsilon if delta > 0 else math.inf
+    if alone >= (privacy.epsilon or math.inf):
+        raise InputError(
+            f"finding the data set's settings has cost epsilon {alone:.3g} at this delta, which "
+            "leaves nothing to train on. Raise `privacy.epsilon` or `privacy.delta`; or give "
+            "public values in place of those that `dplib init` found, and remove `paid_schema`"
+        )
+    counts = [-each.epsilon for each in schema if isinstance(each, Laplace)]
+    epsilon = privacy.epsilon and exact_sum([privacy.epsilon, *counts])
+    return privacy.model_copy(update={"epsilon": epsilon, "delta": delta})
 
 
 def _cost(experiment: Experiment, plan: Plan) -> Cost:

@@ -13,6 +13,7 @@ from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import Ledger
 from dplib.privacy.statement import exact_sum
 from dplib.stages.decision import Decision, Training
+from dplib.stages.schema import paid_schema
 from dplib.stages.stored import Stored
 from dplib.stages.trained import RUN
 from dplib.stages.unreadable import held_back
@@ -55,6 +56,8 @@ def preview(stored: Stored) -> list[Preview]:
         training = Training(params, name, stored.training_side(experiment.dataset))
         before = trial.balance(account).charges
         try:
+            if name not in held and (schema := paid_schema(trial, training.dataset, account)):
+                training.schema = schema.cost.mechanisms
             if name in held:
                 with suppress(InputError):
                     found.run = training.facts

@@ -30,8 +30,11 @@ def declared_keys(dataset: AnyDataset, schemas: Sequence[Charge]) -> tuple[str, 
             )
         if key == "classes":
             return value == answers.get(f"classes of {getattr(dataset, 'label', 'label')}")
-        if key == "shape":  # whose height and width every image has
-            return "colours" in answers
+        if key == "shape":  # whose height and width are those of every image
+            return bool(answers) and answers.get("colours") in (
+                None,
+                "colour" if value[2:] else "grey",
+            )
         return bool(value == answers.get(key))
 
     return () if dataset.public else tuple(k for k in _SHOWN if given.get(k) and not is_paid(k))

@@ -16,7 +16,7 @@ from ruamel.yaml import YAML
 from dplib.errors import InputError
 from dplib.evaluation.thresholds import threshold_warnings
 from dplib.files import json_bytes, replace_folder, write_json
-from dplib.ledger.charges import Charge
+from dplib.ledger.charges import MECHANISMS, Charge
 from dplib.ledger.ledger import Ledger
 from dplib.privacy.clipping import keep_freed_memory
 from dplib.privacy.stream import SecretStream
@@ -27,6 +27,7 @@ from dplib.stages.kept import put_back
 from dplib.stages.paid import Model, join_repeats, store_model
 from dplib.stages.plan import planned
 from dplib.stages.public import ingested
+from dplib.stages.schema import paid_schema
 from dplib.stages.trained import (
     BLOCKS,
     FORMAT_VERSION,
@@ -81,6 +82,12 @@ def _lead(subject: Subject, training: Training, team: Team, watch: Watch) -> Non
     """All that touches the ledger, the checkpoints or the outputs."""
     params, name, experiment = subject.params, subject.name, subject.experiment
     ledger, account = open_to_charge(params), account_of(params, experiment.dataset)
+    if schema := paid_schema(ledger, subject.dataset, account):
+        training.schema = schema.cost.mechanisms
+    if team.size > 1:  # the others may have no ledger
+        team.tell(
+            [{"schema": as_tensor(MECHANISMS.dump_json(tuple(training.schema)))}] * (team.size - 1)
+        )
     decision = Decision(training, account, subject.data_digest(), subject.replaced(), ingested)
     decision.declare(ledger)
     # Now, so that a run that would overspend never reads the data.
@@ -109,6 +116,7 @@ def _train_once(
     subject, workload, team, training = job.subject, job.workload, job.team, decision.training
     name, experiment = subject.name, subject.experiment
     run = training.facts | {"data_digest": decision.data_digest}
+    run |= {"schema": subject.dataset.paid_schema} if training.schema else {}
     decision.free_model()  # two large ones may not fit
     model = workload.started(job.sides.get("public"))
     if team.size > 1:
@@ -143,6 +151,7 @@ def _train_once(
 
 def _follow(subject: Subject, training: Training, team: Team) -> None:
     """Process 0 sends the first weights of each repeat that it trains, so it alone pre-trains."""
+    training.schema = MECHANISMS.validate_json(as_bytes(team.listen()["schema"]))
     job = _Job(subject, training.unstarted, training.plan, _agreed_sides(subject, team), team)
     while "weights" in (message := team.listen()):
         job.trainer(job.workload.trained(as_bytes(message["weights"]))).run()

@@ -1,7 +1,7 @@
 """From settings to a mechanism, with public figures alone."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
@@ -69,11 +69,13 @@ def plan_training(
     federated: Federated | None = None,
     has_public: bool = False,
     statistics: Mapping[str, float] | None = None,
+    beside: Sequence[Gaussian] = (),
 ) -> Plan:
     """The plan for about `expected_units` training units: a public figure, not a count.
 
     Without `privacy` the sampling is the same, nothing is noised, and nothing clipped unless asked.
-    `statistics` gives each one's share of the budget.
+    `statistics` gives each one's share of the budget. The entries `beside` are paid for already,
+    and take their part of the epsilon too.
     """
     rule = training.rule(has_public) if privacy else "fixed"
     surveys: list[Survey] = []
@@ -93,7 +95,7 @@ def plan_training(
     if privacy is None:
         noise_multiplier = 0.0
     elif privacy.epsilon is not None:
-        paid = [entry.cost for each in censuses for entry in each.entries]
+        paid = [each.cost for each in (*(e for c in censuses for e in c.entries), *beside)]
         noise_multiplier = calibrate(
             privacy.epsilon, privacy.delta, sample_rate, steps, decay, paid
         )

@@ -58,11 +58,15 @@ def create_workspace(
     if not shutil.which("git"):
         raise InputError("a workspace is a git repository; install git")
     try:
-        filled = own(folder) if own else _add_data(folder, recipe, data_from)
+        folder.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o700)  # DVC and git will make files in it that anyone could read
+        stamp = Stamp(workspace=uuid4().hex, samples=not (own or recipe))
+        stamp.write(folder)
+        filled = own(folder) if own else _add_data(folder, recipe, data_from)
         with chdir(folder):
             _add_graph()
-            _stamp(samples=not (own or recipe))
+            if any(dataset.budget for dataset in load_params().datasets.values()):
+                bind(named_ledger(), stamp)
             return [note for note in (filled, _track()) if note]
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
@@ -96,18 +100,10 @@ def _add_graph() -> None:
     write_watched([])
 
 
-def _stamp(samples: bool) -> None:
-    stamp = Stamp(workspace=uuid4().hex, samples=samples)
-    stamp.write()
-    if any(dataset.budget for dataset in load_params().datasets.values()):
-        bind(named_ledger(), stamp)
-
-
 def _add_data(folder: Path, recipe: str | None, data_from: Path | None) -> str | None:
     from dplib.data.samples import write_samples
     from dplib.data.sources import fetch
 
-    folder.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(template() / (f"recipes/{recipe}.yaml" if recipe else PARAMS), folder / PARAMS)
     if recipe:
         return fetch(recipe, folder / DATA, data_from)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import textwrap
+from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ from dplib.data.files import find_files
 from dplib.data.images import idx
 from dplib.data.images.entries import locate
 from dplib.params.loading import load_params
+from dplib.workspace.ledgers import named_ledger
 from dplib.workspace.paths import DATA, PARAMS
-from dplib.workspace.proposal import Ask, Draft, propose
+from dplib.workspace.proposal import Ask, Draft, Payer, propose
 from dplib.workspace.proposal.writing import entry_lines, params_text
+from dplib.workspace.stamp import read_stamp
 
 _PLACES = ("path", "test_path", "public_path", "group_path", "labels")
 
@@ -21,7 +24,10 @@ def add_own_data(
     folder: Path, *, path: str, given: dict[str, Any], ask: Ask | None, confirmed: bool
 ) -> str:
     """Returns what the user must know. It quotes no cell of the data."""
-    draft = propose(path, given, ask)
+    folder.mkdir(parents=True, exist_ok=True)
+    with chdir(folder):  # from where DPLIB_LEDGER may be relative
+        payer = None if confirmed else Payer(named_ledger(), read_stamp().scope)
+    draft = propose(path, given, ask, payer)
     if ask and draft.facts and not confirmed:
         lines = draft.dataset | draft.experiment
         shown = "\n".join(entry_lines({key: lines[key] for key in draft.facts}))
@@ -63,17 +69,22 @@ def _copy(files: list[Path], given: str, folder: Path, within: str) -> Path:
 
 
 def _note(draft: Draft, params: Path, confirmed: bool) -> str:
-    guesses = {key: line for key, line in draft.dataset.items() if key not in draft.facts}
-    guesses.pop("path")
+    unshown = ("path", "paid_schema", *draft.facts, *draft.paid)
+    guesses = {key: line for key, line in draft.dataset.items() if key not in unshown}
     paragraphs = [f"Warning: {warning}" for warning in draft.warnings]
+    if draft.get("paid_schema"):
+        paragraphs.append(
+            f"Found by noised votes: {', '.join(draft.paid) or 'that the defaults suit the data'}. "
+            "That was charged to the budget once, and is part of each release's epsilon."
+        )
     if draft.facts and not (confirmed or draft.get("public")):
         paragraphs.append(
             f"Read from your data, and not yet confirmed as public: {', '.join(draft.facts)}. A "
             f"release shows these, and epsilon does not cover them. Check them in {params}, and "
-            "remove the line `unconfirmed` there. Until then you can train, but the release says "
-            "that it should not be shared."
+            "remove the line `unconfirmed` there. Until then a model is trained, but it "
+            "is not released."
         )
-    if not draft.get("public"):
+    if draft.facts and not draft.get("public"):
         paragraphs.append(
             "The workspace is a git repository, whose history keeps this params.yaml even after "
             "you correct it. Keep the repository as private as the data."

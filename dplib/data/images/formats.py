@@ -19,7 +19,7 @@ from dplib.data.images.pictures import read_picture
 from dplib.errors import InputError
 from dplib.params.images import ImageFormat
 
-_PICTURES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif")
+PICTURES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif")
 # These hold images, which must not be skipped like a stray note.
 _UNSUPPORTED = re.compile(r"\.(bmp|gif|tiff?|webp|hei[cf]|avif|p[bgp]m|dcm|nii|npy|zip|tar|tgz|7z)")
 
@@ -59,12 +59,12 @@ def read_batches(
 def is_image(path: PurePath) -> bool:
     """Whether a file's name, without the ending of its compression, is that of images."""
     is_array = idx.IMAGES.fullmatch(path.name) or cifar.BATCH.fullmatch(path.name)
-    return bool(is_array) or path.suffix.lower() in (*_PICTURES, ".npz")
+    return bool(is_array) or path.suffix.lower() in (*PICTURES, ".npz")
 
 
 def _read(entry: Entry, format: ImageFormat, counts: Counter[str]) -> Batch | None:
     name, suffix = entry.plain.name, entry.plain.suffix.lower()
-    if suffix in _PICTURES:
+    if suffix in PICTURES:
         return read_picture(entry, format, counts)
     if suffix == ".npz":
         return read_npz(entry, format)

@@ -6,23 +6,27 @@ from dplib.errors import InputError
 from dplib.workspace.proposal import images, records, series
 from dplib.workspace.proposal.columns import Column
 from dplib.workspace.proposal.draft import Ask, Draft
+from dplib.workspace.proposal.paying import Payer
 from dplib.workspace.proposal.peek import Peek, peek
 
-__all__ = ["Ask", "Draft", "propose"]
+__all__ = ["Ask", "Draft", "Payer", "propose"]
 
 _KINDS = ["series", "text", "table", "images"]
 _STAMPS = ("timestamp", "time stamp", "datetime", "date time")
 _NUMBERS_OF_A_TABLE = 3
 
 
-def propose(path: str, given: dict[str, Any], ask: Ask | None = None) -> Draft:
+def propose(
+    path: str, given: dict[str, Any], ask: Ask | None = None, payer: Payer | None = None
+) -> Draft:
     """A data set that was read in full with these keys, and an experiment for its size.
 
     Keys in `given` are taken as they are. Without `ask`, an open question is an `InputError`.
+    Without a `payer`, the facts that a release will show are read exactly, and listed in `facts`.
     """
     if "path" in given:
         raise InputError("--data gives the path; leave out --set path")
-    draft = Draft(path, given, ask)
+    draft = Draft(path, given, ask, payer)
     if "kind" in given:
         draft.choose("kind", "There is no such kind.", _KINDS)
     if given.get("kind") == "images" or ("kind" not in given and images.holds_images(path)):

@@ -86,7 +86,7 @@ class Column:
 
     @cached_property
     def is_number(self) -> bool:
-        return self.mostly(_NUMBER) and not self.is_time
+        return self.mostly(_NUMBER) and not (self.is_time or self._has_codes)
 
     @property
     def is_typed(self) -> bool:
@@ -193,6 +193,12 @@ class Column:
     def _may_be_id(self) -> bool:
         """A few ids like 7.1 do not make a column one of measurements."""
         return 10 * self.fractions < len(self.filled) and not (self.is_time or self.is_prose)
+
+    @property
+    def _has_codes(self) -> bool:
+        """Many like V57 among its numbers, as in a column of diagnoses. A few would be slips."""
+        codes = self.filled.filter(self.filled.str.contains(r"^[A-Z]{1,2}\d+(\.\d+)?$"))
+        return codes.n_unique() >= 5 and 500 * len(codes) > len(self.filled)
 
     @cached_property
     def _judged(self) -> pl.Series:

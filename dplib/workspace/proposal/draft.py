@@ -11,11 +11,13 @@ from dplib.data.kinds import reader_of
 from dplib.errors import InputError
 from dplib.params.fields import fold
 from dplib.params.loading import AnyDataset, parse_dataset, parse_value, remedies_in
+from dplib.workspace.proposal.paying import Payer, default_budget
 
 Ask = Callable[[str, list[str]], str]  # from a question and its choices, to one of them
 Result = TypeVar("Result")
 
 OWN_FLAGS = ("unit", "label", "target")
+_NAMES = {"series": "readings", "text": "texts", "table": "records", "images": "images"}
 _FEW_UNITS, _SEEDS = 60, 20
 
 
@@ -27,13 +29,23 @@ class Line(NamedTuple):
 class Draft:
     """Keys that the user gave always win over guesses."""
 
-    def __init__(self, path: str, given: dict[str, Any], ask: Ask | None) -> None:
+    def __init__(
+        self, path: str, given: dict[str, Any], ask: Ask | None, payer: Payer | None = None
+    ) -> None:
         self.path, self.given, self._ask = path, dict(given), ask
         self.dataset = {"path": Line(path, "a copy of your data")}
         self.dataset |= {key: Line(value, "as you said") for key, value in given.items()}
         self.experiment: dict[str, Line] = {}
         self.facts: list[str] = []  # the keys that were read from the data, and reach a release
+        self.paid: list[str] = []  # those that noised votes found
+        self.unused: set[str] = set()  # the columns of a table that are no input
         self.warnings: list[str] = []
+        self.payer = None if given.get("public") else payer  # None where facts are read exactly
+
+    @property
+    def name(self) -> str:
+        """One of the kind's, since that of a file may hold an id."""
+        return _NAMES[self.get("kind")]
 
     def get(self, key: str) -> Any:
         return self.dataset[key].value if key in self.dataset else None
@@ -48,6 +60,16 @@ class Draft:
         if key not in self.given and key not in self.facts:
             self.facts.append(key)
         return self.guess(key, value, reason)
+
+    def paid_fact(self, key: str, value: Any, reason: str) -> None:
+        """What a vote found, in place of anything that was read exactly. If it is empty, nothing."""
+        if key in self.given:
+            return
+        self.facts = [each for each in self.facts if each != key]
+        self.dataset.pop(key, None)
+        if value:
+            self.paid.append(key)
+            self.dataset[key] = Line(value, reason)
 
     def experiment_fact(self, key: str, value: Any, reason: str) -> None:
         self.experiment[key] = Line(value, reason)
@@ -100,20 +122,22 @@ class Draft:
         reader = reader_of(self.settings())
         return self.reading(lambda: reader.inspect(self.settings(), None))
 
-    def size(self, units: int, who: str) -> int:
+    def size(self, units: int, who: str, voted: int | None = None) -> int:
         """Set the population and what follows from it, and return it."""
         rounded = max(round(units, -int(math.log10(max(units, 1)))), 10)
-        population = self.fact("population", rounded, f"the number of {who}, to one digit")
+        self.fact("population", rounded, f"the number of {who}, to one digit")
+        if voted:
+            self.paid_fact("population", voted, f"about the number of {who}")
         self.settings()  # which refuses a population that is no number
-        digits = max(5, math.ceil(math.log10(float(population))) + 1)
+        population = int(float(self.get("population")))
+        budget = default_budget(population)
         if not self.get("public"):
-            budget = {"epsilon": 10, "delta": float(f"1e-{digits}")}
             self.guess("budget", budget, "for all runs together; agree it with the data's owner")
-        privacy = {"epsilon": 3, "delta": float(f"1e-{digits + 1}")}
+        privacy = {"epsilon": 3, "delta": float(f"{budget['delta'] / 10:.1g}")}
         self.experiment["privacy"] = Line(privacy, "for each training; delta follows `population`")
         if units < _FEW_UNITS and not self.dataset.keys() & {"split", "test_path"}:
             self._hold_some_out()
-        return int(population)
+        return population
 
     def _hold_some_out(self) -> None:
         reader = reader_of(self.settings())

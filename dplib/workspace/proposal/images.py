@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -13,17 +14,22 @@ from PIL import ExifTags, Image
 
 from dplib.data.images import cifar, idx
 from dplib.data.images.entries import Entry, locate, walk
-from dplib.data.images.formats import is_image, naming, read_batches
+from dplib.data.images.formats import PICTURES, is_image, naming, read_batches
 from dplib.data.images.npz import read_arrays
 from dplib.data.images.pictures import FORMATS, MAX_FILE_BYTES
+from dplib.data.kinds import reader_of
 from dplib.errors import InputError
 from dplib.params.fields import fold
 from dplib.params.images import ImageFormat
 from dplib.params.loading import parse
+from dplib.workspace.proposal.columns import Column
 from dplib.workspace.proposal.draft import Draft, Line
 from dplib.workspace.proposal.peek import peek
-from dplib.workspace.proposal.records import read_columns, set_classes
+from dplib.workspace.proposal.records import owners_of, poll_of_records, read_columns, set_classes
 from dplib.workspace.proposal.units import find_unit, warn_of_no_unit
+
+if TYPE_CHECKING:
+    from dplib.workspace.proposal.voting import Poll
 
 _JUDGED_FILES = 50
 _TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".json", ".jsonl")
@@ -49,11 +55,17 @@ def propose_images(draft: Draft) -> None:
         raise InputError(f"{draft.path}: holds no PNG, JPEG, IDX, CIFAR or .npz images.")
     if tables := [str(file) for file in files if _is_table_of_labels(file)]:
         draft.guess("labels", tables[0], "this table has the columns file and label")
-    count = _from_table(draft) if draft.get("labels") else _from_files(draft)
+    count, unit, label = _from_table(draft) if draft.get("labels") else _from_files(draft)
     if not draft.get("unit"):
         remedy = "give a table of file, label and person in `labels`, and its column in `unit`"
         warn_of_no_unit(draft, "image", remedy)
-    draft.size(count, "units" if draft.get("unit") else "images")
+    who = "units" if draft.get("unit") else "images"
+    if draft.payer:
+        poll = poll_of_records(draft, owners_of(draft, unit, len(label.cells)), label)
+        _vote_on_colours(draft, poll, is_picture=entry.plain.suffix.lower() in PICTURES)
+        poll.settle(who)
+    else:
+        draft.size(count, who)
     draft.experiment["workload"] = Line("classification", "")
     height, width, *_ = draft.get("shape")
     if height * width <= _LARGEST_SCATTERED:
@@ -71,18 +83,43 @@ def _is_table_of_labels(file: Path) -> bool:
     return False
 
 
-def _from_table(draft: Draft) -> int:
+def _vote_on_colours(draft: Draft, poll: "Poll", is_picture: bool) -> None:
+    """All images have one height and width, or are refused. But pictures may differ in colour."""
+    from dplib.privacy.votes import one_row_each
+
+    if "shape" in draft.given:
+        return
+    shape = draft.get("shape")
+    if is_picture:
+        dataset = draft.settings(shape=[*shape[:2], 3], test_path=None, public_path=None)
+        images = reader_of(dataset).ingest(dataset)[0]
+        channels = images["pixels"].to_numpy().reshape(len(images), 3, -1)
+        are_grey = [
+            (channels[row] == channels[row, 0]).all()
+            for row in one_row_each(images["unit"].to_list())
+        ]
+        poll.ask_choice(
+            "colours", ["colour", "grey"], ["grey" if g else "colour" for g in are_grey]
+        )
+        # Colour loses nothing of a grey picture, so a vote that misses needs no confirming.
+        shape = [*shape[:2], *([3] if poll.answers["colours"] == "colour" else [])]
+    draft.paid_fact("shape", shape, "height, width and any colours")
+
+
+def _from_table(draft: Draft) -> tuple[int, Column | None, Column]:
+    """The number of units, and the table's columns of units and of labels."""
     path = draft.get("labels")
     columns = draft.reading(lambda: read_columns(path, peek(path, draft.get("encoding")), draft))
     others = [each for each in columns if fold(each.name) not in ("file", "label")]
-    find_unit(draft, others, [each for each in others if each.looks_like_ids])
-    for column in columns:
-        if fold(column.name) == "label":
-            set_classes(draft, column.cells)
-    return int(draft.trial()["units"])
+    unit = find_unit(draft, others, [each for each in others if each.looks_like_ids])
+    cells = next((each.cells for each in columns if fold(each.name) == "label"), None)
+    if cells is None:
+        raise InputError(f"{path}: has no column `label`. Add it, or correct `labels`.")
+    set_classes(draft, cells, unit.cells if unit else None)
+    return int(draft.trial()["units"]), unit, Column("label", cells)
 
 
-def _from_files(draft: Draft) -> int:
+def _from_files(draft: Draft) -> tuple[int, None, Column]:
     format = parse(ImageFormat, {"shape": draft.get("shape"), "classes": [0, 1]}, draft.path)
     batches = read_batches(draft.path, "--data", format, Counter())
     labels = [batch.labels.astype(str) for batch in batches if batch.labels is not None]
@@ -91,8 +128,8 @@ def _from_files(draft: Draft) -> int:
             f"{draft.path}: the images have no labels, or all have the same. Put each class in a "
             "folder of its own, or name a table with the columns file and label: --set labels=FILE"
         )
-    set_classes(draft, pl.Series(np.concatenate(labels).ravel()))
-    return sum(len(batch.pixels) for batch in batches)
+    set_classes(draft, cells := pl.Series(np.concatenate(labels).ravel()))
+    return len(cells), None, Column("label", cells)
 
 
 def _shape(entry: Entry) -> list[int]:

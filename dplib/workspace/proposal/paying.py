@@ -105,7 +105,8 @@ class Payer:
         if POPULATION in asked:
             count = max(noisy_count(units, _COUNT), _LEAST_POPULATION)
             answers[POPULATION], paid = int(float(f"{count:.{1 if count < 100 else 2}g}")), [_COUNT]
-        population = int(answers.get(POPULATION) or given[POPULATION])
+        population = answers.get(POPULATION) or dataset.population
+        assert population
         declared = parse(
             DeclaredBudget, given.get("budget") or default_budget(population), "budget"
         )

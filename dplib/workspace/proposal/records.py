@@ -1,13 +1,14 @@
 """Propose a data set of texts or a table. Its labels, categories and ranges need every row."""
 
-import math
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
 
 from dplib.data.files import find_files
+from dplib.data.ids.roster import Roster
 from dplib.data.rows.columns import Wanted
 from dplib.data.rows.formats import Spelling
 from dplib.data.rows.sheets import loose_text, read_sheets
@@ -18,7 +19,11 @@ from dplib.text import libraries
 from dplib.workspace.proposal.columns import MOST_CATEGORIES, Column
 from dplib.workspace.proposal.draft import Draft, Line
 from dplib.workspace.proposal.peek import Peek
+from dplib.workspace.proposal.tally import rounded_outwards
 from dplib.workspace.proposal.units import find_unit, warn_of_no_unit
+
+if TYPE_CHECKING:
+    from dplib.workspace.proposal.voting import Poll
 
 # A value that fewer units have would point at them.
 LEAST_UNITS = 10
@@ -37,14 +42,49 @@ def propose_records(draft: Draft, first: Peek, kind: str) -> None:
     if unit is None or (unit.distinct == len(unit.cells) and not unit.names_a_person):
         warn_of_no_unit(draft, "record")
     if kind == "text":
-        _propose_text(draft, spare)
+        label, inputs = _propose_text(draft, spare, unit), []
     else:
-        _propose_table(draft, spare, unit)
-    draft.size(draft.trial()["units"], "units" if unit else "records")
+        label, inputs = _propose_table(draft, spare, unit)
+    units, who = draft.trial()["units"], "units" if unit else "records"
+    if draft.payer:
+        poll_of_records(draft, owners_of(draft, unit, len(columns[0].cells)), label, inputs).settle(
+            who
+        )
+        draft.trial()
+    else:
+        draft.size(units, who)
+    if unused := ", ".join(repr(each.name) for each in spare if each.name in draft.unused):
+        draft.warnings.append(
+            f"Not used, as ids, times, or too rare or even to learn from: {unused}"
+        )
     workload = "generation" if draft.get("target") else "classification"
     draft.experiment["workload"] = Line(workload, "")
     if kind == "text":
         _plan_text(draft, workload)
+
+
+def poll_of_records(
+    draft: Draft, owners: list[str | None], label: Column | None, inputs: Sequence[Column] = ()
+) -> "Poll":
+    """The questions on a label and on a table's inputs. `owners` has each row's unit, if any."""
+    from dplib.privacy.votes import one_row_each  # which loads torch
+    from dplib.workspace.proposal.voting import Poll, values_of
+
+    rows = [row for row in one_row_each(owners) if owners[row]]
+    poll = Poll(draft, len(rows))
+    if label:
+        # A text's label has no words for "missing".
+        votes = values_of(label) if draft.get("kind") == "table" else label.cells.to_list()
+        poll.ask_classes(label.name, [votes[row] for row in rows])
+    poll.ask_columns(inputs, rows)
+    return poll
+
+
+def owners_of(draft: Draft, unit: Column | None, rows: int) -> list[str | None]:
+    """Each row's unit, as the reader knows it."""
+    if unit is None:
+        return [f"row {number}" for number in range(rows)]
+    return Roster(draft.settings()).units(unit.cells.str.normalize("NFC")).to_list()
 
 
 def read_columns(path: str, first: Peek, draft: Draft) -> list[Column]:
@@ -86,8 +126,8 @@ def last_label(columns: list[Column]) -> Column | None:
     return next((each for each in fitting if each.is_category and not each.is_named_as_id), None)
 
 
-def set_classes(draft: Draft, labels: pl.Series) -> None:
-    counts = _tally(labels, None)
+def set_classes(draft: Draft, labels: pl.Series, units: pl.Series | None = None) -> None:
+    counts = _tally(labels, units)
     if "classes" in draft.given:
         return
     if not 1 < len(counts) <= MOST_CATEGORIES:
@@ -97,13 +137,13 @@ def set_classes(draft: Draft, labels: pl.Series) -> None:
             "--set 'classes=[a, b]'"
         )
     draft.fact("classes", [name for name, _ in counts], "every label in the data")
-    if min(count for _, count in counts) < LEAST_UNITS:
+    if min(count for _, count in counts) < LEAST_UNITS and not draft.payer:
         draft.warnings.append(
-            f"One of `classes` has under {LEAST_UNITS} records, so naming it may point at someone."
+            f"One of `classes` has under {LEAST_UNITS} units, so naming it may point at someone."
         )
 
 
-def _find_label(draft: Draft, columns: list[Column]) -> Column:
+def _find_label(draft: Draft, columns: list[Column], unit: Column | None) -> Column:
     named = [each for each in columns if each.is_named_as_label]
     # Of several, as in MNLI, the last is the agreed one.
     if "label" not in draft.given and (found := (named[-1] if named else last_label(columns))):
@@ -116,11 +156,14 @@ def _find_label(draft: Draft, columns: list[Column]) -> Column:
         name = draft.choose("label", question, [each.name for each in fitting if each.distinct > 1])
         found = next(each for each in columns if each.name == name)
     # A text's label has no words for "missing".
-    set_classes(draft, found.filled if draft.get("kind") == "table" else found.cells)
+    rows = found.is_filled if draft.get("kind") == "table" else found.cells != ""
+    set_classes(draft, found.cells.filter(rows), unit.cells.filter(rows) if unit else None)
     return found
 
 
-def _propose_text(draft: Draft, columns: list[Column]) -> None:
+def _propose_text(draft: Draft, columns: list[Column], unit: Column | None) -> Column | None:
+    """Returns the label, unless a text is to be written."""
+    label = None
     texts = [each for each in columns if _is_text(each)]
     targets = [each for each in texts if each.words in _TARGETS]
     has_label = "label" in draft.given or any(each.is_named_as_label for each in columns)
@@ -133,7 +176,8 @@ def _propose_text(draft: Draft, columns: list[Column]) -> None:
         question = "Which column holds the text that the model is to write?"
         answer = draft.choose("target", question, [each.name for each in texts])
     else:
-        answer = _find_label(draft, columns).name
+        label = _find_label(draft, columns, unit)
+        answer = label.name
     inputs = [each.name for each in texts if each.name != answer]
     if 0 < len(inputs) <= 2:
         draft.guess("input", inputs, "what the model reads: the columns of sentences")
@@ -141,6 +185,7 @@ def _propose_text(draft: Draft, columns: list[Column]) -> None:
         others = inputs or [each.name for each in columns if each.name != answer]
         question = "Which column is the model to read? For several: --set 'input=[a, b]'"
         draft.choose("input", question, others)
+    return label
 
 
 def _is_text(column: Column) -> bool:
@@ -162,18 +207,23 @@ def _plan_text(draft: Draft, workload: str) -> None:
         draft.warnings.append(f"Before `dvc repro`, {libraries.REMEDY}")
 
 
-def _propose_table(draft: Draft, columns: list[Column], unit: Column | None) -> None:
-    label = _find_label(draft, columns)
+def _propose_table(
+    draft: Draft, columns: list[Column], unit: Column | None
+) -> tuple[Column, list[Column]]:
+    """Returns the label, and the columns that could be inputs unless the user has named those."""
+    label = _find_label(draft, columns, unit)
     if draft.given.keys() & {"numbers", "categories"}:
-        return
+        return label, []
     ranges: dict[str, list[Any]] = {}
     categories: dict[str, list[str]] = {}
-    for column in columns:
-        has_ids = column.may_name_a_person or column.is_named_as_id or column.looks_like_ids
-        if column is label or has_ids or column.is_time:
-            continue
+    # So that one unit's many rows count no more than another's few.
+    firsts = (
+        unit.cells.is_first_distinct() if unit else pl.repeat(True, len(label.cells), eager=True)
+    )
+    inputs = [each for each in columns if each is not label and _may_be_input(each, firsts)]
+    for column in inputs:
         if column.is_number:
-            if ends := _round_range(column.numbers(draft.get("decimal"))):
+            if ends := _round_range(column.numbers(draft.get("decimal")).filter(firsts)):
                 ranges[column.name] = ends
         elif column.distinct <= MOST_CATEGORIES:
             counts = _tally(column.filled, unit.cells.filter(column.is_filled) if unit else None)
@@ -190,11 +240,14 @@ def _propose_table(draft: Draft, columns: list[Column], unit: Column | None) -> 
     if categories:
         draft.fact("categories", categories, f"the values that {LEAST_UNITS} or more units have")
         draft.guess("undeclared", "missing", "rarer values count as empty cells")
-    used = {label.name, *ranges, *categories}
-    if unused := ", ".join(repr(each.name) for each in columns if each.name not in used):
-        draft.warnings.append(
-            f"Not used, as ids, times, or too rare or even to learn from: {unused}"
-        )
+    draft.unused = {each.name for each in columns} - {label.name, *ranges, *categories}
+    return label, inputs
+
+
+def _may_be_input(column: Column, rows: pl.Series) -> bool:
+    some = Column(column.name, column.cells.filter(rows))
+    has_ids = some.may_name_a_person or some.is_named_as_id or some.looks_like_ids
+    return not (has_ids or some.is_time)
 
 
 def _tally(cells: pl.Series, units: pl.Series | None) -> list[tuple[str, int]]:
@@ -219,7 +272,4 @@ def _round_range(numbers: pl.Series) -> list[Any] | None:
     cut = min(max(LEAST_UNITS, len(values) // 200), len(values) // 4)
     if not len(values) or (low := values[cut]) == (high := values[-1 - cut]):
         return None
-    digits = -math.floor(math.log10(high - low))
-    step = 10.0**-digits
-    ends = (math.floor(low / step) * step, math.ceil(high / step) * step)
-    return [round(end, digits) if digits > 0 else round(end) for end in ends]
+    return rounded_outwards(low, high, digits=1)

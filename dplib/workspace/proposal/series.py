@@ -11,11 +11,13 @@ from dplib.data.clocks import day_columns
 from dplib.data.header import is_summary
 from dplib.data.quality import doubts
 from dplib.errors import InputError
+from dplib.params.datasets import SeriesDataset
 from dplib.params.fields import format_duration, parse_duration
 from dplib.params.series import steps_per_period
 from dplib.workspace.proposal.columns import Column, times_of
 from dplib.workspace.proposal.draft import Draft, Line
 from dplib.workspace.proposal.peek import Peek
+from dplib.workspace.proposal.rhythm import CHOICES, frequency_for, series_votes
 from dplib.workspace.proposal.units import find_unit, warn_of_no_unit
 
 WIDE = "column-per-unit"
@@ -82,15 +84,19 @@ def propose_series(draft: Draft, first: Peek, columns: list[Column]) -> None:
             values = _find_values(draft, [each for each in spare if each is not unit], unit)
     gap = _set_rhythm(draft, time, unit, by_day=bool(hours))
     _set_aggregate(draft, values)
+    by_name = {
+        key: draft.dataset[key] for key in ("aggregate", "time_marks") if key in draft.dataset
+    }
     if not hours and values and all(_rises(draft, each, time, unit) for each in values[:5]):
         draft.fact("cumulative", True, "the first readings only rise, as a meter's register does")
-        draft.guess("aggregate", "sum", "of what was used between readings")
-        if draft.get("time_marks"):
-            draft.guess("time_marks", "start", "a register is read at an instant")
+        _suit_a_register(draft)
     # These two are sound only once the whole period, and the interval, are known.
     later = {key: draft.dataset.pop(key) for key in draft.dataset.keys() & {"span", "split"}}
     figures = draft.trial()
     draft.dataset |= later
+    if draft.payer and draft.get("unit") and figures["units"] > 1 and "cumulative" in draft.facts:
+        draft.paid_fact("cumulative", None, "")  # until the vote, with all that followed from it
+        draft.dataset |= by_name
     _size(draft, figures, _interval_of_columns(len(hours)) if hours else gap)
 
 
@@ -265,7 +271,7 @@ def _find_values(draft: Draft, columns: list[Column], unit: Column | None) -> li
     if unit is None:  # the names may yet be people's
         hint = "if each is a meter, see `layout` in the manual" if values[1:] else "is it an id?"
         draft.fact("values", names, f"{reason}; {hint}")
-    else:  # one unit can make a column vary
+    else:  # whether a column varies is read from the data
         is_by_name = len(numbers) == 1 or len(values) == len(named) == len(amounts)
         (draft.guess if is_by_name else draft.fact)("values", names, f"what to forecast: {reason}")
     if unit and (left := ", ".join(repr(each.name) for each in numbers if each not in values)):
@@ -276,7 +282,8 @@ def _find_values(draft: Draft, columns: list[Column], unit: Column | None) -> li
 def _varies(column: Column, unit: Column | None) -> bool:
     """A floor area or a postcode stays the same within each unit."""
     pairs = pl.DataFrame({"cell": column.cells, "unit": unit.cells if unit else ""})
-    return pairs.n_unique() > pairs["unit"].n_unique()
+    units = pairs.group_by("unit").agg(rows=pl.len(), values=pl.col("cell").n_unique())
+    return 2 * (units["values"] > 1).sum() > (units["rows"] > 1).sum()
 
 
 def _timed(time: list[Column], unit: Column | None, **more: pl.Series) -> pl.DataFrame:
@@ -317,7 +324,7 @@ def _set_rhythm(
         is_daily = not by_day and len(time) == 1 and not _has_clock(time[0])
         draft.fact("frequency", "1d" if is_daily else "1h", "readings are resampled to this")
     else:
-        step = format_duration(gap if _HOUR % gap and not _DAY % gap else _HOUR)
+        step = frequency_for(gap)
         draft.fact("frequency", step, f"readings come every {format_duration(gap)}")
     return gap
 
@@ -359,7 +366,9 @@ def _size(draft: Draft, figures: dict[str, Any], interval: timedelta | None) -> 
     if not draft.get("unit") and (draft.get("span") or not draft.get("public")):
         _protect_a_span(draft, min(interval or frequency, frequency))
         return _fit_windows(draft, _cut(draft, figures, frequency, with_start=True), frequency)
-    if draft.get("unit"):
+    if draft.get("unit") and draft.payer:
+        population, shortest = _vote(draft, figures), None
+    elif draft.get("unit"):
         population = draft.size(figures["units"], "units")
         shortest = figures["rows"] // figures["units"]
     else:
@@ -367,7 +376,8 @@ def _size(draft: Draft, figures: dict[str, Any], interval: timedelta | None) -> 
         draft.warnings[-1] += " A reading lies in many windows, so it is hardly protected at all."
         shortest = _cut(draft, figures, frequency)
         population = draft.size(figures["rows"], "steps, and so of windows")
-    _fit_windows(draft, shortest, frequency)
+    if shortest is not None:
+        _fit_windows(draft, shortest, frequency)
     if population < _MANY_UNITS:
         rate = float(f"{0.005 * population / _MANY_UNITS:.1g}")
         training = Line({"learning_rate": rate}, "follows `population`: low, as noise is large")
@@ -379,6 +389,48 @@ def _size(draft: Draft, figures: dict[str, Any], interval: timedelta | None) -> 
             "With so few units, noise outweighs most of what they could teach. Expect little "
             "more than the untrained model gives, which follows each unit's own recent days."
         )
+
+
+def _vote(draft: Draft, figures: dict[str, Any]) -> int:
+    """Put the units' votes in place of what was read from the first rows. Gives the population."""
+    from dplib.workspace.proposal.voting import Poll  # which loads torch
+
+    _refuse_too_short(
+        draft, figures["rows"] // figures["units"], parse_duration(draft.get("frequency"))
+    )
+    dataset = draft.settings()
+    assert isinstance(dataset, SeriesDataset)
+    votes = series_votes(dataset)
+    poll = Poll(draft, len(votes["length"]))
+    for question, choices in CHOICES.items():
+        poll.ask_choice(question, choices, votes[question])
+    outcomes = {
+        "frequency": (0.5, str, "readings are resampled to this"),
+        "cumulative": (0.5, {"yes": True}.get, "the readings only rise, as a register's do"),
+        "negative": (0.05, {"yes": "keep"}.get, "many units export, and read below zero"),
+    }
+    for key, (share, value_of, reason) in outcomes.items():
+        if key not in draft.given:
+            answer, is_voted = poll.choice(key, share)
+            draft.paid_fact(key, is_voted and value_of(answer), reason)
+            if not is_voted and value_of(answer):
+                draft.fact(key, value_of(answer), reason)
+    _suit_a_register(draft)
+    frequency, (periods, is_voted) = parse_duration(draft.get("frequency")), poll.choice("length")
+    _fit_windows(draft, int(float(periods) * steps_per_period(frequency)), frequency)
+    # Which columns hold readings, and how times are written, is the export's layout.
+    layout = {"values", "other_columns", "time_marks", *(["windows"] if is_voted else [])}
+    draft.facts = [key for key in draft.facts if key not in layout]
+    population = poll.settle("units")
+    draft.trial()
+    return population
+
+
+def _suit_a_register(draft: Draft) -> None:
+    if draft.get("cumulative"):
+        draft.guess("aggregate", "sum", "of what was used between readings")
+        if draft.get("time_marks"):
+            draft.guess("time_marks", "start", "a register is read at an instant")
 
 
 def _protect_a_span(draft: Draft, interval: timedelta) -> None:
@@ -419,13 +471,17 @@ def _fit_windows(draft: Draft, steps: int, frequency: timedelta) -> None:
     period = steps_per_period(frequency)
     if steps >= 10 * period:
         return
-    if 2 * steps <= 3 * period:
-        raise InputError(
-            f"{draft.path}: the series are too short to learn from. Each unit needs two days of "
-            "readings, or two weeks of daily ones, and a single series five times that."
-        )
+    _refuse_too_short(draft, steps, frequency)
     periods = max(3 * steps // (4 * period) - 1, 1)
     horizon = period if steps >= 3 * period else max(period // 4, 1)
     lengths = {"context": periods * period * frequency, "horizon": horizon * frequency}
     windows = {key: format_duration(length) for key, length in lengths.items()}
     draft.experiment_fact("windows", windows, "shorter than usual, to fit in your series")
+
+
+def _refuse_too_short(draft: Draft, steps: int, frequency: timedelta) -> None:
+    if 2 * steps <= 3 * steps_per_period(frequency):
+        raise InputError(
+            f"{draft.path}: the series are too short to learn from. Each unit needs two days of "
+            "readings, or two weeks of daily ones, and a single series five times that."
+        )

@@ -8,12 +8,9 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
-import polars as pl
-
-from dplib.data.ids.roster import Roster
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label, label_index
-from dplib.privacy.votes import Histograms, one_row_each
+from dplib.privacy.votes import Histograms
 from dplib.workspace.proposal import tally
 from dplib.workspace.proposal.columns import Column
 from dplib.workspace.proposal.draft import Draft
@@ -40,6 +37,7 @@ class Poll:
         self.draft, self.units = draft, units
         self._label: tuple[str, list[str | None]] | None = None
         self._columns: dict[str, Column] = {}
+        self._rows: list[int] = []
         self._choices: dict[str, tuple[Sequence[str], list[str | None]]] = {}
 
     def ask_classes(self, label: str, votes: list[str | None]) -> None:
@@ -47,9 +45,9 @@ class Poll:
         if "classes" not in self.draft.given:
             self._label = f"classes of {label}", votes
 
-    def ask_columns(self, columns: Sequence[Column]) -> None:
-        """Each has one row of each unit."""
-        self._columns = {f"column {each.name}": each for each in columns}
+    def ask_columns(self, columns: Sequence[Column], rows: list[int]) -> None:
+        """`rows` has one of each unit."""
+        self._columns, self._rows = {f"column {each.name}": each for each in columns}, rows
 
     def ask_choice(self, key: str, choices: Sequence[str], votes: list[str | None]) -> None:
         """The first of the `choices` stands unless enough units vote for another."""
@@ -88,7 +86,14 @@ class Poll:
             self._settle_classes(*self._label)
         if self._columns:
             self._settle_columns()
-        return self.draft.size(self.answers.get(POPULATION, 0), who, is_paid=True)
+        if self.draft.get("kind") in ("text", "table"):  # whether or not any is
+            self.draft.paid_fact("empty", None, "")
+            self.draft.guess(
+                "empty", "skip", "records with an empty cell are left out, and counted"
+            )
+        if "encoding" in self.draft.facts:  # a release has it only if a name needs it
+            self.draft.facts.remove("encoding")
+        return self.draft.size(self.units, who, self.answers.get(POPULATION))
 
     def _count(self, vote: Vote) -> Answers:
         answers: Answers = {}
@@ -104,10 +109,15 @@ class Poll:
 
     def _count_columns(self, vote: Vote) -> Answers:
         decimal, columns = self.draft.get("decimal"), self._columns
-        numbers = {q: each.numbers(decimal) for q, each in columns.items() if each.is_number}
-        ballots = {
-            q: tally.sizes(numbers[q]) if q in numbers else values_of(columns[q]) for q in columns
+        numbers = {
+            question: column.numbers(decimal).gather(self._rows)
+            for question, column in columns.items()
+            if column.is_number
         }
+        ballots = {question: tally.sizes(each) for question, each in numbers.items()}
+        for question in columns.keys() - numbers.keys():
+            cells = values_of(columns[question])
+            ballots[question] = [cells[row] for row in self._rows]
         first = vote.histograms(
             "categories and ranges", len(columns), _COLUMNS, _FINE, is_open=True
         )
@@ -183,15 +193,6 @@ class Poll:
         draft.paid_fact("categories", values, "the values that many units have")
         draft.guess("undeclared", "missing", "rarer values count as empty cells")
         draft.unused = (draft.unused | exact) - {*ranges, *values}
-
-
-def one_row_of_each(draft: Draft, unit: Column | None, columns: Sequence[Column]) -> list[Column]:
-    """The columns with one row of each unit, as the reader knows the units."""
-    if unit is None:
-        return [*columns]
-    owners = Roster(draft.settings()).units(unit.cells.str.normalize("NFC")).to_list()
-    rows = [row for row in one_row_each(owners) if owners[row]]
-    return [each.with_rows(pl.Series(rows, dtype=pl.Int64)) for each in columns]
 
 
 def values_of(column: Column) -> list[str | None]:

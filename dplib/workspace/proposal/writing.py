@@ -8,8 +8,6 @@ from typing import Any
 
 from dplib.workspace.proposal.draft import Draft, Line
 
-# A name of the kind's, since that of a file may hold an id.
-_NAMES = {"series": "readings", "text": "texts", "table": "records", "images": "images"}
 _FIRST = ["kind", "path", "unit"]
 # Bare, such a text is a text in every edition of YAML.
 _PLAIN = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[A-Za-z][\w./-]*|\d+(h|min|d|s)")
@@ -21,19 +19,26 @@ _HEADING = (
 _UNCONFIRMED = (
     "The keys in `unconfirmed` were read from your data. A release shows them, and epsilon does "
     "not cover them. Check that anyone may know each, here or in the experiment, or put a public "
-    "figure or list in its place. Then remove the line `unconfirmed`. Until then, every release "
-    "says that it should not be shared."
+    "figure or list in its place. Then remove the line `unconfirmed`. Until then, a model is "
+    "trained but not released."
 )
+_PAID = "These were found by noised votes of the units. The epsilon of each release covers them."
 
 
 def params_text(draft: Draft, confirmed: bool) -> str:
-    name = _NAMES[draft.get("kind")]
+    name = draft.name
     keys = [key for key in dict.fromkeys([*_FIRST, *draft.dataset]) if key in draft.dataset]
+    paid = [key for key in (*draft.paid, "paid_schema") if key in keys]
     lines = _paragraph(_HEADING, "")
     for warning in draft.warnings:
         lines += ["#", *_paragraph(warning, "")]
     lines += ["datasets:", f"  {name}:"]
-    lines += entry_lines({key: draft.dataset[key] for key in keys if key not in draft.facts})
+    lines += entry_lines(
+        {key: draft.dataset[key] for key in keys if key not in (*draft.facts, *paid)}
+    )
+    if paid:
+        lines += ["", *_paragraph(_PAID, "    ")]
+        lines += entry_lines({key: draft.dataset[key] for key in paid})
     if draft.facts:
         heading = "These were read from your data, and you confirmed that they are public."
         lines += ["", *_paragraph(heading if confirmed else _UNCONFIRMED, "    ")]
