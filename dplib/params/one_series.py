@@ -16,6 +16,7 @@ FINEST_PRETRAINED = timedelta(minutes=15)  # by default; the time grows with a w
 # Every step reads the whole period, so more steps only share out the same signal.
 _TRAINING = {"steps": 40, "clip_norm": 1.0, "ema": 0.8}
 _RATE_PER_SIGNAL = 1.5e-4  # at those steps
+_HIGHEST_RATE = 0.004  # above it, a home's forecasts grew worse than at the start
 _PRETRAINING = {"steps": 300, "batch_size": 32, "learning_rate": 0.01}
 
 
@@ -41,8 +42,9 @@ def tuned_training(experiment: Experiment, dataset: SeriesDataset, length: timed
         return training
     tiles = (_period(dataset) - length + dataset.frequency) / (length + dataset.span)
     signal = tiles * _mu(experiment.privacy, training.steps)
-    rate = _RATE_PER_SIGNAL * signal * math.sqrt(_TRAINING["steps"] / training.steps)
-    return training.with_defaults(learning_rate=min(float(f"{rate:.2g}"), Training().learning_rate))
+    rate = min(_RATE_PER_SIGNAL * signal, _HIGHEST_RATE)
+    rate *= math.sqrt(_TRAINING["steps"] / training.steps)
+    return training.with_defaults(learning_rate=float(f"{rate:.2g}"))
 
 
 def tuned_pretraining(given: Pretraining | None) -> Pretraining:
