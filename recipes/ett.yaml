@@ -1,6 +1,7 @@
 # Forecasts and gap filling for one electricity transformer, in seven channels.
 # Data: the ETT files of Zhou et al. (Informer, AAAI 2021), CC BY-ND 4.0.
-# A single series has no households, so the unit is a window, and a reading lies in many of them.
+# The data is public, so the unit may be a window, as in papers, although a reading lies in many.
+# The experiment `any-day` protects each day's readings, as a private series would.
 datasets:
   etth1:
     kind: series
@@ -12,6 +13,10 @@ datasets:
     public: true
     # The usual 12, 4 and 4 months of 30 days. The test begins a week early, for its first context.
     split: {train_end: "2017-06-26", test_start: "2017-10-17", test_end: "2018-02-21"}
+  etth1-days:
+    extends: etth1
+    interval: 1h
+    split: {train_start: "2016-07-01"}
   ettm1:
     kind: series
     path: data/ETTm1.csv*
@@ -28,6 +33,11 @@ experiments:
     workload: diffusion
     privacy: {epsilon: 8, delta: 1.0e-5}
     training: {steps: 300, clip_norm: 2}
+    evaluation: {sampled_readings: 12000}
+  any-day:
+    dataset: etth1-days
+    workload: diffusion
+    privacy: {epsilon: 3, delta: 1.0e-6}
     evaluation: {sampled_readings: 12000}
   quarter-hourly:                 # kept short, since a window holds four times as many readings
     dataset: ettm1

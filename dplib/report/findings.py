@@ -95,7 +95,8 @@ KINDS = (
         "Noise drowns the signal",
         "privacy.epsilon",
         "Raise `privacy.epsilon`, or train on more units. Where the noise is given, lower "
-        "`privacy.noise_multiplier` or raise `training.batch_size`.",
+        "`privacy.noise_multiplier` or raise `training.batch_size`. A single series has no batch "
+        "size, and needs a longer period or a shorter `windows.context`.",
     ),
     THRESHOLD := Kind(
         "Check the clipping threshold",
