@@ -35,8 +35,9 @@ Kept = Annotated[
 # These say how a file is written. The other keys shaped the model.
 _SPELLING = {"columns", "cumulative", "date_order", "decimal", "encoding", "interval", "layout"}
 _SPELLING |= {"other_columns", "quoted", "time", "time_marks", "timezone", "undeclared", "unit"}
+_SPELLING |= {"missing_ids", "similar_ids", "total_ids"}
 _CHANGES = ["negatives", "conflicts", "partial_steps", "clamped_numbers", "undeclared_categories"]
-_CHANGES += ["skipped_sheets", "empty_units"]
+_CHANGES += ["skipped_sheets", "empty_units", "unowned_rows"]
 _NOT_WRITTEN = (".xlsx", ".xls", ".ods", ".gz", ".zip", ".json")
 
 
@@ -75,6 +76,7 @@ def own_columns(file: str, wanted: "Wanted", format: Any, keep: list[str]) -> "l
     import polars as pl
 
     from dplib.data.files import find_files
+    from dplib.data.ids.roster import Roster
     from dplib.data.rows.columns import Wanted
     from dplib.data.rows.formats import Spelling
     from dplib.data.rows.sheets import read_sheets
@@ -82,11 +84,14 @@ def own_columns(file: str, wanted: "Wanted", format: Any, keep: list[str]) -> "l
     names = {name: name for name in keep} | ({"unit": format.unit} if format.unit else {})
     if not names:
         return []
-    wanted, parts = replace(wanted, whole=True), []
+    wanted, parts, roster = replace(wanted, whole=True), [], Roster(format)
     spelling = Spelling(format.encoding, format.quoted)
     for sheet in read_sheets(find_files(file), wanted, spelling, Counter()):
         Wanted(()).plus("--keep", keep).locate([*sheet.rows.names], sheet.file)
         parts.append(pl.DataFrame({new: sheet.any_column(old) for new, old in names.items()}))
+        if format.unit:  # each record is answered by itself, so one without an id does no harm
+            sheet.enrol(parts[-1]["unit"], format.unit, roster, strict=False)
+    roster.check()
     return [column for column in pl.concat(parts) if column.name in keep or (column != "").any()]
 
 

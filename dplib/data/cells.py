@@ -52,8 +52,11 @@ class Chunk:
 
     def place(self, row: int, position: int) -> str:
         """Point at a cell without quoting it."""
-        line = f"{'line' if self.separator else 'row'} {self.cells['line'][row]}"
-        return f"{self.file}, {line}, {self.layout.column(position)}"
+        return self.place_of_line(self.cells["line"][row], position)
+
+    def place_of_line(self, line: int, position: int) -> str:
+        counted_in = "line" if self.separator else "row"
+        return f"{self.file}, {counted_in} {line}, {self.layout.column(position)}"
 
 
 def read_chunks(source: Source, wanted: Wanted, counts: Counter[str]) -> Iterator[Chunk]:

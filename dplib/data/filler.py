@@ -7,7 +7,7 @@ from dataclasses import replace
 import polars as pl
 
 from dplib.data.cells import Chunk
-from dplib.data.header import is_summary
+from dplib.data.ids.totals import is_summary
 from dplib.data.lexicon import PADDING
 from dplib.errors import InputError
 from dplib.params.fields import fold

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import polars as pl
 
 from dplib.data.files import find_files
+from dplib.data.ids.roster import Roster
 from dplib.data.numbers import MISSING
 from dplib.data.rows.columns import Wanted
 from dplib.data.rows.formats import Spelling
@@ -50,12 +51,15 @@ def with_no_groups(table: pl.DataFrame, names: Iterable[str]) -> pl.DataFrame:
     return table.with_columns(pl.lit("").alias(group_column(name)) for name in names)
 
 
-def join_groups(table: pl.DataFrame, dataset: BaseDataset, counts: Counter[str]) -> pl.DataFrame:
+def join_groups(
+    table: pl.DataFrame, dataset: BaseDataset, counts: Counter[str], roster: Roster
+) -> pl.DataFrame:
     """Give each row the groups of its unit in any `group_path`, and count the unlisted units."""
     if not (dataset.group_path and dataset.unit):
         return table
     spelling = Spelling(getattr(dataset, "encoding", None))
-    listed = _read_side_table(dataset.group_path, dataset.unit, dataset.groups, spelling)
+    listed = _read_side_table(dataset.group_path, dataset.unit, dataset.groups, spelling, roster)
+    roster.check()
     listed = with_one_spelling(listed)
     units = table.select("unit").unique()
     counts["unlisted_units"] = units.join(listed, on="unit", how="anti").height
@@ -64,18 +68,20 @@ def join_groups(table: pl.DataFrame, dataset: BaseDataset, counts: Counter[str])
 
 
 def _read_side_table(
-    path: str, unit: str, names: tuple[str, ...], spelling: Spelling
+    path: str, unit: str, names: tuple[str, ...], spelling: Spelling, roster: Roster
 ) -> pl.DataFrame:
     wanted = Wanted((("unit", unit),)).plus("group", names)
+    sheets = read_sheets(find_files(path, "`group_path`"), wanted, spelling, Counter())
     rows = pl.concat(
         pl.DataFrame(
             {
                 "line": pl.Series(map(sheet.line, range(len(sheet.records))), dtype=pl.String),
-                "unit": sheet.units(0),
+                "unit": sheet.filled_ids(0),
                 **{group_column(name): sheet.text(at) for at, name in enumerate(names, 1)},
             }
         )
-        for sheet in read_sheets(find_files(path, "`group_path`"), wanted, spelling, Counter())
+        # A row that is nobody's is in nobody's way here.
+        for sheet in (each.owned(roster, Counter(), strict=False) for each in sheets)
     )
     units = rows.select("unit").unique()
     for name in names:

@@ -7,18 +7,12 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from dplib.data.clocks import as_ends, clock_columns, period_columns
-from dplib.data.ids import ROUNDED_ID, is_rounded
+from dplib.data.ids.totals import is_summary
 from dplib.data.lexicon import PADDING
 from dplib.errors import InputError
 from dplib.params.datasets import SeriesFormat
 from dplib.params.fields import fold
 
-# A sum over the units would carry each one's readings into a second "unit".
-_SUMMARY = re.compile(
-    r"\w*(total|totaal|gesamt|durchschnitt|mittelwert|gemiddeld)\w*|\w*summen?|summen\w+|sums?"
-    r"|suma|somme|averages?|avg|mean|median|moyenne|promedio|aggregated?|maximum|minimum"
-)
-_CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _UNNAMED = re.compile(r"(unnamed:\d+)?")
 
 
@@ -129,8 +123,6 @@ class Wanted:
                     f"{file}, column {position + 1}: is named like a total or an average, which "
                     "is no unit. List it in `other_columns`, or rename it."
                 )
-            if is_rounded(unit):
-                raise InputError(f"{file}, column {position + 1}: {ROUNDED_ID}")
             if columns.setdefault(unit, position) != position:
                 raise InputError(
                     f"{file}, column {position + 1}: has the id of column {columns[unit] + 1}. "
@@ -181,12 +173,6 @@ class Wanted:
         if self.format.unit and found == {"time"}:
             return f"no column {listed}. If each unit has a column, set `layout: column-per-unit`."
         return f"no column {listed}. Set the key to a name in the file's header."
-
-
-def is_summary(name: str) -> bool:
-    """Whether a word of the name is one for a total or an average, as in `TotalFeeder1`."""
-    words = re.findall(r"[^\W\d_]+", _CAMEL_HUMP.sub(" ", name))
-    return any(_SUMMARY.fullmatch(word.lower()) for word in words)
 
 
 def find_column(column: str, names: list[str], file: str) -> int:

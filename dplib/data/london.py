@@ -8,6 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from dplib.data.header import Wanted
+from dplib.data.ids.roster import Roster
 from dplib.data.readings import scan_readings
 from dplib.data.spelling import Clues
 from dplib.data.transfer import write_whole
@@ -61,7 +62,8 @@ def _first_households(archive: Path) -> pl.DataFrame:
     time = pl.col("time")
     parts: list[pl.DataFrame] = []
     seen: dict[str, None] = {}
-    for _, readings in scan_readings([archive], Wanted(_RELEASE), Clues(), Counter()):
+    scanned = scan_readings([archive], Wanted(_RELEASE), Clues(), Counter(), Roster(_RELEASE))
+    for _, readings in scanned:
         part = readings.filter(
             time.is_between(_START, _END, closed="left"),
             time == time.dt.truncate("30m"),

@@ -5,6 +5,8 @@ from hashlib import sha256
 
 import polars as pl
 
+from dplib.data.ids.folding import folded_ids
+from dplib.params.datasets import BaseDataset
 from dplib.params.fields import fold
 
 _FEW_RECORDS = 10
@@ -12,11 +14,13 @@ _SLACK = 0.9  # people elsewhere may use stock phrases somewhat more
 _CHANCE = 0.01  # of refusing strangers, at most; a miss would cost far more
 
 
-def id_marks(column: str | None, rows: pl.DataFrame) -> set[str]:
-    """A mark of each id under the name of its column, if the data set names one."""
-    if not column:
+def id_marks(dataset: BaseDataset, rows: pl.DataFrame) -> set[str]:
+    """A mark of each id, in any spelling, under the name of its column if the data set has one."""
+    if not dataset.unit:
         return set()
-    named = (f"{fold(column)}|{unit}" for unit in rows["unit"].unique())
+    ids = rows["unit"].unique().cast(pl.String)
+    spellings = {*ids, *(() if dataset.similar_ids == "different" else folded_ids(ids))}
+    named = (f"{fold(dataset.unit)}|{unit}" for unit in spellings)
     return {f"id:{sha256(name.encode()).hexdigest()}" for name in named}
 
 

@@ -15,6 +15,7 @@ class _Counts:
     files: int = _count("Files read")
     skipped_rows: int = _count("Title, empty and repeated header rows skipped")
     skipped_sheets: int = _count("Sheets that are hidden or lack the columns, skipped")
+    unowned_rows: int = _count("Rows whose id is a total's or is missing, skipped")
     unlisted_units: int = _count("Units that `group_path` does not list, left without a group")
 
     def as_dict(self) -> dict[str, int]:

@@ -13,9 +13,9 @@ from dplib.data.clocks import DAY
 from dplib.data.files import open_sources
 from dplib.data.groups import group_column
 from dplib.data.header import Wanted
-from dplib.data.ids import ROUNDED_ID, are_rounded, are_rounded_floats
-from dplib.data.lexicon import Lexicon, trimmed
+from dplib.data.ids.roster import Roster
 from dplib.data.numbers import note_separator, parse_numbers
+from dplib.data.owners import Owners
 from dplib.data.parts import ahead
 from dplib.data.spelling import Clues
 from dplib.data.times import Calendar, parse_times
@@ -27,12 +27,12 @@ _TIME = pl.col("time")
 
 
 def scan_readings(
-    files: list[Path], wanted: Wanted, clues: Clues, counts: Counter[str]
+    files: list[Path], wanted: Wanted, clues: Clues, counts: Counter[str], roster: Roster
 ) -> Iterator[tuple[Chunk, pl.DataFrame]]:
     """Yield each chunk with its `row`, `unit`, `time`, `value_N`, any `group:NAME` and `zone`."""
     format = wanted.format
     calendar = Calendar(format.date_order)
-    ids = Lexicon(_read_ids)
+    owners = Owners(roster)
     open_file = partial(
         open_sources, absent_from=wanted.absent_from, decimal=format.decimal, counts=counts
     )
@@ -44,42 +44,19 @@ def scan_readings(
                 chunk, times = parse_times(written, calendar, format, clues, counts)
                 if times.height:
                     has_rows = True
-                    yield chunk, _readings(chunk, times, ids, format, clues, counts)
+                    chunk, keys = owners.assign(chunk, times, counts)
+                    if keys.height:
+                        yield chunk, _readings(chunk, keys, format, clues, counts)
             if not has_rows:
                 raise InputError(f"{source.name}: has a header but no rows. Export it again.")
 
 
-def as_names(cells: pl.Series) -> pl.Series:
-    """Ids or groups as trimmed text, null where they are empty."""
-    names = trimmed(_as_text(cells))
-    # An accent may be typed as one character or as two.
-    return names.str.normalize("NFC") if names.str.contains("[^[:ascii:]]").any() else names
-
-
-def _read_ids(text: pl.Series) -> pl.DataFrame:
-    names = as_names(text)
-    return pl.DataFrame({"unit": names.cast(pl.Categorical), "is_rounded": are_rounded(names)})
-
-
-def _as_text(cells: pl.Series) -> pl.Series:
-    if cells.dtype.is_float():
-        # pandas turns whole-number ids into floats; the household stays the same one.
-        return cells.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
-    return cells.cast(pl.String)
-
-
 def _readings(
-    chunk: Chunk,
-    times: pl.DataFrame,
-    ids: Lexicon,
-    format: SeriesFormat,
-    clues: Clues,
-    counts: Counter[str],
+    chunk: Chunk, keys: pl.DataFrame, format: SeriesFormat, clues: Clues, counts: Counter[str]
 ) -> pl.DataFrame:
     layout = chunk.layout
-    keys = times.with_row_index("row").with_columns(
-        *(chunk.column(at).alias(group_column(name)) for name, at in layout.groups.items()),
-        unit=_units(chunk, ids),
+    keys = keys.with_row_index("row").with_columns(
+        chunk.column(at).alias(group_column(name)) for name, at in layout.groups.items()
     )
     note_separator(chunk.separator, chunk.text, chunk.file, clues)
     values = _values(chunk, format.decimal, clues)  # one column after another
@@ -96,27 +73,6 @@ def _readings(
         in_utc = pl.when("is_local").then(to_utc(_TIME, format)).otherwise(_TIME)
         readings = readings.with_columns(time=in_utc)
     return _without_skipped_times(chunk, readings, format, counts)
-
-
-def _units(chunk: Chunk, ids: Lexicon) -> pl.Series | pl.Expr:
-    position = chunk.layout.unit
-    if position is None:
-        return pl.lit("", pl.Categorical)
-    cells = chunk.column(position)
-    rows = ids.rows_of(_as_text(cells))
-    units = ids.meanings["unit"].gather(rows)
-    if units.has_nulls():
-        raise InputError(
-            f"{chunk.place(units.is_null().arg_true()[0], position)}: the unit's id is empty. "
-            "Every row must say whose it is: fill it in, or remove the row."
-        )
-    if cells.dtype.is_float():
-        is_rounded = are_rounded_floats(cells)
-    else:
-        is_rounded = ids.meanings["is_rounded"].gather(rows)
-    if is_rounded.any():
-        raise InputError(f"{chunk.place(is_rounded.arg_true()[0], position)}: {ROUNDED_ID}")
-    return units
 
 
 def _values(chunk: Chunk, decimal: str | None, clues: Clues) -> pl.Series:

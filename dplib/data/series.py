@@ -21,10 +21,12 @@ from dplib.data.grid import (
 )
 from dplib.data.groups import folded, group_columns, join_groups, with_one_spelling
 from dplib.data.header import Wanted
+from dplib.data.ids.roster import Roster
+from dplib.data.owners import as_names
 from dplib.data.parts import PART_ROWS
 from dplib.data.pile import Pile
 from dplib.data.quality import Quality
-from dplib.data.readings import as_names, scan_readings
+from dplib.data.readings import scan_readings
 from dplib.data.spelling import Clues
 from dplib.errors import InputError
 from dplib.params.datasets import SeriesDataset, SeriesFormat
@@ -54,7 +56,7 @@ class Scan:
         self.counts["empty_units"] = len(self._unit_columns.difference(self._ids))
         if self._ids.is_empty():
             raise InputError(f"{path}: has no reading at all. Export it again.")
-        self._refuse_lookalikes()
+        self.roster.check()
         self.units = self._with_latest_groups(self._ids.cast(pl.String).to_frame())
 
     @property
@@ -96,7 +98,8 @@ class Scan:
         self.counts: Counter[str] = Counter()
         self._labels: dict[str, list[pl.DataFrame]] = defaultdict(list)
         self._unit_columns: set[str] = set()
-        for chunk, readings in scan_readings(self._files, wanted, clues, self.counts):
+        self.roster = Roster(wanted.format)
+        for chunk, readings in scan_readings(self._files, wanted, clues, self.counts, self.roster):
             self._pile.add(readings.select("unit", "time", *value_columns(readings)))
             self._unit_columns.update(chunk.layout.ids)
             zones = ["zone"] if self._with_zones and "zone" in readings else []
@@ -107,16 +110,6 @@ class Scan:
                 if len(labels) > _LABELS_BETWEEN_MERGES:
                     labels[:] = [_latest(labels)]
         return clues
-
-    def _refuse_lookalikes(self) -> None:
-        """Spelt in two ways that look the same, one household would count as two units."""
-        ids = self._ids.cast(pl.String)
-        twins = ids.filter(~ids.str.replace_all(r"\s+", " ").is_first_distinct())
-        if len(twins):
-            raise InputError(
-                f"{self._find_line(twins[0])}: the unit's id differs from another only in the "
-                "kind or number of its spaces. Write each id in one way."
-            )
 
     def _with_latest_groups(self, units: pl.DataFrame) -> pl.DataFrame:
         mixed: set[str] = set()
@@ -146,7 +139,8 @@ class Scan:
     def _find_line(self, unit: str, time: int | None = None) -> str:
         """Read again to find a row, which costs less than keeping every reading's line."""
         is_then = time is None or pl.col("time").to_physical() == time
-        for chunk, readings in scan_readings(self._files, Wanted(self._format), Clues(), Counter()):
+        wanted, roster = Wanted(self._format), Roster(self._format)
+        for chunk, readings in scan_readings(self._files, wanted, Clues(), Counter(), roster):
             found = readings.filter((pl.col("unit") == unit) & is_then)
             if found.height:
                 layout = chunk.layout
@@ -170,7 +164,7 @@ def scan_series(
 def scan_own_series(dataset: SeriesDataset, folder: Path | None = None) -> Iterator[Scan]:
     """Scan a data set's `path`, with its groups from those files or from `group_path`."""
     with scan_series(dataset.path, Wanted(dataset.format, dataset.inline_groups), folder) as scan:
-        scan.units = join_groups(scan.units, dataset, scan.counts)
+        scan.units = join_groups(scan.units, dataset, scan.counts, scan.roster)
         yield scan
 
 
@@ -191,9 +185,17 @@ def read_series(
 def read_with_zones(
     path: str | Path, format: SeriesFormat
 ) -> tuple[pl.DataFrame, Quality, dict[str, str]]:
-    """Also give the zone of each unit whose times became UTC, like Europe/Berlin or +01:00."""
+    """Also give the zone of each unit whose times became UTC, like Europe/Berlin or +01:00.
+
+    This is for answers that go back to the user, so each id is as the files first have it.
+    """
     with scan_series(path, Wanted(format), with_zones=True) as scan:
-        return pl.concat(scan.parts(), rechunk=True), scan.quality, scan.zones()
+        table, zones = pl.concat(scan.parts(), rechunk=True), scan.zones()
+    if format.unit and format.similar_ids == "same":
+        written = scan.roster.spellings()
+        table = table.with_columns(pl.col("unit").replace_strict(written)).sort("unit", "time")
+        zones = {written[unit]: zone for unit, zone in zones.items()}
+    return table, scan.quality, zones
 
 
 def read_own_series(dataset: SeriesDataset) -> tuple[pl.DataFrame, Quality]:

@@ -33,9 +33,16 @@ class SeriesReader(Reader[SeriesDataset]):
 
         def stored(scan: Scan) -> Iterator[pl.DataFrame]:
             marked = marked_units(scan.units["unit"])
+            # The ledger may know these readings from before `similar_ids` rewrote their ids.
+            written = scan.roster.spellings() if dataset.similar_ids == "same" else {}
+            once = marked_units(written.values())
+            written = {unit: id for unit, id in written.items() if id in once}
             for part in scan.parts():
                 write(_on_side(part, None, dataset))
                 marks.update(week_marks(part.filter(is_among(part["unit"], marked.__contains__))))
+                if written:
+                    rows = part.filter(is_among(part["unit"], written.__contains__))
+                    marks.update(week_marks(rows.with_columns(pl.col("unit").replace(written))))
                 yield part
 
         with parquet_writer(file) as write, ThreadPoolExecutor(1) as thread:
@@ -84,7 +91,7 @@ class SeriesReader(Reader[SeriesDataset]):
         from dplib.data.public import id_marks
 
         stretches = stretch_marks(rows, dataset.frequency)
-        return {*week_marks(rows), *stretches, *id_marks(dataset.unit, rows)}
+        return {*week_marks(rows), *stretches, *id_marks(dataset, rows)}
 
     def public_marks(self, dataset: SeriesDataset, path: str, table: pl.DataFrame) -> set[str]:
         return {*file_marks(path), *self.every_mark(dataset, part_public(table)[1])}

@@ -28,6 +28,7 @@ from dplib.params.fields import (
     Settings,
     suggest,
 )
+from dplib.params.ids import IdRules, Similar, Treatment
 
 UNCONFIRMED = "Settings that were read from the data without noise"
 
@@ -73,7 +74,7 @@ class Budget(Settings):
     renyi_order: Annotated[Positive, Field(gt=1, le=1024)] | None = None
 
 
-class SeriesFormat(Settings):
+class SeriesFormat(IdRules):
     """How to read files of readings. A release carries it, to read new files the same way."""
 
     unit: Column | None = None
@@ -136,7 +137,7 @@ class SeriesFormat(Settings):
         return self.negative == "keep" if self.negative else self.aggregate == "mean"
 
 
-class TextFormat(Settings):
+class TextFormat(IdRules):
     """How to read files of texts. A release carries it, to read new files the same way."""
 
     input: Columns
@@ -216,13 +217,17 @@ class Split(HashSplit):
         return self
 
 
-class BaseDataset(Settings):
+class BaseDataset(IdRules):
     """What every kind of data set declares: where it is, how large, and how private."""
 
     kind: str
     extends: Name | None = None
     path: str
     unit: Column | None = None
+    # Declared again, since the stages' settings must have them.
+    similar_ids: Similar = None
+    total_ids: Treatment = None
+    missing_ids: Treatment = None
     public_path: Location | None = None
     group: Columns | None = None
     group_path: Location | None = None

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dplib.params.datasets import ClassName, Column, Columns, Encoding, RecordDataset, fold_label
-from dplib.params.fields import Settings
+from dplib.params.ids import IdRules
 
 
 def _is_a_pair(given: Any) -> Any:
@@ -36,7 +36,7 @@ Choices = Annotated[tuple[ClassName, ...], AfterValidator(_can_be_told_apart)]
 _ByName = AfterValidator(lambda columns: dict(sorted(columns.items())))
 
 
-class TableFormat(Settings):
+class TableFormat(IdRules):
     """How to read a table. A release carries it, to read new files the same way.
 
     `numbers` and `categories` are sorted by column name, however they were written.
@@ -75,6 +75,7 @@ class TableDataset(RecordDataset, TableFormat):
     """A data set of rows, each with a label to predict."""
 
     kind: Literal["table"]
+    row_numbers: Columns | None = None  # which take no part in the split
 
     @property
     def format(self) -> TableFormat:

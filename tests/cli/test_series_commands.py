@@ -26,7 +26,8 @@ def home(name, scale=1):
 
 
 def test_forecast_continues_each_unit_after_its_own_last_reading(answer):
-    rows, _ = answer("forecast", home("007") + home("7", scale=1000)[:-5], "--horizon", "2d")
+    homes = home("007") + home("7", scale=1000)[:-5]
+    rows, _ = answer("forecast", homes, "--horizon", "2d", "--set", "similar_ids=different")
     assert [*rows[0]] == ["unit", "time", "channel", "mean", "q05", "q50", "q95"]
     assert [(row["unit"], row["time"], row["channel"]) for row in (rows[0], rows[48])] == [
         ("007", "2024-01-11 00:00:00", "kwh"),

@@ -102,7 +102,9 @@ def test_one_data_set_reads_the_same_in_every_layout_and_spelling(read, layout, 
         content = text.replace("\n", rng.choice(["\n", "\r\n"])).encode(encoding)
         content = gzip.compress(content) if container == "csv.gz" else content
         keys = keys | {"encoding": encoding if encoding == "cp1252" else None}
-    table, _ = read(content, f"meters.{container}", negative="keep", **keys)
+    table, _ = read(
+        content, f"meters.{container}", negative="keep", similar_ids="different", **keys
+    )
     assert table.rows() == sorted((*key, value) for key, value in readings.items())
 
 

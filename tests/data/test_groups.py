@@ -30,6 +30,7 @@ def homes(tmp_path):
             (tmp_path / name).write_text(side)
             keys["group_path"] = str(tmp_path / name)
         keys = {"unit": "id", "group": ["area", "tariff"], "public": True, **keys}
+        keys["similar_ids"] = "different"
         path = str(tmp_path / "homes.csv")
         dataset = SeriesDataset(kind="series", path=path, time="time", values="kwh", **keys)
         table, quality = read_own_series(dataset)
@@ -95,6 +96,7 @@ def test_authors_take_their_groups_from_a_side_table(texts, tmp_path):
     (tmp_path / "side.csv").write_text(SIDE)
     (tmp_path / "open.csv").write_text("facts,note\nopen,words\n")
     keys = {"group_path": str(tmp_path / "side.csv"), "public_path": str(tmp_path / "open.csv")}
+    keys["similar_ids"] = "different"
     notes = "id,facts,note\n" + "".join(f"{id},a,b\n" for id in IDS)
     table, quality = read_text(texts(notes, unit="id", group=["area", "tariff"], **keys))
     assert (groups(table)[:4], quality.unlisted_units) == (EXPECTED, 1)

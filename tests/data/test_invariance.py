@@ -18,7 +18,7 @@ from dplib.data import cells
 from dplib.errors import InputError
 
 SEEDS = range(12)
-MINUTES = {"007": 15, "7": 30, "NA": 60, "=b c": 30}
+MINUTES = {"007": 15, "8": 30, "NB": 60, "=b c": 30}
 PACKERS = {"": bytes, ".gz": gzip.compress, ".xz": lzma.compress, ".bz2": bz2.compress}
 TIME_SPELLINGS = ["%Y-%m-%d %H:%M:%S", "%d/%m/%Y %H:%M", "%m/%d/%Y %I:%M %p", "%d %b %Y %H:%M"]
 

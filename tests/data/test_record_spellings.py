@@ -63,7 +63,7 @@ def test_texts_tables_and_groups_read_the_same_however_they_are_saved(tmp_path, 
     expected = [(*row[:3], int(row[3] == "timed"), int(row[4] == "yes")) for row in table]
     assert read(TABLE, path, encoding=encoding) == sorted(expected)
 
-    regions = {id: ["Süd", "North, East"][int(id) % 2] for id, *_ in texts} | {"77": "elsewhere"}
+    regions = {id: ["Süd", "North, East"][int(id) % 2] for id, *_ in texts} | {"7": "elsewhere"}
     groups, encoding = save(rng, tmp_path / "groups", ["author", "region"], [*regions.items()])
     path = write(
         tmp_path / "n.csv", ["author", "note", "urgency"], texts, ",", "", encoding or "utf8"

@@ -66,7 +66,7 @@ def test_a_missing_reading_is_never_taken_as_zero(read, cell):
 
 def test_each_unit_has_its_own_span_and_interval(read):
     late = regular(HOUR, 2, "7", start=datetime(2024, 1, 1, 5))
-    table, _ = read(HEADER + late + regular(HALF_HOUR, 2, "007"))
+    table, _ = read(HEADER + late + regular(HALF_HOUR, 2, "007"), similar_ids="different")
     assert table.schema == {"unit": pl.String, "time": pl.Datetime("us"), "value_0": pl.Float64}
     assert table.rows() == [
         ("007", datetime(2024, 1, 1, 0), 2),

@@ -72,7 +72,7 @@ def dataset(single=False):
     units = ["a"] if single else ["Zo\u00eb", "b", "007", "7", "B", "\u00e9a", "10", "9"]
     write_meters("own.csv", units, seed=1)
     write_meters("public.csv", ["p", "q"][: len(units)], seed=2)
-    keys = {} if single else {"unit": "id", "group": "tariff"}
+    keys = {} if single else {"unit": "id", "group": "tariff", "similar_ids": "different"}
     keys |= {"time": "time", "values": ["kwh", "volts"], "split": {"test_fraction": 0.4}}
     return SeriesDataset(
         kind="series", path="own.csv", public_path="public.csv", public=True, **keys

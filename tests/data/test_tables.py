@@ -36,11 +36,13 @@ def table(tmp_path):
 
 
 def many(count):
-    return [f"u{i // 2},{20 + i},{i},Flat,{'yes' if i % 3 else 'no'}\n" for i in range(count)]
+    return [f"u{i // 2},{20 + i},{3 * i},Flat,{'yes' if i % 3 else 'no'}\n" for i in range(count)]
 
 
 def test_cells_become_declared_numbers_and_indices(table):
-    rows, counts = READER.ingest(table(HEADER + BODY, unit="id", group="tariff"))
+    rows, counts = READER.ingest(
+        table(HEADER + BODY, unit="id", group="tariff", similar_ids="different")
+    )
     assert rows.columns == ["side", "unit", *CONTENT, "group:tariff"]
     assert rows.select(CONTENT).rows() == EXPECTED
     assert rows.select("unit", "group:tariff").rows() == [

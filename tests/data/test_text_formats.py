@@ -65,7 +65,7 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_every_spelling_gives_the_same_records(texts, name):
-    table, quality = read_text(texts(SPELLINGS[name], name, unit="author"))
+    table, quality = read_text(texts(SPELLINGS[name], name, unit="author", similar_ids="different"))
     assert table.rows() == [(None, *record) for record in RECORDS]
     assert quality.records == 3
 

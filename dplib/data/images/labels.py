@@ -9,11 +9,12 @@ import polars as pl
 
 from dplib.data.files import find_files
 from dplib.data.groups import group_column
+from dplib.data.ids.roster import Roster
 from dplib.data.images.batch import Batch
 from dplib.data.images.entries import Cite, locate
 from dplib.data.rows.columns import Wanted
 from dplib.data.rows.formats import Spelling
-from dplib.data.rows.sheets import Sheet, read_sheets
+from dplib.data.rows.sheets import NO_UNIT, Sheet, read_sheets
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label
 from dplib.params.images import ImageDataset
@@ -31,9 +32,9 @@ def own_labels(batches: list[Batch], classes: tuple[str, ...]) -> pl.DataFrame:
 
 
 class LabelTable:
-    """The table at `path`, with a row for each image."""
+    """The table at `path`, with a row for each image. Its `unit` is null if it is nobody's."""
 
-    def __init__(self, path: str, dataset: ImageDataset) -> None:
+    def __init__(self, path: str, dataset: ImageDataset, roster: Roster) -> None:
         columns = {"labels": ["file", "label"], "unit": filter(None, [dataset.unit])}
         wanted = Wanted(tuple((key, name) for key in columns for name in columns[key]))
         wanted = wanted.plus("group", dataset.inline_groups)
@@ -41,7 +42,7 @@ class LabelTable:
             find_files(path, "`labels`"), wanted, Spelling(dataset.encoding), Counter()
         )
         self.path, self.has_ids = path, bool(dataset.unit)
-        self.table = pl.concat(_read_sheet(sheet, dataset) for sheet in sheets)
+        self.table = pl.concat(_read_sheet(sheet, dataset, roster) for sheet in sheets)
         self.lines: list[str] = self.table["line"].to_list()
         self.rows: dict[tuple[str, ...], int] = {}
         for number, file in enumerate(self.table["file"]):
@@ -112,17 +113,22 @@ def _indices(batch: Batch, known: dict[str, int]) -> np.ndarray:
     return indices
 
 
-def _read_sheet(sheet: Sheet, dataset: ImageDataset) -> pl.DataFrame:
+def _read_sheet(sheet: Sheet, dataset: ImageDataset, roster: Roster) -> pl.DataFrame:
     known = _by_name(dataset.classes)
     labels = pl.Series([known.get(fold_label(text)) for text in sheet.text(1)], dtype=pl.Int64)
-    sheet.refuse(labels.is_null(), 1, f"the label {_UNDECLARED}.")
     lines = pl.Series(map(sheet.line, range(len(labels))), dtype=pl.String)
     columns = {"line": lines, "file": sheet.text(0), "label": labels}
+    is_undeclared = labels.is_null()
     if dataset.unit:
-        columns["unit"] = sheet.units(2)
+        columns["unit"] = units = sheet.units(2, roster)
+        sheet.refuse(units == "", 2, NO_UNIT)
+        is_undeclared &= units.is_not_null()
+    sheet.refuse(is_undeclared, 1, f"the label {_UNDECLARED}.")
     for position, name in enumerate(dataset.inline_groups, 2 + bool(dataset.unit)):
         columns[group_column(name)] = sheet.text(position)
-    return pl.DataFrame(columns)
+    table = pl.DataFrame(columns)
+    # Rows of totals name no image.
+    return table.remove(pl.col("unit").is_null(), pl.col("file") == "") if dataset.unit else table
 
 
 def _parts(name: str) -> tuple[str, ...]:

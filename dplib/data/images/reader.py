@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 import numpy as np
 import polars as pl
 
+from dplib.data.ids.roster import Roster
 from dplib.data.images.batch import Batch
 from dplib.data.images.formats import read_batches
 from dplib.data.images.labels import LabelTable, own_labels
@@ -26,10 +27,12 @@ class ImageReader(RecordReader[ImageDataset]):
     kind = "images"
     quality = ImageQuality
 
-    def read_files(self, dataset: ImageDataset, key: str, counts: Counter[str]) -> pl.DataFrame:
+    def read_files(
+        self, dataset: ImageDataset, key: str, counts: Counter[str], roster: Roster
+    ) -> pl.DataFrame:
         path, named = getattr(dataset, key), f"`{key}`"
         if dataset.labels and key != "public_path":
-            listed = LabelTable(dataset.labels, dataset)
+            listed = LabelTable(dataset.labels, dataset, roster)
             cite, trained = listed.citing(path, named), []
             batches = read_batches(path, named, dataset, counts, cite)
             if key == "test_path":  # train/1.png and test/1.png must not share a row
@@ -38,8 +41,12 @@ class ImageReader(RecordReader[ImageDataset]):
         else:
             batches = read_batches(path, named, dataset, counts)
             labels = own_labels(batches, dataset.classes)
-        counts["records"] += labels.height
-        return labels.insert_column(0, _pixels(batches))
+        table = labels.insert_column(0, _pixels(batches))
+        if "unit" in table.columns:
+            counts["unowned_rows"] += table["unit"].null_count()
+            table = table.drop_nulls("unit")
+        counts["records"] += table.height
+        return table
 
     def validate(self, dataset: ImageDataset, table: pl.DataFrame) -> None:
         import pandera.polars as pa  # which is slow to load

@@ -3,11 +3,13 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import polars as pl
 
 from dplib.data.groups import group_columns, join_groups, with_no_groups, with_one_spelling
+from dplib.data.ids.roster import Roster
 from dplib.data.kinds import Reader
 from dplib.data.marks import file_marks
 from dplib.data.public import id_marks, is_beyond_chance
@@ -37,7 +39,9 @@ class RecordReader(Reader[Dataset]):
     quality: ClassVar[type[RecordQuality]] = RecordQuality
 
     @abstractmethod
-    def read_files(self, dataset: Dataset, key: str, counts: Counter[str]) -> pl.DataFrame:
+    def read_files(
+        self, dataset: Dataset, key: str, counts: Counter[str], roster: Roster
+    ) -> pl.DataFrame:
         """The records under `key`, such as "test_path", in file order, adding to the `counts`.
 
         The columns are the inputs, `label` or `target`, and any `unit` and `inline_groups`. Those
@@ -69,12 +73,15 @@ class RecordReader(Reader[Dataset]):
         set of the others' units.
         """
         counts: Counter[str] = Counter()
-        table = self._read_side(dataset, "path", "train" if dataset.test_path else None, counts)
+        roster = Roster(dataset)
+        read_side = partial(self._read_side, dataset, counts, roster)
+        table = read_side("path", "train" if dataset.test_path else None)
         if dataset.test_path:
-            table = pl.concat([table, self._read_side(dataset, "test_path", "test", counts)])
-        table = join_groups(with_one_spelling(table), dataset, counts)
+            table = pl.concat([table, read_side("test_path", "test")])
+        roster.check()
+        table = join_groups(with_one_spelling(table), dataset, counts, roster)
         if dataset.public_path:
-            public = self._read_side(dataset, "public_path", "public", counts)
+            public = read_side("public_path", "public")
             table = pl.concat([table, with_no_groups(public, dataset.groups)])
         return table, self.quality(**counts, **_count_overlaps(table, dataset))
 
@@ -113,7 +120,7 @@ class RecordReader(Reader[Dataset]):
 
     def every_mark(self, dataset: Dataset, rows: pl.DataFrame) -> set[str]:
         marks = self.content_marks(dataset, rows, bool(dataset.unit), None)
-        return {*marks, *id_marks(dataset.unit, rows)}
+        return {*marks, *id_marks(dataset, rows)}
 
     def public_marks(self, dataset: Dataset, path: str, table: pl.DataFrame) -> set[str]:
         public = self.read_public(dataset, path, table)
@@ -128,9 +135,9 @@ class RecordReader(Reader[Dataset]):
         return is_beyond_chance(set(offered), known, known, private["unit"])
 
     def _read_side(
-        self, dataset: Dataset, key: str, side: str | None, counts: Counter[str]
+        self, dataset: Dataset, counts: Counter[str], roster: Roster, key: str, side: str | None
     ) -> pl.DataFrame:
-        table = self.read_files(dataset, key, counts)
+        table = self.read_files(dataset, key, counts, roster)
         content, groups = content_columns(table), group_columns(table)
         counts["repeated_records"] += table.height - comparable(table.drop(groups)).n_unique()
         if "unit" not in table.columns:

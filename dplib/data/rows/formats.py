@@ -19,7 +19,7 @@ from dplib.data.files import (
     undecodable,
     unreadable,
 )
-from dplib.data.ids import ROUNDED_ID, are_rounded_floats
+from dplib.data.ids.rounding import ROUNDED_ID, are_rounded_floats
 from dplib.data.rows.columns import Rows, Wanted
 from dplib.data.rows.dart import read_dart_xml
 from dplib.data.rows.delimited import read_delimited, read_pairs

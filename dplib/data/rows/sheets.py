@@ -5,16 +5,18 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import polars as pl
 
 from dplib.data.cells import PADDING
-from dplib.data.ids import EXACT_FLOATS, ROUNDED_ID, are_rounded
+from dplib.data.ids.roster import Roster
+from dplib.data.ids.rounding import EXACT_FLOATS
 from dplib.data.rows.columns import MAX_TEXT_CHARACTERS, Rows, Wanted
 from dplib.data.rows.formats import Spelling, each_table
+from dplib.data.rows.numbering import is_named_for_rows, numbers_rows
 from dplib.errors import InputError
 from dplib.params.fields import fold
 
@@ -60,11 +62,48 @@ class Sheet:
         # An accent may be typed as one character or as two.
         return pl.Series(texts, dtype=pl.String).str.normalize("NFC")
 
-    def units(self, position: int) -> pl.Series:
-        units = self.text(position)
-        self.refuse(units == "", position, NO_UNIT)
-        self.refuse(are_rounded(units), position, ROUNDED_ID)
-        return units
+    def units(self, position: int, roster: Roster, strict: bool = True) -> pl.Series:
+        """Each record's unit, null if it is nobody's and "" if its id is empty."""
+        ids, name = self.text(position), self.wanted.columns[position][1]
+        if is_named_for_rows(name) and numbers_rows(ids):
+            raise InputError(
+                f"{self.file}, column {name!r}: only numbers the rows, so removing one would give "
+                "the others new ids. Name a column of lasting ids in `unit`, or remove that key. "
+                "If these numbers never change, rename the column."
+            )
+        self.enrol(ids, name, roster, strict)
+        return roster.units(ids)
+
+    def enrol(self, ids: pl.Series, column: str, roster: Roster, strict: bool = True) -> None:
+        """Add a column's ids to the roster. If `strict`, one that is nobody's needs its key."""
+        lines = pl.Series([number for number, _ in self.records], dtype=pl.Int64)
+        start = f"{self.file}, {self.rows.counted_in}"
+
+        def place(line: int) -> str:
+            return f"{start} {line}, column {column!r}"
+
+        if strict:
+            roster.refuse_nobodies(ids, lines, place)
+        roster.add(ids, lines, place, self.file)
+
+    def owned(self, roster: Roster, counts: Counter[str], strict: bool = True) -> Self:
+        """With each id replaced by its unit, and without the records that are nobody's."""
+        if "unit" not in self.wanted.keys:
+            return self
+        at = self.wanted.keys.index("unit")
+        units = self.units(at, roster, strict)
+        counts["unowned_rows"] += units.null_count()
+        records = [
+            (number, [*cells[:at], unit, *cells[at + 1 :]])
+            for (number, cells), unit in zip(self.records, units, strict=True)
+            if unit is not None
+        ]
+        return replace(self, records=records)
+
+    def filled_ids(self, position: int) -> pl.Series:
+        ids = self.text(position)
+        self.refuse(ids == "", position, NO_UNIT)
+        return ids
 
     def line(self, row: int) -> str:
         return f"{self.file}, {self.rows.counted_in} {self.records[row][0]}"

@@ -1,6 +1,5 @@
 """Turn a file's cells into numbers within their range, and indices into the declared lists."""
 
-import re
 from collections import Counter
 from decimal import Decimal
 from functools import partial
@@ -9,13 +8,10 @@ import polars as pl
 
 from dplib.data.groups import group_column
 from dplib.data.numbers import MISSING, note_separator, parse_numbers
-from dplib.data.rows.sheets import Sheet, loose_text
+from dplib.data.rows.sheets import Sheet
 from dplib.data.spelling import Clues
 from dplib.params.datasets import fold_label, label_index
 from dplib.params.tables import TableFormat
-
-# What pandas and R call the row numbers that they write, once folded.
-_ROW_NUMBERS = re.compile(r"|unnamed:0(\.\d+)?|indexlevel0")
 
 
 def parse_sheet(
@@ -36,21 +32,10 @@ def parse_sheet(
         elif key == "label":
             columns["label"] = _labels(sheet, position, format)
         elif key == "unit":
-            columns["unit"] = sheet.units(position)
+            columns["unit"] = sheet.filled_ids(position)
         else:
             columns[group_column(name)] = sheet.text(position)
     return pl.DataFrame(columns)
-
-
-def whole_rows(sheet: Sheet) -> pl.Series:
-    """Each record's filled cells, declared or not, whatever the order of rows and columns."""
-    rows: list[list[tuple[str, str]]] = [[] for _ in sheet.records]
-    for name, cells in sheet.all_columns():
-        if not _ROW_NUMBERS.fullmatch(name):
-            for row, text in zip(rows, map(loose_text, cells), strict=True):
-                if text and text.lower() not in MISSING:
-                    row.append((name, fold_label(text)))
-    return pl.Series([ascii(sorted(row)) for row in rows])
 
 
 def _numbers(sheet: Sheet, position: int, decimal: str | None, clues: Clues) -> pl.Series:

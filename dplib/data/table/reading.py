@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from pathlib import Path
 import polars as pl
 
 from dplib.data.files import find_files
+from dplib.data.ids.roster import Roster
 from dplib.data.quality import TableQuality
 from dplib.data.records.reader import RecordReader
 from dplib.data.records.splits import is_split_by_cells, split_keys
@@ -18,7 +19,8 @@ from dplib.data.rows.columns import Wanted, layouts_of
 from dplib.data.rows.formats import Spelling
 from dplib.data.rows.sheets import Sheet, read_sheets
 from dplib.data.spelling import Clues
-from dplib.data.table.columns import parse_sheet, whole_rows
+from dplib.data.table.columns import parse_sheet
+from dplib.data.table.identity import refuse_numbered_inputs, whole_rows
 from dplib.data.table.marks import table_marks
 from dplib.errors import InputError
 from dplib.params.tables import TableDataset, TableFormat
@@ -34,15 +36,24 @@ class TableReader(RecordReader[TableDataset]):
     kind = "table"
     quality = TableQuality
 
-    def read_files(self, dataset: TableDataset, key: str, counts: Counter[str]) -> pl.DataFrame:
+    def read_files(
+        self, dataset: TableDataset, key: str, counts: Counter[str], roster: Roster
+    ) -> pl.DataFrame:
         path = getattr(dataset, key)
         wanted = wanted_inputs(dataset).plus("label", [dataset.label])
         if key != "public_path":
             wanted = wanted.plus("unit", [dataset.unit] if dataset.unit else [])
             wanted = wanted.plus("group", dataset.inline_groups)
-        by_cells = {"cells": whole_rows} if key == "path" and is_split_by_cells(dataset) else {}
+        is_by_cells = key == "path" and is_split_by_cells(dataset)
+        by_cells = {"cells": partial(whole_rows, dataset=dataset)} if is_by_cells else {}
+
+        def prepare(sheet: Sheet, found: Counter[str]) -> Sheet:
+            if key == "path" and not dataset.unit:
+                refuse_numbered_inputs(sheet)
+            return sheet.owned(roster, found)
+
         files = find_files(path, f"`{key}`")
-        table = _read_columns(files, wanted, dataset.format, counts, **by_cells)
+        table = _read_columns(files, wanted, dataset.format, counts, by_cells, prepare)
         counts["records"] += table.height
         counts["unlabelled_records"] += table["label"].null_count()
         if not table["label"].count():
@@ -55,7 +66,7 @@ class TableReader(RecordReader[TableDataset]):
             return super().read_public(dataset, path, table)
         wanted = wanted_inputs(dataset).plus("label", [dataset.label])
         ids = partial(Sheet.any_column, name=dataset.unit)
-        rows = _read_columns(find_files(path), wanted, dataset.format, Counter(), unit=ids)
+        rows = _read_columns(find_files(path), wanted, dataset.format, Counter(), {"unit": ids})
         return rows.drop_nulls("label")
 
     def validate(self, dataset: TableDataset, table: pl.DataFrame) -> None:
@@ -89,7 +100,7 @@ def read_inputs(
 ) -> pl.DataFrame:
     """Read `number:NAME` and `category:NAME`, with a row for every record, in file order."""
     files, counts = find_files(path, "the file's name"), Counter() if counts is None else counts
-    return _read_columns(files, wanted_inputs(format, format.label), format, counts)
+    return _read_columns(files, wanted_inputs(format, format.label), format, counts, {})
 
 
 def wanted_inputs(format: TableFormat, *spare: str) -> Wanted:
@@ -99,17 +110,26 @@ def wanted_inputs(format: TableFormat, *spare: str) -> Wanted:
 
 
 def _read_columns(
-    files: list[Path], wanted: Wanted, format: TableFormat, counts: Counter[str], **more: _Derived
+    files: list[Path],
+    wanted: Wanted,
+    format: TableFormat,
+    counts: Counter[str],
+    more: Mapping[str, _Derived],
+    prepare: Callable[[Sheet, Counter[str]], Sheet] = lambda sheet, _: sheet,
 ) -> pl.DataFrame:
     clues, tables = Clues(), []
     found: Counter[str] = Counter()
     spelling = Spelling(format.encoding, format.quoted, format.decimal)
-    for sheet in read_sheets(files, replace(wanted, whole=bool(more)), spelling, found):
-        if not sheet.records:
-            raise InputError(f"{sheet.file}: has no records. Export it again, or remove it.")
+    for written in read_sheets(files, replace(wanted, whole=bool(more)), spelling, found):
+        if not written.records:
+            raise InputError(f"{written.file}: has no records. Export it again, or remove it.")
+        if not (sheet := prepare(written, found)).records:
+            continue
         derived = {name: derive(sheet) for name, derive in more.items()}
         tables.append(parse_sheet(sheet, format, clues, found).with_columns(**derived))
     if (settled := clues.settle(format)) != format:
-        return _read_columns(files, wanted, settled, counts, **more)
+        return _read_columns(files, wanted, settled, counts, more, prepare)
+    if not tables:
+        raise InputError(f"{files[0]}: every id is a total's or is missing. Check `unit`.")
     counts.update(found)
     return pl.concat(tables)

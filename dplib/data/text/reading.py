@@ -8,6 +8,7 @@ import polars as pl
 
 from dplib.data.files import find_files
 from dplib.data.groups import group_column
+from dplib.data.ids.roster import Roster
 from dplib.data.quality import TextQuality
 from dplib.data.records.reader import RecordReader
 from dplib.data.rows.columns import Wanted
@@ -23,12 +24,14 @@ class TextReader(RecordReader[TextDataset]):
     kind = "text"
     quality = TextQuality
 
-    def read_files(self, dataset: TextDataset, key: str, counts: Counter[str]) -> pl.DataFrame:
+    def read_files(
+        self, dataset: TextDataset, key: str, counts: Counter[str], roster: Roster
+    ) -> pl.DataFrame:
         path = getattr(dataset, key)
         unit, groups = (None, ()) if key == "public_path" else (dataset.unit, dataset.inline_groups)
         wanted = Wanted.of(dataset, target=dataset.target, label=dataset.label, unit=unit)
         wanted = wanted.plus("group", groups)
-        table = _read_columns(find_files(path, f"`{key}`"), wanted, dataset, counts)
+        table = _read_columns(find_files(path, f"`{key}`"), wanted, dataset, counts, roster)
         if table.is_empty():
             raise InputError(f"{path}: every record has an empty text or label. Check the columns.")
         return table
@@ -79,10 +82,15 @@ def read_inputs(path: str | Path, format: TextFormat) -> pl.DataFrame:
 
 
 def _read_columns(
-    files: list[Path], wanted: Wanted, format: TextFormat, counts: Counter[str]
+    files: list[Path],
+    wanted: Wanted,
+    format: TextFormat,
+    counts: Counter[str],
+    roster: Roster | None = None,
 ) -> pl.DataFrame:
     schema = {}
     for position, (key, column) in enumerate(wanted.columns):
         name = {"input": f"input_{position}", "group": group_column(column)}.get(key, key)
         schema[name] = pl.Int64 if key == "label" else pl.String
-    return pl.DataFrame([*scan_records(files, wanted, format, counts)], schema, orient="row")
+    records = scan_records(files, wanted, format, counts, roster or Roster(format))
+    return pl.DataFrame([*records], schema, orient="row")

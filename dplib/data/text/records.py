@@ -3,25 +3,29 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dplib.data.ids import ROUNDED_ID, is_rounded
+from dplib.data.ids.roster import Roster
 from dplib.data.rows.columns import Rows, Wanted
 from dplib.data.rows.formats import Spelling, each_table
-from dplib.data.rows.sheets import NO_UNIT, CellError, as_text
+from dplib.data.rows.sheets import NO_UNIT, CellError, Sheet, as_text
 from dplib.errors import InputError
 from dplib.params.datasets import TextFormat, fold_label, label_index
 
 
 def scan_records(
-    files: list[Path], wanted: Wanted, format: TextFormat, counts: Counter[str]
+    files: list[Path], wanted: Wanted, format: TextFormat, counts: Counter[str], roster: Roster
 ) -> Iterator[list[Any]]:
     """Yield each record's wanted cells, in file order: texts, and an index for the label."""
     for name, rows in each_table(files, wanted, Spelling(format.encoding, format.quoted), counts):
-        before = counts["records"]
+        before = counts["records"] + counts["unowned_rows"]
+        if "unit" in wanted.keys:
+            owned = Sheet(name, wanted, rows, [*rows.numbered]).owned(roster, counts)
+            rows = replace(rows, numbered=owned.records)
         yield from _clean_rows(rows, name, wanted, format, counts)
-        if counts["records"] == before:
+        if counts["records"] + counts["unowned_rows"] == before:
             raise InputError(f"{name}: has no records. Export it again, or remove it.")
 
 
@@ -63,10 +67,8 @@ def _interpret(key: str, text: str, classes: dict[str, int]) -> str | int:
         if (index := classes.get(fold_label(text))) is None:
             raise CellError("the label is not one of `classes`. Correct it, or declare it there.")
         return index
-    if key == "unit" and is_rounded(text):
-        raise CellError(ROUNDED_ID)
-    # An accent may be typed as one character or as two, and the author is the same.
-    return unicodedata.normalize("NFC", text) if key in ("unit", "group") else text
+    # An accent may be typed as one character or as two, and the group is the same.
+    return unicodedata.normalize("NFC", text) if key == "group" else text
 
 
 def _explain_emptiness(key: str, may_skip: bool) -> str:

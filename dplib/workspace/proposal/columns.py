@@ -7,8 +7,9 @@ from typing import Self
 
 import polars as pl
 
-from dplib.data.ids import are_rounded
+from dplib.data.ids.rounding import are_rounded
 from dplib.data.numbers import MISSING, numbers_or_nulls
+from dplib.data.rows.numbering import numbers_rows
 from dplib.data.times import Calendar
 
 MOST_CATEGORIES = 100
@@ -112,6 +113,11 @@ class Column:
 
     @property
     def counts_rows(self) -> bool:
+        """By its name or, unless that says whose they are, by cells that run from 1 to n."""
+        return self.is_row_number or (numbers_rows(self.cells) and not self.may_name_a_person)
+
+    @property
+    def is_row_number(self) -> bool:
         is_unique = self.distinct == len(self.cells)
         return bool(_ROW_NUMBER.fullmatch(self.words)) and is_unique and self.mostly(r"^\d+$")
 
@@ -128,13 +134,13 @@ class Column:
 
     @property
     def is_named_as_id(self) -> bool:
-        is_named = bool(_ID.fullmatch(self.words)) and self._may_be_id and not self.counts_rows
+        is_named = bool(_ID.fullmatch(self.words)) and self._may_be_id and not self.is_row_number
         return is_named or self.names_a_person
 
     @property
     def looks_like_ids(self) -> bool:
         """By its cells: codes, short texts of which there are very many, or long even numbers."""
-        if not self._may_be_id or self.counts_rows:
+        if not self._may_be_id or self.is_row_number:
             return False
         if 2 * are_rounded(self._judged).sum() > len(self._judged) and self.mostly(r"E\+1\d$"):
             return True  # as a spreadsheet leaves long ids
@@ -150,7 +156,7 @@ class Column:
 
     @property
     def is_measure(self) -> bool:
-        return self.is_number and not (self.is_named_as_id or self.counts_rows)
+        return self.is_number and not (self.is_named_as_id or self.is_row_number)
 
     @property
     def is_named_as_label(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from dplib.data.clocks import day_columns
-from dplib.data.header import is_summary
+from dplib.data.ids.totals import is_summary
 from dplib.data.quality import doubts
 from dplib.errors import InputError
 from dplib.params.fields import format_duration, parse_duration

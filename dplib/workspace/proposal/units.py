@@ -1,5 +1,6 @@
 """Find the column of who is protected. Where one may exist, a record is never assumed."""
 
+from dplib.data.rows.numbering import may_be_named_for_rows
 from dplib.params.fields import fold
 from dplib.workspace.proposal.columns import Column
 from dplib.workspace.proposal.draft import Draft
@@ -18,6 +19,13 @@ def find_unit(draft: Draft, columns: list[Column], suspects: list[Column]) -> Co
         given = [each.name for each in columns if fold(each.name) == fold(str(draft.given["unit"]))]
         question = "The file has no such column for --unit."
         name = draft.choose("unit", question, [*given, *names, NOBODY])
+    elif len(sole) == 1 and sole[0].counts_rows:
+        question = (
+            f"{sole[0].name!r} runs from 1 to the number of rows. Does each person keep their "
+            f"number in every export? If it only numbers the rows, choose {NOBODY}: a single "
+            "record is then protected."
+        )
+        name = draft.choose("unit", question, [*names, NOBODY])
     elif len(sole) == 1 and sole[0].is_named_as_id and not sole[0].fractions:
         name = sole[0].name
         draft.guess("unit", name, "who is protected: its name says that it holds ids")
@@ -37,6 +45,9 @@ def find_unit(draft: Draft, columns: list[Column], suspects: list[Column]) -> Co
     found = next((each for each in columns if each.name == name), None)
     if found is None:
         draft.dataset.pop("unit", None)
+        counters = [c.name for c in columns if c.counts_rows and not may_be_named_for_rows(c.name)]
+        if counters and draft.get("kind") == "table":
+            draft.guess("row_numbers", counters, "these count the rows, and so decide no split")
     return found
 
 
