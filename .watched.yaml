@@ -1,2 +1,3 @@
-# The data sets whose files DVC cannot watch by itself. The `plan` stage writes this.
+# The data sets and the modules that need a stage to watch them. `plan` writes this.
 watched: []
+modules: {}

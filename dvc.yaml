@@ -1,5 +1,5 @@
 # The one definition of the graph. To add a data set or an experiment, edit params.yaml alone.
-# No stage depends on code, and `train` depends on as little as it can.
+# No stage depends on dplib's code, and `train` depends on as little as it can.
 # A deployed flow sends the stages with `pool: gpu` to its GPU workers.
 vars:
   - .watched.yaml
@@ -10,7 +10,7 @@ stages:
     outs:
       - out/watch/setup: {cache: false}
 
-  # Only for data behind a link or outside data/, whose changes DVC would miss.
+  # Only for data behind a link or outside data/, and code outside the workspace.
   watch:
     foreach: ${watched}
     do:
@@ -18,6 +18,16 @@ stages:
       always_changed: true
       outs:
         - out/watch/${item}.json: {cache: false}
+
+  # Only for the modules of a model of your own. An edit is evaluated anew, and never trains.
+  # The stage only reads a module. As a dependency, one that was deleted would stop DVC for good.
+  code:
+    foreach: ${modules}
+    do:
+      cmd: python -m tasks code ${key}
+      outs:
+        - ${item}: {cache: false, persist: true}
+        - out/watch/${key}.code: {cache: false}
 
   # out/.data is a link to data/. By that name, a change runs this stage before data.dvc.
   plan:

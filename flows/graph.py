@@ -12,7 +12,7 @@ from dplib.stages.dependencies import are_twins
 from dplib.workspace.paths import RELEASES
 
 REPORT_STAGE, RESTORE_STAGE = "report", "restore"
-_OF_DATASETS = ("watch", "ingest", "validate")
+_OF_NO_EXPERIMENT = ("watch", "code", "ingest", "validate")
 
 
 class Stage(NamedTuple):
@@ -25,7 +25,7 @@ class Stage(NamedTuple):
 def experiment_of(stage: str) -> str | None:
     """The experiment that a stage like train@main belongs to."""
     kind, _, name = stage.partition("@")
-    return name if name and kind not in _OF_DATASETS else None
+    return name if name and kind not in _OF_NO_EXPERIMENT else None
 
 
 def stage_graph(params: Params, chosen: Collection[str]) -> dict[str, Stage]:

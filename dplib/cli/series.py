@@ -97,6 +97,7 @@ def _open(
     from dplib.params.series import SAMPLING_STEPS
     from dplib.privacy.clipping import keep_freed_memory
     from dplib.release.loading import open_release
+    from dplib.series.own_model import check_release_code
     from dplib.series.workload import SeriesWorkload
     from dplib.training.loop import resolve_device
 
@@ -113,6 +114,7 @@ def _open(
                 f"this release needs its maker's code, {workload.workload}, and a release never "
                 f"runs code by itself; if you trust that code, add --workload {workload.workload}"
             )
+        check_release_code(workload.workload, workload.code, own)
         workload = workload.model_copy(update={"workload": own})
     model = workload.reopen(release)
     with respelt(workload.data, spelling) as format:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dplib.errors import InputError
+from dplib.own_code import Code, changed_modules
 from dplib.privacy.clipping import Batch
 from dplib.series.features import masked_mean, window_scale
 from dplib.series.forecaster import Prediction
@@ -36,6 +37,20 @@ def build(factory_name: str, shape: WindowShape, options: dict[str, Any]) -> nn.
     if not isinstance(module, nn.Module):
         raise InputError(f"{factory_name} should return a torch.nn.Module")
     return module
+
+
+def check_release_code(trained: str, code: Code | None, named: str) -> None:
+    """Refuse other code than a release was trained with. One with no hashes goes with any."""
+    if not code:
+        return
+    if named != trained:
+        raise InputError(f"this release was trained with other code; give --workload {trained}")
+    if changed := changed_modules(code):
+        raise InputError(
+            f"this release was trained with other code: {', '.join(changed)} has been edited or is "
+            "missing here. Restore the code whose SHA-256 is under `code` in its config.json; or, "
+            "in its workspace, pay for a new model with `dplib retrain NAME` and `dvc repro`"
+        )
 
 
 def loss(module: nn.Module, batch: Batch) -> Tensor:

@@ -68,6 +68,10 @@ class SeriesWorkload(Workload[SeriesModel]):
     options: dict[str, Any]
     pretraining: Training | None = None
     calibration: Training | None = None
+    code: dict[str, str] | None = None  # the hash of each module of a user's own, once trained
+
+    def config(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude=None if self.code else {"code"})
 
     @classmethod
     def of(cls, dataset: SeriesDataset, experiment: SeriesExperiment) -> Self:

@@ -3,6 +3,7 @@
 The `train` stage and `dplib plan` both ask here, the latter with a trial of the ledger.
 """
 
+import json
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from functools import cached_property
@@ -17,8 +18,10 @@ from dplib.ledger.charges import Charge, Request
 from dplib.ledger.ledger import Ledger
 from dplib.params.gates import check_names
 from dplib.params.loading import AnyDataset, AnyExperiment, Params
+from dplib.stages.code import check_code
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import Model, given_key, paid_model, resolved_key
+from dplib.stages.trained import RUN
 
 if TYPE_CHECKING:
     import polars as pl
@@ -143,6 +146,8 @@ class Decision:
                         f"each repeat is charged, and the budget has room for {repeat} of "
                         f"{repeats}; lower `repeats`. After those, {error}"
                     ) from None
+            for model in (each for each in outcomes if not isinstance(each, Charge)):
+                check_code(self.training.name, json.loads(model[RUN]))
         return outcomes
 
     def closed(self, ledger: Ledger) -> list[str]:

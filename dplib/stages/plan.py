@@ -7,13 +7,23 @@ Each is made by leaving keys out, so that a new key reruns a stage unless it is 
 from pathlib import Path
 from typing import Any
 
+from dplib.errors import InputError
 from dplib.files import read_json, write_json
+from dplib.own_code import code_of
 from dplib.params.loading import Params, load_params
 from dplib.stages.dependencies import given, in_order, training_settings
 from dplib.stages.kept import keep_training
 from dplib.workspace.paths import out
 from dplib.workspace.permissions import close_private_files
-from dplib.workspace.sources import check_links, is_unwatched, link_data, signature, write_watched
+from dplib.workspace.sources import (
+    OUTSIDE_CODE,
+    check_links,
+    is_unwatched,
+    link_data,
+    list_watched,
+    signature,
+    watched_file,
+)
 from dplib.workspace.stamp import read_stamp
 
 _CHECKED = out("plan") / "params.json"
@@ -29,8 +39,21 @@ def setup() -> None:
 
 def watch(name: str) -> None:
     """Note the state of a data set's files, so that `plan` runs if any has changed."""
-    dataset = load_params().datasets.get(name)  # the list may be that of earlier settings
-    write_json(out("watch") / f"{name}.json", dataset and signature(dataset))
+    params = load_params()
+    dataset = params.datasets.get(name)  # the list may be that of earlier settings
+    state = _all_code(params) if name == OUTSIDE_CODE else dataset and signature(dataset)
+    write_json(out("watch") / f"{name}.json", state)
+
+
+def watch_module(module: str) -> None:
+    """Note the state of the user's own code, so that `plan` runs if it was edited."""
+    params = load_params()
+    if (file := watched_file(module)) is None or not file.exists():
+        list_watched(params)  # or DVC would miss the file in every run
+        raise InputError(
+            f"the module {module} has moved or is gone, and DVC now knows. Run the pipeline again"
+        )
+    write_json(out("watch") / f"{module}.code", _all_code(params))
 
 
 def plan() -> None:
@@ -38,7 +61,7 @@ def plan() -> None:
     params = load_params()
     check_links(params)
     close_private_files()
-    write_watched([name for name, dataset in params.datasets.items() if is_unwatched(dataset)])
+    list_watched(params)
     write_json(_CHECKED, given(params))
     for name in params.datasets:
         for stage, settings in reading_settings(params, name).items():
@@ -49,6 +72,8 @@ def plan() -> None:
         dataset = params.datasets[experiment.dataset]
         _write("train", name, training_settings(params, name))
         described = given(dataset, exclude={"extends", "path", "budget", "unconfirmed"})
+        if code := code_of(experiment.workload):  # an edit must not reach `train`, which pays
+            described["code"] = code
         _write("evaluate", name, described | given(experiment, include={"evaluation"}))
         described |= given(dataset, include={"unconfirmed"})
         _write("release", name, described | given(experiment, include={"release", "require"}))
@@ -73,6 +98,11 @@ def reading_settings(params: Params, name: str) -> dict[str, dict[str, Any]]:
 def retry_note(name: str) -> Path:
     """A file whose change has a data set read again."""
     return out("watch") / f"{name}.retry"
+
+
+def _all_code(params: Params) -> dict[str, Any]:
+    workloads = sorted({experiment.workload for experiment in params.experiments.values()})
+    return {workload: code_of(workload) for workload in workloads}
 
 
 def _links(params: Params) -> dict[str, Any]:

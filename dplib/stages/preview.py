@@ -12,6 +12,7 @@ from dplib.ledger.budget import Cost
 from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import Ledger
 from dplib.privacy.statement import exact_sum
+from dplib.stages.code import check_code
 from dplib.stages.decision import Decision, Training
 from dplib.stages.stored import Stored
 from dplib.stages.trained import RUN
@@ -86,6 +87,7 @@ def _train(
     if runs := stored.runs(name):
         trial.declare(account)
         found.state, found.run, found.models = "trained", runs[0], [run["id"] for run in runs]
+        check_code(name, runs[0])
         return found.models[0]
     own_releases = {RELEASES / other for other in training.params.experiments if other != name}
     start = Path(experiment.init_from or "")

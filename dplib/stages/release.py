@@ -26,6 +26,7 @@ from dplib.privacy.statement import (
     Statement,
 )
 from dplib.release.folder import altered_files, read_statement, write_release
+from dplib.stages.code import check_code
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import deposit, files_in
 from dplib.stages.plan import planned
@@ -36,6 +37,7 @@ from dplib.startup import shareable_files
 from dplib.workspace.accounts import account_of, declared_budget
 from dplib.workspace.ledgers import open_to_charge, remember
 from dplib.workspace.paths import RELEASES, out
+from dplib.workspace.sources import list_watched
 
 
 def release(name: str) -> None:
@@ -48,6 +50,9 @@ def release(name: str) -> None:
     deposit(ledger, files_in(out("train", name)), training_settings(subject.params, name))
     for folder in repeat_folders(name):  # the models are stored by now
         ledger.store.remove_checkpoints(read_json(folder / RUN)["id"])
+    if ":" in subject.experiment.workload:
+        check_code(name, run)
+        list_watched(subject.params)  # a module may have been missing when `plan` ran
     gates, failed = subject.experiment.require, []
     if gates:
         failed = failures(gates, read_json(out("evaluate", name) / "metrics.json"))

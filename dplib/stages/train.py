@@ -18,6 +18,7 @@ from dplib.evaluation.thresholds import threshold_warnings
 from dplib.files import json_bytes, replace_folder, write_json
 from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import Ledger
+from dplib.own_code import Code, code_of
 from dplib.privacy.clipping import keep_freed_memory
 from dplib.privacy.stream import SecretStream
 from dplib.report.words import describe_training
@@ -80,6 +81,7 @@ def train(name: str, watch: Watch = _unwatched) -> None:
 def _lead(subject: Subject, training: Training, team: Team, watch: Watch) -> None:
     """All that touches the ledger, the checkpoints or the outputs."""
     params, name, experiment = subject.params, subject.name, subject.experiment
+    code = code_of(experiment.workload)  # before it is imported, since it may be edited meanwhile
     ledger, account = open_to_charge(params), account_of(params, experiment.dataset)
     check_public(params, experiment.dataset)  # DVC does not see the ledger change
     ledger.declare(account)
@@ -100,7 +102,7 @@ def _lead(subject: Subject, training: Training, team: Team, watch: Watch) -> Non
             print(f"{_label(subject, repeat)}: paid for already, at no new cost", file=sys.stderr)
         else:
             assert job, "the rehearsal found every repeat paid for"
-            model = _train_once(job, decision, ledger, repeat, watch)
+            model = _train_once(job, decision, ledger, repeat, watch, code)
         models.append(model)
     if team.size > 1:
         team.tell([{"over": as_tensor(b"over")}] * (team.size - 1))
@@ -108,7 +110,7 @@ def _lead(subject: Subject, training: Training, team: Team, watch: Watch) -> Non
 
 
 def _train_once(
-    job: "_Job", decision: Decision, ledger: Ledger, repeat: int, watch: Watch
+    job: "_Job", decision: Decision, ledger: Ledger, repeat: int, watch: Watch, code: Code
 ) -> Model:
     subject, workload, team, training = job.subject, job.workload, job.team, decision.training
     name, experiment = subject.name, subject.experiment
@@ -133,6 +135,7 @@ def _train_once(
 
     facts = {"id": leased.id, "repeats": experiment.repeats, "began": began, "ended": time.time()}
     facts |= {"device": str(trainer.device), "clipping_path": trainer.clipper.path}
+    facts |= {"code": code} if code else {}
     files = {
         WEIGHTS: weights,
         HISTORY: to_bytes(trainer.history.columns()),
@@ -190,6 +193,7 @@ def _label(subject: Subject, repeat: int) -> str:
 
 def _agreed_sides(subject: Subject, team: Team) -> Sides:
     team.agree("settings", [subject.name, training_settings(subject.params, subject.name)])
+    team.agree("code", [code_of(subject.experiment.workload)])
     team.agree("data", [subject.data_digest()])
     keep_freed_memory()
     return subject.sides()

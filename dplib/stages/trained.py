@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dplib.errors import InputError
 from dplib.files import read_json
 from dplib.params.loading import AnyDataset, AnyExperiment, Params
+from dplib.stages.code import check_code
 from dplib.stages.dependencies import SHAPING_THE_MODEL
 from dplib.workspace.paths import cache_path, out
 
@@ -83,7 +84,9 @@ class Subject:
                 f"{self.name} was trained on other data, or another unit, than params.yaml now "
                 f"names; go back to those settings, or train again: dvc repro train@{self.name}"
             )
-        workload = workload_from(run["config"] | {"data": now}).caching_in(cache_path())
+        check_code(self.name, run)
+        code = {"code": run["code"]} if "code" in run else {}
+        workload = workload_from(run["config"] | {"data": now} | code).caching_in(cache_path())
         workload = workload.having_spent(run["mechanism"] and (run["epsilon"], run["delta"]))
         initial = out("train", self.name) / INITIAL
         return workload.starting_from(initial.read_bytes() if initial.exists() else None)

@@ -1,22 +1,27 @@
-"""Data that DVC would not see change: behind a link, or outside data/."""
+"""What DVC would not see change: data behind a link or outside data/, and the user's own code."""
 
 import glob
+import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from pathlib import Path
 
+from ruamel.yaml import YAML
+
 from dplib.errors import InputError
 from dplib.files import json_bytes, write_file
+from dplib.own_code import code_of, file_of
 from dplib.params.loading import AnyDataset, Params
 from dplib.startup import shareable_files
 from dplib.workspace.paths import DATA, out
 
 WATCHED = Path(".watched.yaml")
 DATA_LINK = out(".data")  # hidden, since `rm -r out/*/` would follow it
+OUTSIDE_CODE = "outside.code"  # listed among the data sets, none of which has a dot in its name
 
-_HEADER = "# The data sets whose files DVC cannot watch by itself. The `plan` stage writes this.\n"
+_HEADER = "# The data sets and the modules that need a stage to watch them. `plan` writes this.\n"
 
 
 def is_unwatched(dataset: AnyDataset) -> bool:
@@ -58,12 +63,29 @@ def check_links(params: Params) -> None:
                 )
 
 
-def write_watched(names: list[str], folder: Path = Path()) -> None:
-    """Give these data sets a `watch` stage, from the next run of DVC on."""
-    content = f"{_HEADER}watched: [{', '.join(f'{name!r}' for name in names)}]\n".encode()
+def list_watched(params: Params) -> None:
+    """Write .watched.yaml. An installed or missing module has no path that git could keep."""
+    names = [name for name, dataset in params.datasets.items() if is_unwatched(dataset)]
+    workloads = {each.workload for each in params.experiments.values() if ":" in each.workload}
+    modules = {m for each in workloads for m in (each.partition(":")[0], *code_of(each))}
+    inside = {module: path for module in sorted(modules) if (path := _in_workspace(module))}
+    write_watched(names + [OUTSIDE_CODE] * (len(inside) < len(modules)), modules=inside)
+
+
+def write_watched(
+    names: list[str], folder: Path = Path(), modules: Mapping[str, str] | None = None
+) -> None:
+    """Give each name a `watch` stage and each module a `code` stage, from DVC's next run on."""
+    content = f"{_HEADER}watched: {names!r}\nmodules: {json.dumps(modules or {})}\n".encode()
     if not (path := folder / WATCHED).is_file() or path.read_bytes() != content:
         with shareable_files():
             write_file(path, content)
+
+
+def watched_file(module: str) -> Path | None:
+    """The file that a module's `code` stage watches."""
+    path = YAML(typ="safe").load(WATCHED)["modules"].get(module)
+    return Path(path) if path else None
 
 
 def link_data() -> None:
@@ -77,6 +99,15 @@ def link_data() -> None:
         DATA_LINK.symlink_to(".." / DATA)
     else:  # which `dvc repro --pull` is about to fetch
         DATA_LINK.mkdir()
+
+
+def _in_workspace(module: str) -> str | None:
+    file = file_of(module)
+    if file is None or file != file.resolve() or not file.is_relative_to(Path.cwd()):
+        return None
+    path = file.relative_to(Path.cwd())
+    is_taken = "site-packages" in path.parts or path.is_relative_to(DATA)
+    return None if is_taken else path.as_posix()
 
 
 def _files(path: str, kind: str) -> Iterator[Path]:
