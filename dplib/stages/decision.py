@@ -3,6 +3,7 @@
 The `train` stage and `dplib plan` both ask here, the latter with a trial of the ledger.
 """
 
+import json
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from functools import cached_property
@@ -19,10 +20,11 @@ from dplib.ledger.ledger import Ledger
 from dplib.params.datasets import DECLARE_PERIOD
 from dplib.params.gates import check_names
 from dplib.params.loading import AnyDataset, AnyExperiment, Params
+from dplib.stages.code import check_code
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import Model, given_key, paid_model, resolved_key
 from dplib.stages.public import Ingested, check_public, declare_budgets, unpaid_sources
-from dplib.stages.trained import INITIAL
+from dplib.stages.trained import INITIAL, RUN
 
 if TYPE_CHECKING:
     import polars as pl
@@ -164,6 +166,8 @@ class Decision:
                         f"{repeats}; lower `repeats`. After those, {error}"
                     ) from None
             self._check_one_start(outcomes)
+            for model in (each for each in outcomes if not isinstance(each, Charge)):
+                check_code(self.training.name, json.loads(model[RUN]))
         return outcomes
 
     def closed(self, ledger: Ledger) -> list[str]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from dplib.errors import InputError
 from dplib.files import read_json
 from dplib.params.loading import AnyDataset, AnyExperiment, Params
+from dplib.stages.code import check_code
 from dplib.stages.dependencies import SHAPING_THE_MODEL
 from dplib.workspace.paths import cache_path, out
 
@@ -88,7 +89,9 @@ class Subject:
         if self.dataset.paid_schema and json.dumps(now, ensure_ascii=False).isascii():
             # No name needs it, so one unit's text may be all that `init` guessed it from.
             now["encoding"] = None
-        workload = workload_from(run["config"] | {"data": now}).caching_in(cache_path())
+        check_code(self.name, run)
+        code = {"code": run["code"]} if "code" in run else {}
+        workload = workload_from(run["config"] | {"data": now} | code).caching_in(cache_path())
         workload = workload.having_spent(run["mechanism"] and (run["epsilon"], run["delta"]))
         initial = out("train", self.name) / INITIAL
         return workload.starting_from(initial.read_bytes() if initial.exists() else None)
