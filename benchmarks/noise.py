@@ -30,7 +30,7 @@ def main(device: str = "cpu") -> None:
     model.to(device).eval()
     batch = {"tokens": torch.randint(model.config.vocab_size, (rows, TOKENS))}
     stand_in = {"tokens": batch["tokens"][:4, :8]}
-    clipper = Clipper(model, _loss, stand_in, clip_norm=1.0, autocast=on_gpu)
+    clipper = Clipper(model, _loss, stand_in, clip_norm=1.0)
     mechanism = GaussianSum(bound=1.0, noise_multiplier=1.0, expected_batch_size=EXAMPLES)
     gradients = clipper(batch).gradients
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dplib.errors import InputError
 from dplib.privacy.clipping import Batch
+from dplib.privacy.clipping.precision import in_float32
 from dplib.series.features import masked_mean, window_scale
 from dplib.series.forecaster import Prediction
 from dplib.series.windows import WindowShape, question
@@ -41,7 +42,8 @@ def build(factory_name: str, shape: WindowShape, options: dict[str, Any]) -> nn.
 def loss(module: nn.Module, batch: Batch) -> Tensor:
     """The module's own `loss`, or else the squared error in units of each window's deviation."""
     if callable(own := getattr(module, "loss", None)):
-        return own(batch)
+        with in_float32(module):
+            return own(batch)
     _, deviation = window_scale(batch["values"], batch["observed"])
     errors = ((_point(module, question(batch)) - batch["target"]) / deviation).square()
     return masked_mean(errors.flatten(1), batch["wanted"].flatten(1), 1)[:, 0]
@@ -51,12 +53,14 @@ def predict(module: nn.Module, batch: Batch, noise: Tensor, sampling_steps: int)
     """The module's output as the mean, with its own `sample` or else with no spread."""
     mean = _point(module, batch)
     if callable(own := getattr(module, "sample", None)):
-        return Prediction(mean, own(batch, noise))
+        with in_float32(module):
+            return Prediction(mean, own(batch, noise))
     return Prediction(mean, mean[..., None].expand_as(noise))
 
 
 def _point(module: nn.Module, batch: Batch) -> Tensor:
-    point = module(batch)
+    with in_float32(module):
+        point = module(batch)
     if not isinstance(point, Tensor) or point.shape != batch["wanted"].shape:
         raise InputError(
             f"{type(module).__name__}.forward should return a tensor of shape "

@@ -1,7 +1,8 @@
 """The private step: sample units, clip each one's gradient, sum, add noise, divide, update."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from dplib.optim.updater import Updater
 from dplib.params.training import Runtime
 from dplib.privacy.clipping import ClippedSum, Clipper
 from dplib.privacy.clipping.norms import row_norms
+from dplib.privacy.clipping.precision import Float32Copies, full_precision
 from dplib.privacy.mechanism import GaussianSum, Query
 from dplib.privacy.stream import SecretStream
 from dplib.training.block_history import BlockHistory, spectra
@@ -37,6 +39,9 @@ class Trainer:
     `public` records may be read without noise, by the threshold's rule.
 
     In a `team`, every process builds and runs one, and the steps are taken by process 0 alone.
+
+    Half-precision weights would lose small updates, so float32 copies are trained. Between calls
+    the model holds them rounded to its own dtype.
     """
 
     def __init__(
@@ -69,8 +74,10 @@ class Trainer:
         units = training.threshold.validation_units or 2 * training.batch_size
         size = runtime.microbatch_size
         validate = Validation(self.clipper.objective, public, units, size) if public else None
-        self.threshold = Threshold(plan, validate)
-        self.updater = Updater(self.model, training)
+        self._copies = Float32Copies(self.model)
+        with self._in_float32():
+            self.threshold = Threshold(plan, validate)
+            self.updater = Updater(self.model, training)
         self.freezing = Freezing(self.updater.weights, training)
         self.history = History(objective.part_of)
         self.block_history = BlockHistory(self.clipper.blocks)
@@ -81,14 +88,15 @@ class Trainer:
 
     def run(self, progress: bool = False, after_step: Callable[[], None] = lambda: None) -> None:
         """Take the remaining steps, and leave the final weights in the model."""
-        if not self.team.leads:
-            return self._shards.serve()
-        remaining = range(self.steps_taken, self.mechanism.steps)
-        for _ in track(remaining, "Training", console=Console(stderr=True), disable=not progress):
-            self.step()
-            after_step()
-        self.updater.finish()
-        self._shards.dismiss()
+        remaining, console = range(self.steps_taken, self.mechanism.steps), Console(stderr=True)
+        with self._in_float32():
+            if not self.team.leads:
+                return self._shards.serve()
+            for _ in track(remaining, "Training", console=console, disable=not progress):
+                self.step()
+                after_step()
+            self.updater.finish()
+            self._shards.dismiss()
 
     def step(self) -> None:
         """Take one step. An empty batch still gets its noise, and counts."""
@@ -100,17 +108,31 @@ class Trainer:
         self.steps_taken += 1  # first, so that a step that fails never lends its noise to another
         stream, unit_ids = self.stream.child(step), self.records.unit_ids
         if step == 0:
+            self._take_censuses(stream)
+
+        chosen = self.mechanism.sample(unit_ids, stream.child("sampling"))
+        cohort = self._shards.cohort(chosen, stream, self.totals)
+        with self._in_float32():
+            if step < len(self.plan.surveys):
+                self._survey(step, cohort, stream)
+            else:
+                self._update(step, cohort, stream)
+
+    @contextmanager
+    def _in_float32(self) -> Iterator[None]:
+        with (
+            self._copies.in_use(write_back=True),
+            full_precision(),
+            torch.autocast(self.device.type, enabled=False),  # the caller's
+        ):
+            yield
+
+    def _take_censuses(self, stream: SecretStream) -> None:
+        with self._in_float32():
             for census, statistic in self.statistics.items():
                 total = census.total(statistic.by_unit(), stream.child("census"))
                 self.totals[census.statistic] = total
                 statistic.take(total)
-
-        chosen = self.mechanism.sample(unit_ids, stream.child("sampling"))
-        cohort = self._shards.cohort(chosen, stream, self.totals)
-        if step < len(self.plan.surveys):
-            self._survey(step, cohort, stream)
-        else:
-            self._update(step, cohort, stream)
 
     def _survey(self, step: int, cohort: SharedCohort, stream: SecretStream) -> None:
         """Noise a histogram, and leave the weights as they are."""
@@ -154,8 +176,10 @@ class Trainer:
         """All that is needed to continue. The stream is not part of it: a new process has a new
         key, so steps that are taken again never meet the noise that they had before.
         """
+        with self._in_float32():
+            updater = self.updater.state()
         sections = {
-            "updater": self.updater.state(),
+            "updater": updater,
             "threshold": self.threshold.state(),
             "live": self.freezing.live,
             "history": self.history.columns(),
@@ -168,14 +192,15 @@ class Trainer:
     def restore(self, state: dict[str, Tensor]) -> None:
         """Continue from `state`."""
         self.steps_taken = int(state["steps_taken"])
-        self.updater.restore(section(state, "updater"))
         self.threshold.restore(section(state, "threshold"))
         self.freezing.restore(section(state, "live"))
         self.history.pieces = {name: [column] for name, column in section(state, "history").items()}
         self.block_history.restore(section(state, "blocks"))
         self.totals = section(state, "statistics")  # noised once, however often a training resumes
-        for census, statistic in self.statistics.items():
-            statistic.take(self.totals[census.statistic])
+        with self._in_float32():
+            self.updater.restore(section(state, "updater"))
+            for census, statistic in self.statistics.items():
+                statistic.take(self.totals[census.statistic])
 
 
 def _take(poll: Poll, clipped: ClippedSum, noise: GaussianSum, stream: SecretStream) -> float:

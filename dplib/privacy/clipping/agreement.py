@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from dplib.privacy.clipping.fast import Probe, measure_together
-from dplib.privacy.clipping.gradients import Measured, full_precision
+from dplib.privacy.clipping.gradients import Measured
 from dplib.privacy.clipping.loop import measure_alone
 from dplib.privacy.clipping.objective import Batch, Objective, working_dtype
+from dplib.privacy.clipping.precision import full_precision
 from dplib.privacy.clipping.routes import Route, Unsupported
 from dplib.privacy.clipping.units import pack
 
@@ -19,7 +20,6 @@ _FLOOR = 0.01
 def tolerance(objective: Objective) -> float:
     """Half the digits of the least precise parameter; float64 models often pass through float32."""
     dtypes = {p.dtype for p in objective.model.parameters() if p.is_floating_point()}
-    dtypes |= {torch.bfloat16} if objective.autocast else set()
     return max(1e-6, *(math.sqrt(torch.finfo(dtype).eps) for dtype in dtypes))
 
 

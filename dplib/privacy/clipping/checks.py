@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from dplib.errors import InputError
 from dplib.privacy.clipping.agreement import check_fast_path, tolerance
-from dplib.privacy.clipping.gradients import full_precision
 from dplib.privacy.clipping.loop import python_backward
 from dplib.privacy.clipping.objective import Batch, Objective, count_rows
+from dplib.privacy.clipping.precision import full_precision
 from dplib.privacy.clipping.ragged import check_ragged
 from dplib.privacy.clipping.recording import carries_rows_over, record
 from dplib.privacy.clipping.rehearsal import Generators, WithoutChance, perturbed
@@ -24,6 +24,7 @@ from dplib.privacy.clipping.state import describe, unchanged
 # Rows of the stand-in. All three sets hold the same rows, so they take the same branches.
 _FEW, _MORE, _OTHER_COMPANY = [0, 1, 2], [0, 1, 2, 0], [0, 2, 2, 1]
 _UNMOVED = [0, 2]  # where the last two agree
+_ROUNDS_BY_COMPANY = "{}, where a row's rounding would depend on the rows beside it"
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,8 @@ def _checked_route(objective: Objective, stand_in: Batch) -> Route:
     precise = replace(objective, autocast=False)  # bfloat16's rounding would hide errors
     own_backward = python_backward(precise.losses(_rows(precise, stand_in, _FEW)))
     _check_rows_are_independent(precise, stand_in)
+    if objective.autocast:
+        raise Unsupported(_ROUNDS_BY_COMPANY.format("autocast computes in bfloat16"))
     if own_backward:
         raise Unsupported(f"{own_backward} is written in Python, and could mix the rows")
     route = _route(precise, stand_in)
@@ -164,15 +167,13 @@ def _checked_route(objective: Objective, stand_in: Batch) -> Route:
             "the model branches on the whole batch, and a row alone may go another way"
         )
     check_fast_path(precise, route, _rows(objective, stand_in, _MORE))
-    if not objective.autocast:
-        return route
-    route = _route(objective, stand_in)
-    check_fast_path(objective, route, _rows(objective, stand_in, _MORE))
     return route
 
 
 def _route(objective: Objective, stand_in: Batch) -> Route:
     few, more = (record(objective, _rows(objective, stand_in, rows)) for rows in (_FEW, _MORE))
+    if any(few.values[n].coarse for call in few.calls for n in call.outputs):
+        raise Unsupported(_ROUNDS_BY_COMPANY.format("the model casts to half precision"))
     return plan(few, more, stand_in)
 
 

@@ -20,6 +20,7 @@ from dplib.privacy.clipping.gradients import Measured
 from dplib.privacy.clipping.loop import as_measured, measure_alone
 from dplib.privacy.clipping.memo import recall, remember
 from dplib.privacy.clipping.objective import Batch, LossFn, Objective, count_rows
+from dplib.privacy.clipping.precision import Float32Copies, full_precision, widened
 from dplib.privacy.clipping.ragged import Ragged, check_ragged, lengths_of
 from dplib.privacy.clipping.routes import Unsupported
 from dplib.privacy.clipping.stand_in import stand_in_like
@@ -39,7 +40,10 @@ class Clipper:
     mixes rows or stores what it sees raises `InputError`.
 
     `style` is "flat", "per_matrix" (each of K `blocks` to `clip_norm / sqrt(K)`) or "automatic"
-    (every unit scaled by `clip_norm / (norm + 0.01)`). `autocast` runs the model in bfloat16.
+    (every unit scaled by `clip_norm / (norm + 0.01)`).
+
+    The model runs in full float32, on copies of any half-precision weights. `autocast` runs it in
+    bfloat16, and so one unit at a time: in company, a unit's rounding would depend on the others.
 
     `ragged` maps each key that is right-padded along dimension 1 to the key with its rows' lengths.
     Micro-batches then hold units of like length, and are cut to their longest row. The loss must
@@ -58,9 +62,13 @@ class Clipper:
         ragged: Ragged | None = None,
     ) -> None:
         objective = replace(_objective(model, loss_fn, autocast), ragged=dict(ragged or {}))
+        count_rows(stand_in)
         self.blocks = Blocks.of(model)
         self._bound = Bound(clip_norm, style, self.blocks)
-        verdict = _verdict(objective, stand_in)
+        copies = Float32Copies(model)
+        objective = replace(objective, half=bool(copies))
+        with copies.in_use():
+            verdict = _verdict(objective, {key: widened(x) for key, x in stand_in.items()})
         self.objective = replace(objective, keeps_rows=verdict.keeps_rows)
         self._routes = verdict.routes
         self._warnings: set[str] = set()  # shared with the copies of `bounded_by`
@@ -144,7 +152,9 @@ class Clipper:
         rows = count_rows(batch)
         check_ragged(batch, objective.ragged)
         with (
+            Float32Copies(objective.model).in_use(),
             unchanged(objective.model),
+            full_precision(),
             torch.enable_grad(),
             torch.autocast(objective.device.type, enabled=False),
         ):

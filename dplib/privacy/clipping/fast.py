@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dplib.privacy.clipping.factors import Factors, Ghost, Piece, ghost_is_cheaper
-from dplib.privacy.clipping.gradients import Instantiated, Measured, UnitGradients, full_precision
+from dplib.privacy.clipping.gradients import Instantiated, Measured, UnitGradients
 from dplib.privacy.clipping.layers import Arguments, Rule, rule_for
 from dplib.privacy.clipping.objective import Batch, Objective, working_dtype
+from dplib.privacy.clipping.precision import full_precision
 from dplib.privacy.clipping.recording import signature
 from dplib.privacy.clipping.routes import END, Route, Step, Unsupported
 from dplib.privacy.clipping.state import has_backward_hooks

@@ -1,9 +1,7 @@
 """What both paths hand over: one parameter's gradient for each of several units."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -47,20 +45,3 @@ def round_down(weights: Tensor, dtype: torch.dtype) -> Tensor:
     """Cast towards zero: rounding a huge gradient's tiny weight to nearest could double it."""
     nearest = weights.to(dtype)
     return torch.where(nearest > weights, nearest.nextafter(torch.zeros_like(nearest)), nearest)
-
-
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """Keep TF32 and bfloat16, which a user may have switched on, out of float32 products."""
-    cuda, cudnn, mkldnn = cast(
-        Any, (torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn)
-    )
-    backends = (cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv)
-    reduced = [(b, b.fp32_precision) for b in backends if b.fp32_precision in ("tf32", "bf16")]
-    for backend, _ in reduced:
-        backend.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        for backend, precision in reduced:
-            backend.fp32_precision = precision

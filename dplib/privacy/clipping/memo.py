@@ -55,6 +55,7 @@ def _fingerprint(objective: Objective, stand_in: Batch) -> list[Any]:
     cells = getattr(objective.loss_fn, "__closure__", None) or ()
     return [
         objective.autocast,
+        objective.half,
         dict(objective.ragged),
         [(key, x.shape, x.dtype, x.device) for key, x in stand_in.items()],
         [(name, id(p), p.shape, p.dtype, p.device, p.requires_grad) for name, p in parameters],

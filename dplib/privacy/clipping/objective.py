@@ -1,6 +1,7 @@
 """A model with its loss: the one place where the user's code is called."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dplib.errors import InputError
+from dplib.privacy.clipping.precision import WithoutHalves, widened
 from dplib.privacy.clipping.ragged import Ragged, cut
 
 Batch = dict[str, Tensor]
@@ -43,6 +45,7 @@ class Objective:
     model: nn.Module
     loss_fn: LossFn
     autocast: bool = False
+    half: bool = False  # whether float32 copies stand in for half-precision weights
     # Once a loss is known to keep its rows, a scalar for a lone row is just a `squeeze()`.
     keeps_rows: bool = False
     ragged: Ragged = field(default_factory=dict)
@@ -64,7 +67,7 @@ class Objective:
     def take(self, batch: Batch, rows: Tensor) -> Batch:
         """A copy of some rows on the model's device, which the loss is free to overwrite."""
         return {
-            key: values.detach()[rows.to(values.device)].to(self.device)
+            key: widened(values.detach()[rows.to(values.device)].to(self.device))
             for key, values in cut(batch, self.ragged, rows).items()
         }
 
@@ -74,7 +77,7 @@ class Objective:
         precision = torch.autocast(
             self.device.type, torch.bfloat16, enabled=self.autocast, cache_enabled=False
         )
-        with precision:
+        with precision, WithoutHalves() if self.half and not self.autocast else nullcontext():
             losses = self.loss_fn(self.model, batch)
         if not isinstance(losses, Tensor) or not losses.is_floating_point():
             raise InputError("loss_fn must return a floating-point tensor with one loss per row.")

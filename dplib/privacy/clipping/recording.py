@@ -68,6 +68,7 @@ class Value:
 
     shape: torch.Size
     floating: bool
+    coarse: bool  # of less precision than float32
     needs_gradient: bool
     parameter: str | None
 
@@ -132,9 +133,9 @@ class _Recorder(TorchFunctionMode):
     def _renumber(self, tensor: Tensor) -> int:
         name = self._names.get(id(tensor))
         self._numbers[tensor] = len(self.values)
-        self.values.append(
-            Value(tensor.shape, tensor.is_floating_point(), tensor.requires_grad, name)
-        )
+        floating = tensor.is_floating_point()
+        coarse = floating and tensor.element_size() < 4
+        self.values.append(Value(tensor.shape, floating, coarse, tensor.requires_grad, name))
         return len(self.values) - 1
 
     def __torch_function__(

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dplib.privacy.clipping.gradients import Measured, full_precision, round_down
+from dplib.privacy.clipping.gradients import Measured, round_down
 from dplib.privacy.clipping.objective import Objective, working_dtype
+from dplib.privacy.clipping.precision import full_precision
 from dplib.privacy.clipping.styles import Bound
 
 

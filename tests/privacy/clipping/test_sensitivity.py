@@ -167,7 +167,7 @@ def test_the_norm_of_a_long_float32_gradient_does_not_drift():
 @pytest.mark.parametrize("name", ["GPT-2 with padding", "CNN", "norms", "LSTM"])
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")
 def test_autocast_keeps_the_bound_to_float32_precision(name):
-    path, model, batch, loss = build(name)
+    _, model, batch, loss = build(name)
     model, batch = (
         model.float(),
         {k: x.float() if x.is_floating_point() else x for k, x in batch.items()},
@@ -175,7 +175,7 @@ def test_autocast_keeps_the_bound_to_float32_precision(name):
     if name == "LSTM":
         model = Net(lambda m, x: m.a(x, x, x)[0], a=nn.MultiheadAttention(8, 2, batch_first=True))
     clipper = Clipper(model, loss, stand_in_like(batch), clip_norm=0.01, autocast=True)
-    assert clipper.path == path, clipper.reason
+    assert clipper.path == "loop"
     computed = clipper(batch).gradients
     assert {gradient.dtype for gradient in computed.values()} == {torch.float32}
     assert 1e-4 < relative_error(computed, reference_sum(model, loss, batch, 0.01)) < 0.1
@@ -207,6 +207,6 @@ def test_a_model_on_cuda_takes_a_batch_on_the_cpu(name, autocast, error):
     batch = {key: x.float() if x.is_floating_point() else x for key, x in batch.items()}
     model = model.float().cuda()
     clipper = Clipper(model, loss, stand_in_like(batch), clip_norm=0.01, autocast=autocast)
-    assert clipper.path == path, clipper.reason
+    assert clipper.path == ("loop" if autocast else path), clipper.reason
     computed = {key: x.cpu() for key, x in clipper(batch, None, 4).gradients.items()}
     assert relative_error(computed, expected) < error
