@@ -2,11 +2,12 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from hashlib import sha256
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,18 +17,24 @@ from dplib.params.federated import Federated
 from dplib.params.loading import parse
 from dplib.params.threshold import NO_RULE, needs_public_records
 from dplib.params.training import Privacy, Runtime, Training
+from dplib.privacy.chain import chained
 from dplib.privacy.clipping import Batch, LossFn, Ragged, Style
+from dplib.privacy.delta import check_delta
 from dplib.privacy.statement import NOT_COVERED, PUBLIC_RECORDS, Statement
+from dplib.release.finite import not_finite
 from dplib.release.folder import WEIGHTS
+from dplib.release.lineage import lineage_of, training_of
 from dplib.release.loading import Release
 from dplib.training.loop import Trainer
 from dplib.training.objective import Objective
 from dplib.training.planning import plan_training
-from dplib.training.team import Team, teamwork, torchrun_size
+from dplib.training.team import Team, as_bytes, digest, teamwork, torchrun_size
 from dplib.training.tensors import TensorRecords
-from dplib.training.weights import weights_bytes
+from dplib.training.weights import to_bytes, weights_bytes
 
 _SLACK = 0.5  # public rows from elsewhere may be commonplace ones
+# By a statement's id, hashes of its rows and of their units. They are private, so never stored.
+_GROUPINGS: dict[str, tuple[bytes, bytes]] = {}
 
 
 def fit(
@@ -41,6 +48,7 @@ def fit(
     noise_multiplier: float | None = None,
     units: Tensor | None = None,
     unit_name: str | None = None,
+    unrelated: Collection[str] = (),
     steps: int = 200,
     batch_size: int = 128,
     clip_norm: float | Literal["auto"] | None = None,
@@ -72,9 +80,12 @@ def fit(
     round, public figure for the number of units: their exact count would itself be a leak.
 
     The guarantee needs each row to be prepared without looking at other units' rows (no fitted
-    scaler, no discovered vocabulary), and the initial weights not to come from this data. No
-    ledger sees this call, so add up the cost of repeated calls yourself. docs/python.md has each
-    argument.
+    scaler, no discovered vocabulary). No ledger sees this call, so add up the cost of separate
+    models yourself. docs/python.md has each argument.
+
+    `epsilon` and `delta` are what this call may cost. If the weights came from an earlier `fit` or
+    from `load`, the statement adds what they had cost, but for the statements whose ids are in
+    `unrelated`: those trained on other people. No other start may come from this data.
 
     Under torchrun, every process makes the same call with all the data, and they train one model
     together. With `processes=1`, a process trains alone.
@@ -123,23 +134,72 @@ def fit(
         objective = Objective(model, loss_fn, records, ragged=ragged or {})
         public = None if public_data is None else _public_records(public_data, records, ragged)
         plan = plan_training(privacy, training, population, clients, public is not None)
-        for warning in plan.warnings() if team.leads else ():
-            warnings.warn(warning, stacklevel=2)
+        check_delta(privacy.delta, population, plan.entries)
+        alone = Statement.of(
+            plan.entries,
+            privacy.delta,
+            unit=unit_name or ("record" if units is None else "unit"),
+            population=population,
+            not_covered=(*NOT_COVERED, *[PUBLIC_RECORDS] * (plan.rule == "dp_lac")),
+            **plan.facts(),
+        )
         runtime = parse(Runtime, speed, source="fit")
         trainer = Trainer(objective, plan, runtime, public=public, team=team)
-        trainer.run(progress)
+        _check_start(model)
+        statement = chained(alone, lineage_of(model), unrelated)
+        team.agree("earlier trainings of the model", [statement.epsilon, statement.delta])
+        _check_same_units(statement, records)
+        for warning in [*plan.warnings(), *_chain_warnings(statement)] if team.leads else ():
+            warnings.warn(warning, stacklevel=2)
+        with training_of(model, statement):
+            trainer.run(progress)
+    weights = weights_bytes(model)
+    if broken := not_finite(weights):
+        raise InputError(
+            f"fit: the training left {broken[0]!r} not finite, so there is no release; build a new "
+            "model, and lower `learning_rate`"
+        )
     for warning in threshold_warnings(trainer.threshold.record()) if team.leads else ():
         warnings.warn(warning, stacklevel=2)
-    statement = Statement.of(
-        plan.mechanism.entries,
-        privacy.delta,
-        unit=unit_name or ("record" if units is None else "unit"),
-        population=population,
-        files={WEIGHTS: sha256(weights_bytes(model)).hexdigest()},
-        not_covered=(*NOT_COVERED, *[PUBLIC_RECORDS] * (plan.rule == "dp_lac")),
-        **plan.facts(),
-    )
-    return Release(model, statement)
+    files = {WEIGHTS: sha256(weights).hexdigest()}
+    return Release(model, statement.model_copy(update={"files": files}))
+
+
+def _check_start(model: nn.Module) -> None:
+    """Now, so that no privacy is spent on a model that could never be released."""
+    for name, values in model.state_dict().items():
+        suspect = not values.isfinite().all()
+        if suspect and not_finite(to_bytes({name: values})):
+            raise InputError(
+                f"fit: {name!r} is not finite, and such weights are never released; build a new "
+                "model or, if it is a constant, register that buffer with `persistent=False`"
+            )
+
+
+def _check_same_units(statement: Statement, records: TensorRecords) -> None:
+    """One name may have been given to two units, such as a meter and its household."""
+    owners = np.empty_like(records.order)  # each unit goes by its first row, whatever its number
+    owners[records.order] = records.order[records.starts].repeat(records.counts)
+    rows = as_bytes(digest(records.data[key] for key in sorted(records.data)))
+    units = sha256(owners).digest()
+    for earlier in statement.ancestors:
+        their_rows, their_units = _GROUPINGS.get(earlier.id, (None, None))
+        if their_rows == rows and their_units != units:
+            raise InputError(
+                "fit: these weights were trained on the same rows with other `units`, and that "
+                "cost is unknown for these; pass the same `units`, or build a new model"
+            )
+    _GROUPINGS[statement.id] = rows, units
+
+
+def _chain_warnings(statement: Statement) -> list[str]:
+    if not statement.own:
+        return []
+    return [
+        f"these weights were trained before, so this call's epsilon of {statement.own.epsilon:g} "
+        f"brings theirs to {statement.epsilon:g}, at delta {statement.delta:g}; to start afresh, "
+        "build a new model"
+    ]
 
 
 def _public_records(public: Batch, private: TensorRecords, ragged: Ragged | None) -> TensorRecords:

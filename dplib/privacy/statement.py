@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 from uuid import uuid4
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from dplib.privacy.accounting import GaussianSteps, Guarantee, account
 
@@ -22,6 +22,10 @@ SIMULATED_CLIENT = {"unit": "client"}  # who is protected, where public records 
 PUBLIC_RECORDS = "The records that were declared public, which the training read without noise."
 GATED = "That this model was released at all: it passed gates on exact held-out metrics."
 PUBLIC_START = "The release that the training started from, whose data was declared public."
+OTHER_PEOPLE = (
+    "The people behind the earlier trainings in `unrelated`, who were declared to be others: "
+    "those trainings' own epsilons cover them."
+)
 TRUSTED_SERVER = "The server, which is trusted: it sees each client's update before the noise."
 
 _Positive = Annotated[float, Field(gt=0)]
@@ -82,6 +86,13 @@ class NoisyMean(_Record):
     margin: float  # the noise moves the value by less than about this, 19 times in 20
 
 
+class Price(_Record):
+    """What one training cost."""
+
+    epsilon: Annotated[float, Field(ge=0)]
+    delta: Annotated[float, Field(gt=0, lt=1)]
+
+
 class Statement(_Record):
     """The contents of statement.json. Nothing in it is read from private data without noise."""
 
@@ -106,6 +117,22 @@ class Statement(_Record):
     metrics: dict[str, NoisyMean] | None = None
     not_covered: tuple[str, ...] = NOT_COVERED
     files: dict[str, str] = {}  # the SHA-256 of every other file of the release
+    ancestors: tuple["Statement", ...] = ()  # earlier trainings of these weights, each taken alone
+    own: Price | None = None  # of `mechanisms`, where `ancestors` add to epsilon and delta
+    unrelated: tuple["Statement", ...] = ()  # those of public data or other people, which do not
+
+    @model_validator(mode="after")
+    def _chain_is_flat(self) -> Self:
+        if self.ancestors and not self.own:
+            raise ValueError("`ancestors` need `own`, the cost of the last training")
+        if any(each.own or each.unrelated for each in (*self.ancestors, *self.unrelated)):
+            raise ValueError("an earlier training lists others; each should be listed once, alone")
+        return self
+
+    def links(self) -> tuple["Statement", ...]:
+        """Each training whose cost is in epsilon and delta, taken alone. This one comes last."""
+        alone: dict[str, Any] = {"ancestors": (), "own": None, "unrelated": (), "files": {}}
+        return *self.ancestors, self.model_copy(update=alone | dict(self.own or {}))
 
     @classmethod
     def of(cls, mechanisms: Sequence[Gaussian | Laplace], delta: float, **facts: Any) -> Self:

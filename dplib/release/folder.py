@@ -1,7 +1,7 @@
 """Write a release from an allow-list, and check one with no data and no workspace."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,14 @@ from typing import Any
 from dplib.errors import InputError
 from dplib.files import json_bytes, replace_folder
 from dplib.params.loading import parse
-from dplib.privacy.statement import FORMAT_VERSION, SIMULATED_CLIENT, Statement, total_epsilon
+from dplib.privacy.statement import (
+    FORMAT_VERSION,
+    SIMULATED_CLIENT,
+    Statement,
+    exact_sum,
+    total_epsilon,
+)
+from dplib.release.finite import not_finite
 from dplib.report.card import claim_line, model_card
 
 WEIGHTS, CONFIG, STATEMENT, CARD = "model.safetensors", "config.json", "statement.json", "README.md"
@@ -43,6 +50,8 @@ def write_release(
         CARD: model_card(claim, _settings(config)).encode(),
     }
     files = {name: offered[name] for name in _ALLOWED if name in offered}
+    if problems := _broken_weights(files, files.__getitem__):
+        raise InputError(f"{problems[0]}, so nothing is released; lower the learning rate")
     hashes = {name: sha256(content).hexdigest() for name, content in files.items()}
     statement = claim.model_copy(update={"files": hashes})
     replace_folder(folder, files | {STATEMENT: json_bytes(statement.model_dump(mode="json"))})
@@ -88,10 +97,15 @@ def verify(folder: Path) -> tuple[Statement, float]:
     """The statement and the epsilon recomputed from it, or an error with all that is wrong."""
     statement = read_statement(folder)
     problems = altered_files(folder, statement)
-    problems = problems or _contradictions(folder, statement)
+    problems = problems or [
+        *_contradictions(folder, statement),
+        *_broken_weights(_covered(statement), lambda name: (folder / name).read_bytes()),
+    ]
     added = added_files(folder, statement)
     problems += [f"{name!r} was added, and the statement does not cover it" for name in added]
-    epsilon = total_epsilon(statement.mechanisms, statement.delta).epsilon
+    epsilons = [total_epsilon(each.mechanisms, each.delta).epsilon for each in statement.links()]
+    epsilon = exact_sum(epsilons)
+    problems += _broken_chain(statement, epsilons) if statement.own else []
     if statement.epsilon < epsilon * (1 - _ROUNDING):
         problems.append(f"epsilon is understated: {statement.epsilon:g}, but it is {epsilon:g}")
     if statement.metrics and all(each.kind == "gaussian" for each in statement.mechanisms):
@@ -122,6 +136,27 @@ def _contradictions(folder: Path, statement: Statement) -> list[str]:
         if any(getattr(statement, key) != value for key, value in facts.items()):
             problems.append("the config has another unit than the statement")
     return problems
+
+
+def _broken_chain(statement: Statement, epsilons: list[float]) -> list[str]:
+    """For weights that were trained more than once, given what each training recomputes to."""
+    links, problems = statement.links(), []
+    for each, epsilon in zip(links, epsilons, strict=True):
+        if each.epsilon < epsilon * (1 - _ROUNDING):
+            problems.append(f"training {each.id!r} is understated: its epsilon is {epsilon:g}")
+        if (each.unit, each.adjacency) != (statement.unit, statement.adjacency):
+            problems.append(f"training {each.id!r} of these weights protected another unit")
+    if statement.delta != exact_sum([each.delta for each in links]):
+        problems.append("delta is not the sum of those of the trainings that the statement lists")
+    return problems
+
+
+def _broken_weights(names: Iterable[str], read: Callable[[str], bytes]) -> list[str]:
+    return [
+        f"the weights in {name!r} are not finite, as in {broken[0]!r}"
+        for name in names
+        if name.endswith(".safetensors") and (broken := not_finite(read(name)))
+    ]
 
 
 def _covered(statement: Statement) -> list[str]:

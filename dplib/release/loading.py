@@ -18,6 +18,7 @@ from dplib.release.folder import (
     read_statement,
     write_release,
 )
+from dplib.release.lineage import loading_into, note_loaded
 from dplib.training.weights import load_weights, weights_bytes
 from dplib.workloads import BUILT_IN, workload_from
 
@@ -52,19 +53,23 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Rele
     """Open a release after checking its hashes. The model comes back in evaluation mode.
 
     dplib builds its own models. For one of yours, pass a new `model` of the same form, since
-    opening a release never runs code that the release names.
+    opening a release never runs code that the release names. A later `fit` of the model adds to
+    the release's cost.
     """
     folder = Path(folder)
     statement, settings = open_release(folder)
     if model is not None:
-        load_weights(model, (folder / WEIGHTS).read_bytes())
+        with loading_into(model, statement):
+            load_weights(model, (folder / WEIGHTS).read_bytes())
         return Release(model.eval(), statement)
     if settings.get("workload") not in BUILT_IN:
         raise InputError(
             f"{folder} holds a model of its maker's own; build one of the same form, and "
             "pass it: dplib.load(folder, model)"
         )
-    return Release(workload_from(settings).reopen(folder).module.eval(), statement)
+    model = workload_from(settings).reopen(folder).module
+    note_loaded(model, statement)
+    return Release(model.eval(), statement)
 
 
 def public_weights(folder: Path, config: dict[str, Any]) -> bytes:

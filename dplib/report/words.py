@@ -197,6 +197,12 @@ def _what_ran(statement: Statement) -> list[str]:
         for each in statement.mechanisms
         if isinstance(each, Laplace)
     ]
+    if earlier := statement.ancestors:
+        costs = "; ".join(f"{each.epsilon:g} at {each.delta:g}" for each in statement.links())
+        paragraphs.append(
+            f"The weights had been through {count(len(earlier), 'earlier training')}. Epsilon and "
+            f"delta are the sums over all of them, with this one last: {costs}."
+        )
     return [*paragraphs, _accounting(statement)]
 
 

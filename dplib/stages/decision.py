@@ -115,17 +115,23 @@ class Decision:
 
     def reserve(self, ledger: Ledger, repeat: int, is_trial: bool = False) -> Charge:
         """Lease the reservation of a repeat that is not `paid`, or else charge for one."""
-        from dplib.stages.planning import charged
+        from dplib.stages.planning import charged, check_new_charge
 
         keys, training = self._keys(repeat), self.training
         # Where there is nothing to continue, a trial can spare building the model.
-        is_new = is_trial and not ledger.latest(self.account, keys, self.replaces)
+        latest = ledger.latest(self.account, keys, self.replaces)
+        is_new = is_trial and not latest
         fingerprint = "" if is_new or not self.has_start else self._fingerprint(repeat)
         cost, metrics_epsilon = charged(training.experiment, training.plan)
         request = Request(
             training.name, keys, fingerprint, cost, metrics_epsilon, self.sources(), self.replaces
         )
-        return ledger.reserve(self.account, request)
+        if not latest:
+            check_new_charge(training.dataset, training.experiment, training.plan)
+        leased = ledger.reserve(self.account, request)
+        if is_trial and latest and leased.id != latest.id:  # which could not be continued
+            check_new_charge(training.dataset, training.experiment, training.plan)
+        return leased
 
     def rehearse(self, trial: Ledger) -> list[Model | Charge]:
         """Each repeat's paid model or reservation. If any is refused, none is reserved."""

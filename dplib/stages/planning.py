@@ -7,6 +7,7 @@ from dplib.errors import InputError
 from dplib.ledger.budget import Cost
 from dplib.params.experiments import Experiment
 from dplib.params.loading import AnyDataset
+from dplib.privacy.delta import check_delta
 from dplib.privacy.statement import Gaussian
 from dplib.training.planning import Plan, plan_training
 from dplib.training.workload import Workload
@@ -66,6 +67,12 @@ def charged(experiment: Experiment, plan: Plan) -> tuple[Cost, float | None]:
     if not plan.entries or experiment.paired:  # whose noise anyone can redraw
         return Cost(), None
     return _cost(experiment, plan), experiment.release.metrics_epsilon
+
+
+def check_new_charge(dataset: AnyDataset, experiment: Experiment, plan: Plan) -> None:
+    """Refuse a delta that would not hold. Studies of public data may try any noise."""
+    if experiment.privacy and not (dataset.public or experiment.paired):
+        check_delta(experiment.privacy.delta, dataset.population, plan.entries, "privacy.")
 
 
 def _cost(experiment: Experiment, plan: Plan) -> Cost:

@@ -25,6 +25,7 @@ from dplib.privacy.statement import (
     SIMULATED_CLIENT,
     Statement,
 )
+from dplib.release.finite import not_finite
 from dplib.release.folder import altered_files, read_statement, write_release
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import deposit, files_in
@@ -56,8 +57,6 @@ def release(name: str) -> None:
     receipt: dict[str, Any] = {"id": run["id"], "statement": None}
     receipt["gates"] = {"required": [*gates], "failed": failed}
     if run["mechanism"] and not (failed or run.get("paired")):  # whose noise anyone can redraw
-        from dplib.training.weights import all_finite  # and torch, which other arms can spare
-
         weights = subject.weights()
         if (charge := ledger.charge_for(weights)) is None:
             raise InputError(
@@ -65,7 +64,7 @@ def release(name: str) -> None:
                 "released; name the ledger that they were trained under in DPLIB_LEDGER, or pay "
                 f"for new ones with `dplib retrain {name}`"
             )
-        if not all_finite(weights):
+        if not_finite(weights):
             raise InputError(f"the weights of {name} are not finite; lower training.learning_rate")
         if ledger.has_sources(charge):
             declare_budgets(subject.params, ledger)

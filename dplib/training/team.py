@@ -78,7 +78,7 @@ class Team:
         """On all: refuse unless every process has the same `parts`, which are tensors or plain."""
         if self.size == 1:
             return
-        own = _digest(parts)
+        own = digest(parts)
         if not self.leads:
             return self.answer({"digest": own})
         for rank, answer in enumerate(self.answers(), 1):
@@ -225,12 +225,13 @@ def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
         yield bucket
 
 
-def _digest(parts: Iterable[object]) -> Tensor:
-    digest = sha256()
+def digest(parts: Iterable[object]) -> Tensor:
+    """The SHA-256 of tensors and plain values."""
+    hashed = sha256()
     for part in parts:
         if isinstance(part, Tensor):
             flat = torch.empty(part.numel(), dtype=part.dtype).copy_(part.detach().flatten())
-            digest.update(flat.view(torch.uint8).numpy().data if len(flat) else b"")
+            hashed.update(flat.view(torch.uint8).numpy().data if len(flat) else b"")
             part = part.shape, part.dtype
-        digest.update(repr(part).encode())
-    return as_tensor(digest.digest())
+        hashed.update(repr(part).encode())
+    return as_tensor(hashed.digest())

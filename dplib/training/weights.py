@@ -29,8 +29,3 @@ def load_weights(model: nn.Module, weights: bytes) -> None:
         raise InputError(
             f"the model is not the one that was trained; build it as it was built then. {error}"
         ) from None
-
-
-def all_finite(weights: bytes) -> bool:
-    """Whether stored weights are free of NaN and infinity."""
-    return all(tensor.isfinite().all() for tensor in safetensors.torch.load(weights).values())

@@ -186,7 +186,7 @@ def test_the_block_drops_into_a_transformer_that_fit_trains(tmp_path):
 
     # Every row in every step and little noise, since the draws of `fit` cannot be seeded.
     settings = {"steps": 40, "batch_size": 200, "learning_rate": 0.05, "progress": False}
-    privacy = {"noise_multiplier": 0.1, "delta": 1e-5, "population": 200}
+    privacy = {"noise_multiplier": 0.25, "delta": 1e-5, "population": 200}
     dplib.fit(OwnTransformer(), loss_fn, data, **privacy, **settings).save(tmp_path / "release")
     model, _ = dplib.load(tmp_path / "release", OwnTransformer())
     assert loss_fn(model, data).mean() < 0.2 * data["c"][:, 0].var()

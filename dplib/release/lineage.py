@@ -1,0 +1,163 @@
+"""Which private trainings a model's weights have been through.
+
+There are two records, since each misses what the other sees. This process keeps a hash of each
+trained tensor, which finds its values in any model. Each module keeps a mark, which outlasts
+changes to the values, and goes along in a deep copy or a pickle.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dplib.privacy.statement import Statement
+
+# Each training's statement as JSON, oldest first, so that a pickled model opens without dplib.
+_Lineage = tuple[str, ...]
+
+_MARK = "_dplib_lineage"
+_ANY_OTHER = b""  # in a mark, the key of all values whose hash it does not have
+_HALVES = (torch.bfloat16, torch.float16)
+_FEW = 4  # fewer values than this, in half precision, could be another tensor's by chance
+_BY_VALUE: dict[bytes, _Lineage] = {}
+
+
+class _Slot(NamedTuple):
+    """A parameter or a buffer, where a module holds it."""
+
+    module: nn.Module
+    name: str
+
+    @property
+    def tensor(self) -> Tensor:
+        held = self.module._parameters if self.is_parameter else self.module._buffers
+        tensor = held[self.name]
+        assert tensor is not None
+        return tensor
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.name in self.module._parameters
+
+    def lineage(self, key: bytes) -> _Lineage:
+        """The values decide where they are known, so that weights put back cost what they did."""
+        mark = _marks(self.module).get(self.name, {})
+        return _BY_VALUE.get(key) or mark.get(key, mark.get(_ANY_OTHER, ()))
+
+    def mark(self, lineage: _Lineage, before: bytes | None = None) -> None:
+        """From now on it has this lineage, unless it gets back the values that it had `before`."""
+        marks = _marks(self.module)
+        was = {before: self.lineage(before)} if before else {}
+        # New dicts, since a shallow copy of the module shares the old ones.
+        mark = marks.get(self.name, {}) | was | {_ANY_OTHER: lineage}
+        vars(self.module)[_MARK] = marks | {self.name: mark}
+
+
+def lineage_of(model: nn.Module) -> list[Statement]:
+    """Each training, taken alone, that any weight of the model is known to come from."""
+    slots = _slots(model)
+    found = [text for slot in slots for text in slot.lineage(_hash(slot.tensor))]
+    held = {*slots}
+    for module in model.modules():  # a parametrization or pruning renames a weight
+        for name, mark in _marks(module).items():
+            found += mark[_ANY_OTHER] if _Slot(module, name) not in held else ()
+    statements = map(Statement.model_validate_json, dict.fromkeys(found))
+    # A release may be written again with published metrics, under the same id.
+    dearest = {each.id: each for each in sorted(statements, key=lambda each: each.epsilon)}
+    return sorted(dearest.values(), key=lambda each: each.created)
+
+
+@contextmanager
+def training_of(model: nn.Module, statement: Statement) -> Iterator[None]:
+    """Around a training. One that stops early counts in full: why it stopped may tell as much."""
+    lineage = _texts(statement)
+    before = {slot: _hashes(slot.tensor) for slot in _slots(model) if slot.tensor.requires_grad}
+    for slot, keys in before.items():
+        slot.mark(lineage, keys[0])
+    try:
+        yield
+    finally:
+        for slot, keys in before.items():
+            _note_values(slot.tensor, lineage, keys)
+
+
+@contextmanager
+def loading_into(model: nn.Module, statement: Statement) -> Iterator[None]:
+    """Around the loading of a release. What stays as it was built, like a backbone, is not its."""
+    lineage, has_changed = _texts(statement), False
+    before = {slot: _hashes(slot.tensor) for slot in _slots(model)}
+    try:
+        yield
+    finally:  # a load that fails has still copied what fitted
+        for slot in _slots(model):
+            keys = before.get(slot, [])  # a lazy layer had no values
+            if not keys or _hash(slot.tensor) != keys[0]:
+                slot.mark(lineage, *keys[:1])
+                _note_values(slot.tensor, lineage, keys)
+                has_changed = True
+    if not has_changed and statement.id not in {each.id for each in lineage_of(model)}:
+        note_loaded(model, statement)  # the weights had got there by another way
+
+
+def note_loaded(model: nn.Module, statement: Statement) -> None:
+    """For a model with a release's weights, any of which may have been trained."""
+    lineage = _texts(statement)
+    for slot in _slots(model):
+        slot.mark(lineage)
+        if slot.is_parameter:  # a buffer is mostly a table that every such model has
+            _note_values(slot.tensor, lineage, [])
+
+
+def _note_values(tensor: Tensor, lineage: _Lineage, before: list[bytes]) -> None:
+    """Know the values again, also in half precision, unless they could be what they were."""
+    for values in _forms(tensor):
+        if not _is_commonplace(values) and (key := _hash(values)) not in before:
+            _BY_VALUE[key] = tuple(dict.fromkeys((*_BY_VALUE.get(key, ()), *lineage)))
+
+
+def _is_commonplace(tensor: Tensor) -> bool:
+    """Whether a model that has nothing to do with this one could hold the same values."""
+    values = tensor.detach().flatten()
+    if len(values) < _FEW:
+        return any(torch.equal(values.to(half).to(values.dtype), values) for half in _HALVES)
+    return bool((values == values[0]).all() or values.isnan().all())
+
+
+def _forms(tensor: Tensor) -> Iterator[Tensor]:
+    yield tensor.detach()
+    yield from (tensor.detach().to(half) for half in _HALVES)
+
+
+def _hashes(tensor: Tensor) -> list[bytes]:
+    return [*map(_hash, _forms(tensor))]
+
+
+def _hash(tensor: Tensor) -> bytes:
+    """The same for the same values, in any dtype, shape or device."""
+    return sha256(tensor.detach().to("cpu", torch.float32).contiguous().numpy()).digest()
+
+
+def _slots(model: nn.Module) -> list[_Slot]:
+    return [
+        _Slot(module, name)
+        for module in model.modules()
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None and _has_values(tensor)
+    ]
+
+
+def _has_values(tensor: Tensor) -> bool:
+    is_absent = nn.parameter.is_lazy(tensor) or tensor.is_meta
+    return not is_absent and tensor.is_floating_point() and tensor.layout == torch.strided
+
+
+def _marks(module: nn.Module) -> dict[str, dict[bytes, _Lineage]]:
+    marks: dict[str, dict[bytes, _Lineage]] = vars(module).get(_MARK, {})
+    return marks
+
+
+def _texts(statement: Statement) -> _Lineage:
+    return tuple(each.model_dump_json() for each in (*statement.unrelated, *statement.links()))
