@@ -181,7 +181,7 @@ def _check_same_units(statement: Statement, records: TensorRecords) -> None:
     owners = np.empty_like(records.order)  # each unit goes by its first row, whatever its number
     owners[records.order] = records.order[records.starts].repeat(records.counts)
     rows = as_bytes(digest(records.data[key] for key in sorted(records.data)))
-    units = sha256(owners).digest()
+    units = sha256(owners.data).digest()
     for earlier in statement.ancestors:
         their_rows, their_units = _GROUPINGS.get(earlier.id, (None, None))
         if their_rows == rows and their_units != units:

@@ -113,6 +113,22 @@ def test_a_frozen_backbone_is_not_charged_for_a_head_that_was_loaded(tmp_path):
     assert ancestors(with_weights_of(loaded)) == [first.id]
 
 
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_frozen_weight_takes_on_the_cost_of_an_adapter_that_is_merged_into_it(
+    is_loaded, tmp_path
+):
+    def adapted():
+        return nn.Sequential(network()[0].requires_grad_(False), nn.Linear(4, 4, bias=False))
+
+    release = fit(adapted())
+    if is_loaded:
+        release = dplib.load(saved(release, tmp_path / "first"), adapted())
+    base, adapter = release.model
+    assert ancestors(nn.Sequential(deepcopy(base).half(), nn.Linear(4, 1))) == []
+    base.weight.data = adapter.weight.data @ base.weight.data
+    assert ancestors(base.requires_grad_()) == [release.statement.id]
+
+
 def test_two_branches_count_their_common_ancestor_once():
     model, first = fit(nn.Linear(4, 4))
     left, right = fit(deepcopy(model)), fit(deepcopy(model))

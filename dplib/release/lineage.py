@@ -5,7 +5,7 @@ trained tensor, which finds its values in any model. Each module keeps a mark, w
 changes to the values, and goes along in a deep copy or a pickle.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
 from typing import NamedTuple
@@ -47,10 +47,10 @@ class _Slot(NamedTuple):
         mark = _marks(self.module).get(self.name, {})
         return _BY_VALUE.get(key) or mark.get(key, mark.get(_ANY_OTHER, ()))
 
-    def mark(self, lineage: _Lineage, before: bytes | None = None) -> None:
-        """From now on it has this lineage, unless it gets back the values that it had `before`."""
+    def mark(self, lineage: _Lineage, before: Sequence[bytes] = ()) -> None:
+        """From now on it has this lineage, unless it holds the values that it did `before`."""
         marks = _marks(self.module)
-        was = {before: self.lineage(before)} if before else {}
+        was = dict.fromkeys(before, self.lineage(before[0])) if before else {}
         # New dicts, since a shallow copy of the module shares the old ones.
         mark = marks.get(self.name, {}) | was | {_ANY_OTHER: lineage}
         vars(self.module)[_MARK] = marks | {self.name: mark}
@@ -74,31 +74,32 @@ def lineage_of(model: nn.Module) -> list[Statement]:
 def training_of(model: nn.Module, statement: Statement) -> Iterator[None]:
     """Around a training. One that stops early counts in full: why it stopped may tell as much."""
     lineage = _texts(statement)
-    before = {slot: _hashes(slot.tensor) for slot in _slots(model) if slot.tensor.requires_grad}
-    for slot, keys in before.items():
-        slot.mark(lineage, keys[0])
+    before = {slot: _hashes(slot.tensor) for slot in _slots(model) if slot.is_parameter}
+    for slot, keys in before.items():  # frozen ones too: an adapter may be merged into them
+        slot.mark(lineage, keys)
     try:
         yield
     finally:
         for slot, keys in before.items():
-            _note_values(slot.tensor, lineage, keys)
+            if slot.tensor.requires_grad:
+                _note_values(slot.tensor, lineage, keys)
 
 
 @contextmanager
 def loading_into(model: nn.Module, statement: Statement) -> Iterator[None]:
     """Around the loading of a release. What stays as it was built, like a backbone, is not its."""
-    lineage, has_changed = _texts(statement), False
+    lineage = _texts(statement)
     before = {slot: _hashes(slot.tensor) for slot in _slots(model)}
     try:
         yield
     finally:  # a load that fails has still copied what fitted
-        for slot in _slots(model):
-            keys = before.get(slot, [])  # a lazy layer had no values
-            if not keys or _hash(slot.tensor) != keys[0]:
-                slot.mark(lineage, *keys[:1])
-                _note_values(slot.tensor, lineage, keys)
-                has_changed = True
-    if not has_changed and statement.id not in {each.id for each in lineage_of(model)}:
+        slots = {slot: before.get(slot, []) for slot in _slots(model)}  # a lazy one had no values
+        changed = {slot for slot, keys in slots.items() if keys[:1] != [_hash(slot.tensor)]}
+        for slot, keys in slots.items() if changed else ():
+            slot.mark(lineage, keys)
+        for slot in changed:
+            _note_values(slot.tensor, lineage, slots[slot])
+    if not changed and statement.id not in {each.id for each in lineage_of(model)}:
         note_loaded(model, statement)  # the weights had got there by another way
 
 
@@ -137,7 +138,9 @@ def _hashes(tensor: Tensor) -> list[bytes]:
 
 def _hash(tensor: Tensor) -> bytes:
     """The same for the same values, in any dtype, shape or device."""
-    return sha256(tensor.detach().to("cpu", torch.float32).contiguous().numpy()).digest()
+    return sha256(
+        tensor.detach().to("cpu", torch.float32).flatten().contiguous().numpy().data
+    ).digest()
 
 
 def _slots(model: nn.Module) -> list[_Slot]:
