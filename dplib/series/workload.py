@@ -75,9 +75,6 @@ class SeriesWorkload(Workload[SeriesModel]):
     tiles: Tiles | None = None
     code: dict[str, str] | None = None  # the hash of each module of a user's own, once trained
 
-    def config(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude=None if self.code else {"code"})
-
     @classmethod
     def of(cls, dataset: SeriesDataset, experiment: SeriesExperiment) -> Self:
         return cls(
@@ -95,7 +92,8 @@ class SeriesWorkload(Workload[SeriesModel]):
 
     def config(self) -> dict[str, Any]:
         # Paid models are found by their config, so a key that they lack must stay out of it.
-        return self.model_dump(mode="json", exclude=None if self.tiles else {"tiles"})
+        absent = {key for key in ("tiles", "code") if not getattr(self, key)}
+        return self.model_dump(mode="json", exclude=absent)
 
     def spacing(self) -> Spacing | None:
         return self.tiles.spacing(self.shape.length, self.data.frequency) if self.tiles else None

@@ -71,7 +71,9 @@ def plan() -> None:
         keep_training(name)
         dataset = params.datasets[experiment.dataset]
         _write("train", name, training_settings(params, name))
-        described = given(dataset, exclude={"extends", "path", "budget", "unconfirmed", "paid_schema"})
+        described = given(
+            dataset, exclude={"extends", "path", "budget", "unconfirmed", "paid_schema"}
+        )
         if code := code_of(experiment.workload):  # an edit must not reach `train`, which pays
             described["code"] = code
         _write("evaluate", name, described | given(experiment, include={"evaluation"}))

@@ -10,6 +10,7 @@ from dplib.ledger.budget import Cost
 from dplib.params.experiments import Experiment
 from dplib.params.loading import AnyDataset
 from dplib.params.training import Privacy
+from dplib.privacy.delta import check_delta
 from dplib.privacy.statement import Gaussian, Laplace, exact_sum, threshold_delta, total_epsilon
 from dplib.training.planning import Plan, plan_spaced, plan_training
 from dplib.training.workload import Workload
@@ -98,6 +99,12 @@ def _left_by(schema: Entries, privacy: Privacy | None) -> Privacy | None:
     counts = [-each.epsilon for each in schema if isinstance(each, Laplace)]
     epsilon = privacy.epsilon and exact_sum([privacy.epsilon, *counts])
     return privacy.model_copy(update={"epsilon": epsilon, "delta": delta})
+
+
+def check_new_charge(dataset: AnyDataset, experiment: Experiment, plan: Plan) -> None:
+    """Refuse a delta that would not hold. Studies of public data may try any noise."""
+    if experiment.privacy and not (dataset.public or experiment.paired):
+        check_delta(experiment.privacy.delta, dataset.population, plan.entries, "privacy.")
 
 
 def _cost(experiment: Experiment, plan: Plan) -> Cost:

@@ -25,6 +25,7 @@ from dplib.privacy.statement import (
     SIMULATED_CLIENT,
     Statement,
 )
+from dplib.release.finite import not_finite
 from dplib.release.folder import altered_files, read_statement, write_release
 from dplib.stages.code import check_code
 from dplib.stages.dependencies import training_settings
@@ -68,8 +69,6 @@ def release(name: str) -> None:
         )
     # Anyone can redraw the noise of a paired run.
     if run["mechanism"] and not (failed or waits or run["paired"]):
-        from dplib.training.weights import all_finite  # and torch, which other arms can spare
-
         weights = subject.weights()
         if (charge := ledger.charge_for(weights)) is None:
             raise InputError(
@@ -77,7 +76,7 @@ def release(name: str) -> None:
                 "released; name the ledger that they were trained under in DPLIB_LEDGER, or pay "
                 f"for new ones with `dplib retrain {name}`"
             )
-        if not all_finite(weights):
+        if not_finite(weights):
             raise InputError(f"the weights of {name} are not finite; lower training.learning_rate")
         if ledger.has_sources(charge):
             declare_budgets(subject.params, ledger)

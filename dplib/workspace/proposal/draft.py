@@ -62,7 +62,7 @@ class Draft:
         return self.guess(key, value, reason)
 
     def paid_fact(self, key: str, value: Any, reason: str) -> None:
-        """What a vote found, in place of anything that was read exactly. If it is empty, nothing."""
+        """What a vote found, if anything, in place of what was read exactly."""
         if key in self.given:
             return
         self.facts = [each for each in self.facts if each != key]
