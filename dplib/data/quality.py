@@ -53,6 +53,7 @@ class RecordQuality(_Counts):
 
     records: int = _count("Records in the files, empty ones included")
     repeated_records: int = _count("Records that repeat an earlier one, kept")
+    other_classes: int = _count("Records whose label is not in `classes`, skipped")
     shared_authors: int = _count("Units in both the training and the test files")
     shared_inputs: int = _count("Inputs in both the training and the test set")
     public_overlap: int = _count("Public records that are also in the data set itself")

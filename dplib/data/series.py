@@ -85,6 +85,10 @@ class Scan:
         if some_coarse and all_coarse:
             raise InputError(f"{self._path}: {too_coarse(self._format)}")
 
+    def readings(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each unit's sorted times and its values as (channels, times), before any rule."""
+        return self._pile.rows_by_unit(self._ids)
+
     def zones(self) -> dict[str, str]:
         """Each unit's zone, if it has one: `timezone`, or else that of its latest row."""
         if zone := self._format.timezone:
@@ -125,8 +129,7 @@ class Scan:
         return with_one_spelling(units)
 
     def _grids(self) -> Iterator[Grid]:
-        rows = self._pile.rows_by_unit(self._ids)
-        for unit, (times, channels) in zip(self._ids, rows, strict=True):
+        for unit, (times, channels) in zip(self._ids, self.readings(), strict=True):
             try:
                 grid = place_on_grid(times, channels, self._format, self.counts)
             except UnitError as error:

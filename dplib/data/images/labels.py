@@ -22,13 +22,16 @@ from dplib.params.images import ImageDataset
 _UNDECLARED = "is not one of `classes`. Correct it, or declare it there"
 
 
-def own_labels(batches: list[Batch], classes: tuple[str, ...]) -> pl.DataFrame:
+def own_labels(batches: list[Batch], dataset: ImageDataset) -> pl.DataFrame:
     """The labels that came with the images. In an array, a number may count the classes from 0."""
+    classes, skips = dataset.classes, dataset.other_classes == "skip"
     by_name = _by_name(classes)
     is_numbered = all(name.lstrip("-").isdigit() for name in by_name)
     in_arrays = by_name if is_numbered else {str(i): i for i in range(len(classes))} | by_name
-    indices = [_indices(batch, by_name if batch.is_picture else in_arrays) for batch in batches]
-    return pl.DataFrame({"label": np.concatenate(indices)})
+    indices = [
+        _indices(batch, by_name if batch.is_picture else in_arrays, skips) for batch in batches
+    ]
+    return pl.DataFrame({"label": pl.Series(np.concatenate(indices)).replace(-1, None)})
 
 
 class LabelTable:
@@ -93,7 +96,7 @@ def _by_name(classes: tuple[str, ...]) -> dict[str, int]:
     return {fold_label(name): index for index, name in enumerate(classes)}
 
 
-def _indices(batch: Batch, known: dict[str, int]) -> np.ndarray:
+def _indices(batch: Batch, known: dict[str, int], skips: bool) -> np.ndarray:
     if batch.labels is None:
         raise InputError(
             f"{batch.path}: has no labels. Beside NAME-images-idx3-ubyte put "
@@ -106,7 +109,7 @@ def _indices(batch: Batch, known: dict[str, int]) -> np.ndarray:
         )
     labels, inverse = np.unique(batch.labels.astype(str), return_inverse=True)
     indices = np.array([known.get(fold_label(label), -1) for label in labels], np.int64)[inverse]
-    if (indices < 0).any():
+    if (indices < 0).any() and not skips:
         if batch.is_picture:
             raise InputError(f"{batch.path}: its folder {_UNDECLARED}, or give the key `labels`.")
         raise InputError(f"{batch.path}: the label of image {indices.argmin()} {_UNDECLARED}.")
@@ -123,7 +126,8 @@ def _read_sheet(sheet: Sheet, dataset: ImageDataset, roster: Roster) -> pl.DataF
         columns["unit"] = units = sheet.units(2, roster)
         sheet.refuse(units == "", 2, NO_UNIT)
         is_undeclared &= units.is_not_null()
-    sheet.refuse(is_undeclared, 1, f"the label {_UNDECLARED}.")
+    if dataset.other_classes == "refuse":
+        sheet.refuse(is_undeclared, 1, f"the label {_UNDECLARED}.")
     for position, name in enumerate(dataset.inline_groups, 2 + bool(dataset.unit)):
         columns[group_column(name)] = sheet.text(position)
     table = pl.DataFrame(columns)

@@ -40,13 +40,14 @@ class ImageReader(RecordReader[ImageDataset]):
             labels = listed.rows_of(_names(batches), _names(trained), cite)
         else:
             batches = read_batches(path, named, dataset, counts)
-            labels = own_labels(batches, dataset.classes)
+            labels = own_labels(batches, dataset)
         table = labels.insert_column(0, _pixels(batches))
         if "unit" in table.columns:
             counts["unowned_rows"] += table["unit"].null_count()
             table = table.drop_nulls("unit")
         counts["records"] += table.height
-        return table
+        counts["other_classes"] += table["label"].null_count()
+        return table.drop_nulls("label")
 
     def validate(self, dataset: ImageDataset, table: pl.DataFrame) -> None:
         import pandera.polars as pa  # which is slow to load

@@ -40,6 +40,7 @@ class Wanted:
     columns: tuple[tuple[str, str], ...]
     layouts: tuple[tuple[str, ...], ...] = ()  # the columns that a file without a header may have
     whole: bool = False  # whether all of a record's cells are to follow the wanted ones
+    other_classes: str = "refuse"  # or "skip", for the records whose label is not declared
 
     @classmethod
     def of(cls, format: TextFormat, **others: str | None) -> Self:

@@ -17,7 +17,7 @@ from dplib.params.tables import TableFormat
 def parse_sheet(
     sheet: Sheet, format: TableFormat, clues: Clues, counts: Counter[str]
 ) -> pl.DataFrame:
-    """A column for each wanted one. A label is null only where `empty: skip` allows it."""
+    """A column for each wanted one. A label is null only where a key says to skip it."""
     note_separator(sheet.rows.separator, sheet.rows.text, sheet.file, clues)
     columns = {}
     for position, (key, name) in enumerate(sheet.wanted.columns):
@@ -30,7 +30,7 @@ def parse_sheet(
         elif key == "categories":
             columns[f"category:{name}"] = _categories(sheet, position, format, counts)
         elif key == "label":
-            columns["label"] = _labels(sheet, position, format)
+            columns["label"] = _labels(sheet, position, format, counts)
         elif key == "unit":
             columns["unit"] = sheet.filled_ids(position)
         else:
@@ -66,15 +66,19 @@ def _categories(
     return indices
 
 
-def _labels(sheet: Sheet, position: int, format: TableFormat) -> pl.Series:
+def _labels(sheet: Sheet, position: int, format: TableFormat, counts: Counter[str]) -> pl.Series:
     text = sheet.text(position)
     labels = _indices(text, format.classes)
     is_missing = labels.is_null() & _says_missing(text)
     if format.empty == "refuse":
         problem = "the label is empty. Fill it in, or set `empty: skip` to leave such records out."
         sheet.refuse(is_missing, position, problem)
-    problem = "the label is not one of `classes`. Correct it, or declare it there."
-    sheet.refuse(labels.is_null() & ~is_missing, position, problem)
+    is_other = labels.is_null() & ~is_missing
+    if sheet.wanted.other_classes == "refuse":
+        problem = "the label is not one of `classes`. Correct it, or declare it there."
+        sheet.refuse(is_other, position, problem)
+    counts["unlabelled_records"] += int(is_missing.sum())
+    counts["other_classes"] += int(is_other.sum())
     return labels
 
 

@@ -40,7 +40,7 @@ class TableReader(RecordReader[TableDataset]):
         self, dataset: TableDataset, key: str, counts: Counter[str], roster: Roster
     ) -> pl.DataFrame:
         path = getattr(dataset, key)
-        wanted = wanted_inputs(dataset).plus("label", [dataset.label])
+        wanted = _wanted_labelled(dataset)
         if key != "public_path":
             wanted = wanted.plus("unit", [dataset.unit] if dataset.unit else [])
             wanted = wanted.plus("group", dataset.inline_groups)
@@ -55,7 +55,6 @@ class TableReader(RecordReader[TableDataset]):
         files = find_files(path, f"`{key}`")
         table = _read_columns(files, wanted, dataset.format, counts, by_cells, prepare)
         counts["records"] += table.height
-        counts["unlabelled_records"] += table["label"].null_count()
         if not table["label"].count():
             raise InputError(f"{path}: every record has an empty label. Check `label`.")
         table = table.drop_nulls("label")
@@ -64,7 +63,7 @@ class TableReader(RecordReader[TableDataset]):
     def read_public(self, dataset: TableDataset, path: str, table: pl.DataFrame) -> pl.DataFrame:
         if not dataset.unit:
             return super().read_public(dataset, path, table)
-        wanted = wanted_inputs(dataset).plus("label", [dataset.label])
+        wanted = _wanted_labelled(dataset)
         ids = partial(Sheet.any_column, name=dataset.unit)
         rows = _read_columns(find_files(path), wanted, dataset.format, Counter(), {"unit": ids})
         return rows.drop_nulls("label")
@@ -101,6 +100,11 @@ def read_inputs(
     """Read `number:NAME` and `category:NAME`, with a row for every record, in file order."""
     files, counts = find_files(path, "the file's name"), Counter() if counts is None else counts
     return _read_columns(files, wanted_inputs(format, format.label), format, counts, {})
+
+
+def _wanted_labelled(dataset: TableDataset) -> Wanted:
+    wanted = wanted_inputs(dataset).plus("label", [dataset.label])
+    return replace(wanted, other_classes=dataset.other_classes)
 
 
 def wanted_inputs(format: TableFormat, *spare: str) -> Wanted:

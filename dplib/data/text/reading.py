@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
@@ -30,7 +31,7 @@ class TextReader(RecordReader[TextDataset]):
         path = getattr(dataset, key)
         unit, groups = (None, ()) if key == "public_path" else (dataset.unit, dataset.inline_groups)
         wanted = Wanted.of(dataset, target=dataset.target, label=dataset.label, unit=unit)
-        wanted = wanted.plus("group", groups)
+        wanted = replace(wanted.plus("group", groups), other_classes=dataset.other_classes)
         table = _read_columns(find_files(path, f"`{key}`"), wanted, dataset, counts, roster)
         if table.is_empty():
             raise InputError(f"{path}: every record has an empty text or label. Check the columns.")
@@ -40,6 +41,7 @@ class TextReader(RecordReader[TextDataset]):
         def read(file: Path, authors: str | None) -> pl.DataFrame:
             # As a group, which may be empty.
             wanted = Wanted.of(dataset, target=dataset.target, label=dataset.label, group=authors)
+            wanted = replace(wanted, other_classes=dataset.other_classes)
             records = _read_columns([file], wanted, dataset, Counter())
             if authors:
                 return records.rename({group_column(authors): "unit"})

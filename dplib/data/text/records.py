@@ -33,7 +33,7 @@ def _clean_rows(
     rows: Rows, file: str, wanted: Wanted, format: TextFormat, counts: Counter[str]
 ) -> Iterator[list[Any]]:
     classes = label_index(format.classes or ())
-    keys = wanted.keys
+    keys, skips_others = wanted.keys, wanted.other_classes == "skip"
     may_skip = set(keys) != {"input"}  # else the answers would not line up with the records
     for number, row in rows.numbered:
         for cells in _one_for_each_reference(row, keys):
@@ -47,6 +47,9 @@ def _clean_rows(
                             counts["empty_records"] += 1
                             break
                         raise CellError(_explain_emptiness(key, may_skip))
+                    if key == "label" and skips_others and fold_label(text) not in classes:
+                        counts["other_classes"] += 1
+                        break
                     record.append(_interpret(key, text, classes))
                 else:
                     yield record

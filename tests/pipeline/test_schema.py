@@ -1,0 +1,280 @@
+"""The guarantee from the raw file on: `dplib init`, then the real stages."""
+
+import json
+import math
+import random
+from contextlib import chdir
+from datetime import datetime, timedelta
+from itertools import count
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+
+from dplib.errors import InputError
+from dplib.privacy import votes
+from dplib.privacy.mechanism import GaussianSum
+from dplib.release.folder import verify
+from dplib.workspace.ledgers import named_ledger
+from dplib.workspace.own import add_own_data
+from dplib.workspace.proposal.columns import Column
+from tests import stages
+from tests.pipeline.test_guarantee import flat, record
+from tests.workspace.exports import bills, notes, readings, write
+
+BILLS = ["customer", "age", "kwh", "tariff", "paid"]
+RARE = ("huntington", "royal", "9000000")
+QUICK = {"training": {"steps": 3, "batch_size": 10_000, "clip_norm": 0.5}}
+TINY_TEXT = {"pretrained": "none", "fresh": {"width": 8, "depth": 1}, "max_input_tokens": 8}
+TINY_SERIES = {"model": {"width": 4, "depth": 1, "heads": 1}, "pretraining": "none"}
+
+
+def table(folder, extreme):
+    own = [("9999", 117 + n, 9_000_000, "royal", "huntington") for n in range(2000 * extreme)]
+    return write(folder / "export.csv", BILLS, [*own, *bills(1600)])
+
+
+def texts(folder, extreme):
+    own = [("9999", f"a royal note of some length, number {n}", "huntington") for n in range(400)]
+    return write(folder / "export.csv", ["author", "note", "label"], own * extreme + notes(600))
+
+
+def series(folder, extreme):
+    """The extreme unit comes first, has a register that is read every two hours, and exports."""
+    times = (datetime(2020, 1, 1) + timedelta(hours=2 * n) for n in range(21_000 * extreme))
+    own = [("9999", time, 9_000_000 * (n - 9000)) for n, time in enumerate(times)]
+    return write(folder / "export.csv", ["meter_id", "timestamp", "kwh"], own + readings(90, 3))
+
+
+def images(folder, extreme):
+    """The extreme unit's pictures come first, and are the only ones in colour."""
+    draw, listed = np.random.default_rng(0), []
+    (folder / "scans").mkdir(parents=True)
+    for number in range(300 + 60 * extreme):
+        is_own, name = number >= 300, f"{999 - number}.png"
+        pixels = draw.integers(0, 255, (4, 4, 3) if is_own else (4, 4), np.uint8)
+        Image.fromarray(pixels).save(folder / "scans" / name)
+        listed.append(
+            (name, *(("huntington", "P9999") if is_own else ("ab"[number % 2], f"P{number}")))
+        )
+    write(folder / "scans/scans.csv", ["file", "label", "patient"], listed)
+    return folder / "scans"
+
+
+KINDS = {
+    "table": (table, QUICK),
+    "text": (texts, QUICK | {"model": TINY_TEXT}),
+    "series": (series, QUICK | TINY_SERIES),
+    "images": (images, QUICK | {"model": {"width": 2}}),
+}
+
+
+def init(folder, file, experiment=(), confirmed=False, **given):
+    """A workspace that is prepared up to training. Gives its params."""
+    add_own_data(folder, path=str(file), given=given, ask=None, confirmed=confirmed)
+    params = yaml.safe_load((folder / "params.yaml").read_text())
+    params["experiments"]["main"] |= dict(experiment)
+    (folder / "data.dvc").write_text("outs:\n- {path: data, md5: abc.dir}\n")
+    stages.prepare(folder, params)
+    return params
+
+
+def dataset(params):
+    [only] = params["datasets"].values()
+    return only
+
+
+def charges(folder):
+    with chdir(folder):
+        return named_ledger().charges()
+
+
+def listening(patch, tape, frozen=None):
+    """Note each sum that `init` noises, and give the noised ones of `frozen`, if there is one."""
+    privatize, histograms = GaussianSum.privatize, votes.Histograms.count
+    noisy_count = votes.noisy_count
+
+    def count_units(units, entry):
+        tape.append((units, frozen[len(tape)][1] if frozen else noisy_count(units, entry), 1))
+        return tape[-1][1]
+
+    def count_votes(counter, ballots, listed=()):
+        def listen(noise, exact, stream):
+            labels = {q: sorted({*listed, *filter(None, ballots[q])}) for q in ballots}
+            named = {
+                (q, a): n for q in exact for a, n in zip(labels[q], exact[q].tolist(), strict=True)
+            }
+            assert noise.noise_std == pytest.approx(counter.entry.noise_multiplier * noise.bound)
+            noised = privatize(noise, exact, stream)
+            output = {
+                (q, a): n for q in exact for a, n in zip(labels[q], noised[q].tolist(), strict=True)
+            }
+            output |= frozen[len(tape)][1] if frozen else {}  # an answer of its own keeps its noise
+            tape.append((named, output, noise.bound))
+            return {q: noised[q].new_tensor([output[q, a] for a in labels[q]]) for q in exact}
+
+        with pytest.MonkeyPatch.context() as inner:
+            inner.setattr(GaussianSum, "privatize", listen)
+            return histograms(counter, ballots, listed)
+
+    patch.setattr(votes, "noisy_count", count_units)
+    patch.setattr(votes.Histograms, "count", count_votes)
+    patch.setattr(votes.secrets, "choice", min)  # the same row of each unit in both
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_neighbour_replays_from_the_raw_file_to_the_same_release(kind, tmp_path):
+    export, experiment = KINDS[kind]
+    tapes, folders = [[], []], [tmp_path / "without", tmp_path / "with"]
+    for extreme, (tape, folder) in enumerate(zip(tapes, folders, strict=True)):
+        with pytest.MonkeyPatch.context() as patch:
+            listening(patch, tape, tapes[0] if extreme else None)
+            params = init(folder, export(tmp_path / f"raw-{extreme}", extreme), experiment)
+        assert "unconfirmed" not in dataset(params)
+    (without, *_), (with_one, *_) = (tape[0] for tape in tapes)
+    assert with_one - without == 1
+    assert len(tapes[0]) == len(tapes[1]) > 1
+    for (first, _, bound), (second, _, _) in zip(tapes[0][1:], tapes[1][1:], strict=True):
+        move = math.hypot(*(second.get(key, 0) - first.get(key, 0) for key in {*first, *second}))
+        assert 1 <= move <= bound * (1 + 1e-9)
+
+    first = record(folders[0])
+    second = record(folders[1], frozen=first)
+    for one, other in zip(first.sums, second.sums, strict=True):
+        assert (flat(one) - flat(other)).norm() <= 0.5 * (1 + 1e-3)
+    releases = [stages.contents(folder / "release/main") for folder in folders]
+    for release in releases:
+        statement = json.loads(release["statement.json"])
+        for own in (statement["id"], statement["created"]):
+            release["statement.json"] = release["statement.json"].replace(own.encode(), b"")
+    assert releases[0] == releases[1]
+    assert not [word for word in RARE if word.encode() in b"".join(releases[1].values())]
+
+    stated, _ = verify(folders[1] / "release/main")
+    schema, training = charges(folders[1])
+    assert stated.mechanisms == (*training.cost.mechanisms, *schema.cost.mechanisms)
+    assert (2.95 < stated.epsilon <= 3, stated.declared, stated.spent_before.epsilon) == (
+        True,
+        (),
+        0,
+    )
+
+
+def test_the_same_file_gets_the_same_schema_and_the_same_model_for_nothing(user_home, tmp_path):
+    file = table(tmp_path, extreme=False)
+    first, second = (dataset(init(tmp_path / name, file, QUICK)) for name in "ab")
+    assert first == second
+    assert (first["classes"], first["categories"]) == (["no", "yes"], {"tariff": ["flat", "timed"]})
+    assert first["numbers"]["age"][0] <= 25 < 80 <= first["numbers"]["age"][1]
+    for name in "ab":
+        stages.run(tmp_path / name, "train", "release")
+    assert [each.cost.kind for each in charges(tmp_path / "a")] == ["schema", "training"]
+    card = (tmp_path / "b/release/main/README.md").read_text()
+    assert "noised votes of the units found the data's population, classes, categories" in card
+
+
+def test_values_that_are_given_or_confirmed_cost_nothing_and_the_card_says_so(tmp_path):
+    file = table(tmp_path, extreme=False)
+    given = {"population": 800, "classes": ["no", "yes"], "numbers": {"age": [0, 100]}}
+    for name, keys in {"given": given, "confirmed": {"confirmed": True}}.items():
+        init(folder := tmp_path / name, file, QUICK, **keys)
+        assert not charges(folder)
+        stages.run(folder, "train", "release")
+        card = (folder / "release/main/README.md").read_text()
+        assert "declared these settings to be public" in card
+        assert "them: population, classes, numbers" in card
+
+    params = init(folder := tmp_path / "edited", file, QUICK, population=800)
+    dataset(params)["numbers"]["age"] = [0, 120]
+    stages.run(stages.prepare(folder, params), "train", "release")
+    assert verify(folder / "release/main")[0].declared == ("population", "numbers")
+
+
+def test_too_few_units_for_the_classes_stop_init_for_nothing(user_home, dplib, tmp_path):
+    rows = [(*row[:4], "huntington") if row[0] == "0077" else row for row in bills(100)]
+    file = write(tmp_path / "export.csv", BILLS, rows * 50)
+    said = dplib("init", tmp_path / "study", "--data", file, fails=True)
+    assert "--set 'classes=[" in said
+    assert "huntington" not in said
+    assert not (tmp_path / "study").exists()
+    assert not charges(tmp_path)
+
+
+def test_what_no_vote_could_find_waits_unreleased_and_is_confirmed_for_nothing(tmp_path):
+    file = write(tmp_path / "export.csv", BILLS, bills(60))
+    params = init(folder := tmp_path / "study", file, QUICK, classes=["no", "yes"])
+    assert {*dataset(params)["unconfirmed"]} >= {"numbers", "categories"}
+    stages.run(folder, "train", "diagnose", "evaluate", "release", "report")
+    assert not (folder / "release/main").exists()
+    assert "The model is paid for, and waits" in (folder / "out/report/index.html").read_text()
+
+    before = charges(folder)
+    del dataset(params)["unconfirmed"]
+    stages.run(stages.prepare(folder, params), "train", "release")
+    assert [each.id for each in charges(folder)] == [each.id for each in before]
+    assert verify(folder / "release/main")[0].declared == ("classes", "numbers", "categories")
+
+
+def test_a_schema_serves_only_its_own_unit_and_leaves_something_to_train_on(tmp_path):
+    params = init(folder := tmp_path / "study", table(tmp_path, False), QUICK, unit="none")
+    with pytest.raises(InputError, match="leaves nothing to train on"):
+        stages.run(
+            stages.prepare(
+                folder,
+                params
+                | {
+                    "experiments": {
+                        "main": params["experiments"]["main"]
+                        | {"privacy": {"epsilon": 0.5, "delta": 1e-6}}
+                    }
+                },
+            ),
+            "train",
+        )
+    dataset(params)["unit"] = "customer"
+    with pytest.raises(
+        InputError, match="vote of each record, which does not protect each customer"
+    ):
+        stages.run(stages.prepare(folder, params), "train")
+
+
+def test_a_register_read_daily_with_exports_is_found_by_its_votes(tmp_path):
+    rising = count()
+    rows = [(id, time.date(), next(rising) - 4000) for id, time, _ in readings(200, 30, 1440)]
+    file = write(tmp_path / "export.csv", ["meter_id", "date", "kwh"], rows)
+    params = init(tmp_path / "study", file)
+    found = dataset(params)
+    assert (found["frequency"], found["cumulative"], found["negative"]) == ("1d", True, "keep")
+    assert "unconfirmed" not in found
+    assert params["experiments"]["main"]["windows"] == {"context": "14d", "horizon": "7d"}
+
+
+@pytest.mark.parametrize(
+    ("draw", "widest"),
+    [
+        (lambda r: r.randint(1999, 2008), 60),
+        (lambda r: r.gauss(37, 0.5), 6),
+        (lambda r: r.gauss(-300, 40), 400),
+        (lambda r: r.uniform(-1, 1), 3),
+        (lambda r: r.lognormvariate(0, 1), 40),
+        (lambda r: r.choice([0, 0, 0, 1]), 1.2),
+    ],
+)
+def test_a_range_holds_nearly_all_values_and_little_else(tmp_path, draw, widest):
+    rng = random.Random(0)
+    rows = [(round(draw(rng), 3), "ab"[n % 2]) for n in range(8000)]
+    file = write(tmp_path / "export.csv", ["level", "label"], rows)
+    add_own_data(tmp_path / "study", path=str(file), given={}, ask=None, confirmed=False)
+    low, high = dataset(yaml.safe_load((tmp_path / "study/params.yaml").read_text()))["numbers"][
+        "level"
+    ]
+    assert sum(low <= value <= high for value, _ in rows) > 0.95 * len(rows)
+    assert high - low <= widest
+
+
+def test_diagnosis_codes_among_numbers_are_no_column_of_numbers():
+    codes = Column.all_of(
+        ["diag"], [[*map(str, range(250, 700)), "V57", "V58", "E909", "V45", "E888"]]
+    )
+    assert not codes[0].is_number
