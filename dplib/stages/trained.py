@@ -88,7 +88,7 @@ class Subject:
             )
         if self.dataset.paid_schema and json.dumps(now, ensure_ascii=False).isascii():
             # No name needs it, so one unit's text may be all that `init` guessed it from.
-            now["encoding"] = None
+            now |= {"encoding": None} if "encoding" in now else {}
         check_code(self.name, run)
         code = {"code": run["code"]} if "code" in run else {}
         workload = workload_from(run["config"] | {"data": now} | code).caching_in(cache_path())

@@ -41,8 +41,8 @@ def texts(folder, extreme):
 
 
 def series(folder, extreme):
-    """The extreme unit comes first, has a register that is read every two hours, and exports."""
-    times = (datetime(2020, 1, 1) + timedelta(hours=2 * n) for n in range(21_000 * extreme))
+    """The extreme unit comes first, has a register that is read every five minutes, and exports."""
+    times = (datetime(2020, 1, 1) + timedelta(minutes=5 * n) for n in range(21_000 * extreme))
     own = [("9999", time, 9_000_000 * (n - 9000)) for n, time in enumerate(times)]
     return write(folder / "export.csv", ["meter_id", "timestamp", "kwh"], own + readings(90, 3))
 

@@ -63,14 +63,16 @@ def rough_range(counts: Counts, deviation: float) -> Range | None:
 
 def fine_range(counts: Counts, deviation: float, rough: Range, voters: float) -> list[Any]:
     """The part of a rough range that holds nearly all of its `voters`, if the votes show one."""
-    kept = [at for at, place in enumerate(PLACES) if counts[place] > (_SURE - 0.5) * deviation]
-    low, high = rough
-    if kept:
-        inside = sum(counts[place] for place in PLACES[kept[0] : kept[-1] + 1])
-        slack = min(2 * deviation * math.sqrt(kept[-1] - kept[0] + 2), voters / 10)
-        if inside >= 0.99 * voters - slack:
-            step = (high - low) / len(PLACES)
-            low, high = max(low, low + (kept[0] - 1) * step), min(high, low + (kept[-1] + 2) * step)
+    votes, (low, high) = [counts[place] for place in PLACES], rough
+    step = (high - low) / len(votes)
+    if kept := [at for at, count in enumerate(votes) if count > _SURE * deviation]:
+        # Tails are too thin for any one part to show, but their sum does.
+        for margin in (2**power for power in range(8)):
+            first, end = max(kept[0] - margin, 0), min(kept[-1] + 1 + margin, len(votes))
+            slack = min(deviation * math.sqrt(end - first), voters / 50)
+            if sum(votes[first:end]) >= 0.995 * voters - slack:
+                low, high = low + first * step, low + end * step
+                break
     return rounded_outwards(low, high, digits=2)
 
 
