@@ -224,16 +224,17 @@ def _training(statement: Statement, entries: Sequence[Gaussian]) -> str:
     steps = count(sum(each.steps for each in entries), terms.step)
     what = "whole update, after its local training," if statement.federation else "gradient"
     bound = f"norm {first.clip_norm:g}" if first.clip_norm else f"that {terms.step}'s threshold"
-    noise = f"{first.noise_multiplier:g} times that to the sum"
+    scale = 2 if statement.span_hours else 1
+    noise = f"{scale * first.noise_multiplier:g} times that to the sum"
     if len(entries) > 1:
         noise += (
-            f" at first, falling to {entries[-1].noise_multiplier:g} times in {len(entries)} "
-            "stages that are all accounted"
+            f" at first, falling to {scale * entries[-1].noise_multiplier:g} times in "
+            f"{len(entries)} stages that are all accounted"
         )
     taken = f"every {terms.unit} with probability {first.sample_rate:.4g}"
     if statement.span_hours:
         taken = "windows so far apart that a span meets at most one"
-        bound += ", so that replacing a span moves their sum by at most twice as much"
+        noise += ". A span can move the sum by two clip norms, so the multiplier is half of this"
     return (
         f"Training took {steps}. Each took {taken}, "
         f"clipped each one's {what} to {bound}, and added Gaussian noise "
