@@ -11,7 +11,8 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 TESTS = ["tests/pipeline/test_guarantee.py", "tests/training/test_guarantee_of_rules.py"]
 TESTS += ["tests/pipeline/test_one_series.py", "tests/series/test_tiles.py"]
-QUICK = "(diffusion or of_rules or one_series or test_tiles)"
+TESTS += ["tests/pipeline/test_schema.py", "tests/privacy/test_votes.py"]
+QUICK = "(diffusion or of_rules or one_series or test_tiles or test_votes or (raw_file and table))"
 
 
 class Fault(NamedTuple):
@@ -120,6 +121,31 @@ FAULTS = {
     ),
     "a divisor that is not the period's tiles": Fault(
         "training/planning.py", "every_tile, spacing.tiles,", "every_tile, 5,", "noise_that_ran"
+    ),
+    "a vote for each row": Fault(
+        "privacy/votes.py",
+        "[secrets.choice(own) for own in rows.values()]",
+        "[row for own in rows.values() for row in own]",
+        "raw_file",
+    ),
+    "votes on many questions noised as one": Fault(
+        "privacy/votes.py", "GaussianSum(math.sqrt(self.questions),", "GaussianSum(1,", "raw_file"
+    ),
+    "a label shown without a threshold": Fault(
+        "privacy/votes.py", "count >= least", "True", "raw_file"
+    ),
+    "ranges kept as they were read": Fault(
+        "workspace/proposal/voting.py",
+        'draft.paid_fact("numbers", ranges,',
+        'draft.paid_fact("numbers", {n: [0, self._columns[f"column {n}"].numbers(None).max()] '
+        "for n in ranges},",
+        "raw_file",
+    ),
+    "a schema left out of the statement": Fault(
+        "stages/release.py", "[charge, *schemas.values(),", "[charge,", "raw_file"
+    ),
+    "the thresholds' delta not counted": Fault(
+        "privacy/statement.py", "[delta, -threshold_delta(mechanisms)]", "[delta]", "comes_out_of"
     ),
 }
 

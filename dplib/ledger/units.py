@@ -9,6 +9,7 @@ from dplib.ledger.charges import Charge
 from dplib.ledger.schema import RECORD
 from dplib.ledger.store import Database, insert
 from dplib.params.fields import fold
+from dplib.privacy.statement import SPAN
 
 _UNKNOWN = "whole unit"  # of a charge that kept no name, and which any named unit may be
 
@@ -27,13 +28,17 @@ class Units:
         """Refuse a charge unless its unit holds that of every earlier one."""
         self._refuse_finer(account.unit)
         if others := self._unrelated(account.unit):
-            command = f"dplib relate-units {account.name}"
-            nested = f"If each {describe(account.unit)} holds several, run `{command} --contains`. "
+            command, new = f"dplib relate-units {account.name}", describe(account.unit)
+            ways = [
+                f"If those are one under two names, run `{command} --same`. "
+                * _may_be_same(account.unit, others),
+                f"If each {new} holds several, run `{command} --contains`. "
+                * (account.unit != RECORD),
+            ]
             raise BudgetError(
                 f"this data's budget has been spent on protecting each {describe(others[0])}, and "
-                f"this would protect each {describe(account.unit)}. If those are the same under "
-                f"two names, run `{command} --same`. {nested if account.unit != RECORD else ''}"
-                "Otherwise name the earlier column in `unit`. Nothing was charged."
+                f"this would protect each {new}. {''.join(ways)}Otherwise go back to the earlier "
+                "unit. Nothing was charged."
             )
 
     def relate(self, unit: str, same: bool) -> list[str]:
@@ -42,6 +47,8 @@ class Units:
         if unit == RECORD and not same:
             raise InputError("a record holds no other unit; name the earlier column in `unit`")
         others = self._unrelated(unit)
+        if same and not _may_be_same(unit, others):
+            raise InputError("a span of time is no other unit; if it is the longer, use --contains")
         pairs = [(other, unit) for other in others] + [(unit, other) for other in others if same]
         rows = ({"account": self._number, "unit": each, "holder": held} for each, held in pairs)
         insert(self._database, "units", *rows)
@@ -57,8 +64,8 @@ class Units:
             if not self.holds(unit, holder):
                 raise BudgetError(
                     f"this data's budget is for each {describe(holder)}, and a run that protects "
-                    f"each {describe(unit)} has no finite price for one; name that column in "
-                    "`unit`. Nothing was charged."
+                    f"each {describe(unit)} has no finite price for one; go back to that unit. "
+                    "Nothing was charged."
                 )
 
     def _unrelated(self, unit: str) -> list[str]:
@@ -75,6 +82,10 @@ class Units:
         while more := {to for each, to in self._within if fold(each) in map(fold, found)} - found:
             found |= more
         return found
+
+
+def _may_be_same(unit: str, others: Sequence[str]) -> bool:
+    return not any(each.startswith(SPAN) for each in (unit, *others))
 
 
 def describe(unit: str) -> str:

@@ -13,6 +13,7 @@ from dplib.privacy.accounting import GaussianSteps, Guarantee, account
 
 FORMAT_VERSION = 2
 SCHEMA = "schema: "  # begins the `statistic` of each entry that paid for a data set's settings
+SPAN = "span of "  # begins the unit of a single series
 NOT_COVERED = (
     "Other models and figures from the same data: their costs add to this one.",
     "Choices made after seeing runs without privacy, or the exact metrics of the workspace.",
@@ -169,7 +170,7 @@ class Statement(_Record):
 def span_unit(hours: int) -> str:
     """The unit of a single series, as the statement and the ledger name it."""
     number, noun = (hours, "hour") if hours % 24 else (hours // 24, "day")
-    return f"span of {number} {noun}{'s' * (number > 1)}"
+    return f"{SPAN}{number} {noun}{'s' * (number > 1)}"
 
 
 def total_epsilon(mechanisms: Sequence[Gaussian | Laplace], delta: float) -> Guarantee:

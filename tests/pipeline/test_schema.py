@@ -15,6 +15,7 @@ from PIL import Image
 from dplib.errors import InputError
 from dplib.privacy import votes
 from dplib.privacy.mechanism import GaussianSum
+from dplib.privacy.stream import SecretStream
 from dplib.release.folder import verify
 from dplib.workspace.ledgers import named_ledger
 from dplib.workspace.own import add_own_data
@@ -44,7 +45,7 @@ def series(folder, extreme):
     """The extreme unit comes first, has a register that is read every five minutes, and exports."""
     times = (datetime(2020, 1, 1) + timedelta(minutes=5 * n) for n in range(21_000 * extreme))
     own = [("9999", time, 9_000_000 * (n - 9000)) for n, time in enumerate(times)]
-    return write(folder / "export.csv", ["meter_id", "timestamp", "kwh"], own + readings(90, 3))
+    return write(folder / "export.csv", ["meter_id", "timestamp", "kwh"], own + readings(140, 3))
 
 
 def images(folder, extreme):
@@ -261,7 +262,10 @@ def test_a_register_read_daily_with_exports_is_found_by_its_votes(tmp_path):
         (lambda r: r.choice([0, 0, 0, 1]), 1.2),
     ],
 )
-def test_a_range_holds_nearly_all_values_and_little_else(tmp_path, draw, widest):
+def test_a_range_holds_nearly_all_values_and_little_else(tmp_path, monkeypatch, draw, widest):
+    keys = (SecretStream(bytes([n])) for n in count())
+    monkeypatch.setattr(votes, "SecretStream", keys.__next__)
+    monkeypatch.setattr(votes, "noisy_count", lambda units, _: units)
     rng = random.Random(0)
     rows = [(round(draw(rng), 3), "ab"[n % 2]) for n in range(8000)]
     file = write(tmp_path / "export.csv", ["level", "label"], rows)

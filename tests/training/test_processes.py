@@ -71,7 +71,7 @@ def train_stage(*folders, stop_at=None):
 
 def charges(folder):
     with chdir(folder):
-        return open_ledger().balance(account_of(planned(), "records")).charges
+        return open_ledger(planned()).balance(account_of(planned(), "records")).charges
 
 
 def copies(folder, *names):

@@ -40,6 +40,7 @@ _TEXT = re.compile(
     r"|note|message|title|content|body|description|document|premise|file|mr|ref)s? ?\d?"
 )
 _FORMS_OF_IDS = (r"\w@\w", r"^\S*\d\d\S*$", r"^[A-ZÀ-Þ]\S+,?( [A-ZÀ-Þ]\S+)+$")
+_BAND = r"^[<>]|^[\[(]?\d+-\d+[)\]]?$|\+$"  # like >300, [70-80) or 65+
 _MEASURES = r"(?i)^[kmg]?(wh?|varh?|va)$|^(m3|m³|°?[cf]|%|l|kg|mg|ml)$"
 
 
@@ -145,7 +146,7 @@ class Column:
         if 2 * are_rounded(self._judged).sum() > len(self._judged) and self.mostly(r"E\+1\d$"):
             return True  # as a spreadsheet leaves long ids
         if not self.is_number:
-            is_coded = self.mostly(r"^\S*\d\d\S*$|@") and not self.mostly(r"^[<>]|^\d+-\d+$|\+$")
+            is_coded = self.mostly(r"^\S*\d\d\S*$|@") and not self.mostly(_BAND)
             return self.length < 4 and self.distinct > (9 if is_coded else MOST_CATEGORIES)
         if not self.mostly(r"^\d{3,}$") or self.mostly(r"0$|^(19|20)\d\d$"):  # amounts, years
             return False

@@ -109,7 +109,9 @@ def _edge(at: int) -> float:
 
 def _cluster(votes: Sequence[float], deviation: float) -> list[int]:
     """The sizes that are surely there, and the likely ones beside them."""
-    found = {at for at, count in enumerate(votes) if count > _SURE * deviation}
+    # One that is far from the rest would ruin the range, so all but the commonest need more.
+    least = max(min(max(votes), (_SURE + 1) * deviation), _SURE * deviation)
+    found = {at for at, count in enumerate(votes) if count >= least}
     likely = [at for at, count in enumerate(votes) if count > _LIKELY * deviation]
     while (
         more := {
