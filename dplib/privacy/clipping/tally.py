@@ -11,6 +11,10 @@ from dplib.privacy.clipping.objective import Objective, working_dtype
 from dplib.privacy.clipping.precision import full_precision
 from dplib.privacy.clipping.styles import Bound
 
+# A float32 sum of like gradients drifts with the square of their number, and one unit can change
+# the order of the others. So after this many units, the sum is carried over into float64.
+_MOST_UNITS = 256
+
 
 @dataclass(frozen=True)
 class ClippedSum:
@@ -29,6 +33,8 @@ class Tally:
         self._parameters, self._bound, self._scale = objective.parameters, bound, scale
         self._dtypes = {working_dtype(parameter) for parameter in self._parameters.values()}
         self._sums: dict[str, Tensor] = {}
+        self._carried: dict[str, Tensor] = {}
+        self._units_in_sums = 0
         shape = (units, len(self._parameters))
         self._norms = torch.zeros(shape, dtype=torch.float64, device=objective.device)
         self._losses = self._norms.new_zeros(units)
@@ -42,6 +48,9 @@ class Tally:
         self._norms[measured.units] = norms
         self._losses[measured.units] = measured.losses.double()
 
+        if self._units_in_sums >= _MOST_UNITS:
+            self._carry_over()
+        self._units_in_sums += len(measured.units)
         exact = (self._scale * self._bound.weights(norms)).T.contiguous()
         weights = {dtype: round_down(exact, dtype).unbind() for dtype in self._dtypes}
         with full_precision():
@@ -52,7 +61,18 @@ class Tally:
 
     def result(self) -> ClippedSum:
         sums = {name: self._sum(name) for name in self._parameters}
+        while self._carried:
+            name, carried = self._carried.popitem()
+            sums[name].copy_(carried.add_(sums[name]))
         return ClippedSum(sums, self._norms, self._losses, self._bound.weights(self._norms))
+
+    def _carry_over(self) -> None:
+        for name, total in self._sums.items():
+            if name not in self._carried:
+                self._carried[name] = torch.zeros_like(total, dtype=torch.float64)
+            self._carried[name] += total
+            total.zero_()
+        self._units_in_sums = 0
 
     def _sum(self, name: str) -> Tensor:
         if name not in self._sums:

@@ -20,5 +20,6 @@ def test_ten_times_the_batch_leaves_peak_memory_the_same():
     small, large = ({"x": torch.randn(rows, 24, 32)} for rows in (32, 320))
     clipper = Clipper(model, squares, stand_in_like(small), clip_norm=1.0)
     peak = peak_bytes(lambda: clipper(small, None, 16))
-    assert peak_bytes(lambda: clipper(large, None, 16)) < 1.02 * peak
+    carried = 8 * sum(weight.numel() for weight in model.parameters())  # the sum, in float64
+    assert peak_bytes(lambda: clipper(large, None, 16)) < 1.02 * peak + carried
     assert peak_bytes(lambda: clipper(large)) > 10 * peak

@@ -47,6 +47,15 @@ def test_one_row_among_1023_alike_moves_the_sum_by_a_clip_norm(dtype, autocast, 
         assert moved / CLIP_NORM == pytest.approx(0 if math.isnan(scale) else 1, abs=0.01)
 
 
+def test_a_long_sum_does_not_drift_when_one_row_changes_its_order():
+    model, row = network(), torch.randn(1, 1, 32)
+    alike = row.expand(16_383, -1, -1)
+    clipper = Clipper(model, guarded, stand_in_like({"x": row}), clip_norm=CLIP_NORM)
+    without = clipper({"x": alike}, None, 128).gradients
+    beside = clipper({"x": torch.cat([alike, math.nan * row])}, None, 128).gradients
+    assert distance(beside, without) < 0.005 * CLIP_NORM
+
+
 def test_a_float32_model_that_rounds_to_half_precision_sees_one_unit_at_a_time():
     def rounding(model, batch):
         return squares(model[1:], {"x": model[0](batch["x"]).half().float()})
