@@ -79,7 +79,7 @@ def test_the_stage_spreads_on_loopback_and_dies_whole(tmp_path):
     stages.prepare(tmp_path, CASE.params(training=training))
     assert (tmp_path / "out/plan/train/main.json").read_bytes() == plan_file
     with chdir(tmp_path):
-        [charge] = open_ledger().balance(account_of(planned(), "records")).charges
+        [charge] = open_ledger(planned()).balance(account_of(planned(), "records")).charges
     assert charge.checkpoint
 
 

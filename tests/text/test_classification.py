@@ -210,7 +210,7 @@ def test_a_frozen_model_that_reads_padding_is_refused_before_any_charge(architec
     with pytest.raises(InputError, match="reads the padding"):
         stages.run(workspace, "train")
     with chdir(workspace):
-        assert not open_ledger().balance(account_of(planned(), "records")).charges
+        assert not open_ledger(planned()).balance(account_of(planned(), "records")).charges
 
 
 def test_a_model_with_an_encoder_and_a_decoder_is_refused(saved, tmp_path):
