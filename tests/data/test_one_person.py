@@ -121,6 +121,12 @@ def test_totals_and_missing_ids_are_nobody(export, kind):
     assert units(export(kind, ids, missing_ids="keep")) == {*ids}
 
 
+@pytest.mark.parametrize("ids", [["1010", "1.010"], ["7,000", "7"]])
+def test_an_id_that_reads_as_two_numbers_is_not_parted_from_either(export, ids):
+    assert "thousands" in refusal(export("table", ids, similar_ids="same"))
+    assert units(export("table", ids, similar_ids="different")) == {*ids}
+
+
 def test_a_code_or_an_address_is_no_total():
     totals = ["Total:", "1001 Total", "TotalFeeder1", "SUM", "Gesamtverbrauch", "sub_total"]
     people = ["x7SumQ9kAvgZ", "aSumXq", "total@example.org", "Sumner", "Summer St 4"]

@@ -21,6 +21,7 @@ from dplib.params.loading import load_params
 from dplib.release.folder import verify
 from dplib.workspace.accounts import account_of, budget_summary
 from dplib.workspace.ledgers import named_ledger
+from dplib.workspace.sources import list_watched
 from tests import browser, stages
 from tests.pipeline import servers
 from tests.postgres import new_database
@@ -113,6 +114,8 @@ def served(tmp_path_factory):
         own = {"study": "pair"} if name == FIRST else {"runtime": {"device": "cpu"}}
         params["experiments"][name] = case.params(dataset=name, **own)["experiments"]["main"]
     (folder / "params.yaml").write_text(json.dumps(params))
+    with chdir(folder):  # or the `code` stage would wait for the second run
+        list_watched(load_params())
     often = (folder / "prefect.yaml").read_text().replace("0 2 * * *", "* * * * * */20")
     (folder / "prefect.yaml").write_text(often)  # every 20 seconds
 

@@ -58,6 +58,13 @@ def folded_ids(ids: pl.Series) -> pl.Series:
     return ids
 
 
+def other_readings(ids: pl.Series) -> pl.Series:
+    """1.010 folds as a fraction and 7,000 as thousands. This is the other way, or else null."""
+    parts = unquoted(ids).str.extract_groups(r"^([1-9][0-9]{0,2})([.,])([0-9]{3})$").struct.unnest()
+    whole, mark, rest = parts
+    return _as_numbers(whole + mark.replace({".": ",", ",": "."}) + rest)
+
+
 def difference(one: str, other: str) -> str:
     """In words, what sets apart two ids that fold to the same."""
     pair = pl.Series([one, other])

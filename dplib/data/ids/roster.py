@@ -9,7 +9,13 @@ from collections.abc import Callable
 
 import polars as pl
 
-from dplib.data.ids.folding import difference, folded_ids, unquoted, with_plain_spaces
+from dplib.data.ids.folding import (
+    difference,
+    folded_ids,
+    other_readings,
+    unquoted,
+    with_plain_spaces,
+)
 from dplib.data.ids.rounding import ROUNDED_ID, are_rounded, digits_in_full, may_be_exact
 from dplib.data.ids.totals import HINT_OF_A_TOTAL, are_only_totals, are_totals
 from dplib.data.numbers import MISSING
@@ -93,6 +99,8 @@ class Roster:
                 raise InputError(f"{self._places[row['part']](row['line'])}: {ROUNDED_ID}")
         if self._rules.similar_ids != "same":
             self._refuse_similar(rows.unique("id", keep="first", maintain_order=True))
+        if self._rules.similar_ids != "different":
+            self._refuse_ambiguous(rows)
 
     def spellings(self) -> dict[str, str]:
         """Each unit's id as the files first have it."""
@@ -115,6 +123,21 @@ class Roster:
             f"{second}: the unit's id differs only in {difference(*pair['id'])} from that at "
             f"{first}. {remedy}"
         )
+
+    def _refuse_ambiguous(self, rows: pl.DataFrame) -> None:
+        """Even `similar_ids: same` cannot join these, without looking at the other rows."""
+        others = other_readings(rows["id"])
+        if not others.count():
+            return
+        keys = folded_ids(rows["id"])
+        if (is_taken := others.is_in(keys.implode()).fill_null(False)).any():
+            pair = rows.filter(is_taken)[0].vstack(rows.filter(keys == others.filter(is_taken)[0]))
+            one, other, *_ = (self._places[part](n) for part, n in pair["part", "line"].rows())
+            raise InputError(
+                f"{one}: the unit's id has a mark of decimals or of thousands, and may be that at "
+                f"{other}. Write each id in one way or, if they are different units', set "
+                "`similar_ids: different`."
+            )
 
 
 def _say_missing(ids: pl.Series) -> pl.Series:
