@@ -115,7 +115,7 @@ def test_totals_and_missing_ids_are_nobody(export, kind):
         assert ("total_ids", "keep") in remedies_in(refusal(export(kind, ids)))
         assert units(export(kind, ids, total_ids="skip")) == {"1"}
         assert units(export(kind, ids, total_ids="keep")) == {"1", "mean_joe"}
-    ids = ["NA", "1", "NULL"]
+    ids = ["NA", "1", "NULL", "#REF!", "Inf"]
     assert ("missing_ids", "skip") in remedies_in(refusal(export(kind, ids)))
     assert units(export(kind, ids, missing_ids="skip")) == {"1"}
     assert units(export(kind, ids, missing_ids="keep")) == {*ids}

@@ -24,8 +24,9 @@ from dplib.params.ids import IdRules
 
 Place = Callable[[int], str]  # points at the id in a line, without quoting it
 
-_NO_ID = ["", "<na>", "(null)", *MISSING]
-_HINT_OF_NOBODY = rf"{HINT_OF_A_TOTAL}|^\W*(?:{'|'.join(map(re.escape, _NO_ID))})\W*$"
+_WORDS_FOR_NONE = "|".join(map(re.escape, ["", "<na>", "(null)", *MISSING]))
+_NO_ID = rf"(?:{_WORDS_FOR_NONE}|[+-]?inf(?:inity)?|#[a-z/0]+[!?])"  # the last, as in #REF!
+_HINT_OF_NOBODY = rf"{HINT_OF_A_TOTAL}|^\W*{_NO_ID}\W*$"
 _NO_UNIT = "A sum over units is no unit, and would reveal them. Remove such rows, or set"
 _ONLY_A_TOTAL = f"the unit's id is a word for a total or an average. {_NO_UNIT} `total_ids: skip`."
 _LIKE_A_TOTAL = (
@@ -141,4 +142,4 @@ class Roster:
 
 
 def _say_missing(ids: pl.Series) -> pl.Series:
-    return (ids != "") & unquoted(ids).str.to_lowercase().is_in(_NO_ID)
+    return (ids != "") & unquoted(ids).str.contains(f"(?i)^{_NO_ID}$")

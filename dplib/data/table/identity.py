@@ -3,13 +3,14 @@
 import polars as pl
 
 from dplib.data.numbers import MISSING
-from dplib.data.rows.numbering import ROW_NUMBER, may_be_named_for_rows, numbers_rows
+from dplib.data.rows.numbering import may_be_named_for_rows, numbers_rows
 from dplib.data.rows.sheets import Sheet, loose_text
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label
 from dplib.params.fields import fold
 from dplib.params.tables import TableDataset
 
+_ANY_NUMBER = r"(?i)^(?:row ?)?\d[\d.,'\s]*(?:e[+-]?\d+)?$"
 _NUMBERS_ROWS = "numbers the rows, so removing one row would change the others"
 
 
@@ -27,7 +28,7 @@ def whole_rows(sheet: Sheet, dataset: TableDataset) -> pl.Series:
             continue
         texts = pl.Series(map(loose_text, cells), dtype=pl.String)
         if name not in declared and may_be_named_for_rows(name):
-            texts = texts.str.replace(ROW_NUMBER, "")
+            texts = texts.str.replace(_ANY_NUMBER, "")
         elif name not in declared and numbers_rows(texts):
             column = written.strip()
             raise InputError(
