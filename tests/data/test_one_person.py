@@ -115,10 +115,16 @@ def test_totals_and_missing_ids_are_nobody(export, kind):
         assert ("total_ids", "keep") in remedies_in(refusal(export(kind, ids)))
         assert units(export(kind, ids, total_ids="skip")) == {"1"}
         assert units(export(kind, ids, total_ids="keep")) == {"1", "mean_joe"}
-    ids = ["NA", "1", "NULL"]
+    ids = ["NA", "1", "NULL", "#REF!", "Inf"]
     assert ("missing_ids", "skip") in remedies_in(refusal(export(kind, ids)))
     assert units(export(kind, ids, missing_ids="skip")) == {"1"}
     assert units(export(kind, ids, missing_ids="keep")) == {*ids}
+
+
+@pytest.mark.parametrize("ids", [["1010", "1.010"], ["7,000", "7"]])
+def test_an_id_that_reads_as_two_numbers_is_not_parted_from_either(export, ids):
+    assert "thousands" in refusal(export("table", ids, similar_ids="same"))
+    assert units(export("table", ids, similar_ids="different")) == {*ids}
 
 
 def test_a_code_or_an_address_is_no_total():

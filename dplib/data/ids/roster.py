@@ -9,7 +9,13 @@ from collections.abc import Callable
 
 import polars as pl
 
-from dplib.data.ids.folding import difference, folded_ids, unquoted, with_plain_spaces
+from dplib.data.ids.folding import (
+    difference,
+    folded_ids,
+    other_readings,
+    unquoted,
+    with_plain_spaces,
+)
 from dplib.data.ids.rounding import ROUNDED_ID, are_rounded, digits_in_full, may_be_exact
 from dplib.data.ids.totals import HINT_OF_A_TOTAL, are_only_totals, are_totals
 from dplib.data.numbers import MISSING
@@ -18,8 +24,9 @@ from dplib.params.ids import IdRules
 
 Place = Callable[[int], str]  # points at the id in a line, without quoting it
 
-_NO_ID = ["", "<na>", "(null)", *MISSING]
-_HINT_OF_NOBODY = rf"{HINT_OF_A_TOTAL}|^\W*(?:{'|'.join(map(re.escape, _NO_ID))})\W*$"
+_WORDS_FOR_NONE = "|".join(map(re.escape, ["", "<na>", "(null)", *MISSING]))
+_NO_ID = rf"(?:{_WORDS_FOR_NONE}|[+-]?inf(?:inity)?|#[a-z/0]+[!?])"  # the last, as in #REF!
+_HINT_OF_NOBODY = rf"{HINT_OF_A_TOTAL}|^\W*{_NO_ID}\W*$"
 _NO_UNIT = "A sum over units is no unit, and would reveal them. Remove such rows, or set"
 _ONLY_A_TOTAL = f"the unit's id is a word for a total or an average. {_NO_UNIT} `total_ids: skip`."
 _LIKE_A_TOTAL = (
@@ -93,6 +100,8 @@ class Roster:
                 raise InputError(f"{self._places[row['part']](row['line'])}: {ROUNDED_ID}")
         if self._rules.similar_ids != "same":
             self._refuse_similar(rows.unique("id", keep="first", maintain_order=True))
+        if self._rules.similar_ids != "different":
+            self._refuse_ambiguous(rows)
 
     def spellings(self) -> dict[str, str]:
         """Each unit's id as the files first have it."""
@@ -116,6 +125,21 @@ class Roster:
             f"{first}. {remedy}"
         )
 
+    def _refuse_ambiguous(self, rows: pl.DataFrame) -> None:
+        """Even `similar_ids: same` cannot join these, without looking at the other rows."""
+        others = other_readings(rows["id"])
+        if not others.count():
+            return
+        keys = folded_ids(rows["id"])
+        if (is_taken := others.is_in(keys.implode()).fill_null(False)).any():
+            pair = rows.filter(is_taken)[0].vstack(rows.filter(keys == others.filter(is_taken)[0]))
+            one, other, *_ = (self._places[part](n) for part, n in pair["part", "line"].rows())
+            raise InputError(
+                f"{one}: the unit's id has a mark of decimals or of thousands, and may be that at "
+                f"{other}. Write each id in one way or, if they are different units', set "
+                "`similar_ids: different`."
+            )
+
 
 def _say_missing(ids: pl.Series) -> pl.Series:
-    return (ids != "") & unquoted(ids).str.to_lowercase().is_in(_NO_ID)
+    return (ids != "") & unquoted(ids).str.contains(f"(?i)^{_NO_ID}$")
