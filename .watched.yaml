@@ -1,3 +1,2 @@
-# The data sets and the modules that need a stage to watch them. `plan` writes this.
+# What DVC cannot watch by itself. The `plan` stage writes this.
 watched: []
-modules: {}

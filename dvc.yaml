@@ -10,7 +10,7 @@ stages:
     outs:
       - out/watch/setup: {cache: false}
 
-  # Only for data behind a link or outside data/, and code outside the workspace.
+  # Only for data behind a link or outside data/, and for the code of a model of your own.
   watch:
     foreach: ${watched}
     do:
@@ -18,16 +18,6 @@ stages:
       always_changed: true
       outs:
         - out/watch/${item}.json: {cache: false}
-
-  # Only for the modules of a model of your own. An edit is evaluated anew, and never trains.
-  # The stage only reads a module. As a dependency, one that was deleted would stop DVC for good.
-  code:
-    foreach: ${modules}
-    do:
-      cmd: python -m tasks code ${key}
-      outs:
-        - ${item}: {cache: false, persist: true}
-        - out/watch/${key}.code: {cache: false}
 
   # out/.data is a link to data/. By that name, a change runs this stage before data.dvc.
   plan:

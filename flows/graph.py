@@ -12,7 +12,7 @@ from dplib.stages.dependencies import are_twins
 from dplib.workspace.paths import RELEASES
 
 REPORT_STAGE, RESTORE_STAGE = "report", "restore"
-_OF_NO_EXPERIMENT = ("watch", "code", "ingest", "validate")
+_OF_NO_EXPERIMENT = ("watch", "ingest", "validate")
 
 
 class Stage(NamedTuple):

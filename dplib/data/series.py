@@ -49,6 +49,7 @@ class Scan:
     ) -> None:
         self._path, self._files, self._with_zones = path, find_files(path), with_zones
         clues = self._gather(wanted, scratch)
+        self.doubtful_comma = clues.places.get("comma or thousands")
         if (settled := clues.settle(wanted.format)) != wanted.format:
             self._gather(Wanted(settled, wanted.groups), scratch)
         self._format = settled
@@ -167,6 +168,12 @@ def scan_series(
 def scan_own_series(dataset: SeriesDataset, folder: Path | None = None) -> Iterator[Scan]:
     """Scan a data set's `path`, with its groups from those files or from `group_path`."""
     with scan_series(dataset.path, Wanted(dataset.format, dataset.inline_groups), folder) as scan:
+        if dataset.span_hours and not dataset.decimal and scan.doubtful_comma:
+            # One day may hold all the evidence, and replacing it would change every other day.
+            raise InputError(
+                f"{scan.doubtful_comma}: its comma may mark decimals or thousands, and in a single "
+                "series no other day may settle that. Set `decimal: comma` or `decimal: point`."
+            )
         scan.units = join_groups(scan.units, dataset, scan.counts, scan.roster)
         yield scan
 

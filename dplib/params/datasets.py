@@ -290,6 +290,11 @@ class BaseDataset(IdRules):
         return None
 
     @property
+    def protected_units(self) -> int | None:
+        """A public figure for how many there are."""
+        return self.population
+
+    @property
     def to_confirm(self) -> tuple[str, ...]:
         """The keys that keep a release from being shared. Public data has none."""
         return () if self.public else self.unconfirmed
@@ -361,6 +366,11 @@ class SeriesDataset(BaseDataset, SeriesFormat):
     def span_hours(self) -> int | None:
         """A single series protects a span of time once its training period is declared."""
         return self.span // timedelta(hours=1) if self.split.train_start else None
+
+    @property
+    def protected_units(self) -> int | None:
+        start, end = self.split.train_start, self.split.train_end
+        return max((end - start) // self.span, 1) if start and end else self.population
 
     @property
     def format(self) -> SeriesFormat:

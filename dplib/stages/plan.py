@@ -7,7 +7,6 @@ Each is made by leaving keys out, so that a new key reruns a stage unless it is 
 from pathlib import Path
 from typing import Any
 
-from dplib.errors import InputError
 from dplib.files import read_json, write_json
 from dplib.own_code import code_of
 from dplib.params.loading import Params, load_params
@@ -16,13 +15,12 @@ from dplib.stages.kept import keep_training
 from dplib.workspace.paths import out
 from dplib.workspace.permissions import close_private_files
 from dplib.workspace.sources import (
-    OUTSIDE_CODE,
+    OWN_CODE,
     check_links,
     is_unwatched,
     link_data,
     list_watched,
     signature,
-    watched_file,
 )
 from dplib.workspace.stamp import read_stamp
 
@@ -41,19 +39,8 @@ def watch(name: str) -> None:
     """Note the state of a data set's files, so that `plan` runs if any has changed."""
     params = load_params()
     dataset = params.datasets.get(name)  # the list may be that of earlier settings
-    state = _all_code(params) if name == OUTSIDE_CODE else dataset and signature(dataset)
+    state = _all_code(params) if name == OWN_CODE else dataset and signature(dataset)
     write_json(out("watch") / f"{name}.json", state)
-
-
-def watch_module(module: str) -> None:
-    """Note the state of the user's own code, so that `plan` runs if it was edited."""
-    params = load_params()
-    if (file := watched_file(module)) is None or not file.exists():
-        list_watched(params)  # or DVC would miss the file in every run
-        raise InputError(
-            f"the module {module} has moved or is gone, and DVC now knows. Run the pipeline again"
-        )
-    write_json(out("watch") / f"{module}.code", _all_code(params))
 
 
 def plan() -> None:

@@ -104,7 +104,7 @@ def _left_by(schema: Entries, privacy: Privacy | None) -> Privacy | None:
 def check_new_charge(dataset: AnyDataset, experiment: Experiment, plan: Plan) -> None:
     """Refuse a delta that would not hold. Studies of public data may try any noise."""
     if experiment.privacy and not (dataset.public or experiment.paired):
-        check_delta(experiment.privacy.delta, dataset.population, plan.entries, "privacy.")
+        check_delta(experiment.privacy.delta, dataset.protected_units, plan.entries, "privacy.")
 
 
 def _cost(experiment: Experiment, plan: Plan) -> Cost:

@@ -1,27 +1,23 @@
 """What DVC would not see change: data behind a link or outside data/, and the user's own code."""
 
 import glob
-import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
 
-from ruamel.yaml import YAML
-
 from dplib.errors import InputError
 from dplib.files import json_bytes, write_file
-from dplib.own_code import code_of, file_of
 from dplib.params.loading import AnyDataset, Params
 from dplib.startup import shareable_files
 from dplib.workspace.paths import DATA, out
 
 WATCHED = Path(".watched.yaml")
 DATA_LINK = out(".data")  # hidden, since `rm -r out/*/` would follow it
-OUTSIDE_CODE = "outside.code"  # listed among the data sets, none of which has a dot in its name
+OWN_CODE = "_own_code"  # listed among the data sets, whose names begin otherwise
 
-_HEADER = "# The data sets and the modules that need a stage to watch them. `plan` writes this.\n"
+_HEADER = "# What DVC cannot watch by itself. The `plan` stage writes this.\n"
 
 
 def is_unwatched(dataset: AnyDataset) -> bool:
@@ -64,28 +60,22 @@ def check_links(params: Params) -> None:
 
 
 def list_watched(params: Params) -> None:
-    """Write .watched.yaml. An installed or missing module has no path that git could keep."""
+    """Write .watched.yaml.
+
+    A module is no dependency, since DVC stops for good at a missing one, and no output, since
+    some of its commands delete those.
+    """
     names = [name for name, dataset in params.datasets.items() if is_unwatched(dataset)]
-    workloads = {each.workload for each in params.experiments.values() if ":" in each.workload}
-    modules = {m for each in workloads for m in (each.partition(":")[0], *code_of(each))}
-    inside = {module: path for module in sorted(modules) if (path := _in_workspace(module))}
-    write_watched(names + [OUTSIDE_CODE] * (len(inside) < len(modules)), modules=inside)
+    has_code = any(":" in each.workload for each in params.experiments.values())
+    write_watched([*names, OWN_CODE] if has_code else names)
 
 
-def write_watched(
-    names: list[str], folder: Path = Path(), modules: Mapping[str, str] | None = None
-) -> None:
-    """Give each name a `watch` stage and each module a `code` stage, from DVC's next run on."""
-    content = f"{_HEADER}watched: {names!r}\nmodules: {json.dumps(modules or {})}\n".encode()
+def write_watched(names: list[str], folder: Path = Path()) -> None:
+    """Give each name a `watch` stage, from DVC's next run on."""
+    content = f"{_HEADER}watched: {names!r}\n".encode()
     if not (path := folder / WATCHED).is_file() or path.read_bytes() != content:
         with shareable_files():
             write_file(path, content)
-
-
-def watched_file(module: str) -> Path | None:
-    """The file that a module's `code` stage watches."""
-    path = YAML(typ="safe").load(WATCHED)["modules"].get(module)
-    return Path(path) if path else None
 
 
 def link_data() -> None:
@@ -99,15 +89,6 @@ def link_data() -> None:
         DATA_LINK.symlink_to(".." / DATA)
     else:  # which `dvc repro --pull` is about to fetch
         DATA_LINK.mkdir()
-
-
-def _in_workspace(module: str) -> str | None:
-    file = file_of(module)
-    if file is None or file != file.resolve() or not file.is_relative_to(Path.cwd()):
-        return None
-    path = file.relative_to(Path.cwd())
-    is_taken = "site-packages" in path.parts or path.is_relative_to(DATA)
-    return None if is_taken else path.as_posix()
 
 
 def _files(path: str, kind: str) -> Iterator[Path]:

@@ -26,8 +26,8 @@ from dplib.params.loading import load_params
 from dplib.release.folder import verify
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import named_ledger
-from tasks import live, tracker
 from dplib.workspace.sources import list_watched
+from tasks import live, tracker
 from tests import browser, stages
 from tests.pipeline import servers
 from tests.postgres import new_database

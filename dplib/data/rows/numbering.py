@@ -9,7 +9,6 @@ from dplib.params.fields import fold
 _ROW_NUMBER = r"(?i)^(?:row ?)?([0-9]{1,18})(?:[.,]0+)?$"
 # Names, once folded, that no lasting key has.
 _SURE_NAME = re.compile(r"|unnamed:0(\.\d+)?|(index)?level0|index|idx|row(id|no|nr|num|number)?")
-_LIKELY_NAME = re.compile(r"#|n[or]\.?")
 _FEWEST_ROWS = 10
 _LATEST_START = 2  # a spreadsheet's first row below its header
 
@@ -17,10 +16,6 @@ _LATEST_START = 2  # a spreadsheet's first row below its header
 def is_named_for_rows(name: str) -> bool:
     """Whether the name says that a column numbers the rows, and not the people."""
     return bool(_SURE_NAME.fullmatch(fold(name)))
-
-
-def may_be_named_for_rows(name: str) -> bool:
-    return is_named_for_rows(name) or bool(_LIKELY_NAME.fullmatch(fold(name)))
 
 
 def numbers_rows(cells: pl.Series) -> bool:

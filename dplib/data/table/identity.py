@@ -3,7 +3,7 @@
 import polars as pl
 
 from dplib.data.numbers import MISSING
-from dplib.data.rows.numbering import may_be_named_for_rows, numbers_rows
+from dplib.data.rows.numbering import is_named_for_rows, numbers_rows
 from dplib.data.rows.sheets import Sheet, loose_text
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label
@@ -27,7 +27,7 @@ def whole_rows(sheet: Sheet, dataset: TableDataset) -> pl.Series:
         if name in left_out or _is_an_index(name):
             continue
         texts = pl.Series(map(loose_text, cells), dtype=pl.String)
-        if name not in declared and may_be_named_for_rows(name):
+        if name not in declared and is_named_for_rows(name):
             texts = texts.str.replace(_ANY_NUMBER, "")
         elif name not in declared and numbers_rows(texts):
             column = written.strip()

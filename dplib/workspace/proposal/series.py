@@ -365,7 +365,9 @@ def _size(draft: Draft, figures: dict[str, Any], interval: timedelta | None) -> 
     draft.experiment["workload"] = Line("diffusion", "forecasts, and fills gaps")
     if not draft.get("unit") and (draft.get("span") or not draft.get("public")):
         _protect_a_span(draft, min(interval or frequency, frequency))
-        return _fit_windows(draft, _cut(draft, figures, frequency, with_start=True), frequency)
+        _fit_windows(draft, _cut(draft, figures, frequency, with_start=True), frequency)
+        draft.trial()  # a span needs more of the spelling declared
+        return
     if draft.get("unit") and draft.payer:
         population, shortest = _vote(draft, figures), None
     elif draft.get("unit"):

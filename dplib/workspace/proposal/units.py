@@ -1,6 +1,6 @@
 """Find the column of who is protected. Where one may exist, a record is never assumed."""
 
-from dplib.data.rows.numbering import may_be_named_for_rows
+from dplib.data.rows.numbering import is_named_for_rows
 from dplib.params.fields import fold
 from dplib.workspace.proposal.columns import Column
 from dplib.workspace.proposal.draft import Draft
@@ -45,7 +45,7 @@ def find_unit(draft: Draft, columns: list[Column], suspects: list[Column]) -> Co
     found = next((each for each in columns if each.name == name), None)
     if found is None:
         draft.dataset.pop("unit", None)
-        counters = [c.name for c in columns if c.counts_rows and not may_be_named_for_rows(c.name)]
+        counters = [c.name for c in columns if c.counts_rows and not is_named_for_rows(c.name)]
         if counters and draft.get("kind") == "table":
             draft.guess("row_numbers", counters, "these count the rows, and so decide no split")
     return found
