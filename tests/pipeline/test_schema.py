@@ -282,3 +282,98 @@ def test_diagnosis_codes_among_numbers_are_no_column_of_numbers():
         ["diag"], [[*map(str, range(250, 700)), "V57", "V58", "E909", "V45", "E888"]]
     )
     assert not codes[0].is_number
+
+
+REMARK = "a long remark about a matter of my own, number {}"
+HOURS = [datetime(2024, 3, 11) + timedelta(hours=hour) for hour in range(72)]
+# A header, everyone's rows, and those of one more unit.
+SWAYING = {
+    "a padded number": lambda: (BILLS, bills(1600), [("9999", "040", "0123", "flat", "yes")]),
+    "codes among numbers": lambda: (
+        BILLS,
+        bills(1600),
+        [("9999", f"V{n}", 100, "flat", "yes") for n in range(7)],
+    ),
+    "a broken count of rows": lambda: (
+        ["seq", "age", "paid"],
+        [(n, row[1], row[4]) for n, row in enumerate(bills(1600), 1)],
+        [(5000, 40, "yes")],
+    ),
+    "many labels": lambda: (
+        ["customer", "age", "outcome", "diagnosis"],
+        [(*row[:2], row[4], row[3]) for row in bills(1600)],
+        [("9999", 40, "yes", f"d{n}") for n in range(99)],
+    ),
+    "most of the rows, with remarks": lambda: (
+        ["customer", "age", "remark", "paid"],
+        [(*row[:2], "", row[4]) for row in bills(1600)],
+        [("9999", 40, REMARK.format(n), "yes") for n in range(1601)],
+    ),
+    "a second text": lambda: (
+        ["author", "note", "remark", "label"],
+        [(id, note, "", label) for id, note, label in notes(600)],
+        [("9999", "the pump read low on that day", REMARK.format(n), "low") for n in range(601)],
+    ),
+    "a time of 24:00": lambda: (
+        ["meter_id", "timestamp", "kwh"],
+        readings(140, 3),
+        [("9999", time, 0.3) for time in (*HOURS[:-1], "2024-03-13 24:00:00")],
+    ),
+    "all the first rows": lambda: (
+        ["meter_id", "timestamp", "kwh", "solar_kwh"],
+        [(*row, 0) for row in readings(140, 3)],
+        [("9999", HOURS[0] + timedelta(hours=n), 0.2, n % 7) for n in range(20_000)],
+    ),
+}
+
+
+def proposed(folder, file):
+    add_own_data(folder, path=str(file), given={}, ask=None, confirmed=False)
+    return dataset(yaml.safe_load((folder / "params.yaml").read_text()))
+
+
+@pytest.mark.parametrize("case", SWAYING)
+def test_one_unit_changes_no_setting_that_needs_no_confirming(case, tmp_path):
+    header, rows, own = SWAYING[case]()
+    found = []
+    for name, each in {"without": rows, "with": own + rows}.items():
+        with pytest.MonkeyPatch.context() as patch:  # the same votes, so that only guesses differ
+            patch.setattr(votes, "noisy_count", lambda units, _: round(units, -2))
+            patch.setattr(GaussianSum, "privatize", lambda _, exact, stream: exact)
+            found.append(proposed(tmp_path / name, write(tmp_path / f"{name}.csv", header, each)))
+    doubted = {key for each in found for key in each.get("unconfirmed", ())}
+    differing = {key for key in {*found[0], *found[1]} if found[0].get(key) != found[1].get(key)}
+    differing -= {"path", "paid_schema"}
+    assert differing & doubted or not differing
+    assert bool(doubted) == (case != "a padded number")
+
+
+def test_a_name_among_the_meters_and_a_stray_windows_byte_wait_to_be_confirmed(tmp_path):
+    draw = random.Random(0)
+    for name, unconfirmed in {"Total": None, "Mrs Price": ["other_columns"]}.items():
+        rows = [(time, *(round(draw.random(), 3) for _ in range(141))) for time in HOURS]
+        file = write(tmp_path / "wide.csv", ["time", *(f"m{n}" for n in range(140)), name], rows)
+        assert proposed(tmp_path / name, file).get("unconfirmed") == unconfirmed
+
+    file = write(tmp_path / "notes.csv", ["author", "note", "label"], notes(600), encoding="cp1252")
+    assert "unconfirmed" not in proposed(tmp_path / "windows", file)
+    mixed = write(tmp_path / "mixed.csv", ["author", "note", "label"], notes(600))
+    mixed.write_bytes(mixed.read_bytes() + "9999,the naïve pump read low,low\n".encode("cp1252"))
+    assert proposed(tmp_path / "mixed", mixed)["unconfirmed"] == ["encoding"]
+
+
+def test_the_votes_tell_amounts_from_codes_dates_and_counts_with_a_last_band(tmp_path):
+    draw = random.Random(0)
+    columns = {
+        "weight": lambda: round(draw.gauss(70, 9), 1),
+        "children": lambda: draw.choice(["0", "1", "2", "3+"]),
+        "diag": lambda: draw.choice(["", "", "V"]) + str(draw.randint(300, 999)),
+        "card": lambda: draw.randint(10**9, 10**10),
+        "seen": lambda: draw.choice(["2024-01-05", "2024-02-05"]),
+        "member": lambda: draw.choice(["yes", "no"]),
+        "label": lambda: draw.choice("ab"),
+    }
+    rows = [(n, *(cell() for cell in columns.values())) for n in range(7000, 12_000)]
+    found = proposed(tmp_path / "study", write(tmp_path / "in.csv", ["patient", *columns], rows))
+    assert ([*found["numbers"]], "unconfirmed" in found) == (["weight"], False)
+    assert found["categories"] == {"children": ["0", "1", "2", "3+"], "member": ["no", "yes"]}

@@ -13,7 +13,6 @@ from dvc.utils.serialize import load_yaml
 from PIL import Image
 
 from dplib.errors import InputError
-from dplib.params.datasets import UNCONFIRMED
 from dplib.params.loading import load_params
 from dplib.workspace.own import add_own_data
 from dplib.workspace.proposal import propose
@@ -25,10 +24,19 @@ BILLS = ["customer", "age", "kwh", "tariff", "paid"]
 
 
 @pytest.fixture
-def init(tmp_path):
-    """Fill a folder, without git and DVC. It returns the data set, and keeps all that was said."""
+def init(tmp_path, monkeypatch):
+    """Fill a folder, without git and DVC. It returns the data set, and keeps all that was said.
 
-    def init(path, ask=None, confirmed=False, **given):
+    These files have too few units for votes, so their facts are read exactly, as with --confirm.
+    """
+
+    def listening(*arguments):
+        init.facts = (draft := propose(*arguments)).facts
+        return draft
+
+    monkeypatch.setattr("dplib.workspace.own.propose", listening)
+
+    def init(path, ask=None, confirmed=True, **given):
         folder = init.folder = tmp_path / f"study-{len([*tmp_path.glob('study-*')])}"
         init.note = add_own_data(folder, path=str(path), given=given, ask=ask, confirmed=confirmed)
         init.text = (folder / "params.yaml").read_text()
@@ -54,13 +62,13 @@ def test_readings_get_their_unit_rhythm_and_a_round_population(init, file):
     assert (dataset.kind, dataset.unit, dataset.time) == ("series", "LCLid", "DateTime")
     assert (dataset.values, dataset.aggregate) == (("KWH/hh (per half hour)",), "sum")
     assert dataset.population == 20
-    assert dataset.unconfirmed == ("frequency", "population", "windows", "training")
+    assert init.facts == ["frequency", "population", "windows", "training"]
     assert (init.folder / dataset.path).read_bytes() == file.read_bytes()
     context, horizon, _ = init.experiment.windows.steps(dataset.frequency)
     assert context + horizon < 3 * 24
-    assert "not yet confirmed as public: frequency, population" in " ".join(init.note.split())
+    assert init(file, confirmed=False, population=20, frequency="1h").unconfirmed == ("windows",)
+    assert "not yet confirmed as public: windows" in " ".join(init.note.split())
     assert "repository as private as the data" in " ".join(init.note.split())
-    assert init(file, population=20, frequency="1h").unconfirmed == ("windows",)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -88,7 +96,7 @@ def test_a_windows_export_with_a_date_and_a_clock(init, file):
     dataset = init(german(file, ["Zähler", "Datum", "Uhrzeit", "Verbrauch"], readings()))
     assert (dataset.unit, dataset.time) == ("Zähler", ("Datum", "Uhrzeit"))
     assert dataset.encoding == "cp1252"
-    assert "encoding" in dataset.unconfirmed
+    assert "encoding" in init.facts
     assert "not UTF-8" in init.note
 
 
@@ -230,18 +238,18 @@ def test_registers_exports_levels_and_daily_readings(init, file):
     rows = readings()
     rising = [(id, time, 1000 + row / 4) for row, (id, time, _) in enumerate(rows)]
     assert init(write(file, LONG, rising)).cumulative
-    assert "unconfirmed: [frequency, cumulative," in init.text
+    assert "cumulative" in init.facts
     solar = [(id, time, -kwh if time.hour == 12 else kwh) for id, time, kwh in rows]
     dataset = init(write(file, LONG, solar))
     assert (dataset.negative, dataset.cumulative) == ("keep", False)
-    assert "negative" in dataset.unconfirmed
+    assert "negative" in init.facts
     daily = [(id, time.date(), kw) for id, time, kw in readings(days=40, step=1440)]
     dataset = init(write(file, ["site", "date", "power_kw"], daily))
     assert (dataset.frequency, dataset.aggregate) == (timedelta(days=1), "mean")
 
 
 def test_a_single_series_is_cut_at_a_date_to_confirm_and_warned_of(init, file):
-    dataset = init(write(file, LONG, readings(homes=1, days=20)))
+    dataset = init(write(file, LONG, readings(homes=1, days=20)), confirmed=False)
     assert (dataset.unit, f"{dataset.split.train_end:%F}") == (None, "2024-03-26")
     assert (f"{dataset.split.train_start:%F}", dataset.span_hours) == ("2024-03-11", 24)
     assert (dataset.population, dataset.interval) == (None, timedelta(hours=1))
@@ -254,10 +262,10 @@ def test_a_single_series_is_cut_at_a_date_to_confirm_and_warned_of(init, file):
 def test_a_single_series_keeps_the_period_and_the_span_that_are_given(init, file):
     write(file, LONG[1:], [row[1:] for row in readings(homes=1, days=20, step=30)])
     period = {"train_start": "2024-03-01", "train_end": "2024-03-25"}
-    dataset = init(file, span="2d", split=period)
+    dataset = init(file, confirmed=False, span="2d", split=period)
     assert (dataset.span_hours, dataset.split.train_start.day) == (48, 1)
     assert (dataset.interval, "split" in dataset.unconfirmed) == (timedelta(minutes=30), False)
-    dataset = init(file, split={"train_end": "2024-03-25"})
+    dataset = init(file, confirmed=False, split={"train_end": "2024-03-25"})
     assert (dataset.split.train_end.day, "split" in dataset.unconfirmed) == (25, True)
 
 
@@ -266,7 +274,7 @@ def test_an_ambiguous_date_is_asked_about_or_stops_with_its_flag(init, file):
     with pytest.raises(InputError, match=r"--set date_order=day-first\s+--set date_order=month"):
         init(write(file, LONG, rows))
     answers = iter(["day-first", "yes"])
-    dataset = init(file, ask=lambda *_: next(answers))
+    dataset = init(file, ask=lambda *_: next(answers), confirmed=False)
     assert (dataset.date_order, dataset.unconfirmed) == ("day-first", ())
 
 
@@ -277,11 +285,9 @@ def test_a_table_gets_round_ranges_and_no_rare_category(init, file):
     assert (dataset.unit, dataset.label, dataset.classes) == ("customer", "paid", ("no", "yes"))
     assert dataset.numbers == {"age": (20, 90), "kwh": (0, 9000)}
     assert dataset.categories == {"tariff": ("flat", "timed")}
-    assert {*dataset.unconfirmed} == {"classes", "numbers", "categories", "population"}
-    assert init(file, population=150, classes=["yes", "no"]).unconfirmed == (
-        "numbers",
-        "categories",
-    )
+    assert {*init.facts} == {"classes", "numbers", "categories", "population"}
+    init(file, population=150, classes=["yes", "no"])
+    assert init.facts == ["numbers", "categories"]
 
 
 @pytest.mark.parametrize("spelt", ["{}", "K-{}", "u{}@example.org", "4{}7"])
@@ -335,7 +341,7 @@ def test_texts_are_classified_or_written(init, file, tmp_path):
     table.write_ndjson(tmp_path / "export.jsonl")
     dataset = init(tmp_path / "export.jsonl")
     assert (dataset.input, dataset.target, dataset.empty) == (("letter",), "summary", "skip")
-    assert "empty" in dataset.unconfirmed
+    assert "empty" in init.facts
     with pytest.raises(InputError, match=r"--target before\s+--target after"):
         init(write(file, ["user", "before", "after"], pairs))
 
@@ -353,7 +359,7 @@ def test_images_in_a_folder_an_archive_or_with_a_table(init, tmp_path):
         dataset = init(path)
         assert (dataset.shape, dataset.classes, dataset.unit) == ((6, 8, 3), ("ill", "well"), None)
         assert "guarantee is for one image" in init.note
-        assert "shape" in dataset.unconfirmed
+        assert "shape" in init.facts
     write(folder / "scans.csv", ["file", "label", "patient"], listed)
     dataset = init(folder)
     assert (dataset.unit, dataset.classes, dataset.population) == ("patient", ("a", "b"), 10)
@@ -373,25 +379,16 @@ def test_a_stop_leaves_no_workspace(dplib, file, tmp_path):
     assert [*tmp_path.iterdir()] == [file]
 
 
-def test_confirming_clears_the_release_without_training_again(init, file, dplib):
-    init(write(file, BILLS, bills(1200)))
+def test_a_paid_proposal_learns_and_is_released_as_it_is(init, file, dplib):
+    init(write(file, BILLS, bills(2400)), confirmed=False)
     folder, params = init.folder, yaml.safe_load(init.text)
     (folder / "data.dvc").write_text("outs:\n- {path: data, md5: abc.dir}\n")
     stages.run(stages.prepare(folder, params), "train", "evaluate", "release")
     assert stages.read(folder, "out/evaluate/main/metrics.json")["accuracy"] > 0.85
-    assert UNCONFIRMED in (folder / "release/main/README.md").read_text()
-    assert "Warning" in dplib("verify", folder / "release/main")
+    assert "Warning" not in dplib("verify", folder / "release/main")
     dplib("predict", folder / "release/main", file, "-o", folder / "labels.csv")
     written = pl.read_csv(folder / "labels.csv", infer_schema=False)
-    assert written["unit"].to_list() == [row[0] for row in bills(1200)]
-
-    needs = ("out/plan/train/main.json", "out/fingerprint/main/train.json")
-    before = [stages.read(folder, name) for name in (*needs, "out/plan/release/main.json")]
-    del params["datasets"]["records"]["unconfirmed"]
-    stages.run(stages.prepare(folder, params), "release")
-    assert [stages.read(folder, name) for name in needs] == before[:2]
-    assert stages.read(folder, "out/plan/release/main.json") != before[2]  # so DVC releases again
-    assert "Warning" not in dplib("verify", folder / "release/main")
+    assert written["unit"].to_list() == [row[0] for row in bills(2400)]
 
 
 @pytest.mark.parametrize(

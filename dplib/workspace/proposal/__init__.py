@@ -34,11 +34,10 @@ def propose(
         return draft
     first = _first_rows(draft)
     columns = Column.all_of(first.names, first.cells)
-    kind = _kind(draft, first, columns)
-    if kind == "series":
+    if _kind(draft, columns) == "series":
         series.propose_series(draft, first, columns)
     else:
-        records.propose_records(draft, first, kind)
+        records.propose_records(draft, first, _kind)
     return draft
 
 
@@ -59,7 +58,7 @@ def _first_rows(draft: Draft) -> Peek:
     return look(answer == "names")
 
 
-def _kind(draft: Draft, first: Peek, columns: list[Column]) -> str:
+def _kind(draft: Draft, columns: list[Column]) -> str:
     given = draft.given
     numbers = [each for each in columns if each.is_measure]
     has_label = "label" in given or any(each.is_named_as_label for each in columns)

@@ -163,6 +163,20 @@ class Column:
     def is_named_as_label(self) -> bool:
         return bool(_LABEL.fullmatch(self.words)) and 1 < self.distinct <= MOST_CATEGORIES
 
+    @property
+    def has_name_of_ids(self) -> bool:
+        """Whatever its cells. In capitals, NO is a gas."""
+        is_for_rows = bool(_ROW_NUMBER.fullmatch(self.words)) and self.name != "NO"
+        return is_for_rows or bool(_ID.fullmatch(self.words))
+
+    @property
+    def has_name_of_people(self) -> bool:
+        return bool(_PERSON.fullmatch(self.words))
+
+    @property
+    def has_name_of_times(self) -> bool:
+        return not self.name or bool(_TIME.search(self.words))
+
     def numbers(self, decimal: str | None) -> pl.Series:
         """Null where a cell is no number. The reader will point at those, and at doubtful marks."""
         return numbers_or_nulls(self.cells, decimal).fill_nan(None)
@@ -171,7 +185,7 @@ class Column:
     def has_usual_name(self) -> bool:
         """Whether its name is one that headers have, and records hardly."""
         is_known = any(each.fullmatch(self.words) for each in (_PERSON, _ID, _LABEL, _TEXT))
-        is_for_times = self.is_time and (not self.name or bool(_TIME.search(self.words)))
+        is_for_times = self.is_time and self.has_name_of_times
         return is_for_times or (is_known and len(self.words.split()) <= 2)
 
     @property

@@ -61,6 +61,10 @@ class Draft:
             self.facts.append(key)
         return self.guess(key, value, reason)
 
+    def doubt(self, key: str) -> None:
+        """Make a fact of a guess that one unit's cells may have decided."""
+        self.fact(key, *self.dataset[key])
+
     def paid_fact(self, key: str, value: Any, reason: str) -> None:
         """What a vote found, if anything, in place of what was read exactly."""
         if key in self.given:

@@ -1,7 +1,7 @@
 """Propose a data set of texts or a table. Its labels, categories and ranges need every row."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from dplib.errors import InputError
 from dplib.params.datasets import fold_label
 from dplib.params.fields import fold
 from dplib.text import libraries
+from dplib.workspace.proposal.agreement import doubt_unless_shared, halves
 from dplib.workspace.proposal.columns import MOST_CATEGORIES, Column
 from dplib.workspace.proposal.draft import Draft, Line
 from dplib.workspace.proposal.peek import Peek
@@ -28,11 +29,14 @@ if TYPE_CHECKING:
 # A value that fewer units have would point at them.
 LEAST_UNITS = 10
 _MOST_GUESSED_CLASSES = 20
+_ROLES = ("kind", "label", "target", "input")
 _TARGETS = {"ref", "reference", "target", "summary", "output", "answer", "response", "reply"}
 _TARGETS |= {"completion", "translation", "note", "text"}
 
 
-def propose_records(draft: Draft, first: Peek, kind: str) -> None:
+def propose_records(
+    draft: Draft, first: Peek, kind_of: Callable[[Draft, list[Column]], str]
+) -> None:
     if not first.has_header:
         names = draft.guess("columns", first.names, "it has no header; rename these as you like")
         first = Peek([*map(str, names)], first.cells, has_header=False)
@@ -41,15 +45,27 @@ def propose_records(draft: Draft, first: Peek, kind: str) -> None:
     spare = [each for each in columns if not (each is unit or each.counts_rows)]
     if unit is None or (unit.distinct == len(unit.cells) and not unit.names_a_person):
         warn_of_no_unit(draft, "record")
-    if kind == "text":
-        label, inputs = _propose_text(draft, spare, unit), []
-    else:
-        label, inputs = _propose_table(draft, spare, unit)
+    kind, label = draft.get("kind"), _find_roles(draft, spare)
+    if label:
+        # A text's label has no words for "missing".
+        rows = label.is_filled if kind == "table" else label.cells != ""
+        set_classes(draft, label.cells.filter(rows), unit.cells.filter(rows) if unit else None)
+    inputs = []
+    if kind == "table" and not draft.given.keys() & {"numbers", "categories"}:
+        _read_inputs(draft, [each for each in spare if each is not label], unit)
+        # By the header alone, since one cell must not change what everyone is asked.
+        inputs = [c for c in columns if not (c is unit or c is label or c.has_name_of_ids)]
     units, who = draft.trial()["units"], "units" if unit else "records"
     if draft.payer:
-        poll_of_records(draft, owners_of(draft, unit, len(columns[0].cells)), label, inputs).settle(
-            who
-        )
+        owners = owners_of(draft, unit, len(columns[0].cells))
+
+        def guess(trial: Draft, half: list[Column]) -> None:
+            kind_of(trial, half)
+            pairs = zip(half, columns, strict=True)
+            _find_roles(trial, [c for c, whole in pairs if not (whole is unit or c.counts_rows)])
+
+        doubt_unless_shared(draft, _ROLES, halves(columns, owners if unit else None), guess)
+        poll_of_records(draft, owners, label, inputs).settle(who)
         draft.trial()
     else:
         draft.size(units, who)
@@ -143,7 +159,12 @@ def set_classes(draft: Draft, labels: pl.Series, units: pl.Series | None = None)
         )
 
 
-def _find_label(draft: Draft, columns: list[Column], unit: Column | None) -> Column:
+def _find_roles(draft: Draft, columns: list[Column]) -> Column | None:
+    """Say what is read, and what is predicted. Returns the label, unless a text is written."""
+    return (_find_texts if draft.get("kind") == "text" else _find_label)(draft, columns)
+
+
+def _find_label(draft: Draft, columns: list[Column]) -> Column:
     named = [each for each in columns if each.is_named_as_label]
     # Of several, as in MNLI, the last is the agreed one.
     if "label" not in draft.given and (found := (named[-1] if named else last_label(columns))):
@@ -155,14 +176,10 @@ def _find_label(draft: Draft, columns: list[Column], unit: Column | None) -> Col
         question = "Which column is the model to predict? It should have few values."
         name = draft.choose("label", question, [each.name for each in fitting if each.distinct > 1])
         found = next(each for each in columns if each.name == name)
-    # A text's label has no words for "missing".
-    rows = found.is_filled if draft.get("kind") == "table" else found.cells != ""
-    set_classes(draft, found.cells.filter(rows), unit.cells.filter(rows) if unit else None)
     return found
 
 
-def _propose_text(draft: Draft, columns: list[Column], unit: Column | None) -> Column | None:
-    """Returns the label, unless a text is to be written."""
+def _find_texts(draft: Draft, columns: list[Column]) -> Column | None:
     label = None
     texts = [each for each in columns if _is_text(each)]
     targets = [each for each in texts if each.words in _TARGETS]
@@ -176,7 +193,7 @@ def _propose_text(draft: Draft, columns: list[Column], unit: Column | None) -> C
         question = "Which column holds the text that the model is to write?"
         answer = draft.choose("target", question, [each.name for each in texts])
     else:
-        label = _find_label(draft, columns, unit)
+        label = _find_label(draft, columns)
         answer = label.name
     inputs = [each.name for each in texts if each.name != answer]
     if 0 < len(inputs) <= 2:
@@ -207,20 +224,14 @@ def _plan_text(draft: Draft, workload: str) -> None:
         draft.warnings.append(f"Before `dvc repro`, {libraries.REMEDY}")
 
 
-def _propose_table(
-    draft: Draft, columns: list[Column], unit: Column | None
-) -> tuple[Column, list[Column]]:
-    """Returns the label, and the columns that could be inputs unless the user has named those."""
-    label = _find_label(draft, columns, unit)
-    if draft.given.keys() & {"numbers", "categories"}:
-        return label, []
+def _read_inputs(draft: Draft, columns: list[Column], unit: Column | None) -> None:
+    """A table's ranges and categories, exactly."""
     ranges: dict[str, list[Any]] = {}
     categories: dict[str, list[str]] = {}
     # So that one unit's many rows count no more than another's few.
-    firsts = (
-        unit.cells.is_first_distinct() if unit else pl.repeat(True, len(label.cells), eager=True)
-    )
-    inputs = [each for each in columns if each is not label and _may_be_input(each, firsts)]
+    rows = len(columns[0].cells) if columns else 0
+    firsts = unit.cells.is_first_distinct() if unit else pl.repeat(True, rows, eager=True)
+    inputs = [each for each in columns if _may_be_input(each, firsts)]
     for column in inputs:
         if column.is_number:
             if ends := _round_range(column.numbers(draft.get("decimal")).filter(firsts)):
@@ -240,8 +251,7 @@ def _propose_table(
     if categories:
         draft.fact("categories", categories, f"the values that {LEAST_UNITS} or more units have")
         draft.guess("undeclared", "missing", "rarer values count as empty cells")
-    draft.unused = {each.name for each in columns} - {label.name, *ranges, *categories}
-    return label, inputs
+    draft.unused = {each.name for each in columns} - {*ranges, *categories}
 
 
 def _may_be_input(column: Column, rows: pl.Series) -> bool:

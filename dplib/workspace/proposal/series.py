@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -16,25 +17,26 @@ from dplib.params.fields import format_duration, parse_duration
 from dplib.params.series import steps_per_period
 from dplib.workspace.proposal.columns import Column, times_of
 from dplib.workspace.proposal.draft import Draft, Line
+from dplib.workspace.proposal.headers import (
+    ABOUT,
+    AMOUNT,
+    ENDING,
+    HOUR_NAME,
+    LEVEL,
+    NO_METER,
+    WIDE,
+    trust_the_header,
+)
 from dplib.workspace.proposal.peek import Peek
 from dplib.workspace.proposal.rhythm import CHOICES, frequency_for, series_votes
 from dplib.workspace.proposal.units import find_unit, warn_of_no_unit
 
-WIDE = "column-per-unit"
 _HOUR, _DAY = timedelta(hours=1), timedelta(days=1)
 _MOST_CHANNELS, _SURELY_METERS = 12, 5
 _FEW_TIMES = 3  # all that the first rows show, if the file is sorted by time and has many meters
 _MANY_UNITS = 100  # from which the default learning rate outruns the noise
 
 _CLOCK = r"(?i)^\d\d?:\d\d(:\d\d(\.\d+)?)? ?([ap]m)?$"
-_HOUR_NAME = re.compile(r"hour( ending| beginning)?|hr|he|stunde|heure|hora|time")
-_AMOUNT = re.compile(r"\b[kmg]? ?wh\b|energ|consum|consom|usage|verbr(au|ui)[ck]|volume|\bm[3³]\b")
-_LEVEL = re.compile(r"\b[km]? ?w\b|power|leistung|demand|temp|volt|current|humid|price|pressure")
-_ABOUT = re.compile(  # what describes a reading, and is none
-    r".*\b(status|quality|flag|valid|estimated|type|tariff|units?|uom|group|grouped|zone|season"
-    r"|weekday|holiday|comment|note)\b.*|year|month|day|week|hour|minute|day of week"
-)
-_NO_METER = re.compile(r"temp\b|temperatur|\bprices?\b")
 
 
 def is_by_day(columns: list[Column]) -> bool:
@@ -51,7 +53,7 @@ def time_columns(columns: list[Column]) -> list[Column]:
     clocks = (
         each
         for each in columns
-        if each.mostly(_CLOCK) or (_HOUR_NAME.fullmatch(each.words) and each.mostly(r"^\d\d?$"))
+        if each.mostly(_CLOCK) or (HOUR_NAME.fullmatch(each.words) and each.mostly(r"^\d\d?$"))
     )
     return [varied[0], *[*clocks][:1]]
 
@@ -84,7 +86,7 @@ def propose_series(draft: Draft, first: Peek, columns: list[Column]) -> None:
             values = _find_values(draft, [each for each in spare if each is not unit], unit)
     gap = _set_rhythm(draft, time, unit, by_day=bool(hours))
     _set_aggregate(draft, values)
-    by_name = {
+    by_name: dict[str, Line] = {
         key: draft.dataset[key] for key in ("aggregate", "time_marks") if key in draft.dataset
     }
     if not hours and values and all(_rises(draft, each, time, unit) for each in values[:5]):
@@ -97,6 +99,11 @@ def propose_series(draft: Draft, first: Peek, columns: list[Column]) -> None:
     if draft.payer and draft.get("unit") and figures["units"] > 1 and "cumulative" in draft.facts:
         draft.paid_fact("cumulative", None, "")  # until the vote, with all that followed from it
         draft.dataset |= by_name
+    if draft.payer and draft.get("unit") and figures["units"] > 1:
+        trust_the_header(draft, [each for each in columns if each is not unit], time, bool(hours))
+        natures = {(bool(LEVEL.search(c.words)), bool(AMOUNT.search(c.words))) for c in values}
+        if draft.get("layout") == WIDE and len(natures) > 1:  # one meter's name may have set it
+            draft.doubt("aggregate")
     _size(draft, figures, _interval_of_columns(len(hours)) if hours else gap)
 
 
@@ -132,7 +139,9 @@ def _find_time(draft: Draft, columns: list[Column]) -> list[Column]:
     hint = "for summer time, add `timezone`"
     draft.guess("time", names if time[1:] else names[0], f"{reason}; {hint}")
     at_day_end = any(each.cells.str.contains(r"(^|[ T])24:00").any() for each in time)
-    if at_day_end or (time[1:] and (time[1].cells == "24").any()):
+    if any(ENDING.search(each.words) for each in time):
+        draft.guess("time_marks", "end", "its name says that times are the ends of intervals")
+    elif at_day_end or (time[1:] and (time[1].cells == "24").any()):
         draft.fact("time_marks", "end", "a day has a 24:00, so times name the ends of intervals")
     return time
 
@@ -146,13 +155,13 @@ def _named(draft: Draft, key: str, columns: list[Column]) -> list[Column]:
 
 def _could_name_series(column: Column) -> bool:
     is_text = bool(column.distinct) and not (column.is_typed or column.mostly(_CLOCK))
-    looks_like_ids = column.looks_like_ids and not _AMOUNT.search(column.words)
-    return looks_like_ids or (is_text and not _ABOUT.fullmatch(column.words))
+    looks_like_ids = column.looks_like_ids and not AMOUNT.search(column.words)
+    return looks_like_ids or (is_text and not ABOUT.fullmatch(column.words))
 
 
 def _parts(column: Column, time: list[Column]) -> bool:
     """Whether its whole numbers tell apart the rows of one time, or so far never vary."""
-    if not (time and column.mostly(r"^[1-9]\d*$")) or _ABOUT.fullmatch(column.words):
+    if not (time and column.mostly(r"^[1-9]\d*$")) or ABOUT.fullmatch(column.words):
         return False
     rows = len(column.cells)
     is_key = 10 * _timed(time, column).height > 9 * rows > 18 * _timed(time, None).height
@@ -217,7 +226,7 @@ def _asks_layout(draft: Draft, question: str) -> bool:
 
 def _differ(columns: list[Column]) -> bool:
     """Whether they seem to be different quantities, by their names, signs or sizes."""
-    if any(_AMOUNT.search(each.words) or _LEVEL.search(each.words) for each in columns):
+    if any(AMOUNT.search(each.words) or LEVEL.search(each.words) for each in columns):
         return True
     table = pl.DataFrame({str(at): each.numbers(None) for at, each in enumerate(columns)})
     sizes = [size or 0 for size in table.median().row(0)]
@@ -234,7 +243,7 @@ def _propose_wide(draft: Draft, columns: list[Column]) -> list[Column]:
         if is_summary(each.name)
         or (
             re.fullmatch(r"\D+", each.name)
-            and (_NO_METER.search(each.words) or (each.distinct and not each.is_number))
+            and (NO_METER.search(each.words) or (each.distinct and not each.is_number))
         )
     ]
     if others:
@@ -257,9 +266,9 @@ def _propose_wide(draft: Draft, columns: list[Column]) -> list[Column]:
 def _find_values(draft: Draft, columns: list[Column], unit: Column | None) -> list[Column]:
     if "values" in draft.given:
         return _named(draft, "values", columns)
-    numbers = [each for each in columns if each.is_measure and not _ABOUT.fullmatch(each.words)]
+    numbers = [each for each in columns if each.is_measure and not ABOUT.fullmatch(each.words)]
     values = [each for each in numbers if _varies(each, unit)] or numbers
-    named = [each for each in numbers if _AMOUNT.search(each.words)]
+    named = [each for each in numbers if AMOUNT.search(each.words)]
     amounts = [each for each in values if each in named]
     reason = "named as energy or another amount" if amounts else "the numbers that vary"
     if not 0 < len(values := amounts or values) <= _MOST_CHANNELS:
@@ -330,9 +339,9 @@ def _set_rhythm(
 
 
 def _set_aggregate(draft: Draft, values: list[Column]) -> None:
-    if any(_LEVEL.search(each.words) and not _AMOUNT.search(each.words) for each in values):
+    if any(LEVEL.search(each.words) and not AMOUNT.search(each.words) for each in values):
         draft.guess("aggregate", "mean", "a name is that of a level, like power; sum for energy")
-    elif any(_AMOUNT.search(each.words) for each in values):
+    elif any(AMOUNT.search(each.words) for each in values):
         draft.guess("aggregate", "sum", "the name is that of an amount; mean for power")
     elif draft.get("unit"):
         draft.guess("aggregate", "sum", "meters mostly give energy; mean for power or temperature")
@@ -406,7 +415,7 @@ def _vote(draft: Draft, figures: dict[str, Any]) -> int:
     poll = Poll(draft, len(votes["length"]))
     for question, choices in CHOICES.items():
         poll.ask_choice(question, choices, votes[question])
-    outcomes = {
+    outcomes: dict[str, tuple[float, Callable[[str], Any], str]] = {
         "frequency": (0.5, str, "readings are resampled to this"),
         "cumulative": (0.5, {"yes": True}.get, "the readings only rise, as a register's do"),
         "negative": (0.05, {"yes": "keep"}.get, "many units export, and read below zero"),
@@ -420,9 +429,8 @@ def _vote(draft: Draft, figures: dict[str, Any]) -> int:
     _suit_a_register(draft)
     frequency, (periods, is_voted) = parse_duration(draft.get("frequency")), poll.choice("length")
     _fit_windows(draft, int(float(periods) * steps_per_period(frequency)), frequency)
-    # Which columns hold readings, and how times are written, is the export's layout.
-    layout = {"values", "other_columns", "time_marks", *(["windows"] if is_voted else [])}
-    draft.facts = [key for key in draft.facts if key not in layout]
+    if is_voted:
+        draft.facts = [key for key in draft.facts if key != "windows"]
     population = poll.settle("units")
     draft.trial()
     return population

@@ -18,7 +18,7 @@ SIZES = [*(f" -{n}" for n in reversed(_POWERS)), " 0", *(f" +{n}" for n in _POWE
 PLACES = [f" {n}" for n in range(256)]  # even parts of a range
 
 # In deviations of the noise. Of some hundred empty bins, none is likely to pass the first.
-_SURE, _LIKELY = 4.5, 3.0
+SURE, _LIKELY = 4.5, 3.0
 _LARGEST_GAP = 2  # empty sizes between two that belong to one column
 _ZERO = SIZES.index(" 0")
 
@@ -28,12 +28,17 @@ def sizes(numbers: pl.Series) -> list[str | None]:
     return [None if number is None else _size(number) for number in numbers]
 
 
-def places(numbers: pl.Series, ends: Range) -> list[str | None]:
+def parts_for(population: int, deviation: float) -> int:
+    """Into how many parts a range can be cut, so that the votes for one still outrun the noise."""
+    return min(max(int(population / (4 * deviation)), 16), len(PLACES))
+
+
+def places(numbers: pl.Series, ends: Range, parts: int) -> list[str | None]:
     """Each number's vote for a part of a range."""
     shares = (
         (numbers.set(numbers.is_infinite().fill_null(False), None) - ends[0]) / (ends[1] - ends[0])
-    ).clip(0, 1) * len(PLACES)
-    return [None if at is None else PLACES[min(int(at), len(PLACES) - 1)] for at in shares]
+    ).clip(0, 1) * parts
+    return [None if at is None else PLACES[min(int(at), parts - 1)] for at in shares]
 
 
 def common_values(counts: Counts) -> list[str]:
@@ -61,15 +66,15 @@ def rough_range(counts: Counts, deviation: float) -> Range | None:
     return (low, high) if found != [_ZERO] else None
 
 
-def fine_range(counts: Counts, deviation: float, rough: Range, voters: float) -> list[Any]:
+def fine_range(votes: Sequence[float], deviation: float, rough: Range, voters: float) -> list[Any]:
     """The part of a rough range that holds nearly all of its `voters`, if the votes show one."""
-    votes, (low, high) = [counts[place] for place in PLACES], rough
+    low, high = rough
     step = (high - low) / len(votes)
-    if kept := [at for at, count in enumerate(votes) if count > _SURE * deviation]:
+    if kept := [at for at, count in enumerate(votes) if count > SURE * deviation]:
         # Tails are too thin for any one part to show, but their sum does.
         for margin in (2**power for power in range(8)):
             first, end = max(kept[0] - margin, 0), min(kept[-1] + 1 + margin, len(votes))
-            slack = min(deviation * math.sqrt(end - first), voters / 50)
+            slack = min(1.5 * deviation * math.sqrt(end - first), voters / 30)
             if sum(votes[first:end]) >= 0.995 * voters - slack:
                 low, high = low + first * step, low + end * step
                 break
@@ -110,7 +115,7 @@ def _edge(at: int) -> float:
 def _cluster(votes: Sequence[float], deviation: float) -> list[int]:
     """The sizes that are surely there, and the likely ones beside them."""
     # One that is far from the rest would ruin the range, so all but the commonest need more.
-    least = max(min(max(votes), (_SURE + 1) * deviation), _SURE * deviation)
+    least = max(min(max(votes), (SURE + 1) * deviation), SURE * deviation)
     found = {at for at, count in enumerate(votes) if count >= least}
     likely = [at for at, count in enumerate(votes) if count > _LIKELY * deviation]
     while (

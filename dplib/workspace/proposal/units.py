@@ -45,10 +45,18 @@ def find_unit(draft: Draft, columns: list[Column], suspects: list[Column]) -> Co
     found = next((each for each in columns if each.name == name), None)
     if found is None:
         draft.dataset.pop("unit", None)
-        counters = [c.name for c in columns if c.counts_rows and not is_named_for_rows(c.name)]
-        if counters and draft.get("kind") == "table":
-            draft.guess("row_numbers", counters, "these count the rows, and so decide no split")
+        if draft.get("kind") == "table":
+            _find_counters(draft, columns)
     return found
+
+
+def _find_counters(draft: Draft, columns: list[Column]) -> None:
+    by_name = [each.name for each in columns if each.words == "id"]  # which is not the unit
+    counters = [c.name for c in columns if c.counts_rows and not is_named_for_rows(c.name)]
+    if names := [*dict.fromkeys(by_name + counters)]:
+        draft.guess("row_numbers", names, "these count the rows, and so decide no split")
+    if draft.payer and names != by_name:
+        draft.doubt("row_numbers")
 
 
 def warn_of_no_unit(draft: Draft, record: str, remedy: str = "name their column in `unit`") -> None:

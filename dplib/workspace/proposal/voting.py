@@ -4,14 +4,17 @@ Nothing exact is kept where a vote was held. Exact figures only decide whether `
 leaves a key `unconfirmed`, and in neither case is there a release.
 """
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
+from dplib.data.files import find_files, open_sources
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label, label_index
 from dplib.privacy.votes import Histograms
 from dplib.workspace.proposal import tally
+from dplib.workspace.proposal.ballots import FINE, count_columns
 from dplib.workspace.proposal.columns import Column
 from dplib.workspace.proposal.draft import Draft
 from dplib.workspace.proposal.paying import (
@@ -24,10 +27,10 @@ from dplib.workspace.proposal.paying import (
 )
 
 # Shares of the schema's squared mu, and the finest noise that is worth paying for.
-_CLASSES, _COLUMNS, _RANGES, _CHOICES = 0.3, 0.5, 0.2, 0.7
-_FINE, _COARSE = 1 / 1200, 1 / 60
+_CLASSES, _CHOICES, _COARSE = 0.3, 0.7, 1 / 60
 _DECISIVE = 3.5  # deviations
 _LEAST_COVERED = 0.8  # of the units, by the classes that were found
+_UTF8 = re.compile("[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}")
 
 
 class Poll:
@@ -91,51 +94,21 @@ class Poll:
             self.draft.guess(
                 "empty", "skip", "records with an empty cell are left out, and counted"
             )
-        if "encoding" in self.draft.facts:  # a release has it only if a name needs it
+        # A release has it only if a name needs it. But one unit must not garble the others' UTF-8.
+        if "encoding" in self.draft.facts and not _holds_utf8(self.draft.path):
             self.draft.facts.remove("encoding")
         return self.draft.size(self.units, who, self.answers.get(POPULATION))
 
     def _count(self, vote: Vote) -> Answers:
         answers: Answers = {}
         if self._label:
-            counter = vote.histograms("classes", 1, _CLASSES, _FINE, is_open=True)
+            counter = vote.histograms("classes", 1, _CLASSES, FINE, is_open=True)
             [(question, counts)] = counter.count(dict([self._label])).items()
             answers[question] = tally.common_values(counts)
         if self._columns:
-            answers |= self._count_columns(vote)
+            answers |= count_columns(vote, self._columns, self._rows, self.draft.get("decimal"))
         if self._choices:
             answers |= self._count_choices(vote)
-        return answers
-
-    def _count_columns(self, vote: Vote) -> Answers:
-        decimal, columns = self.draft.get("decimal"), self._columns
-        numbers = {
-            question: column.numbers(decimal).gather(self._rows)
-            for question, column in columns.items()
-            if column.is_number
-        }
-        ballots = {question: tally.sizes(each) for question, each in numbers.items()}
-        for question in columns.keys() - numbers.keys():
-            cells = values_of(columns[question])
-            ballots[question] = [cells[row] for row in self._rows]
-        first = vote.histograms(
-            "categories and ranges", len(columns), _COLUMNS, _FINE, is_open=True
-        )
-        counts, answers = first.count(ballots, tally.SIZES), dict.fromkeys(columns)
-        for question in columns.keys() - numbers.keys():
-            answers[question] = {"values": tally.common_values(counts[question])}
-        if not numbers:
-            return answers
-        # Its noise is sized for every column of numbers, so it does not follow the first count.
-        second = vote.histograms("categories and ranges", len(numbers), _RANGES, _FINE)
-        rough = {q: tally.rough_range(counts[q], first.deviation) for q in numbers}
-        places = {q: tally.places(numbers[q], ends) if ends else [] for q, ends in rough.items()}
-        for question, finer in second.count(places, tally.PLACES).items():
-            if ends := rough[question]:
-                voters = tally.numeric_voters(counts[question], first.deviation)
-                answers[question] = {
-                    "range": tally.fine_range(finer, second.deviation, ends, voters)
-                }
         return answers
 
     def _count_choices(self, vote: Vote) -> Answers:
@@ -189,8 +162,15 @@ class Poll:
                 "columns, so those were read from the data as they are."
             )
             return
+        # The reader would refuse these, for what too few units have to show in a vote.
+        numeric = (each for each in self._columns.values() if each.name in ranges)
+        unfit = {each.name for each in numeric if _is_unfit(each, draft.get("decimal"))}
+        ranges = {name: ends for name, ends in ranges.items() if name not in unfit}
         draft.paid_fact("numbers", ranges, "ranges that hold most values; others move to an end")
         draft.paid_fact("categories", values, "the values that many units have")
+        if unfit:
+            draft.paid = [key for key in draft.paid if key != "numbers"]
+            draft.fact("numbers", ranges, "by vote, less columns with codes or row numbers")
         draft.guess("undeclared", "missing", "rarer values count as empty cells")
         draft.unused = (draft.unused | exact) - {*ranges, *values}
 
@@ -201,6 +181,18 @@ def values_of(column: Column) -> list[str | None]:
         cell if filled else None
         for cell, filled in zip(column.cells, column.is_filled, strict=True)
     ]
+
+
+def _is_unfit(column: Column, decimal: str | None) -> bool:
+    return column.counts_rows or bool((column.is_filled & column.numbers(decimal).is_null()).any())
+
+
+def _holds_utf8(path: str) -> bool:
+    for source in (each for file in find_files(path) for each in open_sources(file, "latin-1")):
+        with source.text() as lines:
+            if any(_UTF8.search(line) for line in lines if not line.isascii()):
+                return True
+    return False
 
 
 def _lack_classes(counts: Sequence[int], voters: int) -> bool:
