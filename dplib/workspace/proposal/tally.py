@@ -30,7 +30,7 @@ def sizes(numbers: pl.Series) -> list[str | None]:
 
 def parts_for(population: int, deviation: float) -> int:
     """Into how many parts a range can be cut, so that the votes for one still outrun the noise."""
-    return min(max(int(population / (4 * deviation)), 16), len(PLACES))
+    return min(max(int(population / (3 * deviation)), 16), len(PLACES))
 
 
 def places(numbers: pl.Series, ends: Range, parts: int) -> list[str | None]:
