@@ -22,7 +22,7 @@ from dplib.workspace.own import add_own_data
 from dplib.workspace.proposal.columns import Column
 from tests import stages
 from tests.pipeline.test_guarantee import flat, record
-from tests.workspace.exports import bills, notes, readings, write
+from tests.workspace.exports import bills, german, notes, readings, write
 
 BILLS = ["customer", "age", "kwh", "tariff", "paid"]
 RARE = ("huntington", "royal", "9000000")
@@ -319,6 +319,11 @@ SWAYING = {
         readings(140, 3),
         [("9999", time, 0.3) for time in (*HOURS[:-1], "2024-03-13 24:00:00")],
     ),
+    "a class that never changes": lambda: (
+        ["meter_id", "timestamp", "kwh", "class"],
+        [(*row, "ab"[int(row[0]) % 2]) for row in readings(300, 2)],
+        [("9999", HOURS[0] + timedelta(hours=n), n % 7, "a") for n in range(20_000)],
+    ),
     "all the first rows": lambda: (
         ["meter_id", "timestamp", "kwh", "solar_kwh"],
         [(*row, 0) for row in readings(140, 3)],
@@ -341,6 +346,8 @@ def test_one_unit_changes_no_setting_that_needs_no_confirming(case, tmp_path):
             patch.setattr(votes, "noisy_count", lambda units, _: round(units, -2))
             patch.setattr(GaussianSum, "privatize", lambda _, exact, stream: exact)
             found.append(proposed(tmp_path / name, write(tmp_path / f"{name}.csv", header, each)))
+    for each in found:  # the ends of a range follow the votes, which are paid for
+        each["numbers"] = [*each.get("numbers", ())]
     doubted = {key for each in found for key in each.get("unconfirmed", ())}
     differing = {key for key in {*found[0], *found[1]} if found[0].get(key) != found[1].get(key)}
     differing -= {"path", "paid_schema"}
@@ -370,10 +377,32 @@ def test_the_votes_tell_amounts_from_codes_dates_and_counts_with_a_last_band(tmp
         "diag": lambda: draw.choice(["", "", "V"]) + str(draw.randint(300, 999)),
         "card": lambda: draw.randint(10**9, 10**10),
         "seen": lambda: draw.choice(["2024-01-05", "2024-02-05"]),
+        "pets": lambda: draw.choice(["0", "1-2", "3+"]),
         "member": lambda: draw.choice(["yes", "no"]),
         "label": lambda: draw.choice("ab"),
     }
     rows = [(n, *(cell() for cell in columns.values())) for n in range(7000, 12_000)]
     found = proposed(tmp_path / "study", write(tmp_path / "in.csv", ["patient", *columns], rows))
     assert ([*found["numbers"]], "unconfirmed" in found) == (["weight"], False)
-    assert found["categories"] == {"children": ["0", "1", "2", "3+"], "member": ["no", "yes"]}
+    counts = {"children": ["0", "1", "2", "3+"], "pets": ["0", "1-2", "3+"]}
+    assert found["categories"] == counts | {"member": ["no", "yes"]}
+
+
+def test_one_record_of_json_neither_orders_the_inputs_nor_adds_a_question(tmp_path):
+    records = [dict(zip([*BILLS[:4], "label"], row, strict=True)) for row in bills(1600)]
+    own = dict(reversed((records[0] | {"customer": "9999"}).items()))
+    for name, first, unconfirmed in [("order", own, None), ("key", own | {"hiv": 1}, 2)]:
+        file = tmp_path / f"{name}.jsonl"
+        file.write_text("\n".join(map(json.dumps, [first, *records])))
+        found = proposed(tmp_path / name, file)
+        assert [*found["numbers"]] == ["age", "kwh"]
+        assert (len(found.get("unconfirmed", ())) or None) == unconfirmed
+
+
+@pytest.mark.parametrize(
+    "header",
+    [["Zähler", "Datum", "Uhrzeit", "Verbrauch"], ["meter_id", "read_date", "read_time", "kw"]],
+)
+def test_usual_headers_of_readings_need_no_confirming(header, tmp_path):
+    file = german(tmp_path / "export.csv", header, readings(140, 3))
+    assert "unconfirmed" not in proposed(tmp_path / "study", file)

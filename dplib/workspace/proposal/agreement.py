@@ -13,17 +13,16 @@ import polars as pl
 from dplib.errors import InputError
 from dplib.workspace.proposal.columns import Column
 from dplib.workspace.proposal.draft import Draft
-from dplib.workspace.proposal.peek import ROWS
 
 
 def halves(columns: list[Column], owners: Sequence[str | None] | None) -> list[list[Column]]:
-    """The first rows of each. Without `owners`, a record goes by its cells."""
+    """The rows of each. Without `owners`, a record goes by its cells."""
     if owners is None:
         lasting = (each.cells for each in columns if not each.has_name_of_ids)
         owners = [*map("\t".join, zip(*lasting, strict=True))]
     is_odd = pl.Series([bool(crc32((each or "").encode()) % 2) for each in owners])
     return [
-        [Column(each.name, each.cells.filter(rows).head(ROWS)) for each in columns]
+        [Column(each.name, each.cells.filter(rows)) for each in columns]
         for rows in (is_odd, ~is_odd)
     ]
 

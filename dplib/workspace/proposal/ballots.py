@@ -14,7 +14,7 @@ FINE = 1 / 1200  # of the population: the least noise that is worth paying for
 _KINDS, _RANGES = 0.5, 0.2  # shares of the schema's squared mu
 
 _WORD, _CODE = " word", " code"  # votes against reading a column as amounts
-_DATE = r"^\d{4}-\d\d-\d\d|^\d\d?[./-]\d\d?[./-]\d{2,4}\b"
+_DATE = r"^\d{4}[-/.]\d\d[-/.]\d\d|^\d\d?[./-]\d\d?[./-]\d{2,4}\b"
 _CODED = r"^0\d{2,}$|^\d{7,}[1-9]$"
 _FLAG = r"(?i)^(yes|no|true|false|y|n|0|1)$"
 
@@ -30,7 +30,10 @@ def count_columns(
     counts = first.count(ballots, tally.SIZES)
     values = {question: tally.common_values(each) for question, each in counts.items()}
     rough = {q: ends for q in columns if (ends := tally.rough_range(counts[q], first.deviation))}
-    answers: Answers = {q: None if q in rough else {"values": values[q]} for q in columns}
+    answers: Answers = dict.fromkeys(columns)
+    for q in columns.keys() - rough.keys():  # whose only number, if any, is 0
+        has_zero = counts[q][tally.ZERO] > tally.SURE * first.deviation
+        answers[q] = {"values": ["0"] * has_zero + values[q]}
 
     # Its multiplier, and so its cost, is fixed before the first count. Only the questions follow
     # from that count, and the deviation keeps in step with their number.

@@ -161,7 +161,11 @@ class Column:
 
     @property
     def is_named_as_label(self) -> bool:
-        return bool(_LABEL.fullmatch(self.words)) and 1 < self.distinct <= MOST_CATEGORIES
+        return self.has_name_of_labels and 1 < self.distinct <= MOST_CATEGORIES
+
+    @property
+    def has_name_of_labels(self) -> bool:
+        return bool(_LABEL.fullmatch(self.words))
 
     @property
     def has_name_of_ids(self) -> bool:

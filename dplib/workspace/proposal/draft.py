@@ -63,6 +63,7 @@ class Draft:
 
     def doubt(self, key: str) -> None:
         """Make a fact of a guess that one unit's cells may have decided."""
+        self.paid = [each for each in self.paid if each != key]
         self.fact(key, *self.dataset[key])
 
     def paid_fact(self, key: str, value: Any, reason: str) -> None:

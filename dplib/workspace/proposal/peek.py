@@ -38,6 +38,7 @@ class Peek:
     cells: list[list[str]]  # by column
     has_header: bool = True
     is_doubtful: bool = False  # the header may yet be a record, and is not to be shown
+    is_keyed: bool = False  # each record names its own cells, so any one may add a name
 
 
 def peek(path: str, encoding: str | None, has_header: bool | None = None) -> Peek:
@@ -67,7 +68,7 @@ def _peek(source: Source, has_header: bool | None) -> Peek:
     if source.suffix in (*JSON_SUFFIXES, ".xml"):
         rows = read_rows(source, Wanted((), whole=True), None, Counter())
         records = [[*map(loose_text, cells)] for _, cells in islice(rows.numbered, ROWS)]
-        return Peek([*rows.names], _by_column(records, len(rows.names)))
+        return Peek([*rows.names], _by_column(records, len(rows.names)), is_keyed=True)
     with source.text() as stream:
         text = stream.read(_CHARACTERS)
     if "\0" in text.partition("\n")[0]:

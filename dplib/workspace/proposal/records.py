@@ -64,8 +64,13 @@ def propose_records(
             pairs = zip(half, columns, strict=True)
             _find_roles(trial, [c for c, whole in pairs if not (whole is unit or c.counts_rows)])
 
-        doubt_unless_shared(draft, _ROLES, halves(columns, owners if unit else None), guess)
+        parts = halves(columns, owners if unit else None)
+        doubt_unless_shared(draft, _ROLES, parts, guess)
+        if first.is_keyed:
+            inputs = sorted((each for each in inputs if each.distinct), key=lambda each: each.name)
         poll_of_records(draft, owners, label, inputs).settle(who)
+        if first.is_keyed:
+            _doubt_keys(draft, parts, label, inputs)
         draft.trial()
     else:
         draft.size(units, who)
@@ -77,6 +82,20 @@ def propose_records(
     draft.experiment["workload"] = Line(workload, "")
     if kind == "text":
         _plan_text(draft, workload)
+
+
+def _doubt_keys(
+    draft: Draft, parts: list[list[Column]], label: Column | None, inputs: list[Column]
+) -> None:
+    """In JSON or XML, one record may bring a name of its own, or put the names in its order."""
+    rare = {each.name for part in parts for each in part if not each.distinct}
+    if rare & {each.name for each in inputs}:
+        for key in draft.dataset.keys() & {"numbers", "categories"}:
+            draft.doubt(key)
+    if draft.get("kind") == "text":
+        draft.guess("input", sorted(draft.get("input")), draft.dataset["input"].reason)
+    elif label and not label.has_name_of_labels:
+        draft.doubt("label")
 
 
 def poll_of_records(

@@ -101,9 +101,8 @@ def propose_series(draft: Draft, first: Peek, columns: list[Column]) -> None:
         draft.dataset |= by_name
     if draft.payer and draft.get("unit") and figures["units"] > 1:
         trust_the_header(draft, [each for each in columns if each is not unit], time, bool(hours))
-        natures = {(bool(LEVEL.search(c.words)), bool(AMOUNT.search(c.words))) for c in values}
-        if draft.get("layout") == WIDE and len(natures) > 1:  # one meter's name may have set it
-            draft.doubt("aggregate")
+        if draft.get("layout") == WIDE and len({*map(_is_level, values)}) > 1:
+            draft.doubt("aggregate")  # one meter's name may have set it
     _size(draft, figures, _interval_of_columns(len(hours)) if hours else gap)
 
 
@@ -338,8 +337,12 @@ def _set_rhythm(
     return gap
 
 
+def _is_level(column: Column) -> bool:
+    return bool(LEVEL.search(column.words)) and not AMOUNT.search(column.words)
+
+
 def _set_aggregate(draft: Draft, values: list[Column]) -> None:
-    if any(LEVEL.search(each.words) and not AMOUNT.search(each.words) for each in values):
+    if any(map(_is_level, values)):
         draft.guess("aggregate", "mean", "a name is that of a level, like power; sum for energy")
     elif any(AMOUNT.search(each.words) for each in values):
         draft.guess("aggregate", "sum", "the name is that of an amount; mean for power")

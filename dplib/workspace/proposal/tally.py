@@ -20,7 +20,8 @@ PLACES = [f" {n}" for n in range(256)]  # even parts of a range
 # In deviations of the noise. Of some hundred empty bins, none is likely to pass the first.
 SURE, _LIKELY = 4.5, 3.0
 _LARGEST_GAP = 2  # empty sizes between two that belong to one column
-_ZERO = SIZES.index(" 0")
+ZERO = " 0"
+_ZERO = SIZES.index(ZERO)
 
 
 def sizes(numbers: pl.Series) -> list[str | None]:
@@ -100,7 +101,7 @@ def _size(number: float) -> str | None:
     if not math.isfinite(number):
         return None
     if number == 0:
-        return SIZES[_ZERO]
+        return ZERO
     power = min(max(math.frexp(number)[1] - 1, _POWERS[0]), _POWERS[-1])
     return f" {'+' if number > 0 else '-'}{power}"
 

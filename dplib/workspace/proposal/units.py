@@ -29,6 +29,8 @@ def find_unit(draft: Draft, columns: list[Column], suspects: list[Column]) -> Co
     elif len(sole) == 1 and sole[0].is_named_as_id and not sole[0].fractions:
         name = sole[0].name
         draft.guess("unit", name, "who is protected: its name says that it holds ids")
+        if draft.payer and sole[0] is not max(columns, key=_rank_by_name):
+            draft.doubt("unit")  # a likelier name was passed over for its cells
         if others := ", ".join(repr(each) for each in names if each != name):
             draft.warnings.append(
                 f"{name!r} is protected. If the people at risk are those of {others}, name that "
@@ -48,6 +50,10 @@ def find_unit(draft: Draft, columns: list[Column], suspects: list[Column]) -> Co
         if draft.get("kind") == "table":
             _find_counters(draft, columns)
     return found
+
+
+def _rank_by_name(column: Column) -> tuple[bool, bool]:
+    return column.has_name_of_people, column.has_name_of_ids and not is_named_for_rows(column.name)
 
 
 def _find_counters(draft: Draft, columns: list[Column]) -> None:

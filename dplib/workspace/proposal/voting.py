@@ -169,8 +169,8 @@ class Poll:
         draft.paid_fact("numbers", ranges, "ranges that hold most values; others move to an end")
         draft.paid_fact("categories", values, "the values that many units have")
         if unfit:
-            draft.paid = [key for key in draft.paid if key != "numbers"]
-            draft.fact("numbers", ranges, "by vote, less columns with codes or row numbers")
+            draft.guess("numbers", ranges, "by vote, less columns with codes or row numbers")
+            draft.doubt("numbers")
         draft.guess("undeclared", "missing", "rarer values count as empty cells")
         draft.unused = (draft.unused | exact) - {*ranges, *values}
 
