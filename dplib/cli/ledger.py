@@ -46,11 +46,19 @@ def budget(as_json: AsJson = False) -> None:
     print(f"Ledger: {ledger}")
 
 
-def raise_budget(dataset: Dataset) -> None:
+def raise_budget(
+    dataset: Dataset,
+    ledger_lost: Annotated[
+        bool,
+        typer.Option("--ledger-lost", help="Go on without the ledger that its budget moved to."),
+    ] = False,
+) -> None:
     """Record the budget that params.yaml now has, though it is higher than the one that binds."""
-    with _account(dataset) as (ledger, account):
+    with _account(dataset, ledger_lost) as (ledger, account):
         ledger.raise_budget(account)
         _print_budget(ledger, account)
+    if ledger_lost:
+        print("What was spent in a lost ledger is not counted here, and adds to this budget.")
     print("The guarantee is only that of the highest budget that you would ever have allowed.")
 
 
@@ -116,14 +124,16 @@ def move_ledger() -> None:
 
 
 @contextmanager
-def _account(dataset: str) -> Iterator[tuple["Ledger", "Account"]]:
+def _account(dataset: str, ledger_lost: bool = False) -> Iterator[tuple["Ledger", "Account"]]:
     from dplib.stages.stored import open_stored
     from dplib.workspace.accounts import account_of
-    from dplib.workspace.ledgers import open_to_charge
+    from dplib.workspace.ledgers import give_up_lost_ledger, open_to_charge
 
     with open_stored() as stored:
         stored.params.dataset(dataset)  # which suggests the near name
         account = account_of(stored.params, dataset, stored.marks)
+        if ledger_lost:
+            give_up_lost_ledger(account.marks)
         yield open_to_charge(stored.params, stored.marks), account
 
 

@@ -43,11 +43,7 @@ class OpenAccount:
 def open_account(database: Database, account: Account, raising: bool = False) -> OpenAccount:
     """Record an account's marks and budget. Once it has a charge, a budget only falls unasked."""
     known = accounts_with(database, account.marks)
-    for move in select_in(database, "moves", "subject", known):
-        raise InputError(
-            f"the budget of {account.name} was moved to the ledger {move['place']}; name that in "
-            "DPLIB_LEDGER"
-        )
+    check_not_moved(database, account.name, known)
     number, recorded = join_accounts(database, known, account.marks)
     rules, budget = _rules(database, number), account.budget
     if rules and budget and budget.renyi_order and ("renyi", budget.renyi_order) not in rules:
@@ -58,6 +54,21 @@ def open_account(database: Database, account: Account, raising: bool = False) ->
         budget = tightest([budget, recorded])
     record_budget(database, number, budget)
     return OpenAccount(number, budget, rules)
+
+
+def check_not_moved(database: Database, name: str, numbers: Collection[str]) -> None:
+    """Refuse a data set if any of its accounts has gone on in another ledger."""
+    for move in select_in(database, "moves", "subject", numbers):
+        raise moved_away(name, move["place"])
+
+
+def moved_away(name: str, place: str) -> InputError:
+    """The refusal of a data set whose budget is kept in another ledger."""
+    return InputError(
+        f"the budget of {name} was moved to the ledger {place}; name that in DPLIB_LEDGER. If it "
+        "is lost for good, lower `budget` by all that was spent there, and run "
+        f"`dplib raise-budget {name} --ledger-lost` in a workspace on that data"
+    )
 
 
 def accounts_with(database: Database, marks: Iterable[str]) -> set[str]:

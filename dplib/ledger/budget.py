@@ -38,6 +38,10 @@ class BudgetError(InputError):
     """A run was refused because it would overspend. Nothing was charged."""
 
 
+class ThresholdError(BudgetError):
+    """A vote needs a delta of its own, which a Renyi filter alone never has."""
+
+
 @dataclass(frozen=True)
 class Cost:
     """The price of a training, or of its metrics. Without privacy there is no finite price."""
@@ -165,6 +169,11 @@ class Limit:
 
         A `metrics_epsilon` is charged later, but there must be room for it now.
         """
+        if _thresholds([cost]) and any(rule.kind == "renyi" for rule in self.rules):
+            raise ThresholdError(
+                "a budget with `renyi_order` gives all its delta to the Renyi filter, and has none "
+                "for the votes on classes, categories and ranges. Nothing was charged."
+            )
         metrics = [Cost.of_metrics(metrics_epsilon)] if metrics_epsilon else []
         if cost.mechanisms and not self.admits([*earlier, cost]):
             spent, after = self.total(earlier), self.total([*earlier, cost])

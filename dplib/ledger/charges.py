@@ -10,6 +10,7 @@ from dplib.ledger.store import Database, Row, select
 from dplib.privacy.statement import Mechanism
 
 MECHANISMS: TypeAdapter[tuple[Mechanism, ...]] = TypeAdapter(tuple[Mechanism, ...])
+ID_RULES = "id rules"  # among a schema's answers: the keys that said who is one voter
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ yields one model: only the latest process to claim it may save to it, and it clo
 """
 
 import json
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from hashlib import sha256
 from uuid import uuid4
@@ -19,10 +19,11 @@ from dplib.ledger.budget import (
     Cost,
     Limit,
     Rule,
+    ThresholdError,
     plain_total,
     publishable_total,
 )
-from dplib.ledger.charges import MECHANISMS, Charge, Request, read_charges
+from dplib.ledger.charges import ID_RULES, MECHANISMS, Charge, Request, read_charges
 from dplib.ledger.schema import RECORD
 from dplib.ledger.store import Database, Store, insert, now, select, select_in
 from dplib.ledger.trial import TrialStore
@@ -170,7 +171,7 @@ class Ledger:
         with self.store.transaction(commit=False) as database:
             return read_charges(database, "fingerprint = ?", fingerprint)
 
-    def schema_for(self, account: Account, charge_id: str) -> Charge:
+    def schema_for(self, account: Account, charge_id: str, id_rules: Mapping[str, str]) -> Charge:
         """The charge for a data set's settings, provided that it covers this data and this unit."""
         with self.store.transaction(commit=False) as database:
             number = open_account(database, account).number
@@ -190,6 +191,14 @@ class Ledger:
                 f"the settings of {account.name} come from a vote of each {describe(paid_for)}, "
                 f"which does not protect each {describe(account.unit)}. {remedy}"
             )
+        # A vote that was taken without a rule had no id to which that rule applies.
+        for key, then in json.loads(found[0].result or "{}").get(ID_RULES, {}).items():
+            is_tidied = key not in id_rules and then in ("same", "skip")  # now done in the file
+            if id_rules.get(key) != then and not is_tidied:
+                raise InputError(
+                    f"the settings of {account.name} come from a vote under `{key}: {then}`, and "
+                    f"another rule changes who is one unit. {remedy}"
+                )
         return found[0]
 
     def declare(self, account: Account) -> None:
@@ -375,6 +384,8 @@ def _admit(database: Database, opened: OpenAccount, account: Account, request: R
     try:
         limit = Limit(budget.epsilon, budget.delta, rules)
         limit.admit([charge.cost for charge in charges], request.cost, request.metrics_epsilon)
+    except ThresholdError:
+        raise  # which no higher budget would help
     except BudgetError as error:
         raise BudgetError(f"{error} {_way_to_more(opened, account)}") from None
     if not opened.rules:

@@ -22,21 +22,30 @@ def workspace_accounts(database: Database, workspace: str, marks: Collection[str
     return {row["account"] for row in named} | accounts_with(database, marks)
 
 
-def move_accounts(source: Ledger, target: Ledger, workspace: str, marks: Collection[str]) -> int:
+def move_accounts(
+    source: Ledger, target: Ledger, workspace: str, marks: Collection[str], rest: bool = False
+) -> int:
     """Move a workspace's accounts, and give their number of charges. It may be run again.
 
     Those with a budget are closed in `source` before the copy counts, so that the two never both
-    accept a charge. The others go on in both.
+    accept a charge. The others go on in both. With `rest`, the workspace is in `target` already,
+    and what `source` has sent to a third ledger is left out.
     """
     destination = {"ledger": target.identity(create=True), "place": str(target)}
+
+    def to_move(database: Database, subjects: set[str]) -> set[str]:
+        moves = select_in(database, "moves", "subject", subjects) if rest else []
+        return subjects - {m["subject"] for m in moves if m["ledger"] != destination["ledger"]}
+
     with source.store.transaction(commit=False) as database:
-        numbers = workspace_accounts(database, workspace, marks)
+        numbers = to_move(database, workspace_accounts(database, workspace, marks))
     # First as a trial, since accounts that are closed for a ledger that refuses them are lost.
     with source.trial().store.transaction() as old, target.trial().store.transaction() as new:
         _merge_all(old, new, numbers)
     with source.store.transaction() as database:
-        numbers = workspace_accounts(database, workspace, marks)
-        closing = [workspace, *(each for each in numbers if binding_budget(database, each))]
+        numbers = to_move(database, workspace_accounts(database, workspace, marks))
+        limited = (each for each in numbers if binding_budget(database, each))
+        closing = to_move(database, {workspace, *limited})
         for move in select_in(database, "moves", "subject", closing):
             if move["ledger"] != destination["ledger"]:  # `source` lacks all that was spent since
                 raise InputError(
@@ -68,25 +77,6 @@ def merge_accounts(
         if content := source.store.read_model(was["id"]):
             target.store.write_model(charge_id, content)
     return len(charges)
-
-
-def point_to(ledger: Ledger, other: Ledger, marks: Collection[str]) -> bool:
-    """Note in `ledger` that the data with these marks is charged in `other`.
-
-    Gives False, and notes nothing, if `ledger` has charges on it that were never moved.
-    """
-    destination = {"ledger": other.identity(create=True), "place": str(other)}
-    with ledger.store.transaction() as database:
-        known = accounts_with(database, marks)
-        moved = {move["subject"] for move in select_in(database, "moves", "subject", known)}
-        if any(binding_budget(database, each) for each in known - moved):
-            return False
-        if known - moved or not known:
-            number, _ = join_accounts(database, known - moved, marks)
-            insert(database, "moves", {"subject": number} | destination)
-        else:
-            insert(database, "marks", *({"mark": each, "account": min(moved)} for each in marks))
-    return True
 
 
 def _merge_all(old: Database, new: Database, numbers: Collection[str]) -> list[tuple[Row, str]]:

@@ -7,6 +7,7 @@ from dplib.ledger.accounts import Account
 from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import Ledger
 from dplib.params.loading import AnyDataset
+from dplib.workspace.ledgers import id_rules
 
 # Settings that describe the people in the data, and that a release shows.
 _SHOWN = ("population", "classes", "numbers", "categories", "shape", "frequency")
@@ -14,7 +15,9 @@ _SHOWN = ("population", "classes", "numbers", "categories", "shape", "frequency"
 
 def paid_schema(ledger: Ledger, dataset: AnyDataset, account: Account) -> Charge | None:
     """The charge that the data set's `paid_schema` names, if it has one."""
-    return ledger.schema_for(account, dataset.paid_schema) if dataset.paid_schema else None
+    if not dataset.paid_schema:
+        return None
+    return ledger.schema_for(account, dataset.paid_schema, id_rules(dataset))
 
 
 def declared_keys(dataset: AnyDataset, schemas: Sequence[Charge]) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 from collections.abc import Callable
-from contextlib import chdir
+from contextlib import chdir, suppress
 from pathlib import Path
 from uuid import uuid4
 
@@ -15,7 +15,7 @@ from dplib.params.fields import suggest
 from dplib.params.loading import load_params
 from dplib.text import libraries
 from dplib.workspace.dvc import dvc_hash, run_dvc
-from dplib.workspace.ledgers import bind, named_ledger
+from dplib.workspace.ledgers import bind, charged_ledger_in, named_ledger
 from dplib.workspace.paths import DATA, PARAMS, template
 from dplib.workspace.pointer import POINTERS
 from dplib.workspace.sources import WATCHED, write_watched
@@ -42,7 +42,7 @@ def recipes() -> list[str]:
 def create_workspace(
     folder: Path, recipe: str | None, data_from: Path | None, own: Filler | None = None
 ) -> list[str]:
-    """Fill a new or empty folder, or leave it as it was. Returns notes for the user.
+    """Fill a new or empty folder, or leave it as it was but for a charge. Returns notes.
 
     `own` writes data/ and params.yaml, in place of a recipe or the samples.
     """
@@ -53,7 +53,7 @@ def create_workspace(
     if data_from and not recipe:
         raise InputError("--data-from names a recipe's files; add --recipe NAME")
     existed = folder.exists()
-    if existed and (folder.is_file() or any(folder.iterdir())):
+    if existed and (folder.is_file() or _all_but_ledger(folder)):
         raise InputError(f"{folder} is not an empty folder; name a new one")
     if not shutil.which("git"):
         raise InputError("a workspace is a git repository; install git")
@@ -69,9 +69,14 @@ def create_workspace(
                 bind(named_ledger(), stamp)
             return [note for note in (filled, _track()) if note]
     except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        if existed:
-            folder.mkdir(exist_ok=True)
+        with suppress(OSError):
+            for path in _all_but_ledger(folder):
+                if path.is_dir():
+                    shutil.rmtree(path, ignore_errors=True)
+                else:
+                    path.unlink()
+            if not existed:
+                folder.rmdir()  # unless it keeps a ledger
         raise
 
 
@@ -91,6 +96,14 @@ def version_data_after_plan() -> None:
         for name, held in ((each, Path(each).read_bytes()) for each in (WATCHED.name, ".dvcignore"))
     ]
     yaml.dump(content, path)
+
+
+def _all_but_ledger(folder: Path) -> list[Path]:
+    """What a folder holds, apart from a ledger with a charge, which the next try continues."""
+    top, ledger = folder.resolve(), charged_ledger_in(folder)
+    kept = [ledger, *ledger.parents] if ledger else [top]
+    within = (each for each in kept if each.is_dir() and each.is_relative_to(top))
+    return [path for each in within for path in each.iterdir() if path not in kept]
 
 
 def _add_graph() -> None:

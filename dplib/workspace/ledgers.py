@@ -2,6 +2,10 @@
 
 import os
 import re
+import sys
+from collections.abc import Collection
+from contextlib import chdir, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -9,10 +13,14 @@ from pydantic import BaseModel, ValidationError
 
 from dplib.errors import InputError
 from dplib.files import write_file
+from dplib.ledger.accounts import Account, accounts_with, binding_budget
+from dplib.ledger.charges import Charge, Request
 from dplib.ledger.file import LedgerFile
 from dplib.ledger.ledger import Ledger
+from dplib.ledger.pointers import check_pointers, follow_moves, forget_moves, point_to
 from dplib.ledger.store import select_in
-from dplib.ledger.transfer import move_accounts, point_to, workspace_accounts
+from dplib.ledger.transfer import move_accounts, workspace_accounts
+from dplib.params.ids import IdRules
 from dplib.params.loading import Params
 from dplib.release.folder import STATEMENT, read_statement
 from dplib.startup import OLD_WORKSPACE
@@ -46,6 +54,19 @@ class Note(BaseModel):
         return Ledger(LedgerFile(state_path(self.ledger))) if is_file else None
 
 
+@dataclass(frozen=True)
+class _Pointed(Ledger):
+    """A ledger whose reservations the user's own hears of, before their first step."""
+
+    private: Collection[str]  # the names of the data sets that protect someone
+
+    def reserve(self, account: Account, request: Request) -> Charge:
+        charge = super().reserve(account, request)
+        if account.name in self.private:
+            keep_to_one_ledger(self, account.name, account.marks)
+        return charge
+
+
 def chosen_ledger() -> str:
     """The path or URL in DPLIB_LEDGER, if any."""
     return os.environ.get("DPLIB_LEDGER", "").strip()
@@ -61,6 +82,20 @@ def named_ledger() -> Ledger:
     if _NO_PATH.search(chosen):
         raise InputError("DPLIB_LEDGER should be a file's path, or a URL that begins postgresql://")
     return Ledger(LedgerFile(state_path(chosen))) if chosen else _users_ledger()
+
+
+def charged_ledger_in(folder: Path) -> Path | None:
+    """The named ledger's file, if that lies in a new workspace's folder and may have a charge."""
+    if not folder.is_dir():
+        return None
+    with chdir(folder), suppress(InputError):  # a name that is no ledger's
+        store = named_ledger().store
+        if isinstance(store, LedgerFile) and store.path.resolve().is_relative_to(Path.cwd()):
+            with suppress(InputError):  # what cannot be read is kept
+                if not Ledger(store).charges():
+                    return None
+            return store.path.resolve()
+    return None
 
 
 def open_ledger(params: Params, found: FoundMarks = ingested_marks) -> Ledger:
@@ -80,7 +115,8 @@ def open_ledger(params: Params, found: FoundMarks = ingested_marks) -> Ledger:
             for move in select_in(database, "moves", "subject", [stamp.scope]):
                 raise InputError(
                     f"this workspace has gone on in the ledger {move['place']}; name that in "
-                    "DPLIB_LEDGER"
+                    "DPLIB_LEDGER. If it is lost for good, lower each budget by all that was spent "
+                    "there, and run `dplib raise-budget DATASET --ledger-lost`"
                 )
     return ledger
 
@@ -88,21 +124,50 @@ def open_ledger(params: Params, found: FoundMarks = ingested_marks) -> Ledger:
 def open_to_charge(params: Params, found: FoundMarks = ingested_marks) -> Ledger:
     """The same, and from now on the workspace refuses to train without it."""
     ledger, stamp = open_ledger(params, found), read_stamp()
+    limited = (name for name, dataset in params.datasets.items() if dataset.budget)
+    private = [name for name in limited if not is_sample(found(name), stamp)]
+    for name in private:  # first, so that a refusal does not bind the workspace to this ledger
+        keep_to_one_ledger(ledger, name, account_of(params, name, found).marks)
     if stamp.ledger and stamp.ledger != ledger.identity():
         move_to(ledger, params, found)  # nothing was spent, but its clones must follow
-    elif not stamp.ledger:
-        private = (name for name, dataset in params.datasets.items() if dataset.budget)
-        if not all(is_sample(found(name), stamp) for name in private):
-            bind(ledger, stamp)
-    if own := _users_other_ledger(ledger):
-        for name in (name for name, dataset in params.datasets.items() if dataset.budget):
-            if not point_to(own, ledger, account_of(params, name, found).marks):
-                raise InputError(
-                    f"your own ledger {own} has charges on the data of {name}, which {ledger} "
-                    "lacks. Bring them there with `dplib move-ledger`"
-                )
+    elif private and not stamp.ledger:
+        bind(ledger, stamp)
     remember(ledger)
-    return ledger
+    return _Pointed(ledger.store, private)
+
+
+def keep_to_one_ledger(named: Ledger, name: str, marks: Collection[str]) -> None:
+    """Refuse data that the user has charged elsewhere. Call it before a charge, and after.
+
+    Once `named` has a charge on the data, the user's own ledger points there.
+    """
+    if (own := _users_other_ledger(named)) is None:
+        return
+    if _has_own_ledger():
+        check_pointers(own, named, name, marks)
+    elif _is_one_for_each_workspace():
+        return
+    with named.store.transaction(commit=False) as database:
+        if not any(binding_budget(database, each) for each in accounts_with(database, marks)):
+            return
+    try:
+        point_to(own, named, name, marks)
+    except (OSError, InputError):
+        if _has_own_ledger():  # another process may have charged it elsewhere meanwhile
+            check_pointers(own, named, name, marks)
+        print(
+            f"warning: {own} cannot be written, so it does not note that {name} is charged in "
+            f"{named}. Keep DPLIB_LEDGER set, or name a folder that you can write to in DPLIB_HOME",
+            file=sys.stderr,
+        )
+
+
+def give_up_lost_ledger(marks: Collection[str]) -> None:
+    """Let this workspace and this data go on in the named ledger, without their lost one."""
+    named, scope = named_ledger(), read_stamp().scope
+    if _has_own_ledger() and (own := _users_other_ledger(named)):
+        forget_moves(own, scope, marks, but=named.identity())
+    forget_moves(named, scope, marks, but=named.identity())
 
 
 def bind(ledger: Ledger, stamp: Stamp) -> None:
@@ -133,8 +198,9 @@ def move_to(target: Ledger, params: Params, found: FoundMarks = ingested_marks) 
         raise InputError(OLD_WORKSPACE)
     if stamp.ledger == target.identity():
         open_ledger(params, found)
-        own = _users_other_ledger(target)
-        return move_accounts(own, target, stamp.scope, _all_marks(params, found)) if own else 0
+        if not (_has_own_ledger() and (own := _users_other_ledger(target))):
+            return 0
+        return move_accounts(own, target, stamp.scope, _all_marks(params, found), rest=True)
     if note.is_server:  # so any file lacks all that was spent since
         raise InputError(
             f"this workspace's ledger is on a server already, {note.ledger}. To change servers, "
@@ -151,7 +217,15 @@ def move_to(target: Ledger, params: Params, found: FoundMarks = ingested_marks) 
     check_note(note, source)
     moved = move_accounts(source, target, stamp.scope, _all_marks(params, found))
     bind(target, stamp)
+    if _has_own_ledger():  # now, since `source` may be deleted next
+        with suppress(OSError, InputError):  # a home that is read-only
+            follow_moves(_users_ledger())
     return moved
+
+
+def id_rules(dataset: IdRules) -> dict[str, str]:
+    """The keys that say which ids are one unit, as the ledger keeps them with a paid schema."""
+    return {key: rule for key in IdRules.model_fields if (rule := getattr(dataset, key))}
 
 
 def needs_upgrade(note: Note) -> bool:
@@ -247,11 +321,24 @@ def _users_ledger() -> Ledger:
     return Ledger(LedgerFile(user_home() / "ledger.db"))
 
 
+def _is_one_for_each_workspace() -> bool:
+    """Whether DPLIB_LEDGER names a place within the workspace, which asks for separate budgets."""
+    path = Path(chosen := chosen_ledger())
+    return not (chosen.startswith((*_SERVER, "~")) or path.is_absolute() or ".." in path.parts)
+
+
+def _has_own_ledger() -> bool:
+    with suppress(OSError):  # a home that is closed to this user
+        return (user_home() / "ledger.db").is_file()
+    return False
+
+
 def _users_other_ledger(named: Ledger) -> Ledger | None:
-    """The user's own, if they have one and another is named."""
-    path = user_home() / "ledger.db"
-    is_other = chosen_ledger() and path.is_file() and _users_ledger().identity() != named.identity()
-    return _users_ledger() if is_other else None
+    """The user's own, which may not be made yet, if another is named."""
+    if not chosen_ledger():
+        return None
+    is_same = _has_own_ledger() and _users_ledger().identity() == named.identity()
+    return None if is_same else _users_ledger()
 
 
 def _all_marks(params: Params, found: FoundMarks) -> frozenset[str]:

@@ -424,10 +424,12 @@ def test_a_killed_worker_on_another_host_leads_to_one_model_and_one_charge(
 
     with ExitStack() as stack:
         env = {"DPLIB_LEDGER": str(copy / ".dplib/ledger.db"), **served.env}
+        env["DPLIB_HOME"] = str(tmp_path / "home")  # whose ledger notes where this data is charged
         if os.environ.get("DPLIB_TEST_POSTGRES"):
             env["DPLIB_LEDGER"] = stack.enter_context(new_database())
             shell("dplib move-ledger", copy, **env)
-        monkeypatch.setenv("DPLIB_LEDGER", env["DPLIB_LEDGER"])
+        for name in ("DPLIB_HOME", "DPLIB_LEDGER"):
+            monkeypatch.setenv(name, env[name])
         ledger = named_ledger()
         before = len(ledger.charges())
 

@@ -10,8 +10,9 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from dplib.data.kinds import reader_of
-from dplib.ledger.accounts import Account
-from dplib.ledger.budget import Budget, BudgetError, Cost
+from dplib.ledger.accounts import Account, accounts_with, check_not_moved
+from dplib.ledger.budget import Budget, BudgetError, Cost, ThresholdError
+from dplib.ledger.charges import ID_RULES
 from dplib.ledger.ledger import Ledger
 from dplib.ledger.schema import RECORD
 from dplib.params.datasets import Budget as DeclaredBudget
@@ -19,6 +20,7 @@ from dplib.params.fields import fold
 from dplib.params.loading import AnyDataset, parse
 from dplib.privacy.statement import SCHEMA, Gaussian, Laplace, total_epsilon
 from dplib.workspace.accounts import LOCAL, ledger_marks
+from dplib.workspace.ledgers import id_rules, keep_to_one_ledger
 
 if TYPE_CHECKING:
     from dplib.privacy.votes import Histograms
@@ -94,9 +96,15 @@ class Payer:
             return {}, None
         marks, unit = self._marks(name, dataset), dataset.unit or RECORD
         contents = sorted(mark for mark in marks if mark.startswith("content:"))
-        fingerprint = f"schema:{sha256(json.dumps([contents, fold(unit)]).encode()).hexdigest()}"
+        with self.ledger.store.transaction(commit=False) as database:  # before any noise is drawn
+            check_not_moved(database, name, accounts_with(database, marks))
+        keep_to_one_ledger(self.ledger, name, marks)
+        rules = id_rules(dataset)
+        voters = [contents, fold(unit), *sorted(rules.items())]
+        fingerprint = f"schema:{sha256(json.dumps(voters).encode()).hexdigest()}"
         for charge in self.ledger.schemas(fingerprint):
             if asked <= (answers := json.loads(charge.result or "{}")).keys():
+                answers.pop(ID_RULES, None)
                 return answers, charge.id
 
         from dplib.privacy.votes import noisy_count  # which loads torch
@@ -118,14 +126,23 @@ class Payer:
         cost = Cost(tuple(vote.entries), total_epsilon(vote.entries, delta).epsilon, delta)
         names = frozenset(mark for mark in marks if mark.startswith(LOCAL))
         account = Account(name, marks, names, Budget(**declared.model_dump()), unit)
+        kept = answers | ({ID_RULES: rules} if rules else {})
         try:
-            return answers, self.ledger.buy_schema(account, fingerprint, cost, answers).id
+            charge = self.ledger.buy_schema(account, fingerprint, cost, kept)
+        except ThresholdError as error:
+            raise ThresholdError(
+                f"{error} Give public values with --set, or add --confirm if anyone may know what "
+                "the file shows of them. If this data has no charge yet, you can leave out "
+                "`renyi_order`"
+            ) from None
         except BudgetError:
             raise BudgetError(
                 f"the budget of this data has no room to find its settings, at epsilon "
                 f"{cost.epsilon:g}; nothing was charged. Give public values with --set, or add "
                 "--confirm if anyone may know what the file shows of them"
             ) from None
+        keep_to_one_ledger(self.ledger, name, marks)
+        return answers, charge.id
 
     def _marks(self, name: str, dataset: AnyDataset) -> frozenset[str]:
         """Those of its contents, since the file is about to be copied to another path."""
