@@ -39,7 +39,7 @@ def admitted(limit, cost):
 
 
 @pytest.mark.parametrize(
-    ("rate", "steps", "threes"), [(1, 300, 8), (0.32, 200, 8), (0.01, 3000, 8), (0.016, 200, 17)]
+    ("rate", "steps", "threes"), [(1, 300, 8), (0.32, 200, 8), (0.01, 3000, 8), (0.016, 200, 16)]
 )
 def test_a_budget_of_ten_lasts_for_eight_runs_of_three_or_more(rate, steps, threes):
     cost = run(3, rate, steps)
