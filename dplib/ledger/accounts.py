@@ -67,7 +67,8 @@ def moved_away(name: str, place: str) -> InputError:
     return InputError(
         f"the budget of {name} was moved to the ledger {place}; name that in DPLIB_LEDGER. If it "
         "is lost for good, lower `budget` by all that was spent there, and run "
-        f"`dplib raise-budget {name} --ledger-lost` in a workspace on that data"
+        f"`dplib raise-budget {name} --ledger-lost` in a workspace on that data. "
+        "`dplib init --confirm` makes one for nothing"
     )
 
 

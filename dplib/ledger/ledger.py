@@ -24,6 +24,7 @@ from dplib.ledger.budget import (
     publishable_total,
 )
 from dplib.ledger.charges import ID_RULES, MECHANISMS, Charge, Request, read_charges
+from dplib.ledger.file import LedgerFile
 from dplib.ledger.schema import RECORD
 from dplib.ledger.store import Database, Store, insert, now, select, select_in
 from dplib.ledger.trial import TrialStore
@@ -62,6 +63,11 @@ class Ledger:
 
     def __str__(self) -> str:
         return str(self.store)
+
+    @property
+    def place(self) -> str:
+        """Where it is, in words that hold when the folder that it was named from is gone."""
+        return str(self.store.path.resolve() if isinstance(self.store, LedgerFile) else self.store)
 
     def identity(self, create: bool = False) -> str:
         """Its random id. One that is not made yet has a new one each time, unless `create`."""

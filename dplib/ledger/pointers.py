@@ -24,7 +24,7 @@ def check_pointers(own: Ledger, named: Ledger, name: str, marks: Collection[str]
 
 def point_to(own: Ledger, named: Ledger, name: str, marks: Collection[str]) -> None:
     """Note in `own` that the data with these marks is charged in `named`, or refuse as above."""
-    destination = {"ledger": named.identity(create=True), "place": str(named)}
+    destination = {"ledger": named.identity(create=True), "place": named.place}
     follow_moves(own, marks)
     with own.store.transaction() as database:
         known = accounts_with(database, marks)
@@ -77,7 +77,8 @@ def _check_staying(
     if any(binding_budget(database, each) for each in numbers):
         raise InputError(
             f"your own ledger {own} has charges on the data of {name}, which {named} lacks. "
-            "Bring them there with `dplib move-ledger`, in a workspace on that data"
+            "Bring them there with `dplib move-ledger`, in a workspace on that data. "
+            "`dplib init --confirm` makes one for nothing"
         )
 
 

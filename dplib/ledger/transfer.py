@@ -31,7 +31,7 @@ def move_accounts(
     accept a charge. The others go on in both. With `rest`, the workspace is in `target` already,
     and what `source` has sent to a third ledger is left out.
     """
-    destination = {"ledger": target.identity(create=True), "place": str(target)}
+    destination = {"ledger": target.identity(create=True), "place": target.place}
 
     def to_move(database: Database, subjects: set[str]) -> set[str]:
         moves = select_in(database, "moves", "subject", subjects) if rest else []

@@ -164,7 +164,9 @@ def keep_to_one_ledger(named: Ledger, name: str, marks: Collection[str]) -> None
 
 def give_up_lost_ledger(marks: Collection[str]) -> None:
     """Let this workspace and this data go on in the named ledger, without their lost one."""
-    named, scope = named_ledger(), read_stamp().scope
+    named, scope = named_ledger(), (stamp := read_stamp()).scope
+    if stamp.ledger not in (None, named.identity()):  # a refusal must leave the note in place
+        raise InputError(f"this workspace is bound to another ledger than {named}. {_if_lost()}")
     if _has_own_ledger() and (own := _users_other_ledger(named)):
         forget_moves(own, scope, marks, but=named.identity())
     forget_moves(named, scope, marks, but=named.identity())

@@ -399,6 +399,16 @@ def test_one_record_of_json_neither_orders_the_inputs_nor_adds_a_question(tmp_pa
         assert (len(found.get("unconfirmed", ())) or None) == unconfirmed
 
 
+def test_a_label_that_the_order_of_keys_would_choose_waits_to_be_confirmed(tmp_path):
+    for names, unconfirmed in {("mood",): None, ("sex", "smoker"): ["label"]}.items():
+        records = (
+            {"author": id, "note": note} | dict.fromkeys(names, label)
+            for id, note, label in notes(600)
+        )
+        (file := tmp_path / f"{names[0]}.jsonl").write_text("\n".join(map(json.dumps, records)))
+        assert proposed(tmp_path / names[0], file).get("unconfirmed") == unconfirmed
+
+
 @pytest.mark.parametrize(
     "header",
     [["Zähler", "Datum", "Uhrzeit", "Verbrauch"], ["meter_id", "read_date", "read_time", "kw"]],

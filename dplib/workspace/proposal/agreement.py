@@ -19,7 +19,7 @@ def halves(columns: list[Column], owners: Sequence[str | None] | None) -> list[l
     """The rows of each. Without `owners`, a record goes by its cells."""
     if owners is None:
         lasting = (each.cells for each in columns if not each.has_name_of_ids)
-        owners = [*map("\t".join, zip(*lasting, strict=True))]
+        owners = ["".join(sorted(row)) for row in zip(*lasting, strict=True)]  # in any order
     is_odd = pl.Series([bool(crc32((each or "").encode()) % 2) for each in owners])
     return [
         [Column(each.name, each.cells.filter(rows)) for each in columns]

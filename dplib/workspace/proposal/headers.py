@@ -10,7 +10,9 @@ from dplib.workspace.proposal.draft import Draft
 
 WIDE = "column-per-unit"
 HOUR_NAME = re.compile(r"hour( ending| beginning)?|hr|he|stunde|heure|hora|time")
-_CLOCK_NAME = re.compile(rf"{HOUR_NAME.pattern}|.* time|(uhr)?zeit|tijd")
+_CLOCK_NAME = re.compile(
+    rf"{HOUR_NAME.pattern}|(start|end|local|read|reading|interval) time|(uhr)?zeit|tijd"
+)
 AMOUNT = re.compile(r"\b[kmg]? ?wh\b|energ|consum|consom|usage|verbr(au|ui)[ck]|volume|\bm[3³]\b")
 LEVEL = re.compile(r"\b[km]? ?w\b|power|leistung|demand|temp|volt|current|humid|price|pressure")
 ABOUT = re.compile(  # what describes a reading, and is none
@@ -31,7 +33,8 @@ def trust_the_header(draft: Draft, columns: list[Column], time: list[Column], by
     rest = [c for c in columns if not (c in time or ABOUT.fullmatch(c.words) or c.has_name_of_ids)]
     named = [each for each in rest if AMOUNT.search(each.words)]
     named = named or [each for each in rest if _READING.fullmatch(each.words)]
-    named = named or [each for each in rest if LEVEL.search(each.words)]
+    levels = [each for each in rest if LEVEL.search(each.words)]
+    named = named or (levels if len(levels) == 1 else [])
     unnamed = [each.name for each in rest]  # all of which may be channels
     # There, the column of times is no unit's, and every other name may be a unit's id.
     is_wide, is_by_name = draft.get("layout") == WIDE, {}
@@ -41,7 +44,8 @@ def trust_the_header(draft: Draft, columns: list[Column], time: list[Column], by
     is_by_name["time"] = is_wide or time == [first, *clocks[: 0 if by_day else 1]]
     if not (is_wide or by_day):
         is_by_name["values"] = draft.get("values") == ([each.name for each in named] or unnamed)
-    is_by_name["kind"] = not any(each.has_name_of_labels for each in rest)
+    has_label = any(each.has_name_of_labels for each in rest)
+    is_by_name["kind"] = by_day or "time" in draft.given or not has_label
     for key, stands in is_by_name.items():
         draft.facts = [each for each in draft.facts if each != key]
         if key in draft.dataset and not stands:

@@ -94,7 +94,10 @@ def _doubt_keys(
             draft.doubt(key)
     if draft.get("kind") == "text":
         draft.guess("input", sorted(draft.get("input")), draft.dataset["input"].reason)
-    elif label and not label.has_name_of_labels:
+    taken = {draft.get("unit"), *(draft.get("input") or ())}
+    rivals = [each for each in parts[0] if not (each.name in taken or each.has_name_of_ids)]
+    rivals = [each for each in rivals if each.has_name_of_labels] or rivals
+    if label and [each.name for each in rivals] != [label.name]:
         draft.doubt("label")
 
 

@@ -52,8 +52,10 @@ def find_unit(draft: Draft, columns: list[Column], suspects: list[Column]) -> Co
     return found
 
 
-def _rank_by_name(column: Column) -> tuple[bool, bool]:
-    return column.has_name_of_people, column.has_name_of_ids and not is_named_for_rows(column.name)
+def _rank_by_name(column: Column) -> tuple[bool, ...]:
+    is_for_people = column.has_name_of_people and column.words != "unit"  # which may be kWh
+    is_for_ids = column.has_name_of_ids and not is_named_for_rows(column.name)
+    return is_for_people, is_for_ids, column.has_name_of_people
 
 
 def _find_counters(draft: Draft, columns: list[Column]) -> None:
