@@ -68,7 +68,8 @@ def moved_away(name: str, place: str) -> InputError:
         f"the budget of {name} was moved to the ledger {place}; name that in DPLIB_LEDGER. If it "
         "is lost for good, lower `budget` by all that was spent there, and run "
         f"`dplib raise-budget {name} --ledger-lost` in a workspace on that data. "
-        "`dplib init --confirm` makes one for nothing"
+        "`dplib init --confirm` makes one for nothing; do not train in it, since it reads the "
+        "data's settings without noise"
     )
 
 

@@ -78,7 +78,8 @@ def _check_staying(
         raise InputError(
             f"your own ledger {own} has charges on the data of {name}, which {named} lacks. "
             "Bring them there with `dplib move-ledger`, in a workspace on that data. "
-            "`dplib init --confirm` makes one for nothing"
+            "`dplib init --confirm` makes one for nothing; do not train in it, since it reads the "
+            "data's settings without noise"
         )
 
 

@@ -151,6 +151,23 @@ def test_a_ledger_is_given_up_only_when_it_is_lost_and_one_says_so(then, use, ne
     assert len(paid(train(folder))) == 1
 
 
+def test_a_ledger_that_was_named_from_a_deleted_workspace_is_not_lost(use, new, dplib, monkeypatch):
+    monkeypatch.setenv("DPLIB_LEDGER", "../team/team.db")
+    shutil.rmtree(train(new()))
+    use()
+    assert "is not lost" in dplib("raise-budget", "bills", "--ledger-lost", cwd=new(), fails=True)
+
+
+def test_a_refused_ledger_lost_leaves_the_note(use, new, dplib, tmp_path):
+    use("first")
+    folder = train(new())
+    shutil.rmtree(tmp_path / "first")
+    use()
+    assert "bound to" in dplib("raise-budget", "bills", "--ledger-lost", cwd=folder, fails=True)
+    with pytest.raises(InputError, match="was moved to the ledger"):
+        train(new())
+
+
 def test_a_workspace_comes_back_from_a_lost_ledger_with_its_earlier_charges(
     use, new, dplib, tmp_path
 ):

@@ -45,7 +45,7 @@ def trust_the_header(draft: Draft, columns: list[Column], time: list[Column], by
     if not (is_wide or by_day):
         is_by_name["values"] = draft.get("values") == ([each.name for each in named] or unnamed)
     has_label = any(each.has_name_of_labels for each in rest)
-    is_by_name["kind"] = by_day or "time" in draft.given or not has_label
+    is_by_name["kind"] = "time" in draft.given or not has_label
     for key, stands in is_by_name.items():
         draft.facts = [each for each in draft.facts if each != key]
         if key in draft.dataset and not stands:

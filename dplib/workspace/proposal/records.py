@@ -94,7 +94,8 @@ def _doubt_keys(
             draft.doubt(key)
     if draft.get("kind") == "text":
         draft.guess("input", sorted(draft.get("input")), draft.dataset["input"].reason)
-    taken = {draft.get("unit"), *(draft.get("input") or ())}
+    read = draft.get("input") or ()
+    taken = {draft.get("unit"), *([read] if isinstance(read, str) else read)}
     rivals = [each for each in parts[0] if not (each.name in taken or each.has_name_of_ids)]
     rivals = [each for each in rivals if each.has_name_of_labels] or rivals
     if label and [each.name for each in rivals] != [label.name]:
