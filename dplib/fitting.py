@@ -28,11 +28,12 @@ from dplib.release.loading import Release
 from dplib.training.loop import Trainer
 from dplib.training.objective import Objective
 from dplib.training.planning import plan_training
-from dplib.training.team import Team, as_bytes, digest, teamwork, torchrun_size
+from dplib.training.team import Team, teamwork, torchrun_size
 from dplib.training.tensors import TensorRecords
 from dplib.training.weights import to_bytes, weights_bytes
 
 _SLACK = 0.5  # public rows from elsewhere may be commonplace ones
+_HASHED_AT_ONCE = 256  # rows
 # By a statement's id, hashes of its rows and of their units. They are private, so never stored.
 _GROUPINGS: dict[str, tuple[bytes, bytes]] = {}
 
@@ -178,10 +179,12 @@ def _check_start(model: nn.Module) -> None:
 
 def _check_same_units(statement: Statement, records: TensorRecords) -> None:
     """One name may have been given to two units, such as a meter and its household."""
-    owners = np.empty_like(records.order)  # each unit goes by its first row, whatever its number
-    owners[records.order] = records.order[records.starts].repeat(records.counts)
-    rows = as_bytes(digest(records.data[key] for key in sorted(records.data)))
-    units = sha256(owners.data).digest()
+    # All is sorted by content, so neither the order of the rows nor the units' numbers matter.
+    hashes = np.array(_row_hashes(records.data, sorted(records.data)), np.int64)
+    by_unit = hashes[records.order].tolist()
+    spans = zip(records.starts.tolist(), records.counts.tolist(), strict=True)
+    each = [hash(tuple(sorted(by_unit[start : start + count]))) for start, count in spans]
+    rows, units = (sha256(np.sort(part).tobytes()).digest() for part in (hashes, each))
     for earlier in statement.ancestors:
         their_rows, their_units = _GROUPINGS.get(earlier.id, (None, None))
         if their_rows == rows and their_units != units:
@@ -216,5 +219,14 @@ def _public_records(public: Batch, private: TensorRecords, ragged: Ragged | None
 
 
 def _row_hashes(data: Batch, keys: list[str]) -> list[int]:
-    columns = [data[key].detach().cpu().double().numpy() for key in keys]
-    return [hash(tuple(cell.tobytes() for cell in row)) for row in zip(*columns, strict=True)]
+    hashes: list[int] = []
+    # In parts, since a copy of all the images in float64 may not fit in memory.
+    for parts in zip(*(data[key].detach().split(_HASHED_AT_ONCE) for key in keys), strict=True):
+        columns = [
+            part.cpu().to(torch.complex128 if part.is_complex() else torch.float64).numpy()
+            for part in parts
+        ]
+        hashes += (
+            hash(tuple(cell.tobytes() for cell in row)) for row in zip(*columns, strict=True)
+        )
+    return hashes

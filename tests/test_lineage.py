@@ -30,8 +30,8 @@ def network():
     return nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 1))
 
 
-def fit(model, loss=squared, **keys):
-    return dplib.fit(model, loss, DATA, **SETTINGS | keys)
+def fit(model, loss=squared, data=DATA, **keys):
+    return dplib.fit(model, loss, data, **SETTINGS | keys)
 
 
 def ancestors(model, **keys):
@@ -179,6 +179,24 @@ def test_the_same_rows_in_other_units_of_the_same_name_are_refused():
     with pytest.raises(dplib.InputError, match="other `units`"):
         fit(model, units=torch.arange(12) // 4)
     assert ancestors(model, units=100 - torch.arange(12) // 2) == [first.id]
+
+
+@pytest.mark.parametrize("rows", [12, 600])
+def test_units_are_compared_whatever_the_order_of_the_rows(rows):
+    generator = torch.Generator().manual_seed(1)
+    data = {"x": torch.randn(rows, 4, generator=generator), "y": torch.arange(rows) % 2}
+    order, pairs = torch.randperm(rows, generator=generator), torch.arange(rows) // 2
+    shuffled = {key: column[order] for key, column in data.items()}
+    model, first = fit(network(), data=data, units=pairs)
+    for others in (pairs[order] // 2, pairs):  # the second leaves the units behind, unshuffled
+        with pytest.raises(dplib.InputError, match="other `units`"):
+            fit(model, data=shuffled, units=others)
+    assert ancestors(model, data=shuffled, units=pairs[order]) == [first.id]
+
+
+def test_other_rows_may_have_other_units():
+    model, first = fit(network(), units=torch.arange(12) // 2)
+    assert ancestors(model, data={"x": DATA["x"] + 1}, units=torch.arange(12) // 4) == [first.id]
 
 
 def test_deltas_that_add_up_to_too_much_are_refused():
