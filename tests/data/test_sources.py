@@ -1,5 +1,6 @@
 import gzip
 import hashlib
+import struct
 import tarfile
 import threading
 import zipfile
@@ -8,6 +9,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
+import numpy as np
 import pytest
 
 from dplib.data import london, sources
@@ -191,6 +193,17 @@ def test_idx_files_are_downloaded_and_checked_unpacked(tmp_path, publisher, monk
     for name in ("mnist", "fashion-mnist"):
         assert sources.fetch(f"{name}-study", tmp_path / "data", None) is None
         assert {side: sorted(contents(tmp_path / "data" / name / side)) for side in names} == names
+
+
+def test_a_local_slice_of_fashion_mnist_is_cut_in_two(tmp_path):
+    images = struct.pack(">4I", 0x803, 10, 28, 28) + bytes(10 * 28 * 28)
+    labels = struct.pack(">2I", 0x801, 10) + bytes(range(10))
+    (tmp_path / "train10k-images-idx3-ubyte").write_bytes(images)
+    (tmp_path / "train10k-labels-idx1-ubyte").write_bytes(labels)
+    assert "a slice" in sources.fetch("fashion-mnist", tmp_path / "data", tmp_path)
+    for side, expected in (("train", range(8)), ("test", range(8, 10))):
+        with np.load(tmp_path / "data/fashion-mnist" / side / "slice.npz") as arrays:
+            assert arrays["labels"].tolist() == [*expected]
 
 
 def test_cifar_is_parted_into_its_sides(tmp_path, publisher, monkeypatch):

@@ -22,9 +22,8 @@ from dplib.params.images import ImageDataset
 _UNDECLARED = "is not one of `classes`. Correct it, or declare it there"
 
 
-def own_labels(batches: list[Batch], dataset: ImageDataset) -> pl.DataFrame:
+def own_labels(batches: list[Batch], classes: tuple[str, ...], skips: bool = False) -> pl.DataFrame:
     """The labels that came with the images. In an array, a number may count the classes from 0."""
-    classes, skips = dataset.classes, dataset.other_classes == "skip"
     by_name = _by_name(classes)
     is_numbered = all(name.lstrip("-").isdigit() for name in by_name)
     in_arrays = by_name if is_numbered else {str(i): i for i in range(len(classes))} | by_name

@@ -40,7 +40,7 @@ class ImageReader(RecordReader[ImageDataset]):
             labels = listed.rows_of(_names(batches), _names(trained), cite)
         else:
             batches = read_batches(path, named, dataset, counts)
-            labels = own_labels(batches, dataset)
+            labels = own_labels(batches, dataset.classes, dataset.other_classes == "skip")
         table = labels.insert_column(0, _pixels(batches))
         if "unit" in table.columns:
             counts["unowned_rows"] += table["unit"].null_count()
