@@ -23,7 +23,8 @@ CATEGORIES = {"ward": [*"abcde"], "diet": [*"vwxyz"], "sex": ["f", "m"]}
 MIXED = PRIVATE | {"kind": "table", "label": "ill", "numbers": NUMBERS, "categories": CATEGORIES}
 COARSE = MIXED | {"numbers": {}, "categories": {"ward": [*"abcde"], "diet": [*"vwxyz"]}}
 FINE = MIXED | {"numbers": {"dose": [0, 1], "cost": [0, 1]}}
-TABLES = {"mixed": MIXED, "coarse": COARSE, "coarse-ids": COARSE | {"unit": "id"}}
+NUMBERED = COARSE | {"row_numbers": "id"}
+TABLES = {"mixed": MIXED, "coarse": NUMBERED, "coarse-ids": COARSE | {"unit": "id"}}
 IMAGES = PRIVATE | {"kind": "images", "shape": [8, 8, 3]}
 every_table = pytest.mark.parametrize("keys", TABLES.values(), ids=TABLES)
 
@@ -135,7 +136,7 @@ def test_rows_of_a_private_table_with_other_columns_are_refused(ingested):
 
 def test_strangers_rows_of_categories_may_be_public(ingested):
     saved(patients(1), "public.csv")
-    keys = COARSE | saved(patients(0), "a.csv") | {"public_path": "public.csv"}
+    keys = NUMBERED | saved(patients(0), "a.csv") | {"public_path": "public.csv"}
     check_public(ingested(a=keys), "a")
 
 

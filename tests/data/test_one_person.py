@@ -5,6 +5,7 @@ import csv
 import numpy as np
 import polars as pl
 import pytest
+from ruamel.yaml import YAML
 
 from dplib.cli.applying import own_columns, respelt
 from dplib.data.ids.folding import folded_ids
@@ -225,17 +226,18 @@ def survey(path, counter, without=None):
 WARDS = TABLE | {"numbers": {}, "categories": {"ward": ["x", "y", "z"]}}
 
 
-@pytest.mark.parametrize("counter", ["row", "Row No", "index", "#", "", "id", "Lfd"])
+@pytest.mark.parametrize("counter", ["row", "Row No", "index", "", "id", "Lfd", "#", "No", "Nr"])
 def test_removing_a_numbered_row_moves_and_renames_no_other(tmp_path, counter):
     def records(without, **keys):
         dataset = declare(path=survey(tmp_path / "s.csv", counter, without), **WARDS, **keys)
         sides = reader_of(dataset).split(dataset, reader_of(dataset).ingest(dataset)[0])
         return {(side, *row) for side, table in sides.items() for row in table.rows()}
 
-    keys = {"row_numbers": counter} if counter in ("id", "Lfd") else {}
+    keys = {"row_numbers": counter} if counter in ("id", "Lfd", "#", "No", "Nr") else {}
     if keys:
-        with pytest.raises(InputError, match=f"`row_numbers: {counter}`"):
+        with pytest.raises(InputError, match="`row_numbers: ") as error:
             records(None)
+        assert YAML(typ="safe").load(str(error.value).split("`")[1]) == keys  # as it is pasted
     everyone, others = records(None, **keys), records(3, **keys)
     assert others < everyone
     assert len(everyone - others) == 1

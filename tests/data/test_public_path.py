@@ -146,9 +146,10 @@ def test_a_shared_public_file_ties_no_budgets(space):
     space.prepare(**datasets)
 
 
-@pytest.mark.parametrize("path", ["data/records.csv", "data/*.csv", "data/link.csv", "copy.csv"])
+@pytest.mark.parametrize("path", ["data/records.csv", "data/*.csv", "link.csv", "copy.csv"])
 def test_a_private_file_is_refused(space, path):
-    (space.folder / "data/link.csv").symlink_to("records.csv")
+    # Outside data/, where a link to a file is refused whatever it leads to.
+    (space.folder / "link.csv").symlink_to("data/records.csv")
     shutil.copy(space.folder / "data/records.csv", space.folder / "copy.csv")
     space.refuses("has a file of the private data set a", a={"public_path": path})
 

@@ -1,5 +1,7 @@
 """Tell apart the rows of a table without ids, by nothing that another row could change."""
 
+import json
+
 import polars as pl
 
 from dplib.data.numbers import MISSING
@@ -31,9 +33,11 @@ def whole_rows(sheet: Sheet, dataset: TableDataset) -> pl.Series:
             texts = texts.str.replace(_ANY_NUMBER, "")
         elif name not in declared and numbers_rows(texts):
             column = written.strip()
+            # Without quotes, YAML takes `#` for a comment.
+            value = column if column.isidentifier() else json.dumps(column, ensure_ascii=False)
             raise InputError(
                 f"{sheet.file}, column {column!r}: {_NUMBERS_ROWS}, and their side of the split. "
-                f"Set `row_numbers: {column}`. If these are lasting ids, name the column in `unit`."
+                f"Set `row_numbers: {value}`. If these are lasting ids, name the column in `unit`."
             )
         for row, text in zip(rows, texts, strict=True):
             if text and text.lower() not in MISSING:
