@@ -12,6 +12,9 @@ from dplib.report.words import explain, number
 def model_card(statement: Statement, config: dict[str, Any]) -> str:
     """The card, as Markdown."""
     blocks = ["# A model trained under differential privacy", claim_line(statement)]
+    model = config.get("model") or {}
+    if pretrained := model.get("pretrained") or model.get("backbone"):
+        blocks.append(f"It was tuned from {_code(pretrained)}, whose licence still applies.")
     for heading, paragraphs in explain(statement, _code).items():
         blocks += [f"## {heading}", "\n".join(f"- {paragraph}" for paragraph in paragraphs)]
     if statement.metrics:

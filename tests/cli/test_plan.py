@@ -53,12 +53,12 @@ def paid(charges):
     ]
 
 
-@pytest.mark.parametrize("budget", [{}, {"renyi_order": 4, "epsilon": 12}], ids=["added", "renyi"])
+@pytest.mark.parametrize("budget", [{}, {"renyi_order": 4, "epsilon": 12}], ids=["either", "renyi"])
 def test_each_charge_refusal_and_remainder_is_foreseen(plan, account, tmp_path, budget):
     params = settings(
         budget,
         main={"repeats": 2, "release": {"metrics_epsilon": 0.5}},
-        greedy={"repeats": 9},
+        greedy={"repeats": 50},
         twin={"privacy": "none"},
         last={"privacy": {"epsilon": 1, "delta": 1e-6}, "training": {"steps": 2, "batch_size": 40}},
     )

@@ -12,6 +12,7 @@ from dplib.report import words
 from dplib.report.page import render
 from dplib.report.terms import terms_of
 from dplib.report.threshold_figures import course_figure, histogram_figure
+from dplib.stages.results import Finished
 from tasks import summary, track
 from tasks.tracker import open_tracker
 
@@ -109,7 +110,7 @@ def test_the_page_and_the_terminal_tell_of_rounds_baselines_and_warnings(federat
     records = [each | {"warnings": w} for each, w in zip(result.thresholds, warnings, strict=True)]
     result = replace(result, thresholds=records)
     page = render(datasets, [result])
-    summary.show(datasets, [result])
+    summary.show(Finished(datasets, [result], {}))
     for text in (page, capsys.readouterr().out):
         assert re.search("in repeat 2, a .*planted warning", text)
         assert "4 rounds (1 for a histogram), threshold rule DP-LAC" in text

@@ -9,6 +9,7 @@ from dplib.report.group_figures import groups_figure
 from dplib.report.groups import Place, figure_of, gap_is_clear, group_score, worst_score
 from dplib.report.page import render
 from dplib.report.quality import Score, is_clear
+from dplib.stages.results import Finished
 from tasks import summary
 from tests.report.arms import NAMES, part, text_of
 
@@ -126,7 +127,7 @@ def test_an_experiment_has_its_groups_and_attacks_and_names_stay_text(made, caps
         assert said in text_of(page)
     plots = "".join(base64.b64decode(each).decode() for each in re.findall('base64,([^"]+)', page))
     assert all(said in plots for said in (f"{SMALL}<", "tiny (too small)", "l-infinity radius"))
-    summary.show({}, [result])
+    summary.show(Finished({}, [result], {}))
     printed = capsys.readouterr().out
     assert f"Worst group ({SMALL}): accuracy 60.0%" in printed
     assert "radius 0.1): accuracy 45.0%, from 90.0%" in printed

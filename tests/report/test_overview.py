@@ -15,9 +15,13 @@ from tests.workloads import METERS, WORKLOADS
 
 BUDGET = {
     "budget": {"epsilon": 10, "delta": 1e-5, "renyi_order": None},
+    "declared": {"epsilon": 10, "delta": 1e-5, "renyi_order": None},
+    "rules": ["either"],
+    "converted": False,
     "spent": {"epsilon": 3, "delta": 1e-6, "runs": 1, "non_private_runs": 0, "per_record_runs": 0},
-    "left": {"epsilon": 7, "delta": 9e-6},
+    "left": {"epsilon": 7, "delta": 9e-6, "runs": 7},
     "charges": [],
+    "budgets": [],
 }
 
 
@@ -48,7 +52,7 @@ def test_a_line_has_all_that_decides(made, lines):
         "95.0% model loses twin",
         "60.0% class: $small",
         "45.0% from 90.0%",
-        "passed accuracy 7 of 10, on homes",
+        "passed accuracy 7 more like this after epsilon 3 of 10, on homes",
     ):
         assert said in line
 
@@ -60,17 +64,27 @@ def test_a_gap_to_the_twin_within_the_spread_is_no_gap(made, lines):
 def test_arms_without_a_statement_say_who_is_protected_and_why_there_is_no_release(made, lines):
     private = replace(made("withheld", 0.1), statement=None, gates=Gates("ab", ["a is 2"]))
     paired = replace(private, name="paired", run=private.run | {"paired": True}, gates=Gates())
-    unchecked = replace(made("unchecked", 0.1), to_confirm=["classes"])
+    unchecked = replace(made("unchecked", 0.1), statement=None, to_confirm=["classes"])
     found = lines([private, paired, unchecked, made("plain")])
     assert re.match("withheld .* each record .* failed 1 of 2", found["withheld"])
     assert re.match("never released .*each record in theory only", found["paired"])
     assert re.match("never released .*nobody no privacy", found["plain"])
-    assert found["unchecked"].startswith("do not share yet")
+    assert found["unchecked"].startswith("withheld")
+    waiting = "Withheld until these settings are confirmed as public: classes."
+    assert waiting in text_of(render({}, [unchecked]))
 
 
-def test_epsilon_that_is_left_is_of_no_use_without_delta(made, lines):
-    spent = BUDGET | {"left": {"epsilon": 7, "delta": 0}}
-    assert "no delta left" in lines([made("main", 0.1)], spent)["main"]
+@pytest.mark.parametrize(
+    ("left", "said"),
+    [
+        ({"delta": 0, "runs": 0}, "no more like this after epsilon 3 of 10, on homes"),
+        ({"runs": None}, "7 of 10, on homes"),
+    ],
+    ids=["no delta", "no run to compare"],
+)
+def test_the_budget_is_counted_in_runs_once_there_is_one(made, lines, left, said):
+    budget = BUDGET | {"left": BUDGET["left"] | left}
+    assert lines([made("main", 0.1)], budget)["main"].endswith(said)
 
 
 def test_experiments_without_results_come_first_and_may_be_all_there_is(made, lines):

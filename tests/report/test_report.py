@@ -3,7 +3,6 @@ import re
 
 import pytest
 
-from dplib.params.datasets import UNCONFIRMED
 from dplib.privacy.statement import Gaussian, Statement
 from dplib.report.card import model_card
 from tests import stages
@@ -12,9 +11,9 @@ from tests.workloads import WORKLOADS, meter_rows, write_csv
 MARKUP = "<b>$x^{$</b>"
 
 
-def card(noise=2.0, **facts):
+def card(noise=2.0, config=None, **facts):
     steps = Gaussian(sample_rate=1, noise_multiplier=noise, steps=1, clip_norm=1)
-    return model_card(Statement.of([steps], 1e-5, **{"unit": "meter"} | facts), {})
+    return model_card(Statement.of([steps], 1e-5, **{"unit": "meter"} | facts), config or {})
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["private", "public"])
@@ -84,8 +83,16 @@ def test_the_card_marks_a_large_epsilon_and_says_how_little_a_window_protects():
     assert "epsilon 7.9724 at delta 0.0046" in card(unit="window", windows_per_reading=2)
 
 
-def test_the_card_warns_of_unconfirmed_settings_right_under_its_claim():
-    assert UNCONFIRMED in card(not_covered=["a", f"{UNCONFIRMED} (classes)."]).split("\n\n")[2]
+def test_the_card_names_the_settings_that_were_declared_public():
+    assert "does not cover them: classes, numbers." in card(declared=["classes", "numbers"])
+    assert "declared these settings" not in card()
+
+
+@pytest.mark.parametrize("key", ["pretrained", "backbone"])
+def test_the_card_names_the_model_whose_licence_applies_right_under_its_claim(key):
+    tuned = card(config={"model": {key: "maker/base"}}).split("\n\n")[2]
+    assert tuned == "It was tuned from `maker/base`, whose licence still applies."
+    assert "licence" not in card(config={"model": {key: None}})
 
 
 def test_a_columns_name_cannot_become_markup_on_the_card():
