@@ -62,6 +62,14 @@ def train_and_log(folder, log):
     run(folder, "train")
 
 
+def count_charges(folder):
+    """Of a workspace's own ledger, which a training opens before it builds its model."""
+    if not (path := folder / ".dplib/ledger.db").exists():
+        return 0
+    with closing(sqlite3.connect(path)) as ledger:
+        return ledger.execute("SELECT count(*) FROM charges").fetchone()[0]
+
+
 def read(folder, path):
     return json.loads((folder / path).read_text())
 

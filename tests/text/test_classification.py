@@ -199,7 +199,7 @@ def test_a_bad_model_or_prompt_is_refused_before_any_charge(
     model = {"pretrained": saved(architecture), "max_input_tokens": 32} | keys
     with pytest.raises(InputError, match=message):
         stages.run(stages.lay_out(tmp_path, CASE, CASE.params(model=model), units=20), "train")
-    assert not (tmp_path / ".dplib/ledger.db").exists()
+    assert stages.count_charges(tmp_path) == 0
 
 
 @pytest.mark.parametrize("architecture", ["fnet", "convbert"])

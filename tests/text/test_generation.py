@@ -202,7 +202,7 @@ def test_a_bad_model_is_refused_before_any_charge(model, damage, message, tmp_pa
         damage(tmp_path / "base")
     with pytest.raises(InputError, match=message):
         stages.run(stages.lay_out(tmp_path, CASE, params(**model)), "train")
-    assert not (tmp_path / ".dplib/ledger.db").exists()
+    assert stages.count_charges(tmp_path) == 0
 
 
 @pytest.mark.parametrize(
@@ -230,12 +230,19 @@ def test_a_model_without_privacy_may_not_write_into_the_report(tmp_path):
 def test_a_run_on_single_records_is_never_passed_off_as_one_on_authors(tmp_path, dplib):
     by_record = CASE.params() | {"datasets": {"records": BY_RECORD}}
     stages.run(stages.lay_out(tmp_path, CASE, by_record), "train", "release")
-    stages.run(stages.prepare(tmp_path, CASE.params()), "train", "release")
+    with pytest.raises(InputError, match=r"each record.*each author.*relate-units"):
+        stages.run(stages.prepare(tmp_path, CASE.params()), "train")
+    assert stages.count_charges(tmp_path) == 1
+    dplib("relate-units", "records", "--contains", cwd=tmp_path)
+    stages.run(tmp_path, "train", "release")
     assert verify(tmp_path / "release/main")[0].spent_before.per_record_runs == 1
     for text in ((tmp_path / "release/main/README.md").read_text(), dplib("budget", cwd=tmp_path)):
-        assert "1 run protected single records only" in text
-    with pytest.raises(InputError, match="name the column in `unit`"):
-        stages.run(stages.prepare(tmp_path, by_record), "train")
+        assert "1 run protected only single records" in text
+    stages.run(stages.prepare(tmp_path, by_record), "train")  # the model that is paid for
+    another = CASE.params(seed=7) | {"datasets": {"records": BY_RECORD}}
+    with pytest.raises(InputError, match="each record has no finite price"):
+        stages.run(stages.prepare(tmp_path, another), "train")
+    assert stages.count_charges(tmp_path) == 2
 
 
 def test_private_records_cannot_be_the_test_file_of_public_data(tmp_path):
