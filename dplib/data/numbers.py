@@ -10,7 +10,7 @@ from dplib.data.spelling import Clue, Clues
 from dplib.errors import InputError
 
 MISSING = ["null", "na", "n/a", "#n/a", "nan", "none", "?", "-", "--", "\\n"]
-_FORMULA_ERROR = r"^#[a-z/0]+[!?]$"  # such as #DIV/0!, which a workbook gives as an empty cell
+FORMULA_ERROR = r"^#[a-z/0]+[!?]$"  # such as #DIV/0!, which a workbook gives as an empty cell
 _POINT_CELL = re.compile(r"; *-?0\.\d+ *[;\n]")
 _SPACES = "[ '\u00a0\u2019\u202f]"
 
@@ -89,7 +89,7 @@ def _read_odd(
         _note_clues(text, first_place, clues, _SIGNS)
     numbers = numbers_or_nulls(text, decimal)
     word = text.str.to_lowercase()
-    is_missing = word.is_in(MISSING) | word.str.contains(_FORMULA_ERROR)
+    is_missing = word.is_in(MISSING) | word.str.contains(FORMULA_ERROR)
     wrong = numbers.is_null() & ~is_missing.fill_null(True)
     if wrong.any():
         rule = f"with a decimal {decimal} (`decimal`)" if decimal else "without a unit or a note"

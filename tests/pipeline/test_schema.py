@@ -289,6 +289,7 @@ HOURS = [datetime(2024, 3, 11) + timedelta(hours=hour) for hour in range(72)]
 # A header, everyone's rows, and those of one more unit.
 SWAYING = {
     "a padded number": lambda: (BILLS, bills(1600), [("9999", "040", "0123", "flat", "yes")]),
+    "a formula's error": lambda: (BILLS, bills(1600), [("9999", 40, "#DIV/0!", "flat", "yes")]),
     "codes among numbers": lambda: (
         BILLS,
         bills(1600),
@@ -352,7 +353,7 @@ def test_one_unit_changes_no_setting_that_needs_no_confirming(case, tmp_path):
     differing = {key for key in {*found[0], *found[1]} if found[0].get(key) != found[1].get(key)}
     differing -= {"path", "paid_schema"}
     assert differing & doubted or not differing
-    assert bool(doubted) == (case != "a padded number")
+    assert bool(doubted) == (case not in ("a padded number", "a formula's error"))
 
 
 def test_a_name_among_the_meters_and_a_stray_windows_byte_wait_to_be_confirmed(tmp_path):

@@ -8,7 +8,7 @@ from typing import Self
 import polars as pl
 
 from dplib.data.ids.rounding import are_rounded
-from dplib.data.numbers import MISSING, numbers_or_nulls
+from dplib.data.numbers import FORMULA_ERROR, MISSING, numbers_or_nulls
 from dplib.data.rows.numbering import numbers_rows
 from dplib.data.times import Calendar
 
@@ -64,7 +64,8 @@ class Column:
 
     @cached_property
     def is_filled(self) -> pl.Series:
-        return ~self.cells.str.to_lowercase().is_in(["", *MISSING])
+        words = self.cells.str.to_lowercase()
+        return ~(words.is_in(["", *MISSING]) | words.str.contains(FORMULA_ERROR))
 
     @cached_property
     def filled(self) -> pl.Series:
