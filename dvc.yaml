@@ -9,6 +9,8 @@ stages:
     cmd: python -m tasks setup
     outs:
       - out/watch/setup: {cache: false}
+      # DVC would stop at `restore` if release/ were missing. This has it made again.
+      - release/.keep: {cache: false}
 
   # Only for data behind a link or outside data/, and for the code of a model of your own.
   watch:

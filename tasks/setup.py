@@ -1,4 +1,4 @@
-"""Make what the `plan` stage depends on."""
+"""Make what the `plan` and `restore` stages depend on."""
 
 from dplib.stages.plan import setup
 

@@ -7,12 +7,13 @@ Each is made by leaving keys out, so that a new key reruns a stage unless it is 
 from pathlib import Path
 from typing import Any
 
-from dplib.files import read_json, write_json
+from dplib.files import read_json, write_file, write_json
 from dplib.own_code import code_of
 from dplib.params.loading import Params, load_params
 from dplib.stages.dependencies import given, in_order, training_settings
 from dplib.stages.kept import keep_training
-from dplib.workspace.paths import out
+from dplib.startup import shareable_files
+from dplib.workspace.paths import RELEASES, out
 from dplib.workspace.permissions import close_private_files
 from dplib.workspace.sources import (
     OWN_CODE,
@@ -30,8 +31,10 @@ _NOT_READING = {"extends", "population", "budget", "unconfirmed", "paid_schema",
 
 
 def setup() -> None:
-    """Make what `plan` depends on, which DVC wants to find before that stage has ever run."""
+    """Make what `plan` and `restore` depend on, which DVC wants to find before it runs them."""
     link_data()
+    with shareable_files():
+        write_file(RELEASES / ".keep", b"")
     write_json(out("watch") / "setup", "done")
 
 
