@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from dplib.params.loading import load_params
 from tests.manual import ROOT, shell_lines
 from tests.workspace.exports import ID, READING, german, readings
 
@@ -33,10 +34,18 @@ def run(lines, folder):
 
 @pytest.fixture(scope="module")
 def followed(tmp_path_factory):
-    """The folder in which the tutorial was followed, and what it printed."""
+    """The folder in which the tutorial was followed, and what it printed.
+
+    Six homes are too few for a vote, so the reader has the line `unconfirmed` to remove.
+    """
     folder = tmp_path_factory.mktemp("tutorial")
     german(folder / "readings.csv", HEADER, ROWS)
-    return folder, run(TUTORIAL, folder)
+    training, params = TUTORIAL.index("dvc repro"), folder / "study/params.yaml"
+    printed = run(TUTORIAL[: training + 1], folder)
+    assert "Not released yet" in printed
+    assert not (folder / "study/release/main").exists()
+    params.write_bytes(re.sub(rb"(?m)^ +unconfirmed:.*\n", b"", params.read_bytes()))
+    return folder, printed + run(TUTORIAL[training:], params.parent)
 
 
 def make(target, folder):
@@ -79,9 +88,11 @@ def test_the_tutorial_leads_from_an_export_to_a_verified_release(followed):
     assert not re.search(rf"\b{ID}\b|{READING}|Traceback", printed)
 
     statement = json.loads((folder / "study/release/main/statement.json").read_text())
-    assert (statement["unit"], statement["population"]) == ("Zähler-Nr.", 10)
+    proposed = load_params(folder / "study/params.yaml").datasets["readings"]
+    assert (statement["unit"], statement["population"]) == ("Zähler-Nr.", proposed.population)
     assert 2.9 < statement["epsilon"] <= 3
-    assert "Do not share this release" in statement["not_covered"][0]
+    assert "Do not share" not in printed
+    assert printed.count("Running stage 'train@main'") == 1
     with (folder / "forecasts.csv").open(encoding="utf-8") as file:
         first_day = [row for row in csv.DictReader(file) if row["unit"] == ID]
     assert (first_day[0]["time"], first_day[0]["channel"]) == ("2024-03-22 00:00:00", HEADER[3])
