@@ -28,6 +28,11 @@ def experiment_of(stage: str) -> str | None:
     return name if name and kind not in _OF_NO_EXPERIMENT else None
 
 
+def is_watch(stage: str) -> bool:
+    """Whether it is one that DVC always counts as changed."""
+    return stage.startswith("watch@")
+
+
 def stage_graph(params: Params, chosen: Collection[str]) -> dict[str, Stage]:
     """The stages that the chosen experiments need, data.dvc included, up to the report."""
     with Repo() as repo:

@@ -18,6 +18,7 @@ from flows.graph import (
     RESTORE_STAGE,
     Stage,
     experiment_of,
+    is_watch,
     stage_graph,
     stale_stages,
 )
@@ -51,7 +52,11 @@ class Run:
                     self.blamed[name] = causes[0]
                     order.done(name)
                     continue
-                if stale & {name, *graph[name].needs}:
+                # A stage that watches always runs. DVC knows whether it found anything new.
+                watching = set(filter(is_watch, graph[name].needs))
+                if watching and name not in stale:
+                    stale |= stale_stages()
+                if (stale - watching) & {name, *graph[name].needs}:
                     stale.add(name)
                 needs = [self.futures[need] for need in graph[name].needs]
                 job = self._job(name, graph[name]) if name in stale else None

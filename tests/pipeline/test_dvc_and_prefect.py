@@ -26,7 +26,7 @@ from dplib.params.loading import load_params
 from dplib.release.folder import verify
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import named_ledger
-from dplib.workspace.sources import list_watched
+from dplib.workspace.sources import OWN_CODE, list_watched
 from tasks import live, tracker
 from tests import browser, stages
 from tests.pipeline import servers
@@ -47,6 +47,8 @@ FOREIGN = [
     {"Host": "127.0.0.1:1"},
     {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "image"},
 ]
+WATCH = f"watch@{OWN_CODE}"
+AT_REST = {WATCH: ["always changed"]}  # what `dvc status` says when there is nothing to do
 ENDED = ("COMPLETED", "FAILED", "CRASHED")
 
 
@@ -63,7 +65,7 @@ def shell(command, folder, fails=False, **env):
 def repro(folder, command="dvc repro", **env):
     """The stages that ran, but for those that only pass settings on."""
     ran = re.findall(r"Running stage '(.+)'", shell(command, folder, **env))
-    return set(ran) - {"plan", "fingerprint", "restore"}
+    return set(ran) - {"plan", "fingerprint", "restore", WATCH}
 
 
 def edit(folder, change):
@@ -130,7 +132,7 @@ def served(tmp_path_factory):
         own = {"study": "pair"} if name == FIRST else {"runtime": {"device": "cpu"}}
         params["experiments"][name] = case.params(dataset=name, **own)["experiments"]["main"]
     (folder / "params.yaml").write_text(json.dumps(params))
-    with chdir(folder):  # or the `code` stage would wait for the second run
+    with chdir(folder):  # or the `watch` stage would wait for the second run
         list_watched(load_params())
     often = (folder / "prefect.yaml").read_text().replace("0 2 * * *", "* * * * * */20")
     (folder / "prefect.yaml").write_text(often)  # every 20 seconds
@@ -201,8 +203,8 @@ def test_every_stage_is_a_task_and_two_run_side_by_side(served):
 
 def test_after_the_flow_dvc_has_nothing_to_do(finished):
     folder, _ = finished
-    assert json.loads(shell("dvc status --json", folder)) == {}
-    assert "Running stage" not in shell("dvc repro", folder)
+    assert json.loads(shell("dvc status --json", folder)) == AT_REST
+    assert re.findall(r"Running stage '(.+)'", shell("dvc repro", folder)) == [WATCH]
     for name in WORKLOADS:
         verify(folder / "release" / name)
 
@@ -372,7 +374,7 @@ def test_with_nothing_new_a_run_spends_nothing_and_fills_a_tracker_that_is_back(
     with flow(served, copy) as process:
         run = ended(served, process)
     states = {name: task["state_name"] for name, task in served.tasks(run).items()}
-    assert (run["state_name"], states.pop("track")) == ("Completed", "Completed")
+    assert {run["state_name"], states.pop("track"), states.pop(WATCH)} == {"Completed"}
     assert set(states.values()) == {"Cached"}
     assert [trainings(copy, name) for name in WORKLOADS] == before
     assert len(tracked(copy)[1]) == len(WORKLOADS)
@@ -455,7 +457,7 @@ def test_a_killed_worker_on_another_host_leads_to_one_model_and_one_charge(
     assert "continuing from its checkpoint" in second.log.read_text()
     assert verify(copy / "release" / FIRST)[0].id == charge.id
     assert [each["name"] for each in served.runs("far", "CRASHED")] == [f"train@{FIRST}"]
-    assert json.loads(shell("dvc status --json", copy)) == {}
+    assert json.loads(shell("dvc status --json", copy)) == AT_REST
     assert shell("git status --porcelain", far) == ""
     assert not [*far.glob("out/jobs/**/*.parquet")]
 
