@@ -507,7 +507,8 @@ def test_dvc_shows_metrics_and_plots_and_git_sees_no_private_file(copy):
     shell("dvc plots show", copy)
     assert f"{FIRST}: training loss" in (copy / "dvc_plots/index.html").read_text()
     changed = {line[3:] for line in shell("git status --porcelain", copy).splitlines()}
-    assert changed == {"data.dvc", "dvc.lock", "params.yaml", "prefect.yaml", "own_forecaster.py"}
+    by_the_run = {"data.dvc", "dvc.lock", ".watched.yaml", "dplib.json"}  # which names the ledger
+    assert changed == by_the_run | {"params.yaml", "prefect.yaml", "own_forecaster.py"}
 
 
 def test_mlflow_has_one_whole_run_for_each_training(finished):
