@@ -44,14 +44,6 @@ def changed_modules(code: Mapping[str, str]) -> list[str]:
     return [n for n, now in sources.items() if now is None or sha256(now).hexdigest() != code[n]]
 
 
-def file_of(module: str) -> Path | None:
-    """The file that an import would read or, if that is in an archive, the archive."""
-    if not ((spec := _find(module)) and spec.has_location and spec.origin):
-        return None
-    path = Path(spec.origin).absolute()
-    return next((each for each in (path, *path.parents) if each.is_file()), None)
-
-
 def _find(name: str) -> ModuleSpec | None:
     """As `importlib.util.find_spec`, which would run the packages above a module."""
     package = name.rpartition(".")[0]

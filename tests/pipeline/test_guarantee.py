@@ -210,10 +210,12 @@ def test_each_unit_joins_each_step_by_a_coin_of_its_own(case, tmp_path, monkeypa
 
 
 @every_workload
-def test_two_trainings_never_share_their_noise(case, tmp_path):
+def test_two_trainings_never_share_their_noise(case, tmp_path, dplib):
+    def released():
+        stages.run(stages.prepare(tmp_path, case.params()), "train", "release")
+        return (tmp_path / "release/main/model.safetensors").read_bytes()
+
     stages.lay_out(tmp_path, case)
-    weights = set()
-    for _ in range(2):
-        stages.run(tmp_path, "train", "release")
-        weights.add((tmp_path / "release/main/model.safetensors").read_bytes())
-    assert len(weights) == 2
+    first = released()
+    dplib("retrain", "main", cwd=tmp_path)  # or the paid model would come back
+    assert released() != first

@@ -9,12 +9,15 @@ from pathlib import Path
 
 import pytest
 from dvc.repo import Repo
+from ruamel.yaml import YAML
 
 from dplib.errors import InputError
 from dplib.own_code import code_of
 from dplib.release.folder import verify
-from dplib.stages.plan import watch, watch_module
+from dplib.stages.plan import watch
 from dplib.workspace.paths import template
+from dplib.workspace.sources import OWN_CODE, WATCHED
+from dplib.workspace.stamp import Stamp
 from tests import stages
 from tests.workloads import Case
 
@@ -130,26 +133,29 @@ def test_a_training_without_hashes_is_released_and_used_as_before(folder, foreca
 
 
 def test_dvc_sees_an_edit_and_gets_over_a_module_that_is_gone(tmp_path):
-    write(tmp_path, {"mine.py": MODEL, "mine_parts.py": PARTS})
+    def planned_code():
+        with Repo() as repo:
+            ran = {stage.addressing for stage in repo.reproduce("plan")}
+        assert f"watch@{OWN_CODE}" in ran
+        return "plan" in ran, stages.read(tmp_path, "out/plan/evaluate/main.json")["code"]
+
+    write(tmp_path, {"mine.py": MODEL, "mine_parts.py": PARTS, "data/records.csv": ""})
     write(tmp_path, {"params.yaml": json.dumps(CASE.params())})
     shutil.copy(template() / "dvc.yaml", tmp_path)
+    Stamp().write(tmp_path)
     stages.run(tmp_path, "plan")
-    with chdir(tmp_path), Repo.init(no_scm=True) as repo:
-        graph = repo.index.graph
-        needs = {stage.addressing: {each.addressing for each in graph[stage]} for stage in graph}
-        assert "code@mine_parts" in needs["plan"]
-        watch_module("mine_parts")
-        noted = Path("out/watch/mine_parts.code").read_bytes()
-        repo.commit("code@mine_parts", force=True)
-        assert not repo.status(["code@mine_parts"])
+    with chdir(tmp_path):
+        Repo.init(no_scm=True).close()
+        _, before = planned_code()
+        assert planned_code() == (False, before)
         write(tmp_path, {"mine_parts.py": EDITED})
-        assert repo.status(["code@mine_parts"])
-        watch_module("mine_parts")
-        assert Path("out/watch/mine_parts.code").read_bytes() != noted
+        edited = before | {"mine_parts": sha256(EDITED.encode()).hexdigest()}
+        assert planned_code() == (True, edited)
+        assert Path("mine_parts.py").read_text() == EDITED
         Path("mine_parts.py").unlink()
-        with pytest.raises(InputError, match="is gone"):
-            watch_module("mine_parts")
-        assert "mine_parts" not in Path(".watched.yaml").read_text()
+        assert planned_code() == (True, {"mine": before["mine"]})
+        write(tmp_path, {"mine_parts.py": PARTS})
+        assert planned_code()[1] == before
 
 
 def test_a_module_outside_the_workspace_is_looked_at_in_every_run(tmp_path):
@@ -157,9 +163,12 @@ def test_a_module_outside_the_workspace_is_looked_at_in_every_run(tmp_path):
     sys.path.append(str(tmp_path / "lib"))
     stages.run(tmp_path / "own", "plan")
     with chdir(tmp_path / "own"):
-        assert "watched: ['outside.code']\nmodules: {}" in Path(".watched.yaml").read_text()
-        watch("outside.code")
-        assert sha256(b"").hexdigest() in Path("out/watch/outside.code.json").read_text()
+        assert YAML(typ="safe").load(WATCHED) == {"watched": [OWN_CODE]}
+        for text in ("", EDITED):
+            write(tmp_path, {"lib/mine.py": text})
+            watch(OWN_CODE)
+            noted = Path(f"out/watch/{OWN_CODE}.json").read_text()
+            assert sha256(text.encode()).hexdigest() in noted
 
 
 def test_the_hashes_follow_every_import_of_own_code_and_run_none(tmp_path):

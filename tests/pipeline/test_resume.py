@@ -247,7 +247,7 @@ def test_each_repeat_is_charged_once_and_the_first_is_released(tmp_path):
 
 def test_repeats_that_do_not_all_fit_are_refused_before_the_first(tmp_path):
     params = CASE.params(privacy={"epsilon": 3, "delta": 1e-6}, repeats=3)
-    params["datasets"]["records"]["budget"] = {"epsilon": 6, "delta": 1e-5}
+    params["datasets"]["records"]["budget"] = {"epsilon": 5, "delta": 1e-5}  # for the Renyi filter
     with pytest.raises(BudgetError, match="room for 2 of 3"):
         stages.run(stages.lay_out(tmp_path, CASE, params), "train")
     assert not charges(tmp_path)

@@ -119,7 +119,8 @@ def test_paired_arms_share_start_rows_and_noise_and_repeats_do_not(tmp_path, ste
 
 def test_arms_that_are_not_paired_have_noise_of_their_own(tmp_path, steps):
     params = PUBLIC.params(model=PAPER_MODEL | {"adaln": "vanilla"})
-    params["experiments"]["again"] = {"extends": "main"}
+    # The same seed. With all settings the same, it would get the first one's model.
+    params["experiments"]["again"] = {"extends": "main", "training": {"learning_rate": 0.0123}}
     stages.lay_out(tmp_path, PUBLIC, params)
     for name in params["experiments"]:
         stages.run(tmp_path, "train", name=name)
@@ -174,9 +175,12 @@ def test_a_release_is_refused_once_the_data_of_its_start_has_a_budget(tmp_path):
     assert PUBLIC_START in stages.read(tmp_path / "release/main", "statement.json")["not_covered"]
 
 
-def test_a_private_training_is_never_stated_to_be_of_public_data(tmp_path):
+def test_a_private_training_is_never_stated_to_be_of_public_data(tmp_path, dplib):
     release = released(tmp_path, PRIVATE)
-    stages.run(stages.prepare(tmp_path, PUBLIC.params()), "release")
+    with pytest.raises(InputError, match="dplib raise-budget records"):
+        stages.run(stages.prepare(tmp_path, PUBLIC.params()), "release")
+    dplib("raise-budget", "records", cwd=tmp_path)
+    stages.run(tmp_path, "release")
     assert not stages.read(release, "statement.json")["public_data"]
 
 

@@ -50,10 +50,10 @@ def old(user_home, tmp_path):
     return unpack(tmp_path / "old")
 
 
-def edit(folder, name, **keys):
+def edit(folder, name, rename=None, **keys):
     params = YAML(typ="safe").load(folder / "params.yaml")
     experiments = params["experiments"]
-    experiments[keys.pop("rename", name)] = experiments.pop(name) | keys
+    experiments[rename or name] = experiments.pop(name) | keys
     (folder / "params.yaml").write_text(json.dumps(params))
     return params
 
