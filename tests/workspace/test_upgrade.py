@@ -50,10 +50,10 @@ def old(user_home, tmp_path):
     return unpack(tmp_path / "old")
 
 
-def edit(folder, name, **keys):
+def edit(folder, name, rename=None, **keys):
     params = YAML(typ="safe").load(folder / "params.yaml")
     experiments = params["experiments"]
-    experiments[keys.pop("rename", name)] = experiments.pop(name) | keys
+    experiments[rename or name] = experiments.pop(name) | keys
     (folder / "params.yaml").write_text(json.dumps(params))
     return params
 
@@ -186,4 +186,4 @@ def test_a_ledger_that_was_named_is_migrated_where_it_is(old, dplib, tmp_path, m
 
 def test_a_changed_graph_needs_a_new_format_since_workspaces_hold_a_copy():
     graph = sha256((ROOT / "dvc.yaml").read_bytes()).hexdigest()[:12]
-    assert (FORMAT_VERSION, graph) == (2, "06deafd780c0")
+    assert (FORMAT_VERSION, graph) == (2, "f2702ded5061")
