@@ -309,11 +309,11 @@ def _per_record(runs: int) -> str:
 def _before(statement: Statement) -> list[str]:
     if (spent := statement.spent_before) is None:
         return ["No ledger kept count. Ask the model's maker what else was made from this data."]
-    earlier = "The ledger lists no earlier private run under this data set's name or path."
+    earlier = "The ledger lists no earlier private run on this data set."
     if spent.runs:
         earlier = (
             f"This data set had been charged {describe_epsilon(spent.epsilon)} and delta "
-            f"{spent.delta:g}, by {count(spent.runs, 'earlier run')} under its name or path. "
+            f"{spent.delta:g}, by {count(spent.runs, 'earlier run')}. "
             "That is not in this epsilon, and other runs on the same people may exist."
         )
     if spent.per_record_runs:
