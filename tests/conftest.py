@@ -10,7 +10,7 @@ from dplib.cli import main
 
 def pytest_collection_modifyitems(items):
     """The slowest files first, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.path.parent.name not in ("pipeline", "text"))
+    items.sort(key=lambda item: item.path.parent.name not in ("pipeline", "workspace", "text"))
 
 
 @pytest.fixture(scope="session", autouse=True)
