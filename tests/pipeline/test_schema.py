@@ -127,12 +127,14 @@ def listening(patch, tape, frozen=None):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_neighbour_replays_from_the_raw_file_to_the_same_release(kind, tmp_path):
     export, experiment = KINDS[kind]
-    tapes, folders = [[], []], [tmp_path / "without", tmp_path / "with"]
+    tapes, folders, settings = [[], []], [tmp_path / "without", tmp_path / "with"], []
     for extreme, (tape, folder) in enumerate(zip(tapes, folders, strict=True)):
         with pytest.MonkeyPatch.context() as patch:
             listening(patch, tape, tapes[0] if extreme else None)
             params = init(folder, export(tmp_path / f"raw-{extreme}", extreme), experiment)
         assert "unconfirmed" not in dataset(params)
+        settings.append(dataset(params) | {"paid_schema": None})
+    assert settings[0] == settings[1]
     (without, *_), (with_one, *_) = (tape[0] for tape in tapes)
     assert with_one - without == 1
     assert len(tapes[0]) == len(tapes[1]) > 1
