@@ -9,6 +9,7 @@ from dplib.report.findings import LEFT_BEHIND, Finding
 from dplib.report.protection import meaning, who_is_protected
 from dplib.report.quality import score_of, written, written_deviation, written_spread
 from dplib.report.results import DatasetResult, ExperimentResult
+from dplib.report.words import count
 
 HEADINGS = {
     "protected": "Who is protected",
@@ -136,7 +137,8 @@ def _budget(dataset: DatasetResult | None) -> Cell:
     whole = f"of {dataset.budget['budget']['epsilon']:g}, on {dataset.name}"
     if left["runs"] is None:
         return Cell(f"{left['epsilon']:g}", whole)
-    spent = f"epsilon {dataset.budget['spent']['epsilon']:.3g} {whole}"
+    # They are counted at the cost of the data set's last run, which may be another row's.
+    spent = f"like the last; {dataset.budget['spent']['epsilon']:.3g} spent {whole}"
     if left["runs"]:
-        return Cell(f"{left['runs']:,} more like this", f"after {spent}")
-    return Cell("no more like this", f"after {spent}", tone="warning")
+        return Cell(count(left["runs"], "run"), spent)
+    return Cell("no run", spent, tone="warning")

@@ -52,7 +52,7 @@ def test_a_line_has_all_that_decides(made, lines):
         "95.0% model loses twin",
         "60.0% class: $small",
         "45.0% from 90.0%",
-        "passed accuracy 7 more like this after epsilon 3 of 10, on homes",
+        "passed accuracy 7 runs like the last; 3 spent of 10, on homes",
     ):
         assert said in line
 
@@ -77,7 +77,7 @@ def test_arms_without_a_statement_say_who_is_protected_and_why_there_is_no_relea
 @pytest.mark.parametrize(
     ("left", "said"),
     [
-        ({"delta": 0, "runs": 0}, "no more like this after epsilon 3 of 10, on homes"),
+        ({"delta": 0, "runs": 0}, "no run like the last; 3 spent of 10, on homes"),
         ({"runs": None}, "7 of 10, on homes"),
     ],
     ids=["no delta", "no run to compare"],
