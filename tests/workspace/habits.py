@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 from contextlib import chdir
 
@@ -70,3 +71,11 @@ def paid(folder):
     """The id of every private run in the ledger, on any data."""
     with chdir(folder):
         return [each.id for each in named_ledger().charges() if each.cost.mechanisms]
+
+
+def copy_study(top, user_home, tmp_path):
+    """A test's own copy of the workspace and the home that a module has made under `top`."""
+    shutil.copytree(top / "home", user_home)
+    folder = shutil.copytree(top / "study", tmp_path / "study", symlinks=True)
+    (folder / ".dplib/last-ledger").unlink()  # which names the first home
+    return folder

@@ -9,7 +9,7 @@ import pytest
 
 from dplib.release.folder import verify
 from tests import stages
-from tests.workspace.habits import BILLS, MAIN, configure, paid, shell, write_bills
+from tests.workspace.habits import BILLS, MAIN, configure, copy_study, paid, shell, write_bills
 
 CHEAP = {"privacy": {"epsilon": 2, "delta": 1e-6}}
 NO_TRACKER = {"MLFLOW_TRACKING_URI": "nowhere:"}  # which only warns, and spares making a database
@@ -30,10 +30,7 @@ def first(tmp_path_factory):
 
 @pytest.fixture
 def study(first, user_home, tmp_path):
-    shutil.copytree(first / "home", user_home)
-    folder = shutil.copytree(first / "study", tmp_path / "study", symlinks=True)
-    (folder / ".dplib/last-ledger").unlink()  # which names the first home
-    return folder
+    return copy_study(first, user_home, tmp_path)
 
 
 @pytest.fixture

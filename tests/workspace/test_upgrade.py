@@ -16,7 +16,7 @@ from dplib.release.folder import verify
 from dplib.workspace.stamp import FORMAT_VERSION
 from tests import stages
 from tests.manual import ROOT
-from tests.workspace.habits import paid, shell
+from tests.workspace.habits import copy_study, paid, shell
 
 STORED = Path(__file__).with_name("stored")
 THEN = json.loads((STORED / "format-1.json").read_text())
@@ -39,10 +39,7 @@ def upgraded(tmp_path_factory):
 
 @pytest.fixture
 def study(upgraded, user_home, tmp_path):
-    shutil.copytree(upgraded / "home", user_home)
-    folder = shutil.copytree(upgraded / "study", tmp_path / "study", symlinks=True)
-    (folder / ".dplib/last-ledger").unlink()  # which names the first home
-    return folder
+    return copy_study(upgraded, user_home, tmp_path)
 
 
 @pytest.fixture
