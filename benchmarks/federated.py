@@ -18,17 +18,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dplib.data.text import read_text
-from dplib.params.classification import ClassificationExperiment
-from dplib.params.datasets import TextDataset
+from dplib.data.text.config import TextDataset
+from dplib.data.text.reader import read_text
 from dplib.privacy.clipping import Batch, keep_freed_memory
 from dplib.privacy.clipping.ragged import cut, lengths_of
 from dplib.privacy.clipping.units import pack
 from dplib.privacy.stream import SecretStream, UnitDraws, UnitIds
-from dplib.text.classification import ClassificationWorkload
 from dplib.training.loop import Trainer
 from dplib.training.objective import Objective, Records
 from dplib.training.planning import plan_training
+from dplib.workloads.classification.text.config import ClassificationExperiment
+from dplib.workloads.classification.text.workload import ClassificationWorkload
 
 _COHORT, _RECORDS_EACH, _DISTINCT_RECORDS = 100, 4, 1000
 _TUNED = {"LoRA on the last layer": {"lora": {"modules": "v_lin"}}, "Head only": {"lora": "none"}}
@@ -47,8 +47,8 @@ class Crowd:
         batch, _ = self.records.rows(own, UnitDraws(draws.stream, self.records.unit_ids[own]))
         return batch, torch.from_numpy(chosen.repeat(_RECORDS_EACH))
 
-    def stand_in(self) -> Batch:
-        return self.records.stand_in()
+    def example_batch(self) -> Batch:
+        return self.records.example_batch()
 
 
 def main() -> None:

@@ -15,14 +15,14 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from dplib.data.text import read_text
-from dplib.params.datasets import TextDataset
-from dplib.params.text import GenerationExperiment
+from dplib.data.text.config import TextDataset
+from dplib.data.text.reader import read_text
 from dplib.privacy.clipping import Clipper, keep_freed_memory
-from dplib.text import loss
-from dplib.text.generation import GenerationWorkload
-from dplib.text.loss import Pair
-from dplib.text.tokens import padded
+from dplib.workloads.common.text.tokens import padded
+from dplib.workloads.generation import loss
+from dplib.workloads.generation.config import GenerationExperiment
+from dplib.workloads.generation.loss import Pair
+from dplib.workloads.generation.workload import GenerationWorkload
 
 Pass = Callable[[Sequence[Pair]], object]
 _IGNORED = -100  # the label that transformers leaves out of its loss

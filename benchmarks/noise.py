@@ -29,8 +29,8 @@ def main(device: str = "cpu") -> None:
     model: Any = GPT2LMHeadModel(GPT2Config(use_cache=False))
     model.to(device).eval()
     batch = {"tokens": torch.randint(model.config.vocab_size, (rows, TOKENS))}
-    stand_in = {"tokens": batch["tokens"][:4, :8]}
-    clipper = Clipper(model, _loss, stand_in, clip_norm=1.0)
+    example_batch = {"tokens": batch["tokens"][:4, :8]}
+    clipper = Clipper(model, _loss, example_batch, clip_norm=1.0)
     mechanism = GaussianSum(bound=1.0, noise_multiplier=1.0, expected_batch_size=EXAMPLES)
     gradients = clipper(batch).gradients
 

@@ -16,19 +16,19 @@ from functools import partial
 import torch
 
 from benchmarks.workloads import Workload, dit, mnist_cnn
-from dplib.params.datasets import SeriesDataset
-from dplib.params.series import SeriesExperiment
+from dplib.data.series.config import SeriesDataset
 from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.clipping import keep_freed_memory
 from dplib.privacy.stream import SecretStream
-from dplib.series.simulated import simulated_panel
-from dplib.series.workload import SeriesWorkload
-from dplib.training.launch import as_one_command, launch
+from dplib.training.distributed.launch import as_one_command, launch
+from dplib.training.distributed.process_group import ProcessGroup, torchrun_size
 from dplib.training.loop import Trainer
 from dplib.training.objective import Objective
 from dplib.training.planning import plan_training
-from dplib.training.team import Team, torchrun_size
 from dplib.training.tensors import TensorRecords
+from dplib.workloads.common.series.simulated import simulated_panel
+from dplib.workloads.diffusion.config import SeriesExperiment
+from dplib.workloads.diffusion.workload import SeriesWorkload
 
 PRIVACY = Privacy(noise_multiplier=1, delta=1e-6)
 HOMES = SeriesDataset.model_validate(
@@ -79,14 +79,14 @@ def main() -> None:
                 training = Training(steps=_WARM_UP + options.steps, batch_size=size)
                 build = partial(_trainer, make, training, Runtime(device=options.device))
                 spread = build(team)
-                if team.leads:
-                    one, several = _mean_times([build(Team()), spread], options.steps)
+                if team.is_main:
+                    one, several = _mean_times([build(ProcessGroup()), spread], options.steps)
                     print(f"| {name} | {size} | {one:.0f} | {several:.0f} | {one / several:.2f} |")
                 spread.run()
 
 
 def _trainer(
-    make: Callable[[], Objective], training: Training, runtime: Runtime, team: Team
+    make: Callable[[], Objective], training: Training, runtime: Runtime, team: ProcessGroup
 ) -> Trainer:
     plan = plan_training(PRIVACY, training, _UNITS)
     return Trainer(make(), plan, runtime, SecretStream(b"benchmark"), team=team)

@@ -21,14 +21,14 @@ import typer
 
 from benchmarks.ingest import run_measured, write_readings
 from benchmarks.processes import FORECASTER, HOMES, PRIVACY, step_milliseconds
-from dplib.data.parts import parquet_writer
-from dplib.data.simulator import simulate_load
-from dplib.params.synthesis import SynthesisExperiment
+from dplib.data.io.parts import parquet_writer
+from dplib.data.series.store import catalogue
+from dplib.data.simulated.homes import simulate_load
 from dplib.privacy.clipping import keep_freed_memory
-from dplib.series.store import catalogue
+from dplib.registry import workload_of
 from dplib.training.loop import Trainer
 from dplib.training.planning import plan_training
-from dplib.workloads import workload_of
+from dplib.workloads.synthesis.config import SynthesisExperiment
 
 PARAMS = """
 datasets:

@@ -8,12 +8,12 @@ from dplib.startup import refuse_copied_code
 
 if TYPE_CHECKING:
     from dplib.fitting import fit
-    from dplib.params.bounds import Bounds
     from dplib.privacy.clipping import clipped_sum
     from dplib.privacy.statement import Statement
     from dplib.release.loading import Release, load
-    from dplib.series.adaln import AdaLNZero
-    from dplib.series.windows import WindowShape
+    from dplib.workloads.common.series.adaln import AdaLNZero
+    from dplib.workloads.common.series.bounds import Bounds
+    from dplib.workloads.diffusion.windows import WindowShape
 
 __all__ = [
     "AdaLNZero",
@@ -29,11 +29,11 @@ __all__ = [
 
 # Imported on first use, since torch takes seconds and most commands do without it.
 _HOMES = {
-    "AdaLNZero": "dplib.series.adaln",
-    "Bounds": "dplib.params.bounds",
+    "AdaLNZero": "dplib.workloads.common.series.adaln",
+    "Bounds": "dplib.workloads.common.series.bounds",
     "Release": "dplib.release.loading",
     "Statement": "dplib.privacy.statement",
-    "WindowShape": "dplib.series.windows",
+    "WindowShape": "dplib.workloads.diffusion.windows",
     "clipped_sum": "dplib.privacy.clipping",
     "fit": "dplib.fitting",
     "load": "dplib.release.loading",

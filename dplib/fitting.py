@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from dplib.errors import InputError
-from dplib.evaluation.thresholds import threshold_warnings
+from dplib.evaluation.adaptive_clipping import threshold_warnings
+from dplib.params.adaptive_clipping import NO_RULE, needs_public_records
 from dplib.params.federated import Federated
 from dplib.params.loading import parse
-from dplib.params.threshold import NO_RULE, needs_public_records
 from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.chain import chained
 from dplib.privacy.clipping import Batch, LossFn, Ragged, Style
@@ -25,10 +25,10 @@ from dplib.release.finite import not_finite
 from dplib.release.folder import WEIGHTS
 from dplib.release.lineage import lineage_of, training_of
 from dplib.release.loading import Release
+from dplib.training.distributed.process_group import ProcessGroup, init_distributed, torchrun_size
 from dplib.training.loop import Trainer
 from dplib.training.objective import Objective
 from dplib.training.planning import plan_training
-from dplib.training.team import Team, teamwork, torchrun_size
 from dplib.training.tensors import TensorRecords
 from dplib.training.weights import to_bytes, weights_bytes
 
@@ -128,7 +128,7 @@ def fit(
             f"`torchrun --standalone --nproc-per-node {processes}`, or leave `processes` out"
         )
 
-    with nullcontext(Team()) if processes == 1 else teamwork() as team:
+    with nullcontext(ProcessGroup()) if processes == 1 else init_distributed() as team:
         records = TensorRecords(data, units, stand_in, ragged)
         grouping = (records.order, records.counts)
         team.agree("data", [*(data[key] for key in sorted(data)), *map(torch.from_numpy, grouping)])
@@ -150,7 +150,7 @@ def fit(
         statement = chained(alone, lineage_of(model), unrelated)
         team.agree("earlier trainings of the model", [statement.epsilon, statement.delta])
         _check_same_units(statement, records)
-        for warning in [*plan.warnings(), *_chain_warnings(statement)] if team.leads else ():
+        for warning in [*plan.warnings(), *_chain_warnings(statement)] if team.is_main else ():
             warnings.warn(warning, stacklevel=2)
         with training_of(model, statement):
             trainer.run(progress)
@@ -160,7 +160,7 @@ def fit(
             f"fit: the training left {broken[0]!r} not finite, so there is no release; build a new "
             "model, and lower `learning_rate`"
         )
-    for warning in threshold_warnings(trainer.threshold.record()) if team.leads else ():
+    for warning in threshold_warnings(trainer.threshold.record()) if team.is_main else ():
         warnings.warn(warning, stacklevel=2)
     files = {WEIGHTS: sha256(weights).hexdigest()}
     return Release(model, statement.model_copy(update={"files": files}))
@@ -206,7 +206,7 @@ def _chain_warnings(statement: Statement) -> list[str]:
 
 
 def _public_records(public: Batch, private: TensorRecords, ragged: Ragged | None) -> TensorRecords:
-    records = TensorRecords(public, None, private.stand_in(), ragged)
+    records = TensorRecords(public, None, private.example_batch(), ragged)
     if public.keys() != private.data.keys() or not len(records.unit_ids):
         raise InputError("fit: public_data should have some rows, and the same keys as data")
     keys = sorted(public)

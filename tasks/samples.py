@@ -1,6 +1,6 @@
 """Write the sample data into data/. It never replaces a file."""
 
-from dplib.data.samples import write_samples
+from dplib.data.simulated.samples import write_samples
 from dplib.workspace.paths import DATA
 
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from dplib.files import write_json
 from dplib.params.datasets import UNCONFIRMED
+from dplib.report.descriptions import last_noise_multiplier
 from dplib.report.results import DatasetResult, ExperimentResult, course
-from dplib.report.words import last_noise_multiplier
 from dplib.stages.results import Finished, finished, released
 from dplib.workspace.paths import RELEASES, REPORT, TRACKED, home, out
 from tasks.registry import register

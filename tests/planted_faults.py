@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 TESTS = ["tests/pipeline/test_guarantee.py", "tests/training/test_guarantee_of_rules.py"]
-TESTS += ["tests/pipeline/test_one_series.py", "tests/series/test_tiles.py"]
+TESTS += ["tests/pipeline/test_one_series.py", "tests/workloads/diffusion/test_tiles.py"]
 TESTS += ["tests/pipeline/test_schema.py", "tests/privacy/test_votes.py"]
 QUICK = "(diffusion or of_rules or one_series or test_tiles or test_votes or (raw_file and table))"
 
@@ -50,7 +50,7 @@ FAULTS = {
         "neighbour and per_matrix",
     ),
     "a scaler fitted on the data": Fault(
-        "series/panel.py",
+        "data/series/panel.py",
         "cast(pl.Float32)",
         "cast(pl.Float32).pipe(lambda x: (x - x.mean()) / x.std())",
         "neighbour and flat",
@@ -63,7 +63,7 @@ FAULTS = {
         "divisor",
     ),
     "masks drawn from one public stream": Fault(
-        "series/records.py",
+        "workloads/diffusion/records.py",
         'draws.uniform("mask", per_unit, shape.length).flatten(0, 1)',
         "torch.rand(len(windows), shape.length, generator=torch.Generator().manual_seed(0))",
         "neighbour and flat",
@@ -96,16 +96,19 @@ FAULTS = {
         "privacy/mechanism.py", "ClassVar[int] = 2", "ClassVar[int] = 1", "noise_that_ran"
     ),
     "tiles one step too close": Fault(
-        "series/tiles.py", "length + self.reach - 1", "length + self.reach - 2", "meets_one_tile"
+        "workloads/diffusion/tiles.py",
+        "length + self.reach - 1",
+        "length + self.reach - 2",
+        "meets_one_tile",
     ),
     "a day taken to begin with a step": Fault(
-        "series/tiles.py", "frequency) + 1 +", "frequency) +", "reach_of_a_span"
+        "workloads/diffusion/tiles.py", "frequency) + 1 +", "frequency) +", "reach_of_a_span"
     ),
     "a register's day no wider than any other": Fault(
-        "series/tiles.py", " + format.cumulative", "", "allows_for_a_register"
+        "workloads/diffusion/tiles.py", " + format.cumulative", "", "allows_for_a_register"
     ),
     "no room for the hour that the clock repeats": Fault(
-        "series/tiles.py", "span += 2 * _CLOCK_CHANGE", "pass", "clock_repeats"
+        "workloads/diffusion/tiles.py", "span += 2 * _CLOCK_CHANGE", "pass", "clock_repeats"
     ),
     "every window in a step, not spaced ones": Fault(
         "privacy/mechanism.py",
@@ -114,7 +117,7 @@ FAULTS = {
         "another_day and opposite",
     ),
     "tiles placed from the first reading": Fault(
-        "series/records.py",
+        "workloads/diffusion/records.py",
         "ids, np.zeros_like(ids), ids,",
         "ids, np.zeros_like(ids), ids - ids[0] + panel.first_steps[0],",
         "missing_first_day",

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from dplib import files
-from tests.stages import contents
+from tests.support.stages import contents
 
 
 @pytest.mark.parametrize("can_exchange", [True, False])

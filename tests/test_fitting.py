@@ -9,7 +9,7 @@ from torch import nn
 import dplib
 from dplib.release.folder import verify
 from dplib.training.tensors import TensorRecords
-from tests.workloads import EXAMPLES
+from tests.support.workloads import EXAMPLES
 
 DATA = {"x": torch.randn(60, 4, generator=torch.Generator().manual_seed(0))}
 SETTINGS = {"population": 60, "epsilon": 3, "delta": 1e-5, "steps": 2, "progress": False}

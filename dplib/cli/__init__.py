@@ -2,9 +2,13 @@
 
 import typer
 
-from dplib.cli import ledger, plan, predict, privacy, series, synthesize, text, workspace
+from dplib.cli import ledger, plan, privacy, workspace
 from dplib.errors import plain_errors
 from dplib.startup import tune_process
+from dplib.workloads.classification import cli as predict
+from dplib.workloads.diffusion import cli as series
+from dplib.workloads.generation import cli as text
+from dplib.workloads.synthesis import cli as synthesize
 
 app = typer.Typer(
     help="Train models under differential privacy.",

@@ -20,7 +20,7 @@ Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
 
 def budget(as_json: AsJson = False) -> None:
     """Show what was spent on each data set, and what is left."""
-    from dplib.report.words import describe_budget
+    from dplib.report.descriptions import describe_budget
     from dplib.stages.stored import open_stored
     from dplib.workspace.accounts import account_of
     from dplib.workspace.ledgers import open_ledger, remember
@@ -138,7 +138,7 @@ def _account(dataset: str, ledger_lost: bool = False) -> Iterator[tuple["Ledger"
 
 
 def _print_budget(ledger: "Ledger", account: "Account") -> None:
-    from dplib.report.words import describe_budget
+    from dplib.report.descriptions import describe_budget
 
     print(f"{account.name}: {describe_budget(ledger.balance(account).summary(account))}")
 
@@ -149,7 +149,7 @@ def _confirm(yes: bool, command: str) -> None:
 
 
 def _events(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    from dplib.report.words import describe_epsilon
+    from dplib.report.descriptions import describe_epsilon
 
     for each in summary["budgets"]:
         limit = each["budget"] and "epsilon {epsilon:g}, delta {delta:g}".format(**each["budget"])

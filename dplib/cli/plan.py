@@ -72,12 +72,14 @@ def retrain(
 
 def _figures(params: "Params", found: "Preview") -> dict[str, Any]:
     from dplib.privacy.statement import exact_sum
-    from dplib.report.findings import foreseen
+    from dplib.report.findings import preflight_findings
     from dplib.report.protection import meaning, unit_of, who_is_protected
 
     experiment, run = params.experiments[found.name], found.run or {}
     dataset, mechanism = params.datasets[experiment.dataset], run.get("mechanism") or {}
-    findings = foreseen(dataset, experiment, run, found.epsilon, found.warnings) if run else []
+    findings = (
+        preflight_findings(dataset, experiment, run, found.epsilon, found.warnings) if run else []
+    )
     return {
         "dataset": experiment.dataset,
         "state": found.state,
@@ -107,7 +109,7 @@ def _figures(params: "Params", found: "Preview") -> dict[str, Any]:
 
 
 def _lines(figures: dict[str, Any]) -> list[tuple[str, str]]:
-    from dplib.report.words import count, describe_room
+    from dplib.report.descriptions import count, describe_room
 
     lines = [("Protects", figures["protected"])] if figures["protected"] else []
     if figures["epsilon"] is not None:

@@ -56,7 +56,7 @@ def verify(release: Annotated[Path, typer.Argument(help="A release's folder.")])
     """Check a release's hashes, and recompute its epsilon."""
     from dplib.params.datasets import UNCONFIRMED
     from dplib.release import folder
-    from dplib.report.words import describe_epsilon
+    from dplib.report.descriptions import describe_epsilon
 
     statement, recomputed = folder.verify(release)
     claim = f"{describe_epsilon(statement.epsilon)} at delta {statement.delta:g}"

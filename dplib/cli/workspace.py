@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from dplib.cli.applying import parse_keys
 from dplib.cli.output import AsJson, show
 from dplib.errors import InputError
+from dplib.workloads.common.applying import parse_keys
 
 
 def init(
@@ -44,7 +44,7 @@ def init(
     given = parse_keys(keys) | {k: v for k, v in columns.items() if v}
     own = None
     if data is not None:
-        from dplib.workspace.own import add_own_data
+        from dplib.workspace.from_user_data import add_own_data
 
         ask = _ask if sys.stdin.isatty() and sys.stdout.isatty() else None
         own = partial(add_own_data, path=data, given=given, ask=ask, confirmed=confirm)
@@ -73,7 +73,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Read a data set as the pipeline would, and print its size."""
-    from dplib.data.kinds import reader_of
+    from dplib.data.base import reader_of
     from dplib.params.loading import load_params
 
     settings = load_params().dataset(dataset)

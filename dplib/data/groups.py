@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 import polars as pl
 
-from dplib.data.files import find_files
 from dplib.data.ids.roster import Roster
-from dplib.data.numbers import MISSING
-from dplib.data.rows.columns import Wanted
-from dplib.data.rows.formats import Spelling
-from dplib.data.rows.sheets import read_sheets
+from dplib.data.io.columns import Wanted
+from dplib.data.io.files import find_files
+from dplib.data.io.formats import Dialect
+from dplib.data.io.numbers import MISSING
+from dplib.data.io.sheets import read_sheets
 from dplib.errors import InputError
 from dplib.params.datasets import BaseDataset
 
@@ -41,8 +41,8 @@ def with_one_spelling(table: pl.DataFrame) -> pl.DataFrame:
         seen = table[name].alias("text").drop_nulls().value_counts()
         usual = text.sort_by(-pl.col("count").cast(pl.Int64), text).first().over(folded(text))
         spelt = seen.filter(folded(text).is_not_null()).select(text, usual=usual)
-        respelt = table[name].replace_strict(*spelt, default="", return_dtype=pl.String)
-        table = table.with_columns(respelt)
+        with_overrides = table[name].replace_strict(*spelt, default="", return_dtype=pl.String)
+        table = table.with_columns(with_overrides)
     return table
 
 
@@ -57,7 +57,7 @@ def join_groups(
     """Give each row the groups of its unit in any `group_path`, and count the unlisted units."""
     if not (dataset.group_path and dataset.unit):
         return table
-    spelling = Spelling(getattr(dataset, "encoding", None))
+    spelling = Dialect(getattr(dataset, "encoding", None))
     listed = _read_side_table(dataset.group_path, dataset.unit, dataset.groups, spelling, roster)
     roster.check()
     listed = with_one_spelling(listed)
@@ -68,7 +68,7 @@ def join_groups(
 
 
 def _read_side_table(
-    path: str, unit: str, names: tuple[str, ...], spelling: Spelling, roster: Roster
+    path: str, unit: str, names: tuple[str, ...], spelling: Dialect, roster: Roster
 ) -> pl.DataFrame:
     wanted = Wanted((("unit", unit),)).plus("group", names)
     sheets = read_sheets(find_files(path, "`group_path`"), wanted, spelling, Counter())

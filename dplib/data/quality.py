@@ -93,7 +93,7 @@ DESCRIPTIONS: dict[str, str] = {
 }
 
 
-def doubts(counts: Mapping[str, int]) -> Iterator[str]:
+def quality_warnings(counts: Mapping[str, int]) -> Iterator[str]:
     """Where the counts suggest that the files mean something else than the keys say."""
     if 2 * counts.get("rising_series", 0) > counts.get("units", 0):
         yield "most series only rise. If they are a register's readings, set `cumulative: true`"

@@ -8,9 +8,10 @@ from typing import TypeVar
 import numpy as np
 import polars as pl
 
-from dplib.data.parts import in_parts, is_among
+from dplib.data.io.parts import in_parts, is_among
+from dplib.data.series.config import SeriesDataset, Split
 from dplib.errors import InputError
-from dplib.params.datasets import HashSplit, SeriesDataset, Split
+from dplib.params.datasets import HashSplit
 
 Table = TypeVar("Table", pl.DataFrame, pl.LazyFrame)
 _Sides = Iterator[tuple[pl.DataFrame, pl.DataFrame]]
@@ -18,8 +19,8 @@ _Sides = Iterator[tuple[pl.DataFrame, pl.DataFrame]]
 
 def split_series(table: pl.DataFrame, dataset: SeriesDataset) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Return (train, test): whole units by a hash of their id, or a single series by time."""
-    (sides,) = split_parts([table], table.height, dataset)
-    return sides
+    (splits,) = split_parts([table], table.height, dataset)
+    return splits
 
 
 def split_parts(parts: Iterable[pl.DataFrame], rows: int, dataset: SeriesDataset) -> _Sides:

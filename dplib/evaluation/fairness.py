@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate
-from dplib.evaluation.classification import Floats, Integers
 from dplib.evaluation.groups import (
     CLASS,
     FEWEST_SHOWN,
@@ -20,7 +19,8 @@ from dplib.evaluation.groups import (
     group_units,
 )
 from dplib.params.evaluation import GroupSettings
-from dplib.training.workload import Sides
+from dplib.workloads.base import Splits
+from dplib.workloads.classification.scores import Floats, Integers
 
 if TYPE_CHECKING:
     import polars as pl
@@ -86,7 +86,7 @@ class Groups:
 
     def __init__(
         self,
-        sides: Sides,
+        splits: Splits,
         scored: "pl.DataFrame",
         units: Integers,
         settings: GroupSettings,
@@ -94,9 +94,9 @@ class Groups:
         classes: Sequence[str] = (),
     ) -> None:
         self._units, self._least_units, self._seed = units, settings.least_units, seed
-        train = sides["train"]
+        train = splits["train"]
         self._names = {CLASS: [*classes]} if classes else {}
-        self._names |= {column: group_names(sides, column) for column in group_columns(train)}
+        self._names |= {column: group_names(splits, column) for column in group_columns(train)}
         self.numbers: dict[str, Integers] = {}
         self._shares, everyone = {}, train["unit"].n_unique()
         for grouping, names in self._names.items():

@@ -18,7 +18,7 @@ from dplib.params.federated import Federated
 from dplib.privacy.clipping import Client, ClippedSum, Clipper, Style, Update
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.training.cohort import sum_of_units
-from dplib.training.local import train_locally
+from dplib.training.federated.local import train_locally
 from dplib.training.objective import Objective, Records
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Gauge:
             clipper = clipper or Clipper(
                 objective.model.to(self.device),
                 objective.loss_fn,
-                objective.records.stand_in(),
+                objective.records.example_batch(),
                 clip_norm=clip_norm,
                 style="flat" if math.isinf(clip_norm) else self.style,
                 ragged=objective.ragged,

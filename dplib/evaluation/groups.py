@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from dplib.training.workload import Sides
+from dplib.workloads.base import Splits
 
 if TYPE_CHECKING:
     import polars as pl
@@ -22,11 +22,11 @@ def group_columns(table: "pl.DataFrame") -> list[str]:
     return groups.group_columns(table)
 
 
-def group_names(sides: Sides, column: str) -> list[str]:
+def group_names(splits: Splits, column: str) -> list[str]:
     """The column's common values in order, then OTHER for all the rest, then UNKNOWN."""
     import polars as pl
 
-    pairs = pl.concat(sides[side].select("unit", column).unique() for side in ("train", "test"))
+    pairs = pl.concat(splits[split].select("unit", column).unique() for split in ("train", "test"))
     counts = dict(pairs.unique().group_by(column).len().iter_rows())
     has_unknown = counts.pop("", 0) + counts.pop(UNKNOWN, 0)
     common = [name for name in counts if counts[name] >= FEWEST_SHOWN and name != OTHER]
@@ -50,3 +50,8 @@ def group_units(table: "pl.DataFrame", grouping: str, names: Sequence[str]) -> l
     pairs = table.select("unit", "label" if grouping == CLASS else grouping).unique()
     pairs = pairs.select("unit", group_number(grouping, names)).unique().sort("unit")
     return [pairs["unit"].filter(pairs["number"] == number) for number in range(len(names))]
+
+
+def first_rows(table: "pl.DataFrame") -> "pl.DataFrame":
+    """A row for each unit, in the order of its panel."""
+    return table.filter(table["unit"].is_first_distinct())

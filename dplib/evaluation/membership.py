@@ -41,9 +41,9 @@ def unit_scores(objective: Objective, untrained: nn.Module, device: torch.device
             draws = UnitDraws(stream.child(number), records.unit_ids[piece])
             batch, units = records.rows(piece, draws)
             batch = {key: tensor.to(device) for key, tensor in batch.items()}
-            for side, model in enumerate((untrained, objective.model)):
+            for split, model in enumerate((untrained, objective.model)):
                 by_row = objective.loss_fn(model, batch).reshape(len(units), -1).mean(1)
-                losses[side].index_add_(0, units, by_row.cpu().double())
+                losses[split].index_add_(0, units, by_row.cpu().double())
             work += sum(tensor.numel() for tensor in batch.values())
         if work >= _VALUES:
             break

@@ -14,14 +14,14 @@ Box = tuple[Tensor, Tensor]
 _STEP = 0.25  # of the radius
 
 
-class Harm(NamedTuple):
+class AttackLoss(NamedTuple):
     """What each changed input does to the model."""
 
     loss: Tensor  # (rows,) whose gradient is followed
     value: Tensor  # (rows,) whose largest is kept; inf ends the attack on that row
 
 
-Measure = Callable[[Tensor, Tensor], Harm]  # of changed inputs, and which rows they stand for
+Measure = Callable[[Tensor, Tensor], AttackLoss]  # of changed inputs, and which rows they stand for
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Ball:
         return self.project(self.centre + self.radius * self.steepest(self.centre, direction))
 
 
-def worst_harm(
+def pgd_attack(
     measure: Measure, ball: Ball, steps: int, restarts: int, generator: torch.Generator
 ) -> Tensor:
     """Each row's largest harm at any step of any start. The first start is the clean input."""

@@ -17,7 +17,7 @@ def rate_factor(step: int, steps: int, schedule: str = "trapezoid") -> float:
     return min(rising, 1.0, falling)
 
 
-class Updater:
+class ScheduledOptimizer:
     """Moves a model's trainable weights along gradients that are already noised."""
 
     def __init__(self, model: nn.Module, training: Training) -> None:

@@ -117,3 +117,6 @@ Count = Annotated[int, Field(gt=0), _Numeric]
 Seed = Annotated[int, Field(ge=0, lt=2**32), _Numeric]
 Name = Annotated[str, AfterValidator(_check_name)]
 Duration = Annotated[timedelta, BeforeValidator(parse_duration), PlainSerializer(format_duration)]
+
+
+Words = Annotated[str, Field(pattern=r"\S")]

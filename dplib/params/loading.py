@@ -20,17 +20,20 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError
 
+from dplib.data.images.config import ImageDataset
+from dplib.data.series.config import SeriesDataset
+from dplib.data.table.config import TableDataset
+from dplib.data.text.config import TextDataset
+from dplib.data.two_patch.config import TwoPatchDataset
 from dplib.errors import InputError
-from dplib.params.arrays import ImageExperiment, TableExperiment, TwoPatchExperiment
-from dplib.params.classification import ClassificationExperiment
-from dplib.params.datasets import SeriesDataset, TextDataset
+from dplib.params.adaptive_clipping import as_block
 from dplib.params.fields import Name, Settings, suggest
-from dplib.params.images import ImageDataset, TwoPatchDataset
-from dplib.params.series import SeriesExperiment, is_for_series
-from dplib.params.synthesis import SynthesisExperiment
-from dplib.params.tables import TableDataset
-from dplib.params.text import GenerationExperiment
-from dplib.params.threshold import as_block
+from dplib.workloads.classification.images.config import ImageExperiment, TwoPatchExperiment
+from dplib.workloads.classification.text.config import ClassificationExperiment
+from dplib.workloads.common.arrays.config import TableExperiment
+from dplib.workloads.diffusion.config import SeriesExperiment, is_for_series
+from dplib.workloads.generation.config import GenerationExperiment
+from dplib.workloads.synthesis.config import SynthesisExperiment
 
 Model = TypeVar("Model", bound=BaseModel)
 AnyDataset = SeriesDataset | TextDataset | ImageDataset | TwoPatchDataset | TableDataset

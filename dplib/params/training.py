@@ -15,9 +15,9 @@ from pydantic import (
     model_validator,
 )
 
+from dplib.params.adaptive_clipping import RuleName, Threshold, ThresholdOrName
 from dplib.params.federated import FEDERATED_AVERAGING, Federated
 from dplib.params.fields import Count, Decay, NonNegative, OrNone, Positive, Probability, Settings
-from dplib.params.threshold import RuleName, Threshold, ThresholdOrName
 
 
 class Privacy(Settings):

@@ -148,7 +148,7 @@ class SpacedGaussian(SampledGaussian):
 
 
 @dataclass(frozen=True)
-class Census:
+class NoisyStatistic:
     """One noised sum over every unit, of a vector that is clipped to norm 1: a paid statistic."""
 
     statistic: str

@@ -126,7 +126,7 @@ def _contradictions(folder: Path, statement: Statement) -> list[str]:
     if claim_line(statement).encode() not in (folder / CARD).read_bytes().splitlines():
         problems.append("the model card claims another epsilon, delta or unit than the statement")
     if "data" in (settings := read_settings(folder)):  # a release from `fit` names no data
-        from dplib.workloads import workload_from
+        from dplib.registry import workload_from
 
         workload = workload_from(settings)
         paid = {each.statistic for each in statement.mechanisms if each.kind == "gaussian"}

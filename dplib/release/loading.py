@@ -9,6 +9,7 @@ from torch import nn
 
 from dplib.errors import InputError
 from dplib.privacy.statement import Statement
+from dplib.registry import BUILT_IN, workload_from
 from dplib.release.folder import (
     CONFIG,
     WEIGHTS,
@@ -20,7 +21,6 @@ from dplib.release.folder import (
 )
 from dplib.release.lineage import loading_into, note_loaded
 from dplib.training.weights import load_weights, weights_bytes
-from dplib.workloads import BUILT_IN, workload_from
 
 _OWN_MODEL = "python"  # the workload of a release that `fit` made
 

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from dplib.params.classification import MASK, split_prompt
-from dplib.params.images import ImageFormat
+from dplib.data.images.config import ImageFormat
 from dplib.privacy.statement import Statement
-from dplib.report.words import explain, number
+from dplib.report.descriptions import explain, number
+from dplib.workloads.classification.text.config import MASK, split_prompt
 
 
 def model_card(statement: Statement, config: dict[str, Any]) -> str:

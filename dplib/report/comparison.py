@@ -22,7 +22,7 @@ from dplib.report.results import Arms, ExperimentResult
 _YARDSTICKS = {"real", "ridge", "logistic"}
 
 
-class Rival(NamedTuple):
+class Comparison(NamedTuple):
     """Another method's main figure, and where the model stands against it."""
 
     name: str
@@ -51,16 +51,16 @@ def twin_of(result: ExperimentResult, experiments: Arms) -> ExperimentResult | N
     return min(twins, key=distance, default=None)
 
 
-def against_twin(result: ExperimentResult, twin: ExperimentResult) -> Rival | None:
+def against_twin(result: ExperimentResult, twin: ExperimentResult) -> Comparison | None:
     """What privacy cost. A twin that diverged says nothing of that."""
     key, other = main_key(twin), headline_score(twin)
     if other is None or (figure := score_of(twin, key)) is None:
         return None
     found = HEADLINES[result.family].standing(headline_score(result), other)
-    return Rival(twin.name, written(figure.value, key), found)
+    return Comparison(twin.name, written(figure.value, key), found)
 
 
-def best_baseline(result: ExperimentResult) -> Rival | None:
+def best_baseline(result: ExperimentResult) -> Comparison | None:
     """The best of the simple methods that could be used in the model's place."""
     if result.family == "series":
         return _best_forecast(result)
@@ -69,10 +69,12 @@ def best_baseline(result: ExperimentResult) -> Rival | None:
         return None
     headline = HEADLINES[result.family]
     best = min(scores, key=lambda name: headline.rank(scores[name]))
-    return Rival(METHODS[best], written(scores[best].value, headline.key), standing(result, best))
+    return Comparison(
+        METHODS[best], written(scores[best].value, headline.key), standing(result, best)
+    )
 
 
-def _best_forecast(result: ExperimentResult) -> Rival | None:
+def _best_forecast(result: ExperimentResult) -> Comparison | None:
     methods = result.scores["tasks"]["forecast"]["methods"]
     errors = {
         name: error
@@ -89,4 +91,4 @@ def _best_forecast(result: ExperimentResult) -> Rival | None:
         own, other = over_repeats([methods[best]["rmse_ratio"]]), 1.0
     found = HEADLINES["series"].standing(own, Score(other, other, other))
     name = "Last reading" if best == "interpolation" else METHODS[best]
-    return Rival(name, written(errors[best]), found)
+    return Comparison(name, written(errors[best]), found)

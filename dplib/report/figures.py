@@ -9,7 +9,6 @@ from matplotlib.ticker import NullLocator, PercentFormatter
 from dplib.privacy.accounting import attack_ceiling
 from dplib.report.attack_figure import attack_figure
 from dplib.report.block_figures import block_figure, spectra_figure
-from dplib.report.fan_figure import fan_figure
 from dplib.report.group_figures import groups_figure
 from dplib.report.plotting import (
     BLUE,
@@ -22,8 +21,9 @@ from dplib.report.plotting import (
     new_panels,
 )
 from dplib.report.results import ExperimentResult
-from dplib.report.synthesis_figures import synthesis_figures
 from dplib.report.threshold_figures import course_figure, histogram_figure
+from dplib.workloads.diffusion.figures import fan_figure
+from dplib.workloads.synthesis.figures import synthesis_figures
 
 _PARTS = {"total": ("#bbbbbb", "-"), "conditioning": (ORANGE, "--"), "other": (BLUE, ":")}
 _PARTS |= {"head": _PARTS["conditioning"], "backbone": _PARTS["other"]}

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 from scipy.special import betaincinv
 
-from dplib.data.quality import doubts
+from dplib.data.quality import quality_warnings
 from dplib.evaluation.membership import FALSE_POSITIVE_RATE
 from dplib.params.loading import AnyDataset, AnyExperiment
 from dplib.privacy.accounting import attack_ceiling, strength
 from dplib.report import groups
 from dplib.report.comparison import best_baseline, main_key
+from dplib.report.descriptions import count, noise_over_clip_norm
 from dplib.report.quality import COLUMNS, score_of, written
 from dplib.report.results import DatasetResult, ExperimentResult
 from dplib.report.terms import rule_of
-from dplib.report.words import count, noise_over_clip_norm
 
 _MOST_CLIPPED = 0.95
 _LEAST_SIGNAL = 0.25
@@ -126,7 +126,9 @@ def findings_of(
     of_scores = result.scores.get("warnings", [])
     found = [Finding(GATE, failure) for failure in result.gates.failed]
     found += [Finding(CAP if each in of_scores else THRESHOLD, each) for each in result.warnings]
-    found += [Finding(MISREAD, each) for each in doubts(dataset.quality if dataset else {})]
+    found += [
+        Finding(MISREAD, each) for each in quality_warnings(dataset.quality if dataset else {})
+    ]
     found += [*_baseline(result, twin), *_groups(result, twin)]
     if result.epsilon is not None:
         found += [*_guarantee(result.run, result.epsilon), *_leak(result)]
@@ -134,7 +136,7 @@ def findings_of(
     return found
 
 
-def foreseen(
+def preflight_findings(
     dataset: AnyDataset,
     experiment: AnyExperiment,
     run: dict[str, Any],

@@ -3,13 +3,13 @@
 from typing import Literal, NamedTuple
 
 from dplib.report import attacks, groups
-from dplib.report.comparison import Rival, against_twin, best_baseline, main_key
+from dplib.report.comparison import Comparison, against_twin, best_baseline, main_key
+from dplib.report.descriptions import count
 from dplib.report.differences import describe_privacy
 from dplib.report.findings import LEFT_BEHIND, Finding
 from dplib.report.protection import meaning, who_is_protected
 from dplib.report.quality import score_of, written, written_deviation, written_spread
 from dplib.report.results import DatasetResult, ExperimentResult
-from dplib.report.words import count
 
 HEADINGS = {
     "protected": "Who is protected",
@@ -90,14 +90,14 @@ def _quality(result: ExperimentResult) -> Cell:
     return Cell(written(score.value, key), f"{metric}\n{spread}")
 
 
-def _baseline(rival: Rival | None) -> Cell:
+def _baseline(rival: Comparison | None) -> Cell:
     if rival is None:
         return _absent("none")
     tone: Literal["passed", "warning"] = "passed" if rival.standing == "better" else "warning"
     return Cell(rival.value, rival.name.lower(), _STANDINGS[rival.standing], tone)
 
 
-def _twin(rival: Rival | None, is_private: bool) -> Cell:
+def _twin(rival: Comparison | None, is_private: bool) -> Cell:
     if rival is None:
         return _absent("no twin" if is_private else "n/a")
     return Cell(rival.value, rival.name, _STANDINGS[rival.standing])

@@ -8,7 +8,8 @@ from markupsafe import Markup, escape
 
 from dplib.evaluation.robustness import MULTIPLES
 from dplib.privacy.accounting import attack_ceiling, strength
-from dplib.report import attacks, costs, figures, groups, overview, quality, words
+from dplib.report import attacks, costs, figures, groups, overview, quality
+from dplib.report import descriptions as words
 from dplib.report.block_figures import short_names
 from dplib.report.comparison import twin_of
 from dplib.report.data_figure import LABELS, draw_quality

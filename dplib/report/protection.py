@@ -4,7 +4,7 @@ from typing import Any
 
 from dplib.privacy.accounting import strength
 from dplib.privacy.statement import span_unit
-from dplib.report.words import best_guess
+from dplib.report.descriptions import best_guess
 
 
 def unit_of(run: dict[str, Any]) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any, Literal, NamedTuple
 
+from dplib.report.descriptions import number
 from dplib.report.results import ExperimentResult
-from dplib.report.words import number
 
 # The heading of each family's columns, by its key in metrics.json.
 COLUMNS = {

@@ -6,12 +6,12 @@ from functools import cached_property, partial
 from typing import Any
 
 from dplib.report import bounds, costs, quality
+from dplib.report.descriptions import describe_optimizer, number
 from dplib.report.differences import grouped, nominal_epsilon
 from dplib.report.protection import unit_of
 from dplib.report.quality import Headline, Score
 from dplib.report.results import Arms, ExperimentResult
 from dplib.report.terms import RULE_NAMES, rule_of
-from dplib.report.words import describe_optimizer, number
 
 _MOST_IN_FULL = 8  # arms; as many columns as fit a table
 _MOST_OF_A_BASELINE = 2  # reference lines

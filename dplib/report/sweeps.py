@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from dplib.report.descriptions import noise_over_clip_norm
 from dplib.report.differences import differing, grouped, label_of
 from dplib.report.results import Arms, ExperimentResult
-from dplib.report.words import noise_over_clip_norm
 
 _MOST_LINES = 14  # as many as there are looks
 

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from dplib.evaluation.thresholds import CLEAR_MODE
+from dplib.evaluation.adaptive_clipping import CLEAR_MODE
 from dplib.report.plotting import BLUE, GREY, ORANGE, log_axes, new_panels
 from dplib.report.results import course
 from dplib.report.terms import Terms

@@ -11,13 +11,13 @@ from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dplib.data.series.config import DECLARE_PERIOD
 from dplib.errors import InputError
 from dplib.files import json_bytes
 from dplib.ledger.accounts import Account
 from dplib.ledger.budget import BudgetError, Cost
 from dplib.ledger.charges import Charge, Request
 from dplib.ledger.ledger import Ledger
-from dplib.params.datasets import DECLARE_PERIOD
 from dplib.params.gates import check_names
 from dplib.params.loading import AnyDataset, AnyExperiment, Params
 from dplib.stages.code import check_code
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
     from dplib.stages.planning import Entries
     from dplib.training.planning import Plan
-    from dplib.training.workload import Workload
+    from dplib.workloads.base import Workload
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Training:
 
     params: Params
     name: str
-    training_side: Callable[[], "pl.DataFrame"]  # read only to count public data
+    training_split: Callable[[], "pl.DataFrame"]  # read only to count public data
     cache: Path | None = None
     schema: "Entries" = ()  # those that paid for its data set's settings
 
@@ -75,7 +75,7 @@ class Training:
 
         def count_units() -> int:
             # Not `model`, whose start an experiment before this one may have yet to release.
-            objective = self.unstarted.objective(self.unstarted.build(), self.training_side())
+            objective = self.unstarted.objective(self.unstarted.build(), self.training_split())
             return len(objective.records.unit_ids)
 
         return plan_of(self.dataset, self.experiment, self.unstarted, count_units, self.schema)
@@ -90,7 +90,7 @@ class Training:
     @cached_property
     def unstarted(self) -> "Workload[Any]":
         """The workload, without the weights of any `init_from`."""
-        from dplib.workloads import workload_of
+        from dplib.registry import workload_of
 
         workload = workload_of(self.dataset, self.experiment)
         measured = workload.metric_names(self.dataset, self.experiment.evaluation)

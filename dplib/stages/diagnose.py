@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file
 
+from dplib.evaluation.adaptive_clipping import clipped_share, threshold_warnings
 from dplib.evaluation.blocks import summarize_blocks
 from dplib.evaluation.gradients import Columns, curves, summarize, survival
-from dplib.evaluation.thresholds import clipped_share, threshold_warnings
 from dplib.files import read_json, write_json
 from dplib.stages.trained import BLOCKS, HISTORY, THRESHOLD, read_run, repeat_folders
 from dplib.stages.unreadable import why_held_back

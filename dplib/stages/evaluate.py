@@ -12,10 +12,10 @@ from dplib.evaluation.repeats import spread
 from dplib.files import read_json, write_json
 from dplib.privacy.clipping import keep_freed_memory
 from dplib.stages.plan import planned
-from dplib.stages.trained import THRESHOLD, WEIGHTS, Subject, read_run, repeat_folders
+from dplib.stages.trained import THRESHOLD, WEIGHTS, ExperimentContext, read_run, repeat_folders
 from dplib.stages.unreadable import why_held_back
 from dplib.training.loop import resolve_device
-from dplib.training.workload import Evaluated, Sides, Workload
+from dplib.workloads.base import Evaluated, Splits, Workload
 from dplib.workspace.paths import out
 
 
@@ -26,16 +26,16 @@ def evaluate(name: str) -> None:
             write_json(out("evaluate", name) / f"{file}.json", {})
         return
     keep_freed_memory()
-    subject, run = Subject(planned(), name), read_run(name)
-    experiment, workload, sides = subject.experiment, subject.workload(), subject.sides()
+    context, run = ExperimentContext(planned(), name), read_run(name)
+    experiment, workload, splits = context.experiment, context.workload(), context.splits()
     models = (_trained(workload, folder) for folder in repeat_folders(name))
-    device, public = resolve_device(experiment.runtime.device), subject.dataset.public
-    repeats = [*workload.evaluate(models, sides, experiment.evaluation, device, public)]
+    device, public = resolve_device(experiment.runtime.device), context.dataset.public
+    repeats = [*workload.evaluate(models, splits, experiment.evaluation, device, public)]
 
     fairness = [each.fairness for each in repeats if each.fairness]
     if fairness:
-        _add_gradients(fairness, subject, workload, sides)
-    if (norms := getattr(subject.dataset, "feature_norms", None)) and run["mechanism"]:
+        _add_gradients(fairness, context, workload, splits)
+    if (norms := getattr(context.dataset, "feature_norms", None)) and run["mechanism"]:
         relative = run["mechanism"]["noise_multiplier"] / run["expected_batch_size"]
         for each, folder in zip(fairness, repeat_folders(name), strict=True):
             add_ratios(each, norms, relative * _clip_norms(run, folder)[-1])
@@ -53,20 +53,20 @@ def evaluate(name: str) -> None:
 
 
 def _add_gradients(
-    repeats: Sequence[Fairness], subject: Subject, workload: Workload[Any], sides: Sides
+    repeats: Sequence[Fairness], context: ExperimentContext, workload: Workload[Any], splits: Splits
 ) -> None:
-    experiment, run = subject.experiment, read_run(subject.name)
-    folders = repeat_folders(subject.name)
+    experiment, run = context.experiment, read_run(context.name)
+    folders = repeat_folders(context.name)
     federated, runtime, settings = experiment.federated, experiment.runtime, experiment.evaluation
     # A simulated client is clipped whole, and has records of every group.
     if not settings.fairness.gradient_units or (federated and federated.clients):
         return
     samples = sample_groups(
-        sides["train"], repeats[0], settings.fairness.gradient_units, settings.seed
+        splits["train"], repeats[0], settings.fairness.gradient_units, settings.seed
     )
     device = resolve_device(runtime.device)
     gauge = Gauge(experiment.training.clipping, federated, device, runtime.microbatch_size)
-    untrained = workload.started(sides.get("public"))
+    untrained = workload.started(splits.get("public"))
     initial = {
         first: gauge.measure(partial(workload.objective, untrained), samples, first)
         for first in {_clip_norms(run, folder)[0] for folder in folders}

@@ -32,8 +32,8 @@ def fingerprint() -> None:
             continue
         digests = read_json(out("validate", experiment.dataset) / "digests.json")
         digests["train"] = with_replaced(training_digest(params, name, digests), retrain.get(name))
-        for side, digest in digests.items():
-            write_json(folder / f"{side}.json", digest)
+        for split, digest in digests.items():
+            write_json(folder / f"{split}.json", digest)
 
 
 def _held_back(params: Params, unreadable: dict[str, str]) -> dict[str, str]:

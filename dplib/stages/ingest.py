@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 from uuid import uuid4
 
-from dplib.data.kinds import reader_of
-from dplib.data.quality import doubts
+from dplib.data.base import reader_of
+from dplib.data.quality import quality_warnings
 from dplib.files import write_json
 from dplib.params.loading import AnyDataset
 from dplib.stages.plan import planned, retry_note
@@ -21,7 +21,7 @@ def ingest(name: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     link_data()  # data/ may have arrived only now
     with noting_refusal(params, name, folder):
-        for doubt in doubts(read_into(folder, dataset)):
+        for doubt in quality_warnings(read_into(folder, dataset)):
             print(f"warning: {name}: {doubt}", file=sys.stderr)
     if why := why_unreadable(folder):
         write_json(folder / "records.parquet", why)  # `validate` depends on this file alone
@@ -48,4 +48,4 @@ def validate(name: str) -> None:
         write_json(folder / NOTE, why)
         return
     with noting_refusal(params, name, folder):
-        write_json(folder / "digests.json", reader_of(dataset).store_sides(dataset, table, folder))
+        write_json(folder / "digests.json", reader_of(dataset).store_splits(dataset, table, folder))

@@ -13,7 +13,7 @@ from dplib.params.training import Privacy
 from dplib.privacy.delta import check_delta
 from dplib.privacy.statement import Gaussian, Laplace, exact_sum, threshold_delta, total_epsilon
 from dplib.training.planning import Plan, plan_spaced, plan_training
-from dplib.training.workload import Workload
+from dplib.workloads.base import Workload
 
 Entries = Sequence[Gaussian | Laplace]
 

@@ -15,7 +15,7 @@ from dplib.privacy.statement import exact_sum
 from dplib.stages.code import check_code
 from dplib.stages.decision import Decision, Training
 from dplib.stages.schema import paid_schema
-from dplib.stages.stored import Stored
+from dplib.stages.stored import DvcLookup
 from dplib.stages.trained import RUN
 from dplib.stages.unreadable import held_back
 from dplib.workspace.accounts import account_of
@@ -45,7 +45,7 @@ class Preview:
         return None if training is None else exact_sum([training, self.metrics_epsilon or 0])
 
 
-def preview(stored: Stored) -> list[Preview]:
+def preview(stored: DvcLookup) -> list[Preview]:
     """Each experiment in the order of params.yaml, given that those before it ran."""
     params, previews = stored.params, []
     check_links(params)
@@ -54,7 +54,7 @@ def preview(stored: Stored) -> list[Preview]:
     real = {charge.id for charge in trial.charges()}
     for name, experiment in params.experiments.items():
         account, found = account_of(params, experiment.dataset, stored.marks), Preview(name)
-        training = Training(params, name, stored.training_side(experiment.dataset))
+        training = Training(params, name, stored.training_split(experiment.dataset))
         before = trial.balance(account).charges
         try:
             if name not in held and (schema := paid_schema(trial, training.dataset, account)):
@@ -77,7 +77,7 @@ def preview(stored: Stored) -> list[Preview]:
 
 def _train(
     found: Preview,
-    stored: Stored,
+    stored: DvcLookup,
     training: Training,
     trial: Ledger,
     account: Account,

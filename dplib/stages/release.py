@@ -33,7 +33,7 @@ from dplib.stages.paid import deposit, files_in
 from dplib.stages.plan import planned
 from dplib.stages.public import declare_budgets
 from dplib.stages.schema import declared_keys, paid_schema
-from dplib.stages.trained import INITIAL, RUN, Subject, read_run, repeat_folders
+from dplib.stages.trained import INITIAL, RUN, ExperimentContext, read_run, repeat_folders
 from dplib.stages.unreadable import why_held_back
 from dplib.startup import shareable_files
 from dplib.workspace.accounts import account_of, declared_budget
@@ -47,29 +47,29 @@ def release(name: str) -> None:
     if why_held_back(name):
         write_json(_receipt(name), {"id": None, "statement": None})
         return
-    subject, run = Subject(planned(), name), read_run(name)
-    ledger = open_to_charge(subject.params)
-    deposit(ledger, files_in(out("train", name)), training_settings(subject.params, name))
+    context, run = ExperimentContext(planned(), name), read_run(name)
+    ledger = open_to_charge(context.params)
+    deposit(ledger, files_in(out("train", name)), training_settings(context.params, name))
     for folder in repeat_folders(name):  # the models are stored by now
         ledger.store.remove_checkpoints(read_json(folder / RUN)["id"])
-    if ":" in subject.experiment.workload:
+    if ":" in context.experiment.workload:
         check_code(name, run)
-        list_watched(subject.params)  # a module may have been missing when `plan` ran
-    gates, failed = subject.experiment.require, []
+        list_watched(context.params)  # a module may have been missing when `plan` ran
+    gates, failed = context.experiment.require, []
     if gates:
         failed = failures(gates, read_json(out("evaluate", name) / "metrics.json"))
     for failure in failed:  # the report stage fails on these, once it has recorded them
         print(f"{name} is withheld: {failure}", file=sys.stderr)
     receipt: dict[str, Any] = {"id": run["id"], "statement": None}
     receipt["gates"] = {"required": [*gates], "failed": failed}
-    waits = subject.dataset.to_confirm
+    waits = context.dataset.to_confirm
     if waits and run["mechanism"]:
         print(
             f"{name} is withheld until `unconfirmed` is removed from params.yaml", file=sys.stderr
         )
     # Anyone can redraw the noise of a paired run.
     if run["mechanism"] and not (failed or waits or run["paired"]):
-        weights = subject.weights()
+        weights = context.weights()
         if (charge := ledger.charge_for(weights)) is None:
             raise InputError(
                 f"the ledger {ledger} has not charged for the weights of {name}, so they are not "
@@ -79,10 +79,10 @@ def release(name: str) -> None:
         if not_finite(weights):
             raise InputError(f"the weights of {name} are not finite; lower training.learning_rate")
         if ledger.has_sources(charge):
-            declare_budgets(subject.params, ledger)
+            declare_budgets(context.params, ledger)
             ledger.check_sources(charge)
-        statement = _statement(subject, ledger, charge, run)
-        files, config = subject.workload().export(weights)
+        statement = _statement(context, ledger, charge, run)
+        files, config = context.workload().export(weights)
         with shareable_files():
             written = write_release(RELEASES / name, files, config, statement)
         receipt["statement"] = written.model_dump(mode="json")
@@ -112,33 +112,35 @@ def _receipt(name: str) -> Path:
     return out("release") / f"{name}.json"
 
 
-def _statement(subject: Subject, ledger: Ledger, charge: Charge, run: dict[str, Any]) -> Statement:
+def _statement(
+    context: ExperimentContext, ledger: Ledger, charge: Charge, run: dict[str, Any]
+) -> Statement:
     """The statement, whose mechanisms are those that the ledger charged."""
-    workload, account = subject.workload(), account_of(subject.params, subject.experiment.dataset)
+    workload, account = context.workload(), account_of(context.params, context.experiment.dataset)
     ledger.declare(account)
-    published = _publish_metrics(subject, ledger, account, charge)
+    published = _publish_metrics(context, ledger, account, charge)
     method = run["method"]
     clients = (method.get("federation") or {}).get("simulated_clients")
-    experiment = subject.experiment
-    applies = {PUBLIC_RECORDS: experiment.reads_public(subject.dataset), GATED: experiment.require}
-    applies[PUBLIC_START] = (out("train", subject.name) / INITIAL).exists()
+    experiment = context.experiment
+    applies = {PUBLIC_RECORDS: experiment.reads_public(context.dataset), GATED: experiment.require}
+    applies[PUBLIC_START] = (out("train", context.name) / INITIAL).exists()
     # The weights were trained on the one, and the config shows the other. They are seldom two.
     trained_on = "schema" in run and ledger.find(run["schema"])
     if trained_on is None:
-        raise InputError(f"the ledger {ledger} lacks the charge for the settings of {subject.name}")
-    found = (trained_on, paid_schema(ledger, subject.dataset, account))
+        raise InputError(f"the ledger {ledger} lacks the charge for the settings of {context.name}")
+    found = (trained_on, paid_schema(ledger, context.dataset, account))
     schemas = {each.id: each for each in found if each}
     charges = [charge, *schemas.values(), *([published] if published else [])]
-    budget = declared_budget(subject.dataset)
+    budget = declared_budget(context.dataset)
     return Statement.of(
         [entry for each in charges for entry in each.cost.mechanisms],
         charge.cost.delta,
         id=charge.id,
         created=charge.created,
         population=clients or run["population"],
-        public_data=subject.dataset.public and run.get("public", True),
+        public_data=context.dataset.public and run.get("public", True),
         spent_before=ledger.spent_before(charge, account, budget, schemas.keys()),
-        declared=declared_keys(subject.dataset, [*schemas.values()]),
+        declared=declared_keys(context.dataset, [*schemas.values()]),
         metrics=json.loads(published.result) if published and published.result else None,
         not_covered=(
             *NOT_COVERED,
@@ -151,18 +153,18 @@ def _statement(subject: Subject, ledger: Ledger, charge: Charge, run: dict[str, 
 
 
 def _publish_metrics(
-    subject: Subject, ledger: Ledger, account: Account, training: Charge
+    context: ExperimentContext, ledger: Ledger, account: Account, training: Charge
 ) -> Charge | None:
-    settings = subject.experiment.release
+    settings = context.experiment.release
     if (epsilon := settings.metrics_epsilon) is None:
         return None
     from dplib.privacy.statistics import noisy_means
     from dplib.training.loop import resolve_device
 
     # This stage runs on the CPU box, also when the training ran on a GPU worker.
-    on_cpu = subject.experiment.runtime.device == "cpu"
-    workload, device = subject.workload(), resolve_device("cpu" if on_cpu else "auto")
-    model, test = workload.trained(subject.weights()), subject.sides()["test"]
+    on_cpu = context.experiment.runtime.device == "cpu"
+    workload, device = context.workload(), resolve_device("cpu" if on_cpu else "auto")
+    model, test = workload.trained(context.weights()), context.splits()["test"]
     scores = workload.unit_scores(model, test, device, settings.metrics_cap)
     exact = {metric: each.values for metric, each in scores.items()}
     caps = {metric: each.cap for metric, each in scores.items()}
@@ -173,5 +175,5 @@ def _publish_metrics(
     published = ledger.publish(account, training, epsilon, add_noise)
     remember(ledger)
     if published.cost.epsilon != epsilon:
-        print(f"{subject.name}: this model's metrics were already published, and stay as they are")
+        print(f"{context.name}: this model's metrics were already published, and stay as they are")
     return published

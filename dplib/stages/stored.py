@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from dplib.data.kinds import reader_of
+from dplib.data.base import reader_of
 from dplib.errors import InputError
 from dplib.files import json_bytes, read_json, write_json
 from dplib.params.loading import Params, load_params
@@ -37,7 +37,7 @@ class _Read:
 
 
 @dataclass
-class Stored:
+class DvcLookup:
     """Data that DVC has not seen as it is now is read into `scratch`."""
 
     params: Params
@@ -63,16 +63,16 @@ class Stored:
         digests = self._data(self.params.experiments[name].dataset).digests
         return training_digest(self.params, name, digests)
 
-    def training_side(self, dataset: str) -> Callable[[], "pl.DataFrame"]:
+    def training_split(self, dataset: str) -> Callable[[], "pl.DataFrame"]:
         """A way to open the records of a data set that would be trained on."""
 
         def open_it() -> "pl.DataFrame":
-            from dplib.stages.sides import open_side
+            from dplib.stages.splits import open_split
 
             if (read := self._data(dataset)).refusal:
                 raise InputError(read.refusal)
             file = read.validated / "train.parquet"
-            return open_side(file, self.params.datasets[dataset], self.scratch)
+            return open_split(file, self.params.datasets[dataset], self.scratch)
 
         return open_it
 
@@ -100,7 +100,7 @@ class Stored:
         folder.mkdir()
         try:
             read_into(folder, dataset)
-            digests = reader_of(dataset).store_sides(dataset, folder / "records.parquet", folder)
+            digests = reader_of(dataset).store_splits(dataset, folder / "records.parquet", folder)
         except InputError as error:
             write_json(folder / "marks.json", marks_in(folder) or file_marks_of(self.params, name))
             return _Read(folder, folder, refusal=str(error))
@@ -124,8 +124,8 @@ class Stored:
 
 
 @contextmanager
-def open_stored() -> Iterator[Stored]:
+def open_stored() -> Iterator[DvcLookup]:
     """The workspace that a command is run in."""
     retrain = read_stamp().retrain
     with TemporaryDirectory(prefix="dplib-") as scratch:
-        yield Stored(load_params(), Path(scratch), retrain)
+        yield DvcLookup(load_params(), Path(scratch), retrain)

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from dplib.report.attacks import describe_attack
+from dplib.report.descriptions import describe_budget, describe_training
 from dplib.report.groups import describe_worst
 from dplib.report.quality import describe_quality
-from dplib.report.words import describe_budget, describe_training
 from dplib.stages.results import Finished, other_releases, released
 from dplib.workspace.paths import RELEASES, REPORT, home
 

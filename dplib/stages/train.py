@@ -14,14 +14,14 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from dplib.errors import InputError
-from dplib.evaluation.thresholds import threshold_warnings
+from dplib.evaluation.adaptive_clipping import threshold_warnings
 from dplib.files import json_bytes, replace_folder, write_json
 from dplib.ledger.charges import MECHANISMS, Charge
 from dplib.ledger.ledger import Ledger
 from dplib.own_code import Code, code_of
 from dplib.privacy.clipping import keep_freed_memory
 from dplib.privacy.stream import SecretStream
-from dplib.report.words import describe_training
+from dplib.report.descriptions import describe_training
 from dplib.stages.decision import Decision, Training
 from dplib.stages.dependencies import training_settings
 from dplib.stages.kept import put_back
@@ -37,18 +37,23 @@ from dplib.stages.trained import (
     RUN,
     THRESHOLD,
     WEIGHTS,
-    Subject,
+    ExperimentContext,
 )
 from dplib.stages.unreadable import NOTE, why_held_back
 from dplib.training.checkpoints import Checkpoints
-from dplib.training.clients import SimulatedClients
+from dplib.training.distributed.launch import as_one_command, launch
+from dplib.training.distributed.process_group import (
+    ProcessGroup,
+    as_bytes,
+    as_tensor,
+    torchrun_size,
+)
+from dplib.training.federated.clients import SimulatedClients
 from dplib.training.history import History
-from dplib.training.launch import as_one_command, launch
 from dplib.training.loop import Trainer
 from dplib.training.planning import Plan
-from dplib.training.team import Team, as_bytes, as_tensor, torchrun_size
 from dplib.training.weights import to_bytes
-from dplib.training.workload import Sides, Workload
+from dplib.workloads.base import Splits, Workload
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_to_charge, remember
 from dplib.workspace.paths import cache_path, home, out
@@ -68,41 +73,41 @@ def train(name: str, watch: Watch = _unwatched) -> None:
         write_json(out("train", name) / NOTE, why)
         return
     with as_one_command() as team:
-        subject = Subject(planned(), name)
-        training = Training(subject.params, name, lambda: subject.sides()["train"], cache_path())
-        processes = subject.experiment.runtime.processes
+        context = ExperimentContext(planned(), name)
+        training = Training(context.params, name, lambda: context.splits()["train"], cache_path())
+        processes = context.experiment.runtime.processes
         if processes > 1 and not torchrun_size():
             launch(processes, ["-m", "tasks", "train", name])
-        elif team.leads:
-            _lead(subject, training, team, watch)
+        elif team.is_main:
+            _lead(context, training, team, watch)
         else:
-            _follow(subject, training, team)
+            _follow(context, training, team)
 
 
-def _lead(subject: Subject, training: Training, team: Team, watch: Watch) -> None:
+def _lead(context: ExperimentContext, training: Training, team: ProcessGroup, watch: Watch) -> None:
     """All that touches the ledger, the checkpoints or the outputs."""
-    params, name, experiment = subject.params, subject.name, subject.experiment
+    params, name, experiment = context.params, context.name, context.experiment
     code = code_of(experiment.workload)  # before it is imported, since it may be edited meanwhile
     ledger, account = open_to_charge(params), account_of(params, experiment.dataset)
-    if schema := paid_schema(ledger, subject.dataset, account):
+    if schema := paid_schema(ledger, context.dataset, account):
         training.schema = schema.cost.mechanisms
     if team.size > 1:  # the others may have no ledger
         team.tell(
             [{"schema": as_tensor(MECHANISMS.dump_json(tuple(training.schema)))}] * (team.size - 1)
         )
-    decision = Decision(training, account, subject.data_digest(), subject.replaced(), ingested)
+    decision = Decision(training, account, context.data_digest(), context.replaced(), ingested)
     decision.declare(ledger)
     # Now, so that a run that would overspend never reads the data.
     trains = any(isinstance(each, Charge) for each in decision.rehearse(ledger.trial()))
 
     job = None
     if trains or team.size > 1:
-        job = _Job(subject, training.workload, training.plan, _agreed_sides(subject, team), team)
-        _warn(name, [*training.plan.warnings(), *job.workload.check(training.model, job.sides)])
+        job = _Job(context, training.workload, training.plan, _agreed_splits(context, team), team)
+        _warn(name, [*training.plan.warnings(), *job.workload.check(training.model, job.splits)])
     models = []
     for repeat in range(experiment.repeats):
         if model := decision.paid(ledger, repeat):
-            print(f"{_label(subject, repeat)}: paid for already, at no new cost", file=sys.stderr)
+            print(f"{_label(context, repeat)}: paid for already, at no new cost", file=sys.stderr)
         else:
             assert job, "the rehearsal found every repeat paid for"
             model = _train_once(job, decision, ledger, repeat, watch, code)
@@ -115,12 +120,12 @@ def _lead(subject: Subject, training: Training, team: Team, watch: Watch) -> Non
 def _train_once(
     job: "_Job", decision: Decision, ledger: Ledger, repeat: int, watch: Watch, code: Code
 ) -> Model:
-    subject, workload, team, training = job.subject, job.workload, job.team, decision.training
-    name, experiment = subject.name, subject.experiment
+    context, workload, team, training = job.context, job.workload, job.team, decision.training
+    name, experiment = context.name, context.experiment
     run = training.facts | {"data_digest": decision.data_digest}
-    run |= {"schema": subject.dataset.paid_schema} if training.schema else {}
+    run |= {"schema": context.dataset.paid_schema} if training.schema else {}
     decision.free_model()  # two large ones may not fit
-    model = workload.started(job.sides.get("public"))
+    model = workload.started(job.splits.get("public"))
     if team.size > 1:
         team.tell([{"weights": as_tensor(workload.weights(model))}] * (team.size - 1))
     key = f"paired:{experiment.seed}:{repeat}".encode() if experiment.paired else None
@@ -129,7 +134,7 @@ def _train_once(
     remember(ledger)
     spread = f", in {team.size} processes" if team.size > 1 else ""
     resumed = ", continuing from its checkpoint" if leased.checkpoint else ""
-    print(f"{_label(subject, repeat)}: {describe_training(run)}{spread}{resumed}", file=sys.stderr)
+    print(f"{_label(context, repeat)}: {describe_training(run)}{spread}{resumed}", file=sys.stderr)
     # A run in MLflow is of the first repeat.
     with (_unwatched if repeat else watch)(name, leased.id, began) as show:
         weights_now = partial(workload.weights, model)
@@ -152,10 +157,10 @@ def _train_once(
     return files
 
 
-def _follow(subject: Subject, training: Training, team: Team) -> None:
+def _follow(context: ExperimentContext, training: Training, team: ProcessGroup) -> None:
     """Process 0 sends the first weights of each repeat that it trains, so it alone pre-trains."""
     training.schema = MECHANISMS.validate_json(as_bytes(team.listen()["schema"]))
-    job = _Job(subject, training.unstarted, training.plan, _agreed_sides(subject, team), team)
+    job = _Job(context, training.unstarted, training.plan, _agreed_splits(context, team), team)
     while "weights" in (message := team.listen()):
         job.trainer(job.workload.trained(as_bytes(message["weights"]))).run()
 
@@ -164,44 +169,44 @@ def _follow(subject: Subject, training: Training, team: Team) -> None:
 class _Job:
     """What every process builds each repeat's trainer from."""
 
-    subject: Subject
+    context: ExperimentContext
     workload: Workload[Any]
     plan: Plan
-    sides: Sides
-    team: Team
+    splits: Splits
+    team: ProcessGroup
 
     def trainer(self, model: Any, key: bytes | None = None) -> Trainer:
-        experiment, plan, sides = self.subject.experiment, self.plan, self.sides
+        experiment, plan, splits = self.context.experiment, self.plan, self.splits
         self.team.agree("pretrained model", model.module.state_dict().values())
-        objective, public = self.workload.training_objective(model, sides["train"]), None
+        objective, public = self.workload.training_objective(model, splits["train"]), None
         if plan.federated and plan.federated.clients:
             split = (objective.records, objective.labels, plan.federated, experiment.seed)
             objective = replace(objective, records=SimulatedClients(*split), labels=None)
         # Other rules that move only plot the public loss.
         if (
-            "public" in sides
+            "public" in splits
             and experiment.privacy
             and (plan.federated or not plan.mechanism.clip_norm)
         ):
             try:
-                public = self.workload.objective(model, sides["public"]).records
+                public = self.workload.objective(model, splits["public"]).records
             except InputError as error:
                 raise InputError(f"In the public records: {error}") from None
         stream = SecretStream(key) if key else None
         return Trainer(objective, plan, experiment.runtime, stream, public, self.team)
 
 
-def _label(subject: Subject, repeat: int) -> str:
-    repeats = subject.experiment.repeats
-    return f"{subject.name}, repeat {repeat + 1} of {repeats}" if repeats > 1 else subject.name
+def _label(context: ExperimentContext, repeat: int) -> str:
+    repeats = context.experiment.repeats
+    return f"{context.name}, repeat {repeat + 1} of {repeats}" if repeats > 1 else context.name
 
 
-def _agreed_sides(subject: Subject, team: Team) -> Sides:
-    team.agree("settings", [subject.name, training_settings(subject.params, subject.name)])
-    team.agree("code", [code_of(subject.experiment.workload)])
-    team.agree("data", [subject.data_digest()])
+def _agreed_splits(context: ExperimentContext, team: ProcessGroup) -> Splits:
+    team.agree("settings", [context.name, training_settings(context.params, context.name)])
+    team.agree("code", [code_of(context.experiment.workload)])
+    team.agree("data", [context.data_digest()])
     keep_freed_memory()
-    return subject.sides()
+    return context.splits()
 
 
 def _warn(name: str, warnings: list[str]) -> None:

@@ -15,7 +15,7 @@ from dplib.workspace.paths import cache_path, out
 if TYPE_CHECKING:
     import polars as pl
 
-    from dplib.training.workload import Workload
+    from dplib.workloads.base import Workload
 
 FORMAT_VERSION = 1
 RUN, WEIGHTS = "run.json", "model.safetensors"
@@ -43,7 +43,7 @@ def read_run(name: str) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Subject:
+class ExperimentContext:
     """One experiment of params.yaml. Imports wait for use, since most stages need few of them."""
 
     params: Params
@@ -57,11 +57,11 @@ class Subject:
     def dataset(self) -> AnyDataset:
         return self.params.datasets[self.experiment.dataset]
 
-    def sides(self) -> dict[str, "pl.DataFrame"]:
+    def splits(self) -> dict[str, "pl.DataFrame"]:
         """The validated data: `train`, `test` and any `public` records."""
-        from dplib.stages.sides import open_sides
+        from dplib.stages.splits import open_splits
 
-        return open_sides(self.experiment.dataset, self.dataset)
+        return open_splits(self.experiment.dataset, self.dataset)
 
     def data_digest(self) -> str:
         """The digest of the validated training data."""
@@ -73,7 +73,7 @@ class Subject:
 
     def workload(self) -> "Workload[Any]":
         """The workload as it was trained, with the column names that the same data has now."""
-        from dplib.workloads import workload_from
+        from dplib.registry import workload_from
 
         run = read_run(self.name)
         was_counted = not (run["population"] or "tiles" in run["config"])

@@ -49,7 +49,7 @@ def noting_refusal(params: Params, name: str, folder: Path) -> Iterator[None]:
 
 def file_marks_of(params: Params, name: str) -> list[str]:
     """What is known of a data set without reading its records."""
-    from dplib.data.marks import file_marks
+    from dplib.data.identity import file_marks
 
     with suppress(InputError):
         return file_marks(params.datasets[name].path)

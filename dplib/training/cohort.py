@@ -9,9 +9,9 @@ from torch import Tensor
 from dplib.params.federated import Federated
 from dplib.privacy.clipping import Batch, Client, ClippedSum, Clipper, Update
 from dplib.privacy.stream import SecretStream, UnitIds
-from dplib.training.local import train_locally
+from dplib.training.adaptive_clipping.histogram import preferred_threshold, tally
+from dplib.training.federated.local import train_locally
 from dplib.training.planning import Plan, Survey
-from dplib.training.thresholds.histogram import preferred_threshold, tally
 
 
 @dataclass(frozen=True)

@@ -12,24 +12,24 @@ from torch import Tensor
 
 from dplib.errors import InputError
 from dplib.optim.rules import section
-from dplib.optim.updater import Updater
+from dplib.optim.updater import ScheduledOptimizer
 from dplib.params.training import Runtime
 from dplib.privacy.clipping import ClippedSum, Clipper
 from dplib.privacy.clipping.norms import row_norms
 from dplib.privacy.clipping.precision import Float32Copies, full_precision
 from dplib.privacy.mechanism import GaussianSum, Query
 from dplib.privacy.stream import SecretStream
+from dplib.training.adaptive_clipping.rules import Poll
+from dplib.training.adaptive_clipping.threshold import Threshold
+from dplib.training.adaptive_clipping.validation import Validation
 from dplib.training.block_history import BlockHistory, spectra
 from dplib.training.devices import resolve_device, take_own_device
+from dplib.training.distributed.process_group import ProcessGroup
+from dplib.training.distributed.shards import Shards, SharedCohort
 from dplib.training.freezing import Freezing
 from dplib.training.history import History
 from dplib.training.objective import Objective, Records
 from dplib.training.planning import Plan
-from dplib.training.shards import Shards, SharedCohort
-from dplib.training.team import Team
-from dplib.training.thresholds.rules import Poll
-from dplib.training.thresholds.threshold import Threshold
-from dplib.training.thresholds.validation import Validation
 
 
 class Trainer:
@@ -51,7 +51,7 @@ class Trainer:
         runtime: Runtime,
         stream: SecretStream | None = None,
         public: Records | None = None,
-        team: Team | None = None,
+        team: ProcessGroup | None = None,
     ) -> None:
         self.records, self.plan, self.runtime = objective.records, plan, runtime
         self.mechanism, training = plan.mechanism, plan.training
@@ -59,13 +59,13 @@ class Trainer:
             # Two units with one id would share a coin, and the sampling would not be Poisson.
             raise InputError("two units have the same id; give each unit an id of its own")
         self.stream = stream or SecretStream()
-        self.team = team = team or Team()
+        self.team = team = team or ProcessGroup()
         self.device = (take_own_device if team.size > 1 else resolve_device)(runtime.device)
         self.model = objective.model.to(self.device)
         self.clipper = Clipper(
             self.model,
             objective.loss_fn,
-            self.records.stand_in(),
+            self.records.example_batch(),
             clip_norm=1.0,  # each step sets its own
             style="flat" if self.mechanism.clip_norm == math.inf else training.clipping,
             autocast=runtime.autocast,
@@ -77,7 +77,7 @@ class Trainer:
         self._copies = Float32Copies(self.model)
         with self._in_float32():
             self.threshold = Threshold(plan, validate)
-            self.updater = Updater(self.model, training)
+            self.updater = ScheduledOptimizer(self.model, training)
         self.freezing = Freezing(self.updater.weights, training)
         self.history = History(objective.part_of)
         self.block_history = BlockHistory(self.clipper.blocks)
@@ -90,7 +90,7 @@ class Trainer:
         """Take the remaining steps, and leave the final weights in the model."""
         remaining, console = range(self.steps_taken, self.mechanism.steps), Console(stderr=True)
         with self._in_float32():
-            if not self.team.leads:
+            if not self.team.is_main:
                 return self._shards.serve()
             for _ in track(remaining, "Training", console=console, disable=not progress):
                 self.step()
@@ -101,7 +101,7 @@ class Trainer:
     def step(self) -> None:
         """Take one step. An empty batch still gets its noise, and counts."""
         step = self.steps_taken
-        if not self.team.leads:
+        if not self.team.is_main:
             raise RuntimeError("only process 0 takes steps")
         if step >= self.mechanism.steps:
             raise RuntimeError("every step that the mechanism accounts for has been taken")

@@ -25,7 +25,7 @@ class Records(Protocol):
         A unit's rows may depend on its own data and its own `draws`, and on nothing else.
         """
 
-    def stand_in(self) -> Batch:
+    def example_batch(self) -> Batch:
         """A few made-up rows of the right form, on which the clipping path is chosen."""
 
 

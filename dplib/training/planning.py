@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
+from dplib.params.adaptive_clipping import RuleName
 from dplib.params.federated import Federated
-from dplib.params.threshold import RuleName
 from dplib.params.training import Privacy, Training
 from dplib.privacy.accounting import account, calibrate, noise_for_share, stages
-from dplib.privacy.mechanism import Census, SampledGaussian, SpacedGaussian, Spacing
+from dplib.privacy.mechanism import NoisyStatistic, SampledGaussian, SpacedGaussian, Spacing
 from dplib.privacy.statement import Gaussian
-from dplib.training.thresholds.rules import RULES
+from dplib.training.adaptive_clipping.rules import RULES
 
 Survey = Literal["threshold", "loss"]  # what a histogram is taken of
 
@@ -29,7 +29,7 @@ class Plan:
     federated: Federated | None
     rule: RuleName
     surveys: tuple[Survey, ...]
-    censuses: tuple[Census, ...] = ()  # taken in turn, before the first step
+    censuses: tuple[NoisyStatistic, ...] = ()  # taken in turn, before the first step
 
     @property
     def entries(self) -> tuple[Gaussian, ...]:
@@ -89,7 +89,9 @@ def plan_training(
     steps = len(surveys) + training.steps
     decay = training.threshold.noise_decay if rule == "dynamic" else 1.0
     censuses = tuple(
-        Census(name, _census_noise(share, privacy, sample_rate, steps, decay) if privacy else 0.0)
+        NoisyStatistic(
+            name, _census_noise(share, privacy, sample_rate, steps, decay) if privacy else 0.0
+        )
         for name, share in (statistics or {}).items()
     )
     if privacy is None:

@@ -4,7 +4,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from dplib.optim.updater import Updater
+from dplib.optim.updater import ScheduledOptimizer
 from dplib.params.training import Runtime, Training
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.training.loop import Trainer
@@ -25,7 +25,10 @@ def pretrain(objective: Objective, training: Training, seed: int, progress: bool
 def pretrain_rows(objective: Objective, training: Training, seed: int) -> None:
     """The same for units of one row, in half the time, since no unit's own gradient is formed."""
     model, records, random = objective.model, objective.records, torch.Generator().manual_seed(seed)
-    stream, updater = SecretStream(f"pretraining:{seed}".encode()), Updater(model, training)
+    stream, updater = (
+        SecretStream(f"pretraining:{seed}".encode()),
+        ScheduledOptimizer(model, training),
+    )
     for step in track(range(training.steps), "Pre-training", console=Console(stderr=True)):
         order = torch.randperm(len(records.unit_ids), generator=random)
         chosen = order[: training.batch_size].numpy()

@@ -18,7 +18,7 @@ class TensorRecords:
         self,
         data: Batch,
         units: Tensor | None,
-        stand_in: Batch | None = None,
+        example_batch: Batch | None = None,
         ragged: Ragged | None = None,
     ) -> None:
         if not data or not all(isinstance(each, Tensor) and each.ndim for each in data.values()):
@@ -30,9 +30,12 @@ class TensorRecords:
             raise InputError("units should be one integer for each row; number the units first")
         if any(len(each) != rows for each in (owners, *data.values())):
             raise InputError("the tensors of data, and units, should all have as many rows")
-        self.data, self._stand_in = data, dict(stand_in or stand_in_like(data, ragged))
+        self.data, self._example_batch = (
+            data,
+            dict(example_batch or stand_in_like(data, ragged)),
+        )
         if ragged:
-            _pad_alike(self._stand_in, data, ragged)
+            _pad_alike(self._example_batch, data, ragged)
         self.order = owners.argsort(stable=True)
         ids, self.starts, self.counts = np.unique(
             owners[self.order], return_index=True, return_counts=True
@@ -46,14 +49,14 @@ class TensorRecords:
         batch = {key: column[rows] for key, column in self.data.items()}
         return batch, torch.from_numpy(chosen.repeat(counts))
 
-    def stand_in(self) -> Batch:
-        return self._stand_in
+    def example_batch(self) -> Batch:
+        return self._example_batch
 
 
-def _pad_alike(stand_in: Batch, data: Batch, ragged: Ragged) -> None:
+def _pad_alike(example_batch: Batch, data: Batch, ragged: Ragged) -> None:
     """Give the stand-in the data's padding value, since that is what the loss must ignore."""
     check_ragged(data, ragged)
-    check_ragged(stand_in, ragged)
+    check_ragged(example_batch, ragged)
     for key, length in ragged.items():
         filler = data[key][is_padding(data[key], data[length])].flatten()
         if not len(filler):
@@ -63,5 +66,5 @@ def _pad_alike(stand_in: Batch, data: Batch, ragged: Ragged) -> None:
                 f"data[{key!r}] has several values past the lengths in {length!r}; "
                 "correct the lengths, and pad on the right with one value"
             )
-        stand_in[key] = stand_in[key].clone()
-        stand_in[key][is_padding(stand_in[key], stand_in[length])] = filler[0].item()
+        example_batch[key] = example_batch[key].clone()
+        example_batch[key][is_padding(example_batch[key], example_batch[length])] = filler[0].item()

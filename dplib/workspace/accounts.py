@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterable
 from hashlib import sha256
 from pathlib import Path
 
-from dplib.data.marks import WEAK, true_path
-from dplib.data.samples import SAMPLE_HASHES
+from dplib.data.identity import WEAK, true_path
+from dplib.data.simulated.samples import SAMPLE_HASHES
 from dplib.errors import InputError
 from dplib.files import read_json
 from dplib.ledger.accounts import Account, tightest

@@ -9,11 +9,11 @@ from uuid import uuid4
 
 from ruamel.yaml import YAML
 
+from dplib import extras as extras
 from dplib.errors import InputError
 from dplib.files import write_file
 from dplib.params.fields import suggest
 from dplib.params.loading import load_params
-from dplib.text import libraries
 from dplib.workspace.dvc import dvc_hash, run_dvc
 from dplib.workspace.ledgers import bind, charged_ledger_in, named_ledger
 from dplib.workspace.paths import DATA, PARAMS, template
@@ -114,14 +114,14 @@ def _add_graph() -> None:
 
 
 def _add_data(folder: Path, recipe: str | None, data_from: Path | None) -> str | None:
-    from dplib.data.samples import write_samples
-    from dplib.data.sources import fetch
+    from dplib.data.public.sources import fetch
+    from dplib.data.simulated.samples import write_samples
 
     shutil.copyfile(template() / (f"recipes/{recipe}.yaml" if recipe else PARAMS), folder / PARAMS)
     if recipe:
         return fetch(recipe, folder / DATA, data_from)
     write_samples(folder / DATA)
-    return _leave_out_text(folder / PARAMS) if libraries.missing_libraries() else None
+    return _leave_out_text(folder / PARAMS) if extras.missing_libraries() else None
 
 
 def _leave_out_text(path: Path) -> str:
@@ -137,7 +137,7 @@ def _leave_out_text(path: Path) -> str:
         if experiment.dataset in texts:
             del params["experiments"][name]
     yaml.dump(params, path)
-    return f"The text samples are left out. For language models, {libraries.REMEDY}"
+    return f"The text samples are left out. For language models, {extras.REMEDY}"
 
 
 def _track() -> str | None:

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from tests import stages
-from tests.workloads import WORKLOADS
+from tests.support import stages
+from tests.support.workloads import WORKLOADS
 
 
 @pytest.fixture(scope="session")

@@ -11,8 +11,8 @@ from dvc.repo import Repo
 
 from dplib.ledger.budget import BudgetError
 from dplib.training.loop import Trainer
-from tests import stages
-from tests.workloads import WORKLOADS, write_visits
+from tests.support import stages
+from tests.support.workloads import WORKLOADS, write_visits
 
 ROOT, CASE = Path(__file__).parents[2], WORKLOADS["table"]
 QUIET = {"evaluation": {"robustness": {"records": 0}, "attack_records": 0}}
@@ -62,14 +62,19 @@ def test_each_charge_refusal_and_remainder_is_foreseen(plan, account, tmp_path, 
         twin={"privacy": "none"},
         last={"privacy": {"epsilon": 1, "delta": 1e-6}, "training": {"steps": 2, "batch_size": 40}},
     )
-    foreseen = plan(params)
-    assert [each["state"] for each in foreseen.values()] == ["new", "refused", "new", "new"]
-    assert [kind for kind, *_ in paid(foreseen["main"]["charges"])] == [
+    preflight_findings = plan(params)
+    assert [each["state"] for each in preflight_findings.values()] == [
+        "new",
+        "refused",
+        "new",
+        "new",
+    ]
+    assert [kind for kind, *_ in paid(preflight_findings["main"]["charges"])] == [
         *["training"] * 2,
         "metrics",
     ]
     stages.prepare(tmp_path, params)
-    for name, expected in foreseen.items():
+    for name, expected in preflight_findings.items():
         earlier = len(account()["charges"])
         if expected["refusal"]:
             with pytest.raises(BudgetError) as refusal:
@@ -83,17 +88,17 @@ def test_each_charge_refusal_and_remainder_is_foreseen(plan, account, tmp_path, 
         statement = stages.read(tmp_path, f"release/{name}/statement.json")
         stated = statement["mechanisms"][0] | statement
         for key in ("unit", "epsilon", "delta", "noise_multiplier", "steps", "sample_rate"):
-            assert foreseen[name][key] == stated[key]
+            assert preflight_findings[name][key] == stated[key]
 
 
 def test_public_data_without_a_population_is_counted_as_training_counts_it(plan, tmp_path):
     params = settings(main={"paired": True})
     params["datasets"]["records"] |= {"public": True, "budget": None, "population": None}
-    foreseen = plan(params)["main"]
+    preflight_findings = plan(params)["main"]
     stages.run(stages.prepare(tmp_path, params), "train")
     run = stages.read(tmp_path, "out/train/main/run.json")
-    assert foreseen["sample_rate"] == run["mechanism"]["sample_rate"] < 1
-    assert (foreseen["charges"], foreseen["left"]) == ([], None)
+    assert preflight_findings["sample_rate"] == run["mechanism"]["sample_rate"] < 1
+    assert (preflight_findings["charges"], preflight_findings["left"]) == ([], None)
 
 
 def test_an_interrupted_training_is_not_counted_twice(plan, account, tmp_path, monkeypatch):
@@ -104,10 +109,10 @@ def test_an_interrupted_training_is_not_counted_twice(plan, account, tmp_path, m
         with pytest.raises(ZeroDivisionError):
             stages.run(tmp_path, "train")
     assert len(plan(settings(main={"repeats": 2, "seed": 1}))["main"]["charges"]) == 2
-    foreseen = plan(params)["main"]
+    preflight_findings = plan(params)["main"]
     stages.run(tmp_path, "train")
-    assert (foreseen["state"], len(foreseen["charges"])) == ("unfinished", 1)
-    assert account()["left"] == foreseen["left"]
+    assert (preflight_findings["state"], len(preflight_findings["charges"])) == ("unfinished", 1)
+    assert account()["left"] == preflight_findings["left"]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:dvc")

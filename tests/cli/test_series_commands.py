@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import dplib as api
-from tests import stages
-from tests.workloads import OWN_MODEL, WORKLOADS, meter_rows, write_csv
+from tests.support import stages
+from tests.support.workloads import OWN_MODEL, WORKLOADS, meter_rows, write_csv
 
 
 @pytest.fixture

@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from dplib.data.series import read_series
-from dplib.params.datasets import SeriesFormat, TextDataset
+from dplib.data.series.config import SeriesFormat
+from dplib.data.series.ingest import read_series
+from dplib.data.text.config import TextDataset
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import polars as pl
 import pytest
 from pydantic import ValidationError
 
-from dplib.data import cells
+from dplib.data.io import cells
+from dplib.data.series.config import SeriesFormat
 from dplib.errors import InputError
-from dplib.params.datasets import SeriesFormat
 
 HEADER = "id,time,kwh\n"
 ROW = "secret,2031-07-19 00:00,0.7391\n"

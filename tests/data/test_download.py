@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from dplib.data import download as module
+from dplib.data.public import download as module
 from dplib.errors import InputError
 
 PIECE = 2**16

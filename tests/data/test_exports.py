@@ -13,11 +13,12 @@ import pytest
 import xlsxwriter
 from pydantic import ValidationError
 
-from dplib.data import cells, files, series
-from dplib.data.quality import doubts
-from dplib.data.series import read_with_zones
+from dplib.data.io import cells, files
+from dplib.data.quality import quality_warnings
+from dplib.data.series import ingest as series
+from dplib.data.series.config import SeriesFormat
+from dplib.data.series.ingest import read_with_zones
 from dplib.errors import InputError
-from dplib.params.datasets import SeriesFormat
 
 HOUR, BERLIN = timedelta(hours=1), "Europe/Berlin"
 WIDE = {"layout": "column-per-unit"}
@@ -230,10 +231,10 @@ def test_a_register_gives_its_gain_in_each_step(read, readings, keys, expected, 
 
 def test_an_undeclared_register_or_end_of_day_is_pointed_out(read):
     text = one_day(" ".join(f"{hour}:00={hour}" for hour in range(1, 25)))
-    register, ends = doubts(read(text)[1].as_dict() | {"units": 1})
+    register, ends = quality_warnings(read(text)[1].as_dict() | {"units": 1})
     assert "`cumulative: true`" in register
     assert "`time_marks: end`" in ends
-    assert not [*doubts(read(one_day("00:00=2 01:00=1"))[1].as_dict() | {"units": 1})]
+    assert not [*quality_warnings(read(one_day("00:00=2 01:00=1"))[1].as_dict() | {"units": 1})]
     with pytest.raises(InputError, match=r"line 3.*Set `time_marks: end` or"):
         read("id,day,hour,kwh\na,2024-01-01,23,1\na,2024-01-01,24,1\n", time=["day", "hour"])
 

@@ -2,13 +2,13 @@ import json
 
 import pytest
 
-from dplib.data.schema import validate_series
-from dplib.data.series import read_own_series
-from dplib.data.sources import fetch
+from dplib.data.public.sources import fetch
+from dplib.data.series.config import SeriesDataset
+from dplib.data.series.ingest import read_own_series
+from dplib.data.series.schema import validate_series
 from dplib.data.splits import digest
-from dplib.data.text import read_text
+from dplib.data.text.reader import read_text
 from dplib.errors import InputError
-from dplib.params.datasets import SeriesDataset
 
 IDS = ["007", "7", "8", "9"]
 SIDE = "id,area,tariff\n007,North,flat\n7,South,\n8,North,None\n99,South,timed\n"

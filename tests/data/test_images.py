@@ -14,12 +14,13 @@ from PIL import Image
 from pydantic import ValidationError
 from sklearn.datasets import load_digits
 
-from dplib.data import samples
-from dplib.data.images import READER, entries, formats, read_images
+from dplib.data.images import entries, formats
+from dplib.data.images.config import ImageDataset
+from dplib.data.images.reader import READER, read_images
+from dplib.data.public.sources import fetch
 from dplib.data.quality import DESCRIPTIONS
-from dplib.data.sources import fetch
+from dplib.data.simulated import samples
 from dplib.errors import InputError
-from dplib.params.images import ImageDataset
 
 RNG = np.random.default_rng(0)
 GREY = RNG.integers(256, size=(200, 6, 8), dtype=np.uint8)
@@ -260,8 +261,10 @@ LISTED = {
 
 
 def test_a_table_gives_labels_units_and_groups(images):
-    sides = split(images(SCANS | {"l.csv": SHEET.encode()}, **LISTED))
-    rows = {(side, bytes(row[1]), row[0], *row[2:]) for side in sides for row in sides[side].rows()}
+    splits = split(images(SCANS | {"l.csv": SHEET.encode()}, **LISTED))
+    rows = {
+        (side, bytes(row[1]), row[0], *row[2:]) for side in splits for row in splits[side].rows()
+    }
     assert rows == {
         ("train", bytes(GREY[0]), "p", 0, "N"),
         ("train", bytes(GREY[1]), "p", 0, "N"),
@@ -315,9 +318,9 @@ def chosen(images):
 
 def test_neither_order_nor_another_record_changes_a_record(chosen):
     def placed(rows):
-        sides = split(chosen(rows, keep={"cat": 0.5}, padding=0.3, rotation=20))
-        named = {(side, row[0], bytes(row[1])) for side in sides for row in sides[side].rows()}
-        return named, [READER.digest(part) for part in sides.values()]
+        splits = split(chosen(rows, keep={"cat": 0.5}, padding=0.3, rotation=20))
+        named = {(side, row[0], bytes(row[1])) for side in splits for row in splits[side].rows()}
+        return named, [READER.digest(part) for part in splits.values()]
 
     rows = [*range(60), 0, 0]
     whole = placed(rows)

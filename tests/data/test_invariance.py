@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from dplib.data import cells
+from dplib.data.io import cells
 from dplib.errors import InputError
 
 SEEDS = range(12)

@@ -7,14 +7,14 @@ import polars as pl
 import pytest
 from ruamel.yaml import YAML
 
-from dplib.cli.applying import own_columns, respelt
+from dplib.data.base import reader_of
 from dplib.data.ids.folding import folded_ids
 from dplib.data.ids.totals import are_totals
-from dplib.data.kinds import reader_of
-from dplib.data.series import read_with_zones
-from dplib.data.table.reading import wanted_inputs
+from dplib.data.series.ingest import read_with_zones
+from dplib.data.table.reader import wanted_inputs
 from dplib.errors import InputError
 from dplib.params.loading import parse_dataset, remedies_in
+from dplib.workloads.common.applying import own_columns, with_overrides
 from dplib.workspace.proposal import propose
 
 KINDS = ["long", "by day", "wide", "text", "table", "images"]
@@ -208,11 +208,11 @@ def test_files_for_a_release_are_read_by_the_same_rules_and_keep_their_ids(expor
     dataset = export("long", ["007", "7"], similar_ids="same")
     assert "similar_ids" in dataset.model_dump()
     assert "similar_ids" not in dataset.format.model_dump()  # which a release has
-    with respelt(dataset.format, {"similar_ids": "same"}) as format:
+    with with_overrides(dataset.format, {"similar_ids": "same"}) as format:
         assert read_with_zones(dataset.path, format)[0]["unit"].to_list() == ["007", "007"]
     dataset = export("table", ["007", "7"])
     with pytest.raises(InputError, match="--set similar_ids=same"):  # noqa: SIM117
-        with respelt(dataset.format, {}) as format:
+        with with_overrides(dataset.format, {}) as format:
             own_columns(dataset.path, wanted_inputs(format), format, [])
 
 
@@ -230,8 +230,8 @@ WARDS = TABLE | {"numbers": {}, "categories": {"ward": ["x", "y", "z"]}}
 def test_removing_a_numbered_row_moves_and_renames_no_other(tmp_path, counter):
     def records(without, **keys):
         dataset = declare(path=survey(tmp_path / "s.csv", counter, without), **WARDS, **keys)
-        sides = reader_of(dataset).split(dataset, reader_of(dataset).ingest(dataset)[0])
-        return {(side, *row) for side, table in sides.items() for row in table.rows()}
+        splits = reader_of(dataset).split(dataset, reader_of(dataset).ingest(dataset)[0])
+        return {(side, *row) for side, table in splits.items() for row in table.rows()}
 
     keys = {"row_numbers": counter} if counter in ("id", "Lfd", "#", "No", "Nr") else {}
     if keys:

@@ -10,14 +10,14 @@ import numpy as np
 import polars as pl
 import pytest
 
-from dplib.data import samples
-from dplib.data.notes import simulate_notes
+from dplib.data.simulated import samples
+from dplib.data.simulated.notes import simulate_notes
 from dplib.errors import InputError
 from dplib.stages.plan import planned
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_ledger
-from tests import stages
-from tests.workloads import METERS, NOTES, write_csv
+from tests.support import stages
+from tests.support.workloads import METERS, NOTES, write_csv
 
 PRIVACY = {"epsilon": 1, "delta": 1e-6}
 PUBLIC = {"public_path": "data/public.csv"}

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 from pydantic import ValidationError
 
-from dplib.data.notes import simulate_notes
-from dplib.data.text import READER, read_text
+from dplib.data.simulated.notes import simulate_notes
+from dplib.data.text.reader import READER, read_text
 from dplib.errors import InputError
 
 NOTES = [",".join(record) for record in simulate_notes(200, seed=0)]

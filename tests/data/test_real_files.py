@@ -10,8 +10,8 @@ from statistics import fmean
 import polars as pl
 import pytest
 
-from dplib.data.series import summarize
-from dplib.data.sources import fetch
+from dplib.data.public.sources import fetch
+from dplib.data.series.ingest import summarize
 
 
 def rows_of(path, **dialect):

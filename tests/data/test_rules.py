@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from dplib.data.quality import DESCRIPTIONS
-from dplib.data.series import summarize
+from dplib.data.series.ingest import summarize
 from dplib.errors import InputError
 
 

@@ -3,11 +3,11 @@ from datetime import datetime, timedelta
 import numpy as np
 import pytest
 
-from dplib.data import samples
-from dplib.data.schema import validate_series
-from dplib.data.series import read_series
-from dplib.data.simulator import simulate_load
-from dplib.params.datasets import SeriesFormat
+from dplib.data.series.config import SeriesFormat
+from dplib.data.series.ingest import read_series
+from dplib.data.series.schema import validate_series
+from dplib.data.simulated import samples
+from dplib.data.simulated.homes import simulate_load
 
 HOUR = timedelta(hours=1)
 SAMPLES = ["digits.npz", "homes.csv.gz", "notes.csv.gz", "public-notes.csv.gz"]

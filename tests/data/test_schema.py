@@ -3,9 +3,9 @@ from datetime import datetime, timedelta
 import polars as pl
 import pytest
 
-from dplib.data.schema import validate_series
+from dplib.data.series.config import SeriesFormat
+from dplib.data.series.schema import validate_series
 from dplib.errors import InputError
-from dplib.params.datasets import SeriesFormat
 
 FORMAT = SeriesFormat(unit="id", time="time", values="kwh")
 TABLE = pl.DataFrame(

@@ -12,10 +12,10 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import numpy as np
 import pytest
 
-from dplib.data import london, sources
-from dplib.data.images import sources as image_sources
-from dplib.data.text import read_text
-from dplib.data.text.corpora import CORPORA
+from dplib.data.public import images as image_sources
+from dplib.data.public import london, sources
+from dplib.data.public.corpora import CORPORA
+from dplib.data.text.reader import read_text
 from dplib.errors import InputError
 
 ETT = {"ETTh1.csv": b"date,OT\n2016-07-01,1\n", "ETTm1.csv": b"date,OT\n2016-07-01,2\n"}
@@ -48,7 +48,9 @@ def publisher(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site)) as server:
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr("dplib.data.download.user_cache_path", lambda name: tmp_path / "cache")
+        monkeypatch.setattr(
+            "dplib.data.public.download.user_cache_path", lambda name: tmp_path / "cache"
+        )
         monkeypatch.setattr(sources, "ETT_URL", url)
         monkeypatch.setattr(sources, "ETT_SHA256", {name: sums[name] for name in ETT})
         monkeypatch.setattr(sources, "LONDON_URL", f"{url}/{ARCHIVE}")

@@ -5,9 +5,9 @@ from datetime import datetime, timedelta
 import polars as pl
 import pytest
 
+from dplib.data.series.config import SeriesDataset
 from dplib.data.splits import digest, split_series, unit_id
 from dplib.errors import InputError
-from dplib.params.datasets import SeriesDataset
 
 START = datetime(2024, 1, 1)
 
@@ -68,8 +68,8 @@ def test_unit_ids_are_fixed_distinct_and_unrelated_to_the_split():
     ],
 )
 def test_a_single_series_is_cut_by_time(split, train_days, test_days):
-    sides = split_series(meters([""], days=5), dataset(**split))
-    assert [side["time"].dt.day().to_list() for side in sides] == [train_days, test_days]
+    splits = split_series(meters([""], days=5), dataset(**split))
+    assert [side["time"].dt.day().to_list() for side in splits] == [train_days, test_days]
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,14 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from dplib.data import cells, lexicon, parts, pile, series
-from dplib.data.schema import validated
-from dplib.data.series_reader import READER
+from dplib.data.io import cells, parts
+from dplib.data.io import parse_cache as lexicon
+from dplib.data.series import external_sort as pile
+from dplib.data.series import ingest as series
+from dplib.data.series.config import SeriesDataset
+from dplib.data.series.reader import READER
+from dplib.data.series.schema import validated
 from dplib.errors import InputError
-from dplib.params.datasets import SeriesDataset
 
 # Computed by the reader of commit e9a037a, which held everything in memory. If a digest changes,
 # an upgrade trains again at the user's cost; if a mark does, the ledger forgets the data.
@@ -87,7 +90,7 @@ def short_hash(marks):
 def test_digests_and_marks_are_those_of_earlier_versions(single, pinned):
     settings, file = dataset(single), Path("records.parquet")
     ingested = READER.store(settings, file)
-    found = {key: sha[:16] for key, sha in READER.store_sides(settings, file, Path()).items()}
+    found = {key: sha[:16] for key, sha in READER.store_splits(settings, file, Path()).items()}
     found |= {
         "marks": short_hash(ingested.marks),
         "public marks": short_hash(ingested.public_marks),
@@ -105,7 +108,7 @@ def test_a_refusal_at_the_end_leaves_no_file():
     settings = dataset(single=True).model_copy(update={"unit": "id"})
     READER.store(settings, Path("records.parquet"))
     with pytest.raises(InputError, match="only one unit"):
-        READER.store_sides(settings, Path("records.parquet"), Path())
+        READER.store_splits(settings, Path("records.parquet"), Path())
     assert {file.name for file in Path().iterdir()} == {"own.csv", "public.csv", "records.parquet"}
 
 

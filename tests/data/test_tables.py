@@ -8,9 +8,9 @@ import polars as pl
 import pytest
 from ruamel.yaml import YAML
 
-from dplib.data.table import READER, read_inputs
+from dplib.data.table.config import TableDataset, TableFormat
+from dplib.data.table.reader import READER, read_inputs
 from dplib.errors import InputError
-from dplib.params.tables import TableDataset, TableFormat
 
 KEYS = {
     "numbers": {"load": [0, 2000], "age": [18, 90]},
@@ -139,13 +139,13 @@ def test_inputs_need_no_label_and_keep_every_row_in_order(table, header):
 
 @pytest.mark.parametrize("unit", ["id", None])
 def test_only_the_records_themselves_decide_sides_and_digests(table, unit):
-    def sides(lines, **keys):
+    def splits(lines, **keys):
         dataset = table(HEADER + "".join(lines), unit=unit, **keys)
         return READER.split(dataset, READER.ingest(dataset)[0])
 
-    first, fewer = sides(many(40)), sides(many(38))
+    first, fewer = splits(many(40)), splits(many(38))
     reordered = {"numbers": dict(reversed(KEYS["numbers"].items())), "group": ["tariff", "paid"]}
-    for name, side in sides(many(40)[::-1], **reordered).items():
+    for name, side in splits(many(40)[::-1], **reordered).items():
         assert READER.digest(side) == READER.digest(first[name])
         assert set(fewer[name].rows()) <= set(first[name].rows())
 
@@ -220,9 +220,9 @@ def test_adult_agrees_with_the_standard_library(real_data):
     files = {"path": "adult.data.xz", "test_path": "adult.test.xz"}
     paths = {key: str(real_data / "adult" / name) for key, name in files.items()}
     dataset = TableDataset(**recipe["datasets"]["adult"] | paths)
-    sides = READER.split(dataset, READER.ingest(dataset)[0])
+    splits = READER.split(dataset, READER.ingest(dataset)[0])
     for side, published in (("train", (32_561, 7_841, 2_399)), ("test", (16_281, 3_846, 1_221))):
-        rows = sides[side]
+        rows = splits[side]
         assert (
             rows.height,
             rows["label"].sum(),
@@ -230,6 +230,6 @@ def test_adult_agrees_with_the_standard_library(real_data):
         ) == published
     with lzma.open(paths["path"], "rt") as file:
         plain = [*csv.DictReader(file, dataset.columns, skipinitialspace=True)]
-    ours = sides["train"].select("number:age", "category:race", "group:sex").rows()
+    ours = splits["train"].select("number:age", "category:race", "group:sex").rows()
     races = dataset.categories["race"]
     assert sorted(ours) == sorted((int(r["age"]), races.index(r["race"]), r["sex"]) for r in plain)

@@ -7,7 +7,7 @@ import zipfile
 import polars as pl
 import pytest
 
-from dplib.data.text import read_inputs, read_text
+from dplib.data.text.reader import read_inputs, read_text
 from dplib.errors import InputError
 
 HEADER = ["author", "facts", "note"]

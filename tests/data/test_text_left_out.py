@@ -2,7 +2,7 @@ import json
 
 from dplib.params.loading import load_params
 from dplib.workspace.layout import _leave_out_text
-from tests.workloads import METERS, NOTES
+from tests.support.workloads import METERS, NOTES
 
 
 def test_every_text_data_set_is_left_out_with_its_experiments_and_their_arms(tmp_path):

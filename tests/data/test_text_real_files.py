@@ -4,8 +4,8 @@ import lzma
 
 import pytest
 
-from dplib.data.sources import fetch
-from dplib.data.text import read_inputs, read_text
+from dplib.data.public.sources import fetch
+from dplib.data.text.reader import read_inputs, read_text
 
 E2E = {"input": "mr", "target": "ref"}
 DART = {"input": "tripleset", "target": "text", "empty": "skip"}
@@ -37,8 +37,8 @@ GLUE_MNLI = MNLI | {"input": ["sentence1", "sentence2"], "label": "gold_label"}
 )
 def test_a_recipes_files_have_the_published_sizes(real_data, texts, tmp_path, recipe, keys, sizes):
     assert bool(fetch(recipe, tmp_path, real_data)) == (recipe in ("qnli", "mnli"))
-    sides = (tmp_path / recipe.partition("-")[0]).iterdir()
-    assert {side.name: read_text(texts(side, **keys))[0].height for side in sides} == sizes
+    splits = (tmp_path / recipe.partition("-")[0]).iterdir()
+    assert {side.name: read_text(texts(side, **keys))[0].height for side in splits} == sizes
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,11 @@ import polars as pl
 import pytest
 from pydantic import ValidationError
 
-from dplib.data import samples
-from dplib.data.notes import simulate_notes
 from dplib.data.quality import DESCRIPTIONS
 from dplib.data.records.table import summarize_records
-from dplib.data.text import READER, read_text, validate_text
+from dplib.data.simulated import samples
+from dplib.data.simulated.notes import simulate_notes
+from dplib.data.text.reader import READER, read_text, validate_text
 from dplib.errors import InputError
 
 NOTES = [",".join(record) for record in simulate_notes(150, seed=0)]
@@ -46,8 +46,8 @@ def test_the_order_of_rows_changes_nothing(texts, unit):
 @pytest.mark.parametrize("dropped", [0, 7, -1])
 def test_removing_a_record_changes_no_other_unit_or_side(texts, unit, dropped):
     def placed(lines):
-        sides = split(texts(as_csv(lines), unit=unit))
-        return {(side, *row) for side, part in sides.items() for row in part.rows()}
+        splits = split(texts(as_csv(lines), unit=unit))
+        return {(side, *row) for side, part in splits.items() for row in part.rows()}
 
     lines = [*NOTES, NOTES[0], NOTES[0]]
     whole = placed(lines)
@@ -58,9 +58,9 @@ def test_removing_a_record_changes_no_other_unit_or_side(texts, unit, dropped):
 
 @pytest.mark.parametrize(("unit", "together"), [("author", "unit"), (None, "input_0")])
 def test_an_author_or_else_an_input_stays_on_one_side(texts, unit, together):
-    sides = split(texts(as_csv(NOTES), unit=unit, split={"test_fraction": 0.4}))
-    assert not set(sides["train"][together]) & set(sides["test"][together])
-    assert 0.28 < sides["test"].height / len(NOTES) < 0.52
+    splits = split(texts(as_csv(NOTES), unit=unit, split={"test_fraction": 0.4}))
+    assert not set(splits["train"][together]) & set(splits["test"][together])
+    assert 0.28 < splits["test"].height / len(NOTES) < 0.52
 
 
 def test_a_split_with_an_empty_side_is_refused(texts):

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from dplib.data.two_patch import READER
-from dplib.params.images import TwoPatchDataset
+from dplib.data.two_patch.config import TwoPatchDataset
+from dplib.data.two_patch.reader import READER
 from dplib.stages.plan import planned
 from dplib.workspace.accounts import account_of
-from tests import stages
+from tests.support import stages
 
 
 def simulate(**keys):
@@ -19,10 +19,10 @@ def patches(side):
 
 
 def test_one_patch_is_the_feature_and_the_other_noise_that_is_orthogonal_to_it():
-    dataset, sides = simulate(records=9000)
+    dataset, splits = simulate(records=9000)
     assert [*dataset.feature_norms.values()] == [4, 2, 1.5, 0.5]
     for axis, (name, norm) in enumerate(dataset.feature_norms.items()):
-        group, tested = (sides[side].filter(**{"group:feature": name}) for side in sides)
+        group, tested = (splits[side].filter(**{"group:feature": name}) for side in splits)
         assert group.height / 9000 == pytest.approx([4 / 9, 2 / 9, 2 / 9, 1 / 9][axis], abs=0.015)
         assert (tested.height, set(group["label"])) == (250, {axis // 2})
         is_feature = (patches(group) == norm * np.eye(100)[axis]).all(-1)
@@ -34,13 +34,13 @@ def test_one_patch_is_the_feature_and_the_other_noise_that_is_orthogonal_to_it()
 
 
 def test_rotation_follows_its_formula_and_spares_the_public_side():
-    dataset, sides = simulate(norms=[2, 0, 2, 0], majority_share=1, rotation=30, public_records=50)
+    dataset, splits = simulate(norms=[2, 0, 2, 0], majority_share=1, rotation=30, public_records=50)
     assert [*dataset.feature_norms] == ["class 1 majority", "class 2 majority"]
     first, second = 2 * np.eye(4)[[0, 2]]
     turned = np.array([0.75**0.5 * first + 0.5 * second, 0.75**0.5 * second - 0.5 * first])
     for name, features in {"train": turned, "test": turned, "public": [first, second]}.items():
-        found = patches(sides[name]).sum(1)[:, :4]
-        np.testing.assert_allclose(found, np.array(features)[sides[name]["label"]], atol=1e-6)
+        found = patches(splits[name]).sum(1)[:, :4]
+        np.testing.assert_allclose(found, np.array(features)[splits[name]["label"]], atol=1e-6)
 
 
 def test_the_seed_decides_and_the_sides_are_drawn_apart():

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from dplib.evaluation import fooling
-from dplib.evaluation.pgd import Ball, Harm, worst_harm
+from dplib.evaluation.pgd import AttackLoss, Ball, pgd_attack
 from dplib.evaluation.robustness import headline
 from dplib.params.evaluation import ArrayAttackSettings
+from dplib.workloads.classification import adversarial as adversarial
 
 PIXELS = (torch.tensor(0.0), torch.tensor(1.0))
 DUAL = {"linf": 1, "l2": 2}
@@ -18,12 +18,12 @@ DUAL = {"linf": 1, "l2": 2}
 def attack(model, x, labels, box=None, **settings):
     correct = model(x).argmax(1) == labels
     units, settings = np.arange(len(x)), ArrayAttackSettings(**settings)
-    return fooling.attack(model, x, labels, correct, units, box, settings, seed=0)
+    return adversarial.attack(model, x, labels, correct, units, box, settings, seed=0)
 
 
 def linear(weights):
     def measure(x, rows):
-        return Harm(x @ weights, x @ weights)
+        return AttackLoss(x @ weights, x @ weights)
 
     return measure
 
@@ -35,7 +35,7 @@ def test_pgd_gains_the_radius_times_the_dual_norm_of_what_may_move(norm, steps):
     x, weights = torch.randn(5, 6, generator=generator), torch.randn(6, generator=generator)
     low = torch.tensor([99.0, 99, -99, -99, -99, -99])  # the first two are above `high`
     ball = Ball.around(x, norm, 0.3, (low, torch.tensor(50.0)))
-    worst = worst_harm(linear(weights), ball, steps, 2, generator)
+    worst = pgd_attack(linear(weights), ball, steps, 2, generator)
     torch.testing.assert_close(worst, x @ weights + 0.3 * weights[2:].norm(p=DUAL[norm]))
 
 
@@ -48,10 +48,12 @@ def test_every_input_tried_is_inside_the_ball_and_the_box_and_restarts_leave_a_f
         change = (changed - x[rows]).flatten(1).norm(p=torch.inf if norm == "linf" else 2, dim=1)
         assert change.max() <= 0.4 + 1e-6
         assert 0 <= changed.min() <= changed.max() <= 1
-        return Harm(*[(changed - x[rows]).square().sum((1, 2))] * 2)  # flat at the clean input
+        return AttackLoss(
+            *[(changed - x[rows]).square().sum((1, 2))] * 2
+        )  # flat at the clean input
 
     ball = Ball.around(x, norm, 0.4, PIXELS)
-    once, thrice = (worst_harm(measure, ball, 8, restarts, generator) for restarts in (1, 3))
+    once, thrice = (pgd_attack(measure, ball, 8, restarts, generator) for restarts in (1, 3))
     assert not once.any()
     assert thrice.all()
 

@@ -3,7 +3,7 @@ import pytest
 from scipy.special import softmax
 from sklearn import metrics as sklearn
 
-from dplib.evaluation import classification
+from dplib.workloads.classification import scores as classification
 
 
 def test_the_figures_are_scikit_learns():

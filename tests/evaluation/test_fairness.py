@@ -15,7 +15,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import nn
 
-from dplib.evaluation import arrays, logistic, parity
 from dplib.evaluation.fairness import Groups
 from dplib.evaluation.group_gradients import Gauge, add_gradients, add_ratios, sample_groups
 from dplib.evaluation.groups import group_names
@@ -23,6 +22,8 @@ from dplib.files import json_bytes
 from dplib.params.evaluation import ArrayEvaluation, GroupSettings
 from dplib.params.federated import Federated
 from dplib.training.objective import Objective
+from dplib.workloads.classification import array_evaluation as arrays
+from dplib.workloads.classification import logistic, parity
 
 CPU = torch.device("cpu")
 
@@ -102,8 +103,8 @@ def test_a_tiny_group_has_no_say_in_the_worst_group_or_the_parities(graded):
 
 def test_a_group_of_a_few_units_has_no_figures_since_they_would_be_somebodys_own():
     table = pl.DataFrame({"unit": range(9), "label": [0] * 5 + [1] * 4})
-    sides, labels = {"train": table, "test": table}, table["label"].to_numpy()
-    groups = Groups(sides, table, table["unit"].to_numpy(), GroupSettings(), 0, "ab")
+    splits, labels = {"train": table, "test": table}, table["label"].to_numpy()
+    groups = Groups(splits, table, table["unit"].to_numpy(), GroupSettings(), 0, "ab")
     found = groups.compare("accuracy", parity.figures_of(np.eye(2)[labels], labels))
     assert [bool(each["figures"]) for each in found["groupings"]["class"]["groups"]] == [
         True,
@@ -134,9 +135,9 @@ def test_only_the_commonest_values_of_several_units_are_named():
 def test_an_interval_does_not_narrow_when_each_unit_repeats_itself():
     def accuracy(copies):
         table = pl.DataFrame({"unit": np.arange(200).repeat(copies), "label": 0})
-        units, sides = table["unit"].to_numpy(), {"train": table, "test": table}
+        units, splits = table["unit"].to_numpy(), {"train": table, "test": table}
         logits, labels = np.eye(2)[units % 2], np.zeros_like(units)
-        groups = Groups(sides, table, units, GroupSettings(), 0, "ab")
+        groups = Groups(splits, table, units, GroupSettings(), 0, "ab")
         found = groups.compare("accuracy", parity.figures_of(logits, labels))
         first, absent = found["groupings"]["class"]["groups"]
         assert (absent["too_small"], absent["figures"]) == (True, {})
@@ -193,7 +194,10 @@ def objective(model, table):
     records = SimpleNamespace(
         unit_ids=np.arange(len(table)),
         rows=lambda chosen, draws: (batch, torch.tensor(chosen)),
-        stand_in=lambda: {"x": torch.linspace(-1, 1, 12).view(4, 3), "label": torch.arange(4) % 3},
+        example_batch=lambda: {
+            "x": torch.linspace(-1, 1, 12).view(4, 3),
+            "label": torch.arange(4) % 3,
+        },
     )
 
     def loss(model, batch):

@@ -5,9 +5,9 @@ import polars as pl
 import pytest
 
 from dplib.stages.plan import planned
-from dplib.stages.trained import Subject
-from tests import stages
-from tests.workloads import MARKER_ID, WORKLOADS
+from dplib.stages.trained import ExperimentContext
+from tests.support import stages
+from tests.support.workloads import MARKER_ID, WORKLOADS
 
 
 def with_groups(case):
@@ -29,7 +29,7 @@ def with_groups(case):
 def test_every_repeat_is_scored_by_group_with_the_metrics_that_were_announced(
     name, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("dplib.series.synthesis.sampling.CROWD", 40)  # of which 10 are scored
+    monkeypatch.setattr("dplib.workloads.synthesis.sampling.CROWD", 40)  # of which 10 are scored
     case = with_groups(WORKLOADS[name])
     clipping_only = {"steps": 2, "batch_size": 8, "clip_norm": 1e-3, "keep_clipping": True}
     params = case.params(privacy="none", training=clipping_only, repeats=2)
@@ -44,8 +44,8 @@ def test_every_repeat_is_scored_by_group_with_the_metrics_that_were_announced(
     )
 
     with chdir(tmp_path):
-        subject = Subject(planned(), "main")
-        announced = subject.workload().metric_names(subject.dataset, subject.experiment.evaluation)
+        context = ExperimentContext(planned(), "main")
+        announced = context.workload().metric_names(context.dataset, context.experiment.evaluation)
     expected = {f"{metric}{suffix}" for metric in announced for suffix in ("", "_mean", "_sd")}
     assert {key for key in metrics if metrics[key] is not None} == expected | {"repeats"}
     assert MARKER_ID not in str(fairness)

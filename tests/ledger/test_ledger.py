@@ -13,7 +13,7 @@ from dplib.ledger.ledger import LeaseError, Ledger
 from dplib.ledger.server import LedgerServer
 from dplib.ledger.transfer import move_accounts
 from tests.ledger.charges import COST, STEPS, homes, public, reserve
-from tests.postgres import new_database
+from tests.support.postgres import new_database
 
 
 @pytest.fixture(params=["file", "server"])

@@ -13,7 +13,7 @@ from dplib.ledger.charges import MECHANISMS
 from dplib.ledger.ledger import Ledger
 from dplib.workspace.ledgers import named_ledger
 from tests.ledger.charges import COST, homes, reserve
-from tests.postgres import new_database
+from tests.support.postgres import new_database
 
 
 @pytest.fixture

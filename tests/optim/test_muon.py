@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from dplib.optim import muon
 from dplib.optim.muon import MuonRule, extrapolate
 from dplib.optim.newton_schulz import orthogonalize
-from dplib.optim.updater import Updater, rate_factor
+from dplib.optim.updater import ScheduledOptimizer, rate_factor
 from dplib.params.training import Muon, Training
 
 
@@ -90,8 +90,8 @@ def test_constant_noise_gives_the_closed_forms(t):
 def test_the_correction_needs_noise_and_never_reaches_the_momentum(noise_std):
     model = network(nn.Linear(3, 5), nn.Conv2d(2, 4, 3))
     twin = copy.deepcopy(model)
-    plain = Updater(model, Training(optimizer="muon"))
-    corrected = Updater(twin, Training(optimizer="muon_bc", muon=Muon(probes=2)))
+    plain = ScheduledOptimizer(model, Training(optimizer="muon"))
+    corrected = ScheduledOptimizer(twin, Training(optimizer="muon_bc", muon=Muon(probes=2)))
     for step in range(4):
         gradients = random_gradients(model)
         for updater in (plain, corrected):
@@ -115,7 +115,7 @@ def test_with_matching_options_it_follows_torch(nesterov, scaling):
         adam_learning_rate=0.003,
     )
     training = Training(steps=8, optimizer="muon", weight_decay=0.5, muon=options)
-    ours, matrices = Updater(model, training), [layer.weight for layer in twin[:-1]]
+    ours, matrices = ScheduledOptimizer(model, training), [layer.weight for layer in twin[:-1]]
     rest = [*(layer.bias for layer in twin), twin[-1].weight]
     theirs = {
         0.01: torch.optim.Muon(matrices, weight_decay=0.5, nesterov=nesterov, adjust_lr_fn=scaling),

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from dplib import fit
-from dplib.optim.updater import Updater
+from dplib.optim.updater import ScheduledOptimizer
 from dplib.params.training import Training
 from dplib.privacy.accounting import GaussianSteps, renyi_divergence
 from dplib.privacy.mechanism import GaussianSum
@@ -65,7 +65,7 @@ def test_the_noise_found_for_blocks_is_that_of_each(dplib):
 
 def test_the_statement_of_a_per_matrix_fit_prices_the_noise_that_each_block_got(monkeypatch):
     sums, noises, told = [], [], []
-    privatize, step = GaussianSum.privatize, Updater.step
+    privatize, step = GaussianSum.privatize, ScheduledOptimizer.step
 
     def listen(mechanism, clipped_sum, stream):
         sums.append({name: total.clone() for name, total in clipped_sum.items()})
@@ -77,7 +77,7 @@ def test_the_statement_of_a_per_matrix_fit_prices_the_noise_that_each_block_got(
         step(updater, number, gradients, noise_std)
 
     monkeypatch.setattr(GaussianSum, "privatize", listen)
-    monkeypatch.setattr(Updater, "step", listen_to_step)
+    monkeypatch.setattr(ScheduledOptimizer, "step", listen_to_step)
     settings = {"population": 10, "batch_size": 5, "steps": 40, "clip_norm": 1e-3}
     settings |= {"noise_multiplier": 3, "delta": DELTA, "optimizer": "muon_bc", "progress": False}
     _, statement = fit(network(), error, {"x": torch.randn(1, 8)}, **settings)

@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from dplib.optim.updater import Updater, rate_factor
+from dplib.optim.updater import ScheduledOptimizer, rate_factor
 from dplib.params.training import Training
 from dplib.training.weights import to_bytes
 
@@ -13,7 +13,7 @@ from dplib.training.weights import to_bytes
 def updater(**settings):
     model = nn.Linear(3, 1, bias=False).double()
     nn.init.zeros_(model.weight)
-    return model, Updater(model, Training(steps=20, learning_rate=0.1, **settings))
+    return model, ScheduledOptimizer(model, Training(steps=20, learning_rate=0.1, **settings))
 
 
 GRADIENTS = torch.randn(20, 1, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -38,7 +38,9 @@ def test_sgd_ends_on_the_exponentially_weighted_mean_of_its_path():
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "adam_bc", "muon", "muon_bc"])
 def test_a_restored_updater_goes_on_as_if_it_had_not_stopped(optimizer):
     whole, resumed = (nn.Sequential(*(nn.Linear(3, 3) for _ in range(3))) for _ in range(2))
-    first, second = (Updater(m, Training(steps=20, optimizer=optimizer)) for m in (whole, resumed))
+    first, second = (
+        ScheduledOptimizer(m, Training(steps=20, optimizer=optimizer)) for m in (whole, resumed)
+    )
     for step in range(20):
         if step == 7:
             second.restore(safetensors.torch.load(to_bytes(first.state())))

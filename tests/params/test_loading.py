@@ -7,8 +7,8 @@ from pydantic import ValidationError
 
 from dplib.errors import InputError
 from dplib.params.loading import Params, load_params
-from dplib.params.series import Windows
 from dplib.params.training import Privacy
+from dplib.workloads.diffusion.config import Windows
 
 ROOT = Path(__file__).parents[2]
 LEAST = """

@@ -12,8 +12,8 @@ from dplib.errors import InputError
 from dplib.ledger.budget import BudgetError
 from dplib.release.folder import verify
 from dplib.workspace.ledgers import named_ledger
-from tests import stages
-from tests.workloads import METERS, WORKLOADS, every_workload, meter_rows, write_csv
+from tests.support import stages
+from tests.support.workloads import METERS, WORKLOADS, every_workload, meter_rows, write_csv
 
 CASE = WORKLOADS["own-model"]
 TIGHT = METERS | {"budget": {"epsilon": 4, "delta": 1e-5}}

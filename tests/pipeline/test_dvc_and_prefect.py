@@ -28,11 +28,11 @@ from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import named_ledger
 from dplib.workspace.sources import OWN_CODE, list_watched
 from tasks import live, tracker
-from tests import browser, stages
 from tests.pipeline import servers
-from tests.postgres import new_database
-from tests.workloads import MARKER_ID, MARKER_VALUE
-from tests.workloads import WORKLOADS as ALL
+from tests.support import browser, stages
+from tests.support.postgres import new_database
+from tests.support.workloads import MARKER_ID, MARKER_VALUE
+from tests.support.workloads import WORKLOADS as ALL
 
 # Each stage here starts two processes. test_markers.py takes every workload through them in one.
 WORKLOADS = {name: ALL[name] for name in ("own-model", "table")}

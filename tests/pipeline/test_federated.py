@@ -7,8 +7,8 @@ import pytest
 from dplib.errors import InputError
 from dplib.params.loading import load_params
 from dplib.release.folder import verify
-from tests import stages
-from tests.workloads import WORKLOADS, every_workload
+from tests.support import stages
+from tests.support.workloads import WORKLOADS, every_workload
 
 METERS = WORKLOADS["diffusion"]
 

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from dplib.errors import InputError
 from dplib.params.gates import Gates, failures
 from tasks.tracker import tracking_uri
-from tests import stages
+from tests.support import stages
 
 DATASETS = {"patches": {"kind": "two_patch", "test_records": 10}}
 MAIN = {

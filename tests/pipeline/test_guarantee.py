@@ -10,19 +10,19 @@ import pytest
 import torch
 from scipy import stats
 
-from dplib.optim.updater import Updater
-from dplib.params.bounds import QUANTITIES
+from dplib.optim.updater import ScheduledOptimizer
 from dplib.params.training import Runtime
 from dplib.privacy.clipping import ClippedSum, Clipper
 from dplib.privacy.mechanism import GaussianSum
 from dplib.privacy.stream import SecretStream, UnitDraws
-from dplib.series.paper.scaling import STATISTIC
-from dplib.series.synthesis.population import SHARES
 from dplib.stages.plan import planned
-from dplib.stages.trained import Subject
+from dplib.stages.trained import ExperimentContext
 from dplib.training import loop
-from tests import stages
-from tests.workloads import PAPER, PAPER_MODEL, WORKLOADS, Case, every_workload
+from dplib.workloads.common.series.bounds import QUANTITIES
+from dplib.workloads.diffusion.paper.scaling import STATISTIC
+from dplib.workloads.synthesis.population import SHARES
+from tests.support import stages
+from tests.support.workloads import PAPER, PAPER_MODEL, WORKLOADS, Case, every_workload
 
 CLIP_NORM = 0.5
 STYLES = ["flat", "per_matrix", "automatic"]
@@ -75,9 +75,9 @@ def record(folder, frozen=None):
 
 def trained_objective(folder):
     with chdir(folder):
-        subject = Subject(planned(), "main")
-        workload = subject.workload()
-        return workload.objective(workload.trained(subject.weights()), subject.sides()["train"])
+        context = ExperimentContext(planned(), "main")
+        workload = context.workload()
+        return workload.objective(workload.trained(context.weights()), context.splits()["train"])
 
 
 @every_model
@@ -174,8 +174,8 @@ def test_the_clipped_sum_is_that_of_a_loop_at_any_microbatch_size(case, tmp_path
         gradient = flat(dict(enumerate(torch.autograd.grad(loss, [*model.parameters()]))))
         expected += gradient * min(1, CLIP_NORM / gradient.norm())
 
-    stand_in, ragged = as_double(records.stand_in()), objective.ragged
-    clipper = Clipper(model, objective.loss_fn, stand_in, clip_norm=CLIP_NORM, ragged=ragged)
+    example_batch, ragged = as_double(records.example_batch()), objective.ragged
+    clipper = Clipper(model, objective.loss_fn, example_batch, clip_norm=CLIP_NORM, ragged=ragged)
     assert clipper.path == "fast"
     for size in (1, 7, Runtime().microbatch_size):
         actual = flat(clipper(batch, units, size).gradients)
@@ -195,7 +195,7 @@ def test_each_unit_joins_each_step_by_a_coin_of_its_own(case, tmp_path, monkeypa
     monkeypatch.setattr(Clipper, "__call__", listen)
     # Only the draws matter here, and these two would take half of the time.
     monkeypatch.setattr(SecretStream, "add_noise", lambda *_: None)
-    monkeypatch.setattr(Updater, "step", lambda *_: None)
+    monkeypatch.setattr(ScheduledOptimizer, "step", lambda *_: None)
     record(stages.lay_out(tmp_path, case, case.params(training={"steps": 300, "batch_size": 8})))
     stated, *_ = stages.read(tmp_path, "release/main/statement.json")["mechanisms"]
     rate, joined = stated["sample_rate"], np.zeros((300, int(torch.cat(drawn).max()) + 1))

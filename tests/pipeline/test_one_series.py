@@ -18,9 +18,9 @@ from dplib.release.folder import verify
 from dplib.stages.decision import Decision
 from dplib.stages.plan import planned
 from dplib.workspace.ledgers import open_ledger
-from tests import stages
 from tests.pipeline.test_guarantee import flat, record
-from tests.workloads import PAPER_MODEL, QUICK, Case, write_csv
+from tests.support import stages
+from tests.support.workloads import PAPER_MODEL, QUICK, Case, write_csv
 
 START, DAYS, CLIP_NORM, STEPS = datetime(2024, 1, 1), 24, 0.01, 20
 SERIES = {

@@ -18,8 +18,8 @@ from dplib.stages.plan import watch
 from dplib.workspace.paths import template
 from dplib.workspace.sources import OWN_CODE, WATCHED
 from dplib.workspace.stamp import Stamp
-from tests import stages
-from tests.workloads import Case
+from tests.support import stages
+from tests.support.workloads import Case
 
 MODEL = """
 import torch

@@ -6,7 +6,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from dplib.release.folder import verify
-from tests import stages
+from tests.support import stages
 
 
 @pytest.fixture

@@ -18,24 +18,24 @@ from dplib.ledger.ledger import LeaseError
 from dplib.release.folder import verify
 from dplib.stages import train
 from dplib.stages.plan import planned
-from dplib.stages.trained import Subject
+from dplib.stages.trained import ExperimentContext
 from dplib.training import checkpoints
 from dplib.training.loop import Trainer
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_ledger
-from tests import stages
-from tests.workloads import WORKLOADS, every_workload
+from tests.support import stages
+from tests.support.workloads import WORKLOADS, every_workload
 
 CASE = WORKLOADS["own-model"]
 # Loaded once, by the process that every worker is forked from.
 SLOW_IMPORTS = [
     "dplib.privacy.accountants",
-    "dplib.series.synthesis.workload",
-    "dplib.series.workload",
-    "dplib.tables.workload",
-    "dplib.text.classification",
-    "dplib.text.generation",
-    "dplib.vision.workload",
+    "dplib.workloads.synthesis.workload",
+    "dplib.workloads.diffusion.workload",
+    "dplib.workloads.classification.table",
+    "dplib.workloads.classification.text.workload",
+    "dplib.workloads.generation.workload",
+    "dplib.workloads.classification.images.workload",
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.models.gpt2.tokenization_gpt2",
 ]
@@ -82,7 +82,7 @@ def test_kills_leave_one_charge_and_one_whole_model(case, tmp_path):
     log, draw = tmp_path / "steps.log", random.Random(0)
     log.touch()
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.stages", "tasks.train", *SLOW_IMPORTS])
+    context.set_forkserver_preload(["tests.support.stages", "tasks.train", *SLOW_IMPORTS])
 
     def start():
         worker = context.Process(target=stages.train_and_log, args=(tmp_path, log))
@@ -203,7 +203,7 @@ def test_an_overspending_run_is_refused_before_it_reads_the_data(tmp_path, monke
     stages.run(stages.lay_out(tmp_path, CASE, params), "train", "release")
     params["experiments"]["main"]["seed"] = 1
     stages.prepare(tmp_path, params)
-    monkeypatch.setattr(Subject, "sides", lambda *_: pytest.fail("the data was read"))
+    monkeypatch.setattr(ExperimentContext, "splits", lambda *_: pytest.fail("the data was read"))
     with pytest.raises(BudgetError, match=r"Left: epsilon 1\.0"):
         stages.run(tmp_path, "train")
     assert len(charges(tmp_path)) == 1

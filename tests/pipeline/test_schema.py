@@ -17,11 +17,11 @@ from dplib.privacy import votes
 from dplib.privacy.mechanism import GaussianSum
 from dplib.privacy.stream import SecretStream
 from dplib.release.folder import verify
+from dplib.workspace.from_user_data import add_own_data
 from dplib.workspace.ledgers import named_ledger
-from dplib.workspace.own import add_own_data
 from dplib.workspace.proposal.columns import Column
-from tests import stages
 from tests.pipeline.test_guarantee import flat, record
+from tests.support import stages
 from tests.workspace.exports import bills, german, notes, readings, write
 
 BILLS = ["customer", "age", "kwh", "tariff", "paid"]

@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from dplib import InputError
 from dplib.params.loading import Params
 from dplib.privacy.statement import PUBLIC_START
-from dplib.series import workload
-from dplib.series.paper.scaling import STATISTIC
 from dplib.training.loop import Trainer
-from tests import stages
-from tests.workloads import METERS, PAPER, PAPER_MODEL, Case, meter_rows, write_csv
+from dplib.workloads.diffusion import workload
+from dplib.workloads.diffusion.paper.scaling import STATISTIC
+from tests.support import stages
+from tests.support.workloads import METERS, PAPER, PAPER_MODEL, Case, meter_rows, write_csv
 
 PUBLIC = Case(PAPER, {key: METERS[key] for key in METERS if key != "budget"} | {"public": True})
 PRIVATE = Case(PAPER)

@@ -14,8 +14,8 @@ import pytest
 from dplib.stages.plan import planned
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_ledger
-from tests import stages
-from tests.workloads import WORKLOADS
+from tests.support import stages
+from tests.support.workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[2]
 CASE = WORKLOADS["table"]

@@ -17,9 +17,9 @@ from dplib.release.folder import verify
 from dplib.training.history import History
 from tasks import live, track
 from tasks.tracker import open_tracker, ui_address
-from tests import stages
 from tests.pipeline.servers import free_ports, until
-from tests.workloads import WORKLOADS
+from tests.support import stages
+from tests.support.workloads import WORKLOADS
 
 CASE = WORKLOADS["table"]
 AFTER_TRAINING = ("diagnose", "evaluate", "release")

@@ -14,8 +14,8 @@ from dplib.release.folder import verify
 from dplib.stages.preview import preview
 from dplib.stages.stored import open_stored
 from dplib.training.loop import Trainer
-from tests import stages
-from tests.workloads import WORKLOADS
+from tests.support import stages
+from tests.support.workloads import WORKLOADS
 
 CASE = WORKLOADS["table"]
 TOO_LARGE = {"noise_multiplier": 2, "delta": 1 / 40}

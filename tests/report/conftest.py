@@ -5,9 +5,9 @@ import pytest
 
 from dplib.stages.plan import planned
 from dplib.stages.results import dataset_results, experiment_results
-from tests import stages
 from tests.report.arms import made_up
-from tests.workloads import Case, note_rows, write_csv
+from tests.support import stages
+from tests.support.workloads import Case, note_rows, write_csv
 
 CLASSES = {"low": "<b>low</b>", "high": "$high^{$"}
 DATASET = {

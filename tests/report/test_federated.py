@@ -8,7 +8,7 @@ import pytest
 
 from dplib.privacy.mechanism import SampledGaussian
 from dplib.privacy.statement import Statement
-from dplib.report import words
+from dplib.report import descriptions as descriptions
 from dplib.report.page import render
 from dplib.report.terms import terms_of
 from dplib.report.threshold_figures import course_figure, histogram_figure
@@ -25,7 +25,9 @@ def mechanism(**settings):
 def explained(entries=None, **facts):
     # Only the words are under test, so no accountant need run.
     claim = {"epsilon": 1, "delta": 1e-5, "accountant": "rdp", "unit": "meter"}
-    return words.explain(Statement(mechanisms=entries or mechanism().entries, **claim, **facts))
+    return descriptions.explain(
+        Statement(mechanisms=entries or mechanism().entries, **claim, **facts)
+    )
 
 
 def record(**changes):
@@ -56,7 +58,7 @@ def test_the_stages_of_the_dynamic_rule_are_one_paragraph():
         "method": {"threshold_rule": "dynamic"},
         "training": {"threshold": {"noise_decay": 0.5}},
     }
-    line = words.describe_training(run | {"epsilon": 1, "delta": 1e-5})
+    line = descriptions.describe_training(run | {"epsilon": 1, "delta": 1e-5})
     assert f"8, falling to {last:.3g}, over 16 steps, threshold rule Dynamic" in line
 
 

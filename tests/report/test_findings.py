@@ -7,10 +7,10 @@ from scipy.stats import binomtest
 from dplib.params.loading import Params
 from dplib.report import findings
 from dplib.report.comparison import best_baseline, twin_of
-from dplib.report.findings import KINDS, by_kind, findings_of, foreseen
+from dplib.report.findings import KINDS, by_kind, findings_of, preflight_findings
 from dplib.report.results import DatasetResult, Gates
 from tests.report.arms import estimate, part
-from tests.workloads import VISITS
+from tests.support.workloads import VISITS
 
 CALM = {"clip_rate": 0.5, "clip_severity": 0.1}
 
@@ -138,7 +138,7 @@ def test_a_small_group_is_foreseen_from_the_population(population, found):
     params = Params.model_validate(
         {"datasets": {"d": VISITS | {"population": population}}, "experiments": {"e": experiment}}
     )
-    foreseeable = foreseen(params.datasets["d"], params.experiments["e"], {}, None, [])
+    foreseeable = preflight_findings(params.datasets["d"], params.experiments["e"], {}, None, [])
     assert [each.kind for each in foreseeable] == found
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from dplib.report.page import render
 from dplib.report.studies import studies_of
-from tests.browser import dom, needs_chromium
+from tests.support.browser import dom, needs_chromium
 
 pytestmark = needs_chromium
 

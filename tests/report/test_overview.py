@@ -4,14 +4,14 @@ from dataclasses import replace
 import pytest
 
 from dplib.params.loading import Params
+from dplib.registry import workload_of
 from dplib.report import figures, page, study_figures
 from dplib.report.data_figure import draw_quality
 from dplib.report.page import render
 from dplib.report.protection import meaning, unit_of
 from dplib.report.results import DatasetResult, Gates
-from dplib.workloads import workload_of
 from tests.report.arms import text_of
-from tests.workloads import METERS, WORKLOADS
+from tests.support.workloads import METERS, WORKLOADS
 
 BUDGET = {
     "budget": {"epsilon": 10, "delta": 1e-5, "renyi_order": None},

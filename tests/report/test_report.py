@@ -5,8 +5,8 @@ import pytest
 
 from dplib.privacy.statement import Gaussian, Statement
 from dplib.report.card import model_card
-from tests import stages
-from tests.workloads import WORKLOADS, meter_rows, write_csv
+from tests.support import stages
+from tests.support.workloads import WORKLOADS, meter_rows, write_csv
 
 MARKUP = "<b>$x^{$</b>"
 

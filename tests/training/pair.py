@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-PRELOADED = ["tests.stages", "tasks.train", "opacus", "torch._dynamo"]
+PRELOADED = ["tests.support.stages", "tasks.train", "opacus", "torch._dynamo"]
 PRELOADED += ["transformers.models.gpt2.modeling_gpt2"]
 
 

@@ -10,8 +10,8 @@ import torch
 import dplib
 from dplib.params.federated import Federated
 from dplib.privacy.stream import SecretStream, UnitDraws
-from dplib.training.clients import SimulatedClients
-from dplib.training.local import _minibatches
+from dplib.training.federated.clients import SimulatedClients
+from dplib.training.federated.local import _minibatches
 from dplib.training.tensors import TensorRecords
 from tests.training.clients import ROWS, rows_of, squared_error, trainer_of, weights_of, zero_model
 

@@ -20,8 +20,8 @@ from dplib.training.objective import Objective
 from dplib.training.planning import plan_training
 from dplib.training.tensors import TensorRecords
 from dplib.training.weights import to_bytes, weights_bytes
-from tests import stages
-from tests.workloads import WORKLOADS
+from tests.support import stages
+from tests.support.workloads import WORKLOADS
 
 X = torch.randn(64, 16, generator=torch.Generator().manual_seed(0))
 SETTINGS = {"population": 64, "noise_multiplier": 1, "delta": 1e-5, "steps": 2, "progress": False}

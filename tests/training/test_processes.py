@@ -16,16 +16,17 @@ import dplib
 from dplib.errors import InputError
 from dplib.privacy.stream import SecretStream
 from dplib.stages.plan import planned
-from dplib.training import checkpoints, launch, loop
-from dplib.training.shards import owners_of
-from dplib.training.team import Stopped, Team, as_bytes
+from dplib.training import checkpoints, loop
+from dplib.training.distributed import launch
+from dplib.training.distributed.process_group import ProcessGroup, Stopped, as_bytes
+from dplib.training.distributed.shards import owners_of
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_ledger
 from tasks import train
-from tests import stages
+from tests.support import stages
+from tests.support.workloads import PAPER, WORKLOADS, Case
 from tests.training.clients import RULES, WIDTH, rows_of, squared_error, weights_of
 from tests.training.pair import pair_of_processes
-from tests.workloads import PAPER, WORKLOADS, Case
 
 KEY = b"fixed"
 # Adam would make a rounding error as large as any other gradient.
@@ -188,7 +189,7 @@ def test_the_noise_is_added_once_and_is_new_each_time(both):
 
 def overheard():
     """All the messages that this process sends, and the loss's own draws during the steps."""
-    messages, draws, send = [], [], Team._send
+    messages, draws, send = [], [], ProcessGroup._send
 
     def loss(model, batch):
         if any("chosen" in each for each in messages) or (rank() and len(messages) > 3):
@@ -196,7 +197,9 @@ def overheard():
         return squared_error(model, batch)
 
     with fixed_key() as patch:
-        patch.setattr(Team, "_send", lambda *given: messages.append(given[2]) or send(*given))
+        patch.setattr(
+            ProcessGroup, "_send", lambda *given: messages.append(given[2]) or send(*given)
+        )
         fit(network(), loss)
     return b"".join(as_bytes(x) for each in messages for x in each.values()), draws
 

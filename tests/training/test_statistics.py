@@ -9,7 +9,7 @@ from dp_accounting.pld import PLDAccountant
 from torch import nn
 
 from dplib.params.training import Privacy, Runtime, Training
-from dplib.privacy.mechanism import Census
+from dplib.privacy.mechanism import NoisyStatistic
 from dplib.privacy.statement import total_epsilon
 from dplib.privacy.stream import SecretStream
 from dplib.training.loop import Trainer
@@ -51,14 +51,14 @@ def test_without_privacy_a_statistic_is_exact_and_has_no_entry():
 def test_one_unit_moves_a_statistic_by_at_most_one(extreme):
     others = torch.rand(20, 5, dtype=torch.float64)
     totals = [
-        Census("level", 2.0).total(rows, SecretStream(b"same"))
+        NoisyStatistic("level", 2.0).total(rows, SecretStream(b"same"))
         for rows in (others, torch.cat([others, torch.full_like(others[:1], extreme)]))
     ]
     assert (totals[1] - totals[0]).norm() <= 1 + 1e-9
 
 
 def test_a_statistic_gets_the_noise_of_its_entry():
-    census = Census("level", 7.0)
+    census = NoisyStatistic("level", 7.0)
     noise = census.total(torch.zeros(3, 20_000), SecretStream(b"noise"))
     [entry] = census.entries
     assert noise.std() == pytest.approx(entry.noise_multiplier * entry.clip_norm, rel=0.03)

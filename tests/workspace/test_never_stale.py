@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from dplib.release.folder import verify
-from tests import stages
+from tests.support import stages
 from tests.workspace.habits import BILLS, MAIN, configure, copy_study, paid, shell, write_bills
 
 CHEAP = {"privacy": {"epsilon": 2, "delta": 1e-6}}

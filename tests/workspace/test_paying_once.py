@@ -7,14 +7,14 @@ from contextlib import chdir, closing
 
 import pytest
 
-from dplib.data.samples import SAMPLE_HASHES, write_samples
+from dplib.data.simulated.samples import SAMPLE_HASHES, write_samples
 from dplib.errors import InputError
 from dplib.ledger.budget import BudgetError
 from dplib.release.folder import verify
 from dplib.workspace.stamp import Stamp
-from tests import stages
-from tests.postgres import new_database
-from tests.workloads import every_workload
+from tests.support import stages
+from tests.support.postgres import new_database
+from tests.support.workloads import every_workload
 from tests.workspace.habits import MAIN, configure, init, paid, shell, write_bills
 
 pytestmark = pytest.mark.usefixtures("user_home")

@@ -14,9 +14,9 @@ from PIL import Image
 
 from dplib.errors import InputError
 from dplib.params.loading import load_params
-from dplib.workspace.own import add_own_data
+from dplib.workspace.from_user_data import add_own_data
 from dplib.workspace.proposal import propose
-from tests import stages
+from tests.support import stages
 from tests.workspace.exports import ID, READING, bills, german, notes, readings, write
 
 LONG = ["meter_id", "timestamp", "kwh"]
@@ -34,7 +34,7 @@ def init(tmp_path, monkeypatch):
         init.facts = (draft := propose(*arguments)).facts
         return draft
 
-    monkeypatch.setattr("dplib.workspace.own.propose", listening)
+    monkeypatch.setattr("dplib.workspace.from_user_data.propose", listening)
 
     def init(path, ask=None, confirmed=True, **given):
         folder = init.folder = tmp_path / f"study-{len([*tmp_path.glob('study-*')])}"

@@ -9,11 +9,11 @@ import yaml
 
 from dplib.errors import InputError
 from dplib.params.loading import load_params
+from dplib.workspace.from_user_data import add_own_data
 from dplib.workspace.ledgers import bind, named_ledger, open_to_charge
-from dplib.workspace.own import add_own_data
 from dplib.workspace.stamp import Stamp, read_stamp
-from tests import stages
-from tests.postgres import new_database
+from tests.support import stages
+from tests.support.postgres import new_database
 from tests.workspace.exports import bills, write
 from tests.workspace.habits import BILLS, configure, paid, write_bills
 

@@ -14,8 +14,8 @@ from ruamel.yaml import YAML
 
 from dplib.release.folder import verify
 from dplib.workspace.stamp import FORMAT_VERSION
-from tests import stages
 from tests.manual import ROOT
+from tests.support import stages
 from tests.workspace.habits import copy_study, paid, shell
 
 STORED = Path(__file__).with_name("stored")

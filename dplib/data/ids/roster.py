@@ -18,7 +18,7 @@ from dplib.data.ids.folding import (
 )
 from dplib.data.ids.rounding import ROUNDED_ID, are_rounded, digits_in_full, may_be_exact
 from dplib.data.ids.totals import HINT_OF_A_TOTAL, are_only_totals, are_totals
-from dplib.data.numbers import MISSING
+from dplib.data.io.numbers import MISSING
 from dplib.errors import InputError
 from dplib.params.ids import IdRules
 

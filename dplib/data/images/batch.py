@@ -5,8 +5,8 @@ from pathlib import PurePath
 
 import numpy as np
 
+from dplib.data.images.config import ImageFormat
 from dplib.errors import InputError
-from dplib.params.images import ImageFormat
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from dplib.data.images.batch import Batch, as_pixels
+from dplib.data.images.config import ImageFormat
 from dplib.data.images.entries import Entry
 from dplib.errors import InputError
-from dplib.params.images import ImageFormat
 
 BATCH = re.compile(r"(data_batch_\d+|test_batch)(\.bin)?")
 _CHW = (3, 32, 32)

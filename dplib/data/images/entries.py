@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 from typing import IO
 
-from dplib.data.files import DECOMPRESSORS, READ_ERRORS, find_files, unreadable
+from dplib.data.io.files import DECOMPRESSORS, READ_ERRORS, find_files, unreadable
 from dplib.errors import InputError
 
 MAX_BYTES = 2**31  # of the pixels under one path, and of all that one archive unpacks to

@@ -10,14 +10,14 @@ from pathlib import Path, PurePath
 import numpy as np
 from PIL import Image
 
-from dplib.data.files import unreadable
 from dplib.data.images import cifar, idx
 from dplib.data.images.batch import Batch, as_pixels
+from dplib.data.images.config import ImageFormat
 from dplib.data.images.entries import MAX_BYTES, Cite, Entry, locate, too_large, walk
 from dplib.data.images.npz import read_npz
 from dplib.data.images.pictures import read_picture
+from dplib.data.io.files import unreadable
 from dplib.errors import InputError
-from dplib.params.images import ImageFormat
 
 PICTURES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif")
 # These hold images, which must not be skipped like a stray note.

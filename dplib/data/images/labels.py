@@ -7,17 +7,17 @@ from pathlib import PurePath
 import numpy as np
 import polars as pl
 
-from dplib.data.files import find_files
 from dplib.data.groups import group_column
 from dplib.data.ids.roster import Roster
 from dplib.data.images.batch import Batch
+from dplib.data.images.config import ImageDataset
 from dplib.data.images.entries import Cite, locate
-from dplib.data.rows.columns import Wanted
-from dplib.data.rows.formats import Spelling
-from dplib.data.rows.sheets import NO_UNIT, Sheet, read_sheets
+from dplib.data.io.columns import Wanted
+from dplib.data.io.files import find_files
+from dplib.data.io.formats import Dialect
+from dplib.data.io.sheets import NO_UNIT, Sheet, read_sheets
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label
-from dplib.params.images import ImageDataset
 
 _UNDECLARED = "is not one of `classes`. Correct it, or declare it there"
 
@@ -41,7 +41,7 @@ class LabelTable:
         wanted = Wanted(tuple((key, name) for key in columns for name in columns[key]))
         wanted = wanted.plus("group", dataset.inline_groups)
         sheets = read_sheets(
-            find_files(path, "`labels`"), wanted, Spelling(dataset.encoding), Counter()
+            find_files(path, "`labels`"), wanted, Dialect(dataset.encoding), Counter()
         )
         self.path, self.has_ids = path, bool(dataset.unit)
         self.table = pl.concat(_read_sheet(sheet, dataset, roster) for sheet in sheets)

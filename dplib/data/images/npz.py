@@ -6,9 +6,9 @@ import zipfile
 import numpy as np
 
 from dplib.data.images.batch import Batch, as_pixels
+from dplib.data.images.config import ImageFormat
 from dplib.data.images.entries import Entry, check_unpacked_size
 from dplib.errors import InputError
-from dplib.params.images import ImageFormat
 
 _IMAGES = "images|image|x|pixels|data|arr_0"
 _LABELS = "labels|label|y|targets|target|arr_1"

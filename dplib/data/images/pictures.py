@@ -8,8 +8,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from dplib.data.images.batch import Batch, as_pixels, wrong_size
+from dplib.data.images.config import ImageFormat
 from dplib.data.images.entries import Entry
-from dplib.params.images import ImageFormat
 
 MAX_FILE_BYTES = 2**26
 FORMATS = ("PNG", "JPEG")

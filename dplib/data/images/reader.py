@@ -10,13 +10,13 @@ import polars as pl
 
 from dplib.data.ids.roster import Roster
 from dplib.data.images.batch import Batch
+from dplib.data.images.config import ImageDataset, ImageFormat
 from dplib.data.images.formats import read_batches
+from dplib.data.images.identity import image_file_marks, in_grey
 from dplib.data.images.labels import LabelTable, own_labels
-from dplib.data.images.marks import image_file_marks, in_grey
 from dplib.data.images.studies import alter
 from dplib.data.quality import ImageQuality
 from dplib.data.records.reader import RecordReader
-from dplib.params.images import ImageDataset, ImageFormat
 
 _DISTINCTIVE_EDGES = 20  # strangers have blank or nearly blank images too
 

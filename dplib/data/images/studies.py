@@ -6,19 +6,19 @@ import numpy as np
 import polars as pl
 from PIL import Image
 
+from dplib.data.images.config import ImageDataset
 from dplib.data.records.table import joined
 from dplib.data.splits import unit_id
 from dplib.errors import InputError
-from dplib.params.images import ImageDataset
 
 
-def alter(sides: dict[str, pl.DataFrame], dataset: ImageDataset) -> dict[str, pl.DataFrame]:
+def alter(splits: dict[str, pl.DataFrame], dataset: ImageDataset) -> dict[str, pl.DataFrame]:
     """Apply `keep` to the training side, and `padding` and `rotation` to all but the public one."""
     if dataset.keep:
-        sides = sides | {"train": _thin(sides["train"], dataset)}
+        splits = splits | {"train": _thin(splits["train"], dataset)}
     if dataset.padding or dataset.rotation:
-        sides = sides | {side: _redraw(sides[side], dataset) for side in ("train", "test")}
-    return sides
+        splits = splits | {side: _redraw(splits[side], dataset) for side in ("train", "test")}
+    return splits
 
 
 def _thin(train: pl.DataFrame, dataset: ImageDataset) -> pl.DataFrame:

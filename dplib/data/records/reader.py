@@ -8,14 +8,14 @@ from typing import Any, ClassVar, TypeVar
 
 import polars as pl
 
+from dplib.data.base import Reader
 from dplib.data.groups import group_columns, join_groups, with_no_groups, with_one_spelling
+from dplib.data.identity import file_marks
 from dplib.data.ids.roster import Roster
-from dplib.data.kinds import Reader
-from dplib.data.marks import file_marks
-from dplib.data.public import id_marks, is_beyond_chance
+from dplib.data.overlap import id_marks, is_beyond_chance
 from dplib.data.quality import RecordQuality
-from dplib.data.records.marks import MARKS_PER_KIND, record_marks
-from dplib.data.records.splits import assign_sides, digest_records, split_records
+from dplib.data.records.identity import MARKS_PER_KIND, record_marks
+from dplib.data.records.splits import assign_splits, digest_records, split_records
 from dplib.data.records.table import (
     comparable,
     content_columns,
@@ -146,8 +146,8 @@ class RecordReader(Reader[Dataset]):
 
 
 def _count_overlaps(table: pl.DataFrame, dataset: RecordDataset) -> dict[str, int]:
-    sides, table = assign_sides(table, dataset), comparable(table)
-    train, test, public = (table.filter(sides == side) for side in ("train", "test", "public"))
+    splits, table = assign_splits(table, dataset), comparable(table)
+    train, test, public = (table.filter(splits == side) for side in ("train", "test", "public"))
 
     def among(rows: pl.DataFrame, others: pl.DataFrame, columns: list[str]) -> pl.DataFrame:
         return rows.join(others, on=columns, how="semi", nulls_equal=True).select(columns)

@@ -6,7 +6,7 @@ import pandera.polars as pa
 import polars as pl
 
 from dplib.data.groups import group_columns
-from dplib.data.schema import enforce, holds
+from dplib.data.series.schema import enforce, holds
 
 
 def validate_records(table: pl.DataFrame, content: dict[str, pa.Column], has_units: bool) -> None:

@@ -6,20 +6,20 @@ import polars as pl
 
 from dplib.data.records.table import comparable, content_columns, input_columns, joined
 from dplib.data.splits import is_held_out
+from dplib.data.table.config import TableDataset
 from dplib.errors import InputError
 from dplib.params.datasets import HashSplit, RecordDataset
-from dplib.params.tables import TableDataset
 
 
 def split_records(table: pl.DataFrame, dataset: RecordDataset) -> dict[str, pl.DataFrame]:
     """Return "train", "test" and, if there is one, "public", each sorted by unit and content."""
-    sides = assign_sides(table, dataset)
+    splits = assign_splits(table, dataset)
     if dataset.public_records:
         keys = split_keys(table, dataset)
-        sides = _cut_public(keys, sides, dataset.public_records, dataset.split)
+        splits = _cut_public(keys, splits, dataset.public_records, dataset.split)
     records = table.drop("side")
     names = ("train", "test", "public") if dataset.has_public else ("train", "test")
-    parts = {name: _sorted(records.filter(sides == name)) for name in names}
+    parts = {name: _sorted(records.filter(splits == name)) for name in names}
     for name, change in (("train", "Lower"), ("test", "Raise")):
         if parts[name].is_empty():
             raise InputError(
@@ -29,7 +29,7 @@ def split_records(table: pl.DataFrame, dataset: RecordDataset) -> dict[str, pl.D
     return parts
 
 
-def assign_sides(table: pl.DataFrame, dataset: RecordDataset) -> pl.Series:
+def assign_splits(table: pl.DataFrame, dataset: RecordDataset) -> pl.Series:
     """Each record's side: that of its file or else by a hash of its unit's id, or of its input."""
     if not table["side"].has_nulls():
         return table["side"]
@@ -64,14 +64,14 @@ def _sorted(records: pl.DataFrame) -> pl.DataFrame:
     return records[comparable(records).select(pl.arg_sort_by(records.columns)).to_series()]
 
 
-def _cut_public(keys: pl.Series, sides: pl.Series, wanted: int, split: HashSplit) -> pl.Series:
+def _cut_public(keys: pl.Series, splits: pl.Series, wanted: int, split: HashSplit) -> pl.Series:
     """Move the training records of the lowest hashes, and the rest of the last one's key."""
     hashes = pl.Series([sha256(f"public:{split.seed}:{key}".encode()).hexdigest() for key in keys])
-    trained = sides == "train"
+    trained = splits == "train"
     ranked = hashes.filter(trained).sort()
     if ranked.is_empty():
-        return sides
+        return splits
     last = ranked[min(wanted, len(ranked)) - 1]
     if last == ranked[-1]:
         raise InputError("`public_records` leaves no record to train on. Lower it.")
-    return sides.clone().set(trained & (hashes <= last), "public")
+    return splits.clone().set(trained & (hashes <= last), "public")

@@ -7,15 +7,15 @@ from functools import partial
 import polars as pl
 
 from dplib.data.groups import group_column
-from dplib.data.numbers import MISSING, note_separator, parse_numbers
-from dplib.data.rows.sheets import Sheet
-from dplib.data.spelling import Clues
+from dplib.data.io.dialect import FormatEvidence
+from dplib.data.io.numbers import MISSING, note_separator, parse_numbers
+from dplib.data.io.sheets import Sheet
+from dplib.data.table.config import TableFormat
 from dplib.params.datasets import fold_label, label_index
-from dplib.params.tables import TableFormat
 
 
 def parse_sheet(
-    sheet: Sheet, format: TableFormat, clues: Clues, counts: Counter[str]
+    sheet: Sheet, format: TableFormat, clues: FormatEvidence, counts: Counter[str]
 ) -> pl.DataFrame:
     """A column for each wanted one. A label is null only where a key says to skip it."""
     note_separator(sheet.rows.separator, sheet.rows.text, sheet.file, clues)
@@ -38,7 +38,7 @@ def parse_sheet(
     return pl.DataFrame(columns)
 
 
-def _numbers(sheet: Sheet, position: int, decimal: str | None, clues: Clues) -> pl.Series:
+def _numbers(sheet: Sheet, position: int, decimal: str | None, clues: FormatEvidence) -> pl.Series:
     # JSON and Parquet hold true numbers, to which no decimal mark applies.
     is_typed = pl.Series([type(cell) in (int, float, Decimal) for cell in sheet.cells(position)])
     text, place = sheet.text(position).replace("", None), partial(sheet.place, position=position)

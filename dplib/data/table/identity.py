@@ -1,59 +1,108 @@
-"""Tell apart the rows of a table without ids, by nothing that another row could change."""
+"""Marks by which a table is known again, in another order or with a column more or less.
 
-import json
+Unrelated tables share common rows, and ids that count from 1. So a row is marked alone only for
+its long numbers, and otherwise in a company that strangers would not have.
+"""
 
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+
+import numpy as np
 import polars as pl
 
-from dplib.data.numbers import MISSING
-from dplib.data.rows.numbering import is_named_for_rows, numbers_rows
-from dplib.data.rows.sheets import Sheet, loose_text
-from dplib.errors import InputError
+from dplib.data.identity import WEAK
+from dplib.data.records.identity import RECORDS_PER_RUN, lowest_hashes, record_marks
+from dplib.data.records.table import input_columns, joined
+from dplib.data.table.config import TableFormat
 from dplib.params.datasets import fold_label
 from dplib.params.fields import fold
-from dplib.params.tables import TableDataset
 
-_ANY_NUMBER = r"(?i)^(?:row ?)?\d[\d.,'\s]*(?:e[+-]?\d+)?$"
-_NUMBERS_ROWS = "numbers the rows, so removing one row would change the others"
+_DISTINCTIVE_DIGITS, _DIGITS_PER_CELL = 12, 6
+_ROWS_PER_CHAIN = 10
+_CHAINS, _LEAST_CHAINS = 4096, 32  # for all choices of columns together, and for each
+_TALLY_BITS = 24
+_CHANCE = 0.001  # that strangers share a mark of one kind
 
 
-def whole_rows(sheet: Sheet, dataset: TableDataset) -> pl.Series:
-    """Each record's filled cells, declared or not, whatever the order of rows and columns.
+def table_marks(
+    format: TableFormat, rows: pl.DataFrame, has_units: bool, most: int | None
+) -> Iterator[str]:
+    """Marks of the declared columns, of each alone, and of all but any one."""
+    columns = [*_hashed_columns(format, rows)]
+    whole = np.sum(columns, axis=0)  # (N,); a sum has no order, and a column can be taken out
+    choices = [whole, *(whole - column for column in columns if len(columns) > 2)]
+    alone = _is_distinctive(rows).to_numpy()
+    yield from lowest_hashes("row", map(str, (whole - columns[-1])[alone]), most)
+    yield from lowest_hashes("tally", filter(None, map(_tally, [*choices, *columns])), None)
+    ids = _hashed("", rows["unit"]) if has_units else None
+    for choice in choices:
+        chains = _chains(choice, ids, max(_CHAINS // len(choices), _LEAST_CHAINS))
+        yield from lowest_hashes("chain", chains, None)
+    weak = _kinds_shared_by_chance(rows)
+    for mark in record_marks(rows, pl.repeat(False, rows.height, eager=True), has_units, most):
+        yield WEAK + mark if mark.partition(":")[0] in weak else mark
 
-    Row numbers are left out by their column's name. To leave them out because they run from 1 to
-    n would let one more row move all the others, so that only gives an error.
+
+def _is_distinctive(rows: pl.DataFrame) -> pl.Series:
+    """Which rows have many digits in numbers that no other row has."""
+    total = pl.repeat(0, rows.height, eager=True)
+    for column in rows.select("^number:.*$"):
+        digits = column.cast(pl.String).str.replace_all(r"e.*|\D", "").str.strip_chars("0")
+        total += digits.str.len_bytes().clip(0, _DIGITS_PER_CELL).fill_null(0) * column.is_unique()
+    return total >= _DISTINCTIVE_DIGITS
+
+
+def _hashed_columns(format: TableFormat, rows: pl.DataFrame) -> Iterator[np.ndarray]:
+    """The inputs and then the label, by their names and not by their places in the lists."""
+    for name in format.numbers:
+        yield _hashed(name, rows[f"number:{name}"])
+    lists = [(name, f"category:{name}", values) for name, values in format.categories.items()]
+    for name, column, values in [*lists, (format.label, "label", format.classes)]:
+        yield _hashed(name, pl.Series(map(fold_label, values)).gather(rows[column]))
+
+
+def _hashed(name: str, cells: pl.Series) -> np.ndarray:
+    name, values = fold(name), cells.to_list()
+    hashes = {cell: sha256(f"{name}|{cell}".encode()).digest()[:8] for cell in set(values)}
+    return np.frombuffer(b"".join(map(hashes.__getitem__, values)), "<u8")
+
+
+def _tally(rows: np.ndarray) -> str | None:
+    """How often each row occurs, if the counts are too varied to come up again by chance."""
+    distinct, counts = np.unique(rows, return_counts=True)
+    # Two Poisson counts near n are equal about once in sqrt(4 pi n). Equal counts may be by design.
+    if np.log2(4 * np.pi * np.unique(counts)).sum() / 2 < _TALLY_BITS:
+        return None
+    return f"{distinct.tolist()}{counts.tolist()}"
+
+
+def _chains(rows: np.ndarray, ids: np.ndarray | None, most: int) -> Iterable[str]:
+    """Neighbours in the order of their hashes, among the rows that occur once.
+
+    Strangers have such a row once too with a chance of at most 1/e, so they rarely have a whole
+    chain, while an export that keeps most of the rows has many.
     """
-    declared = {fold(name) for name in (*dataset.categories, dataset.label)}
-    left_out = {fold(name) for name in dataset.row_numbers or ()} - declared
-    rows: list[list[tuple[str, str]]] = [[] for _ in sheet.records]
-    for written, (name, cells) in zip(sheet.rows.names, sheet.all_columns(), strict=True):
-        if name in left_out or _is_an_index(name):
-            continue
-        texts = pl.Series(map(loose_text, cells), dtype=pl.String)
-        if name not in declared and is_named_for_rows(name):
-            texts = texts.str.replace(_ANY_NUMBER, "")
-        elif name not in declared and numbers_rows(texts):
-            column = written.strip()
-            # Without quotes, YAML takes `#` for a comment.
-            value = column if column.isidentifier() else json.dumps(column, ensure_ascii=False)
-            raise InputError(
-                f"{sheet.file}, column {column!r}: {_NUMBERS_ROWS}, and their side of the split. "
-                f"Set `row_numbers: {value}`. If these are lasting ids, name the column in `unit`."
-            )
-        for row, text in zip(rows, texts, strict=True):
-            if text and text.lower() not in MISSING:
-                row.append((name, fold_label(text)))
-    return pl.Series([ascii(sorted(row)) for row in rows])
+    pools = [rows]
+    if ids is not None:  # a stranger with the same id is likely to have a row that is very common
+        _, inverse, counts = np.unique(rows, return_inverse=True, return_counts=True)
+        pools.append((rows + ids)[4 * counts[inverse] <= len(rows)])
+    for pool in pools:
+        distinct, counts = np.unique(pool, return_counts=True)
+        once = distinct[counts == 1][: most + _ROWS_PER_CHAIN].tolist()
+        for start in range(len(once) - _ROWS_PER_CHAIN + 1):
+            yield str(once[start : start + _ROWS_PER_CHAIN])
 
 
-def refuse_numbered_inputs(sheet: Sheet) -> None:
-    """Without a `unit`, the inputs name a record and decide its side."""
-    for position, (key, name) in enumerate(sheet.wanted.columns):
-        if key == "numbers" and numbers_rows(sheet.text(position)):
-            raise InputError(
-                f"{sheet.file}, column {name!r}: {_NUMBERS_ROWS}. Remove it from `numbers`."
-            )
-
-
-def _is_an_index(name: str) -> bool:
-    """What pandas and R call the index that they write, whatever it holds."""
-    return name in ("", "indexlevel0") or name.partition(".")[0] == "unnamed:0"
+def _kinds_shared_by_chance(rows: pl.DataFrame) -> set[str]:
+    """The kinds of `record_marks` that another sample of such people may have too."""
+    size, copies = rows.height, joined(rows, input_columns(rows)).unique_counts().cast(pl.Float64)
+    alike = (copies * (copies - 1)).sum() / max(size * (size - 1), 1)  # the chance for two rows
+    numbers = rows["unit"].str.replace_all(r"\D", "").cast(pl.Float64, strict=False).drop_nulls()
+    gaps = numbers.unique().sort().diff()
+    ids_count_up = (gaps <= 10).sum() > len(gaps) / 2
+    is_weak = {
+        "unit": ids_count_up and size * alike > _CHANCE,
+        "run": size**2 * alike**RECORDS_PER_RUN > _CHANCE,
+        "all": size * alike > 1,
+    }
+    return {kind for kind in is_weak if is_weak[kind]}

@@ -4,9 +4,9 @@ import pandera.polars as pa
 import polars as pl
 
 from dplib.data.records.schema import label_column, validate_records
-from dplib.data.schema import holds
+from dplib.data.series.schema import holds
+from dplib.data.table.config import TableFormat
 from dplib.errors import InputError
-from dplib.params.tables import TableFormat
 
 
 def validate_table(table: pl.DataFrame, format: TableFormat) -> None:

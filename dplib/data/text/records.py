@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from dplib.data.ids.roster import Roster
-from dplib.data.rows.columns import Rows, Wanted
-from dplib.data.rows.formats import Spelling, each_table
-from dplib.data.rows.sheets import NO_UNIT, CellError, Sheet, as_text
+from dplib.data.io.columns import Rows, Wanted
+from dplib.data.io.formats import Dialect, each_table
+from dplib.data.io.sheets import NO_UNIT, CellError, Sheet, as_text
+from dplib.data.text.config import TextFormat
 from dplib.errors import InputError
-from dplib.params.datasets import TextFormat, fold_label, label_index
+from dplib.params.datasets import fold_label, label_index
 
 
 def scan_records(
     files: list[Path], wanted: Wanted, format: TextFormat, counts: Counter[str], roster: Roster
 ) -> Iterator[list[Any]]:
     """Yield each record's wanted cells, in file order: texts, and an index for the label."""
-    for name, rows in each_table(files, wanted, Spelling(format.encoding, format.quoted), counts):
+    for name, rows in each_table(files, wanted, Dialect(format.encoding, format.quoted), counts):
         before = counts["records"] + counts["unowned_rows"]
         if "unit" in wanted.keys:
             owned = Sheet(name, wanted, rows, [*rows.numbered]).owned(roster, counts)

@@ -3,10 +3,10 @@
 import pandera.polars as pa
 import polars as pl
 
+from dplib.data.io.columns import MAX_TEXT_CHARACTERS
 from dplib.data.records.schema import label_column, validate_records
-from dplib.data.rows.columns import MAX_TEXT_CHARACTERS
-from dplib.data.schema import holds
-from dplib.params.datasets import TextFormat
+from dplib.data.series.schema import holds
+from dplib.data.text.config import TextFormat
 
 
 def enforce_schema(table: pl.DataFrame, format: TextFormat) -> None:

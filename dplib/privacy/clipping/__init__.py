@@ -4,9 +4,9 @@ from dplib.privacy.clipping.allocator import keep_freed_memory
 from dplib.privacy.clipping.blocks import Blocks, hidden_matrices
 from dplib.privacy.clipping.client import Client, Update
 from dplib.privacy.clipping.clipper import Clipper, clipped_sum
+from dplib.privacy.clipping.example_batch import stand_in_like
 from dplib.privacy.clipping.objective import Batch, LossFn
 from dplib.privacy.clipping.ragged import Ragged
-from dplib.privacy.clipping.stand_in import stand_in_like
 from dplib.privacy.clipping.styles import Style
 from dplib.privacy.clipping.tally import ClippedSum
 
@@ -21,7 +21,7 @@ __all__ = [
     "Style",
     "Update",
     "clipped_sum",
+    "example_batch_like",
     "hidden_matrices",
     "keep_freed_memory",
-    "stand_in_like",
 ]

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from dplib.errors import InputError
 from dplib.privacy.clipping.agreement import check_fast_path, tolerance
+from dplib.privacy.clipping.example_batch import ROWS, stand_in_like
 from dplib.privacy.clipping.loop import python_backward
 from dplib.privacy.clipping.objective import Batch, Objective, count_rows
 from dplib.privacy.clipping.precision import full_precision
 from dplib.privacy.clipping.ragged import check_ragged
 from dplib.privacy.clipping.recording import carries_rows_over, record
-from dplib.privacy.clipping.rehearsal import Generators, WithoutChance, perturbed
+from dplib.privacy.clipping.rehearsal import DeterministicMode, Generators, perturbed
 from dplib.privacy.clipping.routes import Route, Unsupported, is_unanimous, plan
-from dplib.privacy.clipping.stand_in import ROWS, stand_in_like
 from dplib.privacy.clipping.state import describe, unchanged
 
 # Rows of the stand-in. All three sets hold the same rows, so they take the same branches.
@@ -34,22 +34,22 @@ class Verdict:
     keeps_rows: bool  # whether the loss was seen to return one value per row
 
 
-def examine(objective: Objective, stand_in: Batch) -> Verdict:
+def examine(objective: Objective, example_batch: Batch) -> Verdict:
     """Check a model on made-up rows. It, and torch's generators, are left as they were."""
-    if count_rows(stand_in) == 0:
+    if count_rows(example_batch) == 0:
         raise InputError(
             "The stand-in has no rows; pass three that differ, or stand_in_like(batch)."
         )
-    check_ragged(stand_in, objective.ragged)
+    check_ragged(example_batch, objective.ragged)
     with _rehearsal(objective):
         if objective.ragged:
-            _check_padding_is_ignored(objective, stand_in)
+            _check_padding_is_ignored(objective, example_batch)
         keeps_rows = False
         try:
-            stand_in = _working(objective, stand_in)
+            example_batch = _working(objective, example_batch)
             keeps_rows = True
             objective = replace(objective, keeps_rows=True)
-            routes = [_checked_route(objective, stand_in)]
+            routes = [_checked_route(objective, example_batch)]
         except InputError:
             raise
         except Unsupported as why:
@@ -58,7 +58,7 @@ def examine(objective: Objective, stand_in: Batch) -> Verdict:
             return Verdict([], f"the checks failed on the stand-in ({_summary(error)})", keeps_rows)
 
         if routes[0].polls:
-            routes += _other_branch(objective, stand_in, routes[0])
+            routes += _other_branch(objective, example_batch, routes[0])
     return Verdict(routes, None, keeps_rows)
 
 
@@ -73,32 +73,32 @@ def _rehearsal(objective: Objective) -> Iterator[None]:
             full_precision(),
             torch.enable_grad(),
             torch.autocast(objective.device.type, enabled=False),
-            WithoutChance(objective.device),
+            DeterministicMode(objective.device),
         ):
             yield
     finally:
         generators.restore()
 
 
-def _working(objective: Objective, stand_in: Batch) -> Batch:
+def _working(objective: Objective, example_batch: Batch) -> Batch:
     """The stand-in or, if the model fails on it, the same with 1 for each integer: a length of 0
     is the usual cause. Either way, a model that keeps state is refused.
     """
     try:
-        _refuse_state(objective, stand_in)
+        _refuse_state(objective, example_batch)
     except InputError:
         raise
     except Exception:
-        stand_in = {
-            k: x if x.is_floating_point() else torch.ones_like(x) for k, x in stand_in.items()
+        example_batch = {
+            k: x if x.is_floating_point() else torch.ones_like(x) for k, x in example_batch.items()
         }
-        _refuse_state(objective, stand_in)
-    return stand_in
+        _refuse_state(objective, example_batch)
+    return example_batch
 
 
-def _refuse_state(objective: Objective, stand_in: Batch) -> None:
+def _refuse_state(objective: Objective, example_batch: Batch) -> None:
     with unchanged(objective.model):  # which names the buffer, if it is one
-        batches = (_rows(objective, stand_in, rows) for rows in (_FEW[:2], _FEW))
+        batches = (_rows(objective, example_batch, rows) for rows in (_FEW[:2], _FEW))
         carries = carries_rows_over(objective, *batches)
     if carries:
         raise InputError(
@@ -107,16 +107,16 @@ def _refuse_state(objective: Objective, stand_in: Batch) -> None:
         )
 
 
-def _check_padding_is_ignored(objective: Objective, stand_in: Batch) -> None:
+def _check_padding_is_ignored(objective: Objective, example_batch: Batch) -> None:
     """A row is as wide as the longest beside it. If that mattered, one unit would move others."""
     precise = replace(objective, autocast=False, keeps_rows=True)
-    alone = [_rows(precise, stand_in, [row]) for row in range(count_rows(stand_in))]
+    alone = [_rows(precise, example_batch, [row]) for row in range(count_rows(example_batch))]
     for key in objective.ragged:
-        width = stand_in[key].shape[1]
+        width = example_batch[key].shape[1]
         if width > 2 and all(row[key].shape[1] == width for row in alone):
             raise InputError(f"No row of the stand-in is padded in {key!r}; make one shorter.")
     try:
-        padded = _losses(replace(precise, ragged={}), stand_in, [*range(len(alone))])
+        padded = _losses(replace(precise, ragged={}), example_batch, [*range(len(alone))])
         bare = torch.cat([precise.losses(row).detach() for row in alone])
     except InputError:
         raise
@@ -133,9 +133,9 @@ def _check_padding_is_ignored(objective: Objective, stand_in: Batch) -> None:
         )
 
 
-def _other_branch(objective: Objective, stand_in: Batch, known: Route) -> list[Route]:
+def _other_branch(objective: Objective, example_batch: Batch, known: Route) -> list[Route]:
     """Language models branch on whether any row is padded, and real batches go both ways."""
-    padded = stand_in_like(stand_in, objective.ragged)
+    padded = stand_in_like(example_batch, objective.ragged)
     masks = [key for key, values in padded.items() if not values.is_floating_point()]
     masks.sort(key=lambda key: "mask" not in key)  # any of them may be it
     unpadded = [padded | {key: torch.ones_like(padded[key])} for key in masks]
@@ -150,44 +150,44 @@ def _other_branch(objective: Objective, stand_in: Batch, known: Route) -> list[R
     return []
 
 
-def _checked_route(objective: Objective, stand_in: Batch) -> Route:
+def _checked_route(objective: Objective, example_batch: Batch) -> Route:
     precise = replace(objective, autocast=False)  # bfloat16's rounding would hide errors
-    own_backward = python_backward(precise.losses(_rows(precise, stand_in, _FEW)))
-    _check_rows_are_independent(precise, stand_in)
+    own_backward = python_backward(precise.losses(_rows(precise, example_batch, _FEW)))
+    _check_rows_are_independent(precise, example_batch)
     if objective.autocast:
         raise Unsupported(_ROUNDS_BY_COMPANY.format("autocast computes in bfloat16"))
     if own_backward:
         raise Unsupported(f"{own_backward} is written in Python, and could mix the rows")
-    route = _route(precise, stand_in)
+    route = _route(precise, example_batch)
     # Outvoted rows would take the other branch alone. It is known to give the same loss only if
     # a row of the stand-in just took it.
-    lone_rows = (record(precise, _rows(precise, stand_in, [row])) for row in _FEW)
+    lone_rows = (record(precise, _rows(precise, example_batch, [row])) for row in _FEW)
     if not all(route.polls) and not any(map(is_unanimous, lone_rows)):
         raise Unsupported(
             "the model branches on the whole batch, and a row alone may go another way"
         )
-    check_fast_path(precise, route, _rows(objective, stand_in, _MORE))
+    check_fast_path(precise, route, _rows(objective, example_batch, _MORE))
     return route
 
 
-def _route(objective: Objective, stand_in: Batch) -> Route:
-    few, more = (record(objective, _rows(objective, stand_in, rows)) for rows in (_FEW, _MORE))
+def _route(objective: Objective, example_batch: Batch) -> Route:
+    few, more = (record(objective, _rows(objective, example_batch, rows)) for rows in (_FEW, _MORE))
     if any(few.values[n].coarse for call in few.calls for n in call.outputs):
         raise Unsupported(_ROUNDS_BY_COMPANY.format("the model casts to half precision"))
-    return plan(few, more, stand_in)
+    return plan(few, more, example_batch)
 
 
-def _rows(objective: Objective, stand_in: Batch, rows: list[int]) -> Batch:
-    return objective.take(stand_in, torch.tensor(rows) % count_rows(stand_in))
+def _rows(objective: Objective, example_batch: Batch, rows: list[int]) -> Batch:
+    return objective.take(example_batch, torch.tensor(rows) % count_rows(example_batch))
 
 
-def _losses(objective: Objective, stand_in: Batch, rows: list[int]) -> Tensor:
-    return objective.losses(_rows(objective, stand_in, rows)).detach()
+def _losses(objective: Objective, example_batch: Batch, rows: list[int]) -> Tensor:
+    return objective.losses(_rows(objective, example_batch, rows)).detach()
 
 
-def _check_rows_are_independent(objective: Objective, stand_in: Batch) -> None:
+def _check_rows_are_independent(objective: Objective, example_batch: Batch) -> None:
     generators, foreign = Generators(objective.device), _foreign_generators()
-    together = _losses(objective, stand_in, _MORE)
+    together = _losses(objective, example_batch, _MORE)
     if _foreign_generators() != foreign:
         raise InputError(
             "The model or loss_fn draws from a generator other than torch's, which is not secret. "
@@ -200,44 +200,44 @@ def _check_rows_are_independent(objective: Objective, stand_in: Batch) -> None:
     limit, rounding = scale * tolerance(objective), scale * 32 * torch.finfo(together.dtype).eps
 
     generators.restore()
-    drift = (_losses(objective, stand_in, _OTHER_COMPANY) - together)[_UNMOVED].abs().max()
+    drift = (_losses(objective, example_batch, _OTHER_COMPANY) - together)[_UNMOVED].abs().max()
     if not drift <= rounding:
         generators.restore()
-        if not (_losses(objective, stand_in, _MORE) - together).abs().max() <= rounding:
+        if not (_losses(objective, example_batch, _MORE) - together).abs().max() <= rounding:
             raise InputError(
                 "The same rows gave different losses twice, so the model or loss_fn keeps state "
                 "between calls or draws from a generator other than torch's. Remove the state, "
                 "and draw with torch or pass the draws in the batch."
             )
     if not drift <= limit:
-        raise _coupling(objective, stand_in)
+        raise _coupling(objective, example_batch)
     if still_random:
         raise Unsupported("the loss draws random numbers in a way that the checks cannot fix")
 
     try:
-        alone = torch.cat([_losses(objective, stand_in, [row]) for row in _FEW])
+        alone = torch.cat([_losses(objective, example_batch, [row]) for row in _FEW])
     except Exception as error:
         raise InputError(
             f"The model or loss_fn fails on a batch of one row ({_summary(error)}). A unit's "
             "gradient must not need other rows; a bare .squeeze() is the usual cause."
         ) from error
     if not (alone - together[: len(_FEW)]).abs().max() <= limit:
-        raise _coupling(objective, stand_in)
+        raise _coupling(objective, example_batch)
     if drift > rounding:
         raise Unsupported("a row's loss changes slightly with the other rows")
     if len(together.unique()) < 2:
         raise Unsupported("the stand-in's rows all have the same loss; pass rows that differ")
 
 
-def _coupling(objective: Objective, stand_in: Batch) -> InputError:
+def _coupling(objective: Objective, example_batch: Batch) -> InputError:
     return InputError(
         "One row's loss depends on the rest of the batch, through "
-        f"{_culprit(objective, stand_in)}. Compute each loss from its own row: no statistics, "
+        f"{_culprit(objective, example_batch)}. Compute each loss from its own row: no statistics, "
         "negatives or mixing across the batch, and no division by its size."
     )
 
 
-def _culprit(objective: Objective, stand_in: Batch) -> str:
+def _culprit(objective: Objective, example_batch: Batch) -> str:
     """The first layer whose output for a row differs between being alone and in company."""
     outputs: list[tuple[str, Tensor]] = []
     names = {module: describe(name, module) for name, module in objective.model.named_modules()}
@@ -250,9 +250,9 @@ def _culprit(objective: Objective, stand_in: Batch) -> str:
     hooks = [module.register_forward_hook(keep) for module in names]
     try:
         with suppress(Exception):
-            _losses(objective, stand_in, _FEW)
+            _losses(objective, example_batch, _FEW)
             together, outputs = outputs, []
-            _losses(objective, stand_in, _FEW[-1:])
+            _losses(objective, example_batch, _FEW[-1:])
             for (name, among), (_, alone) in zip(together, outputs, strict=False):
                 if among.shape == (len(_FEW) * len(alone), *alone.shape[1:]):
                     gap = (among[-len(alone) :] - alone).abs().max()

@@ -15,6 +15,7 @@ from dplib.errors import InputError
 from dplib.privacy.clipping.blocks import Blocks
 from dplib.privacy.clipping.checks import Verdict, examine
 from dplib.privacy.clipping.client import Client, Update
+from dplib.privacy.clipping.example_batch import stand_in_like
 from dplib.privacy.clipping.fast import measure_together
 from dplib.privacy.clipping.gradients import Measured
 from dplib.privacy.clipping.loop import as_measured, measure_alone
@@ -23,7 +24,6 @@ from dplib.privacy.clipping.objective import Batch, LossFn, Objective, count_row
 from dplib.privacy.clipping.precision import Float32Copies, full_precision, widened
 from dplib.privacy.clipping.ragged import Ragged, check_ragged, lengths_of
 from dplib.privacy.clipping.routes import Unsupported
-from dplib.privacy.clipping.stand_in import stand_in_like
 from dplib.privacy.clipping.state import forgetting, refuse_leaky_layers, unchanged
 from dplib.privacy.clipping.styles import Bound, Style
 from dplib.privacy.clipping.tally import ClippedSum, Tally
@@ -228,11 +228,11 @@ def _objective(model: nn.Module, loss_fn: LossFn, autocast: bool = False) -> Obj
     return objective
 
 
-def _verdict(objective: Objective, stand_in: Batch) -> Verdict:
-    if verdict := recall(objective, stand_in):
+def _verdict(objective: Objective, example_batch: Batch) -> Verdict:
+    if verdict := recall(objective, example_batch):
         return verdict
-    verdict = examine(objective, stand_in)
-    remember(objective, stand_in, verdict)
+    verdict = examine(objective, example_batch)
+    remember(objective, example_batch, verdict)
     if verdict.reason:
         logger.warning("Clipping one unit at a time, which is exact but slow: %s.", verdict.reason)
     return verdict

@@ -20,24 +20,26 @@ from dplib.privacy.clipping.objective import Batch, Objective
 class _Memo:
     loss_fn: weakref.ref  # weak, since a loss that closes over its model would keep it alive
     fingerprint: list[Any]
-    stand_in: Batch
+    example_batch: Batch
     verdict: Verdict
 
 
 _MEMOS: dict[int, _Memo] = {}
 
 
-def recall(objective: Objective, stand_in: Batch) -> Verdict | None:
+def recall(objective: Objective, example_batch: Batch) -> Verdict | None:
     memo = _MEMOS.get(id(objective.model))
     if memo is None or memo.loss_fn() != objective.loss_fn:
         return None
-    if memo.fingerprint != _fingerprint(objective, stand_in):
+    if memo.fingerprint != _fingerprint(objective, example_batch):
         return None
-    same = all(torch.equal(memo.stand_in[key], values) for key, values in stand_in.items())
+    same = all(
+        torch.equal(memo.example_batch[key], values) for key, values in example_batch.items()
+    )
     return memo.verdict if same else None
 
 
-def remember(objective: Objective, stand_in: Batch, verdict: Verdict) -> None:
+def remember(objective: Objective, example_batch: Batch, verdict: Verdict) -> None:
     loss_fn, key = objective.loss_fn, id(objective.model)
     reference = weakref.WeakMethod if isinstance(loss_fn, MethodType) else weakref.ref
     try:
@@ -46,18 +48,18 @@ def remember(objective: Objective, stand_in: Batch, verdict: Verdict) -> None:
         return
     if key not in _MEMOS:
         weakref.finalize(objective.model, _MEMOS.pop, key, None)
-    copy = {name: values.detach().clone() for name, values in stand_in.items()}
-    _MEMOS[key] = _Memo(weak, _fingerprint(objective, stand_in), copy, verdict)
+    copy = {name: values.detach().clone() for name, values in example_batch.items()}
+    _MEMOS[key] = _Memo(weak, _fingerprint(objective, example_batch), copy, verdict)
 
 
-def _fingerprint(objective: Objective, stand_in: Batch) -> list[Any]:
+def _fingerprint(objective: Objective, example_batch: Batch) -> list[Any]:
     parameters = objective.model.named_parameters(remove_duplicate=False)
     cells = getattr(objective.loss_fn, "__closure__", None) or ()
     return [
         objective.autocast,
         objective.half,
         dict(objective.ragged),
-        [(key, x.shape, x.dtype, x.device) for key, x in stand_in.items()],
+        [(key, x.shape, x.dtype, x.device) for key, x in example_batch.items()],
         [(name, id(p), p.shape, p.dtype, p.device, p.requires_grad) for name, p in parameters],
         [_settings(module) for module in objective.model.modules()],
         _plain(getattr(objective.loss_fn, "__dict__", {})),

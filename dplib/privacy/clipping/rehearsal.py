@@ -77,7 +77,7 @@ class Generators:
             generator.manual_seed(seed)
 
 
-class WithoutChance(TorchFunctionMode):
+class DeterministicMode(TorchFunctionMode):
     """Turns dropout off, and gives every row the same draws, alone or in company.
 
     `model.eval()` would also skip whatever else the model does only in training.

@@ -53,7 +53,7 @@ def layout_of(batch: Batch) -> dict[str, tuple[torch.dtype, tuple[bool, ...]]]:
     return {key: (x.dtype, tuple(size == 1 for size in x.shape[1:])) for key, x in batch.items()}
 
 
-def plan(few: Recording, more: Recording, stand_in: Batch) -> Route:
+def plan(few: Recording, more: Recording, example_batch: Batch) -> Route:
     """The route that both recordings took. Raises `Unsupported` if the fast path cannot take it."""
     if few.calls != more.calls:
         raise Unsupported("the model's operations change with the number of rows")
@@ -64,7 +64,7 @@ def plan(few: Recording, more: Recording, stand_in: Batch) -> Route:
     steps = (*map(flow.step, few.calls), END)
     if few.losses in flow.mixed:
         raise Unsupported(flow.mixed[few.losses])
-    return Route(steps, layout_of(stand_in), tuple(flow.polls))
+    return Route(steps, layout_of(example_batch), tuple(flow.polls))
 
 
 def is_unanimous(lone_row: Recording) -> bool:

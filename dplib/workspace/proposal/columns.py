@@ -8,9 +8,9 @@ from typing import Self
 import polars as pl
 
 from dplib.data.ids.rounding import are_rounded
-from dplib.data.numbers import FORMULA_ERROR, MISSING, numbers_or_nulls
-from dplib.data.rows.numbering import numbers_rows
-from dplib.data.times import Calendar
+from dplib.data.io.numbering import numbers_rows
+from dplib.data.io.numbers import FORMULA_ERROR, MISSING, numbers_or_nulls
+from dplib.data.io.times import Calendar
 
 MOST_CATEGORIES = 100
 _JUDGED = 500  # cells

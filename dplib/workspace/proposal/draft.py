@@ -7,7 +7,7 @@ from contextlib import redirect_stderr
 from io import StringIO
 from typing import Any, NamedTuple, TypeVar
 
-from dplib.data.kinds import reader_of
+from dplib.data.base import reader_of
 from dplib.errors import InputError
 from dplib.params.fields import fold
 from dplib.params.loading import AnyDataset, parse_dataset, parse_value, remedies_in

@@ -12,15 +12,15 @@ import numpy as np
 import polars as pl
 from PIL import ExifTags, Image
 
+from dplib.data.base import reader_of
 from dplib.data.images import cifar, idx
+from dplib.data.images.config import ImageFormat
 from dplib.data.images.entries import Entry, locate, walk
 from dplib.data.images.formats import PICTURES, is_image, naming, read_batches
 from dplib.data.images.npz import read_arrays
 from dplib.data.images.pictures import FORMATS, MAX_FILE_BYTES
-from dplib.data.kinds import reader_of
 from dplib.errors import InputError
 from dplib.params.fields import fold
-from dplib.params.images import ImageFormat
 from dplib.params.loading import parse
 from dplib.workspace.proposal.columns import Column
 from dplib.workspace.proposal.draft import Draft, Line

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from dplib.data.kinds import reader_of
+from dplib.data.base import reader_of
 from dplib.ledger.accounts import Account, accounts_with, check_not_moved
 from dplib.ledger.budget import Budget, BudgetError, Cost, ThresholdError
 from dplib.ledger.charges import ID_RULES

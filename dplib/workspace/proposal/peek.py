@@ -9,8 +9,9 @@ from itertools import islice, zip_longest
 
 import polars as pl
 
-from dplib.data.cells import PADDING, SEPARATORS, refuse_too_wide
-from dplib.data.files import (
+from dplib.data.io.cells import SEPARATORS, refuse_too_wide
+from dplib.data.io.columns import Wanted
+from dplib.data.io.files import (
     JSON_SUFFIXES,
     MAX_TITLE_LINES,
     PARQUET_SUFFIXES,
@@ -19,9 +20,9 @@ from dplib.data.files import (
     open_sources,
     undecodable,
 )
-from dplib.data.rows.columns import Wanted
-from dplib.data.rows.formats import is_pairs, read_rows, wording_errors
-from dplib.data.rows.sheets import loose_text
+from dplib.data.io.formats import is_pairs, read_rows, wording_errors
+from dplib.data.io.parse_cache import PADDING
+from dplib.data.io.sheets import loose_text
 from dplib.errors import InputError
 from dplib.workspace.proposal.columns import Column
 

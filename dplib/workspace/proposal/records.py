@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from dplib.data.files import find_files
+from dplib import extras as extras
 from dplib.data.ids.roster import Roster
-from dplib.data.rows.columns import Wanted
-from dplib.data.rows.formats import Spelling
-from dplib.data.rows.sheets import loose_text, read_sheets
+from dplib.data.io.columns import Wanted
+from dplib.data.io.files import find_files
+from dplib.data.io.formats import Dialect
+from dplib.data.io.sheets import loose_text, read_sheets
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label
 from dplib.params.fields import fold
-from dplib.text import libraries
 from dplib.workspace.proposal.agreement import doubt_unless_shared, halves
 from dplib.workspace.proposal.columns import MOST_CATEGORIES, Column
 from dplib.workspace.proposal.draft import Draft, Line
@@ -133,7 +133,7 @@ def read_columns(path: str, first: Peek, draft: Draft) -> list[Column]:
         raise InputError(f"{path}: no column has a name of its own. Add a header row.")
     layouts = () if first.has_header else (tuple(first.names),)
     wanted = Wanted((), layouts).plus("columns", names)
-    spelling = Spelling(draft.get("encoding"), draft.get("quoted"), draft.get("decimal"))
+    spelling = Dialect(draft.get("encoding"), draft.get("quoted"), draft.get("decimal"))
     cells: list[list[str]] = [[] for _ in names]
     for sheet in read_sheets(find_files(path), wanted, spelling, Counter()):
         for position, column in enumerate(cells):
@@ -243,8 +243,8 @@ def _plan_text(draft: Draft, workload: str) -> None:
     draft.experiment["model"] = Line(model, offline)
     if draft.get("unit"):
         draft.experiment["records_per_unit"] = Line(2, "of each sampled unit, in a step")
-    if libraries.missing_libraries():
-        draft.warnings.append(f"Before `dvc repro`, {libraries.REMEDY}")
+    if extras.missing_libraries():
+        draft.warnings.append(f"Before `dvc repro`, {extras.REMEDY}")
 
 
 def _read_inputs(draft: Draft, columns: list[Column], unit: Column | None) -> None:

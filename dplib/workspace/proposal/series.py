@@ -8,13 +8,13 @@ from typing import Any
 
 import polars as pl
 
-from dplib.data.clocks import day_columns
 from dplib.data.ids.totals import is_summary
-from dplib.data.quality import doubts
+from dplib.data.quality import quality_warnings
+from dplib.data.series.clocks import day_columns
+from dplib.data.series.config import SeriesDataset
 from dplib.errors import InputError
-from dplib.params.datasets import SeriesDataset
 from dplib.params.fields import format_duration, parse_duration
-from dplib.params.series import steps_per_period
+from dplib.workloads.diffusion.config import steps_per_period
 from dplib.workspace.proposal.columns import Column, times_of
 from dplib.workspace.proposal.draft import Draft, Line
 from dplib.workspace.proposal.headers import (
@@ -366,7 +366,7 @@ def _size(draft: Draft, figures: dict[str, Any], interval: timedelta | None) -> 
             "Some times have several differing readings, which are averaged. If that is the hour "
             "that the clock repeats in autumn, name its zone, like `timezone: Europe/London`."
         )
-    draft.warnings += [f"In the whole data, {doubt}." for doubt in doubts(figures)]
+    draft.warnings += [f"In the whole data, {doubt}." for doubt in quality_warnings(figures)]
     # A fault is rare, and a home with solar panels exports every sunny day.
     if 200 * figures["negatives"] > figures["readings"]:
         draft.fact("negative", "keep", "many readings are below zero, as exports to the grid are")

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
-from dplib.data.files import find_files, open_sources
+from dplib.data.io.files import find_files, open_sources
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label, label_index
 from dplib.privacy.votes import Histograms

@@ -212,8 +212,8 @@ def test_a_branch_that_the_stand_in_did_not_take_goes_to_the_loop(branch, caplog
 def test_batches_with_and_without_padding_both_stay_on_the_fast_path(caplog):
     _, model, padded, loss = models.build("GPT-2 with padding")
     full = models.text() | {"attention_mask": torch.ones_like(padded["attention_mask"])}
-    for stand_in in (padded, full):
-        clipper = Clipper(model, loss, stand_in, clip_norm=0.1)
+    for example_batch in (padded, full):
+        clipper = Clipper(model, loss, example_batch, clip_norm=0.1)
         assert_exact(clipper, model, full, loss)
         assert_exact(clipper, model, {key: x[:, :4] for key, x in padded.items()}, loss)
     assert "one unit at a time" not in caplog.text

@@ -39,8 +39,8 @@ def guarded(model, batch):
 )
 def test_one_row_among_1023_alike_moves_the_sum_by_a_clip_norm(dtype, autocast, scales):
     model, row = network().to(dtype), torch.randn(1, 3, 32).to(dtype)
-    alike, stand_in = row.expand(1023, -1, -1), stand_in_like({"x": row})
-    clipper = Clipper(model, guarded, stand_in, clip_norm=CLIP_NORM, autocast=autocast)
+    alike, example_batch = row.expand(1023, -1, -1), stand_in_like({"x": row})
+    clipper = Clipper(model, guarded, example_batch, clip_norm=CLIP_NORM, autocast=autocast)
     without = clipper({"x": alike}).gradients
     for scale in scales:
         moved = distance(clipper({"x": torch.cat([scale * row, alike])}).gradients, without)

@@ -26,7 +26,7 @@ def text():
     }
 
 
-def text_stand_in():
+def text_example_batch():
     return {key: values[[0, 1, 2]] for key, values in text().items()}
 
 
@@ -44,7 +44,7 @@ def recurrent():
 @pytest.mark.parametrize("microbatch_size", [None, 1, 2, 3])
 def test_a_language_model_gets_the_uncut_sum_and_stays_fast(units, microbatch_size, caplog):
     model, batch = gpt2().double(), text()
-    clipper = Clipper(model, next_token, text_stand_in(), clip_norm=0.1, ragged=TEXT)
+    clipper = Clipper(model, next_token, text_example_batch(), clip_norm=0.1, ragged=TEXT)
     result = clipper(batch, units, microbatch_size)
     expected = reference_sum(model, next_token, batch, 0.1, units)
     assert relative_error(result.gradients, expected) < 1e-9
@@ -99,9 +99,9 @@ def test_two_lengths_are_padded_less_than_by_any_one_sort():
     ],
 )
 def test_what_would_let_one_row_change_another_is_refused(loss, ragged, lengths, message):
-    stand_in = {"x": torch.randint(VOCABULARY, (3, 6)), "length": torch.tensor(lengths)}
+    example_batch = {"x": torch.randint(VOCABULARY, (3, 6)), "length": torch.tensor(lengths)}
     with pytest.raises(dplib.InputError, match=message):
-        Clipper(tied(), loss, stand_in, clip_norm=1.0, ragged=ragged)
+        Clipper(tied(), loss, example_batch, clip_norm=1.0, ragged=ragged)
 
 
 def test_fit_checks_the_loss_against_the_padding_of_the_data():

@@ -19,11 +19,11 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 import numpy as np
+from dplib.data.notes import simulate_notes
+from dplib.data.simulator import simulate_load
 from PIL import Image
 from ruamel.yaml import YAML
 
-from dplib.data.notes import simulate_notes
-from dplib.data.simulator import simulate_load
 from tests.workloads import OWN_MODEL, QUICK, WORKLOADS, write_csv
 
 HERE = Path(__file__).resolve().parent

@@ -1,0 +1,1 @@
+"""Files, and the tables, numbers and times in them."""

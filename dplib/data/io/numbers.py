@@ -1,0 +1,131 @@
+"""Read a column of numbers, however they are spelt."""
+
+import re
+from collections.abc import Callable
+
+import polars as pl
+
+from dplib.data.io.dialect import Clue, FormatEvidence
+from dplib.data.io.parse_cache import ParseCache, trimmed
+from dplib.errors import InputError
+
+MISSING = ["null", "na", "n/a", "#n/a", "nan", "none", "?", "-", "--", "\\n"]
+FORMULA_ERROR = r"^#[a-z/0]+[!?]$"  # such as #DIV/0!, which a workbook gives as an empty cell
+_POINT_CELL = re.compile(r"; *-?0\.\d+ *[;\n]")
+_SPACES = "[ '\u00a0\u2019\u202f]"
+
+
+def _pattern(decimal: str, thousands: str) -> str:
+    whole = rf"(?:\d*|[1-9]\d{{0,2}}(?:(?:{thousands}|{_SPACES})\d{{3}})+)"
+    return rf"^[+-]?{whole}(?:{decimal}\d*)?(?:[eE][+-]?\d+)?$"
+
+
+def _signs(mark: str, sure: Clue, doubtful: Clue, other: Clue) -> list[tuple[Clue, pl.Expr]]:
+    shows = pl.col("text").str.contains
+    two_way = shows(rf"^[+-]?[1-9]\d{{0,2}}{mark}\d{{3}}$")
+    # A decimal mark is the last mark in a number, and occurs once.
+    one_way = shows(rf"^[^{mark}]*{mark}[^.,]*$") & ~two_way
+    return [(sure, one_way), (doubtful, two_way), (other, shows(rf"{mark}\d{{3}}{mark}"))]
+
+
+# A plain number can show only the first two.
+_SIGNS = [
+    *_signs(r"\.", "point", "point or thousands", "comma"),
+    *_signs(",", "comma", "comma or thousands", "point"),
+]
+
+
+def parse_numbers(
+    text: pl.Series, place: Callable[[int], str], decimal: str | None, clues: FormatEvidence
+) -> pl.Series:
+    """Return Float64, null where the cell says that it is missing. `place` points at a row."""
+    if text.dtype.is_numeric():
+        return text.cast(pl.Float64)
+    text = text.cast(pl.String)
+    numbers = text.cast(pl.Float64, strict=False)
+    is_odd = numbers.is_null() & text.is_not_null()
+    if decimal == "comma":
+        is_odd |= text.str.contains(".", literal=True).fill_null(False)
+    if decimal is None and not {"point", "point or thousands"} <= clues.places.keys():
+        plain = numbers.is_not_null().arg_true()
+        _note_clues(text.gather(plain), lambda at: place(plain[at]), clues, _SIGNS[:2])
+    if not is_odd.any():
+        return numbers
+    rows = is_odd.arg_true()
+    odd = _read_odd(text.gather(rows), lambda at: place(rows[at]), decimal, clues)
+    return numbers.scatter(rows, odd)
+
+
+def numbers_or_nulls(text: pl.Series, decimal: str | None) -> pl.Series:
+    """Read trimmed cells, with no complaint about those that are no numbers."""
+    plain = pl.col("text").cast(pl.Float64, strict=False)
+    if decimal == "comma":
+        plain = pl.when(~pl.col("text").str.contains(".", literal=True)).then(plain)
+    spelt = text.str.replace("\u2212", "-", literal=True).to_frame("text")
+    return spelt.select(pl.coalesce(plain, _respell(decimal))).to_series()
+
+
+def note_separator(separator: str, rows: str, file: str, clues: FormatEvidence) -> None:
+    """Semicolons put a point in doubt, unless the `rows`, unused columns included, settle it."""
+    if separator == ";":
+        clues.places.setdefault("semicolons", file)
+        is_settled = clues.places.keys() & {"point", "comma", "point in any column"}
+        if not is_settled and _POINT_CELL.search(rows):
+            clues.places["point in any column"] = file
+
+
+def _read_odd(
+    cells: pl.Series, place: Callable[[int], str], decimal: str | None, clues: FormatEvidence
+) -> pl.Series:
+    """Padded numbers, those with other marks, and words for a missing one."""
+    spellings = ParseCache(lambda text: trimmed(text).to_frame("text"))
+    rows = spellings.rows_of(cells)
+    text = spellings.meanings["text"]
+
+    def first_place(spelling: int) -> str:
+        return place((rows == spelling).arg_true()[0])
+
+    if decimal is None:
+        _note_clues(text, first_place, clues, _SIGNS)
+    numbers = numbers_or_nulls(text, decimal)
+    word = text.str.to_lowercase()
+    is_missing = word.is_in(MISSING) | word.str.contains(FORMULA_ERROR)
+    wrong = numbers.is_null() & ~is_missing.fill_null(True)
+    if wrong.any():
+        rule = f"with a decimal {decimal} (`decimal`)" if decimal else "without a unit or a note"
+        raise InputError(
+            f"{place(wrong.gather(rows).arg_true()[0])}: is not a number. "
+            f"Write it {rule}, or leave the cell empty."
+        )
+    return numbers.gather(rows)
+
+
+def _respell(decimal: str | None) -> pl.Expr:
+    text = pl.col("text")
+    ways = {
+        "comma": pl.when(text.str.contains(_pattern(",", r"\."))).then(
+            text.str.replace_all(rf"\.|{_SPACES}", "").str.replace(",", ".", literal=True)
+        ),
+        "point": pl.when(text.str.contains(_pattern(r"\.", ","))).then(
+            text.str.replace_all(f",|{_SPACES}", "")
+        ),
+    }
+    if decimal:
+        return ways[decimal].cast(pl.Float64, strict=False)
+    # A lone point is a decimal point here too, as it is for numbers that needed no respelling.
+    has_comma = text.str.contains(",", literal=True)
+    either = pl.coalesce(pl.when(has_comma).then(ways["comma"]), ways["point"], ways["comma"])
+    return either.cast(pl.Float64, strict=False)
+
+
+def _note_clues(
+    text: pl.Series,
+    place: Callable[[int], str],
+    clues: FormatEvidence,
+    signs: list[tuple[Clue, pl.Expr]],
+) -> None:
+    for clue, sign in signs:
+        if clue not in clues.places:
+            found = text.to_frame("text").select(sign).to_series()
+            if found.any():
+                clues.places[clue] = place(found.arg_true()[0])

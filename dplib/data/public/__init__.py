@@ -1,0 +1,1 @@
+"""The recipes' public data, and how it is downloaded."""

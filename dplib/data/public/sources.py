@@ -1,0 +1,107 @@
+"""Bring a recipe's public files into a workspace, from a local folder or from their publisher."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from dplib.data.io.transfer import copy_into, find_packed, write_whole
+from dplib.data.public.download import cache_folder, download
+from dplib.data.public.images import fetch_cifar, fetch_fashion, fetch_idx
+from dplib.data.public.london import lay_out_groups, write_day_rows
+from dplib.data.public.texts import CORPORA, fetch_corpus
+from dplib.data.simulated.power_meter import write_power_meter
+from dplib.errors import InputError
+
+ETT_URL = "https://raw.githubusercontent.com/zhouhaoyi/ETDataset/main/ETT-small"
+ETT_SHA256 = {
+    "ETTh1.csv": "f18de3ad269cef59bb07b5438d79bb3042d3be49bdeecf01c1cd6d29695ee066",
+    "ETTm1.csv": "6ce1759b1a18e3328421d5d75fadcb316c449fcd7cec32820c8dafda71986c9e",
+}
+LONDON_PAGE = "https://data.london.gov.uk/dataset/smartmeter-energy-use-data-in-london-households"
+LONDON_URL = (
+    "https://data.london.gov.uk/download/vqm0d/04feba67-f1a3-4563-98d0-f3071e3d56d1/"
+    "Partitioned%20LCL%20Data.zip"
+)
+# The publisher gives no checksum. Several users of the archive have recorded this one.
+LONDON_SHA256 = "149a6a9c43c622fd0a14b7d11be055665317d3018d9fb7e1043bd51420bfaea5"
+_LONDON_ARCHIVE = "Partitioned LCL Data.zip"
+_LONDON_SLICE = "lcl_2013q1_day_rows.csv"
+
+
+def fetch(recipe: str, data_dir: Path, data_from: Path | None) -> str | None:
+    """Put a recipe's files under `data_dir`, keeping any already there; return a note or None."""
+    # A recipe like NAME-paper or NAME-study has the files of NAME.
+    name = next((name for name in _RECIPES if f"{recipe}-".startswith(f"{name}-")), None)
+    if name is None:
+        raise InputError(f"Recipe {recipe!r} has no files; choose from {', '.join(_RECIPES)}.")
+    if data_from is not None and not data_from.is_dir():
+        raise InputError(f"{data_from}: no such folder. Correct --data-from.")
+    return _RECIPES[name](data_dir, data_from)
+
+
+def _fetch_ett(data_dir: Path, data_from: Path | None) -> None:
+    for name, sha256 in ETT_SHA256.items():
+        if find_packed(name, data_dir):
+            continue
+        remedy = f"Get it from {ETT_URL}/{name}, put it in FOLDER/ett, and pass --data-from FOLDER."
+        if data_from is None:
+            download(f"{ETT_URL}/{name}", sha256, data_dir / name, remedy)
+        elif source := find_packed(name, data_from / "ett", data_from):
+            copy_into(source, data_dir)
+        else:
+            raise InputError(f"{data_from}: has no ett/{name}. {remedy}")
+
+
+def _fetch_adaln(data_dir: Path, data_from: Path | None) -> None:
+    _fetch_ett(data_dir, data_from)
+    if not (data_dir / "meter.csv").exists():
+        write_whole(data_dir / "meter.csv", write_power_meter)
+
+
+def _fetch_london(data_dir: Path, data_from: Path | None) -> str:
+    note = _fetch_london_readings(data_dir, data_from)
+    return f"{note} {lay_out_groups(data_dir, data_from)}".strip()
+
+
+def _fetch_london_readings(data_dir: Path, data_from: Path | None) -> str:
+    folder = data_dir / "london"
+    note = "Using a slice of Low Carbon London: about 1,000 households, January to March 2013."
+    if find_packed(_LONDON_SLICE, folder):
+        return note
+    target = folder / f"{_LONDON_SLICE}.gz"
+    remedy = (
+        f"Get {_LONDON_ARCHIVE!r} (800 MB) from {LONDON_PAGE}, put it in "
+        "FOLDER/london_smart_meters, and pass --data-from FOLDER."
+    )
+    if data_from is None:
+        # The archive is outside data/, which DVC would copy, and outlives a failed conversion.
+        archive = cache_folder() / _LONDON_ARCHIVE
+        download(LONDON_URL, LONDON_SHA256, archive, remedy)
+        write_whole(target, partial(write_day_rows, archive))
+        return f"{note} The whole archive is kept at {archive}, and may be deleted."
+    places = (data_from / "london_smart_meters", data_from)
+    if source := find_packed(_LONDON_SLICE, *places):
+        copy_into(source, folder)
+    elif local := find_packed(_LONDON_ARCHIVE, *places):
+        write_whole(target, partial(write_day_rows, local))
+    else:
+        raise InputError(f"{data_from}: has no london_smart_meters/{_LONDON_SLICE}. {remedy}")
+    return note
+
+
+def _fetch_nothing(data_dir: Path, data_from: Path | None) -> None:
+    """DVC needs something to track."""
+    data_dir.mkdir(parents=True, exist_ok=True)
+    (data_dir / "README.md").write_text("This recipe simulates its data from params.yaml.\n")
+
+
+_RECIPES: dict[str, Callable[[Path, Path | None], str | None]] = {
+    "ett": _fetch_ett,
+    "adaln": _fetch_adaln,
+    "london": _fetch_london,
+    "mnist": partial(fetch_idx, "mnist"),
+    "fashion-mnist": fetch_fashion,
+    "cifar10": fetch_cifar,
+    "two-patch": _fetch_nothing,
+    **{name: partial(fetch_corpus, name) for name in CORPORA},
+}

@@ -1,0 +1,229 @@
+"""Put one unit's readings on the calendar grid. Nothing here ever sees a second unit.
+
+Times are microseconds since the epoch, and NaN is a missing value. Sums are taken in sorted
+order, so the result does not depend on the order of the rows.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from datetime import timedelta
+
+import numpy as np
+
+from dplib.data.io.zones import repeated_times, share_repeated
+from dplib.data.series.config import SeriesFormat
+from dplib.data.series.registers import gains, seems_cumulative
+from dplib.params.fields import format_duration
+
+MAX_GAP_YEARS = 5
+# A grid may always have this many steps; beyond it, only so many for each row.
+FREE_STEPS, MAX_STEPS_PER_ROW = 100_000, 100
+_MINUTE = 60_000_000
+_DAY = 24 * 60 * _MINUTE
+_YEAR = 366 * _DAY
+# Fewer equal gaps than this may be chance: a sparse unit, not a slow meter.
+_CONVINCING_GAPS = 8
+_FEW_CONFLICTS = 20
+
+
+class UnitError(Exception):
+    """A unit breaks a rule at some time. The caller finds the line; the text quotes nothing."""
+
+    def __init__(self, message: str, time: int) -> None:
+        super().__init__(message)
+        self.time = time
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One unit's series."""
+
+    first_step: int  # in steps since the epoch
+    values: np.ndarray  # (channels, steps)
+    seems_coarse: bool  # no two rows are within one step, but they are too few to be sure
+
+    @property
+    def steps(self) -> int:
+        return self.values.shape[1]
+
+
+def microseconds(duration: timedelta) -> int:
+    return duration // timedelta(microseconds=1)
+
+
+def too_coarse(format: SeriesFormat) -> str:
+    return (
+        f"readings are further apart than `frequency` ({format_duration(format.frequency)}). "
+        "Set `frequency` to their interval or more; if they are merely sparse, set `interval`."
+    )
+
+
+def _several_series(format: SeriesFormat) -> str:
+    remedy = "Remove `layout`, and name" if format.layout else "Name"
+    return (
+        "most times have several differing readings, so this is not a single series. "
+        f"{remedy} the column that tells the series apart in `unit`."
+    )
+
+
+def place_on_grid(
+    times: np.ndarray, channels: np.ndarray, format: SeriesFormat, counts: Counter[str]
+) -> Grid:
+    """Clean and resample one unit's rows, which are given in order of time."""
+    step, first_time = microseconds(format.frequency), int(times[0])
+    gaps = _gaps(times)
+    _refuse_stray_dates(times, gaps, step)
+    if (times // _MINUTE * _MINUTE != times).any() and _is_slow(gaps, format):
+        # A meter's clock drifts: 00:59:58 belongs to the hour that starts at 01:00.
+        exact_times, times = times, (times + _MINUTE // 2) // _MINUTE * _MINUTE
+        counts["rounded_times"] += int(np.count_nonzero(times != exact_times))
+        gaps = _gaps(times)
+    interval = _interval(gaps, format, first_time)
+    counts["unknown_intervals"] += interval is None and format.aggregate == "sum"
+    twins = repeated_times(times, format)
+
+    # An interval that ends at 01:00 lies in the hour before, as does a register's last reading.
+    shift = int(format.time_marks == "end")
+    span = [times[0], times[-1], *(twin for _, twin in twins)]
+    first_step = int((min(span) - shift) // step)
+    last_step = max(first_step, (max(span) - shift - format.cumulative) // step)
+    grid = np.full((len(channels), last_step - first_step + 1), np.nan)
+    for row, values in zip(grid, channels, strict=True):
+        at, readings = _drop_missing(times, values, format, counts)
+        at, readings, shared = share_repeated(at, readings, twins, format.cumulative)
+        counts["repeated_times"] += shared
+        at, readings, conflicts = _merge_repeats(at, readings, counts)
+        if (format.layout or not format.unit) and conflicts > max(_FEW_CONFLICTS, len(at) / 2):
+            # Averaging many households into one series would also protect the wrong unit.
+            raise UnitError(_several_series(format), first_time)
+        _resample(row, at - (first_step * step + shift), readings, interval, format, counts)
+    return Grid(first_step, grid, interval is None and gaps.size > 0 and gaps.min() > step)
+
+
+def _resample(
+    row: np.ndarray,
+    times: np.ndarray,
+    readings: np.ndarray,
+    interval: int | None,
+    format: SeriesFormat,
+    counts: Counter[str],
+) -> None:
+    """Fill one channel's `row`, from `times` that count from its start."""
+    step = microseconds(format.frequency)
+    steps = times // step
+    sizes = np.bincount(steps, minlength=len(row))[: len(row)]
+    filled = int(np.count_nonzero(sizes))
+    counts["empty_steps"] += len(row) - filled
+    if format.cumulative:
+        whole, gain, is_sound = gains(times, readings, step, interval, format.keeps_negatives)
+        row[whole[is_sound]] = gain[is_sound]
+        counts["partial_steps"] += filled - len(whole)
+        counts["register_faults"] += int(np.count_nonzero(~is_sound))
+        return
+    totals = np.bincount(steps, weights=readings, minlength=len(row))
+    if format.aggregate == "mean":
+        np.divide(totals, sizes, out=row, where=sizes > 0)
+        return
+    whole = _whole_steps(times, steps, sizes, step, interval)
+    np.copyto(row, totals, where=whole)
+    counts["partial_steps"] += filled - int(np.count_nonzero(whole))
+    counts["rising_series"] += int(seems_cumulative(readings))
+
+
+def _gaps(times: np.ndarray) -> np.ndarray:
+    gaps = np.diff(times)
+    return gaps if gaps.all() else gaps[gaps > 0]
+
+
+def _is_slow(gaps: np.ndarray, format: SeriesFormat) -> bool:
+    if format.interval:
+        return microseconds(format.interval) >= 4 * _MINUTE
+    return gaps.size > 0 and bool(np.median(gaps) >= 4 * _MINUTE)
+
+
+def _refuse_stray_dates(times: np.ndarray, gaps: np.ndarray, step: int) -> None:
+    steps, rows = (times[-1] - times[0]) // step, len(gaps) + 1
+    if gaps.max(initial=0) > MAX_GAP_YEARS * _YEAR:
+        rule = f"is over {MAX_GAP_YEARS} years away from the rest of its unit's rows"
+    elif steps > max(FREE_STEPS, MAX_STEPS_PER_ROW * rows):
+        rule = f"stretches its unit to over {FREE_STEPS:,} steps, nearly all of them empty"
+    else:
+        return
+    # The stray is on the side of the gap that has fewer rows.
+    widest = int(np.diff(times).argmax())
+    stray = widest if widest + 1 < len(times) / 2 else widest + 1
+    raise UnitError(f"the date {rule}. Correct it, or remove the row.", int(times[stray]))
+
+
+def _interval(gaps: np.ndarray, format: SeriesFormat, time: int) -> int | None:
+    """The declared interval, or else the commonest gap between rows that divides a step."""
+    if format.interval:
+        return microseconds(format.interval)
+    if not gaps.size:
+        return None
+    step = microseconds(format.frequency)
+    lengths, tallies = np.unique(gaps, return_counts=True)
+    if tallies.max() >= _CONVINCING_GAPS:
+        usual = lengths[tallies.argmax()]
+        if usual > step:
+            raise UnitError(f"this unit's {too_coarse(format)}", time)
+        if usual >= _DAY and format.timezone:
+            raise UnitError("daily readings have no clock to convert. Remove `timezone`.", time)
+        if step % usual and format.aggregate == "sum":
+            raise UnitError(
+                "this unit's readings cannot be summed, since their interval does not divide "
+                f"`frequency` ({format_duration(format.frequency)}). Set it to a multiple of "
+                "theirs; if their times are merely inexact, set `interval`.",
+                time,
+            )
+    divides = step % lengths == 0
+    return int(lengths[divides][tallies[divides].argmax()]) if divides.any() else None
+
+
+def _drop_missing(
+    times: np.ndarray, values: np.ndarray, format: SeriesFormat, counts: Counter[str]
+) -> tuple[np.ndarray, np.ndarray]:
+    # Models compute in float32, where a larger number is infinite.
+    present = np.abs(values) <= np.finfo(np.float32).max
+    counts["readings"] += len(values)
+    counts["empty_cells"] += int(np.count_nonzero(~present))
+    if not format.keeps_negatives:
+        negative = present & (values < 0)
+        counts["negatives"] += int(np.count_nonzero(negative))
+        present &= ~negative
+    return (times, values) if present.all() else (times[present], values[present])
+
+
+def _merge_repeats(
+    times: np.ndarray, values: np.ndarray, counts: Counter[str]
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Leave at each time the mean of the distinct readings, and count the times with several."""
+    new_time = np.append(True, times[1:] != times[:-1])
+    if new_time.all():
+        return times, values, 0
+    values = values[np.lexsort((values, times))]
+    distinct = new_time | np.append(True, values[1:] != values[:-1])
+    which = np.cumsum(new_time[distinct]) - 1
+    sizes = np.bincount(which)
+    counts["duplicates"] += int(np.count_nonzero(~distinct))
+    conflicts = int(np.count_nonzero(sizes > 1))
+    counts["conflicts"] += conflicts
+    return times[new_time], np.bincount(which, weights=values[distinct]) / sizes, conflicts
+
+
+def _whole_steps(
+    times: np.ndarray, steps: np.ndarray, sizes: np.ndarray, step: int, interval: int | None
+) -> np.ndarray:
+    """Mark the steps in which every interval holds the same number of readings, at least one.
+
+    That number is above one where a meter ran faster for a while.
+    """
+    if interval is None or not times.size:
+        return np.zeros(len(sizes), dtype=bool)
+    moves_on = np.diff(times // interval) > 0
+    if moves_on.all():
+        return sizes == step // interval
+    starts = np.flatnonzero(np.append(True, moves_on))
+    per_interval = np.diff(starts, append=len(times))
+    has_share = per_interval * (step // interval) == sizes[steps[starts]]
+    return np.bincount(steps[starts][has_share], minlength=len(sizes)) == step // interval

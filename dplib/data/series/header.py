@@ -1,0 +1,184 @@
+"""Find the wanted columns in a header, and lay out where each part of a reading is."""
+
+import difflib
+import re
+import unicodedata
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+
+from dplib.data.ids.totals import is_summary
+from dplib.data.io.parse_cache import PADDING
+from dplib.data.series.clocks import as_ends, clock_columns, period_columns
+from dplib.data.series.config import SeriesFormat
+from dplib.errors import InputError
+from dplib.params.fields import fold
+
+_UNNAMED = re.compile(r"(unnamed:\d+)?")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each part of a reading is, by position in the header."""
+
+    names: list[str]
+    time: list[int]
+    values: list[int]
+    unit: int | None = None
+    groups: dict[str, int] = field(default_factory=dict)  # by declared name
+    spare_clock: int | None = None  # an unused column that may hold the time of day
+    # With one day per row: each value column's time of day or, if they are numbered, the time
+    # from midnight to its start. The two differ on a day when the clock changes.
+    clocks: list[timedelta] = field(default_factory=list)
+    is_numbered: bool = False
+    ids: list[str] = field(default_factory=list)  # with one column per unit: each value column's
+
+    @property
+    def used(self) -> list[int]:
+        positions = [self.unit, *self.time, *self.values, *self.groups.values()]
+        return sorted({position for position in positions if position is not None})
+
+    def column(self, position: int) -> str:
+        """Point at a column, by its number where its name is an id."""
+        is_id = self.ids and position not in self.time
+        if is_id:
+            return f"column {position + 1} (a unit's, unless it is in `other_columns`)"
+        return f"column {self.names[position]!r}"
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The columns that the settings name."""
+
+    format: SeriesFormat
+    groups: tuple[str, ...] = ()
+
+    def absent_from(self, names: list[str]) -> list[tuple[str, str]]:
+        """The (key, column) pairs that a candidate header lacks."""
+        if self.format.layout:
+            present = {*map(fold, self._with_named_time(names))} if len(names) > 1 else set()
+            return [
+                ("time", name) for name in self.format.time_columns if fold(name) not in present
+            ]
+        present = {fold(name) for name in names}
+        by_day = len(self.format.values) == 1 and (clock_columns(names) or period_columns(names))
+        return [
+            (key, column)
+            for key, column in self._columns()
+            if fold(column) not in present and not (key == "values" and by_day)
+        ]
+
+    def locate(self, names: list[str], file: str) -> Layout:
+        """Lay the wanted columns over a header, or say which are missing."""
+        if self.absent_from(names):
+            raise InputError(f"{file}: {self._explain_absence(names)}")
+        format, names = self.format, [name.strip() for name in names]
+        if format.layout:
+            return self._by_unit(names, file)
+        spare = [i for i, name in enumerate(names) if fold(name) in ("time", "hour")]
+        time = [find_column(column, names, file) for column in format.time_columns]
+        layout = Layout(
+            names,
+            time,
+            values=[],
+            unit=find_column(format.unit, names, file) if format.unit else None,
+            groups={column: find_column(column, names, file) for column in self.groups},
+        )
+        if len(format.values) == 1 and (by_day := self._by_day(layout, file)):
+            return by_day
+        values = [find_column(column, names, file) for column in format.values]
+        return replace(
+            layout, values=values, spare_clock=next((i for i in spare if i not in time), None)
+        )
+
+    def _by_day(self, layout: Layout, file: str) -> Layout | None:
+        format = self.format
+        keeps_ends = format.time_marks == "end" or format.cumulative
+        # The clocks win over a column of the channel's name, which would be the day's total.
+        if columns := clock_columns(layout.names):
+            clocks = [*columns.values()]
+            if len(set(clocks)) < len(clocks) and not format.timezone:
+                raise InputError(
+                    f"{file}: two columns name the same time of day. Remove one or, if it is for "
+                    "the day of 25 hours, set `timezone`."
+                )
+            if format.time_marks != "start" and (ends := as_ends(clocks)):
+                clocks = ends if keeps_ends else [end - min(ends) for end in ends]
+            return replace(layout, values=[*columns], clocks=clocks)
+        columns = period_columns(layout.names)
+        if not columns or fold(format.values[0]) in map(fold, layout.names):
+            return None
+        return replace(layout, values=[*columns], clocks=[*columns.values()], is_numbered=True)
+
+    def _by_unit(self, names: list[str], file: str) -> Layout:
+        named = self._with_named_time(names)
+        time = [find_column(column, named, file) for column in self.format.time_columns]
+        others = {fold(name) for name in self.format.other_columns}
+        columns: dict[str, int] = {}
+        for position, name in enumerate(names):
+            unit = unicodedata.normalize("NFC", name.strip(PADDING))
+            if position in time or fold(unit) in others or _UNNAMED.fullmatch(fold(unit)):
+                continue
+            if is_summary(unit):
+                raise InputError(
+                    f"{file}, column {position + 1}: is named like a total or an average, which "
+                    "is no unit. List it in `other_columns`, or rename it."
+                )
+            if columns.setdefault(unit, position) != position:
+                raise InputError(
+                    f"{file}, column {position + 1}: has the id of column {columns[unit] + 1}. "
+                    "Give each unit one column."
+                )
+        if not columns:
+            raise InputError(f"{file}: no column is left for a unit. Check `other_columns`.")
+        return Layout(names, time, [*columns.values()], ids=[*columns])
+
+    def _with_named_time(self, names: list[str]) -> list[str]:
+        """pandas and R write the times of such a table first, and without a name."""
+        first, *rest = map(fold, names)
+        time = self.format.time_columns[0]
+        is_time = _UNNAMED.fullmatch(first) and 2 * sum(map(bool, rest)) > len(rest)
+        return [time, *names[1:]] if is_time and fold(time) not in rest else names
+
+    def _columns(self) -> list[tuple[str, str]]:
+        columns = [
+            ("unit", self.format.unit),
+            *(("time", column) for column in self.format.time_columns),
+            *(("values", column) for column in self.format.values),
+            *(("group", column) for column in self.groups),
+        ]
+        return [(key, column) for key, column in columns if column]
+
+    def _explain_absence(self, names: list[str]) -> str:
+        absent = self.absent_from(names)
+        listed = " or ".join(f"{column!r} (`{key}`)" for key, column in absent)
+        found = {key for key, column in self._columns() if fold(column) in map(fold, names)}
+        if not found or self.format.layout:
+            # Nothing shows that this row is a header without ids, so none of it may be quoted.
+            return (
+                f"no header has a column {listed}. Add a header row, with commas, semicolons, "
+                "tabs or bars between the names, or correct those keys."
+            )
+        key, column = absent[0]
+        if key == "values" and clock_columns(names):
+            return "with one day per row there is one channel. Give `values` a single name."
+        # A file with one column per meter has ids for a header, and no column for the unit.
+        words = {fold(name): name.strip() for name in names if not re.search(r"\d|^\s*$", name)}
+        if any(re.search(r"\d[-/.,]\d", name) for name in names):
+            words = {}  # a date or a number: the header has run into a row of data
+        near = difflib.get_close_matches(fold(column), words, n=1)
+        if near and (key != "unit" or "values" in found):
+            return f"no column {listed}. Did you mean {words[near[0]]!r}?"
+        if words and "unit" in found:
+            return f"no column {listed}. Choose from {', '.join([*words.values()][:30])}."
+        if self.format.unit and found == {"time"}:
+            return f"no column {listed}. If each unit has a column, set `layout: column-per-unit`."
+        return f"no column {listed}. Set the key to a name in the file's header."
+
+
+def find_column(column: str, names: list[str], file: str) -> int:
+    """The position of a column that the header has: by its exact name, or else its folded one."""
+    exact = [i for i, name in enumerate(names) if name.strip() == column.strip()]
+    found = exact or [i for i, name in enumerate(names) if fold(name) == fold(column)]
+    if len(found) > 1:
+        raise InputError(f"{file}: {len(found)} columns are named {column!r}. Rename all but one.")
+    return found[0]

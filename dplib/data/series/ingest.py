@@ -1,0 +1,261 @@
+"""Read files of readings into one table, on a complete grid of time for each unit."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import SpooledTemporaryFile
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from dplib.data.groups import folded, group_columns, join_groups, with_one_spelling
+from dplib.data.ids.roster import Roster
+from dplib.data.io.dialect import FormatEvidence
+from dplib.data.io.files import find_files
+from dplib.data.io.parts import PART_ROWS
+from dplib.data.quality import Quality
+from dplib.data.series.config import SeriesDataset, SeriesFormat
+from dplib.data.series.external_sort import ExternalSorter
+from dplib.data.series.grid import (
+    MAX_STEPS_PER_ROW,
+    Grid,
+    UnitError,
+    microseconds,
+    place_on_grid,
+    too_coarse,
+)
+from dplib.data.series.header import Wanted
+from dplib.data.series.owners import as_names
+from dplib.data.series.readings import scan_readings
+from dplib.errors import InputError
+
+# A table may always have this many rows; beyond it, only so many for each row that was read.
+FREE_ROWS = 20_000_000
+_IN_MEMORY_BYTES = 64_000_000
+_LABELS_BETWEEN_MERGES = 16
+
+
+class Scan:
+    """Files that have been read and sorted by unit. `parts` then applies the rules."""
+
+    def __init__(
+        self,
+        path: str | Path,
+        wanted: Wanted,
+        scratch: SpooledTemporaryFile[bytes],
+        with_zones: bool = False,
+    ) -> None:
+        self._path, self._files, self._with_zones = path, find_files(path), with_zones
+        clues = self._gather(wanted, scratch)
+        self.doubtful_comma = clues.places.get("comma or thousands")
+        if (settled := clues.settle(wanted.format)) != wanted.format:
+            self._gather(Wanted(settled, wanted.groups), scratch)
+        self._format = settled
+        self._ids = self._pile.units()
+        self.counts["empty_units"] = len(self._unit_columns.difference(self._ids))
+        if self._ids.is_empty():
+            raise InputError(f"{path}: has no reading at all. Export it again.")
+        self.roster.check()
+        self.units = self._with_latest_groups(self._ids.cast(pl.String).to_frame())
+
+    @property
+    def quality(self) -> Quality:
+        """What each rule did, once `parts` has ended."""
+        return Quality(**self.counts)
+
+    def parts(self) -> Iterator[pl.DataFrame]:
+        """The table, some whole units at a time. It is sound only if this ends without error."""
+        grids: list[Grid] = []
+        done = rows = given = 0
+        some_coarse, all_coarse = False, True
+        for grid in self._grids():
+            grids.append(grid)
+            rows += grid.steps
+            some_coarse |= grid.seems_coarse
+            all_coarse &= grid.seems_coarse or grid.steps == 1
+            if rows > max(FREE_ROWS, MAX_STEPS_PER_ROW * self._pile.rows):
+                raise InputError(
+                    f"{self._path}: the table would have over {FREE_ROWS:,} rows, nearly all of "
+                    "them empty. Raise `frequency`, or correct the stray dates."
+                )
+            if rows - given >= PART_ROWS or done + len(grids) == self.units.height:
+                yield _assemble(grids, self.units.slice(done, len(grids)), self._format)
+                done, given, grids = done + len(grids), rows, []
+        if some_coarse and all_coarse:
+            raise InputError(f"{self._path}: {too_coarse(self._format)}")
+
+    def readings(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each unit's sorted times and its values as (channels, times), before any rule."""
+        return self._pile.rows_by_unit(self._ids)
+
+    def zones(self) -> dict[str, str]:
+        """Each unit's zone, if it has one: `timezone`, or else that of its latest row."""
+        if zone := self._format.timezone:
+            return dict.fromkeys(self._ids, zone)
+        parts = self._labels.get("zone")
+        return dict(_latest(parts).sort("time", "label").drop("time").rows()) if parts else {}
+
+    def _gather(self, wanted: Wanted, scratch: SpooledTemporaryFile[bytes]) -> FormatEvidence:
+        scratch.seek(0)
+        self._pile, clues = ExternalSorter(scratch, len(wanted.format.values)), FormatEvidence()
+        self.counts: Counter[str] = Counter()
+        self._labels: dict[str, list[pl.DataFrame]] = defaultdict(list)
+        self._unit_columns: set[str] = set()
+        self.roster = Roster(wanted.format)
+        for chunk, readings in scan_readings(self._files, wanted, clues, self.counts, self.roster):
+            self._pile.add(readings.select("unit", "time", *value_columns(readings)))
+            self._unit_columns.update(chunk.layout.ids)
+            zones = ["zone"] if self._with_zones and "zone" in readings else []
+            for name in (*group_columns(readings), *zones):
+                seen = _latest([readings.select("unit", "time", label=readings[name])])
+                labels = self._labels[name]
+                labels.append(seen.with_columns(as_names(seen["label"])).drop_nulls("label"))
+                if len(labels) > _LABELS_BETWEEN_MERGES:
+                    labels[:] = [_latest(labels)]
+        return clues
+
+    def _with_latest_groups(self, units: pl.DataFrame) -> pl.DataFrame:
+        mixed: set[str] = set()
+        for name in (name for name in self._labels if name != "zone"):
+            labels = _latest(self._labels[name]).with_columns(
+                pl.col("unit").cast(pl.String), folded=folded(pl.col("label"))
+            )
+            labels = labels.drop_nulls("folded").sort("time", "folded", "label")
+            mixed.update(labels.filter(pl.col("folded").n_unique().over("unit") > 1)["unit"])
+            latest = labels.group_by("unit").agg(pl.col("label").last().alias(name))
+            units = units.join(latest, on="unit", how="left", maintain_order="left")
+        self.counts["mixed_groups"] = len(mixed)
+        return with_one_spelling(units)
+
+    def _grids(self) -> Iterator[Grid]:
+        for unit, (times, channels) in zip(self._ids, self.readings(), strict=True):
+            try:
+                grid = place_on_grid(times, channels, self._format, self.counts)
+            except UnitError as error:
+                message, time = str(error), error.time
+            else:
+                yield grid
+                continue
+            raise InputError(f"{self._find_line(unit, time)}: {message}")
+
+    def _find_line(self, unit: str, time: int | None = None) -> str:
+        """Read again to find a row, which costs less than keeping every reading's line."""
+        is_then = time is None or pl.col("time").to_physical() == time
+        wanted, roster = Wanted(self._format), Roster(self._format)
+        for chunk, readings in scan_readings(
+            self._files, wanted, FormatEvidence(), Counter(), roster
+        ):
+            found = readings.filter((pl.col("unit") == unit) & is_then)
+            if found.height:
+                layout = chunk.layout
+                if layout.ids:
+                    return chunk.place(found["row"][0], layout.values[layout.ids.index(unit)])
+                column = layout.time[0] if time is not None or layout.unit is None else layout.unit
+                return chunk.place(found["row"][0], column)
+        return str(self._files[0])  # the files changed while they were read
+
+
+@contextmanager
+def scan_series(
+    path: str | Path, wanted: Wanted, folder: Path | None = None, with_zones: bool = False
+) -> Iterator[Scan]:
+    """Large data waits in a file without a name, in `folder` or else among temporary files."""
+    with SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(folder) if folder else None) as scratch:
+        yield Scan(path, wanted, scratch, with_zones)
+
+
+@contextmanager
+def scan_own_series(dataset: SeriesDataset, folder: Path | None = None) -> Iterator[Scan]:
+    """Scan a data set's `path`, with its groups from those files or from `group_path`."""
+    with scan_series(dataset.path, Wanted(dataset.format, dataset.inline_groups), folder) as scan:
+        if dataset.span_hours and not dataset.decimal and scan.doubtful_comma:
+            # One day may hold all the evidence, and replacing it would change every other day.
+            raise InputError(
+                f"{scan.doubtful_comma}: its comma may mark decimals or thousands, and in a single "
+                "series no other day may settle that. Set `decimal: comma` or `decimal: point`."
+            )
+        scan.units = join_groups(scan.units, dataset, scan.counts, scan.roster)
+        yield scan
+
+
+def read_series(
+    path: str | Path, format: SeriesFormat, groups: tuple[str, ...] = ()
+) -> tuple[pl.DataFrame, Quality]:
+    """Read a file, a folder or a glob by the rules in docs/data.md.
+
+    The table has `unit`, `time`, `value_0` and so on (null where missing), and `group:NAME` for
+    each of the columns `groups`. It is sorted by unit and time, with a row for every step from
+    each unit's first row to its last. Adding or removing a unit never changes another's readings,
+    and neither the order of the rows nor their division into files changes a bit.
+    """
+    with scan_series(path, Wanted(format, groups)) as scan:
+        return pl.concat(scan.parts(), rechunk=True), scan.quality
+
+
+def read_with_zones(
+    path: str | Path, format: SeriesFormat
+) -> tuple[pl.DataFrame, Quality, dict[str, str]]:
+    """Also give the zone of each unit whose times became UTC, like Europe/Berlin or +01:00.
+
+    This is for answers that go back to the user, so each id is as the files first have it.
+    """
+    with scan_series(path, Wanted(format), with_zones=True) as scan:
+        table, zones = pl.concat(scan.parts(), rechunk=True), scan.zones()
+    if format.unit and format.similar_ids == "same":
+        written = scan.roster.spellings()
+        table = table.with_columns(pl.col("unit").replace_strict(written)).sort("unit", "time")
+        zones = {written[unit]: zone for unit, zone in zones.items()}
+    return table, scan.quality, zones
+
+
+def read_own_series(dataset: SeriesDataset) -> tuple[pl.DataFrame, Quality]:
+    """Read a data set's `path`, with its groups from those files or from `group_path`."""
+    with scan_own_series(dataset) as scan:
+        return pl.concat(scan.parts(), rechunk=True), scan.quality
+
+
+def summarize(table: pl.DataFrame | Iterable[pl.DataFrame]) -> dict[str, Any]:
+    """The figures by which a user can tell that their files were read as they meant."""
+    time = pl.col("time")
+    each = pl.concat(
+        part.select(
+            units=pl.lit(part["unit"].rle().struct.field("value").n_unique(), pl.Int64),
+            rows=pl.lit(part.height, pl.Int64),
+            missing=pl.lit(sum(part[name].null_count() for name in value_columns(part)), pl.Int64),
+            start=time.min(),
+            end=time.max(),
+            # polars' sum depends on how the column is chunked.
+            total=pl.lit(float(part["value_0"].fill_null(0).to_numpy().sum())),
+        )
+        for part in ([table] if isinstance(table, pl.DataFrame) else table)
+    )
+    start, end = each.select(pl.col("start").min(), pl.col("end").max()).row(0)
+    sizes = {name: sum(each[name]) for name in ("units", "rows", "missing")}
+    span = {"start": start and start.isoformat(), "end": end and end.isoformat()}
+    return sizes | span | {"total": sum(each["total"])}
+
+
+def value_columns(table: pl.DataFrame) -> list[str]:
+    return [name for name in table.columns if name.startswith("value_")]
+
+
+def _latest(labels: list[pl.DataFrame]) -> pl.DataFrame:
+    """The last time at which each unit has each label."""
+    return pl.concat(labels).group_by("unit", "label").agg(pl.col("time").max())
+
+
+def _assemble(grids: list[Grid], units: pl.DataFrame, format: SeriesFormat) -> pl.DataFrame:
+    step = microseconds(format.frequency)
+    steps = [np.arange(each.first_step, each.first_step + each.steps) * step for each in grids]
+    times = np.concatenate(steps)
+    values = np.concatenate([grid.values for grid in grids], axis=1)
+    owners = pl.Series(np.repeat(np.arange(len(grids), dtype=np.uint32), [*map(len, steps)]))
+    columns = {
+        "unit": units["unit"].gather(owners),
+        "time": pl.Series(times).cast(pl.Datetime("us")),
+        **{f"value_{i}": pl.Series(row, nan_to_null=True) for i, row in enumerate(values)},
+        **{name: units[name].gather(owners) for name in group_columns(units)},
+    }
+    return pl.DataFrame(columns)

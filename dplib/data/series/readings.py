@@ -1,0 +1,156 @@
+"""Turn the rows of any layout into readings: a unit, a time and a value for each channel."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from dplib.data.groups import group_column
+from dplib.data.ids.roster import Roster
+from dplib.data.io.cells import Chunk, read_chunks
+from dplib.data.io.dialect import FormatEvidence
+from dplib.data.io.files import open_sources
+from dplib.data.io.numbers import note_separator, parse_numbers
+from dplib.data.io.parts import prefetch
+from dplib.data.io.times import Calendar, parse_times
+from dplib.data.io.zones import day_start, to_utc
+from dplib.data.series.clocks import DAY
+from dplib.data.series.config import SeriesFormat
+from dplib.data.series.header import Wanted
+from dplib.data.series.owners import Owners
+from dplib.errors import InputError
+
+_TIME = pl.col("time")
+
+
+def scan_readings(
+    files: list[Path], wanted: Wanted, clues: FormatEvidence, counts: Counter[str], roster: Roster
+) -> Iterator[tuple[Chunk, pl.DataFrame]]:
+    """Yield each chunk with its `row`, `unit`, `time`, `value_N`, any `group:NAME` and `zone`."""
+    format = wanted.format
+    calendar = Calendar(format.date_order)
+    owners = Owners(roster)
+    open_file = partial(
+        open_sources, absent_from=wanted.absent_from, decimal=format.decimal, counts=counts
+    )
+    for file in files:
+        for source in open_file(file, format.encoding):
+            counts["files"] += 1
+            has_rows = False
+            for written in prefetch(read_chunks(source, wanted, counts)):
+                chunk, times = parse_times(written, calendar, format, clues, counts)
+                if times.height:
+                    has_rows = True
+                    chunk, keys = owners.assign(chunk, times, counts)
+                    if keys.height:
+                        yield chunk, _readings(chunk, keys, format, clues, counts)
+            if not has_rows:
+                raise InputError(f"{source.name}: has a header but no rows. Export it again.")
+
+
+def _readings(
+    chunk: Chunk,
+    keys: pl.DataFrame,
+    format: SeriesFormat,
+    clues: FormatEvidence,
+    counts: Counter[str],
+) -> pl.DataFrame:
+    layout = chunk.layout
+    keys = keys.with_row_index("row").with_columns(
+        chunk.column(at).alias(group_column(name)) for name, at in layout.groups.items()
+    )
+    note_separator(chunk.separator, chunk.text, chunk.file, clues)
+    values = _values(chunk, format.decimal, clues)  # one column after another
+    if layout.ids:
+        readings = _from_unit_columns(chunk, keys, values, counts)
+    elif layout.clocks:
+        readings = _from_day_rows(chunk, keys, values, format)
+    else:
+        readings = keys.with_columns(
+            values.slice(channel * keys.height, keys.height).alias(f"value_{channel}")
+            for channel in range(len(layout.values))
+        )
+    if format.timezone and not layout.is_numbered:
+        in_utc = pl.when("is_local").then(to_utc(_TIME, format)).otherwise(_TIME)
+        readings = readings.with_columns(time=in_utc)
+    return _without_skipped_times(chunk, readings, format, counts)
+
+
+def _values(chunk: Chunk, decimal: str | None, clues: FormatEvidence) -> pl.Series:
+    positions, height = chunk.layout.values, chunk.cells.height
+    columns = [chunk.column(position) for position in positions]
+    if len({column.dtype for column in columns}) > 1:
+        return pl.concat(
+            parse_numbers(column, partial(chunk.place, position=at), decimal, clues)
+            for at, column in zip(positions, columns, strict=True)
+        )
+
+    def place(cell: int) -> str:
+        return chunk.place(cell % height, positions[cell // height])
+
+    return parse_numbers(pl.concat(columns, rechunk=True), place, decimal, clues)
+
+
+def _from_unit_columns(
+    chunk: Chunk, keys: pl.DataFrame, values: pl.Series, counts: Counter[str]
+) -> pl.DataFrame:
+    """An empty cell is no row of its unit: the row may be there for the other units' sake."""
+    filled = np.flatnonzero(np.isfinite(values.to_numpy()))
+    for count in ("readings", "empty_cells"):
+        counts[count] += len(values) - len(filled)
+    column = filled // keys.height
+    return keys[filled - column * keys.height].with_columns(
+        unit=pl.Series(chunk.layout.ids, dtype=pl.Categorical).gather(column),
+        value_0=values.gather(filled),
+    )
+
+
+def _from_day_rows(
+    chunk: Chunk, keys: pl.DataFrame, values: pl.Series, format: SeriesFormat
+) -> pl.DataFrame:
+    layout = chunk.layout
+    past_midnight = keys["time"] != keys["time"].dt.truncate("1d")
+    if past_midnight.any():
+        raise InputError(
+            f"{chunk.place(past_midnight.arg_true()[0], layout.time[0])}: with one day per row, "
+            "the date should have no time of day and no offset. Write it as YYYY-MM-DD."
+        )
+    column, row = np.tile(np.arange(len(layout.clocks)), keys.height), keys["row"].to_numpy()
+    row = np.repeat(row, len(layout.clocks))
+    clock = pl.lit(pl.Series(layout.clocks).gather(column))
+    value = values.gather(column * keys.height + row)
+    if not layout.is_numbered:
+        return keys[row].with_columns(time=_TIME + clock, value_0=value)
+
+    zone = format.timezone
+    days = keys.with_columns(time=day_start(_TIME, zone), end=day_start(_TIME + DAY, zone))
+    time: pl.Expr = pl.when(_TIME + clock < pl.col("end")).then(_TIME + clock)
+    if format.time_marks == "end" or format.cumulative:
+        time += sorted(layout.clocks)[1]
+    return days[row].with_columns(time=time, value_0=value).drop("end")
+
+
+def _without_skipped_times(
+    chunk: Chunk, readings: pl.DataFrame, format: SeriesFormat, counts: Counter[str]
+) -> pl.DataFrame:
+    """Exports with a fixed number of cells a day leave a blank or a zero where there is no time."""
+    if not readings["time"].has_nulls():
+        return readings
+    skipped = readings.filter(_TIME.is_null())
+    filled = skipped.filter(pl.any_horizontal(pl.col(r"^value_\d+$").fill_nan(0) != 0))
+    if filled.height:
+        remedy = (
+            "Correct `timezone`, or remove it if the file keeps one offset all year."
+            if format.timezone
+            else "For the day of 25 hours, set `timezone`."
+        )
+        raise InputError(
+            f"{chunk.place(filled['row'][0], chunk.layout.time[0])}: has a reading at a time that "
+            f"this day does not have. {remedy}"
+        )
+    for count in ("readings", "skipped_times"):
+        counts[count] += skipped.height * len(format.values)
+    return readings.drop_nulls("time")

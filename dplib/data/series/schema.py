@@ -1,0 +1,95 @@
+"""The contract that a table of series must meet before anything is trained on it."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pandera.polars as pa
+import polars as pl
+from pandera.config import ValidationDepth, config_context
+from pandera.errors import SchemaError
+
+from dplib.data.groups import group_columns
+from dplib.data.series.config import SeriesFormat
+from dplib.errors import InputError
+
+_LARGEST = float(np.finfo(np.float32).max)
+_NO_ROWS = "The data has no rows. Check `path`."
+
+
+def validate_series(table: pl.DataFrame, format: SeriesFormat) -> None:
+    """Refuse a table that `read_series` could not have made, or that has nothing to learn from."""
+    deque(validated([table], format), maxlen=0)
+
+
+def validated(parts: Iterable[pl.DataFrame], format: SeriesFormat) -> Iterator[pl.DataFrame]:
+    """Pass on the parts of such a table, and refuse it as soon as that can be told."""
+    last_row: list[pl.DataFrame] = []  # so that order is checked from one part to the next
+    usable = np.zeros(len(format.values), dtype=np.int64)
+    for part in parts:
+        enforce(_schema(format, group_columns(part)), pl.concat([*last_row, part]))
+        usable += [part[f"value_{channel}"].count() for channel in range(len(usable))]
+        last_row = [part.tail(1)] if part.height else last_row
+        yield part
+    if not last_row:
+        raise InputError(_NO_ROWS)
+    for name, readings in zip(format.values, usable, strict=True):
+        if not readings:
+            raise InputError(
+                f"Column {name!r} has no usable reading: all are empty, negative, or too few to "
+                "complete a step. Check `values`, `negative`, `interval` and `aggregate`."
+            )
+
+
+def enforce(schema: pa.DataFrameSchema, table: pl.DataFrame) -> None:
+    """Refuse a table that is empty or breaks a rule, without quoting a cell."""
+    if table.is_empty():
+        raise InputError(_NO_ROWS)
+    if broken := _broken_rule(schema, table):
+        raise InputError(f"The data breaks its schema: {broken}. Ingest it again.")
+
+
+def _broken_rule(schema: pa.DataFrameSchema, table: pl.DataFrame) -> str | None:
+    # pandera's own text quotes cells, and its exception carries the table: keep only names.
+    try:
+        with config_context(
+            validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA
+        ):
+            schema.validate(table)
+    except SchemaError as error:
+        return f"{error.schema.name} fails {getattr(error.check, 'name', error.check)}"
+    return None
+
+
+def holds(name: str, rule: pl.Expr) -> pa.Check:
+    # One verdict for the whole table, so that pandera gathers no failing cells.
+    return pa.Check(lambda data: data.lazyframe.select(rule.all()).collect().item(), name=name)
+
+
+def _schema(format: SeriesFormat, groups: list[str]) -> pa.DataFrameSchema:
+    unit, time = pl.col("unit"), pl.col("time")
+    next_step = (unit != unit.shift()) | (time.diff() == format.frequency)
+    values = {}
+    for name in (f"value_{channel}" for channel in range(len(format.values))):
+        checks = [holds("finite", pl.col(name).is_between(-_LARGEST, _LARGEST))]
+        if not format.keeps_negatives:
+            checks.append(holds("not_negative", pl.col(name) >= 0))
+        values[name] = pa.Column(pl.Float64, checks, nullable=True)
+    unit_checks = [
+        holds("sorted", unit >= unit.shift()),
+        holds("named", unit != "") if format.unit else holds("single_series", unit == ""),
+    ]
+    time_checks = [
+        holds("on_the_grid", time == time.dt.truncate(format.frequency)),
+        holds("one_row_per_step", next_step),
+    ]
+    return pa.DataFrameSchema(
+        {
+            "unit": pa.Column(pl.String, unit_checks),
+            "time": pa.Column(pl.Datetime("us"), time_checks),
+            **values,
+            **{name: pa.Column(pl.String) for name in groups},
+        },
+        strict=True,
+        name="table",
+    )

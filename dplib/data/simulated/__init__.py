@@ -1,0 +1,1 @@
+"""Simulated data: the samples, and what models are pre-trained on."""

@@ -1,0 +1,83 @@
+"""Settings of a table: a row of numbers and categories for each record, and a label."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from dplib.params.datasets import (
+    Choices,
+    ClassName,
+    Column,
+    Columns,
+    Encoding,
+    RecordDataset,
+)
+from dplib.params.ids import IdRules
+
+
+def _is_a_pair(given: Any) -> Any:
+    is_pair = isinstance(given, list | tuple) and len(given) == 2
+    if not is_pair or any(isinstance(end, bool) for end in given):
+        raise ValueError(
+            "should be the least and the greatest value, like [0, 120]: a range is published, so "
+            "it is never read from the data"
+        )
+    return given
+
+
+def _rises(ends: tuple[float, float]) -> tuple[float, float]:
+    if not ends[0] < ends[1]:
+        raise ValueError("should give the least value first, and then a greater one")
+    return ends
+
+
+Range = Annotated[tuple[float, float], BeforeValidator(_is_a_pair), AfterValidator(_rises)]
+# The order of a model's inputs must survive files that sort their keys.
+_ByName = AfterValidator(lambda columns: dict(sorted(columns.items())))
+
+
+class TableFormat(IdRules):
+    """How to read a table. A release carries it, to read new files the same way.
+
+    `numbers` and `categories` are sorted by column name, however they were written.
+    """
+
+    numbers: Annotated[dict[ClassName, Range], _ByName] = Field(default_factory=dict)
+    categories: Annotated[dict[ClassName, Choices], _ByName] = Field(default_factory=dict)
+    label: Column
+    classes: Choices
+    unit: Column | None = None
+    columns: Columns | None = None  # of a file without a header
+    undeclared: Literal["refuse", "missing"] = "refuse"
+    empty: Literal["refuse", "skip"] = "refuse"
+    decimal: Literal["point", "comma"] | None = None
+    quoted: bool | None = None
+    encoding: Encoding | None = None
+
+    @model_validator(mode="after")
+    def _names_each_column_once(self) -> Self:
+        if not self.numbers and not self.categories:
+            raise ValueError(
+                "name the columns to learn from, like `numbers: {age: [0, 120]}` or "
+                "`categories: {tariff: [flat, timed]}`"
+            )
+        used = [name for name in (*self.numbers, *self.categories, self.label, self.unit) if name]
+        if len(set(used)) < len(used):
+            raise ValueError(
+                "`numbers`, `categories`, `label` and `unit` should name different columns"
+            )
+        if self.columns and (absent := [name for name in used if name not in self.columns]):
+            raise ValueError(f"`columns` lacks {absent[0]!r}; list all the file's columns in order")
+        return self
+
+
+class TableDataset(RecordDataset, TableFormat):
+    """A data set of rows, each with a label to predict."""
+
+    kind: Literal["table"]
+    row_numbers: Columns | None = None  # which take no part in the split
+
+    @property
+    def format(self) -> TableFormat:
+        """The keys that say how to read the files, and nothing else."""
+        return TableFormat(**{key: getattr(self, key) for key in TableFormat.model_fields})

@@ -1,0 +1,98 @@
+"""Read a data set's files into one table of records."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import polars as pl
+
+from dplib.data.groups import group_column
+from dplib.data.ids.roster import Roster
+from dplib.data.io.columns import Wanted
+from dplib.data.io.files import find_files
+from dplib.data.quality import TextQuality
+from dplib.data.records.reader import RecordReader
+from dplib.data.text.config import TextDataset, TextFormat
+from dplib.data.text.identity import passage_marks, shares_too_many_texts
+from dplib.data.text.records import scan_records
+from dplib.errors import InputError
+
+
+class TextReader(RecordReader[TextDataset]):
+    """Gives `input_0` and so on, and `target` or `label`, by the rules in docs/text-data.md."""
+
+    kind = "text"
+    quality = TextQuality
+
+    def read_files(
+        self, dataset: TextDataset, key: str, counts: Counter[str], roster: Roster
+    ) -> pl.DataFrame:
+        path = getattr(dataset, key)
+        unit, groups = (None, ()) if key == "public_path" else (dataset.unit, dataset.inline_groups)
+        wanted = Wanted.of(dataset, target=dataset.target, label=dataset.label, unit=unit)
+        wanted = replace(wanted.plus("group", groups), other_classes=dataset.other_classes)
+        table = _read_columns(find_files(path, f"`{key}`"), wanted, dataset, counts, roster)
+        if table.is_empty():
+            raise InputError(f"{path}: every record has an empty text or label. Check the columns.")
+        return table
+
+    def read_public(self, dataset: TextDataset, path: str, table: pl.DataFrame) -> pl.DataFrame:
+        def read(file: Path, authors: str | None) -> pl.DataFrame:
+            # As a group, which may be empty.
+            wanted = Wanted.of(dataset, target=dataset.target, label=dataset.label, group=authors)
+            wanted = replace(wanted, other_classes=dataset.other_classes)
+            records = _read_columns([file], wanted, dataset, Counter())
+            if authors:
+                return records.rename({group_column(authors): "unit"})
+            return records.with_columns(unit=pl.lit(""))
+
+        tables = []
+        for file in find_files(path):
+            try:
+                tables.append(read(file, dataset.unit))
+            except InputError:  # the file has no such column
+                tables.append(read(file, None))
+        return pl.concat(tables)
+
+    def validate(self, dataset: TextDataset, table: pl.DataFrame) -> None:
+        validate_text(table, dataset.format)
+
+    def content_marks(
+        self, dataset: TextDataset, rows: pl.DataFrame, has_units: bool, most: int | None
+    ) -> Iterable[str]:
+        return passage_marks(rows, has_units, most)
+
+    def shares_too_many(self, public: pl.DataFrame, private: pl.DataFrame) -> bool:
+        return shares_too_many_texts(public, private)
+
+
+READER = TextReader()
+read_text = READER.read
+
+
+def validate_text(table: pl.DataFrame, format: TextFormat) -> None:
+    """Refuse a table that `read_text` could not have made."""
+    from dplib.data.text.schema import enforce_schema  # pandera is slow to load
+
+    enforce_schema(table, format)
+
+
+def read_inputs(path: str | Path, format: TextFormat) -> pl.DataFrame:
+    """Read `input_0` and so on, with a row for every record, in file order."""
+    return _read_columns(find_files(path, "the file's name"), Wanted.of(format), format, Counter())
+
+
+def _read_columns(
+    files: list[Path],
+    wanted: Wanted,
+    format: TextFormat,
+    counts: Counter[str],
+    roster: Roster | None = None,
+) -> pl.DataFrame:
+    schema = {}
+    for position, (key, column) in enumerate(wanted.columns):
+        name = {"input": f"input_{position}", "group": group_column(column)}.get(key, key)
+        schema[name] = pl.Int64 if key == "label" else pl.String
+    records = scan_records(files, wanted, format, counts, roster or Roster(format))
+    return pl.DataFrame([*records], schema, orient="row")

@@ -1,0 +1,1 @@
+"""Simulated records of two patches."""

@@ -1,1 +1,0 @@
-"""Time series: a conditional diffusion model that forecasts and fills gaps."""

@@ -1,1 +1,0 @@
-"""Synthetic households: a few paid statistics, and a diffusion model of a week's shape."""

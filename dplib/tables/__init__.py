@@ -1,1 +1,0 @@
-"""Classification of the rows of a table."""

@@ -1,1 +1,0 @@
-"""The workloads for text. transformers and peft are imported where they are used."""

@@ -1,0 +1,137 @@
+"""Six rules for the threshold C, behind the interface of the first.
+
+A rule reads its own state, the loss on public records, and the noised mean of its `poll`. So the
+threshold is post-processing, and all that it costs is the poll's share of each step.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dplib.params.adaptive_clipping import LEAST_LOSS, RuleName, Threshold
+
+_RANGE = (2.0**-40, 2.0**40)  # a random walk must not reach zero or infinity
+
+
+class Poll(NamedTuple):
+    """One more number from each unit of a step. It is clamped to [-bound, bound], and noised."""
+
+    ask: Callable[[Tensor, Tensor], Tensor]  # of each unit's norm and loss, unit by unit
+    bound: float
+    share: float  # of the step's privacy
+
+
+@dataclass
+class State:
+    """All that a rule remembers. NaN stands for what is not known yet."""
+
+    start: float = math.nan  # C_0
+    clip_norm: float = math.nan  # C, for the next step
+    loss_scale: float = math.nan  # what the next poll of losses is centred on
+    loss: float = math.nan  # the latest v
+    first_loss: float = math.nan
+
+
+@dataclass
+class Fixed:
+    """C stays as it starts (Abadi et al. 2016). So it does under automatic clipping."""
+
+    settings: Threshold
+    steps: int
+    state: State
+
+    moves: ClassVar[bool] = False
+    reads_public_loss: ClassVar[bool] = False
+    needs_loss_scale: ClassVar[bool] = False
+
+    def poll(self, noise_multiplier: float, expected_batch_size: float) -> Poll | None:
+        """What to ask of the next step's units, beside their updates."""
+        return None
+
+    def advance(self, steps_taken: int, observed: float) -> None:
+        """Set the next threshold. `observed` is the public loss, or the poll's noised mean."""
+
+
+class DpLac(Fixed):
+    """C_t = C_{t-1} min(1, v_{t-1} / v_{t-2}), where v is the loss on public records."""
+
+    moves = reads_public_loss = True
+    ratchets: ClassVar[bool] = True
+
+    @property
+    def floor(self) -> float:
+        return self.settings.floor * self.state.start
+
+    def advance(self, steps_taken: int, observed: float) -> None:
+        state, v = self.state, observed if 0 < observed < math.inf else math.nan
+        if math.isnan(state.first_loss):
+            state.first_loss = v
+        if self.ratchets if self.settings.ratchet is None else self.settings.ratchet:
+            proposed = state.clip_norm * v / state.loss
+        else:  # C_0 min(v_0, ..., v_t) / v_0, which a dip lowers only if it is the deepest yet
+            proposed = state.start * v / state.first_loss
+        if proposed < state.clip_norm:  # false for NaN
+            state.clip_norm = max(proposed, self.floor)
+        state.loss = v
+
+
+class DpClac(DpLac):
+    """DP-LAC with v from the units' own losses, noised.
+
+    They are centred on the last estimate: merely capped there, their mean would sink by itself.
+    The estimate's noise would drive a ratchet down to the floor, so by default there is none.
+    """
+
+    reads_public_loss = ratchets = False
+    needs_loss_scale = True
+
+    def poll(self, noise_multiplier: float, expected_batch_size: float) -> Poll:
+        v = self.state.loss_scale
+        return Poll(lambda norms, losses: losses - v, v, self.settings.loss_share)
+
+    def advance(self, steps_taken: int, observed: float) -> None:
+        v = self.state.loss_scale + observed
+        self.state.loss_scale = min(max(v, LEAST_LOSS), _RANGE[1])
+        super().advance(steps_taken, v if v > LEAST_LOSS else math.nan)
+
+
+class Quantile(Fixed):
+    """C <- C exp(-eta (b - gamma)), where b is the share left unclipped (Andrew et al. 2021)."""
+
+    moves = True
+
+    def poll(self, noise_multiplier: float, expected_batch_size: float) -> Poll:
+        # Their m / 20, unless that would leave the updates less than 3/4 of the privacy.
+        count_std = max(expected_batch_size / 20, noise_multiplier)
+        share, clip_norm = (noise_multiplier / (2 * count_std)) ** 2, self.state.clip_norm
+        return Poll(lambda norms, losses: torch.where(norms <= clip_norm, 0.5, -0.5), 0.5, share)
+
+    def advance(self, steps_taken: int, observed: float) -> None:
+        excess = 0.5 + observed - self.settings.quantile
+        exponent = min(-self.settings.quantile_rate * excess, 100)
+        proposed = self.state.clip_norm * math.exp(exponent)
+        self.state.clip_norm = min(max(proposed, _RANGE[0]), _RANGE[1])
+
+
+class Dynamic(Fixed):
+    """C_t = C_0 r^(t / T), while the mechanism lowers its noise (Du et al. 2021)."""
+
+    moves = True
+
+    def advance(self, steps_taken: int, observed: float) -> None:
+        progress = steps_taken / self.steps
+        self.state.clip_norm = self.state.start * self.settings.clip_decay**progress
+
+
+RULES: dict[RuleName, type[Fixed]] = {
+    "fixed": Fixed,
+    "dp_lac": DpLac,
+    "dp_clac": DpClac,
+    "quantile": Quantile,
+    "dynamic": Dynamic,
+    "automatic": Fixed,  # the clipper's style does the work
+}

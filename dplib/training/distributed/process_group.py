@@ -1,0 +1,237 @@
+"""The processes that torchrun started for one training, and how they talk.
+
+Messages are safetensors, which hold no code, and go over gloo, which notices at once that a process
+is gone. Weights and sums go over NCCL where they lie on GPUs. Nothing is encrypted.
+"""
+
+import os
+import socket
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cache
+from hashlib import sha256
+from itertools import count, groupby
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dplib.errors import InputError
+from dplib.training.weights import to_bytes
+
+Message = dict[str, Tensor]
+
+_TO_MEET = timedelta(minutes=10)
+# These matter only where a host vanishes without a word. Process 0 may pre-train for hours.
+_FOR_AN_ANSWER, _FOR_PROCESS_0 = timedelta(hours=1), timedelta(days=1)
+_BUCKET = 2**24  # values that are copied into one message
+_LOOPBACK_INTERFACE = 1
+
+_meetings = count()  # so that a second training never reads the first one's addresses
+
+
+class Stopped(InputError):
+    """Another process of the training failed first, or is gone."""
+
+
+class ProcessGroup:
+    """Process 0 leads, and the others answer it. A team of one sends nothing."""
+
+    def __init__(self, rank: int = 0, size: int = 1, store: Any = None) -> None:
+        self.rank, self.size, self._store = rank, size, store
+        self._groups: dict[str, Any] = {}  # by the type of device
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is process 0."""
+        return self.rank == 0
+
+    def tell(self, messages: Sequence[Message]) -> None:
+        """On process 0: send each other process its own message."""
+        for rank, message in zip(range(1, self.size), messages, strict=True):
+            self._send(rank, message)
+
+    def listen(self) -> Message:
+        """On another process: what process 0 tells it next."""
+        return self._receive(0)
+
+    def answer(self, message: Message) -> None:
+        """On another process: send process 0 a message."""
+        self._send(0, message)
+
+    def answers(self) -> list[Message]:
+        """On process 0: the next answer of each other process."""
+        return [self._receive(rank) for rank in range(1, self.size)]
+
+    def share(self, tensors: Iterable[Tensor]) -> None:
+        """On all: overwrite each tensor with that of process 0."""
+        self._in_buckets("broadcast", tensors, keep=not self.is_main)
+
+    def add_up(self, tensors: Iterable[Tensor]) -> None:
+        """On all: overwrite each tensor of process 0 with its sum over the processes."""
+        self._in_buckets("reduce", tensors, keep=self.is_main)
+
+    def agree(self, subject: str, parts: Iterable[object]) -> None:
+        """On all: refuse unless every process has the same `parts`, which are tensors or plain."""
+        if self.size == 1:
+            return
+        own = digest(parts)
+        if not self.is_main:
+            return self.answer({"digest": own})
+        for rank, answer in enumerate(self.answers(), 1):
+            if not torch.equal(answer["digest"], own):
+                raise InputError(
+                    f"processes 0 and {rank} differ in their {subject}; start every process with "
+                    "the same code, seed, settings and whole data, which dplib shares out itself"
+                )
+
+    def _send(self, rank: int, message: Message) -> None:
+        content = as_tensor(to_bytes(message))
+        for part in (torch.tensor([len(content)]), content):
+            self._call("cpu", "send", [part], rank, 0)
+
+    def _receive(self, rank: int) -> Message:
+        size = torch.zeros(1, dtype=torch.int64)
+        self._call("cpu", "recv", [size], rank, 0)
+        content = torch.empty(int(size), dtype=torch.uint8)
+        self._call("cpu", "recv", [content], rank, 0)
+        return safetensors.torch.load(as_bytes(content))
+
+    @torch.no_grad()
+    def _in_buckets(self, operation: str, tensors: Iterable[Tensor], keep: bool) -> None:
+        for bucket in _buckets(tensors) if self.size > 1 else ():
+            flat = torch.cat([each.flatten() for each in bucket])
+            self._call(flat.device.type, operation, flat, 0)
+            if keep:
+                pieces = flat.split([each.numel() for each in bucket])
+                for each, piece in zip(bucket, pieces, strict=True):
+                    each.copy_(piece.view(each.shape))
+
+    def _call(self, device: str, operation: str, *given: Any) -> None:
+        try:
+            if device not in self._groups:
+                self._groups[device] = self._connect(device)
+            getattr(self._groups[device], operation)(*given).wait()
+        except RuntimeError as error:
+            raise self._stopped() from error
+
+    def _connect(self, device: str) -> Any:
+        """Not torch's default group, which the user's own program may have, or make later."""
+        place = (dist.PrefixStore(device, self._store), self.rank, self.size)
+        if device == "cuda":
+            return dist.ProcessGroupNCCL(*place, dist.ProcessGroupNCCL.Options())
+        return dist.ProcessGroupGloo(*place, _FOR_AN_ANSWER if self.is_main else _FOR_PROCESS_0)
+
+    def _meet(self) -> None:
+        self._store.set(f"here/{self.rank}", "")
+        try:
+            self._store.wait([f"here/{rank}" for rank in range(self.size)], _TO_MEET)
+        except RuntimeError as error:
+            raise InputError(
+                f"not all {self.size} processes of torchrun came to this training within "
+                f"{_TO_MEET.seconds // 60} minutes; start it in every one, or pass `processes=1` "
+                "to a `fit` that one process runs alone"
+            ) from error
+        self._call("cpu", "barrier")
+
+    def _fails_first(self, error: BaseException) -> bool:
+        """Leave word for the others. The text of an unknown error may quote private data."""
+        reason = str(error) if isinstance(error, InputError | OSError) else type(error).__name__
+        word = f"process {self.rank} of {self.size} stopped the training: {reason}"
+        with suppress(RuntimeError):  # the store went with its host
+            return bool(self._store.compare_set("failure", "", word) == word.encode())
+        return True
+
+    def _stopped(self) -> Stopped:
+        with suppress(RuntimeError):
+            if self._store.check(["failure"]):
+                return Stopped(self._store.get("failure").decode())
+        return Stopped(
+            "a process of the training is gone or cannot be reached; see that its host is up and "
+            "has memory to spare, and start the training again"
+        )
+
+
+def torchrun_size() -> int:
+    """How many processes torchrun started, this one among them; 0 if it did not start this one."""
+    return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 0
+
+
+def loopback_settings() -> dict[str, str]:
+    """The environment that keeps gloo and NCCL off the network."""
+    interface = socket.if_indextoname(_LOOPBACK_INTERFACE)
+    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+
+
+@contextmanager
+def init_distributed() -> Iterator[ProcessGroup]:
+    """All the processes of torchrun, or this one alone. They leave together, or all raise.
+
+    The first to fail raises its own error, and the others `Stopped`.
+    """
+    size = torchrun_size()
+    if size <= 1:
+        yield ProcessGroup()
+        return
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):  # one host
+        for name, interface in loopback_settings().items():
+            os.environ.setdefault(name, interface)
+    meeting = f"dplib/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_meetings)}"
+    team = ProcessGroup(int(os.environ["RANK"]), size, dist.PrefixStore(meeting, _torchrun_store()))
+    try:
+        team._meet()
+        yield team
+        team._call("cpu", "barrier")
+    except BaseException as error:
+        if isinstance(error, Stopped) or team._fails_first(error):
+            raise
+        raise team._stopped() from error
+    finally:
+        team._groups.clear()  # which closes their connections, and so wakes whoever waits
+
+
+def as_tensor(content: bytes) -> Tensor:
+    """Bytes as a part of a message."""
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+
+def as_bytes(part: Tensor) -> bytes:
+    """The inverse of `as_tensor`."""
+    return part.numpy().tobytes()
+
+
+def labelled(label: str, tensors: Mapping[str, Tensor]) -> Message:
+    """Tensors as the `section` of a message."""
+    return {f"{label}/{name}": tensor for name, tensor in tensors.items()}
+
+
+@cache
+def _torchrun_store() -> Any:
+    return next(dist.rendezvous("env://", timeout=_TO_MEET))[0]
+
+
+def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    for _, alike in groupby(tensors, key=lambda each: each.dtype):
+        bucket, room = list[Tensor](), _BUCKET
+        for each in alike:
+            if bucket and each.numel() > room:
+                yield bucket
+                bucket, room = [], _BUCKET
+            bucket.append(each)
+            room -= each.numel()
+        yield bucket
+
+
+def digest(parts: Iterable[object]) -> Tensor:
+    """The SHA-256 of tensors and plain values."""
+    hashed = sha256()
+    for part in parts:
+        if isinstance(part, Tensor):
+            flat = torch.empty(part.numel(), dtype=part.dtype).copy_(part.detach().flatten())
+            hashed.update(flat.view(torch.uint8).numpy().data if len(flat) else b"")
+            part = part.shape, part.dtype
+        hashed.update(repr(part).encode())
+    return as_tensor(hashed.digest())

@@ -1,0 +1,1 @@
+"""Federated training: simulated clients, and what each does with the model."""

@@ -1,0 +1,71 @@
+"""Simulated clients for public data: each has a Dirichlet mix of the classes."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dplib.params.federated import Federated
+from dplib.privacy.clipping import Batch
+from dplib.privacy.stream import SecretStream, UnitDraws
+from dplib.training.objective import Records
+
+
+class SimulatedClients:
+    """The units of `records` dealt out among clients. A client that gets none never takes part."""
+
+    def __init__(
+        self, records: Records, labels: NDArray[np.int64] | None, settings: Federated, seed: int
+    ) -> None:
+        self._records = records
+        # Hashes of each record's id, so that no record changes where another goes.
+        hashes = SecretStream(f"clients:{seed}".encode()).unit_uniforms(records.unit_ids, 2)
+        pick, priority = hashes.numpy().T
+        owners = _deal(pick, labels, settings, np.random.default_rng(seed))
+        self._order = np.lexsort((priority, owners))
+        self.unit_ids, self._starts, counts = np.unique(
+            owners[self._order], return_index=True, return_counts=True
+        )
+        self._counts = np.minimum(counts, settings.records_per_client or len(owners))
+
+    def _members(self, chosen: NDArray[np.intp]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """The positions in `records` of the chosen clients' records, and the client of each."""
+        counts = self._counts[chosen]
+        within = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+        return self._order[self._starts[chosen].repeat(counts) + within], chosen.repeat(counts)
+
+    def rows(self, chosen: NDArray[np.intp], draws: UnitDraws) -> tuple[Batch, Tensor]:
+        members, clients = self._members(chosen)
+        order = members.argsort()
+        members, clients = members[order], clients[order]
+        own_draws = UnitDraws(draws.stream, self._records.unit_ids[members])
+        batch, units = self._records.rows(members, own_draws)
+        return batch, torch.from_numpy(clients[members.searchsorted(units.numpy())])
+
+    def example_batch(self) -> Batch:
+        return self._records.example_batch()
+
+
+def _deal(
+    pick: NDArray[np.float64],
+    labels: NDArray[np.int64] | None,
+    settings: Federated,
+    random: np.random.Generator,
+) -> NDArray[np.int64]:
+    """Each record's client, drawn in proportion to the clients' appetite for its class.
+
+    With labels, a client's appetites are a Dirichlet draw over the classes (Hsu et al. 2019).
+    Without, the clients' sizes are one Dirichlet draw.
+    """
+    assert settings.clients
+    if labels is None:
+        labels = np.zeros(len(pick), np.int64)
+        appetite = random.dirichlet([settings.dirichlet_alpha] * settings.clients)[:, None]
+    else:
+        appetite = random.dirichlet(
+            [settings.dirichlet_alpha] * (labels.max() + 1), settings.clients
+        )
+    owners = np.empty(len(pick), np.int64)
+    for label, edges in enumerate(appetite.cumsum(0).T):
+        owners[labels == label] = edges.searchsorted(pick[labels == label] * edges[-1])
+    return owners

@@ -1,1 +1,0 @@
-"""Classification of images, and of two-patch data."""

@@ -1,0 +1,176 @@
+"""What the pipeline asks of every workload."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from dplib.params.fields import Settings
+from dplib.privacy.mechanism import Spacing
+from dplib.training.objective import Objective
+from dplib.training.weights import WEIGHTS, load_weights, weights_bytes
+
+if TYPE_CHECKING:
+    import polars as pl
+
+# Validated tables: "train", "test" and perhaps "public". Series may come as `store.catalogue`s.
+Splits = Mapping[str, "pl.DataFrame"]
+Spent = tuple[float, float]  # epsilon and delta
+
+
+class Built(Protocol):
+    """A module, with whatever else its workload needs to use it."""
+
+    @property
+    def module(self) -> nn.Module: ...
+
+
+Model = TypeVar("Model", bound=Built)
+
+
+class Evaluated(NamedTuple):
+    """One model's exact figures. Each field becomes the file of that name in out/evaluate."""
+
+    metrics: dict[str, float | None]  # the headline figures
+    scores: dict[str, Any]  # every method, with intervals
+    membership: dict[str, Any] | None
+    examples: Any  # what the report may show of single records: public or made-up ones
+    # The files of these two list every repeat's; `dplib.evaluation` has their shapes.
+    fairness: Any = None
+    robustness: Any = None
+
+
+class UnitScores(NamedTuple):
+    """A metric for each held-out unit, from that unit's data alone, and the most it counts for."""
+
+    values: NDArray[np.float64]
+    cap: float
+
+
+class Workload(Settings, Generic[Model]):
+    """The settings of a release's config.json, and all that follows from them.
+
+    Each default is spelt out, so that a later dplib builds the same model. All of it comes from
+    params.yaml, and none from the data.
+    """
+
+    _cache: Path | None = None  # where results that are slow to compute may be kept; private
+    _initial: bytes | None = None  # the weights of the release in `init_from`
+    _spent: Spent | None = None  # by a finished training
+
+    def caching_in(self, folder: Path) -> Self:
+        """The same workload, free to keep what it computes from the records in `folder`."""
+        copy = self.model_copy()
+        copy._cache = folder
+        return copy
+
+    def starting_from(self, weights: bytes | None) -> Self:
+        """The same workload, whose training begins at an earlier release's weights, if any."""
+        copy = self.model_copy()
+        copy._initial = weights
+        return copy
+
+    def having_spent(self, spent: Spent | None) -> Self:
+        """The same workload, whose private baselines may spend as much as its training did."""
+        copy = self.model_copy()
+        copy._spent = spent
+        return copy
+
+    @classmethod
+    @abstractmethod
+    def of(cls, dataset: Any, experiment: Any) -> Self:
+        """The workload of an experiment."""
+
+    def config(self) -> dict[str, Any]:
+        """These settings as plain values."""
+        return self.model_dump(mode="json")
+
+    @abstractmethod
+    def unit_facts(self) -> dict[str, Any]:
+        """What the statement says of who is protected."""
+
+    def caveats(self) -> tuple[str, ...]:
+        """What the statement does not cover, beyond what none does."""
+        return ()
+
+    def statistics(self) -> dict[str, float]:
+        """What its objective sums over the units, in order, with each one's share of the budget."""
+        return {}
+
+    def spacing(self) -> Spacing | None:
+        """The windows of one series, where steps take spaced ones in place of a sample of units."""
+        return None
+
+    @abstractmethod
+    def build(self) -> Model:
+        """The model with its initial weights, which depend on these settings alone."""
+
+    def start(self, model: Model, public: "pl.DataFrame | None") -> None:
+        """Adapt a newly built model to the public records, if there are any, before training."""
+
+    def started(self, public: "pl.DataFrame | None") -> Model:
+        """A new model as it is when training begins."""
+        if self._initial:
+            return self.trained(self._initial)
+        model = self.build()
+        self.start(model, public)
+        return model
+
+    @abstractmethod
+    def objective(self, model: Model, table: "pl.DataFrame") -> Objective:
+        """What the training loop needs."""
+
+    def training_objective(self, model: Model, table: "pl.DataFrame") -> Objective:
+        """The same for the side that the mechanism reads."""
+        return self.objective(model, table)
+
+    @abstractmethod
+    def check(self, model: Model, splits: Splits) -> list[str]:
+        """Refuse data on which a training would be wasted, and return any warnings."""
+
+    @abstractmethod
+    def evaluate(
+        self,
+        models: Iterable[Model],
+        splits: Splits,
+        settings: Any,
+        device: torch.device,
+        public: bool,
+    ) -> Iterator[Evaluated]:
+        """Score each repeat of a training beside the baselines. `public` records may be shown."""
+
+    @abstractmethod
+    def metric_names(self, dataset: Any, settings: Any) -> set[str]:
+        """The metrics that `evaluate` gives under these settings, known before any training.
+
+        One may still go without a value, as when every group is too small to judge.
+        """
+
+    @abstractmethod
+    def unit_scores(
+        self, model: Model, test: "pl.DataFrame", device: torch.device, cap: float
+    ) -> dict[str, UnitScores]:
+        """The metrics that may be published, once they are clipped and noised."""
+
+    def weights(self, model: Model) -> bytes:
+        """All that training can change, which is what the ledger charges for."""
+        return weights_bytes(model.module)
+
+    def trained(self, weights: bytes) -> Model:
+        """The model with these `weights` in it."""
+        model = self.build()
+        load_weights(model.module, weights)
+        return model
+
+    def export(self, weights: bytes) -> tuple[dict[str, bytes], dict[str, Any]]:
+        """A release's files of the model, and its config, from `weights` and nothing private."""
+        return {WEIGHTS: weights}, self.config()
+
+    def reopen(self, folder: Path) -> Model:
+        """The model of a release whose hashes have been checked."""
+        return self.trained((folder / WEIGHTS).read_bytes())

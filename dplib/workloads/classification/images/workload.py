@@ -1,0 +1,101 @@
+"""The classification workload on images."""
+
+import math
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from dplib.data.images.config import ImageDataset, ImageFormat
+from dplib.errors import InputError
+from dplib.evaluation.pgd import Box
+from dplib.workloads.classification.arrays import ArrayWorkload
+from dplib.workloads.classification.images.backbone import (
+    Backbone,
+    BackboneForm,
+    blank_backbone,
+    open_backbone,
+)
+from dplib.workloads.classification.images.config import ImageModel, Views
+from dplib.workloads.classification.images.networks import ColourCnn, GreyCnn, TwoLayer
+from dplib.workloads.classification.images.scattering import ScatteringFeatures
+from dplib.workloads.classification.images.views import shifted
+from dplib.workloads.common.arrays.classifier import Classifier, LinearHead
+from dplib.workloads.common.arrays.config import ArrayExperiment
+from dplib.workloads.common.arrays.records import Augmentation
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_BACKBONE = "facebook/dinov2-small"
+_PRETRAINED = "Whatever the pretrained model had learnt, also from these same images."
+
+
+class ImageWorkload(ArrayWorkload):
+    """A model from (rows, channels, height, width) pixels in [0, 1] to logits."""
+
+    kind: Literal["images"] = "images"
+    data: ImageFormat
+    model: ImageModel
+    augmentation: Views
+    backbone_form: BackboneForm | None = None  # in a release
+
+    @classmethod
+    def of(cls, dataset: ImageDataset, experiment: ArrayExperiment) -> Self:
+        model = experiment.model
+        if model.name == "pretrained":
+            left_out = {"backbone": model.backbone or _BACKBONE}
+        elif model.name == "scattering":
+            left_out = {}
+        else:
+            grey_cnn = model.name == "cnn" and dataset.chw[0] == 1
+            left_out = {"width": model.width or (16 if grey_cnn else 32)}
+        spelt_out = model.model_copy(update=left_out)
+        return super().of(dataset, experiment.model_copy(update={"model": spelt_out}))
+
+    def caveats(self) -> tuple[str, ...]:
+        return (*super().caveats(), _PRETRAINED) if self.model.backbone else super().caveats()
+
+    def inputs(self, table: "pl.DataFrame") -> Tensor:
+        pixels = torch.tensor(table["pixels"].to_numpy(), dtype=torch.float32)
+        return pixels.view(len(table), *self.data.chw).div_(255)
+
+    def box(self) -> Box:
+        return torch.zeros(()), torch.ones(())
+
+    def export(self, weights: bytes) -> tuple[dict[str, bytes], dict[str, Any]]:
+        files, config = super().export(weights)
+        if isinstance(encoder := self.build().encoder, Backbone):
+            config["backbone_form"] = encoder.form.model_dump(mode="json")
+        return files, config
+
+    def _augmentation(self) -> Augmentation | None:
+        return Augmentation(self.augmentation, 2, shifted) if self.augmentation else None
+
+    def _classifier(self) -> Classifier:
+        shape, classes, width = self.data.chw, len(self.data.classes), self.model.width
+        if width is None:
+            encoder = self._backbone() if self.model.backbone else ScatteringFeatures()
+            return Classifier(LinearHead(self._count_features(encoder), classes), encoder)
+        if self.model.name == "cnn":
+            return Classifier((GreyCnn if shape[0] == 1 else ColourCnn)(shape, classes, width))
+        # Patches of three quarters of a side, since the sum over them forgets where each was.
+        down, across = (math.ceil(side / 8) for side in shape[1:])
+        patch = (shape[0], max(1, shape[1] - 2 * down), max(1, shape[2] - 2 * across))
+        return Classifier(TwoLayer(patch, (down, across), classes, width))
+
+    def _backbone(self) -> Backbone:
+        if form := self.backbone_form:
+            return Backbone(blank_backbone(form), form, self._cache)
+        assert self.model.backbone
+        return Backbone(*open_backbone(self.model.backbone, self.model.resolution), self._cache)
+
+    def _count_features(self, encoder: nn.Module) -> int:
+        try:
+            with torch.enable_grad():  # which bypasses the cache
+                return encoder(torch.zeros(1, *self.data.chw)).shape[1]
+        except Exception as error:  # no record is involved, so the library's own words may be shown
+            raise InputError(
+                f"{self.model.backbone!r} cannot read these images ({error}); name a model of "
+                f"images alone, like {_BACKBONE}, or change `model.resolution`"
+            ) from None

@@ -1,0 +1,147 @@
+"""A classifier's figures from its logits and the labels, whatever the records are."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import log_softmax
+
+from dplib.evaluation import membership
+from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate
+from dplib.workloads.base import Splits, UnitScores
+
+if TYPE_CHECKING:
+    import polars as pl
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+
+_FOLDS = 5
+_INVERSE_PENALTIES = np.logspace(-1, 4, 11)  # for features of norm 1
+
+
+def labels_of(table: "pl.DataFrame") -> Integers:
+    """Each record's class, as a position among the declared ones."""
+    return table["label"].to_numpy().astype(np.int64)
+
+
+def units_of(table: "pl.DataFrame") -> Integers:
+    """Each record's unit, as a number."""
+    return table["unit"].rank("dense").to_numpy().astype(np.int64)
+
+
+def sample(
+    splits: Splits, records: int, members: int, seed: int
+) -> tuple["pl.DataFrame", "pl.DataFrame"]:
+    """Held-out records to score, and training records for the membership attack."""
+    random, test, train = np.random.default_rng(seed), splits["test"], splits["train"]
+    return (
+        test[random.permutation(len(test))[:records]],
+        train[random.permutation(len(train))[:members]],
+    )
+
+
+def nll(logits: Floats, labels: Integers) -> Floats:
+    """Each record's negative log-likelihood, in nats."""
+    return -log_softmax(logits, axis=1)[np.arange(len(labels)), labels]
+
+
+def compare(
+    logits: Mapping[str, Floats],
+    labels: Integers,
+    units: Integers,
+    classes: Sequence[str],
+    seed: int,
+) -> tuple[dict[str, float | None], dict[str, Any]]:
+    """The metrics and the scores of `model`, `majority` and perhaps `public_only`."""
+    resampled = ClusterBootstrap(units, seed)
+    methods = {name: _figures(each, labels, resampled) for name, each in logits.items()}
+    metrics = {name: figure["value"] for name, figure in methods["model"].items()}
+    for name in ("majority", "public_only"):
+        metrics[f"{name}_accuracy"] = methods[name]["accuracy"]["value"] if name in logits else None
+    confusion = np.zeros((len(classes), len(classes)), dtype=np.int64)
+    np.add.at(confusion, (labels, logits["model"].argmax(1)), 1)
+    scores = {"methods": methods, "records": len(labels), "classes": [*classes]}
+    return metrics, scores | {"confusion": confusion.tolist()}
+
+
+def metric_names(has_public: bool) -> set[str]:
+    """The metrics of `compare` that have a value."""
+    names = {"accuracy", "nll", "macro_f1", "majority_accuracy"}
+    return names | {"public_only_accuracy"} if has_public else names
+
+
+def majority_logits(trained_on: Integers, classes: int, records: int) -> Floats:
+    """The training side's mix of labels for every record, with one more of each class."""
+    return np.tile(np.log(np.bincount(trained_on, minlength=classes) + 1), (records, 1))
+
+
+def probe_logits(known: Floats, labels: Integers, classes: int, asked: Floats) -> Floats:
+    """The logits at `asked` of a logistic regression that is fitted and tuned on `known` alone."""
+    from sklearn.linear_model import LogisticRegression
+
+    centre = known.mean(0)
+    spread = np.linalg.norm(known - centre, axis=1).mean() or 1.0
+    known, asked = (known - centre) / spread, (asked - centre) / spread
+    # One more record of each class at the centre, since a fold or all of `known` may lack a class.
+    extra, folds = np.zeros((classes, known.shape[1])), np.arange(len(labels)) % _FOLDS
+    folds = np.random.default_rng(0).permutation(folds)
+
+    def fitted(rows: Any, inverse_penalty: float, at: Floats) -> Floats:
+        regression = LogisticRegression(C=inverse_penalty, max_iter=1000)
+        regression.fit(np.vstack([known[rows], extra]), np.append(labels[rows], range(classes)))
+        return np.log(regression.predict_proba(at).clip(np.finfo(float).tiny))
+
+    def left_out_nll(inverse_penalty: float) -> float:
+        left_out = (folds == fold for fold in np.unique(folds))
+        return sum(
+            nll(fitted(~rows, inverse_penalty, known[rows]), labels[rows]).sum()
+            for rows in left_out
+        )
+
+    return fitted(slice(None), min(_INVERSE_PENALTIES, key=left_out_nll), asked)
+
+
+def attack(
+    members: tuple[Floats, Integers], others: tuple[Floats, Integers]
+) -> dict[str, Any] | None:
+    """The membership attack, from each side's losses and their units.
+
+    An untrained head gives every record the same loss, so the loss after training is the score.
+    """
+    return membership.attack(-_unit_means(*members), -_unit_means(*others))
+
+
+def unit_scores(
+    logits: Floats, labels: Integers, units: Integers, cap: float
+) -> dict[str, UnitScores]:
+    """Each unit's accuracy and NLL, for publication."""
+    return {
+        "accuracy": UnitScores(_unit_means(1.0 * (logits.argmax(1) == labels), units), 1.0),
+        "nll": UnitScores(_unit_means(nll(logits, labels), units), cap),
+    }
+
+
+def _unit_means(values: Floats, units: Integers) -> Floats:
+    _, numbers, counts = np.unique(units, return_inverse=True, return_counts=True)
+    return np.bincount(numbers, values) / counts
+
+
+def _figures(logits: Floats, labels: Integers, resampled: ClusterBootstrap) -> dict[str, Estimate]:
+    predicted, ones = logits.argmax(1), np.ones(len(labels))
+    return {
+        "accuracy": resampled.estimate(resampled.means(ones * (predicted == labels), ones)),
+        "nll": resampled.estimate(resampled.means(nll(logits, labels), ones)),
+        "macro_f1": resampled.estimate(_macro_f1(predicted, labels, resampled)),
+    }
+
+
+def _macro_f1(predicted: Integers, labels: Integers, resampled: ClusterBootstrap) -> Floats:
+    """The mean of 2 hits / (true + predicted), over the classes that are either."""
+    f1 = []
+    for label in np.union1d(predicted, labels):
+        true, said = 1.0 * (labels == label), 1.0 * (predicted == label)
+        with np.errstate(invalid="ignore"):
+            f1.append(resampled.means(2 * true * said, true + said))
+    return np.nanmean(f1, axis=0)

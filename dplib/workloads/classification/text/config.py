@@ -1,0 +1,131 @@
+"""An experiment that predicts a text's label: its model, its prompt and its evaluation."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from dplib.data.text.config import TextDataset
+from dplib.params.datasets import BaseDataset
+from dplib.params.evaluation import CountOrZero, TextGroupSettings
+from dplib.params.fields import Count, OrNone, Positive, Seed, Settings, Words, suggest
+from dplib.params.training import Runtime
+from dplib.workloads.common.text.config import FreshModel, Lora, TextExperiment, TextTraining
+
+MASK = "mask"
+_PLACE = re.compile(r"\{([^{}]*)\}")
+
+Pooling = Literal["first", "last", "mean", "mask"]
+
+# The model's own weights do not survive the rate that suits a head on states of norm 1.
+_RATE_IN_FULL, _RATE_WHEN_FRESH = 0.0002, 0.005
+_ROWS_FOR_A_HEAD = 4096
+
+
+def split_prompt(prompt: str, columns: Sequence[str]) -> list[str]:
+    """Its words, the name of an input column or of the mask, its next words, and so on."""
+    return re.split(f"{{({'|'.join(map(re.escape, [*columns, MASK]))})}}", prompt)
+
+
+class LightLora(Lora):
+    """Adapters that are small enough to share a learning rate with the head."""
+
+    rank: Annotated[Count, Field(le=1024)] = 4
+    scale: Positive = 0.25
+    last_layers: Annotated[Count | None, OrNone] = 1
+    freeze_a: bool = True
+
+
+class ClassifierModel(Settings):
+    """Which model is under the head, which of its weights are tuned, and how it reads a record."""
+
+    pretrained: Annotated[Words | None, OrNone] = "distilbert/distilbert-base-uncased"
+    lora: Annotated[LightLora | None, OrNone] = LightLora()
+    tune_all: bool = False
+    fresh: FreshModel = FreshModel()
+    pooling: Pooling | None = None
+    prompt: Annotated[Words | None, OrNone] = None
+    max_input_tokens: Annotated[Count, Field(ge=8, le=2**16)] = 128
+
+    @property
+    def in_full(self) -> bool:
+        """Whether every weight is trained."""
+        return self.tune_all or not self.pretrained
+
+    @property
+    def has_mask(self) -> bool:
+        """Whether the prompt has a place for the mask token."""
+        return MASK in _PLACE.findall(self.prompt or "")
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.pretrained and self.fresh != FreshModel():
+            raise ValueError("`fresh` sizes a model without pretraining; add `pretrained: none`")
+        if self.in_full and self.lora not in (None, LightLora()):
+            raise ValueError("a model that is trained in full has no adapters; set `lora: none`")
+        if self.pooling == "mask" and not self.has_mask:
+            raise ValueError("`pooling: mask` needs a `prompt` with {mask} in it")
+        return self
+
+    def check_prompt(self, columns: Sequence[str]) -> None:
+        """Raise `ValueError` unless a prompt has one place for each input column."""
+        if MASK in columns:
+            raise ValueError("{mask} is the mask token of a prompt; rename that input column")
+        if not self.prompt:
+            return
+        places, known = _PLACE.findall(self.prompt), [*columns, MASK]
+        for place in places:
+            if place not in known:
+                raise ValueError(f"`model.prompt` has {{{place}}}; {suggest(place, known)}")
+        for name in known:
+            if places.count(name) > 1 or name not in (*places, MASK):
+                raise ValueError(f"`model.prompt` should have {{{name}}} once")
+
+
+class ClassificationTraining(TextTraining):
+    """Defaults for a head that starts from zero, on states of norm 1."""
+
+    learning_rate: Positive = 0.05
+
+
+class ClassificationRuntime(Runtime):
+    """Few enough rows that those of a micro-batch are of like length."""
+
+    microbatch_size: Count = 48
+
+
+class ClassificationEvaluation(Settings):
+    """How predictions are scored on held-out data. A change here does not train again."""
+
+    records: Count = 1000
+    attack_records: CountOrZero = 200
+    seed: Seed = 0
+    fairness: TextGroupSettings = TextGroupSettings()
+
+
+class ClassificationExperiment(TextExperiment):
+    """A linear head on a language model, which learns each record's label from its input."""
+
+    workload: Literal["classification"]
+    model: ClassifierModel = ClassifierModel()
+    training: ClassificationTraining = ClassificationTraining()
+    runtime: ClassificationRuntime = ClassificationRuntime()
+    evaluation: ClassificationEvaluation = ClassificationEvaluation()
+
+    @model_validator(mode="after")
+    def _defaults_follow_what_is_tuned(self) -> Self:
+        if self.model.in_full and not self.averages_updates:
+            rate = _RATE_IN_FULL if self.model.pretrained else _RATE_WHEN_FRESH
+            vars(self)["training"] = self.training.with_defaults(learning_rate=rate)
+        if not (self.model.in_full or self.model.lora):
+            vars(self)["runtime"] = self.runtime.with_defaults(microbatch_size=_ROWS_FOR_A_HEAD)
+        return self
+
+    def reads_public(self, dataset: BaseDataset) -> bool:
+        return dataset.has_public  # the head is centred and scaled on them
+
+    def check_data(self, dataset: object) -> None:
+        if not (isinstance(dataset, TextDataset) and dataset.label):
+            raise ValueError("classification needs a data set of `kind: text` with a `label`")
+        self.model.check_prompt(dataset.input)

@@ -1,0 +1,167 @@
+"""The classification workload on text, as the pipeline sees it."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+from dplib.data.text.config import TextDataset
+from dplib.errors import InputError
+from dplib.training.objective import Objective
+from dplib.training.weights import load_weights, weights_bytes
+from dplib.workloads.base import Evaluated, Splits, UnitScores
+from dplib.workloads.classification import parity
+from dplib.workloads.classification import scores as classification
+from dplib.workloads.classification.scores import labels_of, units_of
+from dplib.workloads.classification.text.backbone import (
+    Backbone,
+    gives_states,
+    is_causal,
+    reads_padding,
+)
+from dplib.workloads.classification.text.classifier import Classifier
+from dplib.workloads.classification.text.config import ClassificationEvaluation, ClassifierModel
+from dplib.workloads.classification.text.evaluation import Evaluator, truncation
+from dplib.workloads.classification.text.sentences import made_up_records
+from dplib.workloads.classification.text.template import Template, texts_of
+from dplib.workloads.classification.text.tuning import Tuning, label_nll
+from dplib.workloads.common.text import saving
+from dplib.workloads.common.text.fresh import fresh_causal_model
+from dplib.workloads.common.text.lora import add_adapters
+from dplib.workloads.common.text.pretrained import open_pretrained, position_limit
+from dplib.workloads.common.text.records import TextRecords
+from dplib.workloads.common.text.workload import TextWorkload, cut_warning
+
+if TYPE_CHECKING:
+    import polars as pl
+
+HEAD = "head.safetensors"
+
+_FEWEST_PUBLIC, _MOST_PUBLIC = 16, 512  # distinct records behind the head's centre and scale
+
+
+class ClassificationWorkload(TextWorkload[Tuning]):
+    """A linear head on the pooled state of an encoder or a causal model."""
+
+    REPEATED = "A text with several copies, each of which is a record of its own."
+
+    workload: Literal["classification"]
+    model: ClassifierModel
+
+    def build(self) -> Tuning:
+        model = self.model
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(self.seed)
+            if not model.pretrained:
+                network, tokenizer = fresh_causal_model(model.fresh, model.max_input_tokens)
+                return self._tuning(network.base_model, tokenizer)
+            network, tokenizer = self._open(model.pretrained)
+            network.requires_grad_(model.tune_all)
+            if model.lora and not model.tune_all:
+                network = add_adapters(network, model.lora, "FEATURE_EXTRACTION")
+            return self._tuning(network, tokenizer)
+
+    def start(self, model: Tuning, public: "pl.DataFrame | None") -> None:
+        records = [] if public is None else [*dict.fromkeys(texts_of(public))]
+        if len(records) < _FEWEST_PUBLIC:
+            records += made_up_records(len(self.data.input))
+        every = -(-len(records) // _MOST_PUBLIC)
+        model.module.head.standardize_on(model.pooled(records[::every]))
+
+    def objective(self, model: Tuning, table: "pl.DataFrame") -> Objective:
+        records = TextRecords(table, self.records_per_unit, model.batch, model.example_batch())
+        labels = None if self.data.unit else labels_of(table)[records.first_rows]
+        return Objective(model.tuned, label_nll, records, _part_of, model.ragged, labels)
+
+    def check(self, model: Tuning, splits: Splits) -> list[str]:
+        # Frozen layers run on many units' rows at once, before the clipping's own checks see them.
+        if reads_padding(model.module.backbone, self.model.max_input_tokens):
+            raise InputError(
+                f"{self.model.pretrained!r} reads the padding of a batch, so one unit's text would "
+                "change the others' gradients; name a model that masks it, like BERT or RoBERTa"
+            )
+        counts = truncation(model, splits["train"])
+        warning = cut_warning(
+            counts["inputs"], counts["records"], "input", self.model.max_input_tokens
+        )
+        return [warning] if counts["inputs"] else []
+
+    def evaluate(
+        self,
+        models: Iterable[Tuning],
+        splits: Splits,
+        settings: ClassificationEvaluation,
+        device: torch.device,
+        public: bool,
+    ) -> Iterator[Evaluated]:
+        evaluator = Evaluator(_ready(self.build(), device), splits, settings)
+        return (evaluator.score(_ready(model, device), public) for model in models)
+
+    def metric_names(self, dataset: TextDataset, settings: ClassificationEvaluation) -> set[str]:
+        by_group = parity.metric_names(bool(dataset.groups))
+        return classification.metric_names(dataset.has_public) | by_group
+
+    @torch.no_grad()
+    def unit_scores(
+        self, model: Tuning, test: "pl.DataFrame", device: torch.device, cap: float
+    ) -> dict[str, UnitScores]:
+        classifier, test = model.module.to(device), test.sort("unit", maintain_order=True)
+        # One unit to a call and no cache, so that not even its rounding depends on another.
+        units = (texts_of(own) for own in test.partition_by("unit"))
+        logits = torch.cat([classifier(*zip(*records, strict=True)) for records in units])
+        exact = logits.cpu().double().numpy()
+        return classification.unit_scores(exact, labels_of(test), units_of(test), cap)
+
+    def weights(self, model: Tuning) -> bytes:
+        return saving.tuned_weights(model.network, model.tokenizer, model.module.head)
+
+    def trained(self, weights: bytes) -> Tuning:
+        model = self.build()
+        saving.load_tuned_weights(model.network, model.tokenizer, weights, model.module.head)
+        return model
+
+    def export(self, weights: bytes) -> tuple[dict[str, bytes], dict[str, Any]]:
+        model, settings = self.trained(weights), self.config()
+        template = model.module.template  # with the defaults that follow from the kind of model
+        settings["model"] |= {"pooling": template.pooling, "prompt": template.prompt}
+        files, config = saving.hub_files(model.network, model.tokenizer)
+        return files | {HEAD: weights_bytes(model.module.head)}, config | {"dplib": settings}
+
+    def reopen(self, folder: Path) -> Tuning:
+        model = self._tuning(*self._open(str(folder)))
+        load_weights(model.module.head, (folder / HEAD).read_bytes())
+        return model
+
+    def _open(self, name: str) -> tuple[Any, Any]:
+        network, tokenizer, missing = open_pretrained(name, "AutoModel")
+        if getattr(network, "pooler", None):  # BERT's own head, which many of its files lack
+            network.pooler = None
+        is_whole = all("pooler." in key for key in missing)
+        if network.config.is_encoder_decoder or not (is_whole and gives_states(network)):
+            raise InputError(
+                f"{name!r} is not a whole encoder or causal model; name one that is, like "
+                "distilbert/distilbert-base-uncased"
+            )
+        if self.model.max_input_tokens > (limit := position_limit(network) or float("inf")):
+            raise InputError(
+                f"{name!r} reads at most {limit} tokens; lower `model.max_input_tokens`"
+            )
+        return network, tokenizer
+
+    def _tuning(self, network: Any, tokenizer: Any) -> Tuning:
+        inner = network.get_base_model() if hasattr(network, "peft_config") else network
+        causal = is_causal(inner)
+        template = Template(tokenizer, self.model, self.data.input, causal)
+        backbone = Backbone(inner, causal, mean=template.pooling == "mean")
+        classifier = Classifier(backbone, template, self.data.classes or ()).eval()
+        return Tuning(classifier, network, tokenizer, self._cache)
+
+
+def _part_of(name: str) -> str:
+    return "head" if name.startswith("head.") else "backbone"
+
+
+def _ready(model: Tuning, device: torch.device) -> Tuning:
+    model.tuned.to(device)
+    return model

@@ -1,0 +1,133 @@
+"""What the commands that apply a release to a file have in common."""
+
+import shlex
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from dplib.errors import InputError
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from dplib.data.io.columns import Wanted
+    from dplib.params.fields import Settings
+
+Format = TypeVar("Format", bound="Settings")
+
+ReleaseFolder = Annotated[Path, typer.Argument(metavar="RELEASE", help="A release's folder.")]
+Records = Annotated[str, typer.Argument(metavar="FILE", help="With the training data's inputs.")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="A .csv or .parquet file to write.")]
+Keys = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="How FILE differs, like encoding=cp1252."),
+]
+Kept = Annotated[
+    list[str] | None, typer.Option(metavar="COLUMN", help="Copy this column of FILE, too.")
+]
+
+# These say how a file is written. The other keys shaped the model.
+_SPELLING = {"columns", "cumulative", "date_order", "decimal", "encoding", "interval", "layout"}
+_SPELLING |= {"other_columns", "quoted", "time", "time_marks", "timezone", "undeclared", "unit"}
+_SPELLING |= {"missing_ids", "similar_ids", "total_ids"}
+_CHANGES = ["negatives", "conflicts", "partial_steps", "clamped_numbers", "undeclared_categories"]
+_CHANGES += ["skipped_sheets", "empty_units", "unowned_rows"]
+_NOT_WRITTEN = (".xlsx", ".xls", ".ods", ".gz", ".zip", ".json")
+
+
+def parse_keys(settings: list[str] | None) -> dict[str, Any]:
+    """Each KEY=VALUE, with the value as params.yaml would hold it."""
+    from dplib.params.loading import parse_value
+
+    pairs = [setting.partition("=")[::2] for setting in settings or ()]
+    if not all(key.isidentifier() and value for key, value in pairs):
+        raise InputError("--set takes a key and a value, like --set decimal=comma")
+    return {key: parse_value(value) for key, value in pairs}
+
+
+@contextmanager
+def with_overrides(format: Format, keys: dict[str, Any]) -> Iterator[Format]:
+    """A release's format with these keys. An error that names such a key gets its option."""
+    from dplib.params.fields import suggest
+    from dplib.params.loading import parse, remedies_in
+
+    known = sorted(_SPELLING & type(format).model_fields.keys())
+    for key in keys.keys() - known:
+        raise InputError(f"--set cannot change {key!r} for this release; {suggest(key, known)}")
+    changed = parse(type(format), format.model_dump() | keys, source="the options")
+    try:
+        yield changed
+    except InputError as error:
+        flags = [
+            shlex.quote(f"{key}={way}") for key, way in remedies_in(str(error)) if key in known
+        ]
+        here = f" Here, that is --set {' or --set '.join(flags)}" if flags else ""
+        raise InputError(f"{error}{here}") from None
+
+
+def own_columns(file: str, wanted: "Wanted", format: Any, keep: list[str]) -> "list[pl.Series]":
+    """The ids of FILE's records as `unit`, if it has them, and each column to `keep`."""
+    import polars as pl
+
+    from dplib.data.ids.roster import Roster
+    from dplib.data.io.columns import Wanted
+    from dplib.data.io.files import find_files
+    from dplib.data.io.formats import Dialect
+    from dplib.data.io.sheets import read_sheets
+
+    names = {name: name for name in keep} | ({"unit": format.unit} if format.unit else {})
+    if not names:
+        return []
+    wanted, parts, roster = replace(wanted, whole=True), [], Roster(format)
+    spelling = Dialect(format.encoding, format.quoted)
+    for sheet in read_sheets(find_files(file), wanted, spelling, Counter()):
+        Wanted(()).plus("--keep", keep).locate([*sheet.rows.names], sheet.file)
+        parts.append(pl.DataFrame({new: sheet.any_column(old) for new, old in names.items()}))
+        if format.unit:  # each record is answered by itself, so one without an id does no harm
+            sheet.enrol(parts[-1]["unit"], format.unit, roster, strict=False)
+    roster.check()
+    return [column for column in pl.concat(parts) if column.name in keep or (column != "").any()]
+
+
+def beside(answers: "pl.DataFrame", own: "list[pl.Series]") -> "pl.DataFrame":
+    """The answers, and then the user's own columns, none of which takes an answer's name."""
+    taken = answers.columns
+    return answers.hstack([c.alias(f"given_{c.name}") if c.name in taken else c for c in own])
+
+
+def warn_of_changes(counts: Mapping[str, int]) -> None:
+    """Say which rules changed something in FILE."""
+    from dplib.data.quality import DESCRIPTIONS
+
+    for rule in filter(counts.get, _CHANGES):
+        print(f"warning: {DESCRIPTIONS[rule]}: {counts[rule]:,}", file=sys.stderr)
+
+
+def check_output(release: Path, file: str | None, output: Path) -> None:
+    """Refuse an output that would overwrite an input, or add a file to the release."""
+    from dplib.data.io.files import find_files
+
+    if file is not None and output.resolve() in [path.resolve() for path in find_files(file)]:
+        raise InputError(f"{output} is an input, and would be overwritten; name another output")
+    if output.suffix.lower() in _NOT_WRITTEN:
+        raise InputError(
+            f"{output} would not be what its ending says; name a .csv or .parquet file"
+        )
+    if output.is_dir() or release.resolve() in output.resolve().parents:
+        raise InputError(f"{output} should be a file, outside the release")
+
+
+def settings_of(release: Path, workload: str, purpose: str) -> dict[str, Any]:
+    """The settings of a release, which is refused unless it is of that workload."""
+    from dplib.release.loading import open_release
+
+    _, settings = open_release(release)
+    if settings.get("workload") != workload:
+        raise InputError(f"{release} does not {purpose}; its README.md says how to use it")
+    return settings

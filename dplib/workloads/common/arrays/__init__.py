@@ -1,0 +1,1 @@
+"""What the workloads on images and tables share: records that are arrays of one shape."""

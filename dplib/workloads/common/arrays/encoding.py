@@ -1,0 +1,62 @@
+"""A table's rows as numbers, from the declared ranges and categories alone."""
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dplib.data.table.config import TableFormat
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_DECADES = 3  # of a number's range, that the logarithmic scale spreads out
+
+
+def inputs_of(table: "pl.DataFrame", format: TableFormat) -> Tensor:
+    """Each number as a share of its range, then a 1 for each that is missing, then each category.
+
+    A missing number is 0. A category is one-hot, with a last place for a missing one.
+    """
+    shares = torch.empty(len(table), len(format.numbers))
+    for column, (name, (low, high)) in enumerate(format.numbers.items()):
+        values = torch.tensor(table[f"number:{name}"].to_numpy(), dtype=torch.float64)
+        shares[:, column] = ((values - low) / (high - low)).clamp(0, 1)
+    parts = [shares.nan_to_num(0), shares.isnan()]
+    for name, choices in format.categories.items():
+        places = table[f"category:{name}"].cast(int).fill_null(len(choices))
+        parts.append(F.one_hot(torch.tensor(places.to_numpy()), len(choices) + 1))
+    return torch.cat(parts, 1)
+
+
+def input_width(format: TableFormat) -> int:
+    """The length of one row of `inputs_of`."""
+    return 2 * len(format.numbers) + sum(len(choices) + 1 for choices in format.categories.values())
+
+
+class RowFeatures(nn.Module):
+    """Spreads each number over tents, so that a linear model fits a broken line to it.
+
+    There are two sets, evenly spaced on the number and on its logarithm: a column's tail is
+    private, and a heavy one would leave nearly all rows in the first piece. The norm is at most 1.
+    """
+
+    def __init__(self, format: TableFormat, pieces: int) -> None:
+        super().__init__()
+        self.numbers, self.pieces = len(format.numbers), pieces
+        self.width = input_width(format) + self.numbers * (2 * pieces + 1)
+        self.largest_norm = math.sqrt(2 * self.numbers + len(format.categories))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        shares, flags = inputs[:, : self.numbers], inputs[:, self.numbers :]
+        logarithms = torch.log10(1 + (10**_DECADES - 1) * shares) / _DECADES
+        places = self.pieces * torch.stack([shares, logarithms], 2)  # (rows, numbers, 2)
+        knots = torch.arange(self.pieces + 1, device=inputs.device)
+        # On a knot, a gradient is that of the piece above it, or at the top of the one below.
+        below = places.detach().floor().clamp(max=self.pieces - 1)[..., None]
+        above = places[..., None] - below
+        tents = (knots == below) * (1 - above) + (knots == below + 1) * above
+        known = 1 - flags[:, : self.numbers, None, None]
+        return torch.cat([(tents * known).flatten(1), flags], 1) / self.largest_norm

@@ -1,0 +1,279 @@
+"""An experiment on series: its windows, its model and its evaluation."""
+
+import re
+from datetime import timedelta
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    PlainValidator,
+    SerializeAsAny,
+    model_validator,
+)
+
+from dplib.data.series.config import SeriesDataset
+from dplib.params.datasets import BaseDataset
+from dplib.params.evaluation import AttackSettings, CountOrZero, GroupSettings, Several
+from dplib.params.experiments import Experiment, TransformerSize
+from dplib.params.fields import (
+    Count,
+    Duration,
+    Number,
+    OrNone,
+    Positive,
+    Probability,
+    Seed,
+    Settings,
+    suggest,
+)
+from dplib.params.training import Pretraining, Training
+from dplib.workloads.common.series.bounds import Bounds, CalibratedBounds
+from dplib.workloads.diffusion.one_series import (
+    FINEST_PRETRAINED,
+    check_one_series,
+    tuned_pretraining,
+    tuned_training,
+)
+
+SAMPLING_STEPS = 16  # of DDIM; with fewer, the intervals are too narrow
+FEWEST_FOR_INTERVAL = 19  # samples; fewer cannot span 90%
+PAPER_SAMPLES = 8  # whose mean is the point forecast of the paper's model
+
+
+class Windows(Settings):
+    """How a series is cut into training rows. Lengths left out follow from the frequency."""
+
+    context: Duration | None = None
+    horizon: Duration | None = None
+    stride: Duration | None = None
+    per_unit: Count = 4
+
+    def steps(self, frequency: timedelta, whole_period: bool = True) -> tuple[int, int, int]:
+        """Context, horizon and stride, in steps: by default 7 periods, 1 period and 1 step."""
+        for key in ("context", "horizon", "stride"):
+            if (length := getattr(self, key)) and length % frequency:
+                raise ValueError(f"windows.{key} should be a multiple of the data's frequency")
+        period = steps_per_period(frequency)
+        horizon = self.horizon // frequency if self.horizon else period
+        context = self.context // frequency if self.context else max(7 * period, horizon)
+        if context < max(horizon, period * whole_period):
+            raise ValueError(
+                "windows.context should be at least the horizon, and at least a day "
+                "(a week, for daily data)"
+            )
+        return context, horizon, self.stride // frequency if self.stride else 1
+
+
+def steps_per_period(frequency: timedelta) -> int:
+    """The steps after which a series tends to repeat: a day's, or a week's for daily data."""
+    steps_per_day = timedelta(days=1) // frequency
+    return steps_per_day if steps_per_day > 1 else 7
+
+
+class _Transformer(TransformerSize):
+    adaln: Literal["bounded", "vanilla"] = "bounded"
+    bounds: Bounds = Bounds()
+
+    @property
+    def active_bounds(self) -> Bounds | None:
+        """Those that the blocks apply."""
+        return self.bounds if self.adaln == "bounded" else None
+
+
+class DiffusionModel(_Transformer):
+    """The size and form of our small diffusion transformer."""
+
+    preset: Literal["small"] = "small"
+    width: Count = 32
+    depth: CountOrZero = 1  # 0 leaves out the transformer
+    heads: Count = 1
+    condition_width: Count = 16
+    step_width: Count = 16
+
+
+class Scaling(Settings):
+    """For each channel, its public mean and deviation; or a public range, to pay for them in."""
+
+    mean: tuple[Number, ...] | None = None
+    deviation: tuple[Positive, ...] | None = None
+    low: tuple[Number, ...] | None = None
+    high: tuple[Number, ...] | None = None
+    share: Annotated[Probability, Field(le=0.5)] = 0.05  # of the budget
+
+    @property
+    def given(self) -> dict[str, tuple[float, ...]]:
+        """The lists that were set."""
+        return {key: each for key, each in self if isinstance(each, tuple)}
+
+    @model_validator(mode="after")
+    def _is_public_or_paid_for(self) -> Self:
+        if [*self.given] not in (["mean", "deviation"], ["low", "high"]):
+            raise ValueError(
+                "give `mean` and `deviation` if they are public, or else `low` and `high`"
+            )
+        if any(low >= high for low, high in zip(self.low or (), self.high or (), strict=False)):
+            raise ValueError("each `low` should be below its `high`")
+        return self
+
+
+class PaperModel(_Transformer):
+    """The model of the DP-aware AdaLN-Zero paper, by default at its size."""
+
+    preset: Literal["paper"]
+    width: Count = 256
+    depth: Count = 8
+    heads: Count = 8
+    bounds: CalibratedBounds = CalibratedBounds()
+    scaling: Scaling
+
+
+def _model(given: Any) -> DiffusionModel | PaperModel:
+    preset = given.get("preset") if isinstance(given, dict) else getattr(given, "preset", None)
+    name = "small" if preset is None else str(preset).lower()
+    if name not in ("small", "paper"):
+        raise ValueError(f"there is no preset {name!r}; {suggest(name, ['small', 'paper'])}")
+    return (PaperModel if name == "paper" else DiffusionModel).model_validate(given)
+
+
+AnyModel = Annotated[DiffusionModel | PaperModel, PlainValidator(_model), SerializeAsAny()]
+
+_PAPER_TRAINING = {"steps": 20_000, "batch_size": 96, "clip_norm": 1.0, "learning_rate": 7e-4}
+_PAPER_TRAINING |= {"weight_decay": 2e-5, "ema": 0.999}
+_MOST_CALIBRATION_STEPS = 2000
+
+
+class SeriesGroupSettings(GroupSettings):
+    """Few units make a group, since each has many windows."""
+
+    least_units: Several = 10
+
+
+class HistoryAttackSettings(AttackSettings):
+    """A change to each observed reading, of at most `radius` standard deviations of its window."""
+
+    records: CountOrZero = 100  # windows
+    radius: Positive = 0.1
+    steps: Count = 6
+    restarts: Count = 2  # an error can be pushed either way
+
+
+class Evaluation(Settings):
+    """How the model is scored on held-out data. A change here does not train again."""
+
+    readings: Count = 240_000
+    sampled_readings: Count = 20_000
+    samples: Several = 20
+    sampling_steps: Count = SAMPLING_STEPS
+    standardize: bool | None = None
+    seed: Seed = 0
+    fairness: SeriesGroupSettings = SeriesGroupSettings()
+    robustness: HistoryAttackSettings = HistoryAttackSettings()
+
+
+def is_for_series(workload: str) -> bool:
+    """Whether this names diffusion, or a factory of the user's own."""
+    return workload.lower() == "diffusion" or bool(re.fullmatch(r"\w+(\.\w+)*:\w+", workload))
+
+
+def _check_workload(name: str) -> str:
+    if not is_for_series(name):
+        raise ValueError(f"{name!r} is not a workload of series")
+    return name if ":" in name else "diffusion"
+
+
+WorkloadName = Annotated[str, AfterValidator(_check_workload)]
+
+
+class SeriesExperiment(Experiment):
+    """Forecasts and filled gaps, by diffusion or by a model of the user's own."""
+
+    workload: WorkloadName
+    windows: Windows = Windows()
+    model: AnyModel = DiffusionModel()
+    pretraining: Annotated[Pretraining | None, OrNone] = None
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    evaluation: Evaluation = Evaluation()
+
+    @model_validator(mode="after")
+    def _sizes_its_own_workload(self) -> Self:
+        if self.workload == "diffusion" and self.options:
+            raise ValueError("`options` go to a factory of your own; size diffusion under `model`")
+        if self.workload != "diffusion" and self.model != DiffusionModel():
+            raise ValueError("`model` sizes diffusion; give your factory's arguments in `options`")
+        if self.model.preset == "small" and self.evaluation.samples < FEWEST_FOR_INTERVAL:
+            raise ValueError(f"evaluation.samples should be at least {FEWEST_FOR_INTERVAL}")
+        return self
+
+    @model_validator(mode="after")
+    def _defaults_follow_the_preset(self) -> Self:
+        if self.model.preset == "paper":
+            training = self.training.with_defaults(**_PAPER_TRAINING, schedule="warm_up")
+            evaluation = self.evaluation.with_defaults(
+                readings=20_000, samples=PAPER_SAMPLES, sampling_steps=50, standardize=True
+            )
+            # An attack through every sampling step takes hours on a CPU.
+            vars(evaluation)["robustness"] = evaluation.robustness.with_defaults(records=0)
+            vars(self).update(training=training.serving(self.federated), evaluation=evaluation)
+        return self
+
+    @property
+    def public_training(self) -> Training | None:
+        """The whole settings of the pretraining, if there is one."""
+        return self._without_noise(self.pretraining) if self.pretraining else None
+
+    @property
+    def calibration(self) -> Training | None:
+        """Those of the run without bounds from which `auto` limits are taken, if there are any."""
+        bounds = self.model.active_bounds
+        short = Pretraining(steps=min(self.training.steps, _MOST_CALIBRATION_STEPS))
+        return self._without_noise(short) if bounds and bounds.is_calibrated else None
+
+    def _without_noise(self, settings: Pretraining) -> Training:
+        """Clipped all the same, since one odd window would otherwise outweigh its batch."""
+        clip_norm = 1.0 if self.training.clip_norm == "auto" else self.training.clip_norm
+        return settings.like(self.training, keep_clipping=True, clip_norm=clip_norm)
+
+    def reads_public(self, dataset: BaseDataset) -> bool:
+        learns_first = not self.init_from and (self.pretraining or self.calibration)
+        return bool(learns_first and dataset.has_public) or super().reads_public(dataset)
+
+    def check_data(self, dataset: object) -> None:
+        if not isinstance(dataset, SeriesDataset):
+            raise ValueError(f"{self.workload} needs a data set of `kind: series`")
+        self.windows.steps(dataset.frequency, whole_period=self.model.preset == "small")
+        for key, values in self.model.scaling.given.items() if self.model.preset == "paper" else ():
+            if len(values) != len(dataset.values):
+                raise ValueError(f"model.scaling.{key} should have a number for each of `values`")
+        if not dataset.span_hours:
+            return
+        check_one_series(self, dataset, self._length(dataset))
+        if self.windows.stride:
+            raise ValueError(
+                "the tiles of a single series space themselves; remove `windows.stride`"
+            )
+        if self.model.preset == "paper" and self.model.scaling.low:
+            raise ValueError(
+                "a single series has too few spans to pay for its scaling; give `model.scaling` a "
+                "public `mean` and `deviation`"
+            )
+
+    def take_defaults(self, dataset: BaseDataset) -> None:
+        if not (isinstance(dataset, SeriesDataset) and dataset.span_hours):
+            return
+        if self.model.preset == "paper":  # which keeps the paper's
+            return
+        own = vars(self)  # past pydantic, which would count these among the keys that the user set
+        own["training"] = tuned_training(self, dataset, self._length(dataset))
+        pretrains = False
+        if self.workload == "diffusion":
+            own["model"] = self.model.with_defaults(depth=0)  # fewer weights take less noise
+            is_left_out = "pretraining" not in self.model_fields_set
+            pretrains = is_left_out and dataset.frequency >= FINEST_PRETRAINED
+        if self.pretraining or pretrains:
+            own["pretraining"] = tuned_pretraining(self.pretraining)
+
+    def _length(self, dataset: SeriesDataset) -> timedelta:
+        context, horizon, _ = self.windows.steps(dataset.frequency, whole_period=False)
+        return (context + horizon) * dataset.frequency

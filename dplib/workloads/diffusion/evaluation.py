@@ -1,0 +1,251 @@
+"""Score a model on held-out windows, beside the baselines, with intervals."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dplib.data.series.panel import Integers, Panel
+from dplib.errors import InputError
+from dplib.evaluation.bootstrap import ClusterBootstrap
+from dplib.params.fields import format_duration
+from dplib.privacy.clipping import Batch
+from dplib.workloads.diffusion import baselines, distances
+from dplib.workloads.diffusion.baselines import Ridge
+from dplib.workloads.diffusion.config import Evaluation
+from dplib.workloads.diffusion.forecaster import Forecaster
+from dplib.workloads.diffusion.metrics import crps, point_errors, sample_errors
+from dplib.workloads.diffusion.windows import (
+    PAPER_MASKS,
+    WindowShape,
+    hidden_positions,
+    paper_mask,
+    pose,
+    pose_mask,
+)
+
+# Each task, and its share of `evaluation.sampled_readings`.
+_TASKS = {"forecast": 1.0, "gaps": 0.5, "scattered": 0.25}
+_LEAST_OBSERVED = 0.5  # of a scored window, in every channel
+_RIDGE_READINGS = 240_000
+SCORABLE_AMONG = 200  # windows, of which one must have enough readings before training starts
+
+# Each metric of metrics.json, and its task, method and figure in the scores.
+HEADLINE = {
+    **{metric: ("forecast", "model", metric) for metric in ("rmse", "mae", "crps", "coverage")},
+    **{
+        f"rmse_vs_{method}": ("forecast", method, "rmse_ratio")
+        for method in ("seasonal_naive", "mean_profile", "ridge")
+    },
+    "crps_vs_untrained": ("forecast", "untrained", "crps_ratio"),
+    **{f"{task}_rmse": (task, "model", "rmse") for task in ("gaps", "scattered")},
+    "gaps_rmse_vs_interpolation": ("gaps", "interpolation", "rmse_ratio"),
+}
+
+Errors = dict[str, Tensor]  # each metric's (rows, channels, horizon) terms
+
+
+class _Exam(NamedTuple):
+    """Held-out windows, with what the baselines made of them."""
+
+    batch: Batch
+    resamples: ClusterBootstrap
+    samples: int
+    sampling_steps: int
+    errors: dict[str, Errors]
+    distances: dict[str, Any]
+
+
+class Evaluator:
+    """Scores each repeat of a training on the same windows."""
+
+    def __init__(
+        self, untrained: Forecaster, train: Panel, test: Panel, settings: Evaluation
+    ) -> None:
+        self._settings, self._scale = settings, channel_scale(train, settings)
+        shape, format = untrained.shape, untrained.format
+        generator, is_paper = torch.Generator().manual_seed(settings.seed), shape.masks == "paper"
+        self._facts = {
+            "unit": "standard deviations"
+            if _standardizes(train, settings)
+            else " and ".join(format.values),
+            "horizon": format_duration(shape.horizon * format.frequency),
+            "gap": format_duration(shape.gap * format.frequency),
+        }
+
+        def draw(panel: Panel, mask: str, readings: float) -> tuple[Batch, Integers]:
+            hidden = shape.length / 3 if is_paper else shape.horizon
+            count = math.ceil(readings / (shape.channels * hidden))
+            return scored_windows(panel, shape, mask, count, generator)
+
+        def exam(mask: str, ridge: Ridge, readings: float, samples: int, steps: int) -> _Exam:
+            batch, clusters = draw(test, mask, readings)
+            exam = _Exam(batch, ClusterBootstrap(clusters, settings.seed), samples, steps, {}, {})
+            exam.errors["untrained"] = self._sit(untrained, exam)[1]
+            points = _baseline_points(batch, ridge, shape.period)
+            exam.errors.update(_baseline_errors(points, batch, shape.period, self._scale))
+            if steps:
+                exam.distances.update(
+                    {k: distances.distances(v, batch, self._scale) for k, v in points.items()}
+                )
+            return exam
+
+        self._exams: dict[str, list[_Exam]] = {}
+        for (task, share), mask in zip(
+            _TASKS.items(), PAPER_MASKS if is_paper else _TASKS, strict=True
+        ):
+            ridge = Ridge(draw(train, mask, _RIDGE_READINGS)[0], shape.period, self._scale)
+            sampled = settings.readings if is_paper else share * settings.sampled_readings
+            self._exams[task] = [
+                exam(mask, ridge, sampled, settings.samples, settings.sampling_steps)
+            ]
+            if not is_paper:  # RMSE has the widest interval and needs no sampling, so it gets more
+                self._exams[task].append(exam(mask, ridge, settings.readings, 1, 0))
+
+    def scores(self, trained: Forecaster) -> dict[str, Any]:
+        """For each task and method, each metric and the model's ratio to it, with 95% intervals."""
+        tasks = {}
+        for task, exams in self._exams.items():
+            answers = [self._sit(trained, exam) for exam in exams]
+            sampled, *more = (
+                _scores({"model": errors} | exam.errors, exam.batch["wanted"], exam.resamples)
+                for exam, (_, errors) in zip(exams, answers, strict=True)
+            )
+            means = more[0] if more else sampled
+            for method, figures in sampled["methods"].items():
+                figures |= {
+                    k: v for k, v in means["methods"][method].items() if k.startswith("rmse")
+                }
+            own = distances.distances(answers[0][0], exams[0].batch, self._scale)
+            tasks[task] = means | {
+                "sampled_windows": sampled["windows"],
+                "methods": sampled["methods"],
+                "distances": {"model": own} | exams[0].distances,
+            }
+        return self._facts | {"tasks": tasks}
+
+    def _sit(self, forecaster: Forecaster, exam: _Exam) -> tuple[Tensor, Errors]:
+        same_noise, scale = torch.Generator().manual_seed(self._settings.seed + 1), self._scale
+        forecaster = replace(forecaster, sampling_steps=exam.sampling_steps)
+        mean, draws = forecaster.sample(exam.batch, exam.samples, same_noise)
+        return mean, sample_errors(
+            mean / scale, draws / scale[..., None], exam.batch["target"] / scale
+        )
+
+
+def headline(scores: dict[str, Any]) -> dict[str, float | None]:
+    """The few figures that stand for a model in tables of runs. Unmarked ones are forecasts'."""
+    return {
+        name: scores["tasks"][task]["methods"][method][figure]["value"]
+        for name, (task, method, figure) in HEADLINE.items()
+    } | scores["tasks"]["forecast"]["distances"]["model"]
+
+
+def channel_scale(train: Panel, settings: Evaluation) -> Tensor:
+    """(channels, 1) what each channel's errors are divided by."""
+    if not _standardizes(train, settings):
+        return torch.ones(train.values.shape[1], 1, dtype=torch.float64)
+    deviations = np.nan_to_num(np.nanstd(train.values, axis=0, dtype=np.float64))
+    return torch.from_numpy(np.where(deviations > 0, deviations, 1.0))[:, None]
+
+
+def squared_errors(point: Tensor, batch: Batch, scale: Tensor) -> Tensor:
+    """Each window's sum, over its hidden readings."""
+    return ((point - batch["target"]) / scale).where(batch["wanted"], 0).square().sum((1, 2))
+
+
+def check_scorable(shape: WindowShape, train: Panel, test: Panel) -> None:
+    """Refuse data that could be trained on but not evaluated, before any budget is spent."""
+    for split, panel in (("training", train), ("held-out", test)):
+        if not panel.window_starts(shape.length, stride=1)[1].any():
+            raise InputError(
+                f"the {split} series are shorter than one window of {shape.length} steps; give "
+                "longer series, change `split`, or shorten `windows.context` and `windows.horizon`"
+            )
+        scored_windows(panel, shape, "forecast", SCORABLE_AMONG, torch.Generator().manual_seed(0))
+
+
+def scored_windows(
+    panel: Panel, shape: WindowShape, task: str, count: int, generator: torch.Generator
+) -> tuple[Batch, Integers]:
+    """At most `count` windows spread evenly over a panel, and the cluster of each.
+
+    A cluster is a unit or, in a single series, a stretch of time as long as a window.
+    """
+    first, counts = panel.window_starts(shape.length, stride=1)
+    strata = min(count, counts.sum())
+    jitter = torch.rand(strata, generator=generator, dtype=torch.float64).numpy()
+    picks = np.unique(((np.arange(strata) + jitter) * counts.sum() / max(strata, 1)).astype(int))
+    units = np.searchsorted(counts.cumsum(), picks, side="right")
+    starts = first[units] + picks - (counts.cumsum() - counts)[units]
+    windows = panel.windows(units, starts, shape.length)
+    if task in PAPER_MASKS:
+        uniforms = torch.rand(len(windows), shape.length + 2, generator=generator)
+        batch = pose_mask(windows, torch.from_numpy(starts), paper_mask(task, shape, uniforms))
+    else:
+        uniforms = torch.rand(len(windows), shape.length, generator=generator)
+        batch = pose(windows, torch.from_numpy(starts), hidden_positions(task, shape, uniforms))
+
+    shown = shape.length - batch["wanted"].sum(2).amax(1) if task in PAPER_MASKS else shape.context
+    coverage = batch["observed"].sum(2).amin(1) / shown
+    usable = (coverage >= _LEAST_OBSERVED) & batch["wanted"].flatten(1).any(1)
+    if not usable.any():
+        raise InputError(
+            f"no window of {shape.length} steps has half of its readings; use more complete "
+            "data, a coarser `frequency`, or a shorter `windows.context`"
+        )
+    clusters = units if len(panel.names) > 1 else starts // shape.length
+    return {key: tensor[usable] for key, tensor in batch.items()}, clusters[usable.numpy()]
+
+
+def _standardizes(train: Panel, settings: Evaluation) -> bool:
+    """Channels in different units cannot share a score as they are."""
+    return train.values.shape[1] > 1 if settings.standardize is None else settings.standardize
+
+
+def _baseline_points(batch: Batch, ridge: Ridge, period: int) -> dict[str, Tensor]:
+    return {
+        "seasonal_naive": baselines.seasonal_naive(batch, period),
+        "mean_profile": baselines.mean_profile(batch, period),
+        "interpolation": baselines.interpolation(batch, period),
+        "ridge": ridge(batch),
+    }
+
+
+def _baseline_errors(
+    points: dict[str, Tensor], batch: Batch, period: int, scale: Tensor
+) -> dict[str, Errors]:
+    truth = batch["target"] / scale
+    errors = {name: point_errors(point / scale, truth) for name, point in points.items()}
+    # The profile's days are an ensemble, which scores far better in CRPS than their mean does.
+    days = baselines.same_time_on_other_days(batch, period)
+    ensemble = crps(days / scale[..., None], truth, fair=False)
+    profile = errors["mean_profile"]
+    profile["crps"] = ensemble.where(ensemble.isfinite(), profile["crps"])
+    return errors
+
+
+def _scores(errors: dict[str, Errors], wanted: Tensor, resamples: ClusterBootstrap) -> Any:
+    counts = wanted.sum((1, 2)).double().numpy()
+
+    def replicates(metric: str, terms: Tensor) -> Any:
+        means = resamples.means(terms.where(wanted, 0).sum((1, 2)).double().numpy(), counts)
+        return np.sqrt(means) if metric == "rmse" else means
+
+    figures = {
+        method: {metric: replicates(metric, terms) for metric, terms in by_metric.items()}
+        for method, by_metric in errors.items()
+    }
+    with np.errstate(divide="ignore", invalid="ignore"):  # a perfect baseline has no ratio
+        for method in figures.keys() - {"model"}:
+            for metric in ("rmse", "crps"):
+                ratio = figures["model"][metric] / figures[method][metric]
+                figures[method][f"{metric}_ratio"] = ratio
+    methods = {
+        method: {name: resamples.estimate(values) for name, values in by_name.items()}
+        for method, by_name in figures.items()
+    }
+    return {"windows": len(wanted), "clusters": resamples.clusters, "methods": methods}

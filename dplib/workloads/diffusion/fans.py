@@ -1,0 +1,49 @@
+"""A few forecasts to draw. A report shows single records only of public or simulated data."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from dplib.data.series.panel import Panel
+from dplib.workloads.common.series.simulated import simulated_panel
+from dplib.workloads.diffusion.evaluation import scored_windows
+from dplib.workloads.diffusion.forecaster import Forecaster
+from dplib.workloads.diffusion.metrics import quantile
+
+_FANS, _SAMPLES = 4, 200
+_LEVELS = {"q05": 0.05, "q25": 0.25, "q75": 0.75, "q95": 0.95}
+
+
+def fans(forecaster: Forecaster, public: Panel | None) -> dict[str, Any]:
+    """Forecasts of `public` held-out series or, where the data is private, of simulated homes."""
+    shape, generator = forecaster.shape, torch.Generator().manual_seed(0)
+    panel = public or _simulated(forecaster)
+    batch, _ = scored_windows(panel, shape, "forecast", 10 * _FANS, generator)
+    rows = torch.linspace(0, len(batch["start"]) - 1, _FANS).long().unique()
+    batch = {key: tensor[rows] for key, tensor in batch.items()}
+    mean, samples = forecaster.sample(batch, _SAMPLES, generator)
+    history = batch["values"].where(batch["observed"], torch.nan)[..., : shape.context]
+    curves = {
+        "history": history[..., -3 * max(shape.period, shape.horizon) :],
+        "truth": batch["target"].where(batch["wanted"], torch.nan),
+        "mean": mean,
+    } | {name: quantile(samples, level) for name, level in _LEVELS.items()}
+
+    drawn = []
+    for row in range(len(rows)):
+        channel = row * shape.channels // len(rows)
+        label = forecaster.format.values[channel] if public else "simulated kWh"
+        drawn.append({"label": label} | {k: _listed(v[row, channel]) for k, v in curves.items()})
+    hours = forecaster.format.frequency.total_seconds() / 3600
+    return {"simulated": public is None, "step_hours": hours, "fans": drawn}
+
+
+def _simulated(forecaster: Forecaster) -> Panel:
+    shape, frequency = forecaster.shape, forecaster.format.frequency
+    days = (shape.length * frequency).days + 7
+    return simulated_panel(_FANS, days, shape.channels, frequency, seed=1)
+
+
+def _listed(values: torch.Tensor) -> list[float | None]:
+    return [value if np.isfinite(value) else None for value in values.tolist()]

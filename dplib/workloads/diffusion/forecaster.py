@@ -1,0 +1,68 @@
+"""A series model with what it needs to answer in the data's own terms."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from dplib.data.series.config import SeriesFormat
+from dplib.privacy.clipping import Batch
+from dplib.workloads.diffusion.config import PAPER_SAMPLES
+from dplib.workloads.diffusion.windows import WindowShape, question
+
+_STEPS_AT_ONCE = 60_000  # hidden steps, over all samples, in one pass: it stays in cache
+
+
+class Prediction(NamedTuple):
+    """Hidden steps, in the data's units."""
+
+    mean: Tensor  # (rows, channels, horizon)
+    samples: Tensor  # (rows, channels, horizon, samples)
+
+
+class Predict(Protocol):
+    """Turns (rows, channels, horizon, samples) normal draws into samples of the hidden steps."""
+
+    def __call__(self, batch: Batch, noise: Tensor, sampling_steps: int) -> Prediction: ...
+
+
+@dataclass(frozen=True)
+class Forecaster:
+    """Predicts the hidden steps of any number of windows, on the model's device."""
+
+    predict: Predict
+    shape: WindowShape
+    format: SeriesFormat
+    sampling_steps: int
+    device: torch.device
+
+    @property
+    def floor(self) -> float:
+        """The least value that a reading can have."""
+        return -torch.inf if self.format.keeps_negatives else 0.0
+
+    @property
+    def cost_of_mean(self) -> tuple[int, int]:
+        """The samples and sampling steps behind a mean. Only the paper's model needs any."""
+        return (PAPER_SAMPLES, self.sampling_steps) if self.shape.masks == "paper" else (1, 0)
+
+    def means(self, batch: Batch, generator: torch.Generator) -> Tensor:
+        """The mean of each hidden step."""
+        samples, steps = self.cost_of_mean
+        return replace(self, sampling_steps=steps).sample(batch, samples, generator).mean
+
+    def sample(self, batch: Batch, samples: int, generator: torch.Generator) -> Prediction:
+        """Draw `samples` values for each hidden step."""
+        return self(batch, torch.randn(*batch["wanted"].shape, samples, generator=generator))
+
+    @torch.no_grad()
+    def __call__(self, batch: Batch, noise: Tensor) -> Prediction:
+        """A sample for each normal draw in `noise`. The model is not shown the truth."""
+        rows_at_once = max(_STEPS_AT_ONCE // noise[0].numel(), 1)
+        pieces = []
+        for rows in torch.arange(len(noise)).split(rows_at_once):
+            piece = {key: tensor[rows].to(self.device) for key, tensor in question(batch).items()}
+            pieces.append(self.predict(piece, noise[rows].to(self.device), self.sampling_steps))
+        whole = (torch.cat(part).cpu() for part in zip(*pieces, strict=True))
+        return Prediction(*(part.clamp(min=self.floor) for part in whole))

@@ -1,0 +1,44 @@
+"""The forecast error of each group of units, beside seasonal naive's."""
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dplib.data.series.panel import Panel
+from dplib.evaluation.fairness import Fairness, Groups, Mean
+from dplib.evaluation.groups import first_rows, group_columns
+from dplib.workloads.base import Splits
+from dplib.workloads.classification.scores import Floats
+from dplib.workloads.diffusion.baselines import seasonal_naive
+from dplib.workloads.diffusion.config import Evaluation
+from dplib.workloads.diffusion.evaluation import scored_windows, squared_errors
+from dplib.workloads.diffusion.forecaster import Forecaster
+
+if TYPE_CHECKING:
+    pass
+
+
+def by_group(
+    forecaster: Forecaster, splits: Splits, test: Panel, scale: Tensor, settings: Evaluation
+) -> Fairness | None:
+    """A group that uses more has larger errors under any method, which the ratio takes out."""
+    if not group_columns(splits["test"]) or len(test.names) == 1:
+        return None
+    shape, generator = forecaster.shape, torch.Generator().manual_seed(settings.seed)
+    count = math.ceil(settings.readings / (shape.channels * shape.horizon))
+    batch, units = scored_windows(test, shape, "forecast", count, generator)
+    points = forecaster.means(batch, generator), seasonal_naive(batch, shape.period)
+    errors = [squared_errors(point, batch, scale).numpy() for point in points]
+    readings = batch["wanted"].sum((1, 2)).double().numpy()
+
+    def figures(mean: Mean) -> dict[str, Floats]:
+        model, naive = (np.sqrt(mean(each, readings)) for each in errors)
+        ratio = model / naive
+        return {"rmse": model, "seasonal_naive_rmse": naive, "rmse_vs_seasonal_naive": ratio}
+
+    firsts = {split: first_rows(splits[split]) for split in ("train", "test")}
+    groups = Groups(firsts, firsts["test"][units], units, settings.fairness, settings.seed)
+    return groups.compare("rmse", figures)

@@ -1,0 +1,110 @@
+"""Training rows for the private loop: a unit's windows, their masks and their diffusion noise."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dplib.data.series.panel import Integers, Panel
+from dplib.data.splits import unit_id
+from dplib.privacy.clipping import Batch
+from dplib.privacy.stream import SecretStream, UnitDraws, UnitIds
+from dplib.workloads.diffusion.windows import (
+    PAPER_MASKS,
+    TASK_SHARES,
+    WindowShape,
+    hidden_positions,
+    paper_mask,
+    pose,
+    pose_mask,
+)
+
+
+@dataclass(frozen=True)
+class WindowRecords:
+    """Units that each own some windows of a panel, and give `per_unit` of them when sampled."""
+
+    panel: Panel
+    shape: WindowShape
+    per_unit: int
+    unit_ids: UnitIds
+    series: Integers  # (units,) the series of the panel in which each unit's windows lie
+    first: Integers  # (units,) the start of each unit's first window
+    counts: Integers  # (units,) how many windows it has, a stride apart
+
+    @classmethod
+    def by_series(cls, panel: Panel, shape: WindowShape, per_unit: int) -> Self:
+        """Each series, such as a household's, is a unit with all its windows."""
+        ids = np.array([unit_id(name) for name in panel.names], dtype=np.int64)
+        first, counts = panel.window_starts(shape.length, shape.stride)
+        # A unit shorter than a window gives its whole series, masked where it has not begun.
+        first = np.where(counts > 0, first, panel.first_steps + panel.lengths - shape.length)
+        return cls(panel, shape, per_unit, ids, np.arange(len(ids)), first, counts)
+
+    @classmethod
+    def by_window(cls, panel: Panel, shape: WindowShape) -> Self:
+        """A single series has nobody to sample, so each window is a unit, known by its start."""
+        [first], [count] = panel.window_starts(shape.length, shape.stride)
+        return cls.at(panel, shape, range(first, first + count * shape.stride, shape.stride), 1)
+
+    @classmethod
+    def at(cls, panel: Panel, shape: WindowShape, starts: range, tasks: int) -> Self:
+        """These windows of a single series, whether or not it has readings there."""
+        ids = np.arange(starts.start, starts.stop, starts.step, dtype=np.int64)
+        return cls(panel, shape, tasks, ids, np.zeros_like(ids), ids, np.ones_like(ids))
+
+    def windows(self, chosen: NDArray[np.intp], draws: UnitDraws) -> tuple[Tensor, Tensor]:
+        """`per_unit` random windows of each chosen unit in turn, and their starts."""
+        units = chosen.repeat(self.per_unit)
+        picks = draws.uniform("window", self.per_unit).flatten().numpy() * self.counts[units]
+        starts = self.first[units] + picks.astype(np.int64) * self.shape.stride
+        windows = self.panel.windows(self.series[units], starts, self.shape.length)
+        return windows, torch.from_numpy(starts)
+
+    def each_units_readings(self) -> Iterator[Tensor]:
+        """(channels, steps): all that lies in each unit's windows."""
+        spans = np.maximum(self.counts - 1, 0) * self.shape.stride + self.shape.length
+        for unit, span in enumerate(spans):
+            yield self.panel.windows(self.series[[unit]], self.first[[unit]], span)[0]
+
+    def rows(self, chosen: NDArray[np.intp], draws: UnitDraws) -> tuple[Batch, Tensor]:
+        batch = _training_rows(*self.windows(chosen, draws), self.shape, draws, self.per_unit)
+        return batch, torch.from_numpy(chosen.repeat(self.per_unit))
+
+    def some_rows(self, units: int = 256) -> Batch:
+        """The rows of units that are spread evenly, with the same draws every time."""
+        chosen = np.unique(np.linspace(0, len(self.unit_ids) - 1, units).astype(np.intp))
+        return self.rows(chosen, UnitDraws(SecretStream(b"some rows"), self.unit_ids[chosen]))[0]
+
+    def example_batch(self) -> Batch:
+        draws = UnitDraws(SecretStream(b"stand-in"), np.arange(6))
+        windows = draws.uniform("values", self.shape.channels, self.shape.length).float()
+        return _training_rows(windows, torch.arange(len(windows)), self.shape, draws, per_unit=1)
+
+
+def _training_rows(
+    windows: Tensor, starts: Tensor, shape: WindowShape, draws: UnitDraws, per_unit: int
+) -> Batch:
+    """Pose a random task on each window, and draw its diffusion time and noise."""
+    task = draws.uniform("task", per_unit).flatten()
+    if shape.masks == "paper":
+        uniforms = draws.uniform("mask", per_unit, shape.length + 2).flatten(0, 1)
+        masks = torch.stack([paper_mask(name, shape, uniforms) for name in PAPER_MASKS], 1)
+        batch = pose_mask(windows, starts, masks[torch.arange(len(task)), (3 * task).long()])
+    else:
+        thresholds = torch.tensor([*TASK_SHARES.values()][:-1], dtype=torch.float64).cumsum(0)
+        task = torch.bucketize(task, thresholds)
+        uniforms = draws.uniform("mask", per_unit, shape.length).flatten(0, 1)
+        positions = torch.empty(len(windows), shape.horizon, dtype=torch.long)
+        for number, name in enumerate(TASK_SHARES):
+            positions[task == number] = hidden_positions(name, shape, uniforms[task == number])
+        batch = pose(windows, starts, positions)
+    noise = draws.normal("noise", per_unit, *batch["target"].shape[1:])
+    return batch | {
+        "time": draws.uniform("time", per_unit).flatten().float(),
+        "noise": noise.flatten(0, 1).float(),
+    }

@@ -1,0 +1,129 @@
+"""Windows of a series: their shape, which steps are hidden, and the batch that a model reads."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+from dplib.data.series.config import SeriesFormat
+from dplib.privacy.clipping import Batch
+from dplib.workloads.diffusion.config import Windows, steps_per_period
+
+GAPS = 4  # the `gaps` task hides this many, each a quarter of the horizon
+# How often training poses each task. One model serves them all.
+TASK_SHARES = {"forecast": 0.5, "gaps": 0.2, "scattered": 0.2, "long_gap": 0.1}
+PAPER_MASKS = ("block", "stride", "random")  # posed equally often
+
+Preset = Literal["small", "paper"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowShape:
+    """The dimensions of a window. Lengths are in steps of the data's frequency."""
+
+    channels: int
+    period: int
+    context: int
+    horizon: int
+    stride: int = 1
+    masks: Preset = "small"  # the paper's hide any number of steps, and ours a horizon's worth
+
+    @classmethod
+    def of(cls, format: SeriesFormat, windows: Windows, masks: Preset = "small") -> Self:
+        """The shape that the `windows` settings give to data of this format."""
+        context, horizon, stride = windows.steps(format.frequency, masks == "small")
+        return cls(
+            channels=len(format.values),
+            period=steps_per_period(format.frequency),
+            context=context,
+            horizon=horizon,
+            stride=stride,
+            masks=masks,
+        )
+
+    @property
+    def length(self) -> int:
+        """All the steps of a window."""
+        return self.context + self.horizon
+
+    @property
+    def gap(self) -> int:
+        """The steps in one gap of the `gaps` task."""
+        return math.ceil(self.horizon / GAPS)
+
+    @property
+    def windows_per_reading(self) -> int:
+        """In how many windows of a single series one reading lies."""
+        return math.ceil(self.length / self.stride)
+
+
+def hidden_positions(task: str, shape: WindowShape, uniforms: Tensor) -> Tensor:
+    """(rows, horizon) distinct steps to hide for a task, from (rows, length) uniform draws."""
+    steps = torch.arange(shape.horizon).expand(len(uniforms), -1)
+    if task == "forecast":
+        return shape.context + steps
+    if task == "long_gap":
+        return (uniforms[:, :1] * shape.context).long() + steps
+    if task == "scattered":
+        return uniforms.topk(shape.horizon).indices.sort().values
+    # One gap in each quarter, clear of its edges, so that gaps never merge.
+    quarter, gap = shape.length // GAPS, steps // shape.gap
+    room = max(quarter - shape.gap - 1, 0)
+    return gap * quarter + 1 + (uniforms.gather(1, gap) * room).long() + steps % shape.gap
+
+
+def paper_mask(name: str, shape: WindowShape, uniforms: Tensor) -> Tensor:
+    """(rows, length) whether each step is hidden, from (rows, length + 2) uniform draws."""
+    size, parity, ranks = uniforms[:, :1], uniforms[:, 1:2] < 0.5, uniforms[:, 2:]
+    steps = torch.arange(shape.length)
+    if name == "block":  # the last 24 to 96 steps at a horizon of 24, and at most half
+        longest = min(4 * shape.horizon, shape.length // 2)
+        return steps >= shape.length - shape.horizon - (size * (longest - shape.horizon + 1)).long()
+    if name == "random":  # a tenth to a half of the steps
+        return ranks.argsort(1) < ((0.1 + 0.4 * size) * shape.length).round().clamp(min=1)
+    return steps * (4 + (5 * size).long()) // shape.length % 2 == parity  # of 4 to 8 equal parts
+
+
+def pose_mask(windows: Tensor, starts: Tensor, hidden: Tensor) -> Batch:
+    """Like `pose`, with every step as a position, of which only the `hidden` are wanted."""
+    observed = windows.isfinite() & ~hidden[:, None]
+    wanted = windows.isfinite() & hidden[:, None] & observed.any(2, keepdim=True)
+    positions = torch.arange(windows.shape[2]).repeat(len(windows), 1)
+    return _batch(windows, observed, starts, positions, windows, wanted)
+
+
+def pose(windows: Tensor, starts: Tensor, positions: Tensor) -> Batch:
+    """Hide `positions` of (rows, channels, length) windows, in which NaN is a missing reading.
+
+    The batch holds no NaN: `values` and `target` are 0 where `observed` and `wanted` are false.
+    """
+    index = positions[:, None].expand(-1, windows.shape[1], -1)
+    target = windows.gather(2, index)
+    observed = windows.isfinite().scatter(2, index, False)
+    wanted = target.isfinite() & observed.any(2, keepdim=True)
+    return _batch(windows, observed, starts, positions, target, wanted)
+
+
+def _batch(
+    windows: Tensor,
+    observed: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+    target: Tensor,
+    wanted: Tensor,
+) -> Batch:
+    return {
+        "values": windows.where(observed, 0.0),  # (rows, channels, length)
+        "observed": observed,
+        "start": starts,  # (rows,) steps since 1970-01-01
+        "positions": positions,  # (rows, horizon)
+        "target": target.where(wanted, 0.0),  # (rows, channels, horizon)
+        "wanted": wanted,
+    }
+
+
+def question(batch: Batch) -> Batch:
+    """The part of a batch that a model may see when it predicts: all but the truth."""
+    return {key: batch[key] for key in ("values", "observed", "start", "positions", "wanted")}

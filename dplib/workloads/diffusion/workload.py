@@ -1,0 +1,274 @@
+"""The series workload as the pipeline sees it: from settings to a model, its data and its facts."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import nn
+
+from dplib.data.series.config import SeriesDataset, SeriesFormat
+from dplib.data.series.panel import Panel
+from dplib.errors import InputError
+from dplib.evaluation import fairness, membership, robustness
+from dplib.params.fields import Count, Seed, format_duration
+from dplib.params.training import Training
+from dplib.privacy.clipping import LossFn
+from dplib.privacy.mechanism import Spacing
+from dplib.privacy.statement import RECURRING, span_unit
+from dplib.privacy.stream import SecretStream
+from dplib.training.objective import Objective
+from dplib.training.pretraining import pretrain
+from dplib.workloads.base import Evaluated, Splits, UnitScores, Workload
+from dplib.workloads.common.series.bounds import Bounds
+from dplib.workloads.common.series.layers import part_of
+from dplib.workloads.common.series.simulated import learn_once, simulated_panel
+from dplib.workloads.diffusion import adversarial as adversarial
+from dplib.workloads.diffusion import distances, evaluation, limits, own_model
+from dplib.workloads.diffusion.config import (
+    SAMPLING_STEPS,
+    AnyModel,
+    Evaluation,
+    SeriesExperiment,
+    WorkloadName,
+)
+from dplib.workloads.diffusion.diffusion import Diffusion
+from dplib.workloads.diffusion.fans import fans
+from dplib.workloads.diffusion.forecaster import Forecaster, Predict
+from dplib.workloads.diffusion.groups import by_group
+from dplib.workloads.diffusion.one_series import NO_METRICS
+from dplib.workloads.diffusion.paper.diffusion import StepDiffusion
+from dplib.workloads.diffusion.paper.scaling import STATISTIC, Scaler
+from dplib.workloads.diffusion.records import WindowRecords
+from dplib.workloads.diffusion.tiles import Tiles
+from dplib.workloads.diffusion.unit_scores import unit_scores
+from dplib.workloads.diffusion.windows import WindowShape
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_HOMES, _SPARE_DAYS = 4000, 21  # simulated, and how much longer than a window each one's series is
+
+
+@dataclass(frozen=True)
+class SeriesModel:
+    """A module, and the functions by which it is trained and used."""
+
+    module: nn.Module
+    loss_fn: LossFn
+    predict: Predict
+    part_of: Callable[[str], str]
+
+
+class SeriesWorkload(Workload[SeriesModel]):
+    """Forecasts and filled gaps, by diffusion or by a model of the user's own."""
+
+    workload: WorkloadName
+    data: SeriesFormat
+    shape: WindowShape
+    windows_per_unit: Count
+    seed: Seed
+    model: AnyModel | None
+    options: dict[str, Any]
+    pretraining: Training | None = None
+    calibration: Training | None = None
+    tiles: Tiles | None = None
+    code: dict[str, str] | None = None  # the hash of each module of a user's own, once trained
+
+    @classmethod
+    def of(cls, dataset: SeriesDataset, experiment: SeriesExperiment) -> Self:
+        return cls(
+            workload=experiment.workload,
+            data=dataset.format,
+            shape=WindowShape.of(dataset.format, experiment.windows, experiment.model.preset),
+            windows_per_unit=experiment.windows.per_unit,
+            seed=experiment.seed,
+            model=experiment.model if experiment.workload == "diffusion" else None,
+            options=experiment.options,
+            pretraining=experiment.public_training,
+            calibration=experiment.calibration,
+            tiles=Tiles.of(dataset),
+        )
+
+    def config(self) -> dict[str, Any]:
+        # Paid models are found by their config, so a key that they lack must stay out of it.
+        absent = {key for key in ("tiles", "code") if not getattr(self, key)}
+        return self.model_dump(mode="json", exclude=absent)
+
+    def spacing(self) -> Spacing | None:
+        return self.tiles.spacing(self.shape.length, self.data.frequency) if self.tiles else None
+
+    def caveats(self) -> tuple[str, ...]:
+        return (RECURRING,) if self.tiles else ()
+
+    def statistics(self) -> dict[str, float]:
+        if self.model and self.model.preset == "paper" and self.model.scaling.low:
+            return {STATISTIC: self.model.scaling.share}
+        return {}
+
+    def build(self) -> SeriesModel:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(self.seed)
+            if self.model:
+                diffusion = (
+                    StepDiffusion(self.shape, self.model)
+                    if self.model.preset == "paper"
+                    else Diffusion(self.shape, self.model)
+                )
+                return SeriesModel(diffusion, _diffusion_loss, diffusion.predict, part_of)
+            module = own_model.build(self.workload, self.shape, self.options)
+        return SeriesModel(module, own_model.loss, partial(own_model.predict, module), _one_part)
+
+    def start(self, model: SeriesModel, public: "pl.DataFrame | None") -> None:
+        if self.model and self.calibration:
+            vanilla = self.model.model_copy(update={"adaln": "vanilla", "bounds": Bounds()})
+            twin = self.model_copy(update={"model": vanilla}).build()
+            self._learn(twin, self.calibration, public)
+            rows = self._free_records(public, _HOMES // 10).some_rows()
+            run = partial(twin.loss_fn, twin.module, rows)
+            limits.calibrate(model.module, limits.magnitudes(twin.module, run))
+        if self.pretraining:
+            self._learn(model, self.pretraining, public)
+            if isinstance(model.module, StepDiffusion):  # which took the public series' scaling
+                model.module.scaler = Scaler(self.shape.channels, model.module.scaler.settings)
+
+    def _learn(self, model: SeriesModel, training: Training, public: "pl.DataFrame | None") -> None:
+        def learn() -> None:
+            records = self._free_records(public, _HOMES)
+            if isinstance(model.module, StepDiffusion):
+                model.module.scaler.fit_public(records.panel)
+            pretrain(Objective(model.module, model.loss_fn, records), training, self.seed, True)
+
+        if public is not None or not self.model:  # which the cache could not tell from another
+            return learn()
+        blocks = [str(each.bounds) for each in limits.blocks(model.module)]
+        settings = self.model_dump(mode="json", include={"shape", "windows_per_unit", "seed"})
+        settings |= {"heads": self.model.heads, "bounds": blocks, "training": training.model_dump()}
+        learn_once(model.module, learn, [str(self.data.frequency), settings], self._cache)
+
+    def _free_records(self, public: "pl.DataFrame | None", homes: int) -> WindowRecords:
+        """What may be read without noise: the public series or, without any, simulated homes."""
+        if public is not None:
+            return self.records(self.panel(public))
+        shape, frequency = self.shape, self.data.frequency
+        days = (shape.length * frequency).days + _SPARE_DAYS
+        panel = simulated_panel(-(-homes // shape.channels), days, shape.channels, frequency, 0)
+        return WindowRecords.by_series(panel, shape, self.windows_per_unit if self.data.unit else 1)
+
+    def records(self, panel: Panel) -> WindowRecords:
+        """The units of a panel, each with its windows."""
+        if not panel.window_starts(self.shape.length, self.shape.stride)[1].any():
+            window = format_duration(self.shape.length * self.data.frequency)
+            raise InputError(
+                f"the series are shorter than one window of {window} ({self.shape.length} steps); "
+                "give longer series, or shorten `windows.context` and `windows.horizon`"
+            )
+        if self.data.unit:
+            return WindowRecords.by_series(panel, self.shape, self.windows_per_unit)
+        return WindowRecords.by_window(panel, self.shape)
+
+    def panel(self, table: "pl.DataFrame") -> Panel:
+        """A validated table as arrays."""
+        return Panel.from_table(table, self.data.frequency)
+
+    def objective(self, model: SeriesModel, table: "pl.DataFrame") -> Objective:
+        records = self.records(self.panel(table))
+        module = model.module
+        paid = module.scaler.statistics(records) if isinstance(module, StepDiffusion) else {}
+        return Objective(module, model.loss_fn, records, model.part_of, statistics=paid)
+
+    def training_objective(self, model: SeriesModel, table: "pl.DataFrame") -> Objective:
+        if not (spacing := self.spacing()):
+            return self.objective(model, table)
+        tiles = WindowRecords.at(
+            self.panel(table), self.shape, spacing.starts, self.windows_per_unit
+        )
+        return Objective(model.module, model.loss_fn, tiles, model.part_of)
+
+    def check(self, model: SeriesModel, splits: Splits) -> list[str]:
+        train, test = self.panel(splits["train"]), self.panel(splits["test"])
+        self.records(train)  # which refuses series shorter than a window
+        evaluation.check_scorable(self.shape, train, test)
+        return []
+
+    def evaluate(
+        self,
+        models: Iterable[SeriesModel],
+        splits: Splits,
+        settings: Evaluation,
+        device: torch.device,
+        public: bool,
+    ) -> Iterator[Evaluated]:
+        train, test, untrained = (
+            self.panel(splits["train"]),
+            self.panel(splits["test"]),
+            self.build(),
+        )
+        scale, evaluator = evaluation.channel_scale(train, settings), None
+        for model in models:
+            if evaluator is None:
+                if isinstance(model.module, StepDiffusion):  # its scaling may have been paid for
+                    untrained.module.scaler = model.module.scaler
+                baseline = self.forecaster(untrained, settings.sampling_steps, device)
+                evaluator = evaluation.Evaluator(baseline, train, test, settings)
+            forecaster = self.forecaster(model, settings.sampling_steps, device)
+            scores = evaluator.scores(forecaster)
+            if self.model:
+                rows = {k: v.to(device) for k, v in self.records(train).some_rows().items()}
+                run = partial(model.loss_fn, model.module, rows)
+                scores["bounds"] = limits.activity(model.module, run)
+            attack = None
+            if not self.tiles:  # whose epsilon says nothing of whether a whole window was seen
+                objectives = (self.objective(model, splits[split]) for split in ("train", "test"))
+                members, others = (
+                    membership.unit_scores(each, untrained.module, device) for each in objectives
+                )
+                attack = membership.attack(members, others)
+            examples = fans(forecaster, test if public else None)
+            groups = by_group(forecaster, splits, test, scale, settings)
+            tampered = adversarial.attack(forecaster, test, scale, settings)
+            metrics = evaluation.headline(scores)
+            metrics |= fairness.headline(groups) | robustness.headline(tampered)
+            yield Evaluated(metrics, scores, attack, examples, groups, tampered)
+
+    def metric_names(self, dataset: SeriesDataset, settings: Evaluation) -> set[str]:
+        names = {*evaluation.HEADLINE, *distances.NAMES}
+        if settings.robustness.records:
+            names |= robustness.metric_names("rmse", ["linf"])
+        return names | fairness.metric_names("rmse", bool(dataset.groups and dataset.unit))
+
+    def unit_scores(
+        self, model: SeriesModel, test: "pl.DataFrame", device: torch.device, cap: float
+    ) -> dict[str, UnitScores]:
+        if self.tiles:
+            raise InputError(NO_METRICS)
+        forecaster = self.forecaster(model, SAMPLING_STEPS, device)
+        exact = unit_scores(forecaster, self.records(self.panel(test)), SecretStream())
+        return {
+            metric: UnitScores(values, 1.0 if metric == "coverage" else cap)
+            for metric, values in exact.items()
+        }
+
+    def forecaster(
+        self, model: SeriesModel, sampling_steps: int, device: torch.device
+    ) -> Forecaster:
+        """The model, moved to `device` and ready to predict."""
+        model.module.to(device).eval()
+        return Forecaster(model.predict, self.shape, self.data, sampling_steps, device)
+
+    def unit_facts(self) -> dict[str, Any]:
+        if self.data.unit:
+            return {"unit": self.data.unit}
+        if self.tiles:
+            hours = self.tiles.span_hours
+            return {"unit": span_unit(hours), "adjacency": "replace_span", "span_hours": hours}
+        return {"unit": "window", "windows_per_reading": self.shape.windows_per_reading}
+
+
+def _diffusion_loss(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    return model.loss(batch)
+
+
+def _one_part(parameter: str) -> str:
+    return "model"

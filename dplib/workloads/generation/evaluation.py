@@ -1,0 +1,142 @@
+"""Score a tuned language model on held-out records, beside the same model untuned."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dplib.evaluation import fairness, membership
+from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate
+from dplib.evaluation.groups import group_columns
+from dplib.workloads.base import Evaluated, Splits
+from dplib.workloads.common.text.tokens import inputs_of
+from dplib.workloads.generation.config import GenerationEvaluation
+from dplib.workloads.generation.generator import TextGenerator
+from dplib.workloads.generation.overlap import bleu_counts, corpus_bleu, rouge_l
+
+_FIGURES = ("nll", "bleu", "rouge_l")
+_SHOWN = 5  # public records in the report
+
+
+class _Answers(NamedTuple):
+    nll: dict[str, NDArray[np.float64]]  # of the sampled records of each side
+    texts: list[str]
+    made_up: list[str]  # for `evaluation.examples`
+
+
+def metric_names(has_groups: bool) -> set[str]:
+    """The metrics of `Examination.score`."""
+    names = {f"{model}{figure}" for model in ("", "untuned_") for figure in _FIGURES}
+    return names | fairness.metric_names("nll", has_groups)
+
+
+class Examination:
+    """One sample of the data, and the untuned model's answers, for every repeat to be held to."""
+
+    def __init__(
+        self,
+        untuned: TextGenerator,
+        splits: Splits,
+        settings: GenerationEvaluation,
+        by_author: bool,
+    ) -> None:
+        self._settings, test = settings, splits["test"]
+        random = np.random.default_rng(settings.seed)
+        self._sampled = {
+            split: splits[split][random.permutation(len(splits[split]))[: settings.records]]
+            for split in ("test", "train")
+        }
+        self._truncation = {split: untuned.truncation(splits[split]) for split in ("train", "test")}
+
+        references: dict[str, list[str]] = {}
+        authors: dict[str, str] = {}
+        for given, target, unit in zip(inputs_of(test), test["target"], test["unit"], strict=True):
+            references.setdefault(given, []).append(target)
+            authors.setdefault(given, unit)
+        distinct = sorted(references)
+        self._inputs = [distinct[i] for i in random.permutation(len(distinct))[: settings.inputs]]
+        self._references = [references[given] for given in self._inputs]
+        self._held_out = {"records": len(test), "inputs": len(distinct)}
+
+        # Records are not independent where they share an author or, without authors, an input.
+        scored = self._sampled["test"]
+        of_records = scored["unit"].to_list() if by_author else inputs_of(scored)
+        of_inputs = [authors[given] for given in self._inputs] if by_author else self._inputs
+        self._records_resampled = ClusterBootstrap(_numbered(of_records), settings.seed)
+        self._inputs_resampled = ClusterBootstrap(_numbered(of_inputs), settings.seed)
+        self._groups = None
+        if group_columns(test):
+            clusters = _numbered(of_records)
+            self._groups = fairness.Groups(
+                splits, scored, clusters, settings.fairness, settings.seed
+            )
+        self._untuned = self._answers(untuned)
+
+    def score(self, tuned: TextGenerator, public: bool) -> Evaluated:
+        """NLL, BLEU and ROUGE-L with 95% intervals, the NLL by group, and a membership attack."""
+        answers = self._answers(tuned)
+        methods = {"model": self._figures(answers), "untuned": self._figures(self._untuned)}
+        metrics = {name: figure["value"] for name, figure in methods["model"].items()}
+        metrics |= {f"untuned_{name}": each["value"] for name, each in methods["untuned"].items()}
+        scores = {
+            "methods": methods,
+            "records": len(self._sampled["test"]),
+            "inputs": len(self._inputs),
+            "held_out": self._held_out,
+            "beams": self._settings.beams,
+            "truncation": self._truncation,
+        }
+        attack = membership.attack(self._gains(answers, "train"), self._gains(answers, "test"))
+        by_group = self._by_group(answers)
+        metrics |= fairness.headline(by_group)
+        return Evaluated(metrics, scores, attack, self._shown(answers, public), by_group)
+
+    def _by_group(self, answers: _Answers) -> fairness.Fairness | None:
+        if self._groups is None:
+            return None
+        nll = {"nll": answers.nll["test"], "untuned_nll": self._untuned.nll["test"]}
+        ones = np.ones_like(nll["nll"])
+        return self._groups.compare(
+            "nll", lambda mean: {name: mean(nll[name], ones) for name in nll}
+        )
+
+    def _answers(self, writer: TextGenerator) -> _Answers:
+        nll = {split: writer.nll(writer.pairs(table)) for split, table in self._sampled.items()}
+        texts = writer.write([*self._inputs, *self._settings.examples], self._settings.beams)
+        return _Answers(nll, texts[: len(self._inputs)], texts[len(self._inputs) :])
+
+    def _figures(self, answers: _Answers) -> dict[str, Estimate]:
+        records, inputs = self._records_resampled, self._inputs_resampled
+        nll, rouge = answers.nll["test"], rouge_l(answers.texts, self._references)
+        counts = bleu_counts(answers.texts, self._references)
+        resampled = np.column_stack([inputs.sums(column) for column in counts.T])
+        return {
+            "nll": records.estimate(records.means(nll, np.ones_like(nll))),
+            "bleu": inputs.estimate(np.array([corpus_bleu(each) for each in resampled])),
+            "rouge_l": inputs.estimate(inputs.means(rouge, np.ones_like(rouge))),
+        }
+
+    def _gains(self, answers: _Answers, split: str) -> NDArray[np.float64]:
+        """log(loss before training / loss after), for each unit among the sampled records."""
+        units = _numbered(self._sampled[split]["unit"].to_list())
+        before, after = (np.bincount(units, each.nll[split]) for each in (self._untuned, answers))
+        with np.errstate(divide="ignore", invalid="ignore"):
+            gains = np.log(before / after)
+        return gains[np.isfinite(gains)]
+
+    def _shown(self, answers: _Answers, public: bool) -> list[dict[str, Any]]:
+        untuned, examples = self._untuned, self._settings.examples
+        shown = [
+            {"input": given, "model": text, "untuned": before, "reference": None}
+            for given, text, before in zip(examples, answers.made_up, untuned.made_up, strict=True)
+        ]
+        held_out = zip(self._inputs, answers.texts, untuned.texts, self._references, strict=True)
+        return shown + [
+            {"input": given, "model": text, "untuned": before, "reference": references[0]}
+            for given, text, before, references in [*held_out][: _SHOWN if public else 0]
+        ]
+
+
+def _numbered(names: list[str]) -> NDArray[np.int64]:
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    return np.array([numbers[name] for name in names], dtype=np.int64)

@@ -1,0 +1,84 @@
+"""An experiment that makes synthetic households: its cap, its model and its evaluation."""
+
+from datetime import timedelta
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from dplib.data.series.config import SeriesDataset, SeriesFormat
+from dplib.params.evaluation import Several
+from dplib.params.experiments import Experiment
+from dplib.params.fields import Count, OrNone, Positive, Seed, Settings
+from dplib.params.training import Pretraining, Training
+from dplib.workloads.common.series.bounds import Bounds
+from dplib.workloads.diffusion.config import SeriesGroupSettings
+
+_SUPPLY = 50.0  # kW: about the most that a domestic connection carries
+_FINEST, _COARSEST = timedelta(minutes=1), timedelta(hours=12)
+_TUNING = {"steps": 120, "batch_size": 256, "clip_norm": 0.2, "learning_rate": 0.003, "ema": 0.9}
+
+
+class SynthesisModel(Settings):
+    """The size of the network that denoises a week."""
+
+    width: Count = 32
+    depth: Count = 2
+    condition_width: Count = 16
+    bounds: Bounds = Bounds()
+
+
+class SynthesisEvaluation(Settings):
+    """How many homes are made to be set beside real ones. A change here does not train again."""
+
+    households: Annotated[Count, Field(ge=10)] = 1000
+    weeks: Several = 4
+    seed: Seed = 0
+    fairness: SeriesGroupSettings = SeriesGroupSettings()
+
+
+class SynthesisExperiment(Experiment):
+    """A generator of households, from which anyone may draw."""
+
+    workload: Literal["synthesis"]
+    cap: Annotated[Positive | None, OrNone] = None
+    model: SynthesisModel = SynthesisModel()
+    weeks_per_unit: Count = 2
+    pretraining: Annotated[Pretraining | None, OrNone] = Pretraining()
+    evaluation: SynthesisEvaluation = SynthesisEvaluation()
+
+    @model_validator(mode="after")
+    def _has_limits(self) -> Self:
+        if self.model.bounds.is_calibrated:
+            raise ValueError("synthesis does not calibrate `model.bounds`; give each a number")
+        return self
+
+    @model_validator(mode="after")
+    def _defaults_suit_tuning(self) -> Self:
+        vars(self)["training"] = self.training.with_defaults(**_TUNING).serving(self.federated)
+        return self
+
+    @property
+    def simulated_training(self) -> Training | None:
+        """The whole settings of the training on simulated homes, if there is one."""
+        defaults = Training(steps=2000, batch_size=32, learning_rate=0.01)
+        return self.pretraining.like(defaults) if self.pretraining else None
+
+    def cap_for(self, data: SeriesFormat) -> float:
+        """The largest reading: as declared, or else what a home's supply carries, in kWh or kW."""
+        hours = data.frequency / timedelta(hours=1) if data.aggregate == "sum" else 1
+        return self.cap or _SUPPLY * hours
+
+    def check_data(self, dataset: object) -> None:
+        if not isinstance(dataset, SeriesDataset):
+            raise ValueError("synthesis needs a data set of `kind: series`")
+        if not dataset.unit:
+            raise ValueError(
+                "synthesis learns from many households; name their column in the data set's `unit`"
+            )
+        if len(dataset.values) > 1:
+            raise ValueError("synthesis makes one channel; name one column in the data's `values`")
+        if not _FINEST <= dataset.frequency <= _COARSEST:
+            raise ValueError(
+                "synthesis needs a `frequency` from 1min to 12h; readings that are finer are "
+                "resampled to it"
+            )

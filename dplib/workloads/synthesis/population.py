@@ -1,0 +1,201 @@
+"""What the generator knows of the population as a whole. All of it comes from noised sums."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from dplib.training.objective import Statistic
+from dplib.workloads.synthesis import levels
+from dplib.workloads.synthesis.weeks import MOST_BINS, AnyWeeks, Weeks, binned, unbinned
+
+# In the order in which they are taken, with each one's share of the budget.
+# Releases hold exactly these, so another needs a key in the workload's config.
+SHARES = {
+    "typical level and daily swing": 0.03,
+    "spread of weekly levels": 0.13,
+    "change of level from week to week": 0.01,
+    "mean daily profile": 0.15,
+    "daily peaks of small and of large homes": 0.03,
+}
+
+_SPAN = 5.0  # the typical level is sought from exp(-2 * _SPAN) of the cap up to the cap
+_SWING_SPAN = 1.5  # a swing counts from exp(-1 - _SWING_SPAN) to exp(-1 + _SWING_SPAN) of its level
+_RADIUS = 3.5  # typical swings, beyond which a week's profile is scaled down
+_FEW = 30.0  # units; about as many as the noise of a usual budget drowns
+_FITTING_ROUNDS = 3
+_DAMPING = 0.05  # small and large homes overlap, so the noise would swing the two apart
+
+
+class Population(nn.Module):
+    """Buffers alone. Each `_take` is given a noised sum, and has to survive any."""
+
+    count: Tensor  # of the units with a week
+    typical: Tensor  # the geometric mean of the levels, in the data's units
+    swing: Tensor  # the typical deviation of a daily profile from its level, in typical levels
+    chances: Tensor  # of each log level of `levels.GRID`
+    change: Tensor  # the mean distance between the log levels of one week and the next
+    profile: Tensor  # the mean of `_deviations`
+    peaks: Tensor  # the mean of `_peakedness`
+
+    def __init__(self, period: int, cap: float) -> None:
+        super().__init__()
+        self.period, self.cap = period, cap
+        initial = {
+            "count": 0.0,
+            "typical": cap * math.exp(-_SPAN),
+            "swing": math.exp(-1),
+            "chances": levels.prior(),
+            "change": 0.1,
+            "profile": torch.zeros(min(period, MOST_BINS)),
+            "peaks": torch.zeros(2),
+        }
+        for name, value in initial.items():
+            self.register_buffer(name, torch.as_tensor(value, dtype=torch.float32))
+
+    def statistics(self, weeks: AnyWeeks) -> dict[str, Statistic]:
+        """How each of SHARES is computed from weeks that are capped, and put to use."""
+        steps = (
+            (self._scale, self._take_scale),
+            (self._spread, self._take_spread),
+            (self._change, self._take_change),
+            (self._profile, self._take_profile),
+            (self._peaks, self._take_peaks),
+        )
+        return {
+            name: Statistic(partial(weeks.gather, by_unit), take)
+            for name, (by_unit, take) in zip(SHARES, steps, strict=True)
+        }
+
+    def usual(self) -> Tensor:
+        """(period,) the mean reading at each time of day, over that at any time."""
+        mean = float(self.chances.cpu().double() @ levels.GRID.exp())
+        deviations = self.profile.cpu() * self._radius * self._trust / mean
+        return unbinned((1 + deviations).clamp(0.1, 10), self.period)
+
+    def draw_levels(self, ranks: Tensor, noise: Tensor) -> Tensor:
+        """One week's level for homes at these normal ranks, given a normal draw for each.
+
+        The levels are the paid distribution's quantiles, dealt out in the order of rank plus noise.
+        """
+        chances = self.chances.cpu().double()
+        variance = chances @ (levels.GRID - chances @ levels.GRID).square()
+        own = math.pi / 4 * float(self.change) ** 2 / max(float(variance), 1e-6)
+        own = min(own, 1.0)  # the share of a level's variance that is the week's, not the home's
+        order = (math.sqrt(1 - own) * ranks + math.sqrt(own) * noise).argsort().argsort()
+        log_levels = levels.quantiles(chances, (order + 0.5) / len(order))
+        return (float(self.typical) * log_levels.exp()).clamp(max=self.cap).float()
+
+    def fit(self, loads: Tensor, wanted: Tensor) -> Tensor:
+        """Scale a crowd's (homes, DAYS, period) week to `wanted` levels, and the paid shape.
+
+        The peaks are met by a power of the readings, and the profile by scaling what lies above
+        standby. Each moves the other a little, so they take turns.
+        """
+        loads, paid = self._at_levels(loads, wanted), self.profile.cpu()
+        target = self._deviations(loads).mean(0).lerp(paid, self._trust)
+        peaks = self._peakedness(loads).mean(0).lerp(self.peaks.cpu(), self._trust)
+        for _ in range(_FITTING_ROUNDS):
+            loads = self._at_levels(loads ** self._powers(loads, peaks)[:, None, None], wanted)
+            floor = loads.amin((1, 2), keepdim=True)
+            above = binned((loads - floor).mean((0, 1))) / float(self.typical)
+            lacking = (target - self._deviations(loads).mean(0)) * self._radius
+            # Neighbouring hours share what they lack, or the noise would show in every home.
+            lacking = (lacking.roll(1) + 2 * lacking + lacking.roll(-1)) / 4
+            gain = (1 + lacking / above.clamp(min=1e-6)).clamp(2 / 3, 3 / 2)
+            loads = self._at_levels(floor + (loads - floor) * unbinned(gain, self.period), wanted)
+        return loads
+
+    def _powers(self, loads: Tensor, peaks: Tensor) -> Tensor:
+        """One step of Newton's method: a peak's log ratio grows about as the power does."""
+        sizes, heights = self._sizes(loads), self._heights(loads)
+        slopes = sizes.T @ (sizes * heights[:, None]) / len(loads) + _DAMPING * torch.eye(2)
+        step = torch.linalg.solve(slopes, peaks - self._peakedness(loads).mean(0))
+        return 1 + (sizes @ step).clamp(-0.15, 0.15)
+
+    def _at_levels(self, loads: Tensor, wanted: Tensor) -> Tensor:
+        loads = loads + 1e-6 * wanted[:, None, None]  # so that a week of zeros can be scaled
+        return (loads * (wanted / loads.mean((1, 2)))[:, None, None]).clamp(max=self.cap)
+
+    @property
+    def _radius(self) -> float:
+        return _RADIUS * float(self.swing) * math.sqrt(len(self.profile))
+
+    @property
+    def _trust(self) -> float:
+        return float(self.count**2 / (self.count**2 + _FEW**2))
+
+    def _log_levels(self, weeks: Weeks) -> Tensor:
+        log_levels = (weeks.levels.double() / float(self.typical)).log()
+        return log_levels.clamp(levels.GRID[0], levels.GRID[-1])
+
+    def _deviations(self, loads: Tensor) -> Tensor:
+        """(weeks, bins) of norm at most 1. Synthetic weeks are cut alike, which undoes the bias."""
+        profiles = binned(loads.mean(1)) / float(self.typical)
+        rows = (profiles - profiles.mean(1, keepdim=True)) / self._radius
+        return rows / rows.norm(dim=1, keepdim=True).clamp(min=1)
+
+    def _sizes(self, loads: Tensor) -> Tensor:
+        """(weeks, 2) of norm 1: how much a week counts as small, and as large."""
+        log_levels = (loads.mean((1, 2)) / float(self.typical)).log().clamp(-1.5, 1.5)
+        angle = (log_levels / 1.5 + 1) * math.pi / 4
+        return torch.stack([angle.cos(), angle.sin()], 1)
+
+    def _heights(self, loads: Tensor) -> Tensor:
+        """The log of each week's mean daily peak over its level. It is mostly between 0 and 2."""
+        ratios = (loads.amax(2).mean(1) / loads.mean((1, 2))).nan_to_num(1, 1)
+        return ratios.clamp(min=1).log() / (math.log(self.period) / 3)
+
+    def _peakedness(self, loads: Tensor) -> Tensor:
+        """(weeks, 2) of norm at most 1."""
+        return self._sizes(loads) * (self._heights(loads).clamp(max=2) - 1)[:, None]
+
+    def _scale(self, weeks: Weeks) -> Tensor:
+        level = weeks.levels.clamp(min=self.cap * math.exp(-2 * _SPAN))
+        swing = binned(weeks.loads.mean(1)).std(1, correction=0) / level
+        columns = [
+            torch.ones_like(level),
+            (level / self.cap).log() / _SPAN + 1,
+            ((swing.log() + 1) / _SWING_SPAN).clamp(-1, 1),
+        ]
+        return weeks.by_unit(torch.stack(columns, 1)) / math.sqrt(3)
+
+    def _take_scale(self, total: Tensor) -> None:
+        self.count.fill_(float((total[0] * math.sqrt(3)).clamp(1, 1e9)))
+        level, swing = (self._trust * total[1:] * math.sqrt(3) / float(self.count)).clamp(-1, 1)
+        self.typical.fill_(self.cap * math.exp(_SPAN * (level - 1)))
+        self.swing.fill_(math.exp(_SWING_SPAN * swing - 1))
+
+    def _spread(self, weeks: Weeks) -> Tensor:
+        return weeks.by_unit(levels.moments(self._log_levels(weeks)))
+
+    def _take_spread(self, total: Tensor) -> None:
+        count = float(self.count)
+        ridge = _FEW / 10 / count  # with less, noise alone grows a tail of huge homes
+        self.chances.copy_(levels.tilted(total.double() / count, ridge))
+
+    def _change(self, weeks: Weeks) -> Tensor:
+        log_levels, followed = self._log_levels(weeks), weeks.followed
+        distance = (log_levels[followed + 1] - log_levels[followed]).abs()
+        mean, any_pair = weeks.by_unit(torch.stack([distance, distance * 0 + 1], 1), followed).T
+        return torch.stack([(2 * mean).clamp(max=1), any_pair / 2], 1) / math.sqrt(1.25)
+
+    def _take_change(self, total: Tensor) -> None:
+        distance, count = (total * math.sqrt(1.25) * torch.tensor([0.5, 2])).tolist()
+        # Where few units have two weeks, a tenth stands in.
+        mean = (distance + 0.1 * _FEW) / (max(count, 0) + _FEW)
+        self.change.fill_(min(max(mean, 0.02), 0.5))
+
+    def _profile(self, weeks: Weeks) -> Tensor:
+        return weeks.by_unit(self._deviations(weeks.loads))
+
+    def _take_profile(self, total: Tensor) -> None:
+        mean = (total - total.mean()) / float(self.count)
+        self.profile.copy_(mean / mean.norm().clamp(min=1))
+
+    def _peaks(self, weeks: Weeks) -> Tensor:
+        return weeks.by_unit(self._peakedness(weeks.loads))
+
+    def _take_peaks(self, total: Tensor) -> None:
+        self.peaks.copy_((total / float(self.count)).clamp(-1, 1))

@@ -1,0 +1,172 @@
+"""The synthesis workload as the pipeline sees it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import torch
+
+from dplib.data.series.config import SeriesDataset, SeriesFormat
+from dplib.data.series.panel import Panel
+from dplib.errors import InputError
+from dplib.evaluation import fairness, membership
+from dplib.params.fields import Count, Positive, Seed
+from dplib.params.training import Training
+from dplib.privacy.stream import SecretStream
+from dplib.training.objective import Objective
+from dplib.training.pretraining import pretrain_rows
+from dplib.workloads.base import Evaluated, Splits, UnitScores, Workload
+from dplib.workloads.common.series.layers import part_of
+from dplib.workloads.common.series.simulated import learn_once
+from dplib.workloads.diffusion.config import steps_per_period
+from dplib.workloads.synthesis import evaluation, losses, measures
+from dplib.workloads.synthesis.config import (
+    SynthesisEvaluation,
+    SynthesisExperiment,
+    SynthesisModel,
+)
+from dplib.workloads.synthesis.gaussian import gaussian_homes
+from dplib.workloads.synthesis.network import Generator, loss
+from dplib.workloads.synthesis.population import SHARES
+from dplib.workloads.synthesis.records import WeekRecords
+from dplib.workloads.synthesis.sampling import households
+from dplib.workloads.synthesis.simulated import simulated_records
+from dplib.workloads.synthesis.weeks import LEAST_OBSERVED, PanelWeeks, Weeks
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_FEWEST_HOMES = 2  # on each side, for the evaluation
+
+
+@dataclass(frozen=True)
+class Synthesizer:
+    """What the pipeline holds of a generator."""
+
+    module: Generator
+
+
+class SynthesisWorkload(Workload[Synthesizer]):
+    """Households that never were, with the levels, hours and habits of the real ones."""
+
+    workload: Literal["synthesis"]
+    data: SeriesFormat
+    cap: Positive
+    model: SynthesisModel
+    weeks_per_unit: Count
+    seed: Seed
+    pretraining: Training | None
+
+    @classmethod
+    def of(cls, dataset: SeriesDataset, experiment: SynthesisExperiment) -> Self:
+        return cls(
+            workload=experiment.workload,
+            data=dataset.format,
+            cap=experiment.cap_for(dataset.format),
+            model=experiment.model,
+            weeks_per_unit=experiment.weeks_per_unit,
+            seed=experiment.seed,
+            pretraining=experiment.simulated_training,
+        )
+
+    @property
+    def period(self) -> int:
+        """The steps of a day."""
+        return steps_per_period(self.data.frequency)
+
+    def unit_facts(self) -> dict[str, Any]:
+        return {"unit": self.data.unit}
+
+    def statistics(self) -> dict[str, float]:
+        return SHARES
+
+    def build(self) -> Synthesizer:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(self.seed)
+            return Synthesizer(Generator(self.model, self.period, self.cap))
+
+    def start(self, model: Synthesizer, public: "pl.DataFrame | None") -> None:
+        if not (training := self.pretraining):
+            return
+
+        def learn() -> None:
+            towns = simulated_records(self.period, training.steps * training.batch_size, self.seed)
+            pretrain_rows(Objective(model.module, loss, towns), training, self.seed)
+
+        settings = self.model_dump(mode="json", include={"model", "seed", "pretraining"})
+        learn_once(model.module, learn, [self.period, settings], self._cache)
+
+    def objective(self, model: Synthesizer, table: "pl.DataFrame") -> Objective:
+        records = self._records(model, self._weeks(table))
+        paid = model.module.population.statistics(records.weeks)
+        return Objective(model.module, loss, records, part_of, statistics=paid)
+
+    def check(self, model: Synthesizer, splits: Splits) -> list[str]:
+        weeks = {split: self._weeks(splits[split]) for split in ("train", "test")}
+        for split, name in (("train", "training"), ("test", "held-out")):
+            if len(weeks[split].counts) < _FEWEST_HOMES:
+                raise InputError(
+                    f"fewer than {_FEWEST_HOMES} {name} units have a whole week, Monday to Sunday, "
+                    f"with {LEAST_OBSERVED:.0%} of its readings; give longer series, or more units"
+                )
+        return measures.cap_warnings(measures.cut_by(self.cap, weeks["train"]))
+
+    def evaluate(
+        self,
+        models: Iterable[Synthesizer],
+        splits: Splits,
+        settings: SynthesisEvaluation,
+        device: torch.device,
+        public: bool,
+    ) -> Iterator[Evaluated]:
+        # Real homes are judged as they were, so that what the cap cuts off shows as an error.
+        train, test = self._weeks(splits["train"]), self._weeks(splits["test"])
+        jury, cut = evaluation.Jury(train, test, settings.seed), measures.cut_by(self.cap, train)
+        size = (settings.households, settings.weeks, settings.seed)
+        gaussian = Weeks.made(gaussian_homes(train.capped(self.cap), self.cap, self._spent, *size))
+        baselines = {"gaussian": jury.scores(gaussian), "real": jury.floor}
+        curves = jury.real_curves | {"gaussian": measures.curves(gaussian)}
+        untuned = self.started(None).module.to(device)
+        for model in models:
+            tuned = model.module.to(device)
+            untuned.population = tuned.population  # paid for, and the same on both sides
+            homes, before = (torch.cat([*households(each, *size)]) for each in (tuned, untuned))
+            made = {"model": Weeks.made(homes), "untuned": Weeks.made(before)}
+            methods = {name: jury.scores(each) for name, each in made.items()} | baselines
+            scores = {
+                "methods": methods,
+                "curves": curves | {name: measures.curves(each) for name, each in made.items()},
+                "units": jury.real_units | {"made": settings.households, "weeks": settings.weeks},
+                "cut": cut,
+                "warnings": measures.cap_warnings(cut),
+            }
+            records = [self._records(model, each) for each in (train, test)]
+            members, others = (
+                membership.unit_scores(Objective(tuned, loss, each), untuned, device)
+                for each in records
+            )
+            groups = losses.by_group(tuned, untuned, records[1], splits, settings)
+            metrics = evaluation.headline(methods) | fairness.headline(groups)
+            attack = membership.attack(members, others)
+            yield Evaluated(metrics, scores, attack, evaluation.examples(homes), groups)
+
+    def metric_names(self, dataset: SeriesDataset, settings: SynthesisEvaluation) -> set[str]:
+        return {*evaluation.HEADLINE} | fairness.metric_names(losses.METRIC, bool(dataset.groups))
+
+    def unit_scores(
+        self, model: Synthesizer, test: "pl.DataFrame", device: torch.device, cap: float
+    ) -> dict[str, UnitScores]:
+        records = self._records(model, self._weeks(test))
+        values = losses.unit_losses(model.module.to(device), records, SecretStream())
+        return {losses.METRIC: UnitScores(values, cap)}
+
+    def _weeks(self, table: "pl.DataFrame") -> PanelWeeks:
+        return PanelWeeks.of(Panel.from_table(table, self.data.frequency), self.period)
+
+    def _records(self, model: Synthesizer, weeks: PanelWeeks) -> WeekRecords:
+        population = model.module.population
+        return WeekRecords(
+            weeks.capped(self.cap),
+            self.weeks_per_unit,
+            lambda units: (float(population.typical), population.usual().expand(len(units), -1)),
+        )

@@ -1,0 +1,66 @@
+"""Workloads of images and tables, trained in this process on tables laid out as validated ones."""
+
+import numpy as np
+import polars as pl
+import torch
+
+from dplib.params.loading import Params, parse
+from dplib.privacy.stream import SecretStream, UnitDraws
+from dplib.registry import workload_of
+from dplib.training.loop import Trainer
+from dplib.training.planning import plan_training
+from tests.support.stages import prepare, run
+
+
+def settings_of(dataset, /, **keys):
+    """The workload and the experiment of a public data set of these keys."""
+    main = {"dataset": "records", "workload": "classification"}
+    main |= {"privacy": {"noise_multiplier": 1.0, "delta": 1e-5}} | keys
+    given = {"datasets": {"records": dataset | {"public": True}}, "experiments": {"main": main}}
+    params = parse(Params, given, "params.yaml")
+    experiment = params.experiments["main"]
+    return workload_of(params.datasets["records"], experiment), experiment
+
+
+def side(labels, units=None, **columns):
+    units = [f"record-{n}" for n in (range(len(labels)) if units is None else units)]
+    return pl.DataFrame({"unit": units, "label": labels, **columns})
+
+
+def trainer_of(workload, experiment, model, table):
+    objective = workload.objective(model, table)
+    plan = plan_training(experiment.privacy, experiment.training, len(objective.records.unit_ids))
+    return Trainer(objective, plan, experiment.runtime, SecretStream(b"test"))
+
+
+def train(workload, experiment, table, public=None):
+    model = workload.build()
+    workload.start(model, public)
+    trainer = trainer_of(workload, experiment, model, table)
+    assert trainer.clipper.path == "fast", trainer.clipper.reason
+    trainer.run()
+    return model
+
+
+@torch.no_grad()
+def hits(workload, model, table):
+    return model(workload.inputs(table)).argmax(1).numpy() == table["label"].to_numpy()
+
+
+def all_rows(records):
+    """The rows of every unit, and the id of each row's unit."""
+    draws = UnitDraws(SecretStream(b"test"), records.unit_ids)
+    batch, units = records.rows(np.arange(len(records.unit_ids)), draws)
+    return batch, torch.from_numpy(records.unit_ids)[units]
+
+
+def released(folder, dataset, **keys):
+    """Run the stages on the files in `folder`, and return the release's folder."""
+    main = {"dataset": "records", "workload": "classification", "release": {"metrics_epsilon": 1}}
+    main |= {"privacy": {"noise_multiplier": 2.0, "delta": 1e-5}, "training": {"steps": 5}}
+    main |= {"evaluation": {"robustness": {"records": 4, "steps": 2}}} | keys
+    (folder / "data.dvc").write_text("outs:\n- {path: data, md5: abc.dir}\n")
+    datasets = {"records": dataset | {"public": True}}
+    prepare(folder, {"datasets": datasets, "experiments": {"main": main}})
+    run(folder, "train", "evaluate", "release")
+    return folder / "release" / "main"
