@@ -21,7 +21,7 @@ __all__ = [
     "Style",
     "Update",
     "clipped_sum",
-    "example_batch_like",
     "hidden_matrices",
     "keep_freed_memory",
+    "stand_in_like",
 ]
