@@ -12,6 +12,7 @@ import pytest
 import yaml
 from PIL import Image
 
+from dplib.data.io.column_profile import Column
 from dplib.errors import InputError
 from dplib.privacy import votes
 from dplib.privacy.mechanism import GaussianSum
@@ -19,7 +20,6 @@ from dplib.privacy.stream import SecretStream
 from dplib.release.folder import verify
 from dplib.workspace.from_user_data import add_own_data
 from dplib.workspace.ledgers import named_ledger
-from dplib.workspace.proposal.columns import Column
 from tests.pipeline.test_guarantee import flat, record
 from tests.support import stages
 from tests.workspace.exports import bills, german, notes, readings, write

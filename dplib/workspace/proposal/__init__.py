@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from dplib.data.io.column_profile import Column
+from dplib.data.io.peek import Peek, peek
 from dplib.errors import InputError
 from dplib.workspace.proposal import images, records, series
-from dplib.workspace.proposal.columns import Column
 from dplib.workspace.proposal.draft import Ask, Draft
 from dplib.workspace.proposal.paying import Payer
-from dplib.workspace.proposal.peek import Peek, peek
 
 __all__ = ["Ask", "Draft", "Payer", "propose"]
 

@@ -10,8 +10,8 @@ from zlib import crc32
 
 import polars as pl
 
+from dplib.data.io.column_profile import Column
 from dplib.errors import InputError
-from dplib.workspace.proposal.columns import Column
 from dplib.workspace.proposal.draft import Draft
 
 

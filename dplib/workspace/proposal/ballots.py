@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import polars as pl
 
+from dplib.data.io.column_profile import Column
 from dplib.workspace.proposal import tally
-from dplib.workspace.proposal.columns import Column
 from dplib.workspace.proposal.paying import Answers, Vote
 from dplib.workspace.proposal.tally import PLACES, Range
 

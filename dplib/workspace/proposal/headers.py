@@ -5,7 +5,7 @@ import re
 import polars as pl
 
 from dplib.data.ids.totals import are_only_totals
-from dplib.workspace.proposal.columns import Column
+from dplib.data.io.column_profile import Column
 from dplib.workspace.proposal.draft import Draft
 
 WIDE = "column-per-unit"

@@ -19,12 +19,12 @@ from dplib.data.images.entries import Entry, locate, walk
 from dplib.data.images.formats import PICTURES, is_image, naming, read_batches
 from dplib.data.images.npz import read_arrays
 from dplib.data.images.pictures import FORMATS, MAX_FILE_BYTES
+from dplib.data.io.column_profile import Column
+from dplib.data.io.peek import peek
 from dplib.errors import InputError
 from dplib.params.fields import fold
 from dplib.params.loading import parse
-from dplib.workspace.proposal.columns import Column
 from dplib.workspace.proposal.draft import Draft, Line
-from dplib.workspace.proposal.peek import peek
 from dplib.workspace.proposal.records import owners_of, poll_of_records, read_columns, set_classes
 from dplib.workspace.proposal.units import find_unit, warn_of_no_unit
 

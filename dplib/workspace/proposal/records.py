@@ -9,17 +9,17 @@ import polars as pl
 
 from dplib import extras as extras
 from dplib.data.ids.roster import Roster
+from dplib.data.io.column_profile import MOST_CATEGORIES, Column
 from dplib.data.io.columns import Wanted
 from dplib.data.io.files import find_files
 from dplib.data.io.formats import Dialect
+from dplib.data.io.peek import Peek
 from dplib.data.io.sheets import loose_text, read_sheets
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label
 from dplib.params.fields import fold
 from dplib.workspace.proposal.agreement import doubt_unless_shared, halves
-from dplib.workspace.proposal.columns import MOST_CATEGORIES, Column
 from dplib.workspace.proposal.draft import Draft, Line
-from dplib.workspace.proposal.peek import Peek
 from dplib.workspace.proposal.tally import rounded_outwards
 from dplib.workspace.proposal.units import find_unit, warn_of_no_unit
 

@@ -9,13 +9,14 @@ from typing import Any
 import polars as pl
 
 from dplib.data.ids.totals import is_summary
+from dplib.data.io.column_profile import Column, times_of
+from dplib.data.io.peek import Peek
 from dplib.data.quality import quality_warnings
 from dplib.data.series.clocks import day_columns
 from dplib.data.series.config import SeriesDataset
 from dplib.errors import InputError
 from dplib.params.fields import format_duration, parse_duration
 from dplib.workloads.diffusion.config import steps_per_period
-from dplib.workspace.proposal.columns import Column, times_of
 from dplib.workspace.proposal.draft import Draft, Line
 from dplib.workspace.proposal.headers import (
     ABOUT,
@@ -27,7 +28,6 @@ from dplib.workspace.proposal.headers import (
     WIDE,
     trust_the_header,
 )
-from dplib.workspace.proposal.peek import Peek
 from dplib.workspace.proposal.rhythm import CHOICES, frequency_for, series_votes
 from dplib.workspace.proposal.units import find_unit, warn_of_no_unit
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import polars as pl
 
+from dplib.data.io.column_profile import MOST_CATEGORIES
 from dplib.params.datasets import fold_label
-from dplib.workspace.proposal.columns import MOST_CATEGORIES
 
 Counts = Mapping[str, float]
 Range = tuple[float, float]

@@ -1,8 +1,8 @@
 """Find the column of who is protected. Where one may exist, a record is never assumed."""
 
+from dplib.data.io.column_profile import Column
 from dplib.data.io.numbering import is_named_for_rows
 from dplib.params.fields import fold
-from dplib.workspace.proposal.columns import Column
 from dplib.workspace.proposal.draft import Draft
 
 NOBODY = "none"

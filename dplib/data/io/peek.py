@@ -10,6 +10,7 @@ from itertools import islice, zip_longest
 import polars as pl
 
 from dplib.data.io.cells import SEPARATORS, refuse_too_wide
+from dplib.data.io.column_profile import Column
 from dplib.data.io.columns import Wanted
 from dplib.data.io.files import (
     JSON_SUFFIXES,
@@ -24,7 +25,6 @@ from dplib.data.io.formats import is_pairs, read_rows, wording_errors
 from dplib.data.io.parse_cache import PADDING
 from dplib.data.io.sheets import loose_text
 from dplib.errors import InputError
-from dplib.workspace.proposal.columns import Column
 
 ROWS, _CELLS, _CHARACTERS = 20_000, 500_000, 4_000_000
 _JUDGED_ROWS, _JUDGED_COLUMNS = 300, 40
