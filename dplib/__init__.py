@@ -37,7 +37,7 @@ _HOMES = {
     "clipped_sum": "dplib.privacy.clipping",
     "fit": "dplib.fitting",
     "load": "dplib.release.loading",
-    "use_installed": "dplib.workspace.pointer",  # for a workspace's `tasks` and `flows` alone
+    "use_installed": "dplib.workspace.paths",  # for a workspace's `tasks` and `flows` alone
 }
 
 refuse_copied_code()

@@ -11,7 +11,7 @@ def main() -> None:
     if not (find_spec("dplib") and find_spec("polars")):
         sys.exit(f"error: {sys.executable} has no dplib; activate the environment that has it")
     from dplib.errors import plain_errors
-    from dplib.stages.kept import keeping_training
+    from dplib.stages.trained import keeping_training
     from dplib.startup import tune_process
     from dplib.workspace.stamp import read_stamp
     from tasks.signals import passing_on_refusals, wait_if_elsewhere

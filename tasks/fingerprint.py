@@ -1,5 +1,5 @@
 """Give each experiment the digests of its data."""
 
-from dplib.stages.fingerprint import fingerprint
+from dplib.stages.plan import fingerprint
 
 main = fingerprint

@@ -9,7 +9,7 @@ import pytest
     [
         ("dplib.cli", "torch polars numpy pydantic"),
         (
-            "tasks.plan, tasks.fingerprint, tasks.diagnose, dplib.workspace.pointer",
+            "tasks.plan, tasks.fingerprint, tasks.diagnose, dplib.workspace.paths",
             "torch polars mlflow",
         ),
         ("dplib.privacy.accountants", "torch opacus"),

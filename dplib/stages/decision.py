@@ -20,11 +20,10 @@ from dplib.ledger.charges import Charge, Request
 from dplib.ledger.ledger import Ledger
 from dplib.params.gates import check_names
 from dplib.params.loading import AnyDataset, AnyExperiment, Params
-from dplib.stages.code import check_code
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import Model, given_key, paid_model, resolved_key
 from dplib.stages.public import Ingested, check_public, declare_budgets, unpaid_sources
-from dplib.stages.trained import INITIAL, RUN
+from dplib.stages.trained import INITIAL, RUN, check_code
 
 if TYPE_CHECKING:
     import polars as pl

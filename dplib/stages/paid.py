@@ -17,8 +17,7 @@ from dplib.files import json_bytes
 from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import Ledger
 from dplib.stages.dependencies import SHAPING_THE_MODEL, in_order
-from dplib.stages.kept import KEPT
-from dplib.stages.trained import INITIAL, RUN, WEIGHTS, repeat_folder
+from dplib.stages.trained import INITIAL, KEPT, RUN, WEIGHTS, repeat_folder
 from dplib.workspace.paths import out
 from dplib.workspace.stamp import read_stamp
 

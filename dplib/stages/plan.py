@@ -10,11 +10,17 @@ from typing import Any
 from dplib.files import read_json, write_file, write_json
 from dplib.own_code import code_of
 from dplib.params.loading import Params, load_params
-from dplib.stages.dependencies import given, in_order, training_settings
-from dplib.stages.kept import keep_training
+from dplib.stages.dependencies import (
+    given,
+    in_order,
+    training_digest,
+    training_settings,
+    with_replaced,
+)
+from dplib.stages.trained import keep_training
+from dplib.stages.unreadable import NOTE, held_back, unreadable_datasets
 from dplib.startup import shareable_files
-from dplib.workspace.paths import RELEASES, out
-from dplib.workspace.permissions import close_private_files
+from dplib.workspace.paths import RELEASES, close_private_files, out
 from dplib.workspace.sources import (
     OWN_CODE,
     check_links,
@@ -109,3 +115,34 @@ def _links(params: Params) -> dict[str, Any]:
 
 def _write(stage: str, name: str, settings: dict[str, Any]) -> None:
     write_json(out("plan", stage) / f"{name}.json", in_order(settings))
+
+
+def fingerprint() -> None:
+    """An experiment that has to wait for its data gets a note that says so."""
+    params, retrain = planned(), read_stamp().retrain
+    unreadable = unreadable_datasets(params)
+    held = _held_back(params, unreadable)
+    can_compare = not any(params.datasets[name].budget for name in unreadable)
+    for name, dataset in params.datasets.items():
+        if dataset.public_path and can_compare and name not in unreadable:
+            from dplib.stages.public import check_public  # slow to load, and seldom needed
+
+            check_public(params, name)
+    for name, experiment in params.experiments.items():
+        folder = out("fingerprint", name)
+        if name in held:
+            write_json(folder / NOTE, held[name])
+            write_json(folder / "train.json", None)
+            continue
+        digests = read_json(out("validate", experiment.dataset) / "digests.json")
+        digests["train"] = with_replaced(training_digest(params, name, digests), retrain.get(name))
+        for split, digest in digests.items():
+            write_json(folder / f"{split}.json", digest)
+
+
+def _held_back(params: Params, unreadable: dict[str, str]) -> dict[str, str]:
+    if not unreadable:
+        return {}
+    from dplib.workspace.accounts import ingested_marks  # which loads polars
+
+    return held_back(params, unreadable, ingested_marks)

@@ -12,11 +12,10 @@ from dplib.ledger.budget import Cost
 from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import Ledger
 from dplib.privacy.statement import exact_sum
-from dplib.stages.code import check_code
 from dplib.stages.decision import Decision, Training
 from dplib.stages.schema import paid_schema
 from dplib.stages.stored import DvcLookup
-from dplib.stages.trained import RUN
+from dplib.stages.trained import RUN, check_code
 from dplib.stages.unreadable import held_back
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_ledger

@@ -27,13 +27,19 @@ from dplib.privacy.statement import (
 )
 from dplib.release.finite import not_finite
 from dplib.release.folder import altered_files, read_statement, write_release
-from dplib.stages.code import check_code
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import deposit, files_in
 from dplib.stages.plan import planned
 from dplib.stages.public import declare_budgets
 from dplib.stages.schema import declared_keys, paid_schema
-from dplib.stages.trained import INITIAL, RUN, ExperimentContext, read_run, repeat_folders
+from dplib.stages.trained import (
+    INITIAL,
+    RUN,
+    ExperimentContext,
+    check_code,
+    read_run,
+    repeat_folders,
+)
 from dplib.stages.unreadable import why_held_back
 from dplib.startup import shareable_files
 from dplib.workspace.accounts import account_of, declared_budget

@@ -24,7 +24,6 @@ from dplib.privacy.stream import SecretStream
 from dplib.report.descriptions import describe_training
 from dplib.stages.decision import Decision, Training
 from dplib.stages.dependencies import training_settings
-from dplib.stages.kept import put_back
 from dplib.stages.paid import Model, join_repeats, store_model
 from dplib.stages.plan import planned
 from dplib.stages.public import ingested
@@ -38,6 +37,7 @@ from dplib.stages.trained import (
     THRESHOLD,
     WEIGHTS,
     ExperimentContext,
+    put_back,
 )
 from dplib.stages.unreadable import NOTE, why_held_back
 from dplib.training.checkpoints import Checkpoints

@@ -1,21 +1,27 @@
 """What the train stage leaves, and how the stages after it open that and the data."""
 
 import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dplib.errors import InputError
 from dplib.files import read_json
+from dplib.own_code import changed_modules
 from dplib.params.loading import AnyDataset, AnyExperiment, Params
-from dplib.stages.code import check_code
 from dplib.stages.dependencies import SHAPING_THE_MODEL
+from dplib.stages.unreadable import NOTE
 from dplib.workspace.paths import cache_path, out
 
 if TYPE_CHECKING:
     import polars as pl
 
     from dplib.workloads.base import Workload
+
 
 FORMAT_VERSION = 1
 RUN, WEIGHTS = "run.json", "model.safetensors"
@@ -99,3 +105,53 @@ class ExperimentContext:
     def weights(self) -> bytes:
         """The trained weights of the first repeat."""
         return (out("train", self.name) / WEIGHTS).read_bytes()
+
+
+def check_code(name: str, run: Mapping[str, Any]) -> None:
+    """Refuse a training whose code has changed. One with no hashes goes with any code."""
+    if changed := changed_modules(run.get("code") or {}):
+        commit = f" (git's HEAD was {run['git_commit'][:10]})" if run.get("git_commit") else ""
+        raise InputError(
+            f"the code of {name} has been edited or removed since it was trained: "
+            f"{', '.join(changed)}. The model is kept, and nothing was charged. Restore that "
+            f"code{commit}; or, to pay for a new model, run `dplib retrain {name}`"
+        )
+
+
+KEPT = out(".kept")
+
+
+def keep_training(name: str) -> None:
+    """Give the files of an experiment's training second names, which DVC does not know of."""
+    if (out("train", name) / "run.json").is_file():
+        _mirror(out("train", name), KEPT / name)
+
+
+def put_back(name: str) -> None:
+    """Bring back the training that was kept last, if DVC has cleared it."""
+    if (KEPT / name).is_dir() and not out("train", name).exists():
+        _mirror(KEPT / name, out("train", name))
+
+
+@contextmanager
+def keeping_training(name: str) -> Iterator[None]:
+    """Around the `train` stage."""
+    try:
+        yield
+    except BaseException:
+        put_back(name)
+        raise
+    keep_training(name)
+
+
+def _mirror(source: Path, target: Path) -> None:
+    shutil.rmtree(target, ignore_errors=True)
+    skipped = shutil.ignore_patterns(NOTE)
+    shutil.copytree(source, target, ignore=skipped, copy_function=_link)
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(Path(source).resolve(), target)
+    except OSError:  # a file system without hard links, or DVC's cache on another one
+        shutil.copyfile(source, target)

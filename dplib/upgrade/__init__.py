@@ -9,8 +9,7 @@ from dplib.params.loading import load_params
 from dplib.upgrade.charges import OldLedger, store_paid_models
 from dplib.upgrade.code import BACKUP, edited_files, replace_code
 from dplib.workspace.ledgers import needs_upgrade, open_to_charge, read_note
-from dplib.workspace.paths import template
-from dplib.workspace.permissions import close_private_files
+from dplib.workspace.paths import close_private_files, template
 from dplib.workspace.stamp import STAMP, Stamp, has_copied_code, read_stamp
 
 

@@ -5,9 +5,8 @@ from hashlib import sha256
 from pathlib import Path
 
 from dplib.files import read_json, write_file
-from dplib.workspace.layout import add_pointers, version_data_after_plan
+from dplib.workspace.layout import POINTERS, add_pointers, version_data_after_plan
 from dplib.workspace.paths import DATA, template
-from dplib.workspace.pointer import POINTERS
 from dplib.workspace.sources import WATCHED, write_watched
 
 BACKUP = Path("before-upgrade")

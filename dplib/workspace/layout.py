@@ -17,7 +17,6 @@ from dplib.params.loading import load_params
 from dplib.workspace.dvc import dvc_hash, run_dvc
 from dplib.workspace.ledgers import bind, charged_ledger_in, named_ledger
 from dplib.workspace.paths import DATA, PARAMS, template
-from dplib.workspace.pointer import POINTERS
 from dplib.workspace.sources import WATCHED, write_watched
 from dplib.workspace.stamp import Stamp
 
@@ -32,6 +31,24 @@ COPIED = [
     ".dvcignore",
     ".gitignore",
 ]
+
+_PACKAGE = '''"""The code is that of the installed dplib."""
+
+import dplib
+
+dplib.use_installed(__name__)
+'''
+# Prefect's deployments name a file, and those on a server outlive an upgrade.
+_ENTRY_POINT = '''"""Where Prefect looks for this flow."""
+
+from flows.{} import {}  # noqa: F401
+'''
+POINTERS = {
+    "tasks/__init__.py": _PACKAGE,
+    "flows/__init__.py": _PACKAGE,
+    "flows/pipeline.py": _ENTRY_POINT.format("pipeline", "pipeline"),
+    "flows/worker.py": _ENTRY_POINT.format("worker", "one_stage"),
+}
 
 
 def recipes() -> list[str]:

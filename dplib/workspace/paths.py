@@ -1,6 +1,9 @@
 """Where things are. Stages and commands run in the workspace's own folder."""
 
 import os
+import runpy
+import stat
+import sys
 from pathlib import Path
 
 from platformdirs import user_data_path
@@ -61,3 +64,22 @@ def _in_main_worktree(folder: Path) -> Path:
             common = (own / (own / "commondir").read_text().strip()).resolve()
             return (common.parent if common.name == ".git" else common) / folder.relative_to(top)
     return folder
+
+
+_PRIVATE = ("data", "out", ".dvc/cache", ".dplib", "mlruns", "mlflow.db")
+
+
+def close_private_files() -> None:
+    """In a clone, DVC makes its folders for anyone to read. One that a group writes to stays so."""
+    for path in map(Path, _PRIVATE):
+        if path.exists() and not path.is_symlink() and path.stat().st_uid == os.getuid():
+            mode = stat.S_IMODE(path.stat().st_mode)
+            if opened := mode & (0o007 if mode & stat.S_IWGRP else 0o077):
+                path.chmod(mode - opened)
+
+
+def use_installed(name: str) -> None:
+    """Make the package `name`, which is being imported, stand for dplib's own of that name."""
+    folder = template() / name
+    sys.modules[name].__path__ = [str(folder)]
+    runpy.run_path(str(folder / "__init__.py"))
