@@ -2,15 +2,16 @@
 
 from typing import Any
 
+from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment
-from dplib.params.loading import AnyDataset, parse
+from dplib.params.loading import parse
 from dplib.workloads.base import Workload
 
 # Any other is the user's own code.
 BUILT_IN = ("diffusion", "synthesis", "generation", "classification")
 
 
-def workload_of(dataset: AnyDataset, experiment: Experiment) -> Workload[Any]:
+def workload_of(dataset: BaseDataset, experiment: Experiment) -> Workload[Any]:
     """The workload of an experiment."""
     return _class_of(experiment.workload, dataset.kind).of(dataset, experiment)
 

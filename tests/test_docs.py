@@ -3,6 +3,8 @@
 import inspect
 import re
 from collections import defaultdict
+from functools import reduce
+from operator import or_
 from typing import get_args
 
 import pytest
@@ -11,7 +13,8 @@ from pydantic import BaseModel
 
 import dplib
 from dplib.cli import app
-from dplib.params.loading import AnyDataset, AnyExperiment
+from dplib.data.kinds import KINDS, settings_class
+from dplib.params.loading import AnyExperiment
 from tests.manual import PAGES, ROOT, anchors, listed, prose, quoted, read, rows
 
 DATA_PAGES = ["docs/data.md", "docs/text-data.md", "docs/images-data.md"]
@@ -36,7 +39,7 @@ def fields(annotation, prefix=""):
 
 @pytest.mark.parametrize(
     ("settings", "pages"),
-    [(AnyExperiment, ["docs/params.md"]), (AnyDataset, DATA_PAGES)],
+    [(AnyExperiment, ["docs/params.md"]), (reduce(or_, map(settings_class, KINDS)), DATA_PAGES)],
     ids=["experiments", "datasets"],
 )
 def test_every_key_is_listed_and_no_other(settings, pages):

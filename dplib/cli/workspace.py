@@ -73,7 +73,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Read a data set as the pipeline would, and print its size."""
-    from dplib.data.base import reader_of
+    from dplib.data.kinds import reader_of
     from dplib.params.loading import load_params
 
     settings = load_params().dataset(dataset)

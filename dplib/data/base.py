@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from hashlib import sha256
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -13,15 +12,6 @@ from dplib.data.io.parts import in_parts
 from dplib.params.datasets import BaseDataset
 
 Dataset = TypeVar("Dataset", bound=BaseDataset)
-
-# Each module has a `READER`. Only the one that is needed is loaded, with its libraries.
-_MODULES = {
-    "series": "dplib.data.series.reader",
-    "text": "dplib.data.text.reader",
-    "table": "dplib.data.table.reader",
-    "images": "dplib.data.images.reader",
-    "two_patch": "dplib.data.two_patch.reader",
-}
 
 
 class Ingested(NamedTuple):
@@ -95,8 +85,3 @@ def with_group_digest(
         for number, part in enumerate(in_parts(side.select("^group:.*$"))):
             sha.update(part.write_csv(include_header=not number).encode())
     return digests | {"groups": sha.hexdigest()}
-
-
-def reader_of(dataset: BaseDataset) -> Reader[Any]:
-    """The reader of the data set's kind."""
-    return import_module(_MODULES[dataset.kind]).READER

@@ -3,6 +3,7 @@
 import codecs
 import re
 import unicodedata
+from abc import abstractmethod
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -137,7 +138,17 @@ class BaseDataset(IdRules):
     @property
     def is_one_series(self) -> bool:
         """Whether these are the readings of a single source, which has no units to count."""
-        return self.kind == "series" and not self.unit
+        return False
+
+    @property
+    @abstractmethod
+    def format(self) -> Settings:
+        """The keys that say how to read the files. A release carries them."""
+
+    @property
+    @abstractmethod
+    def training_share(self) -> float:
+        """The expected share of `population` that is trained on."""
 
     @property
     def span_hours(self) -> int | None:

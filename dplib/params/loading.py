@@ -20,13 +20,10 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError
 
-from dplib.data.images.config import ImageDataset
-from dplib.data.series.config import SeriesDataset
-from dplib.data.table.config import TableDataset
-from dplib.data.text.config import TextDataset
-from dplib.data.two_patch.config import TwoPatchDataset
+from dplib.data.kinds import KINDS, settings_class
 from dplib.errors import InputError
 from dplib.params.adaptive_clipping import as_block
+from dplib.params.datasets import BaseDataset
 from dplib.params.fields import Name, Settings, suggest
 from dplib.workloads.classification.images.config import ImageExperiment, TwoPatchExperiment
 from dplib.workloads.classification.text.config import ClassificationExperiment
@@ -36,7 +33,6 @@ from dplib.workloads.generation.config import GenerationExperiment
 from dplib.workloads.synthesis.config import SynthesisExperiment
 
 Model = TypeVar("Model", bound=BaseModel)
-AnyDataset = SeriesDataset | TextDataset | ImageDataset | TwoPatchDataset | TableDataset
 AnyExperiment = (
     SeriesExperiment
     | SynthesisExperiment
@@ -69,13 +65,6 @@ _EITHER_OR = (
     {"mean", "low"},  # of `scaling`
     {"deviation", "high"},
 )
-_KINDS: dict[str, type[AnyDataset]] = {
-    "series": SeriesDataset,
-    "text": TextDataset,
-    "images": ImageDataset,
-    "two_patch": TwoPatchDataset,
-    "table": TableDataset,
-}
 _CLASSIFYING: dict[str, type[AnyExperiment]] = {
     "text": ClassificationExperiment,
     "images": ImageExperiment,
@@ -84,13 +73,13 @@ _CLASSIFYING: dict[str, type[AnyExperiment]] = {
 }
 
 
-def _dataset(given: Any) -> AnyDataset:
+def _dataset(given: Any) -> BaseDataset:
     """The `kind` decides which keys there are, so a mistake in it is the only one reported."""
-    kind = str(given.get("kind")).lower() if isinstance(given, dict) else "series"
-    if kind not in _KINDS:
-        problem = f"there is no kind {kind!r}" if "kind" in given else "`kind` is required"
-        raise ValueError(f"{problem}; {suggest(kind, [*_KINDS])}")
-    return _KINDS[kind].model_validate(given)
+    if not isinstance(given, dict):
+        return BaseDataset.model_validate(given)  # which refuses it in the usual words
+    if "kind" not in given:
+        raise ValueError(f"`kind` is required; {suggest('none', [*KINDS])}")
+    return settings_class(str(given["kind"]).lower()).model_validate(given)
 
 
 def _experiment(given: Any, info: ValidationInfo) -> AnyExperiment | None:
@@ -115,7 +104,7 @@ def _experiment(given: Any, info: ValidationInfo) -> AnyExperiment | None:
     return SeriesExperiment.model_validate(given)
 
 
-def _classifying(given: dict[str, Any], datasets: dict[str, AnyDataset]) -> type[AnyExperiment]:
+def _classifying(given: dict[str, Any], datasets: dict[str, BaseDataset]) -> type[AnyExperiment]:
     """The kind of the data set decides which keys a classification has."""
     if (name := str(given.get("dataset"))) not in datasets:
         problem = (
@@ -127,7 +116,7 @@ def _classifying(given: dict[str, Any], datasets: dict[str, AnyDataset]) -> type
     return _CLASSIFYING[kind]
 
 
-_Dataset = Annotated[AnyDataset, PlainValidator(_dataset), SerializeAsAny()]
+_Dataset = Annotated[BaseDataset, PlainValidator(_dataset), SerializeAsAny()]
 _Experiment = Annotated[AnyExperiment, PlainValidator(_experiment), SerializeAsAny()]
 
 
@@ -149,7 +138,7 @@ class Params(Settings):
                 raise ValueError(f"experiments.{name}: {error}") from None
         return self
 
-    def dataset(self, name: str) -> AnyDataset:
+    def dataset(self, name: str) -> BaseDataset:
         """The data set of that name."""
         if name not in self.datasets:
             raise InputError(f"there is no data set {name!r}; {suggest(name, [*self.datasets])}")
@@ -172,9 +161,9 @@ def load_params(path: Path = Path("params.yaml")) -> Params:
     return parse(Params, given, source=str(path))
 
 
-def parse_dataset(given: dict[str, Any], source: str) -> AnyDataset:
+def parse_dataset(given: dict[str, Any], source: str) -> BaseDataset:
     """One entry of `datasets`, whose `kind` is known to be sound."""
-    return parse(_KINDS[given["kind"]], given, source)
+    return parse(settings_class(given["kind"]), given, source)
 
 
 def parse_value(text: str) -> Any:

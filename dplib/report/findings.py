@@ -8,7 +8,8 @@ from scipy.special import betaincinv
 
 from dplib.data.quality import quality_warnings
 from dplib.evaluation.membership import FALSE_POSITIVE_RATE
-from dplib.params.loading import AnyDataset, AnyExperiment
+from dplib.params.datasets import BaseDataset
+from dplib.params.loading import AnyExperiment
 from dplib.privacy.accounting import attack_ceiling, strength
 from dplib.report import groups
 from dplib.report.comparison import best_baseline, main_key
@@ -137,7 +138,7 @@ def findings_of(
 
 
 def preflight_findings(
-    dataset: AnyDataset,
+    dataset: BaseDataset,
     experiment: AnyExperiment,
     run: dict[str, Any],
     epsilon: float | None,

@@ -18,8 +18,9 @@ from dplib.ledger.accounts import Account
 from dplib.ledger.budget import BudgetError, Cost
 from dplib.ledger.charges import Charge, Request
 from dplib.ledger.ledger import Ledger
+from dplib.params.datasets import BaseDataset
 from dplib.params.gates import check_names
-from dplib.params.loading import AnyDataset, AnyExperiment, Params
+from dplib.params.loading import AnyExperiment, Params
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import Model, given_key, paid_model, resolved_key
 from dplib.stages.public import Ingested, check_public, declare_budgets, unpaid_sources
@@ -48,7 +49,7 @@ class Training:
         return self.params.experiments[self.name]
 
     @property
-    def dataset(self) -> AnyDataset:
+    def dataset(self) -> BaseDataset:
         return self.params.datasets[self.experiment.dataset]
 
     @cached_property

@@ -4,12 +4,12 @@ import sys
 from pathlib import Path
 from uuid import uuid4
 
-from dplib.data.base import reader_of
+from dplib.data.kinds import reader_of
 from dplib.data.quality import quality_warnings
 from dplib.files import write_json
-from dplib.params.loading import AnyDataset
+from dplib.params.datasets import BaseDataset
 from dplib.stages.plan import planned, retry_note
-from dplib.stages.unreadable import NOTE, file_marks_of, noting_refusal, why_unreadable
+from dplib.stages.unreadable import NOTE, file_hashes_of, noting_refusal, why_unreadable
 from dplib.workspace.paths import out
 from dplib.workspace.sources import link_data
 
@@ -25,11 +25,11 @@ def ingest(name: str) -> None:
             print(f"warning: {name}: {doubt}", file=sys.stderr)
     if why := why_unreadable(folder):
         write_json(folder / "records.parquet", why)  # `validate` depends on this file alone
-        write_json(folder / "marks.json", file_marks_of(params, name))
+        write_json(folder / "marks.json", file_hashes_of(params, name))
         write_json(retry_note(name), uuid4().hex)  # the cause may be one that DVC cannot see
 
 
-def read_into(folder: Path, dataset: AnyDataset) -> dict[str, int]:
+def read_into(folder: Path, dataset: BaseDataset) -> dict[str, int]:
     """Write a data set's table and its marks, and return its quality counts."""
     ingested = reader_of(dataset).store(dataset, folder / "records.parquet")
     if dataset.public_path:

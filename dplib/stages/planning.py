@@ -7,8 +7,8 @@ from typing import Any
 
 from dplib.errors import InputError
 from dplib.ledger.budget import Cost
+from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment
-from dplib.params.loading import AnyDataset
 from dplib.params.training import Privacy
 from dplib.privacy.delta import check_delta
 from dplib.privacy.statement import Gaussian, Laplace, exact_sum, threshold_delta, total_epsilon
@@ -19,7 +19,7 @@ Entries = Sequence[Gaussian | Laplace]
 
 
 def plan_of(
-    dataset: AnyDataset,
+    dataset: BaseDataset,
     experiment: Experiment,
     workload: Workload[Any],
     count_units: Callable[[], int],
@@ -52,7 +52,7 @@ def plan_of(
 
 
 def run_facts(
-    dataset: AnyDataset,
+    dataset: BaseDataset,
     experiment: Experiment,
     workload: Workload[Any],
     plan: Plan,
@@ -101,7 +101,7 @@ def _left_by(schema: Entries, privacy: Privacy | None) -> Privacy | None:
     return privacy.model_copy(update={"epsilon": epsilon, "delta": delta})
 
 
-def check_new_charge(dataset: AnyDataset, experiment: Experiment, plan: Plan) -> None:
+def check_new_charge(dataset: BaseDataset, experiment: Experiment, plan: Plan) -> None:
     """Refuse a delta that would not hold. Studies of public data may try any noise."""
     if experiment.privacy and not (dataset.public or experiment.paired):
         check_delta(experiment.privacy.delta, dataset.protected_units, plan.entries, "privacy.")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import polars as pl
 
-from dplib.data.base import reader_of
 from dplib.data.identity import WEAK
+from dplib.data.kinds import reader_of
 from dplib.data.splits import part_public
 from dplib.errors import InputError
 from dplib.files import read_json

@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from dplib.ledger.accounts import Account
 from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import Ledger
-from dplib.params.loading import AnyDataset
+from dplib.params.datasets import BaseDataset
 from dplib.workspace.ledgers import id_rules
 
 # Settings that describe the people in the data, and that a release shows.
 _SHOWN = ("population", "classes", "numbers", "categories", "shape", "frequency")
 
 
-def paid_schema(ledger: Ledger, dataset: AnyDataset, account: Account) -> Charge | None:
+def paid_schema(ledger: Ledger, dataset: BaseDataset, account: Account) -> Charge | None:
     """The charge that the data set's `paid_schema` names, if it has one."""
     if not dataset.paid_schema:
         return None
     return ledger.schema_for(account, dataset.paid_schema, id_rules(dataset))
 
 
-def declared_keys(dataset: AnyDataset, schemas: Sequence[Charge]) -> tuple[str, ...]:
+def declared_keys(dataset: BaseDataset, schemas: Sequence[Charge]) -> tuple[str, ...]:
     """The keys that are set to anything but what the votes found."""
     answers = {k: v for charge in schemas for k, v in json.loads(charge.result or "{}").items()}
     given = dataset.model_dump(mode="json", include=set(_SHOWN), exclude_unset=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from dplib.data.base import reader_of
+from dplib.data.kinds import reader_of
 from dplib.errors import InputError
 from dplib.files import json_bytes, read_json, write_json
 from dplib.params.loading import Params, load_params
@@ -16,7 +16,7 @@ from dplib.stages.dependencies import in_order, training_digest, training_settin
 from dplib.stages.ingest import read_into
 from dplib.stages.plan import reading_settings
 from dplib.stages.trained import RUN, repeat_folder
-from dplib.stages.unreadable import file_marks_of, why_unreadable
+from dplib.stages.unreadable import file_hashes_of, why_unreadable
 from dplib.workspace.accounts import marks_in
 from dplib.workspace.dvc import DvcStore, dvc_hash
 from dplib.workspace.paths import out
@@ -102,7 +102,7 @@ class DvcLookup:
             read_into(folder, dataset)
             digests = reader_of(dataset).store_splits(dataset, folder / "records.parquet", folder)
         except InputError as error:
-            write_json(folder / "marks.json", marks_in(folder) or file_marks_of(self.params, name))
+            write_json(folder / "marks.json", marks_in(folder) or file_hashes_of(self.params, name))
             return _Read(folder, folder, refusal=str(error))
         return _Read(folder, folder, digests)
 

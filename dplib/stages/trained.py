@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from dplib.errors import InputError
 from dplib.files import read_json
 from dplib.own_code import changed_modules
-from dplib.params.loading import AnyDataset, AnyExperiment, Params
+from dplib.params.datasets import BaseDataset
+from dplib.params.loading import AnyExperiment, Params
 from dplib.stages.dependencies import SHAPING_THE_MODEL
 from dplib.stages.unreadable import NOTE
 from dplib.workspace.paths import cache_path, out
@@ -60,7 +61,7 @@ class ExperimentContext:
         return self.params.experiments[self.name]
 
     @property
-    def dataset(self) -> AnyDataset:
+    def dataset(self) -> BaseDataset:
         return self.params.datasets[self.experiment.dataset]
 
     def splits(self) -> dict[str, "pl.DataFrame"]:

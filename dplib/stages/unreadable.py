@@ -47,7 +47,7 @@ def noting_refusal(params: Params, name: str, folder: Path) -> Iterator[None]:
         write_json(folder / NOTE, str(error))
 
 
-def file_marks_of(params: Params, name: str) -> list[str]:
+def file_hashes_of(params: Params, name: str) -> list[str]:
     """What is known of a data set without reading its records."""
     from dplib.data.identity import file_marks
 

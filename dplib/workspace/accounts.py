@@ -13,7 +13,8 @@ from dplib.files import read_json
 from dplib.ledger.accounts import Account, tightest
 from dplib.ledger.budget import Budget
 from dplib.ledger.schema import RECORD
-from dplib.params.loading import AnyDataset, Params
+from dplib.params.datasets import BaseDataset
+from dplib.params.loading import Params
 from dplib.privacy.statement import span_unit
 from dplib.workspace.paths import out
 from dplib.workspace.stamp import Stamp, read_stamp
@@ -58,7 +59,7 @@ def account_of(params: Params, name: str, found: FoundMarks = ingested_marks) ->
     return Account(name, marks, declared, tightest(budgets), _unit(params.datasets[name]))
 
 
-def declared_budget(dataset: AnyDataset) -> Budget | None:
+def declared_budget(dataset: BaseDataset) -> Budget | None:
     """The budget of this entry alone."""
     return Budget(**dataset.budget.model_dump()) if dataset.budget else None
 
@@ -75,7 +76,7 @@ def ledger_marks(marks: Iterable[str], scope: str) -> frozenset[str]:
     return frozenset(f"{mark}@{scope}" if mark.startswith(LOCAL) else mark for mark in strong)
 
 
-def _unit(dataset: AnyDataset) -> str:
+def _unit(dataset: BaseDataset) -> str:
     return span_unit(dataset.span_hours) if dataset.span_hours else dataset.unit or RECORD
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from dplib.errors import InputError
 from dplib.files import json_bytes, write_file
-from dplib.params.loading import AnyDataset, Params
+from dplib.params.datasets import BaseDataset
+from dplib.params.loading import Params
 from dplib.startup import shareable_files
 from dplib.workspace.paths import DATA, out
 
@@ -20,7 +21,7 @@ OWN_CODE = "_own_code"  # listed among the data sets, whose names begin otherwis
 _HEADER = "# What DVC cannot watch by itself. The `plan` stage writes this.\n"
 
 
-def is_unwatched(dataset: AnyDataset) -> bool:
+def is_unwatched(dataset: BaseDataset) -> bool:
     """Whether its files could change while DVC finds data/ as it was."""
 
     def escapes(path: str) -> bool:
@@ -32,7 +33,7 @@ def is_unwatched(dataset: AnyDataset) -> bool:
     return any(map(escapes, dataset.paths))
 
 
-def signature(dataset: AnyDataset) -> str:
+def signature(dataset: BaseDataset) -> str:
     """A digest that changes whenever one of its files does, without reading any."""
     files = sorted({file for path in dataset.paths for file in _files(path, dataset.kind)})
     found = ((str(file), file.stat()) for file in files if file.exists())

@@ -4,9 +4,9 @@ import polars as pl
 import pytest
 from xlsxwriter import Workbook
 
-from dplib.data.base import reader_of
 from dplib.data.ids.rounding import are_rounded
 from dplib.data.ids.totals import is_summary
+from dplib.data.kinds import reader_of
 from dplib.errors import InputError
 from dplib.params.loading import parse_dataset
 

@@ -7,9 +7,9 @@ import polars as pl
 import pytest
 from ruamel.yaml import YAML
 
-from dplib.data.base import reader_of
 from dplib.data.ids.folding import folded_ids
 from dplib.data.ids.totals import are_totals
+from dplib.data.kinds import reader_of
 from dplib.data.series.ingest import read_with_zones
 from dplib.data.table.reader import wanted_inputs
 from dplib.errors import InputError

@@ -7,8 +7,8 @@ import random
 import polars as pl
 import pytest
 
-from dplib.data.base import reader_of
 from dplib.data.io import formats
+from dplib.data.kinds import reader_of
 from dplib.errors import InputError
 from dplib.params.loading import parse_dataset
 from tests.workspace.exports import bills, notes, write

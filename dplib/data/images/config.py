@@ -96,3 +96,6 @@ class ImageDataset(RecordDataset, ImageFormat):
     def paths(self) -> tuple[str, ...]:
         """Every place that is read."""
         return (*super().paths, self.labels) if self.labels else super().paths
+
+
+SETTINGS = ImageDataset

@@ -162,6 +162,10 @@ class SeriesDataset(BaseDataset, SeriesFormat):
         return self
 
     @property
+    def is_one_series(self) -> bool:
+        return not self.unit
+
+    @property
     def span_hours(self) -> int | None:
         """A single series protects a span of time once its training period is declared."""
         return self.span // timedelta(hours=1) if self.split.train_start else None
@@ -180,3 +184,6 @@ class SeriesDataset(BaseDataset, SeriesFormat):
     def training_share(self) -> float:
         """The expected share of `population` that is trained on."""
         return 1 - self.split.test_fraction
+
+
+SETTINGS = SeriesDataset

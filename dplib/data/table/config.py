@@ -81,3 +81,6 @@ class TableDataset(RecordDataset, TableFormat):
     def format(self) -> TableFormat:
         """The keys that say how to read the files, and nothing else."""
         return TableFormat(**{key: getattr(self, key) for key in TableFormat.model_fields})
+
+
+SETTINGS = TableDataset

@@ -64,3 +64,6 @@ class TextDataset(RecordDataset, TextFormat):
     def format(self) -> TextFormat:
         """The keys that say how to read the files, and nothing else."""
         return TextFormat(**{key: getattr(self, key) for key in TextFormat.model_fields})
+
+
+SETTINGS = TextDataset

@@ -78,3 +78,6 @@ class TwoPatchDataset(RecordDataset, TwoPatchFormat):
     def training_share(self) -> float:
         """The test records are drawn apart."""
         return 1.0
+
+
+SETTINGS = TwoPatchDataset

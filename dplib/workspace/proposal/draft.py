@@ -7,10 +7,11 @@ from contextlib import redirect_stderr
 from io import StringIO
 from typing import Any, NamedTuple, TypeVar
 
-from dplib.data.base import reader_of
+from dplib.data.kinds import reader_of
 from dplib.errors import InputError
+from dplib.params.datasets import BaseDataset
 from dplib.params.fields import fold
-from dplib.params.loading import AnyDataset, parse_dataset, parse_value, remedies_in
+from dplib.params.loading import parse_dataset, parse_value, remedies_in
 from dplib.workspace.proposal.paying import Payer, default_budget
 
 Ask = Callable[[str, list[str]], str]  # from a question and its choices, to one of them
@@ -116,7 +117,7 @@ class Draft:
                 answer = self.choose(key, problem, [way for each, way in remedies if each == key])
                 self.dataset[key] = Line(parse_value(answer), "as you said")
 
-    def settings(self, **changes: Any) -> AnyDataset:
+    def settings(self, **changes: Any) -> BaseDataset:
         """The keys so far, for a trial that trains nothing."""
         keys = {key: line.value for key, line in self.dataset.items() if line.value is not None}
         keys |= {"budget": None, "public": True} | changes

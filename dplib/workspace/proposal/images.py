@@ -12,7 +12,6 @@ import numpy as np
 import polars as pl
 from PIL import ExifTags, Image
 
-from dplib.data.base import reader_of
 from dplib.data.images import cifar, idx
 from dplib.data.images.config import ImageFormat
 from dplib.data.images.entries import Entry, locate, walk
@@ -21,6 +20,7 @@ from dplib.data.images.npz import read_arrays
 from dplib.data.images.pictures import FORMATS, MAX_FILE_BYTES
 from dplib.data.io.column_profile import Column
 from dplib.data.io.peek import peek
+from dplib.data.kinds import reader_of
 from dplib.errors import InputError
 from dplib.params.fields import fold
 from dplib.params.loading import parse

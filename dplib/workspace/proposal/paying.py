@@ -9,15 +9,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from dplib.data.base import reader_of
+from dplib.data.kinds import reader_of
 from dplib.ledger.accounts import Account, accounts_with, check_not_moved
 from dplib.ledger.budget import Budget, BudgetError, Cost, ThresholdError
 from dplib.ledger.charges import ID_RULES
 from dplib.ledger.ledger import Ledger
 from dplib.ledger.schema import RECORD
+from dplib.params.datasets import BaseDataset
 from dplib.params.datasets import Budget as DeclaredBudget
 from dplib.params.fields import fold
-from dplib.params.loading import AnyDataset, parse
+from dplib.params.loading import parse
 from dplib.privacy.statement import SCHEMA, Gaussian, Laplace, total_epsilon
 from dplib.workspace.accounts import LOCAL, ledger_marks
 from dplib.workspace.ledgers import id_rules, keep_to_one_ledger
@@ -84,7 +85,7 @@ class Payer:
     def buy(
         self,
         name: str,
-        dataset: AnyDataset,
+        dataset: BaseDataset,
         given: dict[str, Any],
         units: int,
         questions: Collection[str],
@@ -144,7 +145,7 @@ class Payer:
         keep_to_one_ledger(self.ledger, name, marks)
         return answers, charge.id
 
-    def _marks(self, name: str, dataset: AnyDataset) -> frozenset[str]:
+    def _marks(self, name: str, dataset: BaseDataset) -> frozenset[str]:
         """Those of its contents, since the file is about to be copied to another path."""
         with TemporaryDirectory(prefix="dplib-") as scratch:
             found = reader_of(dataset).store(dataset, Path(scratch, "records.parquet")).marks
