@@ -22,7 +22,8 @@ import typer
 from benchmarks.ingest import run_measured, write_readings
 from benchmarks.processes import FORECASTER, HOMES, PRIVACY, step_milliseconds
 from dplib.data.io.parts import parquet_writer
-from dplib.data.series.store import catalogue
+from dplib.data.series.panel import SeriesSplit
+from dplib.data.series.store import open_series
 from dplib.data.simulated.homes import simulate_load
 from dplib.privacy.clipping import keep_freed_memory
 from dplib.registry import workload_of
@@ -80,7 +81,7 @@ def stages(millions: float = 100, folder: Path | None = None) -> None:
             run_measured(command, ["-m", "tasks", *command.split()], workspace)
 
 
-def _store(homes: int, folder: Path) -> pl.DataFrame:
+def _store(homes: int, folder: Path) -> SeriesSplit:
     """The same simulated homes again and again, under new ids."""
     load = simulate_load(min(_SIZES), _DAYS, HOMES.frequency, seed=0)
     times = np.datetime64(datetime(2024, 1, 1), "us") + np.arange(load.shape[1]) * np.timedelta64(
@@ -92,13 +93,15 @@ def _store(homes: int, folder: Path) -> pl.DataFrame:
         for first in range(0, homes, len(load)):
             names = pl.Series("unit", [f"{first + n:06}" for n in range(len(load))])
             write(block.select(names[owners], pl.all()))
-    return catalogue(table, folder)
+    return open_series(table, folder)
 
 
-def _trainer(experiment: Any, units: pl.DataFrame) -> Trainer:
+def _trainer(experiment: Any, units: SeriesSplit) -> Trainer:
     workload = workload_of(HOMES, experiment)
     training = experiment.training.model_copy(update={"steps": 10**4})
-    plan = plan_training(PRIVACY, training, len(units))  # statistics are taken once, not each step
+    plan = plan_training(
+        PRIVACY, training, len(units.units)
+    )  # statistics are taken once, not each step
     return Trainer(workload.objective(workload.build(), units), plan, experiment.runtime)
 
 

@@ -53,6 +53,10 @@ class Reader(ABC, Generic[Dataset]):
     def public_marks(self, dataset: Dataset, path: str, table: pl.DataFrame) -> set[str]:
         """Every mark of the files and rows in `path`, the data set's `public_path`."""
 
+    def open(self, file: Path, cache: Path) -> Any:
+        """Open one split's file as the workloads take it. Derived files may go into `cache`."""
+        return pl.read_parquet(file)
+
     def shares_too_many(self, public: pl.DataFrame, private: pl.DataFrame) -> bool:
         """Whether two tables of this kind share more unmarked records than strangers would."""
         return False

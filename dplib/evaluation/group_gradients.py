@@ -6,39 +6,34 @@ The three causes are those of Xu and Chen, "Differential Privacy in Two-Layer Ne
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from dplib.errors import InputError
 from dplib.evaluation.fairness import Fairness, Gradients
-from dplib.evaluation.groups import FEWEST_SHOWN, group_number, group_units
+from dplib.evaluation.groups import FEWEST_SHOWN, group_number, group_units, rows_of
 from dplib.params.federated import Federated
 from dplib.privacy.clipping import Client, ClippedSum, Clipper, Style, Update
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.training.cohort import sum_of_units
 from dplib.training.federated.local import train_locally
 from dplib.training.objective import Objective, Records
-
-if TYPE_CHECKING:
-    import polars as pl
+from dplib.workloads.base import Split
 
 Place = tuple[str, int]  # a grouping, and a group's position in it
 
 _FEATURE = "group:feature"
 
 
-def sample_groups(
-    train: "pl.DataFrame", fairness: Fairness, units: int, seed: int
-) -> dict[Place, "pl.DataFrame"]:
+def sample_groups(train: Split, fairness: Fairness, units: int, seed: int) -> dict[Place, Split]:
     """For each group with more than a few training units, its rows of at most `units` units."""
     import polars as pl
 
     samples, random = {}, np.random.default_rng(seed)
     for grouping, found in fairness["groupings"].items():
         names = [group["name"] for group in found["groups"]]
-        for number, members in enumerate(group_units(train, grouping, names)):
+        for number, members in enumerate(group_units(rows_of(train), grouping, names)):
             if len(members) >= FEWEST_SHOWN:
                 chosen = members[random.permutation(len(members))[:units]]
                 rows = train.filter(pl.col("unit").is_in(chosen.implode()))
@@ -57,8 +52,8 @@ class Gauge:
 
     def measure(
         self,
-        objective_of: Callable[["pl.DataFrame"], Objective],
-        samples: Mapping[Place, "pl.DataFrame"],
+        objective_of: Callable[[Split], Objective],
+        samples: Mapping[Place, Split],
         clip_norm: float,
     ) -> dict[Place, Gradients]:
         """The figures of each sample that has a finite gradient, for one model."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from dplib.workloads.base import Splits
+from dplib.workloads.base import Split, Splits
 
 if TYPE_CHECKING:
     import polars as pl
@@ -52,6 +52,8 @@ def group_units(table: "pl.DataFrame", grouping: str, names: Sequence[str]) -> l
     return [pairs["unit"].filter(pairs["number"] == number) for number in range(len(names))]
 
 
-def first_rows(table: "pl.DataFrame") -> "pl.DataFrame":
-    """A row for each unit, in the order of its panel."""
-    return table.filter(table["unit"].is_first_distinct())
+def rows_of(split: Split) -> "pl.DataFrame":
+    """The table of a split's units and groups, with a row for each record or for each series."""
+    import polars as pl
+
+    return split if isinstance(split, pl.DataFrame) else split.units

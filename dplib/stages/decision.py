@@ -27,8 +27,6 @@ from dplib.stages.public import Ingested, check_public, declare_budgets, unpaid_
 from dplib.stages.trained import INITIAL, RUN, check_code
 
 if TYPE_CHECKING:
-    import polars as pl
-
     from dplib.stages.planning import Entries
     from dplib.training.planning import Plan
     from dplib.workloads.base import Workload
@@ -40,7 +38,7 @@ class Training:
 
     params: Params
     name: str
-    training_split: Callable[[], "pl.DataFrame"]  # read only to count public data
+    training_split: Callable[[], Any]  # read only to count public data
     cache: Path | None = None
     schema: "Entries" = ()  # those that paid for its data set's settings
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dplib.data.kinds import reader_of
 from dplib.errors import InputError
@@ -21,9 +21,6 @@ from dplib.workspace.accounts import marks_in
 from dplib.workspace.dvc import DvcStore, dvc_hash
 from dplib.workspace.paths import out
 from dplib.workspace.stamp import read_stamp
-
-if TYPE_CHECKING:
-    import polars as pl
 
 
 @dataclass
@@ -63,16 +60,14 @@ class DvcLookup:
         digests = self._data(self.params.experiments[name].dataset).digests
         return training_digest(self.params, name, digests)
 
-    def training_split(self, dataset: str) -> Callable[[], "pl.DataFrame"]:
+    def training_split(self, dataset: str) -> Callable[[], Any]:
         """A way to open the records of a data set that would be trained on."""
 
-        def open_it() -> "pl.DataFrame":
-            from dplib.stages.splits import open_split
-
+        def open_it() -> Any:
             if (read := self._data(dataset)).refusal:
                 raise InputError(read.refusal)
             file = read.validated / "train.parquet"
-            return open_split(file, self.params.datasets[dataset], self.scratch)
+            return reader_of(self.params.datasets[dataset]).open(file, self.scratch)
 
         return open_it
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dplib.data.kinds import reader_of
 from dplib.errors import InputError
 from dplib.files import read_json
 from dplib.own_code import changed_modules
@@ -19,8 +20,6 @@ from dplib.stages.unreadable import NOTE
 from dplib.workspace.paths import cache_path, out
 
 if TYPE_CHECKING:
-    import polars as pl
-
     from dplib.workloads.base import Workload
 
 
@@ -64,11 +63,10 @@ class ExperimentContext:
     def dataset(self) -> BaseDataset:
         return self.params.datasets[self.experiment.dataset]
 
-    def splits(self) -> dict[str, "pl.DataFrame"]:
+    def splits(self) -> dict[str, Any]:
         """The validated data: `train`, `test` and any `public` records."""
-        from dplib.stages.splits import open_splits
-
-        return open_splits(self.experiment.dataset, self.dataset)
+        reader, folder = reader_of(self.dataset), out("validate", self.experiment.dataset)
+        return {file.stem: reader.open(file, cache_path()) for file in folder.glob("*.parquet")}
 
     def data_digest(self) -> str:
         """The digest of the validated training data."""

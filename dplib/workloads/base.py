@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -15,11 +15,9 @@ from dplib.privacy.mechanism import Spacing
 from dplib.training.objective import Objective
 from dplib.training.weights import WEIGHTS, load_weights, weights_bytes
 
-if TYPE_CHECKING:
-    import polars as pl
-
-# Validated tables: "train", "test" and perhaps "public". Series may come as `store.catalogue`s.
-Splits = Mapping[str, "pl.DataFrame"]
+# What the kind's `Reader.open` gives: a table of records, or a `SeriesSplit`.
+Split = Any
+Splits = Mapping[str, Split]  # "train", "test" and perhaps "public"
 Spent = tuple[float, float]  # epsilon and delta
 
 
@@ -110,10 +108,10 @@ class Workload(Settings, Generic[Model]):
     def build(self) -> Model:
         """The model with its initial weights, which depend on these settings alone."""
 
-    def start(self, model: Model, public: "pl.DataFrame | None") -> None:
+    def start(self, model: Model, public: Split | None) -> None:
         """Adapt a newly built model to the public records, if there are any, before training."""
 
-    def started(self, public: "pl.DataFrame | None") -> Model:
+    def started(self, public: Split | None) -> Model:
         """A new model as it is when training begins."""
         if self._initial:
             return self.trained(self._initial)
@@ -122,11 +120,11 @@ class Workload(Settings, Generic[Model]):
         return model
 
     @abstractmethod
-    def objective(self, model: Model, table: "pl.DataFrame") -> Objective:
+    def objective(self, model: Model, table: Split) -> Objective:
         """What the training loop needs."""
 
-    def training_objective(self, model: Model, table: "pl.DataFrame") -> Objective:
-        """The same for the side that the mechanism reads."""
+    def training_objective(self, model: Model, table: Split) -> Objective:
+        """The same for the split that the mechanism reads."""
         return self.objective(model, table)
 
     @abstractmethod
@@ -153,7 +151,7 @@ class Workload(Settings, Generic[Model]):
 
     @abstractmethod
     def unit_scores(
-        self, model: Model, test: "pl.DataFrame", device: torch.device, cap: float
+        self, model: Model, test: Split, device: torch.device, cap: float
     ) -> dict[str, UnitScores]:
         """The metrics that may be published, once they are clipped and noised."""
 

@@ -1,8 +1,7 @@
 """Many units' series in one array, from which windows are cut as they are needed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import lru_cache
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -17,7 +16,30 @@ if TYPE_CHECKING:
 Integers = NDArray[np.int64]
 
 VALUE_COLUMNS = r"^value_\d+$"
-STORE = "store"  # the column of a catalogue that names its file of readings
+
+
+@dataclass(frozen=True)
+class SeriesSplit:
+    """The series of one split. The readings may be mapped from disk, and are never copied."""
+
+    # A row for each unit: `unit`, its first `time`, any groups, and `offset` and `length`.
+    units: "pl.DataFrame"
+    readings: NDArray[np.float32]  # (all steps, channels); NaN is a missing reading
+
+    @classmethod
+    def from_table(cls, table: "pl.DataFrame") -> Self:
+        """From an ingested table: sorted by unit and time, with a row for every step."""
+        import polars as pl
+
+        length = pl.col("length")
+        units = table.group_by("unit", maintain_order=True).agg(
+            pl.exclude(VALUE_COLUMNS).first(), length=pl.len().cast(pl.Int64)
+        )
+        return cls(units.with_columns(offset=length.cum_sum() - length), readings_of(table))
+
+    def filter(self, predicate: "pl.Expr") -> Self:
+        """The units whose row in `units` meets the predicate."""
+        return replace(self, units=self.units.filter(predicate))
 
 
 @dataclass(frozen=True)
@@ -32,23 +54,16 @@ class Panel:
 
     @classmethod
     def from_table(cls, table: "pl.DataFrame", frequency: timedelta) -> Self:
-        """From an ingested table: sorted by unit and time, with a row for every step.
+        """From an ingested table: sorted by unit and time, with a row for every step."""
+        return cls.of(SeriesSplit.from_table(table), frequency)
 
-        Or from rows of its `store.catalogue`, whose readings then stay on disk.
-        """
-        import polars as pl
-
-        if STORE in table.columns:
-            units, values = table, mapped(table[STORE][0], table["channels"][0])
-        else:
-            units = table.group_by("unit", maintain_order=True).agg(
-                pl.col("time").first(), length=pl.len().cast(pl.Int64)
-            )
-            units = units.with_columns(offset=pl.col("length").cum_sum() - pl.col("length"))
-            values = readings_of(table)
+    @classmethod
+    def of(cls, split: SeriesSplit, frequency: timedelta) -> Self:
+        """The series of a split, whose readings come at that frequency."""
+        units = split.units
         return cls(
             names=units["unit"].to_list(),
-            values=values,
+            values=split.readings,
             lengths=units["length"].to_numpy(writable=True),
             first_steps=units["time"].dt.epoch("s").to_numpy() // int(frequency.total_seconds()),
             offsets=units["offset"].to_numpy(writable=True),
@@ -81,9 +96,3 @@ def readings_of(table: "pl.DataFrame") -> NDArray[np.float32]:
     import polars as pl
 
     return table.select(pl.col(VALUE_COLUMNS).cast(pl.Float32)).to_numpy(order="c")
-
-
-@lru_cache(maxsize=8)  # so that a training outlasts the deletion of its store
-def mapped(path: str, channels: int) -> NDArray[np.float32]:
-    """A store's (rows, channels) readings."""
-    return np.asarray(np.memmap(path, "<f4", mode="r")).reshape(-1, channels)

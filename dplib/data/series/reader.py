@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -19,6 +19,9 @@ from dplib.data.series.header import Wanted
 from dplib.data.series.ingest import Scan, read_own_series, scan_own_series, scan_series, summarize
 from dplib.data.splits import digest, part_public, split_parts
 from dplib.errors import InputError
+
+if TYPE_CHECKING:
+    from dplib.data.series.panel import SeriesSplit
 
 
 class SeriesReader(Reader[SeriesDataset]):
@@ -80,6 +83,11 @@ class SeriesReader(Reader[SeriesDataset]):
         with ThreadPoolExecutor() as threads:
             digests = dict(zip(names, threads.map(digest, splits.values()), strict=True))
         return with_group_digest(digests, dataset, splits.values())
+
+    def open(self, file: Path, cache: Path) -> "SeriesSplit":
+        from dplib.data.series.store import open_series  # which loads torch
+
+        return open_series(file, cache)
 
     def digest(self, side: pl.DataFrame) -> str:
         return digest(side)

@@ -1,8 +1,4 @@
-"""Validated series as one flat file of readings, which is mapped into memory and never read whole.
-
-The stages then pass round a catalogue in place of the table: each unit's first row, and where its
-readings lie. `Panel.from_table` takes either, and any choice of a catalogue's rows.
-"""
+"""Validated series as one flat file of readings, which is memory-mapped and never read whole."""
 
 import os
 import time
@@ -11,19 +7,20 @@ from hashlib import file_digest
 from io import BytesIO
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 from filelock import FileLock
 
 from dplib.data.io.parts import in_parts
-from dplib.data.series.panel import STORE, VALUE_COLUMNS, mapped, readings_of
+from dplib.data.series.panel import VALUE_COLUMNS, SeriesSplit, readings_of
 from dplib.files import write_file
 
 _FORMAT_VERSION = 1
 _KEPT_UNUSED = 7 * 24 * 3600  # seconds; each change of the data leaves a store behind
 
 
-def catalogue(table: Path, cache: Path) -> pl.DataFrame:
-    """Of a validated Parquet file. Its store is made in `cache` if need be."""
+def open_series(table: Path, cache: Path) -> SeriesSplit:
+    """Open a validated Parquet file through its store, which is made in `cache` if need be."""
     with table.open("rb") as file:  # of the file itself, so that no store can stand for another
         digest = file_digest(file, "sha256").hexdigest()
     folder = cache.absolute() / "series"
@@ -36,12 +33,12 @@ def catalogue(table: Path, cache: Path) -> pl.DataFrame:
             units, content = _write(table, readings), BytesIO()
             units.write_parquet(content)
             write_file(listing, content.getvalue())
-            mapped.cache_clear()  # which may hold a damaged one
         os.utime(listing)
         os.utime(readings)
-        mapped(str(readings), units["channels"][0])
+        # The mapping outlasts the deletion of its file.
+        mapped = np.asarray(np.memmap(readings, "<f4", mode="r"))
     _remove_unused(folder)
-    return units.with_columns(pl.lit(str(readings)).alias(STORE))
+    return SeriesSplit(units.drop("channels"), mapped.reshape(-1, units["channels"][0]))
 
 
 def _if_whole(readings: Path, listing: Path) -> pl.DataFrame | None:

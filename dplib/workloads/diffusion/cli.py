@@ -92,6 +92,7 @@ def _open(
 ) -> tuple["Forecaster", "Panel", "Clock"]:
     from dplib.data.io.export import Clock
     from dplib.data.series.ingest import read_with_zones
+    from dplib.data.series.panel import Panel
     from dplib.data.series.schema import validate_series
     from dplib.params.loading import parse
     from dplib.privacy.clipping import keep_freed_memory
@@ -123,7 +124,7 @@ def _open(
     warn_of_changes(quality.as_dict())
     keep_freed_memory()
     forecaster = workload.forecaster(model, SAMPLING_STEPS, resolve_device("auto"))
-    return forecaster, workload.panel(table), Clock(format, zones)
+    return forecaster, Panel.from_table(table, format.frequency), Clock(format, zones)
 
 
 def _write(table: "pl.DataFrame", clock: "Clock", output: Path) -> None:

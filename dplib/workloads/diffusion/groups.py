@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dplib.data.series.panel import Panel
 from dplib.evaluation.fairness import Fairness, Groups, Mean
-from dplib.evaluation.groups import first_rows, group_columns
+from dplib.evaluation.groups import group_columns
 from dplib.workloads.base import Splits
 from dplib.workloads.classification.scores import Floats
 from dplib.workloads.diffusion.baselines import seasonal_naive
@@ -25,7 +25,7 @@ def by_group(
     forecaster: Forecaster, splits: Splits, test: Panel, scale: Tensor, settings: Evaluation
 ) -> Fairness | None:
     """A group that uses more has larger errors under any method, which the ratio takes out."""
-    if not group_columns(splits["test"]) or len(test.names) == 1:
+    if not group_columns(splits["test"].units) or len(test.names) == 1:
         return None
     shape, generator = forecaster.shape, torch.Generator().manual_seed(settings.seed)
     count = math.ceil(settings.readings / (shape.channels * shape.horizon))
@@ -39,6 +39,6 @@ def by_group(
         ratio = model / naive
         return {"rmse": model, "seasonal_naive_rmse": naive, "rmse_vs_seasonal_naive": ratio}
 
-    firsts = {split: first_rows(splits[split]) for split in ("train", "test")}
+    firsts = {split: splits[split].units for split in ("train", "test")}
     groups = Groups(firsts, firsts["test"][units], units, settings.fairness, settings.seed)
     return groups.compare("rmse", figures)

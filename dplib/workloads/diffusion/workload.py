@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from dplib.data.series.config import SeriesDataset, SeriesFormat
-from dplib.data.series.panel import Panel
+from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.errors import InputError
 from dplib.evaluation import fairness, membership, robustness
 from dplib.params.fields import Count, Seed, format_duration
@@ -44,9 +44,6 @@ from dplib.workloads.diffusion.records import WindowRecords
 from dplib.workloads.diffusion.tiles import Tiles
 from dplib.workloads.diffusion.unit_scores import unit_scores
 from dplib.workloads.diffusion.windows import WindowShape
-
-if TYPE_CHECKING:
-    import polars as pl
 
 _HOMES, _SPARE_DAYS = 4000, 21  # simulated, and how much longer than a window each one's series is
 
@@ -120,7 +117,7 @@ class SeriesWorkload(Workload[SeriesModel]):
             module = own_model.build(self.workload, self.shape, self.options)
         return SeriesModel(module, own_model.loss, partial(own_model.predict, module), _one_part)
 
-    def start(self, model: SeriesModel, public: "pl.DataFrame | None") -> None:
+    def start(self, model: SeriesModel, public: SeriesSplit | None) -> None:
         if self.model and self.calibration:
             vanilla = self.model.model_copy(update={"adaln": "vanilla", "bounds": Bounds()})
             twin = self.model_copy(update={"model": vanilla}).build()
@@ -133,7 +130,7 @@ class SeriesWorkload(Workload[SeriesModel]):
             if isinstance(model.module, StepDiffusion):  # which took the public series' scaling
                 model.module.scaler = Scaler(self.shape.channels, model.module.scaler.settings)
 
-    def _learn(self, model: SeriesModel, training: Training, public: "pl.DataFrame | None") -> None:
+    def _learn(self, model: SeriesModel, training: Training, public: SeriesSplit | None) -> None:
         def learn() -> None:
             records = self._free_records(public, _HOMES)
             if isinstance(model.module, StepDiffusion):
@@ -147,7 +144,7 @@ class SeriesWorkload(Workload[SeriesModel]):
         settings |= {"heads": self.model.heads, "bounds": blocks, "training": training.model_dump()}
         learn_once(model.module, learn, [str(self.data.frequency), settings], self._cache)
 
-    def _free_records(self, public: "pl.DataFrame | None", homes: int) -> WindowRecords:
+    def _free_records(self, public: SeriesSplit | None, homes: int) -> WindowRecords:
         """What may be read without noise: the public series or, without any, simulated homes."""
         if public is not None:
             return self.records(self.panel(public))
@@ -168,17 +165,17 @@ class SeriesWorkload(Workload[SeriesModel]):
             return WindowRecords.by_series(panel, self.shape, self.windows_per_unit)
         return WindowRecords.by_window(panel, self.shape)
 
-    def panel(self, table: "pl.DataFrame") -> Panel:
-        """A validated table as arrays."""
-        return Panel.from_table(table, self.data.frequency)
+    def panel(self, table: SeriesSplit) -> Panel:
+        """The series of a split, on the calendar of these settings."""
+        return Panel.of(table, self.data.frequency)
 
-    def objective(self, model: SeriesModel, table: "pl.DataFrame") -> Objective:
+    def objective(self, model: SeriesModel, table: SeriesSplit) -> Objective:
         records = self.records(self.panel(table))
         module = model.module
         paid = module.scaler.statistics(records) if isinstance(module, StepDiffusion) else {}
         return Objective(module, model.loss_fn, records, model.part_of, statistics=paid)
 
-    def training_objective(self, model: SeriesModel, table: "pl.DataFrame") -> Objective:
+    def training_objective(self, model: SeriesModel, table: SeriesSplit) -> Objective:
         if not (spacing := self.spacing()):
             return self.objective(model, table)
         tiles = WindowRecords.at(
@@ -239,7 +236,7 @@ class SeriesWorkload(Workload[SeriesModel]):
         return names | fairness.metric_names("rmse", bool(dataset.groups and dataset.unit))
 
     def unit_scores(
-        self, model: SeriesModel, test: "pl.DataFrame", device: torch.device, cap: float
+        self, model: SeriesModel, test: SeriesSplit, device: torch.device, cap: float
     ) -> dict[str, UnitScores]:
         if self.tiles:
             raise InputError(NO_METRICS)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from dplib.evaluation.fairness import Fairness, Groups, Mean
-from dplib.evaluation.groups import first_rows, group_columns
+from dplib.evaluation.groups import group_columns
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.workloads.base import Splits
 from dplib.workloads.classification.scores import Floats
@@ -39,7 +39,7 @@ def by_group(
     settings: SynthesisEvaluation,
 ) -> Fairness | None:
     """A synthetic home belongs to no group, so this asks whose weeks the model has learnt least."""
-    if not group_columns(splits["test"]):
+    if not group_columns(splits["test"].units):
         return None
     stream = SecretStream(f"groups:{settings.seed}".encode())
     after, before = (unit_losses(each, test, stream) for each in (tuned, untuned))
@@ -48,7 +48,7 @@ def by_group(
         ones = np.ones_like(after)
         return {METRIC: mean(after, ones), f"untuned_{METRIC}": mean(before, ones)}
 
-    firsts = {split: first_rows(splits[split]) for split in ("train", "test")}
+    firsts = {split: splits[split].units for split in ("train", "test")}
     scored = firsts["test"].filter(test.weeks.has(firsts["test"]["unit"]))
     groups = Groups(firsts, scored, np.arange(len(after)), settings.fairness, settings.seed)
     return groups.compare(METRIC, figures)

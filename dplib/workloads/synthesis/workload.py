@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 
 from dplib.data.series.config import SeriesDataset, SeriesFormat
-from dplib.data.series.panel import Panel
+from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.errors import InputError
 from dplib.evaluation import fairness, membership
 from dplib.params.fields import Count, Positive, Seed
@@ -32,9 +32,6 @@ from dplib.workloads.synthesis.records import WeekRecords
 from dplib.workloads.synthesis.sampling import households
 from dplib.workloads.synthesis.simulated import simulated_records
 from dplib.workloads.synthesis.weeks import LEAST_OBSERVED, PanelWeeks, Weeks
-
-if TYPE_CHECKING:
-    import polars as pl
 
 _FEWEST_HOMES = 2  # on each side, for the evaluation
 
@@ -85,7 +82,7 @@ class SynthesisWorkload(Workload[Synthesizer]):
             torch.manual_seed(self.seed)
             return Synthesizer(Generator(self.model, self.period, self.cap))
 
-    def start(self, model: Synthesizer, public: "pl.DataFrame | None") -> None:
+    def start(self, model: Synthesizer, public: SeriesSplit | None) -> None:
         if not (training := self.pretraining):
             return
 
@@ -96,7 +93,7 @@ class SynthesisWorkload(Workload[Synthesizer]):
         settings = self.model_dump(mode="json", include={"model", "seed", "pretraining"})
         learn_once(model.module, learn, [self.period, settings], self._cache)
 
-    def objective(self, model: Synthesizer, table: "pl.DataFrame") -> Objective:
+    def objective(self, model: Synthesizer, table: SeriesSplit) -> Objective:
         records = self._records(model, self._weeks(table))
         paid = model.module.population.statistics(records.weeks)
         return Objective(model.module, loss, records, part_of, statistics=paid)
@@ -154,14 +151,14 @@ class SynthesisWorkload(Workload[Synthesizer]):
         return {*evaluation.HEADLINE} | fairness.metric_names(losses.METRIC, bool(dataset.groups))
 
     def unit_scores(
-        self, model: Synthesizer, test: "pl.DataFrame", device: torch.device, cap: float
+        self, model: Synthesizer, test: SeriesSplit, device: torch.device, cap: float
     ) -> dict[str, UnitScores]:
         records = self._records(model, self._weeks(test))
         values = losses.unit_losses(model.module.to(device), records, SecretStream())
         return {losses.METRIC: UnitScores(values, cap)}
 
-    def _weeks(self, table: "pl.DataFrame") -> PanelWeeks:
-        return PanelWeeks.of(Panel.from_table(table, self.data.frequency), self.period)
+    def _weeks(self, table: SeriesSplit) -> PanelWeeks:
+        return PanelWeeks.of(Panel.of(table, self.data.frequency), self.period)
 
     def _records(self, model: Synthesizer, weeks: PanelWeeks) -> WeekRecords:
         population = model.module.population

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dplib.data.series.config import SeriesFormat
-from dplib.data.series.panel import Panel
+from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.evaluation.robustness import headline
 from dplib.workloads.diffusion import adversarial as tampering
 from dplib.workloads.diffusion.config import Evaluation
@@ -44,7 +44,10 @@ def rms(errors):
 
 
 def test_each_groups_rmse_is_that_of_its_own_homes():
-    splits = {"train": TABLE[: 48 * 4], "test": TABLE}
+    splits = {
+        "train": SeriesSplit.from_table(TABLE[: 48 * 4]),
+        "test": SeriesSplit.from_table(TABLE),
+    }
     found = by_group(forecaster(lambda history: history / 2), splits, PANEL, SCALE, Evaluation())
     grouping = found["groupings"]["group:size"]
     assert grouping["worst"] == "large"

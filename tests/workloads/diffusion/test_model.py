@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dplib.data.series.config import SeriesDataset
-from dplib.data.series.panel import Panel
+from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.data.simulated.homes import simulate_load
 from dplib.errors import InputError
 from dplib.privacy.stream import SecretStream, UnitDraws
@@ -66,7 +66,10 @@ def test_private_training_beats_the_untrained_model_and_the_simple_baselines():
     )
     train, test, model = panel_of(homes(1000)), panel_of(homes(100, seed=1)), workload.build()
     plan = plan_training(experiment.privacy, experiment.training, 1000)
-    objective, stream = workload.objective(model, table_of(homes(1000))), SecretStream(b"test")
+    objective, stream = (
+        workload.objective(model, SeriesSplit.from_table(table_of(homes(1000)))),
+        SecretStream(b"test"),
+    )
     Trainer(objective, plan, experiment.runtime, stream).run()
     trained, untrained = (workload.forecaster(each, 8, CPU) for each in (model, workload.build()))
     figures = headline(Evaluator(untrained, train, test, experiment.evaluation).scores(trained))
@@ -145,7 +148,10 @@ def test_sampling_gives_what_ddim_does_when_it_asks_the_network_at_every_step():
 def test_several_channels_train_and_forecast_at_any_frequency(frequency, days):
     workload, experiment = workload_of({"frequency": frequency, "values": ["a", "b", "c"]})
     step = workload.data.frequency
-    readings, model = table_of(homes(8, days, channels=3, frequency=step), step), workload.build()
+    readings, model = (
+        SeriesSplit.from_table(table_of(homes(8, days, channels=3, frequency=step), step)),
+        workload.build(),
+    )
     panel = workload.panel(readings)
     plan = plan_training(experiment.privacy, experiment.training, 8)
     trainer = Trainer(workload.objective(model, readings), plan, experiment.runtime)

@@ -3,6 +3,7 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -43,9 +44,9 @@ def table(tmp_path, monkeypatch):
     return tmp_path / "train[1].parquet"
 
 
-def assert_right_windows(catalogue):
-    panel = Panel.from_table(catalogue, HOUR)
-    assert panel.names == catalogue["unit"].to_list()
+def assert_right_windows(split):
+    panel = Panel.of(split, HOUR)
+    assert panel.names == split.units["unit"].to_list()
     for number, unit in enumerate(panel.names):
         first, length = SPANS[unit]
         for start in (first - 1, first, first + length - 9, first + length - 8):
@@ -55,36 +56,40 @@ def assert_right_windows(catalogue):
 
 
 def test_any_choice_of_units_has_its_own_readings_and_never_a_neighbours(table, tmp_path):
-    catalogue = store.catalogue(table, tmp_path)
-    assert catalogue["group:tariff"].to_list() == [unit * 2 for unit in SPANS]
+    split = store.open_series(table, tmp_path)
+    assert split.units["group:tariff"].to_list() == [unit * 2 for unit in SPANS]
     shutil.rmtree(tmp_path / "series")  # the cache may go at any time
-    assert_right_windows(catalogue)
-    assert_right_windows(catalogue[[4, 2]])
+    assert_right_windows(split)
+    assert_right_windows(replace(split, units=split.units[[4, 2]]))
+    assert_right_windows(split.filter(pl.col("group:tariff") == "cc"))
 
 
 def test_a_store_is_made_once_by_many_at_a_time(table, tmp_path, monkeypatch):
     with ThreadPoolExecutor(4) as threads:
-        made = [*threads.map(lambda _: store.catalogue(table, tmp_path), range(4))]
+        made = [*threads.map(lambda _: store.open_series(table, tmp_path), range(4))]
     monkeypatch.setattr(store, "_write", lambda *_: pytest.fail("it was made again"))
-    for catalogue in (*made, store.catalogue(table, tmp_path)):
-        assert_right_windows(catalogue)
+    for split in (*made, store.open_series(table, tmp_path)):
+        assert_right_windows(split)
 
 
 @pytest.mark.parametrize("suffix", ["float32", "parquet"])
 @pytest.mark.parametrize("damage", [os.unlink, lambda file: os.truncate(file, 40)])
 def test_a_damaged_store_is_made_again(suffix, damage, table, tmp_path):
-    store.catalogue(table, tmp_path)
+    store.open_series(table, tmp_path)
     damage(*tmp_path.glob(f"series/*.{suffix}"))
-    assert_right_windows(store.catalogue(table, tmp_path))
+    assert_right_windows(store.open_series(table, tmp_path))
 
 
 def test_only_a_store_that_lay_unused_for_a_week_is_removed(table, tmp_path):
     pl.read_parquet(table, glob=False).head(9).write_parquet(earlier := tmp_path / "old.parquet")
-    old, used = (store.catalogue(each, tmp_path)["store"][0] for each in (earlier, table))
+    store.open_series(table, tmp_path)
+    [used] = tmp_path.glob("series/*.float32")
+    store.open_series(earlier, tmp_path)
+    assert len([*tmp_path.glob("series/*.float32")]) == 2
     for file in tmp_path.glob("series/*"):
         os.utime(file, (0, 0))
-    store.catalogue(table, tmp_path)
-    assert [str(file) for file in tmp_path.glob("series/*.float32")] == [used] != [old]
+    store.open_series(table, tmp_path)
+    assert [*tmp_path.glob("series/*.float32")] == [used]
 
 
 def test_new_readings_and_new_groups_each_reach_the_stages(tmp_path, monkeypatch):
@@ -98,7 +103,7 @@ def test_new_readings_and_new_groups_each_reach_the_stages(tmp_path, monkeypatch
         (tmp_path / "data/tariffs.csv").write_text(f"meter,tariff\n{rows}")
         stages.lay_out(tmp_path, case, params, units=12, days=days)
         train = ExperimentContext(planned(), "main").splits()["train"]
-        seen.append(({*Panel.from_table(train, HOUR).lengths}, {*train["group:tariff"]}))
+        seen.append(({*Panel.of(train, HOUR).lengths}, {*train.units["group:tariff"]}))
     assert seen == [({216}, {"day"}), ({240}, {"day"}), ({240}, {"night"})]
 
 
