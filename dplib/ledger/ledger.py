@@ -78,6 +78,17 @@ class Ledger:
         """A ledger that starts as this one is now, and whose changes are lost."""
         return Ledger(TrialStore(self.store))
 
+    def read_heartbeat(self, name: str) -> bytes | None:
+        """The latest value of a heartbeat, or None if it has been cleared or was never written."""
+        return self.store.read_checkpoint(name, "latest")
+
+    def write_heartbeat(self, name: str, value: bytes | None) -> None:
+        """Set a heartbeat, or clear it with None. `name` must not be the id of a charge."""
+        if value is None:
+            self.store.remove_checkpoints(name)
+        else:
+            self.store.write_checkpoint(name, "latest", value)
+
     def reserve(self, account: Account, request: Request) -> Charge:
         """Lease the reservation that this training has, or else a new one, which is charged.
 
