@@ -99,9 +99,8 @@ def _store(homes: int, folder: Path) -> SeriesSplit:
 def _trainer(experiment: Any, units: SeriesSplit) -> Trainer:
     workload = workload_of(HOMES, experiment)
     training = experiment.training.model_copy(update={"steps": 10**4})
-    plan = plan_training(
-        PRIVACY, training, len(units.units)
-    )  # statistics are taken once, not each step
+    # Statistics are taken once, and not in each step.
+    plan = plan_training(PRIVACY, training, len(units.units))
     return Trainer(workload.objective(workload.build(), units), plan, experiment.runtime)
 
 

@@ -3,15 +3,25 @@
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+
+Remedies = Mapping[str, Sequence[str]]
 
 
 class InputError(ValueError):
     """Bad settings, data or model. The message names the cause and the remedy.
 
     It reaches logs and trackers, so it never quotes a record's values or a unit's id.
+
+    `remedies` lists the keys of a data set that would mend the error, each with its possible
+    values as params.yaml spells them, like `{"decimal": ["point", "comma"]}`. `dplib init` asks
+    about them, and the commands that apply a release offer them as `--set` options.
     """
+
+    def __init__(self, message: str, remedies: Remedies | None = None) -> None:
+        super().__init__(message)
+        self.remedies: Remedies = remedies or {}
 
 
 @contextmanager

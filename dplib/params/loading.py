@@ -174,11 +174,6 @@ def parse_value(text: str) -> Any:
     return text
 
 
-def remedies_in(message: str) -> list[tuple[str, str]]:
-    """The keys and values that an error offers, as in "Set `decimal: comma`"."""
-    return re.findall(r"`(\w+): ([^`]+)`", message)
-
-
 def parse(model: type[Model], given: Any, source: str) -> Model:
     """Build `model` from plain values, or say what is wrong with each of them."""
     try:

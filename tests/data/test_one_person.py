@@ -13,7 +13,7 @@ from dplib.data.kinds import reader_of
 from dplib.data.series.ingest import read_with_zones
 from dplib.data.table.reader import wanted_inputs
 from dplib.errors import InputError
-from dplib.params.loading import parse_dataset, remedies_in
+from dplib.params.loading import parse_dataset
 from dplib.workloads.common.applying import own_columns, with_overrides
 from dplib.workspace.proposal import propose
 
@@ -66,10 +66,14 @@ def units(dataset):
     return {*reader_of(dataset).ingest(dataset)[0]["unit"]}
 
 
-def refusal(dataset):
+def refused(dataset):
     with pytest.raises(InputError) as error:
         units(dataset)
-    return str(error.value).replace(dataset.path.rpartition("/")[0], "")
+    return error.value
+
+
+def refusal(dataset):
+    return str(refused(dataset)).replace(dataset.path.rpartition("/")[0], "")
 
 
 def test_spellings_of_one_id_fold_to_it_and_other_ids_stay_apart():
@@ -96,8 +100,11 @@ def test_similar_ids_are_refused_until_a_key_says_whose_they_are(export, kind):
         ("4100", "'4100", "quoting"),
         ("4100", '="4100"', "quoting"),
     ]:
-        said = refusal(export(kind, [one, "9", other]))
-        assert remedies_in(said) == [("similar_ids", "same"), ("similar_ids", "different")]
+        dataset = export(kind, [one, "9", other])
+        assert refused(dataset).remedies == {"similar_ids": ["same", "different"]}
+        said = refusal(dataset)
+        assert "`similar_ids: same`" in said
+        assert "`similar_ids: different`" in said
         assert cause in said
         assert "41" not in said
         assert said.count("export.csv, ") == 2
@@ -113,11 +120,11 @@ def test_totals_and_missing_ids_are_nobody(export, kind):
     assert "total" in refusal(export(kind, ["1", "Grand Total"]))
     if kind != "wide":  # which has `other_columns` for them
         ids = ["1", "Total", "mean_joe"]
-        assert ("total_ids", "keep") in remedies_in(refusal(export(kind, ids)))
+        assert "keep" in refused(export(kind, ids)).remedies["total_ids"]
         assert units(export(kind, ids, total_ids="skip")) == {"1"}
         assert units(export(kind, ids, total_ids="keep")) == {"1", "mean_joe"}
     ids = ["NA", "1", "NULL", "#REF!", "Inf"]
-    assert ("missing_ids", "skip") in remedies_in(refusal(export(kind, ids)))
+    assert "skip" in refused(export(kind, ids)).remedies["missing_ids"]
     assert units(export(kind, ids, missing_ids="skip")) == {"1"}
     assert units(export(kind, ids, missing_ids="keep")) == {*ids}
 

@@ -63,18 +63,20 @@ class Roster:
     def refuse_nobodies(self, ids: pl.Series, lines: pl.Series, place: Place) -> None:
         """Rows are left out only where a key says so, since an id may just look like nobody's."""
 
-        def refuse(is_wrong: pl.Series, problem: str) -> None:
+        def refuse(is_wrong: pl.Series, problem: str, **remedies: list[str]) -> None:
             if is_wrong.any():
-                raise InputError(f"{place(lines.filter(is_wrong)[0])}: {problem}")
+                raise InputError(f"{place(lines.filter(is_wrong)[0])}: {problem}", remedies)
 
         if not ids.str.contains(_HINT_OF_NOBODY).any():
             return
         if not self._rules.total_ids:
             bare = unquoted(ids)
-            refuse(are_totals(bare) & ~are_only_totals(bare), _LIKE_A_TOTAL)
-            refuse(are_only_totals(bare), _ONLY_A_TOTAL)
+            refuse(
+                are_totals(bare) & ~are_only_totals(bare), _LIKE_A_TOTAL, total_ids=["skip", "keep"]
+            )
+            refuse(are_only_totals(bare), _ONLY_A_TOTAL, total_ids=["skip"])
         if not self._rules.missing_ids:
-            refuse(_say_missing(ids), _MISSING)
+            refuse(_say_missing(ids), _MISSING, missing_ids=["skip", "keep"])
 
     def add(self, ids: pl.Series, lines: pl.Series, place: Place, file: str) -> None:
         """Note some ids of a file, each with its line."""
@@ -118,11 +120,14 @@ class Roster:
         pair = rows.filter(keys == keys.filter(~is_first)[0]).head(2)
         first, second = (self._places[part](line) for part, line in pair["part", "line"].rows())
         remedy = "If such ids are one unit's, write each in one way, or set `similar_ids: same`."
+        ways = ["same"]
         if with_plain_spaces(pair["id"]).n_unique() > 1:
             remedy += " If they are different units', set `similar_ids: different`."
+            ways.append("different")
         raise InputError(
             f"{second}: the unit's id differs only in {difference(*pair['id'])} from that at "
-            f"{first}. {remedy}"
+            f"{first}. {remedy}",
+            {"similar_ids": ways},
         )
 
     def _refuse_ambiguous(self, rows: pl.DataFrame) -> None:
@@ -137,7 +142,8 @@ class Roster:
             raise InputError(
                 f"{one}: the unit's id has a mark of decimals or of thousands, and may be that at "
                 f"{other}. Write each id in one way or, if they are different units', set "
-                "`similar_ids: different`."
+                "`similar_ids: different`.",
+                {"similar_ids": ["different"]},
             )
 
 

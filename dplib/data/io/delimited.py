@@ -76,7 +76,8 @@ def _split_quoted(
                 raise InputError(
                     f"{file}, line {start}: a quote opens a cell over several lines, which "
                     "could be rows. Set `quoted: true` if it is one cell, or "
-                    "`quoted: false` if quotes are part of the text."
+                    "`quoted: false` if quotes are part of the text.",
+                    {"quoted": ["true", "false"]},
                 )
             yield start, cells
             start = first_line + reader.line_num
@@ -90,7 +91,8 @@ def _split_quoted(
         )
     raise InputError(
         f"{file}, line {start}: a quoted cell is not closed where it should be. Close the quote "
-        "and double any inside the cell or, if quotes are part of the text, set `quoted: false`."
+        "and double any inside the cell or, if quotes are part of the text, set `quoted: false`.",
+        {"quoted": ["false"]},
     )
 
 

@@ -50,7 +50,8 @@ class FormatEvidence:
             return "month-first"
         raise InputError(
             f"{seen['either order']}: the date is ambiguous, and no other shows whether the day "
-            f"or the month comes first. {remedy}"
+            f"or the month comes first. {remedy}",
+            {"date_order": ["day-first", "month-first"]},
         )
 
     def _decimal(self) -> str | None:
@@ -67,5 +68,6 @@ class FormatEvidence:
             return "point" if "comma or thousands" in seen and marks == ["point"] else None
         raise InputError(
             f"{place}: the number is ambiguous, since its {mark} may mark decimals or thousands. "
-            "Set `decimal: point` or `decimal: comma`."
+            "Set `decimal: point` or `decimal: comma`.",
+            {"decimal": ["point", "comma"]},
         )

@@ -114,7 +114,8 @@ def open_sources(
 def undecodable(name: str) -> InputError:
     return InputError(
         f"{name}: is not UTF-8 text, or not in the `encoding` that is set. Set `encoding: cp1252` "
-        "for a Western European or American Windows file, or save it in UTF-8."
+        "for a Western European or American Windows file, or save it in UTF-8.",
+        {"encoding": ["cp1252"]},
     )
 
 

@@ -25,11 +25,13 @@ def is_quoted(table: str, width: int, file: str, header_line: int) -> bool:
     if "wraps" in line and "literal" in line:
         raise InputError(
             f"{file}, line {line['literal']}: has a quote that is neither closed nor doubled, but "
-            f"quotes wrap a cell in line {line['wraps']}. {_REMEDY}"
+            f"quotes wrap a cell in line {line['wraps']}. {_REMEDY}",
+            {"quoted": ["true", "false"]},
         )
     if line.keys() == {"either"}:
         raise InputError(
-            f"{file}, line {line['either']}: the quotes around a cell are ambiguous. {_REMEDY}"
+            f"{file}, line {line['either']}: the quotes around a cell are ambiguous. {_REMEDY}",
+            {"quoted": ["true", "false"]},
         )
     return "wraps" in line
 

@@ -111,10 +111,12 @@ class Sheet:
     def place(self, row: int, position: int) -> str:
         return f"{self.line(row)}, column {self.wanted.columns[position][1]!r}"
 
-    def refuse(self, is_wrong: pl.Series, position: int, problem: str) -> None:
+    def refuse(
+        self, is_wrong: pl.Series, position: int, problem: str, **remedies: list[str]
+    ) -> None:
         """Stop at the first wrong cell of a column, if it has one."""
         if is_wrong.any():
-            raise InputError(f"{self.place(is_wrong.arg_true()[0], position)}: {problem}")
+            raise InputError(f"{self.place(is_wrong.arg_true()[0], position)}: {problem}", remedies)
 
 
 def read_sheets(

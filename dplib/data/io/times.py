@@ -132,9 +132,9 @@ def _check_spellings(
     layout = chunk.layout
     date = layout.time[0]
     if layout.spare_clock is not None and where(known["has_clock"]).is_empty():
+        both = f"[{layout.names[date]}, {layout.names[layout.spare_clock]}]"
         raise InputError(
-            f"{chunk.place(0, date)}: has no time of day. "
-            f"Set `time: [{layout.names[date]}, {layout.names[layout.spare_clock]}]`."
+            f"{chunk.place(0, date)}: has no time of day. Set `time: {both}`.", {"time": [both]}
         )
     if not format.time_marks and len(day_ends := where(known["ends_day"])):
         counts["day_ends"] += len(day_ends)
@@ -142,7 +142,8 @@ def _check_spellings(
             raise InputError(
                 f"{chunk.place(day_ends[0], layout.time[-1])}: the hours run to the day's end, so "
                 "each may name the end of its interval. Set `time_marks: end` or "
-                "`time_marks: start`."
+                "`time_marks: start`.",
+                {"time_marks": ["end", "start"]},
             )
     orders: list[Clue] = ["day-first", "month-first", "either order"]
     for clue in orders if format.date_order is None and known["order"].count() else ():

@@ -70,7 +70,7 @@ class Wanted:
     def locate(self, names: list[str], file: str) -> Layout:
         """Lay the wanted columns over a header, or say which are missing."""
         if self.absent_from(names):
-            raise InputError(f"{file}: {self._explain_absence(names)}")
+            raise self._absence_error(names, file)
         format, names = self.format, [name.strip() for name in names]
         if format.layout:
             return self._by_unit(names, file)
@@ -148,31 +148,37 @@ class Wanted:
         ]
         return [(key, column) for key, column in columns if column]
 
-    def _explain_absence(self, names: list[str]) -> str:
+    def _absence_error(self, names: list[str], file: str) -> InputError:
+        def error(problem: str, **remedies: list[str]) -> InputError:
+            return InputError(f"{file}: {problem}", remedies)
+
         absent = self.absent_from(names)
         listed = " or ".join(f"{column!r} (`{key}`)" for key, column in absent)
         found = {key for key, column in self._columns() if fold(column) in map(fold, names)}
         if not found or self.format.layout:
             # Nothing shows that this row is a header without ids, so none of it may be quoted.
-            return (
+            return error(
                 f"no header has a column {listed}. Add a header row, with commas, semicolons, "
                 "tabs or bars between the names, or correct those keys."
             )
         key, column = absent[0]
         if key == "values" and clock_columns(names):
-            return "with one day per row there is one channel. Give `values` a single name."
+            return error("with one day per row there is one channel. Give `values` a single name.")
         # A file with one column per meter has ids for a header, and no column for the unit.
         words = {fold(name): name.strip() for name in names if not re.search(r"\d|^\s*$", name)}
         if any(re.search(r"\d[-/.,]\d", name) for name in names):
             words = {}  # a date or a number: the header has run into a row of data
         near = difflib.get_close_matches(fold(column), words, n=1)
         if near and (key != "unit" or "values" in found):
-            return f"no column {listed}. Did you mean {words[near[0]]!r}?"
+            return error(f"no column {listed}. Did you mean {words[near[0]]!r}?")
         if words and "unit" in found:
-            return f"no column {listed}. Choose from {', '.join([*words.values()][:30])}."
+            return error(f"no column {listed}. Choose from {', '.join([*words.values()][:30])}.")
         if self.format.unit and found == {"time"}:
-            return f"no column {listed}. If each unit has a column, set `layout: column-per-unit`."
-        return f"no column {listed}. Set the key to a name in the file's header."
+            return error(
+                f"no column {listed}. If each unit has a column, set `layout: column-per-unit`.",
+                layout=["column-per-unit"],
+            )
+        return error(f"no column {listed}. Set the key to a name in the file's header.")
 
 
 def find_column(column: str, names: list[str], file: str) -> int:

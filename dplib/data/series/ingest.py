@@ -174,7 +174,8 @@ def scan_own_series(dataset: SeriesDataset, folder: Path | None = None) -> Itera
             # One day may hold all the evidence, and replacing it would change every other day.
             raise InputError(
                 f"{scan.doubtful_comma}: its comma may mark decimals or thousands, and in a single "
-                "series no other day may settle that. Set `decimal: comma` or `decimal: point`."
+                "series no other day may settle that. Set `decimal: comma` or `decimal: point`.",
+                {"decimal": ["comma", "point"]},
             )
         scan.units = join_groups(scan.units, dataset, scan.counts, scan.roster)
         yield scan

@@ -135,7 +135,7 @@ def _sides(
         try:
             yield from (("public", part) for part in validated(in_parts(public), dataset.format))
         except InputError as error:
-            raise InputError(f"In `public_path`: {error}") from None
+            raise InputError(f"In `public_path`: {error}", error.remedies) from None
 
 
 READER = SeriesReader()

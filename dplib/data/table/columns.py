@@ -60,6 +60,7 @@ def _categories(
             position,
             "the category is not declared. Correct it, add it under `categories`, or set "
             "`undeclared: missing` to treat such cells as empty.",
+            undeclared=["missing"],
         )
     counts["missing_cells"] += int(is_missing.sum())
     counts["undeclared_categories"] += int(is_undeclared.sum())
@@ -72,7 +73,7 @@ def _labels(sheet: Sheet, position: int, format: TableFormat, counts: Counter[st
     is_missing = labels.is_null() & _says_missing(text)
     if format.empty == "refuse":
         problem = "the label is empty. Fill it in, or set `empty: skip` to leave such records out."
-        sheet.refuse(is_missing, position, problem)
+        sheet.refuse(is_missing, position, problem, empty=["skip"])
     is_other = labels.is_null() & ~is_missing
     if sheet.wanted.other_classes == "refuse":
         problem = "the label is not one of `classes`. Correct it, or declare it there."

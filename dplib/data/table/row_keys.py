@@ -37,7 +37,8 @@ def whole_rows(sheet: Sheet, dataset: TableDataset) -> pl.Series:
             value = column if column.isidentifier() else json.dumps(column, ensure_ascii=False)
             raise InputError(
                 f"{sheet.file}, column {column!r}: {_NUMBERS_ROWS}, and their side of the split. "
-                f"Set `row_numbers: {value}`. If these are lasting ids, name the column in `unit`."
+                f"Set `row_numbers: {value}`. If these are lasting ids, name the column in `unit`.",
+                {"row_numbers": [value]},
             )
         for row, text in zip(rows, texts, strict=True):
             if text and text.lower() not in MISSING:

@@ -40,6 +40,7 @@ def _clean_rows(
         for cells in _one_for_each_reference(row, keys):
             counts["records"] += 1
             record: list[Any] = []
+            remedies: dict[str, list[str]] = {}
             try:
                 for key, cell in zip(keys, cells, strict=True):
                     text = as_text(cell)
@@ -47,6 +48,7 @@ def _clean_rows(
                         if key != "unit" and may_skip and format.empty == "skip":
                             counts["empty_records"] += 1
                             break
+                        remedies = {"empty": ["skip"]} if key != "unit" and may_skip else {}
                         raise CellError(_explain_emptiness(key, may_skip))
                     if key == "label" and skips_others and fold_label(text) not in classes:
                         counts["other_classes"] += 1
@@ -57,7 +59,7 @@ def _clean_rows(
             except CellError as error:
                 column = wanted.columns[len(record)][1]
                 place = f"{file}, {rows.counted_in} {number}, column {column!r}"
-                raise InputError(f"{place}: {error}") from None
+                raise InputError(f"{place}: {error}", remedies) from None
 
 
 def _one_for_each_reference(row: list[Any], keys: list[str]) -> list[list[Any]]:

@@ -55,7 +55,7 @@ def parse_keys(settings: list[str] | None) -> dict[str, Any]:
 def with_overrides(format: Format, keys: dict[str, Any]) -> Iterator[Format]:
     """A release's format with these keys. An error that names such a key gets its option."""
     from dplib.params.fields import suggest
-    from dplib.params.loading import parse, remedies_in
+    from dplib.params.loading import parse
 
     known = sorted(_SPELLING & type(format).model_fields.keys())
     for key in keys.keys() - known:
@@ -64,11 +64,10 @@ def with_overrides(format: Format, keys: dict[str, Any]) -> Iterator[Format]:
     try:
         yield changed
     except InputError as error:
-        flags = [
-            shlex.quote(f"{key}={way}") for key, way in remedies_in(str(error)) if key in known
-        ]
+        remedies = ((key, way) for key in error.remedies for way in error.remedies[key])
+        flags = [shlex.quote(f"{key}={way}") for key, way in remedies if key in known]
         here = f" Here, that is --set {' or --set '.join(flags)}" if flags else ""
-        raise InputError(f"{error}{here}") from None
+        raise InputError(f"{error}{here}", error.remedies) from None
 
 
 def own_columns(file: str, wanted: "Wanted", format: Any, keep: list[str]) -> "list[pl.Series]":

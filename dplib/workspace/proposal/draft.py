@@ -11,7 +11,7 @@ from dplib.data.kinds import reader_of
 from dplib.errors import InputError
 from dplib.params.datasets import BaseDataset
 from dplib.params.fields import fold
-from dplib.params.loading import parse_dataset, parse_value, remedies_in
+from dplib.params.loading import parse_dataset, parse_value
 from dplib.workspace.proposal.paying import Payer, default_budget
 
 Ask = Callable[[str, list[str]], str]  # from a question and its choices, to one of them
@@ -100,11 +100,10 @@ class Draft:
             try:
                 return read()
             except InputError as error:
-                problem = str(error)
-                remedies = [each for each in remedies_in(problem) if each[0] not in self.dataset]
-                if not remedies:
+                key = next((each for each in error.remedies if each not in self.dataset), None)
+                if key is None:
                     raise
-            key = remedies[0][0]
+                problem, ways = str(error), error.remedies[key]
             if key == "encoding":
                 self.fact(key, "cp1252", "it is not UTF-8, and Windows writes this in the West")
                 self.warnings.append(
@@ -114,7 +113,7 @@ class Draft:
             elif key == "empty":
                 self.fact(key, "skip", "some records have an empty cell; they are counted")
             else:
-                answer = self.choose(key, problem, [way for each, way in remedies if each == key])
+                answer = self.choose(key, problem, ways)
                 self.dataset[key] = Line(parse_value(answer), "as you said")
 
     def settings(self, **changes: Any) -> BaseDataset:
