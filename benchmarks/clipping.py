@@ -24,7 +24,7 @@ import torch
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import WORKLOADS
-from dplib.privacy.clipping import keep_freed_memory
+from dplib.files import keep_freed_memory
 
 _TURN_SECONDS = 0.1
 _WARM_UP_STEPS = 1

@@ -20,13 +20,14 @@ from torch import Tensor
 
 from dplib.data.text.config import TextDataset
 from dplib.data.text.reader import read_text
-from dplib.privacy.clipping import Batch, keep_freed_memory
-from dplib.privacy.clipping.ragged import cut, lengths_of
-from dplib.privacy.clipping.units import pack
+from dplib.files import keep_freed_memory
+from dplib.privacy.clipping import Batch
+from dplib.privacy.clipping.batches import cut, lengths_of
+from dplib.privacy.clipping.microbatches import pack
 from dplib.privacy.stream import SecretStream, UnitDraws, UnitIds
-from dplib.training.loop import Trainer
 from dplib.training.objective import Objective, Records
 from dplib.training.planning import plan_training
+from dplib.training.trainer import Trainer
 from dplib.workloads.classification.text.config import ClassificationExperiment
 from dplib.workloads.classification.text.workload import ClassificationWorkload
 

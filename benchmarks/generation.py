@@ -17,7 +17,8 @@ from transformers import AutoModelForCausalLM
 
 from dplib.data.text.config import TextDataset
 from dplib.data.text.reader import read_text
-from dplib.privacy.clipping import Clipper, keep_freed_memory
+from dplib.files import keep_freed_memory
+from dplib.privacy.clipping import Clipper
 from dplib.workloads.common.text.tokens import padded
 from dplib.workloads.generation import loss
 from dplib.workloads.generation.config import GenerationExperiment

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 import typer
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from dplib.privacy.clipping import Batch, Clipper, keep_freed_memory
+from dplib.files import keep_freed_memory
+from dplib.privacy.clipping import Batch, Clipper
 from dplib.privacy.mechanism import GaussianSum
 from dplib.privacy.stream import SecretStream
 

@@ -25,10 +25,10 @@ from dplib.data.io.parts import parquet_writer
 from dplib.data.series.panel import SeriesSplit
 from dplib.data.series.store import open_series
 from dplib.data.simulated.homes import simulate_load
-from dplib.privacy.clipping import keep_freed_memory
+from dplib.files import keep_freed_memory
 from dplib.registry import workload_of
-from dplib.training.loop import Trainer
 from dplib.training.planning import plan_training
+from dplib.training.trainer import Trainer
 from dplib.workloads.synthesis.config import SynthesisExperiment
 
 PARAMS = """

@@ -1,9 +1,10 @@
-"""Writing files so that a crash or a full disk leaves the old version or the new one."""
+"""What dplib asks of the operating system: writes that survive a crash, and reuse of memory."""
 
 import ctypes
 import glob
 import json
 import os
+import platform
 import shutil
 import sys
 import time
@@ -94,3 +95,22 @@ def _sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+_M_MXFAST = 1
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
+
+def keep_freed_memory() -> bool:
+    """Have glibc reuse freed memory, and return whether it will.
+
+    By default it hands large blocks back to the kernel, and every step pays page faults to get them
+    again. The setting lasts for the life of the process. Other C libraries are left alone.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    mallopt = ctypes.CDLL(None).mallopt
+    # The slivers left by aligning a tensor would sit in fast bins, and stop blocks from merging.
+    mallopt(_M_MXFAST, 0)
+    return bool(mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1))

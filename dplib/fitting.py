@@ -13,23 +13,27 @@ from torch import Tensor, nn
 
 from dplib.errors import InputError
 from dplib.evaluation.adaptive_clipping import threshold_warnings
-from dplib.params.adaptive_clipping import NO_RULE, needs_public_records
-from dplib.params.federated import Federated
 from dplib.params.loading import parse
-from dplib.params.training import Privacy, Runtime, Training
+from dplib.params.training import (
+    NO_RULE,
+    Federated,
+    Privacy,
+    Runtime,
+    Training,
+    needs_public_records,
+)
 from dplib.privacy.chain import chained
 from dplib.privacy.clipping import Batch, LossFn, Ragged, Style
 from dplib.privacy.delta import check_delta
 from dplib.privacy.statement import NOT_COVERED, PUBLIC_RECORDS, Statement
-from dplib.release.finite import not_finite
-from dplib.release.folder import WEIGHTS
+from dplib.release.folder import WEIGHTS, not_finite
 from dplib.release.lineage import lineage_of, training_of
 from dplib.release.loading import Release
 from dplib.training.distributed.process_group import ProcessGroup, init_distributed, torchrun_size
-from dplib.training.loop import Trainer
 from dplib.training.objective import Objective
 from dplib.training.planning import plan_training
-from dplib.training.tensors import TensorRecords
+from dplib.training.records import TensorRecords
+from dplib.training.trainer import Trainer
 from dplib.training.weights import to_bytes, weights_bytes
 
 _SLACK = 0.5  # public rows from elsewhere may be commonplace ones

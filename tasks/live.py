@@ -16,7 +16,7 @@ from dplib.evaluation.gradients import summarize
 from tasks.tracker import open_tracker
 
 if TYPE_CHECKING:
-    from dplib.training.history import History
+    from dplib.training.diagnostics import History
 
 _SHORTEST = 20.0  # seconds; a shorter training is over before MLflow has loaded
 _INTERVAL = 2.0  # seconds between points

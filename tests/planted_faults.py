@@ -31,20 +31,20 @@ FAULTS = {
         "gets_the_noise",
     ),
     "no clipping": Fault(
-        "training/loop.py", "clipped_sum(noise.bound,", "clipped_sum(1e30,", "neighbour and flat"
+        "training/trainer.py", "clipped_sum(noise.bound,", "clipped_sum(1e30,", "neighbour and flat"
     ),
     "noise divided by the batch size": Fault(
         "privacy/mechanism.py", NOISE, f"{NOISE} / self.expected_batch_size", "gets_the_noise"
     ),
     "shuffling accounted as Poisson": Fault(
-        "training/loop.py",
+        "training/trainer.py",
         'self.mechanism.sample(unit_ids, stream.child("sampling"))',
         "np.array_split(np.random.default_rng(step // (k := round(1 / self.mechanism.sample_rate)))"
         ".permutation(len(self.records.unit_ids)), k)[step % k]",
         "coin_of_its_own",
     ),
     "K matrices accounted as one": Fault(
-        "privacy/clipping/styles.py",
+        "privacy/clipping/bound/accumulator.py",
         "self.clip_norm / math.sqrt(len(self.blocks.names))",
         "self.clip_norm",
         "neighbour and per_matrix",
@@ -56,7 +56,7 @@ FAULTS = {
         "neighbour and flat",
     ),
     "a divisor taken from the real batch": Fault(
-        "training/loop.py",
+        "training/trainer.py",
         "        self.history.record(updates, clipped)\n",
         "        self.history.record(updates, clipped)\n"
         '        object.__setattr__(noise, "expected_batch_size", max(len(clipped.norms), 1))\n',
@@ -78,10 +78,10 @@ FAULTS = {
         "privacy/mechanism.py", "z * math.sqrt(whole / share)", "z", "huge_client and quantile"
     ),
     "a poll that is not clamped": Fault(
-        "training/loop.py", ".clamp(-noise.bound, noise.bound)", "", "huge_client and dp_clac"
+        "training/trainer.py", ".clamp(-noise.bound, noise.bound)", "", "huge_client and dp_clac"
     ),
     "a histogram without noise": Fault(
-        "training/loop.py",
+        "training/trainer.py",
         "self.threshold.count(survey, shares * noise.expected_batch_size)",
         "self.threshold.count(survey, cohort.votes(survey, 0.0))",
         "huge_client and dp_lac",

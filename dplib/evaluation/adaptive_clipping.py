@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dplib.evaluation.gradients import Columns
-from dplib.params.adaptive_clipping import LEAST_LOSS
+from dplib.params.training import LEAST_LOSS
 
 CLEAR_MODE = 4  # deviations of the noise
 

@@ -4,23 +4,26 @@ Each canary is a unit whose gradient is far over the clip norm, on coordinates o
 coin puts it in the data or not, and the auditor guesses the coins from the final weights.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.special import expit, ndtr, ndtri
+from scipy.stats import binom
 from torch import Tensor, nn
 
-from dplib.evaluation.audit_bounds import approximate_dp_bound, gaussian_dp_bound
 from dplib.params.training import Privacy, Runtime, Training
+from dplib.privacy.accounting import gaussian_epsilon
 from dplib.privacy.clipping import Batch, Style
 from dplib.privacy.statement import total_epsilon
 from dplib.privacy.stream import SecretStream
-from dplib.training.loop import Trainer
 from dplib.training.objective import Objective
 from dplib.training.planning import plan_training
-from dplib.training.tensors import TensorRecords
+from dplib.training.records import TensorRecords
+from dplib.training.trainer import Trainer
 
 _GUESSED_SHARE = 0.1  # fixed beforehand: trying several would use up the 5% chance of error
 _BLOCKS = 4  # a canary spreads over several, so that clipping them apart is audited too
@@ -132,3 +135,43 @@ def audit(
 
 def _loss(model: nn.Module, batch: Batch) -> Tensor:
     return -_PULL * model(batch["canary"])
+
+
+_ERROR = 0.05
+
+
+def approximate_dp_bound(canaries: int, guesses: int, correct: int, delta: float) -> float:
+    """The (epsilon, delta) test of Steinke, Nasr and Jagielski (2023), valid for any mechanism."""
+
+    def refuted(epsilon: float) -> bool:
+        # Under the claim, the correct guesses are no more than those of randomised response.
+        at_least = binom.sf(np.arange(correct, -1, -1) - 1, guesses, expit(epsilon))
+        slack = np.max((at_least[1:] - at_least[0]) / np.arange(1, correct + 1), initial=0)
+        return bool(at_least[0] + 2 * canaries * delta * slack < _ERROR)
+
+    return _largest(refuted)
+
+
+def gaussian_dp_bound(canaries: int, guesses: int, correct: int, delta: float) -> float:
+    """The f-DP test of Mahloujifar, Melis and Chaudhuri (2025), for a Gaussian trade-off curve."""
+
+    def refuted(mu: float) -> bool:
+        # Suppose the outcome had a 5% chance, and add up the right and wrong guesses this forces.
+        right, wrong = _ERROR * correct / canaries, _ERROR * (guesses - correct) / canaries
+        for count in range(correct - 1, -1, -1):
+            forced = max(wrong, float(ndtr(ndtri(right) - mu)))
+            if forced == wrong:
+                break
+            right, wrong = min(1.0, right + (forced - wrong) * count / (guesses - count)), forced
+        return right + wrong > guesses / canaries
+
+    mu = _largest(refuted)
+    return gaussian_epsilon(mu, delta) if mu else 0.0
+
+
+def _largest(refuted: Callable[[float], bool]) -> float:
+    low, high = 0.0, 64.0
+    for _ in range(24):
+        middle = (low + high) / 2
+        low, high = (middle, high) if refuted(middle) else (low, middle)
+    return low

@@ -13,11 +13,11 @@ import torch
 from dplib.errors import InputError
 from dplib.evaluation.fairness import Fairness, Gradients
 from dplib.evaluation.groups import FEWEST_SHOWN, group_number, group_units, rows_of
-from dplib.params.federated import Federated
+from dplib.params.training import Federated
 from dplib.privacy.clipping import Client, ClippedSum, Clipper, Style, Update
 from dplib.privacy.stream import SecretStream, UnitDraws
-from dplib.training.cohort import sum_of_units
-from dplib.training.federated.local import train_locally
+from dplib.training.executor import sum_of_units
+from dplib.training.federated import train_locally
 from dplib.training.objective import Objective, Records
 from dplib.workloads.base import Split
 

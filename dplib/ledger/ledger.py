@@ -12,7 +12,6 @@ from uuid import uuid4
 
 from dplib.errors import InputError
 from dplib.ledger.accounts import Account, OpenAccount, accounts_with, budget_history, open_account
-from dplib.ledger.balance import Balance
 from dplib.ledger.budget import (
     Budget,
     BudgetError,
@@ -23,11 +22,9 @@ from dplib.ledger.budget import (
     plain_total,
     publishable_total,
 )
-from dplib.ledger.charges import ID_RULES, MECHANISMS, Charge, Request, read_charges
-from dplib.ledger.file import LedgerFile
-from dplib.ledger.schema import RECORD
-from dplib.ledger.store import Database, Store, insert, now, select, select_in
-from dplib.ledger.trial import TrialStore
+from dplib.ledger.charges import ID_RULES, MECHANISMS, Balance, Charge, Request, read_charges
+from dplib.ledger.file import LedgerFile, TrialStore
+from dplib.ledger.store import RECORD, Database, Store, insert, now, select, select_in
 from dplib.ledger.units import Units, describe
 from dplib.privacy.statement import Spend
 

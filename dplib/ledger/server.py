@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from dplib.errors import InputError
-from dplib.ledger.schema import FORMAT_VERSION, migrate
-from dplib.ledger.store import PATIENCE, Database
+from dplib.ledger.store import FORMAT_VERSION, PATIENCE, Database, migrate
 
 try:
     import psycopg

@@ -4,6 +4,10 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from typing import Any, Protocol
+from uuid import uuid4
+
+from dplib.errors import InputError
+from dplib.ledger.budget import Budget
 
 PATIENCE = 120  # seconds to wait for another process's transaction
 _VALUES_AT_ONCE = 500  # in one query; an old SQLite takes 999
@@ -75,3 +79,76 @@ def now() -> str:
 
 def _places(values: Collection[object]) -> str:
     return ", ".join("?" * len(values))
+
+
+FORMAT_VERSION = 5
+TABLES = ("identity", "marks", "budgets", "rules", "units", "moves", "charges", "keys", "sources")
+RECORD = ""  # as a unit: no column says whose a record is
+
+# FLOAT8, since PostgreSQL's REAL has seven digits and would round an epsilon down.
+_FORMAT_4 = [
+    # Marks are the ways of recognising a data set. Data sets that share one share an account.
+    "CREATE TABLE marks (mark TEXT PRIMARY KEY, account TEXT NOT NULL)",
+    # Each budget that was ever recorded. Data declared public has no epsilon.
+    """CREATE TABLE budgets (
+        number {counter}, account TEXT NOT NULL, created TEXT NOT NULL,
+        epsilon FLOAT8, delta FLOAT8, renyi_order FLOAT8)""",
+    # A row is never deleted, and its cost never changes. It has a `rule` if a budget limited it.
+    """CREATE TABLE charges (
+        number {counter}, id TEXT NOT NULL UNIQUE, account TEXT NOT NULL,
+        declared TEXT NOT NULL, created TEXT NOT NULL, experiment TEXT NOT NULL,
+        fingerprint TEXT NOT NULL, mechanisms TEXT, epsilon FLOAT8 NOT NULL, delta FLOAT8 NOT NULL,
+        rule FLOAT8, lease TEXT, checkpoint TEXT, result TEXT, per_record INTEGER)""",
+    # What a training read unpaid: another's id, or a mark of public records.
+    "CREATE TABLE sources (charge TEXT, source TEXT, UNIQUE (charge, source))",
+]
+_FORMAT_5 = [
+    "CREATE TABLE identity (id TEXT NOT NULL)",
+    # How an account's runs add up. A converted one's guarantee has twice the budget's delta.
+    """CREATE TABLE rules (
+        account TEXT NOT NULL, kind TEXT NOT NULL, renyi_order FLOAT8 NOT NULL,
+        converted INTEGER NOT NULL)""",
+    # Each `unit` lies within one `holder`. Two names of the same unit have a row each way.
+    "CREATE TABLE units (account TEXT NOT NULL, unit TEXT NOT NULL, holder TEXT NOT NULL)",
+    # The accounts and workspaces that have gone on in another ledger.
+    "CREATE TABLE moves (subject TEXT PRIMARY KEY, ledger TEXT NOT NULL, place TEXT NOT NULL)",
+    # Digests of the data and settings that a training was paid for.
+    "CREATE TABLE keys (key TEXT, charge TEXT, UNIQUE (key, charge))",
+    # Format 4 knew only whether a run named a unit. `dplib upgrade` fills in the name.
+    "ALTER TABLE charges ADD COLUMN unit TEXT",
+    f"UPDATE charges SET unit = '{RECORD}' WHERE per_record = 1",
+    "ALTER TABLE charges DROP COLUMN per_record",
+]
+
+
+def migrate(database: Database, version: int, counter: str, place: object) -> None:
+    """Bring tables of this version, 0 for none, to the present. `counter` numbers rows."""
+    if version > FORMAT_VERSION:
+        raise InputError(f"the ledger {place} was written by a newer dplib; upgrade dplib")
+    if version not in (0, 4, FORMAT_VERSION):
+        raise InputError(f"{place} is not a ledger of any released dplib; check DPLIB_LEDGER")
+    for statement in _FORMAT_4 if version == 0 else ():
+        database.execute(statement.format(counter=counter))
+    if version < 5:
+        for statement in _FORMAT_5:
+            database.execute(statement)
+        insert(database, "identity", {"id": uuid4().hex})
+        _keep_rules(database)
+
+
+def _keep_rules(database: Database) -> None:
+    """In format 4 each charge held the order, or 0 for adding, and mixed rules meant adding."""
+    query = "SELECT DISTINCT account FROM charges WHERE rule IS NOT NULL"
+    for [account] in database.execute(query).fetchall():
+        query = "SELECT * FROM {} WHERE account = ? AND {} IS NOT NULL ORDER BY number"
+        charges = select(database, query.format("charges", "rule"), account)
+        budgets = select(database, query.format("budgets", "epsilon"), account)
+        orders = {charge["rule"] for charge in charges}
+        if len(orders) == 1 and all(orders):
+            kind, order = "renyi", orders.pop()
+        else:  # the order has to come from a budget that was set before any run was seen
+            before = [each for each in budgets if each["created"] <= charges[0]["created"]]
+            first = before[-1] if before else budgets[0]
+            kind, order = "adding", Budget(first["epsilon"], first["delta"]).best_order
+        row = {"account": account, "kind": kind, "renyi_order": order, "converted": 0}
+        insert(database, "rules", row)

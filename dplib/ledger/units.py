@@ -6,8 +6,7 @@ from dplib.errors import InputError
 from dplib.ledger.accounts import Account
 from dplib.ledger.budget import BudgetError
 from dplib.ledger.charges import Charge
-from dplib.ledger.schema import RECORD
-from dplib.ledger.store import Database, insert
+from dplib.ledger.store import RECORD, Database, insert
 from dplib.params.fields import fold
 from dplib.privacy.statement import SPAN
 

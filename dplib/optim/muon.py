@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from dplib.errors import InputError
 from dplib.optim.newton_schulz import coefficients, normalize, orthogonalize, plain_form
-from dplib.optim.rules import Weights
+from dplib.optim.optimizers import Weights
 from dplib.params.training import Muon
-from dplib.privacy.clipping.blocks import hidden_matrices, is_conv1d
-from dplib.privacy.clipping.objective import working_dtype
+from dplib.privacy.clipping.bound.blocks import hidden_matrices, is_conv1d
+from dplib.privacy.clipping.row_loss import working_dtype
 
 _MOST_STACKED = 2**24  # values orthogonalised at once, which bounds the working memory
 

@@ -5,12 +5,17 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from dplib.params.adaptive_clipping import NO_RULE, needs_public_records
 from dplib.params.datasets import BaseDataset, Location
-from dplib.params.federated import Federated
 from dplib.params.fields import Count, Name, OrNone, Positive, Seed, Settings
 from dplib.params.gates import Gates
-from dplib.params.training import PrivacyOrNone, Runtime, Training
+from dplib.params.training import (
+    NO_RULE,
+    Federated,
+    PrivacyOrNone,
+    Runtime,
+    Training,
+    needs_public_records,
+)
 
 
 class TransformerSize(Settings):

@@ -22,9 +22,9 @@ from ruamel.yaml.error import MarkedYAMLError
 
 from dplib.data.kinds import KINDS, settings_class
 from dplib.errors import InputError
-from dplib.params.adaptive_clipping import as_block
 from dplib.params.datasets import BaseDataset
 from dplib.params.fields import Name, Settings, suggest
+from dplib.params.training import as_block
 from dplib.workloads.classification.images.config import ImageExperiment, TwoPatchExperiment
 from dplib.workloads.classification.text.config import ClassificationExperiment
 from dplib.workloads.common.arrays.config import TableExperiment

@@ -1,4 +1,4 @@
-"""The settings of a training that every workload shares: its privacy, optimiser and runtime."""
+"""The training settings that all workloads share: privacy, optimiser, clients, runtime."""
 
 import re
 from typing import Annotated, Any, Literal, Self, cast
@@ -15,8 +15,6 @@ from pydantic import (
     model_validator,
 )
 
-from dplib.params.adaptive_clipping import RuleName, Threshold, ThresholdOrName
-from dplib.params.federated import FEDERATED_AVERAGING, Federated
 from dplib.params.fields import Count, Decay, NonNegative, OrNone, Positive, Probability, Settings
 
 
@@ -50,6 +48,90 @@ def _write_privacy(privacy: Privacy | None) -> Any:
 PrivacyOrNone = Annotated[
     Privacy | None, BeforeValidator(_read_privacy), PlainSerializer(_write_privacy)
 ]
+
+
+# The defaults of a server that runs `sgd`: it adds the mean update as it is.
+FEDERATED_AVERAGING = {"learning_rate": 1.0, "schedule": "constant", "momentum": 0.0, "ema": 0.0}
+
+_OF_THE_SERVER = {
+    "rounds": "steps",
+    "cohort": "batch_size",
+    "cohort_size": "batch_size",
+    "sample_rate": "batch_size",
+    "server_learning_rate": "learning_rate",
+    "server_optimizer": "optimizer",
+    "clip_norm": "clip_norm",
+}
+
+
+class Federated(Settings):
+    """Who the clients are, and what each does with the model that it receives."""
+
+    local_learning_rate: Positive = 0.1
+    local_steps: Count | None = None
+    local_epochs: Count | None = None
+    local_batch_size: Count | None = None
+    clients: Annotated[Count, Field(le=10**7)] | None = None
+    dirichlet_alpha: Annotated[Positive, Field(ge=0.01)] = 1.0
+    records_per_client: Count | None = None
+
+    @property
+    def is_one_gradient(self) -> bool:
+        """Whether a client's update is a multiple of the gradient over all its rows."""
+        return not self.local_batch_size and (self.local_steps or self.local_epochs or 1) == 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _points_to_the_server(cls, given: Any) -> Any:
+        for key in _OF_THE_SERVER.keys() & given if isinstance(given, dict) else ():
+            raise ValueError(f"{key!r} belongs to the server; set `training.{_OF_THE_SERVER[key]}`")
+        return given
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.local_steps and self.local_epochs:
+            raise ValueError("give either local_steps or local_epochs, and not both")
+        if not self.clients and (self.records_per_client or self.dirichlet_alpha != 1):
+            raise ValueError("dirichlet_alpha and records_per_client shape a split; add `clients`")
+        return self
+
+
+RuleName = Literal["fixed", "dp_lac", "dp_clac", "quantile", "dynamic", "automatic"]
+NO_RULE = "`threshold` has options, but no rule reads them; name its `rule`"
+_Share = Annotated[Positive, Field(le=1)]
+
+LEAST_LOSS = 1e-3  # that DP-CLAC can tell from zero
+
+
+class Threshold(Settings):
+    """A rule and its options. Each rule reads its own, so the arms of a study can share a block."""
+
+    rule: RuleName | None = None
+    floor: _Share = 0.01
+    ratchet: bool | None = None
+    validation_units: Count | None = None
+    loss_share: Probability = 1 / 3
+    quantile: Probability = 0.5
+    quantile_rate: _Share = 0.2
+    clip_decay: _Share = 0.3
+    noise_decay: Annotated[_Share, Field(ge=0.1)] = 0.8
+
+
+def needs_public_records(remedy: str) -> str:
+    """Why DP-LAC is refused, and what to do."""
+    return (
+        "dp_lac reads a validation loss without noise, so its validation set must be declared "
+        f"public: {remedy}. Without such records use the rule dp_clac, which pays for a noised "
+        "loss from the budget"
+    )
+
+
+def as_block(given: Any) -> Any:
+    """A rule's name alone, spelt out."""
+    return {"rule": given} if isinstance(given, str) else given
+
+
+ThresholdOrName = Annotated[Threshold, BeforeValidator(as_block)]
 
 
 class Muon(Settings):

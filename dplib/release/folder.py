@@ -6,6 +6,9 @@ from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import safetensors
+
 from dplib.errors import InputError
 from dplib.files import json_bytes, replace_folder
 from dplib.params.loading import parse
@@ -16,7 +19,6 @@ from dplib.privacy.statement import (
     exact_sum,
     total_epsilon,
 )
-from dplib.release.finite import not_finite
 from dplib.report.card import claim_line, model_card
 
 WEIGHTS, CONFIG, STATEMENT, CARD = "model.safetensors", "config.json", "statement.json", "README.md"
@@ -191,3 +193,34 @@ def _read(path: Path, newest: int) -> dict[str, Any]:
     if content["format_version"] > newest:
         raise InputError(f"{path} was written by a newer dplib; upgrade dplib")
     return content
+
+
+# For each dtype, the integer of its size, the bits that only NaN and infinity all have, and -inf.
+_BITS = {
+    "F64": ("<u8", 0x7FF << 52, 0xFFF << 52),
+    "F32": ("<u4", 0x7F80_0000, 0xFF80_0000),
+    "C64": ("<u4", 0x7F80_0000, 0xFF80_0000),
+    "BF16": ("<u2", 0x7F80, 0xFF80),
+    "F16": ("<u2", 0x7C00, 0xFC00),
+    "F8_E5M2": ("u1", 0x7C, 0xFC),
+    "F8_E4M3": ("u1", 0x7F, 0),  # which has no infinity
+}
+
+
+def not_finite(weights: bytes) -> list[str]:
+    """The names of the tensors with NaN or infinity, but for masks, which are 0 and -inf."""
+    try:
+        tensors = safetensors.deserialize(weights)
+    except safetensors.SafetensorError:
+        raise InputError("the weights are not a safetensors file; get the release again") from None
+    names = []
+    for name, tensor in tensors:
+        if tensor["dtype"] not in _BITS:
+            continue
+        integer, exponent, masked = _BITS[tensor["dtype"]]
+        bits = np.frombuffer(tensor["data"], integer)
+        if ((bits & exponent) == exponent).any():
+            zeros = (bits << 1) == 0  # of either sign
+            if not (zeros.any() and (zeros | (bits == masked)).all()):
+                names.append(name)
+    return sorted(names)

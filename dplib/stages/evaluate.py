@@ -9,12 +9,11 @@ from typing import Any
 from dplib.evaluation.fairness import Fairness
 from dplib.evaluation.group_gradients import Gauge, add_gradients, add_ratios, sample_groups
 from dplib.evaluation.repeats import spread
-from dplib.files import read_json, write_json
-from dplib.privacy.clipping import keep_freed_memory
+from dplib.files import keep_freed_memory, read_json, write_json
 from dplib.stages.plan import planned
 from dplib.stages.trained import THRESHOLD, WEIGHTS, ExperimentContext, read_run, repeat_folders
 from dplib.stages.unreadable import why_held_back
-from dplib.training.loop import resolve_device
+from dplib.training.devices import resolve_device
 from dplib.workloads.base import Evaluated, Splits, Workload
 from dplib.workspace.paths import out
 

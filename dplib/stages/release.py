@@ -25,8 +25,7 @@ from dplib.privacy.statement import (
     SIMULATED_CLIENT,
     Statement,
 )
-from dplib.release.finite import not_finite
-from dplib.release.folder import altered_files, read_statement, write_release
+from dplib.release.folder import altered_files, not_finite, read_statement, write_release
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import deposit, files_in
 from dplib.stages.plan import planned
@@ -165,7 +164,7 @@ def _publish_metrics(
     if (epsilon := settings.metrics_epsilon) is None:
         return None
     from dplib.privacy.statistics import noisy_means
-    from dplib.training.loop import resolve_device
+    from dplib.training.devices import resolve_device
 
     # This stage runs on the CPU box, also when the training ran on a GPU worker.
     on_cpu = context.experiment.runtime.device == "cpu"

@@ -15,11 +15,10 @@ from ruamel.yaml import YAML
 
 from dplib.errors import InputError
 from dplib.evaluation.adaptive_clipping import threshold_warnings
-from dplib.files import json_bytes, replace_folder, write_json
+from dplib.files import json_bytes, keep_freed_memory, replace_folder, write_json
 from dplib.ledger.charges import MECHANISMS, Charge
 from dplib.ledger.ledger import Ledger
 from dplib.own_code import Code, code_of
-from dplib.privacy.clipping import keep_freed_memory
 from dplib.privacy.stream import SecretStream
 from dplib.report.descriptions import describe_training
 from dplib.stages.decision import Decision, Training
@@ -41,6 +40,7 @@ from dplib.stages.trained import (
 )
 from dplib.stages.unreadable import NOTE, why_held_back
 from dplib.training.checkpoints import Checkpoints
+from dplib.training.diagnostics import History
 from dplib.training.distributed.launch import as_one_command, launch
 from dplib.training.distributed.process_group import (
     ProcessGroup,
@@ -48,10 +48,9 @@ from dplib.training.distributed.process_group import (
     as_tensor,
     torchrun_size,
 )
-from dplib.training.federated.clients import SimulatedClients
-from dplib.training.history import History
-from dplib.training.loop import Trainer
+from dplib.training.federated import SimulatedClients
 from dplib.training.planning import Plan
+from dplib.training.trainer import Trainer
 from dplib.training.weights import to_bytes
 from dplib.workloads.base import Splits, Workload
 from dplib.workspace.accounts import account_of

@@ -16,8 +16,8 @@ import torch
 from dplib.errors import InputError
 from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import LeaseError, Ledger
-from dplib.training.history import History
-from dplib.training.loop import Trainer
+from dplib.training.diagnostics import History
+from dplib.training.trainer import Trainer
 from dplib.training.weights import to_bytes
 
 FORMAT_VERSION = 1

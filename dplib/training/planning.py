@@ -5,9 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from dplib.params.adaptive_clipping import RuleName
-from dplib.params.federated import Federated
-from dplib.params.training import Privacy, Training
+from dplib.params.training import Federated, Privacy, RuleName, Training
 from dplib.privacy.accounting import account, calibrate, noise_for_share, stages
 from dplib.privacy.mechanism import NoisyStatistic, SampledGaussian, SpacedGaussian, Spacing
 from dplib.privacy.statement import Gaussian

@@ -4,12 +4,12 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from dplib.optim.updater import ScheduledOptimizer
+from dplib.optim.scheduled import ScheduledOptimizer
 from dplib.params.training import Runtime, Training
 from dplib.privacy.stream import SecretStream, UnitDraws
-from dplib.training.loop import Trainer
 from dplib.training.objective import Objective
 from dplib.training.planning import plan_training
+from dplib.training.trainer import Trainer
 
 _ROWS_AT_ONCE = 512
 

@@ -12,7 +12,7 @@ from dplib.errors import InputError
 from dplib.files import read_json
 from dplib.ledger.accounts import Account, tightest
 from dplib.ledger.budget import Budget
-from dplib.ledger.schema import RECORD
+from dplib.ledger.store import RECORD
 from dplib.params.datasets import BaseDataset
 from dplib.params.loading import Params
 from dplib.privacy.statement import span_unit

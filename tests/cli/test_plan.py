@@ -10,7 +10,7 @@ import pytest
 from dvc.repo import Repo
 
 from dplib.ledger.budget import BudgetError
-from dplib.training.loop import Trainer
+from dplib.training.trainer import Trainer
 from tests.support import stages
 from tests.support.workloads import WORKLOADS, write_visits
 

@@ -11,10 +11,10 @@ from dplib.evaluation import gradients, membership
 from dplib.evaluation.bootstrap import ClusterBootstrap
 from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.stream import SecretStream
-from dplib.training.loop import Trainer
 from dplib.training.objective import Objective
 from dplib.training.planning import plan_training
-from dplib.training.tensors import TensorRecords
+from dplib.training.records import TensorRecords
+from dplib.training.trainer import Trainer
 
 
 def test_the_interval_is_as_wide_as_the_units_and_not_the_rows_make_it():

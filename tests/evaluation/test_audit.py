@@ -1,7 +1,6 @@
 import pytest
 
-from dplib.evaluation.audit import audit
-from dplib.evaluation.audit_bounds import approximate_dp_bound, gaussian_dp_bound
+from dplib.evaluation.audit import approximate_dp_bound, audit, gaussian_dp_bound
 from dplib.params.training import Privacy
 from dplib.privacy.stream import SecretStream
 

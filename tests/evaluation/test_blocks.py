@@ -12,10 +12,10 @@ from dplib.evaluation.blocks import summarize_blocks
 from dplib.optim.newton_schulz import orthogonalize
 from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.stream import SecretStream
-from dplib.training.loop import Trainer
 from dplib.training.objective import Objective
 from dplib.training.planning import plan_training
-from dplib.training.tensors import TensorRecords
+from dplib.training.records import TensorRecords
+from dplib.training.trainer import Trainer
 from dplib.training.weights import to_bytes
 
 PRIVACY = Privacy(noise_multiplier=2, delta=1e-5)

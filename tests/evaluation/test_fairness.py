@@ -20,7 +20,7 @@ from dplib.evaluation.group_gradients import Gauge, add_gradients, add_ratios, s
 from dplib.evaluation.groups import group_names
 from dplib.files import json_bytes
 from dplib.params.evaluation import ArrayEvaluation, GroupSettings
-from dplib.params.federated import Federated
+from dplib.params.training import Federated
 from dplib.training.objective import Objective
 from dplib.workloads.classification import array_evaluation as arrays
 from dplib.workloads.classification import logistic, parity

@@ -7,10 +7,11 @@ from hashlib import sha256
 import pytest
 
 from dplib.errors import InputError
-from dplib.ledger import schema, server
+from dplib.ledger import server
 from dplib.ledger.budget import Rule
 from dplib.ledger.charges import MECHANISMS
 from dplib.ledger.ledger import Ledger
+from dplib.ledger.store import _FORMAT_4
 from dplib.workspace.ledgers import named_ledger
 from tests.ledger.charges import COST, homes, reserve
 from tests.support.postgres import new_database
@@ -50,7 +51,7 @@ def test_a_database_of_format_4_keeps_its_charges_its_checkpoints_and_its_rule(u
     store, digest = server.LedgerServer(url), sha256(b"state").hexdigest()
     with store._connection(commit=True) as database:
         database.execute(f"{server._OWN_TABLES} UPDATE format SET version = 4")
-        for table in schema._FORMAT_4:
+        for table in _FORMAT_4:
             database.execute(table.format(counter="BIGINT GENERATED ALWAYS AS IDENTITY"))
         database.execute("INSERT INTO marks VALUES ('name:homes', 'a')")
         database.execute("INSERT INTO budgets VALUES (DEFAULT, 'a', '2024', 10, 1e-5, NULL)")

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from dplib.optim import muon
 from dplib.optim.muon import MuonRule, extrapolate
 from dplib.optim.newton_schulz import orthogonalize
-from dplib.optim.updater import ScheduledOptimizer, rate_factor
+from dplib.optim.scheduled import ScheduledOptimizer, rate_factor
 from dplib.params.training import Muon, Training
 
 

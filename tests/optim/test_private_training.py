@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from dplib import fit
-from dplib.optim.updater import ScheduledOptimizer
+from dplib.optim.scheduled import ScheduledOptimizer
 from dplib.params.training import Training
 from dplib.privacy.accounting import GaussianSteps, renyi_divergence
 from dplib.privacy.mechanism import GaussianSum
@@ -22,7 +22,7 @@ ORDERS = [1 + tenths / 10 for tenths in range(1, 60)]
 
 @pytest.fixture(autouse=True)
 def _known_key(monkeypatch):
-    monkeypatch.setattr("dplib.training.loop.SecretStream", lambda: SecretStream(b"test"))
+    monkeypatch.setattr("dplib.training.trainer.SecretStream", lambda: SecretStream(b"test"))
 
 
 def independent_epsilon(accountant, rate, noise_multiplier, steps):

@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from dplib.optim.updater import ScheduledOptimizer, rate_factor
+from dplib.optim.scheduled import ScheduledOptimizer, rate_factor
 from dplib.params.training import Training
 from dplib.training.weights import to_bytes
 

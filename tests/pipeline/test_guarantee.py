@@ -10,14 +10,13 @@ import pytest
 import torch
 from scipy import stats
 
-from dplib.optim.updater import ScheduledOptimizer
+from dplib.optim.scheduled import ScheduledOptimizer
 from dplib.params.training import Runtime
 from dplib.privacy.clipping import ClippedSum, Clipper
 from dplib.privacy.mechanism import GaussianSum
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.stages.plan import planned
 from dplib.stages.trained import ExperimentContext
-from dplib.training import loop
 from dplib.workloads.common.series.bounds import QUANTITIES
 from dplib.workloads.diffusion.paper.scaling import STATISTIC
 from dplib.workloads.synthesis.population import SHARES
@@ -68,7 +67,7 @@ def record(folder, frozen=None):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(GaussianSum, "privatize", listen)
-        patch.setattr(loop, "SecretStream", lambda: SecretStream(b"replay"))
+        patch.setattr("dplib.training.trainer.SecretStream", lambda: SecretStream(b"replay"))
         stages.run(folder, "train", "release")
     return tape
 

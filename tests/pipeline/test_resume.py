@@ -20,7 +20,7 @@ from dplib.stages import train
 from dplib.stages.plan import planned
 from dplib.stages.trained import ExperimentContext
 from dplib.training import checkpoints
-from dplib.training.loop import Trainer
+from dplib.training.trainer import Trainer
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_ledger
 from tests.support import stages

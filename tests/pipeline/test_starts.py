@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from dplib import InputError
 from dplib.params.loading import Params
 from dplib.privacy.statement import PUBLIC_START
-from dplib.training.loop import Trainer
+from dplib.training.trainer import Trainer
 from dplib.workloads.diffusion import workload
 from dplib.workloads.diffusion.paper.scaling import STATISTIC
 from tests.support import stages

@@ -22,15 +22,15 @@ CASE = WORKLOADS["table"]
 FAILING = """
 import os, signal, sys
 from dplib.errors import InputError, plain_errors
-from dplib.training.launch import as_one_command, launch
-from dplib.training.team import torchrun_size
+from dplib.training.distributed.launch import as_one_command, launch
+from dplib.training.distributed.process_group import torchrun_size
 
-with plain_errors(), as_one_command() as team:
+with plain_errors(), as_one_command() as group:
     if not torchrun_size():
         launch(2, sys.argv)
     elif sys.argv[1] == "refusal":
         raise InputError("no good")
-    elif not team.leads:
+    elif not group.is_main:
         os.kill(os.getpid(), signal.SIGKILL)
 """
 

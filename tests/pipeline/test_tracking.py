@@ -14,7 +14,7 @@ from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 import dplib
 from dplib.release.folder import verify
-from dplib.training.history import History
+from dplib.training.diagnostics import History
 from tasks import live, track
 from tasks.tracker import open_tracker, ui_address
 from tests.pipeline.servers import free_ports, until

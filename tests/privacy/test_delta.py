@@ -13,7 +13,7 @@ from dplib.privacy.statement import Gaussian
 from dplib.release.folder import verify
 from dplib.stages.preview import preview
 from dplib.stages.stored import open_stored
-from dplib.training.loop import Trainer
+from dplib.training.trainer import Trainer
 from tests.support import stages
 from tests.support.workloads import WORKLOADS
 

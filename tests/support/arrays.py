@@ -7,8 +7,8 @@ import torch
 from dplib.params.loading import Params, parse
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.registry import workload_of
-from dplib.training.loop import Trainer
 from dplib.training.planning import plan_training
+from dplib.training.trainer import Trainer
 from tests.support.stages import prepare, run
 
 

@@ -11,7 +11,7 @@ import torch
 
 from dplib.stages.plan import planned
 from dplib.training import checkpoints
-from dplib.training.loop import Trainer
+from dplib.training.trainer import Trainer
 
 
 def lay_out(folder, case, params=None, **data):

@@ -3,13 +3,12 @@
 import torch
 from torch import nn
 
-from dplib.params.federated import Federated
-from dplib.params.training import Privacy, Runtime, Training
+from dplib.params.training import Federated, Privacy, Runtime, Training
 from dplib.privacy.stream import SecretStream
-from dplib.training.loop import Trainer
 from dplib.training.objective import Objective
 from dplib.training.planning import plan_training
-from dplib.training.tensors import TensorRecords
+from dplib.training.records import TensorRecords
+from dplib.training.trainer import Trainer
 
 RULES = ["fixed", "dp_lac", "dp_clac", "quantile", "dynamic", "automatic"]
 WIDTH, ROWS = 6, 3

@@ -8,11 +8,10 @@ import pytest
 import torch
 
 import dplib
-from dplib.params.federated import Federated
+from dplib.params.training import Federated
 from dplib.privacy.stream import SecretStream, UnitDraws
-from dplib.training.federated.clients import SimulatedClients
-from dplib.training.federated.local import _minibatches
-from dplib.training.tensors import TensorRecords
+from dplib.training.federated import SimulatedClients, _minibatches
+from dplib.training.records import TensorRecords
 from tests.training.clients import ROWS, rows_of, squared_error, trainer_of, weights_of, zero_model
 
 

@@ -13,12 +13,11 @@ from torch import nn
 import dplib
 from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.stream import SecretStream
-from dplib.release.finite import not_finite
-from dplib.release.folder import verify
-from dplib.training.loop import Trainer
+from dplib.release.folder import not_finite, verify
 from dplib.training.objective import Objective
 from dplib.training.planning import plan_training
-from dplib.training.tensors import TensorRecords
+from dplib.training.records import TensorRecords
+from dplib.training.trainer import Trainer
 from dplib.training.weights import to_bytes, weights_bytes
 from tests.support import stages
 from tests.support.workloads import WORKLOADS

@@ -16,10 +16,11 @@ import dplib
 from dplib.errors import InputError
 from dplib.privacy.stream import SecretStream
 from dplib.stages.plan import planned
-from dplib.training import checkpoints, loop
+from dplib.training import checkpoints
 from dplib.training.distributed import launch
+from dplib.training.distributed.executor import owners_of
 from dplib.training.distributed.process_group import ProcessGroup, Stopped, as_bytes
-from dplib.training.distributed.shards import owners_of
+from dplib.training.trainer import Trainer
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_ledger
 from tasks import train
@@ -57,7 +58,7 @@ def fixed_key(key=KEY):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launch, "_LAST_WORDS", 0)
         if key and not rank():
-            patch.setattr(loop, "SecretStream", lambda: SecretStream(key))
+            patch.setattr("dplib.training.trainer.SecretStream", lambda: SecretStream(key))
         yield patch
 
 
@@ -65,8 +66,8 @@ def train_stage(*folders, stop_at=None):
     with fixed_key() as patch, chdir(folders[rank() % len(folders)]):
         patch.setattr(checkpoints, "_LEAST_INTERVAL", 0)
         patch.setattr(checkpoints, "_MOST_OVERHEAD", 1e9)
-        step = loop.Trainer.step
-        patch.setattr(loop.Trainer, "step", lambda x: 1 / (x.steps_taken != stop_at) and step(x))
+        step = Trainer.step
+        patch.setattr(Trainer, "step", lambda x: 1 / (x.steps_taken != stop_at) and step(x))
         train.main("main")
 
 

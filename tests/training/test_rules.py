@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from dplib.evaluation.adaptive_clipping import clipped_share, threshold_warnings
-from dplib.params.adaptive_clipping import Threshold
+from dplib.params.training import Threshold
 from dplib.training.adaptive_clipping.histogram import BINS, tally
 from dplib.training.adaptive_clipping.rules import DpLac, State
-from dplib.training.cohort import Cohort
+from dplib.training.executor import Cohort
 from tests.training import clients
 from tests.training.clients import RULES, rows_of, squared_error, trainer_of, weights_of
 

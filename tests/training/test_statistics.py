@@ -12,10 +12,10 @@ from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.mechanism import NoisyStatistic
 from dplib.privacy.statement import total_epsilon
 from dplib.privacy.stream import SecretStream
-from dplib.training.loop import Trainer
 from dplib.training.objective import Objective, Statistic
 from dplib.training.planning import plan_training
-from dplib.training.tensors import TensorRecords
+from dplib.training.records import TensorRecords
+from dplib.training.trainer import Trainer
 
 TRAINING, SHARES = Training(steps=40, batch_size=25), {"level": 0.15, "profile": 0.1}
 

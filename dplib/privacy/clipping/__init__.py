@@ -1,14 +1,12 @@
 """Per-unit gradient clipping: exact on any PyTorch model, or refused."""
 
-from dplib.privacy.clipping.allocator import keep_freed_memory
-from dplib.privacy.clipping.blocks import Blocks, hidden_matrices
-from dplib.privacy.clipping.client import Client, Update
+from dplib.files import keep_freed_memory
+from dplib.privacy.clipping.batches import Batch, Ragged, stand_in_like
+from dplib.privacy.clipping.bound.accumulator import ClippedSum, Style
+from dplib.privacy.clipping.bound.blocks import Blocks, hidden_matrices
+from dplib.privacy.clipping.bound.reference import Client, Update
 from dplib.privacy.clipping.clipper import Clipper, clipped_sum
-from dplib.privacy.clipping.example_batch import stand_in_like
-from dplib.privacy.clipping.objective import Batch, LossFn
-from dplib.privacy.clipping.ragged import Ragged
-from dplib.privacy.clipping.styles import Style
-from dplib.privacy.clipping.tally import ClippedSum
+from dplib.privacy.clipping.row_loss import LossFn
 
 __all__ = [
     "Batch",

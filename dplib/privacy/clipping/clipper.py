@@ -12,22 +12,26 @@ import torch
 from torch import Tensor, nn
 
 from dplib.errors import InputError
-from dplib.privacy.clipping.blocks import Blocks
-from dplib.privacy.clipping.checks import Verdict, examine
-from dplib.privacy.clipping.client import Client, Update
-from dplib.privacy.clipping.example_batch import stand_in_like
-from dplib.privacy.clipping.fast import measure_together
-from dplib.privacy.clipping.gradients import Measured
-from dplib.privacy.clipping.loop import as_measured, measure_alone
+from dplib.privacy.clipping.batches import (
+    Batch,
+    Ragged,
+    check_ragged,
+    count_rows,
+    lengths_of,
+    stand_in_like,
+)
+from dplib.privacy.clipping.bound.accumulator import Bound, ClippedSum, Style, Tally
+from dplib.privacy.clipping.bound.blocks import Blocks
+from dplib.privacy.clipping.bound.gradients import Measured
+from dplib.privacy.clipping.bound.reference import Client, Update, as_measured, measure_alone
+from dplib.privacy.clipping.bound.state import forgetting, refuse_leaky_layers, unchanged
+from dplib.privacy.clipping.fast.backward import measure_together
+from dplib.privacy.clipping.fast.routes import Unsupported
 from dplib.privacy.clipping.memo import recall, remember
-from dplib.privacy.clipping.objective import Batch, LossFn, Objective, count_rows
+from dplib.privacy.clipping.microbatches import Microbatch, pack
 from dplib.privacy.clipping.precision import Float32Copies, full_precision, widened
-from dplib.privacy.clipping.ragged import Ragged, check_ragged, lengths_of
-from dplib.privacy.clipping.routes import Unsupported
-from dplib.privacy.clipping.state import forgetting, refuse_leaky_layers, unchanged
-from dplib.privacy.clipping.styles import Bound, Style
-from dplib.privacy.clipping.tally import ClippedSum, Tally
-from dplib.privacy.clipping.units import Microbatch, pack
+from dplib.privacy.clipping.row_loss import LossFn, Objective
+from dplib.privacy.clipping.validation.model import Verdict, examine
 
 logger = logging.getLogger(__name__)
 

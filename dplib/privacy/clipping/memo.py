@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from dplib.privacy.clipping.checks import Verdict
-from dplib.privacy.clipping.objective import Batch, Objective
+from dplib.privacy.clipping.batches import Batch
+from dplib.privacy.clipping.row_loss import Objective
+from dplib.privacy.clipping.validation.model import Verdict
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from dplib.params.adaptive_clipping import LEAST_LOSS, RuleName, Threshold
+from dplib.params.training import LEAST_LOSS, RuleName, Threshold
 
 _RANGE = (2.0**-40, 2.0**40)  # a random walk must not reach zero or infinity
 

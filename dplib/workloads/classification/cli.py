@@ -82,7 +82,7 @@ def _read(
 def _of_arrays(workload: Any, release: Path, records: "pl.DataFrame") -> "Tensor":
     import torch
 
-    from dplib.training.loop import resolve_device
+    from dplib.training.devices import resolve_device
 
     model = workload.reopen(release).to(resolve_device("auto"))
     pieces = records.iter_slices(_ROWS_AT_ONCE)
@@ -90,7 +90,7 @@ def _of_arrays(workload: Any, release: Path, records: "pl.DataFrame") -> "Tensor
 
 
 def _of_texts(workload: Any, release: Path, records: "pl.DataFrame") -> "Tensor":
-    from dplib.training.loop import resolve_device
+    from dplib.training.devices import resolve_device
     from dplib.workloads.classification.text.template import texts_of
 
     classifier = workload.reopen(release).module.to(resolve_device("auto"))

@@ -94,10 +94,10 @@ def _open(
     from dplib.data.series.ingest import read_with_zones
     from dplib.data.series.panel import Panel
     from dplib.data.series.schema import validate_series
+    from dplib.files import keep_freed_memory
     from dplib.params.loading import parse
-    from dplib.privacy.clipping import keep_freed_memory
     from dplib.release.loading import open_release
-    from dplib.training.loop import resolve_device
+    from dplib.training.devices import resolve_device
     from dplib.workloads.diffusion.config import SAMPLING_STEPS
     from dplib.workloads.diffusion.own_model import check_release_code
     from dplib.workloads.diffusion.workload import SeriesWorkload

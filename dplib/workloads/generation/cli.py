@@ -35,7 +35,7 @@ def generate(
     from dplib.data.io.export import write_table
     from dplib.data.text.reader import read_inputs
     from dplib.params.loading import parse
-    from dplib.training.loop import resolve_device
+    from dplib.training.devices import resolve_device
     from dplib.workloads.common.text.tokens import encode_prompts, inputs_of
     from dplib.workloads.generation.workload import GenerationWorkload
 

@@ -32,9 +32,9 @@ def synthesize(
     from rich.progress import track
 
     from dplib.data.io.export import write_table
+    from dplib.files import keep_freed_memory
     from dplib.params.loading import parse
-    from dplib.privacy.clipping import keep_freed_memory
-    from dplib.training.loop import resolve_device
+    from dplib.training.devices import resolve_device
     from dplib.workloads.synthesis.sampling import CROWD, households
     from dplib.workloads.synthesis.workload import SynthesisWorkload
 

@@ -14,7 +14,7 @@ from dplib.ledger.accounts import Account, accounts_with, check_not_moved
 from dplib.ledger.budget import Budget, BudgetError, Cost, ThresholdError
 from dplib.ledger.charges import ID_RULES
 from dplib.ledger.ledger import Ledger
-from dplib.ledger.schema import RECORD
+from dplib.ledger.store import RECORD
 from dplib.params.datasets import BaseDataset
 from dplib.params.datasets import Budget as DeclaredBudget
 from dplib.params.fields import fold

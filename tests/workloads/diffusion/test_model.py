@@ -11,8 +11,8 @@ from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.data.simulated.homes import simulate_load
 from dplib.errors import InputError
 from dplib.privacy.stream import SecretStream, UnitDraws
-from dplib.training.loop import Trainer
 from dplib.training.planning import plan_training
+from dplib.training.trainer import Trainer
 from dplib.workloads.diffusion import completion
 from dplib.workloads.diffusion.config import SeriesExperiment
 from dplib.workloads.diffusion.evaluation import Evaluator, check_scorable, headline

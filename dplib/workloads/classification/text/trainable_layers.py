@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from dplib.privacy.clipping import Batch
-from dplib.privacy.clipping.rehearsal import perturbed
+from dplib.privacy.clipping.validation.dry_run import perturbed
 from dplib.workloads.classification.text.attention import OneQuery
 from dplib.workloads.classification.text.backbone import (
     Backbone,

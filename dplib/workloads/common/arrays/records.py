@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dplib.privacy.clipping import Batch
 from dplib.privacy.stream import UnitDraws
-from dplib.training.units import UnitRows
+from dplib.training.records import UnitRows
 from dplib.workloads.classification.scores import labels_of
 from dplib.workloads.common.arrays.classifier import Classifier
 from dplib.workloads.common.arrays.features import Features, encode

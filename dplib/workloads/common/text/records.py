@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dplib.privacy.clipping import Batch
 from dplib.privacy.stream import UnitDraws
-from dplib.training.units import UnitRows
+from dplib.training.records import UnitRows
 
 if TYPE_CHECKING:
     import polars as pl

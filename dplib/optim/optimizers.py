@@ -1,0 +1,142 @@
+"""What an optimiser is, and those that treat each coordinate alone: SGD, Adam and AdamBC."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from dplib.privacy.clipping.row_loss import working_dtype
+
+Weights = Mapping[str, nn.Parameter]
+
+SECOND_BETA = 0.999
+_ADAM_EPSILON = 1e-8
+
+
+class Rule(Protocol):
+    """An optimiser of some of a model's weights."""
+
+    weights: Weights
+
+    def step(self, gradients: Mapping[str, Tensor], rate: float, noise_std: float) -> None:
+        """Move the weights. Each entry of `gradients` has noise of deviation `noise_std`."""
+
+    def state(self) -> dict[str, Tensor]:
+        """All that it remembers, as one flat table of tensors."""
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        """The inverse of `state`."""
+
+
+class _TorchRule:
+    """One of torch's updates, which take no notice of the noise.
+
+    They are called as functions, since torch's optimiser classes take seconds to import a compiler.
+    """
+
+    def __init__(self, weights: Weights, beta: float, *moments: str) -> None:
+        self.weights, self.beta = weights, beta
+        self.moments = {name: [*map(torch.zeros_like, weights.values())] for name in moments}
+
+    def _ordered(self, gradients: Mapping[str, Tensor]) -> list[Tensor]:
+        return [gradients[name].to(weight.dtype) for name, weight in self.weights.items()]
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{index}/{name}": moment
+            for name, moments in self.moments.items()
+            for index, moment in enumerate(moments)
+        }
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        if state:  # an earlier dplib stored none before the first step
+            for name, tensor in self.state().items():
+                tensor.copy_(state[name])
+
+
+class SGD(_TorchRule):
+    """m <- beta * m + g, and W <- W - rate * m."""
+
+    def __init__(self, weights: Weights, beta: float) -> None:
+        super().__init__(weights, beta, *(["momentum_buffer"] if beta else []))
+
+    def step(self, gradients: Mapping[str, Tensor], rate: float, noise_std: float) -> None:
+        sgd(
+            [*self.weights.values()],
+            self._ordered(gradients),
+            [*self.moments.get("momentum_buffer", [])],
+            lr=rate,
+            momentum=self.beta,
+            dampening=0,
+            weight_decay=0,
+            nesterov=False,
+            maximize=False,
+        )
+
+
+class Adam(_TorchRule):
+    """W <- W - rate * m / sqrt(v), with both averages debiased."""
+
+    def __init__(self, weights: Weights, beta: float) -> None:
+        super().__init__(weights, beta, "exp_avg", "exp_avg_sq")
+        self.moments["step"] = [torch.tensor(0.0) for _ in weights]
+
+    def step(self, gradients: Mapping[str, Tensor], rate: float, noise_std: float) -> None:
+        adam(
+            [*self.weights.values()],
+            self._ordered(gradients),
+            exp_avgs=self.moments["exp_avg"],
+            exp_avg_sqs=self.moments["exp_avg_sq"],
+            max_exp_avg_sqs=[],
+            state_steps=self.moments["step"],
+            lr=rate,
+            beta1=self.beta,
+            beta2=SECOND_BETA,
+            eps=_ADAM_EPSILON,
+            weight_decay=0,
+            amsgrad=False,
+            maximize=False,
+        )
+
+
+class AdamBC:
+    """W <- W - rate * m / sqrt(max(v - Phi, floor * Phi)), where Phi is the noise's share of v.
+
+    From Tang, Shpilevskiy and Lecuyer, "DP-AdamBC". Phi is averaged as v is, so the noise may vary
+    from step to step. Without noise this is Adam.
+    """
+
+    def __init__(self, weights: Weights, beta: float, floor: float) -> None:
+        self.weights, self.beta, self.floor = weights, beta, floor
+        self.m = {name: torch.zeros_like(w, dtype=working_dtype(w)) for name, w in weights.items()}
+        self.v = {name: torch.zeros_like(m) for name, m in self.m.items()}
+        self.phi, self.steps = torch.zeros((), dtype=torch.float64), torch.tensor(0)
+
+    def step(self, gradients: Mapping[str, Tensor], rate: float, noise_std: float) -> None:
+        self.steps += 1
+        self.phi.mul_(SECOND_BETA).add_((1 - SECOND_BETA) * noise_std**2)
+        m_share, v_share = (1 - beta ** int(self.steps) for beta in (self.beta, SECOND_BETA))
+        phi = float(self.phi) / v_share
+        for name, weight in self.weights.items():
+            m = self.m[name].lerp_(gradients[name], 1 - self.beta)
+            v = self.v[name].lerp_(gradients[name].square(), 1 - SECOND_BETA)
+            scale = (v / v_share).sub_(phi).clamp_(min=self.floor * phi).sqrt_()
+            weight.addcdiv_(m, scale if phi else scale.add_(_ADAM_EPSILON), value=-rate / m_share)
+
+    def state(self) -> dict[str, Tensor]:
+        state = {f"m/{name}": m for name, m in self.m.items()}
+        state |= {f"v/{name}": v for name, v in self.v.items()}
+        return state | {"phi": self.phi, "steps": self.steps}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name])
+
+
+def section(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """The entries of a flat state whose names begin with `prefix/`, without that beginning."""
+    parts = ((name.partition("/"), tensor) for name, tensor in state.items())
+    return {rest: tensor for (first, _, rest), tensor in parts if first == prefix}

@@ -1,0 +1,80 @@
+"""An optimiser with its learning-rate schedule and its moving average of the weights."""
+
+import torch
+from torch import Tensor, nn
+
+from dplib.optim.muon import MuonRule
+from dplib.optim.optimizers import SGD, Adam, AdamBC, Rule, Weights, section
+from dplib.params.training import Training
+
+_WARM_UP = 0.05  # the share of the steps over which the rate climbs
+
+
+def rate_factor(step: int, steps: int, schedule: str = "trapezoid") -> float:
+    """A linear warm-up, a plateau, then a linear decay over the second half; or fewer of these."""
+    rising = 1.0 if schedule == "constant" else (step + 1) / max(_WARM_UP * steps, 1)
+    falling = 2 * (steps - step) / steps if schedule == "trapezoid" else 1.0
+    return min(rising, 1.0, falling)
+
+
+class ScheduledOptimizer:
+    """Moves a model's trainable weights along gradients that are already noised."""
+
+    def __init__(self, model: nn.Module, training: Training) -> None:
+        self.training = training
+        self.weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
+        self.rules: dict[str, tuple[Rule, float]] = {}  # each with its peak learning rate
+        self.muon: MuonRule | None = None
+        rest, rate = self.weights, training.learning_rate
+        if training.uses_muon:
+            self.muon = MuonRule(model, training.muon, corrected=training.optimizer == "muon_bc")
+            self.rules["matrices"] = self.muon, rate
+            rest = {name: w for name, w in rest.items() if name not in self.muon.weights}
+            rate = training.muon.adam_learning_rate or rate
+        if rest:
+            self.rules["coordinates"] = _coordinate_rule(rest, training), rate
+        averaged = self.weights if training.ema else {}
+        self.averages = {name: weight.detach().clone() for name, weight in averaged.items()}
+
+    @torch.no_grad()
+    def step(self, step: int, gradients: dict[str, Tensor], noise_std: float = 0.0) -> None:
+        """Take the step numbered `step`, from 0. `noise_std` is that of each gradient entry."""
+        for rule, peak_rate in self.rules.values():
+            rate = peak_rate * rate_factor(step, self.training.steps, self.training.schedule)
+            if decay := self.training.weight_decay:
+                for weight in rule.weights.values():
+                    weight.mul_(1 - rate * decay)
+            rule.step(gradients, rate, noise_std)
+        # Debiased as in Adam, so that a short run does not keep a share of the initial weights.
+        ema = self.training.ema
+        for name, average in self.averages.items():
+            average.lerp_(self.weights[name], (1 - ema) / (1 - ema ** (step + 1)))
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """Leave the averaged weights in the model."""
+        for name, average in self.averages.items():
+            self.weights[name].copy_(average)
+
+    def state(self) -> dict[str, Tensor]:
+        """The weights, their averages and the optimiser's moments, as one flat table of tensors."""
+        state = {f"weight/{name}": weight.detach() for name, weight in self.weights.items()}
+        state |= {f"average/{name}": average for name, average in self.averages.items()}
+        for prefix, (rule, _) in self.rules.items():
+            state |= {f"{prefix}/{name}": tensor for name, tensor in rule.state().items()}
+        return state
+
+    @torch.no_grad()
+    def restore(self, state: dict[str, Tensor]) -> None:
+        """The inverse of `state`."""
+        for prefix, tensors in (("weight", self.weights), ("average", self.averages)):
+            for name, tensor in tensors.items():
+                tensor.copy_(state[f"{prefix}/{name}"])
+        for prefix, (rule, _) in self.rules.items():
+            rule.restore(section(state, prefix))
+
+
+def _coordinate_rule(weights: Weights, training: Training) -> Rule:
+    if training.optimizer == "adam_bc":
+        return AdamBC(weights, training.momentum, training.variance_floor)
+    return (SGD if training.optimizer == "sgd" else Adam)(weights, training.momentum)

@@ -1,0 +1,104 @@
+"""Tensors that are right-padded along dimension 1, and cut to their longest row."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from dplib.errors import InputError
+
+Ragged = Mapping[str, str]  # a padded key of the batch, and the key that has each row's length
+
+_LEAST_WIDTH = 2  # a dimension of 1 broadcasts, so routes treat it apart
+
+
+def check_ragged(batch: Mapping[str, Tensor], ragged: Ragged) -> None:
+    """Refuse keys that are missing or of the wrong form. No value is read."""
+    for key, length in ragged.items():
+        for name in (key, length):
+            if name not in batch:
+                raise InputError(f"ragged names {name!r}, but the keys are {', '.join(batch)}.")
+        if batch[key].dim() < 2:
+            raise InputError(f"ragged names {key!r}, which has no second dimension to cut.")
+        lengths = batch[length]
+        if lengths.dim() != 1 or lengths.is_floating_point() or lengths.dtype == torch.bool:
+            raise InputError(f"batch[{length!r}] must hold one integer length for each row.")
+
+
+def cut(batch: Mapping[str, Tensor], ragged: Ragged, rows: Tensor) -> dict[str, Tensor]:
+    """A view of the whole batch, without the positions that are padding in all of `rows`."""
+    narrow = dict(batch)
+    for key, length in ragged.items():
+        longest = int(batch[length][rows.to(batch[length].device)].max())
+        narrow[key] = batch[key][:, : max(longest, _LEAST_WIDTH)]
+    return narrow
+
+
+def lengths_of(batch: Mapping[str, Tensor], ragged: Ragged) -> Tensor | None:
+    """(rows, lengths), with one column for keys that share a length."""
+    columns = [batch[length].cpu().long() for length in dict.fromkeys(ragged.values())]
+    return torch.stack(columns, 1) if columns else None
+
+
+def is_padding(values: Tensor, lengths: Tensor) -> Tensor:
+    """(rows, width), true past each row's length."""
+    return torch.arange(values.shape[1], device=values.device) >= lengths.to(values.device)[:, None]
+
+
+Batch = dict[str, Tensor]
+
+
+def count_rows(batch: Batch) -> int:
+    """The leading dimension that every tensor of the batch shares."""
+    if not batch:
+        raise InputError(
+            "The batch has no tensors; pass a dict of tensors with one row per record."
+        )
+    for key, values in batch.items():
+        if not isinstance(values, Tensor) or values.dim() == 0:
+            raise InputError(f"batch[{key!r}] must be a tensor with one row per record.")
+    first, *others = batch
+    for key in others:
+        if len(batch[key]) != len(batch[first]):
+            raise InputError(
+                f"batch[{key!r}] and batch[{first!r}] differ in length; "
+                "give every tensor one row per record."
+            )
+    return len(batch[first])
+
+
+ROWS = 3
+
+
+def stand_in_like(batch: Batch, ragged: Ragged | None = None) -> Batch:
+    """Rows with the batch's keys, trailing shapes and dtypes. Its values and length are not used.
+
+    Floats lie in (0, 1) and integers are 0 or 1, which suits most inputs: token ids, class labels,
+    masks, probabilities and counts. `ragged` keys get three lengths, and zeros past them.
+    """
+    count_rows(batch)
+    ragged = ragged or {}
+    check_ragged(batch, ragged)
+    generator = torch.Generator().manual_seed(0)
+    made_up = {
+        key: _made_up((ROWS, *values.shape[1:]), values.dtype, generator)
+        for key, values in batch.items()
+    }
+    for key, length in ragged.items():
+        width = min(batch[each].shape[1] for each in ragged if ragged[each] == length)
+        # A loss may read past a row's end only where the row is very short.
+        lengths = [width, 2 if width > 3 else 1, max(width - 1, 1)]
+        made_up[length] = torch.tensor(lengths, dtype=batch[length].dtype)
+        made_up[key][is_padding(made_up[key], made_up[length])] = 0
+    return made_up
+
+
+def _made_up(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    uniform = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+    if dtype.is_floating_point or dtype.is_complex:
+        return (0.05 + 0.9 * uniform).to(dtype)
+    bits = (uniform < 0.5).reshape(ROWS, -1)
+    bits[0] = True  # as a mask, one row has no padding
+    bits[:, :2] = True  # every row keeps something, also after a shift by one
+    bits[1, -1:] = False  # and one row is padded
+    return bits.reshape(shape).to(dtype)

@@ -1,0 +1,136 @@
+"""The slow path and the reference: ordinary autograd on one unit at a time."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from dplib.errors import InputError
+from dplib.privacy.clipping.batches import Batch
+from dplib.privacy.clipping.bound.gradients import Instantiated, Measured
+from dplib.privacy.clipping.bound.state import forgetting
+from dplib.privacy.clipping.microbatches import Microbatch
+from dplib.privacy.clipping.row_loss import Objective, working_dtype
+
+
+def measure_alone(
+    objective: Objective, batch: Batch, unit: Microbatch, microbatch_size: int | None = None
+) -> Measured:
+    """One unit's gradient. The model sees no other unit's rows."""
+    return as_measured(unit.units, *mean_gradient(objective, batch, unit.rows, microbatch_size))
+
+
+def as_measured(unit: Tensor, loss: Tensor, tensors: dict[str, Tensor]) -> Measured:
+    """One unit's loss and tensors, ready to be clipped."""
+    return Measured(unit, loss[None], {name: Instantiated(x[None]) for name, x in tensors.items()})
+
+
+def mean_gradient(
+    objective: Objective, batch: Batch, rows: Tensor, microbatch_size: int | None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The mean loss of `rows` and its gradient, `microbatch_size` rows at a time."""
+    shares: list[Tensor] = []
+    sums: dict[str, Tensor] = {}
+    for piece in rows.split(microbatch_size or len(rows)):
+        share = objective.losses(objective.take(batch, piece)).sum() / len(rows)
+        if not objective.keeps_rows:  # the model did not run on the stand-in, so is unchecked
+            python_backward(share)
+        shares.append(share.detach())
+        for name, gradient in differentiate(objective, share).items():
+            # Not in place: autograd may give two parameters the same tensor.
+            sums[name] = sums[name] + gradient if name in sums else gradient
+    return torch.stack(shares).sum(), sums
+
+
+def differentiate(objective: Objective, loss: Tensor) -> dict[str, Tensor]:
+    """The gradient of each parameter that the loss uses. No `.grad` is touched."""
+    if not loss.requires_grad:
+        return {}
+    gradients = torch.autograd.grad(loss, list(objective.parameters.values()), allow_unused=True)
+    return {
+        name: objective.unfrozen(name, gradient.to_dense().to(working_dtype(gradient)))
+        for name, gradient in zip(objective.parameters, gradients, strict=True)
+        if gradient is not None
+    }
+
+
+def python_backward(losses: Tensor) -> str | None:
+    """The name of a step of the backward pass that is written in Python, if there is one.
+
+    Reentrant checkpoints are refused: they hide parameters from `autograd.grad`, which would
+    report zeros.
+    """
+    name, seen, waiting = None, set(), [losses.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        if node.name() == "CheckpointFunctionBackward":
+            raise InputError("The model uses reentrant checkpointing; pass use_reentrant=False.")
+        if isinstance(node, BackwardCFunction):
+            name = node.name()
+        seen.add(node)
+        waiting += [earlier for earlier, _ in node.next_functions]
+    return name
+
+
+class Update(NamedTuple):
+    """A loss, and a tensor for each parameter that it used: a gradient, or a whole descent."""
+
+    loss: Tensor
+    tensors: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Client:
+    """A view of one unit's rows. The weights are the server's again after every call.
+
+    A loss that cannot be computed at moved weights is NaN.
+    """
+
+    objective: Objective
+    batch: Batch
+    rows: Tensor  # positions in the batch
+    unit: int  # as the batch's `units` has it
+    microbatch_size: int | None  # the most rows that the model sees at a time
+
+    def gradient(self, descent: Mapping[str, Tensor], among: Tensor | None = None) -> Update:
+        """Of the mean loss at W - descent, over the client's rows or those numbered `among`."""
+        rows = self.rows if among is None else self.rows[among]
+        with self._moved(descent):
+            return Update(*mean_gradient(self.objective, self.batch, rows, self.microbatch_size))
+        return Update(torch.tensor(math.nan, device=self.objective.device), {})
+
+    def loss(self, descent: Mapping[str, Tensor]) -> float:
+        """The mean loss at W - descent."""
+        objective, pieces = self.objective, self.rows.split(self.microbatch_size or len(self.rows))
+        with self._moved(descent):  # with gradients, since a loss may take some of its own
+            losses = (objective.losses(objective.take(self.batch, each)) for each in pieces)
+            return sum(float(each.detach().sum()) for each in losses) / len(self.rows)
+        return math.nan
+
+    @contextmanager
+    def _moved(self, descent: Mapping[str, Tensor]) -> Iterator[None]:
+        """The server's tensors are set aside and never written to, so no rounding stays.
+
+        A unit's own descent is not clipped, and may take the weights to where the loss raises an
+        error. That ends the block alone: a training that stopped there would reveal the unit.
+        """
+        parameters = self.objective.parameters
+        received = {name: parameters[name].data for name in descent}
+        try:
+            for name, weight in received.items():
+                parameters[name].data = (weight - descent[name]).to(weight.dtype)
+            with forgetting(self.objective.model):
+                yield
+        except (ValueError, RuntimeError, ArithmeticError, IndexError) as error:
+            if not descent or isinstance(error, InputError | torch.OutOfMemoryError):
+                raise
+        finally:
+            for name, weight in received.items():
+                parameters[name].data = weight

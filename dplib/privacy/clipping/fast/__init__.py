@@ -1,0 +1,1 @@
+"""The fast path: every unit's gradient norm from one pass. It must match the reference path."""

@@ -1,0 +1,159 @@
+"""Each unit's gradient of the operands of the torch functions that the fast path knows.
+
+Rules are for functions rather than classes, so they cover any module that calls them: subclasses,
+Hugging Face's Conv1D and RMSNorms, LoRA adapters and bare parameters.
+
+A rule gets the call's arguments, the operand's name, the gradient of the output and the number of
+units. The rows' argument and the gradient hold just those units, in equal shares of their first
+dimension.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dplib.privacy.clipping.fast.convolution import Convolution
+from dplib.privacy.clipping.fast.factors import Factors, Piece
+
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rule:
+    signature: tuple[str, ...]  # names of the positional arguments
+    operands: frozenset[str]  # the arguments that `piece` can differentiate
+    piece: Callable[[Arguments, str, Tensor, int], Piece]
+    elementwise: bool = False
+    reads_data: bool = True
+
+    def bind(self, args: Sequence[Any], kwargs: Arguments) -> Arguments:
+        return dict(zip(self.signature, args, strict=False)) | kwargs
+
+    def takes(self, shapes: dict[str, torch.Size], data: tuple[str, ...], rank: int) -> bool:
+        """Whether the rows, in the arguments named by `data`, lead an output of this rank."""
+        if self.elementwise:
+            return all(len(shapes[key]) == rank for key in data)
+        if self.piece in (_linear, _matmul) and (len(shapes["weight"]) != 2 or rank < 2):
+            return False
+        return data == ("input",)
+
+
+def _positions(values: Tensor, units: int, trailing: int = 1) -> Tensor:
+    """(units, positions, *the last `trailing` dimensions)."""
+    return values.reshape(units, -1, *values.shape[values.dim() - trailing :])
+
+
+def _sum_to(values: Tensor, operand: Tensor, units: int) -> Tensor:
+    """Undo the broadcast of an operand, within each unit."""
+    values = values.unflatten(0, (units, -1))
+    ones = [1] * (values.dim() - 1 - operand.dim())
+    return values.sum_to_size(units, *ones, *operand.shape)
+
+
+def _linear(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
+    if operand == "bias":
+        return _sum_to(grad, call["bias"], units)
+    height, _ = call["weight"].shape
+    return Factors(_positions(grad, units), _positions(call["input"], units), height)
+
+
+def _matmul(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
+    """input @ weight + bias: the weight is stored the other way round."""
+    if operand == "bias":
+        return _sum_to(grad, call["bias"], units)
+    height, _ = call["weight"].shape
+    return Factors(_positions(call["input"], units), _positions(grad, units), height)
+
+
+def _embedding(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
+    ids, grad = call["input"].reshape(units, -1).long(), _positions(grad, units)
+    height = len(call["weight"])
+    if call.get("padding_idx") is not None:
+        grad = grad.masked_fill((ids == call["padding_idx"] % height)[:, :, None], 0)
+    return Factors(ids, grad, height)
+
+
+def _layer_norm(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
+    if operand == "weight":
+        grad = F.layer_norm(call["input"], call["normalized_shape"], eps=call["eps"]).mul_(grad)
+    return _sum_to(grad, call[operand], units)
+
+
+def _rms_norm(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
+    normalized = F.rms_norm(call["input"], call["normalized_shape"], eps=call["eps"])
+    return _sum_to(normalized.mul_(grad), call["weight"], units)
+
+
+def _group_norm(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
+    if operand == "weight":
+        grad = F.group_norm(call["input"], call["num_groups"], eps=call["eps"]).mul_(grad)
+    return _channel_sums(grad, units)
+
+
+def _batch_norm(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
+    """With fixed statistics only."""
+    if operand == "weight":
+        statistics = call["running_mean"], call["running_var"]
+        grad = F.batch_norm(call["input"], *statistics, eps=call["eps"]).mul_(grad)
+    return _channel_sums(grad, units)
+
+
+def _channel_sums(values: Tensor, units: int) -> Tensor:
+    rows, channels = values.shape[:2]
+    return values.reshape(units, rows // units, channels, -1).sum((1, 3))
+
+
+def _convolution(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
+    if operand == "bias":
+        return _channel_sums(grad, units)
+    return Convolution(call).kernel_gradients(grad, units)
+
+
+def _shift(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
+    return _sum_to(grad, call[operand], units)
+
+
+def _scale(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
+    other = call["other" if operand == "input" else "input"]
+    return _sum_to(grad * other, call[operand], units)
+
+
+_AFFINE = frozenset({"weight", "bias"})
+_WEIGHT = frozenset({"weight"})
+_PAIR = ("input", "other")
+_CONVOLUTION = Rule(
+    ("input", "weight", "bias", "stride", "padding", "dilation", "groups"), _AFFINE, _convolution
+)
+_ADDMM = Rule(("bias", "input", "weight"), _AFFINE, _matmul)
+_MATMUL = Rule(("input", "weight"), _WEIGHT, _matmul)
+_ADD = Rule(_PAIR, frozenset(_PAIR), _shift, elementwise=True, reads_data=False)
+_MUL = Rule(_PAIR, frozenset(_PAIR), _scale, elementwise=True)
+
+RULES: dict[Callable[..., Any], Rule] = {
+    F.linear: Rule(("input", "weight", "bias"), _AFFINE, _linear),
+    F.embedding: Rule(("input", "weight"), _WEIGHT, _embedding),
+    F.layer_norm: Rule(("input", "normalized_shape"), _AFFINE, _layer_norm),
+    F.rms_norm: Rule(("input", "normalized_shape"), _WEIGHT, _rms_norm),
+    F.group_norm: Rule(("input", "num_groups"), _AFFINE, _group_norm),
+    F.batch_norm: Rule(("input", "running_mean", "running_var"), _AFFINE, _batch_norm),
+    Tensor.expand: Rule(
+        ("input",), frozenset({"input"}), _shift, elementwise=True, reads_data=False
+    ),
+    **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), _CONVOLUTION),
+    **dict.fromkeys((torch.addmm, Tensor.addmm), _ADDMM),
+    **dict.fromkeys((torch.matmul, Tensor.matmul), _MATMUL),
+    **dict.fromkeys((torch.add, Tensor.add), _ADD),
+    **dict.fromkeys((torch.mul, Tensor.mul), _MUL),
+}
+
+
+def rule_for(function: Callable[..., Any], kwargs: Arguments) -> Rule | None:
+    """The function's rule, unless the call has an option that the rules leave out."""
+    by_batch = kwargs.get("scale_grad_by_freq") or kwargs.get("training")
+    if by_batch or {"alpha", "beta", "out"} & kwargs.keys():
+        return None
+    return RULES.get(function)

@@ -1,0 +1,188 @@
+"""From two recordings with different numbers of rows, the plan of a fast pass.
+
+A tensor whose size follows the number of rows belongs to them. Any other is shared, and must not
+depend on the rows. A tap goes wherever a shared tensor that needs a gradient meets the rows.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from dplib.privacy.clipping.batches import Batch
+from dplib.privacy.clipping.fast.layers import RULES
+from dplib.privacy.clipping.fast.recording import READS, Call, Recording, Signature, name_of
+
+# An operand computed from parameters costs a full gradient of each for every unit.
+_LARGEST_PULL_BACK = 2**22
+# Yes-or-no questions about all rows, such as "is any of them padded?", each with its unanimous
+# answer: the one that every row would then give alone. `sum() == numel()` is a way to spell `all`.
+_POLLS = {
+    **dict.fromkeys(("any", "_is_any_true", "__contains__"), False),
+    **dict.fromkeys(("all", "_is_all_true", "allclose", "equal", "eq", "__eq__"), True),
+}
+
+
+class Unsupported(Exception):
+    """The fast path cannot vouch for this pass; the message says why."""
+
+
+class Step(NamedTuple):
+    signature: Signature
+    operands: tuple[str, ...] = ()  # the shared arguments to take each unit's gradient of
+    data: tuple[str, ...] = ()  # the arguments that belong to the rows
+
+
+END = Step(Signature(lambda: None, None))  # closes every route, and matches no call
+
+
+@dataclass(frozen=True)
+class Route:
+    """One way through the model's branches."""
+
+    steps: tuple[Step, ...]
+    layout: dict[str, tuple[torch.dtype, tuple[bool, ...]]]
+    polls: tuple[bool, ...]  # for each branch on the rows, whether they were unanimous
+
+    def fits(self, batch: Batch) -> bool:
+        return self.layout == layout_of(batch)
+
+
+def layout_of(batch: Batch) -> dict[str, tuple[torch.dtype, tuple[bool, ...]]]:
+    """Lengths may differ from the stand-in's, except 1: it broadcasts, and hides transposes."""
+    return {key: (x.dtype, tuple(size == 1 for size in x.shape[1:])) for key, x in batch.items()}
+
+
+def plan(few: Recording, more: Recording, example_batch: Batch) -> Route:
+    """The route that both recordings took. Raises `Unsupported` if the fast path cannot take it."""
+    if few.calls != more.calls:
+        raise Unsupported("the model's operations change with the number of rows")
+    flow = _Flow(few, more)
+    seen = {*few.batch, *(n for call in few.calls for n in call.outputs)}
+    if any(n not in seen and not flow.is_shared(n) for n in range(len(few.values))):
+        raise Unsupported("rows pass through code that cannot be followed, such as TorchScript")
+    steps = (*map(flow.step, few.calls), END)
+    if few.losses in flow.mixed:
+        raise Unsupported(flow.mixed[few.losses])
+    return Route(steps, layout_of(example_batch), tuple(flow.polls))
+
+
+def is_unanimous(lone_row: Recording) -> bool:
+    """Whether a row gives the unanimous answer wherever the model branches on it."""
+    flow = _Flow(lone_row, lone_row)
+    for call in lone_row.calls:
+        flow.follow_polls(call)
+    return all(flow.polls)
+
+
+class _Flow:
+    """Follows what depends on what, call by call."""
+
+    def __init__(self, few: Recording, more: Recording) -> None:
+        self._few, self._more, self._values = few, more, few.values
+        self._private = set(few.batch)
+        self._unanimous_answers: dict[int, bool] = {}
+        self.polls: list[bool] = []
+        self.mixed: dict[int, str] = {}  # what several rows may have gone into, and why
+        # The largest parameter behind each shared value that needs a gradient.
+        self._source = {n: value for n, value in enumerate(few.values) if value.parameter}
+
+    def step(self, call: Call) -> Step:
+        self._refuse_what_cannot_be_followed(call)
+        self.follow_polls(call)
+        self._follow_mixing(call)
+        outputs = [n for n in call.outputs if self._values[n].needs_gradient]
+        shared = [n for n in call.inputs if n in self._source]
+        if not (outputs and shared):
+            return Step(call.signature)
+        if all(self.is_shared(n) for n in outputs):
+            largest = max((self._source[n] for n in shared), key=lambda v: v.shape.numel())
+            self._source |= dict.fromkeys(outputs, largest)
+            return Step(call.signature)
+        return self._tap(call, shared)
+
+    def _refuse_what_cannot_be_followed(self, call: Call) -> None:
+        name = name_of(call.signature.function)
+        if name == "register_hook":
+            raise Unsupported("a hook on a gradient could mix the rows")
+        if not self._private.isdisjoint(call.sizers):
+            raise Unsupported(f"the shape that {name} gives depends on the values of the batch")
+        if name in READS and any(n in self.mixed and n not in self._private for n in call.inputs):
+            raise Unsupported("the model reads a random draw into Python, for all rows at once")
+
+    def follow_polls(self, call: Call) -> None:
+        if self._private.isdisjoint(call.inputs):
+            return
+        self._private.update(call.outputs)
+        name, answer = name_of(call.signature.function), call.signature.answer
+        if name in ("eq", "__eq__"):
+            is_poll = not any(self._values[n].floating for n in call.inputs)
+        else:
+            is_poll = name in _POLLS and self.mixed.keys().isdisjoint(call.inputs)
+        if is_poll:
+            self._unanimous_answers |= dict.fromkeys(call.outputs, _POLLS[name])
+        if name in READS:
+            unanimous = _POLLS[name] if is_poll else self._unanimous_answers.get(call.inputs[0])
+            if answer is None or unanimous is None:
+                raise Unsupported(f"the model reads values of the batch into Python ({name})")
+            self.polls.append(answer == unanimous)
+
+    def _follow_mixing(self, call: Call) -> None:
+        name = name_of(call.signature.function)
+        private = not self._private.isdisjoint(call.inputs)
+        why = next((self.mixed[n] for n in call.inputs if n in self.mixed), None)
+        if why is None and not all(map(self._is_per_row, call.outputs)):
+            if private:
+                why = f"{name} gives a result that is not one part per row"
+            elif call.random:
+                why = f"{name} draws one random value for several rows"
+        if why is None and private and self._is_per_row(call.inputs[0]):
+            of_rows = self._row_dims(call.inputs[0])
+            if any(dim in of_rows and index in self._private for dim, index in call.picks):
+                why = f"{name} picks rows by their values"
+            elif not of_rows.isdisjoint(call.mixed_dims):
+                why = f"{name} runs along the batch"
+        if why is None:
+            return
+        self.mixed |= dict.fromkeys(call.outputs, why)
+        # A write through a view reaches tensors that the recording cannot follow.
+        if call.in_place and any(map(self._is_per_row, call.outputs)):
+            raise Unsupported(why)
+
+    def _tap(self, call: Call, shared: list[int]) -> Step:
+        function, name = call.signature.function, name_of(call.signature.function)
+        source = self._source[shared[0]].parameter
+        arguments = call.arguments or {}
+        operands = tuple(key for key, n in arguments.items() if n in shared)
+        if len(operands) != len(shared) or not RULES[function].operands.issuperset(operands):
+            raise Unsupported(f"{source} is used by {name}, which the fast path has no rule for")
+
+        [output] = call.outputs
+        data = tuple(key for key, n in arguments.items() if not self.is_shared(n))
+        rank = len(self._values[output].shape)
+        leading = [output, *(arguments[key] for key in data)]
+        if not all(map(self._leads_with_rows, leading)) or not RULES[function].takes(
+            {key: self._values[n].shape for key, n in arguments.items()}, data, rank
+        ):
+            raise Unsupported(f"{source} meets a tensor whose first dimension is not the batch")
+        for n in shared:
+            derived = self._values[n].parameter is None
+            size = max(self._source[n].shape.numel(), self._values[n].shape.numel())
+            if derived and size > _LARGEST_PULL_BACK:
+                raise Unsupported(f"{self._source[n].parameter} is large and is not used as it is")
+        return Step(call.signature, operands, data)
+
+    def is_shared(self, n: int) -> bool:
+        return self._few.values[n].shape == self._more.values[n].shape
+
+    def _row_dims(self, n: int) -> set[int]:
+        sizes = zip(self._few.values[n].shape, self._more.values[n].shape, strict=False)
+        return {dim for dim, (few, more) in enumerate(sizes) if few != more}
+
+    def _is_per_row(self, n: int) -> bool:
+        few, more = self._few.values[n].shape, self._more.values[n].shape
+        return few.numel() * self._more.rows == more.numel() * self._few.rows
+
+    def _leads_with_rows(self, n: int) -> bool:
+        few, more = self._few.values[n].shape, self._more.values[n].shape
+        return self._is_per_row(n) and not self.is_shared(n) and few[1:] == more[1:]

@@ -1,0 +1,272 @@
+"""Before any private row is seen: refuse the model, or choose its path."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dplib.errors import InputError
+from dplib.privacy.clipping.batches import ROWS, Batch, check_ragged, count_rows, stand_in_like
+from dplib.privacy.clipping.bound.reference import python_backward
+from dplib.privacy.clipping.bound.state import describe, unchanged
+from dplib.privacy.clipping.fast.recording import carries_rows_over, record
+from dplib.privacy.clipping.fast.routes import Route, Unsupported, is_unanimous, plan
+from dplib.privacy.clipping.precision import full_precision
+from dplib.privacy.clipping.row_loss import Objective
+from dplib.privacy.clipping.validation.agreement import check_fast_path, tolerance
+from dplib.privacy.clipping.validation.dry_run import DeterministicMode, Generators, perturbed
+
+# Rows of the stand-in. All three sets hold the same rows, so they take the same branches.
+_FEW, _MORE, _OTHER_COMPANY = [0, 1, 2], [0, 1, 2, 0], [0, 2, 2, 1]
+_UNMOVED = [0, 2]  # where the last two agree
+_ROUNDS_BY_COMPANY = "{}, where a row's rounding would depend on the rows beside it"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    routes: list[Route]  # empty for the loop
+    reason: str | None  # why the loop
+    keeps_rows: bool  # whether the loss was seen to return one value per row
+
+
+def examine(objective: Objective, example_batch: Batch) -> Verdict:
+    """Check a model on made-up rows. It, and torch's generators, are left as they were."""
+    if count_rows(example_batch) == 0:
+        raise InputError(
+            "The stand-in has no rows; pass three that differ, or stand_in_like(batch)."
+        )
+    check_ragged(example_batch, objective.ragged)
+    with _rehearsal(objective):
+        if objective.ragged:
+            _check_padding_is_ignored(objective, example_batch)
+        keeps_rows = False
+        try:
+            example_batch = _working(objective, example_batch)
+            keeps_rows = True
+            objective = replace(objective, keeps_rows=True)
+            routes = [_checked_route(objective, example_batch)]
+        except InputError:
+            raise
+        except Unsupported as why:
+            return Verdict([], str(why), keeps_rows)
+        except Exception as error:  # the loop shows a model one unit at a time, checked or not
+            return Verdict([], f"the checks failed on the stand-in ({_summary(error)})", keeps_rows)
+
+        if routes[0].polls:
+            routes += _other_branch(objective, example_batch, routes[0])
+    return Verdict(routes, None, keeps_rows)
+
+
+@contextmanager
+def _rehearsal(objective: Objective) -> Iterator[None]:
+    generators = Generators(objective.device)
+    try:
+        generators.seed(0)
+        with (
+            perturbed(objective.parameters.values()),
+            unchanged(objective.model),
+            full_precision(),
+            torch.enable_grad(),
+            torch.autocast(objective.device.type, enabled=False),
+            DeterministicMode(objective.device),
+        ):
+            yield
+    finally:
+        generators.restore()
+
+
+def _working(objective: Objective, example_batch: Batch) -> Batch:
+    """The stand-in or, if the model fails on it, the same with 1 for each integer: a length of 0
+    is the usual cause. Either way, a model that keeps state is refused.
+    """
+    try:
+        _refuse_state(objective, example_batch)
+    except InputError:
+        raise
+    except Exception:
+        example_batch = {
+            k: x if x.is_floating_point() else torch.ones_like(x) for k, x in example_batch.items()
+        }
+        _refuse_state(objective, example_batch)
+    return example_batch
+
+
+def _refuse_state(objective: Objective, example_batch: Batch) -> None:
+    with unchanged(objective.model):  # which names the buffer, if it is one
+        batches = (_rows(objective, example_batch, rows) for rows in (_FEW[:2], _FEW))
+        carries = carries_rows_over(objective, *batches)
+    if carries:
+        raise InputError(
+            "The model or loss_fn keeps a tensor from one batch and uses it on the next, so one "
+            "unit changes the others' gradients. Remove that state."
+        )
+
+
+def _check_padding_is_ignored(objective: Objective, example_batch: Batch) -> None:
+    """A row is as wide as the longest beside it. If that mattered, one unit would move others."""
+    precise = replace(objective, autocast=False, keeps_rows=True)
+    alone = [_rows(precise, example_batch, [row]) for row in range(count_rows(example_batch))]
+    for key in objective.ragged:
+        width = example_batch[key].shape[1]
+        if width > 2 and all(row[key].shape[1] == width for row in alone):
+            raise InputError(f"No row of the stand-in is padded in {key!r}; make one shorter.")
+    try:
+        padded = _losses(replace(precise, ragged={}), example_batch, [*range(len(alone))])
+        bare = torch.cat([precise.losses(row).detach() for row in alone])
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The model fails on the stand-in, whole or cut to its lengths ({_summary(error)}). "
+            "Pass a more realistic stand_in, or leave ragged out."
+        ) from error
+    if not (bare - padded).abs().max() <= tolerance(precise) * padded.abs().max():
+        raise InputError(
+            "On the stand-in, a row's loss changes with its padding or is not finite. Mask the "
+            "padding and divide by the row's own length, pass a stand_in that is padded like the "
+            "data, or leave ragged out."
+        )
+
+
+def _other_branch(objective: Objective, example_batch: Batch, known: Route) -> list[Route]:
+    """Language models branch on whether any row is padded, and real batches go both ways."""
+    padded = stand_in_like(example_batch, objective.ragged)
+    masks = [key for key, values in padded.items() if not values.is_floating_point()]
+    masks.sort(key=lambda key: "mask" not in key)  # any of them may be it
+    unpadded = [padded | {key: torch.ones_like(padded[key])} for key in masks]
+    if objective.ragged:  # rows of one length, which sorting makes common
+        whole = {length: padded[length][:1].expand(ROWS) for length in objective.ragged.values()}
+        unpadded = [padded | whole, *(variant | whole for variant in unpadded)]
+    for variant in [padded] if all(known.polls) else unpadded:
+        with suppress(Exception):  # a branch that is not checked goes to the loop
+            calls = record(objective, _rows(objective, variant, _FEW)).calls
+            if [call.signature for call in calls] != [step.signature for step in known.steps[:-1]]:
+                return [_checked_route(objective, variant)]
+    return []
+
+
+def _checked_route(objective: Objective, example_batch: Batch) -> Route:
+    precise = replace(objective, autocast=False)  # bfloat16's rounding would hide errors
+    own_backward = python_backward(precise.losses(_rows(precise, example_batch, _FEW)))
+    _check_rows_are_independent(precise, example_batch)
+    if objective.autocast:
+        raise Unsupported(_ROUNDS_BY_COMPANY.format("autocast computes in bfloat16"))
+    if own_backward:
+        raise Unsupported(f"{own_backward} is written in Python, and could mix the rows")
+    route = _route(precise, example_batch)
+    # Outvoted rows would take the other branch alone. It is known to give the same loss only if
+    # a row of the stand-in just took it.
+    lone_rows = (record(precise, _rows(precise, example_batch, [row])) for row in _FEW)
+    if not all(route.polls) and not any(map(is_unanimous, lone_rows)):
+        raise Unsupported(
+            "the model branches on the whole batch, and a row alone may go another way"
+        )
+    check_fast_path(precise, route, _rows(objective, example_batch, _MORE))
+    return route
+
+
+def _route(objective: Objective, example_batch: Batch) -> Route:
+    few, more = (record(objective, _rows(objective, example_batch, rows)) for rows in (_FEW, _MORE))
+    if any(few.values[n].coarse for call in few.calls for n in call.outputs):
+        raise Unsupported(_ROUNDS_BY_COMPANY.format("the model casts to half precision"))
+    return plan(few, more, example_batch)
+
+
+def _rows(objective: Objective, example_batch: Batch, rows: list[int]) -> Batch:
+    return objective.take(example_batch, torch.tensor(rows) % count_rows(example_batch))
+
+
+def _losses(objective: Objective, example_batch: Batch, rows: list[int]) -> Tensor:
+    return objective.losses(_rows(objective, example_batch, rows)).detach()
+
+
+def _check_rows_are_independent(objective: Objective, example_batch: Batch) -> None:
+    generators, foreign = Generators(objective.device), _foreign_generators()
+    together = _losses(objective, example_batch, _MORE)
+    if _foreign_generators() != foreign:
+        raise InputError(
+            "The model or loss_fn draws from a generator other than torch's, which is not secret. "
+            "Draw with torch, or pass the draws in the batch."
+        )
+    still_random = generators.moved()
+    if not together.isfinite().all():
+        raise Unsupported("the loss is not finite on the stand-in; pass a more realistic one")
+    scale = float(together.abs().max())
+    limit, rounding = scale * tolerance(objective), scale * 32 * torch.finfo(together.dtype).eps
+
+    generators.restore()
+    drift = (_losses(objective, example_batch, _OTHER_COMPANY) - together)[_UNMOVED].abs().max()
+    if not drift <= rounding:
+        generators.restore()
+        if not (_losses(objective, example_batch, _MORE) - together).abs().max() <= rounding:
+            raise InputError(
+                "The same rows gave different losses twice, so the model or loss_fn keeps state "
+                "between calls or draws from a generator other than torch's. Remove the state, "
+                "and draw with torch or pass the draws in the batch."
+            )
+    if not drift <= limit:
+        raise _coupling(objective, example_batch)
+    if still_random:
+        raise Unsupported("the loss draws random numbers in a way that the checks cannot fix")
+
+    try:
+        alone = torch.cat([_losses(objective, example_batch, [row]) for row in _FEW])
+    except Exception as error:
+        raise InputError(
+            f"The model or loss_fn fails on a batch of one row ({_summary(error)}). A unit's "
+            "gradient must not need other rows; a bare .squeeze() is the usual cause."
+        ) from error
+    if not (alone - together[: len(_FEW)]).abs().max() <= limit:
+        raise _coupling(objective, example_batch)
+    if drift > rounding:
+        raise Unsupported("a row's loss changes slightly with the other rows")
+    if len(together.unique()) < 2:
+        raise Unsupported("the stand-in's rows all have the same loss; pass rows that differ")
+
+
+def _coupling(objective: Objective, example_batch: Batch) -> InputError:
+    return InputError(
+        "One row's loss depends on the rest of the batch, through "
+        f"{_culprit(objective, example_batch)}. Compute each loss from its own row: no statistics, "
+        "negatives or mixing across the batch, and no division by its size."
+    )
+
+
+def _culprit(objective: Objective, example_batch: Batch) -> str:
+    """The first layer whose output for a row differs between being alone and in company."""
+    outputs: list[tuple[str, Tensor]] = []
+    names = {module: describe(name, module) for name, module in objective.model.named_modules()}
+
+    def keep(module: nn.Module, _: object, output: object) -> None:
+        output = output[0] if isinstance(output, tuple) and output else output
+        if isinstance(output, Tensor) and output.is_floating_point() and output.dim():
+            outputs.append((names[module], output.detach().clone()))
+
+    hooks = [module.register_forward_hook(keep) for module in names]
+    try:
+        with suppress(Exception):
+            _losses(objective, example_batch, _FEW)
+            together, outputs = outputs, []
+            _losses(objective, example_batch, _FEW[-1:])
+            for (name, among), (_, alone) in zip(together, outputs, strict=False):
+                if among.shape == (len(_FEW) * len(alone), *alone.shape[1:]):
+                    gap = (among[-len(alone) :] - alone).abs().max()
+                    if not gap <= tolerance(objective) * among.abs().max():
+                        return name
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return "loss_fn"
+
+
+def _foreign_generators() -> tuple[object, ...]:
+    _, words, *position = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), *position
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"

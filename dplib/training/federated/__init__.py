@@ -1,1 +1,0 @@
-"""Federated training: simulated clients, and what each does with the model."""
