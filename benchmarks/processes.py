@@ -73,23 +73,23 @@ def main() -> None:
         return launch(options.processes, ["-m", "benchmarks.processes", *sys.argv[1:]])
 
     keep_freed_memory()
-    with as_one_command() as team:
+    with as_one_command() as group:
         for name, (make, sizes) in _CASES.items():
             for size in sizes:
                 training = Training(steps=_WARM_UP + options.steps, batch_size=size)
                 build = partial(_trainer, make, training, Runtime(device=options.device))
-                spread = build(team)
-                if team.is_main:
+                spread = build(group)
+                if group.is_main:
                     one, several = _mean_times([build(ProcessGroup()), spread], options.steps)
                     print(f"| {name} | {size} | {one:.0f} | {several:.0f} | {one / several:.2f} |")
                 spread.run()
 
 
 def _trainer(
-    make: Callable[[], Objective], training: Training, runtime: Runtime, team: ProcessGroup
+    make: Callable[[], Objective], training: Training, runtime: Runtime, group: ProcessGroup
 ) -> Trainer:
     plan = plan_training(PRIVACY, training, _UNITS)
-    return Trainer(make(), plan, runtime, SecretStream(b"benchmark"), team=team)
+    return Trainer(make(), plan, runtime, SecretStream(b"benchmark"), group=group)
 
 
 def step_milliseconds(trainer: Trainer) -> float:

@@ -132,10 +132,12 @@ def fit(
             f"`torchrun --standalone --nproc-per-node {processes}`, or leave `processes` out"
         )
 
-    with nullcontext(ProcessGroup()) if processes == 1 else init_distributed() as team:
+    with nullcontext(ProcessGroup()) if processes == 1 else init_distributed() as group:
         records = TensorRecords(data, units, stand_in, ragged)
         grouping = (records.order, records.counts)
-        team.agree("data", [*(data[key] for key in sorted(data)), *map(torch.from_numpy, grouping)])
+        group.assert_same(
+            "data", [*(data[key] for key in sorted(data)), *map(torch.from_numpy, grouping)]
+        )
         objective = Objective(model, loss_fn, records, ragged=ragged or {})
         public = None if public_data is None else _public_records(public_data, records, ragged)
         plan = plan_training(privacy, training, population, clients, public is not None)
@@ -149,12 +151,12 @@ def fit(
             **plan.facts(),
         )
         runtime = parse(Runtime, speed, source="fit")
-        trainer = Trainer(objective, plan, runtime, public=public, team=team)
+        trainer = Trainer(objective, plan, runtime, public=public, group=group)
         _check_start(model)
         statement = chained(alone, lineage_of(model), unrelated)
-        team.agree("earlier trainings of the model", [statement.epsilon, statement.delta])
+        group.assert_same("earlier trainings of the model", [statement.epsilon, statement.delta])
         _check_same_units(statement, records)
-        for warning in [*plan.warnings(), *_chain_warnings(statement)] if team.is_main else ():
+        for warning in [*plan.warnings(), *_chain_warnings(statement)] if group.is_main else ():
             warnings.warn(warning, stacklevel=2)
         with training_of(model, statement):
             trainer.run(progress)
@@ -164,7 +166,7 @@ def fit(
             f"fit: the training left {broken[0]!r} not finite, so there is no release; build a new "
             "model, and lower `learning_rate`"
         )
-    for warning in threshold_warnings(trainer.threshold.record()) if team.is_main else ():
+    for warning in threshold_warnings(trainer.threshold.record()) if group.is_main else ():
         warnings.warn(warning, stacklevel=2)
     files = {WEIGHTS: sha256(weights).hexdigest()}
     return Release(model, statement.model_copy(update={"files": files}))

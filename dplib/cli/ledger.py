@@ -65,10 +65,10 @@ def raise_budget(
 def convert_budget(dataset: Dataset, yes: Yes = False) -> None:
     """Let a budget that adds epsilons admit more runs, at the price of twice its delta."""
     with _account(dataset) as (ledger, account):
-        trial, before = ledger.trial(), ledger.balance(account).summary(account)
-        if not (before["budget"] and trial.convert(account)):
+        scratch, before = ledger.dry_run(), ledger.balance(account).summary(account)
+        if not (before["budget"] and scratch.convert(account)):
             raise InputError(f"{dataset} has no budget that only adds epsilons; nothing to convert")
-        after, delta = trial.balance(account).summary(account), before["budget"]["delta"]
+        after, delta = scratch.balance(account).summary(account), before["budget"]["delta"]
         print(
             f"Runs like the last that still fit: {before['left']['runs']} now, and "
             f"{after['left']['runs']} after converting. The guarantee of all runs on {dataset} "
@@ -133,7 +133,7 @@ def _account(dataset: str, ledger_lost: bool = False) -> Iterator[tuple["Ledger"
         stored.params.dataset(dataset)  # which suggests the near name
         account = account_of(stored.params, dataset, stored.marks)
         if ledger_lost:
-            give_up_lost_ledger(account.marks)
+            give_up_lost_ledger(account.identifiers)
         yield open_to_charge(stored.params, stored.marks), account
 
 

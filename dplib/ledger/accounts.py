@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from uuid import uuid4
 
 from dplib.errors import InputError
-from dplib.ledger.budget import Budget, Limit, Rule
+from dplib.ledger.budget import Budget, Composition, Limit
 from dplib.ledger.store import Database, insert, now, select, select_in
 
 ACCOUNT_TABLES = ("marks", "budgets", "rules", "units", "charges")
@@ -16,7 +16,7 @@ class Account:
     """A data set as a workspace declares it. Public data has no `budget`."""
 
     name: str
-    marks: frozenset[str]
+    identifiers: frozenset[str]
     declared: frozenset[str]  # those of the marks that the user chose, and the data did not
     budget: Budget | None
     unit: str
@@ -28,23 +28,23 @@ class OpenAccount:
 
     number: str
     budget: Budget | None  # the one that binds, which may be under the declared one
-    rules: tuple[Rule, ...]  # none before the first charge
+    rules: tuple[Composition, ...]  # none before the first charge
 
     @property
     def limit(self) -> Limit | None:
         """Before the first charge, with the rule that most first charges would give it."""
         if (budget := self.budget) is None:
             return None
-        usual = Rule("renyi", budget.renyi_order) if budget.renyi_order else None
-        rules = self.rules or (usual or Rule("either", budget.best_order),)
+        usual = Composition("renyi", budget.renyi_order) if budget.renyi_order else None
+        rules = self.rules or (usual or Composition("either", budget.best_order),)
         return Limit(budget.epsilon, budget.delta, rules)
 
 
 def open_account(database: Database, account: Account, raising: bool = False) -> OpenAccount:
     """Record an account's marks and budget. Once it has a charge, a budget only falls unasked."""
-    known = accounts_with(database, account.marks)
+    known = accounts_with(database, account.identifiers)
     check_not_moved(database, account.name, known)
-    number, recorded = join_accounts(database, known, account.marks)
+    number, recorded = join_accounts(database, known, account.identifiers)
     rules, budget = _rules(database, number), account.budget
     if rules and budget and budget.renyi_order and ("renyi", budget.renyi_order) not in rules:
         orders = [rule.order for rule in rules if rule.kind == "renyi"]
@@ -73,13 +73,13 @@ def moved_away(name: str, place: str) -> InputError:
     )
 
 
-def accounts_with(database: Database, marks: Iterable[str]) -> set[str]:
+def accounts_with(database: Database, identifiers: Iterable[str]) -> set[str]:
     """The numbers of the accounts that have any of these marks."""
-    return {row["account"] for row in select_in(database, "marks", "mark", marks)}
+    return {row["account"] for row in select_in(database, "marks", "mark", identifiers)}
 
 
 def join_accounts(
-    database: Database, numbers: Collection[str], marks: Iterable[str]
+    database: Database, numbers: Collection[str], identifiers: Iterable[str]
 ) -> tuple[str, Budget | None]:
     """Make these accounts one, with these marks too. Gives its number and binding budget."""
     budgets = [binding_budget(database, each) for each in numbers]
@@ -87,7 +87,9 @@ def join_accounts(
     for other in set(numbers) - {number}:
         for table in ACCOUNT_TABLES:
             database.execute(f"UPDATE {table} SET account = ? WHERE account = ?", (number, other))
-    insert(database, "marks", *({"mark": mark, "account": number} for mark in marks))
+    insert(
+        database, "marks", *({"mark": identifier, "account": number} for identifier in identifiers)
+    )
     return number, tightest(budgets)
 
 
@@ -120,6 +122,6 @@ def tightest(budgets: Iterable[Budget | None]) -> Budget | None:
     )
 
 
-def _rules(database: Database, number: str) -> tuple[Rule, ...]:
+def _rules(database: Database, number: str) -> tuple[Composition, ...]:
     rows = select(database, "SELECT * FROM rules WHERE account = ?", number)
-    return tuple(sorted({Rule(row["kind"], row["renyi_order"]) for row in rows}))
+    return tuple(sorted({Composition(row["kind"], row["renyi_order"]) for row in rows}))

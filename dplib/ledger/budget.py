@@ -92,14 +92,14 @@ class Budget(NamedTuple):
         return float(max(_ORDERS, key=lambda a: (self.epsilon - _conversion(a, delta)) / a))
 
 
-class Rule(NamedTuple):
+class Composition(NamedTuple):
     """How an account's runs add up. Under "adding", `order` is the one that converting gives."""
 
     kind: Literal["adding", "renyi", "either"]
     order: float
 
     @classmethod
-    def for_first(cls, budget: Budget, cost: Cost) -> "Rule":
+    def for_first(cls, budget: Budget, cost: Cost) -> "Composition":
         """The rule of a new account. No run has been seen yet, so it may suit the first."""
         if budget.renyi_order:
             return cls("renyi", budget.renyi_order)
@@ -155,7 +155,7 @@ class Limit:
 
     epsilon: float
     delta: float
-    rules: tuple[Rule, ...]
+    rules: tuple[Composition, ...]
 
     def admits(self, costs: Sequence[Cost]) -> bool:
         """Whether this whole history is within the budget."""
@@ -196,7 +196,7 @@ class Limit:
         """The running total. It is for display: only the limit itself is a guarantee."""
         private = _private(costs)
 
-        def lowest(rule: Rule) -> tuple[float, float]:
+        def lowest(rule: Composition) -> tuple[float, float]:
             totals = [(each.total(private), each.most_delta) for each in self._filters(rule)]
             return min(totals, key=lambda each: (each[0][1] > each[1], each[0]))[0]
 
@@ -216,7 +216,7 @@ class Limit:
             for rule in self.rules
         )
 
-    def _filters(self, rule: Rule) -> list[_Filter]:
+    def _filters(self, rule: Composition) -> list[_Filter]:
         if rule.kind == "either":
             return [
                 _Filter(self.epsilon, _tenths(self.delta, _ADDING_TENTHS)),
@@ -265,11 +265,11 @@ def publishable_total(costs: Sequence[Cost], declared: Budget | None) -> Spend:
     if declared is None:
         return plain
     if declared.renyi_order:
-        rule = Rule("renyi", declared.renyi_order)
+        rule = Composition("renyi", declared.renyi_order)
     elif plain.epsilon <= declared.epsilon and plain.delta <= declared.delta:
         return plain
     else:
-        rule = Rule("either", declared.best_order)
+        rule = Composition("either", declared.best_order)
     return Limit(declared.epsilon, declared.delta, (rule,)).total(costs)
 
 

@@ -115,7 +115,7 @@ def _read(path: Path) -> bytes | None:
     return path.read_bytes() if path.is_file() else None
 
 
-class TrialStore:
+class DryRunStore:
     """A `Store` that starts as `origin` is now. It reads its files, and never changes it."""
 
     def __init__(self, origin: Store) -> None:

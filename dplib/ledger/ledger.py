@@ -15,15 +15,15 @@ from dplib.ledger.accounts import Account, OpenAccount, accounts_with, budget_hi
 from dplib.ledger.budget import (
     Budget,
     BudgetError,
+    Composition,
     Cost,
     Limit,
-    Rule,
     ThresholdError,
     plain_total,
     publishable_total,
 )
 from dplib.ledger.charges import ID_RULES, MECHANISMS, Balance, Charge, Request, read_charges
-from dplib.ledger.file import LedgerFile, TrialStore
+from dplib.ledger.file import DryRunStore, LedgerFile
 from dplib.ledger.store import RECORD, Database, Store, insert, now, select, select_in
 from dplib.ledger.units import Units, describe
 from dplib.privacy.statement import Spend
@@ -71,9 +71,9 @@ class Ledger:
         with self.store.transaction(commit=create) as database:
             return str(database.execute("SELECT id FROM identity").fetchone()[0])
 
-    def trial(self) -> "Ledger":
+    def dry_run(self) -> "Ledger":
         """A ledger that starts as this one is now, and whose changes are lost."""
-        return Ledger(TrialStore(self.store))
+        return Ledger(DryRunStore(self.store))
 
     def read_heartbeat(self, name: str) -> bytes | None:
         """The latest value of a heartbeat, or None if it has been cleared or was never written."""
@@ -270,24 +270,30 @@ class Ledger:
             condition = "number < (SELECT number FROM charges WHERE id = ?)"
             earlier = [c for c in read_charges(database, condition, charge.id) if c.id not in but]
             units = Units(database, open_account(database, account).number, earlier)
-        marks = charge.declared
+        identifiers = charge.declared
         tied: list[Charge] = []
-        while more := [each for each in earlier if each.declared & marks and each not in tied]:
-            marks, tied = marks.union(*(each.declared for each in more)), tied + more
+        while more := [
+            each for each in earlier if each.declared & identifiers and each not in tied
+        ]:
+            identifiers, tied = identifiers.union(*(each.declared for each in more)), tied + more
         spend = publishable_total([each.cost for each in tied], declared)
         return spend.model_copy(update={"per_record_runs": units.finer_runs(account.unit, tied)})
 
     def are_tied(self, first: Account, second: Account) -> bool:
         """Whether two data sets draw on one budget, by their own marks or by earlier ones."""
         with self.store.transaction(commit=False) as database:
-            known = accounts_with(database, first.marks) & accounts_with(database, second.marks)
-        return bool(known or first.marks & second.marks)
+            known = accounts_with(database, first.identifiers) & accounts_with(
+                database, second.identifiers
+            )
+        return bool(known or first.identifiers & second.identifiers)
 
-    def knows_as_private(self, marks: Set[str]) -> bool:
+    def knows_as_private(self, identifiers: Set[str]) -> bool:
         """Whether any of these marks is of an account that was last declared with a budget."""
         with self.store.transaction(commit=False) as database:
             private = {number for [number] in database.execute(_PRIVATE_ACCOUNTS)}
-            return any(r["account"] in private for r in select_in(database, "marks", "mark", marks))
+            return any(
+                r["account"] in private for r in select_in(database, "marks", "mark", identifiers)
+            )
 
     def has_sources(self, training: Charge) -> bool:
         """Whether it read anything that its cost leaves out."""
@@ -394,7 +400,7 @@ def _admit(database: Database, opened: OpenAccount, account: Account, request: R
     if request.cost.kind != "schema":
         Units(database, number, charges).check(account)
     # A rule picked after seeing the runs would be the kindest to them, and would not hold.
-    rules = opened.rules or (Rule.for_first(budget, request.cost),)
+    rules = opened.rules or (Composition.for_first(budget, request.cost),)
     try:
         limit = Limit(budget.epsilon, budget.delta, rules)
         limit.admit([charge.cost for charge in charges], request.cost, request.metrics_epsilon)

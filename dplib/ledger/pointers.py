@@ -10,11 +10,11 @@ from dplib.ledger.ledger import Ledger
 from dplib.ledger.store import Database, Row, insert, select, select_in
 
 
-def check_pointers(own: Ledger, named: Ledger, name: str, marks: Collection[str]) -> None:
+def check_pointers(own: Ledger, named: Ledger, name: str, identifiers: Collection[str]) -> None:
     """Refuse data that `own` knows to be charged anywhere but in `named`. It only reads."""
     identity = named.identity()
     with own.store.transaction(commit=False) as database:
-        known = accounts_with(database, marks)
+        known = accounts_with(database, identifiers)
         moves = select_in(database, "moves", "subject", known)
         _check_staying(database, known - {move["subject"] for move in moves}, own, named, name)
     for move in moves:
@@ -22,12 +22,12 @@ def check_pointers(own: Ledger, named: Ledger, name: str, marks: Collection[str]
             raise moved_away(name, last["place"])
 
 
-def point_to(own: Ledger, named: Ledger, name: str, marks: Collection[str]) -> None:
+def point_to(own: Ledger, named: Ledger, name: str, identifiers: Collection[str]) -> None:
     """Note in `own` that the data with these marks is charged in `named`, or refuse as above."""
     destination = {"ledger": named.identity(create=True), "place": named.place}
-    follow_moves(own, marks)
+    follow_moves(own, identifiers)
     with own.store.transaction() as database:
-        known = accounts_with(database, marks)
+        known = accounts_with(database, identifiers)
         moves = select_in(database, "moves", "subject", known)
         moved = {move["subject"] for move in moves}
         _check_staying(database, known - moved, own, named, name)
@@ -35,19 +35,21 @@ def point_to(own: Ledger, named: Ledger, name: str, marks: Collection[str]) -> N
             if move["ledger"] != destination["ledger"]:
                 raise moved_away(name, move["place"])
         if known - moved or not known:
-            number, _ = join_accounts(database, known - moved, marks)
+            number, _ = join_accounts(database, known - moved, identifiers)
             insert(database, "moves", {"subject": number} | destination)
         else:
-            insert(database, "marks", *({"mark": each, "account": min(moved)} for each in marks))
+            insert(
+                database, "marks", *({"mark": each, "account": min(moved)} for each in identifiers)
+            )
 
 
-def follow_moves(own: Ledger, marks: Collection[str] | None = None) -> None:
+def follow_moves(own: Ledger, identifiers: Collection[str] | None = None) -> None:
     """Bring the pointers of this data, or all, up to date where their ledger has moved it on."""
     with own.store.transaction(commit=False) as database:
-        if marks is None:
+        if identifiers is None:
             moves = select(database, "SELECT * FROM moves")
         else:
-            moves = select_in(database, "moves", "subject", accounts_with(database, marks))
+            moves = select_in(database, "moves", "subject", accounts_with(database, identifiers))
     for move in moves:
         if (last := _last_move(own, move))["ledger"] != move["ledger"]:
             with own.store.transaction() as database:
@@ -57,10 +59,10 @@ def follow_moves(own: Ledger, marks: Collection[str] | None = None) -> None:
                 )
 
 
-def forget_moves(ledger: Ledger, workspace: str, marks: Collection[str], but: str) -> None:
+def forget_moves(ledger: Ledger, workspace: str, identifiers: Collection[str], but: str) -> None:
     """Reopen a workspace and its data that went on in a lost ledger: any `but` that with one id."""
     with ledger.store.transaction(commit=False) as database:
-        subjects = [workspace, *accounts_with(database, marks)]
+        subjects = [workspace, *accounts_with(database, identifiers)]
         moves = select_in(database, "moves", "subject", subjects)
     lost = [move for move in moves if _last_move(ledger, move)["ledger"] != but]
     for move in lost:
@@ -86,13 +88,17 @@ def _check_staying(
 def _last_move(ledger: Ledger, move: Row) -> Row:
     """Where its subject is now, as far as the files tell. Nothing moves on from a server."""
     with ledger.store.transaction(commit=False) as database:
-        marks = [row["mark"] for row in select_in(database, "marks", "account", [move["subject"]])]
+        identifiers = [
+            row["mark"] for row in select_in(database, "marks", "account", [move["subject"]])
+        ]
     seen = {ledger.identity()}
     while move["ledger"] not in seen and (there := _file_of(move)):
         seen.add(move["ledger"])
         with there.store.transaction(commit=False) as database:
-            known = accounts_with(database, marks)
-            onward = select_in(database, "moves", "subject", known if marks else [move["subject"]])
+            known = accounts_with(database, identifiers)
+            onward = select_in(
+                database, "moves", "subject", known if identifiers else [move["subject"]]
+            )
             staying = known - {each["subject"] for each in onward}
             if any(binding_budget(database, each) for each in staying):
                 break

@@ -16,14 +16,16 @@ from dplib.ledger.ledger import Ledger
 from dplib.ledger.store import Database, Row, insert, select, select_in
 
 
-def workspace_accounts(database: Database, workspace: str, marks: Collection[str]) -> set[str]:
+def workspace_accounts(
+    database: Database, workspace: str, identifiers: Collection[str]
+) -> set[str]:
     """Those that a workspace has named on any branch, and those of its present data."""
     named = select(database, "SELECT account FROM marks WHERE mark LIKE ?", f"%@{workspace}")
-    return {row["account"] for row in named} | accounts_with(database, marks)
+    return {row["account"] for row in named} | accounts_with(database, identifiers)
 
 
 def move_accounts(
-    source: Ledger, target: Ledger, workspace: str, marks: Collection[str], rest: bool = False
+    source: Ledger, target: Ledger, workspace: str, identifiers: Collection[str], rest: bool = False
 ) -> int:
     """Move a workspace's accounts, and give their number of charges. It may be run again.
 
@@ -38,12 +40,12 @@ def move_accounts(
         return subjects - {m["subject"] for m in moves if m["ledger"] != destination["ledger"]}
 
     with source.store.transaction(commit=False) as database:
-        numbers = to_move(database, workspace_accounts(database, workspace, marks))
+        numbers = to_move(database, workspace_accounts(database, workspace, identifiers))
     # First as a trial, since accounts that are closed for a ledger that refuses them are lost.
-    with source.trial().store.transaction() as old, target.trial().store.transaction() as new:
+    with source.dry_run().store.transaction() as old, target.dry_run().store.transaction() as new:
         _merge_all(old, new, numbers)
     with source.store.transaction() as database:
-        numbers = to_move(database, workspace_accounts(database, workspace, marks))
+        numbers = to_move(database, workspace_accounts(database, workspace, identifiers))
         limited = (each for each in numbers if binding_budget(database, each))
         closing = to_move(database, {workspace, *limited})
         for move in select_in(database, "moves", "subject", closing):
@@ -67,7 +69,7 @@ def merge_accounts(
     Nothing is added twice. `returning` names a workspace that may once have left `target`.
     """
     # From memory, since two ledgers that wait for each other's locks would never finish.
-    with source.trial().store.transaction(commit=False) as old, target.store.transaction() as new:
+    with source.dry_run().store.transaction(commit=False) as old, target.store.transaction() as new:
         new.execute("DELETE FROM moves WHERE subject = ?", (returning,))
         charges = _merge_all(old, new, numbers)
     for was, charge_id in charges:
@@ -91,8 +93,8 @@ def _merge(old: Database, new: Database, number: str, origin: str) -> list[tuple
         found = select_in(old, table, "account", [number])
         return sorted(found, key=lambda row: row.get("number", 0))
 
-    marks = [row["mark"] for row in rows("marks")]
-    known = accounts_with(new, marks)
+    identifiers = [row["mark"] for row in rows("marks")]
+    known = accounts_with(new, identifiers)
     for move in select_in(new, "moves", "subject", known):
         if move["ledger"] != origin:
             raise InputError(
@@ -100,7 +102,7 @@ def _merge(old: Database, new: Database, number: str, origin: str) -> list[tuple
                 "DPLIB_LEDGER"
             )
         new.execute("DELETE FROM moves WHERE subject = ?", (move["subject"],))
-    joined, bound = join_accounts(new, known, marks)
+    joined, bound = join_accounts(new, known, identifiers)
     ids = [row["id"] for row in rows("charges")]
     # Or merging it again would undo what was raised or converted since.
     is_new = not ids or len(select_in(new, "charges", "id", ids)) < len(ids)

@@ -33,7 +33,7 @@ def extrapolate(matrices: Tensor, probes: Iterable[Tensor], settings: Muon) -> T
     return 2 * orthogonalize(matrices, settings) - probed / count
 
 
-class MuonRule:
+class MuonOptimizer:
     """Muon or, if `corrected`, MuonBC. Its probes come from torch's global generator."""
 
     def __init__(self, model: nn.Module, settings: Muon, corrected: bool) -> None:
@@ -53,7 +53,7 @@ class MuonRule:
         }
         self.variance = torch.zeros((), dtype=torch.float64)  # rho^2, of the noise in M
 
-    def step(self, gradients: Mapping[str, Tensor], rate: float, noise_std: float) -> None:
+    def step(self, gradients: Mapping[str, Tensor], lr: float, noise_std: float) -> None:
         settings, beta = self.settings, self.settings.momentum
         rho = self.probe_std(noise_std) if self.corrected else 0.0
         self.variance.mul_(beta**2).add_(noise_std**2)
@@ -68,7 +68,7 @@ class MuonRule:
                 updates = orthogonalize(m, settings)
             for name, update in zip(names, updates, strict=True):
                 weight = self.weights[name]
-                weight.sub_(update.reshape(weight.shape), alpha=rate * self.scales[name])
+                weight.sub_(update.reshape(weight.shape), alpha=lr * self.scales[name])
 
     def probe_std(self, noise_std: float) -> float:
         """The deviation of the noise in what Q meets at the next step, given that step's own."""
@@ -85,12 +85,12 @@ class MuonRule:
         abc, iterations = coefficients(self.settings), self.settings.iterations
         return before, plain_form(before.view(-1, 1, 1), abc, iterations).flatten()
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         state = {f"momentum/{name}": momentum for name, momentum in self.momenta.items()}
         return state | {"variance": self.variance}
 
-    def restore(self, state: dict[str, Tensor]) -> None:
-        for name, tensor in self.state().items():
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in self.state_dict().items():
             tensor.copy_(state[name])
 
 

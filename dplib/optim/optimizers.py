@@ -16,22 +16,22 @@ SECOND_BETA = 0.999
 _ADAM_EPSILON = 1e-8
 
 
-class Rule(Protocol):
+class Optimizer(Protocol):
     """An optimiser of some of a model's weights."""
 
     weights: Weights
 
-    def step(self, gradients: Mapping[str, Tensor], rate: float, noise_std: float) -> None:
+    def step(self, gradients: Mapping[str, Tensor], lr: float, noise_std: float) -> None:
         """Move the weights. Each entry of `gradients` has noise of deviation `noise_std`."""
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         """All that it remembers, as one flat table of tensors."""
 
-    def restore(self, state: dict[str, Tensor]) -> None:
-        """The inverse of `state`."""
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        """The inverse of `state_dict`."""
 
 
-class _TorchRule:
+class _TorchOptimizer:
     """One of torch's updates, which take no notice of the noise.
 
     They are called as functions, since torch's optimiser classes take seconds to import a compiler.
@@ -44,31 +44,31 @@ class _TorchRule:
     def _ordered(self, gradients: Mapping[str, Tensor]) -> list[Tensor]:
         return [gradients[name].to(weight.dtype) for name, weight in self.weights.items()]
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         return {
             f"{index}/{name}": moment
             for name, moments in self.moments.items()
             for index, moment in enumerate(moments)
         }
 
-    def restore(self, state: dict[str, Tensor]) -> None:
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
         if state:  # an earlier dplib stored none before the first step
-            for name, tensor in self.state().items():
+            for name, tensor in self.state_dict().items():
                 tensor.copy_(state[name])
 
 
-class SGD(_TorchRule):
+class SGD(_TorchOptimizer):
     """m <- beta * m + g, and W <- W - rate * m."""
 
     def __init__(self, weights: Weights, beta: float) -> None:
         super().__init__(weights, beta, *(["momentum_buffer"] if beta else []))
 
-    def step(self, gradients: Mapping[str, Tensor], rate: float, noise_std: float) -> None:
+    def step(self, gradients: Mapping[str, Tensor], lr: float, noise_std: float) -> None:
         sgd(
             [*self.weights.values()],
             self._ordered(gradients),
             [*self.moments.get("momentum_buffer", [])],
-            lr=rate,
+            lr=lr,
             momentum=self.beta,
             dampening=0,
             weight_decay=0,
@@ -77,14 +77,14 @@ class SGD(_TorchRule):
         )
 
 
-class Adam(_TorchRule):
+class Adam(_TorchOptimizer):
     """W <- W - rate * m / sqrt(v), with both averages debiased."""
 
     def __init__(self, weights: Weights, beta: float) -> None:
         super().__init__(weights, beta, "exp_avg", "exp_avg_sq")
         self.moments["step"] = [torch.tensor(0.0) for _ in weights]
 
-    def step(self, gradients: Mapping[str, Tensor], rate: float, noise_std: float) -> None:
+    def step(self, gradients: Mapping[str, Tensor], lr: float, noise_std: float) -> None:
         adam(
             [*self.weights.values()],
             self._ordered(gradients),
@@ -92,7 +92,7 @@ class Adam(_TorchRule):
             exp_avg_sqs=self.moments["exp_avg_sq"],
             max_exp_avg_sqs=[],
             state_steps=self.moments["step"],
-            lr=rate,
+            lr=lr,
             beta1=self.beta,
             beta2=SECOND_BETA,
             eps=_ADAM_EPSILON,
@@ -115,7 +115,7 @@ class AdamBC:
         self.v = {name: torch.zeros_like(m) for name, m in self.m.items()}
         self.phi, self.steps = torch.zeros((), dtype=torch.float64), torch.tensor(0)
 
-    def step(self, gradients: Mapping[str, Tensor], rate: float, noise_std: float) -> None:
+    def step(self, gradients: Mapping[str, Tensor], lr: float, noise_std: float) -> None:
         self.steps += 1
         self.phi.mul_(SECOND_BETA).add_((1 - SECOND_BETA) * noise_std**2)
         m_share, v_share = (1 - beta ** int(self.steps) for beta in (self.beta, SECOND_BETA))
@@ -124,15 +124,15 @@ class AdamBC:
             m = self.m[name].lerp_(gradients[name], 1 - self.beta)
             v = self.v[name].lerp_(gradients[name].square(), 1 - SECOND_BETA)
             scale = (v / v_share).sub_(phi).clamp_(min=self.floor * phi).sqrt_()
-            weight.addcdiv_(m, scale if phi else scale.add_(_ADAM_EPSILON), value=-rate / m_share)
+            weight.addcdiv_(m, scale if phi else scale.add_(_ADAM_EPSILON), value=-lr / m_share)
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         state = {f"m/{name}": m for name, m in self.m.items()}
         state |= {f"v/{name}": v for name, v in self.v.items()}
         return state | {"phi": self.phi, "steps": self.steps}
 
-    def restore(self, state: dict[str, Tensor]) -> None:
-        for name, tensor in self.state().items():
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in self.state_dict().items():
             tensor.copy_(state[name])
 
 

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from dplib.optim.muon import MuonRule
-from dplib.optim.optimizers import SGD, Adam, AdamBC, Rule, Weights, section
+from dplib.optim.muon import MuonOptimizer
+from dplib.optim.optimizers import SGD, Adam, AdamBC, Optimizer, Weights, section
 from dplib.params.training import Training
 
 _WARM_UP = 0.05  # the share of the steps over which the rate climbs
 
 
-def rate_factor(step: int, steps: int, schedule: str = "trapezoid") -> float:
+def lr_factor(step: int, steps: int, schedule: str = "trapezoid") -> float:
     """A linear warm-up, a plateau, then a linear decay over the second half; or fewer of these."""
     rising = 1.0 if schedule == "constant" else (step + 1) / max(_WARM_UP * steps, 1)
     falling = 2 * (steps - step) / steps if schedule == "trapezoid" else 1.0
@@ -23,28 +23,30 @@ class ScheduledOptimizer:
     def __init__(self, model: nn.Module, training: Training) -> None:
         self.training = training
         self.weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
-        self.rules: dict[str, tuple[Rule, float]] = {}  # each with its peak learning rate
-        self.muon: MuonRule | None = None
-        rest, rate = self.weights, training.learning_rate
+        self.rules: dict[str, tuple[Optimizer, float]] = {}  # each with its peak learning rate
+        self.muon: MuonOptimizer | None = None
+        rest, lr = self.weights, training.learning_rate
         if training.uses_muon:
-            self.muon = MuonRule(model, training.muon, corrected=training.optimizer == "muon_bc")
-            self.rules["matrices"] = self.muon, rate
+            self.muon = MuonOptimizer(
+                model, training.muon, corrected=training.optimizer == "muon_bc"
+            )
+            self.rules["matrices"] = self.muon, lr
             rest = {name: w for name, w in rest.items() if name not in self.muon.weights}
-            rate = training.muon.adam_learning_rate or rate
+            lr = training.muon.adam_learning_rate or lr
         if rest:
-            self.rules["coordinates"] = _coordinate_rule(rest, training), rate
+            self.rules["coordinates"] = _coordinate_rule(rest, training), lr
         averaged = self.weights if training.ema else {}
         self.averages = {name: weight.detach().clone() for name, weight in averaged.items()}
 
     @torch.no_grad()
     def step(self, step: int, gradients: dict[str, Tensor], noise_std: float = 0.0) -> None:
         """Take the step numbered `step`, from 0. `noise_std` is that of each gradient entry."""
-        for rule, peak_rate in self.rules.values():
-            rate = peak_rate * rate_factor(step, self.training.steps, self.training.schedule)
+        for rule, peak_lr in self.rules.values():
+            lr = peak_lr * lr_factor(step, self.training.steps, self.training.schedule)
             if decay := self.training.weight_decay:
                 for weight in rule.weights.values():
-                    weight.mul_(1 - rate * decay)
-            rule.step(gradients, rate, noise_std)
+                    weight.mul_(1 - lr * decay)
+            rule.step(gradients, lr, noise_std)
         # Debiased as in Adam, so that a short run does not keep a share of the initial weights.
         ema = self.training.ema
         for name, average in self.averages.items():
@@ -56,25 +58,25 @@ class ScheduledOptimizer:
         for name, average in self.averages.items():
             self.weights[name].copy_(average)
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         """The weights, their averages and the optimiser's moments, as one flat table of tensors."""
         state = {f"weight/{name}": weight.detach() for name, weight in self.weights.items()}
         state |= {f"average/{name}": average for name, average in self.averages.items()}
         for prefix, (rule, _) in self.rules.items():
-            state |= {f"{prefix}/{name}": tensor for name, tensor in rule.state().items()}
+            state |= {f"{prefix}/{name}": tensor for name, tensor in rule.state_dict().items()}
         return state
 
     @torch.no_grad()
-    def restore(self, state: dict[str, Tensor]) -> None:
-        """The inverse of `state`."""
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        """The inverse of `state_dict`."""
         for prefix, tensors in (("weight", self.weights), ("average", self.averages)):
             for name, tensor in tensors.items():
                 tensor.copy_(state[f"{prefix}/{name}"])
         for prefix, (rule, _) in self.rules.items():
-            rule.restore(section(state, prefix))
+            rule.load_state_dict(section(state, prefix))
 
 
-def _coordinate_rule(weights: Weights, training: Training) -> Rule:
+def _coordinate_rule(weights: Weights, training: Training) -> Optimizer:
     if training.optimizer == "adam_bc":
         return AdamBC(weights, training.momentum, training.variance_floor)
     return (SGD if training.optimizer == "sgd" else Adam)(weights, training.momentum)

@@ -43,7 +43,7 @@ class SecretStream:
         """The stream for one step, tensor or purpose."""
         return SecretStream(self._key + repr(label).encode())
 
-    def lend(self) -> bytes:
+    def export_key(self) -> bytes:
         """This node's key, for another process to draw in this one's place.
 
         It gives away the node and all below it, and nothing of its parent or siblings.
@@ -51,7 +51,7 @@ class SecretStream:
         return self._key
 
     @staticmethod
-    def borrow(key: bytes) -> "SecretStream":
+    def from_key(key: bytes) -> "SecretStream":
         """The node that was lent."""
         stream = SecretStream(b"")
         stream._key = key

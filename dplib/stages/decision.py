@@ -151,17 +151,19 @@ class Decision:
             check_new_charge(training.dataset, training.experiment, training.plan)
         return leased
 
-    def rehearse(self, trial: Ledger) -> list[Model | Charge]:
+    def dry_run(self, scratch: Ledger) -> list[Model | Charge]:
         """Each repeat's paid model or reservation. If any is refused, none is reserved."""
         outcomes: list[Model | Charge] = []
         repeats = self.training.experiment.repeats
         # DVC does not see the ledger change.
-        check_public(self.training.params, self.training.experiment.dataset, self.ingested, trial)
-        with trial.store.transaction():
-            self.declare(trial)
+        check_public(self.training.params, self.training.experiment.dataset, self.ingested, scratch)
+        with scratch.store.transaction():
+            self.declare(scratch)
             for repeat in range(repeats):
                 try:
-                    outcomes.append(self.paid(trial, repeat) or self.reserve(trial, repeat, True))
+                    outcomes.append(
+                        self.paid(scratch, repeat) or self.reserve(scratch, repeat, True)
+                    )
                 except BudgetError as error:
                     if not repeat:
                         raise

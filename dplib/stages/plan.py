@@ -143,6 +143,6 @@ def fingerprint() -> None:
 def _held_back(params: Params, unreadable: dict[str, str]) -> dict[str, str]:
     if not unreadable:
         return {}
-    from dplib.workspace.accounts import ingested_marks  # which loads polars
+    from dplib.workspace.accounts import ingested_identifiers  # which loads polars
 
-    return held_back(params, unreadable, ingested_marks)
+    return held_back(params, unreadable, ingested_identifiers)

@@ -48,28 +48,28 @@ def preview(stored: DvcLookup) -> list[Preview]:
     """Each experiment in the order of params.yaml, given that those before it ran."""
     params, previews = stored.params, []
     check_links(params)
-    trial = open_ledger(params, stored.marks).trial()
+    scratch = open_ledger(params, stored.marks).dry_run()
     held = held_back(params, stored.unreadable(), stored.marks)
-    real = {charge.id for charge in trial.charges()}
+    real = {charge.id for charge in scratch.charges()}
     for name, experiment in params.experiments.items():
         account, found = account_of(params, experiment.dataset, stored.marks), Preview(name)
         training = Training(params, name, stored.training_split(experiment.dataset))
-        before = trial.balance(account).charges
+        before = scratch.balance(account).charges
         try:
-            if name not in held and (schema := paid_schema(trial, training.dataset, account)):
+            if name not in held and (schema := paid_schema(scratch, training.dataset, account)):
                 training.schema = schema.cost.mechanisms
             if name in held:
                 with suppress(InputError):
                     found.run = training.facts
                 raise InputError(held[name])
-            released = _train(found, stored, training, trial, account, real)
-            _publish(found, training, trial, account, released)
+            released = _train(found, stored, training, scratch, account, real)
+            _publish(found, training, scratch, account, released)
         except InputError as error:
             found.state, found.refusal = "refused", str(error)
-        balance = trial.balance(account)
+        balance = scratch.balance(account)
         new = (charge.cost for charge in balance.charges[len(before) :])
         found.charges = [cost for cost in new if cost.mechanisms]
-        found.left = balance.left(_one_more(found, training, trial))
+        found.left = balance.left(_one_more(found, training, scratch))
         previews.append(found)
     return previews
 
@@ -78,7 +78,7 @@ def _train(
     found: Preview,
     stored: DvcLookup,
     training: Training,
-    trial: Ledger,
+    scratch: Ledger,
     account: Account,
     real: set[str],
 ) -> str:
@@ -87,7 +87,7 @@ def _train(
     if experiment.privacy and not experiment.paired:
         found.metrics_epsilon = experiment.release.metrics_epsilon
     if runs := stored.runs(name):
-        trial.declare(account)
+        scratch.declare(account)
         found.state, found.run, found.models = "trained", runs[0], [run["id"] for run in runs]
         check_code(name, runs[0])
         return found.models[0]
@@ -101,16 +101,16 @@ def _train(
         stored.ingested,
         has_start=start.exists() or start not in own_releases,
     )
-    known = {charge.id for charge in trial.charges()}
+    known = {charge.id for charge in scratch.charges()}
     try:
-        outcomes = decision.rehearse(trial)
+        outcomes = decision.dry_run(scratch)
     except InputError:
         with suppress(InputError):
-            found.run, found.models = training.facts, decision.closed(trial)
+            found.run, found.models = training.facts, decision.closed(scratch)
         raise
     runs = [json.loads(each[RUN]) for each in outcomes if not isinstance(each, Charge)]
     leased = {each.id for each in outcomes if isinstance(each, Charge)}
-    found.models = decision.closed(trial)
+    found.models = decision.closed(scratch)
     if not leased:
         found.state, found.run = "trained", runs[0]
     else:
@@ -122,24 +122,26 @@ def _train(
     return outcomes[0].id if isinstance(outcomes[0], Charge) else runs[0]["id"]
 
 
-def _publish(found: Preview, training: Training, trial: Ledger, account: Account, id: str) -> None:
+def _publish(
+    found: Preview, training: Training, scratch: Ledger, account: Account, id: str
+) -> None:
     if not (found.run and found.run["mechanism"]) or training.experiment.paired:
         return
-    if (charge := trial.find(id)) is None:
+    if (charge := scratch.find(id)) is None:
         raise InputError(
-            f"the ledger {trial} has not charged for its model; name the ledger that it was "
+            f"the ledger {scratch} has not charged for its model; name the ledger that it was "
             f"trained under in DPLIB_LEDGER, or pay for a new one with `dplib retrain {found.name}`"
         )
     if found.metrics_epsilon:  # those that are published stay as they are
-        published = trial.publish(account, charge, found.metrics_epsilon, dict)
+        published = scratch.publish(account, charge, found.metrics_epsilon, dict)
         found.metrics_epsilon = published.cost.epsilon
 
 
-def _one_more(found: Preview, training: Training, trial: Ledger) -> list[Cost]:
+def _one_more(found: Preview, training: Training, scratch: Ledger) -> list[Cost]:
     """What another model like this one would cost."""
     if not (found.run and found.run["mechanism"]) or training.experiment.paired:
         return []
-    if found.models and (paid := trial.find(found.models[0])):  # which spares loading torch
+    if found.models and (paid := scratch.find(found.models[0])):  # which spares loading torch
         cost = paid.cost
     else:
         cost = Cost.of_training(training.plan.entries, found.run["delta"])

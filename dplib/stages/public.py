@@ -14,7 +14,7 @@ from dplib.ledger.ledger import Ledger
 from dplib.params.experiments import Experiment
 from dplib.params.loading import Params
 from dplib.release.folder import STATEMENT, read_statement
-from dplib.workspace.accounts import account_of, ledger_marks, marks_in
+from dplib.workspace.accounts import account_of, identifiers_in, ledger_identifiers
 from dplib.workspace.ledgers import named_ledger
 from dplib.workspace.paths import out
 from dplib.workspace.stamp import read_stamp
@@ -46,7 +46,9 @@ def unpaid_sources(params: Params, experiment: Experiment, folder_of: Ingested) 
     sources = {read_statement(each).id for each in folders if (each / STATEMENT).is_file()}
     dataset = params.datasets[experiment.dataset]
     if dataset.public_path and experiment.reads_public(dataset):
-        sources |= ledger_marks(_public_marks(folder_of(experiment.dataset)), read_stamp().scope)
+        sources |= ledger_identifiers(
+            _public_marks(folder_of(experiment.dataset)), read_stamp().scope
+        )
     return frozenset(sources)
 
 
@@ -54,7 +56,7 @@ def declare_budgets(params: Params, ledger: Ledger, folder_of: Ingested = ingest
     """A statement says what its data was then. The ledger has to know what is private by now."""
     for name in sorted(params.datasets, key=lambda name: bool(params.datasets[name].budget)):
         try:
-            ledger.declare(account_of(params, name, lambda each: marks_in(folder_of(each))))
+            ledger.declare(account_of(params, name, lambda each: identifiers_in(folder_of(each))))
         except InputError as error:
             raise InputError(f"data set {name}: {error}") from None
 
@@ -72,7 +74,7 @@ def _problems(
         if dataset.public:
             continue
         private, _ = _parts(folder_of(other))
-        reader, sampled = reader_of(dataset), marks_in(folder_of(other))
+        reader, sampled = reader_of(dataset), identifiers_in(folder_of(other))
         known = reader.every_mark(dataset, private).union(sampled)
         kinds = {mark.partition(":")[0] for mark in marks & known}
         alike = dataset.kind == params.datasets[name].kind
@@ -86,7 +88,7 @@ def _problems(
                 "(if they are other people's, give them other ids)"
             )
     ledger = ledger or named_ledger()
-    if ledger.knows_as_private(ledger_marks(marks, read_stamp().scope)):
+    if ledger.knows_as_private(ledger_identifiers(marks, read_stamp().scope)):
         yield f"shares a file or records with data that has a budget in the ledger {ledger}"
 
 

@@ -17,7 +17,7 @@ from dplib.stages.ingest import read_into
 from dplib.stages.plan import reading_settings
 from dplib.stages.trained import RUN, repeat_folder
 from dplib.stages.unreadable import file_hashes_of, why_unreadable
-from dplib.workspace.accounts import marks_in
+from dplib.workspace.accounts import identifiers_in
 from dplib.workspace.dvc import DvcStore, dvc_hash
 from dplib.workspace.paths import out
 from dplib.workspace.stamp import read_stamp
@@ -45,7 +45,7 @@ class DvcLookup:
 
     def marks(self, dataset: str) -> list[str]:
         """Those by which the ledger knows a data set, as far as it can be read."""
-        return marks_in(self.ingested(dataset))
+        return identifiers_in(self.ingested(dataset))
 
     def ingested(self, dataset: str) -> Path:
         """A folder as the `ingest` stage would write it."""
@@ -97,7 +97,9 @@ class DvcLookup:
             read_into(folder, dataset)
             digests = reader_of(dataset).store_splits(dataset, folder / "records.parquet", folder)
         except InputError as error:
-            write_json(folder / "marks.json", marks_in(folder) or file_hashes_of(self.params, name))
+            write_json(
+                folder / "marks.json", identifiers_in(folder) or file_hashes_of(self.params, name)
+            )
             return _Read(folder, folder, refusal=str(error))
         return _Read(folder, folder, digests)
 

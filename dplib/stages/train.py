@@ -71,67 +71,69 @@ def train(name: str, watch: Watch = _unwatched) -> None:
         put_back(name)
         write_json(out("train", name) / NOTE, why)
         return
-    with as_one_command() as team:
+    with as_one_command() as group:
         context = ExperimentContext(planned(), name)
         training = Training(context.params, name, lambda: context.splits()["train"], cache_path())
         processes = context.experiment.runtime.processes
         if processes > 1 and not torchrun_size():
             launch(processes, ["-m", "tasks", "train", name])
-        elif team.is_main:
-            _lead(context, training, team, watch)
+        elif group.is_main:
+            _lead(context, training, group, watch)
         else:
-            _follow(context, training, team)
+            _follow(context, training, group)
 
 
-def _lead(context: ExperimentContext, training: Training, team: ProcessGroup, watch: Watch) -> None:
+def _lead(
+    context: ExperimentContext, training: Training, group: ProcessGroup, watch: Watch
+) -> None:
     """All that touches the ledger, the checkpoints or the outputs."""
     params, name, experiment = context.params, context.name, context.experiment
     code = code_of(experiment.workload)  # before it is imported, since it may be edited meanwhile
     ledger, account = open_to_charge(params), account_of(params, experiment.dataset)
     if schema := paid_schema(ledger, context.dataset, account):
         training.schema = schema.cost.mechanisms
-    if team.size > 1:  # the others may have no ledger
-        team.tell(
-            [{"schema": as_tensor(MECHANISMS.dump_json(tuple(training.schema)))}] * (team.size - 1)
+    if group.size > 1:  # the others may have no ledger
+        group.send(
+            [{"schema": as_tensor(MECHANISMS.dump_json(tuple(training.schema)))}] * (group.size - 1)
         )
     decision = Decision(training, account, context.data_digest(), context.replaced(), ingested)
     decision.declare(ledger)
     # Now, so that a run that would overspend never reads the data.
-    trains = any(isinstance(each, Charge) for each in decision.rehearse(ledger.trial()))
+    trains = any(isinstance(each, Charge) for each in decision.dry_run(ledger.dry_run()))
 
     job = None
-    if trains or team.size > 1:
-        job = _Job(context, training.workload, training.plan, _agreed_splits(context, team), team)
+    if trains or group.size > 1:
+        job = _Job(context, training.workload, training.plan, _agreed_splits(context, group), group)
         _warn(name, [*training.plan.warnings(), *job.workload.check(training.model, job.splits)])
     models = []
     for repeat in range(experiment.repeats):
         if model := decision.paid(ledger, repeat):
             print(f"{_label(context, repeat)}: paid for already, at no new cost", file=sys.stderr)
         else:
-            assert job, "the rehearsal found every repeat paid for"
+            assert job, "the dry run found every repeat paid for"
             model = _train_once(job, decision, ledger, repeat, watch, code)
         models.append(model)
-    if team.size > 1:
-        team.tell([{"over": as_tensor(b"over")}] * (team.size - 1))
+    if group.size > 1:
+        group.send([{"over": as_tensor(b"over")}] * (group.size - 1))
     replace_folder(out("train", name), join_repeats(models))
 
 
 def _train_once(
     job: "_Job", decision: Decision, ledger: Ledger, repeat: int, watch: Watch, code: Code
 ) -> Model:
-    context, workload, team, training = job.context, job.workload, job.team, decision.training
+    context, workload, group, training = job.context, job.workload, job.group, decision.training
     name, experiment = context.name, context.experiment
     run = training.facts | {"data_digest": decision.data_digest}
     run |= {"schema": context.dataset.paid_schema} if training.schema else {}
     decision.free_model()  # two large ones may not fit
     model = workload.started(job.splits.get("public"))
-    if team.size > 1:
-        team.tell([{"weights": as_tensor(workload.weights(model))}] * (team.size - 1))
+    if group.size > 1:
+        group.send([{"weights": as_tensor(workload.weights(model))}] * (group.size - 1))
     key = f"paired:{experiment.seed}:{repeat}".encode() if experiment.paired else None
     trainer = job.trainer(model, key)
     leased, began = decision.reserve(ledger, repeat), time.time()
     remember(ledger)
-    spread = f", in {team.size} processes" if team.size > 1 else ""
+    spread = f", in {group.size} processes" if group.size > 1 else ""
     resumed = ", continuing from its checkpoint" if leased.checkpoint else ""
     print(f"{_label(context, repeat)}: {describe_training(run)}{spread}{resumed}", file=sys.stderr)
     # A run in MLflow is of the first repeat.
@@ -156,11 +158,11 @@ def _train_once(
     return files
 
 
-def _follow(context: ExperimentContext, training: Training, team: ProcessGroup) -> None:
+def _follow(context: ExperimentContext, training: Training, group: ProcessGroup) -> None:
     """Process 0 sends the first weights of each repeat that it trains, so it alone pre-trains."""
-    training.schema = MECHANISMS.validate_json(as_bytes(team.listen()["schema"]))
-    job = _Job(context, training.unstarted, training.plan, _agreed_splits(context, team), team)
-    while "weights" in (message := team.listen()):
+    training.schema = MECHANISMS.validate_json(as_bytes(group.recv()["schema"]))
+    job = _Job(context, training.unstarted, training.plan, _agreed_splits(context, group), group)
+    while "weights" in (message := group.recv()):
         job.trainer(job.workload.trained(as_bytes(message["weights"]))).run()
 
 
@@ -172,11 +174,11 @@ class _Job:
     workload: Workload[Any]
     plan: Plan
     splits: Splits
-    team: ProcessGroup
+    group: ProcessGroup
 
     def trainer(self, model: Any, key: bytes | None = None) -> Trainer:
         experiment, plan, splits = self.context.experiment, self.plan, self.splits
-        self.team.agree("pretrained model", model.module.state_dict().values())
+        self.group.assert_same("pretrained model", model.module.state_dict().values())
         objective, public = self.workload.training_objective(model, splits["train"]), None
         if plan.federated and plan.federated.clients:
             split = (objective.records, objective.labels, plan.federated, experiment.seed)
@@ -192,7 +194,7 @@ class _Job:
             except InputError as error:
                 raise InputError(f"In the public records: {error}") from None
         stream = SecretStream(key) if key else None
-        return Trainer(objective, plan, experiment.runtime, stream, public, self.team)
+        return Trainer(objective, plan, experiment.runtime, stream, public, self.group)
 
 
 def _label(context: ExperimentContext, repeat: int) -> str:
@@ -200,10 +202,10 @@ def _label(context: ExperimentContext, repeat: int) -> str:
     return f"{context.name}, repeat {repeat + 1} of {repeats}" if repeats > 1 else context.name
 
 
-def _agreed_splits(context: ExperimentContext, team: ProcessGroup) -> Splits:
-    team.agree("settings", [context.name, training_settings(context.params, context.name)])
-    team.agree("code", [code_of(context.experiment.workload)])
-    team.agree("data", [context.data_digest()])
+def _agreed_splits(context: ExperimentContext, group: ProcessGroup) -> Splits:
+    group.assert_same("settings", [context.name, training_settings(context.params, context.name)])
+    group.assert_same("code", [code_of(context.experiment.workload)])
+    group.assert_same("data", [context.data_digest()])
     keep_freed_memory()
     return context.splits()
 

@@ -51,13 +51,15 @@ class Checkpoints:
             state = safetensors.torch.load(content)
             if state.pop("format_version") > FORMAT_VERSION:
                 raise InputError("the checkpoint was written by a newer dplib; upgrade dplib")
-            trainer.restore(state)
+            trainer.load_state_dict(state)
         due = time.monotonic() + _LEAST_INTERVAL
 
         def save(weights: bytes | None = None) -> None:
             nonlocal latest, due
             began = time.monotonic()
-            content = to_bytes(trainer.state() | {"format_version": torch.tensor(FORMAT_VERSION)})
+            content = to_bytes(
+                trainer.state_dict() | {"format_version": torch.tensor(FORMAT_VERSION)}
+            )
             digest = sha256(content).hexdigest()
             store.write_checkpoint(leased.id, digest, content)
             self.ledger.save(leased, digest, sha256(weights).hexdigest() if weights else None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from dplib.optim.muon import MuonRule
+from dplib.optim.muon import MuonOptimizer
 from dplib.privacy.clipping import Blocks, ClippedSum
 from dplib.privacy.clipping.bound.gradients import row_norms
 
@@ -78,7 +78,7 @@ class BlockHistory:
         self.totals["signal_to_noise"] += signal[0] / noise
         self.totals["noised_steps"] += 1
 
-    def restore(self, totals: dict[str, Tensor]) -> None:
+    def load_state_dict(self, totals: dict[str, Tensor]) -> None:
         """Continue from an earlier `totals`."""
         for name, total in self.totals.items():
             total.copy_(totals[name])
@@ -89,7 +89,7 @@ class BlockHistory:
         return {f"blocks/{name}": array.clone() for name, array in arrays.items()}
 
 
-def spectra(muon: MuonRule) -> dict[str, Tensor]:
+def spectra(muon: MuonOptimizer) -> dict[str, Tensor]:
     """Singular values before and after Q, at evenly spaced ranks, for a few of the matrices."""
     every = [*muon.weights]
     names = [every[index] for index in _spread(len(every), _MOST_SPECTRA)]

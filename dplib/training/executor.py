@@ -9,13 +9,13 @@ from torch import Tensor
 from dplib.params.training import Federated
 from dplib.privacy.clipping import Batch, Client, ClippedSum, Clipper, Update
 from dplib.privacy.stream import SecretStream, UnitIds
-from dplib.training.adaptive_clipping.histogram import preferred_threshold, tally
+from dplib.training.adaptive_clipping.histogram import histogram_counts, preferred_threshold
 from dplib.training.federated import train_locally
 from dplib.training.planning import Plan, Survey
 
 
 @dataclass(frozen=True)
-class Cohort:
+class SampledBatch:
     """The sampled units' rows, and the model to put them to."""
 
     plan: Plan
@@ -44,7 +44,7 @@ class Cohort:
 
         ask = threshold if survey == "threshold" else lambda client: client.loss({})
         answers = self.clipper.ask(self.batch, self.units, self.microbatch_size, ask)
-        return tally(torch.tensor(answers, dtype=torch.float64))
+        return histogram_counts(torch.tensor(answers, dtype=torch.float64))
 
     def _descend(self, client: Client) -> Update:
         """A unit of a central training is tried out as a client that takes one step of SGD."""

@@ -47,6 +47,6 @@ class Freezing:
             for name, live in self.live.items():
                 self._weights[name].copy_(self._weights[name].where(live, before[name]))
 
-    def restore(self, live: dict[str, Tensor]) -> None:
+    def load_state_dict(self, live: dict[str, Tensor]) -> None:
         """Continue from an earlier `live`."""
         self.live = {name: each.to(self._weights[name].device) for name, each in live.items()}

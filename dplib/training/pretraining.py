@@ -25,7 +25,7 @@ def pretrain(objective: Objective, training: Training, seed: int, progress: bool
 def pretrain_rows(objective: Objective, training: Training, seed: int) -> None:
     """The same for units of one row, in half the time, since no unit's own gradient is formed."""
     model, records, random = objective.model, objective.records, torch.Generator().manual_seed(seed)
-    stream, updater = (
+    stream, optimizer = (
         SecretStream(f"pretraining:{seed}".encode()),
         ScheduledOptimizer(model, training),
     )
@@ -34,6 +34,6 @@ def pretrain_rows(objective: Objective, training: Training, seed: int) -> None:
         chosen = order[: training.batch_size].numpy()
         batch, _ = records.rows(chosen, UnitDraws(stream.child(step), records.unit_ids[chosen]))
         loss = objective.loss_fn(model, batch).mean()
-        gradients = torch.autograd.grad(loss, [*updater.weights.values()])
-        updater.step(step, dict(zip(updater.weights, gradients, strict=True)))
-    updater.finish()
+        gradients = torch.autograd.grad(loss, [*optimizer.weights.values()])
+        optimizer.step(step, dict(zip(optimizer.weights, gradients, strict=True)))
+    optimizer.finish()

@@ -19,7 +19,7 @@ from dplib.privacy.clipping.bound.gradients import row_norms
 from dplib.privacy.clipping.precision import Float32Copies, full_precision
 from dplib.privacy.mechanism import GaussianSum, Query
 from dplib.privacy.stream import SecretStream
-from dplib.training.adaptive_clipping.controller import Threshold, Validation
+from dplib.training.adaptive_clipping.controller import ClipNormController, Validation
 from dplib.training.adaptive_clipping.rules import Poll
 from dplib.training.devices import resolve_device, take_own_device
 from dplib.training.diagnostics import BlockHistory, History, spectra
@@ -36,7 +36,7 @@ class Trainer:
     A step is a round of federated training too: its units are then the clients of one cohort.
     `public` records may be read without noise, by the threshold's rule.
 
-    In a `team`, every process builds and runs one, and the steps are taken by process 0 alone.
+    In a `group`, every process builds and runs one, and the steps are taken by process 0 alone.
 
     Half-precision weights would lose small updates, so float32 copies are trained. Between calls
     the model holds them rounded to its own dtype.
@@ -49,7 +49,7 @@ class Trainer:
         runtime: Runtime,
         stream: SecretStream | None = None,
         public: Records | None = None,
-        team: ProcessGroup | None = None,
+        group: ProcessGroup | None = None,
     ) -> None:
         self.records, self.plan, self.runtime = objective.records, plan, runtime
         self.mechanism, training = plan.mechanism, plan.training
@@ -57,8 +57,8 @@ class Trainer:
             # Two units with one id would share a coin, and the sampling would not be Poisson.
             raise InputError("two units have the same id; give each unit an id of its own")
         self.stream = stream or SecretStream()
-        self.team = team = team or ProcessGroup()
-        self.device = (take_own_device if team.size > 1 else resolve_device)(runtime.device)
+        self.group = group = group or ProcessGroup()
+        self.device = (take_own_device if group.size > 1 else resolve_device)(runtime.device)
         self.model = objective.model.to(self.device)
         self.clipper = Clipper(
             self.model,
@@ -71,35 +71,35 @@ class Trainer:
         )
         units = training.threshold.validation_units or 2 * training.batch_size
         size = runtime.microbatch_size
-        validate = Validation(self.clipper.objective, public, units, size) if public else None
+        validate = Validation(self.clipper.row_loss, public, units, size) if public else None
         self._copies = Float32Copies(self.model)
         with self._in_float32():
-            self.threshold = Threshold(plan, validate)
-            self.updater = ScheduledOptimizer(self.model, training)
-        self.freezing = Freezing(self.updater.weights, training)
+            self.threshold = ClipNormController(plan, validate)
+            self.optimizer = ScheduledOptimizer(self.model, training)
+        self.freezing = Freezing(self.optimizer.weights, training)
         self.history = History(objective.part_of)
         self.block_history = BlockHistory(self.clipper.blocks)
         self.statistics = {each: objective.statistics[each.statistic] for each in plan.censuses}
         self.totals: dict[str, Tensor] = {}  # the noised sum of each statistic
         self.steps_taken = 0
-        self._shards = Shards(team, objective, plan, self.clipper, size)
+        self._shards = Shards(group, objective, plan, self.clipper, size)
 
     def run(self, progress: bool = False, after_step: Callable[[], None] = lambda: None) -> None:
         """Take the remaining steps, and leave the final weights in the model."""
         remaining, console = range(self.steps_taken, self.mechanism.steps), Console(stderr=True)
         with self._in_float32():
-            if not self.team.is_main:
+            if not self.group.is_main:
                 return self._shards.serve()
             for _ in track(remaining, "Training", console=console, disable=not progress):
                 self.step()
                 after_step()
-            self.updater.finish()
+            self.optimizer.finish()
             self._shards.dismiss()
 
     def step(self) -> None:
         """Take one step. An empty batch still gets its noise, and counts."""
         step = self.steps_taken
-        if not self.team.is_main:
+        if not self.group.is_main:
             raise RuntimeError("only process 0 takes steps")
         if step >= self.mechanism.steps:
             raise RuntimeError("every step that the mechanism accounts for has been taken")
@@ -161,24 +161,24 @@ class Trainer:
 
         gradients = noise.privatize(clipped.gradients, stream.child("noise"))
         with stream.child("probes").seeding_torch(self.device), self.freezing.holding(gradients):
-            self.updater.step(updates, gradients, noise.noise_std / noise.expected_batch_size)
+            self.optimizer.step(updates, gradients, noise.noise_std / noise.expected_batch_size)
         polled = _take(poll, clipped, poll_noise[0], stream.child("poll")) if poll else math.nan
         threshold.advance(updates + 1, polled)
 
     def diagnostics(self) -> dict[str, Tensor]:
         """Exact figures for `dplib.evaluation.blocks`. They are private, and never released."""
-        muon = self.updater.muon
+        muon = self.optimizer.muon
         return self.block_history.arrays() | (spectra(muon) if muon else {})
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         """All that is needed to continue. The stream is not part of it: a new process has a new
         key, so steps that are taken again never meet the noise that they had before.
         """
         with self._in_float32():
-            updater = self.updater.state()
+            optimizer = self.optimizer.state_dict()
         sections = {
-            "updater": updater,
-            "threshold": self.threshold.state(),
+            "updater": optimizer,
+            "threshold": self.threshold.state_dict(),
             "live": self.freezing.live,
             "history": self.history.columns(),
             "blocks": self.block_history.totals,
@@ -187,16 +187,16 @@ class Trainer:
         state = {f"{part}/{name}": x for part in sections for name, x in sections[part].items()}
         return state | {"steps_taken": torch.tensor(self.steps_taken)}
 
-    def restore(self, state: dict[str, Tensor]) -> None:
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
         """Continue from `state`."""
         self.steps_taken = int(state["steps_taken"])
-        self.threshold.restore(section(state, "threshold"))
-        self.freezing.restore(section(state, "live"))
+        self.threshold.load_state_dict(section(state, "threshold"))
+        self.freezing.load_state_dict(section(state, "live"))
         self.history.pieces = {name: [column] for name, column in section(state, "history").items()}
-        self.block_history.restore(section(state, "blocks"))
+        self.block_history.load_state_dict(section(state, "blocks"))
         self.totals = section(state, "statistics")  # noised once, however often a training resumes
         with self._in_float32():
-            self.updater.restore(section(state, "updater"))
+            self.optimizer.load_state_dict(section(state, "updater"))
             for census, statistic in self.statistics.items():
                 statistic.take(self.totals[census.statistic])
 

@@ -73,7 +73,7 @@ class OldLedger:
         """Add the own file's accounts to the target, set the file aside, and count its charges."""
         moved = 0
         if self.own:
-            scoped = self.own.trial()
+            scoped = self.own.dry_run()
             with scoped.store.transaction() as database:
                 # Or they would tie it to every other old workspace with a data set of that name.
                 old = [(mark,) for mark in _scope(database, self.scope, replacing=True)]

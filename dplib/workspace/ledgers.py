@@ -24,7 +24,7 @@ from dplib.params.ids import IdRules
 from dplib.params.loading import Params
 from dplib.release.folder import STATEMENT, read_statement
 from dplib.startup import OLD_WORKSPACE
-from dplib.workspace.accounts import FoundMarks, account_of, ingested_marks, is_sample
+from dplib.workspace.accounts import FoundIdentifiers, account_of, ingested_identifiers, is_sample
 from dplib.workspace.paths import RELEASES, home, state_path, user_home
 from dplib.workspace.stamp import STAMP, Stamp, read_stamp
 
@@ -63,7 +63,7 @@ class _Pointed(Ledger):
     def reserve(self, account: Account, request: Request) -> Charge:
         charge = super().reserve(account, request)
         if account.name in self.private:
-            keep_to_one_ledger(self, account.name, account.marks)
+            keep_to_one_ledger(self, account.name, account.identifiers)
         return charge
 
 
@@ -98,14 +98,14 @@ def charged_ledger_in(folder: Path) -> Path | None:
     return None
 
 
-def open_ledger(params: Params, found: FoundMarks = ingested_marks) -> Ledger:
+def open_ledger(params: Params, found: FoundIdentifiers = ingested_identifiers) -> Ledger:
     """The workspace's ledger, provided that it knows all that the workspace has spent."""
     stamp, ledger, note = read_stamp(), named_ledger(), read_note()
     if needs_upgrade(note):
         raise InputError(OLD_WORKSPACE)
     identity = ledger.identity()
     if stamp.ledger not in (None, identity):
-        _check_nothing_is_left_behind(stamp, ledger, note, _all_marks(params, found))
+        _check_nothing_is_left_behind(stamp, ledger, note, _all_identifiers(params, found))
         return ledger
     if note.id == identity or not stamp.ledger:  # or else git has brought word of a move
         check_note(note, ledger)
@@ -121,13 +121,13 @@ def open_ledger(params: Params, found: FoundMarks = ingested_marks) -> Ledger:
     return ledger
 
 
-def open_to_charge(params: Params, found: FoundMarks = ingested_marks) -> Ledger:
+def open_to_charge(params: Params, found: FoundIdentifiers = ingested_identifiers) -> Ledger:
     """The same, and from now on the workspace refuses to train without it."""
     ledger, stamp = open_ledger(params, found), read_stamp()
     limited = (name for name, dataset in params.datasets.items() if dataset.budget)
     private = [name for name in limited if not is_sample(found(name), stamp)]
     for name in private:  # first, so that a refusal does not bind the workspace to this ledger
-        keep_to_one_ledger(ledger, name, account_of(params, name, found).marks)
+        keep_to_one_ledger(ledger, name, account_of(params, name, found).identifiers)
     if stamp.ledger and stamp.ledger != ledger.identity():
         move_to(ledger, params, found)  # nothing was spent, but its clones must follow
     elif private and not stamp.ledger:
@@ -136,7 +136,7 @@ def open_to_charge(params: Params, found: FoundMarks = ingested_marks) -> Ledger
     return _Pointed(ledger.store, private)
 
 
-def keep_to_one_ledger(named: Ledger, name: str, marks: Collection[str]) -> None:
+def keep_to_one_ledger(named: Ledger, name: str, identifiers: Collection[str]) -> None:
     """Refuse data that the user has charged elsewhere. Call it before a charge, and after.
 
     Once `named` has a charge on the data, the user's own ledger points there.
@@ -144,17 +144,17 @@ def keep_to_one_ledger(named: Ledger, name: str, marks: Collection[str]) -> None
     if (own := _users_other_ledger(named)) is None:
         return
     if _has_own_ledger():
-        check_pointers(own, named, name, marks)
+        check_pointers(own, named, name, identifiers)
     elif _is_one_for_each_workspace():
         return
     with named.store.transaction(commit=False) as database:
-        if not any(binding_budget(database, each) for each in accounts_with(database, marks)):
+        if not any(binding_budget(database, each) for each in accounts_with(database, identifiers)):
             return
     try:
-        point_to(own, named, name, marks)
+        point_to(own, named, name, identifiers)
     except (OSError, InputError):
         if _has_own_ledger():  # another process may have charged it elsewhere meanwhile
-            check_pointers(own, named, name, marks)
+            check_pointers(own, named, name, identifiers)
         print(
             f"warning: {own} cannot be written, so it does not note that {name} is charged in "
             f"{named}. Keep DPLIB_LEDGER set, or name a folder that you can write to in DPLIB_HOME",
@@ -162,14 +162,14 @@ def keep_to_one_ledger(named: Ledger, name: str, marks: Collection[str]) -> None
         )
 
 
-def give_up_lost_ledger(marks: Collection[str]) -> None:
+def give_up_lost_ledger(identifiers: Collection[str]) -> None:
     """Let this workspace and this data go on in the named ledger, without their lost one."""
     named, scope = named_ledger(), (stamp := read_stamp()).scope
     if stamp.ledger not in (None, named.identity()):  # a refusal must leave the note in place
         raise InputError(f"this workspace is bound to another ledger than {named}. {_if_lost()}")
     if _has_own_ledger() and (own := _users_other_ledger(named)):
-        forget_moves(own, scope, marks, but=named.identity())
-    forget_moves(named, scope, marks, but=named.identity())
+        forget_moves(own, scope, identifiers, but=named.identity())
+    forget_moves(named, scope, identifiers, but=named.identity())
 
 
 def bind(ledger: Ledger, stamp: Stamp) -> None:
@@ -193,7 +193,7 @@ def remember(ledger: Ledger) -> None:
         write_file(state_path(NOTE), note.model_dump_json().encode())
 
 
-def move_to(target: Ledger, params: Params, found: FoundMarks = ingested_marks) -> int:
+def move_to(target: Ledger, params: Params, found: FoundIdentifiers = ingested_identifiers) -> int:
     """Bring the workspace's accounts from the file that has them, and give their charges."""
     stamp, note = read_stamp(), read_note()
     if needs_upgrade(note):
@@ -202,7 +202,7 @@ def move_to(target: Ledger, params: Params, found: FoundMarks = ingested_marks) 
         open_ledger(params, found)
         if not (_has_own_ledger() and (own := _users_other_ledger(target))):
             return 0
-        return move_accounts(own, target, stamp.scope, _all_marks(params, found), rest=True)
+        return move_accounts(own, target, stamp.scope, _all_identifiers(params, found), rest=True)
     if note.is_server:  # so any file lacks all that was spent since
         raise InputError(
             f"this workspace's ledger is on a server already, {note.ledger}. To change servers, "
@@ -217,7 +217,7 @@ def move_to(target: Ledger, params: Params, found: FoundMarks = ingested_marks) 
     if source == target:
         return 0
     check_note(note, source)
-    moved = move_accounts(source, target, stamp.scope, _all_marks(params, found))
+    moved = move_accounts(source, target, stamp.scope, _all_identifiers(params, found))
     bind(target, stamp)
     if _has_own_ledger():  # now, since `source` may be deleted next
         with suppress(OSError, InputError):  # a home that is read-only
@@ -285,7 +285,7 @@ def check_releases(ledger: Ledger) -> None:
 
 
 def _check_nothing_is_left_behind(
-    stamp: Stamp, named: Ledger, note: Note, marks: frozenset[str]
+    stamp: Stamp, named: Ledger, note: Note, identifiers: frozenset[str]
 ) -> None:
     """A workspace may leave the user's ledger for a named one, if it has nothing to take along."""
     if (own := _find(stamp.ledger, note)) is None:
@@ -296,7 +296,7 @@ def _check_nothing_is_left_behind(
             f"DPLIB_LEDGER. {_if_lost()}"
         )
     with own.store.transaction(commit=False) as database:
-        numbers = workspace_accounts(database, stamp.scope, marks)
+        numbers = workspace_accounts(database, stamp.scope, identifiers)
         moves = select_in(database, "moves", "subject", [*numbers, stamp.scope])
         staying = numbers - {move["subject"] for move in moves}
         has_spent = select_in(database, "charges", "account", staying)
@@ -343,8 +343,10 @@ def _users_other_ledger(named: Ledger) -> Ledger | None:
     return None if is_same else _users_ledger()
 
 
-def _all_marks(params: Params, found: FoundMarks) -> frozenset[str]:
-    return frozenset().union(*(account_of(params, name, found).marks for name in params.datasets))
+def _all_identifiers(params: Params, found: FoundIdentifiers) -> frozenset[str]:
+    return frozenset().union(
+        *(account_of(params, name, found).identifiers for name in params.datasets)
+    )
 
 
 def _if_lost() -> str:

@@ -54,7 +54,7 @@ def are_tied(ingested):
     def are_tied(first, second):
         ledger = named_ledger()
         ledger.declare(account_of(ingested(first=first), "first"))
-        return ledger.knows_as_private(account_of(ingested(second=second), "second").marks)
+        return ledger.knows_as_private(account_of(ingested(second=second), "second").identifiers)
 
     return are_tied
 

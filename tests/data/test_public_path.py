@@ -141,7 +141,7 @@ def test_a_shared_public_file_ties_no_budgets(space):
     space.write("other.csv", space.simulate("b", 3))
     datasets = {"a": PUBLIC, "b": PUBLIC | {"path": "data/other.csv"}}
     space.prepare(**datasets)
-    assert not space.account("a").marks & space.account("b").marks
+    assert not space.account("a").identifiers & space.account("b").identifiers
     space.declare("a")
     space.prepare(**datasets)
 
@@ -222,6 +222,6 @@ def test_the_public_sample_passes_and_both_uses_of_the_notes_share_a_budget(text
     labels = {"input": "note", "target": None, "label": "urgency", "classes": ["low", "high"]}
     datasets = {"a": writing, "b": writing | labels | {"public_path": "data/public-notes.csv.gz"}}
     text.prepare(**datasets)
-    assert text.account("a").marks == text.account("b").marks
+    assert text.account("a").identifiers == text.account("b").identifiers
     text.declare("a")
     text.prepare(**datasets)

@@ -63,7 +63,7 @@ def test_arms_have_their_own_accounts_and_rotation_is_no_new_ingest(tmp_path, mo
     main = {"dataset": "b", "workload": "classification", "privacy": "none"}
     stages.prepare(tmp_path, {"datasets": datasets, "experiments": {"main": main}})
     monkeypatch.chdir(tmp_path)
-    assert not account_of(planned(), "a").marks & account_of(planned(), "b").marks
+    assert not account_of(planned(), "a").identifiers & account_of(planned(), "b").identifiers
     for file, differs in (("plan/ingest/{}.json", False), ("validate/{}/digests.json", True)):
         a, b = (stages.read(tmp_path / "out", file.format(name)) for name in "ab")
         assert (a != b) == differs

@@ -91,9 +91,9 @@ def test_spectra_span_the_depth_and_the_ranks():
     trainer.run()
     spectra = summary(trainer)["spectra"]
     assert [each["name"] for each in spectra] == [f"{n}.weight" for n in (0, 1, 3, 4, 6, 7)]
-    momentum = trainer.updater.muon.momenta["7.weight"]
+    momentum = trainer.optimizer.muon.momenta["7.weight"]
     before = torch.linalg.svdvals(momentum / max(1, momentum.norm()))
-    after = torch.linalg.svdvals(orthogonalize(momentum[None], trainer.updater.training.muon)[0])
+    after = torch.linalg.svdvals(orthogonalize(momentum[None], trainer.optimizer.training.muon)[0])
     for got, expected in ((spectra[-1]["before"], before), (spectra[-1]["after"], after)):
         assert len(got) == 64
         assert [got[0], got[-1]] == pytest.approx(expected[[0, -1]].tolist(), abs=1e-4)
@@ -104,7 +104,7 @@ def test_diagnostics_survive_a_checkpoint_and_do_not_grow():
     size = len(to_bytes(whole.diagnostics()))
     for _ in range(3):
         whole.step()
-    resumed.restore(safetensors.torch.load(to_bytes(whole.state())))
+    resumed.load_state_dict(safetensors.torch.load(to_bytes(whole.state_dict())))
     whole.run()
     resumed.run()
     assert summary(whole) == summary(resumed)

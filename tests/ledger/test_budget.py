@@ -10,13 +10,13 @@ import pytest
 from scipy.special import logsumexp
 from scipy.stats import norm
 
-from dplib.ledger.budget import Budget, BudgetError, Cost, Limit, Rule, publishable_total
+from dplib.ledger.budget import Budget, BudgetError, Composition, Cost, Limit, publishable_total
 from dplib.privacy.accounting import GaussianSteps, calibrate, renyi_divergence
 from dplib.privacy.statement import Gaussian, Laplace
 
 BUDGET = Budget(10, 1e-5)
 EITHER, ADDING = (
-    Limit(10, 1e-5, (Rule(kind, BUDGET.best_order),)) for kind in ("either", "adding")
+    Limit(10, 1e-5, (Composition(kind, BUDGET.best_order),)) for kind in ("either", "adding")
 )
 
 
@@ -43,7 +43,7 @@ def admitted(limit, cost):
 )
 def test_a_budget_of_ten_lasts_for_eight_runs_of_three_or_more(rate, steps, threes):
     cost = run(3, rate, steps)
-    assert Rule.for_first(BUDGET, cost) == Rule("either", 3.5)
+    assert Composition.for_first(BUDGET, cost) == Composition("either", 3.5)
     assert (admitted(ADDING, cost), admitted(EITHER, cost)) == (3, threes)
     assert [EITHER.runs_that_fit([cost] * n, [cost]) for n in (0, 1, threes)] == [
         threes,
@@ -54,8 +54,8 @@ def test_a_budget_of_ten_lasts_for_eight_runs_of_three_or_more(rate, steps, thre
 
 def test_a_run_of_eight_fits_though_the_renyi_filter_alone_refuses_it():
     cost = run(8, 0.027, 100)
-    assert not Limit(10, 1e-5, (Rule("renyi", 3.5),)).admits([cost])
-    assert Rule.for_first(BUDGET, cost).kind == "either"
+    assert not Limit(10, 1e-5, (Composition("renyi", 3.5),)).admits([cost])
+    assert Composition.for_first(BUDGET, cost).kind == "either"
     assert EITHER.admits([cost, run(2)])
 
 
@@ -69,14 +69,14 @@ def test_a_history_that_passes_only_if_it_is_cut_between_the_rules_is_refused():
 def test_a_first_run_may_take_the_whole_budget():
     cost = run(10, delta=1e-5)
     assert not EITHER.admits([cost])
-    assert Limit(10, 1e-5, (Rule.for_first(BUDGET, cost),)).admits([cost])
+    assert Limit(10, 1e-5, (Composition.for_first(BUDGET, cost),)).admits([cost])
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_another_accountant_finds_any_admitted_history_within_the_budget(seed):
     draw = random.Random(seed)
     budget = Budget(draw.choice([1, 4, 10]), draw.choice([1e-5, 1e-7]))
-    history, limit = [], Limit(*budget[:2], (Rule("either", budget.best_order),))
+    history, limit = [], Limit(*budget[:2], (Composition("either", budget.best_order),))
     for _ in range(25):  # refusals do not end it, so it fills the budget
         rate, steps = draw.choice([1, 0.3, 0.02]), draw.choice([1, 20, 200])
         noise = (0.9 + rate * steps**0.5 * draw.uniform(8, 40)) / min(budget.epsilon / 2, 1.5)
@@ -114,7 +114,7 @@ def refusal(limit, earlier, *request):
 @pytest.mark.parametrize("metrics_epsilon", [None, 0.5])
 @pytest.mark.parametrize("kind", ["adding", "renyi", "either"])
 def test_the_epsilon_that_is_offered_fits_and_little_more_does(kind, metrics_epsilon):
-    limit, earlier = Limit(7, 1e-5, (Rule(kind, 4.4),)), [run(3)]
+    limit, earlier = Limit(7, 1e-5, (Composition(kind, 4.4),)), [run(3)]
     message = refusal(limit, earlier, run(6.5), metrics_epsilon)
     offered = float(re.search(r"\{epsilon: ([\d.]+), delta: 1e-06\}` would fit", message)[1])
     limit.admit(earlier, run(offered), metrics_epsilon)

@@ -73,9 +73,9 @@ def test_delta_runs_out_too(ledger):
 
 
 def test_a_trial_refuses_alike_and_leaves_no_trace(ledger, tmp_path):
-    reserve(trial := ledger.trial(), homes(epsilon=3))
+    reserve(scratch := ledger.dry_run(), homes(epsilon=3))
     with pytest.raises(BudgetError):
-        reserve(trial, homes(epsilon=3))
+        reserve(scratch, homes(epsilon=3))
     assert not ledger.charges()
     assert not [*tmp_path.iterdir()]
 

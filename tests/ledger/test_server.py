@@ -8,7 +8,7 @@ import pytest
 
 from dplib.errors import InputError
 from dplib.ledger import server
-from dplib.ledger.budget import Rule
+from dplib.ledger.budget import Composition
 from dplib.ledger.charges import MECHANISMS
 from dplib.ledger.ledger import Ledger
 from dplib.ledger.store import _FORMAT_4
@@ -65,7 +65,7 @@ def test_a_database_of_format_4_keeps_its_charges_its_checkpoints_and_its_rule(u
     ledger.add_keys(ledger.find("old"), ["key"])
     charge = reserve(ledger, homes(unit=""), "key")
     assert (charge.id, charge.cost, charge.checkpoint, charge.unit) == ("old", COST, digest, "")
-    assert ledger.balance(homes()).limit.rules == (Rule("adding", 3.5),)
+    assert ledger.balance(homes()).limit.rules == (Composition("adding", 3.5),)
     assert ledger.identity() == ledger.identity()
 
 

@@ -10,9 +10,9 @@ from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
 
 from dplib.optim import muon
-from dplib.optim.muon import MuonRule, extrapolate
+from dplib.optim.muon import MuonOptimizer, extrapolate
 from dplib.optim.newton_schulz import orthogonalize
-from dplib.optim.scheduled import ScheduledOptimizer, rate_factor
+from dplib.optim.scheduled import ScheduledOptimizer, lr_factor
 from dplib.params.training import Muon, Training
 
 
@@ -56,7 +56,7 @@ def test_the_probes_are_as_large_as_the_noise_that_q_meets(nesterov, monkeypatch
     met = []
     monkeypatch.setattr(muon, "orthogonalize", lambda m, _: met.append(m.clone()) or 0 * m)
     model = network(nn.Linear(200, 200))
-    rule = MuonRule(model, Muon(nesterov=nesterov), corrected=True)
+    rule = MuonOptimizer(model, Muon(nesterov=nesterov), corrected=True)
     for noise_std in (0.5, 0.5, 2.0, 0.1, 1.0, 1.0):
         rho = rule.probe_std(noise_std)
         with torch.no_grad():
@@ -73,7 +73,7 @@ def test_the_probes_are_as_large_as_the_noise_that_q_meets(nesterov, monkeypatch
 def test_constant_noise_gives_the_closed_forms(t):
     def probe_std(**options):
         model = network(nn.Linear(2, 2))
-        rule = MuonRule(model, Muon(momentum=beta, **options), corrected=True)
+        rule = MuonOptimizer(model, Muon(momentum=beta, **options), corrected=True)
         for _ in range(t - 1):
             with torch.no_grad():
                 rule.step(random_gradients(model), 0.1, s)
@@ -127,7 +127,7 @@ def test_with_matching_options_it_follows_torch(nesterov, scaling):
             weight.grad = gradients[name].clone()
         ours.step(step, gradients)
         for rate, optimizer in theirs.items():
-            optimizer.param_groups[0]["lr"] = rate * rate_factor(step, 8)
+            optimizer.param_groups[0]["lr"] = rate * lr_factor(step, 8)
             optimizer.step()
     for got, expected, first in zip(*(m.parameters() for m in (model, twin, start)), strict=True):
         # torch iterates in bfloat16
@@ -138,7 +138,7 @@ def test_gpt2s_layout_takes_the_same_step_as_a_linear_layer():
     gradient, steps = torch.randn(12, 3), []
     for layer, turn in ((nn.Linear(3, 12), torch.clone), (Conv1D(12, 3), torch.t)):
         nn.init.zeros_(layer.weight)
-        rule = MuonRule(network(layer), Muon(shape_scaling="original"), corrected=False)
+        rule = MuonOptimizer(network(layer), Muon(shape_scaling="original"), corrected=False)
         with torch.no_grad():
             rule.step({"0.weight": turn(gradient)}, 1.0, 0.0)
         steps.append(turn(layer.weight))

@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from dplib.optim.scheduled import ScheduledOptimizer, rate_factor
+from dplib.optim.scheduled import ScheduledOptimizer, lr_factor
 from dplib.params.training import Training
 from dplib.training.weights import to_bytes
 
@@ -20,7 +20,7 @@ GRADIENTS = torch.randn(20, 1, 3, dtype=torch.float64, generator=torch.Generator
 
 
 def test_the_rate_warms_up_holds_and_decays():
-    factors = [rate_factor(step, 100) for step in (0, 4, 50, 75, 99)]
+    factors = [lr_factor(step, 100) for step in (0, 4, 50, 75, 99)]
     assert factors == pytest.approx([0.2, 1, 1, 0.5, 0.02])
 
 
@@ -29,7 +29,7 @@ def test_sgd_ends_on_the_exponentially_weighted_mean_of_its_path():
     for step, gradient in enumerate(GRADIENTS):
         sgd.step(step, {"weight": gradient.clone()})
     sgd.finish()
-    rates = torch.tensor([0.1 * rate_factor(step, 20) for step in range(20)], dtype=torch.float64)
+    rates = torch.tensor([0.1 * lr_factor(step, 20) for step in range(20)], dtype=torch.float64)
     path = -(rates[:, None, None] * GRADIENTS).cumsum(0)
     shares = 0.9 ** torch.arange(19, -1, -1, dtype=torch.float64)[:, None, None]
     torch.testing.assert_close(model.weight, (shares * path).sum(0) / shares.sum())
@@ -43,7 +43,7 @@ def test_a_restored_updater_goes_on_as_if_it_had_not_stopped(optimizer):
     )
     for step in range(20):
         if step == 7:
-            second.restore(safetensors.torch.load(to_bytes(first.state())))
+            second.load_state_dict(safetensors.torch.load(to_bytes(first.state_dict())))
         for each in (first, second) if step >= 7 else (first,):
             torch.manual_seed(step)
             gradients = {name: torch.randn_like(weight) for name, weight in each.weights.items()}
@@ -65,7 +65,7 @@ def test_a_checkpoint_of_torchs_own_optimiser_is_continued_to_the_same_bits(name
     for step, gradient in enumerate(GRADIENTS):
         if step == stop:
             moments = {f"coordinates/0/{key}": x for key, x in optimizer.state[weight].items()}
-            ours.restore(moments | {"weight/weight": weight})
+            ours.load_state_dict(moments | {"weight/weight": weight})
         weight.grad = gradient.clone()
         optimizer.step()
         if step >= stop:
@@ -85,7 +85,7 @@ def test_adam_bc_follows_its_formula(noise):
         corrected.step(step, {"weight": gradient.clone()}, noise[step])
         m, v = mean(GRADIENTS[: step + 1], 0.9), mean(GRADIENTS[: step + 1] ** 2, 0.999)
         phi = mean(torch.tensor(noise[: step + 1], dtype=torch.float64) ** 2, 0.999)
-        expected -= 0.1 * rate_factor(step, 20) * m / (v - phi).maximum(0.05 * phi).sqrt()
+        expected -= 0.1 * lr_factor(step, 20) * m / (v - phi).maximum(0.05 * phi).sqrt()
         floored.append(v - phi < 0.05 * phi)
     assert 0 < torch.stack(floored).double().mean() < 1
     torch.testing.assert_close(model.weight, expected)

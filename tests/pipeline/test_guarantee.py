@@ -187,7 +187,7 @@ def test_each_unit_joins_each_step_by_a_coin_of_its_own(case, tmp_path, monkeypa
 
     def listen(clipper, batch, units, size):
         drawn.append(units.unique())
-        total = {name: torch.zeros_like(x) for name, x in clipper.objective.parameters.items()}
+        total = {name: torch.zeros_like(x) for name, x in clipper.row_loss.parameters.items()}
         by_unit = torch.zeros(len(drawn[-1]), len(total))
         return ClippedSum(total, norms=by_unit, losses=by_unit[:, 0], weights=by_unit)
 

@@ -54,7 +54,7 @@ def steps(monkeypatch):
         if trainer.mechanism.noise_multiplier:
             noise = torch.zeros(4, dtype=torch.float64)
             trainer.stream.child(trainer.steps_taken).child("noise").add_noise(noise, 1.0)
-            weights = {k: v.clone() for k, v in trainer.updater.weights.items()}
+            weights = {k: v.clone() for k, v in trainer.optimizer.weights.items()}
             seen.append({"weights": weights, "noise": noise})
         step(trainer)
 

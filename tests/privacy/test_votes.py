@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 from dplib.errors import InputError
-from dplib.ledger.budget import Cost, Limit, Rule
+from dplib.ledger.budget import Composition, Cost, Limit
 from dplib.privacy.statement import Gaussian, Laplace, total_epsilon
 from dplib.privacy.votes import Histograms, noisy_count, one_row_each
 
@@ -72,6 +72,9 @@ def test_the_thresholds_delta_comes_out_of_the_stated_one():
 
 @pytest.mark.parametrize(("kind", "fitting"), [("either", 2), ("renyi", 0)])
 def test_a_renyi_filter_has_only_a_tenth_of_delta_for_thresholds(kind, fitting):
-    limit, cost = Limit(10, 1e-5, (Rule(kind, 3.5),)), Cost(SCHEMA, 11, 5e-7)  # too dear to add
+    limit, cost = (
+        Limit(10, 1e-5, (Composition(kind, 3.5),)),
+        Cost(SCHEMA, 11, 5e-7),
+    )  # too dear to add
     assert [limit.admits([cost] * n) for n in (fitting, fitting + 1)] == [True, False]
     assert limit.runs_that_fit([], [cost]) == fitting

@@ -50,10 +50,10 @@ def test_neither_noise_nor_momentum_nor_decay_moves_them_also_after_a_restart(op
     for _ in range(8):
         trainer = trainer_of(*rows_of(10), model=network(), **settings)
         if state:
-            trainer.restore(state)
+            trainer.load_state_dict(state)
         before = weights_of(trainer.model)
         trainer.step()
-        state = {name: each.clone() for name, each in trainer.state().items()}
+        state = {name: each.clone() for name, each in trainer.state_dict().items()}
         moved.append(weights_of(trainer.model) != before)
     assert [int(each.sum()) for each in moved] == [321, 321, 161, 161, 81, 81, 41, 41]
     assert not (moved[-1] & ~moved[2]).any()

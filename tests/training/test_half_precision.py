@@ -63,9 +63,11 @@ def test_a_checkpoint_keeps_the_digits_that_the_model_cannot(optimizer):
     whole.run()
     for _ in range(4):
         first.step()
-    second.restore(safetensors.torch.load(to_bytes(first.state())))
+    second.load_state_dict(safetensors.torch.load(to_bytes(first.state_dict())))
     second.run()
-    torch.testing.assert_close(second.state(), whole.state(), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        second.state_dict(), whole.state_dict(), rtol=0, atol=0, equal_nan=True
+    )
     assert weights_bytes(second.model) == weights_bytes(whole.model) != weights_bytes(first.model)
 
 

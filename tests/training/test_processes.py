@@ -208,11 +208,11 @@ def overheard():
 def test_the_keys_of_noise_and_sampling_stay_on_process_0_and_no_dropout_is_shared(both):
     (sent, draws), (_, other_draws) = succeeded(both(overheard))
     root = SecretStream(KEY)
-    assert root.lend() not in sent
+    assert root.export_key() not in sent
     for step in map(root.child, range(5)):
-        assert step.child("loss").lend() in sent  # so a key that is sent would be found
+        assert step.child("loss").export_key() in sent  # so a key that is sent would be found
         secret = [step, *map(step.child, ("noise", "sampling", "poll", "census", "probes"))]
-        assert not any(each.lend() in sent for each in secret)
+        assert not any(each.export_key() in sent for each in secret)
     assert min(len({*draws}), len({*other_draws})) >= 5
     assert not {*draws} & {*other_draws}
 

@@ -9,9 +9,9 @@ import torch
 
 from dplib.evaluation.adaptive_clipping import clipped_share, threshold_warnings
 from dplib.params.training import Threshold
-from dplib.training.adaptive_clipping.histogram import BINS, tally
+from dplib.training.adaptive_clipping.histogram import BINS, histogram_counts
 from dplib.training.adaptive_clipping.rules import DpLac, State
-from dplib.training.executor import Cohort
+from dplib.training.executor import SampledBatch
 from tests.training import clients
 from tests.training.clients import RULES, rows_of, squared_error, trainer_of, weights_of
 
@@ -77,7 +77,7 @@ def test_a_central_threshold_is_in_the_units_of_a_gradient(optimizer):
 
 
 def test_each_value_is_one_vote_for_the_nearest_bin_in_log_scale():
-    counts = tally(torch.tensor([1.4, 1.42, 1e-30, 1e30, 0, -1, math.nan, math.inf]))
+    counts = histogram_counts(torch.tensor([1.4, 1.42, 1e-30, 1e30, 0, -1, math.nan, math.inf]))
     assert BINS[counts > 0].tolist() == [2**-10, 1, 2, 2**10]
     assert counts.sum() == 4
 
@@ -147,9 +147,9 @@ def test_a_training_continues_from_any_step_as_if_never_stopped(rule):
     for _ in range(whole.mechanism.steps):
         resumed = trainer_of(*rows_of(20), **settings)
         if state:
-            resumed.restore(state)
+            resumed.load_state_dict(state)
         resumed.step()
-        state = {name: each.clone() for name, each in resumed.state().items()}
+        state = {name: each.clone() for name, each in resumed.state_dict().items()}
     assert resumed.threshold.record() == whole.threshold.record()
     assert torch.equal(weights_of(resumed.model), weights_of(whole.model))
 
@@ -159,7 +159,7 @@ def test_clients_vote_lower_where_the_noise_would_drown_their_update():
         trainer = trainer_of(*rows_of(100), population=100, privacy=NOISE, federated={})
         ids = trainer.records.unit_ids
         batch, units = trainer.records.rows(np.arange(100), None)
-        cohort = Cohort(trainer.plan, trainer.clipper, batch, units, ids, 9, trainer.stream)
+        cohort = SampledBatch(trainer.plan, trainer.clipper, batch, units, ids, 9, trainer.stream)
         return cohort.votes("threshold", relative_noise) @ BINS.log2() / 100
 
     assert mean_vote(0) - 2.1 < mean_vote(30) < mean_vote(0) - 1.5

@@ -78,7 +78,7 @@ def test_each_statistic_has_noise_of_its_own_and_keeps_it_when_a_training_resume
     before, after = [], []
     first, second = trainer(before), trainer(after)
     first.step()
-    second.restore(first.state())
+    second.load_state_dict(first.state_dict())
     second.run()
     assert not torch.allclose(*(total / total.norm() for total in before))
     assert torch.equal(torch.stack(before), torch.stack(after))

@@ -20,7 +20,7 @@ from dplib.privacy.clipping.batches import (
     lengths_of,
     stand_in_like,
 )
-from dplib.privacy.clipping.bound.accumulator import Bound, ClippedSum, Style, Tally
+from dplib.privacy.clipping.bound.accumulator import Bound, ClippedSum, ClippedSumAccumulator, Style
 from dplib.privacy.clipping.bound.blocks import Blocks
 from dplib.privacy.clipping.bound.gradients import Measured
 from dplib.privacy.clipping.bound.reference import Client, Update, as_measured, measure_alone
@@ -30,8 +30,8 @@ from dplib.privacy.clipping.fast.routes import Unsupported
 from dplib.privacy.clipping.memo import recall, remember
 from dplib.privacy.clipping.microbatches import Microbatch, pack
 from dplib.privacy.clipping.precision import Float32Copies, full_precision, widened
-from dplib.privacy.clipping.row_loss import LossFn, Objective
-from dplib.privacy.clipping.validation.model import Verdict, examine
+from dplib.privacy.clipping.row_loss import LossFn, RowLoss
+from dplib.privacy.clipping.validation.model import ValidationResult, validate_model
 
 logger = logging.getLogger(__name__)
 
@@ -65,19 +65,19 @@ class Clipper:
         autocast: bool = False,
         ragged: Ragged | None = None,
     ) -> None:
-        objective = replace(_objective(model, loss_fn, autocast), ragged=dict(ragged or {}))
+        row_loss = replace(_row_loss(model, loss_fn, autocast), ragged=dict(ragged or {}))
         count_rows(stand_in)
         self.blocks = Blocks.of(model)
         self._bound = Bound(clip_norm, style, self.blocks)
         copies = Float32Copies(model)
-        objective = replace(objective, half=bool(copies))
+        row_loss = replace(row_loss, half=bool(copies))
         with copies.in_use():
-            verdict = _verdict(objective, {key: widened(x) for key, x in stand_in.items()})
-        self.objective = replace(objective, keeps_rows=verdict.keeps_rows)
-        self._routes = verdict.routes
+            validation = _validated(row_loss, {key: widened(x) for key, x in stand_in.items()})
+        self.row_loss = replace(row_loss, keeps_rows=validation.keeps_rows)
+        self._routes = validation.routes
         self._warnings: set[str] = set()  # shared with the copies of `bounded_by`
-        self.path: str = "fast" if verdict.routes else "loop"
-        self.reason: str | None = verdict.reason
+        self.path: str = "fast" if validation.routes else "loop"
+        self.reason: str | None = validation.reason
 
     def bounded_by(self, clip_norm: float, live: dict[str, Tensor] | None = None) -> Self:
         """The same clipper, with its checks done, at another clip norm.
@@ -85,7 +85,7 @@ class Clipper:
         Where a parameter's mask in `live` is false, each gradient is zeroed before it is measured.
         """
         other = copy(self)
-        other.objective = replace(self.objective, live=live or {})
+        other.row_loss = replace(self.row_loss, live=live or {})
         other._bound = replace(self._bound, clip_norm=clip_norm)
         return other
 
@@ -104,11 +104,11 @@ class Clipper:
         """
         with self._packed(batch, units, microbatch_size) as microbatches:
             count = sum(len(each.sizes) for each in microbatches)
-            tally = Tally(self.objective, self._bound, count, scale)
+            accumulator = ClippedSumAccumulator(self.row_loss, self._bound, count, scale)
             for microbatch in microbatches:
                 for measured in self._measure(batch, microbatch, microbatch_size):
-                    tally.add(measured)
-        return tally.result()
+                    accumulator.add(measured)
+        return accumulator.result()
 
     def sum_updates(
         self,
@@ -119,11 +119,11 @@ class Clipper:
     ) -> ClippedSum:
         """Clip and sum whatever `train` makes of each unit alone, holding one update at a time."""
         with self._packed(batch, units, 1) as microbatches:
-            tally = Tally(self.objective, self._bound, len(microbatches))
+            accumulator = ClippedSumAccumulator(self.row_loss, self._bound, len(microbatches))
             for unit in microbatches:
                 update = train(self._client(batch, units, unit, microbatch_size))
-                tally.add(as_measured(unit.units, *update))
-        return tally.result()
+                accumulator.add(as_measured(unit.units, *update))
+        return accumulator.result()
 
     def ask(
         self,
@@ -141,37 +141,37 @@ class Clipper:
     def _client(
         self, batch: Batch, units: Tensor, unit: Microbatch, microbatch_size: int | None
     ) -> Client:
-        return Client(self.objective, batch, unit.rows, int(units[unit.rows[0]]), microbatch_size)
+        return Client(self.row_loss, batch, unit.rows, int(units[unit.rows[0]]), microbatch_size)
 
     @contextmanager
     def _packed(
         self, batch: Batch, units: Tensor | None, microbatch_size: int | None
     ) -> Iterator[list[Microbatch]]:
         """The batch in micro-batches, and a block in which the model must stay as it is."""
-        objective = self.objective
-        refuse_leaky_layers(objective.model)  # `train()` may have been called since
-        trainable = [id(p) for p in objective.model.parameters() if p.requires_grad]
-        if trainable != [id(p) for p in objective.parameters.values()]:
+        row_loss = self.row_loss
+        refuse_leaky_layers(row_loss.model)  # `train()` may have been called since
+        trainable = [id(p) for p in row_loss.model.parameters() if p.requires_grad]
+        if trainable != [id(p) for p in row_loss.parameters.values()]:
             raise InputError("The model's trainable parameters have changed; make a new Clipper.")
         rows = count_rows(batch)
-        check_ragged(batch, objective.ragged)
+        check_ragged(batch, row_loss.ragged)
         with (
-            Float32Copies(objective.model).in_use(),
-            unchanged(objective.model),
+            Float32Copies(row_loss.model).in_use(),
+            unchanged(row_loss.model),
             full_precision(),
             torch.enable_grad(),
-            torch.autocast(objective.device.type, enabled=False),
+            torch.autocast(row_loss.device.type, enabled=False),
         ):
-            yield pack(units, rows, microbatch_size, lengths_of(batch, objective.ragged))
+            yield pack(units, rows, microbatch_size, lengths_of(batch, row_loss.ragged))
 
     def _measure(
         self, batch: Batch, microbatch: Microbatch, microbatch_size: int | None
     ) -> Iterator[Measured]:
         if self._routes and len(microbatch.sizes) > 1:
             try:
-                with forgetting(self.objective.model):
-                    cohorts = measure_together(self.objective, self._routes, batch, microbatch)
-                yield from cohorts
+                with forgetting(self.row_loss.model):
+                    size_groups = measure_together(self.row_loss, self._routes, batch, microbatch)
+                yield from size_groups
                 return
             except Unsupported as why:
                 # The loop gives the same sum up to rounding; an error would reveal the rows.
@@ -179,8 +179,8 @@ class Clipper:
                     logger.warning("Clipping some batches one unit at a time: %s.", why)
                     self._warnings.add(str(why))
         for unit in microbatch.one_by_one():
-            with forgetting(self.objective.model):
-                measured = measure_alone(self.objective, batch, unit, microbatch_size)
+            with forgetting(self.row_loss.model):
+                measured = measure_alone(self.row_loss, batch, unit, microbatch_size)
             yield measured
 
 
@@ -209,34 +209,40 @@ def clipped_sum(
     if math.isinf(clip_norm):
         raise InputError(f"clip_norm is {clip_norm}, which bounds nothing; pick a positive number.")
     if count_rows(batch) == 0:
-        objective = _objective(model, loss_fn)
-        return Tally(objective, Bound(clip_norm, style, Blocks.of(model)), 0).result().gradients
+        row_loss = _row_loss(model, loss_fn)
+        return (
+            ClippedSumAccumulator(row_loss, Bound(clip_norm, style, Blocks.of(model)), 0)
+            .result()
+            .gradients
+        )
     stand_in = stand_in_like(batch) if stand_in is None else stand_in
     clipper = Clipper(model, loss_fn, stand_in, clip_norm=clip_norm, style=style)
     return clipper(batch, units, microbatch_size).gradients
 
 
-def _objective(model: nn.Module, loss_fn: LossFn, autocast: bool = False) -> Objective:
+def _row_loss(model: nn.Module, loss_fn: LossFn, autocast: bool = False) -> RowLoss:
     """Refuses what can be refused without running the model."""
     refuse_leaky_layers(model)
-    objective = Objective(model, loss_fn, autocast)
-    if not objective.parameters:
+    row_loss = RowLoss(model, loss_fn, autocast)
+    if not row_loss.parameters:
         raise InputError("The model has no trainable parameter; set requires_grad on some.")
-    for name, parameter in objective.parameters.items():
+    for name, parameter in row_loss.parameters.items():
         if nn.parameter.is_lazy(parameter):
             raise InputError(f"{name} has no shape yet; run the model once on made-up rows.")
         if parameter.is_complex():
             raise InputError(f"{name} is complex; store it as real and imaginary parts.")
-        if parameter.device != objective.device:
+        if parameter.device != row_loss.device:
             raise InputError(f"{name} is on another device; keep the whole model on one.")
-    return objective
+    return row_loss
 
 
-def _verdict(objective: Objective, example_batch: Batch) -> Verdict:
-    if verdict := recall(objective, example_batch):
-        return verdict
-    verdict = examine(objective, example_batch)
-    remember(objective, example_batch, verdict)
-    if verdict.reason:
-        logger.warning("Clipping one unit at a time, which is exact but slow: %s.", verdict.reason)
-    return verdict
+def _validated(row_loss: RowLoss, example_batch: Batch) -> ValidationResult:
+    if validation := recall(row_loss, example_batch):
+        return validation
+    validation = validate_model(row_loss, example_batch)
+    remember(row_loss, example_batch, validation)
+    if validation.reason:
+        logger.warning(
+            "Clipping one unit at a time, which is exact but slow: %s.", validation.reason
+        )
+    return validation

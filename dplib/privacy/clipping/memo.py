@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from dplib.privacy.clipping.batches import Batch
-from dplib.privacy.clipping.row_loss import Objective
-from dplib.privacy.clipping.validation.model import Verdict
+from dplib.privacy.clipping.row_loss import RowLoss
+from dplib.privacy.clipping.validation.model import ValidationResult
 
 
 @dataclass(frozen=True)
@@ -22,48 +22,48 @@ class _Memo:
     loss_fn: weakref.ref  # weak, since a loss that closes over its model would keep it alive
     fingerprint: list[Any]
     example_batch: Batch
-    verdict: Verdict
+    validation: ValidationResult
 
 
 _MEMOS: dict[int, _Memo] = {}
 
 
-def recall(objective: Objective, example_batch: Batch) -> Verdict | None:
-    memo = _MEMOS.get(id(objective.model))
-    if memo is None or memo.loss_fn() != objective.loss_fn:
+def recall(row_loss: RowLoss, example_batch: Batch) -> ValidationResult | None:
+    memo = _MEMOS.get(id(row_loss.model))
+    if memo is None or memo.loss_fn() != row_loss.loss_fn:
         return None
-    if memo.fingerprint != _fingerprint(objective, example_batch):
+    if memo.fingerprint != _fingerprint(row_loss, example_batch):
         return None
     same = all(
         torch.equal(memo.example_batch[key], values) for key, values in example_batch.items()
     )
-    return memo.verdict if same else None
+    return memo.validation if same else None
 
 
-def remember(objective: Objective, example_batch: Batch, verdict: Verdict) -> None:
-    loss_fn, key = objective.loss_fn, id(objective.model)
+def remember(row_loss: RowLoss, example_batch: Batch, validation: ValidationResult) -> None:
+    loss_fn, key = row_loss.loss_fn, id(row_loss.model)
     reference = weakref.WeakMethod if isinstance(loss_fn, MethodType) else weakref.ref
     try:
         weak = reference(loss_fn)
     except TypeError:  # a callable with __slots__
         return
     if key not in _MEMOS:
-        weakref.finalize(objective.model, _MEMOS.pop, key, None)
+        weakref.finalize(row_loss.model, _MEMOS.pop, key, None)
     copy = {name: values.detach().clone() for name, values in example_batch.items()}
-    _MEMOS[key] = _Memo(weak, _fingerprint(objective, example_batch), copy, verdict)
+    _MEMOS[key] = _Memo(weak, _fingerprint(row_loss, example_batch), copy, validation)
 
 
-def _fingerprint(objective: Objective, example_batch: Batch) -> list[Any]:
-    parameters = objective.model.named_parameters(remove_duplicate=False)
-    cells = getattr(objective.loss_fn, "__closure__", None) or ()
+def _fingerprint(row_loss: RowLoss, example_batch: Batch) -> list[Any]:
+    parameters = row_loss.model.named_parameters(remove_duplicate=False)
+    cells = getattr(row_loss.loss_fn, "__closure__", None) or ()
     return [
-        objective.autocast,
-        objective.half,
-        dict(objective.ragged),
+        row_loss.autocast,
+        row_loss.half,
+        dict(row_loss.ragged),
         [(key, x.shape, x.dtype, x.device) for key, x in example_batch.items()],
         [(name, id(p), p.shape, p.dtype, p.device, p.requires_grad) for name, p in parameters],
-        [_settings(module) for module in objective.model.modules()],
-        _plain(getattr(objective.loss_fn, "__dict__", {})),
+        [_settings(module) for module in row_loss.model.modules()],
+        _plain(getattr(row_loss.loss_fn, "__dict__", {})),
         _plain({index: _contents(cell) for index, cell in enumerate(cells)}),
     ]
 

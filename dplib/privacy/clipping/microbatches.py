@@ -19,14 +19,14 @@ class Microbatch:
     units: Tensor  # positions among the sorted unit ids
     sizes: list[int]  # rows in each unit
 
-    def cohorts(self) -> list[tuple[slice, int]]:
+    def size_groups(self) -> list[tuple[slice, int]]:
         """Each run of equally large units, as (its rows, how many units): it reshapes for free."""
-        cohorts, start = [], 0
+        size_groups, start = [], 0
         for size, run in groupby(self.sizes):
             count = len(list(run))
-            cohorts.append((slice(start, start + count * size), count))
+            size_groups.append((slice(start, start + count * size), count))
             start += count * size
-        return cohorts
+        return size_groups
 
     def one_by_one(self) -> Iterator["Microbatch"]:
         for index, rows in enumerate(self.rows.split(self.sizes)):

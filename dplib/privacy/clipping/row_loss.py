@@ -21,7 +21,7 @@ def working_dtype(tensor: Tensor) -> torch.dtype:
 
 
 @dataclass(frozen=True)
-class Objective:
+class RowLoss:
     model: nn.Module
     loss_fn: LossFn
     autocast: bool = False

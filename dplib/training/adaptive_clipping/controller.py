@@ -12,7 +12,7 @@ from torch import Tensor
 from dplib.privacy.clipping.batches import lengths_of
 from dplib.privacy.clipping.bound.state import forgetting
 from dplib.privacy.clipping.microbatches import pack
-from dplib.privacy.clipping.row_loss import Objective as Loss
+from dplib.privacy.clipping.row_loss import RowLoss
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.training.adaptive_clipping.histogram import BINS
 from dplib.training.adaptive_clipping.rules import RULES, DpLac, State
@@ -22,7 +22,7 @@ from dplib.training.planning import Plan, Survey
 _PLOTTED_LOSSES = 10  # of a rule that does not read the public loss itself
 
 
-class Threshold:
+class ClipNormController:
     """All that it holds is public or noised."""
 
     def __init__(self, plan: Plan, validate: Callable[[], float] | None) -> None:
@@ -84,11 +84,11 @@ class Threshold:
             "vote_noise_std": plan.mechanism.noise_multiplier,
         }
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         """All that is needed to continue."""
         return self.trace | {"rule": torch.tensor(astuple(self.rule.state), dtype=torch.float64)}
 
-    def restore(self, state: dict[str, Tensor]) -> None:
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
         """The inverse of `state`."""
         self.trace = {name: state[name] for name in self.trace}
         self.rule.state = State(*state["rule"].tolist())
@@ -100,7 +100,7 @@ class Threshold:
 class Validation:
     """The same rows and draws every time, and no dropout: the rule takes any dip for progress."""
 
-    def __init__(self, loss: Loss, public: Records, units: int, microbatch_size: int) -> None:
+    def __init__(self, loss: RowLoss, public: Records, units: int, microbatch_size: int) -> None:
         self._loss, self._stream = replace(loss, keeps_rows=True), SecretStream(b"validation")
         keys = self._stream.child("units").unit_uniforms(public.unit_ids, 1)[:, 0]
         chosen = np.sort(keys.numpy().argsort()[:units])

@@ -14,7 +14,7 @@ BINS = 2.0 ** torch.arange(-10, 11, dtype=torch.float64)
 _CANDIDATES = (1.0, 0.5, 0.25)  # shares of a client's own norm; a tie goes to the first
 
 
-def tally(values: Tensor) -> Tensor:
+def histogram_counts(values: Tensor) -> Tensor:
     """A vote from each unit for the bin nearest in log scale, so a unit moves the counts by 1.
 
     A value that is not finite and positive says nothing of the scale, and casts no vote.
@@ -35,7 +35,7 @@ def preferred_threshold(
     if not 0 < norm < math.inf:
         return math.nan
     noised = {}
-    for name, weight in client.objective.parameters.items():
+    for name, weight in client.row_loss.parameters.items():
         noised[name] = (descent.get(name, 0) + torch.zeros_like(weight)).contiguous()
         stream.child(name).add_noise(noised[name], norm * relative_noise)
 

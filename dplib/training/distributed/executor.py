@@ -25,7 +25,7 @@ from dplib.training.distributed.process_group import (
     as_tensor,
     labelled,
 )
-from dplib.training.executor import Cohort
+from dplib.training.executor import SampledBatch
 from dplib.training.objective import Objective
 from dplib.training.planning import Plan, Survey
 
@@ -44,37 +44,37 @@ class Shards:
 
     def __init__(
         self,
-        team: ProcessGroup,
+        group: ProcessGroup,
         objective: Objective,
         plan: Plan,
         clipper: Clipper,
         microbatch_size: int,
     ) -> None:
-        self.team, self._objective, self._plan, self._clipper = team, objective, plan, clipper
-        self._microbatch_size, self._weights = microbatch_size, clipper.objective.parameters
+        self.group, self._objective, self._plan, self._clipper = group, objective, plan, clipper
+        self._microbatch_size, self._weights = microbatch_size, clipper.row_loss.parameters
         self._live: dict[str, Tensor] = {}  # as the other processes have it
-        if team.size > 1:
-            settings = [version("dplib-pipeline"), plan, clipper.objective.autocast]
-            team.agree("settings", settings)
-            team.agree("units", [torch.tensor(objective.records.unit_ids)])
-            team.agree("model, or its frozen weights", self._all_that_is_never_sent())
+        if group.size > 1:
+            settings = [version("dplib-pipeline"), plan, clipper.row_loss.autocast]
+            group.assert_same("settings", settings)
+            group.assert_same("units", [torch.tensor(objective.records.unit_ids)])
+            group.assert_same("model, or its frozen weights", self._all_that_is_never_sent())
 
     def cohort(
         self, chosen: NDArray[np.intp], stream: SecretStream, totals: dict[str, Tensor]
     ) -> "SharedCohort":
         """On process 0: the units of the step whose `stream` this is, after noised `totals`."""
-        owners = owners_of(self._objective.records.unit_ids[chosen], self.team.size)
+        owners = owners_of(self._objective.records.unit_ids[chosen], self.group.size)
 
         def order(rank: int) -> Message:
             # A child's key tells nothing of its siblings: the noise, the sampling, other steps.
             streams = {purpose: stream.child(purpose) for purpose in ("loss", "clients", "torch")}
             if rank:  # on one seed, units of different processes would share their dropout
                 streams["torch"] = streams["torch"].child(rank)
-            keys = {purpose: as_tensor(each.lend()) for purpose, each in streams.items()}
+            keys = {purpose: as_tensor(each.export_key()) for purpose, each in streams.items()}
             own = {"chosen": torch.from_numpy(chosen[owners == rank])}
             return own | labelled("key", keys) | labelled("total", totals)
 
-        return SharedCohort(self, [*map(order, range(self.team.size))])
+        return SharedCohort(self, [*map(order, range(self.group.size))])
 
     def serve(self) -> None:
         """On another process: do as process 0 asks, and end with its final weights."""
@@ -83,8 +83,8 @@ class Shards:
             for census in self._plan.censuses
         }
         while True:
-            order = self.team.listen()
-            self.team.share(self._weights.values())
+            order = self.group.recv()
+            self.group.broadcast(self._weights.values())
             if not order:
                 return
             for name in [*statistics]:  # once, and in turn
@@ -92,20 +92,20 @@ class Shards:
             if live := section(order, "live"):
                 self._live = {name: x.to(self._weights[name].device) for name, x in live.items()}
             if "survey" in order:
-                self.team.answer({"votes": self._votes(order)})
+                self.group.send_to_main({"votes": self._votes(order)})
             else:
                 gradients, by_unit = self._clipped_sum(order)
-                self.team.answer(by_unit)
-                self.team.add_up(gradients.values())
+                self.group.send_to_main(by_unit)
+                self.group.reduce(gradients.values())
                 del gradients  # or two sums would be held during the next step
 
     def dismiss(self) -> None:
         """On process 0: give the others the final weights."""
-        self._ask([{}] * self.team.size)
+        self._ask([{}] * self.group.size)
 
     def _ask(self, orders: list[Message]) -> Message:
-        self.team.tell(orders[1:])
-        self.team.share(self._weights.values())
+        self.group.send(orders[1:])
+        self.group.broadcast(self._weights.values())
         return orders[0]
 
     def _votes(self, order: Message) -> Tensor:
@@ -119,40 +119,40 @@ class Shards:
         return clipped.gradients, by_unit | {"units": cohort.units.unique()}
 
     @contextmanager
-    def _cohort(self, order: Message) -> Iterator[Cohort]:
+    def _cohort(self, order: Message) -> Iterator[SampledBatch]:
         records, chosen = self._objective.records, order["chosen"].numpy()
         streams = {
-            purpose: SecretStream.borrow(as_bytes(key))
+            purpose: SecretStream.from_key(as_bytes(key))
             for purpose, key in section(order, "key").items()
         }
         batch, units = records.rows(chosen, UnitDraws(streams["loss"], records.unit_ids[chosen]))
         rest = (records.unit_ids, self._microbatch_size, streams["clients"])
-        with streams["torch"].seeding_torch(self._clipper.objective.device):
-            yield Cohort(self._plan, self._clipper, batch, units, *rest)
+        with streams["torch"].seeding_torch(self._clipper.row_loss.device):
+            yield SampledBatch(self._plan, self._clipper, batch, units, *rest)
 
     def _all_that_is_never_sent(self) -> Iterator[object]:
         model = self._objective.model
         yield [(name, type(each).__name__, each.training) for name, each in model.named_modules()]
         for name, each in (*model.named_parameters(), *model.named_buffers()):
             yield from (name, (each.shape, each.dtype) if name in self._weights else each)
-        yield self._clipper.objective.device.type
+        yield self._clipper.row_loss.device.type
 
 
 @dataclass(frozen=True)
 class SharedCohort:
-    """On process 0: what a `Cohort` of all the step's units would compute."""
+    """On process 0: what a `SampledBatch` of all the step's units would compute."""
 
     shards: Shards
     orders: list[Message]  # for each process
 
     def clipped_sum(self, clip_norm: float, live: dict[str, Tensor]) -> ClippedSum:
         """Each unit lies whole in one shard, so it moves the sum as it moves that shard's."""
-        shards, team = self.shards, self.shards.team
+        shards, group = self.shards, self.shards.group
         news = {} if live is shards._live else labelled("live", live)
         shards._live = live
         gradients, own = shards._clipped_sum(self._ask({"clip_norm": _exact(clip_norm)} | news))
-        answers = [own, *team.answers()]
-        team.add_up(gradients.values())
+        answers = [own, *group.gather()]
+        group.reduce(gradients.values())
         joined = {name: torch.cat([each[name].cpu() for each in answers]) for name in own}
         order = joined.pop("units").argsort()
         return ClippedSum(gradients, **{name: each[order] for name, each in joined.items()})
@@ -161,7 +161,7 @@ class SharedCohort:
         """The counts of a histogram, which one unit moves by at most 1."""
         question = {"survey": torch.tensor(_SURVEYS.index(survey))}
         own = self.shards._votes(self._ask(question | {"relative_noise": _exact(relative_noise)}))
-        return sum((each["votes"] for each in self.shards.team.answers()), own)
+        return sum((each["votes"] for each in self.shards.group.gather()), own)
 
     def _ask(self, question: Message) -> Message:
         return self.shards._ask([order | question for order in self.orders])

@@ -84,8 +84,8 @@ def as_one_command() -> Iterator[ProcessGroup]:
         if os.environ["RANK"] != "0":
             signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        with init_distributed() as team:
-            yield team
+        with init_distributed() as group:
+            yield group
     except Stopped:
         time.sleep(_LAST_WORDS)
         raise

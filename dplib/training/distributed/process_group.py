@@ -49,39 +49,39 @@ class ProcessGroup:
         """Whether this is process 0."""
         return self.rank == 0
 
-    def tell(self, messages: Sequence[Message]) -> None:
+    def send(self, messages: Sequence[Message]) -> None:
         """On process 0: send each other process its own message."""
         for rank, message in zip(range(1, self.size), messages, strict=True):
             self._send(rank, message)
 
-    def listen(self) -> Message:
+    def recv(self) -> Message:
         """On another process: what process 0 tells it next."""
         return self._receive(0)
 
-    def answer(self, message: Message) -> None:
+    def send_to_main(self, message: Message) -> None:
         """On another process: send process 0 a message."""
         self._send(0, message)
 
-    def answers(self) -> list[Message]:
+    def gather(self) -> list[Message]:
         """On process 0: the next answer of each other process."""
         return [self._receive(rank) for rank in range(1, self.size)]
 
-    def share(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """On all: overwrite each tensor with that of process 0."""
         self._in_buckets("broadcast", tensors, keep=not self.is_main)
 
-    def add_up(self, tensors: Iterable[Tensor]) -> None:
+    def reduce(self, tensors: Iterable[Tensor]) -> None:
         """On all: overwrite each tensor of process 0 with its sum over the processes."""
         self._in_buckets("reduce", tensors, keep=self.is_main)
 
-    def agree(self, subject: str, parts: Iterable[object]) -> None:
+    def assert_same(self, subject: str, parts: Iterable[object]) -> None:
         """On all: refuse unless every process has the same `parts`, which are tensors or plain."""
         if self.size == 1:
             return
         own = digest(parts)
         if not self.is_main:
-            return self.answer({"digest": own})
-        for rank, answer in enumerate(self.answers(), 1):
+            return self.send_to_main({"digest": own})
+        for rank, answer in enumerate(self.gather(), 1):
             if not torch.equal(answer["digest"], own):
                 raise InputError(
                     f"processes 0 and {rank} differ in their {subject}; start every process with "
@@ -180,17 +180,19 @@ def init_distributed() -> Iterator[ProcessGroup]:
         for name, interface in loopback_settings().items():
             os.environ.setdefault(name, interface)
     meeting = f"dplib/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_meetings)}"
-    team = ProcessGroup(int(os.environ["RANK"]), size, dist.PrefixStore(meeting, _torchrun_store()))
+    group = ProcessGroup(
+        int(os.environ["RANK"]), size, dist.PrefixStore(meeting, _torchrun_store())
+    )
     try:
-        team._meet()
-        yield team
-        team._call("cpu", "barrier")
+        group._meet()
+        yield group
+        group._call("cpu", "barrier")
     except BaseException as error:
-        if isinstance(error, Stopped) or team._fails_first(error):
+        if isinstance(error, Stopped) or group._fails_first(error):
             raise
-        raise team._stopped() from error
+        raise group._stopped() from error
     finally:
-        team._groups.clear()  # which closes their connections, and so wakes whoever waits
+        group._groups.clear()  # which closes their connections, and so wakes whoever waits
 
 
 def as_tensor(content: bytes) -> Tensor:

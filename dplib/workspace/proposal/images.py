@@ -29,7 +29,7 @@ from dplib.workspace.proposal.records import owners_of, poll_of_records, read_co
 from dplib.workspace.proposal.units import find_unit, warn_of_no_unit
 
 if TYPE_CHECKING:
-    from dplib.workspace.proposal.voting import Poll
+    from dplib.workspace.proposal.voting import ColumnVotes
 
 _JUDGED_FILES = 50
 _TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".json", ".jsonl")
@@ -83,7 +83,7 @@ def _is_table_of_labels(file: Path) -> bool:
     return False
 
 
-def _vote_on_colours(draft: Draft, poll: "Poll", is_picture: bool) -> None:
+def _vote_on_colours(draft: Draft, poll: "ColumnVotes", is_picture: bool) -> None:
     """All images have one height and width, or are refused. But pictures may differ in colour."""
     from dplib.privacy.votes import one_row_each
 

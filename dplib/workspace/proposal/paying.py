@@ -20,7 +20,7 @@ from dplib.params.datasets import Budget as DeclaredBudget
 from dplib.params.fields import fold
 from dplib.params.loading import parse
 from dplib.privacy.statement import SCHEMA, Gaussian, Laplace, total_epsilon
-from dplib.workspace.accounts import LOCAL, ledger_marks
+from dplib.workspace.accounts import LOCAL, ledger_identifiers
 from dplib.workspace.ledgers import id_rules, keep_to_one_ledger
 
 if TYPE_CHECKING:
@@ -150,4 +150,4 @@ class Payer:
         with TemporaryDirectory(prefix="dplib-") as scratch:
             found = reader_of(dataset).store(dataset, Path(scratch, "records.parquet")).marks
         lasting = (mark for mark in found if not mark.startswith(LOCAL))
-        return ledger_marks([f"name:{name}", *lasting], self.scope)
+        return ledger_identifiers([f"name:{name}", *lasting], self.scope)

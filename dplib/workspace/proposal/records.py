@@ -24,7 +24,7 @@ from dplib.workspace.proposal.tally import rounded_outwards
 from dplib.workspace.proposal.units import find_unit, warn_of_no_unit
 
 if TYPE_CHECKING:
-    from dplib.workspace.proposal.voting import Poll
+    from dplib.workspace.proposal.voting import ColumnVotes
 
 # A value that fewer units have would point at them.
 LEAST_UNITS = 10
@@ -104,13 +104,13 @@ def _doubt_keys(
 
 def poll_of_records(
     draft: Draft, owners: list[str | None], label: Column | None, inputs: Sequence[Column] = ()
-) -> "Poll":
+) -> "ColumnVotes":
     """The questions on a label and on a table's inputs. `owners` has each row's unit, if any."""
     from dplib.privacy.votes import one_row_each  # which loads torch
-    from dplib.workspace.proposal.voting import Poll, values_of
+    from dplib.workspace.proposal.voting import ColumnVotes, values_of
 
     rows = [row for row in one_row_each(owners) if owners[row]]
-    poll = Poll(draft, len(rows))
+    poll = ColumnVotes(draft, len(rows))
     if label:
         # A text's label has no words for "missing".
         votes = values_of(label) if draft.get("kind") == "table" else label.cells.to_list()

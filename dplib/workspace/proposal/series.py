@@ -407,7 +407,7 @@ def _size(draft: Draft, figures: dict[str, Any], interval: timedelta | None) -> 
 
 def _vote(draft: Draft, figures: dict[str, Any]) -> int:
     """Put the units' votes in place of what was read from the first rows. Gives the population."""
-    from dplib.workspace.proposal.voting import Poll  # which loads torch
+    from dplib.workspace.proposal.voting import ColumnVotes  # which loads torch
 
     _refuse_too_short(
         draft, figures["rows"] // figures["units"], parse_duration(draft.get("frequency"))
@@ -415,7 +415,7 @@ def _vote(draft: Draft, figures: dict[str, Any]) -> int:
     dataset = draft.settings()
     assert isinstance(dataset, SeriesDataset)
     votes = series_votes(dataset)
-    poll = Poll(draft, len(votes["length"]))
+    poll = ColumnVotes(draft, len(votes["length"]))
     for question, choices in CHOICES.items():
         poll.ask_choice(question, choices, votes[question])
     outcomes: dict[str, tuple[float, Callable[[str], Any], str]] = {

@@ -33,7 +33,7 @@ _LEAST_COVERED = 0.8  # of the units, by the classes that were found
 _UTF8 = re.compile("[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}")
 
 
-class Poll:
+class ColumnVotes:
     """The questions to a data set's units. Those that the user has answered are not asked."""
 
     def __init__(self, draft: Draft, units: int) -> None:

@@ -11,7 +11,7 @@ from dplib.errors import InputError
 from dplib.privacy.clipping.bound.blocks import Blocks
 from dplib.privacy.clipping.bound.gradients import Measured, round_down, row_norms
 from dplib.privacy.clipping.precision import full_precision
-from dplib.privacy.clipping.row_loss import Objective, working_dtype
+from dplib.privacy.clipping.row_loss import RowLoss, working_dtype
 
 Style = Literal["flat", "per_matrix", "automatic"]
 
@@ -63,17 +63,17 @@ class ClippedSum:
     weights: Tensor  # (units, parameters), what clipping multiplied each gradient by
 
 
-class Tally:
+class ClippedSumAccumulator:
     """The running sum of clip(scale * gradient)."""
 
-    def __init__(self, objective: Objective, bound: Bound, units: int, scale: float = 1.0) -> None:
-        self._parameters, self._bound, self._scale = objective.parameters, bound, scale
+    def __init__(self, row_loss: RowLoss, bound: Bound, units: int, scale: float = 1.0) -> None:
+        self._parameters, self._bound, self._scale = row_loss.parameters, bound, scale
         self._dtypes = {working_dtype(parameter) for parameter in self._parameters.values()}
         self._sums: dict[str, Tensor] = {}
         self._carried: dict[str, Tensor] = {}
         self._units_in_sums = 0
         shape = (units, len(self._parameters))
-        self._norms = torch.zeros(shape, dtype=torch.float64, device=objective.device)
+        self._norms = torch.zeros(shape, dtype=torch.float64, device=row_loss.device)
         self._losses = self._norms.new_zeros(units)
 
     def add(self, measured: Measured) -> None:

@@ -15,14 +15,14 @@ from dplib.privacy.clipping.batches import Batch
 from dplib.privacy.clipping.bound.gradients import Instantiated, Measured
 from dplib.privacy.clipping.bound.state import forgetting
 from dplib.privacy.clipping.microbatches import Microbatch
-from dplib.privacy.clipping.row_loss import Objective, working_dtype
+from dplib.privacy.clipping.row_loss import RowLoss, working_dtype
 
 
 def measure_alone(
-    objective: Objective, batch: Batch, unit: Microbatch, microbatch_size: int | None = None
+    row_loss: RowLoss, batch: Batch, unit: Microbatch, microbatch_size: int | None = None
 ) -> Measured:
     """One unit's gradient. The model sees no other unit's rows."""
-    return as_measured(unit.units, *mean_gradient(objective, batch, unit.rows, microbatch_size))
+    return as_measured(unit.units, *mean_gradient(row_loss, batch, unit.rows, microbatch_size))
 
 
 def as_measured(unit: Tensor, loss: Tensor, tensors: dict[str, Tensor]) -> Measured:
@@ -31,30 +31,30 @@ def as_measured(unit: Tensor, loss: Tensor, tensors: dict[str, Tensor]) -> Measu
 
 
 def mean_gradient(
-    objective: Objective, batch: Batch, rows: Tensor, microbatch_size: int | None
+    row_loss: RowLoss, batch: Batch, rows: Tensor, microbatch_size: int | None
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The mean loss of `rows` and its gradient, `microbatch_size` rows at a time."""
     shares: list[Tensor] = []
     sums: dict[str, Tensor] = {}
     for piece in rows.split(microbatch_size or len(rows)):
-        share = objective.losses(objective.take(batch, piece)).sum() / len(rows)
-        if not objective.keeps_rows:  # the model did not run on the stand-in, so is unchecked
+        share = row_loss.losses(row_loss.take(batch, piece)).sum() / len(rows)
+        if not row_loss.keeps_rows:  # the model did not run on the stand-in, so is unchecked
             python_backward(share)
         shares.append(share.detach())
-        for name, gradient in differentiate(objective, share).items():
+        for name, gradient in differentiate(row_loss, share).items():
             # Not in place: autograd may give two parameters the same tensor.
             sums[name] = sums[name] + gradient if name in sums else gradient
     return torch.stack(shares).sum(), sums
 
 
-def differentiate(objective: Objective, loss: Tensor) -> dict[str, Tensor]:
+def differentiate(row_loss: RowLoss, loss: Tensor) -> dict[str, Tensor]:
     """The gradient of each parameter that the loss uses. No `.grad` is touched."""
     if not loss.requires_grad:
         return {}
-    gradients = torch.autograd.grad(loss, list(objective.parameters.values()), allow_unused=True)
+    gradients = torch.autograd.grad(loss, list(row_loss.parameters.values()), allow_unused=True)
     return {
-        name: objective.unfrozen(name, gradient.to_dense().to(working_dtype(gradient)))
-        for name, gradient in zip(objective.parameters, gradients, strict=True)
+        name: row_loss.unfrozen(name, gradient.to_dense().to(working_dtype(gradient)))
+        for name, gradient in zip(row_loss.parameters, gradients, strict=True)
         if gradient is not None
     }
 
@@ -93,7 +93,7 @@ class Client:
     A loss that cannot be computed at moved weights is NaN.
     """
 
-    objective: Objective
+    row_loss: RowLoss
     batch: Batch
     rows: Tensor  # positions in the batch
     unit: int  # as the batch's `units` has it
@@ -103,14 +103,14 @@ class Client:
         """Of the mean loss at W - descent, over the client's rows or those numbered `among`."""
         rows = self.rows if among is None else self.rows[among]
         with self._moved(descent):
-            return Update(*mean_gradient(self.objective, self.batch, rows, self.microbatch_size))
-        return Update(torch.tensor(math.nan, device=self.objective.device), {})
+            return Update(*mean_gradient(self.row_loss, self.batch, rows, self.microbatch_size))
+        return Update(torch.tensor(math.nan, device=self.row_loss.device), {})
 
     def loss(self, descent: Mapping[str, Tensor]) -> float:
         """The mean loss at W - descent."""
-        objective, pieces = self.objective, self.rows.split(self.microbatch_size or len(self.rows))
+        row_loss, pieces = self.row_loss, self.rows.split(self.microbatch_size or len(self.rows))
         with self._moved(descent):  # with gradients, since a loss may take some of its own
-            losses = (objective.losses(objective.take(self.batch, each)) for each in pieces)
+            losses = (row_loss.losses(row_loss.take(self.batch, each)) for each in pieces)
             return sum(float(each.detach().sum()) for each in losses) / len(self.rows)
         return math.nan
 
@@ -121,12 +121,12 @@ class Client:
         A unit's own descent is not clipped, and may take the weights to where the loss raises an
         error. That ends the block alone: a training that stopped there would reveal the unit.
         """
-        parameters = self.objective.parameters
+        parameters = self.row_loss.parameters
         received = {name: parameters[name].data for name in descent}
         try:
             for name, weight in received.items():
                 parameters[name].data = (weight - descent[name]).to(weight.dtype)
-            with forgetting(self.objective.model):
+            with forgetting(self.row_loss.model):
                 yield
         except (ValueError, RuntimeError, ArithmeticError, IndexError) as error:
             if not descent or isinstance(error, InputError | torch.OutOfMemoryError):

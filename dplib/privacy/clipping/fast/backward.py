@@ -16,12 +16,12 @@ from dplib.privacy.clipping.batches import Batch
 from dplib.privacy.clipping.bound.gradients import Instantiated, Measured, UnitGradients
 from dplib.privacy.clipping.bound.state import has_backward_hooks
 from dplib.privacy.clipping.fast.factors import Factors, Ghost, Piece, ghost_is_cheaper
-from dplib.privacy.clipping.fast.layers import Arguments, Rule, rule_for
+from dplib.privacy.clipping.fast.layers import Arguments, LayerRule, rule_for
 from dplib.privacy.clipping.fast.recording import signature
 from dplib.privacy.clipping.fast.routes import END, Route, Step, Unsupported
 from dplib.privacy.clipping.microbatches import Microbatch
 from dplib.privacy.clipping.precision import full_precision
-from dplib.privacy.clipping.row_loss import Objective, working_dtype
+from dplib.privacy.clipping.row_loss import RowLoss, working_dtype
 
 _UNSEEN_BRANCH = "the model took a branch that it did not take on the stand-in"
 
@@ -34,45 +34,47 @@ class Probe(NamedTuple):
 
 
 def measure_together(
-    objective: Objective,
+    row_loss: RowLoss,
     routes: list[Route],
     batch: Batch,
     microbatch: Microbatch,
     probe: Probe | None = None,
 ) -> list[Measured]:
     """The units' gradients, by cohort. Raises `Unsupported` if the pass leaves the routes."""
-    if has_backward_hooks(objective.model):
+    if has_backward_hooks(row_loss.model):
         raise Unsupported("a hook on a gradient could mix the rows")
-    cohorts = [_Cohort(objective, rows, units) for rows, units in microbatch.cohorts()]
-    rows = objective.take(batch, microbatch.rows)
-    tapper = _Tapper([route for route in routes if route.fits(rows)], cohorts, probe)
+    size_groups = [_Cohort(row_loss, rows, units) for rows, units in microbatch.size_groups()]
+    rows = row_loss.take(batch, microbatch.rows)
+    tapper = _Tapper([route for route in routes if route.fits(rows)], size_groups, probe)
     with tapper:
-        losses = objective.losses(rows)
+        losses = row_loss.losses(rows)
     if not tapper.arrived():
         raise Unsupported(_UNSEEN_BRANCH)
 
-    means = [losses[cohort.rows].view(cohort.units, -1).mean(1) for cohort in cohorts]
+    means = [
+        losses[size_group.rows].view(size_group.units, -1).mean(1) for size_group in size_groups
+    ]
     if losses.requires_grad:
-        inputs = [tapper.anchor, *objective.parameters.values()]
+        inputs = [tapper.anchor, *row_loss.parameters.values()]
         total = torch.cat(means).sum() if probe is None else losses[probe.row]
         _, *untapped = torch.autograd.grad(total, inputs, allow_unused=True)
-        for name, gradient in zip(objective.parameters, untapped, strict=True):
+        for name, gradient in zip(row_loss.parameters, untapped, strict=True):
             if gradient is not None:
                 raise Unsupported(f"{name} is used where the fast path cannot see it")
 
-    units = microbatch.units.split([cohort.units for cohort in cohorts])
+    units = microbatch.units.split([size_group.units for size_group in size_groups])
     return [
-        Measured(ids, mean.detach(), cohort.gradients())
-        for ids, mean, cohort in zip(units, means, cohorts, strict=True)
+        Measured(ids, mean.detach(), size_group.gradients())
+        for ids, mean, size_group in zip(units, means, size_groups, strict=True)
     ]
 
 
 class _Cohort:
     """Collects the gradients of units that have equally many rows."""
 
-    def __init__(self, objective: Objective, rows: slice, units: int) -> None:
+    def __init__(self, row_loss: RowLoss, rows: slice, units: int) -> None:
         self.rows, self.units = rows, units
-        self._objective, self._parameters = objective, objective.parameters
+        self._row_loss, self._parameters = row_loss, row_loss.parameters
         self._names = {id(p): name for name, p in self._parameters.items()}
         self._formed: dict[str, Tensor] = {}
         self._factored: dict[str, list[Factors]] = {}
@@ -99,13 +101,13 @@ class _Cohort:
             while self._factored:
                 name, uses = self._factored.popitem()
                 # A mask does not factor, so a weight with one is formed.
-                if name not in (*self._formed, *self._objective.live) and _stays_factored(uses):
+                if name not in (*self._formed, *self._row_loss.live) and _stays_factored(uses):
                     ghosts[name] = Ghost(uses)
                     continue
                 for use in uses:
                     self._form(name, use)
         formed, self._formed = self._formed, {}
-        unfrozen = self._objective.unfrozen
+        unfrozen = self._row_loss.unfrozen
         return ghosts | {name: Instantiated(unfrozen(name, x)) for name, x in formed.items()}
 
     def _form(self, name: str, piece: Piece) -> None:
@@ -160,11 +162,13 @@ class _Tap(torch.autograd.Function):
 class _Tapper(TorchFunctionMode):
     """Follows a forward pass along the checked routes, and taps the calls that they mark."""
 
-    def __init__(self, routes: list[Route], cohorts: list[_Cohort], probe: Probe | None) -> None:
+    def __init__(
+        self, routes: list[Route], size_groups: list[_Cohort], probe: Probe | None
+    ) -> None:
         super().__init__()
         # Makes a first layer's output need a gradient, now that its weight does not.
         self.anchor = torch.zeros((), requires_grad=True)
-        self._routes, self._cohorts, self._position = routes, cohorts, 0
+        self._routes, self._cohorts, self._position = routes, size_groups, 0
         self._probe = probe
 
     def arrived(self) -> bool:
@@ -224,22 +228,24 @@ def _note(
 
 
 def _report(
-    cohorts: list[_Cohort],
-    rule: Rule,
+    size_groups: list[_Cohort],
+    rule: LayerRule,
     call: Arguments,
     step: Step,
     grad: Tensor,
     data: tuple[Tensor, ...],
 ) -> None:
-    rows = cohorts[-1].rows.stop
+    rows = size_groups[-1].rows.stop
 
-    def share(values: Tensor, cohort: _Cohort) -> Tensor:
+    def share(values: Tensor, size_group: _Cohort) -> Tensor:
         each = len(values) // rows
-        return values[cohort.rows.start * each : cohort.rows.stop * each]
+        return values[size_group.rows.start * each : size_group.rows.stop * each]
 
     with full_precision():
-        for cohort in cohorts:
-            own = {key: share(values, cohort) for key, values in zip(step.data, data, strict=False)}
+        for size_group in size_groups:
+            own = {
+                key: share(values, size_group) for key, values in zip(step.data, data, strict=False)
+            }
             for key in step.operands:
-                piece = rule.piece(call | own, key, share(grad, cohort), cohort.units)
-                cohort.add(call[key], piece)
+                piece = rule.piece(call | own, key, share(grad, size_group), size_group.units)
+                size_group.add(call[key], piece)

@@ -23,7 +23,7 @@ Arguments = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Rule:
+class LayerRule:
     signature: tuple[str, ...]  # names of the positional arguments
     operands: frozenset[str]  # the arguments that `piece` can differentiate
     piece: Callable[[Arguments, str, Tensor, int], Piece]
@@ -125,22 +125,22 @@ def _scale(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
 _AFFINE = frozenset({"weight", "bias"})
 _WEIGHT = frozenset({"weight"})
 _PAIR = ("input", "other")
-_CONVOLUTION = Rule(
+_CONVOLUTION = LayerRule(
     ("input", "weight", "bias", "stride", "padding", "dilation", "groups"), _AFFINE, _convolution
 )
-_ADDMM = Rule(("bias", "input", "weight"), _AFFINE, _matmul)
-_MATMUL = Rule(("input", "weight"), _WEIGHT, _matmul)
-_ADD = Rule(_PAIR, frozenset(_PAIR), _shift, elementwise=True, reads_data=False)
-_MUL = Rule(_PAIR, frozenset(_PAIR), _scale, elementwise=True)
+_ADDMM = LayerRule(("bias", "input", "weight"), _AFFINE, _matmul)
+_MATMUL = LayerRule(("input", "weight"), _WEIGHT, _matmul)
+_ADD = LayerRule(_PAIR, frozenset(_PAIR), _shift, elementwise=True, reads_data=False)
+_MUL = LayerRule(_PAIR, frozenset(_PAIR), _scale, elementwise=True)
 
-RULES: dict[Callable[..., Any], Rule] = {
-    F.linear: Rule(("input", "weight", "bias"), _AFFINE, _linear),
-    F.embedding: Rule(("input", "weight"), _WEIGHT, _embedding),
-    F.layer_norm: Rule(("input", "normalized_shape"), _AFFINE, _layer_norm),
-    F.rms_norm: Rule(("input", "normalized_shape"), _WEIGHT, _rms_norm),
-    F.group_norm: Rule(("input", "num_groups"), _AFFINE, _group_norm),
-    F.batch_norm: Rule(("input", "running_mean", "running_var"), _AFFINE, _batch_norm),
-    Tensor.expand: Rule(
+RULES: dict[Callable[..., Any], LayerRule] = {
+    F.linear: LayerRule(("input", "weight", "bias"), _AFFINE, _linear),
+    F.embedding: LayerRule(("input", "weight"), _WEIGHT, _embedding),
+    F.layer_norm: LayerRule(("input", "normalized_shape"), _AFFINE, _layer_norm),
+    F.rms_norm: LayerRule(("input", "normalized_shape"), _WEIGHT, _rms_norm),
+    F.group_norm: LayerRule(("input", "num_groups"), _AFFINE, _group_norm),
+    F.batch_norm: LayerRule(("input", "running_mean", "running_var"), _AFFINE, _batch_norm),
+    Tensor.expand: LayerRule(
         ("input",), frozenset({"input"}), _shift, elementwise=True, reads_data=False
     ),
     **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), _CONVOLUTION),
@@ -151,7 +151,7 @@ RULES: dict[Callable[..., Any], Rule] = {
 }
 
 
-def rule_for(function: Callable[..., Any], kwargs: Arguments) -> Rule | None:
+def rule_for(function: Callable[..., Any], kwargs: Arguments) -> LayerRule | None:
     """The function's rule, unless the call has an option that the rules leave out."""
     by_batch = kwargs.get("scale_grad_by_freq") or kwargs.get("training")
     if by_batch or {"alpha", "beta", "out"} & kwargs.keys():

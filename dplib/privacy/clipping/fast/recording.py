@@ -14,7 +14,7 @@ from dplib.privacy.clipping.batches import Batch
 from dplib.privacy.clipping.bound.state import RESCALES_ROWS
 from dplib.privacy.clipping.fast.layers import Arguments, rule_for
 from dplib.privacy.clipping.fast.operations import is_random, mixed_dims, picks, sizers, tensors_in
-from dplib.privacy.clipping.row_loss import Objective
+from dplib.privacy.clipping.row_loss import RowLoss
 
 # Calls that hand a tensor's values to Python, where they can steer the pass.
 READS = frozenset(
@@ -97,22 +97,22 @@ class Recording:
     losses: int
 
 
-def record(objective: Objective, batch: Batch) -> Recording:
-    recorder = _Recorder(objective)
+def record(row_loss: RowLoss, batch: Batch) -> Recording:
+    recorder = _Recorder(row_loss)
     numbers = [recorder.number(values) for values in batch.values()]
     with recorder:
-        losses = objective.losses(batch)
+        losses = row_loss.losses(batch)
     return Recording(len(losses), recorder.values, recorder.calls, numbers, recorder.number(losses))
 
 
-def carries_rows_over(objective: Objective, first: Batch, second: Batch) -> bool:
+def carries_rows_over(row_loss: RowLoss, first: Batch, second: Batch) -> bool:
     """Whether a pass uses a tensor that an earlier pass computed from its rows."""
-    recorder = _Recorder(objective)
+    recorder = _Recorder(row_loss)
     private = {recorder.number(values) for values in first.values()}
     with recorder:
-        objective.losses(first)
+        row_loss.losses(first)
         earlier = len(recorder.calls)
-        objective.losses(second)
+        row_loss.losses(second)
     for call in recorder.calls[:earlier]:
         if not private.isdisjoint(call.inputs):
             private.update(call.outputs)
@@ -120,12 +120,12 @@ def carries_rows_over(objective: Objective, first: Batch, second: Batch) -> bool
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, row_loss: RowLoss) -> None:
         super().__init__()
         self.values: list[Value] = []
         self.calls: list[Call] = []
         self._numbers = WeakIdKeyDictionary()
-        self._names = {id(p): name for name, p in objective.parameters.items()}
+        self._names = {id(p): name for name, p in row_loss.parameters.items()}
 
     def number(self, tensor: Tensor) -> int:
         return self._numbers[tensor] if tensor in self._numbers else self._renumber(tensor)

@@ -17,7 +17,7 @@ from dplib.privacy.clipping.fast.recording import READS, Call, Recording, Signat
 _LARGEST_PULL_BACK = 2**22
 # Yes-or-no questions about all rows, such as "is any of them padded?", each with its unanimous
 # answer: the one that every row would then give alone. `sum() == numel()` is a way to spell `all`.
-_POLLS = {
+_QUESTIONS = {
     **dict.fromkeys(("any", "_is_any_true", "__contains__"), False),
     **dict.fromkeys(("all", "_is_all_true", "allclose", "equal", "eq", "__eq__"), True),
 }
@@ -42,7 +42,7 @@ class Route:
 
     steps: tuple[Step, ...]
     layout: dict[str, tuple[torch.dtype, tuple[bool, ...]]]
-    polls: tuple[bool, ...]  # for each branch on the rows, whether they were unanimous
+    unanimous_branches: tuple[bool, ...]  # for each branch on the rows, whether they were unanimous
 
     def fits(self, batch: Batch) -> bool:
         return self.layout == layout_of(batch)
@@ -64,15 +64,15 @@ def plan(few: Recording, more: Recording, example_batch: Batch) -> Route:
     steps = (*map(flow.step, few.calls), END)
     if few.losses in flow.mixed:
         raise Unsupported(flow.mixed[few.losses])
-    return Route(steps, layout_of(example_batch), tuple(flow.polls))
+    return Route(steps, layout_of(example_batch), tuple(flow.unanimous_branches))
 
 
 def is_unanimous(lone_row: Recording) -> bool:
     """Whether a row gives the unanimous answer wherever the model branches on it."""
     flow = _Flow(lone_row, lone_row)
     for call in lone_row.calls:
-        flow.follow_polls(call)
-    return all(flow.polls)
+        flow.follow_branches(call)
+    return all(flow.unanimous_branches)
 
 
 class _Flow:
@@ -82,14 +82,14 @@ class _Flow:
         self._few, self._more, self._values = few, more, few.values
         self._private = set(few.batch)
         self._unanimous_answers: dict[int, bool] = {}
-        self.polls: list[bool] = []
+        self.unanimous_branches: list[bool] = []
         self.mixed: dict[int, str] = {}  # what several rows may have gone into, and why
         # The largest parameter behind each shared value that needs a gradient.
         self._source = {n: value for n, value in enumerate(few.values) if value.parameter}
 
     def step(self, call: Call) -> Step:
         self._refuse_what_cannot_be_followed(call)
-        self.follow_polls(call)
+        self.follow_branches(call)
         self._follow_mixing(call)
         outputs = [n for n in call.outputs if self._values[n].needs_gradient]
         shared = [n for n in call.inputs if n in self._source]
@@ -110,22 +110,24 @@ class _Flow:
         if name in READS and any(n in self.mixed and n not in self._private for n in call.inputs):
             raise Unsupported("the model reads a random draw into Python, for all rows at once")
 
-    def follow_polls(self, call: Call) -> None:
+    def follow_branches(self, call: Call) -> None:
         if self._private.isdisjoint(call.inputs):
             return
         self._private.update(call.outputs)
         name, answer = name_of(call.signature.function), call.signature.answer
         if name in ("eq", "__eq__"):
-            is_poll = not any(self._values[n].floating for n in call.inputs)
+            is_question = not any(self._values[n].floating for n in call.inputs)
         else:
-            is_poll = name in _POLLS and self.mixed.keys().isdisjoint(call.inputs)
-        if is_poll:
-            self._unanimous_answers |= dict.fromkeys(call.outputs, _POLLS[name])
+            is_question = name in _QUESTIONS and self.mixed.keys().isdisjoint(call.inputs)
+        if is_question:
+            self._unanimous_answers |= dict.fromkeys(call.outputs, _QUESTIONS[name])
         if name in READS:
-            unanimous = _POLLS[name] if is_poll else self._unanimous_answers.get(call.inputs[0])
+            unanimous = (
+                _QUESTIONS[name] if is_question else self._unanimous_answers.get(call.inputs[0])
+            )
             if answer is None or unanimous is None:
                 raise Unsupported(f"the model reads values of the batch into Python ({name})")
-            self.polls.append(answer == unanimous)
+            self.unanimous_branches.append(answer == unanimous)
 
     def _follow_mixing(self, call: Call) -> None:
         name = name_of(call.signature.function)

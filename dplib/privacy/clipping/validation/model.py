@@ -16,7 +16,7 @@ from dplib.privacy.clipping.bound.state import describe, unchanged
 from dplib.privacy.clipping.fast.recording import carries_rows_over, record
 from dplib.privacy.clipping.fast.routes import Route, Unsupported, is_unanimous, plan
 from dplib.privacy.clipping.precision import full_precision
-from dplib.privacy.clipping.row_loss import Objective
+from dplib.privacy.clipping.row_loss import RowLoss
 from dplib.privacy.clipping.validation.agreement import check_fast_path, tolerance
 from dplib.privacy.clipping.validation.dry_run import DeterministicMode, Generators, perturbed
 
@@ -27,78 +27,80 @@ _ROUNDS_BY_COMPANY = "{}, where a row's rounding would depend on the rows beside
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ValidationResult:
     routes: list[Route]  # empty for the loop
     reason: str | None  # why the loop
     keeps_rows: bool  # whether the loss was seen to return one value per row
 
 
-def examine(objective: Objective, example_batch: Batch) -> Verdict:
+def validate_model(row_loss: RowLoss, example_batch: Batch) -> ValidationResult:
     """Check a model on made-up rows. It, and torch's generators, are left as they were."""
     if count_rows(example_batch) == 0:
         raise InputError(
             "The stand-in has no rows; pass three that differ, or stand_in_like(batch)."
         )
-    check_ragged(example_batch, objective.ragged)
-    with _rehearsal(objective):
-        if objective.ragged:
-            _check_padding_is_ignored(objective, example_batch)
+    check_ragged(example_batch, row_loss.ragged)
+    with _dry_run(row_loss):
+        if row_loss.ragged:
+            _check_padding_is_ignored(row_loss, example_batch)
         keeps_rows = False
         try:
-            example_batch = _working(objective, example_batch)
+            example_batch = _working(row_loss, example_batch)
             keeps_rows = True
-            objective = replace(objective, keeps_rows=True)
-            routes = [_checked_route(objective, example_batch)]
+            row_loss = replace(row_loss, keeps_rows=True)
+            routes = [_checked_route(row_loss, example_batch)]
         except InputError:
             raise
         except Unsupported as why:
-            return Verdict([], str(why), keeps_rows)
+            return ValidationResult([], str(why), keeps_rows)
         except Exception as error:  # the loop shows a model one unit at a time, checked or not
-            return Verdict([], f"the checks failed on the stand-in ({_summary(error)})", keeps_rows)
+            return ValidationResult(
+                [], f"the checks failed on the stand-in ({_summary(error)})", keeps_rows
+            )
 
-        if routes[0].polls:
-            routes += _other_branch(objective, example_batch, routes[0])
-    return Verdict(routes, None, keeps_rows)
+        if routes[0].unanimous_branches:
+            routes += _other_branch(row_loss, example_batch, routes[0])
+    return ValidationResult(routes, None, keeps_rows)
 
 
 @contextmanager
-def _rehearsal(objective: Objective) -> Iterator[None]:
-    generators = Generators(objective.device)
+def _dry_run(row_loss: RowLoss) -> Iterator[None]:
+    generators = Generators(row_loss.device)
     try:
         generators.seed(0)
         with (
-            perturbed(objective.parameters.values()),
-            unchanged(objective.model),
+            perturbed(row_loss.parameters.values()),
+            unchanged(row_loss.model),
             full_precision(),
             torch.enable_grad(),
-            torch.autocast(objective.device.type, enabled=False),
-            DeterministicMode(objective.device),
+            torch.autocast(row_loss.device.type, enabled=False),
+            DeterministicMode(row_loss.device),
         ):
             yield
     finally:
         generators.restore()
 
 
-def _working(objective: Objective, example_batch: Batch) -> Batch:
+def _working(row_loss: RowLoss, example_batch: Batch) -> Batch:
     """The stand-in or, if the model fails on it, the same with 1 for each integer: a length of 0
     is the usual cause. Either way, a model that keeps state is refused.
     """
     try:
-        _refuse_state(objective, example_batch)
+        _refuse_state(row_loss, example_batch)
     except InputError:
         raise
     except Exception:
         example_batch = {
             k: x if x.is_floating_point() else torch.ones_like(x) for k, x in example_batch.items()
         }
-        _refuse_state(objective, example_batch)
+        _refuse_state(row_loss, example_batch)
     return example_batch
 
 
-def _refuse_state(objective: Objective, example_batch: Batch) -> None:
-    with unchanged(objective.model):  # which names the buffer, if it is one
-        batches = (_rows(objective, example_batch, rows) for rows in (_FEW[:2], _FEW))
-        carries = carries_rows_over(objective, *batches)
+def _refuse_state(row_loss: RowLoss, example_batch: Batch) -> None:
+    with unchanged(row_loss.model):  # which names the buffer, if it is one
+        batches = (_rows(row_loss, example_batch, rows) for rows in (_FEW[:2], _FEW))
+        carries = carries_rows_over(row_loss, *batches)
     if carries:
         raise InputError(
             "The model or loss_fn keeps a tensor from one batch and uses it on the next, so one "
@@ -106,11 +108,11 @@ def _refuse_state(objective: Objective, example_batch: Batch) -> None:
         )
 
 
-def _check_padding_is_ignored(objective: Objective, example_batch: Batch) -> None:
+def _check_padding_is_ignored(row_loss: RowLoss, example_batch: Batch) -> None:
     """A row is as wide as the longest beside it. If that mattered, one unit would move others."""
-    precise = replace(objective, autocast=False, keeps_rows=True)
+    precise = replace(row_loss, autocast=False, keeps_rows=True)
     alone = [_rows(precise, example_batch, [row]) for row in range(count_rows(example_batch))]
-    for key in objective.ragged:
+    for key in row_loss.ragged:
         width = example_batch[key].shape[1]
         if width > 2 and all(row[key].shape[1] == width for row in alone):
             raise InputError(f"No row of the stand-in is padded in {key!r}; make one shorter.")
@@ -132,28 +134,28 @@ def _check_padding_is_ignored(objective: Objective, example_batch: Batch) -> Non
         )
 
 
-def _other_branch(objective: Objective, example_batch: Batch, known: Route) -> list[Route]:
+def _other_branch(row_loss: RowLoss, example_batch: Batch, known: Route) -> list[Route]:
     """Language models branch on whether any row is padded, and real batches go both ways."""
-    padded = stand_in_like(example_batch, objective.ragged)
+    padded = stand_in_like(example_batch, row_loss.ragged)
     masks = [key for key, values in padded.items() if not values.is_floating_point()]
     masks.sort(key=lambda key: "mask" not in key)  # any of them may be it
     unpadded = [padded | {key: torch.ones_like(padded[key])} for key in masks]
-    if objective.ragged:  # rows of one length, which sorting makes common
-        whole = {length: padded[length][:1].expand(ROWS) for length in objective.ragged.values()}
+    if row_loss.ragged:  # rows of one length, which sorting makes common
+        whole = {length: padded[length][:1].expand(ROWS) for length in row_loss.ragged.values()}
         unpadded = [padded | whole, *(variant | whole for variant in unpadded)]
-    for variant in [padded] if all(known.polls) else unpadded:
+    for variant in [padded] if all(known.unanimous_branches) else unpadded:
         with suppress(Exception):  # a branch that is not checked goes to the loop
-            calls = record(objective, _rows(objective, variant, _FEW)).calls
+            calls = record(row_loss, _rows(row_loss, variant, _FEW)).calls
             if [call.signature for call in calls] != [step.signature for step in known.steps[:-1]]:
-                return [_checked_route(objective, variant)]
+                return [_checked_route(row_loss, variant)]
     return []
 
 
-def _checked_route(objective: Objective, example_batch: Batch) -> Route:
-    precise = replace(objective, autocast=False)  # bfloat16's rounding would hide errors
+def _checked_route(row_loss: RowLoss, example_batch: Batch) -> Route:
+    precise = replace(row_loss, autocast=False)  # bfloat16's rounding would hide errors
     own_backward = python_backward(precise.losses(_rows(precise, example_batch, _FEW)))
     _check_rows_are_independent(precise, example_batch)
-    if objective.autocast:
+    if row_loss.autocast:
         raise Unsupported(_ROUNDS_BY_COMPANY.format("autocast computes in bfloat16"))
     if own_backward:
         raise Unsupported(f"{own_backward} is written in Python, and could mix the rows")
@@ -161,32 +163,32 @@ def _checked_route(objective: Objective, example_batch: Batch) -> Route:
     # Outvoted rows would take the other branch alone. It is known to give the same loss only if
     # a row of the stand-in just took it.
     lone_rows = (record(precise, _rows(precise, example_batch, [row])) for row in _FEW)
-    if not all(route.polls) and not any(map(is_unanimous, lone_rows)):
+    if not all(route.unanimous_branches) and not any(map(is_unanimous, lone_rows)):
         raise Unsupported(
             "the model branches on the whole batch, and a row alone may go another way"
         )
-    check_fast_path(precise, route, _rows(objective, example_batch, _MORE))
+    check_fast_path(precise, route, _rows(row_loss, example_batch, _MORE))
     return route
 
 
-def _route(objective: Objective, example_batch: Batch) -> Route:
-    few, more = (record(objective, _rows(objective, example_batch, rows)) for rows in (_FEW, _MORE))
+def _route(row_loss: RowLoss, example_batch: Batch) -> Route:
+    few, more = (record(row_loss, _rows(row_loss, example_batch, rows)) for rows in (_FEW, _MORE))
     if any(few.values[n].coarse for call in few.calls for n in call.outputs):
         raise Unsupported(_ROUNDS_BY_COMPANY.format("the model casts to half precision"))
     return plan(few, more, example_batch)
 
 
-def _rows(objective: Objective, example_batch: Batch, rows: list[int]) -> Batch:
-    return objective.take(example_batch, torch.tensor(rows) % count_rows(example_batch))
+def _rows(row_loss: RowLoss, example_batch: Batch, rows: list[int]) -> Batch:
+    return row_loss.take(example_batch, torch.tensor(rows) % count_rows(example_batch))
 
 
-def _losses(objective: Objective, example_batch: Batch, rows: list[int]) -> Tensor:
-    return objective.losses(_rows(objective, example_batch, rows)).detach()
+def _losses(row_loss: RowLoss, example_batch: Batch, rows: list[int]) -> Tensor:
+    return row_loss.losses(_rows(row_loss, example_batch, rows)).detach()
 
 
-def _check_rows_are_independent(objective: Objective, example_batch: Batch) -> None:
-    generators, foreign = Generators(objective.device), _foreign_generators()
-    together = _losses(objective, example_batch, _MORE)
+def _check_rows_are_independent(row_loss: RowLoss, example_batch: Batch) -> None:
+    generators, foreign = Generators(row_loss.device), _foreign_generators()
+    together = _losses(row_loss, example_batch, _MORE)
     if _foreign_generators() != foreign:
         raise InputError(
             "The model or loss_fn draws from a generator other than torch's, which is not secret. "
@@ -196,50 +198,50 @@ def _check_rows_are_independent(objective: Objective, example_batch: Batch) -> N
     if not together.isfinite().all():
         raise Unsupported("the loss is not finite on the stand-in; pass a more realistic one")
     scale = float(together.abs().max())
-    limit, rounding = scale * tolerance(objective), scale * 32 * torch.finfo(together.dtype).eps
+    limit, rounding = scale * tolerance(row_loss), scale * 32 * torch.finfo(together.dtype).eps
 
     generators.restore()
-    drift = (_losses(objective, example_batch, _OTHER_COMPANY) - together)[_UNMOVED].abs().max()
+    drift = (_losses(row_loss, example_batch, _OTHER_COMPANY) - together)[_UNMOVED].abs().max()
     if not drift <= rounding:
         generators.restore()
-        if not (_losses(objective, example_batch, _MORE) - together).abs().max() <= rounding:
+        if not (_losses(row_loss, example_batch, _MORE) - together).abs().max() <= rounding:
             raise InputError(
                 "The same rows gave different losses twice, so the model or loss_fn keeps state "
                 "between calls or draws from a generator other than torch's. Remove the state, "
                 "and draw with torch or pass the draws in the batch."
             )
     if not drift <= limit:
-        raise _coupling(objective, example_batch)
+        raise _coupling(row_loss, example_batch)
     if still_random:
         raise Unsupported("the loss draws random numbers in a way that the checks cannot fix")
 
     try:
-        alone = torch.cat([_losses(objective, example_batch, [row]) for row in _FEW])
+        alone = torch.cat([_losses(row_loss, example_batch, [row]) for row in _FEW])
     except Exception as error:
         raise InputError(
             f"The model or loss_fn fails on a batch of one row ({_summary(error)}). A unit's "
             "gradient must not need other rows; a bare .squeeze() is the usual cause."
         ) from error
     if not (alone - together[: len(_FEW)]).abs().max() <= limit:
-        raise _coupling(objective, example_batch)
+        raise _coupling(row_loss, example_batch)
     if drift > rounding:
         raise Unsupported("a row's loss changes slightly with the other rows")
     if len(together.unique()) < 2:
         raise Unsupported("the stand-in's rows all have the same loss; pass rows that differ")
 
 
-def _coupling(objective: Objective, example_batch: Batch) -> InputError:
+def _coupling(row_loss: RowLoss, example_batch: Batch) -> InputError:
     return InputError(
         "One row's loss depends on the rest of the batch, through "
-        f"{_culprit(objective, example_batch)}. Compute each loss from its own row: no statistics, "
+        f"{_culprit(row_loss, example_batch)}. Compute each loss from its own row: no statistics, "
         "negatives or mixing across the batch, and no division by its size."
     )
 
 
-def _culprit(objective: Objective, example_batch: Batch) -> str:
+def _culprit(row_loss: RowLoss, example_batch: Batch) -> str:
     """The first layer whose output for a row differs between being alone and in company."""
     outputs: list[tuple[str, Tensor]] = []
-    names = {module: describe(name, module) for name, module in objective.model.named_modules()}
+    names = {module: describe(name, module) for name, module in row_loss.model.named_modules()}
 
     def keep(module: nn.Module, _: object, output: object) -> None:
         output = output[0] if isinstance(output, tuple) and output else output
@@ -249,13 +251,13 @@ def _culprit(objective: Objective, example_batch: Batch) -> str:
     hooks = [module.register_forward_hook(keep) for module in names]
     try:
         with suppress(Exception):
-            _losses(objective, example_batch, _FEW)
+            _losses(row_loss, example_batch, _FEW)
             together, outputs = outputs, []
-            _losses(objective, example_batch, _FEW[-1:])
+            _losses(row_loss, example_batch, _FEW[-1:])
             for (name, among), (_, alone) in zip(together, outputs, strict=False):
                 if among.shape == (len(_FEW) * len(alone), *alone.shape[1:]):
                     gap = (among[-len(alone) :] - alone).abs().max()
-                    if not gap <= tolerance(objective) * among.abs().max():
+                    if not gap <= tolerance(row_loss) * among.abs().max():
                         return name
     finally:
         for hook in hooks:
