@@ -74,9 +74,9 @@ def main() -> None:
             | {"training": {"optimizer": "sgd", "clip_norm": 1, "batch_size": _COHORT}}
             | {"runtime": {"device": options.device}}
         )
-        workload = ClassificationWorkload.of(dataset, experiment)
+        workload = ClassificationWorkload.from_experiment(dataset, experiment)
         model = workload.build()
-        workload.start(model, None)
+        workload.pretrain(model, None)
         objective = workload.objective(model, table)
         everyone = UnitDraws(SecretStream(), objective.records.unit_ids)
         objective.records.rows(np.arange(len(everyone.unit_ids)), everyone)  # fills the cache

@@ -43,7 +43,7 @@ def main() -> None:
     experiment = GenerationExperiment.model_validate(
         {"dataset": "e2e", "workload": "generation", "privacy": "none", "model": {"lora": None}}
     )
-    writer = GenerationWorkload.of(dataset, experiment).build()
+    writer = GenerationWorkload.from_experiment(dataset, experiment).build()
     stock = AutoModelForCausalLM.from_pretrained(str(experiment.model.pretrained))
     size = options.microbatch_size
     passes = {

@@ -42,7 +42,7 @@ _UNITS, _WARM_UP = 4096, 2
 
 
 def _forecaster() -> Objective:
-    workload = SeriesWorkload.of(HOMES, FORECASTER)
+    workload = SeriesWorkload.from_experiment(HOMES, FORECASTER)
     model, panel = workload.build(), simulated_panel(_UNITS, 14, 1, HOMES.frequency, seed=0)
     return Objective(model.module, model.loss_fn, workload.records(panel))
 

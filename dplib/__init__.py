@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from dplib.privacy.statement import Statement
     from dplib.release.loading import Release, load
     from dplib.workloads.common.series.adaln import AdaLNZero
-    from dplib.workloads.common.series.bounds import Bounds
+    from dplib.workloads.common.series.config import Bounds
     from dplib.workloads.diffusion.windows import WindowShape
 
 __all__ = [
@@ -30,7 +30,7 @@ __all__ = [
 # Imported on first use, since torch takes seconds and most commands do without it.
 _HOMES = {
     "AdaLNZero": "dplib.workloads.common.series.adaln",
-    "Bounds": "dplib.workloads.common.series.bounds",
+    "Bounds": "dplib.workloads.common.series.config",
     "Release": "dplib.release.loading",
     "Statement": "dplib.privacy.statement",
     "WindowShape": "dplib.workloads.diffusion.windows",

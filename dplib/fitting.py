@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dplib.errors import InputError
 from dplib.evaluation.adaptive_clipping import threshold_warnings
-from dplib.params.loading import parse
+from dplib.params.fields import parse
 from dplib.params.training import (
     NO_RULE,
     Federated,

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 import dplib
 from dplib.cli import app
 from dplib.data.kinds import KINDS, settings_class
-from dplib.params.loading import AnyExperiment
+from dplib.params.experiments import AnyExperiment
 from tests.manual import PAGES, ROOT, anchors, listed, prose, quoted, read, rows
 
 DATA_PAGES = ["docs/data.md", "docs/text-data.md", "docs/images-data.md"]

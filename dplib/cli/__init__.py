@@ -1,14 +1,13 @@
 """The `dplib` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+from collections.abc import Callable
+
 import typer
 
-from dplib.cli import ledger, plan, privacy, workspace
+from dplib.cli import ledger, plan, predict, privacy, workspace
 from dplib.errors import plain_errors
+from dplib.registry import all_workloads
 from dplib.startup import tune_process
-from dplib.workloads.classification import cli as predict
-from dplib.workloads.diffusion import cli as series
-from dplib.workloads.generation import cli as text
-from dplib.workloads.synthesis import cli as synthesize
 
 app = typer.Typer(
     help="Train models under differential privacy.",
@@ -17,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # its tracebacks can show local variables, and so records
     rich_markup_mode=None,
 )
-for command in (
+_COMMANDS: list[Callable[..., None]] = [
     workspace.init,
     workspace.inspect,
     plan.plan,
@@ -31,12 +30,10 @@ for command in (
     privacy.epsilon,
     privacy.verify,
     privacy.audit,
-    series.forecast,
-    series.impute,
-    synthesize.synthesize,
-    text.generate,
+    *(command for spec in all_workloads() for command in spec.load_commands()),
     predict.predict,
-):
+]
+for command in _COMMANDS:
     app.command()(command)
 
 

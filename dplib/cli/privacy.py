@@ -85,8 +85,7 @@ def audit(
 ) -> None:
     """Test the private step empirically: train on canaries, and try to find them."""
     from dplib.evaluation import audit
-    from dplib.params.fields import suggest
-    from dplib.params.loading import parse
+    from dplib.params.fields import parse, suggest
     from dplib.params.training import Privacy
     from dplib.privacy.clipping import Style
 

@@ -1,9 +1,12 @@
 """Intervals from resampling whole units, since the rows of one unit are not independent."""
 
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    pass
 
 _RESAMPLES = 1000
 
@@ -43,3 +46,7 @@ class ClusterBootstrap:
     def sums(self, by_row: NDArray[np.float64]) -> NDArray[np.float64]:
         """The sum over rows: on the data as it is, then on each resample."""
         return self.weights @ np.bincount(self.cluster_of_row, by_row, self.clusters)
+
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NotRequired, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate
+from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate, Floats, Integers
 from dplib.evaluation.groups import (
     CLASS,
     FEWEST_SHOWN,
@@ -20,7 +20,6 @@ from dplib.evaluation.groups import (
 )
 from dplib.params.evaluation import GroupSettings
 from dplib.workloads.base import Splits
-from dplib.workloads.classification.scores import Floats, Integers
 
 if TYPE_CHECKING:
     import polars as pl

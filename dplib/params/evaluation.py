@@ -32,17 +32,8 @@ class AttackSettings(Settings):
     restarts: Count = 1
 
 
-class ArrayAttackSettings(AttackSettings):
-    """A classifier is attacked in l2 as well."""
+class EvaluationSettings(Settings):
+    """What the `evaluation` block of every workload has."""
 
-    l2_radius: Positive = 0.5
-
-
-class ArrayEvaluation(Settings):
-    """How a classifier of images or of a table's rows is scored on held-out data."""
-
-    records: Count = 10_000
-    attack_records: CountOrZero = 1000
     seed: Seed = 0
     fairness: GroupSettings = GroupSettings()
-    robustness: ArrayAttackSettings = ArrayAttackSettings()

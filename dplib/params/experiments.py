@@ -1,13 +1,14 @@
 """What every entry of the `experiments` block of params.yaml has, whatever its workload."""
 
 from abc import abstractmethod
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from dplib.params.datasets import BaseDataset, Location
+from dplib.params.evaluation import EvaluationSettings
 from dplib.params.fields import Count, Name, OrNone, Positive, Seed, Settings
-from dplib.params.gates import Gates
+from dplib.params.gates import Gate, parse_gates
 from dplib.params.training import (
     NO_RULE,
     Federated,
@@ -16,6 +17,7 @@ from dplib.params.training import (
     Training,
     needs_public_records,
 )
+from dplib.registry import find_workload
 
 
 class TransformerSize(Settings):
@@ -60,8 +62,16 @@ class Experiment(Settings):
     federated: Annotated[Federated | None, OrNone] = None
     training: Training = Training()
     runtime: Runtime = Runtime()
+    evaluation: EvaluationSettings = EvaluationSettings()
     release: Publication = Publication()
-    require: Gates = Field(default_factory=dict)
+    require: dict[str, Gate] = Field(default_factory=dict)
+
+    @field_validator("require", mode="wrap")
+    @classmethod
+    def _gates_follow_the_metrics(cls, given: Any, parse: Any, info: ValidationInfo) -> Any:
+        if "workload" not in info.data:  # its mistake is reported already
+            return {}
+        return parse_gates(given, parse, find_workload(info.data["workload"]).load_metrics())
 
     @property
     def averages_updates(self) -> bool:
@@ -114,5 +124,5 @@ class Experiment(Settings):
         """Fill in the keys that were left out, where their defaults follow the data set's."""
 
     @abstractmethod
-    def check_data(self, dataset: object) -> None:
+    def check_data(self, dataset: Any) -> None:
         """Raise `ValueError` unless the workload can be trained on a data set of these settings."""

@@ -4,7 +4,7 @@ import difflib
 import re
 import unicodedata
 from datetime import timedelta
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -13,6 +13,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainSerializer,
+    ValidationError,
     model_validator,
 )
 
@@ -120,3 +121,29 @@ Duration = Annotated[timedelta, BeforeValidator(parse_duration), PlainSerializer
 
 
 Words = Annotated[str, Field(pattern=r"\S")]
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def parse(model: type[Model], given: Any, source: str) -> Model:
+    """Build `model` from plain values, or say what is wrong with each of them."""
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        # A dict, because arms that extend one experiment repeat its mistakes word for word.
+        lines = dict.fromkeys(_describe(problem) for problem in error.errors())
+        raise InputError("\n".join(f"{source}: {line}" for line in lines)) from None
+
+
+def _describe(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
+    if problem["type"] == "missing":
+        return f"{key} is required; add it"
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
+    if problem["type"] in ("model_type", "dict_type"):
+        return f"{key} should be a block of keys, each on an indented line or all in braces"
+    if problem["type"] == "string_type" and isinstance(problem["input"], int | float):
+        return f"{key}: YAML reads this as {problem['input']!r}, and not as text; put it in quotes"
+    return f"{key} is {problem['input']!r}; {problem['msg'].replace('Input', 'it', 1)}"

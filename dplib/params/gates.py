@@ -1,16 +1,13 @@
 """What a model has to achieve before it is released."""
 
-from collections.abc import Mapping, Set
-from typing import Annotated, Any, Self
+from collections.abc import Callable, Mapping, Set
+from typing import Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import model_validator
 
 from dplib.errors import InputError
 from dplib.params.fields import Number, Settings, suggest
-
-_HIGHER_IS_BETTER = ("accuracy", "f1", "bleu", "rouge_l")
-_OF_SYNTHESIS = ("auc", "error", "ratio", "loss")
-_LOWER_IS_BETTER = ("rmse", "mae", "crps", "nll", "gap", "parity", "odds", *_OF_SYNTHESIS)
+from dplib.results.metrics import Metrics
 
 
 class Gate(Settings):
@@ -52,33 +49,30 @@ def check_names(gates: Mapping[str, Gate], metrics: Set[str]) -> None:
         )
 
 
-def _bare_numbers(given: Any) -> Any:
-    """A bare number is a floor or a ceiling, where the metric's name says which."""
+def parse_gates(
+    given: Any, parse: Callable[[Any], dict[str, Gate]], metrics: Metrics
+) -> dict[str, Gate]:
+    """Read `require`. A bare number is a floor where higher is better, and otherwise a ceiling."""
     if isinstance(given, str) and given.lower() == "none":
         return {}
-    if not isinstance(given, dict):
-        return given
-    gates = {str(name).lower(): limit for name, limit in given.items()}
-    for name, limit in gates.items():
-        if not isinstance(limit, dict | Gate):
-            gates[name] = {_direction(name): limit}
-    return gates
-
-
-def _shares_are_of_one(gates: dict[str, Gate]) -> dict[str, Gate]:
-    for name, gate in gates.items():
-        if "accuracy" in name and max(gate.at_least or 0, gate.at_most or 0) > 1:
+    if isinstance(given, dict):
+        given = {str(name).lower(): limit for name, limit in given.items()}
+        for name, limit in given.items():
+            if not isinstance(limit, dict | Gate):
+                given[name] = {_direction(name, metrics): limit}
+    gates = parse(given)
+    for name in gates.keys() & metrics.keys():
+        highest = max(gates[name].at_least or 0, gates[name].at_most or 0)
+        if metrics[name].is_share and metrics[name].higher_is_better and highest > 1:
             raise ValueError(f"{name} is a share of 1; write 90% as 0.9")
     return gates
 
 
-def _direction(name: str) -> str:
-    for words, direction in ((_HIGHER_IS_BETTER, "at_least"), (_LOWER_IS_BETTER, "at_most")):
-        if any(word in name for word in words):
-            return direction
-    raise ValueError(f"say which way {name} should go, like {{at_least: 0.9}} or {{at_most: 0.9}}")
-
-
-Gates = Annotated[
-    dict[str, Gate], BeforeValidator(_bare_numbers), AfterValidator(_shares_are_of_one)
-]
+def _direction(name: str, metrics: Metrics) -> str:
+    if name not in metrics:
+        raise ValueError(f"this workload does not measure {name!r}; {suggest(name, [*metrics])}")
+    if (higher_is_better := metrics[name].higher_is_better) is None:
+        raise ValueError(
+            f"say which way {name} should go, like {{at_least: 0.9}} or {{at_most: 0.9}}"
+        )
+    return "at_least" if higher_is_better else "at_most"

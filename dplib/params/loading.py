@@ -5,14 +5,12 @@ import re
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 from pydantic import (
-    BaseModel,
     Field,
     PlainValidator,
     SerializeAsAny,
-    ValidationError,
     ValidationInfo,
     model_validator,
 )
@@ -23,25 +21,10 @@ from ruamel.yaml.error import MarkedYAMLError
 from dplib.data.kinds import KINDS, settings_class
 from dplib.errors import InputError
 from dplib.params.datasets import BaseDataset
-from dplib.params.fields import Name, Settings, suggest
+from dplib.params.experiments import Experiment
+from dplib.params.fields import Name, Settings, parse, suggest
 from dplib.params.training import as_block
-from dplib.workloads.classification.images.config import ImageExperiment, TwoPatchExperiment
-from dplib.workloads.classification.text.config import ClassificationExperiment
-from dplib.workloads.common.arrays.config import TableExperiment
-from dplib.workloads.diffusion.config import SeriesExperiment, is_for_series
-from dplib.workloads.generation.config import GenerationExperiment
-from dplib.workloads.synthesis.config import SynthesisExperiment
-
-Model = TypeVar("Model", bound=BaseModel)
-AnyExperiment = (
-    SeriesExperiment
-    | SynthesisExperiment
-    | GenerationExperiment
-    | ClassificationExperiment
-    | ImageExperiment
-    | TwoPatchExperiment
-    | TableExperiment
-)
+from dplib.registry import WORKLOADS, find_workload
 
 MAX_BYTES, _MAX_VALUES, _MAX_KEY = 1_000_000, 100_000, 1000
 
@@ -65,12 +48,6 @@ _EITHER_OR = (
     {"mean", "low"},  # of `scaling`
     {"deviation", "high"},
 )
-_CLASSIFYING: dict[str, type[AnyExperiment]] = {
-    "text": ClassificationExperiment,
-    "images": ImageExperiment,
-    "two_patch": TwoPatchExperiment,
-    "table": TableExperiment,
-}
 
 
 def _dataset(given: Any) -> BaseDataset:
@@ -82,42 +59,25 @@ def _dataset(given: Any) -> BaseDataset:
     return settings_class(str(given["kind"]).lower()).model_validate(given)
 
 
-def _experiment(given: Any, info: ValidationInfo) -> AnyExperiment | None:
-    workload = str(given.get("workload")).lower() if isinstance(given, dict) else ""
-    if workload == "classification":
-        # Without sound data sets its keys cannot be judged, and their mistakes are reported.
-        datasets = info.data.get("datasets")
-        return _classifying(given, datasets).model_validate(given) if datasets else None
-    if workload == "generation":
-        return GenerationExperiment.model_validate(given)
-    if workload == "synthesis":
-        return SynthesisExperiment.model_validate(given)
-    if isinstance(given, dict) and "workload" in given and not is_for_series(workload):
-        choices = [
-            "diffusion",
-            "synthesis",
-            "generation",
-            "classification",
-            "package.module:factory",
-        ]
-        raise ValueError(f"there is no workload {workload!r}; {suggest(workload, choices)}")
-    return SeriesExperiment.model_validate(given)
-
-
-def _classifying(given: dict[str, Any], datasets: dict[str, BaseDataset]) -> type[AnyExperiment]:
-    """The kind of the data set decides which keys a classification has."""
-    if (name := str(given.get("dataset"))) not in datasets:
-        problem = (
-            f"there is no data set {name!r}" if "dataset" in given else "`dataset` is required"
-        )
-        raise ValueError(f"{problem}; {suggest(name, [*datasets])}")
-    if (kind := datasets[name].kind) not in _CLASSIFYING:
-        raise ValueError(f"classification needs a data set of `kind: {' | '.join(_CLASSIFYING)}`")
-    return _CLASSIFYING[kind]
+def _experiment(given: Any, info: ValidationInfo) -> Experiment | None:
+    """The workload and the kind of its data decide which keys an experiment has."""
+    if not isinstance(given, dict):
+        raise ValueError("it should be a block of keys, each on an indented line or all in braces")
+    if "workload" not in given:
+        raise ValueError(f"`workload` is required; {suggest('', [*WORKLOADS])}")
+    spec, datasets = find_workload(str(given["workload"])), info.data.get("datasets") or {}
+    if (name := str(given.get("dataset"))) in datasets:
+        return spec.experiment_class(datasets[name].kind).model_validate(given)
+    if len(spec.kinds) == 1:
+        return spec.experiment_class(*spec.kinds).model_validate(given)
+    if not datasets:  # their mistakes are reported, and without them its keys cannot be judged
+        return None
+    problem = f"there is no data set {name!r}" if "dataset" in given else "`dataset` is required"
+    raise ValueError(f"{problem}; {suggest(name, [*datasets])}")
 
 
 _Dataset = Annotated[BaseDataset, PlainValidator(_dataset), SerializeAsAny()]
-_Experiment = Annotated[AnyExperiment, PlainValidator(_experiment), SerializeAsAny()]
+_Experiment = Annotated[Experiment, PlainValidator(_experiment), SerializeAsAny()]
 
 
 class Params(Settings):
@@ -174,16 +134,6 @@ def parse_value(text: str) -> Any:
     return text
 
 
-def parse(model: type[Model], given: Any, source: str) -> Model:
-    """Build `model` from plain values, or say what is wrong with each of them."""
-    try:
-        return model.model_validate(given)
-    except ValidationError as error:
-        # A dict, because arms that extend one experiment repeat its mistakes word for word.
-        lines = dict.fromkeys(_describe(problem) for problem in error.errors())
-        raise InputError("\n".join(f"{source}: {line}" for line in lines)) from None
-
-
 def _read_yaml(path: Path) -> Any:
     """With the encoding and the parser of DVC, so that both read `1e-5` and `no` alike."""
     try:
@@ -223,19 +173,6 @@ def _refuse_misread_values(given: dict[Any, Any], path: Path) -> None:
             raise InputError(
                 f'{path}: {where}: DVC cannot read a bare date; write "{value}" in quotes'
             )
-
-
-def _describe(problem: Any) -> str:
-    key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
-    if problem["type"] == "missing":
-        return f"{key} is required; add it"
-    if problem["type"] == "value_error":
-        return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
-    if problem["type"] in ("model_type", "dict_type"):
-        return f"{key} should be a block of keys, each on an indented line or all in braces"
-    if problem["type"] == "string_type" and isinstance(problem["input"], int | float):
-        return f"{key}: YAML reads this as {problem['input']!r}, and not as text; put it in quotes"
-    return f"{key} is {problem['input']!r}; {problem['msg'].replace('Input', 'it', 1)}"
 
 
 def _inherit(block: str, entries: dict[str, Any], lineage: list[str]) -> Any:

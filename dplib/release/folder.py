@@ -11,7 +11,7 @@ import safetensors
 
 from dplib.errors import InputError
 from dplib.files import json_bytes, replace_folder
-from dplib.params.loading import parse
+from dplib.params.fields import parse
 from dplib.privacy.statement import (
     FORMAT_VERSION,
     SIMULATED_CLIENT,

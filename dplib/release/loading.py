@@ -9,7 +9,7 @@ from torch import nn
 
 from dplib.errors import InputError
 from dplib.privacy.statement import Statement
-from dplib.registry import BUILT_IN, workload_from
+from dplib.registry import WORKLOADS, workload_from
 from dplib.release.folder import (
     CONFIG,
     WEIGHTS,
@@ -62,12 +62,12 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Rele
         with loading_into(model, statement):
             load_weights(model, (folder / WEIGHTS).read_bytes())
         return Release(model.eval(), statement)
-    if settings.get("workload") not in BUILT_IN:
+    if settings.get("workload") not in WORKLOADS:
         raise InputError(
             f"{folder} holds a model of its maker's own; build one of the same form, and "
             "pass it: dplib.load(folder, model)"
         )
-    model = workload_from(settings).reopen(folder).module
+    model = workload_from(settings).from_release(folder).module
     note_loaded(model, statement)
     return Release(model.eval(), statement)
 

@@ -9,7 +9,7 @@ from scipy.special import betaincinv
 from dplib.data.quality import quality_warnings
 from dplib.evaluation.membership import FALSE_POSITIVE_RATE
 from dplib.params.datasets import BaseDataset
-from dplib.params.loading import AnyExperiment
+from dplib.params.experiments import Experiment
 from dplib.privacy.accounting import attack_ceiling, strength
 from dplib.report import groups
 from dplib.report.comparison import best_baseline, main_key
@@ -139,7 +139,7 @@ def findings_of(
 
 def preflight_findings(
     dataset: BaseDataset,
-    experiment: AnyExperiment,
+    experiment: Experiment,
     run: dict[str, Any],
     epsilon: float | None,
     threshold_warnings: Sequence[str],

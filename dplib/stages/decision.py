@@ -19,8 +19,9 @@ from dplib.ledger.budget import BudgetError, Cost
 from dplib.ledger.charges import Charge, Request
 from dplib.ledger.ledger import Ledger
 from dplib.params.datasets import BaseDataset
+from dplib.params.experiments import Experiment
 from dplib.params.gates import check_names
-from dplib.params.loading import AnyExperiment, Params
+from dplib.params.loading import Params
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import Model, given_key, paid_model, resolved_key
 from dplib.stages.public import Ingested, check_public, declare_budgets, unpaid_sources
@@ -43,7 +44,7 @@ class Training:
     schema: "Entries" = ()  # those that paid for its data set's settings
 
     @property
-    def experiment(self) -> AnyExperiment:
+    def experiment(self) -> Experiment:
         return self.params.experiments[self.name]
 
     @property
@@ -60,12 +61,12 @@ class Training:
 
     @cached_property
     def workload(self) -> "Workload[Any]":
-        return self.unstarted.starting_from(self.initial)
+        return self.unstarted.with_initial_weights(self.initial)
 
     @cached_property
     def model(self) -> Any:
         """The model before any pre-training."""
-        return self.workload.trained(self.initial) if self.initial else self.workload.build()
+        return self.workload.from_weights(self.initial) if self.initial else self.workload.build()
 
     @cached_property
     def plan(self) -> "Plan":
@@ -93,7 +94,7 @@ class Training:
         workload = workload_of(self.dataset, self.experiment)
         measured = workload.metric_names(self.dataset, self.experiment.evaluation)
         check_names(self.experiment.require, measured)
-        return workload.caching_in(self.cache) if self.cache else workload
+        return workload.with_cache(self.cache) if self.cache else workload
 
 
 @dataclass

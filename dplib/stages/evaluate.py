@@ -65,7 +65,7 @@ def _add_gradients(
     )
     device = resolve_device(runtime.device)
     gauge = Gauge(experiment.training.clipping, federated, device, runtime.microbatch_size)
-    untrained = workload.started(splits.get("public"))
+    untrained = workload.initial_model(splits.get("public"))
     initial = {
         first: gauge.measure(partial(workload.objective, untrained), samples, first)
         for first in {_clip_norms(run, folder)[0] for folder in folders}
@@ -78,7 +78,7 @@ def _add_gradients(
 
 
 def _trained(workload: Workload[Any], folder: Path) -> Any:
-    return workload.trained((folder / WEIGHTS).read_bytes())
+    return workload.from_weights((folder / WEIGHTS).read_bytes())
 
 
 def _clip_norms(run: dict[str, Any], folder: Path) -> tuple[float, float]:

@@ -169,7 +169,7 @@ def _publish_metrics(
     # This stage runs on the CPU box, also when the training ran on a GPU worker.
     on_cpu = context.experiment.runtime.device == "cpu"
     workload, device = context.workload(), resolve_device("cpu" if on_cpu else "auto")
-    model, test = workload.trained(context.weights()), context.splits()["test"]
+    model, test = workload.from_weights(context.weights()), context.splits()["test"]
     scores = workload.unit_scores(model, test, device, settings.metrics_cap)
     exact = {metric: each.values for metric, each in scores.items()}
     caps = {metric: each.cap for metric, each in scores.items()}

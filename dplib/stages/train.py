@@ -126,7 +126,7 @@ def _train_once(
     run = training.facts | {"data_digest": decision.data_digest}
     run |= {"schema": context.dataset.paid_schema} if training.schema else {}
     decision.free_model()  # two large ones may not fit
-    model = workload.started(job.splits.get("public"))
+    model = workload.initial_model(job.splits.get("public"))
     if group.size > 1:
         group.send([{"weights": as_tensor(workload.weights(model))}] * (group.size - 1))
     key = f"paired:{experiment.seed}:{repeat}".encode() if experiment.paired else None
@@ -163,7 +163,7 @@ def _follow(context: ExperimentContext, training: Training, group: ProcessGroup)
     training.schema = MECHANISMS.validate_json(as_bytes(group.recv()["schema"]))
     job = _Job(context, training.unstarted, training.plan, _agreed_splits(context, group), group)
     while "weights" in (message := group.recv()):
-        job.trainer(job.workload.trained(as_bytes(message["weights"]))).run()
+        job.trainer(job.workload.from_weights(as_bytes(message["weights"]))).run()
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from dplib.errors import InputError
 from dplib.files import read_json
 from dplib.own_code import changed_modules
 from dplib.params.datasets import BaseDataset
-from dplib.params.loading import AnyExperiment, Params
+from dplib.params.experiments import Experiment
+from dplib.params.loading import Params
 from dplib.stages.dependencies import SHAPING_THE_MODEL
 from dplib.stages.unreadable import NOTE
 from dplib.workspace.paths import cache_path, out
@@ -56,7 +57,7 @@ class ExperimentContext:
     name: str
 
     @property
-    def experiment(self) -> AnyExperiment:
+    def experiment(self) -> Experiment:
         return self.params.experiments[self.name]
 
     @property
@@ -96,10 +97,10 @@ class ExperimentContext:
             now |= {"encoding": None} if "encoding" in now else {}
         check_code(self.name, run)
         code = {"code": run["code"]} if "code" in run else {}
-        workload = workload_from(run["config"] | {"data": now} | code).caching_in(cache_path())
-        workload = workload.having_spent(run["mechanism"] and (run["epsilon"], run["delta"]))
+        workload = workload_from(run["config"] | {"data": now} | code).with_cache(cache_path())
+        workload = workload.with_spent(run["mechanism"] and (run["epsilon"], run["delta"]))
         initial = out("train", self.name) / INITIAL
-        return workload.starting_from(initial.read_bytes() if initial.exists() else None)
+        return workload.with_initial_weights(initial.read_bytes() if initial.exists() else None)
 
     def weights(self) -> bytes:
         """The trained weights of the first repeat."""

@@ -3,7 +3,16 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    NamedTuple,
+    Protocol,
+    Self,
+    TypeVar,
+    runtime_checkable,
+)
 
 import numpy as np
 import torch
@@ -14,6 +23,9 @@ from dplib.params.fields import Settings
 from dplib.privacy.mechanism import Spacing
 from dplib.training.objective import Objective
 from dplib.training.weights import WEIGHTS, load_weights, weights_bytes
+
+if TYPE_CHECKING:
+    import polars as pl
 
 # What the kind's `Reader.open` gives: a table of records, or a `SeriesSplit`.
 Split = Any
@@ -43,6 +55,19 @@ class Evaluated(NamedTuple):
     robustness: Any = None
 
 
+@runtime_checkable
+class Predicts(Protocol):
+    """A workload whose releases `dplib predict` can apply."""
+
+    def predict(
+        self, release: Path, file: str, overrides: dict[str, Any], keep: list[str]
+    ) -> "pl.DataFrame":
+        """A row for each record of `file`, in order, with its unit and the columns to `keep`.
+
+        `overrides` are the keys in which `file` is written differently from the training data.
+        """
+
+
 class UnitScores(NamedTuple):
     """A metric for each held-out unit, from that unit's data alone, and the most it counts for."""
 
@@ -61,19 +86,19 @@ class Workload(Settings, Generic[Model]):
     _initial: bytes | None = None  # the weights of the release in `init_from`
     _spent: Spent | None = None  # by a finished training
 
-    def caching_in(self, folder: Path) -> Self:
+    def with_cache(self, folder: Path) -> Self:
         """The same workload, free to keep what it computes from the records in `folder`."""
         copy = self.model_copy()
         copy._cache = folder
         return copy
 
-    def starting_from(self, weights: bytes | None) -> Self:
+    def with_initial_weights(self, weights: bytes | None) -> Self:
         """The same workload, whose training begins at an earlier release's weights, if any."""
         copy = self.model_copy()
         copy._initial = weights
         return copy
 
-    def having_spent(self, spent: Spent | None) -> Self:
+    def with_spent(self, spent: Spent | None) -> Self:
         """The same workload, whose private baselines may spend as much as its training did."""
         copy = self.model_copy()
         copy._spent = spent
@@ -81,7 +106,7 @@ class Workload(Settings, Generic[Model]):
 
     @classmethod
     @abstractmethod
-    def of(cls, dataset: Any, experiment: Any) -> Self:
+    def from_experiment(cls, dataset: Any, experiment: Any) -> Self:
         """The workload of an experiment."""
 
     def config(self) -> dict[str, Any]:
@@ -108,15 +133,15 @@ class Workload(Settings, Generic[Model]):
     def build(self) -> Model:
         """The model with its initial weights, which depend on these settings alone."""
 
-    def start(self, model: Model, public: Split | None) -> None:
+    def pretrain(self, model: Model, public: Split | None) -> None:
         """Adapt a newly built model to the public records, if there are any, before training."""
 
-    def started(self, public: Split | None) -> Model:
+    def initial_model(self, public: Split | None) -> Model:
         """A new model as it is when training begins."""
         if self._initial:
-            return self.trained(self._initial)
+            return self.from_weights(self._initial)
         model = self.build()
-        self.start(model, public)
+        self.pretrain(model, public)
         return model
 
     @abstractmethod
@@ -159,7 +184,7 @@ class Workload(Settings, Generic[Model]):
         """All that training can change, which is what the ledger charges for."""
         return weights_bytes(model.module)
 
-    def trained(self, weights: bytes) -> Model:
+    def from_weights(self, weights: bytes) -> Model:
         """The model with these `weights` in it."""
         model = self.build()
         load_weights(model.module, weights)
@@ -169,6 +194,6 @@ class Workload(Settings, Generic[Model]):
         """A release's files of the model, and its config, from `weights` and nothing private."""
         return {WEIGHTS: weights}, self.config()
 
-    def reopen(self, folder: Path) -> Model:
+    def from_release(self, folder: Path) -> Model:
         """The model of a release whose hashes have been checked."""
-        return self.trained((folder / WEIGHTS).read_bytes())
+        return self.from_weights((folder / WEIGHTS).read_bytes())

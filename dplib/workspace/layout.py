@@ -9,7 +9,7 @@ from uuid import uuid4
 
 from ruamel.yaml import YAML
 
-from dplib import extras as extras
+from dplib import extras
 from dplib.errors import InputError
 from dplib.files import write_file
 from dplib.params.fields import suggest

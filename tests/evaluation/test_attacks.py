@@ -8,8 +8,8 @@ from torch import nn
 
 from dplib.evaluation.pgd import AttackLoss, Ball, pgd_attack
 from dplib.evaluation.robustness import headline
-from dplib.params.evaluation import ArrayAttackSettings
-from dplib.workloads.classification import adversarial as adversarial
+from dplib.workloads.classification import adversarial
+from dplib.workloads.classification.config import ArrayAttackSettings
 
 PIXELS = (torch.tensor(0.0), torch.tensor(1.0))
 DUAL = {"linf": 1, "l2": 2}

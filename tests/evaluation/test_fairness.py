@@ -19,11 +19,12 @@ from dplib.evaluation.fairness import Groups
 from dplib.evaluation.group_gradients import Gauge, add_gradients, add_ratios, sample_groups
 from dplib.evaluation.groups import group_names
 from dplib.files import json_bytes
-from dplib.params.evaluation import ArrayEvaluation, GroupSettings
+from dplib.params.evaluation import GroupSettings
 from dplib.params.training import Federated
 from dplib.training.objective import Objective
 from dplib.workloads.classification import array_evaluation as arrays
 from dplib.workloads.classification import logistic, parity
+from dplib.workloads.classification.config import ArrayEvaluation
 
 CPU = torch.device("cpu")
 

@@ -17,7 +17,7 @@ from dplib.privacy.mechanism import GaussianSum
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.stages.plan import planned
 from dplib.stages.trained import ExperimentContext
-from dplib.workloads.common.series.bounds import QUANTITIES
+from dplib.workloads.common.series.config import QUANTITIES
 from dplib.workloads.diffusion.paper.scaling import STATISTIC
 from dplib.workloads.synthesis.population import SHARES
 from tests.support import stages
@@ -76,7 +76,9 @@ def trained_objective(folder):
     with chdir(folder):
         context = ExperimentContext(planned(), "main")
         workload = context.workload()
-        return workload.objective(workload.trained(context.weights()), context.splits()["train"])
+        return workload.objective(
+            workload.from_weights(context.weights()), context.splits()["train"]
+        )
 
 
 @every_model

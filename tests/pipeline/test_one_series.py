@@ -13,7 +13,8 @@ from dp_accounting import GaussianDpEvent
 from dp_accounting.pld import PLDAccountant
 
 from dplib.errors import InputError
-from dplib.params.loading import Params, parse
+from dplib.params.fields import parse
+from dplib.params.loading import Params
 from dplib.release.folder import verify
 from dplib.stages.decision import Decision
 from dplib.stages.plan import planned

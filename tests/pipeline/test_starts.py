@@ -206,7 +206,9 @@ def test_pretraining_leaves_the_declared_scaling_in_place():
         model=PAPER_MODEL | {"adaln": "vanilla", "scaling": scaling}, pretraining={"steps": 2}
     )
     params = Params.model_validate(settings)
-    series = workload.SeriesWorkload.of(params.datasets["records"], params.experiments["main"])
-    before, after = series.build().module, series.started(None).module
+    series = workload.SeriesWorkload.from_experiment(
+        params.datasets["records"], params.experiments["main"]
+    )
+    before, after = series.build().module, series.initial_model(None).module
     assert (float(after.scaler.mean), float(after.scaler.deviation)) == (7, 3)
     assert not after.denoiser.from_tokens.weight.equal(before.denoiser.from_tokens.weight)

@@ -8,7 +8,7 @@ import pytest
 
 from dplib.privacy.mechanism import SampledGaussian
 from dplib.privacy.statement import Statement
-from dplib.report import descriptions as descriptions
+from dplib.report import descriptions
 from dplib.report.page import render
 from dplib.report.terms import terms_of
 from dplib.report.threshold_figures import course_figure, histogram_figure

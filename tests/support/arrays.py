@@ -4,7 +4,8 @@ import numpy as np
 import polars as pl
 import torch
 
-from dplib.params.loading import Params, parse
+from dplib.params.fields import parse
+from dplib.params.loading import Params
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.registry import workload_of
 from dplib.training.planning import plan_training
@@ -35,7 +36,7 @@ def trainer_of(workload, experiment, model, table):
 
 def train(workload, experiment, table, public=None):
     model = workload.build()
-    workload.start(model, public)
+    workload.pretrain(model, public)
     trainer = trainer_of(workload, experiment, model, table)
     assert trainer.clipper.path == "fast", trainer.clipper.reason
     trainer.run()

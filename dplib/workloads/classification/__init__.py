@@ -1,0 +1,15 @@
+"""Classifiers of texts, images and the rows of a table."""
+
+from dplib.registry import WorkloadSpec
+
+SPEC = WorkloadSpec(
+    name="classification",
+    kinds={
+        "text": ("text.config:ClassificationExperiment", "text.workload:ClassificationWorkload"),
+        "images": ("images.config:ImageExperiment", "images.workload:ImageWorkload"),
+        "two_patch": ("images.config:TwoPatchExperiment", "images.two_patch:TwoPatchWorkload"),
+        "table": ("config:TableExperiment", "table:TableWorkload"),
+    },
+    metrics="results:METRICS",
+    report="report:ClassificationReport",
+)

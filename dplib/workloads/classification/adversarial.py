@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate
+from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate, Floats, Integers
 from dplib.evaluation.pgd import AttackLoss, Ball, Box, Norm, pgd_attack, why_not_attackable
 from dplib.evaluation.robustness import HEADLINE, MULTIPLES, Attack, Robustness, curve
-from dplib.params.evaluation import ArrayAttackSettings
-from dplib.workloads.classification.scores import Floats, Integers
+from dplib.workloads.classification.config import ArrayAttackSettings
 
 _VALUES_AT_ONCE = 100_000  # of the inputs; a backward pass holds every layer's activations
 

@@ -11,15 +11,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from dplib.evaluation import robustness
+from dplib.evaluation.bootstrap import Floats, Integers
 from dplib.evaluation.fairness import Groups
 from dplib.evaluation.pgd import Box
 from dplib.params.datasets import BaseDataset
-from dplib.params.evaluation import ArrayEvaluation
 from dplib.workloads.base import Evaluated, Splits
-from dplib.workloads.classification import adversarial as adversarial
-from dplib.workloads.classification import logistic, parity
+from dplib.workloads.classification import adversarial, logistic, parity
 from dplib.workloads.classification import scores as classification
-from dplib.workloads.classification.scores import Floats, Integers, labels_of, nll, units_of
+from dplib.workloads.classification.config import ArrayEvaluation
+from dplib.workloads.classification.scores import labels_of, nll
+from dplib.workloads.common.scoring import sample, units_of
 
 if TYPE_CHECKING:
     import polars as pl
@@ -51,9 +52,7 @@ def grade(
     stays within, each broadcastable to one input. An entry with low > high, such as a one-hot
     category, is never changed. With no box, every entry is free.
     """
-    test, members = classification.sample(
-        splits, settings.records, settings.attack_records, settings.seed
-    )
+    test, members = sample(splits, settings.records, settings.attack_records, settings.seed)
     labels, units, seed = labels_of(test), units_of(test), settings.seed
     majority = classification.majority_logits(labels_of(splits["train"]), len(classes), len(test))
     baselines = {"majority": majority} | {

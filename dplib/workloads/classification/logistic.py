@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save
 
+from dplib.evaluation.bootstrap import Floats, Integers
 from dplib.files import write_file
-from dplib.workloads.classification.scores import Floats, Integers
 
 _ITERATIONS = 200  # tables converge within these, and on pixels more only overfit
 

@@ -3,9 +3,10 @@
 import numpy as np
 
 from dplib.evaluation import fairness
+from dplib.evaluation.bootstrap import Floats, Integers
 from dplib.evaluation.fairness import Fairness, Figures, Groups, Mean
 from dplib.evaluation.groups import CLASS
-from dplib.workloads.classification.scores import Floats, Integers, nll
+from dplib.workloads.classification.scores import nll
 
 _PARITIES = ("demographic_parity", "equalized_odds")
 

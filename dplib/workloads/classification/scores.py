@@ -4,18 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import log_softmax
+from torch import Tensor
 
 from dplib.evaluation import membership
-from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate
-from dplib.workloads.base import Splits, UnitScores
+from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate, Floats, Integers
+from dplib.workloads.base import UnitScores
+from dplib.workloads.common.scoring import unit_means
 
 if TYPE_CHECKING:
     import polars as pl
 
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
 
 _FOLDS = 5
 _INVERSE_PENALTIES = np.logspace(-1, 4, 11)  # for features of norm 1
@@ -26,20 +25,14 @@ def labels_of(table: "pl.DataFrame") -> Integers:
     return table["label"].to_numpy().astype(np.int64)
 
 
-def units_of(table: "pl.DataFrame") -> Integers:
-    """Each record's unit, as a number."""
-    return table["unit"].rank("dense").to_numpy().astype(np.int64)
+def predictions(logits: Tensor, classes: Sequence[str]) -> "pl.DataFrame":
+    """Each record's label, and the probability of each class."""
+    import polars as pl
 
-
-def sample(
-    splits: Splits, records: int, members: int, seed: int
-) -> tuple["pl.DataFrame", "pl.DataFrame"]:
-    """Held-out records to score, and training records for the membership attack."""
-    random, test, train = np.random.default_rng(seed), splits["test"], splits["train"]
-    return (
-        test[random.permutation(len(test))[:records]],
-        train[random.permutation(len(train))[:members]],
-    )
+    chances = logits.softmax(1).cpu().numpy()
+    labels = pl.DataFrame({"label": classes})[chances.argmax(1)]
+    # With a prefix, no class's name is taken for a formula, or clashes with `label`.
+    return labels.hstack(pl.DataFrame(chances, [f"p_{name}" for name in classes], orient="row"))
 
 
 def nll(logits: Floats, labels: Integers) -> Floats:
@@ -110,7 +103,7 @@ def attack(
 
     An untrained head gives every record the same loss, so the loss after training is the score.
     """
-    return membership.attack(-_unit_means(*members), -_unit_means(*others))
+    return membership.attack(-unit_means(*members), -unit_means(*others))
 
 
 def unit_scores(
@@ -118,14 +111,9 @@ def unit_scores(
 ) -> dict[str, UnitScores]:
     """Each unit's accuracy and NLL, for publication."""
     return {
-        "accuracy": UnitScores(_unit_means(1.0 * (logits.argmax(1) == labels), units), 1.0),
-        "nll": UnitScores(_unit_means(nll(logits, labels), units), cap),
+        "accuracy": UnitScores(unit_means(1.0 * (logits.argmax(1) == labels), units), 1.0),
+        "nll": UnitScores(unit_means(nll(logits, labels), units), cap),
     }
-
-
-def _unit_means(values: Floats, units: Integers) -> Floats:
-    _, numbers, counts = np.unique(units, return_inverse=True, return_counts=True)
-    return np.bincount(numbers, values) / counts
 
 
 def _figures(logits: Floats, labels: Integers, resampled: ClusterBootstrap) -> dict[str, Estimate]:

@@ -1,22 +1,23 @@
 """The classification workload on tables."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dplib.data.table.config import TableFormat
 from dplib.evaluation.pgd import Box
-from dplib.workloads.classification.arrays import ArrayWorkload
-from dplib.workloads.common.arrays.classifier import Classifier, LinearHead
+from dplib.workloads.classification.arrays import ArrayClassification
+from dplib.workloads.common.applying import Given, read_table
 from dplib.workloads.common.arrays.config import TableModel
-from dplib.workloads.common.arrays.encoding import RowFeatures, input_width, inputs_of
+from dplib.workloads.common.arrays.model import ArrayModel
+from dplib.workloads.common.arrays.tables import input_width, inputs_of, table_model
 
 if TYPE_CHECKING:
     import polars as pl
 
 
-class TableWorkload(ArrayWorkload):
+class TableWorkload(ArrayClassification):
     """A model from the rows of `inputs_of` to logits."""
 
     kind: Literal["table"] = "table"
@@ -31,11 +32,8 @@ class TableWorkload(ArrayWorkload):
         moves = torch.arange(input_width(self.data)) < len(self.data.numbers)
         return (~moves).float(), moves.float()
 
-    def _classifier(self) -> Classifier:
-        encoder, classes = RowFeatures(self.data, self.model.pieces), len(self.data.classes)
-        if self.model.name == "linear":
-            return Classifier(LinearHead(encoder.width, classes), encoder)
-        hidden = nn.Linear(encoder.width, self.model.width, bias=False)  # a column's sum is one
-        nn.init.normal_(hidden.weight, std=0.5)  # for features of norm 1
-        output = nn.Linear(self.model.width, classes)
-        return Classifier(nn.Sequential(hidden, nn.Tanh(), output), encoder)
+    def _read(self, file: str, overrides: dict[str, Any], keep: list[str]) -> Given:
+        return read_table(file, self.data, overrides, keep)
+
+    def _new_model(self) -> ArrayModel:
+        return table_model(self.data, self.model, len(self.data.classes))

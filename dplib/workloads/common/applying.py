@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from dplib.data.io.columns import Wanted
     from dplib.params.fields import Settings
 
+
 Format = TypeVar("Format", bound="Settings")
+# The inputs in a file, and the columns by which the user knows each record.
+Given = tuple["pl.DataFrame", list["pl.Series"]]
 
 ReleaseFolder = Annotated[Path, typer.Argument(metavar="RELEASE", help="A release's folder.")]
 Records = Annotated[str, typer.Argument(metavar="FILE", help="With the training data's inputs.")]
@@ -54,8 +57,7 @@ def parse_keys(settings: list[str] | None) -> dict[str, Any]:
 @contextmanager
 def with_overrides(format: Format, keys: dict[str, Any]) -> Iterator[Format]:
     """A release's format with these keys. An error that names such a key gets its option."""
-    from dplib.params.fields import suggest
-    from dplib.params.loading import parse
+    from dplib.params.fields import parse, suggest
 
     known = sorted(_SPELLING & type(format).model_fields.keys())
     for key in keys.keys() - known:
@@ -68,6 +70,26 @@ def with_overrides(format: Format, keys: dict[str, Any]) -> Iterator[Format]:
         flags = [shlex.quote(f"{key}={way}") for key, way in remedies if key in known]
         here = f" Here, that is --set {' or --set '.join(flags)}" if flags else ""
         raise InputError(f"{error}{here}", error.remedies) from None
+
+
+def read_table(file: str, format: Any, overrides: dict[str, Any], keep: list[str]) -> Given:
+    """The rows of a table that a release is applied to."""
+    from dplib.data.table.reader import read_inputs, wanted_inputs
+
+    counts: Counter[str] = Counter()
+    with with_overrides(format, overrides) as format:
+        records = read_inputs(file, format, counts)
+        warn_of_changes(counts)
+        return records, own_columns(file, wanted_inputs(format, format.label), format, keep)
+
+
+def read_texts(file: str, format: Any, overrides: dict[str, Any], keep: list[str]) -> Given:
+    """The texts that a release is applied to."""
+    from dplib.data.io.columns import Wanted
+    from dplib.data.text.reader import read_inputs
+
+    with with_overrides(format, overrides) as format:
+        return read_inputs(file, format), own_columns(file, Wanted.of(format), format, keep)
 
 
 def own_columns(file: str, wanted: "Wanted", format: Any, keep: list[str]) -> "list[pl.Series]":
@@ -130,3 +152,12 @@ def settings_of(release: Path, workload: str, purpose: str) -> dict[str, Any]:
     if settings.get("workload") != workload:
         raise InputError(f"{release} does not {purpose}; its README.md says how to use it")
     return settings
+
+
+def warn_of_cuts(cut: int, inputs: int, limit: int) -> None:
+    """Say how many inputs are too long for the model, if any are."""
+    if cut:
+        print(
+            f"warning: {cut:,} of {inputs:,} inputs are over {limit} tokens, and lose their end",
+            file=sys.stderr,
+        )

@@ -12,7 +12,7 @@ from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate
 from dplib.evaluation.pgd import AttackLoss, Ball, pgd_attack, why_not_attackable
 from dplib.evaluation.robustness import MULTIPLES, Robustness, curve
 from dplib.privacy.clipping import Batch
-from dplib.workloads.diffusion.config import Evaluation, HistoryAttackSettings
+from dplib.workloads.diffusion.config import HistoryAttackSettings, SeriesEvaluation
 from dplib.workloads.diffusion.evaluation import SCORABLE_AMONG, scored_windows, squared_errors
 from dplib.workloads.diffusion.features import window_scale
 from dplib.workloads.diffusion.forecaster import Forecaster
@@ -58,7 +58,7 @@ class HistoryAttack:
 
 
 def attack(
-    forecaster: Forecaster, test: Panel, scale: Tensor, settings: Evaluation
+    forecaster: Forecaster, test: Panel, scale: Tensor, settings: SeriesEvaluation
 ) -> Robustness | None:
     """The RMSE under the worst change that PGD finds, and under a random one of the same size."""
     limits, device = settings.robustness, forecaster.device

@@ -95,7 +95,7 @@ def _open(
     from dplib.data.series.panel import Panel
     from dplib.data.series.schema import validate_series
     from dplib.files import keep_freed_memory
-    from dplib.params.loading import parse
+    from dplib.params.fields import parse
     from dplib.release.loading import open_release
     from dplib.training.devices import resolve_device
     from dplib.workloads.diffusion.config import SAMPLING_STEPS
@@ -117,7 +117,7 @@ def _open(
             )
         check_release_code(workload.workload, workload.code, own)
         workload = workload.model_copy(update={"workload": own})
-    model = workload.reopen(release)
+    model = workload.from_release(release)
     with with_overrides(workload.data, spelling) as format:
         table, quality, zones = read_with_zones(file, format)
     validate_series(table, format)

@@ -1,6 +1,5 @@
 """An experiment on series: its windows, its model and its evaluation."""
 
-import re
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
@@ -15,7 +14,7 @@ from pydantic import (
 
 from dplib.data.series.config import SeriesDataset
 from dplib.params.datasets import BaseDataset
-from dplib.params.evaluation import AttackSettings, CountOrZero, GroupSettings, Several
+from dplib.params.evaluation import AttackSettings, CountOrZero, EvaluationSettings, Several
 from dplib.params.experiments import Experiment, TransformerSize
 from dplib.params.fields import (
     Count,
@@ -24,12 +23,17 @@ from dplib.params.fields import (
     OrNone,
     Positive,
     Probability,
-    Seed,
     Settings,
     suggest,
 )
 from dplib.params.training import Pretraining, Training
-from dplib.workloads.common.series.bounds import Bounds, CalibratedBounds
+from dplib.registry import is_factory
+from dplib.workloads.common.series.config import (
+    Bounds,
+    CalibratedBounds,
+    SeriesGroupSettings,
+    steps_per_period,
+)
 from dplib.workloads.diffusion.one_series import (
     FINEST_PRETRAINED,
     check_one_series,
@@ -64,12 +68,6 @@ class Windows(Settings):
                 "(a week, for daily data)"
             )
         return context, horizon, self.stride // frequency if self.stride else 1
-
-
-def steps_per_period(frequency: timedelta) -> int:
-    """The steps after which a series tends to repeat: a day's, or a week's for daily data."""
-    steps_per_day = timedelta(days=1) // frequency
-    return steps_per_day if steps_per_day > 1 else 7
 
 
 class _Transformer(TransformerSize):
@@ -144,12 +142,6 @@ _PAPER_TRAINING |= {"weight_decay": 2e-5, "ema": 0.999}
 _MOST_CALIBRATION_STEPS = 2000
 
 
-class SeriesGroupSettings(GroupSettings):
-    """Few units make a group, since each has many windows."""
-
-    least_units: Several = 10
-
-
 class HistoryAttackSettings(AttackSettings):
     """A change to each observed reading, of at most `radius` standard deviations of its window."""
 
@@ -159,7 +151,7 @@ class HistoryAttackSettings(AttackSettings):
     restarts: Count = 2  # an error can be pushed either way
 
 
-class Evaluation(Settings):
+class SeriesEvaluation(EvaluationSettings):
     """How the model is scored on held-out data. A change here does not train again."""
 
     readings: Count = 240_000
@@ -167,20 +159,14 @@ class Evaluation(Settings):
     samples: Several = 20
     sampling_steps: Count = SAMPLING_STEPS
     standardize: bool | None = None
-    seed: Seed = 0
     fairness: SeriesGroupSettings = SeriesGroupSettings()
     robustness: HistoryAttackSettings = HistoryAttackSettings()
 
 
-def is_for_series(workload: str) -> bool:
-    """Whether this names diffusion, or a factory of the user's own."""
-    return workload.lower() == "diffusion" or bool(re.fullmatch(r"\w+(\.\w+)*:\w+", workload))
-
-
 def _check_workload(name: str) -> str:
-    if not is_for_series(name):
+    if not (is_factory(name) or name.lower() == "diffusion"):
         raise ValueError(f"{name!r} is not a workload of series")
-    return name if ":" in name else "diffusion"
+    return name if is_factory(name) else "diffusion"
 
 
 WorkloadName = Annotated[str, AfterValidator(_check_workload)]
@@ -194,7 +180,7 @@ class SeriesExperiment(Experiment):
     model: AnyModel = DiffusionModel()
     pretraining: Annotated[Pretraining | None, OrNone] = None
     options: dict[str, JsonValue] = Field(default_factory=dict)
-    evaluation: Evaluation = Evaluation()
+    evaluation: SeriesEvaluation = SeriesEvaluation()
 
     @model_validator(mode="after")
     def _sizes_its_own_workload(self) -> Self:
@@ -239,9 +225,7 @@ class SeriesExperiment(Experiment):
         learns_first = not self.init_from and (self.pretraining or self.calibration)
         return bool(learns_first and dataset.has_public) or super().reads_public(dataset)
 
-    def check_data(self, dataset: object) -> None:
-        if not isinstance(dataset, SeriesDataset):
-            raise ValueError(f"{self.workload} needs a data set of `kind: series`")
+    def check_data(self, dataset: SeriesDataset) -> None:
         self.windows.steps(dataset.frequency, whole_period=self.model.preset == "small")
         for key, values in self.model.scaling.given.items() if self.model.preset == "paper" else ():
             if len(values) != len(dataset.values):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dplib.workloads.common.series.adaln import AdaLNZero
-from dplib.workloads.common.series.bounds import Bounds
+from dplib.workloads.common.series.config import Bounds
 from dplib.workloads.common.series.layers import mlp, noise_levels, sinusoids, zeroed
 from dplib.workloads.diffusion.config import DiffusionModel
 from dplib.workloads.diffusion.features import MOST_BINS, STATISTICS, STEP_FEATURES, Context

@@ -15,7 +15,7 @@ from dplib.params.fields import format_duration
 from dplib.privacy.clipping import Batch
 from dplib.workloads.diffusion import baselines, distances
 from dplib.workloads.diffusion.baselines import Ridge
-from dplib.workloads.diffusion.config import Evaluation
+from dplib.workloads.diffusion.config import SeriesEvaluation
 from dplib.workloads.diffusion.forecaster import Forecaster
 from dplib.workloads.diffusion.metrics import crps, point_errors, sample_errors
 from dplib.workloads.diffusion.windows import (
@@ -63,7 +63,7 @@ class Evaluator:
     """Scores each repeat of a training on the same windows."""
 
     def __init__(
-        self, untrained: Forecaster, train: Panel, test: Panel, settings: Evaluation
+        self, untrained: Forecaster, train: Panel, test: Panel, settings: SeriesEvaluation
     ) -> None:
         self._settings, self._scale = settings, channel_scale(train, settings)
         shape, format = untrained.shape, untrained.format
@@ -144,7 +144,7 @@ def headline(scores: dict[str, Any]) -> dict[str, float | None]:
     } | scores["tasks"]["forecast"]["distances"]["model"]
 
 
-def channel_scale(train: Panel, settings: Evaluation) -> Tensor:
+def channel_scale(train: Panel, settings: SeriesEvaluation) -> Tensor:
     """(channels, 1) what each channel's errors are divided by."""
     if not _standardizes(train, settings):
         return torch.ones(train.values.shape[1], 1, dtype=torch.float64)
@@ -201,7 +201,7 @@ def scored_windows(
     return {key: tensor[usable] for key, tensor in batch.items()}, clusters[usable.numpy()]
 
 
-def _standardizes(train: Panel, settings: Evaluation) -> bool:
+def _standardizes(train: Panel, settings: SeriesEvaluation) -> bool:
     """Channels in different units cannot share a score as they are."""
     return train.values.shape[1] > 1 if settings.standardize is None else settings.standardize
 

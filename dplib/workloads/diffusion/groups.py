@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from dplib.data.series.panel import Panel
+from dplib.evaluation.bootstrap import Floats
 from dplib.evaluation.fairness import Fairness, Groups, Mean
 from dplib.evaluation.groups import group_columns
 from dplib.workloads.base import Splits
-from dplib.workloads.classification.scores import Floats
 from dplib.workloads.diffusion.baselines import seasonal_naive
-from dplib.workloads.diffusion.config import Evaluation
+from dplib.workloads.diffusion.config import SeriesEvaluation
 from dplib.workloads.diffusion.evaluation import scored_windows, squared_errors
 from dplib.workloads.diffusion.forecaster import Forecaster
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def by_group(
-    forecaster: Forecaster, splits: Splits, test: Panel, scale: Tensor, settings: Evaluation
+    forecaster: Forecaster, splits: Splits, test: Panel, scale: Tensor, settings: SeriesEvaluation
 ) -> Fairness | None:
     """A group that uses more has larger errors under any method, which the ratio takes out."""
     if not group_columns(splits["test"].units) or len(test.names) == 1:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dplib.errors import InputError
 from dplib.workloads.common.series.adaln import AdaLNZero
-from dplib.workloads.common.series.bounds import QUANTITIES, TIGHTNESS
+from dplib.workloads.common.series.config import QUANTITIES, TIGHTNESS
 
 _LEAST_LIMIT = 1e-3  # for a modulation that a short run left at zero
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from dplib.data.series.config import SeriesFormat
 from dplib.privacy.clipping import Batch
-from dplib.workloads.diffusion.config import Windows, steps_per_period
+from dplib.workloads.common.series.config import steps_per_period
+from dplib.workloads.diffusion.config import Windows
 
 GAPS = 4  # the `gaps` task hides this many, each a quarter of the horizon
 # How often training poses each task. One model serves them all.

@@ -21,15 +21,14 @@ from dplib.privacy.stream import SecretStream
 from dplib.training.objective import Objective
 from dplib.training.pretraining import pretrain
 from dplib.workloads.base import Evaluated, Splits, UnitScores, Workload
-from dplib.workloads.common.series.bounds import Bounds
+from dplib.workloads.common.series.config import Bounds
 from dplib.workloads.common.series.layers import part_of
 from dplib.workloads.common.series.simulated import learn_once, simulated_panel
-from dplib.workloads.diffusion import adversarial as adversarial
-from dplib.workloads.diffusion import distances, evaluation, limits, own_model
+from dplib.workloads.diffusion import adversarial, distances, evaluation, limits, own_model
 from dplib.workloads.diffusion.config import (
     SAMPLING_STEPS,
     AnyModel,
-    Evaluation,
+    SeriesEvaluation,
     SeriesExperiment,
     WorkloadName,
 )
@@ -74,7 +73,7 @@ class SeriesWorkload(Workload[SeriesModel]):
     code: dict[str, str] | None = None  # the hash of each module of a user's own, once trained
 
     @classmethod
-    def of(cls, dataset: SeriesDataset, experiment: SeriesExperiment) -> Self:
+    def from_experiment(cls, dataset: SeriesDataset, experiment: SeriesExperiment) -> Self:
         return cls(
             workload=experiment.workload,
             data=dataset.format,
@@ -117,7 +116,7 @@ class SeriesWorkload(Workload[SeriesModel]):
             module = own_model.build(self.workload, self.shape, self.options)
         return SeriesModel(module, own_model.loss, partial(own_model.predict, module), _one_part)
 
-    def start(self, model: SeriesModel, public: SeriesSplit | None) -> None:
+    def pretrain(self, model: SeriesModel, public: SeriesSplit | None) -> None:
         if self.model and self.calibration:
             vanilla = self.model.model_copy(update={"adaln": "vanilla", "bounds": Bounds()})
             twin = self.model_copy(update={"model": vanilla}).build()
@@ -193,7 +192,7 @@ class SeriesWorkload(Workload[SeriesModel]):
         self,
         models: Iterable[SeriesModel],
         splits: Splits,
-        settings: Evaluation,
+        settings: SeriesEvaluation,
         device: torch.device,
         public: bool,
     ) -> Iterator[Evaluated]:
@@ -229,7 +228,7 @@ class SeriesWorkload(Workload[SeriesModel]):
             metrics |= fairness.headline(groups) | robustness.headline(tampered)
             yield Evaluated(metrics, scores, attack, examples, groups, tampered)
 
-    def metric_names(self, dataset: SeriesDataset, settings: Evaluation) -> set[str]:
+    def metric_names(self, dataset: SeriesDataset, settings: SeriesEvaluation) -> set[str]:
         names = {*evaluation.HEADLINE, *distances.NAMES}
         if settings.robustness.records:
             names |= robustness.metric_names("rmse", ["linf"])

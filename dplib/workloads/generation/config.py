@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from dplib.data.text.config import TextDataset
-from dplib.params.evaluation import TextGroupSettings
-from dplib.params.fields import Count, OneOrSeveral, OrNone, Seed, Settings, Words
+from dplib.params.evaluation import EvaluationSettings, TextGroupSettings
+from dplib.params.fields import Count, OneOrSeveral, OrNone, Settings, Words
 from dplib.params.training import Runtime
 from dplib.workloads.common.text.config import (
     _RATE_IN_FULL,
@@ -50,14 +50,13 @@ class TextRuntime(Runtime):
     microbatch_size: Count = 8
 
 
-class GenerationEvaluation(Settings):
+class GenerationEvaluation(EvaluationSettings):
     """How written text is scored on held-out data. A change here does not train again."""
 
     records: Count = 500
     inputs: Count = 200
     beams: Annotated[Count, Field(le=64)] = 1
     examples: Annotated[tuple[Words, ...], OneOrSeveral] = ()
-    seed: Seed = 0
     fairness: TextGroupSettings = TextGroupSettings()
 
 

@@ -88,17 +88,17 @@ class GenerationWorkload(TextWorkload[TextGenerator]):
     def weights(self, model: TextGenerator) -> bytes:
         return saving.tuned_weights(model.module, model.tokenizer)
 
-    def trained(self, weights: bytes) -> TextGenerator:
+    def from_weights(self, weights: bytes) -> TextGenerator:
         model = self.build()
         saving.load_tuned_weights(model.module, model.tokenizer, weights)
         return model
 
     def export(self, weights: bytes) -> tuple[dict[str, bytes], dict[str, Any]]:
-        model = self.trained(weights)
+        model = self.from_weights(weights)
         files, config = saving.hub_files(model.module, model.tokenizer)
         return files, config | {"dplib": self.config()}
 
-    def reopen(self, folder: Path) -> TextGenerator:
+    def from_release(self, folder: Path) -> TextGenerator:
         return self._open(str(folder))
 
     @property

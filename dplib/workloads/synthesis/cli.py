@@ -33,7 +33,7 @@ def synthesize(
 
     from dplib.data.io.export import write_table
     from dplib.files import keep_freed_memory
-    from dplib.params.loading import parse
+    from dplib.params.fields import parse
     from dplib.training.devices import resolve_device
     from dplib.workloads.synthesis.sampling import CROWD, households
     from dplib.workloads.synthesis.workload import SynthesisWorkload
@@ -48,7 +48,7 @@ def synthesize(
             "or --weeks, and make further files with another --seed"
         )
     keep_freed_memory()
-    generator = workload.reopen(release).module.to(resolve_device("auto"))
+    generator = workload.from_release(release).module.to(resolve_device("auto"))
     crowds, firsts = households(generator, units, weeks, seed), range(1, units + 1, CROWD)
     shown = track(firsts, "Drawing", console=Console(stderr=True), disable=len(firsts) < 2)
     pieces = [

@@ -6,12 +6,11 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from dplib.data.series.config import SeriesDataset, SeriesFormat
-from dplib.params.evaluation import Several
+from dplib.params.evaluation import EvaluationSettings, Several
 from dplib.params.experiments import Experiment
-from dplib.params.fields import Count, OrNone, Positive, Seed, Settings
+from dplib.params.fields import Count, OrNone, Positive, Settings
 from dplib.params.training import Pretraining, Training
-from dplib.workloads.common.series.bounds import Bounds
-from dplib.workloads.diffusion.config import SeriesGroupSettings
+from dplib.workloads.common.series.config import Bounds, SeriesGroupSettings
 
 _SUPPLY = 50.0  # kW: about the most that a domestic connection carries
 _FINEST, _COARSEST = timedelta(minutes=1), timedelta(hours=12)
@@ -27,12 +26,11 @@ class SynthesisModel(Settings):
     bounds: Bounds = Bounds()
 
 
-class SynthesisEvaluation(Settings):
+class SynthesisEvaluation(EvaluationSettings):
     """How many homes are made to be set beside real ones. A change here does not train again."""
 
     households: Annotated[Count, Field(ge=10)] = 1000
     weeks: Several = 4
-    seed: Seed = 0
     fairness: SeriesGroupSettings = SeriesGroupSettings()
 
 
@@ -68,9 +66,7 @@ class SynthesisExperiment(Experiment):
         hours = data.frequency / timedelta(hours=1) if data.aggregate == "sum" else 1
         return self.cap or _SUPPLY * hours
 
-    def check_data(self, dataset: object) -> None:
-        if not isinstance(dataset, SeriesDataset):
-            raise ValueError("synthesis needs a data set of `kind: series`")
+    def check_data(self, dataset: SeriesDataset) -> None:
         if not dataset.unit:
             raise ValueError(
                 "synthesis learns from many households; name their column in the data set's `unit`"

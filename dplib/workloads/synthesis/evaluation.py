@@ -9,8 +9,7 @@ import torch
 
 from dplib.evaluation.bootstrap import Estimate
 from dplib.evaluation.groups import FEWEST_SHOWN
-from dplib.workloads.synthesis import discriminator as discriminator
-from dplib.workloads.synthesis import measures
+from dplib.workloads.synthesis import discriminator, measures
 from dplib.workloads.synthesis.weeks import DAYS, AnyWeeks, Weeks
 
 # Each metric of metrics.json, and its method and figure in the scores.

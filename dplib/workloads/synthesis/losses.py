@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from dplib.evaluation.bootstrap import Floats
 from dplib.evaluation.fairness import Fairness, Groups, Mean
 from dplib.evaluation.groups import group_columns
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.workloads.base import Splits
-from dplib.workloads.classification.scores import Floats
 from dplib.workloads.synthesis.config import SynthesisEvaluation
 from dplib.workloads.synthesis.network import loss
 from dplib.workloads.synthesis.records import WeekRecords

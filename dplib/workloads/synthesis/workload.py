@@ -16,9 +16,9 @@ from dplib.privacy.stream import SecretStream
 from dplib.training.objective import Objective
 from dplib.training.pretraining import pretrain_rows
 from dplib.workloads.base import Evaluated, Splits, UnitScores, Workload
+from dplib.workloads.common.series.config import steps_per_period
 from dplib.workloads.common.series.layers import part_of
 from dplib.workloads.common.series.simulated import learn_once
-from dplib.workloads.diffusion.config import steps_per_period
 from dplib.workloads.synthesis import evaluation, losses, measures
 from dplib.workloads.synthesis.config import (
     SynthesisEvaluation,
@@ -55,7 +55,7 @@ class SynthesisWorkload(Workload[Synthesizer]):
     pretraining: Training | None
 
     @classmethod
-    def of(cls, dataset: SeriesDataset, experiment: SynthesisExperiment) -> Self:
+    def from_experiment(cls, dataset: SeriesDataset, experiment: SynthesisExperiment) -> Self:
         return cls(
             workload=experiment.workload,
             data=dataset.format,
@@ -82,7 +82,7 @@ class SynthesisWorkload(Workload[Synthesizer]):
             torch.manual_seed(self.seed)
             return Synthesizer(Generator(self.model, self.period, self.cap))
 
-    def start(self, model: Synthesizer, public: SeriesSplit | None) -> None:
+    def pretrain(self, model: Synthesizer, public: SeriesSplit | None) -> None:
         if not (training := self.pretraining):
             return
 
@@ -123,7 +123,7 @@ class SynthesisWorkload(Workload[Synthesizer]):
         gaussian = Weeks.made(gaussian_homes(train.capped(self.cap), self.cap, self._spent, *size))
         baselines = {"gaussian": jury.scores(gaussian), "real": jury.floor}
         curves = jury.real_curves | {"gaussian": measures.curves(gaussian)}
-        untuned = self.started(None).module.to(device)
+        untuned = self.initial_model(None).module.to(device)
         for model in models:
             tuned = model.module.to(device)
             untuned.population = tuned.population  # paid for, and the same on both sides

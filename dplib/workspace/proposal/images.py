@@ -22,8 +22,7 @@ from dplib.data.io.column_profile import Column
 from dplib.data.io.peek import peek
 from dplib.data.kinds import reader_of
 from dplib.errors import InputError
-from dplib.params.fields import fold
-from dplib.params.loading import parse
+from dplib.params.fields import fold, parse
 from dplib.workspace.proposal.draft import Draft, Line
 from dplib.workspace.proposal.records import owners_of, poll_of_records, read_columns, set_classes
 from dplib.workspace.proposal.units import find_unit, warn_of_no_unit

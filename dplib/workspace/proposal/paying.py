@@ -17,8 +17,7 @@ from dplib.ledger.ledger import Ledger
 from dplib.ledger.store import RECORD
 from dplib.params.datasets import BaseDataset
 from dplib.params.datasets import Budget as DeclaredBudget
-from dplib.params.fields import fold
-from dplib.params.loading import parse
+from dplib.params.fields import fold, parse
 from dplib.privacy.statement import SCHEMA, Gaussian, Laplace, total_epsilon
 from dplib.workspace.accounts import LOCAL, ledger_identifiers
 from dplib.workspace.ledgers import id_rules, keep_to_one_ledger

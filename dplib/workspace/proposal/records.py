@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from dplib import extras as extras
+from dplib import extras
 from dplib.data.ids.roster import Roster
 from dplib.data.io.column_profile import MOST_CATEGORIES, Column
 from dplib.data.io.columns import Wanted

@@ -16,7 +16,7 @@ from dplib.data.series.clocks import day_columns
 from dplib.data.series.config import SeriesDataset
 from dplib.errors import InputError
 from dplib.params.fields import format_duration, parse_duration
-from dplib.workloads.diffusion.config import steps_per_period
+from dplib.workloads.common.series.config import steps_per_period
 from dplib.workspace.proposal.draft import Draft, Line
 from dplib.workspace.proposal.headers import (
     ABOUT,

@@ -9,7 +9,7 @@ from dplib.data.series.config import SeriesFormat
 from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.evaluation.robustness import headline
 from dplib.workloads.diffusion import adversarial as tampering
-from dplib.workloads.diffusion.config import Evaluation
+from dplib.workloads.diffusion.config import SeriesEvaluation
 from dplib.workloads.diffusion.forecaster import Forecaster, Prediction
 from dplib.workloads.diffusion.groups import by_group
 from dplib.workloads.diffusion.windows import WindowShape
@@ -48,7 +48,9 @@ def test_each_groups_rmse_is_that_of_its_own_homes():
         "train": SeriesSplit.from_table(TABLE[: 48 * 4]),
         "test": SeriesSplit.from_table(TABLE),
     }
-    found = by_group(forecaster(lambda history: history / 2), splits, PANEL, SCALE, Evaluation())
+    found = by_group(
+        forecaster(lambda history: history / 2), splits, PANEL, SCALE, SeriesEvaluation()
+    )
     grouping = found["groupings"]["group:size"]
     assert grouping["worst"] == "large"
     for group, load in zip(grouping["groups"], (LOAD[LARGE], LOAD[~LARGE]), strict=True):
@@ -58,7 +60,7 @@ def test_each_groups_rmse_is_that_of_its_own_homes():
 
 
 def test_the_worst_history_for_seasonal_naive_adds_the_radius_to_every_error():
-    found = tampering.attack(forecaster(lambda history: history), PANEL, SCALE, Evaluation())
+    found = tampering.attack(forecaster(lambda history: history), PANEL, SCALE, SeriesEvaluation())
     history, errors = LOAD[:, :24], abs(LOAD[:, :24] - LOAD[:, 24:])
     deviation = history.std(1, keepdims=True) + 0.01 * history.mean(1, keepdims=True)
     assert found["clean"]["value"] == rms(errors)
@@ -69,6 +71,6 @@ def test_the_worst_history_for_seasonal_naive_adds_the_radius_to_every_error():
 
 def test_a_forecaster_without_a_gradient_gets_a_reason():
     through_numpy = forecaster(lambda history: torch.from_numpy(history.numpy()))
-    found = tampering.attack(through_numpy, PANEL, SCALE, Evaluation())
+    found = tampering.attack(through_numpy, PANEL, SCALE, SeriesEvaluation())
     assert "cannot be differentiated" in found["reason"]
     assert [*headline(found)] == ["clean_rmse"]

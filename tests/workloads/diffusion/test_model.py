@@ -46,7 +46,9 @@ def homes(count, days=14, seed=0, channels=1, frequency=HOUR):
 
 def workload_of(dataset=None, **keys):
     experiment = SeriesExperiment(**QUICK | {"workload": "diffusion"} | keys)
-    return SeriesWorkload.of(SeriesDataset(**METERS | (dataset or {})), experiment), experiment
+    return SeriesWorkload.from_experiment(
+        SeriesDataset(**METERS | (dataset or {})), experiment
+    ), experiment
 
 
 def perturbed(workload):

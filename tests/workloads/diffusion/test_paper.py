@@ -13,7 +13,7 @@ from torch import nn
 from dplib.data.series.panel import Panel
 from dplib.data.simulated.power_meter import write_power_meter
 from dplib.workloads.common.series.adaln import OPERATORS, FinalAdaLN
-from dplib.workloads.common.series.bounds import QUANTITIES
+from dplib.workloads.common.series.config import QUANTITIES
 from dplib.workloads.diffusion import limits
 from dplib.workloads.diffusion.config import PaperModel, Scaling
 from dplib.workloads.diffusion.paper.diffusion import StepDiffusion

@@ -21,7 +21,7 @@ def test_each_model_learns_digits_on_the_fast_path(name, digits):
     training = {"steps": 40, "batch_size": 96}
     workload, experiment = settings_of(DIGITS, model={"name": name}, training=training)
     model = train(workload, experiment, digits[0])
-    again = workload_from(workload.config()).trained(workload.weights(model))
+    again = workload_from(workload.config()).from_weights(workload.weights(model))
     assert hits(workload, again, digits[1]).mean() > 0.6
 
 
@@ -97,13 +97,13 @@ def test_a_release_needs_no_backbone_and_a_second_training_never_runs_it(
     model = {"name": "pretrained", "backbone": str(backbone)}
     workload, experiment = settings_of(DIGITS, model=model, training={"steps": 2})
     table = digits[0][:20]
-    trained = train(workload.caching_in(tmp_path), experiment, table)
+    trained = train(workload.with_cache(tmp_path), experiment, table)
     images = workload.inputs(table).requires_grad_()
     logits = trained(images)
     assert torch.autograd.grad(logits[0, 0], images)[0][0].any()
     assert "pretrained model" in workload.caveats()[-1]
 
-    second = workload_from(workload.config()).caching_in(tmp_path)
+    second = workload_from(workload.config()).with_cache(tmp_path)
     fresh = second.build()
     with monkeypatch.context() as patch:
         patch.delattr(Backbone, "_pooled")
@@ -112,7 +112,7 @@ def test_a_release_needs_no_backbone_and_a_second_training_never_runs_it(
 
     files, config = workload.export(workload.weights(trained))
     shutil.rmtree(backbone)
-    torch.testing.assert_close(workload_from(config).trained(*files.values())(images), logits)
+    torch.testing.assert_close(workload_from(config).from_weights(*files.values())(images), logits)
 
 
 def test_a_backbone_sees_what_its_preprocessor_would_give(backbone):

@@ -54,8 +54,8 @@ def test_pretraining_learns_from_the_public_records_and_is_the_same_each_time():
         dataset, training={"learning_rate": 1e-6}, pretraining={"steps": 20, "learning_rate": 10}
     )
     models = [workload.build(), workload.build()]
-    workload.start(models[0], public)
-    workload_from(workload.config()).start(models[1], public)
+    workload.pretrain(models[0], public)
+    workload_from(workload.config()).pretrain(models[1], public)
     assert workload.weights(models[0]) == workload.weights(models[1])
     assert hits(workload, models[0], two_patch(np.arange(100) % 2 * 2, seed=1)).all()
     assert experiment.reads_public(dataset)

@@ -10,8 +10,7 @@ import torch
 from scipy import stats
 
 from dplib.data.series.panel import Panel
-from dplib.workloads.synthesis import discriminator as discriminator
-from dplib.workloads.synthesis import measures
+from dplib.workloads.synthesis import discriminator, measures
 from dplib.workloads.synthesis.evaluation import Jury
 from dplib.workloads.synthesis.features import STYLE, style_of
 from dplib.workloads.synthesis.population import Population

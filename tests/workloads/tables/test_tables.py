@@ -68,7 +68,7 @@ def test_a_private_model_beats_a_straight_line_without_privacy(name):
     workload, experiment = settings_of(TABLE, model={"name": name}, training={"steps": 60})
     known, asked = people(4000, seed=0), people(1000, seed=1)
     model = train(workload, experiment, known)
-    again = workload_from(workload.config()).trained(workload.weights(model))
+    again = workload_from(workload.config()).from_weights(workload.weights(model))
     straight = LogisticRegression().fit(workload.inputs(known), known["label"])
     to_beat = straight.score(workload.inputs(asked), asked["label"])
     assert hits(workload, again, asked).mean() > max(to_beat, 0.88)

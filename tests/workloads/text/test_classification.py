@@ -48,7 +48,7 @@ def finished(tmp_path_factory, saved):
 def trained(folder):
     with chdir(folder):
         context = ExperimentContext(planned(), "main")
-        return context.workload().trained(context.weights()), context.splits()
+        return context.workload().from_weights(context.weights()), context.splits()
 
 
 def test_the_scores_are_those_of_the_released_model_on_the_held_out_records(finished):

@@ -13,7 +13,7 @@ import torch
 from ruamel.yaml import YAML
 
 import dplib as library
-from dplib import extras as extras
+from dplib import extras
 from dplib.data.simulated.samples import write_samples
 from dplib.errors import InputError
 from dplib.params.loading import load_params
@@ -83,7 +83,7 @@ def copy(finished, tmp_path):
 def trained(folder, name):
     with chdir(folder):
         context = ExperimentContext(planned(), name)
-        return context.workload().trained(context.weights()), context.workload().build()
+        return context.workload().from_weights(context.weights()), context.workload().build()
 
 
 def logits(network):

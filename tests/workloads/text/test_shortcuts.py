@@ -33,7 +33,7 @@ MASKED = {"prompt": "{first}?{mask}, {second}"}
 
 def trained_a_little(workload):
     model = workload.build()
-    workload.start(model, None)
+    workload.pretrain(model, None)
     torch.manual_seed(0)
     with torch.no_grad():
         for weight in model.tuned.parameters():
@@ -134,7 +134,7 @@ def test_a_shared_cache_serves_like_models_and_never_another(saved, tmp_path, mo
 
     def newly_computed(seed=0, **keys):
         computed.clear()
-        workload = classifying(pretrained=saved("bert", seed), **keys).caching_in(tmp_path)
+        workload = classifying(pretrained=saved("bert", seed), **keys).with_cache(tmp_path)
         model, records = workload.build(), texts_of(TABLE)
         torch.nn.init.normal_(model.module.head.weight)
         expected = torch.stack([plain_logits(model, record) for record in records])

@@ -15,7 +15,7 @@ from dplib.cache import Cache
 from dplib.errors import InputError
 from dplib.hub import import_transformers, load_network, opening
 from dplib.params.fields import Count, Positive, Settings
-from dplib.workloads.common.arrays.classifier import to_unit_norm
+from dplib.workloads.common.arrays.model import to_unit_norm
 
 _REMEDY = (
     "Name an image model on the Hugging Face hub, or a folder with its config, safetensors "

@@ -5,9 +5,10 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from dplib.data.images.config import MAX_SIDE
-from dplib.params.evaluation import ArrayAttackSettings, ArrayEvaluation, CountOrZero
+from dplib.params.evaluation import CountOrZero
 from dplib.params.fields import Count, OrNone, Positive, Settings, Words
-from dplib.workloads.common.arrays.config import ArrayExperiment, Width, _ByModel
+from dplib.workloads.classification.config import ArrayAttackSettings, ArrayEvaluation
+from dplib.workloads.common.arrays.config import ArrayExperiment, ByModel, Width
 
 Views = Annotated[Annotated[Count, Field(le=256)] | None, OrNone]
 
@@ -32,13 +33,14 @@ class ImageModel(Settings):
 class ImageExperiment(ArrayExperiment):
     """A classifier of images."""
 
-    DEFAULTS: ClassVar[_ByModel] = {
+    DEFAULTS: ClassVar[ByModel] = {
         "cnn": {"steps": 300, "batch_size": 256, "learning_rate": 0.01},
         "two_layer": {"steps": 300, "batch_size": 256, "learning_rate": 0.05},
         "scattering": {"batch_size": 1024, "learning_rate": 0.25, "clip_norm": 0.1},
         "pretrained": {"batch_size": 1024, "learning_rate": 0.05, "clip_norm": 0.1},
     }
 
+    workload: Literal["classification"]
     model: ImageModel = ImageModel()
     augmentation: Views = None
     evaluation: ArrayEvaluation = ArrayEvaluation()
@@ -76,11 +78,12 @@ class TwoPatchEvaluation(ArrayEvaluation):
 class TwoPatchExperiment(ArrayExperiment):
     """Plain DP-SGD on two-patch data. The rate is large because the logits are divided by width."""
 
-    DEFAULTS: ClassVar[_ByModel] = {
+    DEFAULTS: ClassVar[ByModel] = {
         "two_layer": {"steps": 80, "clip_norm": 1.0, "optimizer": "sgd", "learning_rate": 10.0}
         | {"momentum": 0.0, "schedule": "constant", "ema": 0.0}
     }
 
+    workload: Literal["classification"]
     model: TwoPatchModel = TwoPatchModel()
     augmentation: Views = None
     evaluation: TwoPatchEvaluation = TwoPatchEvaluation()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dplib.workloads.common.arrays.classifier import to_unit_norm
+from dplib.workloads.common.arrays.model import to_unit_norm
 
 ANGLES = 8
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dplib.data.images.config import ImageDataset, ImageFormat
 from dplib.errors import InputError
 from dplib.evaluation.pgd import Box
-from dplib.workloads.classification.arrays import ArrayWorkload
+from dplib.workloads.classification.arrays import ArrayClassification
 from dplib.workloads.classification.images.backbone import (
     Backbone,
     BackboneForm,
@@ -20,8 +20,9 @@ from dplib.workloads.classification.images.config import ImageModel, Views
 from dplib.workloads.classification.images.networks import ColourCnn, GreyCnn, TwoLayer
 from dplib.workloads.classification.images.scattering import ScatteringFeatures
 from dplib.workloads.classification.images.views import shifted
-from dplib.workloads.common.arrays.classifier import Classifier, LinearHead
+from dplib.workloads.common.applying import Given, with_overrides
 from dplib.workloads.common.arrays.config import ArrayExperiment
+from dplib.workloads.common.arrays.model import ArrayModel, LinearHead
 from dplib.workloads.common.arrays.records import Augmentation
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ _BACKBONE = "facebook/dinov2-small"
 _PRETRAINED = "Whatever the pretrained model had learnt, also from these same images."
 
 
-class ImageWorkload(ArrayWorkload):
+class ImageWorkload(ArrayClassification):
     """A model from (rows, channels, height, width) pixels in [0, 1] to logits."""
 
     kind: Literal["images"] = "images"
@@ -41,7 +42,7 @@ class ImageWorkload(ArrayWorkload):
     backbone_form: BackboneForm | None = None  # in a release
 
     @classmethod
-    def of(cls, dataset: ImageDataset, experiment: ArrayExperiment) -> Self:
+    def from_experiment(cls, dataset: ImageDataset, experiment: ArrayExperiment) -> Self:
         model = experiment.model
         if model.name == "pretrained":
             left_out = {"backbone": model.backbone or _BACKBONE}
@@ -51,7 +52,7 @@ class ImageWorkload(ArrayWorkload):
             grey_cnn = model.name == "cnn" and dataset.chw[0] == 1
             left_out = {"width": model.width or (16 if grey_cnn else 32)}
         spelt_out = model.model_copy(update=left_out)
-        return super().of(dataset, experiment.model_copy(update={"model": spelt_out}))
+        return super().from_experiment(dataset, experiment.model_copy(update={"model": spelt_out}))
 
     def caveats(self) -> tuple[str, ...]:
         return (*super().caveats(), _PRETRAINED) if self.model.backbone else super().caveats()
@@ -69,20 +70,28 @@ class ImageWorkload(ArrayWorkload):
             config["backbone_form"] = encoder.form.model_dump(mode="json")
         return files, config
 
+    def _read(self, file: str, overrides: dict[str, Any], keep: list[str]) -> Given:
+        from dplib.data.images.reader import read_images
+
+        if keep:
+            raise InputError("images have no columns to --keep; each label gets its image's name")
+        with with_overrides(self.data, overrides) as format:
+            return read_images(file, format), []
+
     def _augmentation(self) -> Augmentation | None:
         return Augmentation(self.augmentation, 2, shifted) if self.augmentation else None
 
-    def _classifier(self) -> Classifier:
+    def _new_model(self) -> ArrayModel:
         shape, classes, width = self.data.chw, len(self.data.classes), self.model.width
         if width is None:
             encoder = self._backbone() if self.model.backbone else ScatteringFeatures()
-            return Classifier(LinearHead(self._count_features(encoder), classes), encoder)
+            return ArrayModel(LinearHead(self._count_features(encoder), classes), encoder)
         if self.model.name == "cnn":
-            return Classifier((GreyCnn if shape[0] == 1 else ColourCnn)(shape, classes, width))
+            return ArrayModel((GreyCnn if shape[0] == 1 else ColourCnn)(shape, classes, width))
         # Patches of three quarters of a side, since the sum over them forgets where each was.
         down, across = (math.ceil(side / 8) for side in shape[1:])
         patch = (shape[0], max(1, shape[1] - 2 * down), max(1, shape[2] - 2 * across))
-        return Classifier(TwoLayer(patch, (down, across), classes, width))
+        return ArrayModel(TwoLayer(patch, (down, across), classes, width))
 
     def _backbone(self) -> Backbone:
         if form := self.backbone_form:

@@ -8,8 +8,8 @@ from pydantic import Field, model_validator
 
 from dplib.data.text.config import TextDataset
 from dplib.params.datasets import BaseDataset
-from dplib.params.evaluation import CountOrZero, TextGroupSettings
-from dplib.params.fields import Count, OrNone, Positive, Seed, Settings, Words, suggest
+from dplib.params.evaluation import CountOrZero, EvaluationSettings, TextGroupSettings
+from dplib.params.fields import Count, OrNone, Positive, Settings, Words, suggest
 from dplib.params.training import Runtime
 from dplib.workloads.common.text.config import FreshModel, Lora, TextExperiment, TextTraining
 
@@ -95,12 +95,11 @@ class ClassificationRuntime(Runtime):
     microbatch_size: Count = 48
 
 
-class ClassificationEvaluation(Settings):
+class ClassificationEvaluation(EvaluationSettings):
     """How predictions are scored on held-out data. A change here does not train again."""
 
     records: Count = 1000
     attack_records: CountOrZero = 200
-    seed: Seed = 0
     fairness: TextGroupSettings = TextGroupSettings()
 
 

@@ -5,14 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from dplib.evaluation.bootstrap import Floats
 from dplib.evaluation.fairness import Groups
 from dplib.workloads.base import Evaluated, Splits
 from dplib.workloads.classification import parity
 from dplib.workloads.classification import scores as classification
-from dplib.workloads.classification.scores import Floats, labels_of, units_of
+from dplib.workloads.classification.scores import labels_of
 from dplib.workloads.classification.text.config import ClassificationEvaluation
 from dplib.workloads.classification.text.template import texts_of
 from dplib.workloads.classification.text.tuning import Tuning
+from dplib.workloads.common.scoring import sample, units_of
 from dplib.workloads.common.text.tokens import inputs_of
 
 if TYPE_CHECKING:
@@ -31,7 +33,7 @@ class Evaluator:
 
     def __init__(self, untuned: Tuning, splits: Splits, settings: ClassificationEvaluation) -> None:
         self._settings, self._classes = settings, untuned.module.classes
-        self._test, self._members = classification.sample(
+        self._test, self._members = sample(
             splits, settings.records, settings.attack_records, settings.seed
         )
         public, classes = splits.get("public"), len(self._classes)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dplib.workloads.common.arrays.classifier import LinearHead
+from dplib.workloads.common.arrays.model import LinearHead
 
 
 class Head(LinearHead):

@@ -8,12 +8,13 @@ import torch
 
 from dplib.data.text.config import TextDataset
 from dplib.errors import InputError
+from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
 from dplib.training.weights import load_weights, weights_bytes
 from dplib.workloads.base import Evaluated, Splits, UnitScores
 from dplib.workloads.classification import parity
 from dplib.workloads.classification import scores as classification
-from dplib.workloads.classification.scores import labels_of, units_of
+from dplib.workloads.classification.scores import labels_of
 from dplib.workloads.classification.text.backbone import (
     Backbone,
     gives_states,
@@ -26,6 +27,8 @@ from dplib.workloads.classification.text.evaluation import Evaluator, truncation
 from dplib.workloads.classification.text.sentences import made_up_records
 from dplib.workloads.classification.text.template import Template, texts_of
 from dplib.workloads.classification.text.tuning import Tuning, label_nll
+from dplib.workloads.common.applying import beside, read_texts, warn_of_cuts
+from dplib.workloads.common.scoring import units_of
 from dplib.workloads.common.text import saving
 from dplib.workloads.common.text.fresh import fresh_causal_model
 from dplib.workloads.common.text.lora import add_adapters
@@ -62,7 +65,7 @@ class ClassificationWorkload(TextWorkload[Tuning]):
                 network = add_adapters(network, model.lora, "FEATURE_EXTRACTION")
             return self._tuning(network, tokenizer)
 
-    def start(self, model: Tuning, public: "pl.DataFrame | None") -> None:
+    def pretrain(self, model: Tuning, public: "pl.DataFrame | None") -> None:
         records = [] if public is None else [*dict.fromkeys(texts_of(public))]
         if len(records) < _FEWEST_PUBLIC:
             records += made_up_records(len(self.data.input))
@@ -113,22 +116,33 @@ class ClassificationWorkload(TextWorkload[Tuning]):
         exact = logits.cpu().double().numpy()
         return classification.unit_scores(exact, labels_of(test), units_of(test), cap)
 
+    @torch.no_grad()
+    def predict(
+        self, release: Path, file: str, overrides: dict[str, Any], keep: list[str]
+    ) -> "pl.DataFrame":
+        records, own = read_texts(file, self.data, overrides, keep)
+        classifier = self.from_release(release).module.to(resolve_device("auto"))
+        cut = classifier.template.count_cut(texts_of(records))
+        warn_of_cuts(cut, len(records), self.model.max_input_tokens)
+        logits = classifier(*records.to_dict(as_series=False).values())
+        return beside(classification.predictions(logits, classifier.classes), own)
+
     def weights(self, model: Tuning) -> bytes:
         return saving.tuned_weights(model.network, model.tokenizer, model.module.head)
 
-    def trained(self, weights: bytes) -> Tuning:
+    def from_weights(self, weights: bytes) -> Tuning:
         model = self.build()
         saving.load_tuned_weights(model.network, model.tokenizer, weights, model.module.head)
         return model
 
     def export(self, weights: bytes) -> tuple[dict[str, bytes], dict[str, Any]]:
-        model, settings = self.trained(weights), self.config()
+        model, settings = self.from_weights(weights), self.config()
         template = model.module.template  # with the defaults that follow from the kind of model
         settings["model"] |= {"pooling": template.pooling, "prompt": template.prompt}
         files, config = saving.hub_files(model.network, model.tokenizer)
         return files | {HEAD: weights_bytes(model.module.head)}, config | {"dplib": settings}
 
-    def reopen(self, folder: Path) -> Tuning:
+    def from_release(self, folder: Path) -> Tuning:
         model = self._tuning(*self._open(str(folder)))
         load_weights(model.module.head, (folder / HEAD).read_bytes())
         return model

@@ -1,17 +1,16 @@
-"""Experiments that classify images, two-patch data or the rows of a table."""
+"""The settings that experiments on images, two-patch data and tables share."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from dplib.params.datasets import BaseDataset
-from dplib.params.evaluation import ArrayAttackSettings, ArrayEvaluation
 from dplib.params.experiments import Experiment, NllPublication
-from dplib.params.fields import Count, OrNone, Positive, Settings
+from dplib.params.fields import Count, OrNone, Settings
 from dplib.params.training import Pretraining, Runtime, Training
 
 Width = Annotated[Count, Field(le=4096)]
-_ByModel = dict[str, dict[str, Any]]
+ByModel = dict[str, dict[str, Any]]
 
 
 class ArrayRuntime(Runtime):
@@ -21,11 +20,10 @@ class ArrayRuntime(Runtime):
 
 
 class ArrayExperiment(Experiment):
-    """What the three kinds share. Each model has defaults of its own under `training`."""
+    """An experiment on records of one shape. Each model has its own `training` defaults."""
 
-    DEFAULTS: ClassVar[_ByModel]
+    DEFAULTS: ClassVar[ByModel]
 
-    workload: Literal["classification"]
     model: Any
     records_per_unit: Count = 8
     pretraining: Annotated[Pretraining | None, OrNone] = None
@@ -66,27 +64,3 @@ class TableModel(Settings):
         if self.name == "linear" and self.width != type(self).model_fields["width"].default:
             raise ValueError("a linear model has no `width`; add `name: mlp`")
         return self
-
-
-class TableAttack(ArrayAttackSettings):
-    """Radii are shares of each number's declared range. Categories stay as they are."""
-
-    radius: Positive = 0.01
-    steps: Count = 10
-    l2_radius: Positive = 0.02
-
-
-class TableEvaluation(ArrayEvaluation):
-    robustness: TableAttack = TableAttack()
-
-
-class TableExperiment(ArrayExperiment):
-    """A classifier of a table's rows."""
-
-    DEFAULTS: ClassVar[_ByModel] = {
-        "linear": {"steps": 300, "batch_size": 1024, "learning_rate": 0.1, "clip_norm": 1.0},
-        "mlp": {"steps": 300, "batch_size": 1024, "learning_rate": 0.02, "clip_norm": 1.0},
-    }
-
-    model: TableModel = TableModel()
-    evaluation: TableEvaluation = TableEvaluation()

@@ -11,9 +11,7 @@ from torch import Tensor
 from dplib.privacy.clipping import Batch
 from dplib.privacy.stream import UnitDraws
 from dplib.training.records import UnitRows
-from dplib.workloads.classification.scores import labels_of
-from dplib.workloads.common.arrays.classifier import Classifier
-from dplib.workloads.common.arrays.features import Features, encode
+from dplib.workloads.common.arrays.model import ArrayModel, Features, encode
 
 if TYPE_CHECKING:
     import polars as pl
@@ -34,14 +32,17 @@ class ArrayRecords(UnitRows):
         self,
         table: "pl.DataFrame",
         per_unit: int,
-        model: Classifier,
+        model: ArrayModel,
         features: Features,
         augmentation: Augmentation | None,
     ) -> None:
         from dplib.data.splits import unit_id
 
         super().__init__(map(unit_id, table["unit"]), per_unit)
-        self.labels = labels_of(table)
+        labels = table["label"]
+        self.labels = labels.to_numpy().astype(
+            np.int64 if labels.dtype.is_integer() else np.float32
+        )
         self._model, self._features, self._augmentation = model, features, augmentation
 
     def rows(self, chosen: NDArray[np.intp], draws: UnitDraws) -> tuple[Batch, Tensor]:
@@ -60,4 +61,5 @@ class ArrayRecords(UnitRows):
 
     def example_batch(self) -> Batch:
         features = self._features.made_up
-        return {"features": features, "label": torch.arange(len(features)) % 2}
+        labels = (np.arange(len(features)) % 2).astype(self.labels.dtype)
+        return {"features": features, "label": torch.from_numpy(labels)}

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dplib.errors import InputError
-from dplib.workloads.common.series.bounds import QUANTITIES, Bounds, Operator
+from dplib.workloads.common.series.config import QUANTITIES, Bounds, Operator
 
 _BAND = 0.1  # of the limit, on either side of it
 

@@ -22,7 +22,7 @@ class TextWorkload(Workload[Model], Generic[Model]):
     seed: Seed
 
     @classmethod
-    def of(cls, dataset: TextDataset, experiment: TextExperiment) -> Self:
+    def from_experiment(cls, dataset: TextDataset, experiment: TextExperiment) -> Self:
         return cls(
             workload=experiment.workload,
             data=dataset.format,

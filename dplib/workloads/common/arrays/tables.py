@@ -1,4 +1,4 @@
-"""A table's rows as numbers, from the declared ranges and categories alone."""
+"""Models of a table's rows, which are encoded by the declared ranges and categories alone."""
 
 import math
 from typing import TYPE_CHECKING
@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dplib.data.table.config import TableFormat
+from dplib.workloads.common.arrays.config import TableModel
+from dplib.workloads.common.arrays.model import ArrayModel, LinearHead
 
 if TYPE_CHECKING:
     import polars as pl
@@ -60,3 +62,13 @@ class RowFeatures(nn.Module):
         tents = (knots == below) * (1 - above) + (knots == below + 1) * above
         known = 1 - flags[:, : self.numbers, None, None]
         return torch.cat([(tents * known).flatten(1), flags], 1) / self.largest_norm
+
+
+def table_model(format: TableFormat, settings: TableModel, outputs: int) -> ArrayModel:
+    """A new model from the rows of `inputs_of`, drawn from torch's global generator."""
+    encoder = RowFeatures(format, settings.pieces)
+    if settings.name == "linear":
+        return ArrayModel(LinearHead(encoder.width, outputs), encoder)
+    hidden = nn.Linear(encoder.width, settings.width, bias=False)  # a column's sum is one
+    nn.init.normal_(hidden.weight, std=0.5)  # for features of norm 1
+    return ArrayModel(nn.Sequential(hidden, nn.Tanh(), nn.Linear(settings.width, outputs)), encoder)

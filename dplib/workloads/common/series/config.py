@@ -1,10 +1,17 @@
-"""The settings of DP-aware AdaLN-Zero."""
+"""The settings that workloads on series share: DP-aware AdaLN-Zero, periods and groups."""
 
+from datetime import timedelta
 from typing import Annotated, Any, Literal
 
-from pydantic import PlainValidator
+from pydantic import (
+    PlainValidator,
+)
 
-from dplib.params.fields import OrNone, Settings
+from dplib.params.evaluation import GroupSettings, Several
+from dplib.params.fields import (
+    OrNone,
+    Settings,
+)
 from dplib.params.training import read_number_or_auto
 
 QUANTITIES = ("condition", "gamma", "beta", "alpha")
@@ -51,3 +58,15 @@ class CalibratedBounds(Bounds):
     gamma: Limit = "auto"
     beta: Limit = "auto"
     alpha: Limit = "auto"
+
+
+def steps_per_period(frequency: timedelta) -> int:
+    """The steps after which a series tends to repeat: a day's, or a week's for daily data."""
+    steps_per_day = timedelta(days=1) // frequency
+    return steps_per_day if steps_per_day > 1 else 7
+
+
+class SeriesGroupSettings(GroupSettings):
+    """Few units make a group, since each has many windows."""
+
+    least_units: Several = 10

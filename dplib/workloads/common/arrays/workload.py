@@ -1,0 +1,97 @@
+"""The base of the workloads whose records are arrays of one shape."""
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from pydantic import PrivateAttr
+from torch import Tensor
+
+from dplib.params.fields import Count, Seed
+from dplib.params.training import Training
+from dplib.privacy.clipping import stand_in_like
+from dplib.training.pretraining import pretrain
+from dplib.workloads.base import Splits, Workload
+from dplib.workloads.common.arrays.config import ArrayExperiment
+from dplib.workloads.common.arrays.model import ArrayModel, Features, encode
+from dplib.workloads.common.arrays.records import ArrayRecords, Augmentation
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+_ROWS_AT_ONCE = 256
+_COPIES = "A record with several copies, each of which is a record of its own."
+
+
+class ArrayWorkload(Workload[ArrayModel]):
+    """A subclass says what its model is, what that reads, and how it is trained and scored."""
+
+    workload: str
+    data: Any  # a format, with `unit`
+    model: Any
+    records_per_unit: Count
+    pretraining: Training | None
+    seed: Seed
+
+    # By the id of a table, which is kept so that no other gets that id. Repeats share them.
+    _features: dict[int, tuple["pl.DataFrame", Features]] = PrivateAttr(default_factory=dict)
+
+    @classmethod
+    def from_experiment(cls, dataset: Any, experiment: ArrayExperiment) -> Self:
+        given = {key: value for key, value in experiment if key in cls.model_fields}
+        return cls(**given | {"data": dataset.format, "pretraining": experiment.public_training})
+
+    @abstractmethod
+    def inputs(self, table: "pl.DataFrame") -> Tensor:
+        """What the model reads: a float32 array for each record, from that record alone."""
+
+    @abstractmethod
+    def _new_model(self) -> ArrayModel:
+        """A new model, from torch's global generator."""
+
+    def _augmentation(self) -> Augmentation | None:
+        return None
+
+    def unit_facts(self) -> dict[str, Any]:
+        return {"unit": self.data.unit or "record"}
+
+    def caveats(self) -> tuple[str, ...]:
+        return () if self.data.unit else (_COPIES,)
+
+    def build(self) -> ArrayModel:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(self.seed)
+            return self._new_model().eval()
+
+    def pretrain(self, model: ArrayModel, public: "pl.DataFrame | None") -> None:
+        if self.pretraining and public is not None:
+            pretrain(self.objective(model, public), self.pretraining, self.seed)
+
+    def records(self, model: ArrayModel, table: "pl.DataFrame") -> ArrayRecords:
+        """A table's records, whose features are computed once for all repeats."""
+        if id(table) not in self._features:
+            inputs = self.inputs(table)
+            made_up = encode(model, stand_in_like({"inputs": inputs})["inputs"])
+            self._features[id(table)] = table, Features(inputs, made_up)
+        _, features = self._features[id(table)]
+        return ArrayRecords(table, self.records_per_unit, model, features, self._augmentation())
+
+    def check(self, model: ArrayModel, splits: Splits) -> list[str]:
+        return []
+
+    @torch.no_grad()
+    def outputs(self, model: ArrayModel, table: "pl.DataFrame") -> Tensor:
+        """The model's output for each record, on the CPU."""
+        pieces = table.iter_slices(_ROWS_AT_ONCE)
+        return torch.cat([model(self.inputs(rows).to(model.device)).cpu() for rows in pieces])
+
+    def outputs_unit_by_unit(self, model: ArrayModel, table: "pl.DataFrame") -> Tensor:
+        """The same for a table that is sorted by unit, such that no unit affects another's.
+
+        Each unit has a call of its own, with gradients on, which bypasses any cache. So not even
+        a unit's rounding depends on another.
+        """
+        units = self.inputs(table).split(table["unit"].rle().struct.field("len").to_list())
+        with torch.enable_grad():
+            return torch.cat([model(own.to(model.device)).detach().cpu() for own in units])

@@ -1,0 +1,32 @@
+"""Steps of an evaluation that all workloads on separate records share."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dplib.evaluation.bootstrap import Floats, Integers
+from dplib.workloads.base import Splits
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+def units_of(table: "pl.DataFrame") -> Integers:
+    """Each record's unit, as a number."""
+    return table["unit"].rank("dense").to_numpy().astype(np.int64)
+
+
+def sample(
+    splits: Splits, records: int, members: int, seed: int
+) -> tuple["pl.DataFrame", "pl.DataFrame"]:
+    """Held-out records to score, and training records for the membership attack."""
+    random, test, train = np.random.default_rng(seed), splits["test"], splits["train"]
+    return (
+        test[random.permutation(len(test))[:records]],
+        train[random.permutation(len(train))[:members]],
+    )
+
+
+def unit_means(values: Floats, units: Integers) -> Floats:
+    _, numbers, counts = np.unique(units, return_inverse=True, return_counts=True)
+    return np.bincount(numbers, values) / counts
