@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dplib.data.text.config import TextDataset
-from dplib.data.text.reader import read_text
+from dplib.data.text.reader import READER
 from dplib.files import keep_freed_memory
 from dplib.privacy.clipping import Batch
 from dplib.privacy.clipping.batches import cut, lengths_of
@@ -63,7 +63,7 @@ def main() -> None:
     dataset = TextDataset.model_validate(
         {"kind": "text", "path": options.path, "public": True} | columns
     )
-    table = read_text(dataset)[0].sample(_DISTINCT_RECORDS, seed=0)
+    table = READER.read(dataset)[0].sample(_DISTINCT_RECORDS, seed=0)
 
     print("| Tuned | Plain, ms | Private, ms | Ratio | 100,000 clients | Their ids and coins, MB |")
     print("|---|---|---|---|---|---|")

@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from dplib.data.text.config import TextDataset
-from dplib.data.text.reader import read_text
+from dplib.data.text.reader import READER
 from dplib.files import keep_freed_memory
 from dplib.privacy.clipping import Clipper
 from dplib.workloads.common.text.tokens import padded
@@ -51,7 +51,7 @@ def main() -> None:
         "private": private_pass(writer.module.to(options.device), size),
     }
 
-    table, _ = read_text(dataset)
+    table, _ = READER.read(dataset)
     order = np.random.default_rng(0).permutation(len(table))
     for run in passes.values():  # a first pass pays for its memory
         run(writer.pairs(table[order[-size:]]))

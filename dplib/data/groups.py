@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import polars as pl
 
-from dplib.data.ids.roster import Roster
+from dplib.data.ids import Roster
 from dplib.data.io.columns import Wanted
 from dplib.data.io.files import find_files
 from dplib.data.io.formats import Dialect

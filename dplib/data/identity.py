@@ -1,21 +1,19 @@
 """Marks by which the ledger knows a data set again, after it is renamed, moved or added to."""
 
 import os
-from collections.abc import Iterable, Iterator
-from datetime import timedelta
+from collections.abc import Iterable
 from hashlib import file_digest, sha256
 from pathlib import Path
 
 import polars as pl
 
+from dplib.data.ids import folded_ids
 from dplib.data.io.files import find_files
-from dplib.data.series.grid import microseconds
+from dplib.params.datasets import BaseDataset
+from dplib.params.fields import fold
 
 # Starts a mark that strangers may have too, which the ledger therefore does without.
 WEAK = "weak:"
-
-_MARKED_UNITS = 64
-_WEEK, _READINGS_PER_MARK = timedelta(weeks=1), 24
 
 
 def true_path(path: str | Path) -> str:
@@ -23,54 +21,42 @@ def true_path(path: str | Path) -> str:
     return Path(os.path.relpath(os.path.realpath(Path(path).expanduser()))).as_posix()
 
 
-def file_marks(path: str) -> list[str]:
+def file_hashes(path: str) -> list[str]:
     """The path and the hash of each file."""
-    marks = []
+    hashes = []
     for file in find_files(path):
-        marks.append(f"file:{true_path(file)}")
+        hashes.append(f"file:{true_path(file)}")
         with file.open("rb") as content:
-            marks.append(f"content:{file_digest(content, 'sha256').hexdigest()}")
-    return marks
+            hashes.append(f"content:{file_digest(content, 'sha256').hexdigest()}")
+    return hashes
 
 
-def series_marks(path: str, table: pl.DataFrame) -> list[str]:
-    """Each file's path and hash and, for some units, a hash of how each of their weeks begins.
+_FEW_RECORDS = 10
+_SLACK = 0.9  # people elsewhere may use stock phrases somewhat more
+_CHANCE = 0.01  # of refusing strangers, at most; a miss would cost far more
 
-    Two exports that overlap by a week share such marks, whatever their files are called. An id
-    alone would not do: unrelated data sets both have a unit called 1.
+
+def id_hashes(dataset: BaseDataset, rows: pl.DataFrame) -> set[str]:
+    """A mark of each id, in any spelling, under the name of its column if the data set has one."""
+    if not dataset.unit:
+        return set()
+    ids = rows["unit"].unique().cast(pl.String)
+    spellings = {*ids, *(() if dataset.similar_ids == "different" else folded_ids(ids))}
+    named = (f"{fold(dataset.unit)}|{unit}" for unit in spellings)
+    return {f"id:{sha256(name.encode()).hexdigest()}" for name in named}
+
+
+def is_beyond_chance(
+    public: set[str], known: Iterable[str], private: pl.Series, units: pl.Series
+) -> bool:
+    """Whether more of the `public` records are `known` than strangers would share.
+
+    A stranger's record is new about as often as a `private` one has a single unit (Good-Turing).
     """
-    rows = table.filter(pl.col("unit").is_in(marked_units(table["unit"].unique())))
-    return sorted({*file_marks(path), *week_marks(rows)})
+    from scipy.special import bdtr
 
-
-def marked_units(units: Iterable[str]) -> set[str]:
-    """Picked by hash, so that two data sets that share many units pick some of the same."""
-    return set(sorted(units, key=_hash)[:_MARKED_UNITS])
-
-
-def week_marks(table: pl.DataFrame) -> Iterator[str]:
-    """A hash of each unit's id with the first readings of each of its weeks."""
-    for unit, week, values in _beginnings(table, _WEEK):
-        yield f"week:{_hash(f'{unit}|{week}|{_rounded(values)}')}"
-
-
-def stretch_marks(table: pl.DataFrame, frequency: timedelta) -> Iterator[str]:
-    """A hash of each stretch of steps with no gap, which is the same under another id."""
-    for _, stretch, values in _beginnings(table, _READINGS_PER_MARK * frequency):
-        if len(values) == _READINGS_PER_MARK:
-            yield f"stretch:{_hash(f'{stretch}|{_rounded(values)}')}"
-
-
-def _beginnings(table: pl.DataFrame, period: timedelta) -> Iterator[tuple[str, int, list[float]]]:
-    number = pl.col("time").dt.epoch("us") // microseconds(period)
-    periods = table.drop_nulls("value_0").group_by("unit", number)
-    rows = periods.agg(pl.col("value_0").head(_READINGS_PER_MARK)).iter_rows()
-    return (row for row in rows if len(set(row[2])) > 4)  # flat stretches are alike everywhere
-
-
-def _rounded(values: list[float]) -> str:
-    return ",".join(f"{value:.6g}" for value in values)
-
-
-def _hash(text: str) -> str:
-    return sha256(text.encode()).hexdigest()
+    new = public.difference(known)
+    owners = pl.col("unit").n_unique().over("record")
+    novelty = pl.DataFrame({"unit": units, "record": private}).select((owners == 1).mean()).item()
+    is_unlikely = bdtr(len(new), len(public), _SLACK * novelty) < _CHANCE
+    return len(public - new) > _FEW_RECORDS and bool(is_unlikely)

@@ -24,7 +24,6 @@ from dplib.params.fields import (
     Settings,
     suggest,
 )
-from dplib.params.ids import IdRules, Similar, Treatment
 
 # It begins a caveat of some statements of format 1.
 UNCONFIRMED = "Settings that were read from the data without noise"
@@ -72,6 +71,21 @@ def label_index(names: tuple[str, ...]) -> dict[str, int]:
     """The position of each folded label. UCI's files, and people, may end one with a full stop."""
     index = {fold_label(name): position for position, name in enumerate(names)}
     return {f"{name}.": position for name, position in index.items()} | index
+
+
+Similar = Literal["same", "different"] | None
+Treatment = Literal["skip", "keep"] | None
+
+
+class IdRules(Settings):
+    """What to do with ids that may not be one person's only id. By default they are refused.
+
+    A key that is set shows that some private row needed it, so a release leaves these keys out.
+    """
+
+    similar_ids: Similar = Field(default=None, exclude=True)
+    total_ids: Treatment = Field(default=None, exclude=True)
+    missing_ids: Treatment = Field(default=None, exclude=True)
 
 
 class HashSplit(Settings):
@@ -218,8 +232,12 @@ class RecordDataset(BaseDataset):
         return bool(self.public_path or self.public_records)
 
     @property
+    def is_split_by_cells(self) -> bool:
+        """Whether a record's split follows from all its cells, and not from its unit or inputs."""
+        return False
+
+    @property
     def training_share(self) -> float:
-        """The expected share of `population` that is trained on."""
         return 1.0 if self.test_path else 1 - self.split.test_fraction
 
     @property

@@ -31,11 +31,11 @@ def ingest(name: str) -> None:
 
 def read_into(folder: Path, dataset: BaseDataset) -> dict[str, int]:
     """Write a data set's table and its marks, and return its quality counts."""
-    ingested = reader_of(dataset).store(dataset, folder / "records.parquet")
+    ingested = reader_of(dataset).ingest(dataset, folder / "records.parquet")
     if dataset.public_path:
-        write_json(folder / "public-marks.json", sorted(ingested.public_marks))
+        write_json(folder / "public-marks.json", sorted(ingested.public_hashes))
     write_json(folder / "quality.json", ingested.quality)
-    write_json(folder / "marks.json", ingested.marks)
+    write_json(folder / "marks.json", ingested.identity)
     return ingested.quality
 
 
@@ -48,4 +48,4 @@ def validate(name: str) -> None:
         write_json(folder / NOTE, why)
         return
     with noting_refusal(params, name, folder):
-        write_json(folder / "digests.json", reader_of(dataset).store_splits(dataset, table, folder))
+        write_json(folder / "digests.json", reader_of(dataset).split(dataset, table, folder))

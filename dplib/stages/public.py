@@ -47,7 +47,7 @@ def unpaid_sources(params: Params, experiment: Experiment, folder_of: Ingested) 
     dataset = params.datasets[experiment.dataset]
     if dataset.public_path and experiment.reads_public(dataset):
         sources |= ledger_identifiers(
-            _public_marks(folder_of(experiment.dataset)), read_stamp().scope
+            _public_hashes(folder_of(experiment.dataset)), read_stamp().scope
         )
     return frozenset(sources)
 
@@ -61,22 +61,22 @@ def declare_budgets(params: Params, ledger: Ledger, folder_of: Ingested = ingest
             raise InputError(f"data set {name}: {error}") from None
 
 
-def _public_marks(folder: Path) -> set[str]:
-    return {mark for mark in read_json(folder / "public-marks.json") if not mark.startswith(WEAK)}
+def _public_hashes(folder: Path) -> set[str]:
+    return {each for each in read_json(folder / "public-marks.json") if not each.startswith(WEAK)}
 
 
 def _problems(
     params: Params, name: str, folder_of: Ingested, ledger: Ledger | None
 ) -> Iterator[str]:
-    marks = _public_marks(folder_of(name))
+    hashes = _public_hashes(folder_of(name))
     _, public = _parts(folder_of(name))
     for other, dataset in params.datasets.items():
         if dataset.public:
             continue
         private, _ = _parts(folder_of(other))
         reader, sampled = reader_of(dataset), identifiers_in(folder_of(other))
-        known = reader.every_mark(dataset, private).union(sampled)
-        kinds = {mark.partition(":")[0] for mark in marks & known}
+        known = reader.all_hashes(dataset, private).union(sampled)
+        kinds = {each.partition(":")[0] for each in hashes & known}
         alike = dataset.kind == params.datasets[name].kind
         if kinds & {"file", "content"}:
             yield f"has a file of the private data set {other}, or a copy of one"
@@ -88,7 +88,7 @@ def _problems(
                 "(if they are other people's, give them other ids)"
             )
     ledger = ledger or named_ledger()
-    if ledger.knows_as_private(ledger_identifiers(marks, read_stamp().scope)):
+    if ledger.knows_as_private(ledger_identifiers(hashes, read_stamp().scope)):
         yield f"shares a file or records with data that has a budget in the ledger {ledger}"
 
 

@@ -95,7 +95,7 @@ class DvcLookup:
         folder.mkdir()
         try:
             read_into(folder, dataset)
-            digests = reader_of(dataset).store_splits(dataset, folder / "records.parquet", folder)
+            digests = reader_of(dataset).split(dataset, folder / "records.parquet", folder)
         except InputError as error:
             write_json(
                 folder / "marks.json", identifiers_in(folder) or file_hashes_of(self.params, name)

@@ -49,10 +49,10 @@ def noting_refusal(params: Params, name: str, folder: Path) -> Iterator[None]:
 
 def file_hashes_of(params: Params, name: str) -> list[str]:
     """What is known of a data set without reading its records."""
-    from dplib.data.identity import file_marks
+    from dplib.data.identity import file_hashes
 
     with suppress(InputError):
-        return file_marks(params.datasets[name].path)
+        return file_hashes(params.datasets[name].path)
     return []
 
 

@@ -20,7 +20,7 @@ from dplib.ledger.ledger import Ledger
 from dplib.ledger.pointers import check_pointers, follow_moves, forget_moves, point_to
 from dplib.ledger.store import select_in
 from dplib.ledger.transfer import move_accounts, workspace_accounts
-from dplib.params.ids import IdRules
+from dplib.params.datasets import IdRules
 from dplib.params.loading import Params
 from dplib.release.folder import STATEMENT, read_statement
 from dplib.startup import OLD_WORKSPACE

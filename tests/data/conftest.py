@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from dplib.data.series.config import SeriesFormat
-from dplib.data.series.ingest import read_series
 from dplib.data.text.config import TextDataset
+from tests.support.readers import read_series
 
 
 @pytest.fixture

@@ -4,11 +4,10 @@ import pytest
 
 from dplib.data.public.sources import fetch
 from dplib.data.series.config import SeriesDataset
-from dplib.data.series.ingest import read_own_series
 from dplib.data.series.schema import validate_series
-from dplib.data.splits import digest
-from dplib.data.text.reader import read_text
+from dplib.data.series.splits import digest
 from dplib.errors import InputError
+from tests.support.readers import read_own_series, read_text
 
 IDS = ["007", "7", "8", "9"]
 SIDE = "id,area,tariff\n007,North,flat\n7,South,\n8,North,None\n99,South,timed\n"

@@ -4,8 +4,7 @@ import polars as pl
 import pytest
 from xlsxwriter import Workbook
 
-from dplib.data.ids.rounding import are_rounded
-from dplib.data.ids.totals import is_summary
+from dplib.data.ids import are_rounded, is_summary
 from dplib.data.kinds import reader_of
 from dplib.errors import InputError
 from dplib.params.loading import parse_dataset

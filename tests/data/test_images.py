@@ -19,8 +19,10 @@ from dplib.data.images.config import ImageDataset
 from dplib.data.images.reader import READER, read_images
 from dplib.data.public.sources import fetch
 from dplib.data.quality import DESCRIPTIONS
+from dplib.data.records.table import digest_records
 from dplib.data.simulated import samples
 from dplib.errors import InputError
+from tests.support.readers import splits_of
 
 RNG = np.random.default_rng(0)
 GREY = RNG.integers(256, size=(200, 6, 8), dtype=np.uint8)
@@ -76,7 +78,7 @@ def records(table):
 
 
 def split(dataset):
-    return READER.split(dataset, READER.read(dataset)[0])
+    return splits_of(dataset)
 
 
 @pytest.fixture
@@ -320,7 +322,7 @@ def test_neither_order_nor_another_record_changes_a_record(chosen):
     def placed(rows):
         splits = split(chosen(rows, keep={"cat": 0.5}, padding=0.3, rotation=20))
         named = {(side, row[0], bytes(row[1])) for side in splits for row in splits[side].rows()}
-        return named, [READER.digest(part) for part in splits.values()]
+        return named, [digest_records(part, "images") for part in splits.values()]
 
     rows = [*range(60), 0, 0]
     whole = placed(rows)
@@ -332,7 +334,7 @@ def test_neither_order_nor_another_record_changes_a_record(chosen):
 
 def test_the_same_images_are_known_in_other_files_and_blank_ones_are_not(images, chosen):
     def marks(dataset):
-        return set(READER.marks(dataset, READER.read(dataset)[0]))
+        return set(READER.identity(dataset, READER.read(dataset)[0]))
 
     blank = {"p/cat/blank.png": encoded(0 * GREY[0])}
     pictures = marks(images(by_class(X, "p/") | blank, "d/p"))
@@ -340,7 +342,7 @@ def test_the_same_images_are_known_in_other_files_and_blank_ones_are_not(images,
     others = {"b.npz": npz(x=[*GREY[4:50], 0 * GREY[0]], y=LABELS[:47])}
     assert not pictures & marks(images(others, "d/b.npz"))
     dataset = chosen(slice(50, 99), "c.npz", public_path="d/p")
-    assert pictures & READER.public_marks(dataset, "d/p", READER.read(dataset)[0])
+    assert pictures & READER.public_hashes(dataset, "d/p", READER.read(dataset)[0])
 
 
 def test_keep_thins_only_the_training_side(chosen):

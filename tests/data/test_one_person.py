@@ -7,8 +7,7 @@ import polars as pl
 import pytest
 from ruamel.yaml import YAML
 
-from dplib.data.ids.folding import folded_ids
-from dplib.data.ids.totals import are_totals
+from dplib.data.ids import are_totals, folded_ids
 from dplib.data.kinds import reader_of
 from dplib.data.series.ingest import read_with_zones
 from dplib.data.table.reader import wanted_inputs
@@ -16,6 +15,7 @@ from dplib.errors import InputError
 from dplib.params.loading import parse_dataset
 from dplib.workloads.common.applying import own_columns, with_overrides
 from dplib.workspace.proposal import propose
+from tests.support.readers import digests_of, ingest, splits_of
 
 KINDS = ["long", "by day", "wide", "text", "table", "images"]
 SERIES = {"kind": "series", "time": "time", "values": "kwh"}
@@ -63,7 +63,7 @@ def export(tmp_path):
 
 
 def units(dataset):
-    return {*reader_of(dataset).ingest(dataset)[0]["unit"]}
+    return {*ingest(dataset)[0]["unit"]}
 
 
 def refused(dataset):
@@ -162,10 +162,9 @@ def test_meters_that_pandas_wrote_as_floats_in_one_month_stay_the_same_meters(tm
 
     def digests(**keys):
         dataset = declare(path=str(tmp_path / "data"), unit="who", **SERIES, **keys)
-        reader = reader_of(dataset)
-        table, figures = reader.ingest(dataset)
+        table, figures = ingest(dataset)
         assert figures["units"] == 100
-        return [reader.digest(side) for side in reader.split(dataset, table).values()]
+        return digests_of(dataset, table)
 
     month(1, "")
     month(2, "")
@@ -190,7 +189,7 @@ def test_the_ledger_knows_readings_again_whose_ids_the_key_rewrites(tmp_path):
 
     def marks(**keys):
         dataset = declare(path=path, unit="who", **SERIES, **keys)
-        found = reader_of(dataset).store(dataset, tmp_path / "table.parquet").marks
+        found = reader_of(dataset).ingest(dataset, tmp_path / "table.parquet").identity
         return {mark for mark in found if mark.startswith("week:")}
 
     assert set() < marks() < marks(similar_ids="same")
@@ -203,7 +202,7 @@ def test_a_group_file_spells_ids_as_the_data_does(export, tmp_path, kind):
     assert "groups.csv, line 2" in refusal(export(kind, ["007"], **keys))
     for way, group in (("same", "north"), ("different", "")):
         dataset = export(kind, ["007"], similar_ids=way, **keys)
-        assert reader_of(dataset).ingest(dataset)[0]["group:area"].to_list() == [group]
+        assert ingest(dataset)[0]["group:area"].to_list() == [group]
 
 
 def test_a_test_file_spells_ids_as_the_training_file_does(export, tmp_path):
@@ -237,7 +236,7 @@ WARDS = TABLE | {"numbers": {}, "categories": {"ward": ["x", "y", "z"]}}
 def test_removing_a_numbered_row_moves_and_renames_no_other(tmp_path, counter):
     def records(without, **keys):
         dataset = declare(path=survey(tmp_path / "s.csv", counter, without), **WARDS, **keys)
-        splits = reader_of(dataset).split(dataset, reader_of(dataset).ingest(dataset)[0])
+        splits = splits_of(dataset)
         return {(side, *row) for side, table in splits.items() for row in table.rows()}
 
     keys = {"row_numbers": counter} if counter in ("id", "Lfd", "#", "No", "Nr") else {}

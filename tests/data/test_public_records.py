@@ -7,8 +7,8 @@ import pytest
 from pydantic import ValidationError
 
 from dplib.data.simulated.notes import simulate_notes
-from dplib.data.text.reader import READER, read_text
 from dplib.errors import InputError
+from tests.support.readers import splits_of
 
 NOTES = [",".join(record) for record in simulate_notes(200, seed=0)]
 DISTINCT = [f"a{number},fact {number},note,low" for number in range(300)]
@@ -19,7 +19,7 @@ PRIVATE = {"public": False, "population": 200, "budget": {"epsilon": 1, "delta":
 def split(texts):
     def split(lines, **keys):
         dataset = texts("\n".join(["author,facts,note,urgency", *lines]), **keys)
-        return READER.split(dataset, read_text(dataset)[0])
+        return splits_of(dataset)
 
     return split
 

@@ -72,7 +72,7 @@ def test_ett(read, real_data, tmp_path, name, frequency, rows, last):
     (file,) = tmp_path.glob(f"{name}.csv*")
     keys = {"unit": None, "time": "date", "values": ["OT", "HUFL"], "aggregate": "mean"}
     table, _ = read(file, frequency=frequency, **keys)
-    summary = summarize(table)
+    summary = summarize([table])
     assert (summary["rows"], summary["missing"], summary["end"]) == (rows, 0, f"2018-06-26T{last}")
     expected = [(float(row[7]), float(row[1])) for row in rows_of(file)]
     assert table.select("value_0", "value_1").rows() == expected

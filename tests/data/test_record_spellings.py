@@ -8,9 +8,9 @@ import polars as pl
 import pytest
 
 from dplib.data.io import formats
-from dplib.data.kinds import reader_of
 from dplib.errors import InputError
 from dplib.params.loading import parse_dataset
+from tests.support.readers import ingest
 from tests.workspace.exports import bills, notes, write
 
 TEXT = {"kind": "text", "unit": "author", "input": "note", "label": "urgency"}
@@ -25,7 +25,7 @@ TABLE |= {"public": True}
 
 def read(keys, path, **more):
     dataset = parse_dataset(keys | {"path": str(path)} | more, "the test")
-    table = reader_of(dataset).ingest(dataset)[0]
+    table = ingest(dataset)[0]
     return sorted(table.drop("side").rows())
 
 

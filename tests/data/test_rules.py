@@ -85,7 +85,7 @@ def test_channels_are_cleaned_apart_and_kept_in_the_order_asked_for(read):
     text = "time,a,b\n2024-01-01 00:00,1,\n2024-01-01 01:00,2,5\n"
     table, _ = read(text, unit=None, values=["b", "a"])
     assert table.drop("time").rows() == [("", None, 1), ("", 5, 2)]
-    assert summarize(table) == {
+    assert summarize([table]) == {
         "units": 1,
         "rows": 2,
         "missing": 1,

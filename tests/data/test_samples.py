@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from dplib.data.series.config import SeriesFormat
-from dplib.data.series.ingest import read_series
 from dplib.data.series.schema import validate_series
 from dplib.data.simulated import samples
 from dplib.data.simulated.homes import simulate_load
+from tests.support.readers import read_series
 
 HOUR = timedelta(hours=1)
 SAMPLES = ["digits.npz", "homes.csv.gz", "notes.csv.gz", "public-notes.csv.gz"]

@@ -15,8 +15,8 @@ import pytest
 from dplib.data.public import images as image_sources
 from dplib.data.public import london, sources
 from dplib.data.public.corpora import CORPORA
-from dplib.data.text.reader import read_text
 from dplib.errors import InputError
+from tests.support.readers import read_text
 
 ETT = {"ETTh1.csv": b"date,OT\n2016-07-01,1\n", "ETTm1.csv": b"date,OT\n2016-07-01,2\n"}
 ARCHIVE = "Partitioned LCL Data.zip"

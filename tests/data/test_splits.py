@@ -6,29 +6,38 @@ import polars as pl
 import pytest
 
 from dplib.data.series.config import SeriesDataset
-from dplib.data.splits import digest, split_series, unit_id
+from dplib.data.series.splits import digest
+from dplib.data.splits import unit_id
 from dplib.errors import InputError
+from tests.support.readers import splits_of
 
 START = datetime(2024, 1, 1)
 
 
 def dataset(unit=None, **split):
     return SeriesDataset(
-        kind="series", path="x", unit=unit, time="t", values="v", public=True, split=split
+        kind="series",
+        path="x",
+        unit=unit,
+        time="t",
+        values="v",
+        frequency="1d",
+        public=True,
+        split=split,
     )
 
 
 def meters(units, days=2):
     rows = [(str(unit), START + timedelta(days=i), 1.0 + i) for unit in units for i in range(days)]
-    return pl.DataFrame(rows, schema=["unit", "time", "value_0"], orient="row")
+    return pl.DataFrame(rows, schema=["unit", "time", "value_0"], orient="row").sort("unit", "time")
 
 
 def held_out(units, **split):
-    return set(split_series(meters(units), dataset("id", **split))[1]["unit"])
+    return set(splits_of(dataset("id", **split), meters(units))["test"]["unit"])
 
 
 def test_whole_units_are_held_out_in_the_declared_share():
-    train, test = split_series(meters(range(5000)), dataset("id", test_fraction=0.3))
+    train, test = splits_of(dataset("id", test_fraction=0.3), meters(range(5000))).values()
     assert not set(train["unit"]) & set(test["unit"])
     assert train.height + test.height == 10_000
     assert test.height / 10_000 == pytest.approx(0.3, abs=0.02)
@@ -68,7 +77,7 @@ def test_unit_ids_are_fixed_distinct_and_unrelated_to_the_split():
     ],
 )
 def test_a_single_series_is_cut_by_time(split, train_days, test_days):
-    splits = split_series(meters([""], days=5), dataset(**split))
+    splits = splits_of(dataset(**split), meters([""], days=5)).values()
     assert [side["time"].dt.day().to_list() for side in splits] == [train_days, test_days]
 
 
@@ -84,7 +93,7 @@ def test_a_single_series_is_cut_by_time(split, train_days, test_days):
 )
 def test_an_empty_side_is_refused_with_the_remedy(units, settings, remedy):
     with pytest.raises(InputError, match=remedy):
-        split_series(meters(units), settings)
+        splits_of(settings, meters(units))
 
 
 def test_the_digest_is_of_a_fixed_layout_of_bytes():

@@ -16,9 +16,10 @@ from dplib.data.series.config import SeriesDataset
 from dplib.data.series.reader import READER
 from dplib.data.series.schema import validated
 from dplib.errors import InputError
+from tests.support.readers import ingest, read_own_series, splits_of
 
-# Computed by the reader of commit e9a037a, which held everything in memory. If a digest changes,
-# an upgrade trains again at the user's cost; if a mark does, the ledger forgets the data.
+# Computed by a reader that held everything in memory. If a digest changes,
+# an upgrade trains again at the user's cost; if a hash does, the ledger forgets the data.
 PINNED = [
     (
         False,
@@ -87,33 +88,38 @@ def short_hash(marks):
 
 
 @pytest.mark.parametrize(("single", "pinned"), PINNED)
-def test_digests_and_marks_are_those_of_earlier_versions(single, pinned):
+def test_digests_and_hashes_are_those_of_earlier_versions(single, pinned, monkeypatch):
     settings, file = dataset(single), Path("records.parquet")
-    ingested = READER.store(settings, file)
-    found = {key: sha[:16] for key, sha in READER.store_splits(settings, file, Path()).items()}
+    ingested = READER.ingest(settings, file)
+    found = {key: sha[:16] for key, sha in READER.split(settings, file, Path()).items()}
     found |= {
-        "marks": short_hash(ingested.marks),
-        "public marks": short_hash(ingested.public_marks),
+        "marks": short_hash(ingested.identity),
+        "public marks": short_hash(ingested.public_hashes),
     }
     assert found == pinned
 
-    table, quality = READER.ingest(settings)
-    assert (quality, READER.marks(settings, table)) == ingested[:2]
-    for name, expected in {"records": table, **READER.split(settings, table)}.items():
+    # The stored files are those of the same data read in one piece.
+    with monkeypatch.context() as patch:
+        for module in (parts, series):
+            patch.setattr(module, "PART_ROWS", 10**9)
+        table, quality = ingest(settings)
+        splits = splits_of(settings, table)
+    assert quality == ingested.quality
+    for name, expected in {"records": table, **splits}.items():
         stored = pl.read_parquet(f"{name}.parquet")
         assert (stored.schema, stored.rows()) == (expected.schema, expected.rows())
 
 
 def test_a_refusal_at_the_end_leaves_no_file():
     settings = dataset(single=True).model_copy(update={"unit": "id"})
-    READER.store(settings, Path("records.parquet"))
+    READER.ingest(settings, Path("records.parquet"))
     with pytest.raises(InputError, match="only one unit"):
-        READER.store_splits(settings, Path("records.parquet"), Path())
+        READER.split(settings, Path("records.parquet"), Path())
     assert {file.name for file in Path().iterdir()} == {"own.csv", "public.csv", "records.parquet"}
 
 
 def test_order_is_checked_from_one_part_to_the_next():
     settings = dataset(single=True)
-    table, _ = series.read_own_series(settings)
+    table, _ = read_own_series(settings)
     with pytest.raises(InputError, match="one_row_per_step"):
         [*validated([table[:5], table[6:]], settings.format)]

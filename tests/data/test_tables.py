@@ -8,9 +8,11 @@ import polars as pl
 import pytest
 from ruamel.yaml import YAML
 
+from dplib.data.records.table import digest_records
 from dplib.data.table.config import TableDataset, TableFormat
-from dplib.data.table.reader import READER, read_inputs
+from dplib.data.table.reader import read_inputs
 from dplib.errors import InputError
+from tests.support.readers import ingest, splits_of
 
 KEYS = {
     "numbers": {"load": [0, 2000], "age": [18, 90]},
@@ -40,9 +42,7 @@ def many(count):
 
 
 def test_cells_become_declared_numbers_and_indices(table):
-    rows, counts = READER.ingest(
-        table(HEADER + BODY, unit="id", group="tariff", similar_ids="different")
-    )
+    rows, counts = ingest(table(HEADER + BODY, unit="id", group="tariff", similar_ids="different"))
     assert rows.columns == ["side", "unit", *CONTENT, "group:tariff"]
     assert rows.select(CONTENT).rows() == EXPECTED
     assert rows.select("unit", "group:tariff").rows() == [
@@ -66,16 +66,16 @@ def test_cells_become_declared_numbers_and_indices(table):
     ],
 )
 def test_other_spellings_read_like_the_clean_file(table, header, respell):
-    rows, _ = READER.ingest(table(respell(header + BODY), columns=COLUMNS))
+    rows, _ = ingest(table(respell(header + BODY), columns=COLUMNS))
     assert rows.select(CONTENT).rows() == EXPECTED
 
 
 def test_a_doubtful_comma_follows_the_other_numbers_or_is_refused(table):
     doubtful = HEADER + '1,30,"1,500",Flat,yes\n'
-    assert READER.ingest(table(doubtful + "2,30,0.5,Flat,no"))[0]["number:load"][0] == 1500
-    assert READER.ingest(table(doubtful, decimal="comma"))[0]["number:load"][0] == 1.5
+    assert ingest(table(doubtful + "2,30,0.5,Flat,no"))[0]["number:load"][0] == 1500
+    assert ingest(table(doubtful, decimal="comma"))[0]["number:load"][0] == 1.5
     with pytest.raises(InputError, match=r"line 2, column 'load'.*ambiguous"):
-        READER.ingest(table(doubtful))
+        ingest(table(doubtful))
 
 
 def test_typed_files_keep_their_numbers_whatever_the_decimal_mark(table, tmp_path):
@@ -86,7 +86,7 @@ def test_typed_files_keep_their_numbers_whatever_the_decimal_mark(table, tmp_pat
     pl.DataFrame(records).write_parquet(tmp_path / "bills.parquet")
     keys = {"categories": {"tariff": [1, 2]}, "classes": [False, True], "decimal": "comma"}
     for content, name in ((json.dumps(records), "bills.json"), (None, "bills.parquet")):
-        rows, _ = READER.ingest(table(content, name, **keys))
+        rows, _ = ingest(table(content, name, **keys))
         assert rows.select(CONTENT).rows() == [(30, 1.234, 1, 1), (None, None, None, 0)]
 
 
@@ -104,7 +104,7 @@ def test_typed_files_keep_their_numbers_whatever_the_decimal_mark(table, tmp_pat
 def test_a_bad_cell_is_located_and_not_quoted(table, row, message):
     dataset = table(HEADER + BODY + row, unit="id")
     with pytest.raises(InputError, match=f"bills.csv, {message}") as caught:
-        READER.ingest(dataset)
+        ingest(dataset)
     assert "secret" not in str(caught.value).replace(dataset.path, "")
 
 
@@ -119,13 +119,13 @@ def test_a_bad_cell_is_located_and_not_quoted(table, row, message):
 )
 def test_a_file_that_does_not_fit_its_columns_is_refused(table, content, message):
     with pytest.raises(InputError, match=message):
-        READER.ingest(table(content, columns=COLUMNS))
+        ingest(table(content, columns=COLUMNS))
 
 
 def test_keys_allow_undeclared_categories_and_empty_labels(table):
     content = HEADER + "1,30,1,other,yes\n2,30,1,None,no\n3,30,1,Flat,\n"
     keys = {"categories": {"tariff": ["Flat", "None"]}, "undeclared": "missing", "empty": "skip"}
-    rows, counts = READER.ingest(table(content, **keys))
+    rows, counts = ingest(table(content, **keys))
     assert rows["category:tariff"].to_list() == [None, 1]
     assert counts["undeclared_categories"] == counts["unlabelled_records"] == 1
 
@@ -141,18 +141,18 @@ def test_inputs_need_no_label_and_keep_every_row_in_order(table, header):
 def test_only_the_records_themselves_decide_sides_and_digests(table, unit):
     def splits(lines, **keys):
         dataset = table(HEADER + "".join(lines), unit=unit, **keys)
-        return READER.split(dataset, READER.ingest(dataset)[0])
+        return splits_of(dataset)
 
     first, fewer = splits(many(40)), splits(many(38))
     reordered = {"numbers": dict(reversed(KEYS["numbers"].items())), "group": ["tariff", "paid"]}
     for name, side in splits(many(40)[::-1], **reordered).items():
-        assert READER.digest(side) == READER.digest(first[name])
+        assert digest_records(side, "table") == digest_records(first[name], "table")
         assert set(fewer[name].rows()) <= set(first[name].rows())
 
 
 def split_tariffs(table, content, name="bills.csv"):
     dataset = table(content, name, numbers={})
-    return READER.split(dataset, READER.ingest(dataset)[0])
+    return splits_of(dataset)
 
 
 def test_rows_of_categories_are_split_by_all_their_cells(table, tmp_path, capsys):
@@ -175,7 +175,7 @@ def test_the_split_of_a_table_of_categories_never_changes_again(table):
     """Another digest would train every such table again, at its owner's cost."""
     rows = (f"v{i},{['Flat', 'Timed'][i % 2]},{['no', 'yes'][i % 3 > 0]}\n" for i in range(40))
     trained = split_tariffs(table, "visit,tariff,paid\n" + "".join(rows))["train"]
-    assert READER.digest(trained).startswith("8f6d89f9e414e9110b7c171148f27462")
+    assert digest_records(trained, "table").startswith("8f6d89f9e414e9110b7c171148f27462")
 
 
 def test_few_distinct_rows_are_warned_of(table, capsys):
@@ -194,9 +194,9 @@ def test_few_distinct_rows_are_warned_of(table, capsys):
 )
 def test_validation_refuses_what_was_not_declared(table, column, value, message):
     dataset = table(HEADER + BODY)
-    rows, _ = READER.ingest(dataset)
+    rows, _ = ingest(dataset)
     with pytest.raises(InputError, match=message):
-        READER.split(dataset, rows.with_columns(pl.lit(value, rows[column].dtype).alias(column)))
+        splits_of(dataset, rows.with_columns(pl.lit(value, rows[column].dtype).alias(column)))
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_adult_agrees_with_the_standard_library(real_data):
     files = {"path": "adult.data.xz", "test_path": "adult.test.xz"}
     paths = {key: str(real_data / "adult" / name) for key, name in files.items()}
     dataset = TableDataset(**recipe["datasets"]["adult"] | paths)
-    splits = READER.split(dataset, READER.ingest(dataset)[0])
+    splits = splits_of(dataset)
     for side, published in (("train", (32_561, 7_841, 2_399)), ("test", (16_281, 3_846, 1_221))):
         rows = splits[side]
         assert (

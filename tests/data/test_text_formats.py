@@ -7,8 +7,9 @@ import zipfile
 import polars as pl
 import pytest
 
-from dplib.data.text.reader import read_inputs, read_text
+from dplib.data.text.reader import read_inputs
 from dplib.errors import InputError
+from tests.support.readers import read_text
 
 HEADER = ["author", "facts", "note"]
 RECORDS = [

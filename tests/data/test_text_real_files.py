@@ -5,7 +5,8 @@ import lzma
 import pytest
 
 from dplib.data.public.sources import fetch
-from dplib.data.text.reader import read_inputs, read_text
+from dplib.data.text.reader import read_inputs
+from tests.support.readers import read_text
 
 E2E = {"input": "mr", "target": "ref"}
 DART = {"input": "tripleset", "target": "text", "empty": "skip"}

@@ -5,11 +5,13 @@ import pytest
 from pydantic import ValidationError
 
 from dplib.data.quality import DESCRIPTIONS
-from dplib.data.records.table import summarize_records
+from dplib.data.records.table import digest_records, summarize_records
 from dplib.data.simulated import samples
 from dplib.data.simulated.notes import simulate_notes
-from dplib.data.text.reader import READER, read_text, validate_text
+from dplib.data.text.reader import READER
+from dplib.data.text.schema import validate_text
 from dplib.errors import InputError
+from tests.support.readers import read_text, splits_of
 
 NOTES = [",".join(record) for record in simulate_notes(150, seed=0)]
 EITHER_UNIT = pytest.mark.parametrize("unit", ["author", None])
@@ -24,12 +26,12 @@ def shuffled(lines):
 
 
 def split(dataset):
-    return READER.split(dataset, read_text(dataset)[0])
+    return splits_of(dataset)
 
 
 def shared_marks(first, second):
     return set.intersection(
-        *(set(READER.marks(each, read_text(each)[0])) for each in (first, second))
+        *(set(READER.identity(each, read_text(each)[0])) for each in (first, second))
     )
 
 
@@ -75,22 +77,24 @@ def test_given_files_keep_their_sides_and_overlaps_are_counted(texts):
     dataset = texts(content, unit="author", test_path=test, public_path=public)
     table, quality = read_text(dataset)
     validate_text(table, dataset.format)
-    heights = {side: part.height for side, part in READER.split(dataset, table).items()}
+    heights = {side: part.height for side, part in splits_of(dataset, table).items()}
     assert heights == {"train": 2, "test": 3, "public": 2}
     assert summarize_records(table) == {"units": 5, "rows": 7}
     assert quality.shared_authors == quality.shared_inputs == 1
     assert quality.public_overlap == quality.repeated_records == 1
     assert quality.as_dict().keys() <= DESCRIPTIONS.keys()
     assert (dataset.training_share, dataset.paths[1:]) == (1, (test, public))
-    assert not any("public.csv" in mark for mark in READER.marks(dataset, table))
+    assert not any("public.csv" in mark for mark in READER.identity(dataset, table))
 
 
 def test_the_digest_sees_what_training_sees():
     table = pl.DataFrame({"unit": ["a"], "input_0": ["bc"], "target": ["d"]})
-    assert READER.digest(table.with_columns(pl.lit("g").alias("group:g"))) == READER.digest(table)
+    assert digest_records(
+        table.with_columns(pl.lit("g").alias("group:g")), "text"
+    ) == digest_records(table, "text")
     moved = table.with_columns(input_0=pl.lit("b"), target=pl.lit("cd"))
     changed = [table.with_columns(pl.lit("x").alias(name)) for name in table.columns]
-    assert len({*map(READER.digest, [table, moved, *changed])}) == 5
+    assert len({digest_records(each, "text") for each in (table, moved, *changed)}) == 5
 
 
 @pytest.mark.parametrize(

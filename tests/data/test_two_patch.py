@@ -2,16 +2,17 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
+from dplib.data.records.table import digest_records
 from dplib.data.two_patch.config import TwoPatchDataset
-from dplib.data.two_patch.reader import READER
 from dplib.stages.plan import planned
 from dplib.workspace.accounts import account_of
 from tests.support import stages
+from tests.support.readers import splits_of
 
 
 def simulate(**keys):
     dataset = TwoPatchDataset(kind="two_patch", **keys)
-    return dataset, READER.split(dataset, READER.ingest(dataset)[0])
+    return dataset, splits_of(dataset)
 
 
 def patches(side):
@@ -45,7 +46,10 @@ def test_rotation_follows_its_formula_and_spares_the_public_side():
 
 def test_the_seed_decides_and_the_sides_are_drawn_apart():
     def digests(**keys):
-        return [READER.digest(side) for side in simulate(public_records=450, **keys)[1].values()]
+        return [
+            digest_records(side, "two_patch")
+            for side in simulate(public_records=450, **keys)[1].values()
+        ]
 
     assert digests() == digests()
     assert len({*digests(), *digests(seed=1)}) == 6

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dplib.data.images.batch import Batch, as_pixels
 from dplib.data.images.config import ImageFormat
+from dplib.data.images.decoding import Batch, as_pixels
 from dplib.data.images.entries import Entry
 from dplib.errors import InputError
 

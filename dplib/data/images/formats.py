@@ -11,11 +11,9 @@ import numpy as np
 from PIL import Image
 
 from dplib.data.images import cifar, idx
-from dplib.data.images.batch import Batch, as_pixels
 from dplib.data.images.config import ImageFormat
+from dplib.data.images.decoding import Batch, as_pixels, read_npz, read_picture
 from dplib.data.images.entries import MAX_BYTES, Cite, Entry, locate, too_large, walk
-from dplib.data.images.npz import read_npz
-from dplib.data.images.pictures import read_picture
 from dplib.data.io.files import unreadable
 from dplib.errors import InputError
 

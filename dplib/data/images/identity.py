@@ -12,7 +12,7 @@ from dplib.data.records.identity import lowest_hashes
 _LUMA = np.array([19595, 38470, 7471], np.uint32)  # Pillow's weights, in 65,536ths
 
 
-def image_file_marks(path: str, most: int | None) -> list[str]:
+def image_file_hashes(path: str, most: int | None) -> list[str]:
     """Hashes of the files' paths, which may hold ids, and one of all their contents together.
 
     Strangers have a blank picture too, and one archive may hold several data sets.

@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 
 from dplib.data.groups import group_column
-from dplib.data.ids.roster import Roster
-from dplib.data.images.batch import Batch
+from dplib.data.ids import Roster
 from dplib.data.images.config import ImageDataset
+from dplib.data.images.decoding import Batch
 from dplib.data.images.entries import Cite, locate
 from dplib.data.io.columns import Wanted
 from dplib.data.io.files import find_files

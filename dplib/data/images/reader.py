@@ -8,11 +8,11 @@ from pathlib import Path, PurePath
 import numpy as np
 import polars as pl
 
-from dplib.data.ids.roster import Roster
-from dplib.data.images.batch import Batch
+from dplib.data.ids import Roster
 from dplib.data.images.config import ImageDataset, ImageFormat
+from dplib.data.images.decoding import Batch
 from dplib.data.images.formats import read_batches
-from dplib.data.images.identity import image_file_marks, in_grey
+from dplib.data.images.identity import image_file_hashes, in_grey
 from dplib.data.images.labels import LabelTable, own_labels
 from dplib.data.images.studies import alter
 from dplib.data.quality import ImageQuality
@@ -24,7 +24,6 @@ _DISTINCTIVE_EDGES = 20  # strangers have blank or nearly blank images too
 class ImageReader(RecordReader[ImageDataset]):
     """Gives `pixels`, an array of bytes with the channel first, and `label`."""
 
-    kind = "images"
     quality = ImageQuality
 
     def read_files(
@@ -52,29 +51,29 @@ class ImageReader(RecordReader[ImageDataset]):
     def validate(self, dataset: ImageDataset, table: pl.DataFrame) -> None:
         import pandera.polars as pa  # which is slow to load
 
-        from dplib.data.records.schema import label_column, validate_records
+        from dplib.data.schema import label_column, validate_records
 
         pixels = pa.Column(pl.Array(pl.UInt8, math.prod(dataset.chw)))
         content = {"pixels": pixels, "label": label_column(dataset.classes)}
         validate_records(table, content, bool(dataset.unit))
 
-    def split(self, dataset: ImageDataset, table: pl.DataFrame) -> dict[str, pl.DataFrame]:
-        return alter(super().split(dataset, table), dataset)
+    def split_table(self, dataset: ImageDataset, table: pl.DataFrame) -> dict[str, pl.DataFrame]:
+        return alter(super().split_table(dataset, table), dataset)
 
     def is_distinctive(self, rows: pl.DataFrame) -> pl.Series:
         pixels = rows["pixels"].to_numpy()
         edges = [np.count_nonzero(image[1:] != image[:-1]) for image in pixels]
         return pl.Series(edges, dtype=pl.Int64) >= _DISTINCTIVE_EDGES
 
-    def content_marks(
+    def content_hashes(
         self, dataset: ImageDataset, rows: pl.DataFrame, has_units: bool, most: int | None
     ) -> Iterator[str]:
-        yield from super().content_marks(dataset, rows, has_units, most)
+        yield from super().content_hashes(dataset, rows, has_units, most)
         if dataset.chw[0] == 3:  # another data set may read the same pictures as grey
-            yield from super().content_marks(dataset, in_grey(rows), has_units, most)
+            yield from super().content_hashes(dataset, in_grey(rows), has_units, most)
 
-    def file_marks(self, path: str, most: int | None) -> list[str]:
-        return image_file_marks(path, most)
+    def file_hashes(self, path: str, most: int | None) -> list[str]:
+        return image_file_hashes(path, most)
 
 
 READER = ImageReader()

@@ -17,7 +17,7 @@ def alter(splits: dict[str, pl.DataFrame], dataset: ImageDataset) -> dict[str, p
     if dataset.keep:
         splits = splits | {"train": _thin(splits["train"], dataset)}
     if dataset.padding or dataset.rotation:
-        splits = splits | {side: _redraw(splits[side], dataset) for side in ("train", "test")}
+        splits = splits | {name: _redraw(splits[name], dataset) for name in ("train", "test")}
     return splits
 
 
@@ -31,13 +31,13 @@ def _thin(train: pl.DataFrame, dataset: ImageDataset) -> pl.DataFrame:
     return kept
 
 
-def _redraw(side: pl.DataFrame, dataset: ImageDataset) -> pl.DataFrame:
+def _redraw(split: pl.DataFrame, dataset: ImageDataset) -> pl.DataFrame:
     _, height, width = dataset.chw
     across, down = (max(1, round(n * math.sqrt(1 - dataset.padding))) for n in (width, height))
-    planes = side["pixels"].to_numpy().reshape(-1, height, width).copy()
+    planes = split["pixels"].to_numpy().reshape(-1, height, width).copy()
     for plane in planes:
         image = Image.new("L", (width, height))
         shrunk = Image.fromarray(plane).resize((across, down), Image.Resampling.BILINEAR)
         image.paste(shrunk, ((width - across) // 2, (height - down) // 2))
         plane[:] = image.rotate(dataset.rotation, Image.Resampling.BILINEAR)
-    return side.with_columns(pixels=pl.Series(planes.reshape(side.height, -1)))
+    return split.with_columns(pixels=pl.Series(planes.reshape(split.height, -1)))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from dplib.data.ids.totals import is_summary
+from dplib.data.ids import is_summary
 from dplib.data.io.cells import Chunk
 from dplib.data.io.parse_cache import PADDING
 from dplib.errors import InputError

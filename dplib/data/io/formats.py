@@ -9,7 +9,7 @@ from typing import NamedTuple
 import polars as pl
 import polars.selectors as cs
 
-from dplib.data.ids.rounding import ROUNDED_ID, are_rounded_floats
+from dplib.data.ids import ROUNDED_ID, are_rounded_floats
 from dplib.data.io.cells import POLARS_ERRORS, refuse_too_wide
 from dplib.data.io.columns import Rows, Wanted
 from dplib.data.io.dart import read_dart_xml

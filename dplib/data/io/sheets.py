@@ -11,8 +11,7 @@ from typing import Any, Self
 
 import polars as pl
 
-from dplib.data.ids.roster import Roster
-from dplib.data.ids.rounding import EXACT_FLOATS
+from dplib.data.ids import EXACT_FLOATS, Roster
 from dplib.data.io.columns import MAX_TEXT_CHARACTERS, Rows, Wanted
 from dplib.data.io.formats import Dialect, each_table
 from dplib.data.io.numbering import is_named_for_rows, numbers_rows

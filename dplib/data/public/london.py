@@ -7,7 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
-from dplib.data.ids.roster import Roster
+from dplib.data.ids import Roster
 from dplib.data.io.dialect import FormatEvidence
 from dplib.data.io.transfer import write_whole
 from dplib.data.series.config import SeriesFormat

@@ -10,12 +10,12 @@ import polars as pl
 
 from dplib.data.records.table import input_columns, joined
 
-MARKS_PER_KIND = 1024
+HASHES_PER_KIND = 1024
 RECORDS_PER_RUN = 8
 _FEW_RECORDS = 20
 
 
-def record_marks(
+def record_hashes(
     rows: pl.DataFrame, is_distinctive: pl.Series, has_units: bool, most: int | None
 ) -> Iterator[str]:
     """Hashes of the records' inputs: all, or at `most` so many of each kind.
@@ -59,4 +59,4 @@ def whole(records: Iterable[str]) -> list[str]:
 def lowest_hashes(kind: str, passages: Iterable[str], most: int | None) -> list[str]:
     # The lowest, so that two data sets that share many passages pick some of the same.
     hashes = {sha256(passage.encode()).hexdigest() for passage in passages}
-    return [f"{kind}:{mark}" for mark in heapq.nsmallest(most or len(hashes), hashes)]
+    return [f"{kind}:{each}" for each in heapq.nsmallest(most or len(hashes), hashes)]

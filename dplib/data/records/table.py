@@ -1,14 +1,20 @@
-"""What the columns of a table of records are, and how a record is put in one string.
+"""A table of records: its columns, each record's name and split, and the digest of a split.
 
-Beside `side`, `unit` and the groups, a table has its content: the inputs, then `label` or `target`.
+Beside `side` (the split), `unit` and the groups, a table has its content: the inputs, and then
+`label` or `target`. No unit changes the name or the split of another.
 """
 
 from collections.abc import Iterable
 from hashlib import sha256
+from pathlib import Path
 
 import polars as pl
 
+from dplib.data.base import with_group_digest
 from dplib.data.groups import group_columns
+from dplib.data.splits import is_held_out
+from dplib.errors import InputError
+from dplib.params.datasets import HashSplit, RecordDataset
 
 # Starts the name of a record that is its own unit. Ids are trimmed, so none starts with a space.
 RECORD_PREFIX = " "
@@ -59,3 +65,73 @@ def summarize_records(table: pl.DataFrame) -> dict[str, int]:
     # Without ids, a record's name is its own only within its side.
     named = table["unit"].filter(~table["unit"].str.starts_with(RECORD_PREFIX))
     return {"units": named.n_unique() + table.height - len(named), "rows": table.height}
+
+
+def split_records(table: pl.DataFrame, dataset: RecordDataset) -> dict[str, pl.DataFrame]:
+    """Return "train", "test" and, if there is one, "public", each sorted by unit and content."""
+    splits = assign_splits(table, dataset)
+    if dataset.public_records:
+        keys = split_keys(table, dataset)
+        splits = _cut_public(keys, splits, dataset.public_records, dataset.split)
+    records = table.drop("side")
+    names = ("train", "test", "public") if dataset.has_public else ("train", "test")
+    parts = {name: _sorted(records.filter(splits == name)) for name in names}
+    for name, change in (("train", "Lower"), ("test", "Raise")):
+        if parts[name].is_empty():
+            raise InputError(
+                f"The split leaves no record to {name} on. {change} `split.test_fraction`, change "
+                f"`split.seed`, add {'units' if dataset.unit else 'records'}, or give `test_path`."
+            )
+    return parts
+
+
+def assign_splits(table: pl.DataFrame, dataset: RecordDataset) -> pl.Series:
+    """Each record's side: that of its file or else by a hash of its unit's id, or of its input."""
+    if not table["side"].has_nulls():
+        return table["side"]
+    keys = split_keys(table, dataset)
+    hashed = ["test" if is_held_out(key, dataset.split) else "train" for key in keys]
+    return table["side"].fill_null(pl.Series(hashed))
+
+
+def split_keys(table: pl.DataFrame, dataset: RecordDataset) -> pl.Series:
+    """Records with one key stay on one side."""
+    if dataset.is_split_by_cells:
+        return table["unit"].str.replace(r"-\d+$", "")  # the hash, without the copy's number
+    return table["unit"] if dataset.unit else joined(table, input_columns(table))
+
+
+def write_splits(
+    splits: dict[str, pl.DataFrame], dataset: RecordDataset, folder: Path
+) -> dict[str, str]:
+    """Write a Parquet file for each split, and return the digests."""
+    for name, split in splits.items():
+        split.write_parquet(folder / f"{name}.parquet")
+    digests = {name: digest_records(split, dataset.kind) for name, split in splits.items()}
+    return with_group_digest(digests, dataset, splits.values())
+
+
+def digest_records(table: pl.DataFrame, kind: str) -> str:
+    """The SHA-256 of what training sees: units, inputs, and targets or labels."""
+    columns = ["unit", *content_columns(table)]
+    sha = sha256(f"{kind}:{table.height}:{','.join(columns)}:".encode())
+    for record in joined(table, columns):
+        sha.update(record.encode())
+    return sha.hexdigest()
+
+
+def _sorted(records: pl.DataFrame) -> pl.DataFrame:
+    return records[comparable(records).select(pl.arg_sort_by(records.columns)).to_series()]
+
+
+def _cut_public(keys: pl.Series, splits: pl.Series, wanted: int, split: HashSplit) -> pl.Series:
+    """Move the training records of the lowest hashes, and the rest of the last one's key."""
+    hashes = pl.Series([sha256(f"public:{split.seed}:{key}".encode()).hexdigest() for key in keys])
+    trained = splits == "train"
+    ranked = hashes.filter(trained).sort()
+    if ranked.is_empty():
+        return splits
+    last = ranked[min(wanted, len(ranked)) - 1]
+    if last == ranked[-1]:
+        raise InputError("`public_records` leaves no record to train on. Lower it.")
+    return splits.clone().set(trained & (hashes <= last), "public")

@@ -12,12 +12,11 @@ from pydantic import (
     model_validator,
 )
 
-from dplib.params.datasets import BaseDataset, Column, Columns, Encoding, HashSplit
+from dplib.params.datasets import BaseDataset, Column, Columns, Encoding, HashSplit, IdRules
 from dplib.params.fields import (
     Duration,
     OneOrSeveral,
 )
-from dplib.params.ids import IdRules
 
 DECLARE_PERIOD = (
     "declare the period of training, like "
@@ -187,3 +186,9 @@ class SeriesDataset(BaseDataset, SeriesFormat):
 
 
 SETTINGS = SeriesDataset
+
+
+def steps_per_period(frequency: timedelta) -> int:
+    """The steps after which a series tends to repeat: a day's, or a week's for daily data."""
+    steps_per_day = timedelta(days=1) // frequency
+    return steps_per_day if steps_per_day > 1 else 7

@@ -6,7 +6,7 @@ import unicodedata
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
-from dplib.data.ids.totals import is_summary
+from dplib.data.ids import is_summary
 from dplib.data.io.parse_cache import PADDING
 from dplib.data.series.clocks import as_ends, clock_columns, period_columns
 from dplib.data.series.config import SeriesFormat

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from dplib.data.groups import folded, group_columns, join_groups, with_one_spelling
-from dplib.data.ids.roster import Roster
+from dplib.data.ids import Roster
 from dplib.data.io.dialect import FormatEvidence
 from dplib.data.io.files import find_files
 from dplib.data.io.parts import PART_ROWS
@@ -66,7 +66,13 @@ class Scan:
         return Quality(**self.counts)
 
     def parts(self) -> Iterator[pl.DataFrame]:
-        """The table, some whole units at a time. It is sound only if this ends without error."""
+        """Yield the table, some whole units at a time. It is sound only if no error follows.
+
+        It has `unit`, `time`, `value_0` and so on (null where missing), and `group:NAME` for each
+        group. It is sorted by unit and time, with a row for every step from each unit's first row
+        to its last. Adding or removing a unit never changes another's readings, and neither the
+        order of the rows nor their division into files changes a bit.
+        """
         grids: list[Grid] = []
         done = rows = given = 0
         some_coarse, all_coarse = False, True
@@ -181,24 +187,10 @@ def scan_own_series(dataset: SeriesDataset, folder: Path | None = None) -> Itera
         yield scan
 
 
-def read_series(
-    path: str | Path, format: SeriesFormat, groups: tuple[str, ...] = ()
-) -> tuple[pl.DataFrame, Quality]:
-    """Read a file, a folder or a glob by the rules in docs/data.md.
-
-    The table has `unit`, `time`, `value_0` and so on (null where missing), and `group:NAME` for
-    each of the columns `groups`. It is sorted by unit and time, with a row for every step from
-    each unit's first row to its last. Adding or removing a unit never changes another's readings,
-    and neither the order of the rows nor their division into files changes a bit.
-    """
-    with scan_series(path, Wanted(format, groups)) as scan:
-        return pl.concat(scan.parts(), rechunk=True), scan.quality
-
-
 def read_with_zones(
     path: str | Path, format: SeriesFormat
 ) -> tuple[pl.DataFrame, Quality, dict[str, str]]:
-    """Also give the zone of each unit whose times became UTC, like Europe/Berlin or +01:00.
+    """Read a whole table, with the zone of each unit whose times became UTC, like +01:00.
 
     This is for answers that go back to the user, so each id is as the files first have it.
     """
@@ -211,13 +203,7 @@ def read_with_zones(
     return table, scan.quality, zones
 
 
-def read_own_series(dataset: SeriesDataset) -> tuple[pl.DataFrame, Quality]:
-    """Read a data set's `path`, with its groups from those files or from `group_path`."""
-    with scan_own_series(dataset) as scan:
-        return pl.concat(scan.parts(), rechunk=True), scan.quality
-
-
-def summarize(table: pl.DataFrame | Iterable[pl.DataFrame]) -> dict[str, Any]:
+def summarize(parts: Iterable[pl.DataFrame]) -> dict[str, Any]:
     """The figures by which a user can tell that their files were read as they meant."""
     time = pl.col("time")
     each = pl.concat(
@@ -230,7 +216,7 @@ def summarize(table: pl.DataFrame | Iterable[pl.DataFrame]) -> dict[str, Any]:
             # polars' sum depends on how the column is chunked.
             total=pl.lit(float(part["value_0"].fill_null(0).to_numpy().sum())),
         )
-        for part in ([table] if isinstance(table, pl.DataFrame) else table)
+        for part in parts
     )
     start, end = each.select(pl.col("start").min(), pl.col("end").max()).row(0)
     sizes = {name: sum(each[name]) for name in ("units", "rows", "missing")}

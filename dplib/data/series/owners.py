@@ -6,9 +6,14 @@ from functools import partial
 
 import polars as pl
 
-from dplib.data.ids.folding import unquoted
-from dplib.data.ids.roster import Roster
-from dplib.data.ids.rounding import ROUNDED_ID, are_rounded, are_rounded_floats, digits_in_full
+from dplib.data.ids import (
+    ROUNDED_ID,
+    Roster,
+    are_rounded,
+    are_rounded_floats,
+    digits_in_full,
+    unquoted,
+)
 from dplib.data.io.cells import Chunk
 from dplib.data.io.parse_cache import ParseCache, trimmed
 from dplib.data.series.header import Layout

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from dplib.data.groups import group_column
-from dplib.data.ids.roster import Roster
+from dplib.data.ids import Roster
 from dplib.data.io.cells import Chunk, read_chunks
 from dplib.data.io.dialect import FormatEvidence
 from dplib.data.io.files import open_sources

@@ -6,19 +6,17 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pandera.polars as pa
 import polars as pl
-from pandera.config import ValidationDepth, config_context
-from pandera.errors import SchemaError
 
 from dplib.data.groups import group_columns
+from dplib.data.schema import NO_ROWS, enforce, holds
 from dplib.data.series.config import SeriesFormat
 from dplib.errors import InputError
 
 _LARGEST = float(np.finfo(np.float32).max)
-_NO_ROWS = "The data has no rows. Check `path`."
 
 
 def validate_series(table: pl.DataFrame, format: SeriesFormat) -> None:
-    """Refuse a table that `read_series` could not have made, or that has nothing to learn from."""
+    """Refuse a table that the reader could not have made, or that has nothing to learn from."""
     deque(validated([table], format), maxlen=0)
 
 
@@ -32,38 +30,13 @@ def validated(parts: Iterable[pl.DataFrame], format: SeriesFormat) -> Iterator[p
         last_row = [part.tail(1)] if part.height else last_row
         yield part
     if not last_row:
-        raise InputError(_NO_ROWS)
+        raise InputError(NO_ROWS)
     for name, readings in zip(format.values, usable, strict=True):
         if not readings:
             raise InputError(
                 f"Column {name!r} has no usable reading: all are empty, negative, or too few to "
                 "complete a step. Check `values`, `negative`, `interval` and `aggregate`."
             )
-
-
-def enforce(schema: pa.DataFrameSchema, table: pl.DataFrame) -> None:
-    """Refuse a table that is empty or breaks a rule, without quoting a cell."""
-    if table.is_empty():
-        raise InputError(_NO_ROWS)
-    if broken := _broken_rule(schema, table):
-        raise InputError(f"The data breaks its schema: {broken}. Ingest it again.")
-
-
-def _broken_rule(schema: pa.DataFrameSchema, table: pl.DataFrame) -> str | None:
-    # pandera's own text quotes cells, and its exception carries the table: keep only names.
-    try:
-        with config_context(
-            validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA
-        ):
-            schema.validate(table)
-    except SchemaError as error:
-        return f"{error.schema.name} fails {getattr(error.check, 'name', error.check)}"
-    return None
-
-
-def holds(name: str, rule: pl.Expr) -> pa.Check:
-    # One verdict for the whole table, so that pandera gathers no failing cells.
-    return pa.Check(lambda data: data.lazyframe.select(rule.all()).collect().item(), name=name)
 
 
 def _schema(format: SeriesFormat, groups: list[str]) -> pa.DataFrameSchema:

@@ -10,9 +10,9 @@ from dplib.params.datasets import (
     Column,
     Columns,
     Encoding,
+    IdRules,
     RecordDataset,
 )
-from dplib.params.ids import IdRules
 
 
 def _is_a_pair(given: Any) -> Any:
@@ -76,6 +76,11 @@ class TableDataset(RecordDataset, TableFormat):
 
     kind: Literal["table"]
     row_numbers: Columns | None = None  # which take no part in the split
+
+    @property
+    def is_split_by_cells(self) -> bool:
+        """Categories alone tell few rows apart, so such a row is named by all its cells."""
+        return not (self.numbers or self.unit or self.test_path)
 
     @property
     def format(self) -> TableFormat:

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from dplib.data.identity import WEAK
-from dplib.data.records.identity import RECORDS_PER_RUN, lowest_hashes, record_marks
+from dplib.data.records.identity import RECORDS_PER_RUN, lowest_hashes, record_hashes
 from dplib.data.records.table import input_columns, joined
 from dplib.data.table.config import TableFormat
 from dplib.params.datasets import fold_label
@@ -24,7 +24,7 @@ _TALLY_BITS = 24
 _CHANCE = 0.001  # that strangers share a mark of one kind
 
 
-def table_marks(
+def table_hashes(
     format: TableFormat, rows: pl.DataFrame, has_units: bool, most: int | None
 ) -> Iterator[str]:
     """Marks of the declared columns, of each alone, and of all but any one."""
@@ -39,8 +39,8 @@ def table_marks(
         chains = _chains(choice, ids, max(_CHAINS // len(choices), _LEAST_CHAINS))
         yield from lowest_hashes("chain", chains, None)
     weak = _kinds_shared_by_chance(rows)
-    for mark in record_marks(rows, pl.repeat(False, rows.height, eager=True), has_units, most):
-        yield WEAK + mark if mark.partition(":")[0] in weak else mark
+    for each in record_hashes(rows, pl.repeat(False, rows.height, eager=True), has_units, most):
+        yield WEAK + each if each.partition(":")[0] in weak else each
 
 
 def _is_distinctive(rows: pl.DataFrame) -> pl.Series:
@@ -94,7 +94,7 @@ def _chains(rows: np.ndarray, ids: np.ndarray | None, most: int) -> Iterable[str
 
 
 def _kinds_shared_by_chance(rows: pl.DataFrame) -> set[str]:
-    """The kinds of `record_marks` that another sample of such people may have too."""
+    """The kinds of `record_hashes` that another sample of such people may have too."""
     size, copies = rows.height, joined(rows, input_columns(rows)).unique_counts().cast(pl.Float64)
     alike = (copies * (copies - 1)).sum() / max(size * (size - 1), 1)  # the chance for two rows
     numbers = rows["unit"].str.replace_all(r"\D", "").cast(pl.Float64, strict=False).drop_nulls()

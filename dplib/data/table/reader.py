@@ -9,7 +9,7 @@ from pathlib import Path
 
 import polars as pl
 
-from dplib.data.ids.roster import Roster
+from dplib.data.ids import Roster
 from dplib.data.io.columns import Wanted, layouts_of
 from dplib.data.io.dialect import FormatEvidence
 from dplib.data.io.files import find_files
@@ -17,11 +17,10 @@ from dplib.data.io.formats import Dialect
 from dplib.data.io.sheets import Sheet, read_sheets
 from dplib.data.quality import TableQuality
 from dplib.data.records.reader import RecordReader
-from dplib.data.records.splits import is_split_by_cells, split_keys
-from dplib.data.records.table import name_by_content
+from dplib.data.records.table import name_by_content, split_keys
 from dplib.data.table.columns import parse_sheet
 from dplib.data.table.config import TableDataset, TableFormat
-from dplib.data.table.identity import table_marks
+from dplib.data.table.identity import table_hashes
 from dplib.data.table.row_keys import refuse_numbered_inputs, whole_rows
 from dplib.errors import InputError
 
@@ -33,7 +32,6 @@ _Derived = Callable[[Sheet], pl.Series]  # a further column, made from all of a 
 class TableReader(RecordReader[TableDataset]):
     """Gives `number:NAME`, `category:NAME` and `label`, by the rules in docs/text-data.md."""
 
-    kind = "table"
     quality = TableQuality
 
     def read_files(
@@ -44,7 +42,7 @@ class TableReader(RecordReader[TableDataset]):
         if key != "public_path":
             wanted = wanted.plus("unit", [dataset.unit] if dataset.unit else [])
             wanted = wanted.plus("group", dataset.inline_groups)
-        is_by_cells = key == "path" and is_split_by_cells(dataset)
+        is_by_cells = key == "path" and dataset.is_split_by_cells
         by_cells = {"cells": partial(whole_rows, dataset=dataset)} if is_by_cells else {}
 
         def prepare(sheet: Sheet, found: Counter[str]) -> Sheet:
@@ -73,7 +71,7 @@ class TableReader(RecordReader[TableDataset]):
 
         validate_table(table, dataset.format)
 
-    def split(self, dataset: TableDataset, table: pl.DataFrame) -> dict[str, pl.DataFrame]:
+    def split_table(self, dataset: TableDataset, table: pl.DataFrame) -> dict[str, pl.DataFrame]:
         if not (dataset.unit or dataset.test_path):
             copies = split_keys(table.filter(pl.col("side").is_null()), dataset).unique_counts()
             if 2 * copies.filter(copies >= _MANY_COPIES).sum() > copies.sum():
@@ -83,12 +81,12 @@ class TableReader(RecordReader[TableDataset]):
                     "ids in `unit`, or give `test_path`",
                     file=sys.stderr,
                 )
-        return super().split(dataset, table)
+        return super().split_table(dataset, table)
 
-    def content_marks(
+    def content_hashes(
         self, dataset: TableDataset, rows: pl.DataFrame, has_units: bool, most: int | None
     ) -> Iterable[str]:
-        return table_marks(dataset, rows, has_units, most)
+        return table_hashes(dataset, rows, has_units, most)
 
 
 READER = TableReader()

@@ -3,8 +3,7 @@
 import pandera.polars as pa
 import polars as pl
 
-from dplib.data.records.schema import label_column, validate_records
-from dplib.data.series.schema import holds
+from dplib.data.schema import holds, label_column, validate_records
 from dplib.data.table.config import TableFormat
 from dplib.errors import InputError
 

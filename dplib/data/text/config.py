@@ -7,8 +7,15 @@ from pydantic import (
     model_validator,
 )
 
-from dplib.params.datasets import ClassName, Column, Columns, Encoding, RecordDataset, fold_label
-from dplib.params.ids import IdRules
+from dplib.params.datasets import (
+    ClassName,
+    Column,
+    Columns,
+    Encoding,
+    IdRules,
+    RecordDataset,
+    fold_label,
+)
 
 
 class TextFormat(IdRules):

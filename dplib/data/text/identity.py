@@ -5,14 +5,14 @@ from itertools import chain
 
 import polars as pl
 
-from dplib.data.overlap import is_beyond_chance
+from dplib.data.identity import is_beyond_chance
 from dplib.data.records.identity import lowest_hashes, runs, whole, without_boilerplate
-from dplib.data.text.table import folded_texts, text_columns
+from dplib.data.records.table import content_columns
 
 _DISTINCTIVE_CHARACTERS = 60  # unrelated people write shorter texts alike
 
 
-def passage_marks(own: pl.DataFrame, has_authors: bool, most: int | None) -> Iterator[str]:
+def passage_hashes(own: pl.DataFrame, has_authors: bool, most: int | None) -> Iterator[str]:
     """Hashes of the distinctive passages: all, or at `most` so many of each kind.
 
     A long text is marked alone, and a short one only in company: of the rest of its record, of its
@@ -57,3 +57,14 @@ def _is_distinctive(text: str) -> bool:
 def _by_author(table: pl.DataFrame, record: pl.Expr) -> list[str]:
     authors = table.group_by("unit").agg(texts=record.unique().sort().str.join("\n"))
     return [f"{unit}\n{texts}" for unit, texts in authors.iter_rows() if _is_distinctive(texts)]
+
+
+def text_columns(table: pl.DataFrame) -> list[str]:
+    return [name for name in content_columns(table) if name != "label"]
+
+
+def folded_texts(table: pl.DataFrame) -> pl.DataFrame:
+    """The table without what another export may change in its texts: case and spacing."""
+    return table.with_columns(
+        pl.col(text_columns(table)).str.to_lowercase().str.replace_all(r"\s+", " ")
+    )

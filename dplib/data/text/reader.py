@@ -8,13 +8,13 @@ from pathlib import Path
 import polars as pl
 
 from dplib.data.groups import group_column
-from dplib.data.ids.roster import Roster
+from dplib.data.ids import Roster
 from dplib.data.io.columns import Wanted
 from dplib.data.io.files import find_files
 from dplib.data.quality import TextQuality
 from dplib.data.records.reader import RecordReader
 from dplib.data.text.config import TextDataset, TextFormat
-from dplib.data.text.identity import passage_marks, shares_too_many_texts
+from dplib.data.text.identity import passage_hashes, shares_too_many_texts
 from dplib.data.text.records import scan_records
 from dplib.errors import InputError
 
@@ -22,7 +22,6 @@ from dplib.errors import InputError
 class TextReader(RecordReader[TextDataset]):
     """Gives `input_0` and so on, and `target` or `label`, by the rules in docs/text-data.md."""
 
-    kind = "text"
     quality = TextQuality
 
     def read_files(
@@ -56,26 +55,20 @@ class TextReader(RecordReader[TextDataset]):
         return pl.concat(tables)
 
     def validate(self, dataset: TextDataset, table: pl.DataFrame) -> None:
+        from dplib.data.text.schema import validate_text  # pandera is slow to load
+
         validate_text(table, dataset.format)
 
-    def content_marks(
+    def content_hashes(
         self, dataset: TextDataset, rows: pl.DataFrame, has_units: bool, most: int | None
     ) -> Iterable[str]:
-        return passage_marks(rows, has_units, most)
+        return passage_hashes(rows, has_units, most)
 
     def shares_too_many(self, public: pl.DataFrame, private: pl.DataFrame) -> bool:
         return shares_too_many_texts(public, private)
 
 
 READER = TextReader()
-read_text = READER.read
-
-
-def validate_text(table: pl.DataFrame, format: TextFormat) -> None:
-    """Refuse a table that `read_text` could not have made."""
-    from dplib.data.text.schema import enforce_schema  # pandera is slow to load
-
-    enforce_schema(table, format)
 
 
 def read_inputs(path: str | Path, format: TextFormat) -> pl.DataFrame:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dplib.data.ids.roster import Roster
+from dplib.data.ids import Roster
 from dplib.data.io.columns import Rows, Wanted
 from dplib.data.io.formats import Dialect, each_table
 from dplib.data.io.sheets import NO_UNIT, CellError, Sheet, as_text

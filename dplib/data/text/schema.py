@@ -4,12 +4,12 @@ import pandera.polars as pa
 import polars as pl
 
 from dplib.data.io.columns import MAX_TEXT_CHARACTERS
-from dplib.data.records.schema import label_column, validate_records
-from dplib.data.series.schema import holds
+from dplib.data.schema import holds, label_column, validate_records
 from dplib.data.text.config import TextFormat
 
 
-def enforce_schema(table: pl.DataFrame, format: TextFormat) -> None:
+def validate_text(table: pl.DataFrame, format: TextFormat) -> None:
+    """Refuse a table that the reader could not have made."""
     content = {f"input_{i}": _text(f"input_{i}") for i in range(len(format.input))}
     if format.classes:
         content["label"] = label_column(format.classes)

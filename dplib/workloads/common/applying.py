@@ -96,7 +96,7 @@ def own_columns(file: str, wanted: "Wanted", format: Any, keep: list[str]) -> "l
     """The ids of FILE's records as `unit`, if it has them, and each column to `keep`."""
     import polars as pl
 
-    from dplib.data.ids.roster import Roster
+    from dplib.data.ids import Roster
     from dplib.data.io.columns import Wanted
     from dplib.data.io.files import find_files
     from dplib.data.io.formats import Dialect

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from dplib.data.series.config import SeriesDataset
+from dplib.data.series.config import SeriesDataset, steps_per_period
 from dplib.params.datasets import BaseDataset
 from dplib.params.evaluation import AttackSettings, CountOrZero, EvaluationSettings, Several
 from dplib.params.experiments import Experiment, TransformerSize
@@ -28,12 +28,7 @@ from dplib.params.fields import (
 )
 from dplib.params.training import Pretraining, Training
 from dplib.registry import is_factory
-from dplib.workloads.common.series.config import (
-    Bounds,
-    CalibratedBounds,
-    SeriesGroupSettings,
-    steps_per_period,
-)
+from dplib.workloads.common.series.config import Bounds, CalibratedBounds, SeriesGroupSettings
 from dplib.workloads.diffusion.one_series import (
     FINEST_PRETRAINED,
     check_one_series,

@@ -7,9 +7,8 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from dplib.data.series.config import SeriesFormat
+from dplib.data.series.config import SeriesFormat, steps_per_period
 from dplib.privacy.clipping import Batch
-from dplib.workloads.common.series.config import steps_per_period
 from dplib.workloads.diffusion.config import Windows
 
 GAPS = 4  # the `gaps` task hides this many, each a quarter of the horizon

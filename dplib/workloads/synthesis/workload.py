@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 import torch
 
-from dplib.data.series.config import SeriesDataset, SeriesFormat
+from dplib.data.series.config import SeriesDataset, SeriesFormat, steps_per_period
 from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.errors import InputError
 from dplib.evaluation import fairness, membership
@@ -16,7 +16,6 @@ from dplib.privacy.stream import SecretStream
 from dplib.training.objective import Objective
 from dplib.training.pretraining import pretrain_rows
 from dplib.workloads.base import Evaluated, Splits, UnitScores, Workload
-from dplib.workloads.common.series.config import steps_per_period
 from dplib.workloads.common.series.layers import part_of
 from dplib.workloads.common.series.simulated import learn_once
 from dplib.workloads.synthesis import evaluation, losses, measures

@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr
 from io import StringIO
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, TypeVar
 
 from dplib.data.kinds import reader_of
@@ -145,16 +147,17 @@ class Draft:
         return population
 
     def _hold_some_out(self) -> None:
+        """With few units, the default seed may leave the training or the test split empty."""
         reader = reader_of(self.settings())
-        table = reader.ingest(self.settings())[0]
-        for seed in range(_SEEDS):
-            try:
-                with redirect_stderr(StringIO()):  # the pipeline will give any warning
-                    reader.split(self.settings(split={"seed": seed}), table)
-            except InputError:
-                if seed == _SEEDS - 1:
-                    raise
-                continue
-            if seed:
-                self.fact("split", {"seed": seed}, "the first seed that leaves units on each side")
-            return
+        with TemporaryDirectory(prefix="dplib-") as scratch:
+            reader.ingest(self.settings(), file := Path(scratch, "records.parquet"))
+            for seed in range(_SEEDS):
+                try:
+                    with redirect_stderr(StringIO()):  # the pipeline will give any warning
+                        reader.split(self.settings(split={"seed": seed}), file, file.parent)
+                    break
+                except InputError:
+                    if seed == _SEEDS - 1:
+                        raise
+        if seed:
+            self.fact("split", {"seed": seed}, "the first seed that leaves units on each side")

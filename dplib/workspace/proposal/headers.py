@@ -4,7 +4,7 @@ import re
 
 import polars as pl
 
-from dplib.data.ids.totals import are_only_totals
+from dplib.data.ids import are_only_totals
 from dplib.data.io.column_profile import Column
 from dplib.workspace.proposal.draft import Draft
 

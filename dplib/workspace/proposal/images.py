@@ -6,21 +6,20 @@ from collections import Counter
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import polars as pl
 from PIL import ExifTags, Image
 
 from dplib.data.images import cifar, idx
-from dplib.data.images.config import ImageFormat
+from dplib.data.images.config import ImageDataset, ImageFormat
+from dplib.data.images.decoding import FORMATS, MAX_FILE_BYTES, read_arrays
 from dplib.data.images.entries import Entry, locate, walk
 from dplib.data.images.formats import PICTURES, is_image, naming, read_batches
-from dplib.data.images.npz import read_arrays
-from dplib.data.images.pictures import FORMATS, MAX_FILE_BYTES
+from dplib.data.images.reader import READER
 from dplib.data.io.column_profile import Column
 from dplib.data.io.peek import peek
-from dplib.data.kinds import reader_of
 from dplib.errors import InputError
 from dplib.params.fields import fold, parse
 from dplib.workspace.proposal.draft import Draft, Line
@@ -91,7 +90,7 @@ def _vote_on_colours(draft: Draft, poll: "ColumnVotes", is_picture: bool) -> Non
     shape = draft.get("shape")
     if is_picture:
         dataset = draft.settings(shape=[*shape[:2], 3], test_path=None, public_path=None)
-        images = reader_of(dataset).ingest(dataset)[0]
+        images = READER.read(cast(ImageDataset, dataset))[0]
         channels = images["pixels"].to_numpy().reshape(len(images), 3, -1)
         are_grey = [
             (channels[row] == channels[row, 0]).all()

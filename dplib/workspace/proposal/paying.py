@@ -147,6 +147,6 @@ class Payer:
     def _marks(self, name: str, dataset: BaseDataset) -> frozenset[str]:
         """Those of its contents, since the file is about to be copied to another path."""
         with TemporaryDirectory(prefix="dplib-") as scratch:
-            found = reader_of(dataset).store(dataset, Path(scratch, "records.parquet")).marks
+            found = reader_of(dataset).ingest(dataset, Path(scratch, "records.parquet")).identity
         lasting = (mark for mark in found if not mark.startswith(LOCAL))
         return ledger_identifiers([f"name:{name}", *lasting], self.scope)

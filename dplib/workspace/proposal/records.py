@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from dplib import extras
-from dplib.data.ids.roster import Roster
+from dplib.data.ids import Roster
 from dplib.data.io.column_profile import MOST_CATEGORIES, Column
 from dplib.data.io.columns import Wanted
 from dplib.data.io.files import find_files

@@ -4,11 +4,10 @@ from datetime import timedelta
 
 import numpy as np
 
-from dplib.data.series.config import SeriesDataset
+from dplib.data.series.config import SeriesDataset, steps_per_period
 from dplib.data.series.header import Wanted
 from dplib.data.series.ingest import scan_series
 from dplib.params.fields import format_duration, parse_duration
-from dplib.workloads.common.series.config import steps_per_period
 
 _HOUR, _DAY = timedelta(hours=1), timedelta(days=1)
 _MINUTES = (timedelta(minutes=each) for each in range(1, 1441))

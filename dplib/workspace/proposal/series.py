@@ -8,15 +8,14 @@ from typing import Any
 
 import polars as pl
 
-from dplib.data.ids.totals import is_summary
+from dplib.data.ids import is_summary
 from dplib.data.io.column_profile import Column, times_of
 from dplib.data.io.peek import Peek
 from dplib.data.quality import quality_warnings
 from dplib.data.series.clocks import day_columns
-from dplib.data.series.config import SeriesDataset
+from dplib.data.series.config import SeriesDataset, steps_per_period
 from dplib.errors import InputError
 from dplib.params.fields import format_duration, parse_duration
-from dplib.workloads.common.series.config import steps_per_period
 from dplib.workspace.proposal.draft import Draft, Line
 from dplib.workspace.proposal.headers import (
     ABOUT,

@@ -2,11 +2,11 @@
 
 import pytest
 
-from dplib.data.series.ingest import read_own_series
 from dplib.errors import InputError
 from dplib.params.loading import parse_dataset
 from tests.pipeline.test_one_series import CASE, SERIES, charges, params_of
 from tests.support import stages
+from tests.support.readers import read_own_series
 
 
 # The period has 18 days. Each delta that passes is too large for a shorter span.

@@ -1,6 +1,5 @@
-"""The settings that workloads on series share: DP-aware AdaLN-Zero, periods and groups."""
+"""The settings that workloads on series share: DP-aware AdaLN-Zero and groups."""
 
-from datetime import timedelta
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -58,12 +57,6 @@ class CalibratedBounds(Bounds):
     gamma: Limit = "auto"
     beta: Limit = "auto"
     alpha: Limit = "auto"
-
-
-def steps_per_period(frequency: timedelta) -> int:
-    """The steps after which a series tends to repeat: a day's, or a week's for daily data."""
-    steps_per_day = timedelta(days=1) // frequency
-    return steps_per_day if steps_per_day > 1 else 7
 
 
 class SeriesGroupSettings(GroupSettings):

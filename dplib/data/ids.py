@@ -1,26 +1,163 @@
-"""Gather the ids of all a data set's files, and refuse those that are not one person's only id.
+"""The ids of units, read in one way for every kind of data, so that one person is one unit.
 
-An id's unit follows from that id and the keys. Other rows can only turn it into an error.
+Three sorts of id break that: two spellings of one id, an id that was rounded as a float and may now
+be several people's, and the name of a total or of a missing value. `Roster` refuses all three.
+An id's unit follows from that id and the keys alone. Other rows can only turn it into an error.
 """
 
 import re
 from collections import Counter
 from collections.abc import Callable
+from decimal import Decimal
 
 import polars as pl
 
-from dplib.data.ids.folding import (
-    difference,
-    folded_ids,
-    other_readings,
-    unquoted,
-    with_plain_spaces,
-)
-from dplib.data.ids.rounding import ROUNDED_ID, are_rounded, digits_in_full, may_be_exact
-from dplib.data.ids.totals import HINT_OF_A_TOTAL, are_only_totals, are_totals
 from dplib.data.io.numbers import MISSING
 from dplib.errors import InputError
-from dplib.params.ids import IdRules
+from dplib.params.datasets import IdRules
+
+_GROUPED = r"^[+-]?[1-9][0-9]{0,2}(?:(?:[, '][0-9]{3})+|(?:\.[0-9]{3}){2,})$"
+_NUMBER = r"^[+-]?[0-9]{1,40}(?:[.,][0-9]{0,40})?(?:E[+-]?0?[0-9]{1,2})?$"
+
+
+def with_plain_spaces(ids: pl.Series) -> pl.Series:
+    return ids.str.replace_all(r"\s+", " ")
+
+
+def unquoted(ids: pl.Series) -> pl.Series:
+    """Without what tells a spreadsheet that a cell is text: '1001, ="1001" or "1001"."""
+    bare = ids.str.replace(r"""^(?:'?=?"+(.*?)"+|'(.*)'|['\x{2019}](.*))$""", "${1}${2}${3}")
+    return bare.str.strip_chars()
+
+
+def _in_capitals(ids: pl.Series) -> pl.Series:
+    """Most ids have capitals or no letters, and so keep their side of the split."""
+    return ids.str.normalize("NFKC").str.to_lowercase().str.to_uppercase().str.strip_chars()
+
+
+def _without_zeros(ids: pl.Series) -> pl.Series:
+    return ids.str.replace(r"^([+-]?)0+([0-9])", "${1}${2}")
+
+
+def _as_numbers(ids: pl.Series) -> pl.Series:
+    is_number = ids.str.contains(f"{_GROUPED}|{_NUMBER}") & ~ids.str.contains("^[0-9]+$")
+    spelt = ids.filter(is_number).unique()
+    return ids.replace(spelt, pl.Series(map(_in_full, spelt), dtype=pl.String))
+
+
+def _in_full(number: str) -> str:
+    if re.match(_GROUPED, number):
+        number = re.sub("[,. ']", "", number)
+    whole, _, fraction = f"{Decimal(number.replace(',', '.')):f}".partition(".")
+    return f"{whole}.{fraction}".rstrip("0").removesuffix(".")
+
+
+_STEPS: dict[str, Callable[[pl.Series], pl.Series]] = {
+    "the kind or number of its spaces": with_plain_spaces,
+    "a spreadsheet's quoting": unquoted,
+    "letter case or width": _in_capitals,
+    "leading zeros": _without_zeros,
+    "how its number is written (a point, an exponent, a sign or thousands)": _as_numbers,
+}
+
+
+def folded_ids(ids: pl.Series) -> pl.Series:
+    """One spelling for all the ways to write each id."""
+    for step in _STEPS.values():
+        ids = step(ids)
+    return ids
+
+
+def other_readings(ids: pl.Series) -> pl.Series:
+    """1.010 folds as a fraction and 7,000 as thousands. This is the other way, or else null."""
+    parts = unquoted(ids).str.extract_groups(r"^([1-9][0-9]{0,2})([.,])([0-9]{3})$").struct.unnest()
+    whole, mark, rest = parts
+    return _as_numbers(whole + mark.replace({".": ",", ",": "."}) + rest)
+
+
+def difference(one: str, other: str) -> str:
+    """In words, what sets apart two ids that fold to the same."""
+    pair = pl.Series([one, other])
+    return next(name for name, step in _STEPS.items() if (pair := step(pair)).n_unique() == 1)
+
+
+EXACT_FLOATS = 2**53  # every whole number below this is a float of its own
+ROUNDED_ID = (
+    "the unit's id was stored as a rounded number, as spreadsheets do with long ones, so several "
+    "units may share it. Export the ids again from their source, as text."
+)
+_SHORT_POWER = 10  # R writes 100000 as 1e+05; spreadsheets round from 1E+11
+_FLOAT = r"^-?(?:\d[.,](\d+)[eE]\+?(\d{1,3})|\d[eE]\+(\d{1,3})|\d{16,}[.,]0+)$"
+# Writers that round keep six digits, or pad with zeros.
+_SHORTEST = r"^-?[1-9][.,][0-9]{0,3}[1-9][eE]\+?([0-9]{1,3})$"
+
+
+def is_rounded(id: str) -> bool:
+    """True of 8.71680E+17, and not of a code like 12E3. `may_be_exact` can clear some."""
+    if not (match := re.match(_FLOAT, id)):
+        return False
+    decimals, power, bare_power = match.groups()
+    if bare_power:
+        return int(bare_power) > _SHORT_POWER
+    lacks_digits = bool(decimals) and len(decimals) < int(power)
+    return lacks_digits or abs(float(id.replace(",", "."))) >= EXACT_FLOATS
+
+
+def are_rounded(ids: pl.Series) -> pl.Series:
+    suspects = ids.filter(ids.str.contains(_FLOAT)).unique()
+    return ids.is_in([*filter(is_rounded, suspects)]).fill_null(False)
+
+
+def may_be_exact(id: str, longest: int) -> bool:
+    """True of 1.5e+07 in a file that writes ids of 8 digits in full, and so did not round it."""
+    match = re.match(_SHORTEST, id)
+    return match is not None and int(match[1]) <= min(_SHORT_POWER, longest - 1)
+
+
+def digits_in_full(ids: pl.Series) -> pl.Series:
+    """The digits of each whole number, or 0. Leading zeros show that one was kept as text."""
+    return ids.str.extract(r"^-?([1-9][0-9]*)(?:[.,]0+)?$").str.len_bytes().fill_null(0)
+
+
+def are_rounded_floats(ids: pl.Series) -> pl.Series:
+    """For a column that is stored as floats, whose width says how many digits they keep."""
+    return ids.fill_nan(None).abs() >= (2**24 if ids.dtype == pl.Float32 else EXACT_FLOATS)
+
+
+_SUMMARY = re.compile(
+    r"\w*(total|totaal|gesamt|durchschnitt|mittelwert|gemiddeld)\w*|\w*summen?|summen\w+|sums?"
+    r"|suma|somme|averages?|avg|mean|median|moyenne|promedio|aggregated?|maximum|minimum"
+)
+HINT_OF_A_TOTAL = "(?i)" + re.sub(r"\\w[*+]", "", _SUMMARY.pattern)  # quick, and never misses one
+_CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+# Within a random code, a short word turns up by chance.
+_WORDS = re.compile(r"(?:[^\W\d_a-z]*|[^\W\d_A-Z]*|(?:kWh|[A-Z][^\W\d_A-Z]{2,})+)\d*")
+_ONLY_A_TOTAL = (
+    r"(?i)^\W*(?:(?:grand|sub|overall)[ _-]?)?"
+    r"(?:totals?|totale|totaal|(?:gesamt|zwischen)?summe|(?:ins)?gesamt|sum|average|avg|mean)\W*$"
+)
+
+
+def is_summary(name: str) -> bool:
+    """Whether a word of the name is one for a total or an average, as in `TotalFeeder1`."""
+    words = re.findall(r"[^\W\d_]+", _CAMEL_HUMP.sub(" ", name))
+    return any(_SUMMARY.fullmatch(word.lower()) for word in words)
+
+
+def are_totals(ids: pl.Series) -> pl.Series:
+    """True of `Total`, `Feeder 1 total` and `1001 Average`, and of no address or random code."""
+
+    def is_total(id: str) -> bool:
+        return any(_WORDS.fullmatch(part) and is_summary(part) for part in re.split(r"[\W_]+", id))
+
+    suspects = ids.filter(ids.str.contains(HINT_OF_A_TOTAL) & ~ids.str.contains("@"))
+    return ids.is_in([*filter(is_total, suspects.unique())])
+
+
+def are_only_totals(ids: pl.Series) -> pl.Series:
+    """Those with no other word, which could make them somebody's name."""
+    return ids.str.contains(_ONLY_A_TOTAL)
+
 
 Place = Callable[[int], str]  # points at the id in a line, without quoting it
 
