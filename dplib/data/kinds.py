@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from dplib.errors import InputError
 from dplib.params.datasets import BaseDataset
-from dplib.params.fields import suggest
+from dplib.params.fields import parse, suggest
 
 if TYPE_CHECKING:
     from dplib.data.base import Reader
+
 
 KINDS = {
     "series": "dplib.data.series",
@@ -37,3 +38,8 @@ def _package(kind: str) -> str:
     if kind not in KINDS:
         raise InputError(f"there is no kind {kind!r}; {suggest(kind, [*KINDS])}")
     return KINDS[kind]
+
+
+def parse_dataset(given: dict[str, Any], source: str) -> BaseDataset:
+    """One entry of `datasets`, whose `kind` is known to be sound."""
+    return parse(settings_class(given["kind"]), given, source)

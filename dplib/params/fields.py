@@ -1,8 +1,10 @@
 """The base class and the value types that every block of params.yaml is built from."""
 
 import difflib
+import json
 import re
 import unicodedata
+from contextlib import suppress
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
 
@@ -16,6 +18,7 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from ruamel.yaml import YAML, YAMLError
 
 from dplib.errors import InputError
 
@@ -147,3 +150,11 @@ def _describe(problem: Any) -> str:
     if problem["type"] == "string_type" and isinstance(problem["input"], int | float):
         return f"{key}: YAML reads this as {problem['input']!r}, and not as text; put it in quotes"
     return f"{key} is {problem['input']!r}; {problem['msg'].replace('Input', 'it', 1)}"
+
+
+def parse_value(text: str) -> Any:
+    """A value as params.yaml would hold it. What is not YAML, like a bare glob, is a text."""
+    with suppress(YAMLError, ValueError, TypeError, RecursionError):
+        if (value := YAML(typ="safe").load(text)) is not None:
+            return json.loads(json.dumps(value, default=str))  # which puts dates in quotes
+    return text

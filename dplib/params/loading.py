@@ -1,8 +1,6 @@
 """Read params.yaml, resolve `extends`, and turn each mistake into a line that names its key."""
 
-import json
 import re
-from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -119,19 +117,6 @@ def load_params(path: Path = Path("params.yaml")) -> Params:
         if isinstance(entries := given.get(block), dict):
             given[block] = {name: _inherit(block, entries, [name]) for name in entries}
     return parse(Params, given, source=str(path))
-
-
-def parse_dataset(given: dict[str, Any], source: str) -> BaseDataset:
-    """One entry of `datasets`, whose `kind` is known to be sound."""
-    return parse(settings_class(given["kind"]), given, source)
-
-
-def parse_value(text: str) -> Any:
-    """A value as params.yaml would hold it. What is not YAML, like a bare glob, is a text."""
-    with suppress(YAMLError, ValueError, TypeError, RecursionError):
-        if (value := YAML(typ="safe").load(text)) is not None:
-            return json.loads(json.dumps(value, default=str))  # which puts dates in quotes
-    return text
 
 
 def _read_yaml(path: Path) -> Any:

@@ -13,8 +13,7 @@ from dplib.data.io.files import find_files
 from dplib.params.loading import load_params
 from dplib.workspace.ledgers import named_ledger
 from dplib.workspace.paths import DATA, PARAMS
-from dplib.workspace.proposal import Ask, Draft, Payer, propose
-from dplib.workspace.proposal.writing import entry_lines, params_text
+from dplib.workspace.proposal import Ask, Draft, Payer, entry_lines, params_text, propose
 from dplib.workspace.stamp import read_stamp
 
 _PLACES = ("path", "test_path", "public_path", "group_path", "labels")

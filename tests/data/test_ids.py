@@ -5,9 +5,8 @@ import pytest
 from xlsxwriter import Workbook
 
 from dplib.data.ids import are_rounded, is_summary
-from dplib.data.kinds import reader_of
+from dplib.data.kinds import parse_dataset, reader_of
 from dplib.errors import InputError
-from dplib.params.loading import parse_dataset
 
 KINDS = {
     "series": {"time": "time", "values": "kwh"},

@@ -8,11 +8,10 @@ import pytest
 from ruamel.yaml import YAML
 
 from dplib.data.ids import are_totals, folded_ids
-from dplib.data.kinds import reader_of
+from dplib.data.kinds import parse_dataset, reader_of
 from dplib.data.series.ingest import read_with_zones
 from dplib.data.table.reader import wanted_inputs
 from dplib.errors import InputError
-from dplib.params.loading import parse_dataset
 from dplib.workloads.common.applying import own_columns, with_overrides
 from dplib.workspace.proposal import propose
 from tests.support.readers import digests_of, ingest, splits_of

@@ -8,8 +8,8 @@ import polars as pl
 import pytest
 
 from dplib.data.io import formats
+from dplib.data.kinds import parse_dataset
 from dplib.errors import InputError
-from dplib.params.loading import parse_dataset
 from tests.support.readers import ingest
 from tests.workspace.exports import bills, notes, write
 

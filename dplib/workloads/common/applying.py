@@ -46,7 +46,7 @@ _NOT_WRITTEN = (".xlsx", ".xls", ".ods", ".gz", ".zip", ".json")
 
 def parse_keys(settings: list[str] | None) -> dict[str, Any]:
     """Each KEY=VALUE, with the value as params.yaml would hold it."""
-    from dplib.params.loading import parse_value
+    from dplib.params.fields import parse_value
 
     pairs = [setting.partition("=")[::2] for setting in settings or ()]
     if not all(key.isidentifier() and value for key, value in pairs):

@@ -2,8 +2,8 @@
 
 import pytest
 
+from dplib.data.kinds import parse_dataset
 from dplib.errors import InputError
-from dplib.params.loading import parse_dataset
 from tests.pipeline.test_one_series import CASE, SERIES, charges, params_of
 from tests.support import stages
 from tests.support.readers import read_own_series

@@ -11,13 +11,12 @@ import polars as pl
 from dplib.data.ids import is_summary
 from dplib.data.io.column_profile import Column, times_of
 from dplib.data.io.peek import Peek
+from dplib.data.proposal.draft import Draft, Line
+from dplib.data.proposal.units import find_unit, warn_of_no_unit
 from dplib.data.quality import quality_warnings
 from dplib.data.series.clocks import day_columns
 from dplib.data.series.config import SeriesDataset, steps_per_period
-from dplib.errors import InputError
-from dplib.params.fields import format_duration, parse_duration
-from dplib.workspace.proposal.draft import Draft, Line
-from dplib.workspace.proposal.headers import (
+from dplib.data.series.propose.columns import (
     ABOUT,
     AMOUNT,
     ENDING,
@@ -27,8 +26,9 @@ from dplib.workspace.proposal.headers import (
     WIDE,
     trust_the_header,
 )
-from dplib.workspace.proposal.rhythm import CHOICES, frequency_for, series_votes
-from dplib.workspace.proposal.units import find_unit, warn_of_no_unit
+from dplib.data.series.propose.votes import CHOICES, frequency_for, series_votes
+from dplib.errors import InputError
+from dplib.params.fields import format_duration, parse_duration
 
 _HOUR, _DAY = timedelta(hours=1), timedelta(days=1)
 _MOST_CHANNELS, _SURELY_METERS = 12, 5
@@ -406,7 +406,7 @@ def _size(draft: Draft, figures: dict[str, Any], interval: timedelta | None) -> 
 
 def _vote(draft: Draft, figures: dict[str, Any]) -> int:
     """Put the units' votes in place of what was read from the first rows. Gives the population."""
-    from dplib.workspace.proposal.voting import ColumnVotes  # which loads torch
+    from dplib.data.proposal.votes import ColumnVotes
 
     _refuse_too_short(
         draft, figures["rows"] // figures["units"], parse_duration(draft.get("frequency"))

@@ -20,14 +20,14 @@ from dplib.data.images.formats import PICTURES, is_image, naming, read_batches
 from dplib.data.images.reader import READER
 from dplib.data.io.column_profile import Column
 from dplib.data.io.peek import peek
+from dplib.data.proposal.draft import Draft, Line
+from dplib.data.proposal.records import owners_of, poll_of_records, read_columns, set_classes
+from dplib.data.proposal.units import find_unit, warn_of_no_unit
 from dplib.errors import InputError
 from dplib.params.fields import fold, parse
-from dplib.workspace.proposal.draft import Draft, Line
-from dplib.workspace.proposal.records import owners_of, poll_of_records, read_columns, set_classes
-from dplib.workspace.proposal.units import find_unit, warn_of_no_unit
 
 if TYPE_CHECKING:
-    from dplib.workspace.proposal.voting import ColumnVotes
+    from dplib.data.proposal.votes import ColumnVotes
 
 _JUDGED_FILES = 50
 _TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".json", ".jsonl")

@@ -2,8 +2,8 @@
 
 from dplib.data.io.column_profile import Column
 from dplib.data.io.numbering import is_named_for_rows
+from dplib.data.proposal.draft import Draft
 from dplib.params.fields import fold
-from dplib.workspace.proposal.draft import Draft
 
 NOBODY = "none"
 

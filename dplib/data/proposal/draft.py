@@ -9,12 +9,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, TypeVar
 
-from dplib.data.kinds import reader_of
+from dplib.data.kinds import parse_dataset, reader_of
 from dplib.errors import InputError
 from dplib.params.datasets import BaseDataset
-from dplib.params.fields import fold
-from dplib.params.loading import parse_dataset, parse_value
-from dplib.workspace.proposal.paying import Payer, default_budget
+from dplib.params.fields import fold, parse_value
+from dplib.workspace.paying import Payer, default_budget
 
 Ask = Callable[[str, list[str]], str]  # from a question and its choices, to one of them
 Result = TypeVar("Result")

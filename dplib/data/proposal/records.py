@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
+from zlib import crc32
 
 import numpy as np
 import polars as pl
@@ -15,16 +17,16 @@ from dplib.data.io.files import find_files
 from dplib.data.io.formats import Dialect
 from dplib.data.io.peek import Peek
 from dplib.data.io.sheets import loose_text, read_sheets
+from dplib.data.proposal.draft import Draft, Line
+from dplib.data.proposal.units import find_unit, warn_of_no_unit
+from dplib.data.table.votes import rounded_outwards
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label
 from dplib.params.fields import fold
-from dplib.workspace.proposal.agreement import doubt_unless_shared, halves
-from dplib.workspace.proposal.draft import Draft, Line
-from dplib.workspace.proposal.tally import rounded_outwards
-from dplib.workspace.proposal.units import find_unit, warn_of_no_unit
 
 if TYPE_CHECKING:
-    from dplib.workspace.proposal.voting import ColumnVotes
+    from dplib.data.proposal.votes import ColumnVotes
+
 
 # A value that fewer units have would point at them.
 LEAST_UNITS = 10
@@ -106,8 +108,8 @@ def poll_of_records(
     draft: Draft, owners: list[str | None], label: Column | None, inputs: Sequence[Column] = ()
 ) -> "ColumnVotes":
     """The questions on a label and on a table's inputs. `owners` has each row's unit, if any."""
+    from dplib.data.proposal.votes import ColumnVotes, values_of
     from dplib.privacy.votes import one_row_each  # which loads torch
-    from dplib.workspace.proposal.voting import ColumnVotes, values_of
 
     rows = [row for row in one_row_each(owners) if owners[row]]
     poll = ColumnVotes(draft, len(rows))
@@ -306,3 +308,32 @@ def _round_range(numbers: pl.Series) -> list[Any] | None:
     if not len(values) or (low := values[cut]) == (high := values[-1 - cut]):
         return None
     return rounded_outwards(low, high, digits=1)
+
+
+def halves(columns: list[Column], owners: Sequence[str | None] | None) -> list[list[Column]]:
+    """The rows of each. Without `owners`, a record goes by its cells."""
+    if owners is None:
+        lasting = (each.cells for each in columns if not each.has_name_of_ids)
+        owners = ["".join(sorted(row)) for row in zip(*lasting, strict=True)]  # in any order
+    is_odd = pl.Series([bool(crc32((each or "").encode()) % 2) for each in owners])
+    return [
+        [Column(each.name, each.cells.filter(rows)) for each in columns]
+        for rows in (is_odd, ~is_odd)
+    ]
+
+
+def doubt_unless_shared(
+    draft: Draft,
+    keys: Sequence[str],
+    parts: list[list[Column]],
+    guess: Callable[[Draft, list[Column]], None],
+) -> None:
+    """Leave unconfirmed each of the `keys` that `guess` sets otherwise on some part."""
+    for part in parts:
+        trial = Draft(draft.path, draft.given, ask=None)
+        with suppress(InputError):  # an open question is no agreement
+            if len(part[0].cells):
+                guess(trial, part)
+        for key in keys:
+            if draft.get(key) not in (None, trial.get(key)):
+                draft.doubt(key)

@@ -11,13 +11,13 @@ from functools import cached_property
 
 from dplib.data.io.column_profile import Column
 from dplib.data.io.files import find_files, open_sources
+from dplib.data.proposal.draft import Draft
+from dplib.data.table import votes as tally
+from dplib.data.table.votes import FINE, count_columns
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label, label_index
 from dplib.privacy.votes import Histograms
-from dplib.workspace.proposal import tally
-from dplib.workspace.proposal.ballots import FINE, count_columns
-from dplib.workspace.proposal.draft import Draft
-from dplib.workspace.proposal.paying import (
+from dplib.workspace.paying import (
     POPULATION,
     Answers,
     Vote,

@@ -6,7 +6,7 @@ import polars as pl
 
 from dplib.data.ids import are_only_totals
 from dplib.data.io.column_profile import Column
-from dplib.workspace.proposal.draft import Draft
+from dplib.data.proposal.draft import Draft
 
 WIDE = "column-per-unit"
 HOUR_NAME = re.compile(r"hour( ending| beginning)?|hr|he|stunde|heure|hora|time")

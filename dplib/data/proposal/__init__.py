@@ -1,0 +1,1 @@
+"""What every kind uses to propose its keys for `dplib init`: the draft, questions and votes."""
