@@ -165,7 +165,7 @@ _WORDS_FOR_NONE = "|".join(map(re.escape, ["", "<na>", "(null)", *MISSING]))
 _NO_ID = rf"(?:{_WORDS_FOR_NONE}|[+-]?inf(?:inity)?|#[a-z/0]+[!?])"  # the last, as in #REF!
 _HINT_OF_NOBODY = rf"{HINT_OF_A_TOTAL}|^\W*{_NO_ID}\W*$"
 _NO_UNIT = "A sum over units is no unit, and would reveal them. Remove such rows, or set"
-_ONLY_A_TOTAL = f"the unit's id is a word for a total or an average. {_NO_UNIT} `total_ids: skip`."
+_IS_A_TOTAL = f"the unit's id is a word for a total or an average. {_NO_UNIT} `total_ids: skip`."
 _LIKE_A_TOTAL = (
     f"the unit's id has a word for a total or an average. {_NO_UNIT} `total_ids: skip`. If such "
     "ids are people's own, set `total_ids: keep`."
@@ -211,7 +211,7 @@ class Roster:
             refuse(
                 are_totals(bare) & ~are_only_totals(bare), _LIKE_A_TOTAL, total_ids=["skip", "keep"]
             )
-            refuse(are_only_totals(bare), _ONLY_A_TOTAL, total_ids=["skip"])
+            refuse(are_only_totals(bare), _IS_A_TOTAL, total_ids=["skip"])
         if not self._rules.missing_ids:
             refuse(_say_missing(ids), _MISSING, missing_ids=["skip", "keep"])
 
