@@ -138,9 +138,9 @@ FAULTS = {
         "privacy/votes.py", "count >= least", "True", "raw_file"
     ),
     "ranges kept as they were read": Fault(
-        "data/proposal/votes.py",
+        "data/table/votes.py",
         'draft.paid_fact("numbers", ranges,',
-        'draft.paid_fact("numbers", {n: [0, self._columns[f"column {n}"].numbers(None).max()] '
+        'draft.paid_fact("numbers", {n: [0, columns[f"column {n}"].numbers(None).max()] '
         "for n in ranges},",
         "raw_file",
     ),

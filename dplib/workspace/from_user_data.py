@@ -7,25 +7,22 @@ from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
-from dplib.data.images import idx
-from dplib.data.images.entries import locate
-from dplib.data.io.files import find_files
+from dplib.data.proposal.draft import Ask, Draft
 from dplib.params.loading import load_params
 from dplib.workspace.ledgers import named_ledger
 from dplib.workspace.paths import DATA, PARAMS
-from dplib.workspace.proposal import Ask, Draft, Payer, entry_lines, params_text, propose
+from dplib.workspace.paying import LedgerPayer
+from dplib.workspace.proposal import entry_lines, params_text, propose
 from dplib.workspace.stamp import read_stamp
-
-_PLACES = ("path", "test_path", "public_path", "group_path", "labels")
 
 
 def add_own_data(
     folder: Path, *, path: str, given: dict[str, Any], ask: Ask | None, confirmed: bool
 ) -> str:
-    """Returns what the user must know. It quotes no cell of the data."""
+    """Copy the files and write params.yaml. Returns a note for the user, which quotes no cell."""
     folder.mkdir(parents=True, exist_ok=True)
     with chdir(folder):  # from where DPLIB_LEDGER may be relative
-        payer = None if confirmed else Payer(named_ledger(), read_stamp().scope)
+        payer = None if confirmed else LedgerPayer(named_ledger(), read_stamp().scope)
     draft = propose(path, given, ask, payer)
     if ask and draft.facts and not confirmed:
         lines = draft.dataset | draft.experiment
@@ -35,21 +32,14 @@ def add_own_data(
             "May anyone know them? With later, you can correct and confirm them in params.yaml."
         )
         confirmed = ask(question, ["later", "yes"]) == "yes"
-    sources = {key: _files(draft, key) for key in _PLACES if draft.get(key)}
+    keys = filter(draft.get, draft.proposer.path_keys)
+    sources = {key: draft.proposer.files(key, str(draft.get(key))) for key in keys}
     for key, (files, inner) in sources.items():
         place = _copy(files, str(draft.get(key)), folder, "" if key == "path" else key)
         draft.dataset[key] = draft.dataset[key]._replace(value=(place / inner).as_posix())
     (folder / PARAMS).write_text(params_text(draft, confirmed), encoding="utf-8")
     load_params(folder / PARAMS)
     return _note(draft, folder / PARAMS, confirmed)
-
-
-def _files(draft: Draft, key: str) -> tuple[list[Path], str]:
-    """Those that a key names, and the rest of a path that goes on inside an archive."""
-    if draft.get("kind") != "images" or key in ("labels", "group_path"):
-        return find_files(str(draft.get(key)), f"`{key}`"), ""
-    files, inner = locate(str(draft.get(key)), f"`{key}`")
-    return idx.with_labels([file for file in files if file.suffix != ".dvc"]), inner or ""
 
 
 def _copy(files: list[Path], given: str, folder: Path, within: str) -> Path:

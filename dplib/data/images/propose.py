@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import numpy as np
 import polars as pl
@@ -20,29 +20,48 @@ from dplib.data.images.formats import PICTURES, is_image, naming, read_batches
 from dplib.data.images.reader import READER
 from dplib.data.io.column_profile import Column
 from dplib.data.io.peek import peek
-from dplib.data.proposal.draft import Draft, Line
-from dplib.data.proposal.records import owners_of, poll_of_records, read_columns, set_classes
+from dplib.data.proposal.draft import Draft, Proposer
+from dplib.data.proposal.records import (
+    owners_of,
+    read_columns,
+    record_votes,
+    set_classes,
+)
 from dplib.data.proposal.units import find_unit, warn_of_no_unit
+from dplib.data.proposal.votes import SchemaVotes
 from dplib.errors import InputError
 from dplib.params.fields import fold, parse
 
-if TYPE_CHECKING:
-    from dplib.data.proposal.votes import ColumnVotes
-
 _JUDGED_FILES = 50
 _TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".json", ".jsonl")
-_LARGEST_SCATTERED = 64 * 64  # pixels; the features are five times as many
 
 
-def holds_images(path: str) -> bool:
-    """Whether at least half of the first files do. A logo beside a table does not count."""
-    entries = islice(walk(*locate(path, "--data"), cite=lambda _: path), _JUDGED_FILES)
-    kinds = [is_image(each.plain) for each in entries if not idx.LABELS.fullmatch(each.plain.name)]
-    return 2 * sum(kinds) > len(kinds) or (any(kinds) and Path(path).suffix == ".npz")
+class ImageProposer(Proposer):
+    dataset_name = "images"
+    path_keys = (*Proposer.path_keys, "labels")
+
+    def claim_files(self, path: str) -> str | None:
+        """Over half of the first files must be images, so a logo beside a table is no claim."""
+        entries = islice(walk(*locate(path, "--data"), cite=lambda _: path), _JUDGED_FILES)
+        found = [is_image(x.plain) for x in entries if not idx.LABELS.fullmatch(x.plain.name)]
+        if 2 * sum(found) > len(found) or (any(found) and Path(path).suffix == ".npz"):
+            return "the files are images; any train and test folders are pooled"
+        return None
+
+    def propose(self, draft: Draft) -> None:
+        _propose(draft)
+
+    def files(self, key: str, path: str) -> tuple[list[Path], str]:
+        if key in ("labels", "group_path"):
+            return super().files(key, path)
+        files, inner = locate(path, f"`{key}`")
+        return idx.with_labels([file for file in files if file.suffix != ".dvc"]), inner or ""
 
 
-def propose_images(draft: Draft) -> None:
-    draft.guess("kind", "images", "the files are images; any train and test folders are pooled")
+PROPOSER = ImageProposer()
+
+
+def _propose(draft: Draft) -> None:
     files, inner = locate(draft.path, "--data")
     for entry in walk(files, inner, cite=lambda _: draft.path):
         if is_image(entry.plain):
@@ -53,25 +72,20 @@ def propose_images(draft: Draft) -> None:
         raise InputError(f"{draft.path}: holds no PNG, JPEG, IDX, CIFAR or .npz images.")
     if tables := [str(file) for file in files if _is_table_of_labels(file)]:
         draft.guess("labels", tables[0], "this table has the columns file and label")
-    count, unit, label = _from_table(draft) if draft.get("labels") else _from_files(draft)
+    unit, label = _from_table(draft) if draft.get("labels") else _from_files(draft)
     if not draft.get("unit"):
         remedy = "give a table of file, label and person in `labels`, and its column in `unit`"
         warn_of_no_unit(draft, "image", remedy)
     who = "units" if draft.get("unit") else "images"
-    if draft.payer:
-        poll = poll_of_records(draft, owners_of(draft, unit, len(label.cells)), label)
-        _vote_on_colours(draft, poll, is_picture=entry.plain.suffix.lower() in PICTURES)
-        poll.settle(who)
-    else:
-        draft.size(count, who)
-    draft.experiment["workload"] = Line("classification", "")
-    height, width, *_ = draft.get("shape")
-    if height * width <= _LARGEST_SCATTERED:
-        draft.experiment["model"] = Line({"name": "scattering"}, "few weights, and no outside data")
-    else:
-        model = {"name": "pretrained", "backbone": "microsoft/resnet-18"}
-        draft.experiment["model"] = Line(model, "frozen, and downloaded at first use")
-    draft.experiment["evaluation"] = Line({"robustness": {"records": 0}}, "attacks are slow")
+    if not draft.payer:
+        draft.size(draft.trial()["units"] if draft.get("labels") else len(label.cells), who)
+        return
+    if draft.get("labels"):
+        draft.identity()  # which settles the keys that say how ids are read
+    votes, _ = record_votes(draft, owners_of(draft, unit, len(label.cells)), label)
+    _vote_on_colours(draft, votes, is_picture=entry.plain.suffix.lower() in PICTURES)
+    votes.settle_classes()
+    votes.settle_population(who)
 
 
 def _is_table_of_labels(file: Path) -> bool:
@@ -81,7 +95,7 @@ def _is_table_of_labels(file: Path) -> bool:
     return False
 
 
-def _vote_on_colours(draft: Draft, poll: "ColumnVotes", is_picture: bool) -> None:
+def _vote_on_colours(draft: Draft, votes: SchemaVotes, is_picture: bool) -> None:
     """All images have one height and width, or are refused. But pictures may differ in colour."""
     from dplib.privacy.votes import one_row_each
 
@@ -96,16 +110,16 @@ def _vote_on_colours(draft: Draft, poll: "ColumnVotes", is_picture: bool) -> Non
             (channels[row] == channels[row, 0]).all()
             for row in one_row_each(images["unit"].to_list())
         ]
-        poll.ask_choice(
+        votes.ask_choice(
             "colours", ["colour", "grey"], ["grey" if g else "colour" for g in are_grey]
         )
         # Colour loses nothing of a grey picture, so a vote that misses needs no confirming.
-        shape = [*shape[:2], *([3] if poll.answers["colours"] == "colour" else [])]
+        shape = [*shape[:2], *([3] if votes.answers["colours"] == "colour" else [])]
     draft.paid_fact("shape", shape, "height, width and any colours")
 
 
-def _from_table(draft: Draft) -> tuple[int, Column | None, Column]:
-    """The number of units, and the table's columns of units and of labels."""
+def _from_table(draft: Draft) -> tuple[Column | None, Column]:
+    """The table's columns of units and of labels."""
     path = draft.get("labels")
     columns = draft.reading(lambda: read_columns(path, peek(path, draft.get("encoding")), draft))
     others = [each for each in columns if fold(each.name) not in ("file", "label")]
@@ -113,11 +127,11 @@ def _from_table(draft: Draft) -> tuple[int, Column | None, Column]:
     cells = next((each.cells for each in columns if fold(each.name) == "label"), None)
     if cells is None:
         raise InputError(f"{path}: has no column `label`. Add it, or correct `labels`.")
-    set_classes(draft, cells, unit.cells if unit else None)
-    return int(draft.trial()["units"]), unit, Column("label", cells)
+    set_classes(draft, cells, unit)
+    return unit, Column("label", cells)
 
 
-def _from_files(draft: Draft) -> tuple[int, None, Column]:
+def _from_files(draft: Draft) -> tuple[None, Column]:
     format = parse(ImageFormat, {"shape": draft.get("shape"), "classes": [0, 1]}, draft.path)
     batches = read_batches(draft.path, "--data", format, Counter())
     labels = [batch.labels.astype(str) for batch in batches if batch.labels is not None]
@@ -127,7 +141,7 @@ def _from_files(draft: Draft) -> tuple[int, None, Column]:
             "folder of its own, or name a table with the columns file and label: --set labels=FILE"
         )
     set_classes(draft, cells := pl.Series(np.concatenate(labels).ravel()))
-    return len(cells), None, Column("label", cells)
+    return None, Column("label", cells)
 
 
 def _shape(entry: Entry) -> list[int]:

@@ -2,25 +2,33 @@
 
 import math
 import shlex
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
 from contextlib import redirect_stderr
+from functools import cached_property
 from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
-from dplib.data.kinds import parse_dataset, reader_of
+from dplib.data.io.column_profile import Column
+from dplib.data.io.files import find_files
+from dplib.data.io.peek import Peek, peek
+from dplib.data.kinds import parse_dataset, proposers, reader_of
 from dplib.errors import InputError
 from dplib.params.datasets import BaseDataset
 from dplib.params.fields import fold, parse_value
-from dplib.workspace.paying import Payer, default_budget
+
+if TYPE_CHECKING:
+    from dplib.data.proposal.votes import Answers, Count
+
 
 Ask = Callable[[str, list[str]], str]  # from a question and its choices, to one of them
 Result = TypeVar("Result")
 
 OWN_FLAGS = ("unit", "label", "target")
-_NAMES = {"series": "readings", "text": "texts", "table": "records", "images": "images"}
 _FEW_UNITS, _SEEDS = 60, 20
+_KEYS_OF_THE_BUDGET = {"population", "budget", "paid_schema"}
 
 
 class Line(NamedTuple):
@@ -28,8 +36,55 @@ class Line(NamedTuple):
     reason: str
 
 
+class Claim(NamedTuple):
+    """A kind's claim that a table is of that kind. The strongest claim wins."""
+
+    strength: int  # from -1, for a kind that only the user may choose, to 3
+    reason: str
+    is_question: bool = False  # then `reason` is put to the user, who chooses the kind
+
+
+class Proposer(ABC):
+    """Recognizes the files of one kind of data set, and proposes their keys."""
+
+    dataset_name: ClassVar[str]  # in params.yaml; a file's own name may hold an id
+    path_keys: ClassVar[tuple[str, ...]] = ("path", "test_path", "public_path", "group_path")
+
+    def claim_files(self, path: str) -> str | None:
+        """The reason why these files are of this kind, if they are and hold no table."""
+        return None
+
+    def claim_columns(self, draft: "Draft", columns: list[Column]) -> Claim | None:
+        """Whether a table with these columns is of this kind."""
+        return None
+
+    @abstractmethod
+    def propose(self, draft: "Draft") -> None:
+        """Fill in the data set's keys, and check that the reader accepts them."""
+
+    def files(self, key: str, path: str) -> tuple[list[Path], str]:
+        """The files that one of `path_keys` names, and the rest of a path within an archive."""
+        return find_files(path, f"`{key}`"), ""
+
+
+class Payer(Protocol):
+    """Charges votes to the data's budget, and keeps their answers."""
+
+    def buy(
+        self, draft: "Draft", units: int, questions: Collection[str], count: "Count"
+    ) -> "tuple[Answers, str | None]":
+        """Return the answers and the id of their charge, if there is one."""
+
+
 class Draft:
-    """Keys that the user gave always win over guesses."""
+    """A data set and its experiment while they are proposed. Given keys always win over guesses.
+
+    Attributes:
+        facts: The keys that were read exactly from the data, and that a release will show.
+        paid: The keys that noised votes found.
+        details: What the kind found beyond its keys, for the workload's proposal.
+        payer: None where facts are read exactly.
+    """
 
     def __init__(
         self, path: str, given: dict[str, Any], ask: Ask | None, payer: Payer | None = None
@@ -38,16 +93,45 @@ class Draft:
         self.dataset = {"path": Line(path, "a copy of your data")}
         self.dataset |= {key: Line(value, "as you said") for key, value in given.items()}
         self.experiment: dict[str, Line] = {}
-        self.facts: list[str] = []  # the keys that were read from the data, and reach a release
-        self.paid: list[str] = []  # those that noised votes found
-        self.unused: set[str] = set()  # the columns of a table that are no input
+        self.facts: list[str] = []
+        self.paid: list[str] = []
+        self.details: Any = None
         self.warnings: list[str] = []
-        self.payer = None if given.get("public") else payer  # None where facts are read exactly
+        self.payer = None if given.get("public") else payer
+        self._ingested: tuple[dict[str, Any], list[str]] | None = None
 
     @property
-    def name(self) -> str:
-        """One of the kind's, since that of a file may hold an id."""
-        return _NAMES[self.get("kind")]
+    def proposer(self) -> Proposer:
+        return proposers()[self.get("kind")]
+
+    @cached_property
+    def first_rows(self) -> Peek:
+        """The start of the table. `first_row` answers a question, and is no key of a data set."""
+
+        def look(has_header: bool | None) -> Peek:
+            return self.reading(lambda: peek(self.path, self.get("encoding"), has_header))
+
+        if "first_row" not in self.given and not (first := look(None)).is_doubtful:
+            return first
+        question = (
+            "Does the table's first row hold the columns' names, or a record? It looks like "
+            "either, and a release shows the names."
+        )
+        answer = self.choose("first_row", question, ["names", "record"])
+        del self.dataset["first_row"]
+        return look(answer == "names")
+
+    def guess_kind(self, columns: list[Column]) -> None:
+        """Set `kind` for a table with these columns, unless the user has given it."""
+        if "kind" in self.given:
+            return
+        found = {kind: each.claim_columns(self, columns) for kind, each in proposers().items()}
+        claims = {kind: claim for kind, claim in found.items() if claim}
+        kind = max(claims, key=lambda kind: claims[kind].strength)
+        if claims[kind].is_question:
+            self.choose("kind", claims[kind].reason, [*dict.fromkeys([kind, *reversed(claims)])])
+        else:
+            self.guess("kind", kind, claims[kind].reason)
 
     def get(self, key: str) -> Any:
         return self.dataset[key].value if key in self.dataset else None
@@ -58,18 +142,18 @@ class Draft:
         return self.get(key)
 
     def fact(self, key: str, value: Any, reason: str) -> Any:
-        """A guess that says something of the people in the data, and that a release will show."""
+        """Set a guess that describes the people in the data, and that a release will show."""
         if key not in self.given and key not in self.facts:
             self.facts.append(key)
         return self.guess(key, value, reason)
 
     def doubt(self, key: str) -> None:
-        """Make a fact of a guess that one unit's cells may have decided."""
+        """Leave a guess unconfirmed, because one unit's cells may have decided it."""
         self.paid = [each for each in self.paid if each != key]
         self.fact(key, *self.dataset[key])
 
     def paid_fact(self, key: str, value: Any, reason: str) -> None:
-        """What a vote found, if anything, in place of what was read exactly."""
+        """Replace an exact value with a vote's. If the vote found none, remove the key."""
         if key in self.given:
             return
         self.facts = [each for each in self.facts if each != key]
@@ -77,10 +161,6 @@ class Draft:
         if value:
             self.paid.append(key)
             self.dataset[key] = Line(value, reason)
-
-    def experiment_fact(self, key: str, value: Any, reason: str) -> None:
-        self.experiment[key] = Line(value, reason)
-        self.facts.append(key)
 
     def choose(self, key: str, question: str, choices: Sequence[str]) -> str:
         """The user's choice: as given, or as answered now. With nobody to ask, stop."""
@@ -96,7 +176,7 @@ class Draft:
         return self.choose(key, question, choices)
 
     def reading(self, read: Callable[[], Result]) -> Result:
-        """Read, and settle each error that names the key which would mend it."""
+        """Call `read` until it succeeds, setting or asking for the remedy of each error."""
         while True:
             try:
                 return read()
@@ -128,8 +208,26 @@ class Draft:
         reader = reader_of(self.settings())
         return self.reading(lambda: reader.inspect(self.settings(), None))
 
-    def size(self, units: int, who: str, voted: int | None = None) -> int:
-        """Set the population and what follows from it, and return it."""
+    def identity(self) -> list[str]:
+        """Ingest the data, and return its identity. It is read again only once a key changes."""
+        if not self._ingested or self._ingested[0] != self._reading_keys():
+            reader = reader_of(self.settings())
+            with TemporaryDirectory(prefix="dplib-") as scratch:
+                file = Path(scratch, "records.parquet")
+                found = self.reading(lambda: reader.ingest(self.settings(), file))
+            self._ingested = self._reading_keys(), found.identity
+        return self._ingested[1]
+
+    def check(self) -> None:
+        """Read all the data with the final keys, unless `identity` has just done so."""
+        if not self._ingested or self._ingested[0] != self._reading_keys():
+            self.trial()
+
+    def _reading_keys(self) -> dict[str, Any]:
+        return {key: self.get(key) for key in self.dataset.keys() - _KEYS_OF_THE_BUDGET}
+
+    def size(self, units: int, who: str, voted: int | None = None) -> None:
+        """Set the population, and the budget and the privacy settings that follow from it."""
         rounded = max(round(units, -int(math.log10(max(units, 1)))), 10)
         self.fact("population", rounded, f"the number of {who}, to one digit")
         if voted:
@@ -143,7 +241,6 @@ class Draft:
         self.experiment["privacy"] = Line(privacy, "for each training; delta follows `population`")
         if units < _FEW_UNITS and not self.dataset.keys() & {"split", "test_path"}:
             self._hold_some_out()
-        return population
 
     def _hold_some_out(self) -> None:
         """With few units, the default seed may leave the training or the test split empty."""
@@ -160,3 +257,8 @@ class Draft:
                         raise
         if seed:
             self.fact("split", {"seed": seed}, "the first seed that leaves units on each side")
+
+
+def default_budget(population: int) -> dict[str, float]:
+    """What `init` proposes. A run gets a tenth of its delta."""
+    return {"epsilon": 10, "delta": float(f"1e-{max(5, math.ceil(math.log10(population)) + 1)}")}

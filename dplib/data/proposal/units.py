@@ -1,4 +1,4 @@
-"""Find the column of who is protected. Where one may exist, a record is never assumed."""
+"""Find the column of who is protected. If there may be one, the user is asked."""
 
 from dplib.data.io.column_profile import Column
 from dplib.data.io.numbering import is_named_for_rows
@@ -9,7 +9,7 @@ NOBODY = "none"
 
 
 def find_unit(draft: Draft, columns: list[Column], suspects: list[Column]) -> Column | None:
-    """`suspects` are the columns that could be ids, whatever their names."""
+    """Set `unit`, and return its column. `suspects` could be ids, whatever their names."""
     people = [each for each in columns if each.may_name_a_person]
     named = [each for each in columns if each.is_named_as_id]
     names = [*dict.fromkeys(each.name for each in (*people, *named, *suspects))]
@@ -47,8 +47,6 @@ def find_unit(draft: Draft, columns: list[Column], suspects: list[Column]) -> Co
     found = next((each for each in columns if each.name == name), None)
     if found is None:
         draft.dataset.pop("unit", None)
-        if draft.get("kind") == "table":
-            _find_counters(draft, columns)
     return found
 
 
@@ -56,15 +54,6 @@ def _rank_by_name(column: Column) -> tuple[bool, ...]:
     is_for_people = column.has_name_of_people and column.words != "unit"  # which may be kWh
     is_for_ids = column.has_name_of_ids and not is_named_for_rows(column.name)
     return is_for_people, is_for_ids, column.has_name_of_people
-
-
-def _find_counters(draft: Draft, columns: list[Column]) -> None:
-    by_name = [each.name for each in columns if each.words == "id"]  # which is not the unit
-    counters = [c.name for c in columns if c.counts_rows and not is_named_for_rows(c.name)]
-    if names := [*dict.fromkeys(by_name + counters)]:
-        draft.guess("row_numbers", names, "these count the rows, and so decide no split")
-    if draft.payer and names != by_name:
-        draft.doubt("row_numbers")
 
 
 def warn_of_no_unit(draft: Draft, record: str, remedy: str = "name their column in `unit`") -> None:

@@ -4,28 +4,30 @@ Nothing exact is kept where a vote was held. Exact figures only decide whether `
 leaves a key `unconfirmed`, and in neither case is there a release.
 """
 
+import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from dplib.data.io.column_profile import Column
+from dplib.data.io.column_profile import MOST_CATEGORIES
 from dplib.data.io.files import find_files, open_sources
-from dplib.data.proposal.draft import Draft
-from dplib.data.table import votes as tally
-from dplib.data.table.votes import FINE, count_columns
+from dplib.data.proposal.draft import Draft, default_budget
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label, label_index
-from dplib.privacy.votes import Histograms
-from dplib.workspace.paying import (
-    POPULATION,
-    Answers,
-    Vote,
-    default_budget,
-    least_noise,
-    threshold_delta,
-)
+from dplib.privacy.statement import SCHEMA, Gaussian, Laplace
 
+if TYPE_CHECKING:
+    from dplib.privacy.votes import Histograms
+
+
+Answers = dict[str, Any]  # by question
+Count = Callable[["Vote"], Answers]  # holds the votes, and gives their answers
+POPULATION = "population"
+_MU = 0.24  # of all histograms together, which is a seventh of the squared mu of epsilon 3
+FINE = 1 / 1200  # of the population: the least noise that is worth paying for
 # Shares of the schema's squared mu, and the finest noise that is worth paying for.
 _CLASSES, _CHOICES, _COARSE = 0.3, 0.7, 1 / 60
 _DECISIVE = 3.5  # deviations
@@ -33,24 +35,59 @@ _LEAST_COVERED = 0.8  # of the units, by the classes that were found
 _UTF8 = re.compile("[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}")
 
 
-class ColumnVotes:
+@dataclass
+class Vote:
+    """The histograms of one schema. Their noise follows from the population alone."""
+
+    population: int
+    delta: float
+    entries: list[Gaussian | Laplace] = field(default_factory=list)
+
+    def histograms(
+        self, about: str, questions: int, share: float, resolution: float, is_open: bool = False
+    ) -> "Histograms":
+        """Charge for a count that takes at most a `share` of the schema's squared mu.
+
+        It takes less where its noise would be under the `resolution`, a share of the population.
+        If it `is_open`, units may vote for answers that are not listed.
+        """
+        from dplib.privacy.votes import Histograms
+
+        enough = resolution * self.population / math.sqrt(questions)
+        noise = float(f"{max(least_noise(share), enough):.3g}")
+        delta = threshold_delta(self.delta) if is_open else 0.0
+        counted = Histograms(f"{SCHEMA}{about}", noise, questions, delta)
+        self.entries.append(counted.entry)
+        return counted
+
+
+def least_noise(share: float) -> float:
+    """The noise multiplier of a count that takes all of its share."""
+    return 1 / (_MU * math.sqrt(share))
+
+
+def threshold_delta(budget_delta: float) -> float:
+    """Of one open count. Two take a tenth of a run's delta."""
+    return float(f"{budget_delta / 200:.3g}")
+
+
+class SchemaVotes:
     """The questions to a data set's units. Those that the user has answered are not asked."""
 
     def __init__(self, draft: Draft, units: int) -> None:
         self.draft, self.units = draft, units
         self._label: tuple[str, list[str | None]] | None = None
-        self._columns: dict[str, Column] = {}
-        self._rows: list[int] = []
+        self._others: list[tuple[Collection[str], Count]] = []
         self._choices: dict[str, tuple[Sequence[str], list[str | None]]] = {}
 
     def ask_classes(self, label: str, votes: list[str | None]) -> None:
-        """`votes` has one label of each unit."""
+        """Ask for the classes. `votes` has one label of each unit."""
         if "classes" not in self.draft.given:
             self._label = f"classes of {label}", votes
 
-    def ask_columns(self, columns: Sequence[Column], rows: list[int]) -> None:
-        """`rows` has one of each unit."""
-        self._columns, self._rows = {f"column {each.name}": each for each in columns}, rows
+    def ask(self, questions: Collection[str], count: Count) -> None:
+        """Ask further questions, whose votes `count` holds."""
+        self._others.append((questions, count))
 
     def ask_choice(self, key: str, choices: Sequence[str], votes: list[str | None]) -> None:
         """The first of the `choices` stands unless enough units vote for another."""
@@ -58,9 +95,9 @@ class ColumnVotes:
             self._choices[key] = choices, votes
 
     def choice(self, key: str, share: float = 0.5) -> tuple[str, bool]:
-        """The answer, and whether it is the vote's.
+        """The answer, and whether it comes from the vote.
 
-        It is not if the vote has missed one that over a `share` of the units gave.
+        If the vote has missed an answer that over a `share` of the units gave, that one is taken.
         """
         choices, votes = self._choices[key]
         counts, voted = Counter(votes), self.answers[key]
@@ -71,42 +108,33 @@ class ColumnVotes:
 
     @cached_property
     def answers(self) -> Answers:
-        """Paid for now, or by an earlier `init` on the same file."""
+        """The answers, which are paid for now unless an earlier `init` paid for them."""
         draft = self.draft
         assert draft.payer
         self._stop_if_hopeless()
-        questions = [*self._columns, *self._choices, *(self._label[:1] if self._label else ())]
-        answers, charge = draft.payer.buy(
-            draft.name, draft.settings(), draft.given, self.units, questions, self._count
-        )
+        questions = [*self._choices, *(self._label[:1] if self._label else ())]
+        questions += [each for others, _ in self._others for each in others]
+        answers, charge = draft.payer.buy(draft, self.units, questions, self._count)
         if charge:
             draft.guess("paid_schema", charge, "the charge for the votes; releases count it")
         return answers
 
-    def settle(self, who: str) -> int:
-        """Write the population, the classes and the columns, and return the first."""
-        if self._label:
-            self._settle_classes(*self._label)
-        if self._columns:
-            self._settle_columns()
-        if self.draft.get("kind") in ("text", "table"):  # whether or not any is
-            self.draft.paid_fact("empty", None, "")
-            self.draft.guess(
-                "empty", "skip", "records with an empty cell are left out, and counted"
-            )
-        # A release has it only if a name needs it. But one unit must not garble the others' UTF-8.
+    def settle_population(self, who: str) -> None:
+        """Write the population, once all other answers are written."""
+        # A release has `encoding` only if a name needs it. But one unit must not be able to garble
+        # the others' UTF-8.
         if "encoding" in self.draft.facts and not _holds_utf8(self.draft.path):
             self.draft.facts.remove("encoding")
-        return self.draft.size(self.units, who, self.answers.get(POPULATION))
+        self.draft.size(self.units, who, self.answers.get(POPULATION))
 
     def _count(self, vote: Vote) -> Answers:
         answers: Answers = {}
         if self._label:
             counter = vote.histograms("classes", 1, _CLASSES, FINE, is_open=True)
             [(question, counts)] = counter.count(dict([self._label])).items()
-            answers[question] = tally.common_values(counts)
-        if self._columns:
-            answers |= count_columns(vote, self._columns, self._rows, self.draft.get("decimal"))
+            answers[question] = common_values(counts)
+        for _, count in self._others:
+            answers |= count(vote)
         if self._choices:
             answers |= self._count_choices(vote)
         return answers
@@ -125,15 +153,21 @@ class ColumnVotes:
         return answers
 
     def _stop_if_hopeless(self) -> None:
-        """Before any noise is drawn, and so for nothing."""
+        """Refuse before any noise is drawn, so that the refusal costs nothing."""
         if self._label:
+            from dplib.privacy.votes import Histograms  # which loads torch
+
             delta = threshold_delta(default_budget(self.units)["delta"])
             least = Histograms("", least_noise(_CLASSES), 1, delta).threshold
             counts = Counter(fold_label(vote) for vote in self._label[1] if vote)
             if _lack_classes([n for n in counts.values() if n >= least], counts.total()):
                 raise _too_few_for_classes(f"A class needs about {least:.0f} units. Nothing was")
 
-    def _settle_classes(self, question: str, votes: list[str | None]) -> None:
+    def settle_classes(self) -> None:
+        """Write the classes that the vote found, if it was asked for them."""
+        if not self._label:
+            return
+        question, votes = self._label
         classes, draft = self.answers[question], self.draft
         index = label_index(tuple(classes))
         counts = Counter(index.get(fold_label(vote)) for vote in votes if vote)
@@ -148,43 +182,15 @@ class ColumnVotes:
                 "the list of labels is public, give all of it in `classes`."
             )
 
-    def _settle_columns(self) -> None:
-        draft = self.draft
-        found = {each.name: self.answers[q] or {} for q, each in self._columns.items()}
-        ranges = {name: each["range"] for name, each in found.items() if "range" in each}
-        values = {
-            name: each["values"] for name, each in found.items() if each.get("values", [])[1:]
-        }
-        exact = {*(draft.get("numbers") or ()), *(draft.get("categories") or ())}
-        if 2 * len(exact & {*ranges, *values}) < len(exact):
-            draft.warnings.append(
-                "There are too few units for a vote to find the ranges and categories of so many "
-                "columns, so those were read from the data as they are."
-            )
-            return
-        # The reader would refuse these, for what too few units have to show in a vote.
-        numeric = (each for each in self._columns.values() if each.name in ranges)
-        unfit = {each.name for each in numeric if _is_unfit(each, draft.get("decimal"))}
-        ranges = {name: ends for name, ends in ranges.items() if name not in unfit}
-        draft.paid_fact("numbers", ranges, "ranges that hold most values; others move to an end")
-        draft.paid_fact("categories", values, "the values that many units have")
-        if unfit:
-            draft.guess("numbers", ranges, "by vote, less columns with codes or row numbers")
-            draft.doubt("numbers")
-        draft.guess("undeclared", "missing", "rarer values count as empty cells")
-        draft.unused = (draft.unused | exact) - {*ranges, *values}
 
-
-def values_of(column: Column) -> list[str | None]:
-    """Each cell as a vote."""
-    return [
-        cell if filled else None
-        for cell, filled in zip(column.cells, column.is_filled, strict=True)
-    ]
-
-
-def _is_unfit(column: Column, decimal: str | None) -> bool:
-    return column.counts_rows or bool((column.is_filled & column.numbers(decimal).is_null()).any())
+def common_values(counts: Mapping[str, float]) -> list[str]:
+    """The values that were voted for, each in its commonest spelling, in alphabetical order."""
+    spelt: dict[str, str] = {}
+    for value in sorted(counts, key=lambda value: -counts[value]):
+        spelt.setdefault(fold_label(value), value)
+    # "yes." is read as "yes".
+    kept = [way for way in spelt if not (way.endswith(".") and way[:-1] in spelt)]
+    return [spelt[way] for way in sorted(kept[:MOST_CATEGORIES])]
 
 
 def _holds_utf8(path: str) -> bool:

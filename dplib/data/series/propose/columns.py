@@ -1,51 +1,224 @@
-"""What the names of a file of readings say, whatever its cells."""
+"""Tell the columns of a file of readings apart: ids, meters, channels, and what they hold."""
 
 import re
+from collections import Counter
 
 import polars as pl
 
-from dplib.data.ids import are_only_totals
+from dplib.data.ids import are_only_totals, is_summary
 from dplib.data.io.column_profile import Column
 from dplib.data.proposal.draft import Draft
+from dplib.data.series.propose.times import (
+    CLOCK,
+    ENDING,
+    columns_named,
+    time_columns_by_name,
+    timed_rows,
+)
 
 WIDE = "column-per-unit"
-HOUR_NAME = re.compile(r"hour( ending| beginning)?|hr|he|stunde|heure|hora|time")
-_CLOCK_NAME = re.compile(
-    rf"{HOUR_NAME.pattern}|(start|end|local|read|reading|interval) time|(uhr)?zeit|tijd"
-)
-AMOUNT = re.compile(r"\b[kmg]? ?wh\b|energ|consum|consom|usage|verbr(au|ui)[ck]|volume|\bm[3³]\b")
-LEVEL = re.compile(r"\b[km]? ?w\b|power|leistung|demand|temp|volt|current|humid|price|pressure")
-ABOUT = re.compile(  # what describes a reading, and is none
+_AMOUNT = re.compile(r"\b[kmg]? ?wh\b|energ|consum|consom|usage|verbr(au|ui)[ck]|volume|\bm[3³]\b")
+_LEVEL = re.compile(r"\b[km]? ?w\b|power|leistung|demand|temp|volt|current|humid|price|pressure")
+_ABOUT = re.compile(  # what describes a reading, and is none
     r".*\b(status|quality|flag|valid|estimated|type|tariff|units?|uom|group|grouped|zone|season"
     r"|weekday|holiday|comment|note)\b.*|year|month|day|week|hour|minute|day of week"
 )
 _READING = re.compile(r"(meter )?(value|reading|load|wert|valeur|valor|waarde)s?")
-ENDING = re.compile(r"\b(end|ending|he)\b")
 _COMMON = r"(?i)^(temp|temperature?|weekday|notes?|comments?|status|quality)$"
-NO_METER = re.compile(r"temp\b|temperatur|\bprices?\b")
+_NO_METER = re.compile(r"temp\b|temperatur|\bprices?\b")
+
+
+_MOST_CHANNELS, _SURELY_METERS = 12, 5
+
+
+def could_name_series(column: Column) -> bool:
+    is_text = bool(column.distinct) and not (column.is_typed or column.mostly(CLOCK))
+    looks_like_ids = column.looks_like_ids and not _AMOUNT.search(column.words)
+    return looks_like_ids or (is_text and not _ABOUT.fullmatch(column.words))
+
+
+def parts_rows(column: Column, time: list[Column]) -> bool:
+    """Whether its whole numbers tell apart the rows of one time, or so far never vary."""
+    if not (time and column.mostly(r"^[1-9]\d*$")) or _ABOUT.fullmatch(column.words):
+        return False
+    rows = len(column.cells)
+    is_key = 10 * timed_rows(time, column).height > 9 * rows > 18 * timed_rows(time, None).height
+    return column.distinct == 1 or (is_key and 3 * column.distinct < rows)
+
+
+def is_wide_file(draft: Draft, columns: list[Column], time: list[Column]) -> bool:
+    """Whether each meter has a column. The header is then a list of ids, and is never shown."""
+    if "layout" in draft.given:
+        return _asks_layout(draft, "There is no such layout.")
+    numbers = [each for each in columns if each.is_number]
+    if len(numbers) < 3 or draft.given.keys() & {"values", "unit"}:
+        return False
+    meters = [each for each in numbers if not is_summary(each.name)]
+    odd = _named_unlike_the_rest(meters)
+    are_alike = len(meters) - len(odd) >= max(_SURELY_METERS, 3 * len(odd))
+    question = (
+        f"The file has {len(numbers)} columns of numbers. Is each the readings of another meter "
+        f"({WIDE}), or are they channels (rows)?"
+    )
+    if ids := [each for each in columns if _may_hold_ids(each, time, each in odd)]:
+        # A meter may be called House, and its register may look like long ids.
+        may_be_meters = all(each.is_number and not parts_rows(each, time) for each in ids)
+        has_a_row_a_time = bool(time) and 10 * timed_rows(time, None).height > 9 * len(ids[0].cells)
+        return are_alike and may_be_meters and has_a_row_a_time and _asks_layout(draft, question)
+    if are_alike:
+        return True
+    numbered = sum(map(_is_numbered, numbers))
+    if len(numbers) <= _MOST_CHANNELS and 2 * numbered <= len(numbers) and _differ(numbers):
+        return False
+    return _asks_layout(draft, question)
+
+
+def _may_hold_ids(column: Column, time: list[Column], is_odd: bool) -> bool:
+    """A meter's column, like `meter_7`, is not named as a column of ids is."""
+    if column.may_name_a_person or column.is_named_as_id:
+        return True
+    if not column.is_number:
+        return could_name_series(column)
+    if _is_numbered(column):  # it may be a register, unless it parts the rows of a time
+        return is_odd and column.distinct > 1 and parts_rows(column, time)
+    return is_odd and (column.looks_like_ids or parts_rows(column, time))
+
+
+def _is_numbered(column: Column) -> bool:
+    return bool(re.search(r"\d", column.name))
+
+
+def _named_unlike_the_rest(columns: list[Column]) -> list[Column]:
+    """All but the largest family of names that differ only in their numbers."""
+    shapes = [re.sub(r"\d+", "0", each.name) for each in columns]
+    usual = [shape for shape, _ in Counter(each for each in shapes if "0" in each).most_common(1)]
+    return [each for each, shape in zip(columns, shapes, strict=True) if shape not in usual]
+
+
+def _asks_layout(draft: Draft, question: str) -> bool:
+    if draft.choose("layout", question, [WIDE, "rows"]) == WIDE:
+        return True
+    del draft.dataset["layout"]  # the reader tells the others from the header
+    return False
+
+
+def _differ(columns: list[Column]) -> bool:
+    """Whether they seem to be different quantities, by their names, signs or sizes."""
+    if any(_AMOUNT.search(each.words) or _LEVEL.search(each.words) for each in columns):
+        return True
+    table = pl.DataFrame({str(at): each.numbers(None) for at, each in enumerate(columns)})
+    sizes = [size or 0 for size in table.median().row(0)]
+    return any((each < 0).any() for each in table) or max(sizes) > 20 * min(sizes)
+
+
+def propose_wide(draft: Draft, columns: list[Column]) -> list[Column]:
+    draft.guess("layout", WIDE, "many columns of numbers are named alike, so each is a meter")
+    draft.guess("unit", "meter", "a word for who is protected: the owner of one column")
+    draft.guess("values", ["value"], "this only names the channel")
+    others = [
+        each
+        for each in columns
+        if is_summary(each.name)
+        or (
+            re.fullmatch(r"\D+", each.name)
+            and (_NO_METER.search(each.words) or (each.distinct and not each.is_number))
+        )
+    ]
+    if others:
+        draft.fact("other_columns", [each.name for each in others], "these are no meters")
+        draft.warnings.append(
+            f"Left out as totals, averages or other things than meters: {len(others)} of the "
+            "columns, listed in `other_columns`. If one is a meter, remove it from that list, and "
+            "rename it if it is named like a total."
+        )
+    meters = [each for each in columns if each.is_number and each not in others]
+    if 0 < len(odd := _named_unlike_the_rest(meters)) < len(meters) / 2:
+        draft.warnings.append(
+            f"Of the columns taken for meters, {len(odd)} are named unlike the rest. List any that "
+            "sums other meters in `other_columns`, or those are not protected as stated."
+        )
+        return [each for each in meters if each not in odd]  # whose names say what all hold
+    return meters
+
+
+def find_values(draft: Draft, columns: list[Column], unit: Column | None) -> list[Column]:
+    if "values" in draft.given:
+        return columns_named(draft, "values", columns)
+    numbers = [each for each in columns if each.is_measure and not _ABOUT.fullmatch(each.words)]
+    values = [each for each in numbers if _varies(each, unit)] or numbers
+    amounts = [each for each in values if _AMOUNT.search(each.words)]
+    reason = "named as energy or another amount" if amounts else "the numbers that vary"
+    if not 0 < len(values := amounts or values) <= _MOST_CHANNELS:
+        # Without a unit, a long header may be a list of ids.
+        choices = [each.name for each in values if unit]
+        draft.choose("values", "Which column holds the readings to forecast?", choices)
+        return columns_named(draft, "values", columns)
+    names = [each.name for each in values]
+    if unit is None:  # the names may yet be people's
+        hint = "if each is a meter, see `layout` in the manual" if values[1:] else "is it an id?"
+        draft.fact("values", names, f"{reason}; {hint}")
+    else:  # whether a column varies is read from the data
+        is_by_name = names == _values_by_name(columns)
+        (draft.guess if is_by_name else draft.fact)("values", names, f"what to forecast: {reason}")
+    if unit and (left := ", ".join(repr(each.name) for each in numbers if each not in values)):
+        draft.warnings.append(f"Not forecast, unless you add them to `values`: {left}")
+    return values
+
+
+def _varies(column: Column, unit: Column | None) -> bool:
+    """A floor area or a postcode stays the same within each unit."""
+    pairs = pl.DataFrame({"cell": column.cells, "unit": unit.cells if unit else ""})
+    units = pairs.group_by("unit").agg(rows=pl.len(), values=pl.col("cell").n_unique())
+    return 2 * (units["values"] > 1).sum() > (units["rows"] > 1).sum()
+
+
+def is_level(column: Column) -> bool:
+    return bool(_LEVEL.search(column.words)) and not _AMOUNT.search(column.words)
+
+
+def set_aggregate(draft: Draft, values: list[Column]) -> None:
+    if any(map(is_level, values)):
+        draft.guess("aggregate", "mean", "a name is that of a level, like power; sum for energy")
+    elif any(_AMOUNT.search(each.words) for each in values):
+        draft.guess("aggregate", "sum", "the name is that of an amount; mean for power")
+    elif draft.get("unit"):
+        draft.guess("aggregate", "sum", "meters mostly give energy; mean for power or temperature")
+    else:
+        draft.guess("aggregate", "mean", "no name is that of an amount; sum for energy")
+
+
+def only_rises(draft: Draft, column: Column, time: list[Column], unit: Column | None) -> bool:
+    if not time:
+        return False
+    rows = timed_rows(time, unit, value=column.numbers(draft.get("decimal")))
+    changes = rows.select(pl.col("value").diff().over("unit")).to_series()
+    return (changes > 0).sum() > 20 + 50 * (changes < 0).sum()
+
+
+def _values_by_name(columns: list[Column]) -> list[str]:
+    """The columns that their names alone would make the readings."""
+    rest = [c for c in columns if not (_ABOUT.fullmatch(c.words) or c.has_name_of_ids)]
+    named = [each for each in rest if _AMOUNT.search(each.words)]
+    named = named or [each for each in rest if _READING.fullmatch(each.words)]
+    levels = [each for each in rest if _LEVEL.search(each.words)]
+    return [each.name for each in named or (levels if len(levels) == 1 else rest)]
 
 
 def trust_the_header(draft: Draft, columns: list[Column], time: list[Column], by_day: bool) -> None:
-    """The first rows may all be one unit's, so a guess stands only if the names alone give it."""
-    first = next((each for each in columns if each.has_name_of_times), columns[0])
-    is_stamp = bool(re.search("time|stamp|tstp|zeit", first.words))
-    clocks = [c for c in columns if _CLOCK_NAME.fullmatch(c.words) and not (c is first or is_stamp)]
-    rest = [c for c in columns if not (c in time or ABOUT.fullmatch(c.words) or c.has_name_of_ids)]
-    named = [each for each in rest if AMOUNT.search(each.words)]
-    named = named or [each for each in rest if _READING.fullmatch(each.words)]
-    levels = [each for each in rest if LEVEL.search(each.words)]
-    named = named or (levels if len(levels) == 1 else [])
-    unnamed = [each.name for each in rest]  # all of which may be channels
-    # There, the column of times is no unit's, and every other name may be a unit's id.
-    is_wide, is_by_name = draft.get("layout") == WIDE, {}
+    """Leave unconfirmed each guess that the names alone do not give.
+
+    The first rows, from which the guesses were made, may all be one unit's.
+    """
+    # In a wide file the column of times is no unit's, and every other name may be a unit's id.
+    is_wide = draft.get("layout") == WIDE
     others = pl.Series(draft.get("other_columns") or (), dtype=pl.String)
-    is_by_name["other_columns"] = (are_only_totals(others) | others.str.contains(_COMMON)).all()
-    is_by_name["time_marks"] = is_wide or any(ENDING.search(each.words) for each in time)
-    is_by_name["time"] = is_wide or time == [first, *clocks[: 0 if by_day else 1]]
-    if not (is_wide or by_day):
-        is_by_name["values"] = draft.get("values") == ([each.name for each in named] or unnamed)
-    has_label = any(each.has_name_of_labels for each in rest)
-    is_by_name["kind"] = "time" in draft.given or not has_label
+    rest = [c for c in columns if not (c in time or _ABOUT.fullmatch(c.words) or c.has_name_of_ids)]
+    is_by_name = {
+        "other_columns": (are_only_totals(others) | others.str.contains(_COMMON)).all(),
+        "time_marks": is_wide or any(ENDING.search(each.words) for each in time),
+        "time": is_wide or time == time_columns_by_name(columns, by_day),
+        "kind": "time" in draft.given or not any(each.has_name_of_labels for each in rest),
+    }
     for key, stands in is_by_name.items():
         draft.facts = [each for each in draft.facts if each != key]
         if key in draft.dataset and not stands:

@@ -1,0 +1,17 @@
+"""What `dplib init` proposes for any experiment on texts."""
+
+from typing import Any
+
+from dplib import extras
+from dplib.data.proposal.draft import Draft, Line
+
+_OFFLINE = "downloaded at first use; `pretrained: none` needs no network, and learns far less"
+
+
+def propose_language_model(draft: Draft, model: dict[str, Any]) -> None:
+    """Propose these settings for `model`, and warn if its libraries are not installed."""
+    draft.experiment["model"] = Line(model, _OFFLINE)
+    if draft.get("unit"):
+        draft.experiment["records_per_unit"] = Line(2, "of each sampled unit, in a step")
+    if extras.missing_libraries():
+        draft.warnings.append(f"Before `dvc repro`, {extras.REMEDY}")

@@ -1,0 +1,42 @@
+"""The forecasting experiment that `dplib init` proposes for a user's own readings."""
+
+from dplib.data.proposal.draft import Draft, Line
+from dplib.data.series.config import steps_per_period
+from dplib.data.series.propose import SeriesLength
+from dplib.params.fields import format_duration, parse_duration
+
+_MANY_UNITS = 100  # from which the default learning rate outruns the noise
+
+
+def suits(draft: Draft) -> bool:
+    return True
+
+
+def propose(draft: Draft) -> None:
+    draft.experiment["workload"] = Line("diffusion", "forecasts, and fills gaps")
+    _fit_windows(draft, draft.details)
+    if not draft.get("span") and (population := int(float(draft.get("population")))) < _MANY_UNITS:
+        rate = float(f"{0.005 * population / _MANY_UNITS:.1g}")
+        reason = "follows `population`: low, as noise is large"
+        draft.experiment["training"] = Line({"learning_rate": rate}, reason)
+        if "population" in draft.facts:  # the rate would show it after the user replaced it
+            draft.facts.append("training")
+        draft.warnings.append(
+            "With so few units, noise outweighs most of what they could teach. Expect little "
+            "more than the untrained model gives, which follows each unit's own recent days."
+        )
+
+
+def _fit_windows(draft: Draft, length: SeriesLength) -> None:
+    """A window of the default 7 periods and 1 must fit in a series, with room to move."""
+    steps, frequency = length.steps, parse_duration(draft.get("frequency"))
+    period = steps_per_period(frequency)
+    if steps >= 10 * period:
+        return
+    periods = max(3 * steps // (4 * period) - 1, 1)
+    horizon = period if steps >= 3 * period else max(period // 4, 1)
+    durations = {"context": periods * period * frequency, "horizon": horizon * frequency}
+    windows = {key: format_duration(each) for key, each in durations.items()}
+    draft.experiment["windows"] = Line(windows, "shorter than usual, to fit in your series")
+    if not length.is_voted:
+        draft.facts.append("windows")
