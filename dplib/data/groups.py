@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import polars as pl
 
 from dplib.data.ids import Roster
-from dplib.data.io.columns import Wanted
+from dplib.data.io.columns import ColumnSpec
 from dplib.data.io.files import find_files
-from dplib.data.io.formats import Dialect
 from dplib.data.io.numbers import MISSING
-from dplib.data.io.sheets import read_sheets
+from dplib.data.io.records import read_records
+from dplib.data.io.table import Dialect
 from dplib.errors import InputError
 from dplib.params.datasets import BaseDataset
 
@@ -57,8 +57,8 @@ def join_groups(
     """Give each row the groups of its unit in any `group_path`, and count the unlisted units."""
     if not (dataset.group_path and dataset.unit):
         return table
-    spelling = Dialect(getattr(dataset, "encoding", None))
-    listed = _read_side_table(dataset.group_path, dataset.unit, dataset.groups, spelling, roster)
+    dialect = Dialect(getattr(dataset, "encoding", None))
+    listed = _read_side_table(dataset.group_path, dataset.unit, dataset.groups, dialect, roster)
     roster.check()
     listed = with_one_spelling(listed)
     units = table.select("unit").unique()
@@ -68,20 +68,20 @@ def join_groups(
 
 
 def _read_side_table(
-    path: str, unit: str, names: tuple[str, ...], spelling: Dialect, roster: Roster
+    path: str, unit: str, names: tuple[str, ...], dialect: Dialect, roster: Roster
 ) -> pl.DataFrame:
-    wanted = Wanted((("unit", unit),)).plus("group", names)
-    sheets = read_sheets(find_files(path, "`group_path`"), wanted, spelling, Counter())
+    spec = ColumnSpec((("unit", unit),)).plus("group", names)
+    tables = read_records(find_files(path, "`group_path`"), spec, dialect, Counter())
     rows = pl.concat(
         pl.DataFrame(
             {
-                "line": pl.Series(map(sheet.line, range(len(sheet.records))), dtype=pl.String),
-                "unit": sheet.filled_ids(0),
-                **{group_column(name): sheet.text(at) for at, name in enumerate(names, 1)},
+                "line": pl.Series(map(records.line, range(len(records.rows))), dtype=pl.String),
+                "unit": records.filled_ids(0),
+                **{group_column(name): records.text(at) for at, name in enumerate(names, 1)},
             }
         )
         # A row that is nobody's is in nobody's way here.
-        for sheet in (each.owned(roster, Counter(), strict=False) for each in sheets)
+        for records in (each.owned(roster, Counter(), strict=False) for each in tables)
     )
     units = rows.select("unit").unique()
     for name in names:

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 from pydantic import ValidationError
 
-from dplib.data.io import cells
+from dplib.data.io.formats import delimited
 from dplib.data.series.config import SeriesFormat
 from dplib.errors import InputError
 
@@ -57,7 +57,7 @@ CASES = [
     ("a.csv", GOOD + '"a\nb",2031-07-19,1\nsecret,2031-07-19,x\n', "line 5, column 'kwh'"),
     ("a.csv", "id,time,0:00,12:00\nsecret,2031-07-19 05:00,1,2\n", "line 2.*no time of day"),
     ("a.csv", "id,time,0:00,00:00\nsecret,2031-07-19,1,2\n", "same time of day"),
-    ("a.csv", "secret" * 200_000, "a line has over"),
+    ("a.csv", "secret" * 2_000_000, "a line has over"),
     ("a.csv", GOOD.replace("secret", "secret\u00e9").encode("cp1252"), "not UTF-8"),
     ("a.csv", GOOD.encode("utf-16")[:-1], "Set `encoding"),
     ("a.csv.gz", gzip.compress(GOOD.encode())[:-12], "corrupt"),
@@ -105,7 +105,7 @@ def test_a_dangling_link_in_a_folder_is_not_passed_over(read, tmp_path):
 
 @pytest.mark.parametrize("size", [1, 17, 50, 333])
 def test_lines_are_counted_across_chunks(read, monkeypatch, size):
-    monkeypatch.setattr(cells, "CHUNK_CHARACTERS", size)
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", size)
     with pytest.raises(InputError, match="line 22, column 'kwh'"):
         read(HEADER + ('"a\nb",2031-07-19,1\n\n' + ROW) * 5 + "a,2031-07-19,x\n")
 

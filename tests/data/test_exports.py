@@ -13,7 +13,9 @@ import pytest
 import xlsxwriter
 from pydantic import ValidationError
 
-from dplib.data.io import cells, files
+from dplib.data.io import files
+from dplib.data.io.columns import MAX_COLUMNS
+from dplib.data.io.formats import workbooks
 from dplib.data.quality import quality_warnings
 from dplib.data.series import ingest as series
 from dplib.data.series.config import SeriesFormat
@@ -241,11 +243,11 @@ def test_an_undeclared_register_or_end_of_day_is_pointed_out(read):
 
 def test_input_beyond_a_limit_is_refused(read, monkeypatch):
     with pytest.raises(InputError, match="over 50,000 columns"):
-        read("time" + ",a" * cells.MAX_COLUMNS, **WIDE)
+        read("time" + ",a" * MAX_COLUMNS, **WIDE)
     monkeypatch.setattr(series, "FREE_ROWS", 1000)
     with pytest.raises(InputError, match="over 1,000 rows, nearly all of them empty"):
         read(one_day("00:00=1 01:00=1") + "a,2024-06-01,1\n")
-    monkeypatch.setattr(files, "MAX_WORKBOOK_BYTES", 10_000)
+    monkeypatch.setattr(workbooks, "MAX_WORKBOOK_BYTES", 10_000)
     with pytest.raises(InputError, match="the workbook unpacks to over"):
         read(workbook([["id"]]), "a.xlsx")
 

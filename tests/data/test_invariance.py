@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from dplib.data.io import cells
+from dplib.data.io.formats import delimited
 from dplib.errors import InputError
 
 SEEDS = range(12)
@@ -103,7 +103,7 @@ def test_order_spelling_packing_and_repetition_change_no_bit(read, tmp_path, mon
         archive.writestr("c/c.csv", texts[2])
         archive.writestr("__MACOSX/c/._c.csv", "not data")
 
-    monkeypatch.setattr(cells, "CHUNK_CHARACTERS", rng.randrange(2000, 8000))
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", rng.randrange(2000, 8000))
     table, quality = read(rng.choice([folder, tmp_path / "export*" / "*"]))
     assert table.rows() == expected
     assert quality.files == 4

@@ -7,7 +7,8 @@ import random
 import polars as pl
 import pytest
 
-from dplib.data.io import formats
+from dplib.data.io import files
+from dplib.data.io.formats import delimited
 from dplib.data.kinds import parse_dataset
 from dplib.errors import InputError
 from tests.support.readers import ingest
@@ -84,8 +85,9 @@ def test_the_limits_of_a_file_are_refused_by_name(tmp_path, monkeypatch):
     path.write_text("author,note,urgency" + ",x" * 50_000 + "\n")
     with pytest.raises(InputError, match="over 50,000 columns"):
         read(TEXT, path)
-    monkeypatch.setattr(formats, "MAX_LINE", 1000)
-    monkeypatch.setattr(formats, "MAX_CHARACTERS", 3000)
+    monkeypatch.setattr(delimited, "MAX_LINE_CHARACTERS", 1000)
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 800)
+    monkeypatch.setattr(files, "MAX_CHARACTERS", 3000)
     with pytest.raises(InputError, match="over 3,000 characters"):
         read(TEXT, write(path, ["author", "note", "urgency"], notes()))
     with pytest.raises(InputError, match="a line has over 1,000 characters"):

@@ -14,7 +14,7 @@ import pytest
 
 from dplib.data.public import images as image_sources
 from dplib.data.public import london, sources
-from dplib.data.public.corpora import CORPORA
+from dplib.data.public.texts import CORPORA
 from dplib.errors import InputError
 from tests.support.readers import read_text
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from dplib.data.io import cells, parts
-from dplib.data.io import parse_cache as lexicon
+from dplib.data.io import parse_cache, parts
+from dplib.data.io.formats import delimited
 from dplib.data.series import external_sort as pile
 from dplib.data.series import ingest as series
 from dplib.data.series.config import SeriesDataset
@@ -48,8 +48,8 @@ PINNED = [
 @pytest.fixture(autouse=True)
 def small_parts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cells, "CHUNK_CHARACTERS", 25_000)
-    monkeypatch.setattr(lexicon, "_REMEMBERED", 300)
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 25_000)
+    monkeypatch.setattr(parse_cache, "_REMEMBERED", 300)
     monkeypatch.setattr(pile, "BATCH_CELLS", 3000)
     monkeypatch.setattr(parts, "PART_ROWS", 400)  # so that a unit's 504 hours span two
     monkeypatch.setattr(series, "PART_ROWS", 1000)

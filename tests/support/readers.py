@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 import polars as pl
 
 from dplib.data.kinds import reader_of
-from dplib.data.series.header import Wanted
+from dplib.data.series.header import SeriesSpec
 from dplib.data.series.ingest import scan_own_series, scan_series
 
 
@@ -28,7 +28,7 @@ def digests_of(dataset, table=None):
 
 def read_series(path, format, groups=()):
     """The table of any files of readings, and the quality counts."""
-    with scan_series(path, Wanted(format, groups)) as scan:
+    with scan_series(path, SeriesSpec(format, groups)) as scan:
         return pl.concat(scan.parts(), rechunk=True), scan.quality
 
 

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 import numpy as np
 
 from dplib.data.images.entries import MAX_BYTES, Entry, too_large, without_packing
-from dplib.data.io.transfer import find_packed
+from dplib.data.io.files import find_packed
 
 IMAGES = re.compile(r"(.*)images(.*idx)[34](.*)")
 LABELS = re.compile(r".*labels.*idx1.*")

@@ -12,10 +12,10 @@ from dplib.data.ids import Roster
 from dplib.data.images.config import ImageDataset
 from dplib.data.images.decoding import Batch
 from dplib.data.images.entries import Cite, locate
-from dplib.data.io.columns import Wanted
+from dplib.data.io.columns import ColumnSpec
 from dplib.data.io.files import find_files
-from dplib.data.io.formats import Dialect
-from dplib.data.io.sheets import NO_UNIT, Sheet, read_sheets
+from dplib.data.io.records import NO_UNIT, FileRecords, read_records
+from dplib.data.io.table import Dialect
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label
 
@@ -38,13 +38,13 @@ class LabelTable:
 
     def __init__(self, path: str, dataset: ImageDataset, roster: Roster) -> None:
         columns = {"labels": ["file", "label"], "unit": filter(None, [dataset.unit])}
-        wanted = Wanted(tuple((key, name) for key in columns for name in columns[key]))
-        wanted = wanted.plus("group", dataset.inline_groups)
-        sheets = read_sheets(
-            find_files(path, "`labels`"), wanted, Dialect(dataset.encoding), Counter()
+        spec = ColumnSpec(tuple((key, name) for key in columns for name in columns[key]))
+        spec = spec.plus("group", dataset.inline_groups)
+        tables = read_records(
+            find_files(path, "`labels`"), spec, Dialect(dataset.encoding), Counter()
         )
         self.path, self.has_ids = path, bool(dataset.unit)
-        self.table = pl.concat(_read_sheet(sheet, dataset, roster) for sheet in sheets)
+        self.table = pl.concat(_read_records(records, dataset, roster) for records in tables)
         self.lines: list[str] = self.table["line"].to_list()
         self.rows: dict[tuple[str, ...], int] = {}
         for number, file in enumerate(self.table["file"]):
@@ -115,20 +115,20 @@ def _indices(batch: Batch, known: dict[str, int], skips: bool) -> np.ndarray:
     return indices
 
 
-def _read_sheet(sheet: Sheet, dataset: ImageDataset, roster: Roster) -> pl.DataFrame:
+def _read_records(records: FileRecords, dataset: ImageDataset, roster: Roster) -> pl.DataFrame:
     known = _by_name(dataset.classes)
-    labels = pl.Series([known.get(fold_label(text)) for text in sheet.text(1)], dtype=pl.Int64)
-    lines = pl.Series(map(sheet.line, range(len(labels))), dtype=pl.String)
-    columns = {"line": lines, "file": sheet.text(0), "label": labels}
+    labels = pl.Series([known.get(fold_label(text)) for text in records.text(1)], dtype=pl.Int64)
+    lines = pl.Series(map(records.line, range(len(labels))), dtype=pl.String)
+    columns = {"line": lines, "file": records.text(0), "label": labels}
     is_undeclared = labels.is_null()
     if dataset.unit:
-        columns["unit"] = units = sheet.units(2, roster)
-        sheet.refuse(units == "", 2, NO_UNIT)
+        columns["unit"] = units = records.units(2, roster)
+        records.refuse(units == "", 2, NO_UNIT)
         is_undeclared &= units.is_not_null()
     if dataset.other_classes == "refuse":
-        sheet.refuse(is_undeclared, 1, f"the label {_UNDECLARED}.")
+        records.refuse(is_undeclared, 1, f"the label {_UNDECLARED}.")
     for position, name in enumerate(dataset.inline_groups, 2 + bool(dataset.unit)):
-        columns[group_column(name)] = sheet.text(position)
+        columns[group_column(name)] = records.text(position)
     table = pl.DataFrame(columns)
     # Rows of totals name no image.
     return table.remove(pl.col("unit").is_null(), pl.col("file") == "") if dataset.unit else table

@@ -8,8 +8,7 @@ from typing import Self
 import polars as pl
 
 from dplib.data.ids import are_rounded
-from dplib.data.io.numbering import numbers_rows
-from dplib.data.io.numbers import FORMULA_ERROR, MISSING, numbers_or_nulls
+from dplib.data.io.numbers import FORMULA_ERROR, MISSING, numbers_or_nulls, numbers_rows
 from dplib.data.io.times import Calendar
 
 MOST_CATEGORIES = 100

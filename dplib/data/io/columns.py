@@ -1,53 +1,36 @@
-"""The columns that the settings name, and the rows that each file format gives for them."""
+"""The columns that the settings name, and where a header has them."""
 
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sized
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
-from dplib.data.io.cells import SEPARATORS
-from dplib.data.series.header import find_column, fold
-from dplib.data.text.config import TextFormat
 from dplib.errors import InputError
+from dplib.params.fields import fold
 
-MAX_TEXT_CHARACTERS = 100_000
+MAX_COLUMNS = 50_000
+SEPARATORS = ",;\t|"
 # Up to three words and a digit: what a column is called, and a text or an id rarely is.
 _NAME = re.compile(r"[^\W\d]{1,30}([ .-][^\W\d]{1,30}){0,2} ?\d?[^\W\d]{0,30}")
 
 
-@dataclass(frozen=True)
-class Rows:
-    """A file's records: each one's number, and its cells in the order of the wanted columns."""
-
-    counted_in: str  # "line", "record" or "row"
-    numbered: Iterable[tuple[int, list[Any]]]
-    separator: str = ""  # of delimited text alone
-    text: str = ""  # such rows as written, unused columns included
-    names: Sequence[str] = ()  # of all the file's columns
-
-
-def layouts_of(columns: tuple[str, ...] | None, *spare: str | None) -> tuple[tuple[str, ...], ...]:
+def headerless_columns(
+    columns: tuple[str, ...] | None, *spare: str | None
+) -> tuple[tuple[str, ...], ...]:
     """The columns that a file without a header may have: all, or all but the `spare` ones."""
     fewer = tuple(name for name in columns or () if name not in spare)
     return tuple(dict.fromkeys(names for names in (columns, fewer) if names))
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ColumnSpec:
     """The columns to read, each with the key that names it. The inputs come first."""
 
-    columns: tuple[tuple[str, str], ...]
-    layouts: tuple[tuple[str, ...], ...] = ()  # the columns that a file without a header may have
-    whole: bool = False  # whether all of a record's cells are to follow the wanted ones
+    columns: tuple[tuple[str, str], ...] = ()
+    headerless: tuple[tuple[str, ...], ...] = ()  # the columns of a file without a header, if any
+    whole: bool = False  # whether all of a record's cells are to follow the named ones
     other_classes: str = "refuse"  # or "skip", for the records whose label is not declared
-
-    @classmethod
-    def of(cls, format: TextFormat, **others: str | None) -> Self:
-        inputs = (("input", column) for column in format.input)
-        named = ((key, column) for key, column in others.items() if column)
-        answers = () if others else (format.label, format.target)
-        return cls((*inputs, *named), layouts_of(format.columns, *answers))
 
     def plus(self, key: str, columns: Iterable[str]) -> Self:
         """With further columns that one key names."""
@@ -57,20 +40,20 @@ class Wanted:
     def keys(self) -> list[str]:
         return [key for key, _ in self.columns]
 
+    @property
+    def names(self) -> list[str]:
+        return [name for _, name in self.columns]
+
     def absent_from(self, names: list[str]) -> list[tuple[str, str]]:
         """The (key, column) pairs that a candidate header lacks."""
         present = {fold(name) for name in names}
         return [(key, column) for key, column in self.columns if fold(column) not in present]
 
     def locate(self, names: list[str], file: str) -> list[int]:
-        """Each wanted column's position in a header, or an error that says which are missing."""
+        """Each column's position in a header, or an error that says which are missing."""
         if self.absent_from(names):
             raise InputError(f"{file}: {self._explain_absence(names)}")
         return [find_column(column, names, file) for _, column in self.columns]
-
-    def rest(self, names: list[str]) -> range:
-        """The positions of the cells that follow the wanted ones."""
-        return range(len(names) if self.whole else 0)
 
     def _explain_absence(self, names: list[str]) -> str:
         absent = self.absent_from(names)
@@ -79,7 +62,7 @@ class Wanted:
         is_header = len(absent) < len(self.columns)
         parts = (part.strip(' "') for name in names for part in re.split(f"[{SEPARATORS}]", name))
         words = {fold(part): part for part in parts if _NAME.fullmatch(part)}
-        taken = {fold(column) for _, column in self.columns}
+        taken = {*map(fold, self.names)}
         spare = {folded: word for folded, word in words.items() if folded not in taken}
         cutoff = 0.6 if is_header else 0.8
         if near := difflib.get_close_matches(fold(absent[0][1]), spare, n=1, cutoff=cutoff):
@@ -87,3 +70,17 @@ class Wanted:
         if is_header and spare and all(_NAME.fullmatch(name.strip() or "_") for name in names):
             return f"{problem}. Choose from {', '.join([*spare.values()][:30])}."
         return f"{problem}. Set the key to a name in the file's header, or add a header row."
+
+
+def find_column(column: str, names: list[str], file: str) -> int:
+    """The position of a column that the header has: by its exact name, or else its folded one."""
+    exact = [i for i, name in enumerate(names) if name.strip() == column.strip()]
+    found = exact or [i for i, name in enumerate(names) if fold(name) == fold(column)]
+    if len(found) > 1:
+        raise InputError(f"{file}: {len(found)} columns are named {column!r}. Rename all but one.")
+    return found[0]
+
+
+def refuse_too_wide(names: Sized, file: str) -> None:
+    if len(names) > MAX_COLUMNS:
+        raise InputError(f"{file}: has over {MAX_COLUMNS:,} columns. Divide it into several files.")

@@ -1,40 +1,39 @@
-"""Find the files behind a path, and open them whatever they are packed in."""
+"""Find the files behind a path, open them whatever they are packed in, and copy them."""
 
 import bz2
-import csv
 import glob
 import gzip
 import io
 import json
 import lzma
 import re
+import shutil
+import tempfile
 import zipfile
 import zlib
-from collections import Counter
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, TypeVar
 
-from dplib.data.io.workbooks import WORKBOOK_SUFFIXES, sheets_as_csv
+import polars as pl
+
 from dplib.errors import InputError
 
 # A packed file may always unpack to this many bytes; beyond that, to so many times its size.
 FREE_BYTES, MAX_PACKING = 256_000_000, 500
-MAX_WORKBOOK_BYTES = 1_000_000_000
-MAX_TITLE_LINES = 50
+MAX_CHARACTERS = 2_000_000_000  # of a text that is held in memory
 
 # zipfile raises RuntimeError for a password, and a subclass of it for an unknown method.
 READ_ERRORS = (OSError, EOFError, RuntimeError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
+POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".xz": lzma.open,
     ".bz2": bz2.open,
 }
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-PARQUET_SUFFIXES = (".parquet", ".pq")
+_Item = TypeVar("_Item")
 _UNSUPPORTED = {".tar", ".tgz", ".7z", ".zst", ".zip"}
 # Hidden files, and what archivers, Spark, Excel, DVC and publishers leave beside the data.
 _NOT_DATA = re.compile(
@@ -45,13 +44,12 @@ _NOT_DATA = re.compile(
 
 @dataclass(frozen=True)
 class Source:
-    """One table, as a stream of unpacked bytes."""
+    """One file, as a stream of unpacked bytes."""
 
     name: str
     suffix: str
     stream: Any
     encoding: str | None = None
-    is_sheet: bool = False  # then it is CSV with every quote in its place
     path: Path | None = None  # where these very bytes lie, if they are not packed
 
     def text(self) -> io.TextIOWrapper:
@@ -86,29 +84,33 @@ def find_files(
     return sorted(files)
 
 
-def open_sources(
-    file: Path,
-    encoding: str | None = None,
-    *,
-    absent_from: Callable[[list[str]], Sized] = lambda _: (),
-    decimal: str | None = None,
-    counts: Counter[str] | None = None,
-) -> Iterator[Source]:
-    """Open a file, or in turn each member of a zip archive or each sheet of a workbook.
+def open_sources(file: Path, encoding: str | None = None) -> Generator[Source, None, None]:
+    """Open a file, or in turn each member of a zip archive."""
+    return without_library_errors(_members(file, encoding), str(file))
 
-    `absent_from` gives the wanted columns that a header lacks. Sheets that lack any are skipped
-    and counted, unless all do. A sheet's numbers are written with the `decimal` mark.
-    """
+
+def without_library_errors(items: Iterator[_Item], file: str) -> Generator[_Item, None, None]:
+    """Pass on what a reader yields, and replace a library's errors, which may quote the content."""
     try:
-        for source in _members(file, encoding):
-            if source.suffix in WORKBOOK_SUFFIXES:
-                yield from _sheets(source, absent_from, decimal, counts)
-            else:
-                yield source
+        yield from items
         return
-    except READ_ERRORS as error:
-        problem = unreadable(str(file), error)
-    raise problem
+    except UnicodeError:
+        problem = undecodable(file)
+    except (*READ_ERRORS, *POLARS_ERRORS) as error:
+        problem = unreadable(file, error)
+    raise problem  # outside the handler, so that the library's error is not attached
+
+
+def join_blocks(blocks: Iterable[str], file: str) -> str:
+    """A file's whole text, unless it is too long to hold in memory."""
+    kept, size = [], 0
+    for block in blocks:
+        if (size := size + len(block)) > MAX_CHARACTERS:
+            raise InputError(
+                f"{file}: has over {MAX_CHARACTERS:,} characters. Divide it into several files."
+            )
+        kept.append(block)
+    return "".join(kept)
 
 
 def undecodable(name: str) -> InputError:
@@ -126,12 +128,6 @@ def unreadable(name: str, error: BaseException) -> InputError:
     return InputError(
         f"{name}: the file is corrupt, cut short, encrypted, or not what its ending says. "
         "Copy or export it again."
-    )
-
-
-def unsupported(name: str, suffix: str) -> InputError:
-    return InputError(
-        f"{name}: {suffix} files are not read here. Unpack it, or save it as CSV or Parquet."
     )
 
 
@@ -158,44 +154,11 @@ def _unpack(name: str, stream: Any, encoding: str | None, allowance: "_Allowance
         stream = io.BufferedReader(_Metered(DECOMPRESSORS[inner.suffix](stream), allowance))
         inner = inner.with_suffix("")
     if inner.suffix in _UNSUPPORTED:
-        raise unsupported(name, inner.suffix)
-    return Source(name, inner.suffix, stream, encoding)
-
-
-def _sheets(
-    workbook: Source,
-    absent_from: Callable[[list[str]], Sized],
-    decimal: str | None,
-    counts: Counter[str] | None,
-) -> Iterator[Source]:
-    content = workbook.stream.read(MAX_WORKBOOK_BYTES + 1)
-    size = len(content)
-    if zipfile.is_zipfile(io.BytesIO(content)):
-        size = sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(content)).infolist())
-    if max(size, len(content)) > MAX_WORKBOOK_BYTES:
         raise InputError(
-            f"{workbook.name}: the workbook unpacks to over {MAX_WORKBOOK_BYTES // 10**6:,} MB. "
-            "Save its sheets as CSV."
+            f"{name}: {inner.suffix} files are not read here. Unpack it, or save it as CSV or "
+            "Parquet."
         )
-    sheets = dict(sheets_as_csv(content, workbook.name, decimal))
-    lacking = {
-        number: min(len(absent_from(row)) for row in islice(_rows(text), MAX_TITLE_LINES + 1))
-        for number, text in sheets.items()
-        if text
-    }
-    if not lacking:
-        raise InputError(f"{workbook.name}: every visible sheet is empty. Export it again.")
-    # With no complete sheet, the nearest gets the reader's own error.
-    chosen = [n for n in lacking if not lacking[n]] or [min(lacking, key=lacking.__getitem__)]
-    if counts is not None:
-        counts["skipped_sheets"] += len(sheets) - len(chosen)
-    for number in chosen:
-        stream = io.BytesIO(sheets[number].encode())
-        yield Source(f"{workbook.name}, sheet {number}", ".csv", stream, "utf-8", is_sheet=True)
-
-
-def _rows(text: str) -> Iterator[list[str]]:
-    return csv.reader(io.StringIO(text))
+    return Source(name, inner.suffix, stream, encoding)
 
 
 class _Allowance:
@@ -227,3 +190,24 @@ class _Metered(io.RawIOBase):
         self._allowance.unpacked += size
         self._allowance.check(self._allowance.unpacked)
         return size
+
+
+def find_packed(name: str, *folders: Path) -> Path | None:
+    """The first file of that name in the folders, plain or compressed."""
+    endings = ("", ".gz", ".xz", ".bz2", ".zip")
+    files = (folder / f"{name}{ending}" for folder in folders for ending in endings)
+    return next((file for file in files if file.is_file()), None)
+
+
+def copy_into(source: Path, folder: Path) -> None:
+    # copyfile leaves behind the mode of a read-only source.
+    write_whole(folder / source.name, lambda partial: shutil.copyfile(source, partial))
+
+
+def write_whole(target: Path, write: Callable[[Path], object]) -> None:
+    """Write under another name first, since a later run would keep half a file."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
+        partial = Path(scratch) / target.name
+        write(partial)
+        partial.replace(target)

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 import polars as pl
 
-from dplib.data.io.dialect import Clue, FormatEvidence
+from dplib.data.io.evidence import Evidence, FormatEvidence
 from dplib.data.io.parse_cache import ParseCache, trimmed
 from dplib.errors import InputError
+from dplib.params.fields import fold
 
 MISSING = ["null", "na", "n/a", "#n/a", "nan", "none", "?", "-", "--", "\\n"]
 FORMULA_ERROR = r"^#[a-z/0]+[!?]$"  # such as #DIV/0!, which a workbook gives as an empty cell
@@ -20,7 +21,9 @@ def _pattern(decimal: str, thousands: str) -> str:
     return rf"^[+-]?{whole}(?:{decimal}\d*)?(?:[eE][+-]?\d+)?$"
 
 
-def _signs(mark: str, sure: Clue, doubtful: Clue, other: Clue) -> list[tuple[Clue, pl.Expr]]:
+def _signs(
+    mark: str, sure: Evidence, doubtful: Evidence, other: Evidence
+) -> list[tuple[Evidence, pl.Expr]]:
     shows = pl.col("text").str.contains
     two_way = shows(rf"^[+-]?[1-9]\d{{0,2}}{mark}\d{{3}}$")
     # A decimal mark is the last mark in a number, and occurs once.
@@ -36,7 +39,7 @@ _SIGNS = [
 
 
 def parse_numbers(
-    text: pl.Series, place: Callable[[int], str], decimal: str | None, clues: FormatEvidence
+    text: pl.Series, place: Callable[[int], str], decimal: str | None, evidence: FormatEvidence
 ) -> pl.Series:
     """Return Float64, null where the cell says that it is missing. `place` points at a row."""
     if text.dtype.is_numeric():
@@ -46,13 +49,13 @@ def parse_numbers(
     is_odd = numbers.is_null() & text.is_not_null()
     if decimal == "comma":
         is_odd |= text.str.contains(".", literal=True).fill_null(False)
-    if decimal is None and not {"point", "point or thousands"} <= clues.places.keys():
+    if decimal is None and not {"point", "point or thousands"} <= evidence.places.keys():
         plain = numbers.is_not_null().arg_true()
-        _note_clues(text.gather(plain), lambda at: place(plain[at]), clues, _SIGNS[:2])
+        _note_evidence(text.gather(plain), lambda at: place(plain[at]), evidence, _SIGNS[:2])
     if not is_odd.any():
         return numbers
     rows = is_odd.arg_true()
-    odd = _read_odd(text.gather(rows), lambda at: place(rows[at]), decimal, clues)
+    odd = _read_odd(text.gather(rows), lambda at: place(rows[at]), decimal, evidence)
     return numbers.scatter(rows, odd)
 
 
@@ -65,17 +68,17 @@ def numbers_or_nulls(text: pl.Series, decimal: str | None) -> pl.Series:
     return spelt.select(pl.coalesce(plain, _respell(decimal))).to_series()
 
 
-def note_separator(separator: str, rows: str, file: str, clues: FormatEvidence) -> None:
+def note_separator(separator: str, rows: str, file: str, evidence: FormatEvidence) -> None:
     """Semicolons put a point in doubt, unless the `rows`, unused columns included, settle it."""
     if separator == ";":
-        clues.places.setdefault("semicolons", file)
-        is_settled = clues.places.keys() & {"point", "comma", "point in any column"}
+        evidence.places.setdefault("semicolons", file)
+        is_settled = evidence.places.keys() & {"point", "comma", "point in any column"}
         if not is_settled and _POINT_CELL.search(rows):
-            clues.places["point in any column"] = file
+            evidence.places["point in any column"] = file
 
 
 def _read_odd(
-    cells: pl.Series, place: Callable[[int], str], decimal: str | None, clues: FormatEvidence
+    cells: pl.Series, place: Callable[[int], str], decimal: str | None, evidence: FormatEvidence
 ) -> pl.Series:
     """Padded numbers, those with other marks, and words for a missing one."""
     spellings = ParseCache(lambda text: trimmed(text).to_frame("text"))
@@ -86,7 +89,7 @@ def _read_odd(
         return place((rows == spelling).arg_true()[0])
 
     if decimal is None:
-        _note_clues(text, first_place, clues, _SIGNS)
+        _note_evidence(text, first_place, evidence, _SIGNS)
     numbers = numbers_or_nulls(text, decimal)
     word = text.str.to_lowercase()
     is_missing = word.is_in(MISSING) | word.str.contains(FORMULA_ERROR)
@@ -118,14 +121,36 @@ def _respell(decimal: str | None) -> pl.Expr:
     return either.cast(pl.Float64, strict=False)
 
 
-def _note_clues(
+def _note_evidence(
     text: pl.Series,
     place: Callable[[int], str],
-    clues: FormatEvidence,
-    signs: list[tuple[Clue, pl.Expr]],
+    evidence: FormatEvidence,
+    signs: list[tuple[Evidence, pl.Expr]],
 ) -> None:
-    for clue, sign in signs:
-        if clue not in clues.places:
+    for kind, sign in signs:
+        if kind not in evidence.places:
             found = text.to_frame("text").select(sign).to_series()
             if found.any():
-                clues.places[clue] = place(found.arg_true()[0])
+                evidence.places[kind] = place(found.arg_true()[0])
+
+
+_ROW_NUMBER = r"(?i)^(?:row ?)?([0-9]{1,18})(?:[.,]0+)?$"
+# Names, once folded, that no lasting key has.
+_SURE_NAME = re.compile(r"|unnamed:0(\.\d+)?|(index)?level0|index|idx|row(id|no|nr|num|number)?")
+_FEWEST_ROWS = 10
+_LATEST_START = 2  # a spreadsheet's first row below its header
+
+
+def is_named_for_rows(name: str) -> bool:
+    """Whether the name says that a column numbers the rows, and not the people."""
+    return bool(_SURE_NAME.fullmatch(fold(name)))
+
+
+def numbers_rows(cells: pl.Series) -> bool:
+    """Whether the cells are 1 to n, or start at 0 or 2, in any order."""
+    if len(cells) < _FEWEST_ROWS or not re.match(_ROW_NUMBER, cells[0]):
+        return False
+    numbers = cells.str.extract(_ROW_NUMBER).cast(pl.Int64).sort()
+    if numbers.has_nulls() or numbers[0] > _LATEST_START:
+        return False
+    return bool((numbers.diff().drop_nulls() == 1).all())

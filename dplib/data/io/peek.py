@@ -1,29 +1,23 @@
-"""The header and the first rows of a table, where no column's name is known yet."""
+"""Preview a table for `dplib init`, before any settings name its columns.
+
+The file is opened as ingest opens it. Only the header and the separator of delimited text have to
+be guessed from the rows, and ingest then finds them again from the names that were proposed.
+"""
 
 import csv
 import io
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 
-import polars as pl
-
-from dplib.data.io.cells import SEPARATORS, refuse_too_wide
 from dplib.data.io.column_profile import Column
-from dplib.data.io.columns import Wanted
-from dplib.data.io.files import (
-    JSON_SUFFIXES,
-    MAX_TITLE_LINES,
-    PARQUET_SUFFIXES,
-    Source,
-    find_files,
-    open_sources,
-    undecodable,
-)
-from dplib.data.io.formats import is_pairs, read_rows, wording_errors
+from dplib.data.io.columns import SEPARATORS, ColumnSpec, refuse_too_wide
+from dplib.data.io.files import find_files, open_sources
+from dplib.data.io.formats.delimited import MAX_TITLE_LINES, DelimitedTable, PairsTable
 from dplib.data.io.parse_cache import PADDING
-from dplib.data.io.sheets import loose_text
+from dplib.data.io.reader import open_source
+from dplib.data.io.table import Dialect, Table, loose_text
 from dplib.errors import InputError
 
 ROWS, _CELLS, _CHARACTERS = 20_000, 500_000, 4_000_000
@@ -33,7 +27,7 @@ _Rows = list[list[str]]
 
 @dataclass(frozen=True)
 class Peek:
-    """Without a header the names are made up, so that a record is never taken for them."""
+    """A table's first rows. Without a header the names are made up, and never a record's."""
 
     names: list[str]
     cells: list[list[str]]  # by column
@@ -43,14 +37,11 @@ class Peek:
 
 
 def peek(path: str, encoding: str | None, has_header: bool | None = None) -> Peek:
-    """Of the largest file under `path` and, in a workbook, of its longest sheet."""
+    """Preview the largest file under `path` and, of a workbook, the longest sheet."""
     file = max(find_files(path, "--data"), key=lambda each: each.stat().st_size)
-    found = []
-    for source in open_sources(file, encoding):
-        with wording_errors(source):
-            found.append(_peek(source, has_header))
-        if not source.is_sheet:
-            break
+    with closing(open_sources(file, encoding)) as sources:
+        tables = open_source(next(sources), ColumnSpec(whole=True), Dialect(encoding), Counter())
+        found = [_peek(table, has_header) for table in tables]
     longest = max(found, key=lambda each: len(each.cells[0]) if each.cells else 0)
     if not (longest.cells and longest.cells[0]):
         raise InputError(
@@ -60,25 +51,17 @@ def peek(path: str, encoding: str | None, has_header: bool | None = None) -> Pee
     return longest
 
 
-def _peek(source: Source, has_header: bool | None) -> Peek:
-    if source.suffix in PARQUET_SUFFIXES:
-        table = pl.scan_parquet(source.path or source.stream.read())
-        refuse_too_wide(names := table.collect_schema().names(), source.name)
-        head = table.head(min(ROWS, _CELLS // len(names) + _JUDGED_ROWS)).collect()
-        return Peek(names, [[*map(loose_text, column)] for column in head])
-    if source.suffix in (*JSON_SUFFIXES, ".xml"):
-        rows = read_rows(source, Wanted((), whole=True), None, Counter())
-        records = [[*map(loose_text, cells)] for _, cells in islice(rows.numbered, ROWS)]
-        return Peek([*rows.names], _by_column(records, len(rows.names)), is_keyed=True)
-    with source.text() as stream:
-        text = stream.read(_CHARACTERS)
-    if "\0" in text.partition("\n")[0]:
-        raise undecodable(source.name)
-    if len(text) == _CHARACTERS:
-        text = text.rpartition("\n")[0]
-    if is_pairs(text, source.suffix):
-        return Peek(["mr", "ref"], _by_column([line.split("||") for line in text.split("\n")], 2))
-    return _delimited(text, source.name, has_header)
+def _peek(table: Table, has_header: bool | None) -> Peek:
+    if isinstance(table, DelimitedTable) and not isinstance(table, PairsTable):
+        return _delimited(table.sample(_CHARACTERS), table.file, has_header)
+    width = len(table.names)
+    head = islice(table.rows(), ROWS if table.is_keyed else _most_rows(width))
+    rows = [[*map(loose_text, cells)] for _, cells in head]
+    return Peek(table.names, _by_column(rows, width), is_keyed=table.is_keyed)
+
+
+def _most_rows(width: int) -> int:
+    return min(ROWS, _CELLS // max(width, 1) + _JUDGED_ROWS)
 
 
 def _delimited(text: str, file: str, has_header: bool | None) -> Peek:
@@ -90,7 +73,7 @@ def _delimited(text: str, file: str, has_header: bool | None) -> Peek:
         return Peek([], [])
     width = _usual_width(head)
     refuse_too_wide(range(width), file)
-    rows = _split(text, way, min(ROWS, _CELLS // width + _JUDGED_ROWS))
+    rows = _split(text, way, _most_rows(width))
     at = None if has_header is False else _header_row(head, width)
     if at is None and has_header:
         at = next(number for number, row in enumerate(head) if len(row) == width)

@@ -1,17 +1,10 @@
 """Read a column of times. Each is read from its own text, with no format guessed from others."""
 
-import re
-from collections import Counter
 from datetime import datetime
 
 import polars as pl
 
-from dplib.data.io.cells import Chunk
-from dplib.data.io.dialect import Clue, FormatEvidence
-from dplib.data.io.filler import without_filler
-from dplib.data.io.parse_cache import PADDING, ParseCache, trimmed
-from dplib.data.series.config import SeriesFormat
-from dplib.errors import InputError
+from dplib.data.io.parse_cache import ParseCache, trimmed
 
 _MONTH_NAMES = (
     "january february march april may june july august september october november december"
@@ -32,7 +25,7 @@ _STAMP = (
 )
 _COMPACT = r"^((?:19|20)\d\d)(\d\d)(\d\d)"
 _PLAIN = r"^\d{4}-\d\d-\d\d[T ](?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d$"
-_BETWEEN = "\x1f"  # a date's cell and its clock's
+DATE_CLOCK_MARK = "\x1f"  # a date's cell and its clock's
 # What nanosecond clocks, as in pandas, can hold.
 _EARLIEST, _LATEST = datetime(1678, 1, 1), datetime(2262, 1, 1)
 
@@ -49,106 +42,8 @@ class Calendar(ParseCache):
         return self.meanings.select(pl.all().gather(rows))
 
 
-def parse_times(
-    chunk: Chunk,
-    calendar: Calendar,
-    format: SeriesFormat,
-    clues: FormatEvidence,
-    counts: Counter[str],
-) -> tuple[Chunk, pl.DataFrame]:
-    """The chunk without its filler rows, and each row's `time` and, if some have one, `zone`.
-
-    Times are naive: those with a zone are in UTC, and the others as they are written. With a
-    `timezone`, `is_local` marks those that are still to be converted.
-    """
-    times = _look_up(chunk, calendar)
-    if times["time"].has_nulls():
-        chunk = without_filler(chunk, times["time"].is_null(), counts)
-        times = _look_up(chunk, calendar)
-    if times["time"].has_nulls():
-        row = times["time"].is_null().arg_true()[0]
-        problem = _explain(chunk, row, format.date_order)
-        raise InputError(f"{chunk.place(row, chunk.layout.time[0])}: {problem}")
-    if "spelling" in times and times.height:
-        _check_spellings(chunk, times["spelling"], calendar.meanings, format, clues, counts)
-    if "zone" in times:
-        counts["offset_times"] += times["zone"].count()
-    if format.timezone:  # Unix time is not local, though it names no zone
-        is_local = pl.col("zone").is_null() if "zone" in times else pl.col("time").is_not_null()
-        is_local &= ~pl.col("is_unix") if "is_unix" in times else True
-        times = times.with_columns(is_local=is_local)
-        counts["offset_times"] += int(times["is_local"].sum())
-    return chunk, times.drop("spelling", "is_unix", strict=False)
-
-
-def _look_up(chunk: Chunk, calendar: Calendar) -> pl.DataFrame:
-    position, *clock = chunk.layout.time
-    cells = chunk.column(position)
-    if isinstance(cells.dtype, pl.Datetime) and not clock:
-        instant = pl.col("time").dt.epoch("us").cast(pl.Datetime("us"))
-        times, zone = cells.to_frame("time").select(_if_plausible(instant)), cells.dtype.time_zone
-        return times.with_columns(zone=pl.lit(zone)) if zone else times
-    text = cells.cast(pl.String)
-    if clock:
-        text = text + _BETWEEN + chunk.column(clock[0]).cast(pl.String)
-    rows = calendar.rows_of(text)
-    known = calendar.meanings
-    columns = ["time", "zone"] if known["zone"].count() else ["time"]
-    columns += ["is_unix"] if known["is_unix"].any() else []
-    return pl.DataFrame({"spelling": rows} | {name: known[name].gather(rows) for name in columns})
-
-
-def _if_plausible(time: pl.Expr) -> pl.Expr:
+def if_plausible(time: pl.Expr) -> pl.Expr:
     return pl.when(time.is_between(_EARLIEST, _LATEST, closed="left")).then(time)
-
-
-def _explain(chunk: Chunk, row: int, order: str | None) -> str:
-    cells = [trimmed(chunk.column(at).slice(row, 1).cast(pl.String))[0] for at in chunk.layout.time]
-    remedy = "Write it as YYYY-MM-DD HH:MM:SS, or remove the row."
-    if None in cells:
-        return f"the time is empty. {remedy}"
-    if re.fullmatch(r"\d{5}([.,]\d+)?", cells[0]):
-        return "is a spreadsheet's day number. Format the column as dates and save it again."
-    if re.match(r"\d\d?:\d\d", cells[0]):
-        return "is a clock without a date. Name both columns, as in `time: [Date, Time]`."
-    if order:
-        return f"is not a date and time that is {order} (`date_order`). {remedy}"
-    if re.match(r"\d\d?-\d\d?-\d\d\b", cells[0]):
-        return "the date is ambiguous. If it ends in the year, set `date_order`; or use YYYY-MM-DD."
-    return f"is not a date and time. {remedy}"
-
-
-def _check_spellings(
-    chunk: Chunk,
-    rows: pl.Series,
-    known: pl.DataFrame,
-    format: SeriesFormat,
-    clues: FormatEvidence,
-    counts: Counter[str],
-) -> None:
-    def where(is_so: pl.Series) -> pl.Series:
-        return (is_so.gather(rows) if is_so.any() else is_so.clear()).arg_true()
-
-    layout = chunk.layout
-    date = layout.time[0]
-    if layout.spare_clock is not None and where(known["has_clock"]).is_empty():
-        both = f"[{layout.names[date]}, {layout.names[layout.spare_clock]}]"
-        raise InputError(
-            f"{chunk.place(0, date)}: has no time of day. Set `time: {both}`.", {"time": [both]}
-        )
-    if not format.time_marks and len(day_ends := where(known["ends_day"])):
-        counts["day_ends"] += len(day_ends)
-        if str(chunk.column(layout.time[-1])[day_ends[0]]).strip(PADDING) == "24":
-            raise InputError(
-                f"{chunk.place(day_ends[0], layout.time[-1])}: the hours run to the day's end, so "
-                "each may name the end of its interval. Set `time_marks: end` or "
-                "`time_marks: start`.",
-                {"time_marks": ["end", "start"]},
-            )
-    orders: list[Clue] = ["day-first", "month-first", "either order"]
-    for clue in orders if format.date_order is None and known["order"].count() else ():
-        if clue not in clues.places and len(found := where(known["order"] == clue)):
-            clues.places[clue] = chunk.place(found[0], date)
 
 
 def _read_spellings(written: pl.Series, order: str | None) -> pl.DataFrame:
@@ -182,16 +77,16 @@ def _read_spellings(written: pl.Series, order: str | None) -> pl.DataFrame:
             is_unix=_epoch(text).is_not_null(),
             ends_day=pl.col("hour").eq_missing("24"),
         )
-        .with_columns(_if_plausible(pl.col("time")))
+        .with_columns(if_plausible(pl.col("time")))
     )
 
 
 def _as_one_text(written: pl.Series) -> pl.Series:
-    date, clock = map(trimmed, written.str.splitn(_BETWEEN, 2).struct.unnest())
+    date, clock = map(trimmed, written.str.splitn(DATE_CLOCK_MARK, 2).struct.unnest())
     # Spreadsheets and Parquet give a bare date a clock of midnight.
     day = date.str.replace(r"[ T]00:00:00(\.0+)?$", "")
     both = day + " " + clock.str.replace(r"^(\d\d?)$", "$1:00")
-    return both.zip_with(written.str.contains(_BETWEEN, literal=True), date)
+    return both.zip_with(written.str.contains(DATE_CLOCK_MARK, literal=True), date)
 
 
 def _whole(name: str) -> pl.Expr:

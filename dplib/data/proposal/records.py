@@ -10,11 +10,11 @@ import polars as pl
 
 from dplib.data.ids import Roster
 from dplib.data.io.column_profile import MOST_CATEGORIES, Column
-from dplib.data.io.columns import Wanted
+from dplib.data.io.columns import ColumnSpec
 from dplib.data.io.files import find_files
-from dplib.data.io.formats import Dialect
 from dplib.data.io.peek import Peek
-from dplib.data.io.sheets import loose_text, read_sheets
+from dplib.data.io.records import read_records
+from dplib.data.io.table import Dialect, loose_text
 from dplib.data.proposal.draft import Draft
 from dplib.data.proposal.units import find_unit, warn_of_no_unit
 from dplib.data.proposal.votes import SchemaVotes
@@ -126,12 +126,12 @@ def read_columns(path: str, first: Peek, draft: Draft) -> list[Column]:
     if not (names := [name for name in first.names if fold(name)]):
         raise InputError(f"{path}: no column has a name of its own. Add a header row.")
     layouts = () if first.has_header else (tuple(first.names),)
-    wanted = Wanted((), layouts).plus("columns", names)
-    spelling = Dialect(draft.get("encoding"), draft.get("quoted"), draft.get("decimal"))
+    spec = ColumnSpec((), layouts).plus("columns", names)
+    dialect = Dialect(draft.get("encoding"), draft.get("quoted"), draft.get("decimal"))
     cells: list[list[str]] = [[] for _ in names]
-    for sheet in read_sheets(find_files(path), wanted, spelling, Counter()):
+    for records in read_records(find_files(path), spec, dialect, Counter()):
         for position, column in enumerate(cells):
-            column += map(loose_text, sheet.cells(position))
+            column += map(loose_text, records.cells(position))
     return Column.all_of(names, cells)
 
 

@@ -1,7 +1,7 @@
 """Find the column of who is protected. If there may be one, the user is asked."""
 
 from dplib.data.io.column_profile import Column
-from dplib.data.io.numbering import is_named_for_rows
+from dplib.data.io.numbers import is_named_for_rows
 from dplib.data.proposal.draft import Draft
 from dplib.params.fields import fold
 

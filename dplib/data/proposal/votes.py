@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from dplib.data.io.column_profile import MOST_CATEGORIES
 from dplib.data.io.files import find_files, open_sources
+from dplib.data.io.formats.workbooks import WORKBOOK_SUFFIXES
 from dplib.data.proposal.draft import Draft, default_budget
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label, label_index
@@ -195,6 +196,8 @@ def common_values(counts: Mapping[str, float]) -> list[str]:
 
 def _holds_utf8(path: str) -> bool:
     for source in (each for file in find_files(path) for each in open_sources(file, "latin-1")):
+        if source.suffix in WORKBOOK_SUFFIXES:  # which have no encoding
+            continue
         with source.text() as lines:
             if any(_UTF8.search(line) for line in lines if not line.isascii()):
                 return True

@@ -15,7 +15,7 @@ from platformdirs import user_cache_path
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
-from dplib.data.io.transfer import write_whole
+from dplib.data.io.files import write_whole
 from dplib.errors import InputError
 
 _PAUSES = (1, 2, 4, 8)  # seconds, after each try in a row that got no further

@@ -13,8 +13,7 @@ import numpy as np
 from dplib.data.images.config import ImageFormat
 from dplib.data.images.formats import read_batches
 from dplib.data.images.labels import own_labels
-from dplib.data.io.files import READ_ERRORS, unreadable
-from dplib.data.io.transfer import copy_into, find_packed, write_whole
+from dplib.data.io.files import READ_ERRORS, copy_into, find_packed, unreadable, write_whole
 from dplib.data.public.download import download
 from dplib.errors import InputError
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import polars as pl
 
 from dplib.data.ids import Roster
-from dplib.data.io.dialect import FormatEvidence
-from dplib.data.io.transfer import write_whole
+from dplib.data.io.evidence import FormatEvidence
+from dplib.data.io.files import write_whole
 from dplib.data.series.config import SeriesFormat
-from dplib.data.series.header import Wanted
+from dplib.data.series.header import SeriesSpec
 from dplib.data.series.readings import scan_readings
 from dplib.errors import InputError
 
@@ -63,7 +63,7 @@ def _first_households(archive: Path) -> pl.DataFrame:
     parts: list[pl.DataFrame] = []
     seen: dict[str, None] = {}
     scanned = scan_readings(
-        [archive], Wanted(_RELEASE), FormatEvidence(), Counter(), Roster(_RELEASE)
+        [archive], SeriesSpec(_RELEASE), FormatEvidence(), Counter(), Roster(_RELEASE)
     )
     for _, readings in scanned:
         part = readings.filter(

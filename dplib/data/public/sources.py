@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from dplib.data.io.transfer import copy_into, find_packed, write_whole
+from dplib.data.io.files import copy_into, find_packed, write_whole
 from dplib.data.public.download import cache_folder, download
 from dplib.data.public.images import fetch_cifar, fetch_fashion, fetch_idx
 from dplib.data.public.london import lay_out_groups, write_day_rows
 from dplib.data.public.texts import CORPORA, fetch_corpus
-from dplib.data.simulated.power_meter import write_power_meter
+from dplib.data.simulated.homes import write_power_meter
 from dplib.errors import InputError
 
 ETT_URL = "https://raw.githubusercontent.com/zhouhaoyi/ETDataset/main/ETT-small"

@@ -10,9 +10,9 @@ from datetime import timedelta
 
 import numpy as np
 
-from dplib.data.io.zones import repeated_times, share_repeated
 from dplib.data.series.config import SeriesFormat
 from dplib.data.series.registers import gains, seems_cumulative
+from dplib.data.series.zones import repeated_times, share_repeated
 from dplib.params.fields import format_duration
 
 MAX_GAP_YEARS = 5

@@ -1,13 +1,18 @@
-"""Find the wanted columns in a header, and lay out where each part of a reading is."""
+"""Find the columns of a series in a header, and lay out where each part of a reading is."""
 
 import difflib
 import re
 import unicodedata
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
+import polars as pl
+
 from dplib.data.ids import is_summary
+from dplib.data.io.columns import ColumnSpec, find_column
 from dplib.data.io.parse_cache import PADDING
+from dplib.data.io.table import Table
 from dplib.data.series.clocks import as_ends, clock_columns, period_columns
 from dplib.data.series.config import SeriesFormat
 from dplib.errors import InputError
@@ -46,11 +51,39 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """The columns that the settings name."""
+class Chunk:
+    """A batch of a table's rows, with the layout that says what its columns hold."""
 
-    format: SeriesFormat
-    groups: tuple[str, ...] = ()
+    file: str
+    layout: Layout
+    counted_in: str
+    separator: str
+    cells: pl.DataFrame  # `line`, and each used column under its position in the header
+    text: str  # the rows of delimited text as written, unused columns included
+
+    def column(self, position: int) -> pl.Series:
+        return self.cells[str(position)]
+
+    def place(self, row: int, position: int) -> str:
+        """Point at a cell without quoting it."""
+        return self.place_of_line(self.cells["line"][row], position)
+
+    def place_of_line(self, line: int, position: int) -> str:
+        return f"{self.file}, {self.counted_in} {line}, {self.layout.column(position)}"
+
+
+class SeriesSpec(ColumnSpec):
+    """The columns of a series, whose header may also name units or times of day."""
+
+    def __init__(self, format: SeriesFormat, groups: tuple[str, ...] = ()) -> None:
+        keys = {
+            "unit": [format.unit] if format.unit else [],
+            "time": format.time_columns,
+            "values": format.values,
+            "group": groups,
+        }
+        super().__init__(tuple((key, name) for key in keys for name in keys[key]))
+        self.format, self.groups = format, groups
 
     def absent_from(self, names: list[str]) -> list[tuple[str, str]]:
         """The (key, column) pairs that a candidate header lacks."""
@@ -59,16 +92,23 @@ class Wanted:
             return [
                 ("time", name) for name in self.format.time_columns if fold(name) not in present
             ]
-        present = {fold(name) for name in names}
         by_day = len(self.format.values) == 1 and (clock_columns(names) or period_columns(names))
-        return [
-            (key, column)
-            for key, column in self._columns()
-            if fold(column) not in present and not (key == "values" and by_day)
-        ]
+        absent = super().absent_from(names)
+        return [(key, column) for key, column in absent if not (key == "values" and by_day)]
 
-    def locate(self, names: list[str], file: str) -> Layout:
-        """Lay the wanted columns over a header, or say which are missing."""
+    def layout(self, table: Table) -> Layout:
+        """Find each part of a reading in a table's header, or say which columns are missing."""
+        layout = self._layout(table.names, table.file)
+        if table.is_keyed:  # one record's keys must not decide how the others are read
+            folded = Counter(map(fold, table.names))
+            if layout.clocks or any(folded[fold(name)] > 1 for name in self.names):
+                raise InputError(
+                    f"{table.file}: has keys that are times of day, or that differ only in case "
+                    "or spacing. Write one record for each reading, with the same keys in each."
+                )
+        return layout
+
+    def _layout(self, names: list[str], file: str) -> Layout:
         if self.absent_from(names):
             raise self._absence_error(names, file)
         format, names = self.format, [name.strip() for name in names]
@@ -139,22 +179,13 @@ class Wanted:
         is_time = _UNNAMED.fullmatch(first) and 2 * sum(map(bool, rest)) > len(rest)
         return [time, *names[1:]] if is_time and fold(time) not in rest else names
 
-    def _columns(self) -> list[tuple[str, str]]:
-        columns = [
-            ("unit", self.format.unit),
-            *(("time", column) for column in self.format.time_columns),
-            *(("values", column) for column in self.format.values),
-            *(("group", column) for column in self.groups),
-        ]
-        return [(key, column) for key, column in columns if column]
-
     def _absence_error(self, names: list[str], file: str) -> InputError:
         def error(problem: str, **remedies: list[str]) -> InputError:
             return InputError(f"{file}: {problem}", remedies)
 
         absent = self.absent_from(names)
         listed = " or ".join(f"{column!r} (`{key}`)" for key, column in absent)
-        found = {key for key, column in self._columns() if fold(column) in map(fold, names)}
+        found = {key for key, column in self.columns if fold(column) in map(fold, names)}
         if not found or self.format.layout:
             # Nothing shows that this row is a header without ids, so none of it may be quoted.
             return error(
@@ -179,12 +210,3 @@ class Wanted:
                 layout=["column-per-unit"],
             )
         return error(f"no column {listed}. Set the key to a name in the file's header.")
-
-
-def find_column(column: str, names: list[str], file: str) -> int:
-    """The position of a column that the header has: by its exact name, or else its folded one."""
-    exact = [i for i, name in enumerate(names) if name.strip() == column.strip()]
-    found = exact or [i for i, name in enumerate(names) if fold(name) == fold(column)]
-    if len(found) > 1:
-        raise InputError(f"{file}: {len(found)} columns are named {column!r}. Rename all but one.")
-    return found[0]

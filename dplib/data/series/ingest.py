@@ -12,7 +12,7 @@ import polars as pl
 
 from dplib.data.groups import folded, group_columns, join_groups, with_one_spelling
 from dplib.data.ids import Roster
-from dplib.data.io.dialect import FormatEvidence
+from dplib.data.io.evidence import FormatEvidence
 from dplib.data.io.files import find_files
 from dplib.data.io.parts import PART_ROWS
 from dplib.data.quality import Quality
@@ -26,7 +26,7 @@ from dplib.data.series.grid import (
     place_on_grid,
     too_coarse,
 )
-from dplib.data.series.header import Wanted
+from dplib.data.series.header import SeriesSpec
 from dplib.data.series.owners import as_names
 from dplib.data.series.readings import scan_readings
 from dplib.errors import InputError
@@ -43,7 +43,7 @@ class Scan:
     def __init__(
         self,
         path: str | Path,
-        wanted: Wanted,
+        wanted: SeriesSpec,
         scratch: SpooledTemporaryFile[bytes],
         with_zones: bool = False,
     ) -> None:
@@ -51,7 +51,7 @@ class Scan:
         clues = self._gather(wanted, scratch)
         self.doubtful_comma = clues.places.get("comma or thousands")
         if (settled := clues.settle(wanted.format)) != wanted.format:
-            self._gather(Wanted(settled, wanted.groups), scratch)
+            self._gather(SeriesSpec(settled, wanted.groups), scratch)
         self._format = settled
         self._ids = self._pile.units()
         self.counts["empty_units"] = len(self._unit_columns.difference(self._ids))
@@ -103,7 +103,7 @@ class Scan:
         parts = self._labels.get("zone")
         return dict(_latest(parts).sort("time", "label").drop("time").rows()) if parts else {}
 
-    def _gather(self, wanted: Wanted, scratch: SpooledTemporaryFile[bytes]) -> FormatEvidence:
+    def _gather(self, wanted: SeriesSpec, scratch: SpooledTemporaryFile[bytes]) -> FormatEvidence:
         scratch.seek(0)
         self._pile, clues = ExternalSorter(scratch, len(wanted.format.values)), FormatEvidence()
         self.counts: Counter[str] = Counter()
@@ -149,7 +149,7 @@ class Scan:
     def _find_line(self, unit: str, time: int | None = None) -> str:
         """Read again to find a row, which costs less than keeping every reading's line."""
         is_then = time is None or pl.col("time").to_physical() == time
-        wanted, roster = Wanted(self._format), Roster(self._format)
+        wanted, roster = SeriesSpec(self._format), Roster(self._format)
         for chunk, readings in scan_readings(
             self._files, wanted, FormatEvidence(), Counter(), roster
         ):
@@ -165,7 +165,7 @@ class Scan:
 
 @contextmanager
 def scan_series(
-    path: str | Path, wanted: Wanted, folder: Path | None = None, with_zones: bool = False
+    path: str | Path, wanted: SeriesSpec, folder: Path | None = None, with_zones: bool = False
 ) -> Iterator[Scan]:
     """Large data waits in a file without a name, in `folder` or else among temporary files."""
     with SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(folder) if folder else None) as scratch:
@@ -175,7 +175,9 @@ def scan_series(
 @contextmanager
 def scan_own_series(dataset: SeriesDataset, folder: Path | None = None) -> Iterator[Scan]:
     """Scan a data set's `path`, with its groups from those files or from `group_path`."""
-    with scan_series(dataset.path, Wanted(dataset.format, dataset.inline_groups), folder) as scan:
+    with scan_series(
+        dataset.path, SeriesSpec(dataset.format, dataset.inline_groups), folder
+    ) as scan:
         if dataset.span_hours and not dataset.decimal and scan.doubtful_comma:
             # One day may hold all the evidence, and replacing it would change every other day.
             raise InputError(
@@ -194,7 +196,7 @@ def read_with_zones(
 
     This is for answers that go back to the user, so each id is as the files first have it.
     """
-    with scan_series(path, Wanted(format), with_zones=True) as scan:
+    with scan_series(path, SeriesSpec(format), with_zones=True) as scan:
         table, zones = pl.concat(scan.parts(), rechunk=True), scan.zones()
     if format.unit and format.similar_ids == "same":
         written = scan.roster.spellings()

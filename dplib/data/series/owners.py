@@ -14,9 +14,8 @@ from dplib.data.ids import (
     digits_in_full,
     unquoted,
 )
-from dplib.data.io.cells import Chunk
 from dplib.data.io.parse_cache import ParseCache, trimmed
-from dplib.data.series.header import Layout
+from dplib.data.series.header import Chunk, Layout
 from dplib.errors import InputError
 
 
@@ -72,7 +71,7 @@ class Owners:
             firsts = firsts.filter(is_new | meanings["is_rounded"].gather(rows.gather(firsts)))
             ids, lines = as_names(text.gather(firsts)), chunk.cells["line"].gather(firsts)
             # The roster outlives the chunk, and must not keep its cells in memory.
-            empty = Chunk(chunk.file, chunk.layout, pl.DataFrame(), chunk.separator)
+            empty = replace(chunk, cells=pl.DataFrame(), text="")
             place = partial(empty.place_of_line, position=position)
             self._roster.refuse_nobodies(ids, lines, place)
             self._roster.add(ids, lines, place, chunk.file)

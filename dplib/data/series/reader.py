@@ -14,7 +14,7 @@ from dplib.data.identity import file_hashes, id_hashes
 from dplib.data.io.files import find_files
 from dplib.data.io.parts import in_parts, is_among, parquet_writer, prefetch
 from dplib.data.series.config import SeriesDataset
-from dplib.data.series.header import Wanted
+from dplib.data.series.header import SeriesSpec
 from dplib.data.series.identity import sampled_units, stretch_hashes, week_hashes
 from dplib.data.series.ingest import Scan, scan_own_series, scan_series, summarize
 from dplib.data.series.splits import digest, split_parts
@@ -62,7 +62,9 @@ class SeriesReader(Reader[SeriesDataset]):
 
     def inspect(self, dataset: SeriesDataset, path: str | None) -> dict[str, Any]:
         # Another file, such as one to forecast, need not have the group columns.
-        scanning = scan_series(path, Wanted(dataset.format)) if path else scan_own_series(dataset)
+        scanning = (
+            scan_series(path, SeriesSpec(dataset.format)) if path else scan_own_series(dataset)
+        )
         with scanning as scan:
             return summarize(scan.parts()) | scan.quality.as_dict()
 
@@ -91,7 +93,7 @@ class SeriesReader(Reader[SeriesDataset]):
 def _public_parts(dataset: SeriesDataset, folder: Path) -> Iterator[pl.DataFrame]:
     if dataset.public_path:
         find_files(dataset.public_path, "`public_path`")  # so that an error names this key
-        with scan_series(dataset.public_path, Wanted(dataset.format), folder) as scan:
+        with scan_series(dataset.public_path, SeriesSpec(dataset.format), folder) as scan:
             yield from (with_no_groups(part, dataset.groups) for part in scan.parts())
 
 

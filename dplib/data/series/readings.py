@@ -10,60 +10,69 @@ import polars as pl
 
 from dplib.data.groups import group_column
 from dplib.data.ids import Roster
-from dplib.data.io.cells import Chunk, read_chunks
-from dplib.data.io.dialect import FormatEvidence
-from dplib.data.io.files import open_sources
+from dplib.data.io.evidence import FormatEvidence
 from dplib.data.io.numbers import note_separator, parse_numbers
 from dplib.data.io.parts import prefetch
-from dplib.data.io.times import Calendar, parse_times
-from dplib.data.io.zones import day_start, to_utc
+from dplib.data.io.reader import open_tables
+from dplib.data.io.table import Dialect, Table
+from dplib.data.io.times import Calendar
 from dplib.data.series.clocks import DAY
 from dplib.data.series.config import SeriesFormat
-from dplib.data.series.header import Wanted
+from dplib.data.series.header import Chunk, SeriesSpec
 from dplib.data.series.owners import Owners
+from dplib.data.series.timestamps import parse_times
+from dplib.data.series.zones import day_start, to_utc
 from dplib.errors import InputError
 
 _TIME = pl.col("time")
 
 
 def scan_readings(
-    files: list[Path], wanted: Wanted, clues: FormatEvidence, counts: Counter[str], roster: Roster
+    files: list[Path],
+    spec: SeriesSpec,
+    evidence: FormatEvidence,
+    counts: Counter[str],
+    roster: Roster,
 ) -> Iterator[tuple[Chunk, pl.DataFrame]]:
     """Yield each chunk with its `row`, `unit`, `time`, `value_N`, any `group:NAME` and `zone`."""
-    format = wanted.format
+    format = spec.format
     calendar = Calendar(format.date_order)
     owners = Owners(roster)
-    open_file = partial(
-        open_sources, absent_from=wanted.absent_from, decimal=format.decimal, counts=counts
-    )
-    for file in files:
-        for source in open_file(file, format.encoding):
-            counts["files"] += 1
-            has_rows = False
-            for written in prefetch(read_chunks(source, wanted, counts)):
-                chunk, times = parse_times(written, calendar, format, clues, counts)
-                if times.height:
-                    has_rows = True
-                    chunk, keys = owners.assign(chunk, times, counts)
-                    if keys.height:
-                        yield chunk, _readings(chunk, keys, format, clues, counts)
-            if not has_rows:
-                raise InputError(f"{source.name}: has a header but no rows. Export it again.")
+    dialect = Dialect(format.encoding, decimal=format.decimal)
+    for table in open_tables(files, spec, dialect, counts):
+        has_rows = False
+        for written in prefetch(_chunks(table, spec, counts)):
+            chunk, times = parse_times(written, calendar, format, evidence, counts)
+            if times.height:
+                has_rows = True
+                chunk, keys = owners.assign(chunk, times, counts)
+                if keys.height:
+                    yield chunk, _readings(chunk, keys, format, evidence, counts)
+        if not has_rows:
+            raise InputError(f"{table.file}: has a header but no rows. Export it again.")
+
+
+def _chunks(table: Table, spec: SeriesSpec, counts: Counter[str]) -> Iterator[Chunk]:
+    layout = spec.layout(table)
+    if layout.ids:
+        counts["other_columns"] += len(table.names) - len(layout.used)
+    for cells, text in table.batches(layout.used, layout.column):
+        yield Chunk(table.file, layout, table.counted_in, table.separator, cells, text)
 
 
 def _readings(
     chunk: Chunk,
     keys: pl.DataFrame,
     format: SeriesFormat,
-    clues: FormatEvidence,
+    evidence: FormatEvidence,
     counts: Counter[str],
 ) -> pl.DataFrame:
     layout = chunk.layout
     keys = keys.with_row_index("row").with_columns(
         chunk.column(at).alias(group_column(name)) for name, at in layout.groups.items()
     )
-    note_separator(chunk.separator, chunk.text, chunk.file, clues)
-    values = _values(chunk, format.decimal, clues)  # one column after another
+    note_separator(chunk.separator, chunk.text, chunk.file, evidence)
+    values = _values(chunk, format.decimal, evidence)  # one column after another
     if layout.ids:
         readings = _from_unit_columns(chunk, keys, values, counts)
     elif layout.clocks:
@@ -79,19 +88,19 @@ def _readings(
     return _without_skipped_times(chunk, readings, format, counts)
 
 
-def _values(chunk: Chunk, decimal: str | None, clues: FormatEvidence) -> pl.Series:
+def _values(chunk: Chunk, decimal: str | None, evidence: FormatEvidence) -> pl.Series:
     positions, height = chunk.layout.values, chunk.cells.height
     columns = [chunk.column(position) for position in positions]
     if len({column.dtype for column in columns}) > 1:
         return pl.concat(
-            parse_numbers(column, partial(chunk.place, position=at), decimal, clues)
+            parse_numbers(column, partial(chunk.place, position=at), decimal, evidence)
             for at, column in zip(positions, columns, strict=True)
         )
 
     def place(cell: int) -> str:
         return chunk.place(cell % height, positions[cell // height])
 
-    return parse_numbers(pl.concat(columns, rechunk=True), place, decimal, clues)
+    return parse_numbers(pl.concat(columns, rechunk=True), place, decimal, evidence)
 
 
 def _from_unit_columns(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dplib.data.io.transfer import write_whole
+from dplib.data.io.files import write_whole
 from dplib.data.simulated.homes import simulate_load
 from dplib.data.simulated.notes import simulate_notes
 

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from dplib.data.io.column_profile import MOST_CATEGORIES, Column
-from dplib.data.io.numbering import is_named_for_rows
+from dplib.data.io.numbers import is_named_for_rows
 from dplib.data.proposal.draft import Claim, Draft, Proposer
 from dplib.data.proposal.records import (
     LEAST_UNITS,

@@ -10,15 +10,15 @@ from pathlib import Path
 import polars as pl
 
 from dplib.data.ids import Roster
-from dplib.data.io.columns import Wanted, layouts_of
-from dplib.data.io.dialect import FormatEvidence
+from dplib.data.io.columns import ColumnSpec, headerless_columns
+from dplib.data.io.evidence import FormatEvidence
 from dplib.data.io.files import find_files
-from dplib.data.io.formats import Dialect
-from dplib.data.io.sheets import Sheet, read_sheets
+from dplib.data.io.records import FileRecords, read_records
+from dplib.data.io.table import Dialect
 from dplib.data.quality import TableQuality
 from dplib.data.records.reader import RecordReader
 from dplib.data.records.table import name_by_content, split_keys
-from dplib.data.table.columns import parse_sheet
+from dplib.data.table.columns import parse_records
 from dplib.data.table.config import TableDataset, TableFormat
 from dplib.data.table.identity import table_hashes
 from dplib.data.table.row_keys import refuse_numbered_inputs, whole_rows
@@ -26,7 +26,7 @@ from dplib.errors import InputError
 
 _MANY_COPIES = 5
 
-_Derived = Callable[[Sheet], pl.Series]  # a further column, made from all of a file's columns
+_Derived = Callable[[FileRecords], pl.Series]  # a further column, made from all of a file's columns
 
 
 class TableReader(RecordReader[TableDataset]):
@@ -38,20 +38,20 @@ class TableReader(RecordReader[TableDataset]):
         self, dataset: TableDataset, key: str, counts: Counter[str], roster: Roster
     ) -> pl.DataFrame:
         path = getattr(dataset, key)
-        wanted = _wanted_labelled(dataset)
+        spec = _wanted_labelled(dataset)
         if key != "public_path":
-            wanted = wanted.plus("unit", [dataset.unit] if dataset.unit else [])
-            wanted = wanted.plus("group", dataset.inline_groups)
+            spec = spec.plus("unit", [dataset.unit] if dataset.unit else [])
+            spec = spec.plus("group", dataset.inline_groups)
         is_by_cells = key == "path" and dataset.is_split_by_cells
         by_cells = {"cells": partial(whole_rows, dataset=dataset)} if is_by_cells else {}
 
-        def prepare(sheet: Sheet, found: Counter[str]) -> Sheet:
+        def prepare(records: FileRecords, found: Counter[str]) -> FileRecords:
             if key == "path" and not dataset.unit:
-                refuse_numbered_inputs(sheet)
-            return sheet.owned(roster, found)
+                refuse_numbered_inputs(records)
+            return records.owned(roster, found)
 
         files = find_files(path, f"`{key}`")
-        table = _read_columns(files, wanted, dataset.format, counts, by_cells, prepare)
+        table = _read_columns(files, spec, dataset.format, counts, by_cells, prepare)
         counts["records"] += table.height
         if not table["label"].count():
             raise InputError(f"{path}: every record has an empty label. Check `label`.")
@@ -61,9 +61,9 @@ class TableReader(RecordReader[TableDataset]):
     def read_public(self, dataset: TableDataset, path: str, table: pl.DataFrame) -> pl.DataFrame:
         if not dataset.unit:
             return super().read_public(dataset, path, table)
-        wanted = _wanted_labelled(dataset)
-        ids = partial(Sheet.any_column, name=dataset.unit)
-        rows = _read_columns(find_files(path), wanted, dataset.format, Counter(), {"unit": ids})
+        spec = _wanted_labelled(dataset)
+        ids = partial(FileRecords.any_column, name=dataset.unit)
+        rows = _read_columns(find_files(path), spec, dataset.format, Counter(), {"unit": ids})
         return rows.drop_nulls("label")
 
     def validate(self, dataset: TableDataset, table: pl.DataFrame) -> None:
@@ -100,37 +100,37 @@ def read_inputs(
     return _read_columns(files, wanted_inputs(format, format.label), format, counts, {})
 
 
-def _wanted_labelled(dataset: TableDataset) -> Wanted:
-    wanted = wanted_inputs(dataset).plus("label", [dataset.label])
-    return replace(wanted, other_classes=dataset.other_classes)
+def _wanted_labelled(dataset: TableDataset) -> ColumnSpec:
+    spec = wanted_inputs(dataset).plus("label", [dataset.label])
+    return replace(spec, other_classes=dataset.other_classes)
 
 
-def wanted_inputs(format: TableFormat, *spare: str) -> Wanted:
+def wanted_inputs(format: TableFormat, *spare: str) -> ColumnSpec:
     """A file without a header may lack the `spare` columns."""
-    wanted = Wanted((), layouts_of(format.columns, *spare))
-    return wanted.plus("numbers", format.numbers).plus("categories", format.categories)
+    spec = ColumnSpec((), headerless_columns(format.columns, *spare))
+    return spec.plus("numbers", format.numbers).plus("categories", format.categories)
 
 
 def _read_columns(
     files: list[Path],
-    wanted: Wanted,
+    spec: ColumnSpec,
     format: TableFormat,
     counts: Counter[str],
     more: Mapping[str, _Derived],
-    prepare: Callable[[Sheet, Counter[str]], Sheet] = lambda sheet, _: sheet,
+    prepare: Callable[[FileRecords, Counter[str]], FileRecords] = lambda records, _: records,
 ) -> pl.DataFrame:
-    clues, tables = FormatEvidence(), []
+    evidence, tables = FormatEvidence(), []
     found: Counter[str] = Counter()
-    spelling = Dialect(format.encoding, format.quoted, format.decimal)
-    for written in read_sheets(files, replace(wanted, whole=bool(more)), spelling, found):
-        if not written.records:
+    dialect = Dialect(format.encoding, format.quoted, format.decimal)
+    for written in read_records(files, replace(spec, whole=bool(more)), dialect, found):
+        if not written.rows:
             raise InputError(f"{written.file}: has no records. Export it again, or remove it.")
-        if not (sheet := prepare(written, found)).records:
+        if not (records := prepare(written, found)).rows:
             continue
-        derived = {name: derive(sheet) for name, derive in more.items()}
-        tables.append(parse_sheet(sheet, format, clues, found).with_columns(**derived))
-    if (settled := clues.settle(format)) != format:
-        return _read_columns(files, wanted, settled, counts, more, prepare)
+        derived = {name: derive(records) for name, derive in more.items()}
+        tables.append(parse_records(records, format, evidence, found).with_columns(**derived))
+    if (settled := evidence.settle(format)) != format:
+        return _read_columns(files, spec, settled, counts, more, prepare)
     if not tables:
         raise InputError(f"{files[0]}: every id is a total's or is missing. Check `unit`.")
     counts.update(found)

@@ -4,9 +4,9 @@ import json
 
 import polars as pl
 
-from dplib.data.io.numbering import is_named_for_rows, numbers_rows
-from dplib.data.io.numbers import MISSING
-from dplib.data.io.sheets import Sheet, loose_text
+from dplib.data.io.numbers import MISSING, is_named_for_rows, numbers_rows
+from dplib.data.io.records import FileRecords
+from dplib.data.io.table import loose_text
 from dplib.data.table.config import TableDataset
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label
@@ -16,7 +16,7 @@ _ANY_NUMBER = r"(?i)^(?:row ?)?\d[\d.,'\s]*(?:e[+-]?\d+)?$"
 _NUMBERS_ROWS = "numbers the rows, so removing one row would change the others"
 
 
-def whole_rows(sheet: Sheet, dataset: TableDataset) -> pl.Series:
+def whole_rows(records: FileRecords, dataset: TableDataset) -> pl.Series:
     """Each record's filled cells, declared or not, whatever the order of rows and columns.
 
     Row numbers are left out by their column's name. To leave them out because they run from 1 to
@@ -24,8 +24,8 @@ def whole_rows(sheet: Sheet, dataset: TableDataset) -> pl.Series:
     """
     declared = {fold(name) for name in (*dataset.categories, dataset.label)}
     left_out = {fold(name) for name in dataset.row_numbers or ()} - declared
-    rows: list[list[tuple[str, str]]] = [[] for _ in sheet.records]
-    for written, (name, cells) in zip(sheet.rows.names, sheet.all_columns(), strict=True):
+    rows: list[list[tuple[str, str]]] = [[] for _ in records.rows]
+    for written, (name, cells) in zip(records.table.names, records.all_columns(), strict=True):
         if name in left_out or _is_an_index(name):
             continue
         texts = pl.Series(map(loose_text, cells), dtype=pl.String)
@@ -36,7 +36,7 @@ def whole_rows(sheet: Sheet, dataset: TableDataset) -> pl.Series:
             # Without quotes, YAML takes `#` for a comment.
             value = column if column.isidentifier() else json.dumps(column, ensure_ascii=False)
             raise InputError(
-                f"{sheet.file}, column {column!r}: {_NUMBERS_ROWS}, and their side of the split. "
+                f"{records.file}, column {column!r}: {_NUMBERS_ROWS}, and their side of the split. "
                 f"Set `row_numbers: {value}`. If these are lasting ids, name the column in `unit`.",
                 {"row_numbers": [value]},
             )
@@ -46,12 +46,12 @@ def whole_rows(sheet: Sheet, dataset: TableDataset) -> pl.Series:
     return pl.Series([ascii(sorted(row)) for row in rows])
 
 
-def refuse_numbered_inputs(sheet: Sheet) -> None:
+def refuse_numbered_inputs(records: FileRecords) -> None:
     """Without a `unit`, the inputs name a record and decide its side."""
-    for position, (key, name) in enumerate(sheet.wanted.columns):
-        if key == "numbers" and numbers_rows(sheet.text(position)):
+    for position, (key, name) in enumerate(records.spec.columns):
+        if key == "numbers" and numbers_rows(records.text(position)):
             raise InputError(
-                f"{sheet.file}, column {name!r}: {_NUMBERS_ROWS}. Remove it from `numbers`."
+                f"{records.file}, column {name!r}: {_NUMBERS_ROWS}. Remove it from `numbers`."
             )
 
 

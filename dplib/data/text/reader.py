@@ -9,13 +9,13 @@ import polars as pl
 
 from dplib.data.groups import group_column
 from dplib.data.ids import Roster
-from dplib.data.io.columns import Wanted
+from dplib.data.io.columns import ColumnSpec
 from dplib.data.io.files import find_files
 from dplib.data.quality import TextQuality
 from dplib.data.records.reader import RecordReader
 from dplib.data.text.config import TextDataset, TextFormat
 from dplib.data.text.identity import passage_hashes, shares_too_many_texts
-from dplib.data.text.records import scan_records
+from dplib.data.text.records import scan_records, text_columns
 from dplib.errors import InputError
 
 
@@ -29,7 +29,7 @@ class TextReader(RecordReader[TextDataset]):
     ) -> pl.DataFrame:
         path = getattr(dataset, key)
         unit, groups = (None, ()) if key == "public_path" else (dataset.unit, dataset.inline_groups)
-        wanted = Wanted.of(dataset, target=dataset.target, label=dataset.label, unit=unit)
+        wanted = text_columns(dataset, target=dataset.target, label=dataset.label, unit=unit)
         wanted = replace(wanted.plus("group", groups), other_classes=dataset.other_classes)
         table = _read_columns(find_files(path, f"`{key}`"), wanted, dataset, counts, roster)
         if table.is_empty():
@@ -39,7 +39,9 @@ class TextReader(RecordReader[TextDataset]):
     def read_public(self, dataset: TextDataset, path: str, table: pl.DataFrame) -> pl.DataFrame:
         def read(file: Path, authors: str | None) -> pl.DataFrame:
             # As a group, which may be empty.
-            wanted = Wanted.of(dataset, target=dataset.target, label=dataset.label, group=authors)
+            wanted = text_columns(
+                dataset, target=dataset.target, label=dataset.label, group=authors
+            )
             wanted = replace(wanted, other_classes=dataset.other_classes)
             records = _read_columns([file], wanted, dataset, Counter())
             if authors:
@@ -73,12 +75,14 @@ READER = TextReader()
 
 def read_inputs(path: str | Path, format: TextFormat) -> pl.DataFrame:
     """Read `input_0` and so on, with a row for every record, in file order."""
-    return _read_columns(find_files(path, "the file's name"), Wanted.of(format), format, Counter())
+    return _read_columns(
+        find_files(path, "the file's name"), text_columns(format), format, Counter()
+    )
 
 
 def _read_columns(
     files: list[Path],
-    wanted: Wanted,
+    wanted: ColumnSpec,
     format: TextFormat,
     counts: Counter[str],
     roster: Roster | None = None,

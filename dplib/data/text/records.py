@@ -2,41 +2,49 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from dplib.data.ids import Roster
-from dplib.data.io.columns import Rows, Wanted
-from dplib.data.io.formats import Dialect, each_table
-from dplib.data.io.sheets import NO_UNIT, CellError, Sheet, as_text
+from dplib.data.io.columns import ColumnSpec, headerless_columns
+from dplib.data.io.reader import open_tables
+from dplib.data.io.records import NO_UNIT, FileRecords
+from dplib.data.io.table import CellError, Dialect, Row, Table, as_text
 from dplib.data.text.config import TextFormat
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label, label_index
 
 
+def text_columns(format: TextFormat, **others: str | None) -> ColumnSpec:
+    """The inputs, and then the column of each other key."""
+    inputs = (("input", column) for column in format.input)
+    named = ((key, column) for key, column in others.items() if column)
+    answers = () if others else (format.label, format.target)
+    return ColumnSpec((*inputs, *named), headerless_columns(format.columns, *answers))
+
+
 def scan_records(
-    files: list[Path], wanted: Wanted, format: TextFormat, counts: Counter[str], roster: Roster
+    files: list[Path], spec: ColumnSpec, format: TextFormat, counts: Counter[str], roster: Roster
 ) -> Iterator[list[Any]]:
-    """Yield each record's wanted cells, in file order: texts, and an index for the label."""
-    for name, rows in each_table(files, wanted, Dialect(format.encoding, format.quoted), counts):
+    """Yield each record's cells, in file order: texts, and an index for the label."""
+    for table in open_tables(files, spec, Dialect(format.encoding, format.quoted), counts):
         before = counts["records"] + counts["unowned_rows"]
-        if "unit" in wanted.keys:
-            owned = Sheet(name, wanted, rows, [*rows.numbered]).owned(roster, counts)
-            rows = replace(rows, numbered=owned.records)
-        yield from _clean_rows(rows, name, wanted, format, counts)
+        rows: Iterable[Row] = table.rows()
+        if "unit" in spec.keys:
+            rows = FileRecords(table, [*rows]).owned(roster, counts).rows
+        yield from _clean_rows(rows, table, format, counts)
         if counts["records"] + counts["unowned_rows"] == before:
-            raise InputError(f"{name}: has no records. Export it again, or remove it.")
+            raise InputError(f"{table.file}: has no records. Export it again, or remove it.")
 
 
 def _clean_rows(
-    rows: Rows, file: str, wanted: Wanted, format: TextFormat, counts: Counter[str]
+    rows: Iterable[Row], table: Table, format: TextFormat, counts: Counter[str]
 ) -> Iterator[list[Any]]:
-    classes = label_index(format.classes or ())
-    keys, skips_others = wanted.keys, wanted.other_classes == "skip"
+    spec, classes = table.spec, label_index(format.classes or ())
+    keys, skips_others = spec.keys, spec.other_classes == "skip"
     may_skip = set(keys) != {"input"}  # else the answers would not line up with the records
-    for number, row in rows.numbered:
+    for number, row in rows:
         for cells in _one_for_each_reference(row, keys):
             counts["records"] += 1
             record: list[Any] = []
@@ -57,8 +65,8 @@ def _clean_rows(
                 else:
                     yield record
             except CellError as error:
-                column = wanted.columns[len(record)][1]
-                place = f"{file}, {rows.counted_in} {number}, column {column!r}"
+                column = spec.columns[len(record)][1]
+                place = f"{table.file}, {table.counted_in} {number}, column {column!r}"
                 raise InputError(f"{place}: {error}", remedies) from None
 
 

@@ -3,7 +3,7 @@
 import pandera.polars as pa
 import polars as pl
 
-from dplib.data.io.columns import MAX_TEXT_CHARACTERS
+from dplib.data.io.table import MAX_CELL_CHARACTERS
 from dplib.data.schema import holds, label_column, validate_records
 from dplib.data.text.config import TextFormat
 
@@ -20,5 +20,5 @@ def validate_text(table: pl.DataFrame, format: TextFormat) -> None:
 
 def _text(name: str) -> pa.Column:
     length = pl.col(name).str.len_chars()
-    checks = [holds("not_empty", length > 0), holds("not_too_long", length <= MAX_TEXT_CHARACTERS)]
+    checks = [holds("not_empty", length > 0), holds("not_too_long", length <= MAX_CELL_CHARACTERS)]
     return pa.Column(pl.String, checks)

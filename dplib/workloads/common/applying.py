@@ -16,7 +16,7 @@ from dplib.errors import InputError
 if TYPE_CHECKING:
     import polars as pl
 
-    from dplib.data.io.columns import Wanted
+    from dplib.data.io.columns import ColumnSpec
     from dplib.params.fields import Settings
 
 
@@ -85,33 +85,33 @@ def read_table(file: str, format: Any, overrides: dict[str, Any], keep: list[str
 
 def read_texts(file: str, format: Any, overrides: dict[str, Any], keep: list[str]) -> Given:
     """The texts that a release is applied to."""
-    from dplib.data.io.columns import Wanted
     from dplib.data.text.reader import read_inputs
+    from dplib.data.text.records import text_columns
 
     with with_overrides(format, overrides) as format:
-        return read_inputs(file, format), own_columns(file, Wanted.of(format), format, keep)
+        return read_inputs(file, format), own_columns(file, text_columns(format), format, keep)
 
 
-def own_columns(file: str, wanted: "Wanted", format: Any, keep: list[str]) -> "list[pl.Series]":
+def own_columns(file: str, spec: "ColumnSpec", format: Any, keep: list[str]) -> "list[pl.Series]":
     """The ids of FILE's records as `unit`, if it has them, and each column to `keep`."""
     import polars as pl
 
     from dplib.data.ids import Roster
-    from dplib.data.io.columns import Wanted
+    from dplib.data.io.columns import ColumnSpec
     from dplib.data.io.files import find_files
-    from dplib.data.io.formats import Dialect
-    from dplib.data.io.sheets import read_sheets
+    from dplib.data.io.records import read_records
+    from dplib.data.io.table import Dialect
 
     names = {name: name for name in keep} | ({"unit": format.unit} if format.unit else {})
     if not names:
         return []
-    wanted, parts, roster = replace(wanted, whole=True), [], Roster(format)
-    spelling = Dialect(format.encoding, format.quoted)
-    for sheet in read_sheets(find_files(file), wanted, spelling, Counter()):
-        Wanted(()).plus("--keep", keep).locate([*sheet.rows.names], sheet.file)
-        parts.append(pl.DataFrame({new: sheet.any_column(old) for new, old in names.items()}))
+    spec, parts, roster = replace(spec, whole=True), [], Roster(format)
+    dialect = Dialect(format.encoding, format.quoted)
+    for records in read_records(find_files(file), spec, dialect, Counter()):
+        ColumnSpec().plus("--keep", keep).locate([*records.table.names], records.file)
+        parts.append(pl.DataFrame({new: records.any_column(old) for new, old in names.items()}))
         if format.unit:  # each record is answered by itself, so one without an id does no harm
-            sheet.enrol(parts[-1]["unit"], format.unit, roster, strict=False)
+            records.enrol(parts[-1]["unit"], format.unit, roster, strict=False)
     roster.check()
     return [column for column in pl.concat(parts) if column.name in keep or (column != "").any()]
 

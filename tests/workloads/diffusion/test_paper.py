@@ -11,7 +11,7 @@ from scipy import stats
 from torch import nn
 
 from dplib.data.series.panel import Panel
-from dplib.data.simulated.power_meter import write_power_meter
+from dplib.data.simulated.homes import write_power_meter
 from dplib.workloads.common.series.adaln import OPERATORS, FinalAdaLN
 from dplib.workloads.common.series.config import QUANTITIES
 from dplib.workloads.diffusion import limits

@@ -5,7 +5,7 @@ from datetime import timedelta
 import numpy as np
 
 from dplib.data.series.config import SeriesDataset, steps_per_period
-from dplib.data.series.header import Wanted
+from dplib.data.series.header import SeriesSpec
 from dplib.data.series.ingest import scan_series
 from dplib.params.fields import format_duration, parse_duration
 
@@ -28,7 +28,7 @@ def frequency_for(gap: timedelta) -> str:
 
 def series_votes(dataset: SeriesDataset) -> dict[str, list[str | None]]:
     """For each of `CHOICES`, every unit's answer, from its own readings alone."""
-    with scan_series(dataset.path, Wanted(dataset.format)) as scan:
+    with scan_series(dataset.path, SeriesSpec(dataset.format)) as scan:
         votes = [_answers(times, values) for times, values in scan.readings()]
     return {question: [each.get(question) for each in votes] for question in CHOICES}
 

@@ -1,13 +1,15 @@
 """Present DART's entries, in JSON or XML, as the columns `tripleset`, `text` and `source`."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
-from dplib.data.io.columns import Rows, Wanted
+from dplib.data.io.columns import ColumnSpec
+from dplib.data.io.files import Source
+from dplib.data.io.table import Dialect, Row, Table
 from dplib.errors import InputError
 
-_NAMES = ["tripleset", "text", "source"]
 _Entry = tuple[list[str], list[tuple[Any, Any]]]  # triples as "s | p | o"; (text, source) pairs
 
 
@@ -15,27 +17,20 @@ def is_dart(record: dict[str, Any]) -> bool:
     return isinstance(record.get("tripleset"), list) and "text" not in record
 
 
-def read_dart_json(objects: Rows, file: str, wanted: Wanted) -> Rows:
-    """`objects` has one cell in each row: the entry as parsed."""
-    entries = (
-        (number, _json_entry(entry, f"{file}, {objects.counted_in} {number}"))
-        for number, (entry,) in objects.numbered
-    )
-    return Rows(objects.counted_in, _flatten(entries, file, wanted), names=_NAMES)
-
-
-def read_dart_xml(content: bytes, file: str, wanted: Wanted) -> Rows:
-    elements = [*_parse_xml(content, file).iter("entry")]
+def open_dart_xml(
+    source: Source, spec: ColumnSpec, dialect: Dialect, counts: Counter[str]
+) -> Iterator[Table]:
+    file = source.name
+    elements = [*_parse_xml(source.stream.read(), file).iter("entry")]
     if not elements:
         raise InputError(
             f"{file}: has no <entry>. XML is read only in DART's layout: save other data as CSV "
             "or JSON."
         )
-    entries = enumerate(map(_xml_entry, elements), 1)
-    return Rows("record", _flatten(entries, file, wanted), names=_NAMES)
+    yield DartTable(file, enumerate(map(_xml_entry, elements), 1), spec, dialect)
 
 
-def _json_entry(entry: dict[str, Any], place: str) -> _Entry:
+def json_entry(entry: dict[str, Any], place: str) -> _Entry:
     triples, annotations = entry.get("tripleset") or [], entry.get("annotations") or []
     if not (
         _is_list_of(list, triples)
@@ -59,18 +54,26 @@ def _xml_entry(entry: ElementTree.Element) -> _Entry:
     return triples, [(lex.text, lex.get("comment")) for lex in entry.iter("lex")]
 
 
-def _flatten(
-    entries: Iterator[tuple[int, _Entry]], file: str, wanted: Wanted
-) -> Iterator[tuple[int, list[Any]]]:
-    positions = [*wanted.locate(_NAMES, file), *wanted.rest(_NAMES)]
-    one_row_an_entry = set(wanted.keys) == {"input"}  # as for `generate`
-    for number, (triples, references) in entries:
-        tripleset = " | ".join(
-            " : ".join(part.strip() for part in triple.split(" | ", 2)) for triple in triples
-        )
-        for reference in (references[:1] if one_row_an_entry else references) or [(None, None)]:
-            cells = (tripleset, *reference)
-            yield number, [cells[position] for position in positions]
+class DartTable(Table):
+    """A row for each reference text of each entry."""
+
+    is_keyed = True
+
+    def __init__(
+        self, file: str, entries: Iterator[tuple[int, _Entry]], spec: ColumnSpec, dialect: Dialect
+    ) -> None:
+        super().__init__(file, ["tripleset", "text", "source"], spec, dialect)
+        self._entries = entries
+
+    def _rows(self, positions: list[int]) -> Iterator[Row]:
+        most = 1 if set(self.spec.keys) == {"input"} else None  # `generate` answers an entry once
+        for number, (triples, references) in self._entries:
+            tripleset = " | ".join(
+                " : ".join(part.strip() for part in triple.split(" | ", 2)) for triple in triples
+            )
+            for reference in references[:most] or [(None, None)]:
+                cells = (tripleset, *reference)
+                yield number, [cells[position] for position in positions]
 
 
 class _NoDoctype(ElementTree.TreeBuilder):

@@ -11,7 +11,7 @@ from dplib.errors import InputError
 from dplib.params.fields import Settings
 
 Format = TypeVar("Format", bound=Settings)
-Clue = Literal[
+Evidence = Literal[
     "day-first",
     "month-first",
     "either order",
@@ -28,7 +28,7 @@ Clue = Literal[
 class FormatEvidence:
     """Where each spelling was first seen. Until settled, doubts read as day-first and decimal."""
 
-    places: dict[Clue, str] = field(default_factory=dict)
+    places: dict[Evidence, str] = field(default_factory=dict)
 
     def settle(self, format: Format) -> Format:
         """Return the format, changed only if the files must be read again in the other way."""

@@ -1,0 +1,65 @@
+"""Read a Parquet file."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+import polars as pl
+import polars.selectors as cs
+
+from dplib.data.ids import ROUNDED_ID, are_rounded_floats
+from dplib.data.io.columns import ColumnSpec
+from dplib.data.io.files import Source
+from dplib.data.io.table import Batch, DescribeColumn, Dialect, Row, Table, batch_rows
+from dplib.errors import InputError
+
+
+def open_parquet(
+    source: Source, spec: ColumnSpec, dialect: Dialect, counts: Counter[str]
+) -> Iterator[Table]:
+    if source.path:
+        yield ParquetTable(source.name, source.path, spec, dialect)
+        return
+    with NamedTemporaryFile() as unpacked:  # Parquet is read from its end
+        shutil.copyfileobj(source.stream, unpacked)
+        unpacked.flush()
+        yield ParquetTable(source.name, Path(unpacked.name), spec, dialect)
+
+
+class ParquetTable(Table):
+    """A table whose cells keep their stored types."""
+
+    counted_in = "row"
+
+    def __init__(self, file: str, path: Path, spec: ColumnSpec, dialect: Dialect) -> None:
+        self._scan = pl.scan_parquet(path, glob=False)
+        self._schema = self._scan.collect_schema()
+        super().__init__(file, self._schema.names(), spec, dialect)
+
+    def _batches(self, positions: list[int], describe: DescribeColumn) -> Iterator[Batch]:
+        dtypes = self._schema.dtypes()
+        for position in positions:
+            if dtypes[position].is_nested() or dtypes[position] == pl.Duration:
+                raise InputError(
+                    f"{self.file}, {describe(position)}: holds lists, records or durations. "
+                    "Write a number, a time or a text in each cell."
+                )
+        table = self._scan.select(pl.nth(position).alias(str(position)) for position in positions)
+        table = table.with_columns((cs.categorical() | cs.enum() | cs.binary()).cast(pl.String))
+        table = table.with_row_index("line", offset=1)
+        yield from map(Batch, table.collect_batches(chunk_size=batch_rows(len(positions))))
+
+    def _rows(self, positions: list[int]) -> Iterator[Row]:
+        table = self._scan.select(pl.nth(at).alias(str(i)) for i, at in enumerate(positions))
+        named = cs.by_index(range(len(self.spec.columns)))
+        table, first = table.with_columns((cs.binary() & named).cast(pl.String)), 1
+        for cells in table.collect_batches(chunk_size=batch_rows(len(positions))):
+            for (key, name), ids in zip(self.spec.columns, cells, strict=False):
+                is_float_id = key == "unit" and ids.dtype.is_float()
+                if is_float_id and (lost := are_rounded_floats(ids)).any():
+                    row = first + lost.arg_true()[0]
+                    raise InputError(f"{self.file}, row {row}, column {name!r}: {ROUNDED_ID}")
+            yield from enumerate(map(list, cells.iter_rows()), first)
+            first += cells.height

@@ -1,0 +1,88 @@
+"""Read the sheets of an Excel or OpenDocument workbook, each by way of CSV."""
+
+import csv
+import io
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from datetime import date, datetime, timedelta
+from itertools import islice
+from typing import Any
+
+from dplib.data.io.columns import ColumnSpec
+from dplib.data.io.files import Source
+from dplib.data.io.formats.delimited import MAX_TITLE_LINES, open_delimited
+from dplib.data.io.table import Dialect, Table, float_text
+from dplib.errors import InputError
+
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+MAX_WORKBOOK_BYTES = 1_000_000_000
+# Excel holds 24:00 as the number 1, which is also its first day.
+_END_OF_DAY = date(1900, 1, 1)
+
+
+def open_workbook(
+    source: Source, spec: ColumnSpec, dialect: Dialect, counts: Counter[str]
+) -> Iterator[Table]:
+    """Sheets that lack a column of the spec are skipped and counted, unless all lack one."""
+    content = source.stream.read(MAX_WORKBOOK_BYTES + 1)
+    size = len(content)
+    if zipfile.is_zipfile(io.BytesIO(content)):
+        size = sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(content)).infolist())
+    if max(size, len(content)) > MAX_WORKBOOK_BYTES:
+        raise InputError(
+            f"{source.name}: the workbook unpacks to over {MAX_WORKBOOK_BYTES // 10**6:,} MB. "
+            "Save its sheets as CSV."
+        )
+    sheets = dict(_sheets_as_csv(content, source.name, dialect.decimal))
+
+    def fewest_absent(text: str) -> int:
+        head = islice(csv.reader(io.StringIO(text)), MAX_TITLE_LINES + 1)
+        return min(len(spec.absent_from(row)) for row in head)
+
+    lacking = {number: fewest_absent(text) for number, text in sheets.items() if text}
+    if not lacking:
+        raise InputError(f"{source.name}: every visible sheet is empty. Export it again.")
+    # With no complete sheet, the nearest is opened, so that the error names the absent columns.
+    chosen = [n for n in lacking if not lacking[n]] or [min(lacking, key=lacking.__getitem__)]
+    counts["skipped_sheets"] += len(sheets) - len(chosen)
+    for number in chosen:
+        stream = io.BytesIO(sheets[number].encode())
+        sheet = Source(f"{source.name}, sheet {number}", ".csv", stream, "utf-8")
+        yield from open_delimited(sheet, spec, dialect._replace(quoted=True), counts)
+
+
+def _sheets_as_csv(content: bytes, name: str, decimal: str | None) -> Iterator[tuple[int, str]]:
+    """The number and the rows of each sheet that holds something. A hidden one has no rows."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+    try:
+        workbook = CalamineWorkbook.from_filelike(io.BytesIO(content))
+        for index, about in enumerate(workbook.sheets_metadata):
+            if about.typ != SheetTypeEnum.WorkSheet:
+                continue
+            if about.visible != SheetVisibleEnum.Visible:
+                yield index + 1, ""
+            elif (sheet := workbook.get_sheet_by_index(index)).end:
+                text = io.StringIO()
+                rows = ([_as_text(cell, decimal) for cell in row] for row in sheet.iter_rows())
+                csv.writer(text, lineterminator="\n").writerows(rows)
+                yield index + 1, text.getvalue()
+        return
+    except CalamineError:
+        pass  # its text may quote the content
+    raise InputError(
+        f"{name}: the workbook is corrupt, has a password, or has a sheet that spans over 100 "
+        "million cells. Save it again, or save it as CSV."
+    )
+
+
+def _as_text(cell: Any, decimal: str | None) -> str:
+    if isinstance(cell, float):
+        return float_text(cell, decimal)
+    if isinstance(cell, timedelta):
+        minutes, seconds = divmod(round(cell.total_seconds()), 60)
+        return f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
+    if isinstance(cell, datetime):
+        return cell.isoformat(" ")
+    return "24:00:00" if cell == _END_OF_DAY else str(cell)

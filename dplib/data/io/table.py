@@ -1,0 +1,135 @@
+"""What the reader of every format gives: a table with named columns, read by row or in batches."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from dplib.data.ids import EXACT_FLOATS
+from dplib.data.io.columns import ColumnSpec, refuse_too_wide
+from dplib.data.io.files import without_library_errors
+from dplib.data.io.parse_cache import PADDING
+from dplib.errors import InputError
+
+MAX_CELL_CHARACTERS = 100_000
+_BATCH_CELLS, _FEWEST_BATCH_ROWS = 1_000_000, 200
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+
+Row = tuple[int, list[Any]]  # the number of a line or record, and its cells
+DescribeColumn = Callable[[int], str]  # how an error names the column at a position
+
+
+class Dialect(NamedTuple):
+    """The keys that say how a file is written."""
+
+    encoding: str | None = None
+    quoted: bool | None = None
+    decimal: str | None = None
+
+
+class Batch(NamedTuple):
+    """Consecutive rows of a table."""
+
+    cells: pl.DataFrame  # `line`, and each column under its position in the header
+    text: str = ""  # the rows of delimited text as written, unused columns included
+
+
+class Table(ABC):
+    """A table whose header has been read. Its rows can be read once, by `rows` or by `batches`.
+
+    A format implements `_rows`, and overrides `_batches` only where it has a faster way.
+    """
+
+    counted_in = "record"  # what an error calls a row: "record", "line" or "row"
+    is_keyed = False  # whether each record names its own cells, so that any one may add a column
+    separator = ""  # of delimited text
+
+    def __init__(self, file: str, names: list[str], spec: ColumnSpec, dialect: Dialect) -> None:
+        refuse_too_wide(names, file)
+        self.file, self.names, self.spec, self.dialect = file, names, spec, dialect
+
+    @property
+    def text(self) -> str:
+        """The whole of a delimited text as written, from its header on."""
+        return ""
+
+    def rows(self) -> Iterator[Row]:
+        """The cells of the spec's columns, followed by all cells if the spec is `whole`."""
+        every = range(len(self.names) if self.spec.whole else 0)
+        positions = [*self.spec.locate(self.names, self.file), *every]
+        return without_library_errors(self._rows(positions), self.file)
+
+    def batches(self, positions: list[int], describe: DescribeColumn) -> Iterator[Batch]:
+        """Columns of single values, in batches of bounded size."""
+        return without_library_errors(self._batches(positions, describe), self.file)
+
+    @abstractmethod
+    def _rows(self, positions: list[int]) -> Iterator[Row]:
+        """Yield each row's cells at these positions, as the file has them."""
+
+    def _batches(self, positions: list[int], describe: DescribeColumn) -> Iterator[Batch]:
+        decimal = self.dialect.decimal
+
+        def texts(number: int, cells: list[Any]) -> list[Any]:
+            row: list[Any] = [number]
+            try:
+                for cell in cells:
+                    is_float = isinstance(cell, float) and not math.isnan(cell)
+                    row.append(float_text(cell, decimal) if is_float else as_text(cell))
+            except CellError as error:
+                place = f"{self.counted_in} {number}, {describe(positions[len(row) - 1])}"
+                raise InputError(f"{self.file}, {place}: {error}") from None
+            return row
+
+        rows = (texts(*row) for row in self._rows(positions))
+        while batch := [*islice(rows, batch_rows(len(positions)))]:
+            yield Batch(text_frame(batch, positions))
+
+
+def batch_rows(columns: int) -> int:
+    return max(_BATCH_CELLS // max(columns, 1), _FEWEST_BATCH_ROWS)
+
+
+def text_frame(rows: list[list[Any]], positions: list[int]) -> pl.DataFrame:
+    """The cells of a batch, from rows that each have a number and then texts."""
+    schema = {"line": pl.UInt32, **{str(position): pl.String for position in positions}}
+    return pl.DataFrame(rows, schema=schema, orient="row")
+
+
+class CellError(Exception):
+    """What is wrong with a cell, before it is known where the cell is."""
+
+
+def as_text(cell: Any) -> str:
+    """A cell of any format as trimmed text, or a `CellError`."""
+    if isinstance(cell, list | dict):
+        raise CellError("holds a list or an object. Write one value there; only `target` may list.")
+    if isinstance(cell, float) and not abs(cell) >= EXACT_FLOATS:  # a rounded id keeps its point
+        # pandas writes NaN for an empty cell, and turns whole-number ids into floats.
+        cell = None if math.isnan(cell) else str(cell).removesuffix(".0")
+    text = "" if cell is None else str(cell).strip().strip(PADDING)
+    if len(text) > MAX_CELL_CHARACTERS:
+        raise CellError(f"has over {MAX_CELL_CHARACTERS:,} characters. Shorten it, or remove it.")
+    if not text.isascii() and _HALF_A_CHARACTER.search(text):
+        raise CellError("has half of a \\u escape pair, as a cut emoji leaves. Remove that half.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def loose_text(cell: Any) -> str:
+    """A cell as text, without error, for a column that no key names and that may hold anything."""
+    with suppress(CellError):
+        return as_text(cell)
+    return ascii(cell)
+
+
+def float_text(cell: float, decimal: str | None) -> str:
+    """A stored number with the declared decimal mark, so that it reads as itself beside texts."""
+    # A number that may have lost digits keeps its point, by which a rounded id is known.
+    whole = f"{cell:.1f}" if abs(cell) >= EXACT_FLOATS else f"{cell:z.0f}"
+    number = whole if cell.is_integer() else repr(cell)
+    return number.replace(".", ",") if decimal == "comma" else number
