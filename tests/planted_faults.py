@@ -31,7 +31,7 @@ FAULTS = {
         "gets_the_noise",
     ),
     "no clipping": Fault(
-        "training/trainer.py", "clipped_sum(noise.bound,", "clipped_sum(1e30,", "neighbour and flat"
+        "training/trainer.py", "stream, noise.bound,", "stream, 1e30,", "neighbour and flat"
     ),
     "noise divided by the batch size": Fault(
         "privacy/mechanism.py", NOISE, f"{NOISE} / self.expected_batch_size", "gets_the_noise"
@@ -74,16 +74,16 @@ FAULTS = {
     "one key for every run": Fault(
         "privacy/stream.py", "secrets.token_bytes(32)", "bytes(32)", "never_share"
     ),
-    "a poll and an update each given the whole step": Fault(
-        "privacy/mechanism.py", "z * math.sqrt(whole / share)", "z", "huge_client and quantile"
+    "a rule's feedback and an update each given the whole step": Fault(
+        "privacy/mechanism.py", "z * math.sqrt(whole / part)", "z", "huge_client and quantile"
     ),
-    "a poll that is not clamped": Fault(
-        "training/trainer.py", ".clamp(-noise.bound, noise.bound)", "", "huge_client and dp_clac"
+    "feedback that is not clamped": Fault(
+        "privacy/mechanism.py", ".clamp(-self.bound, self.bound)", "", "huge_client and dp_clac"
     ),
     "a histogram without noise": Fault(
         "training/trainer.py",
-        "self.threshold.count(survey, shares * noise.expected_batch_size)",
-        "self.threshold.count(survey, cohort.votes(survey, 0.0))",
+        "self.threshold.start_from(kind, shares * noise.expected_batch_size)",
+        "self.threshold.start_from(kind, self.executor.votes(chosen, stream, kind, 0.0))",
         "huge_client and dp_lac",
     ),
     "falling noise accounted at its start": Fault(

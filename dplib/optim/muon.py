@@ -1,6 +1,6 @@
 """DP-Muon and DP-MuonBC (Kim and Fan, arXiv 2605.12994), for a model's hidden matrices.
 
-M <- beta M + G, then W <- W - rate * Q(M). Noise leaves M unbiased, but Q is not linear, and turns
+M <- beta M + G, then W <- W - lr * Q(M). Noise leaves M unbiased, but Q is not linear, and turns
 noise of deviation rho into a bias of order rho^2. MuonBC takes that order out.
 """
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dplib.errors import InputError
 from dplib.optim.newton_schulz import coefficients, normalize, orthogonalize, plain_form
-from dplib.optim.optimizers import Weights
+from dplib.optim.optimizers import Optimizer, Weights, prefixed
 from dplib.params.training import Muon
 from dplib.privacy.clipping.bound.blocks import hidden_matrices, is_conv1d
 from dplib.privacy.clipping.row_loss import working_dtype
@@ -33,7 +33,7 @@ def extrapolate(matrices: Tensor, probes: Iterable[Tensor], settings: Muon) -> T
     return 2 * orthogonalize(matrices, settings) - probed / count
 
 
-class MuonOptimizer:
+class MuonOptimizer(Optimizer):
     """Muon or, if `corrected`, MuonBC. Its probes come from torch's global generator."""
 
     def __init__(self, model: nn.Module, settings: Muon, corrected: bool) -> None:
@@ -86,12 +86,7 @@ class MuonOptimizer:
         return before, plain_form(before.view(-1, 1, 1), abc, iterations).flatten()
 
     def state_dict(self) -> dict[str, Tensor]:
-        state = {f"momentum/{name}": momentum for name, momentum in self.momenta.items()}
-        return state | {"variance": self.variance}
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        for name, tensor in self.state_dict().items():
-            tensor.copy_(state[name])
+        return prefixed("momentum", self.momenta) | {"variance": self.variance}
 
 
 def _stacks(weights: Weights) -> Iterator[tuple[list[str], Tensor]]:

@@ -1,7 +1,7 @@
-"""What an optimiser is, and those that treat each coordinate alone: SGD, Adam and AdamBC."""
+"""The interface of an optimiser, and those that treat each coordinate alone: SGD, Adam, AdamBC."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -16,22 +16,26 @@ SECOND_BETA = 0.999
 _ADAM_EPSILON = 1e-8
 
 
-class Optimizer(Protocol):
+class Optimizer(ABC):
     """An optimiser of some of a model's weights."""
 
     weights: Weights
 
+    @abstractmethod
     def step(self, gradients: Mapping[str, Tensor], lr: float, noise_std: float) -> None:
         """Move the weights. Each entry of `gradients` has noise of deviation `noise_std`."""
 
+    @abstractmethod
     def state_dict(self) -> dict[str, Tensor]:
-        """All that it remembers, as one flat table of tensors."""
+        """Return the tensors that the optimiser keeps between steps, and not copies of them."""
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        """The inverse of `state_dict`."""
+        """Continue from a `state_dict`."""
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(state[name])
 
 
-class _TorchOptimizer:
+class _TorchOptimizer(Optimizer):
     """One of torch's updates, which take no notice of the noise.
 
     They are called as functions, since torch's optimiser classes take seconds to import a compiler.
@@ -51,14 +55,9 @@ class _TorchOptimizer:
             for index, moment in enumerate(moments)
         }
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        if state:  # an earlier dplib stored none before the first step
-            for name, tensor in self.state_dict().items():
-                tensor.copy_(state[name])
-
 
 class SGD(_TorchOptimizer):
-    """m <- beta * m + g, and W <- W - rate * m."""
+    """m <- beta * m + g, and W <- W - lr * m."""
 
     def __init__(self, weights: Weights, beta: float) -> None:
         super().__init__(weights, beta, *(["momentum_buffer"] if beta else []))
@@ -78,7 +77,7 @@ class SGD(_TorchOptimizer):
 
 
 class Adam(_TorchOptimizer):
-    """W <- W - rate * m / sqrt(v), with both averages debiased."""
+    """W <- W - lr * m / sqrt(v), with both averages debiased."""
 
     def __init__(self, weights: Weights, beta: float) -> None:
         super().__init__(weights, beta, "exp_avg", "exp_avg_sq")
@@ -102,8 +101,8 @@ class Adam(_TorchOptimizer):
         )
 
 
-class AdamBC:
-    """W <- W - rate * m / sqrt(max(v - Phi, floor * Phi)), where Phi is the noise's share of v.
+class AdamBC(Optimizer):
+    """W <- W - lr * m / sqrt(max(v - Phi, floor * Phi)), where Phi is the noise's share of v.
 
     From Tang, Shpilevskiy and Lecuyer, "DP-AdamBC". Phi is averaged as v is, so the noise may vary
     from step to step. Without noise this is Adam.
@@ -127,16 +126,16 @@ class AdamBC:
             weight.addcdiv_(m, scale if phi else scale.add_(_ADAM_EPSILON), value=-lr / m_share)
 
     def state_dict(self) -> dict[str, Tensor]:
-        state = {f"m/{name}": m for name, m in self.m.items()}
-        state |= {f"v/{name}": v for name, v in self.v.items()}
-        return state | {"phi": self.phi, "steps": self.steps}
+        counters = {"phi": self.phi, "steps": self.steps}
+        return prefixed("m", self.m) | prefixed("v", self.v) | counters
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        for name, tensor in self.state_dict().items():
-            tensor.copy_(state[name])
+
+def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Put `prefix/` before each name, so that several tables can be joined into a flat one."""
+    return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
 
 
 def section(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    """The entries of a flat state whose names begin with `prefix/`, without that beginning."""
+    """Return the table that was `prefixed` with this prefix."""
     parts = ((name.partition("/"), tensor) for name, tensor in state.items())
     return {rest: tensor for (first, _, rest), tensor in parts if first == prefix}

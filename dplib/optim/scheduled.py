@@ -1,10 +1,12 @@
 """An optimiser with its learning-rate schedule and its moving average of the weights."""
 
+from typing import assert_never
+
 import torch
 from torch import Tensor, nn
 
 from dplib.optim.muon import MuonOptimizer
-from dplib.optim.optimizers import SGD, Adam, AdamBC, Optimizer, Weights, section
+from dplib.optim.optimizers import SGD, Adam, AdamBC, Optimizer, Weights, prefixed
 from dplib.params.training import Training
 
 _WARM_UP = 0.05  # the share of the steps over which the rate climbs
@@ -23,30 +25,30 @@ class ScheduledOptimizer:
     def __init__(self, model: nn.Module, training: Training) -> None:
         self.training = training
         self.weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
-        self.rules: dict[str, tuple[Optimizer, float]] = {}  # each with its peak learning rate
+        self.optimizers: dict[str, tuple[Optimizer, float]] = {}  # each with its peak learning rate
         self.muon: MuonOptimizer | None = None
         rest, lr = self.weights, training.learning_rate
         if training.uses_muon:
             self.muon = MuonOptimizer(
                 model, training.muon, corrected=training.optimizer == "muon_bc"
             )
-            self.rules["matrices"] = self.muon, lr
+            self.optimizers["matrices"] = self.muon, lr
             rest = {name: w for name, w in rest.items() if name not in self.muon.weights}
             lr = training.muon.adam_learning_rate or lr
         if rest:
-            self.rules["coordinates"] = _coordinate_rule(rest, training), lr
+            self.optimizers["coordinates"] = _coordinate_optimizer(rest, training), lr
         averaged = self.weights if training.ema else {}
         self.averages = {name: weight.detach().clone() for name, weight in averaged.items()}
 
     @torch.no_grad()
     def step(self, step: int, gradients: dict[str, Tensor], noise_std: float = 0.0) -> None:
         """Take the step numbered `step`, from 0. `noise_std` is that of each gradient entry."""
-        for rule, peak_lr in self.rules.values():
+        for optimizer, peak_lr in self.optimizers.values():
             lr = peak_lr * lr_factor(step, self.training.steps, self.training.schedule)
             if decay := self.training.weight_decay:
-                for weight in rule.weights.values():
+                for weight in optimizer.weights.values():
                     weight.mul_(1 - lr * decay)
-            rule.step(gradients, lr, noise_std)
+            optimizer.step(gradients, lr, noise_std)
         # Debiased as in Adam, so that a short run does not keep a share of the initial weights.
         ema = self.training.ema
         for name, average in self.averages.items():
@@ -61,22 +63,24 @@ class ScheduledOptimizer:
     def state_dict(self) -> dict[str, Tensor]:
         """The weights, their averages and the optimiser's moments, as one flat table of tensors."""
         state = {f"weight/{name}": weight.detach() for name, weight in self.weights.items()}
-        state |= {f"average/{name}": average for name, average in self.averages.items()}
-        for prefix, (rule, _) in self.rules.items():
-            state |= {f"{prefix}/{name}": tensor for name, tensor in rule.state_dict().items()}
+        state |= prefixed("average", self.averages)
+        for prefix, (optimizer, _) in self.optimizers.items():
+            state |= prefixed(prefix, optimizer.state_dict())
         return state
 
-    @torch.no_grad()
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        """The inverse of `state_dict`."""
-        for prefix, tensors in (("weight", self.weights), ("average", self.averages)):
-            for name, tensor in tensors.items():
-                tensor.copy_(state[f"{prefix}/{name}"])
-        for prefix, (rule, _) in self.rules.items():
-            rule.load_state_dict(section(state, prefix))
+        """Continue from a `state_dict`."""
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(state[name])
 
 
-def _coordinate_rule(weights: Weights, training: Training) -> Optimizer:
-    if training.optimizer == "adam_bc":
-        return AdamBC(weights, training.momentum, training.variance_floor)
-    return (SGD if training.optimizer == "sgd" else Adam)(weights, training.momentum)
+def _coordinate_optimizer(weights: Weights, training: Training) -> Optimizer:
+    match training.optimizer:
+        case "sgd":
+            return SGD(weights, training.momentum)
+        case "adam_bc":
+            return AdamBC(weights, training.momentum, training.variance_floor)
+        case "adam" | "muon" | "muon_bc":  # Muon leaves all but the hidden matrices to Adam
+            return Adam(weights, training.momentum)
+        case unknown:
+            assert_never(unknown)

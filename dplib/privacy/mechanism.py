@@ -1,10 +1,9 @@
 """The sampled Gaussian mechanism: one object samples, adds the noise and prices it."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,34 +15,68 @@ from dplib.privacy.statement import Gaussian
 from dplib.privacy.stream import SecretStream, UnitIds
 
 
-class Query(NamedTuple):
-    """A sum over one step's units, which a unit moves by at most `bound` in L2."""
-
-    bound: float
-    share: float = 1.0  # of the step's privacy, beside the other sums over the same units
-
-
 @dataclass(frozen=True)
 class GaussianSum:
-    """The noise for one query. The guarantee holds if one unit moves the sum by at most `bound`."""
+    """A bounded, noised sum over units: of gradients, of votes, or of any other statistic.
+
+    All Gaussian noise that protects a unit is added here. The guarantee holds if one unit moves the
+    sum by at most `bound` in L2. A `noise_multiplier` of 0 means that there is no privacy.
+    """
 
     bound: float
     noise_multiplier: float
-    expected_batch_size: float
+    expected_batch_size: float = 1
 
     @property
     def noise_std(self) -> float:
-        """Of each entry of the sum. Without privacy the bound is infinite, and there is none."""
+        """The deviation of the noise on each entry. Without privacy, `bound` may be infinite."""
         return self.noise_multiplier * self.bound if self.noise_multiplier else 0.0
 
     def privatize(self, clipped_sum: dict[str, Tensor], stream: SecretStream) -> dict[str, Tensor]:
-        """(clipped_sum + noise) / expected_batch_size. It overwrites `clipped_sum`."""
+        """Return (clipped_sum + noise) / expected_batch_size, overwriting `clipped_sum`."""
         means = {name: total.contiguous() for name, total in clipped_sum.items()}
         for name, mean in means.items():
             if self.noise_multiplier:
                 stream.child(name).add_noise(mean, self.noise_std)
             mean /= self.expected_batch_size  # never the drawn size, which is private
         return means
+
+    def privatize_scalars(self, name: str, by_unit: Tensor, stream: SecretStream) -> float:
+        """Clamp one number from each unit to the bound, sum, and privatize. NaN counts as zero."""
+        total = by_unit.double().nan_to_num(nan=0.0).clamp(-self.bound, self.bound).sum()
+        return float(self.privatize({name: total[None]}, stream)[name])
+
+    def privatize_vectors(self, name: str, by_unit: Tensor, stream: SecretStream) -> Tensor:
+        """Clip each unit's row to the bound, sum, and privatize. A non-finite row counts as 0."""
+        vectors = by_unit.detach().cpu().double()
+        norms = vectors.norm(dim=1, keepdim=True)
+        clipped = (vectors / (norms / self.bound).clamp(min=1)).where(norms.isfinite(), 0)
+        return self.privatize({name: clipped.sum(0)}, stream)[name]
+
+    def split(self, bound: float, share: float) -> tuple[Self, Self]:
+        """Give a `share` of this sum's privacy to a second sum over the same units.
+
+        Returns the two sums that replace this one. Their multipliers satisfy
+        z_1^-2 + z_2^-2 = z^-2, so together they are one Gaussian mechanism with multiplier z.
+        """
+        _check_bound(bound)
+        if not 0 < share < 1:
+            raise InputError(f"a share of the privacy is {share}; it should be above 0 and below 1")
+        z, whole = self.noise_multiplier, (1 - share) + share
+        first, second = (z * math.sqrt(whole / part) for part in (1 - share, share))
+        other = replace(self, bound=bound, noise_multiplier=second)
+        return replace(self, noise_multiplier=first), other
+
+    def entry(self, statistic: str, threshold_delta: float = 0.0) -> Gaussian:
+        """Describe this sum, taken once over all units, for the ledger and the statement."""
+        return Gaussian(
+            sample_rate=1,
+            steps=1,
+            clip_norm=1,
+            noise_multiplier=self.noise_multiplier,
+            statistic=statistic,
+            threshold_delta=threshold_delta,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,23 +109,14 @@ class SampledGaussian:
         return tuple(Gaussian(**vars(stage), clip_norm=self.clip_norm) for stage in self._stages)
 
     def sample(self, unit_ids: UnitIds, stream: SecretStream) -> NDArray[np.intp]:
-        """The positions of the units in one step: each joins by a coin of its own."""
+        """Return the positions of one step's units. Each unit joins by a coin of its own."""
         return np.flatnonzero(stream.unit_coins(unit_ids, self.sample_rate))
 
-    def answer(self, step: int, queries: Sequence[Query]) -> list[GaussianSum]:
-        """The noise for all the sums of one step, which together are one Gaussian mechanism.
-
-        Their multipliers z_i have sum(z_i^-2) = z^-2, where z is the step's own.
-        """
-        z, whole = self.sensitivity * self._multiplier(step), sum(query.share for query in queries)
-        for query in queries if z else ():
-            _check_bound(query.bound)
-            if not 0 < query.share < math.inf:
-                raise InputError(f"a share of the privacy is {query.share}; it should be above 0")
-        return [
-            GaussianSum(bound, z * math.sqrt(whole / share), self.expected_batch_size)
-            for bound, share in queries
-        ]
+    def sum_at(self, step: int, bound: float) -> GaussianSum:
+        """Return the one sum that this step pays for. To noise two, `split` it."""
+        if z := self.sensitivity * self._multiplier(step):
+            _check_bound(bound)
+        return GaussianSum(bound, z, self.expected_batch_size)
 
     @cached_property
     def _stages(self) -> list[GaussianSteps]:
@@ -110,7 +134,7 @@ class SampledGaussian:
 
 
 class Spacing(NamedTuple):
-    """The windows of one series. Of those that are `apart`, a neighbour changes at most one."""
+    """The windows of one series. A neighbour changes at most one of those that are `apart`."""
 
     starts: range
     apart: int
@@ -138,35 +162,13 @@ class SpacedGaussian(SampledGaussian):
             raise RuntimeError("spaced windows are accounted without sampling")
 
     def sample(self, unit_ids: UnitIds, stream: SecretStream) -> NDArray[np.intp]:
-        """The positions of one step's tiles: windows that are `apart`, from a random offset."""
+        """Return the positions of one step's tiles: windows `apart`, from a random offset."""
         starts, apart = self.spacing
         # Windows that came and went with the readings would shift all the others.
         if not np.array_equal(unit_ids, np.arange(starts.start, starts.stop)):
             raise RuntimeError("the windows are not those of the declared period")
         offset = int(stream.unit_uniforms(np.zeros(1, np.int64), 1).item() * apart)
         return np.arange(offset, len(starts), apart)
-
-
-@dataclass(frozen=True)
-class NoisyStatistic:
-    """One noised sum over every unit, of a vector that is clipped to norm 1: a paid statistic."""
-
-    statistic: str
-    noise_multiplier: float  # 0 without privacy
-
-    @property
-    def entries(self) -> tuple[Gaussian, ...]:
-        """This sum as the ledger charges it and the statement lists it."""
-        entry = Gaussian(sample_rate=1, steps=1, clip_norm=1, **vars(self))
-        return (entry,) if self.noise_multiplier else ()
-
-    def total(self, by_unit: Tensor, stream: SecretStream) -> Tensor:
-        """From (units, size) vectors. One that is not finite counts as zero."""
-        vectors = by_unit.detach().cpu().double()
-        norms = vectors.norm(dim=1, keepdim=True)
-        clipped = (vectors / norms.clamp(min=1)).where(norms.isfinite(), 0)
-        noise = GaussianSum(bound=1, noise_multiplier=self.noise_multiplier, expected_batch_size=1)
-        return noise.privatize({self.statistic: clipped.sum(0)}, stream)[self.statistic]
 
 
 def _check_bound(bound: float) -> None:

@@ -19,7 +19,7 @@ Ballots = Mapping[str, Sequence[str | None]]  # for each question, each unit's v
 
 
 def one_row_each(units: Sequence[Hashable]) -> list[int]:
-    """For each unit, one of its rows, picked in secret and whatever the other units have."""
+    """Pick one row of each unit, in secret and independently of the other units."""
     rows: dict[Hashable, list[int]] = {}
     for row, unit in enumerate(units):
         rows.setdefault(unit, []).append(row)
@@ -37,11 +37,11 @@ def noisy_count(units: int, entry: Laplace) -> int:
 
 @dataclass(frozen=True)
 class Histograms:
-    """One noised count of the votes on several questions. A unit moves it by their number's root.
+    """The histograms of several questions, noised as one `GaussianSum`.
 
-    With `delta`, a unit may also vote for an answer that nobody listed. One that others voted for
-    too is noised like any. One that it alone voted for would give it away, so unlisted answers are
-    shown only above a threshold, which any of its own passes with a chance of `delta` in all.
+    With `delta`, a unit may also vote for an answer that nobody listed. An answer that only this
+    unit gave would reveal the unit. So unlisted answers are shown only above a threshold, and the
+    chance that any answer of one unit alone passes it is at most `delta`.
     """
 
     statistic: str
@@ -52,19 +52,17 @@ class Histograms:
     @property
     def entry(self) -> Gaussian:
         """This count as the ledger charges it and the statement lists it."""
-        return Gaussian(
-            sample_rate=1,
-            steps=1,
-            clip_norm=1,
-            noise_multiplier=self.noise_multiplier,
-            statistic=self.statistic,
-            threshold_delta=self.delta,
-        )
+        return self.noise.entry(self.statistic, self.delta)
+
+    @property
+    def noise(self) -> GaussianSum:
+        """The sum of all votes. A unit has one vote on each question, which gives the bound."""
+        return GaussianSum(math.sqrt(self.questions), self.noise_multiplier)
 
     @property
     def deviation(self) -> float:
-        """Of the noise on each count, in units."""
-        return self.noise_multiplier * math.sqrt(self.questions)
+        """The deviation of the noise on each count, in units."""
+        return self.noise.noise_std
 
     @property
     def threshold(self) -> float:
@@ -74,18 +72,18 @@ class Histograms:
         return 1 - self.deviation * float(ndtri(self.delta / self.questions))
 
     def count(self, ballots: Ballots, listed: Collection[str] = ()) -> dict[str, dict[str, float]]:
-        """For each question, the noised counts of every `listed` answer and of common others."""
+        """Return, by question, the noised counts of `listed` answers and of common other ones."""
         if len(ballots) != self.questions:
             raise RuntimeError("the noise was sized for another number of questions")
-        tallies = {question: Counter(votes) for question, votes in ballots.items()}
-        # In an order that shows nothing of the counts, or of the rows.
-        answers = {q: sorted({*listed, *filter(None, tally)}) for q, tally in tallies.items()}
+        counts = {question: Counter(votes) for question, votes in ballots.items()}
+        # Sorted, so that their order shows nothing of the counts or of the rows.
+        answers = {q: sorted({*listed, *filter(None, given)}) for q, given in counts.items()}
         exact = {
-            q: torch.tensor([tallies[q][each] for each in answers[q]], dtype=torch.float64)
+            q: torch.tensor([counts[q][each] for each in answers[q]], dtype=torch.float64)
             for q in ballots
         }
-        noise = GaussianSum(math.sqrt(self.questions), self.noise_multiplier, 1)
-        noised, least, known = noise.privatize(exact, SecretStream()), self.threshold, set(listed)
+        noised = self.noise.privatize(exact, SecretStream())
+        least, known = self.threshold, set(listed)
         return {
             question: {
                 answer: count

@@ -149,7 +149,7 @@ def _train_once(
     files = {
         WEIGHTS: weights,
         HISTORY: to_bytes(trainer.history.columns()),
-        BLOCKS: to_bytes(trainer.diagnostics()),
+        BLOCKS: to_bytes(trainer.block_history.arrays()),
         THRESHOLD: json_bytes(threshold),
         RUN: json_bytes({"format_version": FORMAT_VERSION} | run | facts | _provenance()),
     } | ({INITIAL: training.initial} if training.initial else {})

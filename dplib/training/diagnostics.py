@@ -1,4 +1,4 @@
-"""Exact losses and gradient norms, unit by unit. They are private, and never released."""
+"""Exact losses, gradient norms and spectra of a training. They are private, and never released."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -47,9 +47,14 @@ _MOST_SPECTRA, _MOST_SINGULAR_VALUES = 6, 64
 
 
 class BlockHistory:
-    """Running totals for each block. Units that counted as zero are left out."""
+    """Each block's norms, clipping and signal. Units that counted as zero are left out.
 
-    def __init__(self, blocks: Blocks) -> None:
+    Norms are counted in bins, so the size does not grow with the steps or the batch.
+    """
+
+    def __init__(self, blocks: Blocks, steps: int, muon: MuonOptimizer | None) -> None:
+        # Only the second half counts, since zero-initialised layers hide the others at first.
+        self._first_step, self._muon = steps // 2, muon
         self.blocks, count = blocks, len(blocks.names)
         self.totals = {
             "counts": torch.zeros(count, len(_EDGES) + 1, dtype=torch.int64),
@@ -58,8 +63,10 @@ class BlockHistory:
             "noised_steps": torch.tensor(0),
         }
 
-    def record(self, clipped: ClippedSum, sum_noise_std: float) -> None:
+    def record(self, step: int, clipped: ClippedSum, sum_noise_std: float) -> None:
         """Add one step, before its sum gets noise of deviation `sum_noise_std` in each entry."""
+        if step < self._first_step:
+            return
         finite = clipped.norms.isfinite().all(1)
         norms = self.blocks.norms(clipped.norms[finite].cpu())  # (units, blocks)
         bins = torch.bucketize(norms.T.contiguous(), _EDGES)
@@ -78,18 +85,14 @@ class BlockHistory:
         self.totals["signal_to_noise"] += signal[0] / noise
         self.totals["noised_steps"] += 1
 
-    def load_state_dict(self, totals: dict[str, Tensor]) -> None:
-        """Continue from an earlier `totals`."""
-        for name, total in self.totals.items():
-            total.copy_(totals[name])
-
     def arrays(self) -> dict[str, Tensor]:
-        """What `dplib.evaluation.blocks` reads."""
+        """Return the arrays that `dplib.evaluation.blocks` reads."""
         arrays = {"names": _encode(self.blocks.names), "edges": _EDGES} | self.totals
-        return {f"blocks/{name}": array.clone() for name, array in arrays.items()}
+        arrays = {f"blocks/{name}": array.clone() for name, array in arrays.items()}
+        return arrays | (_spectra(self._muon) if self._muon else {})
 
 
-def spectra(muon: MuonOptimizer) -> dict[str, Tensor]:
+def _spectra(muon: MuonOptimizer) -> dict[str, Tensor]:
     """Singular values before and after Q, at evenly spaced ranks, for a few of the matrices."""
     every = [*muon.weights]
     names = [every[index] for index in _spread(len(every), _MOST_SPECTRA)]
@@ -110,5 +113,5 @@ def _spread(count: int, most: int) -> list[int]:
 
 
 def _encode(names: Iterable[str]) -> Tensor:
-    """A file of tensors keeps neither text nor the order of its keys."""
+    """Pack names, since a file of tensors keeps neither text nor the order of keys."""
     return torch.tensor([*"\n".join(names).encode()], dtype=torch.uint8)

@@ -46,7 +46,3 @@ class Freezing:
         with torch.no_grad():
             for name, live in self.live.items():
                 self._weights[name].copy_(self._weights[name].where(live, before[name]))
-
-    def load_state_dict(self, live: dict[str, Tensor]) -> None:
-        """Continue from an earlier `live`."""
-        self.live = {name: each.to(self._weights[name].device) for name, each in live.items()}

@@ -11,35 +11,28 @@ from rich.progress import track
 from torch import Tensor
 
 from dplib.errors import InputError
-from dplib.optim.optimizers import section
 from dplib.optim.scheduled import ScheduledOptimizer
 from dplib.params.training import Runtime
-from dplib.privacy.clipping import ClippedSum, Clipper
-from dplib.privacy.clipping.bound.gradients import row_norms
+from dplib.privacy.clipping import Clipper
 from dplib.privacy.clipping.precision import Float32Copies, full_precision
-from dplib.privacy.mechanism import GaussianSum, Query
 from dplib.privacy.stream import SecretStream
-from dplib.training.adaptive_clipping.controller import ClipNormController, Validation
-from dplib.training.adaptive_clipping.rules import Poll
+from dplib.training.adaptive_clipping.controller import ClipNormController, PublicLoss
 from dplib.training.devices import resolve_device, take_own_device
-from dplib.training.diagnostics import BlockHistory, History, spectra
-from dplib.training.distributed.executor import Shards, SharedCohort
+from dplib.training.diagnostics import BlockHistory, History
+from dplib.training.distributed.executor import DistributedExecutor
 from dplib.training.distributed.process_group import ProcessGroup
+from dplib.training.executor import LocalExecutor, Positions
 from dplib.training.freezing import Freezing
 from dplib.training.objective import Objective, Records
 from dplib.training.planning import Plan
 
 
 class Trainer:
-    """One training. Building it runs every check, so nothing is refused once noise has flowed.
+    """One training. The constructor runs every check, so nothing is refused after the first noise.
 
-    A step is a round of federated training too: its units are then the clients of one cohort.
-    `public` records may be read without noise, by the threshold's rule.
-
-    In a `group`, every process builds and runs one, and the steps are taken by process 0 alone.
-
-    Half-precision weights would lose small updates, so float32 copies are trained. Between calls
-    the model holds them rounded to its own dtype.
+    In federated training a step is a round, and its units are clients. The clip norm's rule may
+    read the `public` records without noise. Every process of a `group` builds and runs a trainer,
+    but only process 0 takes steps.
     """
 
     def __init__(
@@ -51,15 +44,15 @@ class Trainer:
         public: Records | None = None,
         group: ProcessGroup | None = None,
     ) -> None:
-        self.records, self.plan, self.runtime = objective.records, plan, runtime
-        self.mechanism, training = plan.mechanism, plan.training
+        self.records, self.runtime = objective.records, runtime
+        self.plan, self.mechanism = plan, plan.mechanism
         if len(np.unique(self.records.unit_ids)) != len(self.records.unit_ids):
             # Two units with one id would share a coin, and the sampling would not be Poisson.
             raise InputError("two units have the same id; give each unit an id of its own")
-        self.stream = stream or SecretStream()
-        self.group = group = group or ProcessGroup()
-        self.device = (take_own_device if group.size > 1 else resolve_device)(runtime.device)
+        self.stream, self.group = stream or SecretStream(), group or ProcessGroup()
+        self.device = (take_own_device if self.group.size > 1 else resolve_device)(runtime.device)
         self.model = objective.model.to(self.device)
+        training, size = plan.training, runtime.microbatch_size
         self.clipper = Clipper(
             self.model,
             objective.loss_fn,
@@ -69,140 +62,101 @@ class Trainer:
             autocast=runtime.autocast,
             ragged=objective.ragged,
         )
-        units = training.threshold.validation_units or 2 * training.batch_size
-        size = runtime.microbatch_size
-        validate = Validation(self.clipper.row_loss, public, units, size) if public else None
+        public_loss = PublicLoss(self.clipper.row_loss, public, training, size) if public else None
         self._copies = Float32Copies(self.model)
-        with self._in_float32():
-            self.threshold = ClipNormController(plan, validate)
+        with self.in_float32():
+            self.threshold = ClipNormController(plan, public_loss)
             self.optimizer = ScheduledOptimizer(self.model, training)
         self.freezing = Freezing(self.optimizer.weights, training)
         self.history = History(objective.part_of)
-        self.block_history = BlockHistory(self.clipper.blocks)
-        self.statistics = {each: objective.statistics[each.statistic] for each in plan.censuses}
+        self.block_history = BlockHistory(self.clipper.blocks, training.steps, self.optimizer.muon)
+        self.statistics = {name: objective.statistics[name] for name in plan.statistics}
         self.totals: dict[str, Tensor] = {}  # the noised sum of each statistic
         self.steps_taken = 0
-        self._shards = Shards(group, objective, plan, self.clipper, size)
+        local = LocalExecutor(self.records, plan, self.clipper, size)
+        self.executor: LocalExecutor | DistributedExecutor = local
+        if self.group.size > 1:
+            self.executor = DistributedExecutor(local, self.group, self.statistics, self.totals)
 
     def run(self, progress: bool = False, after_step: Callable[[], None] = lambda: None) -> None:
         """Take the remaining steps, and leave the final weights in the model."""
         remaining, console = range(self.steps_taken, self.mechanism.steps), Console(stderr=True)
-        with self._in_float32():
-            if not self.group.is_main:
-                return self._shards.serve()
+        distributed = self.executor if isinstance(self.executor, DistributedExecutor) else None
+        with self.in_float32():
+            if distributed and not self.group.is_main:
+                return distributed.serve()
             for _ in track(remaining, "Training", console=console, disable=not progress):
                 self.step()
                 after_step()
             self.optimizer.finish()
-            self._shards.dismiss()
+            if distributed:
+                distributed.finish()
 
     def step(self) -> None:
-        """Take one step. An empty batch still gets its noise, and counts."""
+        """Take one step. An empty batch still gets its noise, and counts as a step."""
         step = self.steps_taken
         if not self.group.is_main:
             raise RuntimeError("only process 0 takes steps")
         if step >= self.mechanism.steps:
             raise RuntimeError("every step that the mechanism accounts for has been taken")
-        self.steps_taken += 1  # first, so that a step that fails never lends its noise to another
+        self.steps_taken += 1  # first, so that the noise of a step that fails is never used again
         stream, unit_ids = self.stream.child(step), self.records.unit_ids
-        if step == 0:
-            self._take_censuses(stream)
-
-        chosen = self.mechanism.sample(unit_ids, stream.child("sampling"))
-        cohort = self._shards.cohort(chosen, stream, self.totals)
-        with self._in_float32():
-            if step < len(self.plan.surveys):
-                self._survey(step, cohort, stream)
+        with self.in_float32():
+            if step == 0:
+                self._noise_statistics(stream.child("census"))
+            chosen = self.mechanism.sample(unit_ids, stream.child("sampling"))
+            if step < len(self.plan.histograms):
+                self._noise_histogram(step, chosen, stream)
             else:
-                self._update(step, cohort, stream)
+                self._update(step, chosen, stream)
 
-    @contextmanager
-    def _in_float32(self) -> Iterator[None]:
-        with (
-            self._copies.in_use(write_back=True),
-            full_precision(),
-            torch.autocast(self.device.type, enabled=False),  # the caller's
-        ):
-            yield
-
-    def _take_censuses(self, stream: SecretStream) -> None:
-        with self._in_float32():
-            for census, statistic in self.statistics.items():
-                total = census.total(statistic.by_unit(), stream.child("census"))
-                self.totals[census.statistic] = total
-                statistic.take(total)
-
-    def _survey(self, step: int, cohort: SharedCohort, stream: SecretStream) -> None:
-        """Noise a histogram, and leave the weights as they are."""
-        [noise], survey = self.mechanism.answer(step, [Query(bound=1.0)]), self.plan.surveys[step]
-        votes = cohort.votes(survey, noise.noise_multiplier / noise.expected_batch_size)
-        shares = noise.privatize({"votes": votes}, stream.child("noise"))["votes"]
-        self.threshold.count(survey, shares * noise.expected_batch_size)
-
-    def _update(self, step: int, cohort: SharedCohort, stream: SecretStream) -> None:
-        """Move the weights by the noised mean, and the threshold by its rule."""
-        mechanism, threshold, updates = (
-            self.mechanism,
-            self.threshold,
-            step - len(self.plan.surveys),
-        )
+    def _update(self, step: int, chosen: Positions, stream: SecretStream) -> None:
+        """Move the weights by the noised mean gradient, and then the clip norm by its rule."""
+        threshold, updates = self.threshold, step - len(self.plan.histograms)
         if updates == 0:
             threshold.advance(0)
-        poll = threshold.rule.poll(mechanism.noise_multiplier, mechanism.expected_batch_size)
-        polls = [Query(poll.bound, poll.share)] if poll else []
-        rest = 1 - sum(query.share for query in polls)
-        noise, *poll_noise = mechanism.answer(step, [Query(threshold.clip_norm, rest), *polls])
-
         self.freezing.reach(updates)
-        clipped = cohort.clipped_sum(noise.bound, self.freezing.live)
-        self.history.record(updates, clipped)
-        if updates >= self.plan.training.steps // 2:  # zero-initialised layers hide others at first
-            self.block_history.record(clipped, noise.noise_std)
+        noise, feedback = self.mechanism.sum_at(step, threshold.clip_norm), None
+        if bound_and_share := threshold.rule.feedback(self.mechanism):
+            noise, feedback = noise.split(*bound_and_share)
 
+        clipped = self.executor.clipped_sum(chosen, stream, noise.bound, self.freezing.live)
+        self.history.record(updates, clipped)
+        self.block_history.record(updates, clipped, noise.noise_std)
         gradients = noise.privatize(clipped.gradients, stream.child("noise"))
         with stream.child("probes").seeding_torch(self.device), self.freezing.holding(gradients):
             self.optimizer.step(updates, gradients, noise.noise_std / noise.expected_batch_size)
-        polled = _take(poll, clipped, poll_noise[0], stream.child("poll")) if poll else math.nan
-        threshold.advance(updates + 1, polled)
 
-    def diagnostics(self) -> dict[str, Tensor]:
-        """Exact figures for `dplib.evaluation.blocks`. They are private, and never released."""
-        muon = self.optimizer.muon
-        return self.block_history.arrays() | (spectra(muon) if muon else {})
+        observed = math.nan
+        if feedback:
+            values = threshold.rule.unit_values(clipped.norms.cpu(), clipped.losses.cpu())
+            observed = feedback.privatize_scalars("poll", values, stream.child("poll"))
+        threshold.advance(updates + 1, observed)
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """All that is needed to continue. The stream is not part of it: a new process has a new
-        key, so steps that are taken again never meet the noise that they had before.
+    def _noise_histogram(self, step: int, chosen: Positions, stream: SecretStream) -> None:
+        """Find a starting value from the units' noised votes. The weights stay as they are."""
+        noise, kind = self.mechanism.sum_at(step, bound=1.0), self.plan.histograms[step]
+        relative_noise = noise.noise_multiplier / noise.expected_batch_size
+        votes = self.executor.votes(chosen, stream, kind, relative_noise)
+        shares = noise.privatize({"votes": votes}, stream.child("noise"))["votes"]
+        self.threshold.start_from(kind, shares * noise.expected_batch_size)
+
+    def _noise_statistics(self, stream: SecretStream) -> None:
+        """Give the model the noised sums over all units that it needs before its first step."""
+        for name, noise in self.plan.statistics.items():
+            statistic = self.statistics[name]
+            self.totals[name] = noise.privatize_vectors(name, statistic.by_unit(), stream)
+            statistic.take(self.totals[name])
+
+    @contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """Compute on float32 copies of half-precision weights, which would lose small updates.
+
+        Outside this block, the model holds the trained weights rounded to its own dtype.
         """
-        with self._in_float32():
-            optimizer = self.optimizer.state_dict()
-        sections = {
-            "updater": optimizer,
-            "threshold": self.threshold.state_dict(),
-            "live": self.freezing.live,
-            "history": self.history.columns(),
-            "blocks": self.block_history.totals,
-            "statistics": self.totals,
-        }
-        state = {f"{part}/{name}": x for part in sections for name, x in sections[part].items()}
-        return state | {"steps_taken": torch.tensor(self.steps_taken)}
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        """Continue from `state`."""
-        self.steps_taken = int(state["steps_taken"])
-        self.threshold.load_state_dict(section(state, "threshold"))
-        self.freezing.load_state_dict(section(state, "live"))
-        self.history.pieces = {name: [column] for name, column in section(state, "history").items()}
-        self.block_history.load_state_dict(section(state, "blocks"))
-        self.totals = section(state, "statistics")  # noised once, however often a training resumes
-        with self._in_float32():
-            self.optimizer.load_state_dict(section(state, "updater"))
-            for census, statistic in self.statistics.items():
-                statistic.take(self.totals[census.statistic])
-
-
-def _take(poll: Poll, clipped: ClippedSum, noise: GaussianSum, stream: SecretStream) -> float:
-    """The noised mean of the units' answers. One that is NaN counts as zero."""
-    answers = poll.ask(row_norms(clipped.norms), clipped.losses).cpu().double()
-    total = answers.nan_to_num(nan=0.0).clamp(-noise.bound, noise.bound).sum()
-    return float(noise.privatize({"poll": total[None]}, stream)["poll"])
+        with (
+            self._copies.in_use(write_back=True),
+            full_precision(),
+            torch.autocast(self.device.type, enabled=False),  # the caller may have turned it on
+        ):
+            yield

@@ -12,6 +12,7 @@ from dplib.evaluation.blocks import summarize_blocks
 from dplib.optim.newton_schulz import orthogonalize
 from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.stream import SecretStream
+from dplib.training.checkpoints import load_state_dict, state_dict
 from dplib.training.objective import Objective
 from dplib.training.planning import plan_training
 from dplib.training.records import TensorRecords
@@ -48,7 +49,7 @@ def deep(**settings):
 
 
 def summary(trainer):
-    stored = safetensors.numpy.load(to_bytes(trainer.diagnostics()))
+    stored = safetensors.numpy.load(to_bytes(trainer.block_history.arrays()))
     return json.loads(json.dumps(summarize_blocks(stored), allow_nan=False))
 
 
@@ -104,7 +105,7 @@ def test_diagnostics_survive_a_checkpoint_and_do_not_grow():
     size = len(to_bytes(whole.diagnostics()))
     for _ in range(3):
         whole.step()
-    resumed.load_state_dict(safetensors.torch.load(to_bytes(whole.state_dict())))
+    load_state_dict(resumed, safetensors.torch.load(to_bytes(state_dict(whole))))
     whole.run()
     resumed.run()
     assert summary(whole) == summary(resumed)

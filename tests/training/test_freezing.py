@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from dplib.training.checkpoints import load_state_dict, state_dict
 from tests.training.clients import ROWS, rows_of, squared_error, trainer_of, weights_of
 
 
@@ -50,10 +51,10 @@ def test_neither_noise_nor_momentum_nor_decay_moves_them_also_after_a_restart(op
     for _ in range(8):
         trainer = trainer_of(*rows_of(10), model=network(), **settings)
         if state:
-            trainer.load_state_dict(state)
+            load_state_dict(trainer, state)
         before = weights_of(trainer.model)
         trainer.step()
-        state = {name: each.clone() for name, each in trainer.state_dict().items()}
+        state = {name: each.clone() for name, each in state_dict(trainer).items()}
         moved.append(weights_of(trainer.model) != before)
     assert [int(each.sum()) for each in moved] == [321, 321, 161, 161, 81, 81, 41, 41]
     assert not (moved[-1] & ~moved[2]).any()

@@ -14,7 +14,7 @@ from dp_accounting import (
 )
 from dp_accounting.pld import PLDAccountant
 
-from dplib.privacy.mechanism import GaussianSum, Query, SampledGaussian
+from dplib.privacy.mechanism import GaussianSum, SampledGaussian
 from dplib.privacy.statement import total_epsilon
 from tests.training.clients import RULES, WIDTH, rows_of, trainer_of, weights_of
 
@@ -85,7 +85,7 @@ def test_one_huge_client_moves_a_round_by_at_most_what_is_stated(rule, federated
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_empty_cohorts_are_noised_and_epsilon_is_that_of_dp_accounting(rule):
+def test_empty_batches_are_noised_and_epsilon_is_that_of_dp_accounting(rule):
     privacy = {"noise_multiplier": 1.5}
     settings = {"population": 1000, "batch_size": 50, "steps": 150, "federated": {}}
     data, units = rows_of(1)
@@ -105,7 +105,7 @@ def test_empty_cohorts_are_noised_and_epsilon_is_that_of_dp_accounting(rule):
     everything = torch.cat([piece for pieces in standard.values() for piece in pieces])
     assert len(everything.unique()) == len(everything)
 
-    # From what ran: the sums of one cohort are one mechanism.
+    # From what ran: the sums of one batch are one mechanism.
     ran = [sum((e.noise.bound / e.noise.noise_std) ** 2 for e in step) ** -0.5 for step in steps]
     events = [
         SelfComposedDpEvent(PoissonSampledDpEvent(0.05, GaussianDpEvent(z)), len([*run]))
@@ -125,6 +125,8 @@ def test_the_shares_of_a_step_are_those_of_the_papers():
         return [each.noise.noise_multiplier for each in tape(trainer)[-1]]
 
     assert multipliers("dp_clac", 100) == pytest.approx([2 * 1.5**0.5, 2 * 3**0.5])
+    shared = multipliers({"rule": "dp_clac", "loss_share": 0.1}, 100)
+    assert shared == pytest.approx([2 / 0.9**0.5, 2 / 0.1**0.5])
     for batch_size, count_std in ((100, 5), (10, 2)):
         update = (2**-2 - (2 * count_std) ** -2) ** -0.5
         assert multipliers("quantile", batch_size) == pytest.approx([update, 2 * count_std])
@@ -137,12 +139,16 @@ def test_falling_noise_is_calibrated_with_its_histogram():
     assert 3.98 < total_epsilon(trainer.mechanism.entries, 1e-5).epsilon <= 4
 
 
-@pytest.mark.parametrize("query", [Query(0), Query(math.inf), Query(math.nan), Query(1, -0.5)])
-def test_a_sum_without_a_bound_or_a_share_is_never_answered(query):
+@pytest.mark.parametrize("bound", [0, math.inf, math.nan])
+@pytest.mark.parametrize("share", [-0.5, 0, 1, math.nan])
+def test_a_sum_without_a_bound_or_a_share_is_never_noised(bound, share):
     mechanism = SampledGaussian(
         sample_rate=0.1, expected_batch_size=1, steps=1, clip_norm=None, noise_multiplier=1
     )
     with pytest.raises(ValueError, match="above 0"):
-        mechanism.answer(0, [Query(1), query])
+        mechanism.sum_at(0, bound)
+    for second in ((bound, 0.5), (1, share)):
+        with pytest.raises(ValueError, match="above 0"):
+            mechanism.sum_at(0, 1).split(*second)
     with pytest.raises(RuntimeError, match="does not account"):
-        mechanism.answer(1, [Query(1)])
+        mechanism.sum_at(1, 1)

@@ -14,6 +14,7 @@ import dplib
 from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.stream import SecretStream
 from dplib.release.folder import not_finite, verify
+from dplib.training.checkpoints import load_state_dict, state_dict
 from dplib.training.objective import Objective
 from dplib.training.planning import plan_training
 from dplib.training.records import TensorRecords
@@ -63,10 +64,10 @@ def test_a_checkpoint_keeps_the_digits_that_the_model_cannot(optimizer):
     whole.run()
     for _ in range(4):
         first.step()
-    second.load_state_dict(safetensors.torch.load(to_bytes(first.state_dict())))
+    load_state_dict(second, safetensors.torch.load(to_bytes(state_dict(first))))
     second.run()
     torch.testing.assert_close(
-        second.state_dict(), whole.state_dict(), rtol=0, atol=0, equal_nan=True
+        state_dict(second), state_dict(whole), rtol=0, atol=0, equal_nan=True
     )
     assert weights_bytes(second.model) == weights_bytes(whole.model) != weights_bytes(first.model)
 

@@ -150,7 +150,7 @@ METHODS = {
     for rule in RULES
     if rule != "dynamic"  # which asks nothing new of the units, and is slow to account
 } | {
-    "central survey": {"clip_norm": "auto"},
+    "central histogram": {"clip_norm": "auto"},
     "one gradient": {"federated": {}, "clip_norm": 0.1},
     "muon probes": {"optimizer": "muon_bc", "ema": 0.9},
     "freezing": {"freeze": "largest", "steps": 8},

@@ -11,7 +11,7 @@ from dplib.evaluation.adaptive_clipping import clipped_share, threshold_warnings
 from dplib.params.training import Threshold
 from dplib.training.adaptive_clipping.histogram import BINS, histogram_counts
 from dplib.training.adaptive_clipping.rules import DpLac, State
-from dplib.training.executor import SampledBatch
+from dplib.training.checkpoints import load_state_dict, state_dict
 from tests.training import clients
 from tests.training.clients import RULES, rows_of, squared_error, trainer_of, weights_of
 
@@ -95,6 +95,21 @@ def test_the_quantile_rule_reaches_its_target_from_far_away(factor, quantile):
     assert np.mean(clipped_share(history, 200)[-20:]) == pytest.approx(1 - quantile, abs=0.06)
 
 
+@pytest.mark.parametrize("rate", [0.05, 0.6])
+def test_the_quantile_rule_moves_at_its_rate(rate):
+    rule, privacy = {"rule": "quantile", "quantile_rate": rate}, {"noise_multiplier": 0.5}
+    settings = {"count": 1000, "batch_size": 1000, "privacy": privacy} | FROZEN
+    record = trained(steps=1, clip_norm=1e6, threshold=rule, **settings).threshold.record()
+    # No unit is clipped, so b - gamma is 1/2, with noise of deviation 1/20.
+    assert math.log(record["clip_norm"][1] / 1e6) / -rate == pytest.approx(0.5, abs=0.15)
+
+
+def test_the_dynamic_rule_falls_geometrically_to_its_clip_decay():
+    rule = {"rule": "dynamic", "clip_decay": 1 / 16}
+    record = trained(steps=4, clip_norm=8, threshold=rule).threshold.record()
+    assert record["clip_norm"] == pytest.approx([8, 4, 2, 1, 0.5])
+
+
 def test_dp_clac_keeps_its_threshold_on_a_frozen_model_where_a_ratchet_would_not():
     kept, ratcheted = (
         trained(
@@ -128,7 +143,7 @@ def test_automatic_clipping_normalises_every_update():
     assert history["kept"].numpy() == pytest.approx((2 / (history["norm/model"] + 0.01)).numpy())
 
 
-def test_a_small_cohort_and_a_vote_off_the_grid_are_warned_of():
+def test_a_small_batch_and_a_vote_off_the_grid_are_warned_of():
     small = trained(steps=1, batch_size=4, federated={})
     assert "too few for the histogram" in small.plan.warnings()[0]
     assert "may be chance" in threshold_warnings(small.threshold.record())[0]
@@ -147,9 +162,9 @@ def test_a_training_continues_from_any_step_as_if_never_stopped(rule):
     for _ in range(whole.mechanism.steps):
         resumed = trainer_of(*rows_of(20), **settings)
         if state:
-            resumed.load_state_dict(state)
+            load_state_dict(resumed, state)
         resumed.step()
-        state = {name: each.clone() for name, each in resumed.state_dict().items()}
+        state = {name: each.clone() for name, each in state_dict(resumed).items()}
     assert resumed.threshold.record() == whole.threshold.record()
     assert torch.equal(weights_of(resumed.model), weights_of(whole.model))
 
@@ -157,10 +172,8 @@ def test_a_training_continues_from_any_step_as_if_never_stopped(rule):
 def test_clients_vote_lower_where_the_noise_would_drown_their_update():
     def mean_vote(relative_noise):
         trainer = trainer_of(*rows_of(100), population=100, privacy=NOISE, federated={})
-        ids = trainer.records.unit_ids
-        batch, units = trainer.records.rows(np.arange(100), None)
-        cohort = SampledBatch(trainer.plan, trainer.clipper, batch, units, ids, 9, trainer.stream)
-        return cohort.votes("threshold", relative_noise) @ BINS.log2() / 100
+        votes = trainer.executor.votes(np.arange(100), trainer.stream, "threshold", relative_noise)
+        return votes @ BINS.log2() / 100
 
     assert mean_vote(0) - 2.1 < mean_vote(30) < mean_vote(0) - 1.5
 

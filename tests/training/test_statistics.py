@@ -9,9 +9,10 @@ from dp_accounting.pld import PLDAccountant
 from torch import nn
 
 from dplib.params.training import Privacy, Runtime, Training
-from dplib.privacy.mechanism import NoisyStatistic
+from dplib.privacy.mechanism import GaussianSum
 from dplib.privacy.statement import total_epsilon
 from dplib.privacy.stream import SecretStream
+from dplib.training.checkpoints import load_state_dict, state_dict
 from dplib.training.objective import Objective, Statistic
 from dplib.training.planning import plan_training
 from dplib.training.records import TensorRecords
@@ -44,23 +45,28 @@ def test_the_epsilon_counts_the_statistics_as_dp_accounting_does(noise):
 def test_without_privacy_a_statistic_is_exact_and_has_no_entry():
     plan = plan_training(None, TRAINING, 100, statistics=SHARES)
     assert plan.entries == ()
-    assert plan.censuses[0].total(torch.full((8, 1), 0.5), SecretStream()).item() == 4
+    assert (
+        plan.statistics[next(iter(SHARES))]
+        .privatize_vectors("level", torch.full((8, 1), 0.5), SecretStream())
+        .item()
+        == 4
+    )
 
 
 @pytest.mark.parametrize("extreme", [3.0, 1e30, 1e300, math.inf, math.nan])
 def test_one_unit_moves_a_statistic_by_at_most_one(extreme):
     others = torch.rand(20, 5, dtype=torch.float64)
     totals = [
-        NoisyStatistic("level", 2.0).total(rows, SecretStream(b"same"))
+        GaussianSum(1, 2.0).privatize_vectors("level", rows, SecretStream(b"same"))
         for rows in (others, torch.cat([others, torch.full_like(others[:1], extreme)]))
     ]
     assert (totals[1] - totals[0]).norm() <= 1 + 1e-9
 
 
 def test_a_statistic_gets_the_noise_of_its_entry():
-    census = NoisyStatistic("level", 7.0)
-    noise = census.total(torch.zeros(3, 20_000), SecretStream(b"noise"))
-    [entry] = census.entries
+    total = GaussianSum(1, 7.0)
+    noise = total.privatize_vectors("level", torch.zeros(3, 20_000), SecretStream(b"noise"))
+    entry = total.entry("level")
     assert noise.std() == pytest.approx(entry.noise_multiplier * entry.clip_norm, rel=0.03)
 
 
@@ -78,7 +84,7 @@ def test_each_statistic_has_noise_of_its_own_and_keeps_it_when_a_training_resume
     before, after = [], []
     first, second = trainer(before), trainer(after)
     first.step()
-    second.load_state_dict(first.state_dict())
+    load_state_dict(second, state_dict(first))
     second.run()
     assert not torch.allclose(*(total / total.norm() for total in before))
     assert torch.equal(torch.stack(before), torch.stack(after))

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
 from typing import Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -27,13 +28,13 @@ from dplib.privacy.clipping.bound.reference import Client, Update, as_measured, 
 from dplib.privacy.clipping.bound.state import forgetting, refuse_leaky_layers, unchanged
 from dplib.privacy.clipping.fast.backward import measure_together
 from dplib.privacy.clipping.fast.routes import Unsupported
-from dplib.privacy.clipping.memo import recall, remember
 from dplib.privacy.clipping.microbatches import Microbatch, pack
 from dplib.privacy.clipping.precision import Float32Copies, full_precision, widened
 from dplib.privacy.clipping.row_loss import LossFn, RowLoss
-from dplib.privacy.clipping.validation.model import ValidationResult, validate_model
+from dplib.privacy.clipping.validation.model import validate_model
 
 logger = logging.getLogger(__name__)
+_WARNED = WeakKeyDictionary[nn.Module, str]()  # so that a loop over `clipped_sum` warns once
 
 
 class Clipper:
@@ -72,12 +73,15 @@ class Clipper:
         copies = Float32Copies(model)
         row_loss = replace(row_loss, half=bool(copies))
         with copies.in_use():
-            validation = _validated(row_loss, {key: widened(x) for key, x in stand_in.items()})
+            validation = validate_model(row_loss, {key: widened(x) for key, x in stand_in.items()})
         self.row_loss = replace(row_loss, keeps_rows=validation.keeps_rows)
         self._routes = validation.routes
         self._warnings: set[str] = set()  # shared with the copies of `bounded_by`
         self.path: str = "fast" if validation.routes else "loop"
         self.reason: str | None = validation.reason
+        if self.reason and _WARNED.get(model) != self.reason:
+            _WARNED[model] = self.reason
+            logger.warning("Clipping one unit at a time, which is exact but slow: %s.", self.reason)
 
     def bounded_by(self, clip_norm: float, live: dict[str, Tensor] | None = None) -> Self:
         """The same clipper, with its checks done, at another clip norm.
@@ -234,15 +238,3 @@ def _row_loss(model: nn.Module, loss_fn: LossFn, autocast: bool = False) -> RowL
         if parameter.device != row_loss.device:
             raise InputError(f"{name} is on another device; keep the whole model on one.")
     return row_loss
-
-
-def _validated(row_loss: RowLoss, example_batch: Batch) -> ValidationResult:
-    if validation := recall(row_loss, example_batch):
-        return validation
-    validation = validate_model(row_loss, example_batch)
-    remember(row_loss, example_batch, validation)
-    if validation.reason:
-        logger.warning(
-            "Clipping one unit at a time, which is exact but slow: %s.", validation.reason
-        )
-    return validation

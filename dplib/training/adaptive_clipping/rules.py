@@ -1,28 +1,21 @@
-"""Six rules for the threshold C, behind the interface of the first.
+"""Six rules for the clip norm C. `Fixed` defines their interface.
 
-A rule reads its own state, the loss on public records, and the noised mean of its `poll`. So the
-threshold is post-processing, and all that it costs is the poll's share of each step.
+A rule reads its own state, the loss on public records, and the noised mean of its feedback. So the
+clip norm is post-processing, and costs only the feedback's share of each step.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from dplib.params.training import LEAST_LOSS, RuleName, Threshold
+from dplib.privacy.clipping.bound.gradients import row_norms
+from dplib.privacy.mechanism import SampledGaussian
 
 _RANGE = (2.0**-40, 2.0**40)  # a random walk must not reach zero or infinity
-
-
-class Poll(NamedTuple):
-    """One more number from each unit of a step. It is clamped to [-bound, bound], and noised."""
-
-    ask: Callable[[Tensor, Tensor], Tensor]  # of each unit's norm and loss, unit by unit
-    bound: float
-    share: float  # of the step's privacy
 
 
 @dataclass
@@ -31,14 +24,14 @@ class State:
 
     start: float = math.nan  # C_0
     clip_norm: float = math.nan  # C, for the next step
-    loss_scale: float = math.nan  # what the next poll of losses is centred on
+    loss_scale: float = math.nan  # what the next step's losses are centred on
     loss: float = math.nan  # the latest v
     first_loss: float = math.nan
 
 
 @dataclass
 class Fixed:
-    """C stays as it starts (Abadi et al. 2016). So it does under automatic clipping."""
+    """C keeps its first value (Abadi et al. 2016). Automatic clipping uses this rule too."""
 
     settings: Threshold
     steps: int
@@ -48,12 +41,16 @@ class Fixed:
     reads_public_loss: ClassVar[bool] = False
     needs_loss_scale: ClassVar[bool] = False
 
-    def poll(self, noise_multiplier: float, expected_batch_size: float) -> Poll | None:
-        """What to ask of the next step's units, beside their updates."""
+    def feedback(self, mechanism: SampledGaussian) -> tuple[float, float] | None:
+        """Return the bound on `unit_values` and their share of a step's privacy, if it has any."""
         return None
 
+    def unit_values(self, norms: Tensor, losses: Tensor) -> Tensor:
+        """Return each unit's feedback, from that unit's own row of `norms` and its own loss."""
+        raise NotImplementedError
+
     def advance(self, steps_taken: int, observed: float) -> None:
-        """Set the next threshold. `observed` is the public loss, or the poll's noised mean."""
+        """Set the next clip norm. `observed` is the public loss, or the noised mean feedback."""
 
 
 class DpLac(Fixed):
@@ -80,18 +77,20 @@ class DpLac(Fixed):
 
 
 class DpClac(DpLac):
-    """DP-LAC with v from the units' own losses, noised.
+    """DP-LAC in which v is the noised mean of the units' own losses.
 
-    They are centred on the last estimate: merely capped there, their mean would sink by itself.
-    The estimate's noise would drive a ratchet down to the floor, so by default there is none.
+    The losses are centred on the last estimate, since their mean would sink if they were only
+    capped there. Noise would drive a ratchet down to the floor, so by default there is no ratchet.
     """
 
     reads_public_loss = ratchets = False
     needs_loss_scale = True
 
-    def poll(self, noise_multiplier: float, expected_batch_size: float) -> Poll:
-        v = self.state.loss_scale
-        return Poll(lambda norms, losses: losses - v, v, self.settings.loss_share)
+    def feedback(self, mechanism: SampledGaussian) -> tuple[float, float]:
+        return self.state.loss_scale, self.settings.loss_share
+
+    def unit_values(self, norms: Tensor, losses: Tensor) -> Tensor:
+        return losses - self.state.loss_scale
 
     def advance(self, steps_taken: int, observed: float) -> None:
         v = self.state.loss_scale + observed
@@ -104,11 +103,13 @@ class Quantile(Fixed):
 
     moves = True
 
-    def poll(self, noise_multiplier: float, expected_batch_size: float) -> Poll:
-        # Their m / 20, unless that would leave the updates less than 3/4 of the privacy.
-        count_std = max(expected_batch_size / 20, noise_multiplier)
-        share, clip_norm = (noise_multiplier / (2 * count_std)) ** 2, self.state.clip_norm
-        return Poll(lambda norms, losses: torch.where(norms <= clip_norm, 0.5, -0.5), 0.5, share)
+    def feedback(self, mechanism: SampledGaussian) -> tuple[float, float]:
+        # The paper's m / 20, unless that would leave the updates less than 3/4 of the privacy.
+        count_std = max(mechanism.expected_batch_size / 20, mechanism.noise_multiplier)
+        return 0.5, (mechanism.noise_multiplier / (2 * count_std)) ** 2
+
+    def unit_values(self, norms: Tensor, losses: Tensor) -> Tensor:
+        return torch.where(row_norms(norms) <= self.state.clip_norm, 0.5, -0.5)
 
     def advance(self, steps_taken: int, observed: float) -> None:
         excess = 0.5 + observed - self.settings.quantile

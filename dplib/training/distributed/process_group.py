@@ -6,7 +6,7 @@ is gone. Weights and sums go over NCCL where they lie on GPUs. Nothing is encryp
 
 import os
 import socket
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
@@ -203,11 +203,6 @@ def as_tensor(content: bytes) -> Tensor:
 def as_bytes(part: Tensor) -> bytes:
     """The inverse of `as_tensor`."""
     return part.numpy().tobytes()
-
-
-def labelled(label: str, tensors: Mapping[str, Tensor]) -> Message:
-    """Tensors as the `section` of a message."""
-    return {f"{label}/{name}": tensor for name, tensor in tensors.items()}
 
 
 @cache

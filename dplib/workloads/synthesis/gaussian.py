@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dplib.privacy.accounting import noise_for_share
-from dplib.privacy.mechanism import NoisyStatistic
+from dplib.privacy.mechanism import GaussianSum
 from dplib.privacy.stream import SecretStream
 from dplib.workloads.base import Spent
 from dplib.workloads.synthesis.features import decode, encode
@@ -28,7 +28,7 @@ def gaussian_homes(
 
     def total(name: str, share: float, by_unit: Tensor) -> Tensor:
         noise = noise_for_share(share, *spent) if spent else 0.0
-        return NoisyStatistic(name, noise).total(by_unit, stream)
+        return GaussianSum(1, noise).privatize_vectors(name, by_unit, stream)
 
     population, rest = Population(period, cap), 1 - _SHAPE_SHARE - _SPECTRUM_SHARE
     for name, statistic in population.statistics(train).items():

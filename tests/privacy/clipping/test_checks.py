@@ -315,14 +315,15 @@ def test_a_clipper_follows_updates_in_place_and_refuses_new_parameters():
         clipper(sequences())
 
 
-def test_repeated_calls_skip_the_checks_until_the_model_changes():
+def test_a_clipper_checks_once_and_clipped_sum_notices_a_changed_model():
     seen = []
     model = around(lambda x: seen.append(len(x)) or x)
-    clipped_sum(model, squares, sequences())
+    clipper = make(model)
     seen.clear()
-    clipped_sum(model, squares, sequences())
+    clipper(sequences())
     assert seen == [ROWS]
 
+    clipped_sum(model, squares, sequences())
     model[1] = Net(lambda _, x: x - x.mean(0))
     with pytest.raises(InputError):
         clipped_sum(model, squares, sequences())
@@ -348,11 +349,11 @@ def test_torchscript_goes_to_the_loop():
     assert_exact(clipper, model, sequences())
 
 
-def test_a_remembered_model_can_be_freed():
-    model = linear().double()
-    clipped_sum(model, lambda _, batch, model=model: squares(model, batch), sequences())
+def test_a_model_that_was_warned_of_can_be_freed():
+    _, model, batch, loss = models.build("LSTM")
+    clipped_sum(model, lambda _, rows, model=model: loss(model, rows), batch)
     reference = weakref.ref(model)
-    del model
+    del model, _
     gc.collect()
     assert reference() is None
 

@@ -43,7 +43,7 @@ def measure_together(
     """The units' gradients, by cohort. Raises `Unsupported` if the pass leaves the routes."""
     if has_backward_hooks(row_loss.model):
         raise Unsupported("a hook on a gradient could mix the rows")
-    size_groups = [_Cohort(row_loss, rows, units) for rows, units in microbatch.size_groups()]
+    size_groups = [_SizeGroup(row_loss, rows, units) for rows, units in microbatch.size_groups()]
     rows = row_loss.take(batch, microbatch.rows)
     tapper = _Tapper([route for route in routes if route.fits(rows)], size_groups, probe)
     with tapper:
@@ -69,7 +69,7 @@ def measure_together(
     ]
 
 
-class _Cohort:
+class _SizeGroup:
     """Collects the gradients of units that have equally many rows."""
 
     def __init__(self, row_loss: RowLoss, rows: slice, units: int) -> None:
@@ -163,7 +163,7 @@ class _Tapper(TorchFunctionMode):
     """Follows a forward pass along the checked routes, and taps the calls that they mark."""
 
     def __init__(
-        self, routes: list[Route], size_groups: list[_Cohort], probe: Probe | None
+        self, routes: list[Route], size_groups: list[_SizeGroup], probe: Probe | None
     ) -> None:
         super().__init__()
         # Makes a first layer's output need a gradient, now that its weight does not.
@@ -228,7 +228,7 @@ def _note(
 
 
 def _report(
-    size_groups: list[_Cohort],
+    size_groups: list[_SizeGroup],
     rule: LayerRule,
     call: Arguments,
     step: Step,
@@ -237,7 +237,7 @@ def _report(
 ) -> None:
     rows = size_groups[-1].rows.stop
 
-    def share(values: Tensor, size_group: _Cohort) -> Tensor:
+    def share(values: Tensor, size_group: _SizeGroup) -> Tensor:
         each = len(values) // rows
         return values[size_group.rows.start * each : size_group.rows.stop * each]
 

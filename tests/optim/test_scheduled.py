@@ -19,6 +19,12 @@ def updater(**settings):
 GRADIENTS = torch.randn(20, 1, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
 
+def test_an_optimiser_that_the_settings_know_and_the_code_does_not_is_refused():
+    training = Training().model_copy(update={"optimizer": "lion"})
+    with pytest.raises(AssertionError, match="lion"):
+        ScheduledOptimizer(nn.Linear(3, 1), training)
+
+
 def test_the_rate_warms_up_holds_and_decays():
     factors = [lr_factor(step, 100) for step in (0, 4, 50, 75, 99)]
     assert factors == pytest.approx([0.2, 1, 1, 0.5, 0.02])
@@ -63,7 +69,7 @@ def test_a_checkpoint_of_torchs_own_optimiser_is_continued_to_the_same_bits(name
     weight = nn.Parameter(torch.zeros_like(model.weight))
     optimizer = theirs([weight], lr=0.1)
     for step, gradient in enumerate(GRADIENTS):
-        if step == stop:
+        if 0 < step == stop:
             moments = {f"coordinates/0/{key}": x for key, x in optimizer.state[weight].items()}
             ours.load_state_dict(moments | {"weight/weight": weight})
         weight.grad = gradient.clone()
