@@ -103,10 +103,10 @@ _M_MMAP_MAX = -4
 
 
 def keep_freed_memory() -> bool:
-    """Have glibc reuse freed memory, and return whether it will.
+    """Have glibc reuse freed memory, which speeds up training on a CPU. Returns whether it will.
 
-    By default it hands large blocks back to the kernel, and every step pays page faults to get them
-    again. The setting lasts for the life of the process. Other C libraries are left alone.
+    By default glibc hands large blocks back to the kernel, and every step pays page faults to get
+    them again. The setting lasts for the life of the process. Other C libraries are left alone.
     """
     if platform.libc_ver()[0] != "glibc":
         return False

@@ -80,20 +80,42 @@ def fit(
 ) -> Release:
     """Train `model` in place, under (epsilon, delta)-DP for adding or removing one unit.
 
-    `data` is a dict of tensors with one row per record, and `loss_fn(model, batch)` gives one loss
-    per row. `units` numbers each row's owner; without it, a row is the unit. `population` is a
-    round, public figure for the number of units: their exact count would itself be a leak.
+    The guarantee needs each row to be prepared without looking at other units' rows: no fitted
+    scaler, and no discovered vocabulary. If the weights came from `fit` or `load`, the statement
+    adds what they had cost; no other starting weights may come from this data. No ledger sees this
+    call, so add up the cost of separate models yourself.
 
-    The guarantee needs each row to be prepared without looking at other units' rows (no fitted
-    scaler, no discovered vocabulary). No ledger sees this call, so add up the cost of separate
-    models yourself. docs/python.md has each argument.
+    Args:
+        model: Any module. It is clipped exactly, or refused with an `InputError`.
+        loss_fn: `loss_fn(model, batch)` returns one loss for each row.
+        data: A dict of tensors with one row for each record.
+        population: A round, public figure for the number of units. The exact count would leak.
+        delta: The delta of this call, well below 1 / population.
+        epsilon, noise_multiplier: What this call may cost, or else the noise itself. Give one.
+        units: An integer for each row's owner. Without it, each row is a unit.
+        unit_name: The statement's word for a unit, such as "household".
+        unrelated: The ids of earlier statements of these weights that were about other people.
+        steps, batch_size: The number of updates, and the expected number of units in each.
+        clip_norm: The bound on a unit's gradient (1 by default), or "auto" to find one privately.
+        threshold: The rule that moves the clip norm: a name, or a dict like `training.threshold`.
+        public_data: Rows like those of `data` that anyone may see, for the rule "dp_lac".
+        federated: A dict like `federated` in params.yaml, which makes each unit a client.
+        clipping, freeze, optimizer, learning_rate, schedule, momentum, weight_decay,
+            variance_floor, muon, ema: As under `training` in params.yaml.
+        microbatch_size, device, autocast: As under `runtime`. They do not change epsilon.
+        stand_in, ragged: An example batch, and the keys that are padded; see `Clipper`.
+        progress: Whether to show a progress bar.
+        processes: Under torchrun, every process makes the same call with all the data, and they
+            train one model. With 1, this process trains alone.
 
-    `epsilon` and `delta` are what this call may cost. If the weights came from an earlier `fit` or
-    from `load`, the statement adds what they had cost, but for the statements whose ids are in
-    `unrelated`: those trained on other people. No other start may come from this data.
-
-    Under torchrun, every process makes the same call with all the data, and they train one model
-    together. With `processes=1`, a process trains alone.
+    Example:
+        >>> data = {"x": torch.randn(1000, 4), "y": torch.randn(1000, 1)}
+        >>> def loss_fn(model, batch):
+        ...     return (model(batch["x"]) - batch["y"]).square()
+        >>> settings = {"population": 1000, "epsilon": 3, "delta": 1e-5, "steps": 5}
+        >>> model, statement = fit(nn.Linear(4, 1), loss_fn, data, **settings, progress=False)
+        >>> round(statement.epsilon, 1), statement.unit
+        (3.0, 'record')
     """
     noise = {"epsilon": epsilon, "noise_multiplier": noise_multiplier, "delta": delta}
     privacy = parse(Privacy, noise, source="fit")
@@ -173,7 +195,7 @@ def fit(
 
 
 def _check_start(model: nn.Module) -> None:
-    """Now, so that no privacy is spent on a model that could never be released."""
+    """Refuse non-finite weights now, so that no privacy is spent on a model with no release."""
     for name, values in model.state_dict().items():
         suspect = not values.isfinite().all()
         if suspect and not_finite(to_bytes({name: values})):
@@ -184,7 +206,7 @@ def _check_start(model: nn.Module) -> None:
 
 
 def _check_same_units(statement: Statement, records: TensorRecords) -> None:
-    """One name may have been given to two units, such as a meter and its household."""
+    """Refuse rows that an earlier `fit` grouped otherwise under the same unit's name."""
     # All is sorted by content, so neither the order of the rows nor the units' numbers matter.
     hashes = np.array(_row_hashes(records.data, sorted(records.data)), np.int64)
     by_unit = hashes[records.order].tolist()

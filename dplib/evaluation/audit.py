@@ -141,7 +141,11 @@ _ERROR = 0.05
 
 
 def approximate_dp_bound(canaries: int, guesses: int, correct: int, delta: float) -> float:
-    """The (epsilon, delta) test of Steinke, Nasr and Jagielski (2023), valid for any mechanism."""
+    """The (epsilon, delta) test of Steinke, Nasr and Jagielski (2023), valid for any mechanism.
+
+    Of `guesses` guesses about `canaries` fair coins, `correct` were right. The bound is the largest
+    epsilon under which that is too good to be chance, at 95% confidence.
+    """
 
     def refuted(epsilon: float) -> bool:
         # Under the claim, the correct guesses are no more than those of randomised response.

@@ -1,4 +1,8 @@
-"""Which account a data set is, and the budget and rules that bind it."""
+"""Which account a data set draws on, and the budget and rules that bind that account.
+
+A data set is recognised by its identifiers: its name, its path and hashes of its contents. Data
+sets that share an identifier share an account. The table `marks` holds the identifiers.
+"""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -17,7 +21,7 @@ class Account:
 
     name: str
     identifiers: frozenset[str]
-    declared: frozenset[str]  # those of the marks that the user chose, and the data did not
+    declared: frozenset[str]  # those of the identifiers that the user chose, and the data did not
     budget: Budget | None
     unit: str
 
@@ -32,7 +36,7 @@ class OpenAccount:
 
     @property
     def limit(self) -> Limit | None:
-        """Before the first charge, with the rule that most first charges would give it."""
+        """The budget with its rules. Before the first charge, the likeliest rule is assumed."""
         if (budget := self.budget) is None:
             return None
         usual = Composition("renyi", budget.renyi_order) if budget.renyi_order else None
@@ -41,7 +45,7 @@ class OpenAccount:
 
 
 def open_account(database: Database, account: Account, raising: bool = False) -> OpenAccount:
-    """Record an account's marks and budget. Once it has a charge, a budget only falls unasked."""
+    """Record an account. After its first charge, only `raising` can increase its budget."""
     known = accounts_with(database, account.identifiers)
     check_not_moved(database, account.name, known)
     number, recorded = join_accounts(database, known, account.identifiers)
@@ -74,14 +78,14 @@ def moved_away(name: str, place: str) -> InputError:
 
 
 def accounts_with(database: Database, identifiers: Iterable[str]) -> set[str]:
-    """The numbers of the accounts that have any of these marks."""
+    """The numbers of the accounts that have any of these identifiers."""
     return {row["account"] for row in select_in(database, "marks", "mark", identifiers)}
 
 
 def join_accounts(
     database: Database, numbers: Collection[str], identifiers: Iterable[str]
 ) -> tuple[str, Budget | None]:
-    """Make these accounts one, with these marks too. Gives its number and binding budget."""
+    """Merge accounts and add identifiers. Returns the account's number and binding budget."""
     budgets = [binding_budget(database, each) for each in numbers]
     number = min(numbers, default=uuid4().hex)
     for other in set(numbers) - {number}:
@@ -94,7 +98,7 @@ def join_accounts(
 
 
 def binding_budget(database: Database, number: str) -> Budget | None:
-    """The last one that was recorded, if any charge was made under a budget."""
+    """Return the last recorded budget, if any charge was made under a budget."""
     history = budget_history(database, number)
     return history[-1][1] if history and _rules(database, number) else None
 
@@ -107,7 +111,7 @@ def budget_history(database: Database, number: str) -> list[tuple[str, Budget | 
 
 
 def record_budget(database: Database, number: str, budget: Budget | None) -> None:
-    """Note a budget, unless it is the last one."""
+    """Record a budget, unless it equals the last one."""
     if [each for _, each in budget_history(database, number)[-1:]] != [budget]:
         figures = budget._asdict() if budget else dict.fromkeys(Budget._fields)
         insert(database, "budgets", {"account": number, "created": now(), **figures})

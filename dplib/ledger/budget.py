@@ -100,7 +100,7 @@ class Composition(NamedTuple):
 
     @classmethod
     def for_first(cls, budget: Budget, cost: Cost) -> "Composition":
-        """The rule of a new account. No run has been seen yet, so it may suit the first."""
+        """Choose the rule of a new account. No run has been seen, so it may suit the first."""
         if budget.renyi_order:
             return cls("renyi", budget.renyi_order)
         rules = cls("either", budget.best_order), cls("adding", budget.best_order)
@@ -193,7 +193,7 @@ class Limit:
             self.admit([*earlier, cost], later)
 
     def total(self, costs: Sequence[Cost]) -> Spend:
-        """The running total. It is for display: only the limit itself is a guarantee."""
+        """Return the running total. It is for display, since only the limit is a guarantee."""
         private = _private(costs)
 
         def lowest(rule: Composition) -> tuple[float, float]:
@@ -284,7 +284,7 @@ def _adding_offer(within: _Filter, earlier: list[Cost], cost: Cost) -> Cost | No
 
 
 def _renyi_offer(within: _Filter, earlier: list[Cost], cost: Cost) -> Cost | None:
-    """The same run with as much more noise as it needs."""
+    """Return the same run with as much more noise as it needs to fit."""
 
     def noisier(factor: float) -> tuple[Gaussian | Laplace, ...]:
         return tuple(

@@ -1,4 +1,4 @@
-"""A charge, as it is asked for and as the ledger keeps it."""
+"""A charge as it is requested and as it is kept, and an account's balance."""
 
 import json
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Request:
     fingerprint: str  # only a training with the same one can continue from a checkpoint
     cost: Cost
     metrics_epsilon: float | None = None  # charged later, but it has to fit now
-    # What the cost leaves out: the id of a training that it starts from; public records' marks.
+    # What the cost leaves out: the training that it starts from, and its public records.
     sources: frozenset[str] = frozenset()
     replaces: frozenset[str] = frozenset()  # the ids of paid models that are no longer wanted
 
@@ -47,7 +47,7 @@ class Charge:
 
 
 def read_charges(database: Database, condition: str, *values: str) -> list[Charge]:
-    """Those that meet a condition in SQL, oldest first."""
+    """Return the charges that meet a condition in SQL, oldest first."""
     query = f"SELECT * FROM charges WHERE {condition} ORDER BY number"
     return [_charge(row) for row in select(database, query, *values)]
 
@@ -81,7 +81,7 @@ class Balance:
         return {"epsilon": epsilon, "delta": delta, "runs": runs}
 
     def summary(self, account: Account) -> dict[str, Any]:
-        """In plain values. What is left is counted in runs like the last."""
+        """Return the balance in plain values. What is left is counted in runs like the last."""
         trainings = [charge for charge in self.charges if charge.cost.kind == "training"]
         metrics = {f"metrics:{charge.id}" for charge in trainings[-1:]}
         last = [*trainings[-1:], *(each for each in self.charges if each.fingerprint in metrics)]

@@ -1,4 +1,4 @@
-"""The ledger in a SQLite file, with its checkpoints and models in folders beside it."""
+"""The ledger in a SQLite file with its checkpoints and models beside it, or in memory."""
 
 import shutil
 import sqlite3
@@ -75,7 +75,7 @@ class LedgerFile:
         return self.path.parent / "models" / f"{charge_id}.zip"
 
     def _write(self, path: Path, content: bytes) -> None:
-        """For the owner alone, or for the group too if the ledger's file was opened to it."""
+        """Write for the owner alone, or for the group too if it may write the ledger's file."""
         is_shared = self.path.exists() and self.path.stat().st_mode & stat.S_IWGRP
         for folder in reversed(path.parents):
             if not folder.exists():
@@ -90,7 +90,7 @@ class LedgerFile:
         if create and not path.exists():
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             path.touch(mode=0o600)
-        target = path if path.exists() else ":memory:"  # a trial creates no ledger
+        target = path if path.exists() else ":memory:"  # a dry run creates no ledger
         try:
             with closing(sqlite3.connect(target, timeout=PATIENCE, isolation_level=None)) as opened:
                 yield opened
@@ -116,7 +116,10 @@ def _read(path: Path) -> bytes | None:
 
 
 class DryRunStore:
-    """A `Store` that starts as `origin` is now. It reads its files, and never changes it."""
+    """A copy of `origin`'s tables in memory, for trying a run with the code that would charge it.
+
+    It reads the origin's checkpoints and models, and never changes the origin.
+    """
 
     def __init__(self, origin: Store) -> None:
         self._origin, self._models = origin, dict[str, bytes]()
@@ -134,7 +137,7 @@ class DryRunStore:
 
     @contextmanager
     def transaction(self, commit: bool = True) -> Iterator[Database]:
-        """These may nest, so that a block can take back all that was tried within it."""
+        """Transactions may nest here, so that a block can undo everything tried within it."""
         self._database.execute("SAVEPOINT block")
         is_kept = False
         try:
@@ -149,7 +152,7 @@ class DryRunStore:
         return self._origin.read_checkpoint(charge_id, digest)
 
     def write_checkpoint(self, charge_id: str, digest: str, content: bytes) -> None:
-        raise NotImplementedError("a trial trains nothing")
+        raise NotImplementedError("a dry run trains nothing")
 
     def remove_checkpoints(self, charge_id: str, digest: str | None = None) -> None:
         pass

@@ -43,7 +43,7 @@ _PRIVATE_SOURCES = f"""WITH RECURSIVE behind (source) AS (
 
 
 class LeaseError(InputError):
-    """Another process has taken over the training of the experiment that it is given."""
+    """Another process has taken over a training. The argument is the experiment's name."""
 
     def __str__(self) -> str:
         return (
@@ -63,16 +63,16 @@ class Ledger:
 
     @property
     def place(self) -> str:
-        """Where it is, in words that hold when the folder that it was named from is gone."""
+        """The ledger's absolute path or its URL."""
         return str(self.store.path.resolve() if isinstance(self.store, LedgerFile) else self.store)
 
     def identity(self, create: bool = False) -> str:
-        """Its random id. One that is not made yet has a new one each time, unless `create`."""
+        """Return the ledger's random id. Until the ledger is created, each call gives a new one."""
         with self.store.transaction(commit=create) as database:
             return str(database.execute("SELECT id FROM identity").fetchone()[0])
 
     def dry_run(self) -> "Ledger":
-        """A ledger that starts as this one is now, and whose changes are lost."""
+        """Return a copy of this ledger in memory, whose changes are thrown away."""
         return Ledger(DryRunStore(self.store))
 
     def read_heartbeat(self, name: str) -> bytes | None:
@@ -87,9 +87,9 @@ class Ledger:
             self.store.write_checkpoint(name, "latest", value)
 
     def reserve(self, account: Account, request: Request) -> Charge:
-        """Lease the reservation that this training has, or else a new one, which is charged.
+        """Lease this training's reservation, or charge for a new one if it has none.
 
-        One that is closed can give only its own model again, from its last checkpoint.
+        A closed reservation can only give the same model again, from its last checkpoint.
         """
         with self.store.transaction() as database:
             opened = _open_to_spend(database, account)
@@ -169,7 +169,7 @@ class Ledger:
             return read_charges(database, "fingerprint = ?", fingerprint)[0]
 
     def buy_schema(self, account: Account, fingerprint: str, cost: Cost, answer: object) -> Charge:
-        """Charge for noised facts about a data set, and keep them. Show nothing of them before."""
+        """Charge for noised facts about a data set, and keep them. Call it before showing any."""
         with self.store.transaction() as database:
             opened = _open_to_spend(database, account)
             new = _charge(
@@ -181,7 +181,7 @@ class Ledger:
             return read_charges(database, "id = ?", new)[0]
 
     def schemas(self, fingerprint: str) -> list[Charge]:
-        """Those that were bought under this fingerprint, oldest first."""
+        """Return the charges for settings that were bought under this fingerprint, oldest first."""
         with self.store.transaction(commit=False) as database:
             return read_charges(database, "fingerprint = ?", fingerprint)
 
@@ -216,7 +216,7 @@ class Ledger:
         return found[0]
 
     def declare(self, account: Account) -> None:
-        """Record an account's marks, and its budget unless that would raise one that binds."""
+        """Record an account, and its budget unless that would raise one that binds."""
         with self.store.transaction() as database:
             _open_to_spend(database, account)
 
@@ -226,7 +226,7 @@ class Ledger:
             open_account(database, account, raising=True)
 
     def convert(self, account: Account) -> bool:
-        """Replay an account that adds under the rule "either". Gives whether it was one.
+        """Switch an account from the rule "adding" to "either". Returns whether it was adding.
 
         The guarantee also covers the histories that adding would have admitted, which could have
         used all of delta. So it then holds at twice the budget's delta.
@@ -237,7 +237,7 @@ class Ledger:
             return bool(database.execute(query, ("either", number, "adding")).rowcount)
 
     def relate_units(self, account: Account, same: bool) -> list[str]:
-        """Note that the account's unit is, or else holds, those of earlier runs. Gives those."""
+        """Record that the account's unit is, or holds, each earlier unit. Returns those units."""
         with self.store.transaction() as database:
             number = open_account(database, account).number
             charges = read_charges(database, "account = ?", number)
@@ -280,7 +280,7 @@ class Ledger:
         return spend.model_copy(update={"per_record_runs": units.finer_runs(account.unit, tied)})
 
     def are_tied(self, first: Account, second: Account) -> bool:
-        """Whether two data sets draw on one budget, by their own marks or by earlier ones."""
+        """Whether two data sets draw on one budget, by their own identifiers or by earlier ones."""
         with self.store.transaction(commit=False) as database:
             known = accounts_with(database, first.identifiers) & accounts_with(
                 database, second.identifiers
@@ -288,7 +288,7 @@ class Ledger:
         return bool(known or first.identifiers & second.identifiers)
 
     def knows_as_private(self, identifiers: Set[str]) -> bool:
-        """Whether any of these marks is of an account that was last declared with a budget."""
+        """Whether any of these identifies an account that was last declared with a budget."""
         with self.store.transaction(commit=False) as database:
             private = {number for [number] in database.execute(_PRIVATE_ACCOUNTS)}
             return any(
@@ -296,13 +296,13 @@ class Ledger:
             )
 
     def has_sources(self, training: Charge) -> bool:
-        """Whether it read anything that its cost leaves out."""
+        """Whether a training read anything that its cost leaves out."""
         with self.store.transaction(commit=False) as database:
             query = "SELECT 1 FROM sources WHERE charge = ?"
             return bool(database.execute(query, (training.id,)).fetchone())
 
     def check_sources(self, training: Charge) -> None:
-        """Refuse as reserving it now would: its sources may have become private since."""
+        """Refuse a training whose sources have become private since it was reserved."""
         with self.store.transaction(commit=False) as database:
             _check_sources(database, training.id)
 
@@ -318,7 +318,7 @@ class Ledger:
         return next((charge for charge in found if charge.cost.mechanisms), None)
 
     def charges(self) -> list[Charge]:
-        """Those of every account, oldest first."""
+        """Return the charges of every account, oldest first."""
         with self.store.transaction(commit=False) as database:
             return read_charges(database, "TRUE")
 
@@ -357,7 +357,7 @@ def _add_keys(database: Database, charge_id: str, keys: Iterable[str]) -> None:
 
 
 def _add_names(database: Database, charge_id: str, account: Account) -> None:
-    """Its id is in the releases of both, so this tie is public."""
+    """Tie a charge to the account's names. The tie is public, since the releases share an id."""
     [charge] = read_charges(database, "id = ?", charge_id)
     declared = json.dumps(sorted(charge.declared | account.declared))
     database.execute("UPDATE charges SET declared = ? WHERE id = ?", (declared, charge_id))

@@ -1,4 +1,4 @@
-"""What a user's own ledger notes of data that is charged in another, so that one budget holds."""
+"""Pointers in a user's own ledger to data that is charged in another, so that one budget holds."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -23,7 +23,7 @@ def check_pointers(own: Ledger, named: Ledger, name: str, identifiers: Collectio
 
 
 def point_to(own: Ledger, named: Ledger, name: str, identifiers: Collection[str]) -> None:
-    """Note in `own` that the data with these marks is charged in `named`, or refuse as above."""
+    """Record in `own` that this data is charged in `named`. It refuses like `check_pointers`."""
     destination = {"ledger": named.identity(create=True), "place": named.place}
     follow_moves(own, identifiers)
     with own.store.transaction() as database:
@@ -60,7 +60,7 @@ def follow_moves(own: Ledger, identifiers: Collection[str] | None = None) -> Non
 
 
 def forget_moves(ledger: Ledger, workspace: str, identifiers: Collection[str], but: str) -> None:
-    """Reopen a workspace and its data that went on in a lost ledger: any `but` that with one id."""
+    """Reopen a workspace and its data that moved to a lost ledger, unless its id is `but`."""
     with ledger.store.transaction(commit=False) as database:
         subjects = [workspace, *accounts_with(database, identifiers)]
         moves = select_in(database, "moves", "subject", subjects)
@@ -86,7 +86,7 @@ def _check_staying(
 
 
 def _last_move(ledger: Ledger, move: Row) -> Row:
-    """Where its subject is now, as far as the files tell. Nothing moves on from a server."""
+    """Follow a move through the files that it leads to. Nothing moves on from a server."""
     with ledger.store.transaction(commit=False) as database:
         identifiers = [
             row["mark"] for row in select_in(database, "marks", "account", [move["subject"]])

@@ -1,4 +1,4 @@
-"""What the ledger needs of the place where it is kept: a SQLite file, or a PostgreSQL server."""
+"""The ledger's one schema, in SQL that SQLite and PostgreSQL share, and what a store provides."""
 
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -16,7 +16,7 @@ Row = dict[str, Any]
 
 
 class Database(Protocol):
-    """One transaction. Queries are in the SQL that both know, with `?` for each value."""
+    """One transaction. Queries are in portable SQL, with `?` for each value."""
 
     def execute(self, query: str, values: Any = ..., /) -> Any: ...
 
@@ -27,9 +27,9 @@ class Store(Protocol):
     """A ledger's tables, checkpoints and models. As text it says where, with no password."""
 
     def transaction(self, commit: bool = True) -> AbstractContextManager[Database]:
-        """All of a block or none of it, durably, with every other process held off.
+        """Run all of a block or none of it, durably, while every other process waits.
 
-        Without `commit`, the block is only a trial.
+        Without `commit`, the block is a dry run.
         """
 
     def read_checkpoint(self, charge_id: str, digest: str) -> bytes | None: ...
@@ -62,7 +62,7 @@ def select_in(database: Database, table: str, column: str, values: Iterable[str]
 
 
 def insert(database: Database, table: str, *rows: Mapping[str, object]) -> None:
-    """Add rows in this order, but for those that a unique column shows to be there already."""
+    """Add rows in this order, skipping those that a unique column shows to exist already."""
     if rows:
         columns = [name for name in rows[0] if name != "number"]  # which the table gives
         database.executemany(
@@ -87,7 +87,7 @@ RECORD = ""  # as a unit: no column says whose a record is
 
 # FLOAT8, since PostgreSQL's REAL has seven digits and would round an epsilon down.
 _FORMAT_4 = [
-    # Marks are the ways of recognising a data set. Data sets that share one share an account.
+    # The identifiers of data sets. Data sets that share one share an account.
     "CREATE TABLE marks (mark TEXT PRIMARY KEY, account TEXT NOT NULL)",
     # Each budget that was ever recorded. Data declared public has no epsilon.
     """CREATE TABLE budgets (
@@ -99,7 +99,7 @@ _FORMAT_4 = [
         declared TEXT NOT NULL, created TEXT NOT NULL, experiment TEXT NOT NULL,
         fingerprint TEXT NOT NULL, mechanisms TEXT, epsilon FLOAT8 NOT NULL, delta FLOAT8 NOT NULL,
         rule FLOAT8, lease TEXT, checkpoint TEXT, result TEXT, per_record INTEGER)""",
-    # What a training read unpaid: another's id, or a mark of public records.
+    # What a training read unpaid: another's id, or an identifier of public records.
     "CREATE TABLE sources (charge TEXT, source TEXT, UNIQUE (charge, source))",
 ]
 _FORMAT_5 = [
@@ -137,7 +137,7 @@ def migrate(database: Database, version: int, counter: str, place: object) -> No
 
 
 def _keep_rules(database: Database) -> None:
-    """In format 4 each charge held the order, or 0 for adding, and mixed rules meant adding."""
+    """Carry over format 4, where each charge held its order, and 0 or a mix meant adding."""
     query = "SELECT DISTINCT account FROM charges WHERE rule IS NOT NULL"
     for [account] in database.execute(query).fetchall():
         query = "SELECT * FROM {} WHERE account = ? AND {} IS NOT NULL ORDER BY number"

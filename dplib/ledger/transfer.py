@@ -19,7 +19,7 @@ from dplib.ledger.store import Database, Row, insert, select, select_in
 def workspace_accounts(
     database: Database, workspace: str, identifiers: Collection[str]
 ) -> set[str]:
-    """Those that a workspace has named on any branch, and those of its present data."""
+    """Return the accounts that a workspace has named on any branch, and those of its data."""
     named = select(database, "SELECT account FROM marks WHERE mark LIKE ?", f"%@{workspace}")
     return {row["account"] for row in named} | accounts_with(database, identifiers)
 
@@ -41,7 +41,7 @@ def move_accounts(
 
     with source.store.transaction(commit=False) as database:
         numbers = to_move(database, workspace_accounts(database, workspace, identifiers))
-    # First as a trial, since accounts that are closed for a ledger that refuses them are lost.
+    # A dry run first: accounts that were closed for a ledger that refuses them would be lost.
     with source.dry_run().store.transaction() as old, target.dry_run().store.transaction() as new:
         _merge_all(old, new, numbers)
     with source.store.transaction() as database:
@@ -64,7 +64,7 @@ def move_accounts(
 def merge_accounts(
     source: Ledger, target: Ledger, numbers: Collection[str], returning: str | None = None
 ) -> int:
-    """Add accounts to `target`, where they join any that share a mark, and give their charges.
+    """Add accounts to `target`, joining any that share an identifier. Returns the charges' count.
 
     Nothing is added twice. `returning` names a workspace that may once have left `target`.
     """
@@ -87,7 +87,7 @@ def _merge_all(old: Database, new: Database, numbers: Collection[str]) -> list[t
 
 
 def _merge(old: Database, new: Database, number: str, origin: str) -> list[tuple[Row, str]]:
-    """Gives each charge as it was, and its id in `new`."""
+    """Merge one account. Returns each of its charges with the charge's id in `new`."""
 
     def rows(table: str) -> list[Row]:
         found = select_in(old, table, "account", [number])
@@ -125,7 +125,7 @@ def _merge(old: Database, new: Database, number: str, origin: str) -> list[tuple
 
 
 def _merge_charge(new: Database, row: Row) -> str:
-    """Two copies of one ledger may each have gone on with a reservation."""
+    """Add one charge. Two copies of a ledger may each have finished the same reservation."""
     there = next(iter(select_in(new, "charges", "id", [row["id"]])), None)
     if there and row["result"] and there["result"] not in (None, row["result"]):
         # Each gave a model of its own, so the data has paid twice.

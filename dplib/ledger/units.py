@@ -1,4 +1,4 @@
-"""Whom an account's runs have protected. Epsilons add up only for one unit."""
+"""Which units an account's runs have protected. Epsilons add up only for the same unit."""
 
 from collections.abc import Sequence
 

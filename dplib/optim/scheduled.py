@@ -13,7 +13,7 @@ _WARM_UP = 0.05  # the share of the steps over which the rate climbs
 
 
 def lr_factor(step: int, steps: int, schedule: str = "trapezoid") -> float:
-    """A linear warm-up, a plateau, then a linear decay over the second half; or fewer of these."""
+    """Return the share of the peak rate: a warm-up, a plateau, a decay over the second half."""
     rising = 1.0 if schedule == "constant" else (step + 1) / max(_WARM_UP * steps, 1)
     falling = 2 * (steps - step) / steps if schedule == "trapezoid" else 1.0
     return min(rising, 1.0, falling)

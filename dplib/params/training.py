@@ -118,7 +118,7 @@ class Threshold(Settings):
 
 
 def needs_public_records(remedy: str) -> str:
-    """Why DP-LAC is refused, and what to do."""
+    """Return the message that refuses DP-LAC without public records."""
     return (
         "dp_lac reads a validation loss without noise, so its validation set must be declared "
         f"public: {remedy}. Without such records use the rule dp_clac, which pays for a noised "
@@ -127,7 +127,7 @@ def needs_public_records(remedy: str) -> str:
 
 
 def as_block(given: Any) -> Any:
-    """A rule's name alone, spelt out."""
+    """Expand a rule's name into a block of settings."""
     return {"rule": given} if isinstance(given, str) else given
 
 
@@ -150,7 +150,7 @@ class Muon(Settings):
 
 
 def read_number_or_auto(given: Any) -> float | Literal["auto"]:
-    """A finite number above 0, or the word."""
+    """Read a finite number above 0, or the word auto."""
     if isinstance(given, str) and given.lower() == "auto":
         return "auto"
     try:

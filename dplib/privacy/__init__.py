@@ -1,1 +1,1 @@
-"""All that the guarantee rests on. It imports no other part of dplib but `errors`."""
+"""Sampling, clipping, noise and accounting. Of dplib it imports only `errors` and `files`."""

@@ -85,8 +85,9 @@ def calibrate(
     decay: float = 1.0,
     beside: Sequence[GaussianSteps] = (),
 ) -> float:
-    """The least first noise multiplier, to about 0.1%, at which `stages` cost at most `epsilon`,
-    together with the mechanisms `beside` them.
+    """Return the least first noise multiplier, to about 0.1%, that costs at most `epsilon`.
+
+    The cost is that of the `stages`, together with the mechanisms `beside` them.
     """
     from scipy.optimize import brentq
 

@@ -101,7 +101,19 @@ class Price(_Record):
 
 
 class Statement(_Record):
-    """The contents of statement.json. Nothing in it is read from private data without noise."""
+    """The contents of statement.json. Nothing in it is read from private data without noise.
+
+    The release is (epsilon, delta)-DP for one `unit`, under the given `adjacency`.
+
+    Attributes:
+        mechanisms: Everything that was noised. Anyone can recompute epsilon from these entries.
+        not_covered: What the guarantee leaves out, in sentences.
+
+    Example:
+        >>> steps = Gaussian(sample_rate=1, noise_multiplier=20, steps=100, clip_norm=1)
+        >>> Statement.of([steps], delta=1e-5, unit="household").epsilon
+        1.9931
+    """
 
     format_version: int = FORMAT_VERSION
     id: str = Field(default_factory=lambda: uuid4().hex)
@@ -141,7 +153,7 @@ class Statement(_Record):
         return self
 
     def links(self) -> tuple["Statement", ...]:
-        """Each training whose cost is in epsilon and delta, taken alone. This one comes last."""
+        """Return each training that is counted in epsilon, as its own statement, oldest first."""
         alone: dict[str, Any] = {"ancestors": (), "own": None, "unrelated": (), "files": {}}
         return *self.ancestors, self.model_copy(update=alone | dict(self.own or {}))
 
@@ -174,9 +186,9 @@ def span_unit(hours: int) -> str:
 
 
 def total_epsilon(mechanisms: Sequence[Gaussian | Laplace], delta: float) -> Guarantee:
-    """The Gaussian entries accounted together, plus each Laplace entry's epsilon.
+    """Account the Gaussian entries together, and add each Laplace entry's epsilon.
 
-    They are accounted at what the thresholds leave of `delta`.
+    The Gaussian entries get the part of `delta` that the thresholds of votes leave over.
     """
     gaussians = [each.cost for each in mechanisms if isinstance(each, Gaussian)]
     pure = [each.epsilon for each in mechanisms if isinstance(each, Laplace)]
@@ -192,7 +204,7 @@ def threshold_delta(mechanisms: Sequence[Gaussian | Laplace]) -> float:
 
 
 def is_for_schema(entry: Gaussian | Laplace) -> bool:
-    """Whether it paid for a data set's settings, and not for a model or its metrics."""
+    """Whether an entry paid for a data set's settings, and not for a model or its metrics."""
     return (entry.statistic or "").startswith(SCHEMA)
 
 

@@ -29,8 +29,8 @@ _MERSENNE_WORDS = slice(3, 3 + 624)  # where torch's CPU generator keeps its sta
 class SecretStream:
     """A tree of independent random streams. Each node is drawn from once, for one purpose.
 
-    `key` is for tests, stand-ins and public data. A run with a known key has no guarantee, so `fit`
-    takes none, and the pipeline never releases a `paired` training.
+    `key` is for tests, made-up rows and public data. A run with a known key has no guarantee, so
+    `fit` takes none, and the pipeline never releases a `paired` training.
     """
 
     def __init__(self, key: bytes | None = None) -> None:
@@ -44,15 +44,15 @@ class SecretStream:
         return SecretStream(self._key + repr(label).encode())
 
     def export_key(self) -> bytes:
-        """This node's key, for another process to draw in this one's place.
+        """Return this node's key, so that another process can draw in its place.
 
-        It gives away the node and all below it, and nothing of its parent or siblings.
+        The key reveals the node and all below it, and nothing of its parent or siblings.
         """
         return self._key
 
     @staticmethod
     def from_key(key: bytes) -> "SecretStream":
-        """The node that was lent."""
+        """Rebuild the node that `export_key` was called on."""
         stream = SecretStream(b"")
         stream._key = key
         return stream

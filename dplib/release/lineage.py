@@ -1,7 +1,7 @@
 """Which private trainings a model's weights have been through.
 
 There are two records, since each misses what the other sees. This process keeps a hash of each
-trained tensor, which finds its values in any model. Each module keeps a mark, which outlasts
+trained tensor, which finds its values in any model. Each module also keeps a tag, which outlasts
 changes to the values, and goes along in a deep copy or a pickle.
 """
 
@@ -18,8 +18,8 @@ from dplib.privacy.statement import Statement
 # Each training's statement as JSON, oldest first, so that a pickled model opens without dplib.
 _Lineage = tuple[str, ...]
 
-_MARK = "_dplib_lineage"
-_ANY_OTHER = b""  # in a mark, the key of all values whose hash it does not have
+_TAG = "_dplib_lineage"
+_ANY_OTHER = b""  # in a tag, the key of all values whose hash it does not have
 _HALVES = (torch.bfloat16, torch.float16)
 _FEW = 4  # fewer values than this, in half precision, could be another tensor's by chance
 _BY_VALUE: dict[bytes, _Lineage] = {}
@@ -43,17 +43,17 @@ class _Slot(NamedTuple):
         return self.name in self.module._parameters
 
     def lineage(self, key: bytes) -> _Lineage:
-        """The values decide where they are known, so that weights put back cost what they did."""
-        mark = _marks(self.module).get(self.name, {})
-        return _BY_VALUE.get(key) or mark.get(key, mark.get(_ANY_OTHER, ()))
+        """Look the values up first, so that weights that were put back cost what they did."""
+        tag = _tags(self.module).get(self.name, {})
+        return _BY_VALUE.get(key) or tag.get(key, tag.get(_ANY_OTHER, ()))
 
-    def mark(self, lineage: _Lineage, before: Sequence[bytes] = ()) -> None:
-        """From now on it has this lineage, unless it holds the values that it did `before`."""
-        marks = _marks(self.module)
+    def tag(self, lineage: _Lineage, before: Sequence[bytes] = ()) -> None:
+        """Give the slot this lineage, except when it holds the values that it had `before`."""
+        tags = _tags(self.module)
         was = dict.fromkeys(before, self.lineage(before[0])) if before else {}
         # New dicts, since a shallow copy of the module shares the old ones.
-        mark = marks.get(self.name, {}) | was | {_ANY_OTHER: lineage}
-        vars(self.module)[_MARK] = marks | {self.name: mark}
+        tag = tags.get(self.name, {}) | was | {_ANY_OTHER: lineage}
+        vars(self.module)[_TAG] = tags | {self.name: tag}
 
 
 def lineage_of(model: nn.Module) -> list[Statement]:
@@ -62,8 +62,8 @@ def lineage_of(model: nn.Module) -> list[Statement]:
     found = [text for slot in slots for text in slot.lineage(_hash(slot.tensor))]
     held = {*slots}
     for module in model.modules():  # a parametrization or pruning renames a weight
-        for name, mark in _marks(module).items():
-            found += mark[_ANY_OTHER] if _Slot(module, name) not in held else ()
+        for name, tag in _tags(module).items():
+            found += tag[_ANY_OTHER] if _Slot(module, name) not in held else ()
     statements = map(Statement.model_validate_json, dict.fromkeys(found))
     # A release may be written again with published metrics, under the same id.
     dearest = {each.id: each for each in sorted(statements, key=lambda each: each.epsilon)}
@@ -72,11 +72,11 @@ def lineage_of(model: nn.Module) -> list[Statement]:
 
 @contextmanager
 def training_of(model: nn.Module, statement: Statement) -> Iterator[None]:
-    """Around a training. One that stops early counts in full: why it stopped may tell as much."""
+    """Tag the weights around a training. One that stops early counts in full."""
     lineage = _texts(statement)
     before = {slot: _hashes(slot.tensor) for slot in _slots(model) if slot.is_parameter}
     for slot, keys in before.items():  # frozen ones too: an adapter may be merged into them
-        slot.mark(lineage, keys)
+        slot.tag(lineage, keys)
     try:
         yield
     finally:
@@ -87,7 +87,7 @@ def training_of(model: nn.Module, statement: Statement) -> Iterator[None]:
 
 @contextmanager
 def loading_into(model: nn.Module, statement: Statement) -> Iterator[None]:
-    """Around the loading of a release. What stays as it was built, like a backbone, is not its."""
+    """Tag the weights that a load changes. Those that stay as built are not the release's."""
     lineage = _texts(statement)
     before = {slot: _hashes(slot.tensor) for slot in _slots(model)}
     try:
@@ -96,7 +96,7 @@ def loading_into(model: nn.Module, statement: Statement) -> Iterator[None]:
         slots = {slot: before.get(slot, []) for slot in _slots(model)}  # a lazy one had no values
         changed = {slot for slot, keys in slots.items() if keys[:1] != [_hash(slot.tensor)]}
         for slot, keys in slots.items() if changed else ():
-            slot.mark(lineage, keys)
+            slot.tag(lineage, keys)
         for slot in changed:
             _note_values(slot.tensor, lineage, slots[slot])
     if not changed and statement.id not in {each.id for each in lineage_of(model)}:
@@ -104,16 +104,16 @@ def loading_into(model: nn.Module, statement: Statement) -> Iterator[None]:
 
 
 def note_loaded(model: nn.Module, statement: Statement) -> None:
-    """For a model with a release's weights, any of which may have been trained."""
+    """Tag every weight of a model that holds a release, since any may have been trained."""
     lineage = _texts(statement)
     for slot in _slots(model):
-        slot.mark(lineage)
+        slot.tag(lineage)
         if slot.is_parameter:  # a buffer is mostly a table that every such model has
             _note_values(slot.tensor, lineage, [])
 
 
 def _note_values(tensor: Tensor, lineage: _Lineage, before: list[bytes]) -> None:
-    """Know the values again, also in half precision, unless they could be what they were."""
+    """Remember a tensor's hash, also in half precision, unless it had those values `before`."""
     for values in _forms(tensor):
         if not _is_commonplace(values) and (key := _hash(values)) not in before:
             _BY_VALUE[key] = tuple(dict.fromkeys((*_BY_VALUE.get(key, ()), *lineage)))
@@ -157,9 +157,9 @@ def _has_values(tensor: Tensor) -> bool:
     return not is_absent and tensor.is_floating_point() and tensor.layout == torch.strided
 
 
-def _marks(module: nn.Module) -> dict[str, dict[bytes, _Lineage]]:
-    marks: dict[str, dict[bytes, _Lineage]] = vars(module).get(_MARK, {})
-    return marks
+def _tags(module: nn.Module) -> dict[str, dict[bytes, _Lineage]]:
+    tags: dict[str, dict[bytes, _Lineage]] = vars(module).get(_TAG, {})
+    return tags
 
 
 def _texts(statement: Statement) -> _Lineage:

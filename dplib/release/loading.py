@@ -26,13 +26,22 @@ _OWN_MODEL = "python"  # the workload of a release that `fit` made
 
 
 class Release(NamedTuple):
-    """A model that may be shared, and the statement that covers it."""
+    """A model that may be shared, and the statement that covers it. `fit` and `load` return one.
+
+    Attributes:
+        model: The trained module. The statement covers its weights as they were returned.
+        statement: What the training cost; see `Statement`. `load` has an example.
+    """
 
     model: nn.Module
     statement: Statement
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a release that `dplib verify` accepts, into a new or empty folder."""
+        """Write a release that `dplib verify` accepts. It refuses weights that changed after `fit`.
+
+        Args:
+            folder: A new or empty folder.
+        """
         folder, weights = Path(folder), weights_bytes(self.model)
         if CONFIG in self.statement.files:
             raise InputError("this release was loaded from a folder; copy that folder instead")
@@ -50,11 +59,24 @@ class Release(NamedTuple):
 
 
 def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Release:
-    """Open a release after checking its hashes. The model comes back in evaluation mode.
+    """Open a release after checking its hashes, and return the model in evaluation mode.
 
-    dplib builds its own models. For one of yours, pass a new `model` of the same form, since
-    opening a release never runs code that the release names. A later `fit` of the model adds to
-    the release's cost.
+    Opening a release never runs code that it names. A later `fit` of the model adds to its cost.
+
+    Args:
+        folder: A folder from `Release.save`, or from the pipeline's `release` stage.
+        model: For a model of your own, a new one of the same form. dplib builds its own models.
+
+    Example:
+        >>> import tempfile, torch, dplib
+        >>> data, loss_fn = {"x": torch.randn(100, 4)}, lambda model, batch: model(batch["x"])
+        >>> settings = {"population": 100, "epsilon": 1, "delta": 1e-5, "progress": False}
+        >>> release = dplib.fit(nn.Linear(4, 1), loss_fn, data, steps=1, **settings)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     release.save(folder + "/release")
+        ...     model, statement = load(folder + "/release", nn.Linear(4, 1))
+        >>> torch.equal(model.weight, release.model.weight.cpu()), statement.epsilon <= 1
+        (True, True)
     """
     folder = Path(folder)
     statement, settings = open_release(folder)

@@ -73,7 +73,7 @@ class Checkpoints:
         progress: bool,
         watch: Callable[[History], None] = lambda history: None,
     ) -> bytes:
-        """Finish the training, close its reservation, and only then give out the weights.
+        """Finish the training, close its reservation, and only then return the weights.
 
         A reservation that was closed, but whose model never arrived, gives that same model again.
         """

@@ -18,7 +18,7 @@ def resolve_device(name: str) -> torch.device:
 
 
 def take_own_device(name: str) -> torch.device:
-    """The same for one of torchrun's processes, each of which gets a GPU to itself."""
+    """Resolve the device for one of torchrun's processes, each of which gets a GPU to itself."""
     device, own = resolve_device(name), int(os.environ["LOCAL_RANK"])
     if device.type != "cuda":
         return device

@@ -1,4 +1,4 @@
-"""What a federated client does with the model that it receives: steps of SGD on its own rows."""
+"""Federated training: a client's local steps of SGD, and simulated clients for public data."""
 
 from collections.abc import Iterator
 from itertools import count, islice
@@ -16,7 +16,7 @@ from dplib.training.objective import Records
 
 
 def train_locally(client: Client, settings: Federated, stream: SecretStream) -> Update:
-    """The descent W - W_local, with the loss of W. `stream` is this client's own."""
+    """Return W - W_local, with the loss at W. `stream` is this client's own."""
     rows, size = len(client.rows), settings.local_batch_size or len(client.rows)
     steps = settings.local_steps or (settings.local_epochs or 1) * ceil(rows / size)
     descent: dict[str, Tensor] = {}
@@ -33,7 +33,7 @@ def train_locally(client: Client, settings: Federated, stream: SecretStream) -> 
 
 
 def _minibatches(rows: int, size: int, stream: SecretStream) -> Iterator[Tensor | None]:
-    """Epoch after epoch, each in a new order."""
+    """Yield the rows of each local step, in a new order every epoch. None means all rows."""
     for epoch in count():
         if size >= rows:
             yield None

@@ -38,7 +38,7 @@ class Freezing:
 
     @contextmanager
     def holding(self, gradients: dict[str, Tensor]) -> Iterator[None]:
-        """Around an optimiser's step: no noise, momentum or decay moves a frozen coordinate."""
+        """Wrap an optimiser's step, so that no noise, momentum or decay moves what is frozen."""
         before = {name: self._weights[name].detach().clone() for name in self.live}
         for name, live in self.live.items():
             gradients[name].mul_(live)

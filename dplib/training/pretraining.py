@@ -15,7 +15,7 @@ _ROWS_AT_ONCE = 512
 
 
 def pretrain(objective: Objective, training: Training, seed: int, progress: bool = False) -> None:
-    """With a known key and on the CPU, so that the same settings give the same model."""
+    """Train with a known key and on the CPU, so that the same settings give the same model."""
     plan = plan_training(None, training, len(objective.records.unit_ids))
     stream = SecretStream(f"pretraining:{seed}".encode())
     runtime = Runtime(device="cpu", microbatch_size=_ROWS_AT_ONCE)
@@ -23,7 +23,7 @@ def pretrain(objective: Objective, training: Training, seed: int, progress: bool
 
 
 def pretrain_rows(objective: Objective, training: Training, seed: int) -> None:
-    """The same for units of one row, in half the time, since no unit's own gradient is formed."""
+    """Pre-train on units of one row in half the time, by never forming a unit's own gradient."""
     model, records, random = objective.model, objective.records, torch.Generator().manual_seed(seed)
     stream, optimizer = (
         SecretStream(f"pretraining:{seed}".encode()),

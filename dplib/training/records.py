@@ -1,4 +1,4 @@
-"""Training records that are already tensors, for `fit` and the audit."""
+"""Training records grouped by unit: whole tensors for `fit`, and positions in a table."""
 
 from collections.abc import Iterable
 
@@ -14,7 +14,7 @@ from dplib.privacy.stream import UnitDraws
 
 
 class TensorRecords:
-    """Rows held in tensors. A unit that is sampled gives all of its rows."""
+    """Rows held in tensors. A sampled unit gives all of its rows."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class TensorRecords:
 
 
 def _pad_alike(example_batch: Batch, data: Batch, ragged: Ragged) -> None:
-    """Give the stand-in the data's padding value, since that is what the loss must ignore."""
+    """Give the example batch the data's padding value, which the loss must ignore."""
     check_ragged(data, ragged)
     check_ragged(example_batch, ragged)
     for key, length in ragged.items():
@@ -73,7 +73,7 @@ def _pad_alike(example_batch: Batch, data: Batch, ragged: Ragged) -> None:
 
 
 class UnitRows:
-    """A unit that is sampled gives all its records or, if it has more, `per_unit` picked anew."""
+    """Picks the rows of sampled units: all of a unit's, or a new `per_unit` of them each time."""
 
     def __init__(self, owners: Iterable[int], per_unit: int) -> None:
         ids = np.fromiter(owners, dtype=np.int64)

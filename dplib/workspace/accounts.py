@@ -24,17 +24,17 @@ FoundIdentifiers = Callable[
 ]  # those that reading a data set gave, by its name
 
 LOCAL = ("name:", "path:", "file:")  # strangers use the same names, so these hold in one workspace
-_DECLARED = (*LOCAL, "outside:")  # the marks that do not come from the records
+_DECLARED = (*LOCAL, "outside:")  # the identifiers that do not come from the records
 _ALL_WITHIN = re.compile(r"(/\*+)+/*$")  # a glob that means its whole folder
 
 
 def ingested_identifiers(name: str) -> list[str]:
-    """What the `ingest` stage found last, if it has run."""
+    """Return the identifiers that the `ingest` stage found last, if it has run."""
     return identifiers_in(out("ingest", name))
 
 
 def identifiers_in(folder: Path) -> list[str]:
-    """Those in a folder as `ingest` writes it."""
+    """Return the identifiers in a folder that `ingest` wrote."""
     return read_json(folder / "marks.json") if (folder / "marks.json").is_file() else []
 
 
@@ -73,7 +73,7 @@ def declared_budget(dataset: BaseDataset) -> Budget | None:
 
 
 def is_sample(found: Collection[str], stamp: Stamp) -> bool:
-    """Whether these are the marks of the simulated samples, in a workspace laid out on them."""
+    """Whether these identify the simulated samples, in a workspace that was laid out on them."""
     contents = {
         identifier.removeprefix("content:")
         for identifier in found
@@ -83,7 +83,7 @@ def is_sample(found: Collection[str], stamp: Stamp) -> bool:
 
 
 def ledger_identifiers(identifiers: Iterable[str], scope: str) -> frozenset[str]:
-    """Marks as the ledger holds them, without those that strangers may have too."""
+    """Return identifiers as the ledger holds them, without those that strangers may share."""
     strong = (identifier for identifier in identifiers if not identifier.startswith(WEAK))
     return frozenset(
         f"{identifier}@{scope}" if identifier.startswith(LOCAL) else identifier

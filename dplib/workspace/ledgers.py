@@ -49,14 +49,14 @@ class Note(BaseModel):
 
     @property
     def file(self) -> Ledger | None:
-        """The file that it names, if that is still there."""
+        """The ledger file that the note names, if it is still there."""
         is_file = self.ledger and not self.is_server and state_path(self.ledger).is_file()
         return Ledger(LedgerFile(state_path(self.ledger))) if is_file else None
 
 
 @dataclass(frozen=True)
 class _Pointed(Ledger):
-    """A ledger whose reservations the user's own hears of, before their first step."""
+    """A ledger that records each reservation in the user's own ledger, before the first step."""
 
     private: Collection[str]  # the names of the data sets that protect someone
 
@@ -122,7 +122,7 @@ def open_ledger(params: Params, found: FoundIdentifiers = ingested_identifiers) 
 
 
 def open_to_charge(params: Params, found: FoundIdentifiers = ingested_identifiers) -> Ledger:
-    """The same, and from now on the workspace refuses to train without it."""
+    """Open the ledger and bind the workspace to it, so that it trains with no other."""
     ledger, stamp = open_ledger(params, found), read_stamp()
     limited = (name for name, dataset in params.datasets.items() if dataset.budget)
     private = [name for name in limited if not is_sample(found(name), stamp)]
@@ -176,13 +176,13 @@ def bind(ledger: Ledger, stamp: Stamp) -> None:
     """Write the ledger's id into the workspace's stamp."""
     ids = {"workspace": stamp.scope, "ledger": ledger.identity(create=True)}
     stamp.model_copy(update=ids).write()
-    if home() != Path.cwd().resolve():  # a trial's copy is about to be thrown away
+    if home() != Path.cwd().resolve():  # `dvc exp run --temp` throws its copy away
         read_stamp(home()).model_copy(update=ids).write(home())
     remember(ledger)
 
 
 def remember(ledger: Ledger) -> None:
-    """Note the ledger's last charge. Call it on paying, as a kill may come at any time."""
+    """Note the ledger's last charge. Call it on paying, since a kill may come at any time."""
     if (stamp := read_stamp()).ledger != ledger.identity():
         return
     place = str(ledger)
@@ -194,7 +194,7 @@ def remember(ledger: Ledger) -> None:
 
 
 def move_to(target: Ledger, params: Params, found: FoundIdentifiers = ingested_identifiers) -> int:
-    """Bring the workspace's accounts from the file that has them, and give their charges."""
+    """Move the workspace's accounts to `target`, and return their number of charges."""
     stamp, note = read_stamp(), read_note()
     if needs_upgrade(note):
         raise InputError(OLD_WORKSPACE)
@@ -237,7 +237,7 @@ def needs_upgrade(note: Note) -> bool:
 
 
 def read_note() -> Note:
-    """The note, or an empty one."""
+    """Return this folder's note of its ledger, or an empty one."""
     path = state_path(NOTE)
     try:
         return Note.model_validate_json(path.read_bytes()) if path.exists() else Note()
@@ -336,7 +336,7 @@ def _has_own_ledger() -> bool:
 
 
 def _users_other_ledger(named: Ledger) -> Ledger | None:
-    """The user's own, which may not be made yet, if another is named."""
+    """Return the user's own ledger, which may not exist yet, if another one is named."""
     if not chosen_ledger():
         return None
     is_same = _has_own_ledger() and _users_ledger().identity() == named.identity()

@@ -1,9 +1,9 @@
 """Opacus's own accountants, loaded without the rest of Opacus.
 
-`import opacus` brings in torch, its compiler and FSDP, which takes seconds that every stage would
-pay. The accountants need only NumPy and SciPy. So this package searches Opacus's folder after its
-own, and `accountant.py` stands in for the one module there that imports the rest. A program that
-imports Opacus itself gets a separate, untouched copy.
+`import opacus` brings in torch, its compiler and FSDP, which triples the time and the memory that
+`dplib epsilon`, `plan` and `verify` need to start. The accountants need only NumPy and SciPy. So
+this package searches Opacus's folder after its own, and `accountant.py` replaces the one module
+there that imports the rest. A program that imports Opacus itself gets a separate, untouched copy.
 """
 
 from functools import lru_cache

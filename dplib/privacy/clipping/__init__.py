@@ -1,4 +1,8 @@
-"""Per-unit gradient clipping: exact on any PyTorch model, or refused."""
+"""Per-unit gradient clipping: exact on any PyTorch model, or refused.
+
+`clipper.py` and `bound/` enforce the bound. `fast/` measures the same gradients more quickly, and
+is used only after `validation/` has compared it with the reference path on made-up rows.
+"""
 
 from dplib.files import keep_freed_memory
 from dplib.privacy.clipping.batches import Batch, Ragged, stand_in_like

@@ -1,4 +1,4 @@
-"""Tensors that are right-padded along dimension 1, and cut to their longest row."""
+"""Batches of rows: their size, their padding, and made-up ones on which a model is checked."""
 
 from collections.abc import Mapping
 
@@ -35,13 +35,13 @@ def cut(batch: Mapping[str, Tensor], ragged: Ragged, rows: Tensor) -> dict[str, 
 
 
 def lengths_of(batch: Mapping[str, Tensor], ragged: Ragged) -> Tensor | None:
-    """(rows, lengths), with one column for keys that share a length."""
+    """Return the rows' lengths as a matrix, with one column for each key that holds lengths."""
     columns = [batch[length].cpu().long() for length in dict.fromkeys(ragged.values())]
     return torch.stack(columns, 1) if columns else None
 
 
 def is_padding(values: Tensor, lengths: Tensor) -> Tensor:
-    """(rows, width), true past each row's length."""
+    """Return a (rows, width) mask that is true past each row's length."""
     return torch.arange(values.shape[1], device=values.device) >= lengths.to(values.device)[:, None]
 
 
@@ -71,10 +71,17 @@ ROWS = 3
 
 
 def stand_in_like(batch: Batch, ragged: Ragged | None = None) -> Batch:
-    """Rows with the batch's keys, trailing shapes and dtypes. Its values and length are not used.
+    """Make up an example batch, so that private rows never choose how gradients are computed.
 
-    Floats lie in (0, 1) and integers are 0 or 1, which suits most inputs: token ids, class labels,
-    masks, probabilities and counts. `ragged` keys get three lengths, and zeros past them.
+    Floats lie in (0, 1) and integers are 0 or 1, which suits token ids, labels, masks and counts.
+
+    Args:
+        batch: Gives the keys, trailing shapes and dtypes. Its values and its length are not used.
+        ragged: The padded keys, as for `Clipper`. They get three lengths, and zeros past them.
+
+    Example:
+        >>> stand_in_like({"x": torch.zeros(100, 8)})["x"].shape
+        torch.Size([3, 8])
     """
     count_rows(batch)
     ragged = ragged or {}

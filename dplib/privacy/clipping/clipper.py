@@ -40,19 +40,30 @@ _WARNED = WeakKeyDictionary[nn.Module, str]()  # so that a loop over `clipped_su
 class Clipper:
     """Sums clipped gradients: adding or removing a unit moves the sum by at most `clip_norm` in L2.
 
-    The model is checked once, on `stand_in`: made-up or public rows laid out like a batch. `path`
-    is then "fast" or "loop", and `reason` says why not the fast one. Both are exact. A model that
-    mixes rows or stores what it sees raises `InputError`.
+    The model is checked once, here. One that mixes rows or stores what it sees raises `InputError`.
 
-    `style` is "flat", "per_matrix" (each of K `blocks` to `clip_norm / sqrt(K)`) or "automatic"
-    (every unit scaled by `clip_norm / (norm + 0.01)`).
+    Args:
+        model: Any module. It runs in full float32, on copies of any half-precision weights.
+        loss_fn: `loss_fn(model, batch)` returns one loss for each row.
+        stand_in: An example batch of made-up or public rows, on which the model is checked.
+        clip_norm: The bound on each unit's gradient.
+        style: "flat", "per_matrix" (each of K `blocks` to `clip_norm / sqrt(K)`) or "automatic"
+            (every unit is scaled by `clip_norm / (norm + 0.01)`).
+        autocast: Run in bfloat16, and so one unit at a time, since a unit's rounding would
+            otherwise depend on the other units.
+        ragged: Maps each key that is right-padded along dimension 1 to the key with its lengths.
+            Micro-batches are then cut to their longest row, so the loss must ignore the padding.
 
-    The model runs in full float32, on copies of any half-precision weights. `autocast` runs it in
-    bfloat16, and so one unit at a time: in company, a unit's rounding would depend on the others.
+    Attributes:
+        path: "fast" or "loop". Both are exact.
+        reason: Why the model cannot take the fast path, or None.
 
-    `ragged` maps each key that is right-padded along dimension 1 to the key with its rows' lengths.
-    Micro-batches then hold units of like length, and are cut to their longest row. The loss must
-    ignore what lies past a row's length; that is checked on the stand-in.
+    Example:
+        >>> batch = {"x": torch.tensor([[3.0, 4.0], [0.0, 0.5]])}
+        >>> model, loss_fn = nn.Linear(2, 1, bias=False), lambda model, batch: model(batch["x"])
+        >>> clipper = Clipper(model, loss_fn, stand_in_like(batch), clip_norm=1.0)
+        >>> clipper.path, clipper(batch).gradients
+        ('fast', {'weight': tensor([[0.6000, 1.3000]])})
     """
 
     def __init__(
@@ -84,7 +95,7 @@ class Clipper:
             logger.warning("Clipping one unit at a time, which is exact but slow: %s.", self.reason)
 
     def bounded_by(self, clip_norm: float, live: dict[str, Tensor] | None = None) -> Self:
-        """The same clipper, with its checks done, at another clip norm.
+        """Return this clipper with another clip norm, without checking the model again.
 
         Where a parameter's mask in `live` is false, each gradient is zeroed before it is measured.
         """
@@ -102,9 +113,11 @@ class Clipper:
     ) -> ClippedSum:
         """Average each unit's rows, clip, and sum. A non-finite loss or gradient counts as zero.
 
-        `units` has an integer id for each row; without it, each row is a unit. The model sees at
-        most `microbatch_size` rows at a time, which changes memory and speed but not the result.
-        Gradients are multiplied by `scale` before they are clipped, as a step of SGD would.
+        Args:
+            batch: A dict of tensors with one leading dimension.
+            units: An integer id for each row. Without it, each row is a unit.
+            microbatch_size: The most rows that the model sees at once. The result is the same.
+            scale: Multiplies the gradients before they are clipped, as a step of SGD would.
         """
         with self._packed(batch, units, microbatch_size) as microbatches:
             count = sum(len(each.sizes) for each in microbatches)
@@ -121,7 +134,7 @@ class Clipper:
         microbatch_size: int | None,
         train: Callable[[Client], Update],
     ) -> ClippedSum:
-        """Clip and sum whatever `train` makes of each unit alone, holding one update at a time."""
+        """Clip and sum the update that `train` returns for each unit, holding one at a time."""
         with self._packed(batch, units, 1) as microbatches:
             accumulator = ClippedSumAccumulator(self.row_loss, self._bound, len(microbatches))
             for unit in microbatches:
@@ -136,7 +149,7 @@ class Clipper:
         microbatch_size: int | None,
         question: Callable[[Client], float],
     ) -> list[float]:
-        """A number from each unit alone, in no set order. The caller bounds it."""
+        """Return what `question` gives for each unit, in no set order. The caller bounds it."""
         with self._packed(batch, units, 1) as microbatches:
             return [
                 question(self._client(batch, units, unit, microbatch_size)) for unit in microbatches
@@ -151,7 +164,7 @@ class Clipper:
     def _packed(
         self, batch: Batch, units: Tensor | None, microbatch_size: int | None
     ) -> Iterator[list[Microbatch]]:
-        """The batch in micro-batches, and a block in which the model must stay as it is."""
+        """Pack the batch into micro-batches, and refuse a model that changes inside the block."""
         row_loss = self.row_loss
         refuse_leaky_layers(row_loss.model)  # `train()` may have been called since
         trainable = [id(p) for p in row_loss.model.parameters() if p.requires_grad]
@@ -199,16 +212,23 @@ def clipped_sum(
     microbatch_size: int | None = None,
     stand_in: Batch | None = None,
 ) -> dict[str, Tensor]:
-    """The sum over units of clipped gradients, by parameter name, with no noise.
+    """Return the sum over units of clipped gradients, by parameter name, with no noise.
 
-    Adding or removing one unit moves it by at most `clip_norm` in L2. `batch` is a dict of tensors
-    with one leading dimension, `loss_fn(model, batch)` returns one loss per row, and `units` gives
-    each row's unit, whose rows are averaged before clipping. See `Clipper` for the rest.
+    Adding or removing one unit moves the sum by at most `clip_norm` in L2. Every call checks the
+    model, which costs several times the sum itself, so keep one `Clipper` in a training loop.
 
-    >>> model = nn.Linear(3, 1, bias=False)
-    >>> batch = {"x": torch.tensor([[3.0, 4.0, 0.0], [0.0, 0.0, 0.5]])}
-    >>> clipped_sum(model, lambda model, batch: model(batch["x"]), batch, clip_norm=1.0)
-    {'weight': tensor([[0.6000, 0.8000, 0.5000]])}
+    Args:
+        model, loss_fn, clip_norm, style: As for `Clipper`.
+        batch: A dict of tensors with one leading dimension.
+        units: An integer id for each row. A unit's rows are averaged before clipping.
+        microbatch_size: The most rows that the model sees at once.
+        stand_in: The example batch for the checks. By default it is `stand_in_like(batch)`.
+
+    Example:
+        >>> model = nn.Linear(3, 1, bias=False)
+        >>> batch = {"x": torch.tensor([[3.0, 4.0, 0.0], [0.0, 0.0, 0.5]])}
+        >>> clipped_sum(model, lambda model, batch: model(batch["x"]), batch, clip_norm=1.0)
+        {'weight': tensor([[0.6000, 0.8000, 0.5000]])}
     """
     if math.isinf(clip_norm):
         raise InputError(f"clip_norm is {clip_norm}, which bounds nothing; pick a positive number.")
@@ -225,7 +245,7 @@ def clipped_sum(
 
 
 def _row_loss(model: nn.Module, loss_fn: LossFn, autocast: bool = False) -> RowLoss:
-    """Refuses what can be refused without running the model."""
+    """Pair the model with its loss, after the checks that do not need to run it."""
     refuse_leaky_layers(model)
     row_loss = RowLoss(model, loss_fn, autocast)
     if not row_loss.parameters:

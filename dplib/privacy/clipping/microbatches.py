@@ -20,7 +20,7 @@ class Microbatch:
     sizes: list[int]  # rows in each unit
 
     def size_groups(self) -> list[tuple[slice, int]]:
-        """Each run of equally large units, as (its rows, how many units): it reshapes for free."""
+        """Return (rows, count) for each run of equally large units, which reshapes for free."""
         size_groups, start = [], 0
         for size, run in groupby(self.sizes):
             count = len(list(run))
@@ -83,8 +83,9 @@ def _by_size(counts: Tensor, microbatch_size: int) -> list[Tensor]:
 def _by_length(
     units: Tensor, counts: Tensor, lengths: Tensor, microbatch_size: int
 ) -> list[Tensor]:
-    """Halve along whichever length varies most, as a k-d tree does. With one length it is a sort;
-    with two, a sort by either or by their sum would leave the rest as uneven as it was.
+    """Halve the units along whichever length varies most, as a k-d tree does.
+
+    With two lengths, sorting by one of them or by their sum would leave the other uneven.
     """
     rows = int(counts[units].sum())
     if rows <= microbatch_size or len(units) == 1:

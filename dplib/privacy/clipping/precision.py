@@ -21,7 +21,7 @@ def widened(values: Tensor) -> Tensor:
 
 
 class Float32Copies:
-    """A float32 copy of each of a model's half-precision tensors. It is false if there are none."""
+    """Float32 copies of a model's half-precision tensors. It is falsy if there are none."""
 
     def __init__(self, model: nn.Module) -> None:
         self._tensors = [x for x in (*model.parameters(), *model.buffers()) if x.dtype in _HALVES]
@@ -56,7 +56,7 @@ class Float32Copies:
 
 
 class WithoutHalves(TorchFunctionMode):
-    """Code that was written for half-precision weights casts to their dtype; it gets float32."""
+    """Turns casts to half precision into casts to float32."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

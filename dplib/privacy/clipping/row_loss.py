@@ -16,12 +16,14 @@ LossFn = Callable[[nn.Module, Batch], Tensor]
 
 
 def working_dtype(tensor: Tensor) -> torch.dtype:
-    """Half precision would round a clipped gradient past its bound, so sums use float32 or more."""
+    """Return float32 or wider, since half precision could round a gradient past its bound."""
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
 @dataclass(frozen=True)
 class RowLoss:
+    """A model and the function that gives its loss for each row."""
+
     model: nn.Module
     loss_fn: LossFn
     autocast: bool = False

@@ -1,4 +1,4 @@
-"""A first value from one noised histogram: each unit votes for one bin of a public grid."""
+"""Finds a starting value from one histogram: each unit votes for one bin of a public grid."""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _CANDIDATES = (1.0, 0.5, 0.25)  # shares of a client's own norm; a tie goes to t
 
 
 def histogram_counts(values: Tensor) -> Tensor:
-    """A vote from each unit for the bin nearest in log scale, so a unit moves the counts by 1.
+    """Count each unit's vote for the nearest bin in log scale, so a unit moves the counts by 1.
 
     A value that is not finite and positive says nothing of the scale, and casts no vote.
     """

@@ -1,4 +1,4 @@
-"""Running a command under torchrun, such that it ends whole and with one message."""
+"""Runs a command under torchrun, so that all processes end together and with one message."""
 
 import logging
 import os
@@ -28,7 +28,7 @@ _LAST_WORDS = 10  # seconds, in which the first process to fail says why, and to
 
 
 def launch(processes: int, arguments: Sequence[str]) -> None:
-    """Be torchrun for `python ARGUMENTS`, on this host alone."""
+    """Run `python ARGUMENTS` in several processes on this host, as torchrun would."""
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher import LaunchConfig, elastic_launch
@@ -92,7 +92,7 @@ def as_one_command() -> Iterator[ProcessGroup]:
 
 
 def _end_with(launcher: int) -> None:
-    """torchrun gives each process a session of its own, so nothing else would."""
+    """Exit when the launcher does. torchrun gives each process a session, so no signal would."""
     while os.getppid() == launcher:
         time.sleep(0.2)
     os._exit(1)

@@ -38,7 +38,7 @@ class Stopped(InputError):
 
 
 class ProcessGroup:
-    """Process 0 leads, and the others answer it. A team of one sends nothing."""
+    """The processes of one training. Process 0 is the main one. A group of one sends nothing."""
 
     def __init__(self, rank: int = 0, size: int = 1, store: Any = None) -> None:
         self.rank, self.size, self._store = rank, size, store
@@ -50,32 +50,32 @@ class ProcessGroup:
         return self.rank == 0
 
     def send(self, messages: Sequence[Message]) -> None:
-        """On process 0: send each other process its own message."""
+        """On process 0, send each other process its own message."""
         for rank, message in zip(range(1, self.size), messages, strict=True):
             self._send(rank, message)
 
     def recv(self) -> Message:
-        """On another process: what process 0 tells it next."""
+        """On another process, receive the next message from process 0."""
         return self._receive(0)
 
     def send_to_main(self, message: Message) -> None:
-        """On another process: send process 0 a message."""
+        """On another process, send a message to process 0."""
         self._send(0, message)
 
     def gather(self) -> list[Message]:
-        """On process 0: the next answer of each other process."""
+        """On process 0, receive the next message from each other process."""
         return [self._receive(rank) for rank in range(1, self.size)]
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """On all: overwrite each tensor with that of process 0."""
+        """Overwrite each tensor with that of process 0. All processes call this."""
         self._in_buckets("broadcast", tensors, keep=not self.is_main)
 
     def reduce(self, tensors: Iterable[Tensor]) -> None:
-        """On all: overwrite each tensor of process 0 with its sum over the processes."""
+        """Sum each tensor over the processes, into that of process 0. All call this."""
         self._in_buckets("reduce", tensors, keep=self.is_main)
 
     def assert_same(self, subject: str, parts: Iterable[object]) -> None:
-        """On all: refuse unless every process has the same `parts`, which are tensors or plain."""
+        """Refuse unless all processes pass the same `parts`, which are tensors or plain values."""
         if self.size == 1:
             return
         own = digest(parts)
@@ -119,7 +119,7 @@ class ProcessGroup:
             raise self._stopped() from error
 
     def _connect(self, device: str) -> Any:
-        """Not torch's default group, which the user's own program may have, or make later."""
+        """Make a group of our own, since the user's program may use torch's default one."""
         place = (dist.PrefixStore(device, self._store), self.rank, self.size)
         if device == "cuda":
             return dist.ProcessGroupNCCL(*place, dist.ProcessGroupNCCL.Options())
@@ -138,7 +138,7 @@ class ProcessGroup:
         self._call("cpu", "barrier")
 
     def _fails_first(self, error: BaseException) -> bool:
-        """Leave word for the others. The text of an unknown error may quote private data."""
+        """Tell the others of an error. An unknown one is only named, as it may quote data."""
         reason = str(error) if isinstance(error, InputError | OSError) else type(error).__name__
         word = f"process {self.rank} of {self.size} stopped the training: {reason}"
         with suppress(RuntimeError):  # the store went with its host
@@ -168,9 +168,9 @@ def loopback_settings() -> dict[str, str]:
 
 @contextmanager
 def init_distributed() -> Iterator[ProcessGroup]:
-    """All the processes of torchrun, or this one alone. They leave together, or all raise.
+    """Join all the processes of torchrun, or run alone. They leave together, or all raise.
 
-    The first to fail raises its own error, and the others `Stopped`.
+    The first process to fail raises its own error, and the others raise `Stopped`.
     """
     size = torchrun_size()
     if size <= 1:

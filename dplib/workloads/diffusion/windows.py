@@ -21,7 +21,19 @@ Preset = Literal["small", "paper"]
 
 @dataclass(frozen=True, kw_only=True)
 class WindowShape:
-    """The dimensions of a window. Lengths are in steps of the data's frequency."""
+    """The dimensions of a window, which the pipeline gives to a forecaster of your own.
+
+    They come from params.yaml, and never from the readings. Lengths are in steps of the frequency.
+
+    Attributes:
+        channels: The number of value columns.
+        period: The length of one season, such as a day.
+        context, horizon: How many steps the model sees, and how many it predicts.
+
+    Example:
+        >>> WindowShape(channels=1, period=24, context=168, horizon=24).length
+        192
+    """
 
     channels: int
     period: int

@@ -1,4 +1,4 @@
-"""How a unit's norms become the weights of its gradients."""
+"""How each unit's gradient is scaled to the bound, and the running sum of the results."""
 
 import math
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Bound:
             raise InputError(f"clip_norm is inf; {self.style} clipping needs a finite one.")
 
     def weights(self, norms: Tensor) -> Tensor:
-        """(units, parameters) weights for as many norms; zero for a unit with a non-finite one."""
+        """Return a weight for each of the (units, parameters) norms. Non-finite units get 0."""
         joint = row_norms(norms)[:, None]
         if self.style == "flat":
             weights = (self.clip_norm / joint).clamp(max=1)
@@ -55,12 +55,19 @@ _MOST_UNITS = 256
 
 @dataclass(frozen=True)
 class ClippedSum:
-    """Nothing here has noise yet. Units are in the order of their sorted ids."""
+    """What a `Clipper` returns. It is private, since nothing in it has noise yet.
 
-    gradients: dict[str, Tensor]  # for every trainable parameter; float32 or float64
-    norms: Tensor  # (units, parameters), before clipping; not finite where a unit counted as zero
-    losses: Tensor  # (units,), the mean over a unit's rows
-    weights: Tensor  # (units, parameters), what clipping multiplied each gradient by
+    Attributes:
+        gradients: The sum for every trainable parameter, in float32 or float64.
+        norms: (units, parameters), before clipping. They are not finite where a unit counted as 0.
+        losses: (units,), the mean over each unit's rows. Units are sorted by their ids.
+        weights: (units, parameters), the factor by which clipping multiplied each gradient.
+    """
+
+    gradients: dict[str, Tensor]
+    norms: Tensor
+    losses: Tensor
+    weights: Tensor
 
 
 class ClippedSumAccumulator:
@@ -77,7 +84,7 @@ class ClippedSumAccumulator:
         self._losses = self._norms.new_zeros(units)
 
     def add(self, measured: Measured) -> None:
-        """Empties `measured.gradients` as it goes, so that each sum can reuse their memory."""
+        """Add some units. This empties `measured.gradients`, so that their memory is reused."""
         gradients, unused = measured.gradients, self._norms.new_zeros(len(measured.units))
         columns = [gradients[n].norms if n in gradients else unused for n in self._parameters]
         norms = self._scale * torch.stack(columns, 1)

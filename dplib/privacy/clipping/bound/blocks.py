@@ -15,13 +15,17 @@ OTHER = "other"
 
 
 def hidden_matrices(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The trainable weights of two or more dimensions that lie between the input and the output.
+    """Return the trainable matrices between the input and the output, by name.
 
     Embeddings, norms, the output head, whatever is tied to these, weights with a single row or
     column, and bare parameters such as a table of positions are left out. LoRA's factors count.
 
-    >>> [*hidden_matrices(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 2)))]
-    ['1.weight']
+    Args:
+        model: Only its form is read, and none of its values.
+
+    Example:
+        >>> [*hidden_matrices(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 2)))]
+        ['1.weight']
     """
     outer = [*_heads(model), *filter(_is_table_or_norm, model.modules())]
     excluded = {id(parameter) for layer in outer for parameter in layer.parameters()}
@@ -36,7 +40,12 @@ def hidden_matrices(model: nn.Module) -> dict[str, nn.Parameter]:
 
 @dataclass(frozen=True)
 class Blocks:
-    """A partition of the trainable parameters: each hidden matrix, then all the rest, if any."""
+    """A partition of the trainable parameters: each hidden matrix, then all the rest, if any.
+
+    Example:
+        >>> Blocks.of(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))).names
+        ['0.weight', 'other']
+    """
 
     names: list[str]
     of_parameter: Tensor  # (parameters,) the block of each, in the order of `named_parameters`
@@ -49,18 +58,18 @@ class Blocks:
         return cls(names, torch.tensor([hidden.get(name, len(hidden)) for name in trainable]))
 
     def norms(self, norms: Tensor) -> Tensor:
-        """(units, blocks), from (units, parameters)."""
+        """Combine (units, parameters) norms into (units, blocks) norms."""
         in_last = self.of_parameter == len(self.names) - 1  # no other has several members
         return torch.cat([norms[:, ~in_last], row_norms(norms[:, in_last])[:, None]], 1)
 
 
 def is_conv1d(layer: nn.Module) -> bool:
-    """Whether it is GPT-2's linear layer, which stores its weight as (inputs, outputs)."""
+    """Whether a layer is GPT-2's linear one, which stores its weight as (inputs, outputs)."""
     return type(layer).__name__ == "Conv1D"
 
 
 def _heads(model: nn.Module) -> list[nn.Module]:
-    """The head that the model names; failing that, any that its parts name, and the last layer."""
+    """Return the head that the model names, or else those of its parts and its last layer."""
     if (head := _declared_head(model)) is not None:
         return [head]
     heads = [head for head in map(_declared_head, model.modules()) if head is not None]
@@ -85,5 +94,5 @@ def _is_adapter(name: str) -> bool:
 
 
 def _is_vector(weight: Tensor) -> bool:
-    """It has one singular value, so there is nothing to orthogonalise. Scalar heads are such."""
+    """Whether a weight has one singular value, and so nothing to orthogonalise."""
     return len(weight) in (1, weight.numel())

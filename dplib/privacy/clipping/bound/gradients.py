@@ -1,4 +1,4 @@
-"""L2 norms that do not overflow, underflow or drift."""
+"""Units' gradients as both paths hand them over, and norms that do not overflow or drift."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -42,6 +42,8 @@ def _blockwise_norms(values: Tensor) -> Tensor:
 
 
 class UnitGradients(Protocol):
+    """One parameter's gradient for each of several units."""
+
     @property
     def norms(self) -> Tensor:
         """(units,) in float64; never below the norm of what `add_to` adds with a weight of one."""
@@ -52,7 +54,7 @@ class UnitGradients(Protocol):
 
 @dataclass(frozen=True)
 class Measured:
-    """Some units' losses and gradients. A parameter that they did not use is left out."""
+    """Some units' losses and gradients. A parameter that the units did not use is left out."""
 
     units: Tensor
     losses: Tensor

@@ -1,4 +1,4 @@
-"""The slow path and the reference: ordinary autograd on one unit at a time."""
+"""The reference path: ordinary autograd on one unit at a time. Federated clients use it too."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -38,7 +38,7 @@ def mean_gradient(
     sums: dict[str, Tensor] = {}
     for piece in rows.split(microbatch_size or len(rows)):
         share = row_loss.losses(row_loss.take(batch, piece)).sum() / len(rows)
-        if not row_loss.keeps_rows:  # the model did not run on the stand-in, so is unchecked
+        if not row_loss.keeps_rows:  # the model did not run on the example batch, so is unchecked
             python_backward(share)
         shares.append(share.detach())
         for name, gradient in differentiate(row_loss, share).items():
@@ -80,7 +80,12 @@ def python_backward(losses: Tensor) -> str | None:
 
 
 class Update(NamedTuple):
-    """A loss, and a tensor for each parameter that it used: a gradient, or a whole descent."""
+    """One unit's result, before it is clipped.
+
+    Attributes:
+        loss: A scalar. If it is not finite, the unit counts as zero.
+        tensors: A gradient, or a whole local update, for each parameter that the unit used.
+    """
 
     loss: Tensor
     tensors: dict[str, Tensor]
@@ -88,9 +93,17 @@ class Update(NamedTuple):
 
 @dataclass(frozen=True)
 class Client:
-    """A view of one unit's rows. The weights are the server's again after every call.
+    """One unit alone with the model. `Clipper.sum_updates` and `Clipper.ask` hand these out.
 
-    A loss that cannot be computed at moved weights is NaN.
+    A client may compute at other weights, but the model has its own again after every call, so no
+    unit changes what another sees. A loss that cannot be computed at the other weights is NaN.
+
+    Example:
+        >>> from dplib.privacy.clipping import Clipper, stand_in_like
+        >>> batch, model = {"x": torch.tensor([[3.0, 4.0]])}, torch.nn.Linear(2, 1, bias=False)
+        >>> clipper = Clipper(model, lambda m, b: m(b["x"]), stand_in_like(batch), clip_norm=1.0)
+        >>> clipper.sum_updates(batch, torch.tensor([7]), None, lambda c: c.gradient({})).gradients
+        {'weight': tensor([[0.6000, 0.8000]])}
     """
 
     row_loss: RowLoss
@@ -100,14 +113,14 @@ class Client:
     microbatch_size: int | None  # the most rows that the model sees at a time
 
     def gradient(self, descent: Mapping[str, Tensor], among: Tensor | None = None) -> Update:
-        """Of the mean loss at W - descent, over the client's rows or those numbered `among`."""
+        """Return the gradient at W - descent, over all rows or those numbered `among`."""
         rows = self.rows if among is None else self.rows[among]
         with self._moved(descent):
             return Update(*mean_gradient(self.row_loss, self.batch, rows, self.microbatch_size))
         return Update(torch.tensor(math.nan, device=self.row_loss.device), {})
 
     def loss(self, descent: Mapping[str, Tensor]) -> float:
-        """The mean loss at W - descent."""
+        """Return the mean loss at W - descent."""
         row_loss, pieces = self.row_loss, self.rows.split(self.microbatch_size or len(self.rows))
         with self._moved(descent):  # with gradients, since a loss may take some of its own
             losses = (row_loss.losses(row_loss.take(self.batch, each)) for each in pieces)
@@ -116,10 +129,10 @@ class Client:
 
     @contextmanager
     def _moved(self, descent: Mapping[str, Tensor]) -> Iterator[None]:
-        """The server's tensors are set aside and never written to, so no rounding stays.
+        """Point the model at W - descent. Its own tensors are never written to.
 
         A unit's own descent is not clipped, and may take the weights to where the loss raises an
-        error. That ends the block alone: a training that stopped there would reveal the unit.
+        error. That error ends only this block, since a training that stopped would reveal the unit.
         """
         parameters = self.row_loss.parameters
         received = {name: parameters[name].data for name in descent}

@@ -40,7 +40,7 @@ def measure_together(
     microbatch: Microbatch,
     probe: Probe | None = None,
 ) -> list[Measured]:
-    """The units' gradients, by cohort. Raises `Unsupported` if the pass leaves the routes."""
+    """Measure the units, grouped by size. Raises `Unsupported` if the pass leaves the routes."""
     if has_backward_hooks(row_loss.model):
         raise Unsupported("a hook on a gradient could mix the rows")
     size_groups = [_SizeGroup(row_loss, rows, units) for rows, units in microbatch.size_groups()]
@@ -168,7 +168,7 @@ class _Tapper(TorchFunctionMode):
         super().__init__()
         # Makes a first layer's output need a gradient, now that its weight does not.
         self.anchor = torch.zeros((), requires_grad=True)
-        self._routes, self._cohorts, self._position = routes, size_groups, 0
+        self._routes, self._size_groups, self._position = routes, size_groups, 0
         self._probe = probe
 
     def arrived(self) -> bool:
@@ -203,14 +203,14 @@ class _Tapper(TorchFunctionMode):
             *(detached.get(id(value), value) for value in args),
             **{key: detached.get(id(value), value) for key, value in kwargs.items()},
         )
-        if len(output) % self._cohorts[-1].rows.stop:
+        if len(output) % self._size_groups[-1].rows.stop:
             raise self._derail()
         if not output.numel() or not torch.is_grad_enabled():
             return output
 
         # The callback must not keep the data alive: autograd frees its own copy after use.
         data = [call.pop(key).detach() for key in step.data]
-        report = partial(_report, self._cohorts, rule, call, step)
+        report = partial(_report, self._size_groups, rule, call, step)
         if self._probe:
             report = partial(_note, self._probe, self._position, report)
         return _Tap.apply(output, self.anchor, report, *(data if rule.reads_data else ()))

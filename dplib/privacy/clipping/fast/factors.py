@@ -51,7 +51,7 @@ class Factors:
         return self._own_terms
 
     def instantiate(self) -> Tensor:
-        """(U, M, N)."""
+        """Return the gradients in full, shaped (U, M, N)."""
         if not self.one_hot:
             return self.left.mT @ self.right
         units, _, width = self.right.shape
@@ -163,7 +163,7 @@ def _gram(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _left_gram(first: Factors, second: Factors) -> Tensor:
-    """If only one of the two is one-hot, it is the second."""
+    """Return the Gram matrix of the left factors. If one of two is one-hot, it is the second."""
     if first.one_hot:
         return (first.left[:, :, None] == second.left[:, None]).to(first.right.dtype)
     if second.one_hot:

@@ -43,7 +43,7 @@ class LayerRule:
 
 
 def _positions(values: Tensor, units: int, trailing: int = 1) -> Tensor:
-    """(units, positions, *the last `trailing` dimensions)."""
+    """Reshape to (units, positions, *the last `trailing` dimensions)."""
     return values.reshape(units, -1, *values.shape[values.dim() - trailing :])
 
 
@@ -95,7 +95,7 @@ def _group_norm(call: Arguments, operand: str, grad: Tensor, units: int) -> Piec
 
 
 def _batch_norm(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
-    """With fixed statistics only."""
+    """Handle batch normalisation, which reaches here only with fixed statistics."""
     if operand == "weight":
         statistics = call["running_mean"], call["running_var"]
         grad = F.batch_norm(call["input"], *statistics, eps=call["eps"]).mul_(grad)

@@ -1,4 +1,4 @@
-"""How a torch call can let one row reach another without changing the number of rows."""
+"""The torch calls that draw random numbers, or that can let one row reach another."""
 
 from collections.abc import Iterator
 from typing import Any

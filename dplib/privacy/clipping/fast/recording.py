@@ -47,7 +47,7 @@ class Signature(NamedTuple):
 
 
 def signature(function: Callable[..., Any], result: Any) -> Signature | None:
-    """None for a call that only asks about a shape, dtype or device."""
+    """Return a call's signature, or None if it only asks about a shape, dtype or device."""
     if isinstance(result, Tensor):
         return Signature(function, None)
     name = name_of(function)
@@ -75,7 +75,7 @@ class Value:
 
 @dataclass(frozen=True)
 class Call:
-    """Tensors are given by their position in `Recording.values`."""
+    """One recorded call. Its tensors are given by their position in `Recording.values`."""
 
     signature: Signature
     inputs: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""From two recordings with different numbers of rows, the plan of a fast pass.
+"""Plans a fast pass from two recordings with different numbers of rows.
 
 A tensor whose size follows the number of rows belongs to them. Any other is shared, and must not
 depend on the rows. A tap goes wherever a shared tensor that needs a gradient meets the rows.
@@ -49,11 +49,11 @@ class Route:
 
 
 def layout_of(batch: Batch) -> dict[str, tuple[torch.dtype, tuple[bool, ...]]]:
-    """Lengths may differ from the stand-in's, except 1: it broadcasts, and hides transposes."""
+    """Return what a batch must share with the example: dtypes, and which sizes are 1."""
     return {key: (x.dtype, tuple(size == 1 for size in x.shape[1:])) for key, x in batch.items()}
 
 
-def plan(few: Recording, more: Recording, example_batch: Batch) -> Route:
+def plan_route(few: Recording, more: Recording, example_batch: Batch) -> Route:
     """The route that both recordings took. Raises `Unsupported` if the fast path cannot take it."""
     if few.calls != more.calls:
         raise Unsupported("the model's operations change with the number of rows")

@@ -1,4 +1,4 @@
-"""The fast path against the one-unit loop, on the stand-in."""
+"""Compares the fast path with the reference path on the example batch."""
 
 import math
 
@@ -83,7 +83,7 @@ class _Digest:
 
 
 def _project(values: Tensor) -> Tensor:
-    """A vector with about the same norm."""
+    """Return a random projection of `values`, which has about the same norm."""
     if values.dim() < 2:
         return values
     matrix = values.flatten(1)

@@ -1,4 +1,4 @@
-"""The conditions under which a model is checked: other weights, and no randomness."""
+"""The conditions of a dry run, in which a model is checked: perturbed weights, no randomness."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -69,7 +69,7 @@ class Generators:
 
 
 class DeterministicMode(TorchFunctionMode):
-    """Turns dropout off, and gives every row the same draws, alone or in company.
+    """Turns dropout off, and gives every row the same draws whichever rows are beside it.
 
     `model.eval()` would also skip whatever else the model does only in training.
     """

@@ -1,4 +1,4 @@
-"""Before any private row is seen: refuse the model, or choose its path."""
+"""Refuses a model or chooses its path, before any private row is seen."""
 
 import random
 from collections.abc import Iterator
@@ -14,27 +14,27 @@ from dplib.privacy.clipping.batches import ROWS, Batch, check_ragged, count_rows
 from dplib.privacy.clipping.bound.reference import python_backward
 from dplib.privacy.clipping.bound.state import describe, unchanged
 from dplib.privacy.clipping.fast.recording import carries_rows_over, record
-from dplib.privacy.clipping.fast.routes import Route, Unsupported, is_unanimous, plan
+from dplib.privacy.clipping.fast.routes import Route, Unsupported, is_unanimous, plan_route
 from dplib.privacy.clipping.precision import full_precision
 from dplib.privacy.clipping.row_loss import RowLoss
 from dplib.privacy.clipping.validation.agreement import check_fast_path, tolerance
 from dplib.privacy.clipping.validation.dry_run import DeterministicMode, Generators, perturbed
 
-# Rows of the stand-in. All three sets hold the same rows, so they take the same branches.
-_FEW, _MORE, _OTHER_COMPANY = [0, 1, 2], [0, 1, 2, 0], [0, 2, 2, 1]
-_UNMOVED = [0, 2]  # where the last two agree
-_ROUNDS_BY_COMPANY = "{}, where a row's rounding would depend on the rows beside it"
+# Rows of the example batch. All three sets hold the same rows, so they take the same branches.
+_FEW, _MORE, _OTHER_ROWS = [0, 1, 2], [0, 1, 2, 0], [0, 2, 2, 1]
+_UNMOVED = [0, 2]  # the positions at which the last two sets agree
+_SHARED_ROUNDING = "{}, where a row's rounding would depend on the rows beside it"
 
 
 @dataclass(frozen=True)
 class ValidationResult:
     routes: list[Route]  # empty for the loop
-    reason: str | None  # why the loop
+    reason: str | None  # why the model needs the loop
     keeps_rows: bool  # whether the loss was seen to return one value per row
 
 
 def validate_model(row_loss: RowLoss, example_batch: Batch) -> ValidationResult:
-    """Check a model on made-up rows. It, and torch's generators, are left as they were."""
+    """Check a model on made-up rows. The model and torch's generators are left as they were."""
     if count_rows(example_batch) == 0:
         raise InputError(
             "The stand-in has no rows; pass three that differ, or stand_in_like(batch)."
@@ -82,8 +82,9 @@ def _dry_run(row_loss: RowLoss) -> Iterator[None]:
 
 
 def _working(row_loss: RowLoss, example_batch: Batch) -> Batch:
-    """The stand-in or, if the model fails on it, the same with 1 for each integer: a length of 0
-    is the usual cause. Either way, a model that keeps state is refused.
+    """Return the example batch, or a copy with all integers set to 1 if the model fails on it.
+
+    A length of 0 is the usual cause of such a failure. A model that keeps state is refused.
     """
     try:
         _refuse_state(row_loss, example_batch)
@@ -109,7 +110,7 @@ def _refuse_state(row_loss: RowLoss, example_batch: Batch) -> None:
 
 
 def _check_padding_is_ignored(row_loss: RowLoss, example_batch: Batch) -> None:
-    """A row is as wide as the longest beside it. If that mattered, one unit would move others."""
+    """Refuse a loss that reads padding, since other units' lengths decide how much there is."""
     precise = replace(row_loss, autocast=False, keeps_rows=True)
     alone = [_rows(precise, example_batch, [row]) for row in range(count_rows(example_batch))]
     for key in row_loss.ragged:
@@ -135,7 +136,7 @@ def _check_padding_is_ignored(row_loss: RowLoss, example_batch: Batch) -> None:
 
 
 def _other_branch(row_loss: RowLoss, example_batch: Batch, known: Route) -> list[Route]:
-    """Language models branch on whether any row is padded, and real batches go both ways."""
+    """Check the second route of a model that branches on whether any row is padded."""
     padded = stand_in_like(example_batch, row_loss.ragged)
     masks = [key for key, values in padded.items() if not values.is_floating_point()]
     masks.sort(key=lambda key: "mask" not in key)  # any of them may be it
@@ -156,12 +157,12 @@ def _checked_route(row_loss: RowLoss, example_batch: Batch) -> Route:
     own_backward = python_backward(precise.losses(_rows(precise, example_batch, _FEW)))
     _check_rows_are_independent(precise, example_batch)
     if row_loss.autocast:
-        raise Unsupported(_ROUNDS_BY_COMPANY.format("autocast computes in bfloat16"))
+        raise Unsupported(_SHARED_ROUNDING.format("autocast computes in bfloat16"))
     if own_backward:
         raise Unsupported(f"{own_backward} is written in Python, and could mix the rows")
     route = _route(precise, example_batch)
-    # Outvoted rows would take the other branch alone. It is known to give the same loss only if
-    # a row of the stand-in just took it.
+    # Where the rows disagree on a branch, some would take the other branch if they were alone.
+    # That branch is known to give the same loss only if a row of the example batch has taken it.
     lone_rows = (record(precise, _rows(precise, example_batch, [row])) for row in _FEW)
     if not all(route.unanimous_branches) and not any(map(is_unanimous, lone_rows)):
         raise Unsupported(
@@ -174,8 +175,8 @@ def _checked_route(row_loss: RowLoss, example_batch: Batch) -> Route:
 def _route(row_loss: RowLoss, example_batch: Batch) -> Route:
     few, more = (record(row_loss, _rows(row_loss, example_batch, rows)) for rows in (_FEW, _MORE))
     if any(few.values[n].coarse for call in few.calls for n in call.outputs):
-        raise Unsupported(_ROUNDS_BY_COMPANY.format("the model casts to half precision"))
-    return plan(few, more, example_batch)
+        raise Unsupported(_SHARED_ROUNDING.format("the model casts to half precision"))
+    return plan_route(few, more, example_batch)
 
 
 def _rows(row_loss: RowLoss, example_batch: Batch, rows: list[int]) -> Batch:
@@ -201,7 +202,7 @@ def _check_rows_are_independent(row_loss: RowLoss, example_batch: Batch) -> None
     limit, rounding = scale * tolerance(row_loss), scale * 32 * torch.finfo(together.dtype).eps
 
     generators.restore()
-    drift = (_losses(row_loss, example_batch, _OTHER_COMPANY) - together)[_UNMOVED].abs().max()
+    drift = (_losses(row_loss, example_batch, _OTHER_ROWS) - together)[_UNMOVED].abs().max()
     if not drift <= rounding:
         generators.restore()
         if not (_losses(row_loss, example_batch, _MORE) - together).abs().max() <= rounding:
@@ -239,7 +240,7 @@ def _coupling(row_loss: RowLoss, example_batch: Batch) -> InputError:
 
 
 def _culprit(row_loss: RowLoss, example_batch: Batch) -> str:
-    """The first layer whose output for a row differs between being alone and in company."""
+    """Name the first layer whose output for a row depends on the other rows."""
     outputs: list[tuple[str, Tensor]] = []
     names = {module: describe(name, module) for name, module in row_loss.model.named_modules()}
 

@@ -59,7 +59,17 @@ class AdaLNZero(nn.Module):
     """x + alpha * branch((1 + gamma) * LN(x) + beta), which starts as the identity.
 
     The paper writes gamma where this has 1 + gamma; with zero initial weights, that would feed
-    the branch nothing but zeros. With `bounds=None` this is the vanilla block of DiT.
+    the branch nothing but zeros. Bounds tame the gradients; the guarantee comes from clipping.
+
+    Args:
+        width: The size of each token.
+        condition_width: The size of the vector from which gamma, beta and alpha are computed.
+        bounds: Their limits. With `None` this is the vanilla block of DiT.
+
+    Example:
+        >>> x, condition = torch.randn(2, 5, 8), torch.randn(2, 3)
+        >>> torch.equal(AdaLNZero(8, 3)(x, condition, nn.Linear(8, 8)), x)
+        True
     """
 
     limits: Tensor  # in the order of QUANTITIES

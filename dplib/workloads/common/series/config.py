@@ -32,9 +32,18 @@ Limit = Annotated[_Number | None, OrNone]
 
 
 class Bounds(Settings):
-    """The limits on the condition's norm and on each modulation. `None` leaves one free.
+    """The limits of an `AdaLNZero` block. They do not change epsilon. `None` leaves one free.
 
-    In params.yaml a limit may be `auto`: `tightness` times its p99 in a run without bounds.
+    Args:
+        condition: The largest norm of the conditioning vector.
+        gamma, beta, alpha: The largest size of the scale, the shift and the gate.
+        operator: The function that applies those three limits.
+        tightness: In params.yaml a limit may be `auto`. It is then the multiple that this names of
+            its p99 in a run without bounds.
+
+    Example:
+        >>> Bounds(gamma=0.5, alpha=None).gamma
+        0.5
     """
 
     condition: Limit = 2.0
