@@ -13,7 +13,7 @@ import typer
 from torch import Tensor
 
 from dplib.files import keep_freed_memory
-from dplib.optim.newton_schulz import coefficients, gram_form, normalize, plain_form
+from dplib.optim.muon import coefficients, gram_form, normalize, plain_form
 from dplib.params.training import Muon
 
 ASPECTS = (1, 1.5, 2, 3, 4)

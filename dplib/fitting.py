@@ -22,10 +22,8 @@ from dplib.params.training import (
     Training,
     needs_public_records,
 )
-from dplib.privacy.chain import chained
 from dplib.privacy.clipping import Batch, LossFn, Ragged, Style
-from dplib.privacy.delta import check_delta
-from dplib.privacy.statement import NOT_COVERED, PUBLIC_RECORDS, Statement
+from dplib.privacy.statement import NOT_COVERED, PUBLIC_RECORDS, Statement, chained, check_delta
 from dplib.release.folder import WEIGHTS, not_finite
 from dplib.release.lineage import lineage_of, training_of
 from dplib.release.loading import Release

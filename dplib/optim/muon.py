@@ -1,7 +1,8 @@
 """DP-Muon and DP-MuonBC (Kim and Fan, arXiv 2605.12994), for a model's hidden matrices.
 
-M <- beta M + G, then W <- W - lr * Q(M). Noise leaves M unbiased, but Q is not linear, and turns
-noise of deviation rho into a bias of order rho^2. MuonBC takes that order out.
+M <- beta M + G, then W <- W - lr * Q(M). Q pushes every singular value towards 1 by Newton-Schulz
+iterations Y <- p(Y Y^T) Y, with p(A) = a I + b A + c A^2. Noise leaves M unbiased, but Q is not
+linear, and turns noise of deviation rho into a bias of order rho^2. MuonBC takes that order out.
 """
 
 import math
@@ -9,15 +10,24 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import matrix_norm
 
 from dplib.errors import InputError
-from dplib.optim.newton_schulz import coefficients, normalize, orthogonalize, plain_form
 from dplib.optim.optimizers import Optimizer, Weights, prefixed
 from dplib.params.training import Muon
 from dplib.privacy.clipping.bound.blocks import hidden_matrices, is_conv1d
 from dplib.privacy.clipping.row_loss import working_dtype
 
 _MOST_STACKED = 2**24  # values orthogonalised at once, which bounds the working memory
+Coefficients = tuple[float, float, float]
+# The series of x^(-1/2) around 1, by degree.
+_TAYLOR = {1: (1.5, -0.5, 0.0), 2: (1.875, -1.25, 0.375)}
+_JORDAN = (3.4445, -4.7750, 2.0315)
+_LEAST_NORM = {"capped": 1.0, "plain": 1e-7}
+# Counting products, the Gram form is cheaper once the long side is this many times the short one.
+_GRAM_ASPECT = 1.5
+# An iteration multiplies the rounding error of Y Y^T by up to a^2. Past this, it is formed anew.
+_MOST_GAIN = 1e4
 
 
 def extrapolate(matrices: Tensor, probes: Iterable[Tensor], settings: Muon) -> Tensor:
@@ -112,3 +122,51 @@ def _shape_scale(model: nn.Module, name: str, settings: Muon) -> float:
         "original": math.sqrt(max(1, outputs / inputs)),
         "match_rms_adamw": 0.2 * math.sqrt(max(outputs, inputs)),
     }[settings.shape_scaling]
+
+
+def orthogonalize(matrices: Tensor, settings: Muon) -> Tensor:
+    """Q of each matrix of a (count, rows, columns) stack."""
+    rows, columns = matrices.shape[1:]
+    if rows > columns:
+        return orthogonalize(matrices.mT, settings).mT
+    form = gram_form if columns > _GRAM_ASPECT * rows else plain_form
+    return form(normalize(matrices, settings), coefficients(settings), settings.iterations)
+
+
+def normalize(matrices: Tensor, settings: Muon) -> Tensor:
+    """M / max(least, |M|), whose singular values are at most 1."""
+    least = _LEAST_NORM[settings.normalization]
+    return matrices / matrix_norm(matrices, keepdim=True).clamp(min=least)
+
+
+def coefficients(settings: Muon) -> Coefficients:
+    """(a, b, c)."""
+    return _JORDAN if settings.polynomial == "jordan" else _TAYLOR[settings.degree]
+
+
+def plain_form(y: Tensor, abc: Coefficients, iterations: int) -> Tensor:
+    """The iteration as it is written: two products with the long side each time."""
+    for _ in range(iterations):
+        y = _polynomial(y @ y.mT, abc) @ y
+    return y
+
+
+def gram_form(y: Tensor, abc: Coefficients, iterations: int) -> Tensor:
+    """The same, iterated on the small Y Y^T; the product of the polynomials meets Y once."""
+    stretch = int(math.log(_MOST_GAIN, abc[0] ** 2))
+    for done in range(0, iterations, stretch):
+        gram = y @ y.mT
+        product = p = _polynomial(gram, abc)
+        for _ in range(min(stretch, iterations - done) - 1):
+            gram = p @ gram @ p
+            p = _polynomial(gram, abc)
+            product = p @ product
+        y = product @ y
+    return y
+
+
+def _polynomial(gram: Tensor, abc: Coefficients) -> Tensor:
+    a, b, c = abc
+    p = torch.baddbmm(gram, gram, gram, beta=b, alpha=c) if c else b * gram
+    p.diagonal(dim1=1, dim2=2).add_(a)
+    return p

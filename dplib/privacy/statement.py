@@ -1,6 +1,7 @@
-"""The privacy statement: what ran, and the epsilon that anyone can recompute from it."""
+"""The privacy statement: what ran, its epsilon, the deltas that it may have, and its ancestors."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
@@ -9,7 +10,7 @@ from uuid import uuid4
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from dplib.errors import InputError
-from dplib.privacy.accounting import GaussianSteps, Guarantee, account
+from dplib.privacy.accounting import GaussianSteps, Guarantee, account, round_up
 
 FORMAT_VERSION = 2
 SCHEMA = "schema: "  # begins the `statistic` of each entry that paid for a data set's settings
@@ -33,6 +34,7 @@ TRUSTED_SERVER = "The server, which is trusted: it sees each client's update bef
 RECURRING = "Whatever recurs or lasts beyond one span, such as a habit, or whose series this is."
 
 _Positive = Annotated[float, Field(gt=0)]
+_TAIL = 9.1  # deviations: the largest draw of `SecretStream`
 
 
 class _Record(BaseModel):
@@ -211,3 +213,83 @@ def is_for_schema(entry: Gaussian | Laplace) -> bool:
 def exact_sum(values: Sequence[float]) -> float:
     """The sum of the numbers as they are written, so that ten times 0.1 is 1 and no more."""
     return float(sum(Decimal(str(value)) for value in values))
+
+
+def check_delta(
+    delta: float, population: float | None, entries: Sequence[Gaussian], prefix: str = ""
+) -> None:
+    """Refuse a delta that is too large or too small. `prefix` leads the names of the settings."""
+    if is_too_large(delta, population):
+        assert population
+        raise InputError(
+            f"delta is {delta:g}, which among {population:,.0f} units would allow one's data to be "
+            f"published whole; set `{prefix}delta` well below 1 / population, like "
+            f"1.0e-{math.ceil(math.log10(population)) + 1}"
+        )
+    if delta < (least := round_up(tail_delta(entries), digits=2)):
+        larger = "" if is_too_large(least, population) else f", or `{prefix}delta` to {least:.1e}"
+        raise InputError(
+            f"delta is {delta:g}, but noise in floating point ends at {_TAIL} deviations, so a "
+            f"noise multiplier of {min(each.noise_multiplier for each in entries):g} supports no "
+            f"delta below {least:g}; lower `{prefix}epsilon`, or raise "
+            f"`{prefix}noise_multiplier`{larger}"
+        )
+
+
+def is_too_large(delta: float, population: float | None) -> bool:
+    """Whether publishing one unit at random would meet this delta."""
+    return delta * (population or 1) >= 1 - 1e-12  # 49 * (1 / 49) rounds to less than 1
+
+
+def tail_delta(entries: Sequence[Gaussian]) -> float:
+    """About how often a unit moves a sum to where the noise alone could not have taken it."""
+    beyond = [math.erfc((_TAIL - 1 / each.noise_multiplier) / math.sqrt(2)) / 2 for each in entries]
+    chances = [each.sample_rate * each.steps * p for each, p in zip(entries, beyond, strict=True)]
+    return min(sum(chances), 1.0)
+
+
+def chained(last: Statement, earlier: Sequence[Statement], unrelated: Collection[str]) -> Statement:
+    """Add to `last` the cost of the `earlier` trainings that its weights have been through.
+
+    Public data costs nothing, and nor do the trainings of other people, whose ids are `unrelated`.
+    Epsilons add, and so do deltas. Accounting all the steps together would give less, but holds
+    only if every training was fixed before the first. Whoever trains again has seen the earlier
+    result, and adding holds however the trainings were chosen (Rogers et al. 2016).
+    """
+    unrelated = {unrelated} if isinstance(unrelated, str) else {*unrelated}
+    if unknown := unrelated - {each.id for each in earlier}:
+        raise InputError(
+            f"`unrelated` names {min(map(str, unknown))!r}, which is not the id of a training of "
+            f"these weights; theirs are {[each.id for each in earlier]}"
+        )
+    free = [each for each in earlier if each.public_data or each.id in unrelated]
+    paid = [each for each in earlier if each not in free]
+    if others := [each for each in paid if _protected(each) != _protected(last)]:
+        raise InputError(
+            f"these weights were trained to protect one {others[0].unit!r}, and what that cost one "
+            f"{last.unit!r} is unknown; build a new model. If the two are the same, pass the same "
+            "`unit_name`; if nobody in that data is in this, pass "
+            f"`unrelated={[each.id for each in others]}`"
+        )
+
+    # What an earlier training did not cover, its weights still do not.
+    inherited = [caveat for each in paid for caveat in each.not_covered]
+    caveats = [c for c in (*last.not_covered, *inherited) if c != OTHER_PEOPLE]
+    caveats += [PUBLIC_START if each.public_data else OTHER_PEOPLE for each in free]
+    whole = {"not_covered": tuple(dict.fromkeys(caveats)), "unrelated": tuple(free)}
+    if not paid:
+        return last.model_copy(update=whole)
+    epsilon = exact_sum([each.epsilon for each in (*paid, last)])
+    delta = exact_sum([each.delta for each in (*paid, last)])
+    if is_too_large(delta, last.population):
+        raise InputError(
+            f"with the earlier trainings of these weights, delta would come to {delta:g}, which is "
+            "1 / population or more; lower `delta`, or build a new model"
+        )
+    own = Price(epsilon=last.epsilon, delta=last.delta)
+    totals = {"epsilon": epsilon, "delta": delta, "own": own, "ancestors": tuple(paid)}
+    return last.model_copy(update=whole | totals)
+
+
+def _protected(statement: Statement) -> tuple[str, str]:
+    return statement.unit, statement.adjacency

@@ -10,8 +10,14 @@ from dplib.ledger.budget import Cost
 from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment
 from dplib.params.training import Privacy
-from dplib.privacy.delta import check_delta
-from dplib.privacy.statement import Gaussian, Laplace, exact_sum, threshold_delta, total_epsilon
+from dplib.privacy.statement import (
+    Gaussian,
+    Laplace,
+    check_delta,
+    exact_sum,
+    threshold_delta,
+    total_epsilon,
+)
 from dplib.training.planning import Plan, plan_spaced, plan_training
 from dplib.workloads.base import Workload
 

@@ -17,9 +17,15 @@ from dplib.ledger.accounts import Account, accounts_with, binding_budget
 from dplib.ledger.charges import Charge, Request
 from dplib.ledger.file import LedgerFile
 from dplib.ledger.ledger import Ledger
-from dplib.ledger.pointers import check_pointers, follow_moves, forget_moves, point_to
 from dplib.ledger.store import select_in
-from dplib.ledger.transfer import move_accounts, workspace_accounts
+from dplib.ledger.transfer import (
+    check_pointers,
+    follow_moves,
+    forget_moves,
+    move_accounts,
+    point_to,
+    workspace_accounts,
+)
 from dplib.params.datasets import IdRules
 from dplib.params.loading import Params
 from dplib.release.folder import STATEMENT, read_statement

@@ -9,7 +9,7 @@ from torch import nn
 
 from dplib.evaluation import gradients
 from dplib.evaluation.blocks import summarize_blocks
-from dplib.optim.newton_schulz import orthogonalize
+from dplib.optim.muon import orthogonalize
 from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.stream import SecretStream
 from dplib.training.checkpoints import load_state_dict, state_dict

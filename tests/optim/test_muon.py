@@ -10,8 +10,7 @@ from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
 
 from dplib.optim import muon
-from dplib.optim.muon import MuonOptimizer, extrapolate
-from dplib.optim.newton_schulz import orthogonalize
+from dplib.optim.muon import MuonOptimizer, extrapolate, orthogonalize
 from dplib.optim.scheduled import ScheduledOptimizer, lr_factor
 from dplib.params.training import Muon, Training
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from dplib.optim.newton_schulz import coefficients, gram_form, normalize, orthogonalize, plain_form
+from dplib.optim.muon import coefficients, gram_form, normalize, orthogonalize, plain_form
 from dplib.params.training import Muon
 
 every_polynomial = pytest.mark.parametrize(

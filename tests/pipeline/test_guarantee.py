@@ -132,7 +132,9 @@ def test_every_tensor_gets_the_noise_that_the_statement_claims(case, style, tmp_
 
 @every_workload
 def test_the_divisor_is_the_expected_batch_size_whatever_was_drawn(case, tmp_path, monkeypatch):
-    monkeypatch.setattr("dplib.privacy.delta._TAIL", math.inf)  # so that this little noise may run
+    monkeypatch.setattr(
+        "dplib.privacy.statement._TAIL", math.inf
+    )  # so that this little noise may run
     params = case.params(privacy={"noise_multiplier": 0.001, "delta": 1e-6})
     params["datasets"]["records"]["budget"] = {"epsilon": 1e9, "delta": 1e-5}
     tape = record(stages.lay_out(tmp_path, case, params))

@@ -8,8 +8,7 @@ import torch
 from scipy.stats import norm
 
 import dplib
-from dplib.privacy.delta import check_delta
-from dplib.privacy.statement import Gaussian
+from dplib.privacy.statement import Gaussian, check_delta
 from dplib.release.folder import verify
 from dplib.stages.preview import preview
 from dplib.stages.stored import open_stored

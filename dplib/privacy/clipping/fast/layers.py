@@ -16,8 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dplib.privacy.clipping.fast.convolution import Convolution
-from dplib.privacy.clipping.fast.factors import Factors, Piece
+from dplib.privacy.clipping.fast.factors import Convolution, Factors, Piece
 
 Arguments = dict[str, Any]
 
