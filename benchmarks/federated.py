@@ -6,18 +6,19 @@ A round takes 100 clients of 4 records from their sampling to the server's step,
 layers' output already cached. The contenders take turns, so that all meet the same load.
 """
 
-import argparse
 import statistics
-import time
 import tracemalloc
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 import torch
+import typer
 from numpy.typing import NDArray
 from torch import Tensor
 
+from benchmarks.timing import seconds
 from dplib.data.text.config import TextDataset
 from dplib.data.text.reader import READER
 from dplib.files import keep_freed_memory
@@ -31,7 +32,7 @@ from dplib.training.trainer import Trainer
 from dplib.workloads.classification.text.config import ClassificationExperiment
 from dplib.workloads.classification.text.workload import ClassificationWorkload
 
-_COHORT, _RECORDS_EACH, _DISTINCT_RECORDS = 100, 4, 1000
+_SAMPLED, _RECORDS_EACH, _DISTINCT_RECORDS = 100, 4, 1000
 _TUNED = {"LoRA on the last layer": {"lora": {"modules": "v_lin"}}, "Head only": {"lora": "none"}}
 
 
@@ -52,17 +53,11 @@ class Crowd:
         return self.records.example_batch()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Time a federated round.")
-    parser.add_argument("path", help="SST-2's train.tsv")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--rounds", type=int, default=30)
-    options = parser.parse_args()
+def main(path: str, device: Literal["cpu", "cuda"] = "cpu", rounds: int = 30) -> None:
+    """Time a federated round. PATH is SST-2's train.tsv."""
     keep_freed_memory()
     columns = {"input": "sentence", "label": "label", "classes": [0, 1]}
-    dataset = TextDataset.model_validate(
-        {"kind": "text", "path": options.path, "public": True} | columns
-    )
+    dataset = TextDataset.model_validate({"kind": "text", "path": path, "public": True} | columns)
     table = READER.read(dataset)[0].sample(_DISTINCT_RECORDS, seed=0)
 
     print("| Tuned | Plain, ms | Private, ms | Ratio | 100,000 clients | Their ids and coins, MB |")
@@ -71,8 +66,8 @@ def main() -> None:
         experiment = ClassificationExperiment.model_validate(
             {"dataset": "sst2", "workload": "classification", "model": tuned, "federated": {}}
             | {"privacy": {"noise_multiplier": 1, "delta": 1e-5}}
-            | {"training": {"optimizer": "sgd", "clip_norm": 1, "batch_size": _COHORT}}
-            | {"runtime": {"device": options.device}}
+            | {"training": {"optimizer": "sgd", "clip_norm": 1, "batch_size": _SAMPLED}}
+            | {"runtime": {"device": device}}
         )
         workload = ClassificationWorkload.from_experiment(dataset, experiment)
         model = workload.build()
@@ -81,8 +76,8 @@ def main() -> None:
         everyone = UnitDraws(SecretStream(), objective.records.unit_ids)
         objective.records.rows(np.arange(len(everyone.unit_ids)), everyone)  # fills the cache
         few, many = (_trainer(objective, experiment, clients) for clients in (1000, 100_000))
-        rounds = [_plain_round(objective, few), few.step, many.step]
-        times = [[_seconds(each, options.device) for each in rounds] for _ in range(options.rounds)]
+        works = [_plain_round(objective, few), few.step, many.step]
+        times = [[seconds(each, device, cpu_time=True) for each in works] for _ in range(rounds)]
         plain, private, crowded = (
             1000 * statistics.fmean(each) for each in zip(*times[1:], strict=True)
         )
@@ -100,7 +95,7 @@ def _trainer(objective: Objective, experiment: ClassificationExperiment, clients
 
 
 def _plain_round(objective: Objective, trainer: Trainer) -> Callable[[], None]:
-    """Ordinary backpropagation and SGD, on the trainer's own cohorts and like micro-batches."""
+    """Ordinary backpropagation and SGD, on the trainer's own samples and like micro-batches."""
     weights = [weight for weight in objective.model.parameters() if weight.requires_grad]
     optimizer, records = torch.optim.SGD(weights, lr=0.1), trainer.records
 
@@ -121,15 +116,6 @@ def _plain_round(objective: Objective, trainer: Trainer) -> Callable[[], None]:
     return run
 
 
-def _seconds(work: Callable[[], object], device: str) -> float:
-    clock = time.process_time if device == "cpu" else time.perf_counter
-    began = clock()
-    work()
-    if device == "cuda":
-        torch.cuda.synchronize()
-    return clock() - began
-
-
 def _sampling_bytes(trainer: Trainer) -> int:
     """All that a training holds for each client."""
     tracemalloc.start()
@@ -140,4 +126,4 @@ def _sampling_bytes(trainer: Trainer) -> int:
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -6,15 +6,16 @@ A pass takes one lot from its token ids to its summed gradient, for every weight
 take turns, lot by lot, so that all meet the same load from the rest of the machine.
 """
 
-import argparse
-import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import typer
 from transformers import AutoModelForCausalLM
 
+from benchmarks.timing import seconds
 from dplib.data.text.config import TextDataset
 from dplib.data.text.reader import READER
 from dplib.files import keep_freed_memory
@@ -29,26 +30,22 @@ Pass = Callable[[Sequence[Pair]], object]
 _IGNORED = -100  # the label that transformers leaves out of its loss
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Time a private pass of a language model.")
-    parser.add_argument("path", help="E2E's trainset.csv")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--lot", type=int, default=64, help="records in a pass")
-    parser.add_argument("--lots", type=int, default=3)
-    parser.add_argument("--microbatch-size", type=int, default=8)
-    options = parser.parse_args()
+def main(
+    path: str, device: str = "cpu", lot: int = 64, lots: int = 3, microbatch_size: int = 8
+) -> None:
+    """Time `lots` passes of `lot` records each. PATH is E2E's trainset.csv."""
     keep_freed_memory()
 
-    dataset = TextDataset(kind="text", path=options.path, input=("mr",), target="ref", public=True)
+    dataset = TextDataset(kind="text", path=path, input=("mr",), target="ref", public=True)
     experiment = GenerationExperiment.model_validate(
         {"dataset": "e2e", "workload": "generation", "privacy": "none", "model": {"lora": None}}
     )
     writer = GenerationWorkload.from_experiment(dataset, experiment).build()
     stock = AutoModelForCausalLM.from_pretrained(str(experiment.model.pretrained))
-    size = options.microbatch_size
+    size = microbatch_size
     passes = {
-        "ordinary": ordinary_pass(stock.to(options.device), size),
-        "private": private_pass(writer.module.to(options.device), size),
+        "ordinary": ordinary_pass(stock.to(device), size),
+        "private": private_pass(writer.module.to(device), size),
     }
 
     table, _ = READER.read(dataset)
@@ -56,9 +53,11 @@ def main() -> None:
     for run in passes.values():  # a first pass pays for its memory
         run(writer.pairs(table[order[-size:]]))
     print("| Lot | Ordinary, s | Private, s | Ratio |\n|---|---|---|---|")
-    for number in range(options.lots):
-        lot = writer.pairs(table[order[number * options.lot :][: options.lot]])
-        ordinary, private = (_seconds(run, lot, options.device) for run in passes.values())
+    for number in range(lots):
+        pairs = writer.pairs(table[order[number * lot :][:lot]])
+        ordinary, private = (
+            seconds(partial(run, pairs), device, cpu_time=True) for run in passes.values()
+        )
         print(f"| {number + 1} | {ordinary:.2f} | {private:.2f} | {private / ordinary:.2f} |")
 
 
@@ -91,14 +90,5 @@ def private_pass(network: Any, size: int) -> Pass:
     return lambda lot: clipper(loss.collate(lot), None, size)
 
 
-def _seconds(run: Pass, lot: Sequence[Pair], device: str) -> float:
-    clock = time.process_time if device == "cpu" else time.perf_counter
-    began = clock()
-    run(lot)
-    if device == "cuda":
-        torch.cuda.synchronize()
-    return clock() - began
-
-
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -3,15 +3,12 @@
 python -m benchmarks.muon [--width 768] [--device cuda]
 """
 
-import statistics
-import time
-from collections.abc import Callable
 from functools import partial
 
 import torch
 import typer
-from torch import Tensor
 
+from benchmarks.timing import median_seconds
 from dplib.files import keep_freed_memory
 from dplib.optim.muon import coefficients, gram_form, normalize, plain_form
 from dplib.params.training import Muon
@@ -26,21 +23,11 @@ def main(width: int = 768, repeats: int = 3, device: str = "cpu") -> None:
     print("| Matrix | Plain | Gram | Gram's relative error |\n|---|---|---|---|")
     for aspect in ASPECTS:
         y = normalize(torch.randn(1, width, int(aspect * width), device=device), settings)
-        plain, gram = (
-            _seconds(partial(form, y, *arguments), repeats) for form in (plain_form, gram_form)
-        )
+        forms = (partial(form, y, *arguments) for form in (plain_form, gram_form))
+        plain, gram = (median_seconds(each, device, repeats) for each in forms)
         exact = plain_form(y.double(), *arguments)
         error = (gram_form(y, *arguments) - exact).norm() / exact.norm()
         print(f"| {width} x {y.shape[2]} | {plain:.3f} s | {gram:.3f} s | {error:.0e} |")
-
-
-def _seconds(work: Callable[[], Tensor], repeats: int) -> float:
-    times = []
-    for _ in range(repeats + 1):
-        began = time.perf_counter()
-        float(work()[0, 0, 0])  # reading a value waits for a GPU
-        times.append(time.perf_counter() - began)
-    return statistics.median(times[1:])  # the first allocates
 
 
 if __name__ == "__main__":

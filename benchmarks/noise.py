@@ -5,9 +5,6 @@ python -m benchmarks.noise [--device cuda]
 One micro-batch is timed, and counted as often as the step would run it.
 """
 
-import statistics
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +12,7 @@ import torch.nn.functional as F
 import typer
 from transformers import GPT2Config, GPT2LMHeadModel
 
+from benchmarks.timing import median_seconds
 from dplib.files import keep_freed_memory
 from dplib.privacy.clipping import Batch, Clipper
 from dplib.privacy.mechanism import GaussianSum
@@ -25,8 +23,7 @@ EXAMPLES, TOKENS = 1024, 64
 
 def main(device: str = "cpu") -> None:
     keep_freed_memory()
-    on_gpu = device != "cpu"
-    rows = 128 if on_gpu else 4
+    rows = 4 if device == "cpu" else 128
     model: Any = GPT2LMHeadModel(GPT2Config(use_cache=False))
     model.to(device).eval()
     batch = {"tokens": torch.randint(model.config.vocab_size, (rows, TOKENS))}
@@ -35,18 +32,8 @@ def main(device: str = "cpu") -> None:
     mechanism = GaussianSum(bound=1.0, noise_multiplier=1.0, expected_batch_size=EXAMPLES)
     gradients = clipper(batch).gradients
 
-    def seconds(work: Callable[[], object]) -> float:
-        times = []
-        for _ in range(4):
-            began = time.perf_counter()
-            work()
-            if on_gpu:
-                torch.cuda.synchronize(device)
-            times.append(time.perf_counter() - began)
-        return statistics.median(times[1:])  # the first compiles and allocates
-
-    noise = seconds(lambda: mechanism.privatize(gradients, SecretStream()))
-    clipping = seconds(lambda: clipper(batch)) * EXAMPLES / rows
+    noise = median_seconds(lambda: mechanism.privatize(gradients, SecretStream()), device)
+    clipping = median_seconds(lambda: clipper(batch), device) * EXAMPLES / rows
     print(f"noise {noise:.3f} s, gradients {clipping:.3f} s: {noise / (noise + clipping):.2%}")
 
 

@@ -5,16 +5,17 @@
 The two take turns under one key, so that they meet the same units and the same load.
 """
 
-import argparse
 import os
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
+from typing import Literal
 
 import torch
+import typer
 
+from benchmarks.timing import seconds
 from benchmarks.workloads import Workload, dit, mnist_cnn
 from dplib.data.series.config import SeriesDataset
 from dplib.files import keep_freed_memory
@@ -60,27 +61,23 @@ _CASES: dict[str, tuple[Callable[[], Objective], list[int]]] = {  # with its bat
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Time a step in one process and in several.")
-    parser.add_argument("--processes", type=int, default=2)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--steps", type=int, default=12)
-    options = parser.parse_args()
+def main(processes: int = 2, device: Literal["cpu", "cuda"] = "cpu", steps: int = 12) -> None:
+    """Time a step in one process and in several."""
     if not torchrun_size():
         os.environ["OMP_NUM_THREADS"] = "1"
-        print(f"| Model | Units in a step | One, ms | {options.processes}, ms | Speed-up |")
+        print(f"| Model | Units in a step | One, ms | {processes}, ms | Speed-up |")
         print("|---|---|---|---|---|", flush=True)
-        return launch(options.processes, ["-m", "benchmarks.processes", *sys.argv[1:]])
+        return launch(processes, ["-m", "benchmarks.processes", *sys.argv[1:]])
 
     keep_freed_memory()
     with as_one_command() as group:
         for name, (make, sizes) in _CASES.items():
             for size in sizes:
-                training = Training(steps=_WARM_UP + options.steps, batch_size=size)
-                build = partial(_trainer, make, training, Runtime(device=options.device))
+                training = Training(steps=_WARM_UP + steps, batch_size=size)
+                build = partial(_trainer, make, training, Runtime(device=device))
                 spread = build(group)
                 if group.is_main:
-                    one, several = _mean_times([build(ProcessGroup()), spread], options.steps)
+                    one, several = _mean_times([build(ProcessGroup()), spread], steps)
                     print(f"| {name} | {size} | {one:.0f} | {several:.0f} | {one / several:.2f} |")
                 spread.run()
 
@@ -94,11 +91,7 @@ def _trainer(
 
 def step_milliseconds(trainer: Trainer) -> float:
     """Take one step, and wait for its device."""
-    began = time.perf_counter()
-    trainer.step()
-    if trainer.device.type == "cuda":
-        torch.cuda.synchronize()
-    return 1000 * (time.perf_counter() - began)
+    return 1000 * seconds(trainer.step, str(trainer.device))
 
 
 def _mean_times(trainers: list[Trainer], steps: int) -> list[float]:
@@ -107,4 +100,4 @@ def _mean_times(trainers: list[Trainer], steps: int) -> list[float]:
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -115,25 +115,10 @@ def fit(
         >>> round(statement.epsilon, 1), statement.unit
         (3.0, 'record')
     """
+    arguments = dict(locals())  # those that `Training` has a key for are passed on by name
     noise = {"epsilon": epsilon, "noise_multiplier": noise_multiplier, "delta": delta}
     privacy = parse(Privacy, noise, source="fit")
-    optimisation = {
-        "steps": steps,
-        "batch_size": batch_size,
-        "clip_norm": clip_norm,
-        "threshold": threshold,
-        "clipping": clipping,
-        "freeze": freeze,
-        "optimizer": optimizer,
-        "learning_rate": learning_rate,
-        "schedule": schedule,
-        "momentum": momentum,
-        "weight_decay": weight_decay,
-        "variance_floor": variance_floor,
-        "muon": muon,
-        "ema": ema,
-    }
-    given = {key: value for key, value in optimisation.items() if value is not None}
+    given = {key: arguments[key] for key in Training.model_fields if arguments.get(key) is not None}
     clients = None if federated is None else parse(Federated, federated, source="fit")
     training = parse(Training, given, source="fit").with_defaults(clip_norm=1.0).serving(clients)
     if training.has_unread_options:
@@ -154,10 +139,8 @@ def fit(
 
     with nullcontext(ProcessGroup()) if processes == 1 else init_distributed() as group:
         records = TensorRecords(data, units, stand_in, ragged)
-        grouping = (records.order, records.counts)
-        group.assert_same(
-            "data", [*(data[key] for key in sorted(data)), *map(torch.from_numpy, grouping)]
-        )
+        grouping = map(torch.from_numpy, (records.order, records.counts))
+        group.assert_same("data", [*(data[key] for key in sorted(data)), *grouping])
         objective = Objective(model, loss_fn, records, ragged=ragged or {})
         public = None if public_data is None else _public_records(public_data, records, ragged)
         plan = plan_training(privacy, training, population, clients, public is not None)

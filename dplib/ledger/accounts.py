@@ -10,7 +10,7 @@ from uuid import uuid4
 
 from dplib.errors import InputError
 from dplib.ledger.budget import Budget, Composition, Limit
-from dplib.ledger.store import Database, insert, now, select, select_in
+from dplib.ledger.store import Database, Row, insert, now, select, select_in
 
 ACCOUNT_TABLES = ("marks", "budgets", "rules", "units", "charges")
 
@@ -62,7 +62,7 @@ def open_account(database: Database, account: Account, raising: bool = False) ->
 
 def check_not_moved(database: Database, name: str, numbers: Collection[str]) -> None:
     """Refuse a data set if any of its accounts has gone on in another ledger."""
-    for move in select_in(database, "moves", "subject", numbers):
+    for move in moves_of(database, numbers):
         raise moved_away(name, move["place"])
 
 
@@ -82,6 +82,16 @@ def accounts_with(database: Database, identifiers: Iterable[str]) -> set[str]:
     return {row["account"] for row in select_in(database, "marks", "mark", identifiers)}
 
 
+def add_identifiers(database: Database, number: str, identifiers: Iterable[str]) -> None:
+    """Have these identifiers lead to an account, except those that lead to one already."""
+    insert(database, "marks", *({"mark": each, "account": number} for each in identifiers))
+
+
+def moves_of(database: Database, subjects: Iterable[str]) -> list[Row]:
+    """Return a row for each of these accounts or workspaces that has moved to another ledger."""
+    return select_in(database, "moves", "subject", subjects)
+
+
 def join_accounts(
     database: Database, numbers: Collection[str], identifiers: Iterable[str]
 ) -> tuple[str, Budget | None]:
@@ -91,9 +101,7 @@ def join_accounts(
     for other in set(numbers) - {number}:
         for table in ACCOUNT_TABLES:
             database.execute(f"UPDATE {table} SET account = ? WHERE account = ?", (number, other))
-    insert(
-        database, "marks", *({"mark": identifier, "account": number} for identifier in identifiers)
-    )
+    add_identifiers(database, number, identifiers)
     return number, tightest(budgets)
 
 

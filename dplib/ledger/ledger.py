@@ -164,26 +164,21 @@ class Ledger:
                 cost = Cost.of_metrics(epsilon)
                 request = Request(training.experiment, frozenset(), fingerprint, cost)
                 new = _charge(database, opened, account, request)
-                figures = json.dumps(add_noise())
-                database.execute("UPDATE charges SET result = ? WHERE id = ?", (figures, new))
+                _set_result(database, new, add_noise())
             return read_charges(database, "fingerprint = ?", fingerprint)[0]
 
     def buy_schema(self, account: Account, fingerprint: str, cost: Cost, answer: object) -> Charge:
         """Charge for noised facts about a data set, and keep them. Call it before showing any."""
         with self.store.transaction() as database:
             opened = _open_to_spend(database, account)
-            new = _charge(
-                database, opened, account, Request("init", frozenset(), fingerprint, cost)
-            )
-            database.execute(
-                "UPDATE charges SET result = ? WHERE id = ?", (json.dumps(answer), new)
-            )
+            request = Request("init", frozenset(), fingerprint, cost)
+            new = _charge(database, opened, account, request)
+            _set_result(database, new, answer)
             return read_charges(database, "id = ?", new)[0]
 
     def schemas(self, fingerprint: str) -> list[Charge]:
         """Return the charges for settings that were bought under this fingerprint, oldest first."""
-        with self.store.transaction(commit=False) as database:
-            return read_charges(database, "fingerprint = ?", fingerprint)
+        return self._read("fingerprint = ?", fingerprint)
 
     def schema_for(self, account: Account, charge_id: str, id_rules: Mapping[str, str]) -> Charge:
         """The charge for a data set's settings, provided that it covers this data and this unit."""
@@ -270,30 +265,23 @@ class Ledger:
             condition = "number < (SELECT number FROM charges WHERE id = ?)"
             earlier = [c for c in read_charges(database, condition, charge.id) if c.id not in but]
             units = Units(database, open_account(database, account).number, earlier)
-        identifiers = charge.declared
-        tied: list[Charge] = []
-        while more := [
-            each for each in earlier if each.declared & identifiers and each not in tied
-        ]:
-            identifiers, tied = identifiers.union(*(each.declared for each in more)), tied + more
+        names, tied = charge.declared, list[Charge]()
+        while more := [each for each in earlier if each.declared & names and each not in tied]:
+            names, tied = names.union(*(each.declared for each in more)), tied + more
         spend = publishable_total([each.cost for each in tied], declared)
         return spend.model_copy(update={"per_record_runs": units.finer_runs(account.unit, tied)})
 
     def are_tied(self, first: Account, second: Account) -> bool:
         """Whether two data sets draw on one budget, by their own identifiers or by earlier ones."""
         with self.store.transaction(commit=False) as database:
-            known = accounts_with(database, first.identifiers) & accounts_with(
-                database, second.identifiers
-            )
-        return bool(known or first.identifiers & second.identifiers)
+            ours, theirs = (accounts_with(database, each.identifiers) for each in (first, second))
+        return bool(ours & theirs or first.identifiers & second.identifiers)
 
     def knows_as_private(self, identifiers: Set[str]) -> bool:
         """Whether any of these identifies an account that was last declared with a budget."""
         with self.store.transaction(commit=False) as database:
             private = {number for [number] in database.execute(_PRIVATE_ACCOUNTS)}
-            return any(
-                r["account"] in private for r in select_in(database, "marks", "mark", identifiers)
-            )
+            return bool(private & accounts_with(database, identifiers))
 
     def has_sources(self, training: Charge) -> bool:
         """Whether a training read anything that its cost leaves out."""
@@ -308,19 +296,20 @@ class Ledger:
 
     def find(self, charge_id: str) -> Charge | None:
         """The charge with this id."""
-        with self.store.transaction(commit=False) as database:
-            return next(iter(read_charges(database, "id = ?", charge_id)), None)
+        return next(iter(self._read("id = ?", charge_id)), None)
 
     def charge_for(self, weights: bytes) -> Charge | None:
         """The training that was closed with these weights."""
-        with self.store.transaction(commit=False) as database:
-            found = read_charges(database, "result = ?", sha256(weights).hexdigest())
+        found = self._read("result = ?", sha256(weights).hexdigest())
         return next((charge for charge in found if charge.cost.mechanisms), None)
 
     def charges(self) -> list[Charge]:
         """Return the charges of every account, oldest first."""
+        return self._read("TRUE")
+
+    def _read(self, condition: str, *values: str) -> list[Charge]:
         with self.store.transaction(commit=False) as database:
-            return read_charges(database, "TRUE")
+            return read_charges(database, condition, *values)
 
     def _reuse(self, database: Database, found: Charge, request: Request) -> bool:
         """Whether this reservation can still yield its model."""
@@ -350,6 +339,10 @@ def _latest(database: Database, number: str, keys: Set[str], replaced: Set[str])
     ids = {row["charge"] for row in select_in(database, "keys", "key", keys)}
     found = [each for each in read_charges(database, "account = ?", number) if each.id in ids]
     return found[-1] if found and found[-1].id not in replaced else None
+
+
+def _set_result(database: Database, charge_id: str, noised: object) -> None:
+    database.execute("UPDATE charges SET result = ? WHERE id = ?", (json.dumps(noised), charge_id))
 
 
 def _add_keys(database: Database, charge_id: str, keys: Iterable[str]) -> None:

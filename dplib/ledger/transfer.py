@@ -11,10 +11,12 @@ from pathlib import Path
 from dplib.errors import InputError
 from dplib.ledger.accounts import (
     accounts_with,
+    add_identifiers,
     binding_budget,
     budget_history,
     join_accounts,
     moved_away,
+    moves_of,
     record_budget,
     tightest,
 )
@@ -43,7 +45,7 @@ def move_accounts(
     destination = {"ledger": target.identity(create=True), "place": target.place}
 
     def to_move(database: Database, subjects: set[str]) -> set[str]:
-        moves = select_in(database, "moves", "subject", subjects) if rest else []
+        moves = moves_of(database, subjects) if rest else []
         return subjects - {m["subject"] for m in moves if m["ledger"] != destination["ledger"]}
 
     with source.store.transaction(commit=False) as database:
@@ -55,7 +57,7 @@ def move_accounts(
         numbers = to_move(database, workspace_accounts(database, workspace, identifiers))
         limited = (each for each in numbers if binding_budget(database, each))
         closing = to_move(database, {workspace, *limited})
-        for move in select_in(database, "moves", "subject", closing):
+        for move in moves_of(database, closing):
             if move["ledger"] != destination["ledger"]:  # `source` lacks all that was spent since
                 raise InputError(
                     f"this data's budget was moved from {source} to {move['place']}; name that in "
@@ -102,7 +104,7 @@ def _merge(old: Database, new: Database, number: str, origin: str) -> list[tuple
 
     identifiers = [row["mark"] for row in rows("marks")]
     known = accounts_with(new, identifiers)
-    for move in select_in(new, "moves", "subject", known):
+    for move in moves_of(new, known):
         if move["ledger"] != origin:
             raise InputError(
                 f"the same data's budget was moved to the ledger {move['place']}; name that in "
@@ -153,7 +155,7 @@ def check_pointers(own: Ledger, named: Ledger, name: str, identifiers: Collectio
     identity = named.identity()
     with own.store.transaction(commit=False) as database:
         known = accounts_with(database, identifiers)
-        moves = select_in(database, "moves", "subject", known)
+        moves = moves_of(database, known)
         _check_staying(database, known - {move["subject"] for move in moves}, own, named, name)
     for move in moves:
         if move["ledger"] != identity and (last := _last_move(own, move))["ledger"] != identity:
@@ -166,7 +168,7 @@ def point_to(own: Ledger, named: Ledger, name: str, identifiers: Collection[str]
     follow_moves(own, identifiers)
     with own.store.transaction() as database:
         known = accounts_with(database, identifiers)
-        moves = select_in(database, "moves", "subject", known)
+        moves = moves_of(database, known)
         moved = {move["subject"] for move in moves}
         _check_staying(database, known - moved, own, named, name)
         for move in moves:
@@ -176,9 +178,7 @@ def point_to(own: Ledger, named: Ledger, name: str, identifiers: Collection[str]
             number, _ = join_accounts(database, known - moved, identifiers)
             insert(database, "moves", {"subject": number} | destination)
         else:
-            insert(
-                database, "marks", *({"mark": each, "account": min(moved)} for each in identifiers)
-            )
+            add_identifiers(database, min(moved), identifiers)
 
 
 def follow_moves(own: Ledger, identifiers: Collection[str] | None = None) -> None:
@@ -187,7 +187,7 @@ def follow_moves(own: Ledger, identifiers: Collection[str] | None = None) -> Non
         if identifiers is None:
             moves = select(database, "SELECT * FROM moves")
         else:
-            moves = select_in(database, "moves", "subject", accounts_with(database, identifiers))
+            moves = moves_of(database, accounts_with(database, identifiers))
     for move in moves:
         if (last := _last_move(own, move))["ledger"] != move["ledger"]:
             with own.store.transaction() as database:
@@ -201,7 +201,7 @@ def forget_moves(ledger: Ledger, workspace: str, identifiers: Collection[str], b
     """Reopen a workspace and its data that moved to a lost ledger, unless its id is `but`."""
     with ledger.store.transaction(commit=False) as database:
         subjects = [workspace, *accounts_with(database, identifiers)]
-        moves = select_in(database, "moves", "subject", subjects)
+        moves = moves_of(database, subjects)
     lost = [move for move in moves if _last_move(ledger, move)["ledger"] != but]
     for move in lost:
         if found := _file_of(_last_move(ledger, move)):
@@ -226,17 +226,14 @@ def _check_staying(
 def _last_move(ledger: Ledger, move: Row) -> Row:
     """Follow a move through the files that it leads to. Nothing moves on from a server."""
     with ledger.store.transaction(commit=False) as database:
-        identifiers = [
-            row["mark"] for row in select_in(database, "marks", "account", [move["subject"]])
-        ]
+        rows = select_in(database, "marks", "account", [move["subject"]])
+    identifiers = [row["mark"] for row in rows]
     seen = {ledger.identity()}
     while move["ledger"] not in seen and (there := _file_of(move)):
         seen.add(move["ledger"])
         with there.store.transaction(commit=False) as database:
             known = accounts_with(database, identifiers)
-            onward = select_in(
-                database, "moves", "subject", known if identifiers else [move["subject"]]
-            )
+            onward = moves_of(database, known if identifiers else [move["subject"]])
             staying = known - {each["subject"] for each in onward}
             if any(binding_budget(database, each) for each in staying):
                 break

@@ -13,6 +13,7 @@ from dplib.params.training import Federated
 from dplib.privacy.clipping import Batch, Client, Update
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.training.objective import Records
+from dplib.training.records import ranges
 
 
 def train_locally(client: Client, settings: Federated, stream: SecretStream) -> Update:
@@ -59,14 +60,9 @@ class SimulatedClients:
         )
         self._counts = np.minimum(counts, settings.records_per_client or len(owners))
 
-    def _members(self, chosen: NDArray[np.intp]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """The positions in `records` of the chosen clients' records, and the client of each."""
-        counts = self._counts[chosen]
-        within = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
-        return self._order[self._starts[chosen].repeat(counts) + within], chosen.repeat(counts)
-
     def rows(self, chosen: NDArray[np.intp], draws: UnitDraws) -> tuple[Batch, Tensor]:
-        members, clients = self._members(chosen)
+        counts = self._counts[chosen]
+        members, clients = self._order[ranges(self._starts[chosen], counts)], chosen.repeat(counts)
         order = members.argsort()
         members, clients = members[order], clients[order]
         own_draws = UnitDraws(draws.stream, self._records.unit_ids[members])

@@ -25,10 +25,8 @@ def pretrain(objective: Objective, training: Training, seed: int, progress: bool
 def pretrain_rows(objective: Objective, training: Training, seed: int) -> None:
     """Pre-train on units of one row in half the time, by never forming a unit's own gradient."""
     model, records, random = objective.model, objective.records, torch.Generator().manual_seed(seed)
-    stream, optimizer = (
-        SecretStream(f"pretraining:{seed}".encode()),
-        ScheduledOptimizer(model, training),
-    )
+    stream = SecretStream(f"pretraining:{seed}".encode())
+    optimizer = ScheduledOptimizer(model, training)
     for step in track(range(training.steps), "Pre-training", console=Console(stderr=True)):
         order = torch.randperm(len(records.unit_ids), generator=random)
         chosen = order[: training.batch_size].numpy()

@@ -13,6 +13,11 @@ from dplib.privacy.clipping.batches import check_ragged, is_padding
 from dplib.privacy.stream import UnitDraws
 
 
+def ranges(starts: NDArray[np.intp], counts: NDArray[np.intp]) -> NDArray[np.intp]:
+    """Concatenate range(start, start + count) for each start and count."""
+    return np.arange(counts.sum()) + (starts - counts.cumsum() + counts).repeat(counts)
+
+
 class TensorRecords:
     """Rows held in tensors. A sampled unit gives all of its rows."""
 
@@ -32,10 +37,7 @@ class TensorRecords:
             raise InputError("units should be one integer for each row; number the units first")
         if any(len(each) != rows for each in (owners, *data.values())):
             raise InputError("the tensors of data, and units, should all have as many rows")
-        self.data, self._example_batch = (
-            data,
-            dict(example_batch or stand_in_like(data, ragged)),
-        )
+        self.data, self._example_batch = data, dict(example_batch or stand_in_like(data, ragged))
         if ragged:
             _pad_alike(self._example_batch, data, ragged)
         self.order = owners.argsort(stable=True)
@@ -46,8 +48,7 @@ class TensorRecords:
 
     def rows(self, chosen: NDArray[np.intp], draws: UnitDraws) -> tuple[Batch, Tensor]:
         counts = self.counts[chosen]
-        within = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
-        rows = torch.from_numpy(self.order[self.starts[chosen].repeat(counts) + within])
+        rows = torch.from_numpy(self.order[ranges(self.starts[chosen], counts)])
         batch = {key: column[rows] for key, column in self.data.items()}
         return batch, torch.from_numpy(chosen.repeat(counts))
 

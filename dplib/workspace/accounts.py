@@ -19,9 +19,7 @@ from dplib.privacy.statement import span_unit
 from dplib.workspace.paths import out
 from dplib.workspace.stamp import Stamp, read_stamp
 
-FoundIdentifiers = Callable[
-    [str], Collection[str]
-]  # those that reading a data set gave, by its name
+Identify = Callable[[str], Collection[str]]  # from a data set's name to what reading it found
 
 LOCAL = ("name:", "path:", "file:")  # strangers use the same names, so these hold in one workspace
 _DECLARED = (*LOCAL, "outside:")  # the identifiers that do not come from the records
@@ -38,18 +36,12 @@ def identifiers_in(folder: Path) -> list[str]:
     return read_json(folder / "marks.json") if (folder / "marks.json").is_file() else []
 
 
-def account_of(
-    params: Params, name: str, found: FoundIdentifiers = ingested_identifiers
-) -> Account:
+def account_of(params: Params, name: str, found: Identify = ingested_identifiers) -> Account:
     """The account of a data set. Entries over the same data share it, under the tightest budget."""
     stamp = read_stamp()
-    unmatched = {
-        other: _identifiers(params, other, found(other), stamp) for other in params.datasets
-    }
+    unmatched = {each: _identifiers(params, each, found(each), stamp) for each in params.datasets}
     identifiers, entries = unmatched.pop(name), [name]
-    declared = frozenset(
-        identifier for identifier in identifiers if identifier.startswith(_DECLARED)
-    )
+    declared = frozenset(each for each in identifiers if each.startswith(_DECLARED))
     while same := [other for other in unmatched if unmatched[other] & identifiers]:
         identifiers = identifiers.union(*(unmatched.pop(other) for other in same))
         entries += same
@@ -74,21 +66,14 @@ def declared_budget(dataset: BaseDataset) -> Budget | None:
 
 def is_sample(found: Collection[str], stamp: Stamp) -> bool:
     """Whether these identify the simulated samples, in a workspace that was laid out on them."""
-    contents = {
-        identifier.removeprefix("content:")
-        for identifier in found
-        if identifier.startswith("content:")
-    }
+    contents = {each.removeprefix("content:") for each in found if each.startswith("content:")}
     return stamp.samples and bool(contents) and contents <= SAMPLE_HASHES
 
 
 def ledger_identifiers(identifiers: Iterable[str], scope: str) -> frozenset[str]:
     """Return identifiers as the ledger holds them, without those that strangers may share."""
-    strong = (identifier for identifier in identifiers if not identifier.startswith(WEAK))
-    return frozenset(
-        f"{identifier}@{scope}" if identifier.startswith(LOCAL) else identifier
-        for identifier in strong
-    )
+    strong = (each for each in identifiers if not each.startswith(WEAK))
+    return frozenset(f"{each}@{scope}" if each.startswith(LOCAL) else each for each in strong)
 
 
 def _unit(dataset: BaseDataset) -> str:
@@ -106,8 +91,6 @@ def _identifiers(params: Params, name: str, found: Collection[str], stamp: Stamp
         # They protect nobody. So each workspace's are its own, and apart from real data that later
         # takes their name.
         scope = sha256(f"samples {stamp.scope}".encode()).hexdigest()[:8]
-        return frozenset(
-            f"{identifier}/{scope}@{stamp.scope}"
-            for identifier in ledger_identifiers(identifiers, scope)
-        )
+        scoped = ledger_identifiers(identifiers, scope)
+        return frozenset(f"{each}/{scope}@{stamp.scope}" for each in scoped)
     return ledger_identifiers(identifiers, stamp.scope)

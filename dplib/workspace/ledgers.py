@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from dplib.errors import InputError
 from dplib.files import write_file
-from dplib.ledger.accounts import Account, accounts_with, binding_budget
+from dplib.ledger.accounts import Account, accounts_with, binding_budget, moves_of
 from dplib.ledger.charges import Charge, Request
 from dplib.ledger.file import LedgerFile
 from dplib.ledger.ledger import Ledger
@@ -30,7 +30,7 @@ from dplib.params.datasets import IdRules
 from dplib.params.loading import Params
 from dplib.release.folder import STATEMENT, read_statement
 from dplib.startup import OLD_WORKSPACE
-from dplib.workspace.accounts import FoundIdentifiers, account_of, ingested_identifiers, is_sample
+from dplib.workspace.accounts import Identify, account_of, ingested_identifiers, is_sample
 from dplib.workspace.paths import RELEASES, home, state_path, user_home
 from dplib.workspace.stamp import STAMP, Stamp, read_stamp
 
@@ -104,7 +104,7 @@ def charged_ledger_in(folder: Path) -> Path | None:
     return None
 
 
-def open_ledger(params: Params, found: FoundIdentifiers = ingested_identifiers) -> Ledger:
+def open_ledger(params: Params, found: Identify = ingested_identifiers) -> Ledger:
     """The workspace's ledger, provided that it knows all that the workspace has spent."""
     stamp, ledger, note = read_stamp(), named_ledger(), read_note()
     if needs_upgrade(note):
@@ -118,7 +118,7 @@ def open_ledger(params: Params, found: FoundIdentifiers = ingested_identifiers) 
     if stamp.ledger:
         check_releases(ledger)
         with ledger.store.transaction(commit=False) as database:
-            for move in select_in(database, "moves", "subject", [stamp.scope]):
+            for move in moves_of(database, [stamp.scope]):
                 raise InputError(
                     f"this workspace has gone on in the ledger {move['place']}; name that in "
                     "DPLIB_LEDGER. If it is lost for good, lower each budget by all that was spent "
@@ -127,7 +127,7 @@ def open_ledger(params: Params, found: FoundIdentifiers = ingested_identifiers) 
     return ledger
 
 
-def open_to_charge(params: Params, found: FoundIdentifiers = ingested_identifiers) -> Ledger:
+def open_to_charge(params: Params, found: Identify = ingested_identifiers) -> Ledger:
     """Open the ledger and bind the workspace to it, so that it trains with no other."""
     ledger, stamp = open_ledger(params, found), read_stamp()
     limited = (name for name, dataset in params.datasets.items() if dataset.budget)
@@ -199,7 +199,7 @@ def remember(ledger: Ledger) -> None:
         write_file(state_path(NOTE), note.model_dump_json().encode())
 
 
-def move_to(target: Ledger, params: Params, found: FoundIdentifiers = ingested_identifiers) -> int:
+def move_to(target: Ledger, params: Params, found: Identify = ingested_identifiers) -> int:
     """Move the workspace's accounts to `target`, and return their number of charges."""
     stamp, note = read_stamp(), read_note()
     if needs_upgrade(note):
@@ -303,7 +303,7 @@ def _check_nothing_is_left_behind(
         )
     with own.store.transaction(commit=False) as database:
         numbers = workspace_accounts(database, stamp.scope, identifiers)
-        moves = select_in(database, "moves", "subject", [*numbers, stamp.scope])
+        moves = moves_of(database, [*numbers, stamp.scope])
         staying = numbers - {move["subject"] for move in moves}
         has_spent = select_in(database, "charges", "account", staying)
     for move in moves:
@@ -349,10 +349,9 @@ def _users_other_ledger(named: Ledger) -> Ledger | None:
     return None if is_same else _users_ledger()
 
 
-def _all_identifiers(params: Params, found: FoundIdentifiers) -> frozenset[str]:
-    return frozenset().union(
-        *(account_of(params, name, found).identifiers for name in params.datasets)
-    )
+def _all_identifiers(params: Params, found: Identify) -> frozenset[str]:
+    accounts = (account_of(params, name, found) for name in params.datasets)
+    return frozenset().union(*(each.identifiers for each in accounts))
 
 
 def _if_lost() -> str:
