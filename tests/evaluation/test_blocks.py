@@ -102,11 +102,11 @@ def test_spectra_span_the_depth_and_the_ranks():
 
 def test_diagnostics_survive_a_checkpoint_and_do_not_grow():
     whole, resumed = deep(optimizer="muon_bc"), deep(optimizer="muon_bc")
-    size = len(to_bytes(whole.diagnostics()))
+    size = len(to_bytes(whole.block_history.arrays()))
     for _ in range(3):
         whole.step()
     load_state_dict(resumed, safetensors.torch.load(to_bytes(state_dict(whole))))
     whole.run()
     resumed.run()
     assert summary(whole) == summary(resumed)
-    assert len(to_bytes(whole.diagnostics())) == size
+    assert len(to_bytes(whole.block_history.arrays())) == size

@@ -329,6 +329,12 @@ def test_a_clipper_checks_once_and_clipped_sum_notices_a_changed_model():
         clipped_sum(model, squares, sequences())
 
 
+def test_a_model_that_has_diverged_gives_a_sum_of_zero():
+    model = linear().double()
+    nn.init.constant_(model.weight, torch.inf)
+    assert not any(each.any() for each in clipped_sum(model, squares, sequences()).values())
+
+
 def test_an_empty_batch_does_not_reach_the_model():
     seen, empty = [], {"x": sequences()["x"][:0]}
     model = around(lambda x: seen.append(len(x)) or x)

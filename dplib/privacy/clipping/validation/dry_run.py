@@ -37,7 +37,7 @@ def perturbed(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
             generator = torch.Generator(values.device).manual_seed(seed)
             size = float(torch.linalg.vector_norm(values)) / math.sqrt(max(values.numel(), 1))
             fan_in = max(math.prod(values.shape[1:]), 1)
-            reach = 0.1 * size + 0.2 / math.sqrt(fan_in)
+            reach = 0.1 * (size if math.isfinite(size) else 0) + 0.2 / math.sqrt(fan_in)
             noise = torch.empty_like(values).uniform_(-reach, reach, generator=generator)
             parameter.data = noise.add_(values)
         yield
