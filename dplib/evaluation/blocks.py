@@ -11,7 +11,7 @@ Arrays = Mapping[str, NDArray[Any]]
 
 
 def summarize_blocks(arrays: Arrays) -> dict[str, list[dict[str, Any]]]:
-    """`Trainer.diagnostics()` as strict JSON: a figure that was never measured is None.
+    """`BlockHistory.arrays()` as strict JSON: a figure that was never measured is None.
 
     `blocks` covers the second half of training. Its norms are those of a unit's gradient before
     clipping, to 2.2%. `signal_to_noise` is the mean over steps of the norm of the clipped sum over
