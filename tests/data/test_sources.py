@@ -48,6 +48,7 @@ def publisher(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site)) as server:
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr("dplib.data.public.download._RETRIES", 0)
         monkeypatch.setattr(
             "dplib.data.public.download.user_cache_path", lambda name: tmp_path / "cache"
         )
