@@ -4,7 +4,8 @@ import codecs
 import re
 import unicodedata
 from abc import abstractmethod
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -98,11 +99,16 @@ class HashSplit(Settings):
 class BaseDataset(IdRules):
     """What every kind of data set declares: where it is, how large, and how private."""
 
+    # The keys that describe the people in the data, and that a release shows.
+    shown_keys: ClassVar[tuple[str, ...]] = ("population",)
+    sibling_files: ClassVar[str | None] = None  # a pattern for files read beside one that is named
+    needs_text_extra: ClassVar[bool] = False
+
     kind: str
     extends: Name | None = None
     path: str
     unit: Column | None = None
-    # Declared again, since the stages' settings must have them.
+    # Declared again without `exclude`, since the stages' plan files must have them.
     similar_ids: Similar = None
     total_ids: Treatment = None
     missing_ids: Treatment = None
@@ -149,6 +155,10 @@ class BaseDataset(IdRules):
             )
         return self
 
+    def is_as_voted(self, key: str, value: Any, answers: Mapping[str, Any]) -> bool:
+        """Whether one of `shown_keys` has the value that the votes of `dplib init` found."""
+        return bool(value == answers.get(key))
+
     @property
     def is_one_series(self) -> bool:
         """Whether these are the readings of a single source, which has no units to count."""
@@ -171,7 +181,7 @@ class BaseDataset(IdRules):
 
     @property
     def protected_units(self) -> int | None:
-        """A public figure for how many there are."""
+        """A public figure for the number of protected units."""
         return self.population
 
     @property
@@ -203,6 +213,8 @@ class BaseDataset(IdRules):
 class RecordDataset(BaseDataset):
     """A data set of separate records, whose test set is given or is split off by a hash."""
 
+    shown_keys: ClassVar[tuple[str, ...]] = ("population", "classes")
+
     test_path: Location | None = None
     public_records: Count | None = None
     other_classes: Literal["refuse", "skip"] = "refuse"  # records whose label `classes` lacks
@@ -226,6 +238,10 @@ class RecordDataset(BaseDataset):
             raise ValueError("give either `public_records` or `public_path`, and not both")
         return self
 
+    def is_as_voted(self, key: str, value: Any, answers: Mapping[str, Any]) -> bool:
+        question = f"classes of {getattr(self, 'label', 'label')}" if key == "classes" else key
+        return bool(value == answers.get(question))
+
     @property
     def has_public(self) -> bool:
         """Whether public records are given, or are to be cut from the training records."""
@@ -242,7 +258,6 @@ class RecordDataset(BaseDataset):
 
     @property
     def paths(self) -> tuple[str, ...]:
-        """Every place that is read."""
         paths = (self.path, self.test_path, self.public_path, self.group_path)
         return tuple(path for path in paths if path)
 

@@ -147,7 +147,7 @@ def _leave_out_text(path: Path) -> str:
     yaml.preserve_quotes, yaml.width = True, 200
     params = yaml.load(path)
     checked = load_params(path)  # in which an arm has the data set that it inherits
-    texts = [name for name, dataset in checked.datasets.items() if dataset.kind == "text"]
+    texts = [name for name, dataset in checked.datasets.items() if dataset.needs_text_extra]
     for name in texts:
         del params["datasets"][name]
     for name, experiment in checked.experiments.items():

@@ -35,7 +35,7 @@ def is_unwatched(dataset: BaseDataset) -> bool:
 
 def signature(dataset: BaseDataset) -> str:
     """A digest that changes whenever one of its files does, without reading any."""
-    files = sorted({file for path in dataset.paths for file in _files(path, dataset.kind)})
+    files = sorted({file for path in dataset.paths for file in _files(path, dataset.sibling_files)})
     found = ((str(file), file.stat()) for file in files if file.exists())
     states = [(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in found]
     return sha256(json_bytes(states)).hexdigest()
@@ -92,11 +92,11 @@ def link_data() -> None:
         DATA_LINK.mkdir()
 
 
-def _files(path: str, kind: str) -> Iterator[Path]:
+def _files(path: str, siblings: str | None) -> Iterator[Path]:
     given = Path(path).expanduser()
-    # A path may go on inside an archive, and a file of images may have its labels beside it.
+    # A path may go on inside an archive.
     if file := next((each for each in (given, *given.parents) if each.is_file()), None):
-        yield from file.parent.glob("*ubyte*") if kind == "images" else ()
+        yield from file.parent.glob(siblings) if siblings else ()
         yield file
         return
     pattern = glob.escape(str(given)) if given.is_dir() else str(given)

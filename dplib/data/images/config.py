@@ -1,5 +1,6 @@
-"""Settings of labelled images, and of simulated records of two patches."""
+"""The keys of a data set of labelled images."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -54,6 +55,9 @@ class ImageFormat(Settings):
 class ImageDataset(RecordDataset, ImageFormat):
     """A data set of images of one size, each with a label to predict."""
 
+    shown_keys = (*RecordDataset.shown_keys, "shape")
+    sibling_files = "*ubyte*"  # the labels of an IDX file
+
     kind: Literal["images"]
     labels: Location | None = None  # a table with `file`, `label`, and any unit and groups
     encoding: Encoding | None = None  # of that table
@@ -81,9 +85,14 @@ class ImageDataset(RecordDataset, ImageFormat):
                 raise ValueError(f"`keep` has {name!r}; name one of `classes`, or `{OTHERS}`")
         return self
 
+    def is_as_voted(self, key: str, value: Any, answers: Mapping[str, Any]) -> bool:
+        if key != "shape":
+            return super().is_as_voted(key, value, answers)
+        # Every image has this height and width, so only the colours are voted on.
+        return bool(answers) and answers.get("colours") in (None, "colour" if value[2:] else "grey")
+
     @property
     def format(self) -> ImageFormat:
-        """The keys that say how to read the files, and nothing else."""
         return ImageFormat(**{key: getattr(self, key) for key in ImageFormat.model_fields})
 
     @property
@@ -94,7 +103,6 @@ class ImageDataset(RecordDataset, ImageFormat):
 
     @property
     def paths(self) -> tuple[str, ...]:
-        """Every place that is read."""
         return (*super().paths, self.labels) if self.labels else super().paths
 
 

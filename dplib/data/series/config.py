@@ -121,6 +121,8 @@ class Split(HashSplit):
 class SeriesDataset(BaseDataset, SeriesFormat):
     """A data set of readings over time, from many units or from a single source."""
 
+    shown_keys = ("population", "frequency")
+
     kind: Literal["series"]
     split: Split = Split()
     span: Duration = timedelta(days=1)
@@ -176,12 +178,10 @@ class SeriesDataset(BaseDataset, SeriesFormat):
 
     @property
     def format(self) -> SeriesFormat:
-        """The keys that say how to read the files, and nothing else."""
         return SeriesFormat(**{key: getattr(self, key) for key in SeriesFormat.model_fields})
 
     @property
     def training_share(self) -> float:
-        """The expected share of `population` that is trained on."""
         return 1 - self.split.test_fraction
 
 

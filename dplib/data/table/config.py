@@ -1,5 +1,6 @@
 """Settings of a table: a row of numbers and categories for each record, and a label."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -74,8 +75,15 @@ class TableFormat(IdRules):
 class TableDataset(RecordDataset, TableFormat):
     """A data set of rows, each with a label to predict."""
 
+    shown_keys = (*RecordDataset.shown_keys, "numbers", "categories")
+
     kind: Literal["table"]
     row_numbers: Columns | None = None  # which take no part in the split
+
+    def is_as_voted(self, key: str, value: Any, answers: Mapping[str, Any]) -> bool:
+        if key not in ("numbers", "categories"):
+            return super().is_as_voted(key, value, answers)
+        return all(value[name] in (answers.get(f"column {name}") or {}).values() for name in value)
 
     @property
     def is_split_by_cells(self) -> bool:
@@ -84,7 +92,6 @@ class TableDataset(RecordDataset, TableFormat):
 
     @property
     def format(self) -> TableFormat:
-        """The keys that say how to read the files, and nothing else."""
         return TableFormat(**{key: getattr(self, key) for key in TableFormat.model_fields})
 
 

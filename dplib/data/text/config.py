@@ -3,18 +3,16 @@
 from typing import Literal, Self
 
 from pydantic import (
-    field_validator,
     model_validator,
 )
 
 from dplib.params.datasets import (
-    ClassName,
+    Choices,
     Column,
     Columns,
     Encoding,
     IdRules,
     RecordDataset,
-    fold_label,
 )
 
 
@@ -24,21 +22,12 @@ class TextFormat(IdRules):
     input: Columns
     target: Column | None = None
     label: Column | None = None
-    classes: tuple[ClassName, ...] | None = None
+    classes: Choices | None = None
     unit: Column | None = None
     empty: Literal["refuse", "skip"] = "refuse"
     quoted: bool | None = None
     columns: Columns | None = None  # of a file without a header
     encoding: Encoding | None = None
-
-    @field_validator("classes")
-    @classmethod
-    def _can_be_told_apart(cls, classes: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        if classes is None:
-            return None
-        if len({fold_label(name) for name in classes}) < max(len(classes), 2):
-            raise ValueError("should list two or more labels, each once, whatever its letter case")
-        return classes
 
     @model_validator(mode="after")
     def _has_one_task(self) -> Self:
@@ -65,11 +54,12 @@ class TextFormat(IdRules):
 class TextDataset(RecordDataset, TextFormat):
     """A data set of texts, each with a text to write or a label to predict."""
 
+    needs_text_extra = True
+
     kind: Literal["text"]
 
     @property
     def format(self) -> TextFormat:
-        """The keys that say how to read the files, and nothing else."""
         return TextFormat(**{key: getattr(self, key) for key in TextFormat.model_fields})
 
 

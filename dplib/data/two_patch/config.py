@@ -55,7 +55,6 @@ class TwoPatchDataset(RecordDataset, TwoPatchFormat):
 
     @property
     def format(self) -> TwoPatchFormat:
-        """The keys that say what a record is, and nothing else."""
         return TwoPatchFormat(**{key: getattr(self, key) for key in TwoPatchFormat.model_fields})
 
     @property
