@@ -56,7 +56,7 @@ def init(
 
 
 def _ask(question: str, choices: list[str]) -> str:
-    """There is no default, so that nobody agrees by pressing Enter."""
+    """Ask at the terminal. There is no default, so that nobody agrees by pressing Enter."""
     numbered = {str(number): choice for number, choice in enumerate(choices, 1)}
     print(question, *(f"  {number}: {choice}" for number, choice in numbered.items()), sep="\n")
     answers = {choice: choice for choice in choices} | numbered

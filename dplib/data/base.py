@@ -60,7 +60,7 @@ class Reader(ABC, Generic[Dataset]):
 def with_group_digest(
     digests: dict[str, str], dataset: BaseDataset, splits: Iterable[pl.DataFrame | pl.LazyFrame]
 ) -> dict[str, str]:
-    """Groups have a digest of their own, since they decide the evaluation and not the training."""
+    """Add a digest of the groups, which decide the evaluation and not the training."""
     if not dataset.groups:
         return digests
     sha = sha256()

@@ -20,7 +20,7 @@ _UNKNOWN = ["", *(word for word in MISSING if word != "none")]
 
 
 def group_column(name: str) -> str:
-    """What a declared group is called in an ingested table."""
+    """The name of a declared group's column in an ingested table."""
     return f"{GROUP_PREFIX}{name}"
 
 
@@ -47,7 +47,7 @@ def with_one_spelling(table: pl.DataFrame) -> pl.DataFrame:
 
 
 def with_no_groups(table: pl.DataFrame, names: Iterable[str]) -> pl.DataFrame:
-    """For public records, which often come from elsewhere, without these columns."""
+    """Add empty groups to public records, whose files often lack these columns."""
     return table.with_columns(pl.lit("").alias(group_column(name)) for name in names)
 
 
@@ -58,7 +58,7 @@ def join_groups(
     if not (dataset.group_path and dataset.unit):
         return table
     dialect = Dialect(getattr(dataset, "encoding", None))
-    listed = _read_side_table(dataset.group_path, dataset.unit, dataset.groups, dialect, roster)
+    listed = _read_group_file(dataset.group_path, dataset.unit, dataset.groups, dialect, roster)
     roster.check()
     listed = with_one_spelling(listed)
     units = table.select("unit").unique()
@@ -67,7 +67,7 @@ def join_groups(
     return joined.with_columns(joined[name].fill_null("") for name in group_columns(listed))
 
 
-def _read_side_table(
+def _read_group_file(
     path: str, unit: str, names: tuple[str, ...], dialect: Dialect, roster: Roster
 ) -> pl.DataFrame:
     spec = ColumnSpec((("unit", unit),)).plus("group", names)

@@ -1,4 +1,4 @@
-"""Marks by which the ledger knows a data set again, after it is renamed, moved or added to."""
+"""Hashes by which the ledger recognizes a data set that was renamed, moved or added to."""
 
 import os
 from collections.abc import Iterable
@@ -12,12 +12,12 @@ from dplib.data.io.files import find_files
 from dplib.params.datasets import BaseDataset
 from dplib.params.fields import fold
 
-# Starts a mark that strangers may have too, which the ledger therefore does without.
+# The prefix of a hash that unrelated data sets may share, and that the ledger therefore ignores.
 WEAK = "weak:"
 
 
 def true_path(path: str | Path) -> str:
-    """One spelling of a path: from the workspace, and through any links."""
+    """A path relative to the workspace, with any links resolved."""
     return Path(os.path.relpath(os.path.realpath(Path(path).expanduser()))).as_posix()
 
 
@@ -37,7 +37,7 @@ _CHANCE = 0.01  # of refusing strangers, at most; a miss would cost far more
 
 
 def id_hashes(dataset: BaseDataset, rows: pl.DataFrame) -> set[str]:
-    """A mark of each id, in any spelling, under the name of its column if the data set has one."""
+    """A hash of each id, in any spelling, with its column's name. Without `unit` there is none."""
     if not dataset.unit:
         return set()
     ids = rows["unit"].unique().cast(pl.String)

@@ -25,13 +25,13 @@ def with_plain_spaces(ids: pl.Series) -> pl.Series:
 
 
 def unquoted(ids: pl.Series) -> pl.Series:
-    """Without what tells a spreadsheet that a cell is text: '1001, ="1001" or "1001"."""
+    """Remove the quoting that tells a spreadsheet that a cell is text: '1001, ="1001" or "1001"."""
     bare = ids.str.replace(r"""^(?:'?=?"+(.*?)"+|'(.*)'|['\x{2019}](.*))$""", "${1}${2}${3}")
     return bare.str.strip_chars()
 
 
 def _in_capitals(ids: pl.Series) -> pl.Series:
-    """Most ids have capitals or no letters, and so keep their side of the split."""
+    """Fold to capitals, which leaves most ids as they are, and so in the same split."""
     return ids.str.normalize("NFKC").str.to_lowercase().str.to_uppercase().str.strip_chars()
 
 
@@ -69,14 +69,14 @@ def folded_ids(ids: pl.Series) -> pl.Series:
 
 
 def other_readings(ids: pl.Series) -> pl.Series:
-    """1.010 folds as a fraction and 7,000 as thousands. This is the other way, or else null."""
+    """The other reading of an id like 1.010 or 7,000 (fraction or thousands), or else null."""
     parts = unquoted(ids).str.extract_groups(r"^([1-9][0-9]{0,2})([.,])([0-9]{3})$").struct.unnest()
     whole, mark, rest = parts
     return _as_numbers(whole + mark.replace({".": ",", ",": "."}) + rest)
 
 
 def difference(one: str, other: str) -> str:
-    """In words, what sets apart two ids that fold to the same."""
+    """Describe the difference between two ids that fold to the same."""
     pair = pl.Series([one, other])
     return next(name for name, step in _STEPS.items() if (pair := step(pair)).n_unique() == 1)
 
@@ -93,7 +93,7 @@ _SHORTEST = r"^-?[1-9][.,][0-9]{0,3}[1-9][eE]\+?([0-9]{1,3})$"
 
 
 def is_rounded(id: str) -> bool:
-    """True of 8.71680E+17, and not of a code like 12E3. `may_be_exact` can clear some."""
+    """Whether an id went through a float, as 8.71680E+17 did and a code like 12E3 did not."""
     if not (match := re.match(_FLOAT, id)):
         return False
     decimals, power, bare_power = match.groups()
@@ -109,7 +109,7 @@ def are_rounded(ids: pl.Series) -> pl.Series:
 
 
 def may_be_exact(id: str, longest: int) -> bool:
-    """True of 1.5e+07 in a file that writes ids of 8 digits in full, and so did not round it."""
+    """Whether an id like 1.5e+07 is exact, as in a file that writes 8-digit ids in full."""
     match = re.match(_SHORTEST, id)
     return match is not None and int(match[1]) <= min(_SHORT_POWER, longest - 1)
 
@@ -120,7 +120,7 @@ def digits_in_full(ids: pl.Series) -> pl.Series:
 
 
 def are_rounded_floats(ids: pl.Series) -> pl.Series:
-    """For a column that is stored as floats, whose width says how many digits they keep."""
+    """Which ids in a column of floats have more digits than the type can hold."""
     return ids.fill_nan(None).abs() >= (2**24 if ids.dtype == pl.Float32 else EXACT_FLOATS)
 
 
@@ -145,7 +145,7 @@ def is_summary(name: str) -> bool:
 
 
 def are_totals(ids: pl.Series) -> pl.Series:
-    """True of `Total`, `Feeder 1 total` and `1001 Average`, and of no address or random code."""
+    """Which ids name a total, like `Feeder 1 total`. An address or a random code does not."""
 
     def is_total(id: str) -> bool:
         return any(_WORDS.fullmatch(part) and is_summary(part) for part in re.split(r"[\W_]+", id))
@@ -155,7 +155,7 @@ def are_totals(ids: pl.Series) -> pl.Series:
 
 
 def are_only_totals(ids: pl.Series) -> pl.Series:
-    """Those with no other word, which could make them somebody's name."""
+    """Which ids are a word for a total and nothing else, and so cannot be somebody's name."""
     return ids.str.contains(_ONLY_A_TOTAL)
 
 
@@ -178,7 +178,7 @@ _MISSING = (
 
 
 class Roster:
-    """Call `add` for each part of each file, and then `check`. An empty id is left as it is."""
+    """Gathers the ids of a data set's files. Call `add` for each part of each, then `check`."""
 
     def __init__(self, rules: IdRules) -> None:
         self._rules = rules
@@ -198,7 +198,7 @@ class Roster:
         return units.clone().set(is_nobody.fill_null(False), None)
 
     def refuse_nobodies(self, ids: pl.Series, lines: pl.Series, place: Place) -> None:
-        """Rows are left out only where a key says so, since an id may just look like nobody's."""
+        """Refuse the id of a total or of a missing value, unless a key says what to do with it."""
 
         def refuse(is_wrong: pl.Series, problem: str, **remedies: list[str]) -> None:
             if is_wrong.any():
@@ -268,7 +268,7 @@ class Roster:
         )
 
     def _refuse_ambiguous(self, rows: pl.DataFrame) -> None:
-        """Even `similar_ids: same` cannot join these, without looking at the other rows."""
+        """Refuse ids like 1.010 beside 1010, which no key can join without the other rows."""
         others = other_readings(rows["id"])
         if not others.count():
             return

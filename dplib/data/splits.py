@@ -1,4 +1,4 @@
-"""Hold data out so that no unit changes another's side, and fingerprint what is trained on."""
+"""Hold data out by a hash, so that no unit changes another's split."""
 
 import hashlib
 from typing import TypeVar
@@ -11,7 +11,7 @@ Table = TypeVar("Table", pl.DataFrame, pl.LazyFrame)
 
 
 def part_public(table: Table) -> tuple[Table, Table]:
-    """Part an ingested table into the data set's own rows and those of its `public_path`."""
+    """Divide an ingested table into the data set's own rows and those of its `public_path`."""
     if "side" not in table.collect_schema():
         return table, table.clear()
     is_public = pl.col("side").eq_missing("public")
@@ -19,7 +19,7 @@ def part_public(table: Table) -> tuple[Table, Table]:
 
 
 def is_held_out(name: str, split: HashSplit) -> bool:
-    """Whether a name falls on the test side, which depends on no other name."""
+    """Whether a name is in the test split, which depends on no other name."""
     return (
         int.from_bytes(_short_hash(f"split:{split.seed}:{name}"), "big")
         < split.test_fraction * 2**64

@@ -16,8 +16,8 @@ from dplib.training.objective import Objective
 
 FALSE_POSITIVE_RATE = 0.01
 
-_MOST_UNITS = 800  # on each side
-_VALUES = 2_000_000  # of the batches scored on each side, over as many passes as that takes
+_MOST_UNITS = 800  # of each split
+_VALUES = 2_000_000  # of the batches scored in each split, over as many passes as that takes
 _MOST_PASSES = 16
 _UNITS_AT_ONCE = 128
 _RESAMPLES = 200

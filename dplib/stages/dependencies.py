@@ -38,7 +38,7 @@ def are_twins(params: Params, first: str, second: str) -> bool:
 
 
 def training_digest(params: Params, name: str, digests: Mapping[str, str]) -> str:
-    """The digest of all that an experiment trains on, from those of its data's sides."""
+    """The digest of all that an experiment trains on, from those of its data's splits."""
     experiment = params.experiments[name]
     if "public" in digests and experiment.reads_public(params.datasets[experiment.dataset]):
         return f"{digests['train']}+{digests['public']}"

@@ -15,7 +15,7 @@ from dplib.workspace.sources import link_data
 
 
 def ingest(name: str) -> None:
-    """Count what each rule did, too."""
+    """Write a data set's table, its identity and the counts of what each rule did."""
     params, folder = planned(), out("ingest", name)
     dataset = params.dataset(name)
     folder.mkdir(parents=True, exist_ok=True)
@@ -30,7 +30,7 @@ def ingest(name: str) -> None:
 
 
 def read_into(folder: Path, dataset: BaseDataset) -> dict[str, int]:
-    """Write a data set's table and its marks, and return its quality counts."""
+    """Write a data set's table and its identity, and return its quality counts."""
     ingested = reader_of(dataset).ingest(dataset, folder / "records.parquet")
     if dataset.public_path:
         write_json(folder / "public-marks.json", sorted(ingested.public_hashes))
@@ -40,7 +40,7 @@ def read_into(folder: Path, dataset: BaseDataset) -> dict[str, int]:
 
 
 def validate(name: str) -> None:
-    """The digests are of the values on each side."""
+    """Check an ingested table, split it, and write the digest of each split."""
     params, folder = planned(), out("validate", name)
     dataset, table = params.dataset(name), out("ingest", name) / "records.parquet"
     folder.mkdir(parents=True, exist_ok=True)

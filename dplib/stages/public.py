@@ -23,7 +23,7 @@ Ingested = Callable[[str], Path]  # a data set's folder, as `ingest` writes it
 
 
 def ingested(name: str) -> Path:
-    """That of the `ingest` stage itself."""
+    """The folder that the `ingest` stage wrote for a data set."""
     return out("ingest", name)
 
 
@@ -41,7 +41,7 @@ def check_public(
 
 
 def unpaid_sources(params: Params, experiment: Experiment, folder_of: Ingested) -> frozenset[str]:
-    """The id of any release that it starts from, and the marks of any `public_path` it reads."""
+    """The id of any release that an experiment starts from, and the hashes of its public data."""
     folders = [Path(each).expanduser() for each in experiment.starts]
     sources = {read_statement(each).id for each in folders if (each / STATEMENT).is_file()}
     dataset = params.datasets[experiment.dataset]
@@ -53,7 +53,7 @@ def unpaid_sources(params: Params, experiment: Experiment, folder_of: Ingested) 
 
 
 def declare_budgets(params: Params, ledger: Ledger, folder_of: Ingested = ingested) -> None:
-    """A statement says what its data was then. The ledger has to know what is private by now."""
+    """Tell the ledger which data sets are private now, whatever older statements say."""
     for name in sorted(params.datasets, key=lambda name: bool(params.datasets[name].budget)):
         try:
             ledger.declare(account_of(params, name, lambda each: identifiers_in(folder_of(each))))

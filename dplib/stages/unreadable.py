@@ -24,12 +24,12 @@ def why_unreadable(folder: Path) -> str | None:
 
 
 def why_held_back(name: str) -> str | None:
-    """Why an experiment waits, if it does."""
+    """The reason why an experiment waits for an unreadable data set, if it does."""
     return why_unreadable(out("fingerprint", name))
 
 
 def unreadable_datasets(params: Params) -> dict[str, str]:
-    """Those that the last `ingest` or `validate` refused, each with the cause."""
+    """The data sets that the last `ingest` or `validate` refused, each with the cause."""
     return {n: why for n in params.datasets if (why := why_unreadable(out("validate", n)))}
 
 
@@ -48,7 +48,7 @@ def noting_refusal(params: Params, name: str, folder: Path) -> Iterator[None]:
 
 
 def file_hashes_of(params: Params, name: str) -> list[str]:
-    """What is known of a data set without reading its records."""
+    """The part of a data set's identity that is known without reading its records."""
     from dplib.data.identity import file_hashes
 
     with suppress(InputError):
@@ -59,7 +59,7 @@ def file_hashes_of(params: Params, name: str) -> list[str]:
 def held_back(
     params: Params, unreadable: Mapping[str, str], found: Callable[[str], Collection[str]]
 ) -> dict[str, str]:
-    """Why each experiment waits that does. What ties data sets is all that the ledger has seen."""
+    """The experiments that must wait for an unreadable data set, each with the reason."""
     if not unreadable:
         return {}
     from dplib.workspace.accounts import account_of

@@ -43,7 +43,7 @@ def add_own_data(
 
 
 def _copy(files: list[Path], given: str, folder: Path, within: str) -> Path:
-    """Copy the files into data/, as they lie to each other, and return their path from there."""
+    """Copy the files into data/, keeping their layout, and return their new path."""
     named, *files = (
         Path(os.path.normpath(each.expanduser().absolute())) for each in (Path(given), *files)
     )

@@ -1,4 +1,4 @@
-"""Marks by which images are known again, under another spelling of their path or another shape."""
+"""Hashes by which the ledger recognizes images under another path or another `shape`."""
 
 from hashlib import file_digest, sha256
 

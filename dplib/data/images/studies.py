@@ -13,7 +13,7 @@ from dplib.errors import InputError
 
 
 def alter(splits: dict[str, pl.DataFrame], dataset: ImageDataset) -> dict[str, pl.DataFrame]:
-    """Apply `keep` to the training side, and `padding` and `rotation` to all but the public one."""
+    """Apply `keep` to the training split, and `padding` and `rotation` to train and test."""
     if dataset.keep:
         splits = splits | {"train": _thin(splits["train"], dataset)}
     if dataset.padding or dataset.rotation:

@@ -1,1 +1,1 @@
-"""What all data sets of separate records share: names, splits, digests and marks."""
+"""What all data sets of separate records share: names, splits, digests and identity."""

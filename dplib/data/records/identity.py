@@ -1,4 +1,4 @@
-"""Marks by which the ledger knows records again, after they are exported anew or added to."""
+"""Hashes by which the ledger recognizes records that were exported again or added to."""
 
 import heapq
 import statistics
@@ -20,8 +20,8 @@ def record_hashes(
 ) -> Iterator[str]:
     """Hashes of the records' inputs: all, or at `most` so many of each kind.
 
-    A record that strangers may have too is marked only in company: of its unit's id, of its
-    neighbours, or of all the records.
+    A record that unrelated data sets may have too is never hashed alone, but together with its
+    unit's id, with its neighbours, or with all the records.
     """
     inputs = joined(rows, input_columns(rows))
     passages = {
@@ -35,7 +35,7 @@ def record_hashes(
 
 
 def without_boilerplate(records: list[str]) -> list[str]:
-    """One that is repeated more than is usual here, such as a notice, is common elsewhere."""
+    """Drop the records that repeat more than is usual, like a notice that others have too."""
     copies = Counter(records)
     usual = statistics.median_low(copies.values()) if copies else 0
     return [record for record, count in copies.items() if count <= usual]

@@ -35,7 +35,7 @@ _IS_OWN = pl.col("side").is_null() | (pl.col("side") == "train")
 
 
 class RecordReader(Reader[Dataset]):
-    """Names, splits, digests and marks the records that `read_files` gives."""
+    """Names, splits and hashes the records that `read_files` gives."""
 
     quality: ClassVar[type[RecordQuality]] = RecordQuality
 
@@ -54,13 +54,13 @@ class RecordReader(Reader[Dataset]):
         """Refuse a table that `read` could not have made."""
 
     def is_distinctive(self, rows: pl.DataFrame) -> pl.Series:
-        """Which records no stranger would have too, so that each is marked alone."""
+        """Which records no stranger would have too, so that each is hashed alone."""
         return pl.repeat(False, rows.height, eager=True)
 
     def content_hashes(
         self, dataset: Dataset, rows: pl.DataFrame, has_units: bool, most: int | None
     ) -> Iterable[str]:
-        """Marks of the records: all, or at `most` so many of each kind."""
+        """Hashes of the records: all, or at `most` so many of each kind."""
         return record_hashes(rows, self.is_distinctive(rows), has_units, most)
 
     def read_public(self, dataset: Dataset, path: str, table: pl.DataFrame) -> pl.DataFrame:
@@ -70,8 +70,8 @@ class RecordReader(Reader[Dataset]):
     def read(self, dataset: Dataset) -> tuple[pl.DataFrame, RecordQuality]:
         """Read `path`, `test_path` and `public_path` into one table, with a row for each record.
 
-        `side` is null where `split` is to decide. Adding or removing a record never changes the
-        set of the others' units.
+        The column `side` has the split, or null where the key `split` is to decide. Adding or
+        removing a record never changes the set of the others' units.
         """
         counts: Counter[str] = Counter()
         roster = Roster(dataset)
@@ -114,7 +114,7 @@ class RecordReader(Reader[Dataset]):
             *self.content_hashes(dataset, own, has_units, HASHES_PER_KIND),
         }
         if dataset.test_path:
-            # Not by its path, or a shared benchmark would put others' runs into our statements.
+            # By content only, or a shared benchmark's path would tie unrelated runs to ours.
             files, test = self.file_hashes(dataset.test_path, None), table.filter(side="test")
             hashes.update(each for each in files if each.startswith("content:"))
             hashes.update(self.content_hashes(dataset, test, has_units, HASHES_PER_KIND))
@@ -129,6 +129,7 @@ class RecordReader(Reader[Dataset]):
         return {*hashes, *id_hashes(dataset, rows)}
 
     def public_hashes(self, dataset: Dataset, path: str, table: pl.DataFrame) -> set[str]:
+        """All the hashes of the files and rows in `path`, the data set's `public_path`."""
         public = self.read_public(dataset, path, table)
         unnamed = self.content_hashes(dataset, public, False, None)  # as if there were no `unit`
         return {*self.file_hashes(path, None), *unnamed, *self.all_hashes(dataset, public)}
@@ -146,21 +147,19 @@ class RecordReader(Reader[Dataset]):
         counts: Counter[str],
         roster: Roster,
         key: str,
-        split_name: str | None,
+        name: str | None,
     ) -> pl.DataFrame:
         table = self.read_files(dataset, key, counts, roster)
         content, groups = content_columns(table), group_columns(table)
         counts["repeated_records"] += table.height - comparable(table.drop(groups)).n_unique()
         if "unit" not in table.columns:
             table = name_by_content(table)
-        return table.select(pl.lit(split_name, pl.String).alias("side"), "unit", *content, *groups)
+        return table.select(pl.lit(name, pl.String).alias("side"), "unit", *content, *groups)
 
 
 def _count_overlaps(table: pl.DataFrame, dataset: RecordDataset) -> dict[str, int]:
     splits, table = assign_splits(table, dataset), comparable(table)
-    train, test, public = (
-        table.filter(splits == split_name) for split_name in ("train", "test", "public")
-    )
+    train, test, public = (table.filter(splits == name) for name in ("train", "test", "public"))
 
     def among(rows: pl.DataFrame, others: pl.DataFrame, columns: list[str]) -> pl.DataFrame:
         return rows.join(others, on=columns, how="semi", nulls_equal=True).select(columns)

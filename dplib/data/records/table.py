@@ -62,7 +62,7 @@ def name_by_content(table: pl.DataFrame) -> pl.DataFrame:
 
 def summarize_records(table: pl.DataFrame) -> dict[str, int]:
     """The figures by which a user can tell that their files were read as they meant."""
-    # Without ids, a record's name is its own only within its side.
+    # Without ids, a record's name is its own only within its split.
     named = table["unit"].filter(~table["unit"].str.starts_with(RECORD_PREFIX))
     return {"units": named.n_unique() + table.height - len(named), "rows": table.height}
 
@@ -86,7 +86,7 @@ def split_records(table: pl.DataFrame, dataset: RecordDataset) -> dict[str, pl.D
 
 
 def assign_splits(table: pl.DataFrame, dataset: RecordDataset) -> pl.Series:
-    """Each record's side: that of its file or else by a hash of its unit's id, or of its input."""
+    """Each record's split, which its file gives or else a hash of its `split_keys`."""
     if not table["side"].has_nulls():
         return table["side"]
     keys = split_keys(table, dataset)
@@ -95,7 +95,7 @@ def assign_splits(table: pl.DataFrame, dataset: RecordDataset) -> pl.Series:
 
 
 def split_keys(table: pl.DataFrame, dataset: RecordDataset) -> pl.Series:
-    """Records with one key stay on one side."""
+    """What decides each record's split: its unit's id or, without one, its content."""
     if dataset.is_split_by_cells:
         return table["unit"].str.replace(r"-\d+$", "")  # the hash, without the copy's number
     return table["unit"] if dataset.unit else joined(table, input_columns(table))

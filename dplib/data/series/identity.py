@@ -17,7 +17,7 @@ _WEEK, _READINGS_PER_HASH = timedelta(weeks=1), 24
 
 
 def sampled_units(units: Iterable[str]) -> set[str]:
-    """Picked by hash, so that two data sets that share many units pick some of the same."""
+    """Pick units by hash, so that two data sets that share many units pick some of the same."""
     return set(sorted(units, key=_hash)[:_SAMPLED_UNITS])
 
 

@@ -102,7 +102,7 @@ def _in_split(part: pl.DataFrame, name: str | None, dataset: SeriesDataset) -> p
 
 
 def _split_parts(dataset: SeriesDataset, table: pl.LazyFrame) -> Iterator[tuple[str, pl.DataFrame]]:
-    """Validated parts of each side. They are sound only if this ends without error."""
+    """Yield validated parts, each after its split's name. A later error voids them all."""
     from dplib.data.series.schema import validated
 
     own, public = part_public(table)

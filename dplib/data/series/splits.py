@@ -16,7 +16,7 @@ _TrainAndTest = Iterator[tuple[pl.DataFrame, pl.DataFrame]]
 
 
 def split_parts(parts: Iterable[pl.DataFrame], rows: int, dataset: SeriesDataset) -> _TrainAndTest:
-    """Split each part of a table of so many `rows`. At the end, refuse a side that is empty."""
+    """Split each part of a table of so many `rows`. At the end, refuse an empty split."""
     if dataset.unit:
         return _split_units(parts, dataset.split)
     return _split_time(parts, rows, dataset.split)
@@ -59,11 +59,9 @@ def _split_units(parts: Iterable[pl.DataFrame], split: Split) -> _TrainAndTest:
             "split the one series by time."
         )
     if len(set(held_out.values())) < 2:
-        split_name, change = (
-            ("train on", "Lower") if any(held_out.values()) else ("test on", "Raise")
-        )
+        purpose, change = ("train on", "Lower") if any(held_out.values()) else ("test on", "Raise")
         raise InputError(
-            f"The split leaves no unit to {split_name}. {change} `split.test_fraction`, change "
+            f"The split leaves no unit to {purpose}. {change} `split.test_fraction`, change "
             "`split.seed`, or add units."
         )
 
@@ -89,6 +87,6 @@ def _split_time(parts: Iterable[pl.DataFrame], rows: int, split: Split) -> _Trai
         if split.train_end
         else "Change `split.test_fraction`, or give a longer series."
     )
-    for split_name, size in (("train on", trained), ("test on", tested)):
+    for purpose, size in (("train on", trained), ("test on", tested)):
         if not size:
-            raise InputError(f"The split leaves no time to {split_name}. {remedy}")
+            raise InputError(f"The split leaves no time to {purpose}. {remedy}")

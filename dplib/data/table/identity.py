@@ -1,7 +1,7 @@
-"""Marks by which a table is known again, in another order or with a column more or less.
+"""Hashes by which the ledger recognizes a table in another order, or with a column more or less.
 
-Unrelated tables share common rows, and ids that count from 1. So a row is marked alone only for
-its long numbers, and otherwise in a company that strangers would not have.
+Unrelated tables share common rows, and ids that count from 1. So a row is hashed alone only if it
+has long numbers, and otherwise together with other rows that an unrelated table would not have.
 """
 
 from collections.abc import Iterable, Iterator
@@ -21,13 +21,13 @@ _DISTINCTIVE_DIGITS, _DIGITS_PER_CELL = 12, 6
 _ROWS_PER_CHAIN = 10
 _CHAINS, _LEAST_CHAINS = 4096, 32  # for all choices of columns together, and for each
 _TALLY_BITS = 24
-_CHANCE = 0.001  # that strangers share a mark of one kind
+_CHANCE = 0.001  # that unrelated tables share a hash of one kind
 
 
 def table_hashes(
     format: TableFormat, rows: pl.DataFrame, has_units: bool, most: int | None
 ) -> Iterator[str]:
-    """Marks of the declared columns, of each alone, and of all but any one."""
+    """Hashes of all the declared columns, of each alone, and of all but any one."""
     columns = [*_hashed_columns(format, rows)]
     whole = np.sum(columns, axis=0)  # (N,); a sum has no order, and a column can be taken out
     choices = [whole, *(whole - column for column in columns if len(columns) > 2)]

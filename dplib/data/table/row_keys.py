@@ -47,7 +47,7 @@ def whole_rows(records: FileRecords, dataset: TableDataset) -> pl.Series:
 
 
 def refuse_numbered_inputs(records: FileRecords) -> None:
-    """Without a `unit`, the inputs name a record and decide its side."""
+    """Without a `unit`, the inputs name a record and decide its split."""
     for position, (key, name) in enumerate(records.spec.columns):
         if key == "numbers" and numbers_rows(records.text(position)):
             raise InputError(

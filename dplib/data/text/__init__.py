@@ -1,1 +1,1 @@
-"""Data sets of texts: read, check and mark them."""
+"""Data sets of texts, each with a label to predict or a text to write."""

@@ -1,4 +1,4 @@
-"""Marks by which texts are known again, after they are exported anew or added to."""
+"""Hashes by which the ledger recognizes texts that were exported again or added to."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -15,8 +15,8 @@ _DISTINCTIVE_CHARACTERS = 60  # unrelated people write shorter texts alike
 def passage_hashes(own: pl.DataFrame, has_authors: bool, most: int | None) -> Iterator[str]:
     """Hashes of the distinctive passages: all, or at `most` so many of each kind.
 
-    A long text is marked alone, and a short one only in company: of the rest of its record, of its
-    unit's other texts, of its neighbours, or of all the texts.
+    A long text is hashed alone. A short one is hashed together with the rest of its record, with
+    its unit's other texts, with its neighbours, or with all the texts.
     """
     names, own = text_columns(own), folded_texts(own)
     columns = [own[name].to_list() for name in names]

@@ -38,7 +38,7 @@ def could_name_series(column: Column) -> bool:
 
 
 def parts_rows(column: Column, time: list[Column]) -> bool:
-    """Whether its whole numbers tell apart the rows of one time, or so far never vary."""
+    """Whether a column's whole numbers tell apart the rows of one time, or never vary."""
     if not (time and column.mostly(r"^[1-9]\d*$")) or _ABOUT.fullmatch(column.words):
         return False
     rows = len(column.cells)
@@ -103,7 +103,7 @@ def _asks_layout(draft: Draft, question: str) -> bool:
 
 
 def _differ(columns: list[Column]) -> bool:
-    """Whether they seem to be different quantities, by their names, signs or sizes."""
+    """Whether the columns seem to be different quantities, by their names, signs or sizes."""
     if any(_AMOUNT.search(each.words) or _LEVEL.search(each.words) for each in columns):
         return True
     table = pl.DataFrame({str(at): each.numbers(None) for at, each in enumerate(columns)})
@@ -166,7 +166,7 @@ def find_values(draft: Draft, columns: list[Column], unit: Column | None) -> lis
 
 
 def _varies(column: Column, unit: Column | None) -> bool:
-    """A floor area or a postcode stays the same within each unit."""
+    """Whether a column varies within most units, as a floor area or a postcode does not."""
     pairs = pl.DataFrame({"cell": column.cells, "unit": unit.cells if unit else ""})
     units = pairs.group_by("unit").agg(rows=pl.len(), values=pl.col("cell").n_unique())
     return 2 * (units["values"] > 1).sum() > (units["rows"] > 1).sum()

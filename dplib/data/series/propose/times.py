@@ -59,7 +59,7 @@ def hour_columns(columns: list[Column]) -> list[int]:
 
 
 def _has_clock(column: Column) -> bool:
-    """Spreadsheets give a bare date a clock of midnight."""
+    """Whether any time is not midnight, which spreadsheets add to a bare date."""
     times = times_of(column.filled, "day-first").drop_nulls()
     return bool((times != times.dt.truncate("1d")).any())
 
