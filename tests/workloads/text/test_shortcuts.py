@@ -13,8 +13,7 @@ from dplib.cache import Cache
 from dplib.errors import InputError
 from dplib.privacy.clipping import Clipper
 from dplib.privacy.stream import SecretStream, UnitDraws
-from dplib.workloads.classification.text import frozen
-from dplib.workloads.classification.text import trainable_layers as upper
+from dplib.workloads.classification.text import frozen, trainable_layers
 from dplib.workloads.classification.text.template import texts_of
 from tests.workloads.text.models import classifying
 
@@ -102,7 +101,7 @@ def test_the_clipped_sum_is_a_plain_loops_and_takes_the_fast_path(
 def test_a_step_holds_one_layer_and_needs_only_keys_and_values_everywhere(saved, architecture):
     model = classifying(pretrained=saved(architecture)).build()
     tuned, widths = model.tuned, {}
-    layers = upper.layer_stack(model.module.backbone.network)[1]
+    layers = trainable_layers.layer_stack(model.module.backbone.network)[1]
     frozen_below = {*layers[:-1].parameters(), model.network.get_input_embeddings().weight}
     assert frozen_below.isdisjoint(tuned.parameters())
     assert {*tuned.parameters()} < {*model.module.parameters()}
@@ -117,7 +116,9 @@ def test_a_step_holds_one_layer_and_needs_only_keys_and_values_everywhere(saved,
 
 
 def test_a_shortcut_that_disagrees_is_not_taken(saved, monkeypatch):
-    monkeypatch.setattr(upper, "frozen_states", lambda *given: frozen.frozen_states(*given) + 0.1)
+    monkeypatch.setattr(
+        trainable_layers, "frozen_states", lambda *given: frozen.frozen_states(*given) + 0.1
+    )
     model = trained_a_little(classifying(pretrained=saved("bert")))
     expected = torch.stack([plain_logits(model, record) for record in texts_of(TABLE)])
     assert model.tuned.upper.skipped == 0

@@ -1,4 +1,4 @@
-"""From rows of tokens to one state for each: the plain forward pass of any transformer."""
+"""The plain forward pass of any transformer, from rows of tokens to one pooled state each."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,7 +22,7 @@ class Backbone(nn.Module):
         self.has_types = getattr(network.config, "type_vocab_size", 0) > 1
 
     def forward(self, batch: Batch) -> Tensor:
-        """(rows, width of the model)."""
+        """Return the pooled states, of shape (rows, hidden size)."""
         types = {"token_type_ids": batch["types"]} if self.has_types else {}
         return self.pooled(batch, batch["tokens"].shape[1], input_ids=batch["tokens"], **types)
 
@@ -39,20 +39,20 @@ class Backbone(nn.Module):
 
 
 def at_position(states: Tensor, position: Tensor) -> Tensor:
-    """(rows, 1, features), from states at every position or already at that one alone."""
+    """Select each row's state at `position`, giving (rows, 1, features)."""
     if states.shape[1] == 1:
         return states
     return states.gather(1, position[:, None, None].expand(-1, 1, states.shape[2]))
 
 
 def collate(rows: Sequence[Row]) -> Batch:
-    """The rows as `Backbone` takes them."""
+    """Pad rows into a batch for `Backbone`."""
     tokens, types = (padded([getattr(row, key) for row in rows])[0] for key in ("tokens", "types"))
-    return {"tokens": tokens, "types": types} | places(rows)
+    return {"tokens": tokens, "types": types} | lengths_and_positions(rows)
 
 
-def places(rows: Sequence[Row]) -> Batch:
-    """Where each row ends, and where it is pooled."""
+def lengths_and_positions(rows: Sequence[Row]) -> Batch:
+    """Return the length of each row, and the position at which it is pooled."""
     return {
         "length": torch.tensor([len(row.tokens) for row in rows], dtype=torch.long),
         "position": torch.tensor([row.position for row in rows], dtype=torch.long),
@@ -60,12 +60,12 @@ def places(rows: Sequence[Row]) -> Batch:
 
 
 def in_batches(rows: Sequence[Row]) -> Iterator[list[int]]:
-    """The rows' numbers, as many at a time as a backbone runs fastest on."""
+    """Yield the rows' indices, in batches of the size at which a backbone runs fastest."""
     return by_length([len(row.tokens) for row in rows], _TOKENS_AT_ONCE)
 
 
-def made_up_rows(network: Any) -> list[Row]:
-    """Short, since the checks run the model on them many times."""
+def example_rows(network: Any) -> list[Row]:
+    """Return three made-up rows. They are short, since the checks run on them many times."""
     step = network.get_input_embeddings().num_embeddings // 16
     rows = {(5, 9, 2, 7, 4, 8): 3, (3, 6, 11): 1, (12, 1, 13, 10, 5): 4}
     return [
@@ -75,10 +75,10 @@ def made_up_rows(network: Any) -> list[Row]:
 
 
 @torch.no_grad()
-def gives_states(network: Any) -> bool:
-    """Whether tokens alone give it a state for each, of the width that its config declares."""
+def outputs_hidden_states(network: Any) -> bool:
+    """Whether a network turns tokens alone into states of the size that its config declares."""
     try:
-        tokens = made_up_rows(network)[0].tokens
+        tokens = example_rows(network)[0].tokens
         states = network(input_ids=torch.tensor([tokens])).last_hidden_state
         return states.shape == (1, len(tokens), network.config.hidden_size)
     except Exception:  # it may want images or sound as well
@@ -88,7 +88,7 @@ def gives_states(network: Any) -> bool:
 @torch.no_grad()
 def reads_padding(backbone: Backbone, longest: int) -> bool:
     """Whether a row's state changes beside a longer row, as in FNet and ConvBERT."""
-    first, short, _ = made_up_rows(backbone.network)
+    first, short, _ = example_rows(backbone.network)
     long = Row((first.tokens * longest)[:longest], (0,) * longest, 0)
     alone, beside = (backbone(collate(rows))[0] for rows in ([short], [short, long]))
     return not (alone - beside).norm() <= 1e-4 * alone.norm()
@@ -97,7 +97,7 @@ def reads_padding(backbone: Backbone, longest: int) -> bool:
 @torch.no_grad()
 def is_causal(network: Any) -> bool:
     """Whether a token's state ignores what follows."""
-    *start, last = made_up_rows(network)[0].tokens
+    *start, last = example_rows(network)[0].tokens
     tokens = torch.tensor([[*start, last], [*start, start[0]]])
     first, second = network(input_ids=tokens).last_hidden_state[:, :-1]
     return bool((first - second).abs().max() <= 1e-5 * first.abs().max())

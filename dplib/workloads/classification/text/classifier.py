@@ -1,4 +1,4 @@
-"""A whole text classifier, as it is released."""
+"""The text classifier that is released: a backbone, and a linear head on its pooled state."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,9 +9,32 @@ from torch import Tensor, nn
 from dplib.errors import InputError
 from dplib.privacy.clipping import Batch
 from dplib.workloads.classification.text.backbone import Backbone, collate, in_batches
-from dplib.workloads.classification.text.head import Head
 from dplib.workloads.classification.text.template import Row, Template
+from dplib.workloads.common.arrays.model import LinearHead
 from dplib.workloads.common.text.tokens import on_device
+
+
+class Head(LinearHead):
+    """logits = weight @ ((state - centre) * scale) + 0.1 * bias, from a start of zero.
+
+    Pooled states share one large component, which would use up the clip norm without helping.
+    """
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__(width, classes)
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("scale", torch.ones(()))
+
+    def standardize_on(self, states: Tensor) -> None:
+        """Take the centre and the scale from the states of public or made-up records."""
+        self.centre.copy_(centre := states.mean(0))
+        self.scale.copy_(1 / (states - centre).norm(dim=1).mean())
+
+    def forward(self, states: Tensor) -> Tensor:
+        return super().forward((states - self.centre) * self.scale)
 
 
 class Classifier(nn.Module):
@@ -34,7 +57,7 @@ class Classifier(nn.Module):
     def pool(
         self, rows: Sequence[Row], body: Any, batch_of: Callable[[list[Row]], Batch]
     ) -> Tensor:
-        """The state that `body` gives each row, from batches of like length."""
+        """Run `body` on batches of rows of similar length, and return each row's pooled state."""
         states = torch.empty(len(rows), self.head.in_features, device=self.head.weight.device)
         for numbers in in_batches(rows):
             states[numbers] = body(on_device(batch_of([rows[n] for n in numbers]), states.device))

@@ -1,4 +1,4 @@
-"""What the frozen part of a model makes of a record, computed once and kept on disk."""
+"""A disk cache of the frozen layers' output for each record."""
 
 import json
 from array import array
@@ -14,37 +14,42 @@ from torch import Tensor
 
 from dplib.cache import Cache
 from dplib.privacy.clipping import Batch
-from dplib.workloads.classification.text.backbone import Backbone, collate, in_batches, places
+from dplib.workloads.classification.text.backbone import (
+    Backbone,
+    collate,
+    in_batches,
+    lengths_and_positions,
+)
 from dplib.workloads.classification.text.template import Row
 from dplib.workloads.common.text.lora import layer_stack
 from dplib.workloads.common.text.tokens import on_device
 
 
-class _Reached(Exception):
+class _StopForward(Exception):
     """Ends a forward pass early."""
 
 
 @torch.no_grad()
 def frozen_states(backbone: Backbone, layers: int | None, batch: Batch) -> Tensor:
-    """(rows, positions, width) after that many layers; or, for None, the one pooled position."""
+    """Return (rows, positions, width) after that many layers, or the pooled state for None."""
     if layers is None:
         return backbone(batch)[:, None]
     outputs = []
 
     def stop(layer: Any, inputs: Any, output: Any) -> None:
         outputs.append(output if isinstance(output, Tensor) else output[0])
-        raise _Reached
+        raise _StopForward
 
     last = layer_stack(backbone.network)[1][layers - 1]
-    with last.register_forward_hook(stop), suppress(_Reached):
+    with last.register_forward_hook(stop), suppress(_StopForward):
         backbone(batch)
     return outputs[0]
 
 
 class FrozenStates:
-    """`frozen_states` of records, each computed when it is first asked for.
+    """Caches `frozen_states` for each record, when it is first asked for.
 
-    The file is named by all that decides them but the tokens, so another model never finds them.
+    The file's name is a hash of the frozen weights and the config, so no other model reads it.
     """
 
     def __init__(self, backbone: Backbone, layers: int | None, folder: Path | None) -> None:
@@ -53,7 +58,7 @@ class FrozenStates:
         self.cache = Cache(folder, f"states-{_digest(backbone, layers)}")
 
     def batch(self, rows: Sequence[Row], device: torch.device) -> Batch:
-        """The rows' states, padded with zeros. Those that are new are computed on `device`."""
+        """Return the rows' states, padded with zeros. Missing ones are computed on `device`."""
         keys = [*map(self._key, rows)]
         blobs = self.cache.read(keys)
         if new := {key: row for key, row in zip(keys, rows, strict=True) if key not in blobs}:
@@ -66,7 +71,7 @@ class FrozenStates:
             own = np.frombuffer(blobs[key], dtype=np.float32)
             padded[: len(own)] = own
         shaped = torch.from_numpy(states).view(len(rows), longest, self._width)
-        return {"states": shaped} | places(rows)
+        return {"states": shaped} | lengths_and_positions(rows)
 
     def _key(self, row: Row) -> bytes:
         position = 0 if self._layers else row.position

@@ -42,8 +42,8 @@ _SENTENCES = (
 )
 
 
-def made_up_records(columns: int) -> list[Texts]:
-    """Records with that many input columns."""
+def example_records(columns: int) -> list[Texts]:
+    """Return made-up records with that many input columns."""
     count = len(_SENTENCES)
     return [
         tuple(_SENTENCES[(first + 7 * column) % count] for column in range(columns))

@@ -1,6 +1,9 @@
-"""The part of a backbone that a training step must run, and no more.
+"""The part of a backbone that a training step must run.
 
-Each shortcut is tried on made-up rows, and kept only if the plain forward pass agrees with it.
+Frozen lower layers are replaced by their cached output. The head reads one position, so the last
+layer computes its queries and its feed-forward block there alone, which makes a step on RoBERTa
+six times faster. Hugging Face models have no option for either, so each shortcut is tried on
+example rows and kept only if the plain forward pass agrees with it.
 """
 
 from collections.abc import Callable
@@ -10,16 +13,17 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from dplib.privacy.clipping import Batch
 from dplib.privacy.clipping.validation.dry_run import perturbed
-from dplib.workloads.classification.text.attention import OneQuery
 from dplib.workloads.classification.text.backbone import (
     Backbone,
     at_position,
     collate,
-    made_up_rows,
+    example_rows,
 )
 from dplib.workloads.classification.text.frozen import frozen_states
 from dplib.workloads.common.text.lora import layer_stack
@@ -27,8 +31,8 @@ from dplib.workloads.common.text.lora import layer_stack
 _ROUNDING = 1e-5  # of a pooled state's norm
 
 
-class _Skipped(nn.Module):
-    """Keeps a frozen layer's place, since a model may treat its layers by their number."""
+class _SkippedLayer(nn.Module):
+    """An identity in place of a frozen layer, since a model may look layers up by index."""
 
     def __init__(self, layer: nn.Module, in_tuple: bool) -> None:
         super().__init__()
@@ -39,10 +43,48 @@ class _Skipped(nn.Module):
         return (hidden_states, None) if self.in_tuple else hidden_states
 
 
-class Upper(nn.Module):
+class SingleQueryAttention(TorchFunctionMode):
+    """After `begin`, attention is computed at `position` alone and copied to the others."""
+
+    def __init__(self, position: Tensor) -> None:
+        super().__init__()
+        self._position, self._has_begun = position, False
+
+    def begin(self, *hooked: Any) -> None:
+        self._has_begun = True
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        narrows = self._has_begun and func is F.scaled_dot_product_attention
+        return (self._attend if narrows else func)(*args, **(kwargs or {}))
+
+    def _attend(
+        self,
+        query: Tensor,  # (rows, heads, positions, features)
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        rows, _, width, _ = query.shape
+        position = self._position[:, None, None, None]
+
+        def pick(values: Tensor) -> Tensor:
+            every = values.expand(rows, -1, width, -1)
+            return every.gather(2, position.expand(-1, every.shape[1], 1, every.shape[3]))
+
+        mask = None if attn_mask is None else pick(attn_mask)
+        if is_causal:
+            mask = torch.arange(width, device=position.device) <= position
+        answer = F.scaled_dot_product_attention(pick(query), key, value, mask, **options)
+        # Laid out so that the model's own transpose and reshape copy nothing.
+        return answer.transpose(1, 2).contiguous().expand(-1, width, -1, -1).transpose(1, 2)
+
+
+class TrainableLayers(nn.Module):
     """A backbone that starts from the `states` after its `skipped` layers, or from the tokens.
 
-    It shares its parameters with the original, and holds neither those layers nor the vocabulary.
+    It shares parameters with the original, without the skipped layers or their token embeddings.
     The modules in `narrowed`, and with `one_query` the last attention, run at the pooled position
     alone.
     """
@@ -51,12 +93,12 @@ class Upper(nn.Module):
         super().__init__()
         table, layers = backbone.network.get_input_embeddings(), layer_stack(backbone.network)[1]
         copies: dict[int, Any] = {id(weight): weight for weight in backbone.parameters()}
-        copies |= {id(layer): _Skipped(layer, in_tuple) for layer in layers[:skipped]}
+        copies |= {id(layer): _SkippedLayer(layer, in_tuple) for layer in layers[:skipped]}
         copies |= {id(table): nn.Identity()} if skipped else {}
         self.backbone = deepcopy(backbone, copies)
         self.skipped, self._embedding_width = skipped, table.embedding_dim
         self.layers = [*layer_stack(self.backbone.network)[1]]
-        self.narrowed: dict[nn.Module, bool] = {}  # and whether the output must be as wide again
+        self.narrowed: dict[nn.Module, bool] = {}  # True if its output is expanded again
         self.one_query = False
 
     def forward(self, batch: Batch) -> Tensor:
@@ -68,7 +110,7 @@ class Upper(nn.Module):
                 if widens:
                     hooks.enter_context(module.register_forward_hook(partial(_widen, width)))
             if self.one_query:
-                attention = OneQuery(batch["position"])
+                attention = SingleQueryAttention(batch["position"])
                 hooks.enter_context(attention)
                 hooks.enter_context(self.layers[-1].register_forward_pre_hook(attention.begin))
             if not self.skipped:
@@ -81,25 +123,25 @@ class Upper(nn.Module):
 
 
 @torch.no_grad()
-def upper_part(backbone: Backbone, frozen: int | None = None) -> Upper:
-    """The backbone without its `frozen` lower layers, and narrowed as far as it can be."""
-    batch = collate(made_up_rows(backbone.network))
+def trainable_layers(backbone: Backbone, frozen: int | None = None) -> TrainableLayers:
+    """Drop a backbone's `frozen` lower layers, and narrow its last layer where that is exact."""
+    batch = collate(example_rows(backbone.network))
     frozen = _frozen_layers(backbone) if frozen is None else frozen
     # Adapters start at zero, and would hide a shortcut that goes wrong only once they are trained.
     with perturbed(weight for weight in backbone.parameters() if weight.requires_grad):
         expected = backbone(batch)
 
-        def agrees(upper: Upper) -> bool:
+        def agrees(upper: TrainableLayers) -> bool:
             try:
                 if upper.skipped and "states" not in batch:
                     batch["states"] = frozen_states(backbone, frozen, batch)
                 gap = (upper(batch) - expected).norm(dim=1)
-            except Exception:  # whatever a model makes of shapes that it never expected
+            except Exception:  # a model can reject an unexpected shape with any error
                 return False
             return bool((gap <= _ROUNDING * expected.norm(dim=1)).all())
 
-        candidates = (Upper(backbone, frozen, in_tuple) for in_tuple in (False, True))
-        upper = next(filter(agrees, candidates), None) or Upper(backbone, 0)
+        candidates = (TrainableLayers(backbone, frozen, in_tuple) for in_tuple in (False, True))
+        upper = next(filter(agrees, candidates), None) or TrainableLayers(backbone, 0)
         if not backbone.mean:
             upper.one_query = True
             upper.one_query = agrees(upper)
@@ -108,7 +150,7 @@ def upper_part(backbone: Backbone, frozen: int | None = None) -> Upper:
 
 
 def _frozen_layers(backbone: Backbone) -> int:
-    """How many layers lie below the first trainable weight."""
+    """Count the layers below the first trainable weight."""
     if backbone.network.get_input_embeddings().weight.requires_grad:
         return 0
     layers = layer_stack(backbone.network)[1]
@@ -117,7 +159,9 @@ def _frozen_layers(backbone: Backbone) -> int:
     )
 
 
-def _narrow_within(parent: nn.Module, upper: Upper, agrees: Callable[[Upper], bool]) -> None:
+def _narrow_within(
+    parent: nn.Module, upper: TrainableLayers, agrees: Callable[[TrainableLayers], bool]
+) -> None:
     for module in parent.children():
         if next(module.parameters(), None) is None:
             continue

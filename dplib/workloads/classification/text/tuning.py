@@ -1,4 +1,4 @@
-"""A classifier in the workspace, where no frozen layer runs twice on one record."""
+"""A text classifier set up for training, so that no frozen layer runs twice on one record."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,12 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dplib.privacy.clipping import Batch, Ragged
-from dplib.workloads.classification.text.backbone import Backbone, collate, made_up_rows
-from dplib.workloads.classification.text.classifier import Classifier
+from dplib.workloads.classification.text.backbone import Backbone, collate, example_rows
+from dplib.workloads.classification.text.classifier import Classifier, Head
 from dplib.workloads.classification.text.frozen import FrozenStates
-from dplib.workloads.classification.text.head import Head
 from dplib.workloads.classification.text.template import Row, Texts, texts_of
-from dplib.workloads.classification.text.trainable_layers import Upper, upper_part
+from dplib.workloads.classification.text.trainable_layers import TrainableLayers, trainable_layers
 from dplib.workloads.common.text.lora import layer_stack
 from dplib.workloads.common.text.tokens import on_device
 
@@ -24,12 +23,12 @@ if TYPE_CHECKING:
     import polars as pl
 
 
-class Tuned(nn.Module):
-    """The modules that a step runs: the head and, unless the backbone is frozen, its upper part."""
+class TrainedModules(nn.Module):
+    """The modules that a step runs: the head, and the backbone's trainable layers if any."""
 
-    def __init__(self, upper: Upper | None, head: Head) -> None:
+    def __init__(self, upper: TrainableLayers | None, head: Head) -> None:
         super().__init__()
-        self.upper, self.head = upper, head
+        self.upper, self.head = upper, head  # stored checkpoints have these names in their keys
 
     def pooled(self, batch: Batch) -> Tensor:
         return self.upper(batch) if self.upper else batch["states"][:, 0]
@@ -39,8 +38,9 @@ class Tuned(nn.Module):
 
 
 class _PooledStates(FrozenStates):
-    """A frozen backbone's output. Where adapters on the last layer were tuned in this workspace,
-    only that layer is left to run.
+    """The cached output of a frozen backbone.
+
+    If another experiment has cached the input of the last layer, only that layer is run.
     """
 
     def __init__(self, backbone: Backbone, folder: Path | None) -> None:
@@ -48,12 +48,12 @@ class _PooledStates(FrozenStates):
         self._folder = folder
 
     @cached_property
-    def _shortcut(self) -> tuple[FrozenStates, Upper] | None:
+    def _shortcut(self) -> tuple[FrozenStates, TrainableLayers] | None:
         layers = len(layer_stack(self._backbone.network)[1]) - 1
         below = FrozenStates(self._backbone, layers, self._folder)
         if not (layers and below.cache.exists()):
             return None
-        last = upper_part(self._backbone, layers)
+        last = trainable_layers(self._backbone, layers)
         return (below, last) if last.skipped else None
 
     @torch.no_grad()
@@ -65,23 +65,27 @@ class _PooledStates(FrozenStates):
 
 
 def label_nll(tuned: nn.Module, batch: Batch) -> Tensor:
-    """For each record, the negative log-likelihood of its label."""
+    """Return the negative log-likelihood of each record's label."""
     return F.cross_entropy(tuned(batch), batch["label"], reduction="none")
 
 
 @dataclass(frozen=True)
 class Tuning:
+    """A classifier with its tokenizer and the folder that caches its frozen states."""
+
     module: Classifier
     network: Any  # its transformers model, perhaps inside peft's
     tokenizer: Any
     cache: Path | None
 
     @cached_property
-    def tuned(self) -> Tuned:
-        """It shares its parameters with `module`."""
+    def tuned(self) -> TrainedModules:
+        """The modules that are trained, which share their parameters with `module`."""
         backbone = self.module.backbone
         is_frozen = not any(weight.requires_grad for weight in backbone.parameters())
-        return Tuned(None if is_frozen else upper_part(backbone), self.module.head).eval()
+        return TrainedModules(
+            None if is_frozen else trainable_layers(backbone), self.module.head
+        ).eval()
 
     @property
     def ragged(self) -> Ragged:
@@ -91,18 +95,18 @@ class Tuning:
         return dict.fromkeys(["states"] if upper.skipped else ["tokens", "types"], "length")
 
     def batch(self, table: "pl.DataFrame") -> Batch:
-        """The records as the loss takes them."""
+        """Turn a table of records into a batch for the loss."""
         labels = torch.tensor(table["label"].to_list(), dtype=torch.long)
         return self._inputs(self.module.template.rows(texts_of(table))) | {"label": labels}
 
     def example_batch(self) -> Batch:
-        """Made-up rows of the same form."""
-        rows = made_up_rows(self.module.backbone.network)
+        """Return made-up rows in the form that `batch` gives."""
+        rows = example_rows(self.module.backbone.network)
         return self._inputs(rows) | {"label": torch.arange(len(rows)) % 2}
 
     @torch.no_grad()
     def pooled(self, records: Sequence[Texts]) -> Tensor:
-        """The state that the head reads, for each record."""
+        """Return the pooled state of each record, which the head reads."""
         return self.module.pool(self.module.template.rows(records), self.tuned.pooled, self._inputs)
 
     @cached_property

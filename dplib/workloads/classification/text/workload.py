@@ -17,14 +17,14 @@ from dplib.workloads.classification import scores as classification
 from dplib.workloads.classification.scores import labels_of
 from dplib.workloads.classification.text.backbone import (
     Backbone,
-    gives_states,
     is_causal,
+    outputs_hidden_states,
     reads_padding,
 )
 from dplib.workloads.classification.text.classifier import Classifier
 from dplib.workloads.classification.text.config import ClassificationEvaluation, ClassifierModel
 from dplib.workloads.classification.text.evaluation import Evaluator, truncation
-from dplib.workloads.classification.text.sentences import made_up_records
+from dplib.workloads.classification.text.sentences import example_records
 from dplib.workloads.classification.text.template import Template, texts_of
 from dplib.workloads.classification.text.tuning import Tuning, label_nll
 from dplib.workloads.common.applying import beside, read_texts, warn_of_cuts
@@ -68,7 +68,7 @@ class ClassificationWorkload(TextWorkload[Tuning]):
     def pretrain(self, model: Tuning, public: "pl.DataFrame | None") -> None:
         records = [] if public is None else [*dict.fromkeys(texts_of(public))]
         if len(records) < _FEWEST_PUBLIC:
-            records += made_up_records(len(self.data.input))
+            records += example_records(len(self.data.input))
         every = -(-len(records) // _MOST_PUBLIC)
         model.module.head.standardize_on(model.pooled(records[::every]))
 
@@ -152,7 +152,7 @@ class ClassificationWorkload(TextWorkload[Tuning]):
         if getattr(network, "pooler", None):  # BERT's own head, which many of its files lack
             network.pooler = None
         is_whole = all("pooler." in key for key in missing)
-        if network.config.is_encoder_decoder or not (is_whole and gives_states(network)):
+        if network.config.is_encoder_decoder or not (is_whole and outputs_hidden_states(network)):
             raise InputError(
                 f"{name!r} is not a whole encoder or causal model; name one that is, like "
                 "distilbert/distilbert-base-uncased"
