@@ -14,7 +14,7 @@ from flows.temporary import temporary_server
 
 
 def _server_settings() -> dict[Any, str]:
-    """Those that lead to a temporary server, if the user has named none."""
+    """Start a temporary server unless the user has named one, and return the settings for it."""
     from prefect import settings
 
     if settings.get_current_settings().api.url:
@@ -39,7 +39,7 @@ def main() -> None:
     if arguments.limit < 1:
         parser.error("--limit should be at least 1")
 
-    os.environ["PREFECT_SERVER_EPHEMERAL_ENABLED"] = "false"  # that one has no password
+    os.environ["PREFECT_SERVER_EPHEMERAL_ENABLED"] = "false"  # an ephemeral server has no password
     from prefect.settings import temporary_settings
 
     from flows.pipeline import pipeline

@@ -1,4 +1,4 @@
-"""Find out, before any work, whether the shared servers let this user in, and whom else."""
+"""Check that the shared servers accept this user, and that they ask for a password."""
 
 import os
 from contextlib import suppress
@@ -35,7 +35,7 @@ def check_prefect() -> None:
 
 
 def open_servers() -> list[str]:
-    """A warning for each server that takes requests with no password."""
+    """Return a warning for each server that takes requests with no password."""
     warnings = []
     if _prefect_is_open():
         warnings.append(
@@ -58,7 +58,7 @@ def _prefect_is_open() -> bool:
 
     api = _anonymous(str(get_current_settings().api.url))
     with suppress(httpx.HTTPError, ValueError), SyncPrefectClient(api) as client:
-        return bool(client.api_version())  # a page to sign in on is no JSON
+        return bool(client.api_version())  # a login page is not JSON
     return False
 
 

@@ -23,7 +23,7 @@ def pools() -> dict[str, str]:
 
 
 def deploy() -> None:
-    """On the server in PREFECT_API_URL. Pools that exist stay as they are."""
+    """Deploy to the server in PREFECT_API_URL. Existing pools are left unchanged."""
     from prefect import get_client
     from prefect.client.schemas.actions import WorkPoolCreate
     from prefect.exceptions import ObjectAlreadyExists

@@ -19,9 +19,9 @@ from dplib.params.fields import suggest
 from dplib.params.loading import Params, load_params
 from dplib.workspace.paths import out
 from dplib.workspace.stamp import read_stamp
-from flows.handoff import GpuPool
+from flows.remote.dispatch import GpuPool
 from flows.run import Run
-from flows.stages import through_dvc
+from flows.stages import dvc_command
 
 _RECORDING_PATIENCE = 20  # seconds
 _PAGE = 200  # the most tasks that the server lists at once
@@ -46,14 +46,14 @@ def pipeline(
     """
     stopping = Event()
     with ExitStack() as stack:
-        stack.callback(stopping.set)  # which ends the stages, if the run is cancelled
+        stack.callback(stopping.set)  # this ends the stages if the run is cancelled
         try:
             stack.enter_context(FileLock(out("flow.lock"), timeout=0))
-            read_stamp()  # which refuses a workspace of another format
+            read_stamp()  # this refuses a workspace of another format
             params = load_params()  # before DVC puts any of its names into a command
             pool = GpuPool(gpu, remote, patience, stopping) if gpu else None
             run = Run(params, limit, stopping, pool)
-            run.stages(_chosen(params, experiments))
+            run.run_stages(_chosen(params, experiments))
         except Timeout:
             return Cancelled(message="another run is at work in this workspace")
         except (InputError, DvcException) as error:
@@ -62,7 +62,7 @@ def pipeline(
             return Failed(message="two experiments start from each other's release")
         run.report()
         if remote:
-            run.alone("push", through_dvc("push", "--remote", remote))
+            run.run_task("push", dvc_command("push", "--remote", remote))
     _wait_until_recorded(len(run.futures))
     return run.outcome()
 
@@ -77,7 +77,7 @@ def _chosen(params: Params, experiments: list[str] | None) -> list[str]:
 
 
 def _wait_until_recorded(tasks: int) -> None:
-    """The server records tasks a moment late, and a temporary one stops with this process."""
+    """Wait for the server to record every task, since a temporary one stops with this process."""
     of_this_run = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run.id]))
     deadline = time.monotonic() + _RECORDING_PATIENCE
     with get_client(sync_client=True) as client:

@@ -31,7 +31,7 @@ def running(
 
 
 def ends_within(process: subprocess.Popen[str], seconds: float) -> bool:
-    """Wait that long at most."""
+    """Wait at most `seconds` for a process, and return whether it has ended."""
     with suppress(subprocess.TimeoutExpired):
         process.wait(seconds)
     return process.returncode is not None

@@ -14,8 +14,8 @@ from dplib.errors import InputError, plain_errors
 from dplib.params.loading import load_params
 from dplib.startup import tune_process
 from dplib.workspace.paths import home
+from flows.auth import USER, password, password_file
 from flows.deploy import deploy, pools
-from flows.password import USER, password, password_file
 from flows.processes import ends_within, running
 from flows.server import LOOPBACK, PORTS, listen
 from tasks.tracker import open_tracker, runs_page, tracking_uri, ui_address
@@ -24,7 +24,7 @@ _STARTUP = 300  # seconds that a server may take; a first start creates its data
 
 
 class _Services(ExitStack):
-    """Programs that write to logs of their own, and are stopped in the reverse of their order."""
+    """Child processes, each with its own log file. They are stopped in reverse order."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -55,8 +55,8 @@ class _Services(ExitStack):
 
 
 def serve(prefect_port: int | None, mlflow_port: int) -> None:
-    """Start all, print the links, and stop all when interrupted or when one of them ends."""
-    load_params()  # which fails if this is no workspace
+    """Start the servers and workers, and stop them all on Ctrl-C or when one of them ends."""
+    load_params()  # this fails outside a workspace
     own_mlflow = not tracking_uri().startswith(("http://", "https://"))
     for option, port in {
         "--prefect-port": prefect_port,
@@ -64,7 +64,7 @@ def serve(prefect_port: int | None, mlflow_port: int) -> None:
     }.items():
         if port:
             listen(LOOPBACK, port, option).close()
-    password()  # a fault in its file is told here, and not in a log
+    password()  # so that an error in its file is printed here, and not in a log
     print("Starting. This takes up to a minute.", flush=True)
     with _Services() as services:
         try:
@@ -120,7 +120,7 @@ def _start(services: _Services, prefect_port: int | None, mlflow_port: int | Non
 
 
 def _end_abandoned_runs() -> None:
-    """A run whose worker is gone would count as running, and every later one would give way."""
+    """Mark the runs of stopped workers as crashed, or they would block every later run."""
     from prefect import get_client
     from prefect.client.schemas.filters import FlowRunFilter
     from prefect.states import Crashed

@@ -1,25 +1,30 @@
 """`python -m flows.server`: Prefect's or MLflow's server alone, with a password, until Ctrl-C."""
 
+import os
 import socket
 import ssl
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from ipaddress import ip_address
+from typing import Any
 
 import httpx
+import uvicorn
+from starlette.types import ASGIApp
 
 from dplib.errors import InputError, plain_errors
 from dplib.startup import tune_process
-from flows.apps import mlflow_app, prefect_app, run
-from flows.password import password, password_file
+from dplib.workspace.paths import home
+from flows.auth import Guard, hosts_of, password, password_file
+from tasks.tracker_file import opening
 
 LOOPBACK = "127.0.0.1"
 PORTS = {"prefect": 4200, "mlflow": 5000}
 
 
 def origin_of(url: str) -> str:
-    """As a browser spells it: in lower case, and with no default port."""
+    """Write a URL's origin as a browser does: in lower case, and with no default port."""
     with suppress(httpx.InvalidURL):
         parts = httpx.URL(url.lower())
         is_bare = parts.host and parts.raw_path == b"/" and not parts.userinfo
@@ -29,7 +34,7 @@ def origin_of(url: str) -> str:
 
 
 def listen(host: str, port: int, option: str) -> socket.socket:
-    """Take a port, or name the option that chooses another."""
+    """Open a listening socket. If that fails, the error names `option` as the remedy."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family)
@@ -37,6 +42,53 @@ def listen(host: str, port: int, option: str) -> socket.socket:
         raise InputError(
             f"port {port} is in use, or is no port of {host}; name another in {option}"
         ) from None
+
+
+def prefect_app(origins: list[str], password: str, temporary: bool = False) -> ASGIApp:
+    """Build Prefect's app, which checks the password itself and reads its settings on import."""
+    os.environ.update(
+        PREFECT_SERVER_API_AUTH_STRING=password,
+        PREFECT_SERVER_CORS_ALLOWED_ORIGINS=",".join(origins),
+        PREFECT_SERVER_UI_API_URL="/api",  # at whichever origin the page came from
+        PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT="false",  # a second dialog, after the password
+    )
+    from prefect.server.api.server import create_app
+
+    return Guard(create_app(ephemeral=temporary, final=True), origins)
+
+
+def mlflow_app(origins: list[str], password: str) -> ASGIApp:
+    """Build MLflow's app as `mlflow server` would. That command takes no middleware."""
+    # git ignores this folder. The workspace's mlflow.db would send other hosts to local paths.
+    folder = home() / ".dplib" / "mlflow"
+    store = os.environ.get("MLFLOW_BACKEND_STORE_URI") or f"sqlite:///{folder / 'mlflow.db'}"
+    os.environ.update(
+        MLFLOW_SERVER_ALLOWED_HOSTS=",".join(host for each in origins for host in hosts_of(each)),
+        MLFLOW_SERVER_CORS_ALLOWED_ORIGINS=",".join(origins),
+        MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
+    )
+    from mlflow.server import constants
+    from mlflow.server.fastapi_app import app
+    from mlflow.server.handlers import initialize_backend_stores
+
+    root, artifacts = "mlflow-artifacts:/", os.environ.get("MLFLOW_ARTIFACTS_DESTINATION")
+    os.environ[constants.BACKEND_STORE_URI_ENV_VAR] = store
+    os.environ[constants.ARTIFACT_ROOT_ENV_VAR] = root
+    os.environ[constants.ARTIFACTS_DESTINATION_ENV_VAR] = artifacts or str(folder / "artifacts")
+    os.environ[constants.SERVE_ARTIFACTS_ENV_VAR] = "true"
+    with opening(store, root):
+        initialize_backend_stores(store, store, root)
+    return Guard(app, origins, password)
+
+
+def run_app(
+    app: ASGIApp, listener: socket.socket, log_level: str = "warning", **options: Any
+) -> None:
+    """Serve until a signal comes. At the level `debug`, Prefect's password would be logged."""
+    # asyncio sets this only on sockets of its own making. Without it, each answer waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    config = uvicorn.Config(app, log_level=log_level, timeout_graceful_shutdown=5, **options)
+    uvicorn.Server(config).run([listener])
 
 
 def _serve(given: Namespace) -> None:
@@ -59,7 +111,7 @@ def _serve(given: Namespace) -> None:
         app = (prefect_app if given.tool == "prefect" else mlflow_app)(origins, secret)
         print(f"Serving {origins[0]}. The password is in {password_file()}", flush=True)
         with suppress(KeyboardInterrupt):
-            run(app, listener, ssl_certfile=given.ssl_certfile, ssl_keyfile=given.ssl_keyfile)
+            run_app(app, listener, ssl_certfile=given.ssl_certfile, ssl_keyfile=given.ssl_keyfile)
 
 
 def _check_certificate(certificate: str | None, key: str | None) -> None:

@@ -15,8 +15,8 @@ from prefect.cache_policies import NO_CACHE
 from prefect.states import Completed, Failed, State
 
 from dplib.errors import InputError
-from flows.handoff import CRASHED
 from flows.processes import ends_within, running
+from flows.remote.dispatch import CRASHED
 from tasks import signals
 from tasks.signals import Failure
 
@@ -25,25 +25,25 @@ _RETRY_AFTER = (5, 30)  # seconds
 
 @dataclass(frozen=True)
 class Job:
-    """`python -m` with this command. `elsewhere` runs its stage on another worker."""
+    """A command for `python -m`. If given, `dispatch` runs its stage on another worker."""
 
     command: list[str]
     stopping: Event
-    elsewhere: Callable[[], Failure | None] | None = None
+    dispatch: Callable[[], Failure | None] | None = None
 
     def attempt(self) -> Failure | None:
-        """Run it once."""
+        """Run the command once. Returns the failure, if any."""
         with TemporaryDirectory() as name:
             folder, failure = Path(name), None
-            if self.elsewhere:
+            if self.dispatch:
                 (folder / signals.ELSEWHERE).touch()
             with running(self.command, {signals.FOLDER: name}, stdin=subprocess.PIPE) as process:
                 assert process.stdin
                 while not (ends_within(process, 0.1) or self.stopping.is_set()):
                     # DVC starts the stage only if it must, and records what then appears.
                     is_waiting = (folder / signals.WAITING).exists() and not process.stdin.closed
-                    if self.elsewhere and is_waiting:
-                        failure = _caught(self.elsewhere)
+                    if self.dispatch and is_waiting:
+                        failure = _catching_errors(self.dispatch)
                         process.stdin.write("" if failure else signals.DELIVERED)
                         process.stdin.close()
             if process.returncode == 0 and not self.stopping.is_set():
@@ -54,8 +54,8 @@ class Job:
             return failure or signals.refusal_in(folder) or crashed
 
 
-def through_dvc(*arguments: str) -> list[str]:
-    """A DVC command. Without the wait, those that run side by side fail at random."""
+def dvc_command(*arguments: str) -> list[str]:
+    """Build a DVC command that waits for the lock, since several run side by side."""
     return ["dvc", "--wait-for-lock", *arguments]
 
 
@@ -75,9 +75,9 @@ def run_stage(name: str, job: Job | None) -> State[None]:
     return Failed(name=failure.kind, message=failure.message) if failure else Completed()
 
 
-def _caught(hand_over: Callable[[], Failure | None]) -> Failure | None:
+def _catching_errors(dispatch: Callable[[], Failure | None]) -> Failure | None:
     try:
-        return hand_over()
+        return dispatch()
     except InputError as error:
         return Failure(signals.REFUSED, str(error))
     except Exception as error:  # a remote, the ledger's server or Prefect's can fail in any way

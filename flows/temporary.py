@@ -1,4 +1,4 @@
-"""A Prefect server for one run. The one that Prefect would start takes requests from any page."""
+"""A Prefect server for one run. Prefect's own temporary server accepts requests from any page."""
 
 import os
 import secrets
@@ -12,16 +12,15 @@ from threading import Thread
 
 import httpx
 
-from flows.apps import prefect_app, run
 from flows.processes import running
-from flows.server import LOOPBACK
+from flows.server import LOOPBACK, prefect_app, run_app
 
 _STARTUP = 300  # seconds; a first start creates the database
 
 
 @contextmanager
 def temporary_server() -> Iterator[tuple[str, str]]:
-    """Gives the URL of its API, and a password that is in no file."""
+    """Start the server, and give the URL of its API and a password that is stored in no file."""
     secret, listener = secrets.token_hex(16), socket.create_server((LOOPBACK, 0))
     api, descriptor = f"{_origin(listener)}/api", listener.fileno()
     with running(
@@ -46,14 +45,14 @@ def _origin(listener: socket.socket) -> str:
 
 
 def _end_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)  # which returns once the parent is gone, even by kill -9
+    os.read(sys.stdin.fileno(), 1)  # this returns once the parent is gone, even by kill -9
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _serve(descriptor: str) -> None:
     listener, secret = socket.socket(fileno=int(descriptor)), input()
     Thread(target=_end_with_parent, daemon=True).start()
-    run(prefect_app([_origin(listener)], secret, temporary=True), listener, "critical")
+    run_app(prefect_app([_origin(listener)], secret, temporary=True), listener, "critical")
 
 
 if __name__ == "__main__":

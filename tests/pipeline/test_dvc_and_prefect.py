@@ -475,19 +475,19 @@ def test_a_worker_spends_nothing_on_another_ledger_or_for_a_flow_that_is_gone(
 ):
     from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
-    from flows.beacon import Beacon
-    from flows.parcels import pack
+    from flows.remote.file_transfer import upload
+    from flows.remote.heartbeat import Heartbeat
     from flows.worker import one_stage
 
     monkeypatch.chdir(copy)
-    before, beacon = named_ledger().charges(), Beacon(named_ledger().store)
+    before, heartbeat = named_ledger().charges(), Heartbeat(named_ledger())
     if sign == "still":
-        beacon.flash()
-    inputs = pack([Path("data.dvc"), Path("out")], Path(), None)
+        heartbeat.beat()
+    inputs = upload([Path("data.dvc"), Path("out")], Path(), None)
     with temporary_settings(
         {PREFECT_API_URL: served.api, PREFECT_API_AUTH_STRING: served.password}
     ):
-        state = one_stage(f"train@{FIRST}", inputs, beacon.name, patience=1, return_state=True)
+        state = one_stage(f"train@{FIRST}", inputs, heartbeat.name, patience=1, return_state=True)
     assert {"none": "same DPLIB_LEDGER", "still": "no longer waits"}[sign] in state.message
     assert named_ledger().charges() == before
 

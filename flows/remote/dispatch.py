@@ -1,4 +1,4 @@
-"""Have a worker of the `gpu` pool run a stage, and bring its outputs here."""
+"""Send a stage to a worker of the `gpu` pool, and bring its outputs back."""
 
 import json
 from collections.abc import Callable
@@ -19,30 +19,30 @@ from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_to_charge
 from dplib.workspace.paths import out
 from dplib.workspace.stamp import STAMP
-from flows.beacon import HEARTBEAT, Beacon, Silence
-from flows.parcels import pack, unpack
+from flows.remote.file_transfer import download, upload
+from flows.remote.heartbeat import INTERVAL, Heartbeat, Watchdog
 from tasks.signals import OVER_BUDGET, REFUSED, Failure
 
 NO_WORKER, CRASHED = "NoWorker", "Crashed"
 
-_STARTUP = 120  # seconds more for a run that has not begun, and so cannot yet be heard from
+_STARTUP = 120  # extra seconds for a run that is starting, and so sends no heartbeat yet
 
 
 @dataclass
 class GpuPool:
     """The workers behind a deployment of `one_stage`.
 
-    `patience` is how many seconds they may be offline, or one that has a stage may be silent.
+    `patience` is the seconds to wait for an offline pool, or for a worker that has fallen silent.
     """
 
     deployment: str
     remote: str | None
     patience: float
     stopping: Event
-    _is_deserted: bool = False  # so that each stage does not wait out the same absence
+    _is_offline: bool = False  # remembered, so that only the first stage waits for the pool
 
     def run(self, stage: str) -> Failure | None:
-        """Run a stage there. Its outputs are in place, unless this says why not."""
+        """Run a stage on a worker and download its outputs. Returns the failure, if any."""
         kind, _, name = stage.partition("@")
         with get_client(sync_client=True) as client:
             try:
@@ -55,47 +55,47 @@ class GpuPool:
             params = planned()
             ledger = open_to_charge(params)
             ledger.declare(account_of(params, params.experiments[name].dataset))
-            inputs, beacon = pack(_inputs(kind, name), Path(), self.remote), Beacon(ledger.store)
-            job: dict[str, Any] = {"stage": stage, "inputs": inputs, "beacon": beacon.name}
+            inputs, heartbeat = upload(_inputs(kind, name), Path(), self.remote), Heartbeat(ledger)
+            job: dict[str, Any] = {"stage": stage, "inputs": inputs, "beacon": heartbeat.name}
             job |= {"patience": self.patience, "remote": self.remote}
-            beacon.flash()
+            heartbeat.beat()
             try:
                 label = f"{stage} in {pool}"
                 run = run_deployment(
                     self.deployment, parameters=job, flow_run_name=label, timeout=0
                 )
                 assert isinstance(run, FlowRun)  # it is a coroutine only in async code
-                return self._follow(client, run, pool, beacon)
+                return self._follow(client, run, pool, heartbeat)
             finally:
-                beacon.put_out()  # which stops a worker that still has the stage
+                heartbeat.clear()  # this stops a worker that still has the stage
 
     def _follow(
-        self, client: SyncPrefectClient, run: FlowRun, pool: str, beacon: Beacon
+        self, client: SyncPrefectClient, run: FlowRun, pool: str, heartbeat: Heartbeat
     ) -> Failure | None:
         def give_up(ended: Callable[..., State[None]], kind: str, why: str) -> Failure:
             client.set_flow_run_state(run.id, ended(message=why), force=True)
             return Failure(kind, why)
 
-        silence, offline = Silence(run.updated), Silence(None)
-        while not self.stopping.wait(HEARTBEAT):
-            beacon.flash()
+        worker, offline = Watchdog(run.updated), Watchdog()
+        while not self.stopping.wait(INTERVAL):
+            heartbeat.beat()
             run = client.read_flow_run(run.id)
             state = run.state
             assert state
             if state.is_completed():
-                unpack(json.loads(state.message or ""), Path(), self.remote)
+                download(json.loads(state.message or ""), Path(), self.remote)
                 return None
             if state.is_final():
                 is_refusal = state.name in (REFUSED, OVER_BUDGET) or state.is_cancelled()
                 kind = str(state.name) if is_refusal else CRASHED
                 return Failure(kind, state.message or f"its run in the pool {pool} was {kind}")
             if not state.is_scheduled():
-                if silence.after(run.updated) > self.patience + _STARTUP * state.is_pending():
+                if worker.silence(run.updated) > self.patience + _STARTUP * state.is_pending():
                     return give_up(Crashed, CRASHED, f"its worker in the pool {pool} fell silent")
-            elif _is_online(client, pool):  # and busy
-                self._is_deserted, offline = False, Silence(None)
-            elif self._is_deserted or offline.after(None) > self.patience:
-                self._is_deserted = True
+            elif _is_online(client, pool):  # its workers are busy
+                self._is_offline, offline = False, Watchdog()
+            elif self._is_offline or offline.silence() > self.patience:
+                self._is_offline = True
                 why = (
                     f"no worker of the pool {pool} is online; start one in a checkout with "
                     f"`prefect worker start --pool {pool} --limit 1`, or set `runtime.device: cpu`"
@@ -109,10 +109,11 @@ def _is_online(client: SyncPrefectClient, pool: str) -> bool:
 
 
 def _inputs(kind: str, name: str) -> list[Path]:
-    """All that the stage reads. That is more than DVC watches, which is what may retrain."""
+    """List every file that the stage reads. dvc.yaml lists only those that may rerun it."""
     params = planned()
     experiment = params.experiments[name]
-    # Every data set's marks tell which share a budget. Public records are checked against all.
+    # The marks of every data set are needed to find those that share a budget. Public records are
+    # compared with the records of every data set.
     whole = params.datasets[experiment.dataset].public_path and kind == "train"
     starts = [Path(each).expanduser() for each in experiment.starts]
     return [

@@ -1,6 +1,6 @@
-"""Files on their way between two checkouts. They travel by DVC's cache, or by one of its remotes.
+"""Send files between two checkouts, through DVC's cache or one of its remotes.
 
-Prefect sees only their names and hashes.
+Prefect sees only the files' names and hashes.
 """
 
 import shutil
@@ -17,30 +17,30 @@ from dvc_data.hashfile.transfer import transfer
 
 from dplib.errors import InputError
 
-Parcel = dict[str, str]  # each file's MD5, by its path from the workspace
+Manifest = dict[str, str]  # each file's MD5, by its path from the workspace
 
 
-def pack(paths: Iterable[Path], folder: Path, remote: str | None) -> Parcel:
-    """Store the files at or under these paths within `folder`."""
-    parcel = {}
+def upload(paths: Iterable[Path], folder: Path, remote: str | None) -> Manifest:
+    """Store the files at or under `paths`, which are relative to `folder`, and list them."""
+    manifest = {}
     with Repo() as repo:
         for path in paths:
             for file in filter(Path.is_file, [folder / path, *(folder / path).rglob("*")]):
                 staged, _, stored = build(repo.cache.local, str(file.absolute()), localfs, "md5")
                 _transfer(staged, repo.cache.local, [stored.oid])
-                parcel[(path / file.relative_to(folder / path)).as_posix()] = stored.oid
+                manifest[(path / file.relative_to(folder / path)).as_posix()] = stored.oid
         if remote:
-            _transfer(repo.cache.local, _remote(repo, remote), parcel.values())
-    return parcel
+            _transfer(repo.cache.local, _remote(repo, remote), manifest.values())
+    return manifest
 
 
-def unpack(parcel: Parcel, folder: Path, remote: str | None) -> None:
-    """Write a parcel's files within `folder`."""
+def download(manifest: Manifest, folder: Path, remote: str | None) -> None:
+    """Write the files of a manifest under `folder`."""
     with Repo() as repo:
         cache = repo.cache.local
         if remote:
-            _transfer(_remote(repo, remote), cache, parcel.values())
-        for path, md5 in parcel.items():
+            _transfer(_remote(repo, remote), cache, manifest.values())
+        for path, md5 in manifest.items():
             if not cache.exists(md5):
                 raise InputError(
                     f"{path} is not in this checkout's DVC cache. Give the workers one cache "

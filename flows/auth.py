@@ -1,24 +1,31 @@
-"""ASGI middleware that keeps other hosts' names, other pages and strangers from a server.
+"""The servers' password, and ASGI middleware that checks it and each request's Host and Origin.
 
 Prefect checks neither Host nor Origin. MLflow trusts every page on loopback, and its own
 passwords need another package and a database of users.
 """
 
 import hmac
+import secrets
 from base64 import b64decode
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from filelock import FileLock
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-_CHALLENGE = {"WWW-Authenticate": 'Basic realm="dplib"'}  # which has a browser ask
+from dplib.errors import InputError
+from dplib.workspace.paths import home
+
+USER = "dplib"  # MLflow's client sends no password without one
+_CHALLENGE = {"WWW-Authenticate": 'Basic realm="dplib"'}  # makes a browser ask for the password
 
 
 @dataclass(frozen=True)
 class Guard:
-    """`origins` are those of the server's own pages. With no `password`, the app checks one."""
+    """Refuses foreign hosts and origins. Without a `password`, the app must check one itself."""
 
     app: ASGIApp
     origins: Collection[str]
@@ -28,7 +35,7 @@ class Guard:
         if scope["type"] == "lifespan" or not (refusal := self._refusal(scope)):
             await self.app(scope, receive, send)
         elif scope["type"] == "websocket":
-            await send({"type": "websocket.close"})  # before it is accepted, so a 403
+            await send({"type": "websocket.close"})  # closing before accepting gives a 403
         else:
             await refusal(scope, receive, send)
 
@@ -50,7 +57,7 @@ class Guard:
 
 
 def hosts_of(origin: str) -> list[str]:
-    """The Host headers that name it. Clients may spell out a default port."""
+    """List the Host headers that match an origin. Clients may spell out a default port."""
     scheme, _, host = origin.partition("://")
     has_port = ":" in host.rpartition("]")[2]
     return [host] if has_port else [host, f"{host}:{443 if scheme == 'https' else 80}"]
@@ -65,9 +72,28 @@ def _is_from_another_page(headers: Headers, own: list[str]) -> bool:
 
 
 def _password_in(headers: Headers) -> bytes:
-    """There are no accounts, so any user name will do."""
+    """Read the password of basic authentication. The user name is ignored."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     try:
         return b64decode(token).partition(b":")[2] if scheme.lower() == "basic" else b""
     except ValueError:
         return b""
+
+
+def password_file() -> Path:
+    """The file that holds the password of the servers started in this workspace."""
+    return home() / ".dplib" / "password"
+
+
+def password() -> str:
+    """Read the password, or generate one if its file is missing or empty."""
+    file = password_file()
+    file.parent.mkdir(mode=0o700, exist_ok=True)
+    with FileLock(file.with_suffix(".lock"), mode=0o600):  # two servers may start at once
+        file.touch(mode=0o600)
+        file.chmod(0o600)  # the user may have written the file, with any mode
+        if not (secret := file.read_bytes().strip()):
+            file.write_bytes((secret := secrets.token_hex(16).encode()) + b"\n")
+    if not (secret.isascii() and secret.decode().isprintable()):  # Prefect compares only ASCII
+        raise InputError(f"{file} should hold one line of ASCII; delete it to get a new password")
+    return secret.decode()
