@@ -1,4 +1,7 @@
-"""The two things that the train stage depends on. A change in either runs it again."""
+"""The two dependencies of the `train` stage: its settings and the digest of its data.
+
+A change in the bytes of either pays for a new model, so they must not change between versions.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +21,7 @@ _NOT_TRAINING = {"dataset", "extends", "study", "runtime", "evaluation", "releas
 
 
 def training_settings(params: Params, name: str) -> dict[str, Any]:
-    """The contents of out/plan/train/NAME.json."""
+    """Return the contents of out/plan/train/NAME.json."""
     experiment = params.experiments[name]
     dataset = params.datasets[experiment.dataset]
     # The rest of a data set's keys reach training through the digest of its values.
@@ -31,14 +34,14 @@ def training_settings(params: Params, name: str) -> dict[str, Any]:
 
 
 def are_twins(params: Params, first: str, second: str) -> bool:
-    """Whether two experiments plainly ask for the same training."""
+    """Whether two experiments have the same data set and training settings."""
     own = _NOT_TRAINING - {"dataset"} | {"repeats"}
     one, other = (params.experiments[name].model_dump(exclude=own) for name in (first, second))
     return one == other
 
 
 def training_digest(params: Params, name: str, digests: Mapping[str, str]) -> str:
-    """The digest of all that an experiment trains on, from those of its data's splits."""
+    """Combine the digests of the splits that an experiment trains on."""
     experiment = params.experiments[name]
     if "public" in digests and experiment.reads_public(params.datasets[experiment.dataset]):
         return f"{digests['train']}+{digests['public']}"
@@ -46,17 +49,17 @@ def training_digest(params: Params, name: str, digests: Mapping[str, str]) -> st
 
 
 def with_replaced(digest: str, replaced: Sequence[str] | None) -> str:
-    """The contents of out/fingerprint/NAME/train.json. `dplib retrain` adds the models' ids."""
+    """Return the contents of out/fingerprint/NAME/train.json, with the ids of replaced models."""
     return " ".join([digest, *(replaced or ())])
 
 
 def given(settings: BaseModel, **selection: Any) -> dict[str, Any]:
-    """The keys that the user set, and no defaults, so that an upgrade changes nothing."""
+    """Dump only the keys that the user set, so that a new default changes nothing."""
     return settings.model_dump(mode="json", exclude_unset=True, **selection)
 
 
 def in_order(value: Any) -> Any:
-    """Keys in one order, whatever order the user, or a later dplib, has them in."""
+    """Sort the keys of nested dicts, so that their order in params.yaml does not matter."""
     if not isinstance(value, dict):
         return value
     return {key: in_order(value[key]) for key in sorted(value)}

@@ -1,4 +1,4 @@
-"""What the next run would train and be charged, experiment by experiment. It changes nothing."""
+"""Work out what the next run would train and be charged, without changing anything."""
 
 import json
 from contextlib import suppress
@@ -25,12 +25,12 @@ from dplib.workspace.sources import check_links
 
 @dataclass
 class Preview:
-    """One experiment. What could not be worked out before a refusal is left empty."""
+    """What the next run would do for one experiment. A refusal may leave fields empty."""
 
     name: str
     state: Literal["new", "unfinished", "shared", "trained", "refused"] = "new"
     run: dict[str, Any] | None = None  # the facts of run.json
-    models: list[str] = field(default_factory=list)  # the ids of the finished ones that it gets
+    models: list[str] = field(default_factory=list)  # the ids of the finished models it would get
     metrics_epsilon: float | None = None  # of its published metrics, paid already or not
     charges: list[Cost] = field(default_factory=list)
     left: dict[str, Any] | None = None  # epsilon, delta and runs; public data has no budget
@@ -39,13 +39,13 @@ class Preview:
 
     @property
     def epsilon(self) -> float | None:
-        """What its statement would say."""
+        """The epsilon that the experiment's statement would give."""
         training = self.run["epsilon"] if self.run else None
         return None if training is None else exact_sum([training, self.metrics_epsilon or 0])
 
 
 def preview(stored: DvcLookup) -> list[Preview]:
-    """Each experiment in the order of params.yaml, given that those before it ran."""
+    """Preview each experiment in the order of params.yaml, as if the earlier ones had run."""
     params, previews = stored.params, []
     check_links(params)
     scratch = open_ledger(params, stored.marks).dry_run()
@@ -82,7 +82,7 @@ def _train(
     account: Account,
     real: set[str],
 ) -> str:
-    """Gives the id of the training that would be released."""
+    """Dry-run the `train` stage, and return the id of the training that would be released."""
     name, experiment = found.name, training.experiment
     if experiment.privacy and not experiment.paired:
         found.metrics_epsilon = experiment.release.metrics_epsilon
@@ -132,16 +132,16 @@ def _publish(
             f"the ledger {scratch} has not charged for its model; name the ledger that it was "
             f"trained under in DPLIB_LEDGER, or pay for a new one with `dplib retrain {found.name}`"
         )
-    if found.metrics_epsilon:  # those that are published stay as they are
+    if found.metrics_epsilon:  # metrics that are published already stay as they are
         published = scratch.publish(account, charge, found.metrics_epsilon, dict)
         found.metrics_epsilon = published.cost.epsilon
 
 
 def _one_more(found: Preview, training: Training, scratch: Ledger) -> list[Cost]:
-    """What another model like this one would cost."""
+    """Return the costs of one more model like this one."""
     if not (found.run and found.run["mechanism"]) or training.experiment.paired:
         return []
-    if found.models and (paid := scratch.find(found.models[0])):  # which spares loading torch
+    if found.models and (paid := scratch.find(found.models[0])):  # this avoids loading torch
         cost = paid.cost
     else:
         cost = Cost.of_training(training.plan.entries, found.run["delta"])

@@ -1,4 +1,4 @@
-"""The data and the trainings as the next `dvc repro` will find them. Nothing here changes them."""
+"""Look up the data and the trainings that the next `dvc repro` will find, without running it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from typing import Any
 
 from dplib.data.kinds import reader_of
 from dplib.errors import InputError
-from dplib.files import json_bytes, read_json, write_json
+from dplib.files import read_json, write_json
 from dplib.params.loading import Params, load_params
 from dplib.stages.dependencies import in_order, training_digest, training_settings, with_replaced
 from dplib.stages.ingest import read_into
@@ -18,14 +18,14 @@ from dplib.stages.plan import reading_settings
 from dplib.stages.trained import RUN, repeat_folder
 from dplib.stages.unreadable import file_hashes_of, why_unreadable
 from dplib.workspace.accounts import identifiers_in
-from dplib.workspace.dvc import DvcStore, dvc_hash
+from dplib.workspace.dvc import DvcStore
 from dplib.workspace.paths import out
 from dplib.workspace.stamp import read_stamp
 
 
 @dataclass
 class _Read:
-    """What `ingest` and `validate` make of a data set."""
+    """The outputs of the `ingest` and `validate` stages for one data set."""
 
     ingested: Path
     validated: Path
@@ -35,7 +35,7 @@ class _Read:
 
 @dataclass
 class DvcLookup:
-    """Data that DVC has not seen as it is now is read into `scratch`."""
+    """A read-only view of a workspace. Data that changed since DVC ran is read into `scratch`."""
 
     params: Params
     scratch: Path
@@ -44,24 +44,24 @@ class DvcLookup:
     _dvc: DvcStore = field(default_factory=DvcStore)
 
     def marks(self, dataset: str) -> list[str]:
-        """Those by which the ledger knows a data set, as far as it can be read."""
+        """Return the hashes by which the ledger recognises a data set."""
         return identifiers_in(self.ingested(dataset))
 
     def ingested(self, dataset: str) -> Path:
-        """A folder as the `ingest` stage would write it."""
+        """Return a folder with what the `ingest` stage would write."""
         return self._data(dataset).ingested
 
     def unreadable(self) -> dict[str, str]:
-        """The data sets that would be refused, each with the cause."""
+        """Return the data sets that would be refused, each with the cause."""
         return {name: why for name in self.params.datasets if (why := self._data(name).refusal)}
 
     def digest(self, name: str) -> str:
-        """The digest of the data that an experiment will be trained on."""
+        """Return the digest of the data that an experiment will be trained on."""
         digests = self._data(self.params.experiments[name].dataset).digests
         return training_digest(self.params, name, digests)
 
     def training_split(self, dataset: str) -> Callable[[], Any]:
-        """A way to open the records of a data set that would be trained on."""
+        """Return a function that opens a data set's training split."""
 
         def open_it() -> Any:
             if (read := self._data(dataset)).refusal:
@@ -72,25 +72,22 @@ class DvcLookup:
         return open_it
 
     def runs(self, name: str) -> list[dict[str, Any]]:
-        """The run.json of each repeat of a training that DVC will keep, or take from its cache."""
+        """Return each repeat's run.json, if DVC will keep the training or restore it."""
         data = with_replaced(self.digest(name), self.retrain.get(name))
-        wanted = [dvc_hash(json_bytes(x)) for x in (training_settings(self.params, name), data)]
-        for each in self._dvc.trainings(name):
-            if [each.settings, each.data] == wanted and (files := self._dvc.folder(each.output)):
-                repeats = range(self.params.experiments[name].repeats)
-                return [read_json(files[(repeat_folder(n) / RUN).as_posix()]) for n in repeats]
-        return []
+        files = self._dvc.find_training(name, training_settings(self.params, name), data)
+        folders = map(repeat_folder, range(self.params.experiments[name].repeats))
+        return [read_json(files[(each / RUN).as_posix()]) for each in folders] if files else []
 
     def _data(self, name: str) -> _Read:
         if name not in self._read:
-            self._read[name] = self._load(name) if name in self._current else self._read_anew(name)
+            self._read[name] = self._load(name) if name in self._current else self._read_again(name)
         return self._read[name]
 
     def _load(self, name: str) -> _Read:
         ingested, validated = out("ingest", name), out("validate", name)
         return _Read(ingested, validated, read_json(validated / "digests.json"))
 
-    def _read_anew(self, name: str) -> _Read:
+    def _read_again(self, name: str) -> _Read:
         folder, dataset = self.scratch / name, self.params.datasets[name]
         folder.mkdir()
         try:
@@ -122,7 +119,7 @@ class DvcLookup:
 
 @contextmanager
 def open_stored() -> Iterator[DvcLookup]:
-    """The workspace that a command is run in."""
+    """Open the workspace in the current folder, with a scratch folder that lasts the block."""
     retrain = read_stamp().retrain
     with TemporaryDirectory(prefix="dplib-") as scratch:
         yield DvcLookup(load_params(), Path(scratch), retrain)

@@ -19,7 +19,7 @@ def upgrade(force: bool = False, ledger_lost: bool = False) -> list[str]:
     With `force`, files that the user has edited are set aside. With `ledger_lost`, it goes on
     although no ledger has the charges of the workspace's models.
     """
-    stamp = read_stamp() if STAMP.exists() else None  # which refuses a newer one
+    stamp = read_stamp() if STAMP.exists() else None  # this refuses a newer one
     params, said = load_params(), []
     has_old_code = has_copied_code() and Path.cwd().resolve() != template()
     if has_old_code and Path("dplib/__init__.py").exists():
@@ -50,14 +50,14 @@ def upgrade(force: bool = False, ledger_lost: bool = False) -> list[str]:
     if moved := old.merge():
         said.append(f"Its ledger's {moved} charges are now in {old.target}. Back that folder up.")
     store_paid_models(open_to_charge(params))
-    _git("add", "--", str(STAMP))  # which now names the ledger
+    _git("add", "--", str(STAMP))  # it now names the ledger
     if edited:
         said.append(f"The files that you had edited are in {BACKUP}/.")
     return ["The workspace is upgraded. Commit the changes, and run `dvc repro`.", *said]
 
 
 def _identity() -> str:
-    """The same for each clone and branch of one workspace, though each is upgraded by itself."""
+    """Derive the workspace's id from its first commit, so that all its clones get the same."""
     roots = _git("rev-list", "--max-parents=0", "--first-parent", "HEAD")
     place = _git("rev-parse", "--show-prefix")
     return sha256(f"{roots} {place}".encode()).hexdigest()[:32] if roots else Stamp().scope

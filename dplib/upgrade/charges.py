@@ -19,7 +19,7 @@ from dplib.release.folder import STATEMENT, read_statement
 from dplib.stages.paid import deposit, files_in
 from dplib.stages.trained import RUN
 from dplib.workspace.accounts import LOCAL
-from dplib.workspace.dvc import DvcStore, Training, dvc_hash
+from dplib.workspace.dvc import DvcStore, StoredTraining, dvc_hash
 from dplib.workspace.ledgers import NOTE, OLD_LEDGER, chosen_ledger, named_ledger, read_note
 from dplib.workspace.paths import RELEASES, out, state_path
 from dplib.workspace.stamp import Stamp
@@ -29,7 +29,7 @@ _SCOPED = re.compile(r"@[0-9a-f]{32}$")
 
 @dataclass(frozen=True)
 class OldLedger:
-    """The workspace's `own` file, if it has one to give up, and the ledger that it goes on with."""
+    """The workspace's `own` ledger file, if it has one, and the `target` that replaces it."""
 
     own: Ledger | None
     target: Ledger
@@ -37,7 +37,7 @@ class OldLedger:
 
     @classmethod
     def find(cls, stamp: Stamp, is_lost: bool) -> Self:
-        """Refuse unless the two together have all that the workspace shows to have been spent."""
+        """Find both ledgers, and refuse if a model of the workspace has a charge in neither."""
         target, note, file = named_ledger(), read_note(), LedgerFile(state_path(OLD_LEDGER))
         if stamp.ledger not in (None, target.identity()):
             raise InputError(
@@ -64,7 +64,7 @@ class OldLedger:
         return cls(own, target, stamp.scope)
 
     def scope_shared_marks(self) -> None:
-        """In a ledger that was named, tie this workspace's names to the accounts that had them."""
+        """In a ledger that the user chose, tie this workspace's data sets to their accounts."""
         if chosen_ledger():
             with self.target.store.transaction() as database:
                 _scope(database, self.scope)
@@ -75,7 +75,7 @@ class OldLedger:
         if self.own:
             scoped = self.own.dry_run()
             with scoped.store.transaction() as database:
-                # Or they would tie it to every other old workspace with a data set of that name.
+                # Unscoped names would match the data sets of every other old workspace.
                 old = [(mark,) for mark in _scope(database, self.scope, replacing=True)]
                 database.executemany("DELETE FROM marks WHERE mark = ?", old)
                 numbers = {row["account"] for row in select(database, "SELECT account FROM marks")}
@@ -90,7 +90,7 @@ class OldLedger:
 
 
 def store_paid_models(ledger: Ledger) -> None:
-    """Give the ledger each model that DVC or the workspace has, and the unit that it protected."""
+    """Store in the ledger each model that DVC or the workspace has, and its unit of privacy."""
     dvc, units = DvcStore(), {}
     trainings = [(dvc.folder(each.output), _settings(dvc, each)) for each in dvc.trainings()]
     trainings += [(files_in(folder), None) for folder in out("train").glob("*")]
@@ -105,7 +105,7 @@ def store_paid_models(ledger: Ledger) -> None:
         database.executemany(query, rows)
 
 
-def _settings(dvc: DvcStore, training: Training) -> dict[str, Any] | None:
+def _settings(dvc: DvcStore, training: StoredTraining) -> dict[str, Any] | None:
     for file in (dvc.file(training.settings), out("plan", "train") / f"{training.name}.json"):
         if file.is_file() and dvc_hash(file.read_bytes()) == training.settings:
             return read_json(file)
@@ -113,7 +113,7 @@ def _settings(dvc: DvcStore, training: Training) -> dict[str, Any] | None:
 
 
 def _scope(database: Database, scope: str, replacing: bool = False) -> list[str]:
-    """Give each name and path of format 4 a twin that holds in this workspace. Returns the old."""
+    """Add a copy of each name and path mark, scoped to this workspace. Returns the originals."""
 
     def is_old(mark: str) -> bool:
         return mark.startswith(LOCAL) and not _SCOPED.search(mark)
@@ -130,7 +130,7 @@ def _scope(database: Database, scope: str, replacing: bool = False) -> list[str]
 
 
 def _paid_for() -> Iterator[str]:
-    """The ids of the workspace's private models."""
+    """Yield the ids of the workspace's private models."""
     yield from (each.id for each in _statements() if not each.public_data)
     for run in map(read_json, out("train").glob(f"*/{RUN}")):
         if run["mechanism"] and not run["public"]:
@@ -139,4 +139,6 @@ def _paid_for() -> Iterator[str]:
 
 def _statements() -> list[Statement]:
     found = (read_statement(file.parent) for file in RELEASES.glob(f"[!.]*/{STATEMENT}"))
-    return [each for each in found if each.spent_before is not None]  # which `fit`'s lack
+    return [
+        each for each in found if each.spent_before is not None
+    ]  # `dplib.fit` charges no ledger

@@ -16,7 +16,7 @@ _COPIED = Path(__file__).with_name("format-1.json")  # the hash of each file
 
 
 def edited_files() -> list[str]:
-    """Those that the upgrade would replace, and that are neither the old nor the new ones."""
+    """List the files that the upgrade would replace, and that the user has edited or added."""
     old = read_json(_COPIED)
     new = {name: _hash(content.encode()) for name, content in POINTERS.items()}
     new[_GRAPH] = _hash((template() / _GRAPH).read_bytes())
@@ -28,7 +28,7 @@ def edited_files() -> list[str]:
 
 
 def replace_code(edited: list[str]) -> list[str]:
-    """Set the `edited` files aside first. Returns the paths that git should know of."""
+    """Back up the `edited` files and replace the code. Returns the paths to add to git."""
     for name in edited:
         write_file(BACKUP / name, Path(name).read_bytes())
     write_watched([])
@@ -39,7 +39,7 @@ def replace_code(edited: list[str]) -> list[str]:
     add_pointers()
     for package in _PACKAGES:
         shutil.rmtree(Path(package, "__pycache__"), ignore_errors=True)
-    # The one by which old code is known goes last, so that a second run would finish this.
+    # tasks/__main__.py marks old code. It goes last, so that an interrupted upgrade resumes.
     for name in sorted(_present(), key=lambda name: name == "tasks/__main__.py"):
         if name not in (*POINTERS, _GRAPH):
             Path(name).unlink()

@@ -1,4 +1,9 @@
-"""What DVC has stored, read without changing anything."""
+"""Run DVC's commands, and look up the trainings that DVC has stored.
+
+DVC is asked which stages are stale and where its cache is. It has no command that searches its run
+cache without first running `plan`, which changes the workspace, so dvc.lock and the run cache are
+read here. No other module knows their layout.
+"""
 
 import json
 import os
@@ -12,12 +17,12 @@ from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML
 
-from dplib.files import read_json
+from dplib.files import json_bytes, read_json
 
 _LOCK = Path("dvc.lock")
 
 
-class Training(NamedTuple):
+class StoredTraining(NamedTuple):
     """A run of the `train` stage: the hashes of what it depended on and of what it wrote."""
 
     name: str
@@ -30,12 +35,12 @@ class DvcStore:
     """The workspace's dvc.lock, and DVC's cache wherever that is."""
 
     def changed(self) -> set[str] | None:
-        """The stages that would run. None if DVC cannot tell, as while a run is on."""
+        """Return the stages that would run, or None if DVC cannot tell, as during a run."""
         status = run_dvc("status", "--json") if self._locked else None
         return set(json.loads(status.stdout)) if status and not status.returncode else None
 
-    def trainings(self, name: str | None = None) -> Iterator[Training]:
-        """Those of dvc.lock, and then those of the run cache."""
+    def trainings(self, name: str | None = None) -> Iterator[StoredTraining]:
+        """Yield the trainings in dvc.lock, and then those in the run cache."""
         wanted = f"python -m tasks train {name or ''}"
         cached = (path.read_text() for path in self._cache.glob("runs/*/*/*"))
         loaded = (YAML(typ="safe").load(text) for text in cached if wanted in text)
@@ -47,14 +52,20 @@ class DvcStore:
                 paths = (f"plan/train/{experiment}.json", f"fingerprint/{experiment}/train.json")
                 found = [hashes.get(f"out/{path}") for path in (*paths, f"train/{experiment}")]
                 if all(found):  # the user may have edited the stage
-                    yield Training(experiment, *map(str, found))
+                    yield StoredTraining(experiment, *map(str, found))
+
+    def find_training(self, name: str, settings: object, data: object) -> dict[str, Path] | None:
+        """Return the files of the training that DVC would reuse for these two dependencies."""
+        wanted = (dvc_hash(json_bytes(settings)), dvc_hash(json_bytes(data)))
+        matches = (each for each in self.trainings(name) if (each.settings, each.data) == wanted)
+        return next(filter(None, (self.folder(each.output) for each in matches)), None)
 
     def file(self, digest: str) -> Path:
-        """Where the cache would have the file with this hash."""
+        """Return the path in the cache of the file with this hash."""
         return self._cache / "files" / "md5" / digest[:2] / digest[2:]
 
     def folder(self, digest: str) -> dict[str, Path] | None:
-        """The files of a folder by their names in it, if the cache has them all."""
+        """Return a cached folder's files by their relative names, or None if any is missing."""
         if not self.file(digest).is_file():
             return None
         files = {each["relpath"]: self.file(each["md5"]) for each in read_json(self.file(digest))}
@@ -72,12 +83,12 @@ class DvcStore:
 
 
 def run_dvc(*arguments: str) -> subprocess.CompletedProcess[str]:
-    """Run a command of this environment's DVC, and keep what it prints."""
+    """Run a command of this environment's DVC, and capture its output."""
     quiet = os.environ | {"DVC_NO_ANALYTICS": "1"}
     command = [sys.executable, "-m", "dvc", *arguments]
     return subprocess.run(command, env=quiet, capture_output=True, text=True, check=False)
 
 
 def dvc_hash(content: bytes) -> str:
-    """The hash by which DVC knows a file."""
+    """Hash a file's content as DVC does."""
     return md5(content, usedforsecurity=False).hexdigest()

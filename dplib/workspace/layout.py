@@ -52,16 +52,17 @@ POINTERS = {
 
 
 def recipes() -> list[str]:
-    """The names of the recipes."""
+    """List the names of the recipes."""
     return sorted(path.stem for path in (template() / "recipes").glob("*.yaml"))
 
 
 def create_workspace(
     folder: Path, recipe: str | None, data_from: Path | None, own: Filler | None = None
 ) -> list[str]:
-    """Fill a new or empty folder, or leave it as it was but for a charge. Returns notes.
+    """Lay out a workspace in a new or empty folder, and return notes for the user.
 
-    `own` writes data/ and params.yaml, in place of a recipe or the samples.
+    `own` writes data/ and params.yaml, in place of a recipe or the samples. On failure everything
+    is removed again, except a ledger that holds a charge.
     """
     if own and recipe:
         raise InputError("give either --data, for your own file, or --recipe, and not both")
@@ -107,7 +108,7 @@ def version_data_after_plan() -> None:
     """Have data.dvc wait for `plan`, which checks data/ for links before DVC can replace them."""
     yaml, path = YAML(), Path(f"{DATA}.dvc")
     content = yaml.load(path)
-    # With only one, DVC would take data/ for an import of it.
+    # With only one dependency, DVC would take data/ for an import of it.
     content["deps"] = [
         {"path": name, "hash": "md5", "md5": dvc_hash(held), "size": len(held)}
         for name, held in ((each, Path(each).read_bytes()) for each in (WATCHED.name, ".dvcignore"))
@@ -116,7 +117,7 @@ def version_data_after_plan() -> None:
 
 
 def _all_but_ledger(folder: Path) -> list[Path]:
-    """What a folder holds, apart from a ledger with a charge, which the next try continues."""
+    """List a folder's contents, except a ledger with a charge, which the next `init` reuses."""
     top, ledger = folder.resolve(), charged_ledger_in(folder)
     kept = [ledger, *ledger.parents] if ledger else [top]
     within = (each for each in kept if each.is_dir() and each.is_relative_to(top))
@@ -142,11 +143,11 @@ def _add_data(folder: Path, recipe: str | None, data_from: Path | None) -> str |
 
 
 def _leave_out_text(path: Path) -> str:
-    """So that the samples run on any install."""
+    """Remove the text samples from params.yaml, so that the rest run without the text extra."""
     yaml = YAML()
     yaml.preserve_quotes, yaml.width = True, 200
     params = yaml.load(path)
-    checked = load_params(path)  # in which an arm has the data set that it inherits
+    checked = load_params(path)  # this resolves the data set that an arm inherits
     texts = [name for name, dataset in checked.datasets.items() if dataset.needs_text_extra]
     for name in texts:
         del params["datasets"][name]

@@ -1,4 +1,4 @@
-"""Where things are. Stages and commands run in the workspace's own folder."""
+"""The paths of a workspace, which is the current folder, and of the installed code."""
 
 import os
 import runpy
@@ -14,8 +14,10 @@ PARAMS = Path("params.yaml")
 DATA = Path("data")
 RELEASES = Path("release")
 REPORT = Path("out/report/index.html")
-UNFINISHED = REPORT.with_name("unfinished.json")  # the experiments that it lacks, and why
-TRACKED = REPORT.with_name("tracked.json")  # each run's page, once MLflow has all that it shows
+UNFINISHED = REPORT.with_name("unfinished.json")  # the experiments with no results, and why
+TRACKED = REPORT.with_name("tracked.json")  # each run's page in MLflow, once all are recorded
+
+_PRIVATE = ("data", "out", ".dvc/cache", ".dplib", "mlruns", "mlflow.db")
 
 
 def out(stage: str, name: str = "") -> Path:
@@ -24,7 +26,7 @@ def out(stage: str, name: str = "") -> Path:
 
 
 def home() -> Path:
-    """The lasting workspace, also when a stage runs in a copy made by `dvc exp run --temp`."""
+    """The workspace's real folder, even when a stage runs in a copy from `dvc exp run --temp`."""
     return Path(os.environ.get("DVC_ROOT", ".")).resolve()
 
 
@@ -45,14 +47,30 @@ def user_home() -> Path:
 
 
 def state_path(path: str | Path) -> Path:
-    """A path from the workspace, which is the same for all its git worktrees."""
+    """Resolve a path from the main git worktree, so that all worktrees share the file."""
     return _in_main_worktree(home()) / Path(path).expanduser()
 
 
 def template() -> Path:
-    """The files of a workspace: the wheel's copy, or the checkout that dplib runs from."""
+    """The folder with the files that `init` copies: in the wheel, or else the checkout itself."""
     package = Path(__file__).resolve().parents[1]
     return package / "template" if (package / "template").is_dir() else package.parent
+
+
+def close_private_files() -> None:
+    """Make private folders unreadable to others. A group that may write keeps its access."""
+    for path in map(Path, _PRIVATE):
+        if path.exists() and not path.is_symlink() and path.stat().st_uid == os.getuid():
+            mode = stat.S_IMODE(path.stat().st_mode)
+            if opened := mode & (0o007 if mode & stat.S_IWGRP else 0o077):
+                path.chmod(mode - opened)
+
+
+def use_installed(name: str) -> None:
+    """Redirect a workspace's `tasks` or `flows` package to the installed dplib's code."""
+    folder = template() / name
+    sys.modules[name].__path__ = [str(folder)]
+    runpy.run_path(str(folder / "__init__.py"))
 
 
 def _in_main_worktree(folder: Path) -> Path:
@@ -64,22 +82,3 @@ def _in_main_worktree(folder: Path) -> Path:
             common = (own / (own / "commondir").read_text().strip()).resolve()
             return (common.parent if common.name == ".git" else common) / folder.relative_to(top)
     return folder
-
-
-_PRIVATE = ("data", "out", ".dvc/cache", ".dplib", "mlruns", "mlflow.db")
-
-
-def close_private_files() -> None:
-    """In a clone, DVC makes its folders for anyone to read. One that a group writes to stays so."""
-    for path in map(Path, _PRIVATE):
-        if path.exists() and not path.is_symlink() and path.stat().st_uid == os.getuid():
-            mode = stat.S_IMODE(path.stat().st_mode)
-            if opened := mode & (0o007 if mode & stat.S_IWGRP else 0o077):
-                path.chmod(mode - opened)
-
-
-def use_installed(name: str) -> None:
-    """Make the package `name`, which is being imported, stand for dplib's own of that name."""
-    folder = template() / name
-    sys.modules[name].__path__ = [str(folder)]
-    runpy.run_path(str(folder / "__init__.py"))

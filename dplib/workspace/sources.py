@@ -1,4 +1,4 @@
-"""What DVC would not see change: data behind a link or outside data/, and the user's own code."""
+"""Watch what DVC cannot: data behind a link or outside data/, and the user's own code."""
 
 import glob
 import os
@@ -16,13 +16,13 @@ from dplib.workspace.paths import DATA, out
 
 WATCHED = Path(".watched.yaml")
 DATA_LINK = out(".data")  # hidden, since `rm -r out/*/` would follow it
-OWN_CODE = "_own_code"  # listed among the data sets, whose names begin otherwise
+OWN_CODE = "_own_code"  # listed among the data sets, whose names cannot start with `_`
 
 _HEADER = "# What DVC cannot watch by itself. The `plan` stage writes this.\n"
 
 
 def is_unwatched(dataset: BaseDataset) -> bool:
-    """Whether its files could change while DVC finds data/ as it was."""
+    """Whether a data set's files could change without DVC seeing a change in data/."""
 
     def escapes(path: str) -> bool:
         given = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (which keeps links)
@@ -34,7 +34,7 @@ def is_unwatched(dataset: BaseDataset) -> bool:
 
 
 def signature(dataset: BaseDataset) -> str:
-    """A digest that changes whenever one of its files does, without reading any."""
+    """Hash the sizes and times of a data set's files, without reading them."""
     files = sorted({file for path in dataset.paths for file in _files(path, dataset.sibling_files)})
     found = ((str(file), file.stat()) for file in files if file.exists())
     states = [(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in found]
@@ -42,7 +42,7 @@ def signature(dataset: BaseDataset) -> str:
 
 
 def check_links(params: Params) -> None:
-    """Refuse the links through which old data would pass for new."""
+    """Refuse symbolic links that would make a run read outdated or incomplete data."""
     for link in DATA.rglob("*"):
         # With `cache.type symlink`, DVC makes links of its own.
         if link.is_symlink() and not link.is_dir() and "files/md5/" not in str(link.readlink()):
@@ -61,10 +61,10 @@ def check_links(params: Params) -> None:
 
 
 def list_watched(params: Params) -> None:
-    """Write .watched.yaml.
+    """List in .watched.yaml the data sets and code that need a `watch` stage.
 
-    A module is no dependency, since DVC stops for good at a missing one, and no output, since
-    some of its commands delete those.
+    The user's modules are watched too. They cannot be DVC dependencies, since a missing one stops
+    every run, or outputs, since some DVC commands delete outputs.
     """
     names = [name for name, dataset in params.datasets.items() if is_unwatched(dataset)]
     has_code = any(":" in each.workload for each in params.experiments.values())
@@ -88,7 +88,7 @@ def link_data() -> None:
     DATA_LINK.parent.mkdir(exist_ok=True)
     if DATA.exists():
         DATA_LINK.symlink_to(".." / DATA)
-    else:  # which `dvc repro --pull` is about to fetch
+    else:  # `dvc repro --pull` is about to fetch data/
         DATA_LINK.mkdir()
 
 

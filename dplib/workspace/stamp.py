@@ -31,16 +31,16 @@ class Stamp(BaseModel):
 
     @property
     def scope(self) -> str:
-        """Its id. A clone of dplib's own repository has none at first, and goes by its folder."""
+        """The workspace's id, or a hash of its folder if it has none, as in a clone of dplib."""
         return self.workspace or sha256(bytes(state_path(""))).hexdigest()[:32]
 
     def write(self, folder: Path = Path()) -> None:
-        """Put it into a workspace."""
+        """Write dplib.json into a workspace."""
         write_json(folder / STAMP, self.model_dump(mode="json"))
 
 
 def read_stamp(folder: Path = Path()) -> Stamp:
-    """The stamp of a workspace that this dplib can work in. A folder with no graph needs none."""
+    """Read dplib.json, and refuse another format. A folder without `tasks` needs no stamp."""
     path = folder / STAMP
     if not path.exists():
         if has_copied_code(folder):
@@ -66,5 +66,5 @@ def read_stamp(folder: Path = Path()) -> Stamp:
 
 
 def has_copied_code(folder: Path = Path()) -> bool:
-    """Whether it is of format 1, or is dplib's own repository."""
+    """Whether a folder has the stages' code: a workspace of format 1, or a clone of dplib."""
     return (folder / "tasks/__main__.py").exists()
