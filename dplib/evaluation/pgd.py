@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-Norm = Literal["linf", "l2"]
+from dplib.evaluation.robustness import Norm
+
 Box = tuple[Tensor, Tensor]
 
 _STEP = 0.25  # of the radius

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from typing import Literal, TypedDict
 
 from dplib.evaluation.bootstrap import Estimate
-from dplib.evaluation.pgd import Norm
 
 MULTIPLES = (0.5, 1, 2, 4)  # of the radius in the settings
 HEADLINE = MULTIPLES.index(1)
 
+Norm = Literal["linf", "l2"]
 Attack = Literal["pgd", "fgsm", "random"]
 
 

@@ -206,7 +206,8 @@ def _rdp_epsilon(mechanisms: Sequence[GaussianSteps], delta: float) -> float:
 
 def _prv_epsilon(mechanisms: Sequence[GaussianSteps], delta: float, loose: float) -> float:
     """The PRV bound, sized from a `loose` one; infinity where it cannot be trusted or afforded."""
-    from dplib.privacy.accountants import PoissonSubsampledGaussianPRV, PRVAccountant
+    from dplib.privacy.accountants.analysis.prv import PoissonSubsampledGaussianPRV
+    from dplib.privacy.accountants.prv import PRVAccountant
 
     counts = [each.steps for each in mechanisms]
     if not 0 < loose <= _PRV_LARGEST_EPSILON or delta < sum(counts) * _PRV_ROUNDING_PER_STEP:

@@ -1,12 +1,12 @@
 import math
 import random
+from importlib import import_module
 
 import pytest
 from dp_accounting.pld import privacy_loss_distribution as pld
 from scipy.stats import norm
 
 from dplib.errors import InputError
-from dplib.privacy import accountants
 from dplib.privacy.accounting import GaussianSteps, account, attack_ceiling, calibrate, strength
 
 # Sample rate, noise, steps, delta, and epsilon by dp-accounting's PLD on a grid of 1e-4.
@@ -63,10 +63,11 @@ def test_several_mechanisms_lie_just_above_an_optimistic_pld(seed):
     assert least <= account(mechanisms, 1e-6).epsilon <= least + 0.04
 
 
-@pytest.mark.parametrize("name", ["RDPAccountant", "PRVAccountant"])
-def test_the_accountants_loaded_alone_give_the_very_figures_of_opacus(name):
+@pytest.mark.parametrize(("module", "name"), [("rdp", "RDPAccountant"), ("prv", "PRVAccountant")])
+def test_the_accountants_loaded_alone_give_the_very_figures_of_opacus(module, name):
     import opacus.accountants
 
+    accountants = import_module(f"dplib.privacy.accountants.{module}")
     for history in ([(2.0, 0.05, 30)], [(2.0, 0.05, 7), (2.0, 0.04, 7), (1.5, 0.05, 7)]):
         ours, theirs = getattr(accountants, name)(), getattr(opacus.accountants, name)()
         ours.history = theirs.history = history

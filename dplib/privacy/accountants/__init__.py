@@ -4,6 +4,8 @@
 `dplib epsilon`, `plan` and `verify` need to start. The accountants need only NumPy and SciPy. So
 this package searches Opacus's folder after its own, and `accountant.py` replaces the one module
 there that imports the rest. A program that imports Opacus itself gets a separate, untouched copy.
+
+Import the PRV accountant from `.prv`. It loads `scipy.signal`, which the ledger has no use for.
 """
 
 from functools import lru_cache
@@ -19,5 +21,3 @@ _renyi._compute_rdp = lru_cache(maxsize=2**14, typed=True)(_renyi._compute_rdp)
 
 compute_rdp = _renyi.compute_rdp
 RDPAccountant = import_module(".rdp", __name__).RDPAccountant
-PRVAccountant = import_module(".prv", __name__).PRVAccountant
-PoissonSubsampledGaussianPRV = import_module(".analysis.prv", __name__).PoissonSubsampledGaussianPRV
