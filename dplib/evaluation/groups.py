@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from dplib.workloads.base import Split, Splits
-
 if TYPE_CHECKING:
     import polars as pl
+
+    from dplib.workloads.base import Split, Splits  # which loads torch
 
 CLASS = "class"  # the grouping by label; each other one goes by its column, `group:NAME`
 UNKNOWN, OTHER = "(unknown)", "(other)"
@@ -22,7 +22,7 @@ def group_columns(table: "pl.DataFrame") -> list[str]:
     return groups.group_columns(table)
 
 
-def group_names(splits: Splits, column: str) -> list[str]:
+def group_names(splits: "Splits", column: str) -> list[str]:
     """The column's common values in order, then OTHER for all the rest, then UNKNOWN."""
     import polars as pl
 
@@ -52,7 +52,7 @@ def group_units(table: "pl.DataFrame", grouping: str, names: Sequence[str]) -> l
     return [pairs["unit"].filter(pairs["number"] == number) for number in range(len(names))]
 
 
-def rows_of(split: Split) -> "pl.DataFrame":
+def rows_of(split: "Split") -> "pl.DataFrame":
     """The table of a split's units and groups, with a row for each record or for each series."""
     import polars as pl
 
