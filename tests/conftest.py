@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import chdir
@@ -6,11 +7,17 @@ from pathlib import Path
 import pytest
 
 from dplib.cli import main
+from tests.support.site import sitecustomize
 
 
 def pytest_collection_modifyitems(items):
     """The slowest files first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.parent.name not in ("pipeline", "workspace", "text"))
+
+
+def pytest_collection_finish():
+    """The libraries are imported by now, and the collector need never search them again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -20,7 +27,9 @@ def isolated_tools(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("DVC_ROOT", "MLFLOW_TRACKING_URI", "PREFECT_API_URL"):
             patch.delenv(name, raising=False)
+        python_path = [os.environ.get("PYTHONPATH"), str(Path(sitecustomize.__file__).parent)]
         settings = {
+            "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "DPLIB_HOME": str(scratch / "home"),
             # A ledger in each workspace, so that tests on the same data keep out of each other's.

@@ -1,5 +1,6 @@
 """Start the real servers and workers on loopback, and ask them what happened."""
 
+import inspect
 import os
 import re
 import socket
@@ -16,7 +17,9 @@ import psutil
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-# Run at the start of every Python that has its folder in PYTHONPATH.
+from tests.support.site import sitecustomize
+
+# Run at the start of every Python that has its folder in PYTHONPATH, in place of `sitecustomize`.
 _NO_NETWORK = """
 import socket, sys
 
@@ -42,7 +45,7 @@ for name in ("getaddrinfo", "gethostbyname"):
 
 def cut_network(folder):
     """The PYTHONPATH under which all but loopback is refused, and the log of what was tried."""
-    (folder / "sitecustomize.py").write_text(_NO_NETWORK)
+    (folder / "sitecustomize.py").write_text(inspect.getsource(sitecustomize) + _NO_NETWORK)
     (log := folder / "sitecustomize.py.log").touch()
     return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])), log
 

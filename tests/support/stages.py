@@ -1,17 +1,21 @@
 """Run the real stages in this process, without DVC, where a test needs to look inside them."""
 
 import json
+import os
 import shutil
 import sqlite3
 from contextlib import chdir, closing
+from functools import cache
 from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
 from dplib.stages.plan import planned
 from dplib.training import checkpoints
 from dplib.training.trainer import Trainer
+from tasks.tracker_file import opening
 
 
 def lay_out(folder, case, params=None, **data):
@@ -40,7 +44,22 @@ def run(folder, *stages, name="main"):
             named = stage not in ("plan", "fingerprint", "report", "track", "summary")
             if named and stage != "release":  # as DVC would
                 shutil.rmtree(Path("out", stage, name), ignore_errors=True)
+            if stage in ("report", "track"):
+                _provide_tracker(Path("mlflow.db"))
             import_module(f"tasks.{stage}").main(*[name] * named)
+
+
+def _provide_tracker(file):
+    """Copy an empty database, which MLflow takes seconds to make. DVC's runs make their own."""
+    if not (file.exists() or os.environ.get("MLFLOW_TRACKING_URI")):
+        file.touch(mode=0o600)
+        file.write_bytes(_empty_tracker())
+
+
+@cache
+def _empty_tracker():
+    with TemporaryDirectory() as folder, opening(f"sqlite:///{folder}/mlflow.db", "mlruns"):
+        return Path(folder, "mlflow.db").read_bytes()
 
 
 def train_and_log(folder, log):

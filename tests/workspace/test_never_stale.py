@@ -58,7 +58,8 @@ def test_private_files_are_for_their_owner_alone_and_a_release_is_not(first):
 def test_without_dvcs_cache_or_by_force_the_paid_model_comes_back_free(study, plan):
     before, model = paid(study), stages.contents(study / "out/train")
     shutil.rmtree(study / ".dvc/cache")
-    assert (plan()["state"], plan()["charges"]) == ("trained", [])
+    planned = plan()
+    assert (planned["state"], planned["charges"]) == ("trained", [])
     assert "paid for already" in shell("dvc repro train@main", study)
     assert "paid for already" in shell("dvc repro -sf train@main", study)
     assert (paid(study), stages.contents(study / "out/train")) == (before, model)
@@ -76,7 +77,8 @@ def test_plan_and_the_run_follow_a_switched_branch_a_collected_cache_and_a_retra
     configure(study, main=CHEAP)
     shell("git checkout -b two && dvc repro train@main && git commit -am two", study)
     shell("dvc gc -wf && git checkout -", study)
-    assert (plan()["state"], round(plan()["epsilon"]), plan()["charges"]) == ("trained", 3, [])
+    planned = plan()
+    assert (planned["state"], round(planned["epsilon"]), planned["charges"]) == ("trained", 3, [])
     shell("dvc repro train@main", study)
     assert (stages.read(study, "out/train/main/run.json")["id"], len(paid(study))) == (three, 2)
 
@@ -126,7 +128,7 @@ def test_a_deleted_release_is_put_back(study):
     assert json.loads(shell("dvc status --json", study)) == {}
 
 
-def test_an_unreadable_data_set_holds_back_only_those_that_share_its_budget(study, plan):
+def test_an_unreadable_data_set_holds_back_only_those_that_share_its_budget(study, dplib):
     good, model = (study / "data/bills.csv").read_text(), stages.contents(study / "out/train/main")
     (study / "data/copy.csv").write_text(good)  # which only the ledger can tie to it now
     (study / "data/bills.csv").write_text(f"{good}C9,old,1,late\n")
@@ -138,7 +140,8 @@ def test_an_unreadable_data_set_holds_back_only_those_that_share_its_budget(stud
     }
     params["experiments"]["tied"] |= CHEAP
     (study / "params.yaml").write_text(json.dumps(params))
-    assert [plan(name)["state"] for name in names] == ["refused", "refused", "new"]
+    planned = json.loads(dplib("plan", "--json", cwd=study))["experiments"]
+    assert [planned[name]["state"] for name in names] == ["refused", "refused", "new"]
 
     printed = shell("dvc repro", study, fails=True, **NO_TRACKER)
     assert "data/bills.csv, line 202" in printed.rpartition("cannot be read, so")[2]
