@@ -12,7 +12,8 @@ import pytest
             "tasks.plan, tasks.fingerprint, tasks.diagnose, dplib.workspace.paths",
             "torch polars mlflow",
         ),
-        ("dplib.privacy.accountants", "torch opacus"),
+        ("dplib.privacy.accountants", "torch opacus scipy.signal"),
+        ("dplib.privacy.accountants.prv, tasks.report", "torch opacus"),
         ("dplib.training.checkpoints, dplib.fitting", "polars pandera transformers opacus"),
     ],
 )

@@ -19,10 +19,11 @@ from dplib.evaluation.groups import (
     group_units,
 )
 from dplib.params.evaluation import GroupSettings
-from dplib.workloads.base import Splits
 
 if TYPE_CHECKING:
     import polars as pl
+
+    from dplib.workloads.base import Splits  # which loads torch
 
 # sum(totals) / sum(counts) over one group's rows: as they are, then on each resample of its units.
 Mean = Callable[[Floats, Floats], Floats]
@@ -85,7 +86,7 @@ class Groups:
 
     def __init__(
         self,
-        splits: Splits,
+        splits: "Splits",
         scored: "pl.DataFrame",
         units: Integers,
         settings: GroupSettings,

@@ -4,15 +4,16 @@ The attacker holds all of a unit's data, and scores it by how far training lower
 attack that fails proves nothing; one that beats the ceiling of epsilon shows a fault.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import nn
 
-from dplib.privacy.stream import SecretStream, UnitDraws
-from dplib.training.objective import Objective
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+    from dplib.training.objective import Objective
 
 FALSE_POSITIVE_RATE = 0.01
 
@@ -25,12 +26,15 @@ _RESAMPLES = 200
 Scores = NDArray[np.float64]
 
 
-@torch.no_grad()
-def unit_scores(objective: Objective, untrained: nn.Module, device: torch.device) -> Scores:
+def unit_scores(objective: "Objective", untrained: "nn.Module", device: "torch.device") -> Scores:
     """log(loss before training / loss after), on the same draws, for each unit with a loss.
 
     The loss before training takes out how hard each unit is, which would drown the signal.
     """
+    import torch  # only here, since the report imports this module
+
+    from dplib.privacy.stream import SecretStream, UnitDraws
+
     records, stream = objective.records, SecretStream(b"membership")
     count = len(records.unit_ids)
     chosen = np.unique(np.linspace(0, count - 1, min(count, _MOST_UNITS)).astype(np.intp))
@@ -39,11 +43,12 @@ def unit_scores(objective: Objective, untrained: nn.Module, device: torch.device
     for number in range(_MOST_PASSES):
         for piece in np.split(chosen, range(_UNITS_AT_ONCE, len(chosen), _UNITS_AT_ONCE)):
             draws = UnitDraws(stream.child(number), records.unit_ids[piece])
-            batch, units = records.rows(piece, draws)
-            batch = {key: tensor.to(device) for key, tensor in batch.items()}
-            for split, model in enumerate((untrained, objective.model)):
-                by_row = objective.loss_fn(model, batch).reshape(len(units), -1).mean(1)
-                losses[split].index_add_(0, units, by_row.cpu().double())
+            with torch.no_grad():
+                batch, units = records.rows(piece, draws)
+                batch = {key: tensor.to(device) for key, tensor in batch.items()}
+                for split, model in enumerate((untrained, objective.model)):
+                    by_row = objective.loss_fn(model, batch).reshape(len(units), -1).mean(1)
+                    losses[split].index_add_(0, units, by_row.cpu().double())
             work += sum(tensor.numel() for tensor in batch.values())
         if work >= _VALUES:
             break
