@@ -49,7 +49,7 @@ PINNED = [
 def small_parts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 25_000)
-    monkeypatch.setattr(parse_cache, "_REMEMBERED", 300)
+    monkeypatch.setattr(parse_cache, "_MAX_ENTRIES", 300)
     monkeypatch.setattr(pile, "BATCH_CELLS", 3000)
     monkeypatch.setattr(parts, "PART_ROWS", 400)  # so that a unit's 504 hours span two
     monkeypatch.setattr(series, "PART_ROWS", 1000)

@@ -1,4 +1,4 @@
-"""Settle spellings that read two ways, such as 01/02/2024 and 1,234.
+"""Settle dates and numbers that read two ways, such as 01/02/2024 and 1,234.
 
 Evidence from any row counts for all files, but only when none contradicts it. So one more unit
 can turn a reading into an error, or an error into a reading, and never one reading into another.
@@ -26,7 +26,7 @@ Evidence = Literal[
 
 @dataclass
 class FormatEvidence:
-    """Where each spelling was first seen. Until settled, doubts read as day-first and decimal."""
+    """Where each notation was first seen. Until settled, day-first and decimals are assumed."""
 
     places: dict[Evidence, str] = field(default_factory=dict)
 

@@ -1,4 +1,4 @@
-"""Read a column of numbers, however they are spelt."""
+"""Read a column of numbers, in any usual notation, and recognise one that numbers the rows."""
 
 import re
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def _pattern(decimal: str, thousands: str) -> str:
     return rf"^[+-]?{whole}(?:{decimal}\d*)?(?:[eE][+-]?\d+)?$"
 
 
-def _signs(
+def _evidence_tests(
     mark: str, sure: Evidence, doubtful: Evidence, other: Evidence
 ) -> list[tuple[Evidence, pl.Expr]]:
     shows = pl.col("text").str.contains
@@ -32,9 +32,9 @@ def _signs(
 
 
 # A plain number can show only the first two.
-_SIGNS = [
-    *_signs(r"\.", "point", "point or thousands", "comma"),
-    *_signs(",", "comma", "comma or thousands", "point"),
+_EVIDENCE_TESTS = [
+    *_evidence_tests(r"\.", "point", "point or thousands", "comma"),
+    *_evidence_tests(",", "comma", "comma or thousands", "point"),
 ]
 
 
@@ -51,7 +51,9 @@ def parse_numbers(
         is_odd |= text.str.contains(".", literal=True).fill_null(False)
     if decimal is None and not {"point", "point or thousands"} <= evidence.places.keys():
         plain = numbers.is_not_null().arg_true()
-        _note_evidence(text.gather(plain), lambda at: place(plain[at]), evidence, _SIGNS[:2])
+        _note_evidence(
+            text.gather(plain), lambda at: place(plain[at]), evidence, _EVIDENCE_TESTS[:2]
+        )
     if not is_odd.any():
         return numbers
     rows = is_odd.arg_true()
@@ -64,8 +66,8 @@ def numbers_or_nulls(text: pl.Series, decimal: str | None) -> pl.Series:
     plain = pl.col("text").cast(pl.Float64, strict=False)
     if decimal == "comma":
         plain = pl.when(~pl.col("text").str.contains(".", literal=True)).then(plain)
-    spelt = text.str.replace("\u2212", "-", literal=True).to_frame("text")
-    return spelt.select(pl.coalesce(plain, _respell(decimal))).to_series()
+    cells = text.str.replace("\u2212", "-", literal=True).to_frame("text")
+    return cells.select(pl.coalesce(plain, _parse_grouped(decimal))).to_series()
 
 
 def note_separator(separator: str, rows: str, file: str, evidence: FormatEvidence) -> None:
@@ -81,15 +83,15 @@ def _read_odd(
     cells: pl.Series, place: Callable[[int], str], decimal: str | None, evidence: FormatEvidence
 ) -> pl.Series:
     """Padded numbers, those with other marks, and words for a missing one."""
-    spellings = ParseCache(lambda text: trimmed(text).to_frame("text"))
-    rows = spellings.rows_of(cells)
-    text = spellings.meanings["text"]
+    texts = ParseCache(lambda text: trimmed(text).to_frame("text"))
+    rows = texts.rows_of(cells)
+    text = texts.parsed["text"]
 
-    def first_place(spelling: int) -> str:
-        return place((rows == spelling).arg_true()[0])
+    def first_place(distinct: int) -> str:
+        return place((rows == distinct).arg_true()[0])
 
     if decimal is None:
-        _note_evidence(text, first_place, evidence, _SIGNS)
+        _note_evidence(text, first_place, evidence, _EVIDENCE_TESTS)
     numbers = numbers_or_nulls(text, decimal)
     word = text.str.to_lowercase()
     is_missing = word.is_in(MISSING) | word.str.contains(FORMULA_ERROR)
@@ -103,7 +105,7 @@ def _read_odd(
     return numbers.gather(rows)
 
 
-def _respell(decimal: str | None) -> pl.Expr:
+def _parse_grouped(decimal: str | None) -> pl.Expr:
     text = pl.col("text")
     ways = {
         "comma": pl.when(text.str.contains(_pattern(",", r"\."))).then(
@@ -115,7 +117,7 @@ def _respell(decimal: str | None) -> pl.Expr:
     }
     if decimal:
         return ways[decimal].cast(pl.Float64, strict=False)
-    # A lone point is a decimal point here too, as it is for numbers that needed no respelling.
+    # A lone point is a decimal point here too, as it is for numbers that parse as they are.
     has_comma = text.str.contains(",", literal=True)
     either = pl.coalesce(pl.when(has_comma).then(ways["comma"]), ways["point"], ways["comma"])
     return either.cast(pl.Float64, strict=False)
@@ -125,11 +127,11 @@ def _note_evidence(
     text: pl.Series,
     place: Callable[[int], str],
     evidence: FormatEvidence,
-    signs: list[tuple[Evidence, pl.Expr]],
+    tests: list[tuple[Evidence, pl.Expr]],
 ) -> None:
-    for kind, sign in signs:
+    for kind, test in tests:
         if kind not in evidence.places:
-            found = text.to_frame("text").select(sign).to_series()
+            found = text.to_frame("text").select(test).to_series()
             if found.any():
                 evidence.places[kind] = place(found.arg_true()[0])
 

@@ -47,7 +47,7 @@ def parquet_writer(path: Path) -> Iterator[Callable[[pl.DataFrame], None]]:
     def as_arrow(column: pl.Series) -> Any:
         if column.dtype != pl.String:
             return column.to_arrow()
-        # Ids and groups come in long stretches, which need not be spelt out for each row.
+        # Ids and groups come in long stretches, which need not be repeated for each row.
         lengths, texts = column.rle().struct.unnest()
         distinct = pa.array(texts.to_list(), pa.string()).dictionary_encode()
         return distinct.take(np.repeat(np.arange(len(texts)), lengths.to_numpy()))

@@ -75,10 +75,10 @@ class FileRecords:
                 "the others new ids. Name a column of lasting ids in `unit`, or remove that key. "
                 "If these numbers never change, rename the column."
             )
-        self.enrol(ids, name, roster, strict)
+        self.enroll_ids(ids, name, roster, strict)
         return roster.units(ids)
 
-    def enrol(self, ids: pl.Series, column: str, roster: Roster, strict: bool = True) -> None:
+    def enroll_ids(self, ids: pl.Series, column: str, roster: Roster, strict: bool = True) -> None:
         """Add a column's ids to the roster. If `strict`, one that is nobody's needs its key."""
         lines = pl.Series([number for number, _ in self.rows], dtype=pl.Int64)
         start = f"{self.file}, {self.table.counted_in}"

@@ -31,28 +31,28 @@ _EARLIEST, _LATEST = datetime(1678, 1, 1), datetime(2262, 1, 1)
 
 
 class Calendar(ParseCache):
-    """Remembers spellings of times: units share them, so they are far fewer than the rows."""
+    """Parses each distinct time once. Units share times, so they are far fewer than the rows."""
 
     def __init__(self, order: str | None) -> None:
-        super().__init__(lambda text: _read_spellings(text, order))
+        super().__init__(lambda text: _parse_times(text, order))
 
     def look_up(self, text: pl.Series) -> pl.DataFrame:
         """For each text: `time` (null if it is none), `has_clock`, `has_zone`, `zone`, `order`."""
         rows = self.rows_of(text)
-        return self.meanings.select(pl.all().gather(rows))
+        return self.parsed.select(pl.all().gather(rows))
 
 
 def if_plausible(time: pl.Expr) -> pl.Expr:
     return pl.when(time.is_between(_EARLIEST, _LATEST, closed="left")).then(time)
 
 
-def _read_spellings(written: pl.Series, order: str | None) -> pl.DataFrame:
-    spellings = _as_one_text(written).to_frame("text")
+def _parse_times(written: pl.Series, order: str | None) -> pl.DataFrame:
+    texts = _as_one_text(written).to_frame("text")
     text = pl.col("text")
     # Where clocks drift, no two times are alike, so the commonest form skips the long pattern.
     is_plain = text.str.contains(_PLAIN)
     plain = pl.when(is_plain).then(text.str.replace("T", " ", literal=True))
-    spellings = spellings.select(
+    texts = texts.select(
         pl.when(~is_plain).then(text), plain=plain.str.to_datetime("%F %T", strict=False)
     )
     lower = text.str.to_lowercase().str.replace_all(r"\s+", " ")
@@ -65,7 +65,7 @@ def _read_spellings(written: pl.Series, order: str | None) -> pl.DataFrame:
     offset = pl.format("{}{}:{}", "sign", "zone_hours", pl.col("zone_minutes").fill_null("00"))
     zone = offset.fill_null(pl.when(pl.col("zone").is_not_null()).then(pl.lit("+00:00")))
     return (
-        spellings.with_columns(parts)
+        texts.with_columns(parts)
         .unnest("parts")
         .with_columns(date=date, order=shown_order, whole=whole, zone=zone)
         .select(

@@ -51,8 +51,8 @@ _FASHION_SLICE, _FASHION_CUT = "train10k-images-idx3-ubyte", "slice.npz"
 def fetch_idx(name: str, data_dir: Path, data_from: Path | None) -> None:
     """Bring each of the four files that is not there yet."""
     local = name.replace("-", "_")
-    for (file, side), checksum in zip(_IDX_FILES.items(), IDX_SHA256[name], strict=True):
-        folder, url = data_dir / name / side, f"{IDX_URLS[name]}/{file}.gz"
+    for (file, split), checksum in zip(_IDX_FILES.items(), IDX_SHA256[name], strict=True):
+        folder, url = data_dir / name / split, f"{IDX_URLS[name]}/{file}.gz"
         if find_packed(file, folder):
             continue
         remedy = f"Get it from {url}, put it in FOLDER/{local}, and pass --data-from FOLDER."
@@ -81,10 +81,10 @@ def fetch_fashion(data_dir: Path, data_from: Path | None) -> str | None:
 
 
 def fetch_cifar(data_dir: Path, data_from: Path | None) -> str | None:
-    """Part the publisher's archive, or a slice of it in JPEG, into an archive for each side."""
+    """Divide the publisher's archive, or a slice of it in JPEG, into an archive for each split."""
     folder = data_dir / "cifar10"
     remedy = f"Get it from {CIFAR_URL}, put it in FOLDER/cifar10, and pass --data-from FOLDER."
-    if absent := [side for side in _CIFAR_MEMBERS if not any((folder / side).glob("[!.]*"))]:
+    if absent := [split for split in _CIFAR_MEMBERS if not any((folder / split).glob("[!.]*"))]:
         with tempfile.TemporaryDirectory() as scratch:
             if data_from is None:
                 download(CIFAR_URL, CIFAR_SHA256, Path(scratch, f"{_CIFAR_ARCHIVE}.gz"), remedy)
@@ -92,9 +92,9 @@ def fetch_cifar(data_dir: Path, data_from: Path | None) -> str | None:
             source = find_packed(_CIFAR_ARCHIVE, *places) or find_packed(_CIFAR_SLICE, *places)
             if not source:
                 raise InputError(f"{data_from}: has no cifar10/{_CIFAR_ARCHIVE}.gz. {remedy}")
-            for side in absent:
-                target = folder / side / f"{source.name.partition('.')[0]}.tar"
-                write_whole(target, partial(_repack, source, _CIFAR_MEMBERS[side]))
+            for split in absent:
+                target = folder / split / f"{source.name.partition('.')[0]}.tar"
+                write_whole(target, partial(_repack, source, _CIFAR_MEMBERS[split]))
     if not (folder / "train" / _CIFAR_SLICE).exists():
         return None
     return (
@@ -118,9 +118,9 @@ def _cut_in_two(source: Path, folder: Path) -> None:
     [batch] = read_batches(source, "--data-from", format, Counter())
     images, labels = batch.pixels, own_labels([batch], format.classes)["label"].to_numpy()
     cut = len(images) * 4 // 5
-    for side, rows in (("train", slice(cut)), ("test", slice(cut, None))):
+    for split, rows in (("train", slice(cut)), ("test", slice(cut, None))):
         save = partial(np.savez_compressed, images=images[rows], labels=labels[rows])
-        write_whole(folder / side / _FASHION_CUT, save)
+        write_whole(folder / split / _FASHION_CUT, save)
 
 
 def _repack(source: Path, prefixes: tuple[str, ...], target: Path) -> None:

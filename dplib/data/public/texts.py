@@ -25,39 +25,39 @@ _SAMSUM = "https://arxiv.org/src/1911.12237v2/anc/corpus.7z"
 
 
 @dataclass(frozen=True)
-class Part:
+class CorpusFile:
     """One file of a corpus."""
 
     name: str
     url: str  # of the file, or of the archive that holds it
     sha256: str | None = None  # of the file itself, unpacked
-    stand_in: str | None = None  # another file that a local folder may have in its place
-    stand_in_note: str | None = None
+    fallback: str | None = None  # another file that a local folder may have in its place
+    fallback_note: str | None = None
 
 
-def _dart(name: str, sha256: str) -> Part:
-    return Part(name, f"{_DART}/{name}", sha256)
+def _dart(name: str, sha256: str) -> CorpusFile:
+    return CorpusFile(name, f"{_DART}/{name}", sha256)
 
 
-CORPORA: dict[str, dict[str, Part]] = {
+CORPORA: dict[str, dict[str, CorpusFile]] = {
     "e2e": {
-        "train": Part(
+        "train": CorpusFile(
             "trainset.csv", _E2E, "f27d48df45815288ab15619d47a79028c300fbb7f42e373668aba0b98c1d57c6"
         ),
-        "dev": Part(
+        "dev": CorpusFile(
             "devset.csv", _E2E, "fc26b78cdb849c80545f513b223d1e051138b43882eeb79e3eb153e689c864f9"
         ),
-        "test": Part(
+        "test": CorpusFile(
             "testset_w_refs.csv",
             _E2E,
             "edc8db685e39bb9824d5bd70c18b1c9b0412d14b527aa960e2d1c8251ee15ccd",
         ),
     },
     "dart": {
-        "train": Part(
+        "train": CorpusFile(
             "dart-v1.1.1-full-train.json",
             f"{_DART}/dart-v1.1.1-full-train.json",
-            stand_in="dart-v1.1.1-train-regrouped.json",
+            fallback="dart-v1.1.1-train-regrouped.json",
         ),
         "dev": _dart(
             "dart-v1.1.1-full-dev.json",
@@ -69,61 +69,61 @@ CORPORA: dict[str, dict[str, Part]] = {
         ),
     },
     "sst2": {
-        "train": Part(
+        "train": CorpusFile(
             "train.tsv",
             f"{_GLUE}/SST-2.zip",
             "48eac26399f8456935f81dd9e3a745c1430adb6c62e233ccfe22db4a0d15d1d1",
         ),
-        "dev": Part(
+        "dev": CorpusFile(
             "dev.tsv",
             f"{_GLUE}/SST-2.zip",
             "54a9c12c77e402fc14d6a66a506f24d999f596b0176eb777c972cccc2f9cc4b0",
         ),
     },
     "qnli": {
-        "train": Part(
+        "train": CorpusFile(
             "train.tsv",
             f"{_GLUE}/QNLIv2.zip",
-            stand_in="train_sample.tsv",
-            stand_in_note="Using a slice of QNLI: 9,999 of its 104,743 training pairs.",
+            fallback="train_sample.tsv",
+            fallback_note="Using a slice of QNLI: 9,999 of its 104,743 training pairs.",
         ),
-        "dev": Part(
+        "dev": CorpusFile(
             "dev.tsv",
             f"{_GLUE}/QNLIv2.zip",
             "ac19409dcb04631eaaa094bdebdcf621086bc352503dfb6a1a648b614986f4fd",
         ),
     },
     "mnli": {
-        "train": Part(
+        "train": CorpusFile(
             "train.tsv",
             f"{_GLUE}/MNLI.zip",
-            stand_in="train_sample.jsonl",
-            stand_in_note="Using a slice of MNLI: 9,999 of its 392,702 training pairs.",
+            fallback="train_sample.jsonl",
+            fallback_note="Using a slice of MNLI: 9,999 of its 392,702 training pairs.",
         ),
-        "dev": Part("dev_matched.tsv", f"{_GLUE}/MNLI.zip", stand_in="dev_matched.jsonl"),
+        "dev": CorpusFile("dev_matched.tsv", f"{_GLUE}/MNLI.zip", fallback="dev_matched.jsonl"),
     },
     "adult": {
-        "train": Part(
+        "train": CorpusFile(
             "adult.data",
             f"{_ADULT}/adult.data",
             "5b00264637dbfec36bdeaab5676b0b309ff9eb788d63554ca0a249491c86603d",
         ),
-        "test": Part(
+        "test": CorpusFile(
             "adult.test",
             f"{_ADULT}/adult.test",
             "a2a9044bc167a35b2361efbabec64e89d69ce82d9790d2980119aac5fd7e9c05",
         ),
     },
     "samsum": {
-        "train": Part(
+        "train": CorpusFile(
             "train.json",
             _SAMSUM,
             "c0df0898ad4322462cb73959f0ca820b31c4dc27e44b1ef64fbc34f7e12f1cb5",
         ),
-        "dev": Part(
+        "dev": CorpusFile(
             "val.json", _SAMSUM, "f291b34ea2a851c4fd67bc9e1c05003f0dde2c2ae1a501ba733b9d97b6166349"
         ),
-        "test": Part(
+        "test": CorpusFile(
             "test.json", _SAMSUM, "eb5ac232d04982fdf70766b10bd07223732d8de0b817a0ab2a30a79ea99a693a"
         ),
     },
@@ -153,19 +153,19 @@ def fetch_corpus(name: str, data_dir: Path, data_from: Path | None) -> str | Non
                     write_whole(target, partial(_rewrite_mnli, source))
                 else:
                     copy_into(source, folder)
-            if part.stand_in and part.stand_in_note and find_packed(part.stand_in, folder):
-                notes.append(part.stand_in_note)
+            if part.fallback and part.fallback_note and find_packed(part.fallback, folder):
+                notes.append(part.fallback_note)
     return " ".join(notes) or None
 
 
-def _find_part(part: Part, corpus: str, data_from: Path, remedy: str) -> Path:
-    for name in filter(None, (part.name, part.stand_in)):
+def _find_part(part: CorpusFile, corpus: str, data_from: Path, remedy: str) -> Path:
+    for name in filter(None, (part.name, part.fallback)):
         if source := find_packed(name, data_from / corpus, data_from):
             return source
     raise InputError(f"{data_from}: has no {corpus}/{part.name}. {remedy}")
 
 
-def _download_part(part: Part, scratch: Path, remedy: str) -> Path:
+def _download_part(part: CorpusFile, scratch: Path, remedy: str) -> Path:
     if part.url.endswith(".7z"):
         raise InputError(f"This corpus comes as a 7z archive, which is not unpacked here. {remedy}")
     downloaded, file = scratch / PurePath(part.url).name, scratch / part.name

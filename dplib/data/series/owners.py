@@ -55,8 +55,8 @@ class Owners:
         cells, self._unseen = chunk.column(position), []
         text = _as_text(cells)
         rows = self._ids.rows_of(text)
-        meanings = self._ids.meanings
-        if not (is_named := meanings["is_named"].gather(rows).fill_null(False)).all():
+        parsed = self._ids.parsed
+        if not (is_named := parsed["is_named"].gather(rows).fill_null(False)).all():
             raise InputError(
                 f"{chunk.place((~is_named).arg_true()[0], position)}: the unit's id is empty. "
                 "Every row must say whose it is: fill it in, or remove the row."
@@ -64,18 +64,18 @@ class Owners:
         if cells.dtype.is_float() and (is_rounded := are_rounded_floats(cells)).any():
             raise InputError(f"{chunk.place(is_rounded.arg_true()[0], position)}: {ROUNDED_ID}")
         # Whether an id like 1.5e+07 is exact is decided for each file that has it.
-        self._roster.note_digits(meanings["digits"].gather(rows), chunk.file)
-        if self._unseen or meanings["is_rounded"].any():
+        self._roster.note_digits(parsed["digits"].gather(rows), chunk.file)
+        if self._unseen or parsed["is_rounded"].any():
             firsts = rows.arg_unique()
             is_new = text.gather(firsts).is_in(pl.concat([text.clear(), *self._unseen]).implode())
-            firsts = firsts.filter(is_new | meanings["is_rounded"].gather(rows.gather(firsts)))
+            firsts = firsts.filter(is_new | parsed["is_rounded"].gather(rows.gather(firsts)))
             ids, lines = as_names(text.gather(firsts)), chunk.cells["line"].gather(firsts)
             # The roster outlives the chunk, and must not keep its cells in memory.
             empty = replace(chunk, cells=pl.DataFrame(), text="")
             place = partial(empty.place_of_line, position=position)
             self._roster.refuse_nobodies(ids, lines, place)
             self._roster.add(ids, lines, place, chunk.file)
-        return meanings["unit"].gather(rows)
+        return parsed["unit"].gather(rows)
 
     def _with_unit_columns(self, chunk: Chunk, counts: Counter[str]) -> Chunk:
         layout, file = chunk.layout, chunk.file

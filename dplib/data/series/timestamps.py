@@ -75,8 +75,8 @@ def parse_times(
         row = times["time"].is_null().arg_true()[0]
         problem = _explain(chunk, row, format.date_order)
         raise InputError(f"{chunk.place(row, chunk.layout.time[0])}: {problem}")
-    if "spelling" in times and times.height:
-        _check_spellings(chunk, times["spelling"], calendar.meanings, format, evidence, counts)
+    if "cache_row" in times and times.height:
+        _check_formats(chunk, times["cache_row"], calendar.parsed, format, evidence, counts)
     if "zone" in times:
         counts["offset_times"] += times["zone"].count()
     if format.timezone:  # Unix time is not local, though it names no zone
@@ -84,7 +84,7 @@ def parse_times(
         is_local &= ~pl.col("is_unix") if "is_unix" in times else True
         times = times.with_columns(is_local=is_local)
         counts["offset_times"] += int(times["is_local"].sum())
-    return chunk, times.drop("spelling", "is_unix", strict=False)
+    return chunk, times.drop("cache_row", "is_unix", strict=False)
 
 
 def _look_up(chunk: Chunk, calendar: Calendar) -> pl.DataFrame:
@@ -98,10 +98,10 @@ def _look_up(chunk: Chunk, calendar: Calendar) -> pl.DataFrame:
     if clock:
         text = text + DATE_CLOCK_MARK + chunk.column(clock[0]).cast(pl.String)
     rows = calendar.rows_of(text)
-    known = calendar.meanings
+    known = calendar.parsed
     columns = ["time", "zone"] if known["zone"].count() else ["time"]
     columns += ["is_unix"] if known["is_unix"].any() else []
-    return pl.DataFrame({"spelling": rows} | {name: known[name].gather(rows) for name in columns})
+    return pl.DataFrame({"cache_row": rows} | {name: known[name].gather(rows) for name in columns})
 
 
 def _explain(chunk: Chunk, row: int, order: str | None) -> str:
@@ -120,7 +120,7 @@ def _explain(chunk: Chunk, row: int, order: str | None) -> str:
     return f"is not a date and time. {remedy}"
 
 
-def _check_spellings(
+def _check_formats(
     chunk: Chunk,
     rows: pl.Series,
     known: pl.DataFrame,

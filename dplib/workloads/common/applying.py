@@ -111,7 +111,7 @@ def own_columns(file: str, spec: "ColumnSpec", format: Any, keep: list[str]) -> 
         ColumnSpec().plus("--keep", keep).locate([*records.table.names], records.file)
         parts.append(pl.DataFrame({new: records.any_column(old) for new, old in names.items()}))
         if format.unit:  # each record is answered by itself, so one without an id does no harm
-            records.enrol(parts[-1]["unit"], format.unit, roster, strict=False)
+            records.enroll_ids(parts[-1]["unit"], format.unit, roster, strict=False)
     roster.check()
     return [column for column in pl.concat(parts) if column.name in keep or (column != "").any()]
 
