@@ -56,6 +56,14 @@ def file(tmp_path):
     return tmp_path / "export.csv"
 
 
+def test_readings_in_json_are_proposed_and_their_keys_are_listed_as_facts(init, tmp_path):
+    path = tmp_path / "export.jsonl"
+    pl.DataFrame(readings(), LONG, orient="row").write_ndjson(path)
+    dataset = init(path)
+    assert (dataset.kind, dataset.unit, dataset.values) == ("series", "meter_id", ("kwh",))
+    assert "values" in init.facts
+
+
 def test_readings_get_their_unit_rhythm_and_a_round_population(init, file):
     rows = [(*row, "Std") for row in readings(homes=23, step=30)]
     dataset = init(write(file, ["LCLid", "DateTime", "KWH/hh (per half hour) ", "stdorToU"], rows))

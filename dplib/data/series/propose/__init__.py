@@ -73,6 +73,8 @@ class SeriesProposer(Proposer):
                 f"{draft.path}: has no header. Add a first row that names the columns."
             )
         _propose(draft, Column.all_of(first.names, first.cells))
+        if first.is_keyed and "values" in draft.dataset:  # one record may have brought a name
+            draft.doubt("values")
 
 
 PROPOSER = SeriesProposer()
