@@ -5,8 +5,10 @@ from collections.abc import Mapping
 
 from dplib.files import read_json
 from dplib.params.loading import Params
+from dplib.registry import find_workload
+from dplib.stages.trained import read_receipt
 from dplib.workspace.paths import TRACKED, out
-from tasks.tracker import MAIN_METRICS, ui_address
+from tasks.tracker import ui_address
 
 
 def overview(params: Params, unfinished: Mapping[str, str]) -> str:
@@ -14,7 +16,7 @@ def overview(params: Params, unfinished: Mapping[str, str]) -> str:
     pages = read_json(TRACKED) if TRACKED.exists() else {"all": None, "runs": {}}
     rows = [["Experiment", "Epsilon", "Metrics", "Outcome", "MLflow"], ["---"] * 5]
     for name in params.experiments:
-        cells = ["", "", unfinished[name]] if name in unfinished else _results(name)
+        cells = ["", "", unfinished[name]] if name in unfinished else _results(params, name)
         link = f"[run]({ui_address()}{page})" if (page := pages["runs"].get(name)) else ""
         rows.append([*map(_plain, [name, *cells]), link])
     everything = f"[All runs and the report]({ui_address()}{pages['all']})"
@@ -27,13 +29,13 @@ def overview(params: Params, unfinished: Mapping[str, str]) -> str:
     )
 
 
-def _results(name: str) -> list[str]:
-    metrics = read_json(out("evaluate", name) / "metrics.json")
-    receipt = read_json(out("release") / f"{name}.json")
-    figures = [f"{key} {metrics[key]:.4g}" for key in MAIN_METRICS if metrics.get(key) is not None]
-    epsilon = (receipt["statement"] or metrics)["epsilon"]
-    outcome = "released" if receipt["statement"] else "not for release"
-    if failed := receipt.get("gates", {}).get("failed"):
+def _results(params: Params, name: str) -> list[str]:
+    values, receipt = read_json(out("evaluate", name) / "metrics.json"), read_receipt(name)
+    metrics = find_workload(params.experiments[name].workload).load_metrics()
+    figures = [f"{each.label} {each.format(values[each.key])}" for each in metrics.main]
+    epsilon = receipt.statement.epsilon if receipt.statement else values["epsilon"]
+    outcome = "released" if receipt.statement else "not for release"
+    if failed := receipt.gates.failed:
         outcome = f"withheld: {'; '.join(failed)}"
     return ["no privacy" if epsilon is None else f"{epsilon:g}", ", ".join(figures), outcome]
 

@@ -8,20 +8,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dplib.files import write_json
-from dplib.params.datasets import UNCONFIRMED
-from dplib.report.descriptions import last_noise_multiplier
-from dplib.report.results import DatasetResult, ExperimentResult, course
+from dplib.report.results import DatasetResult, Result
 from dplib.stages.results import Finished, finished, released
 from dplib.workspace.paths import RELEASES, REPORT, TRACKED, home, out
 from tasks.registry import register
-from tasks.tracker import MAIN_METRICS, Tracker, open_tracker, runs_page
+from tasks.tracker import Tracker, open_tracker, runs_page
 from tasks.tracker_keys import LONGEST_PARAM, LONGEST_TAG, key_of, texts
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
 
 _MOST_REPORT_BYTES = 10_000_000  # of all its copies together
-_THRESHOLD_CURVES = ("clip_norm", "public_loss", "noised_loss", "clipped_share")
 
 
 def main() -> None:
@@ -38,7 +35,7 @@ def record(results: Finished) -> None:
     """Bring each training's run up to date, creating it the first time."""
     with open_tracker() as tracker:
         experiments = results.experiments
-        studies = {each.study: each.run["began"] for each in experiments[::-1] if each.study}
+        studies = {each.study: each.run.began for each in experiments[::-1] if each.study}
         parents = {study: _record_study(tracker, study, began) for study, began in studies.items()}
         runs = {
             each.name: _record_run(
@@ -47,7 +44,7 @@ def record(results: Finished) -> None:
             for each in experiments
         }
         _attach_report(tracker, [*parents.values(), *runs.values()])
-        tracker.set_view(key for key in MAIN_METRICS if any(key in e.metrics for e in experiments))
+        tracker.set_view({m.key: m for each in experiments for m in each.report.METRICS.main})
     pages = {name: f"/{_page(tracker, run_id)}" for name, run_id in runs.items()}
     write_json(TRACKED, {"all": runs_page(tracker.experiment_id), "runs": pages})
 
@@ -59,44 +56,44 @@ def _record_study(tracker: Tracker, study: str, began: float) -> str:
 
 
 def _record_run(
-    tracker: Tracker, result: ExperimentResult, dataset: DatasetResult, parent: str | None
+    tracker: Tracker, result: Result, dataset: DatasetResult, parent: str | None
 ) -> str:
     from mlflow.entities import Metric, Param, RunTag
 
     client, facts, now = tracker.client, result.run, int(time.time() * 1000)
-    run = tracker.run_of_training(facts["id"], result.name, facts["began"])
+    run = tracker.run_of_training(facts.id, result.name, facts.began)
     run_id = run.info.run_id
     if "dataset" not in run.data.tags:  # the curves are logged once, and again only if that failed
-        began = int(facts["began"] * 1000)
+        began = int(facts.began * 1000)
         points = [Metric(key_of(key), y, began, step) for key, step, y in _curves(result)]
         client.log_batch(run_id, points)
 
     # With fewer repeats than before, a training has lost these.
     spreads = ["repeats", *(f"{k}_{kind}" for k in result.metrics for kind in ("mean", "sd"))]
     figures = dict.fromkeys(spreads) | result.metrics
-    figures |= {f"gradients/{k}": value for k, value in result.gradients.items()}
-    mechanism = {k: value for k, value in (facts["mechanism"] or {}).items() if k != "kind"}
-    figures |= {"delta": facts["delta"], "noise_multiplier": mechanism.get("noise_multiplier")}
-    figures |= {f"budget/spent_{k}": dataset.budget["spent"][k] for k in ("epsilon", "delta")}
-    figures |= {f"budget/left_{k}": value for k, value in (dataset.budget["left"] or {}).items()}
+    figures |= {f"gradients/{k}": value for k, value in result.diagnostics.gradients.items()}
+    mechanism = facts.mechanism.model_dump(exclude_unset=True) if facts.mechanism else {}
+    figures |= {"delta": facts.delta, "noise_multiplier": mechanism.get("noise_multiplier")}
+    spent = dataset.budget.spent
+    figures |= {"budget/spent_epsilon": spent.epsilon, "budget/spent_delta": spent.delta}
+    figures |= {f"budget/left_{key}": value for key, value in dataset.budget.left or ()}
     if attack := result.membership:
-        figures |= {f"membership/{k}": attack[k]["value"] for k in ("auc", "true_positive_rate")}
+        figures["membership/auc"] = attack.auc.value
+        figures["membership/true_positive_rate"] = attack.true_positive_rate.value
     metrics = [Metric(key, value, now, 0) for key, value in _new_figures(run, figures)]
 
-    settings = {"training": facts["training"], **facts["config"], **mechanism}
-    settings |= {key: facts[key] for key in ("epsilon", "delta", "population")}
-    settings |= {key: facts.get(key) for key in ("federated", "method")}
-    if mechanism and (last := last_noise_multiplier(facts)) != mechanism["noise_multiplier"]:
-        settings["last_noise_multiplier"] = last
+    logged = {"training", "epsilon", "delta", "population", "federated", "method"}
+    settings = facts.model_dump(mode="json", include=logged, exclude_unset=True)
+    settings |= facts.config | mechanism
     tags = {
         "dataset": result.dataset,
         "private": result.is_private,
         "unit": result.statement and result.statement.unit,
-        "data_dvc_md5": facts["data_md5"],
-        "data_digest": facts["data_digest"],
-        "mlflow.source.git.commit": facts["git_commit"],
+        "data_dvc_md5": facts.data_md5,
+        "data_digest": facts.data_digest,
+        "mlflow.source.git.commit": facts.git_commit,
     }
-    required, failed = result.gates
+    required, failed = result.gates.required, result.gates.failed
     changing = {"gates": required and ("failed" if failed else "passed")}
     changing |= {"gates.required": ", ".join(required), "gates.reasons": "; ".join(failed)}
     changing |= {"study": result.study or "", "mlflow.parentRunId": parent or ""}
@@ -121,9 +118,9 @@ def _record_run(
         client.log_artifacts(run_id, str(folder), name)
     # A trial by `dvc exp run --temp` has a release in its copy, and none in the workspace yet.
     statement = result.statement if "release" in artifacts and released(result, home()) else None
-    if statement and not any(each.startswith(UNCONFIRMED) for each in statement.not_covered):
+    if statement and not statement.has_unconfirmed_settings:
         register(client, result.name, statement, run_id)
-    client.set_terminated(run_id, end_time=int(facts["ended"] * 1000))
+    client.set_terminated(run_id, end_time=int(facts.ended * 1000))
     return run_id
 
 
@@ -155,11 +152,11 @@ def _attach_report(tracker: Tracker, runs: list[str]) -> None:
         client.set_tag(run_id, "mlflow.note.content", note)
 
 
-def _curves(result: ExperimentResult) -> Iterator[tuple[str, int, float]]:
+def _curves(result: Result) -> Iterator[tuple[str, int, float]]:
     """Each point's name, step and value. The threshold is that of the first, released, repeat."""
-    for point in result.curves:
+    for point in result.diagnostics.curves:
         for key in point.keys() - {"step"}:
             yield f"training/{key}", int(point["step"]), point[key]
-    for key in _THRESHOLD_CURVES if result.thresholds else ():
-        for step, value in course(result.thresholds[0], key).items():
-            yield f"threshold/{key}", step, value
+    for history in result.diagnostics.thresholds[:1]:
+        for key, points in history.curves().items():
+            yield from ((f"threshold/{key}", step, value) for step, value in points.items())

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 EXPERIMENT = "dplib"
-MAIN_METRICS = ("accuracy", "nll", "bleu", "rouge_l", "rmse")
 
 _NAME_TAG = "experiment"
 _VIEW = "privacy"

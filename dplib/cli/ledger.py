@@ -21,6 +21,7 @@ Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
 def budget(as_json: AsJson = False) -> None:
     """Show what was spent on each data set, and what is left."""
     from dplib.report.descriptions import describe_budget
+    from dplib.results.run import BudgetSummary
     from dplib.stages.stored import open_stored
     from dplib.workspace.accounts import account_of
     from dplib.workspace.ledgers import open_ledger, remember
@@ -36,7 +37,7 @@ def budget(as_json: AsJson = False) -> None:
         show({"ledger": str(ledger), "datasets": summaries, "unread_datasets": [*unread]}, as_json)
         return
     for name, summary in summaries.items():
-        print(f"{name}: {describe_budget(summary)}")
+        print(f"{name}: {describe_budget(BudgetSummary(**summary))}")
         for when, what in sorted(_events(summary), key=lambda event: event[0]):
             print(f"  {when}  {what}")
         if name in unread:
@@ -139,8 +140,10 @@ def _account(dataset: str, ledger_lost: bool = False) -> Iterator[tuple["Ledger"
 
 def _print_budget(ledger: "Ledger", account: "Account") -> None:
     from dplib.report.descriptions import describe_budget
+    from dplib.results.run import BudgetSummary
 
-    print(f"{account.name}: {describe_budget(ledger.balance(account).summary(account))}")
+    summary = BudgetSummary(**ledger.balance(account).summary(account))
+    print(f"{account.name}: {describe_budget(summary)}")
 
 
 def _confirm(yes: bool, command: str) -> None:

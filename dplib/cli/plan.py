@@ -72,11 +72,13 @@ def retrain(
 
 def _figures(params: "Params", found: "Preview") -> dict[str, Any]:
     from dplib.privacy.statement import exact_sum
+    from dplib.report.descriptions import meaning, unit_of, who_is_protected
     from dplib.report.findings import preflight_findings
-    from dplib.report.protection import meaning, unit_of, who_is_protected
 
-    experiment, run = params.experiments[found.name], found.run or {}
-    dataset, mechanism = params.datasets[experiment.dataset], run.get("mechanism") or {}
+    experiment, run = params.experiments[found.name], found.run
+    dataset, mechanism = params.datasets[experiment.dataset], run and run.mechanism
+    delta = run.delta if run else None
+    worth = meaning(found.epsilon, delta) if found.epsilon is not None and delta else ()
     findings = (
         preflight_findings(dataset, experiment, run, found.epsilon, found.warnings) if run else []
     )
@@ -84,15 +86,15 @@ def _figures(params: "Params", found: "Preview") -> dict[str, Any]:
         "dataset": experiment.dataset,
         "state": found.state,
         "refusal": found.refusal,
-        "unit": unit_of(run) if mechanism else None,
+        "unit": unit_of(run) if run and mechanism else None,
         "protected": "; ".join(filter(None, who_is_protected(run))) if run else None,
         "epsilon": found.epsilon,
-        "delta": run.get("delta"),
-        "meaning": None if found.epsilon is None else meaning(found.epsilon, run["delta"]),
-        "noise_multiplier": mechanism.get("noise_multiplier"),
-        "last_noise_multiplier": mechanism.get("last_noise_multiplier"),
-        "sample_rate": mechanism.get("sample_rate"),
-        "steps": mechanism.get("steps", experiment.training.steps),
+        "delta": delta,
+        "meaning": ": ".join(filter(None, worth)) or None,
+        "noise_multiplier": mechanism and mechanism.noise_multiplier,
+        "last_noise_multiplier": mechanism and mechanism.last_noise_multiplier,
+        "sample_rate": mechanism and mechanism.sample_rate,
+        "steps": mechanism.steps if mechanism else experiment.training.steps,
         "repeats": experiment.repeats,
         "metrics_epsilon": found.metrics_epsilon,
         "charges": [

@@ -54,7 +54,6 @@ def epsilon(
 
 def verify(release: Annotated[Path, typer.Argument(help="A release's folder.")]) -> None:
     """Check a release's hashes, and recompute its epsilon."""
-    from dplib.params.datasets import UNCONFIRMED
     from dplib.release import folder
     from dplib.report.descriptions import describe_epsilon
 
@@ -64,7 +63,7 @@ def verify(release: Annotated[Path, typer.Argument(help="A release's folder.")])
     print(f"The hashes match, and epsilon recomputes to {recomputed:g}.")
     if statement.delta * (statement.population or 1) >= 1:
         print("Delta is too large for this population: it would allow a unit to leak.")
-    if any(caveat.startswith(UNCONFIRMED) for caveat in statement.not_covered):
+    if statement.has_unconfirmed_settings:
         print(
             "Warning: it holds settings that were read from the data without noise, and that "
             "nobody has confirmed as public. Do not share it; its model card names them."

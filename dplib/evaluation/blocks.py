@@ -7,34 +7,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dplib.results.diagnostics import BlockFigures, Blocks, Spectrum
+
 Arrays = Mapping[str, NDArray[Any]]
 
 
-def summarize_blocks(arrays: Arrays) -> dict[str, list[dict[str, Any]]]:
-    """`BlockHistory.arrays()` as strict JSON: a figure that was never measured is None.
-
-    `blocks` covers the second half of training. Its norms are those of a unit's gradient before
-    clipping, to 2.2%. `signal_to_noise` is the mean over steps of the norm of the clipped sum over
-    the expected norm of its noise. In `spectra`, `after[i]` is what Muon makes of `before[i]`.
-    """
+def summarize_blocks(arrays: Arrays) -> Blocks:
+    """The figures in blocks.safetensors. One that was never measured is None."""
     blocks = [_block(arrays, *each) for each in enumerate(_names(arrays, "blocks"))]
     spectra = []
     for index, name in enumerate(_names(arrays, "spectra")):
         before, after = arrays[f"spectra/{index}"].tolist()
-        spectra.append({"name": name, "before": before, "after": after})
-    return {"blocks": blocks, "spectra": spectra}
+        spectra.append(Spectrum(name=name, before=before, after=after))
+    return Blocks(blocks=blocks, spectra=spectra)
 
 
-def _block(arrays: Arrays, index: int, name: str) -> dict[str, Any]:
+def _block(arrays: Arrays, index: int, name: str) -> BlockFigures:
     counts, edges = arrays["blocks/counts"][index], arrays["blocks/edges"]
     steps = arrays["blocks/noised_steps"].item()
-    return {
-        "name": name,
-        "norm_p50": _quantile(counts, edges, 0.5),
-        "norm_p95": _quantile(counts, edges, 0.95),
-        "clip_rate": _mean(arrays["blocks/clipped"][index], counts.sum()) if steps else None,
-        "signal_to_noise": _mean(arrays["blocks/signal_to_noise"][index], steps),
-    }
+    return BlockFigures(
+        name=name,
+        norm_p50=_quantile(counts, edges, 0.5),
+        norm_p95=_quantile(counts, edges, 0.95),
+        clip_rate=_mean(arrays["blocks/clipped"][index], counts.sum()) if steps else None,
+        signal_to_noise=_mean(arrays["blocks/signal_to_noise"][index], steps),
+    )
 
 
 def _quantile(counts: NDArray[Any], edges: NDArray[Any], share: float) -> float | None:

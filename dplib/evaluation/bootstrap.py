@@ -1,22 +1,16 @@
 """Intervals from resampling whole units, since the rows of one unit are not independent."""
 
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
+
+from dplib.results.evaluation import Estimate
 
 if TYPE_CHECKING:
     pass
 
 _RESAMPLES = 1000
-
-
-class Estimate(TypedDict):
-    """A figure with its 95% interval. With a single cluster there is no interval."""
-
-    value: float | None
-    low: float | None
-    high: float | None
 
 
 class ClusterBootstrap:

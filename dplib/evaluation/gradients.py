@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dplib.results.diagnostics import Tail
+
 Columns = Mapping[str, NDArray[Any]]
 
 _QUANTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "max": 1.0}
@@ -54,11 +56,11 @@ def curves(history: Columns, clip_norm: float | None) -> list[dict[str, float]]:
     return points
 
 
-def survival(history: Columns) -> dict[str, dict[str, list[float]]]:
+def survival(history: Columns) -> dict[str, Tail]:
     """For each part, norms and the share of gradients above each, evenly on a log scale."""
     tails = {}
     for part, norms in norms_by_part(history).items():
         if len(finite := norms[np.isfinite(norms)]):
             shares = np.geomspace(0.99, 1 / len(finite), 60)
-            tails[part] = {"norm": np.quantile(finite, 1 - shares).tolist(), "share": [*shares]}
+            tails[part] = Tail(norm=np.quantile(finite, 1 - shares).tolist(), share=[*shares])
     return tails

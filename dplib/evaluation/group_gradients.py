@@ -10,16 +10,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from dplib.data import Split
 from dplib.errors import InputError
-from dplib.evaluation.fairness import Fairness, Gradients
 from dplib.evaluation.groups import FEWEST_SHOWN, group_number, group_units, rows_of
 from dplib.params.training import Federated
 from dplib.privacy.clipping import Client, ClippedSum, Clipper, Style, Update
 from dplib.privacy.stream import SecretStream, UnitDraws
+from dplib.results.evaluation import Fairness, Gradients
 from dplib.training.executor import sum_of_units
 from dplib.training.federated import train_locally
 from dplib.training.objective import Objective, Records
-from dplib.workloads.base import Split
 
 Place = tuple[str, int]  # a grouping, and a group's position in it
 
@@ -31,8 +31,8 @@ def sample_groups(train: Split, fairness: Fairness, units: int, seed: int) -> di
     import polars as pl
 
     samples, random = {}, np.random.default_rng(seed)
-    for grouping, found in fairness["groupings"].items():
-        names = [group["name"] for group in found["groups"]]
+    for grouping, found in fairness.groupings.items():
+        names = [group.name for group in found.groups]
         for number, members in enumerate(group_units(rows_of(train), grouping, names)):
             if len(members) >= FEWEST_SHOWN:
                 chosen = members[random.permutation(len(members))[:units]]
@@ -91,19 +91,19 @@ def add_gradients(
     fairness: Fairness, initial: Mapping[Place, Gradients], trained: Mapping[Place, Gradients]
 ) -> None:
     """Give each group its figures at both sets of weights."""
-    for grouping, found in fairness["groupings"].items():
-        for number, group in enumerate(found["groups"]):
-            group["initial_gradients"] = initial.get((grouping, number))
-            group["trained_gradients"] = trained.get((grouping, number))
+    for grouping, found in fairness.groupings.items():
+        for number, group in enumerate(found.groups):
+            group.initial_gradients = initial.get((grouping, number))
+            group.trained_gradients = trained.get((grouping, number))
 
 
 def add_ratios(fairness: Fairness, feature_norms: Mapping[str, float], noise_std: float) -> None:
     """Set each two-patch feature against `noise_std`, which is that on the averaged gradient."""
-    for group in fairness["groupings"][_FEATURE]["groups"]:
-        if group["name"] in feature_norms:
-            ratio = group["feature_to_noise_ratio"] = feature_norms[group["name"]] / noise_std
-            if gradients := group.get("trained_gradients"):
-                group["effective_ratio"] = group["share"] * gradients["clip_factor"] * ratio
+    for group in fairness.groupings[_FEATURE].groups:
+        if group.name in feature_norms:
+            ratio = group.feature_to_noise_ratio = feature_norms[group.name] / noise_std
+            if gradients := group.trained_gradients:
+                group.effective_ratio = group.share * gradients.clip_factor * ratio
 
 
 def _summary(clipped: ClippedSum) -> Gradients | None:

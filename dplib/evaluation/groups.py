@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from dplib.data import Split, Splits
+from dplib.results.evaluation import CLASS
+
 if TYPE_CHECKING:
     import polars as pl
 
-    from dplib.workloads.base import Split, Splits  # which loads torch
-
-CLASS = "class"  # the grouping by label; each other one goes by its column, `group:NAME`
 UNKNOWN, OTHER = "(unknown)", "(other)"
 
 FEWEST_SHOWN = 5  # units; a rarer value could be as good as somebody's id, or a figure their own

@@ -4,7 +4,7 @@ The attacker holds all of a unit's data, and scores it by how far training lower
 attack that fails proves nothing; one that beats the ceiling of epsilon shows a fault.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +13,8 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
-    from dplib.training.objective import Objective
-
-FALSE_POSITIVE_RATE = 0.01
+    from dplib.results.evaluation import FALSE_POSITIVE_RATE, Estimate, Membership, Roc
+from dplib.training.objective import Objective
 
 _MOST_UNITS = 800  # of each split
 _VALUES = 2_000_000  # of the batches scored in each split, over as many passes as that takes
@@ -58,7 +57,7 @@ def unit_scores(objective: "Objective", untrained: "nn.Module", device: "torch.d
     return scores[np.isfinite(scores)]
 
 
-def attack(members: Scores, others: Scores, seed: int = 0) -> dict[str, Any] | None:
+def attack(members: Scores, others: Scores, seed: int = 0) -> Membership | None:
     """The ROC curve, its area, and the true-positive rate at 1% false positives, with intervals."""
     if not (len(members) and len(others)):
         return None
@@ -69,13 +68,13 @@ def attack(members: Scores, others: Scores, seed: int = 0) -> dict[str, Any] | N
     ]
     low, high = np.quantile(resampled, [0.025, 0.975], axis=0).tolist()
     false_positives, true_positives, area, rate = _roc(members, others)
-    return {
-        "members": len(members),
-        "others": len(others),
-        "auc": {"value": area, "low": low[0], "high": high[0]},
-        "true_positive_rate": {"value": rate, "low": low[1], "high": high[1]},
-        "roc": {"false": false_positives.tolist(), "true": true_positives.tolist()},
-    }
+    return Membership(
+        members=len(members),
+        others=len(others),
+        auc=Estimate(value=area, low=low[0], high=high[0]),
+        true_positive_rate=Estimate(value=rate, low=low[1], high=high[1]),
+        roc=Roc(false=false_positives.tolist(), true=true_positives.tolist()),
+    )
 
 
 def _roc(members: Scores, others: Scores) -> tuple[Scores, Scores, float, float]:

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from dplib.evaluation.robustness import Norm
+from dplib.results.evaluation import Norm
 
 Box = tuple[Tensor, Tensor]
 

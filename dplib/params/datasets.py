@@ -26,9 +26,6 @@ from dplib.params.fields import (
     suggest,
 )
 
-# It begins a caveat of some statements of format 1.
-UNCONFIRMED = "Settings that were read from the data without noise"
-
 # An empty name would silently stand for no column, and so for no unit.
 Column = Annotated[str, Field(pattern=r"\S")]
 

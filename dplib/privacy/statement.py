@@ -15,6 +15,8 @@ from dplib.privacy.accounting import GaussianSteps, Guarantee, account, round_up
 FORMAT_VERSION = 2
 SCHEMA = "schema: "  # begins the `statistic` of each entry that paid for a data set's settings
 SPAN = "span of "  # begins the unit of a single series
+# A release of format 1 may have a caveat that begins so. Such a model is now withheld instead.
+UNCONFIRMED = "Settings that were read from the data without noise"
 NOT_COVERED = (
     "Other models and figures from the same data: their costs add to this one.",
     "Choices made after seeing runs without privacy, or the exact metrics of the workspace.",
@@ -153,6 +155,11 @@ class Statement(_Record):
         if any(each.own or each.unrelated for each in (*self.ancestors, *self.unrelated)):
             raise ValueError("an earlier training lists others; each should be listed once, alone")
         return self
+
+    @property
+    def has_unconfirmed_settings(self) -> bool:
+        """Whether the release holds settings from the data that nobody has declared public."""
+        return any(caveat.startswith(UNCONFIRMED) for caveat in self.not_covered)
 
     def links(self) -> tuple["Statement", ...]:
         """Return each training that is counted in epsilon, as its own statement, oldest first."""

@@ -19,7 +19,8 @@ from dplib.privacy.statement import (
     exact_sum,
     total_epsilon,
 )
-from dplib.report.card import claim_line, model_card
+from dplib.registry import workload_from
+from dplib.report.card import Usage, claim_line, model_card
 
 WEIGHTS, CONFIG, STATEMENT, CARD = "model.safetensors", "config.json", "statement.json", "README.md"
 CONFIG_VERSION = 1
@@ -49,7 +50,7 @@ def write_release(
     offered = {
         **model_files,
         CONFIG: json_bytes({"format_version": CONFIG_VERSION} | config),
-        CARD: model_card(claim, _settings(config)).encode(),
+        CARD: model_card(claim, _usage(_settings(config))).encode(),
     }
     files = {name: offered[name] for name in _ALLOWED if name in offered}
     if problems := _broken_weights(files, files.__getitem__):
@@ -128,8 +129,6 @@ def _contradictions(folder: Path, statement: Statement) -> list[str]:
     if claim_line(statement).encode() not in (folder / CARD).read_bytes().splitlines():
         problems.append("the model card claims another epsilon, delta or unit than the statement")
     if "data" in (settings := read_settings(folder)):  # a release from `fit` names no data
-        from dplib.registry import workload_from
-
         workload = workload_from(settings)
         paid = {each.statistic for each in statement.mechanisms if each.kind == "gaussian"}
         for name in workload.statistics().keys() - paid:
@@ -162,6 +161,10 @@ def _broken_weights(names: Iterable[str], read: Callable[[str], bytes]) -> list[
         for name in names
         if name.endswith(".safetensors") and (broken := not_finite(read(name)))
     ]
+
+
+def _usage(settings: dict[str, Any]) -> Usage:
+    return workload_from(settings).usage() if "data" in settings else Usage()
 
 
 def _covered(statement: Statement) -> list[str]:

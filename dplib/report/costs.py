@@ -2,31 +2,20 @@
 
 from typing import NamedTuple
 
-from dplib.evaluation.bootstrap import Estimate
-from dplib.evaluation.fairness import Fairness
-from dplib.evaluation.groups import CLASS
 from dplib.report.differences import grouped, label_of, nearest
-from dplib.report.groups import (
-    TAIL,
-    Place,
-    group_score,
-    groups_in,
-    metric_of,
-    places_of,
-    sign_of,
-    worst_score,
-)
-from dplib.report.quality import Score, minus, over_repeats
-from dplib.report.results import Arms, ExperimentResult
+from dplib.report.groups import TAIL, Place, group_score, groups_in, places_of, worst_score
+from dplib.report.results import Arms, Result
+from dplib.report.scores import Score, minus, over_repeats
+from dplib.results.evaluation import CLASS, Estimate, Fairness
 
 Losses = dict[Place, Score | None]
 
 
-class Split(NamedTuple):
+class Breakdown(NamedTuple):
     """A plain arm, one that only clips, and the private arms that add noise to that."""
 
-    plain: ExperimentResult
-    clipped: ExperimentResult
+    plain: Result
+    clipped: Result
     private: Arms
 
     def losses(self) -> dict[str, Losses]:
@@ -41,8 +30,8 @@ class Split(NamedTuple):
 class Remedy(NamedTuple):
     """A private arm beside the one that it changes, which has a row too and no `base`."""
 
-    arm: ExperimentResult
-    base: ExperimentResult | None
+    arm: Result
+    base: Result | None
     label: str
     worst: Score | None
     worst_gain: Score | None
@@ -51,15 +40,15 @@ class Remedy(NamedTuple):
     gap_closed: Score | None
 
 
-def splits(arms: Arms) -> list[Split]:
+def breakdowns(arms: Arms) -> list[Breakdown]:
     """Each private arm without a remedy, under the two arms without noise that are nearest it."""
     arms = [arm for arm in arms if arm.fairness]
     plain, clipped = _plain(arms), [arm for arm in arms if arm.only_clips]
-    found: dict[tuple[str, str], Split] = {}
+    found: dict[tuple[str, str], Breakdown] = {}
     for arm in _bases(arms):
         if (first := nearest(arm, plain)) and (second := nearest(arm, clipped)):
-            split = found.setdefault((first.name, second.name), Split(first, second, []))
-            split.private.append(arm)
+            breakdown = found.setdefault((first.name, second.name), Breakdown(first, second, []))
+            breakdown.private.append(arm)
     return [*found.values()]
 
 
@@ -68,14 +57,14 @@ def remedies(arms: Arms) -> list[Remedy]:
     arms, rows = [arm for arm in arms if arm.fairness], []
     bases, common = _bases(arms), _common_remedies(arms)
 
-    def base_of(arm: ExperimentResult) -> str | None:
+    def base_of(arm: Result) -> str | None:
         alike = [each for each in bases if each.settings["privacy"] == arm.settings["privacy"]]
         return base.name if (base := nearest(arm, alike)) else None
 
     by_base = grouped([arm for arm in arms if arm.is_private and _remedies(arm) - common], base_of)
     for base in (each for each in bases if each.name in by_base):
-        plain, sign = nearest(base, _plain(arms)), sign_of(metric_of(base))
-        place = _plain_worst(plain, base) if plain and metric_of(base) == "accuracy" else None
+        plain, sign = nearest(base, _plain(arms)), base.group_metric.sign
+        place = _plain_worst(plain, base) if plain and CLASS in base.fairness[0].groupings else None
         worst, gap = worst_score(base), _gap(base, place)
         plain_gap = _gap(plain, place) if plain else None
         rows.append(Remedy(base, None, "none", worst, None, place, minus(gap, plain_gap), None))
@@ -88,9 +77,9 @@ def remedies(arms: Arms) -> list[Remedy]:
     return rows
 
 
-def tail_losses(arms: Arms) -> list[tuple[ExperimentResult, ExperimentResult, list[Score | None]]]:
-    """An arm, its plain twin, and the accuracy lost: in the tail, in the rest, and between them."""
-    arms, rows = [arm for arm in arms if arm.fairness and "long_tail" in arm.fairness[0]], []
+def tail_losses(arms: Arms) -> list[tuple[Result, Result, list[Score | None]]]:
+    """An arm, its plain twin, and what it lost: in the tail, in the rest, and between them."""
+    arms, rows = [arm for arm in arms if arm.fairness and arm.fairness[0].long_tail], []
     for arm in arms:
         if not arm.is_plain and (plain := nearest(arm, _plain(arms))):
             lost = [minus(_tail(plain, part), _tail(arm, part)) for part in TAIL]
@@ -98,8 +87,8 @@ def tail_losses(arms: Arms) -> list[tuple[ExperimentResult, ExperimentResult, li
     return rows
 
 
-def _losses(before: ExperimentResult, after: ExperimentResult) -> Losses:
-    sign = sign_of(metric_of(before))
+def _losses(before: Result, after: Result) -> Losses:
+    sign = before.group_metric.sign
     return {
         place: minus(group_score(before, place), group_score(after, place), sign)
         for place in places_of([before])
@@ -110,7 +99,7 @@ def _plain(arms: Arms) -> Arms:
     return [arm for arm in arms if arm.is_plain]
 
 
-def _remedies(arm: ExperimentResult) -> set[tuple[str, object]]:
+def _remedies(arm: Result) -> set[tuple[str, object]]:
     found = {key: arm.settings.get(key) for key in ("augmentation", "training.freeze")}
     if arm.settings["training.clipping"] == "automatic":
         found["training.clipping"] = "automatic"
@@ -128,7 +117,7 @@ def _bases(arms: Arms) -> Arms:
     return [arm for arm in arms if arm.is_private and _remedies(arm) == common]
 
 
-def _plain_worst(plain: ExperimentResult, base: ExperimentResult) -> Place | None:
+def _plain_worst(plain: Result, base: Result) -> Place | None:
     """The private arm breaks ties, since easy data leaves every group at 100% without privacy."""
     ranks = {
         place: (own.value, other.value)
@@ -139,22 +128,19 @@ def _plain_worst(plain: ExperimentResult, base: ExperimentResult) -> Place | Non
     return min(ranks, key=ranks.__getitem__, default=None)
 
 
-def _gap(arm: ExperimentResult, place: Place | None) -> Score | None:
+def _gap(arm: Result, place: Place | None) -> Score | None:
     return over_repeats([_gap_in(repeat, place) for repeat in arm.fairness]) if place else None
 
 
 def _gap_in(repeat: Fairness, place: Place) -> Estimate:
-    """Overall accuracy less the group's, with the group's interval, which is much the wider."""
-    classes = [each for each in repeat["groupings"][CLASS]["groups"] if each["figures"]]
-    right = sum(each["records"] * (each["figures"]["accuracy"]["value"] or 0) for each in classes)
-    overall = right / sum(each["records"] for each in classes)
-    own = groups_in(repeat)[place]["figures"]["accuracy"]
-    value, low, high = (
-        None if each is None else overall - each for each in (own["value"], own["high"], own["low"])
-    )
+    """The overall figure less the group's, with the group's interval, which is much the wider."""
+    classes = [each for each in repeat.groupings[CLASS].groups if each.figures]
+    total = sum(each.records * (each.figures[repeat.metric].value or 0) for each in classes)
+    overall = total / sum(each.records for each in classes)
+    own = groups_in(repeat)[place].figures[repeat.metric]
+    value, low, high = (None if x is None else overall - x for x in (own.value, own.high, own.low))
     return Estimate(value=value, low=low, high=high)
 
 
-def _tail(arm: ExperimentResult, part: str) -> Score | None:
-    parts = (repeat["long_tail"][part] for repeat in arm.fairness)
-    return over_repeats([each["figures"].get("accuracy") for each in parts])
+def _tail(arm: Result, part: str) -> Score | None:
+    return over_repeats([each.long_tail[part].figures.get(each.metric) for each in arm.fairness])

@@ -1,36 +1,25 @@
-"""Privacy in plain words, said one way in the terminal, on the model card and in the report."""
+"""A training and a budget in a line each, said one way in the terminal and in the report."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
 
-from dplib.privacy.accounting import group_guarantee, stages, strength
-from dplib.privacy.statement import SCHEMA, Gaussian, Laplace, Statement, is_for_schema
-from dplib.report.terms import RULE_NAMES, rule_of, terms_of
+from dplib.params.training import Training
+from dplib.privacy.accounting import strength
+from dplib.report.results import report_of
+from dplib.results.run import BudgetSummary, RunFacts
 
-_OPTIMIZERS = {
-    "sgd": "SGD",
-    "adam": "Adam",
-    "adam_bc": "AdamBC",
-    "muon": "Muon",
-    "muon_bc": "MuonBC",
+RULE_NAMES = {
+    "fixed": "Fixed",
+    "dp_lac": "DP-LAC",
+    "dp_clac": "DP-CLAC",
+    "quantile": "Quantile",
+    "dynamic": "Dynamic",
+    "automatic": "Automatic",
 }
-_SHARED_STEP = (
-    "They were summed and noised inside the same accounted {step}s. The noise stated above is the "
-    "effective one of both sums together; each sum had more."
-)
-_RULES = {
-    "fixed": "The threshold then stayed as it was.",
-    "automatic": "The threshold never moved. Under automatic clipping short {gradient}s are "
-    "lengthened towards it, as long ones are shortened.",
-    "dp_lac": "By the rule DP-LAC, the threshold followed the model's loss on public records. "
-    "That reads only noised weights and public data, so it cost no privacy.",
-    "dp_clac": "By the rule DP-CLAC, the threshold followed the {unit}s' own losses, each "
-    f"bounded. {_SHARED_STEP}",
-    "quantile": "By the quantile rule, the threshold followed counts of the {unit}s that were not "
-    f"clipped. {_SHARED_STEP}",
-    "dynamic": "By the dynamic rule, the threshold fell on a schedule that was set beforehand.",
-}
+
+
+def count(how_many: int, noun: str) -> str:
+    """A count with its noun."""
+    return f"{how_many} {noun}{'' if how_many == 1 else 's'}"
 
 
 def describe_epsilon(epsilon: float) -> str:
@@ -44,67 +33,84 @@ def best_guess(epsilon: float, delta: float) -> float:
     return math.ceil(1000 * (odds + delta) / (odds + 1)) / 10
 
 
-def describe_training(run: dict[str, Any]) -> str:
-    """What a training cost, in one line."""
-    if not (mechanism := run["mechanism"]):
-        if run["training"].get("keep_clipping"):
-            clipping = f"clipping only, at {run['training']['clip_norm']:g}"
-            return f"{clipping}: no noise and no privacy, so no release"
-        return "no privacy, so no release"
-    steps = count(mechanism["steps"], terms_of(run.get("federated")).step)
-    if histograms := run.get("method", {}).get("histogram_steps"):
-        steps += f" ({histograms} for {'a histogram' if histograms == 1 else 'histograms'})"
-    noise, rule = f"{mechanism['noise_multiplier']:g}", rule_of(run)
-    if (last := last_noise_multiplier(run)) != mechanism["noise_multiplier"]:
-        noise += f", falling to {last:.3g},"
-    threshold = f"threshold rule {RULE_NAMES[rule]}"
-    if rule == "fixed" and mechanism["clip_norm"]:
-        threshold = f"threshold fixed at {mechanism['clip_norm']:g}"
+def meaning(epsilon: float, delta: float) -> tuple[str, str | None]:
+    """How strong an epsilon is, and how well it lets an attacker guess."""
+    if (guess := best_guess(epsilon, delta)) < 100:
+        return strength(epsilon), f"a guess is at most {guess:g}% right"
+    return strength(epsilon), "a guess may be almost sure" if epsilon <= 100 else None
+
+
+def unit_of(run: RunFacts) -> str:
+    """The unit that a training's statement names, or would name if it had one."""
+    return "client" if run.simulated_clients else report_of(run).protected(run).unit
+
+
+def who_is_protected(run: RunFacts) -> tuple[str, str | None]:
+    """Who a training protects, and what a reader might wrongly assume of that."""
+    if not run.mechanism:
+        return "nobody", None
+    caveat = "simulated ones" if run.simulated_clients else report_of(run).protected(run).caveat
     return (
-        f"{describe_epsilon(run['epsilon'])}, delta {run['delta']:g}, from noise multiplier "
+        f"each {unit_of(run)}",
+        "in theory only: its noise is no secret" if run.paired else caveat,
+    )
+
+
+def describe_training(run: RunFacts) -> str:
+    """What a training cost, in one line."""
+    if not (mechanism := run.mechanism) or run.epsilon is None:
+        if run.clip_norm:
+            return f"clipping only, at {run.clip_norm:g}: no noise and no privacy, so no release"
+        return "no privacy, so no release"
+    steps = count(mechanism.steps, run.terms.step)
+    if histograms := run.method.histogram_steps:
+        steps += f" ({histograms} for {'a histogram' if histograms == 1 else 'histograms'})"
+    noise = f"{mechanism.noise_multiplier:g}"
+    if last := mechanism.last_noise_multiplier:
+        noise += f", falling to {last:.3g},"
+    threshold = f"threshold rule {RULE_NAMES[run.clipping_rule]}"
+    if run.clipping_rule == "fixed" and mechanism.clip_norm:
+        threshold = f"threshold fixed at {mechanism.clip_norm:g}"
+    return (
+        f"{describe_epsilon(run.epsilon)}, delta {run.delta:g}, from noise multiplier "
         f"{noise} over {steps}, {threshold}"
-    ) + ("; its noise is paired, and no secret, so no release" if run.get("paired") else "")
+    ) + ("; its noise is paired, and no secret, so no release" if run.paired else "")
 
 
-def last_noise_multiplier(run: dict[str, Any]) -> float:
-    """That of a private training's last step. Its `mechanism` has that of the first."""
-    rate, first, steps = (run["mechanism"][k] for k in ("sample_rate", "noise_multiplier", "steps"))
-    decay = run["training"]["threshold"]["noise_decay"] if rule_of(run) == "dynamic" else 1.0
-    return stages(rate, first, steps, decay)[-1].noise_multiplier
+def noise_over_clip_norm(run: RunFacts) -> float:
+    """The deviation of the noise in a private training's first step, in clip norms."""
+    assert run.mechanism
+    return run.mechanism.noise_multiplier * report_of(run).protected(run).sensitivity
 
 
-def noise_over_clip_norm(run: dict[str, Any]) -> float:
-    """Of a private training's first step. Replacing a span moves a sum by two clip norms."""
-    return float(run["mechanism"]["noise_multiplier"]) * (2 if "tiles" in run["config"] else 1)
+def describe_optimizer(training: Training) -> str:
+    """An optimiser with its learning rate, like `AdamBC at 0.01`."""
+    name, *suffixes = training.optimizer.split("_")
+    name = name.upper() if name == "sgd" else name.capitalize()
+    return f"{name}{''.join(suffixes).upper()} at {training.learning_rate:g}"
 
 
-def describe_optimizer(training: dict[str, Any]) -> str:
-    """An optimiser with its learning rate."""
-    return f"{_OPTIMIZERS[training['optimizer']]} at {training['learning_rate']:g}"
-
-
-def describe_budget(summary: dict[str, Any]) -> str:
+def describe_budget(summary: BudgetSummary) -> str:
     """Where an account of the ledger stands, in one line."""
-    spent, budget, left = summary["spent"], summary["budget"], summary["left"]
-    runs = count(spent["runs"], "private run")
-    if spent["non_private_runs"]:
-        runs += f", beside {spent['non_private_runs']} without privacy"
-    if spent["per_record_runs"]:
-        runs += f" ({_per_record(spent['per_record_runs'])})"
-    if budget is None:
+    spent, budget, left = summary.spent, summary.budget, summary.left
+    runs = count(spent.runs, "private run")
+    if spent.non_private_runs:
+        runs += f", beside {spent.non_private_runs} without privacy"
+    if spent.per_record_runs:
+        runs += f" ({describe_per_record(spent.per_record_runs)})"
+    if budget is None or left is None:
         return f"none, since the data is declared public; {runs}"
-    said = f"epsilon {spent['epsilon']:g} of {budget['epsilon']:g}"
-    if set(summary["rules"]) == {"adding"}:
-        said += f" and delta {spent['delta']:g} of {budget['delta']:g} spent in {runs}"
+    said = f"epsilon {spent.epsilon:g} of {budget.epsilon:g}"
+    if set(summary.rules) == {"adding"}:
+        said += f" and delta {spent.delta:g} of {budget.delta:g} spent in {runs}"
     else:
-        said += f" spent at delta {budget['delta']:g}, in {runs}"
-    if summary["converted"]:
-        said += f"; since it was converted, the guarantee's delta is {2 * budget['delta']:g}"
-    if left["runs"] is not None:
-        said += f"; {describe_room(left['runs'])}"
-    if not (declared := summary["declared"]) or any(
-        declared[key] > budget[key] for key in ("epsilon", "delta")
-    ):
+        said += f" spent at delta {budget.delta:g}, in {runs}"
+    if summary.converted:
+        said += f"; since it was converted, the guarantee's delta is {2 * budget.delta:g}"
+    if left.runs is not None:
+        said += f"; {describe_room(left.runs)}"
+    declared = summary.declared
+    if not declared or declared.epsilon > budget.epsilon or declared.delta > budget.delta:
         said += ". params.yaml asks for more, which counts only after `dplib raise-budget`"
     return said
 
@@ -114,214 +120,9 @@ def describe_room(runs: int) -> str:
     return f"{f'{runs:,}' if runs else 'no'} more like this {'fits' if runs == 1 else 'fit'}"
 
 
-def explain(statement: Statement, quote: Callable[[str], str] = repr) -> dict[str, list[str]]:
-    """The statement as paragraphs under headings. `quote` sets off the user's name for the unit."""
-    return {
-        "Who is protected": _who(statement, quote),
-        "Against what": _against(statement),
-        "What ran": _what_ran(statement),
-        "What had been spent before": _before(statement),
-        "What is not covered": [*statement.not_covered],
-    }
-
-
-def number(value: float | None) -> str:
-    """A figure to three significant digits, keeping the zeros that line a column up."""
-    if value is None:
-        return "n/a"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:#.3g}".rstrip(".")
-
-
-def count(how_many: int, noun: str) -> str:
-    """A count with its noun."""
-    return f"{how_many} {noun}{'' if how_many == 1 else 's'}"
-
-
-def _who(statement: Statement, quote: Callable[[str], str]) -> list[str]:
-    if clients := statement.federation and statement.federation.simulated_clients:
-        who = [
-            "The unit is one simulated client, with all its records. Public records were dealt out "
-            f"among {clients:,} made-up clients, so this shows the method and protects no real one."
-        ]
-    elif statement.span_hours:
-        who = [
-            f"The unit is any {statement.unit} of a single series: the readings of any "
-            f"{statement.span_hours} consecutive hours, in every channel, may be replaced by any "
-            "others, or left out.",
-            "That hides what happened within such a span. It does not hide whoever the series "
-            "describes, nor habits that recur on many days.",
-        ]
-    elif windows := statement.windows_per_reading:
-        epsilon, delta = group_guarantee(statement.epsilon, statement.delta, 2 * windows)
-        reading = "there is no meaningful guarantee"
-        if epsilon <= 100 and delta < 1:
-            reading = f"the bound is only {describe_epsilon(epsilon)} at delta {delta:g}"
-        who = [
-            "The unit is one window of a single series. It is not a reading, and not whoever the "
-            "series describes.",
-            f"One reading of the resampled series lies in {count(windows, 'window')}. Changing it "
-            f"removes those and adds as many, so for a reading {reading}.",
-        ]
-    elif statement.unit == "record":
-        who = ["The unit is one record. Someone with several records is protected less."]
-    else:
-        who = [f"The unit is one {quote(statement.unit)}, with all the records that belong to it."]
-        if statement.federation:
-            who.append("Each unit is one client of the federated training.")
-    if statement.public_data:
-        who.append("The data was declared public, so no budget limited the runs on it.")
-    return who
-
-
-def _against(statement: Statement) -> list[str]:
-    epsilon, delta = statement.epsilon, statement.delta
-    claim = f"This release has epsilon {epsilon:g} at delta {delta:g}"
-    if epsilon > 100:
-        return [f"{claim}: {strength(epsilon)}. Treat it as you would the data."]
-    guess = best_guess(epsilon, delta)
-    how_well = f"at most {guess:g}% of the time" if guess < 100 else "almost surely, at worst"
-    change, known = "Adding or removing one unit", "everyone else's data"
-    secret = "whether a given unit was in the training data"
-    if statement.span_hours:
-        change, known = "Replacing one span's readings", "the rest of the series"
-        secret = "which of two versions of a span was trained on"
-    paragraphs = [
-        f"{claim}, which is {strength(epsilon)} protection. {change} makes any "
-        f"outcome at most {number(math.exp(epsilon))} times as likely, plus a chance of {delta:g}.",
-        f"So someone who holds the release and {known}, and starts from even odds, "
-        f"guesses {secret} {how_well}.",
-    ]
-    if statement.population and delta * statement.population >= 1:
-        paragraphs.append("Delta is too large for this population: it would allow a unit to leak.")
-    return paragraphs
-
-
-def _what_ran(statement: Statement) -> list[str]:
-    entries = [each for each in statement.mechanisms if not is_for_schema(each)]
-    gaussians = [each for each in entries if isinstance(each, Gaussian)]
-    steps = [each for each in gaussians if not each.statistic]
-    paragraphs = [_training(statement, steps)] if steps else []
-    if statement.histogram_steps or statement.threshold_rule != "fixed":
-        paragraphs.append(_threshold(statement))
-    if statistics := [each for each in gaussians if each.statistic]:
-        paragraphs.append(_statistics(statistics))
-    if statement.federation:
-        paragraphs.append(
-            "The clients and the server ran on one machine. The server is trusted: it adds the "
-            "noise, so the guarantee is against those who see its results, and not against it."
-        )
-    paragraphs += [
-        "The published metrics were clipped for each held-out unit, and given discrete Laplace "
-        f"noise. They account for {each.epsilon:g} of the epsilon."
-        for each in entries
-        if isinstance(each, Laplace)
-    ]
-    if earlier := statement.ancestors:
-        costs = "; ".join(f"{each.epsilon:g} at {each.delta:g}" for each in statement.links())
-        paragraphs.append(
-            f"The weights had been through {count(len(earlier), 'earlier training')}. Epsilon and "
-            f"delta are the sums over all of them, with this one last: {costs}."
-        )
-    return [*_settings(statement), *paragraphs, _accounting(statement)]
-
-
-def _settings(statement: Statement) -> list[str]:
-    """Where the release's description of its data came from."""
-    paid = (each.statistic or "" for each in statement.mechanisms if is_for_schema(each))
-    paragraphs = []
-    if found := ", ".join(dict.fromkeys(name.removeprefix(SCHEMA) for name in paid)):
-        paragraphs.append(
-            f"Before training, noised votes of the units found the data's {found}. They are in the "
-            "epsilon."
-        )
-    if statement.declared:
-        paragraphs.append(
-            "The data's holder declared these settings to be public, so the epsilon does not cover "
-            f"them: {', '.join(statement.declared)}."
-        )
-    return paragraphs
-
-
-def _training(statement: Statement, entries: Sequence[Gaussian]) -> str:
-    """All the entries in one paragraph: they are stages, which differ only in their noise."""
-    first, terms = entries[0], terms_of(statement.federation)
-    steps = count(sum(each.steps for each in entries), terms.step)
-    what = "whole update, after its local training," if statement.federation else "gradient"
-    bound = f"norm {first.clip_norm:g}" if first.clip_norm else f"that {terms.step}'s threshold"
-    scale = 2 if statement.span_hours else 1
-    noise = f"{scale * first.noise_multiplier:g} times that to the sum"
-    if len(entries) > 1:
-        noise += (
-            f" at first, falling to {scale * entries[-1].noise_multiplier:g} times in "
-            f"{len(entries)} stages that are all accounted"
-        )
-    taken = f"every {terms.unit} with probability {first.sample_rate:.4g}"
-    if statement.span_hours:
-        taken = "windows so far apart that a span meets at most one"
-        noise += ". A span can move the sum by two clip norms, so the multiplier is half of this"
-    return (
-        f"Training took {steps}. Each took {taken}, "
-        f"clipped each one's {what} to {bound}, and added Gaussian noise "
-        f"of {noise}. The noise came from a secret cryptographic stream, in floating point."
-    )
-
-
-def _statistics(entries: Sequence[Gaussian]) -> str:
-    listed = "; ".join(f"{each.statistic} ({each.noise_multiplier:g})" for each in entries)
-    return (
-        f"Before training, the model took {count(len(entries), 'noised sum')} over all the units, "
-        "each unit's part clipped to norm 1. They are in the epsilon. With the deviation of their "
-        f"Gaussian noise, they are: {listed}."
-    )
-
-
-def _threshold(statement: Statement) -> str:
-    terms, rule = terms_of(statement.federation), statement.threshold_rule
-    moved = _RULES[rule].format(**terms._asdict())
-    if not (histograms := statement.histogram_steps):
-        return moved
-    # DP-CLAC always asks for the loss, and for the threshold too unless it was given one.
-    asked = ["the starting threshold", "the starting loss"]
-    asked = asked[-histograms:] if rule == "dp_clac" else asked[:1]
-    which = f"{terms.step} was" if histograms == 1 else f"{histograms} {terms.step}s were"
-    return (
-        f"The first {which} different: in place of {'an' if statement.federation else 'a'} "
-        f"{terms.gradient}, each {terms.unit} gave one vote to a noised histogram, to find "
-        f"{' and '.join(asked)}. That is among the accounted {terms.step}s. {moved}"
-    )
-
-
-def _accounting(statement: Statement) -> str:
-    methods = {"prv": "the PRV accountant", "rdp": "Renyi DP", "gaussian": "the Gaussian's curve"}
-    return (
-        f"Epsilon is an upper bound from {methods.get(statement.accountant, 'an accountant')}. "
-        "Whoever ran the training saw the data, and is trusted to have run what is stated."
-    )
-
-
-def _per_record(runs: int) -> str:
+def describe_per_record(runs: int) -> str:
+    """What it means that some runs protected less than a whole unit."""
     return (
         f"{count(runs, 'run')} protected only single records or other parts of a unit, and cost a "
         "unit with several of those far more than is counted"
     )
-
-
-def _before(statement: Statement) -> list[str]:
-    if (spent := statement.spent_before) is None:
-        return ["No ledger kept count. Ask the model's maker what else was made from this data."]
-    earlier = "The ledger lists no earlier private run on this data set."
-    if spent.runs:
-        earlier = (
-            f"This data set had been charged {describe_epsilon(spent.epsilon)} and delta "
-            f"{spent.delta:g}, by {count(spent.runs, 'earlier run')}. "
-            "That is not in this epsilon, and other runs on the same people may exist."
-        )
-    if spent.per_record_runs:
-        earlier += f" But {_per_record(spent.per_record_runs)}."
-    if not spent.non_private_runs:
-        return [earlier]
-    without = count(spent.non_private_runs, "run")
-    return [
-        earlier,
-        f"{without} without privacy came before. Choices made from such runs are not covered.",
-    ]

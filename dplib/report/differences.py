@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment
-from dplib.report.results import Arms, ExperimentResult
+from dplib.report.results import Arms, Result
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -29,18 +29,34 @@ def differing(arms: Arms) -> list[str]:
     return [key for key in keys if len({arm.settings.get(key) for arm in arms}) > 1]
 
 
-def nearest(arm: ExperimentResult, candidates: Arms) -> ExperimentResult | None:
+def nearest(arm: Result, candidates: Arms) -> Result | None:
     """Of the candidates on the arm's data set, the first that differs from it least."""
     on_its_data = (other for other in candidates if other.dataset == arm.dataset)
     return min(on_its_data, key=lambda other: len(differing([arm, other])), default=None)
 
 
-def label_of(arm: ExperimentResult, keys: Iterable[str]) -> str:
+def twin_of(result: Result, experiments: Arms) -> Result | None:
+    """The same model on the same data without privacy: if possible plain, and with its clients."""
+    twins = (
+        other
+        for other in experiments
+        if result.is_private and not other.is_private
+        if (other.dataset, other.run.config) == (result.dataset, result.run.config)
+    )
+
+    def distance(twin: Result) -> tuple[bool, bool, int]:
+        other_clients = twin.run.federated != result.run.federated
+        return twin.only_clips, other_clients, len(differing([result, twin]))
+
+    return min(twins, key=distance, default=None)
+
+
+def label_of(arm: Result, keys: Iterable[str]) -> str:
     """The arm's values of these keys, in words."""
     return ", ".join(_worded(arm, key) for key in keys)
 
 
-def grouped(arms: Arms, key: Callable[[ExperimentResult], Key]) -> dict[Key, Arms]:
+def grouped(arms: Arms, key: Callable[[Result], Key]) -> dict[Key, Arms]:
     """The arms that have each value of `key`, in their order."""
     groups: dict[Key, Arms] = {}
     for arm in arms:
@@ -48,25 +64,25 @@ def grouped(arms: Arms, key: Callable[[ExperimentResult], Key]) -> dict[Key, Arm
     return groups
 
 
-def nominal_epsilon(arm: ExperimentResult) -> float:
+def nominal_epsilon(arm: Result) -> float:
     """A training's epsilon to two digits, since calibration lands just short of what was asked."""
-    return float(f"{arm.run['epsilon']:.2g}")
+    return float(f"{arm.run.epsilon:.2g}")
 
 
-def describe_privacy(arm: ExperimentResult) -> str:
+def describe_privacy(arm: Result) -> str:
     """Which of the three kinds of arm it is, in a word or two."""
     if arm.is_private:
         return f"epsilon {nominal_epsilon(arm):g}"
     return "no privacy" if arm.is_plain else "clipping only"
 
 
-def name_with_privacy(arm: ExperimentResult) -> str:
+def name_with_privacy(arm: Result) -> str:
     """Its name, and which kind of arm it is unless the name says so."""
     kind = describe_privacy(arm)
     return arm.name if arm.name.replace("-", " ") == kind else f"{arm.name}, {kind}"
 
 
-def _worded(arm: ExperimentResult, key: str) -> str:
+def _worded(arm: Result, key: str) -> str:
     value = arm.settings.get(key)
     if key == "privacy":
         return describe_privacy(arm)

@@ -1,22 +1,34 @@
-"""What is wrong with an experiment, and the key to change. docs/report.md explains each limit."""
+"""What is wrong with an experiment, and the key in params.yaml that most likely mends it."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from scipy.special import betaincinv
 
 from dplib.data.quality import quality_warnings
-from dplib.evaluation.membership import FALSE_POSITIVE_RATE
 from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment
 from dplib.privacy.accounting import attack_ceiling, strength
-from dplib.report import groups
-from dplib.report.comparison import best_baseline, main_key
-from dplib.report.descriptions import count, noise_over_clip_norm
-from dplib.report.quality import COLUMNS, score_of, written
-from dplib.report.results import DatasetResult, ExperimentResult
-from dplib.report.terms import rule_of
+from dplib.report.descriptions import (
+    count,
+    noise_over_clip_norm,
+)
+from dplib.report.groups import (
+    group_score,
+    places_of,
+    worst_name,
+    worst_places,
+    worst_score,
+)
+from dplib.report.results import DatasetResult, Result
+from dplib.report.scores import (
+    score_of,
+)
+from dplib.results.evaluation import (
+    FALSE_POSITIVE_RATE,
+)
+from dplib.results.run import RunFacts
 
 _MOST_CLIPPED = 0.95
 _LEAST_SIGNAL = 0.25
@@ -104,7 +116,6 @@ KINDS = (
         "training.threshold",
         "The rule in `training.threshold` may not have found a good one.",
     ),
-    CAP := Kind("Much of the data is cut off", "cap", "Only readings from 0 to `cap` are learnt."),
     CLIPPED := Kind(
         "Nearly everything is clipped",
         "training.clip_norm",
@@ -121,12 +132,12 @@ KINDS = (
 
 
 def findings_of(
-    result: ExperimentResult, twin: ExperimentResult | None, dataset: DatasetResult | None = None
+    result: Result, twin: Result | None, dataset: DatasetResult | None = None
 ) -> list[Finding]:
     """Those of a finished experiment."""
-    of_scores = result.scores.get("warnings", [])
     found = [Finding(GATE, failure) for failure in result.gates.failed]
-    found += [Finding(CAP if each in of_scores else THRESHOLD, each) for each in result.warnings]
+    found += [*result.report.findings(result)]
+    found += [Finding(THRESHOLD, each) for each in result.threshold_warnings]
     found += [
         Finding(MISREAD, each) for each in quality_warnings(dataset.quality if dataset else {})
     ]
@@ -140,7 +151,7 @@ def findings_of(
 def preflight_findings(
     dataset: BaseDataset,
     experiment: Experiment,
-    run: dict[str, Any],
+    run: RunFacts,
     epsilon: float | None,
     threshold_warnings: Sequence[str],
 ) -> list[Finding]:
@@ -163,19 +174,19 @@ def by_kind(findings: Mapping[str, list[Finding]]) -> dict[Kind, dict[str, list[
     kinds: dict[Kind, dict[str, list[str]]] = {kind: {} for kind in KINDS}
     for name, own in findings.items():
         for kind, evidence in own:
-            kinds[kind].setdefault(evidence, []).append(name)
+            kinds.setdefault(kind, {}).setdefault(evidence, []).append(name)
     return {kind: found for kind, found in kinds.items() if found}
 
 
-def _guarantee(run: dict[str, Any], epsilon: float) -> Iterator[Finding]:
+def _guarantee(run: RunFacts, epsilon: float) -> Iterator[Finding]:
     if strength(epsilon) == "weak":
         odds = f"one unit may make an outcome {math.exp(epsilon):.2g} times as likely"
         yield Finding(WEAK, f"at epsilon {epsilon:g}, {odds}")
     elif strength(epsilon) == strength(math.inf):
         yield Finding(NO_GUARANTEE, f"at epsilon {epsilon:g}, treat it as you would the data")
-    units = (run.get("federated") or {}).get("clients") or run["population"]
-    if units and run["delta"] * units >= 1:
-        yield Finding(LARGE_DELTA, f"delta is {run['delta']:g}, among {units:,} units")
+    units = run.simulated_clients or run.population
+    if units and run.delta and run.delta * units >= 1:
+        yield Finding(LARGE_DELTA, f"delta is {run.delta:g}, among {units:,} units")
 
 
 def _unconfirmed(keys: Sequence[str]) -> Iterator[Finding]:
@@ -183,65 +194,61 @@ def _unconfirmed(keys: Sequence[str]) -> Iterator[Finding]:
         yield Finding(UNCONFIRMED, f"epsilon does not cover {', '.join(keys)}")
 
 
-def _leak(result: ExperimentResult) -> Iterator[Finding]:
-    if result.membership:
-        found = result.membership["true_positive_rate"]
+def _leak(result: Result) -> Iterator[Finding]:
+    if (attack := result.membership) and (guarantee := result.run.guarantee):
         # Among few held-out units the true rate may be far above the one seen (Clopper-Pearson).
-        others = result.membership["others"]
-        accused = int(FALSE_POSITIVE_RATE * others)
-        rate = betaincinv(accused + 1, others - accused, 0.975)
-        most = attack_ceiling(rate, result.run["epsilon"], result.run["delta"])
-        if found["low"] > most:
-            share = f"it finds {found['value']:.1%} of the training units"
+        accused = int(FALSE_POSITIVE_RATE * attack.others)
+        most = attack_ceiling(betaincinv(accused + 1, attack.others - accused, 0.975), *guarantee)
+        if (attack.true_positive_rate.low or 0) > most:
+            share = f"it finds {attack.true_positive_rate.value:.1%} of the training units"
             yield Finding(LEAK, f"{share}, and epsilon allows {most:.1%}")
 
 
-def _baseline(result: ExperimentResult, twin: ExperimentResult | None) -> Iterator[Finding]:
-    if (rival := best_baseline(result)) is None or rival.standing == "better":
+def _baseline(result: Result, twin: Result | None) -> Iterator[Finding]:
+    if (best := result.report.best_baseline(result)) is None or best.standing == "better":
         return
-    key, of_twin = main_key(result), twin and best_baseline(twin)
-    own = written(score.value if (score := score_of(result, key)) else None, key)
-    gap = "is worse than" if rival.standing == "worse" else "is within the spread of"
+    metric, of_twin = result.report.METRICS.headline, twin and twin.report.best_baseline(twin)
+    own = metric.format(score.value if (score := score_of(result, metric)) else None)
+    gap = "is worse than" if best.standing == "worse" else "is within the spread of"
     blameless = result.is_plain or (of_twin and of_twin.standing != "better")
-    evidence = f"{COLUMNS[result.family][key]} {own} {gap} {rival.value} ({rival.name.lower()})"
+    evidence = f"{metric.label} {own} {gap} {best.value} ({best.name.lower()})"
     yield Finding(UNTRAINED if blameless else BASELINE, evidence)
 
 
-def _groups(result: ExperimentResult, twin: ExperimentResult | None) -> Iterator[Finding]:
-    if small := [str(place) for place, is_small in groups.places_of([result]).items() if is_small]:
+def _groups(result: Result, twin: Result | None) -> Iterator[Finding]:
+    if small := [str(place) for place, is_small in places_of([result]).items() if is_small]:
+        named = ", ".join(small[:_MOST_NAMED])
         more = f" and {len(small) - _MOST_NAMED} more" if small[_MOST_NAMED:] else ""
-        yield Finding(
-            SMALL_GROUP, f"too few are held out of {', '.join(small[:_MOST_NAMED])}{more}"
-        )
-    if not (result.is_private and result.fairness and groups.metric_of(result) == "accuracy"):
+        yield Finding(SMALL_GROUP, f"too few are held out of {named}{more}")
+    if not (result.is_private and result.fairness and (metric := result.group_metric).is_share):
         return
-    worst, overall = groups.worst_score(result), score_of(result, "accuracy")
+    worst, overall = worst_score(result), score_of(result, metric)
     if worst and overall and worst.high < _LEAST_OF_OVERALL * overall.value:
         evidence = (
-            f"the worst group ({groups.worst_name(result)}) has accuracy {worst.value:.1%}, "
+            f"the worst group ({worst_name(result)}) has {metric.noun} {worst.value:.1%}, "
             f"against {overall.value:.1%} overall"
         )
-        place, *others = {*map(groups.worst_in, result.fairness)}
-        if twin and place and not others and (without := groups.group_score(twin, place)):
+        place, *others = {*worst_places(result)}
+        if twin and place and not others and (without := group_score(twin, place)):
             evidence += f"; without privacy it has {without.value:.1%}"
         yield Finding(LEFT_BEHIND, evidence)
 
 
-def _noise(result: ExperimentResult) -> Iterator[Finding]:
+def _noise(result: Result) -> Iterator[Finding]:
     """Over T steps a steady signal grows by T, and the noise by its root."""
-    ratios = [each["signal_to_noise"] for each in result.blocks["blocks"]]
+    ratios = [each.signal_to_noise for each in result.diagnostics.blocks.blocks]
     best = max((ratio for ratio in ratios if ratio is not None), default=math.inf)
-    steps = result.run["training"]["steps"]
+    steps = result.run.training.steps
     if (signal := best * math.sqrt(steps)) < _LEAST_SIGNAL:
-        over = f"added up over {count(steps, result.terms.step)}"
+        over = f"added up over {count(steps, result.run.terms.step)}"
         yield Finding(NOISE, f"{over}, the best block's signal is {signal:.0%} of its noise")
     else:
         yield from _too_noisy(result.run)
 
 
-def _too_noisy(run: dict[str, Any]) -> Iterator[Finding]:
+def _too_noisy(run: RunFacts) -> Iterator[Finding]:
     """The most signal there can be: every unit pulls the same way, at full length, at each step."""
-    pull = run["expected_batch_size"] * math.sqrt(run["training"]["steps"])
+    pull = run.expected_batch_size * math.sqrt(run.training.steps)
     if (signal := pull / noise_over_clip_norm(run)) < _LEAST_POSSIBLE_SIGNAL:
         yield Finding(
             NOISE,
@@ -250,8 +257,10 @@ def _too_noisy(run: dict[str, Any]) -> Iterator[Finding]:
         )
 
 
-def _clipping(result: ExperimentResult) -> Iterator[Finding]:
-    rate = result.gradients.get("clip_rate", 0)
-    if rate >= _MOST_CLIPPED and rule_of(result.run) != "automatic":  # which rescales all by design
-        lost = f"and lost {result.gradients['clip_severity']:.0%} of their length on average"
-        yield Finding(CLIPPED, f"{rate:.1%} of {result.terms.gradient}s were clipped, {lost}")
+def _clipping(result: Result) -> Iterator[Finding]:
+    """Automatic clipping rescales every gradient by design, so it is left out."""
+    gradients, terms = result.diagnostics.gradients, result.run.terms
+    rate = gradients.get("clip_rate", 0)
+    if rate >= _MOST_CLIPPED and result.run.clipping_rule != "automatic":
+        lost = f"and lost {gradients['clip_severity']:.0%} of their length on average"
+        yield Finding(CLIPPED, f"{rate:.1%} of {terms.gradient}s were clipped, {lost}")

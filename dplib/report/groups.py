@@ -1,23 +1,21 @@
-"""An experiment's figures by class and by group, over its repeats."""
+"""An experiment's figures by group and under attack, over its repeats."""
 
 from typing import NamedTuple
 
-from dplib.evaluation.bootstrap import Estimate
-from dplib.evaluation.fairness import Fairness, Group, Grouping, Part
-from dplib.evaluation.groups import CLASS
-from dplib.report.quality import SHARES, Score, over_repeats, written
-from dplib.report.results import Arms, ExperimentResult
+from dplib.report.results import Arms, Result
+from dplib.report.scores import Score, as_score, over_repeats
+from dplib.results.evaluation import (
+    CLASS,
+    Curve,
+    Estimate,
+    Fairness,
+    Group,
+    Grouping,
+    Robustness,
+    Subset,
+)
+from dplib.results.metrics import Metric
 
-FIGURES = {
-    "accuracy": "Accuracy",
-    "rmse": "Forecast RMSE",
-    "rmse_vs_seasonal_naive": "Against seasonal naive",
-    "nll": "NLL",
-    "untuned_nll": "Untuned NLL",
-    "denoising_loss": "Denoising loss",
-    "untuned_denoising_loss": "Before tuning",
-    "adversarial_accuracy": "Under attack",
-}
 TAIL = {"lowest_tenth": "Hardest tenth", "rest": "The rest"}
 
 
@@ -37,15 +35,10 @@ def title_of(grouping: str) -> str:
     return grouping.removeprefix("group:")
 
 
-def metric_of(result: ExperimentResult) -> str:
-    """The figure by which its groups are compared."""
-    return result.fairness[0]["metric"]
-
-
 def groups_in(repeat: Fairness) -> dict[Place, Group]:
     """Every group of every grouping."""
-    groupings = repeat["groupings"].items()
-    return {Place(key, each["name"]): each for key, found in groupings for each in found["groups"]}
+    groupings = repeat.groupings.items()
+    return {Place(key, each.name): each for key, found in groupings for each in found.groups}
 
 
 def places_of(arms: Arms) -> dict[Place, bool]:
@@ -53,82 +46,101 @@ def places_of(arms: Arms) -> dict[Place, bool]:
     places: dict[Place, bool] = {}
     for repeat in (arm.fairness[0] for arm in arms if arm.fairness):
         for place, group in groups_in(repeat).items():
-            places[place] = places.get(place, False) or group["too_small"]
+            places[place] = places.get(place, False) or group.too_small
     return places
 
 
-def telling_places(arms: Arms) -> list[Place]:
+def judged_places(arms: Arms) -> list[Place]:
     """The groups that can be judged in one grouping: the first declared, or else the classes."""
     judged = [place for place, too_small in places_of(arms).items() if not too_small]
     chosen = next((place.grouping for place in judged if place.grouping != CLASS), CLASS)
     return [place for place in judged if place.grouping == chosen]
 
 
-def figure_of(part: Part, key: str) -> Estimate:
+def figure_of(subset: Subset, metric: Metric) -> Estimate:
     """A group's figure, unless it has none or too few of its records were attacked to resample."""
-    found = part["figures"].get(key)
-    if found is None or (key == "adversarial_accuracy" and found["low"] is None):
-        return Estimate(value=None, low=None, high=None)
+    found = subset.figures.get(metric.key)
+    if found is None or (metric.is_adversarial and found.low is None):
+        return Estimate(value=None)
     return found
 
 
-def group_score(result: ExperimentResult, place: Place, key: str | None = None) -> Score | None:
-    """A group's figure, by default the one by which groups are compared."""
-    key, found = key or metric_of(result), [groups_in(each).get(place) for each in result.fairness]
-    if (score := over_repeats([each and figure_of(each, key) for each in found])) is None:
+def group_score(result: Result, place: Place, metric: Metric | None = None) -> Score | None:
+    """A group's figure, by default in the metric by which groups are compared."""
+    metric = metric or result.group_metric
+    found = (groups_in(repeat).get(place) for repeat in result.fairness)
+    if (score := over_repeats([figure_of(x, metric) if x else None for x in found])) is None:
         return None
-    high = min(score.high, 1) if key in SHARES else score.high
+    high = min(score.high, 1) if metric.is_share else score.high
     return Score(score.value, max(score.low, 0), high)
 
 
-def gap_is_clear(found: Grouping, metric: str) -> bool:
+def gap_is_clear(grouping: Grouping, metric: Metric) -> bool:
     """Whether the intervals of the best group and the worst are apart."""
-    judged = (each for each in found["groups"] if not each["too_small"])
-    scores = sorted(filter(None, (over_repeats([figure_of(each, metric)]) for each in judged)))
+    judged = (each for each in grouping.groups if not each.too_small)
+    scores = sorted(filter(None, (as_score(figure_of(each, metric)) for each in judged)))
     return scores[0].high < scores[-1].low
 
 
-def worst_in(repeat: Fairness) -> Place | None:
-    """Who does worst in any grouping, among those who can be judged."""
-    values = {
-        Place(key, found["worst"]): found["worst_value"] or 0.0
-        for key, found in repeat["groupings"].items()
-        if found["worst"] is not None
-    }
-    sign = sign_of(repeat["metric"])
-    return min(values, key=lambda place: sign * values[place], default=None)
+def worst_places(result: Result) -> list[Place | None]:
+    """In each repeat, who does worst in any grouping, among those who can be judged."""
+
+    def worst_in(repeat: Fairness) -> Place | None:
+        values = {
+            Place(key, found.worst): result.group_metric.sign * (found.worst_value or 0.0)
+            for key, found in repeat.groupings.items()
+            if found.worst is not None
+        }
+        return min(values, key=values.__getitem__, default=None)
+
+    return [worst_in(repeat) for repeat in result.fairness]
 
 
-def worst_score(result: ExperimentResult) -> Score | None:
+def worst_score(result: Result) -> Score | None:
     """The figure of each repeat's own worst group."""
-    found = [(place := worst_in(each)) and groups_in(each)[place] for each in result.fairness]
-    return over_repeats([each["figures"][metric_of(result)] if each else None for each in found])
+    worst = zip(result.fairness, worst_places(result), strict=True)
+    return over_repeats([at and groups_in(each)[at].figures[each.metric] for each, at in worst])
 
 
-def worst_name(result: ExperimentResult) -> str:
+def worst_name(result: Result) -> str:
     """The worst group, if there is one and the repeats agree on it."""
-    gaps = {found["gap"] for repeat in result.fairness for found in repeat["groupings"].values()}
+    gaps = {found.gap for repeat in result.fairness for found in repeat.groupings.values()}
     if gaps - {None} == {0}:
         return "all alike"
-    places = {place for repeat in result.fairness if (place := worst_in(repeat))}
+    places = {*filter(None, worst_places(result))}
     return "varies" if len(places) > 1 else "".join(map(str, places))
 
 
-def sign_of(metric: str) -> int:
-    """1 where more of the metric is better, and -1 where less is."""
-    return 1 if metric == "accuracy" else -1
-
-
-def axis_label(result: ExperimentResult) -> str:
-    """The metric with its unit."""
-    if (metric := metric_of(result)) == "rmse":
-        return f"forecast RMSE in {result.scores['unit']}"
-    return "NLL in nats a token" if metric == "nll" else metric.replace("_", " ")
-
-
-def describe_worst(result: ExperimentResult) -> str:
+def describe_worst(result: Result) -> str:
     """The worst group in one line, as a mean over the repeats."""
     if (worst := worst_score(result)) is None:
         return "No group is large enough to judge"
-    value = written(worst.value, metric_of(result))
-    return f"Worst group ({worst_name(result)}): {axis_label(result)} {value}"
+    label, value = result.axis_label(result.group_metric), result.group_metric.format(worst.value)
+    return f"Worst group ({worst_name(result)}): {label} {value}"
+
+
+def attacked_score(result: Result) -> Score | None:
+    """The metric under PGD in l-infinity, at the radius of the settings."""
+    curves = map(_main_curve, result.robustness)
+    return over_repeats([each.at_radius if each else None for each in curves])
+
+
+def clean_score(result: Result) -> Score | None:
+    """The metric on the attacked records, as they are."""
+    return over_repeats([each.clean for each in result.robustness])
+
+
+def describe_attack(result: Result) -> str:
+    """The attack in one line, as a mean over the repeats."""
+    if (curve := _main_curve(result.robustness[0])) is None:
+        return f"Not attacked: {result.robustness[0].reason}"
+    metric, scores = result.attack_metric, (attacked_score(result), clean_score(result))
+    attacked, clean = (metric.format(score.value if score else None) for score in scores)
+    return (
+        f"Under attack (PGD, l-infinity radius {curve.radius:.3g}): {metric.noun} "
+        f"{attacked}, from {clean}"
+    )
+
+
+def _main_curve(repeat: Robustness) -> Curve | None:
+    return {(each.attack, each.norm): each for each in repeat.curves}.get(("pgd", "linf"))

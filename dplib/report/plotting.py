@@ -13,12 +13,12 @@ from matplotlib.ticker import LogLocator, NullLocator
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 BLUE, ORANGE, GREEN, GREY = *COLOURS[:3], "#555555"
-MARKS = [*zip(COLOURS, "osD^vPX", strict=True)]
+MARKERS = [*zip(COLOURS, "osD^vPX", strict=True)]
 # The marker tells lines apart in print. Past seven, they are hollow and dashed.
 LOOKS: list[Any] = [
     {"color": colour, "marker": marker, "markersize": 4, "elinewidth": 0.8} | second
     for second in ({}, {"linestyle": "--", "markerfacecolor": "white"})
-    for colour, marker in MARKS
+    for colour, marker in MARKERS
 ]
 STYLE: Any = {
     "font.size": 9,

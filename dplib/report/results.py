@@ -1,13 +1,21 @@
 """What the report is made from: the contents of the stages' files."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from dplib.evaluation.fairness import Fairness
-from dplib.evaluation.robustness import Robustness
 from dplib.privacy.statement import Statement
-from dplib.report.terms import Terms, terms_of
+from dplib.registry import find_workload
+from dplib.results.diagnostics import Diagnostics
+from dplib.results.evaluation import Fairness, Membership, MetricValues, Robustness, Scores
+from dplib.results.metrics import Metric
+from dplib.results.run import BudgetSummary, GateResults, RunFacts, RunRecord
+
+if TYPE_CHECKING:
+    from dplib.report.workload import WorkloadReport
+
+ScoresType = TypeVar("ScoresType", bound=Scores)
 
 
 @dataclass(frozen=True)
@@ -16,62 +24,52 @@ class DatasetResult:
 
     name: str
     quality: dict[str, int]
-    budget: dict[str, Any]
-
-
-class Gates(NamedTuple):
-    """The metrics that an experiment's `require` names, and why each that failed did."""
-
-    required: Sequence[str] = ()
-    failed: Sequence[str] = ()
+    budget: BudgetSummary
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExperimentResult:
-    """One experiment. Each field after `to_confirm` is the stage file of that name."""
+class ExperimentResult(Generic[ScoresType]):
+    """One finished experiment. Scores and the membership attack are those of its first repeat."""
 
     name: str
     dataset: str
     study: str | None
-    run: dict[str, Any]
-    settings: dict[str, Any]  # `flat_settings`
-    gates: Gates
+    run: RunRecord
+    settings: dict[str, Any]  # see `flat_settings`
+    gates: GateResults
     statement: Statement | None  # a run that is withheld, or without privacy, has none
     to_confirm: Sequence[str] = ()  # keys of its data set
-    curves: list[dict[str, float]]
-    gradients: dict[str, float]
-    tails: dict[str, dict[str, list[float]]]
-    blocks: dict[str, list[dict[str, Any]]]
-    metrics: dict[str, float | None]
-    scores: dict[str, Any]
-    examples: Any
-    membership: dict[str, Any] | None
-    # These have an entry for each repeat, or none. The stages of an earlier dplib did not write
-    # them, and an upgrade does not run those again.
-    fairness: list[Fairness] = field(default_factory=list)
-    robustness: list[Robustness] = field(default_factory=list)
-    thresholds: list[dict[str, Any]] = field(default_factory=list)
+    diagnostics: Diagnostics
+    metrics: MetricValues
+    scores: ScoresType
+    membership: Membership | None
+    fairness: list[Fairness]  # these two have an entry for each repeat, or none
+    robustness: list[Robustness]
+
+    @cached_property
+    def report(self) -> "WorkloadReport[ScoresType]":
+        """What its workload adds to the report."""
+        return report_of(self.run)
 
     @property
-    def family(self) -> str:
-        """Which scores it has: those of `series`, whatever the model, or its workload's own."""
-        config = self.run["config"]
-        return "series" if "shape" in config else config["workload"]
+    def group_metric(self) -> Metric:
+        """The metric by which its groups are compared, if it has any."""
+        return self.report.METRICS[self.fairness[0].metric]
+
+    @property
+    def attack_metric(self) -> Metric:
+        """The metric that was attacked, if one was."""
+        return self.report.METRICS[self.robustness[0].metric]
 
     @property
     def is_private(self) -> bool:
         """Whether it was trained with noise, released or not."""
-        return self.run["mechanism"] is not None
-
-    @property
-    def epsilon(self) -> float | None:
-        """That of its release, which counts any published metrics, or else of its training."""
-        return self.statement.epsilon if self.statement else self.run["epsilon"]
+        return self.run.mechanism is not None
 
     @property
     def only_clips(self) -> bool:
         """Whether it was clipped and not noised."""
-        return not self.is_private and bool(self.run["training"].get("keep_clipping"))
+        return not self.is_private and self.run.training.keep_clipping
 
     @property
     def is_plain(self) -> bool:
@@ -79,24 +77,33 @@ class ExperimentResult:
         return not (self.is_private or self.only_clips)
 
     @property
-    def terms(self) -> Terms:
-        """What its steps, units and gradients are called."""
-        return terms_of(self.run.get("federated"))
+    def epsilon(self) -> float | None:
+        """The release's epsilon, which counts any published metrics, or else the training's."""
+        return self.statement.epsilon if self.statement else self.run.epsilon
+
+    @property
+    def threshold_warnings(self) -> list[str]:
+        """What went wrong with the clipping threshold in any repeat."""
+        histories = self.diagnostics.thresholds
+        return [
+            f"in repeat {repeat}, {warning}" if len(histories) > 1 else warning
+            for repeat, history in enumerate(histories, 1)
+            for warning in history.warnings
+        ]
 
     @property
     def warnings(self) -> list[str]:
-        """What its evaluation flagged, and what went wrong with its threshold in any repeat."""
-        return self.scores.get("warnings", []) + [
-            f"in repeat {repeat}, {warning}" if len(self.thresholds) > 1 else warning
-            for repeat, record in enumerate(self.thresholds, 1)
-            for warning in record["warnings"]
-        ]
+        return self.scores.warnings + self.threshold_warnings
+
+    def axis_label(self, metric: Metric) -> str:
+        """A metric with its unit, which may be the data's."""
+        return metric.with_unit(self.scores.unit)
 
 
-Arms = list[ExperimentResult]
+Result = ExperimentResult[Any]
+Arms = list[Result]
 
 
-def course(record: dict[str, Any], key: str) -> dict[int, float]:
-    """One curve of a record in `thresholds`, by the number of steps taken, wherever it is known."""
-    first = 1 if key == "clipped_share" else 0  # the others have a value before the first step
-    return {step: value for step, value in enumerate(record[key], first) if value is not None}
+def report_of(run: RunFacts) -> "WorkloadReport[Any]":
+    """What a training's workload adds to the report."""
+    return find_workload(run.workload).load_report()

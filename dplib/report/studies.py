@@ -1,17 +1,18 @@
 """A study's arms side by side: what differs between them, and whether any of them wins."""
 
 from collections import Counter
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from dplib.report import bounds, costs, quality
-from dplib.report.descriptions import describe_optimizer, number
+from dplib.report.descriptions import RULE_NAMES, describe_optimizer, unit_of
 from dplib.report.differences import grouped, nominal_epsilon
-from dplib.report.protection import unit_of
-from dplib.report.quality import Headline, Score
-from dplib.report.results import Arms, ExperimentResult
-from dplib.report.terms import RULE_NAMES, rule_of
+from dplib.report.results import Arms, Result
+from dplib.report.scores import Score, beats, ranking_score
+from dplib.report.workload import WorkloadReport
+from dplib.results.evaluation import Estimate
+from dplib.results.metrics import Metric, format_number
 
 _MOST_IN_FULL = 8  # arms; as many columns as fit a table
 _MOST_OF_A_BASELINE = 2  # reference lines
@@ -26,12 +27,12 @@ class Study:
     arms: Arms
 
     @property
-    def family(self) -> str:
-        return self.arms[0].family
+    def report(self) -> WorkloadReport[Any]:
+        return self.arms[0].report
 
     @property
-    def headline(self) -> Headline:
-        return quality.HEADLINES[self.family]
+    def ranking(self) -> Metric:
+        return self.report.METRICS.ranking
 
     @property
     def is_large(self) -> bool:
@@ -47,23 +48,13 @@ class Study:
 
     @cached_property
     def scores(self) -> dict[str, Score]:
-        """The headline figure of each arm that has one."""
-        return {arm.name: score for arm in self.arms if (score := quality.headline_score(arm))}
+        """The figure by which each arm is ranked, unless it diverged."""
+        return {arm.name: score for arm in self.arms if (score := ranking_score(arm))}
 
     @property
     def with_groups(self) -> Arms:
         """The arms that were scored by class or group."""
         return [arm for arm in self.arms if arm.fairness]
-
-    @cached_property
-    def splits(self) -> list[costs.Split]:
-        """The arms that tell the harm of clipping from that of noise."""
-        return costs.splits(self.arms)
-
-    @cached_property
-    def pairs(self) -> list[bounds.Pair]:
-        """The arms with bounded AdaLN-Zero, each with its vanilla twin."""
-        return bounds.pairs(self.arms)
 
     @cached_property
     def differing(self) -> list[str]:
@@ -77,11 +68,11 @@ class Study:
         units = {unit_of(arm.run) for arm in self.arms if arm.is_private}
         return units.pop() if len(units) == 1 else None
 
-    def untuned(self) -> list[tuple[ExperimentResult, dict[str, Any]]]:
+    def untuned(self) -> list[tuple[Result, dict[str, Estimate]]]:
         """Each distinct untuned model's figures, with the first arm that began from it."""
-        found: list[tuple[ExperimentResult, dict[str, Any]]] = []
+        found: list[tuple[Result, dict[str, Estimate]]] = []
         for arm in self.arms:
-            figures = arm.scores.get("methods", {}).get("untuned")
+            figures = arm.scores.methods.get("untuned")
             if figures and not any(_alike(figures, other) for _, other in found):
                 found.append((arm, figures))
         return found
@@ -90,8 +81,9 @@ class Study:
         """Each distinct baseline by its label, which names an arm where the arms' ones differ."""
         found: dict[tuple[str, str], tuple[str, Score]] = {}
         for arm in self.arms:
-            for method, score in quality.baselines(arm).items():
-                found.setdefault((quality.METHODS[method], number(score.value)), (arm.name, score))
+            for method, score in self.report.baselines(arm).items():
+                label = self.report.BASELINES[method]
+                found.setdefault((label, format_number(score.value)), (arm.name, score))
         kinds = Counter(label for label, _ in found)
         return {
             f"{label}, for {name}" if kinds[label] > 1 else label: score
@@ -129,10 +121,10 @@ class Study:
         return verdicts
 
     def _verdict(self, arms: Arms) -> str:
-        scores, headline = self.scores, self.headline
-        best, *rest = sorted((arm.name for arm in arms), key=lambda n: headline.rank(scores[n]))
-        leader = f"{best} ({quality.written(scores[best].value, headline.key)})"
-        if not (tied := [name for name in rest if not headline.beats(scores[best], scores[name])]):
+        scores, metric = self.scores, self.ranking
+        best, *rest = sorted((a.name for a in arms), key=lambda n: -metric.sign * scores[n].value)
+        leader = f"{best} ({metric.format(scores[best].value)})"
+        if not (tied := [name for name in rest if not beats(metric, scores[best], scores[name])]):
             once = any("repeats" not in arm.metrics for arm in arms)
             doubt = " Not every arm was repeated, so another training may differ." if once else ""
             return f"{leader} beats every other arm by more than the spread.{doubt}"
@@ -148,31 +140,31 @@ class Study:
 def studies_of(experiments: Arms) -> list[Study]:
     """The studies that have arms to compare, in the order of params.yaml."""
 
-    def rivals(arm: ExperimentResult) -> tuple[str | None, ...]:
-        task = () if arm.study else (arm.dataset, str(arm.run["config"].get("shape")))
-        return (arm.study, arm.family, *task)
+    def contest(arm: Result) -> tuple[Hashable, ...]:
+        task = () if arm.study else (arm.dataset, arm.report.task(arm))
+        return (arm.study, type(arm.report), *task)
 
-    found = grouped(experiments, rivals).values()
+    found = grouped(experiments, contest).values()
     return [Study(arms[0].study, arms) for arms in found if len(arms) > 1]
 
 
-def settings_of(arm: ExperimentResult) -> dict[str, str | None]:
+def settings_of(arm: Result) -> dict[str, str | None]:
     """What arms are often made to differ in, in words. None where it does not apply."""
-    training, federated, private = arm.run["training"], arm.run.get("federated"), arm.is_private
-    start = "a histogram" if training["clip_norm"] == "auto" else f"{training['clip_norm']:g}"
+    training, federated, private = arm.run.training, arm.run.federated, arm.is_private
+    start = "a histogram" if training.clip_norm == "auto" else f"{training.clip_norm:g}"
     return {
         "dataset": arm.dataset,
-        "rule": RULE_NAMES[rule_of(arm.run)] if private else None,
+        "rule": RULE_NAMES[arm.run.clipping_rule] if private else None,
         "start": f"from {start}" if private else None,
-        "local rate": f"local rate {federated['local_learning_rate']:g}" if federated else None,
+        "local rate": f"local rate {federated.local_learning_rate:g}" if federated else None,
         "optimizer": describe_optimizer(training),
-        "adaln": str(arm.settings.get("model.adaln") or "") or None,
+        "variant": arm.report.variant(arm),
     }
 
 
-def _label(keys: list[str], arm: ExperimentResult) -> str:
+def _label(keys: list[str], arm: Result) -> str:
     return ", ".join(filter(None, map(settings_of(arm).get, keys))) or "With privacy"
 
 
-def _alike(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    return all(number(first[key]["value"]) == number(second[key]["value"]) for key in first)
+def _alike(first: Mapping[str, Estimate], second: Mapping[str, Estimate]) -> bool:
+    return all(format_number(first[key].value) == format_number(second[key].value) for key in first)

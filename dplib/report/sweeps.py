@@ -1,12 +1,12 @@
 """A study as lines along one setting: one line for each way in which its arms still differ."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from dplib.report.blocks import Plot
 from dplib.report.descriptions import noise_over_clip_norm
 from dplib.report.differences import differing, grouped, label_of
-from dplib.report.results import Arms, ExperimentResult
+from dplib.report.results import Arms, Result
 
 _MOST_LINES = 14  # as many as there are looks
 
@@ -16,7 +16,7 @@ class Axis(NamedTuple):
 
     label: str
     keys: tuple[str, ...]
-    value: Callable[[ExperimentResult], float | None]
+    value: Callable[[Result], float | None]
 
     def varies(self, arms: Arms) -> bool:
         """Whether its own settings give it two values. Clipping alone is not a level of noise."""
@@ -35,30 +35,32 @@ class Sweep(NamedTuple):
         return [arm for _, arms in self.lines for arm in arms]
 
 
-def noise_std(arm: ExperimentResult) -> float | None:
+class SweepPlot(NamedTuple):
+    """A plot of a sweep. `is_one_line` says that its arms are steps of one line, and no rivals."""
+
+    name: str
+    sweep: Sweep
+    plot: Plot
+    is_one_line: bool = False
+
+
+def noise_std(arm: Result) -> float | None:
     """sigma_n, the noise on the averaged gradient: of a central training at one threshold."""
-    mechanism = arm.run["mechanism"]
-    if arm.is_plain or arm.run.get("federated") or (mechanism and not mechanism["clip_norm"]):
+    if arm.run.federated or not arm.run.clip_norm:
         return None
     if arm.only_clips:
         return 0.0
-    total = noise_over_clip_norm(arm.run) * mechanism["clip_norm"]
-    return float(f"{total / arm.run['expected_batch_size']:.3g}")  # or equal levels would differ
+    total = noise_over_clip_norm(arm.run) * arm.run.clip_norm
+    return float(f"{total / arm.run.expected_batch_size:.3g}")  # or equal levels would differ
 
 
-def accumulated_noise(arm: ExperimentResult) -> float:
-    """sqrt(steps) * sigma_n, by which noise alone grows the weights."""
-    return math.sqrt(arm.run["training"]["steps"]) * (noise_std(arm) or 0)
-
-
-def _setting(label: str, *keys: str) -> Axis:
+def setting_axis(label: str, *keys: str) -> Axis:
+    """An axis along the first of these settings, which the others move with."""
     return Axis(label, keys, lambda arm: arm.settings.get(keys[0]))
 
 
 NOISE = Axis("noise on the mean gradient, sigma_n", ("privacy",), noise_std)
-FEATURE = _setting("norm of the weakest feature", "feature_norm", "data.norms")
-PADDING = _setting("padded share of the image", "data.padding")
-ROTATION = _setting("rotation in degrees", "data.rotation")
+FEATURE = setting_axis("norm of the weakest feature", "feature_norm", "data.norms")
 
 
 def sweep(arms: Arms, *axes: Axis) -> Sweep | None:

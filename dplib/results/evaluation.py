@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 MetricValues = dict[str, float | None]  # by key; None where a metric could not be measured
 Norm = Literal["linf", "l2"]
@@ -34,7 +34,7 @@ class Scores(BaseModel):
     warnings: list[str] = []
     repeats: list[MetricValues] = []
     # examples.json: the single records that the report may show, which are public or made up.
-    examples: Any = Field(default=None, exclude=True)
+    examples: Any = None
 
 
 class Gradients(BaseModel):

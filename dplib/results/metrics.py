@@ -23,6 +23,7 @@ class Metric:
     higher_is_better: bool | None = False  # None if neither is, as for an interval's coverage
     is_share: bool = False  # of 1, and shown as a percentage
     unit: str | None = None
+    is_adversarial: bool = False  # measured on a sample of records that were attacked
 
     def variant(self, key: str, label: str) -> Self:
         """The same measure, taken of another model or of a part of the data."""
@@ -88,8 +89,9 @@ def group_metrics(metric: Metric) -> tuple[Metric, Metric]:
 
 def attack_metrics(metric: Metric) -> tuple[Metric, Metric, Metric]:
     """A metric on the attacked records: as they are, and under PGD in l-infinity and in l2."""
+    attacked = replace(metric, is_adversarial=True)
     return (
         metric.variant(f"clean_{metric.key}", "Clean"),
-        metric.variant(f"adversarial_{metric.key}", "Under attack"),
-        metric.variant(f"adversarial_{metric.key}_l2", "Under attack in l2"),
+        attacked.variant(f"adversarial_{metric.key}", "Under attack"),
+        attacked.variant(f"adversarial_{metric.key}_l2", "Under attack in l2"),
     )

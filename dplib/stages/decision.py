@@ -3,7 +3,6 @@
 The `train` stage and `dplib plan` both ask here, the latter with a trial of the ledger.
 """
 
-import json
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from functools import cached_property
@@ -22,10 +21,11 @@ from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment
 from dplib.params.gates import check_names
 from dplib.params.loading import Params
+from dplib.results.run import RunFacts
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import Model, given_key, paid_model, resolved_key
 from dplib.stages.public import Ingested, check_public, declare_budgets, unpaid_sources
-from dplib.stages.trained import INITIAL, RUN, check_code
+from dplib.stages.trained import INITIAL, RUN, check_code, parse_run
 
 if TYPE_CHECKING:
     from dplib.stages.planning import Entries
@@ -85,6 +85,11 @@ class Training:
         from dplib.stages.planning import run_facts
 
         return run_facts(self.dataset, self.experiment, self.unstarted, self.plan, self.schema)
+
+    @property
+    def run(self) -> RunFacts:
+        """The same facts, for reading."""
+        return RunFacts.model_validate(self.facts)
 
     @cached_property
     def unstarted(self) -> "Workload[Any]":
@@ -174,7 +179,7 @@ class Decision:
                     ) from None
             self._check_one_start(outcomes)
             for model in (each for each in outcomes if not isinstance(each, Charge)):
-                check_code(self.training.name, json.loads(model[RUN]))
+                check_code(self.training.name, parse_run(self.training.name, model[RUN]))
         return outcomes
 
     def closed(self, ledger: Ledger) -> list[str]:

@@ -4,24 +4,33 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
-from dplib.evaluation.fairness import Fairness
+from pydantic_core import to_jsonable_python
+
+from dplib.data import Splits
 from dplib.evaluation.group_gradients import Gauge, add_gradients, add_ratios, sample_groups
-from dplib.evaluation.repeats import spread
 from dplib.files import keep_freed_memory, read_json, write_json
+from dplib.results.evaluation import (
+    Fairness,
+    MetricValues,
+)
+from dplib.results.run import RunRecord
 from dplib.stages.plan import planned
 from dplib.stages.trained import THRESHOLD, WEIGHTS, ExperimentContext, read_run, repeat_folders
 from dplib.stages.unreadable import why_held_back
 from dplib.training.devices import resolve_device
-from dplib.workloads.base import Evaluated, Splits, Workload
+from dplib.workloads.base import Workload
 from dplib.workspace.paths import out
+
+_FILES = ("metrics", "scores", "examples", "membership", "fairness", "robustness")
 
 
 def evaluate(name: str) -> None:
     """Write out/evaluate/NAME."""
     if why_held_back(name):
-        for file in Evaluated._fields:
+        for file in _FILES:
             write_json(out("evaluate", name) / f"{file}.json", {})
         return
     keep_freed_memory()
@@ -34,21 +43,36 @@ def evaluate(name: str) -> None:
     fairness = [each.fairness for each in repeats if each.fairness]
     if fairness:
         _add_gradients(fairness, context, workload, splits)
-    if (norms := getattr(context.dataset, "feature_norms", None)) and run["mechanism"]:
-        relative = run["mechanism"]["noise_multiplier"] / run["expected_batch_size"]
+    if (norms := getattr(context.dataset, "feature_norms", None)) and run.mechanism:
+        relative = run.mechanism.noise_multiplier / run.expected_batch_size
         for each, folder in zip(fairness, repeat_folders(name), strict=True):
             add_ratios(each, norms, relative * _clip_norms(run, folder)[-1])
 
-    files = repeats[0]._replace(
-        metrics={"epsilon": run["epsilon"]}
-        | repeats[0].metrics
-        | spread([each.metrics for each in repeats]),
-        scores=repeats[0].scores | {"repeats": [each.metrics for each in repeats]},
-        fairness=fairness or None,
-        robustness=[each.robustness for each in repeats if each.robustness] or None,
+    first, metrics = repeats[0], [each.metrics for each in repeats]
+    first.scores.repeats = metrics
+    contents = (
+        {"epsilon": run.epsilon} | first.metrics | spread(metrics),
+        first.scores.model_dump(exclude={"examples"}),
+        first.scores.examples,
+        first.membership,
+        fairness or None,
+        [each.robustness for each in repeats if each.robustness] or None,
     )
-    for file, content in files._asdict().items():
-        write_json(out("evaluate", name) / f"{file}.json", content)
+    for file, content in zip(_FILES, contents, strict=True):
+        plain = to_jsonable_python(content, inf_nan_mode="null")
+        write_json(out("evaluate", name) / f"{file}.json", plain)
+
+
+def spread(repeats: Sequence[MetricValues]) -> MetricValues:
+    """`NAME_mean` and `NAME_sd` of each figure that every one of several repeats has."""
+    if len(repeats) < 2:
+        return {}
+    figures: MetricValues = {"repeats": len(repeats)}
+    for name in repeats[0]:
+        values = [value for each in repeats if (value := each.get(name)) is not None]
+        if len(values) == len(repeats):
+            figures |= {f"{name}_mean": fmean(values), f"{name}_sd": stdev(values)}
+    return figures
 
 
 def _add_gradients(
@@ -81,11 +105,9 @@ def _trained(workload: Workload[Any], folder: Path) -> Any:
     return workload.from_weights((folder / WEIGHTS).read_bytes())
 
 
-def _clip_norms(run: dict[str, Any], folder: Path) -> tuple[float, float]:
+def _clip_norms(run: RunRecord, folder: Path) -> tuple[float, float]:
     """A repeat's first and last threshold. Without clipping they are infinite."""
-    if run["mechanism"]:
-        fixed = run["mechanism"]["clip_norm"]
-    else:
-        fixed = run["training"]["clip_norm"] if run["training"].get("keep_clipping") else math.inf
-    course = [fixed] if fixed else read_json(folder / THRESHOLD)["clip_norm"]
-    return course[0], course[-1]
+    if run.mechanism and not run.clip_norm:
+        first, *_, last = read_json(folder / THRESHOLD)["clip_norm"]
+        return first, last
+    return (fixed := run.clip_norm or math.inf), fixed

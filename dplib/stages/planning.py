@@ -69,7 +69,7 @@ def run_facts(
     if schema and plan.entries:
         cost = replace(cost, epsilon=total_epsilon([*plan.entries, *schema], cost.delta).epsilon)
     return {
-        "mechanism": _in_one(plan.mechanism.entries) if plan.entries else None,
+        "mechanism": in_one_entry(plan.mechanism.entries) if plan.entries else None,
         "epsilon": cost.epsilon if plan.entries else None,
         "delta": cost.delta if plan.entries else None,
         "population": dataset.population,
@@ -118,7 +118,7 @@ def _cost(experiment: Experiment, plan: Plan) -> Cost:
     return Cost.of_training(plan.entries, privacy.delta) if privacy else Cost()
 
 
-def _in_one(entries: tuple[Gaussian, ...]) -> dict[str, Any]:
-    """For reading; the statement lists each stage of noise that falls."""
+def in_one_entry(entries: tuple[Gaussian, ...]) -> dict[str, Any]:
+    """A training's steps for run.json. The statement lists each stage of falling noise."""
     whole = entries[0].model_dump() | {"steps": sum(each.steps for each in entries)}
     return whole | ({"last_noise_multiplier": entries[-1].noise_multiplier} if entries[1:] else {})

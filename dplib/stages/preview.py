@@ -1,6 +1,5 @@
 """Work out what the next run would train and be charged, without changing anything."""
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,10 +11,11 @@ from dplib.ledger.budget import Cost
 from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import Ledger
 from dplib.privacy.statement import exact_sum
+from dplib.results.run import RunFacts
 from dplib.stages.decision import Decision, Training
 from dplib.stages.schema import paid_schema
 from dplib.stages.stored import DvcLookup
-from dplib.stages.trained import RUN, check_code
+from dplib.stages.trained import RUN, check_code, parse_run
 from dplib.stages.unreadable import held_back
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_ledger
@@ -29,7 +29,7 @@ class Preview:
 
     name: str
     state: Literal["new", "unfinished", "shared", "trained", "refused"] = "new"
-    run: dict[str, Any] | None = None  # the facts of run.json
+    run: RunFacts | None = None
     models: list[str] = field(default_factory=list)  # the ids of the finished models it would get
     metrics_epsilon: float | None = None  # of its published metrics, paid already or not
     charges: list[Cost] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Preview:
     @property
     def epsilon(self) -> float | None:
         """The epsilon that the experiment's statement would give."""
-        training = self.run["epsilon"] if self.run else None
+        training = self.run.epsilon if self.run else None
         return None if training is None else exact_sum([training, self.metrics_epsilon or 0])
 
 
@@ -60,7 +60,7 @@ def preview(stored: DvcLookup) -> list[Preview]:
                 training.schema = schema.cost.mechanisms
             if name in held:
                 with suppress(InputError):
-                    found.run = training.facts
+                    found.run = training.run
                 raise InputError(held[name])
             released = _train(found, stored, training, scratch, account, real)
             _publish(found, training, scratch, account, released)
@@ -88,7 +88,7 @@ def _train(
         found.metrics_epsilon = experiment.release.metrics_epsilon
     if runs := stored.runs(name):
         scratch.declare(account)
-        found.state, found.run, found.models = "trained", runs[0], [run["id"] for run in runs]
+        found.state, found.run, found.models = "trained", runs[0], [run.id for run in runs]
         check_code(name, runs[0])
         return found.models[0]
     own_releases = {RELEASES / other for other in training.params.experiments if other != name}
@@ -106,26 +106,26 @@ def _train(
         outcomes = decision.dry_run(scratch)
     except InputError:
         with suppress(InputError):
-            found.run, found.models = training.facts, decision.closed(scratch)
+            found.run, found.models = training.run, decision.closed(scratch)
         raise
-    runs = [json.loads(each[RUN]) for each in outcomes if not isinstance(each, Charge)]
+    runs = [parse_run(name, each[RUN]) for each in outcomes if not isinstance(each, Charge)]
     leased = {each.id for each in outcomes if isinstance(each, Charge)}
     found.models = decision.closed(scratch)
     if not leased:
         found.state, found.run = "trained", runs[0]
     else:
-        found.run, found.warnings = training.facts, training.plan.warnings()
+        found.run, found.warnings = training.run, training.plan.warnings()
         if leased & real:
             found.state = "unfinished"
         elif leased <= known and experiment.privacy:
             found.state = "shared"
-    return outcomes[0].id if isinstance(outcomes[0], Charge) else runs[0]["id"]
+    return outcomes[0].id if isinstance(outcomes[0], Charge) else runs[0].id
 
 
 def _publish(
     found: Preview, training: Training, scratch: Ledger, account: Account, id: str
 ) -> None:
-    if not (found.run and found.run["mechanism"]) or training.experiment.paired:
+    if not (found.run and found.run.mechanism) or training.experiment.paired:
         return
     if (charge := scratch.find(id)) is None:
         raise InputError(
@@ -139,10 +139,10 @@ def _publish(
 
 def _one_more(found: Preview, training: Training, scratch: Ledger) -> list[Cost]:
     """Return the costs of one more model like this one."""
-    if not (found.run and found.run["mechanism"]) or training.experiment.paired:
+    if not (found.run and found.run.delta) or training.experiment.paired:
         return []
     if found.models and (paid := scratch.find(found.models[0])):  # this avoids loading torch
         cost = paid.cost
     else:
-        cost = Cost.of_training(training.plan.entries, found.run["delta"])
+        cost = Cost.of_training(training.plan.entries, found.run.delta)
     return [cost, Cost.of_metrics(found.metrics_epsilon)] if found.metrics_epsilon else [cost]

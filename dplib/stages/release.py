@@ -8,7 +8,6 @@ import json
 import sys
 from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from dplib.errors import InputError
@@ -25,7 +24,9 @@ from dplib.privacy.statement import (
     SIMULATED_CLIENT,
     Statement,
 )
+from dplib.registry import is_factory
 from dplib.release.folder import altered_files, not_finite, read_statement, write_release
+from dplib.results.run import GateResults, Receipt, RunRecord
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import deposit, files_in
 from dplib.stages.plan import planned
@@ -36,7 +37,9 @@ from dplib.stages.trained import (
     RUN,
     ExperimentContext,
     check_code,
+    read_receipt,
     read_run,
+    receipt_path,
     repeat_folders,
 )
 from dplib.stages.unreadable import why_held_back
@@ -50,14 +53,14 @@ from dplib.workspace.sources import list_watched
 def release(name: str) -> None:
     """Write the receipt, and release/NAME if the model may be released."""
     if why_held_back(name):
-        write_json(_receipt(name), {"id": None, "statement": None})
+        write_json(receipt_path(name), Receipt(id=None).model_dump())
         return
     context, run = ExperimentContext(planned(), name), read_run(name)
     ledger = open_to_charge(context.params)
     deposit(ledger, files_in(out("train", name)), training_settings(context.params, name))
     for folder in repeat_folders(name):  # the models are stored by now
         ledger.store.remove_checkpoints(read_json(folder / RUN)["id"])
-    if ":" in context.experiment.workload:
+    if is_factory(context.experiment.workload):
         check_code(name, run)
         list_watched(context.params)  # a module may have been missing when `plan` ran
     gates, failed = context.experiment.require, []
@@ -65,15 +68,14 @@ def release(name: str) -> None:
         failed = failures(gates, read_json(out("evaluate", name) / "metrics.json"))
     for failure in failed:  # the report stage fails on these, once it has recorded them
         print(f"{name} is withheld: {failure}", file=sys.stderr)
-    receipt: dict[str, Any] = {"id": run["id"], "statement": None}
-    receipt["gates"] = {"required": [*gates], "failed": failed}
+    receipt = Receipt(id=run.id, gates=GateResults(required=[*gates], failed=failed))
     waits = context.dataset.to_confirm
-    if waits and run["mechanism"]:
+    if waits and run.mechanism:
         print(
             f"{name} is withheld until `unconfirmed` is removed from params.yaml", file=sys.stderr
         )
     # Anyone can redraw the noise of a paired run.
-    if run["mechanism"] and not (failed or waits or run["paired"]):
+    if run.mechanism and not (failed or waits or run.paired):
         weights = context.weights()
         if (charge := ledger.charge_for(weights)) is None:
             raise InputError(
@@ -89,48 +91,40 @@ def release(name: str) -> None:
         statement = _statement(context, ledger, charge, run)
         files, config = context.workload().export(weights)
         with shareable_files():
-            written = write_release(RELEASES / name, files, config, statement)
-        receipt["statement"] = written.model_dump(mode="json")
-    write_json(_receipt(name), receipt)
+            receipt.statement = write_release(RELEASES / name, files, config, statement)
+    write_json(receipt_path(name), receipt.model_dump(mode="json"))
 
 
 def restore(but: Collection[str] = ()) -> None:
     """Put back each release that is not what its receipt says, as when it was deleted."""
     RELEASES.mkdir(exist_ok=True)
     for name in planned().experiments:
-        if name in but or not _receipt(name).is_file():
+        if name in but or not receipt_path(name).is_file():
             continue
-        if (stated := read_json(_receipt(name))["statement"]) and not _is_in_place(name, stated):
+        if (stated := read_receipt(name).statement) and not _is_in_place(name, stated):
             print(f"Putting back {RELEASES / name}, which was removed or changed", file=sys.stderr)
             release(name)
 
 
-def _is_in_place(name: str, stated: dict[str, Any]) -> bool:
+def _is_in_place(name: str, stated: Statement) -> bool:
     with suppress(InputError):
         statement = read_statement(RELEASES / name)
-        is_same = statement == Statement.model_validate(stated)
-        return is_same and not altered_files(RELEASES / name, statement)
+        return statement == stated and not altered_files(RELEASES / name, statement)
     return False
 
 
-def _receipt(name: str) -> Path:
-    return out("release") / f"{name}.json"
-
-
 def _statement(
-    context: ExperimentContext, ledger: Ledger, charge: Charge, run: dict[str, Any]
+    context: ExperimentContext, ledger: Ledger, charge: Charge, run: RunRecord
 ) -> Statement:
     """The statement, whose mechanisms are those that the ledger charged."""
     workload, account = context.workload(), account_of(context.params, context.experiment.dataset)
     ledger.declare(account)
     published = _publish_metrics(context, ledger, account, charge)
-    method = run["method"]
-    clients = (method.get("federation") or {}).get("simulated_clients")
-    experiment = context.experiment
+    experiment, clients = context.experiment, run.simulated_clients
     applies = {PUBLIC_RECORDS: experiment.reads_public(context.dataset), GATED: experiment.require}
     applies[PUBLIC_START] = (out("train", context.name) / INITIAL).exists()
     # The weights were trained on the one, and the config shows the other. They are seldom two.
-    trained_on = "schema" in run and ledger.find(run["schema"])
+    trained_on = run.schema_charge is not None and ledger.find(run.schema_charge)
     if trained_on is None:
         raise InputError(f"the ledger {ledger} lacks the charge for the settings of {context.name}")
     found = (trained_on, paid_schema(ledger, context.dataset, account))
@@ -142,8 +136,8 @@ def _statement(
         charge.cost.delta,
         id=charge.id,
         created=charge.created,
-        population=clients or run["population"],
-        public_data=context.dataset.public and run.get("public", True),
+        population=clients or run.population,
+        public_data=context.dataset.public and run.public,
         spent_before=ledger.spent_before(charge, account, budget, schemas.keys()),
         declared=declared_keys(context.dataset, [*schemas.values()]),
         metrics=json.loads(published.result) if published and published.result else None,
@@ -153,7 +147,7 @@ def _statement(
             *(each for each in applies if applies[each]),
         ),
         **(SIMULATED_CLIENT if clients else workload.unit_facts()),
-        **method,
+        **dict(run.method),
     )
 
 

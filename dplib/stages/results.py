@@ -1,16 +1,22 @@
 """Gather what the stages wrote, for the report, for MLflow and for the terminal."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dplib.files import read_json
 from dplib.params.loading import Params
-from dplib.privacy.statement import Statement
 from dplib.release.folder import STATEMENT
 from dplib.report.differences import flat_settings
-from dplib.report.results import DatasetResult, ExperimentResult, Gates
+from dplib.report.results import Arms, DatasetResult, ExperimentResult, Result, report_of
+from dplib.results.diagnostics import Diagnostics
+from dplib.results.evaluation import (
+    Fairness,
+    Membership,
+    Robustness,
+)
+from dplib.results.run import BudgetSummary
 from dplib.stages.plan import planned
-from dplib.stages.trained import read_run
+from dplib.stages.trained import read_receipt, read_run
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_ledger
 from dplib.workspace.paths import RELEASES, UNFINISHED, out
@@ -20,7 +26,7 @@ class Finished(NamedTuple):
     """`unfinished` says of each experiment that is missing from `experiments` why it is."""
 
     datasets: dict[str, DatasetResult]
-    experiments: list[ExperimentResult]
+    experiments: Arms
     unfinished: dict[str, str]
 
 
@@ -45,7 +51,7 @@ def dataset_results(params: Params) -> dict[str, DatasetResult]:
             account = account_of(params, name)
             ledger.declare(account)  # a lowered budget is recorded even when nothing is trained
             summary = ledger.balance(account).summary(account)
-            results[name] = DatasetResult(name, read_json(quality), summary)
+            results[name] = DatasetResult(name, read_json(quality), BudgetSummary(**summary))
     return results
 
 
@@ -56,33 +62,38 @@ def other_releases(results: Finished) -> list[str]:
     return sorted(folder.as_posix() for folder in folders if folder.name not in current)
 
 
-def released(result: ExperimentResult, workspace: Path) -> bool:
+def released(result: Result, workspace: Path) -> bool:
     """Whether release/NAME in `workspace` is this very training's."""
     path = workspace / RELEASES / result.name / STATEMENT
-    own = result.statement.id if result.statement else result.run["id"]
+    own = result.statement.id if result.statement else result.run.id
     return path.is_file() and read_json(path)["id"] == own
 
 
-def experiment_results(params: Params) -> list[ExperimentResult]:
+def experiment_results(params: Params) -> Arms:
     """The experiments of params.yaml. Folders left by removed ones are passed over."""
-    results = []
-    for name, experiment in params.experiments.items():
-        files = [*out("diagnose", name).glob("*.json"), *out("evaluate", name).glob("*.json")]
-        contents = {file.stem: read_json(file) for file in files}
-        contents |= {key: contents.get(key) or [] for key in ("fairness", "robustness")}
-        receipt = read_json(out("release") / f"{name}.json")
-        statement = receipt["statement"]
-        results.append(
-            ExperimentResult(
-                name=name,
-                dataset=experiment.dataset,
-                study=experiment.study,
-                run=read_run(name),
-                settings=flat_settings(params.datasets[experiment.dataset], experiment),
-                gates=Gates(**receipt["gates"]),
-                statement=statement and Statement.model_validate(statement),
-                to_confirm=params.datasets[experiment.dataset].to_confirm,
-                **contents,
-            )
-        )
-    return results
+    return [_result(params, name) for name in params.experiments]
+
+
+def _result(params: Params, name: str) -> Result:
+    experiment, run, receipt = params.experiments[name], read_run(name), read_receipt(name)
+    dataset, files = params.datasets[experiment.dataset], _files("evaluate", name)
+    return ExperimentResult(
+        name=name,
+        dataset=experiment.dataset,
+        study=experiment.study,
+        run=run,
+        settings=flat_settings(dataset, experiment),
+        gates=receipt.gates,
+        statement=receipt.statement,
+        to_confirm=dataset.to_confirm,
+        diagnostics=Diagnostics(**_files("diagnose", name)),
+        metrics=files["metrics"],
+        scores=report_of(run).SCORES(**files["scores"], examples=files["examples"]),
+        membership=files["membership"] and Membership(**files["membership"]),
+        fairness=[Fairness(**each) for each in files["fairness"] or ()],
+        robustness=[Robustness(**each) for each in files["robustness"] or ()],
+    )
+
+
+def _files(stage: str, name: str) -> dict[str, Any]:
+    return {file.stem: read_json(file) for file in out(stage, name).glob("*.json")}

@@ -12,10 +12,11 @@ from dplib.data.kinds import reader_of
 from dplib.errors import InputError
 from dplib.files import read_json, write_json
 from dplib.params.loading import Params, load_params
+from dplib.results.run import RunRecord
 from dplib.stages.dependencies import in_order, training_digest, training_settings, with_replaced
 from dplib.stages.ingest import read_into
 from dplib.stages.plan import reading_settings
-from dplib.stages.trained import RUN, repeat_folder
+from dplib.stages.trained import RUN, parse_run, repeat_folder
 from dplib.stages.unreadable import file_hashes_of, why_unreadable
 from dplib.workspace.accounts import identifiers_in
 from dplib.workspace.dvc import DvcStore
@@ -71,12 +72,13 @@ class DvcLookup:
 
         return open_it
 
-    def runs(self, name: str) -> list[dict[str, Any]]:
+    def runs(self, name: str) -> list[RunRecord]:
         """Return each repeat's run.json, if DVC will keep the training or restore it."""
         data = with_replaced(self.digest(name), self.retrain.get(name))
         files = self._dvc.find_training(name, training_settings(self.params, name), data)
         folders = map(repeat_folder, range(self.params.experiments[name].repeats))
-        return [read_json(files[(each / RUN).as_posix()]) for each in folders] if files else []
+        runs = (files[(each / RUN).as_posix()] for each in folders) if files else ()
+        return [parse_run(name, file.read_bytes()) for file in runs]
 
     def _data(self, name: str) -> _Read:
         if name not in self._read:

@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from dplib.report.attacks import describe_attack
 from dplib.report.descriptions import describe_budget, describe_training
-from dplib.report.groups import describe_worst
-from dplib.report.quality import describe_quality
+from dplib.report.groups import describe_attack, describe_worst
 from dplib.stages.results import Finished, other_releases, released
 from dplib.workspace.paths import RELEASES, REPORT, home
 
@@ -14,7 +12,9 @@ def print_summary(results: Finished) -> None:
     """A few lines for each experiment and each budget."""
     datasets, experiments, unfinished = results
     for result in experiments:
-        print(f"\n{result.name}: {describe_training(result.run)}\n  {describe_quality(result)}")
+        print(
+            f"\n{result.name}: {describe_training(result.run)}\n  {result.report.summary(result)}"
+        )
         if result.fairness:
             print(f"  {describe_worst(result)}")
         if result.robustness:

@@ -13,6 +13,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from dplib.data import Splits
 from dplib.errors import InputError
 from dplib.evaluation.adaptive_clipping import threshold_warnings
 from dplib.files import json_bytes, keep_freed_memory, replace_folder, write_json
@@ -52,7 +53,7 @@ from dplib.training.federated import SimulatedClients
 from dplib.training.planning import Plan
 from dplib.training.trainer import Trainer
 from dplib.training.weights import to_bytes
-from dplib.workloads.base import Splits, Workload
+from dplib.workloads.base import Workload
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_to_charge, remember
 from dplib.workspace.paths import cache_path, home, out
@@ -135,7 +136,10 @@ def _train_once(
     remember(ledger)
     spread = f", in {group.size} processes" if group.size > 1 else ""
     resumed = ", continuing from its checkpoint" if leased.checkpoint else ""
-    print(f"{_label(context, repeat)}: {describe_training(run)}{spread}{resumed}", file=sys.stderr)
+    print(
+        f"{_label(context, repeat)}: {describe_training(training.run)}{spread}{resumed}",
+        file=sys.stderr,
+    )
     # A run in MLflow is of the first repeat.
     with (_unwatched if repeat else watch)(name, leased.id, began) as show:
         weights_now = partial(workload.weights, model)

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from dplib.own_code import changed_modules
 from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment
 from dplib.params.loading import Params
+from dplib.results.run import Receipt, RunRecord
 from dplib.stages.dependencies import SHAPING_THE_MODEL
 from dplib.stages.unreadable import NOTE
 from dplib.workspace.paths import cache_path, out
@@ -37,16 +38,31 @@ def repeat_folder(repeat: int) -> Path:
 
 def repeat_folders(name: str) -> list[Path]:
     """The folder of each repeat of a finished training."""
-    repeats = read_run(name)["repeats"]
+    repeats = read_run(name).repeats
     return [out("train", name) / repeat_folder(repeat) for repeat in range(repeats)]
 
 
-def read_run(name: str) -> dict[str, Any]:
-    """The facts of a finished training: its id, mechanism, settings and provenance."""
-    run = read_json(out("train", name) / RUN)
+def read_run(name: str) -> RunRecord:
+    """The record of a finished training: its id, mechanism, settings and provenance."""
+    return parse_run(name, (out("train", name) / RUN).read_bytes())
+
+
+def parse_run(name: str, content: bytes) -> RunRecord:
+    """The contents of a run.json."""
+    run = json.loads(content)
     if run["format_version"] > FORMAT_VERSION:
         raise InputError(f"{name} was trained by a newer dplib; upgrade dplib")
-    return run
+    return RunRecord.model_validate(run)
+
+
+def receipt_path(name: str) -> Path:
+    """Where the `release` stage says what became of a training."""
+    return out("release") / f"{name}.json"
+
+
+def read_receipt(name: str) -> Receipt:
+    """What became of an experiment's training."""
+    return Receipt.model_validate(read_json(receipt_path(name)))
 
 
 @dataclass(frozen=True)
@@ -82,11 +98,11 @@ class ExperimentContext:
         from dplib.registry import workload_from
 
         run = read_run(self.name)
-        was_counted = not (run["population"] or "tiles" in run["config"])
-        was_public = was_counted or (run.get("federated") or {}).get("clients")
-        then, now = run["config"]["data"], self.dataset.format.model_dump(mode="json")
+        was_counted = not (run.population or workload_from(run.config).spacing())
+        was_public = was_counted or run.simulated_clients
+        then, now = run.config["data"], self.dataset.format.model_dump(mode="json")
         same = all(then.get(key) == now.get(key) for key in SHAPING_THE_MODEL)
-        same &= run["data_digest"] == self.data_digest()
+        same &= run.data_digest == self.data_digest()
         if not same or (was_public and not self.dataset.public):
             raise InputError(
                 f"{self.name} was trained on other data, or another unit, than params.yaml now "
@@ -96,9 +112,9 @@ class ExperimentContext:
             # No name needs it, so one unit's text may be all that `init` guessed it from.
             now |= {"encoding": None} if "encoding" in now else {}
         check_code(self.name, run)
-        code = {"code": run["code"]} if "code" in run else {}
-        workload = workload_from(run["config"] | {"data": now} | code).with_cache(cache_path())
-        workload = workload.with_spent(run["mechanism"] and (run["epsilon"], run["delta"]))
+        code = {"code": run.code} if run.code else {}
+        workload = workload_from(run.config | {"data": now} | code).with_cache(cache_path())
+        workload = workload.with_spent(run.guarantee)
         initial = out("train", self.name) / INITIAL
         return workload.with_initial_weights(initial.read_bytes() if initial.exists() else None)
 
@@ -107,10 +123,10 @@ class ExperimentContext:
         return (out("train", self.name) / WEIGHTS).read_bytes()
 
 
-def check_code(name: str, run: Mapping[str, Any]) -> None:
+def check_code(name: str, run: RunRecord) -> None:
     """Refuse a training whose code has changed. One with no hashes goes with any code."""
-    if changed := changed_modules(run.get("code") or {}):
-        commit = f" (git's HEAD was {run['git_commit'][:10]})" if run.get("git_commit") else ""
+    if changed := changed_modules(run.code):
+        commit = f" (git's HEAD was {run.git_commit[:10]})" if run.git_commit else ""
         raise InputError(
             f"the code of {name} has been edited or removed since it was trained: "
             f"{', '.join(changed)}. The model is kept, and nothing was charged. Restore that "

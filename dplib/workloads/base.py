@@ -1,7 +1,7 @@
 """What the pipeline asks of every workload."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import (
     TYPE_CHECKING,
@@ -19,17 +19,19 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from dplib.data import Split, Splits
 from dplib.params.fields import Settings
 from dplib.privacy.mechanism import Spacing
+from dplib.report.card import Usage
+from dplib.results.evaluation import (
+    Evaluation,
+)
 from dplib.training.objective import Objective
 from dplib.training.weights import WEIGHTS, load_weights, weights_bytes
 
 if TYPE_CHECKING:
     import polars as pl
 
-# What the kind's `Reader.open` gives: a table of records, or a `SeriesSplit`.
-Split = Any
-Splits = Mapping[str, Split]  # "train", "test" and perhaps "public"
 Spent = tuple[float, float]  # epsilon and delta
 
 
@@ -41,18 +43,6 @@ class Built(Protocol):
 
 
 Model = TypeVar("Model", bound=Built)
-
-
-class Evaluated(NamedTuple):
-    """One model's exact figures. Each field becomes the file of that name in out/evaluate."""
-
-    metrics: dict[str, float | None]  # the headline figures
-    scores: dict[str, Any]  # every method, with intervals
-    membership: dict[str, Any] | None
-    examples: Any  # what the report may show of single records: public or made-up ones
-    # The files of these two list every repeat's; `dplib.evaluation` has their shapes.
-    fairness: Any = None
-    robustness: Any = None
 
 
 @runtime_checkable
@@ -117,6 +107,10 @@ class Workload(Settings, Generic[Model]):
     def unit_facts(self) -> dict[str, Any]:
         """What the statement says of who is protected."""
 
+    @abstractmethod
+    def usage(self) -> Usage:
+        """What the model card says of how to use the release."""
+
     def caveats(self) -> tuple[str, ...]:
         """What the statement does not cover, beyond what none does."""
         return ()
@@ -164,7 +158,7 @@ class Workload(Settings, Generic[Model]):
         settings: Any,
         device: torch.device,
         public: bool,
-    ) -> Iterator[Evaluated]:
+    ) -> Iterator[Evaluation]:
         """Score each repeat of a training beside the baselines. `public` records may be shown."""
 
     @abstractmethod

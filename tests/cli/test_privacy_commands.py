@@ -4,7 +4,7 @@ from hashlib import sha256
 import dp_accounting
 import pytest
 
-from dplib.params.datasets import UNCONFIRMED
+from dplib.privacy.statement import UNCONFIRMED
 
 STEPS = ["--sample-rate", 0.01, "--steps", 1000, "--delta", 1e-5]
 

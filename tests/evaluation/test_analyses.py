@@ -21,9 +21,9 @@ def test_the_interval_is_as_wide_as_the_units_and_not_the_rows_make_it():
     by_unit = np.random.default_rng(0).normal(size=200)
     resamples = ClusterBootstrap(np.arange(200).repeat(50), seed=0)
     estimate = resamples.estimate(resamples.means(by_unit.repeat(50), np.ones(10_000)))
-    assert estimate["value"] == pytest.approx(by_unit.mean())
+    assert estimate.value == pytest.approx(by_unit.mean())
     width = 2 * 1.96 * by_unit.std() / 200**0.5
-    assert estimate["high"] - estimate["low"] == pytest.approx(width, rel=0.1)
+    assert estimate.high - estimate.low == pytest.approx(width, rel=0.1)
 
 
 def test_clipping_figures_match_a_case_worked_on_paper():
@@ -44,16 +44,16 @@ def test_the_curve_is_scikit_learns_also_where_scores_tie():
     scores, is_member = np.random.default_rng(0).integers(20, size=90) / 7, np.arange(90) < 30
     found = membership.attack(scores[is_member], scores[~is_member])
     false, true, _ = roc_curve(is_member, scores, drop_intermediate=False)
-    assert found["roc"] == {"false": false.tolist(), "true": true.tolist()}
-    assert found["auc"]["value"] == pytest.approx(roc_auc_score(is_member, scores), abs=1e-12)
+    assert dict(found.roc) == {"false": false.tolist(), "true": true.tolist()}
+    assert found.auc.value == pytest.approx(roc_auc_score(is_member, scores), abs=1e-12)
 
 
 def test_the_attack_on_shifted_normals_has_the_closed_form():
     draw = np.random.default_rng(0)
     found = membership.attack(draw.normal(1, size=5000), draw.normal(size=5000))
-    assert found["auc"]["value"] == pytest.approx(norm.cdf(2**-0.5), abs=0.015)
-    rate = found["true_positive_rate"]
-    assert rate["low"] < norm.sf(norm.isf(0.01) - 1) < rate["high"]
+    assert found.auc.value == pytest.approx(norm.cdf(2**-0.5), abs=0.015)
+    rate = found.true_positive_rate
+    assert rate.low < norm.sf(norm.isf(0.01) - 1) < rate.high
 
 
 @pytest.mark.parametrize(
@@ -76,4 +76,4 @@ def test_the_attack_finds_a_model_that_memorises_and_not_a_private_one(privacy, 
     plan = plan_training(privacy, training, 200)
     Trainer(members, plan, Runtime(device="cpu"), SecretStream(b"test")).run()
     scores = (membership.unit_scores(o, untrained, torch.device("cpu")) for o in (members, others))
-    assert least <= membership.attack(*scores)["true_positive_rate"]["value"] <= most
+    assert least <= membership.attack(*scores).true_positive_rate.value <= most

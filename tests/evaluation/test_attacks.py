@@ -10,6 +10,7 @@ from dplib.evaluation.pgd import AttackLoss, Ball, pgd_attack
 from dplib.evaluation.robustness import headline
 from dplib.workloads.classification import adversarial
 from dplib.workloads.classification.config import ArrayAttackSettings
+from dplib.workloads.classification.results import ACCURACY
 
 PIXELS = (torch.tensor(0.0), torch.tensor(1.0))
 DUAL = {"linf": 1, "l2": 2}
@@ -66,11 +67,11 @@ def test_the_curves_of_a_linear_classifier_are_those_of_its_margins_however_sure
     margins = (model(x) @ torch.tensor([-1.0, 1])) * (2 * labels - 1)
     found, survived = attack(model, x, labels, radius=0.05, l2_radius=2, restarts=2)
     slope = model.weight[1] - model.weight[0]
-    assert len(found["curves"]) == 4
-    for curve in found["curves"]:
-        for point in curve["points"]:
-            exact = margins > point["radius"] * slope.norm(p=DUAL[curve["norm"]])
-            assert point["value"] == pytest.approx(exact.double().mean().item())
+    assert len(found.curves) == 4
+    for curve in found.curves:
+        for point in curve.points:
+            exact = margins > point.radius * slope.norm(p=DUAL[curve.norm])
+            assert point.value == pytest.approx(exact.double().mean().item())
     assert survived.tolist() == (margins > 0.05 * slope.norm(p=1)).tolist()
 
 
@@ -92,7 +93,7 @@ def test_pgd_is_as_strong_as_arts_on_a_small_cnn():
         optimizer.step()
     x, labels = x[:200], labels[:200]
 
-    ours = headline(attack(model, x, labels, PIXELS, radius=0.08, l2_radius=0.4)[0])
+    ours = headline(attack(model, x, labels, PIXELS, radius=0.08, l2_radius=0.4)[0], ACCURACY)
     wrapped = PyTorchClassifier(model, nn.CrossEntropyLoss(), (1, 8, 8), 10, clip_values=(0, 1))
     peer = partial(ProjectedGradientDescent, wrapped, max_iter=20, batch_size=200, verbose=False)
     for name, norm, radius in (("", np.inf, 0.08), ("_l2", 2, 0.4)):
@@ -108,5 +109,5 @@ def test_pgd_is_as_strong_as_arts_on_a_small_cnn():
 def test_a_model_without_a_gradient_is_not_called_robust(hide):
     layer, x = nn.Linear(4, 2), torch.randn(9, 4)
     found, survived = attack(lambda x: layer(hide(x)), x, torch.arange(9) % 2)
-    assert "with respect to its input" in found["reason"]
-    assert ([*headline(found)], survived) == (["clean_accuracy"], None)
+    assert "with respect to its input" in found.reason
+    assert ([*headline(found, ACCURACY)], survived) == (["clean_accuracy"], None)

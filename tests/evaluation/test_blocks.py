@@ -50,7 +50,7 @@ def deep(**settings):
 
 def summary(trainer):
     stored = safetensors.numpy.load(to_bytes(trainer.block_history.arrays()))
-    return json.loads(json.dumps(summarize_blocks(stored), allow_nan=False))
+    return json.loads(json.dumps(summarize_blocks(stored).model_dump(), allow_nan=False))
 
 
 def test_block_figures_match_a_case_worked_on_paper():

@@ -1,4 +1,5 @@
 import numpy as np
+import polars as pl
 import pytest
 from scipy.special import softmax
 from sklearn import metrics as sklearn
@@ -11,7 +12,8 @@ def test_the_figures_are_scikit_learns():
     labels = random.integers(3, size=200)  # the fourth class is never true, and never predicted
     logits = random.normal(size=(200, 4)) + 1.5 * np.eye(4)[labels] - [0, 0, 0, 9]
     given = {"model": logits, "majority": classification.majority_logits(np.array([2]), 4, 200)}
-    metrics, scores = classification.compare(given, labels, np.arange(200) // 2, "abcd", seed=0)
+    test = pl.DataFrame({"unit": np.arange(200) // 2, "label": labels})
+    metrics, scores = classification.compare(given, {"test": test}, test, "abcd", seed=0)
     predicted, every = logits.argmax(1), range(4)
     assert metrics == pytest.approx(
         {
@@ -22,10 +24,8 @@ def test_the_figures_are_scikit_learns():
             "public_only_accuracy": None,
         }
     )
-    assert scores["confusion"] == sklearn.confusion_matrix(labels, predicted, labels=every).tolist()
-    assert all(
-        each["low"] < each["value"] < each["high"] for each in scores["methods"]["model"].values()
-    )
+    assert scores.confusion == sklearn.confusion_matrix(labels, predicted, labels=every).tolist()
+    assert all(each.low < each.value < each.high for each in scores.methods["model"].values())
 
 
 def test_the_probe_is_sure_of_a_clear_rule_and_not_of_noise():
@@ -48,4 +48,4 @@ def test_the_probe_copes_with_one_record_and_classes_that_it_never_saw():
 
 def test_the_attack_finds_members_by_their_lower_loss():
     low, high, units = np.full(6, 0.1), np.full(6, 0.9), np.arange(6) // 2
-    assert classification.attack((low, units), (high, units))["auc"]["value"] == 1
+    assert classification.attack((low, units), (high, units)).auc.value == 1

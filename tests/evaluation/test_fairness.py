@@ -1,4 +1,3 @@
-import json
 import math
 from functools import partial
 from types import SimpleNamespace
@@ -9,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fairlearn import metrics as fairlearn
+from pydantic_core import to_json
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import accuracy_score
 from sklearn.pipeline import make_pipeline
@@ -18,18 +18,18 @@ from torch import nn
 from dplib.evaluation.fairness import Groups
 from dplib.evaluation.group_gradients import Gauge, add_gradients, add_ratios, sample_groups
 from dplib.evaluation.groups import group_names
-from dplib.files import json_bytes
 from dplib.params.evaluation import GroupSettings
 from dplib.params.training import Federated
 from dplib.training.objective import Objective
 from dplib.workloads.classification import array_evaluation as arrays
 from dplib.workloads.classification import logistic, parity
 from dplib.workloads.classification.config import ArrayEvaluation
+from dplib.workloads.classification.results import ACCURACY
 
 CPU = torch.device("cpu")
 
 
-def side(name, count):
+def split(name, count):
     """Three classes, whose feature is fainter in one group. A third group is tiny."""
     random = np.random.default_rng(count)
     labels = random.integers(3, size=count)
@@ -41,7 +41,11 @@ def side(name, count):
     return pl.DataFrame(columns | {"x": x.astype(np.float32)})
 
 
-SIDES = {"train": side("secret-a", 600), "test": side("secret-b", 400), "public": side("open", 50)}
+SPLITS = {
+    "train": split("secret-a", 600),
+    "test": split("secret-b", 400),
+    "public": split("open", 50),
+}
 
 
 def inputs(table):
@@ -57,12 +61,12 @@ def identity():
 @pytest.fixture(scope="module")
 def graded():
     settings = ArrayEvaluation(robustness={"records": 400, "radius": 0.1, "steps": 2})
-    [found] = arrays.grade([identity()], inputs, None, SIDES, "abc", settings, CPU, False, None)
+    [found] = arrays.grade([identity()], inputs, None, SPLITS, "abc", settings, CPU, False, None)
     return found
 
 
 def test_group_figures_are_fairlearns(graded):
-    test, train = SIDES["test"], SIDES["train"]
+    test, train = SPLITS["test"], SPLITS["train"]
     logits, labels = inputs(test), test["label"].to_numpy()
     nll = F.cross_entropy(logits, torch.tensor(labels), reduction="none").numpy()
     attacked = logits + 0.1 * (1 - 2 * torch.eye(3)[labels.copy()])
@@ -77,23 +81,23 @@ def test_group_figures_are_fairlearns(graded):
             ),
             "nll": frame(metrics=lambda _, losses: losses.mean(), y_pred=nll),
         }
-        groups = graded.fairness["groupings"][grouping]["groups"]
+        groups = graded.fairness.groupings[grouping].groups
         for name, frame in expected.items():
-            values = [group["figures"][name]["value"] for group in groups]
+            values = [group.figures[name].value for group in groups]
             assert values == pytest.approx(frame.by_group.tolist(), abs=1e-5)
         counts = train[column].value_counts().sort(column)["count"]
-        assert [group["share"] for group in groups] == pytest.approx((counts / 600).to_list())
+        assert [group.share for group in groups] == pytest.approx((counts / 600).to_list())
 
 
 def test_a_tiny_group_has_no_say_in_the_worst_group_or_the_parities(graded):
-    found = graded.fairness["groupings"]["group:feature"]
-    clear, faint, _ = (group["figures"]["accuracy"]["value"] for group in found["groups"])
-    assert [group["too_small"] for group in found["groups"]] == [False, False, True]
-    assert found["worst"] == "faint"
+    found = graded.fairness.groupings["group:feature"]
+    clear, faint, _ = (group.figures["accuracy"].value for group in found.groups)
+    assert [group.too_small for group in found.groups] == [False, False, True]
+    assert found.worst == "faint"
     assert graded.metrics["worst_group_accuracy"] == faint < graded.metrics["worst_class_accuracy"]
     assert graded.metrics["group_gap"] == clear - faint
 
-    test = SIDES["test"].filter(pl.col("group:feature") != "tiny")
+    test = SPLITS["test"].filter(pl.col("group:feature") != "tiny")
     said, true = inputs(test).argmax(1).numpy(), test["label"].to_numpy()
     for name in ("demographic_parity", "equalized_odds"):
         difference = getattr(fairlearn, f"{name}_difference")
@@ -106,8 +110,8 @@ def test_a_group_of_a_few_units_has_no_figures_since_they_would_be_somebodys_own
     table = pl.DataFrame({"unit": range(9), "label": [0] * 5 + [1] * 4})
     splits, labels = {"train": table, "test": table}, table["label"].to_numpy()
     groups = Groups(splits, table, table["unit"].to_numpy(), GroupSettings(), 0, "ab")
-    found = groups.compare("accuracy", parity.figures_of(np.eye(2)[labels], labels))
-    assert [bool(each["figures"]) for each in found["groupings"]["class"]["groups"]] == [
+    found = groups.compare(ACCURACY, parity.figures_of(np.eye(2)[labels], labels))
+    assert [bool(each.figures) for each in found.groupings["class"].groups] == [
         True,
         False,
     ]
@@ -115,10 +119,10 @@ def test_a_group_of_a_few_units_has_no_figures_since_they_would_be_somebodys_own
 
 
 def test_no_id_is_listed_and_the_metrics_are_those_announced(graded):
-    assert b"secret" not in json_bytes(graded._asdict())
-    assert graded.examples == []
-    [pooled] = graded.fairness["groupings"]["group:alias"]["groups"]
-    assert (pooled["name"], pooled["records"]) == ("(other)", 400)
+    assert b"secret" not in to_json(graded)
+    assert graded.scores.examples == []
+    [pooled] = graded.fairness.groupings["group:alias"].groups
+    assert (pooled.name, pooled.records) == ("(other)", 400)
     dataset = SimpleNamespace(has_public=True, groups=("feature", "alias"))
     assert arrays.metric_names(dataset, ArrayEvaluation()) == {*graded.metrics}
     assert None not in graded.metrics.values()
@@ -139,14 +143,14 @@ def test_an_interval_does_not_narrow_when_each_unit_repeats_itself():
         units, splits = table["unit"].to_numpy(), {"train": table, "test": table}
         logits, labels = np.eye(2)[units % 2], np.zeros_like(units)
         groups = Groups(splits, table, units, GroupSettings(), 0, "ab")
-        found = groups.compare("accuracy", parity.figures_of(logits, labels))
-        first, absent = found["groupings"]["class"]["groups"]
-        assert (absent["too_small"], absent["figures"]) == (True, {})
-        return first["figures"]["accuracy"]
+        found = groups.compare(ACCURACY, parity.figures_of(logits, labels))
+        first, absent = found.groupings["class"].groups
+        assert (absent.too_small, absent.figures) == (True, {})
+        return first.figures["accuracy"]
 
     once = accuracy(1)
     assert once == accuracy(10)
-    assert once["high"] - once["low"] == pytest.approx(2 * 1.96 * 0.5 / math.sqrt(200), rel=0.15)
+    assert once.high - once.low == pytest.approx(2 * 1.96 * 0.5 / math.sqrt(200), rel=0.15)
 
 
 def test_a_perfect_classifier_has_equal_odds_where_a_group_lacks_a_class():
@@ -160,7 +164,7 @@ def test_a_perfect_classifier_has_equal_odds_where_a_group_lacks_a_class():
 
 
 def test_the_baseline_is_scikit_learns_and_its_least_sure_tenth_is_the_tail(graded):
-    train, test = SIDES["train"], SIDES["test"]
+    train, test = SPLITS["train"], SPLITS["test"]
     peer = make_pipeline(StandardScaler(), LogisticRegression())
     peer.fit(train["x"].to_numpy(), train["label"].to_numpy())
     x, labels = test["x"].to_numpy(), test["label"].to_numpy()
@@ -169,18 +173,18 @@ def test_the_baseline_is_scikit_learns_and_its_least_sure_tenth_is_the_tail(grad
     tail = ranked.filter(
         pl.col("sure").rank().over("label") <= (pl.len().over("label") / 10).round()
     )
-    found = graded.fairness["long_tail"]
-    assert (found["lowest_tenth"]["records"], found["rest"]["records"]) == (
+    found = graded.fairness.long_tail
+    assert (found["lowest_tenth"].records, found["rest"].records) == (
         len(tail),
         400 - len(tail),
     )
     right = accuracy_score(tail["label"], inputs(tail).argmax(1))
-    assert found["lowest_tenth"]["figures"]["accuracy"]["value"] == pytest.approx(right)
+    assert found["lowest_tenth"].figures["accuracy"].value == pytest.approx(right)
 
 
 @pytest.mark.parametrize("classes", [2, 4])
 def test_the_baseline_is_fitted_once_for_the_same_data(classes, tmp_path, monkeypatch):
-    x = SIDES["train"]["x"].to_numpy()
+    x = SPLITS["train"]["x"].to_numpy()
     labels = (x[:, 0] > 1).astype(np.int64)
     weights = logistic.fit(x, labels, classes, tmp_path)
     assert weights.shape == (4, classes)
@@ -217,14 +221,14 @@ def objective(model, table):
     ],
 )
 def test_gradient_figures_follow_the_closed_form(graded, federated, scale, clip_norm):
-    fairness = json.loads(json_bytes(graded.fairness))
-    samples = sample_groups(SIDES["train"], fairness, units=20, seed=0)
+    fairness = graded.fairness.model_copy(deep=True)
+    samples = sample_groups(SPLITS["train"], fairness, units=20, seed=0)
     gauge = Gauge("flat", federated, CPU, 64)
     measured = gauge.measure(partial(objective, identity()), samples, clip_norm)
     add_gradients(fairness, {}, measured)
     add_ratios(fairness, {"faint": 1.0}, noise_std=0.25)
 
-    faint, table = fairness["groupings"]["group:feature"]["groups"][1], samples["group:feature", 1]
+    faint, table = fairness.groupings["group:feature"].groups[1], samples["group:feature", 1]
     assert table["group:feature"].to_list() == ["faint"] * 20
     x = inputs(table)
     norms = (
@@ -232,6 +236,6 @@ def test_gradient_figures_follow_the_closed_form(graded, federated, scale, clip_
     )
     factor = (clip_norm / norms).clamp(max=1).mean().item()
     expected = {"units": 20, "median_norm": np.median(norms), "clip_factor": factor}
-    assert faint["trained_gradients"] == pytest.approx(expected, rel=2e-3)
-    assert faint["feature_to_noise_ratio"] == 4
-    assert faint["effective_ratio"] == pytest.approx(faint["share"] * factor * 4, rel=2e-3)
+    assert dict(faint.trained_gradients) == pytest.approx(expected, rel=2e-3)
+    assert faint.feature_to_noise_ratio == 4
+    assert faint.effective_ratio == pytest.approx(faint.share * factor * 4, rel=2e-3)

@@ -4,10 +4,11 @@ import subprocess
 
 import pytest
 from mlflow import MlflowClient
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from dplib.errors import InputError
-from dplib.params.gates import Gates, failures
+from dplib.params.gates import Gate, failures, parse_gates
+from dplib.registry import find_workload
 from tasks.tracker import tracking_uri
 from tests.support import stages
 
@@ -20,7 +21,10 @@ MAIN = {
     "evaluation": {"attack_records": 0, "robustness": {"records": 0}},
 }
 
-gates = TypeAdapter(Gates).validate_python
+
+def gates(given, workload="classification"):
+    parse = TypeAdapter(dict[str, Gate]).validate_python
+    return parse_gates(given, parse, find_workload(workload).load_metrics())
 
 
 def test_a_bare_number_is_a_floor_or_a_ceiling_by_its_metric_and_its_end_passes():
@@ -35,7 +39,7 @@ def test_a_bare_number_is_a_floor_or_a_ceiling_by_its_metric_and_its_end_passes(
 
 @pytest.mark.parametrize("metrics", [{}, {"rmse": None}, {"rmse": float("nan")}])
 def test_a_metric_without_a_value_never_passes(metrics):
-    assert failures(gates({"rmse": 1}), metrics)
+    assert failures(gates({"rmse": 1}, "diffusion"), metrics)
     assert failures(gates({"rmse": {"at_least": 0}}), metrics)
 
 
@@ -44,13 +48,14 @@ def test_a_metric_without_a_value_never_passes(metrics):
     [
         ({"accuracy": 90}, "write 90% as 0.9"),
         ({"coverage": 0.9}, "say which way coverage should go"),
+        ({"acuracy": 0.9}, "did you mean 'accuracy'"),
         ({"nll": {}}, "give at_least, at_most or both"),
         ({"nll": {"at_least": 2, "at_most": 1}}, "no model could pass"),
     ],
 )
 def test_a_gate_that_makes_no_sense_is_refused(given, said):
-    with pytest.raises(ValidationError, match=said):
-        gates(given)
+    with pytest.raises(ValueError, match=said):
+        gates(given, "diffusion" if "coverage" in given else "classification")
 
 
 def test_a_failed_gate_is_recorded_fails_the_pipeline_and_can_be_lowered(
@@ -58,7 +63,7 @@ def test_a_failed_gate_is_recorded_fails_the_pipeline_and_can_be_lowered(
 ):
     main = MAIN.copy()
     (tmp_path / "data.dvc").write_text("outs:\n- {path: data, md5: abc.dir}\n")
-    monkeypatch.setattr("dplib.report.figures.draw", lambda *_: {})
+    monkeypatch.setattr("dplib.report.page.draw", lambda _: "")
     monkeypatch.chdir(tmp_path)
 
     def run(*names, **keys):
@@ -73,9 +78,9 @@ def test_a_failed_gate_is_recorded_fails_the_pipeline_and_can_be_lowered(
 
     run("train", "release")
     earlier = stages.contents(tmp_path / "release")
-    require = {"nll": 1e-6, "macro_f1": 2, "accuracy": 0}
+    require = {"nll": 1e-6, "macro_f1": {"at_most": -1}, "accuracy": 0}
     run("train", "diagnose", "evaluate", "release", seed=1, require=require)
-    reasons = r"nll is \S+, and at most 1e-06 is allowed.*macro_f1 is \S+, and at least 2"
+    reasons = r"nll is \S+, and at most 1e-06 is allowed.*macro_f1 is \S+, and at most -1"
     for _ in range(2):
         with pytest.raises(InputError, match=re.compile(reasons, re.DOTALL)):
             stages.run(tmp_path, "report")

@@ -6,6 +6,14 @@ from dataclasses import replace
 
 from dplib.params.loading import Params
 from dplib.report.differences import flat_settings
+from dplib.results.evaluation import (
+    Estimate,
+    Fairness,
+    Group,
+    Robustness,
+    Subset,
+)
+from dplib.results.run import RunRecord
 
 IMAGES = {"kind": "images", "path": "data/x.npz", "shape": [8, 8], "classes": ["a", "b"]}
 NAMES = ("_<b>big</b>", "$small^{$")
@@ -15,33 +23,45 @@ def text_of(page):
     return " ".join(re.sub("<.*?>", " ", page).split())
 
 
+def changed(model, **fields):
+    return model.model_copy(update=fields)
+
+
+def with_diagnostics(result, **fields):
+    return replace(result, diagnostics=changed(result.diagnostics, **fields))
+
+
 def estimate(value):
-    return {"value": value, "low": value - 0.02, "high": value + 0.02}
+    return Estimate(value=value, low=value - 0.02, high=value + 0.02)
 
 
 def part(accuracy, records=100):
     figures = {"accuracy": accuracy, "nll": 1 - accuracy, "adversarial_accuracy": accuracy / 2}
     figures = {key: estimate(value) for key, value in figures.items()}
-    return {"units": records, "records": records, "too_small": records < 20, "figures": figures}
+    return Subset(units=records, records=records, too_small=records < 20, figures=figures)
+
+
+def group(name, accuracy, records, **fields):
+    return Group(**dict(part(accuracy, records)) | {"name": name, "share": 0.01} | fields)
 
 
 def fairness(big, small, ratio):
     groups = [
-        part(accuracy, records) | {"name": name, "share": records / 400} | ratio
+        group(name, accuracy, records, share=records / 400, **ratio)
         for name, accuracy, records in zip(NAMES, (big, small), (300, 100), strict=True)
     ]
     worst = {"worst": NAMES[small < big], "worst_value": min(big, small), "gap": abs(big - small)}
-    return {
-        "metric": "accuracy",
-        "groupings": {"class": {"groups": groups} | worst},
-        "long_tail": {"lowest_tenth": part(small), "rest": part(big)},
-    }
+    return Fairness(
+        metric="accuracy",
+        groupings={"class": {"groups": groups} | worst},
+        long_tail={"lowest_tenth": part(small), "rest": part(big)},
+    )
 
 
 def robustness(clean):
-    points = [estimate(clean / (1 + each)) | {"radius": each / 10} for each in (0.5, 1, 2, 4)]
+    points = [dict(estimate(clean / (1 + each))) | {"radius": each / 10} for each in (0.5, 1, 2, 4)]
     curve = {"norm": "linf", "attack": "pgd", "radius": 0.1, "points": points}
-    return {"metric": "accuracy", "records": 9, "clean": estimate(clean), "curves": [curve]}
+    return Robustness(metric="accuracy", records=9, clean=estimate(clean), curves=[curve])
 
 
 def made_up(real, name, noise=None, big=0.9, small=0.8, data=None, **keys):
@@ -53,19 +73,18 @@ def made_up(real, name, noise=None, big=0.9, small=0.8, data=None, **keys):
     settings = flat_settings(params.datasets["d"], params.experiments["e"])
     training = params.experiments["e"].training.model_dump()
     mechanism = {"clip_norm": 2, "sample_rate": 1, "steps": training["steps"]}
-    run = real.run | {"training": training, "federated": None, "method": {}}
+    run = real.run.model_dump() | {"training": training, "federated": None, "method": {}}
     run |= {"mechanism": noise and mechanism | {"noise_multiplier": 100 * noise}}
     run |= {"expected_batch_size": 200, "epsilon": noise and 1 / math.sqrt(noise)}
     ratio = {"feature_to_noise_ratio": settings["feature_norm"] / noise} if noise else {}
     return replace(
-        real,
+        with_diagnostics(real, thresholds=[]),
         name=name,
         study="s",
         dataset=str(data),
         settings=settings,
-        run=run,
+        run=RunRecord(**run),
         statement=real.statement if noise else None,
-        thresholds=[],
         metrics=real.metrics | {"accuracy_mean": big, "accuracy_sd": 0.01},
         fairness=[fairness(big, small + shift, ratio) for shift in (0, -0.01, 0.01)],
         robustness=[robustness(big)] * 3,

@@ -48,3 +48,11 @@ def federated(tmp_path_factory):
 def made(federated):
     """A maker of arms with made-up groups and attacks."""
     return partial(made_up, federated[1])
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Pages without pictures, which take most of the time. It lists the plots on them."""
+    plots = []
+    monkeypatch.setattr("dplib.report.page.draw", lambda plot: plots.append(plot) or "")
+    return plots

@@ -1,7 +1,6 @@
 import base64
 import re
 from contextlib import chdir
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,12 +8,16 @@ import pytest
 from dplib.privacy.mechanism import SampledGaussian
 from dplib.privacy.statement import Statement
 from dplib.report import descriptions
+from dplib.report.explanation import explain
 from dplib.report.page import render
-from dplib.report.terms import terms_of
-from dplib.report.threshold_figures import course_figure, histogram_figure
+from dplib.report.sections.threshold import histogram_figure, history_figure
+from dplib.results.diagnostics import ThresholdHistory
+from dplib.results.run import Mechanism, Method, Terms
+from dplib.stages.planning import in_one_entry
 from dplib.stages.results import Finished
 from tasks import summary, track
 from tasks.tracker import open_tracker
+from tests.report.arms import changed, with_diagnostics
 
 
 def mechanism(**settings):
@@ -25,13 +28,12 @@ def mechanism(**settings):
 def explained(entries=None, **facts):
     # Only the words are under test, so no accountant need run.
     claim = {"epsilon": 1, "delta": 1e-5, "accountant": "rdp", "unit": "meter"}
-    return descriptions.explain(
-        Statement(mechanisms=entries or mechanism().entries, **claim, **facts)
-    )
+    return explain(Statement(mechanisms=entries or mechanism().entries, **claim, **facts))
 
 
 def record(**changes):
-    return {
+    fields = {
+        "rule": "dp_lac",
         "clip_norm": [1.0, 0.5, 0.4],
         "public_loss": [0.7, None, 0.3],
         "noised_loss": [None] * 3,
@@ -40,25 +42,27 @@ def record(**changes):
         "bins": [0.5, 1.0, 2.0],
         "histograms": {"threshold": [-1.0, 3.0, 9.0]},
         "vote_noise_std": 1.5,
-    } | changes
+    }
+    return ThresholdHistory(**fields | changes)
 
 
 def lines(panel):
     return {line.get_label(): line.get_xydata().tolist() for line in panel.lines}
 
 
-def test_the_stages_of_the_dynamic_rule_are_one_paragraph():
+def test_the_stages_of_the_dynamic_rule_are_one_paragraph(federated):
     entries = mechanism(noise_decay=0.5).entries
     ran = explained(entries, threshold_rule="dynamic")["What ran"]
     [training] = [each for each in ran if "Training took" in each]
     last = entries[-1].noise_multiplier
     assert re.search(rf"16 steps.*step's threshold.* 8 times.*{last:g} times in 8 stages", training)
-    run = {
-        "mechanism": entries[0].model_dump() | {"steps": 16},
-        "method": {"threshold_rule": "dynamic"},
-        "training": {"threshold": {"noise_decay": 0.5}},
-    }
-    line = descriptions.describe_training(run | {"epsilon": 1, "delta": 1e-5})
+    run = changed(
+        federated[1].run,
+        mechanism=Mechanism(**in_one_entry(entries)),
+        method=Method(threshold_rule="dynamic"),
+        federated=None,
+    )
+    line = descriptions.describe_training(run)
     assert f"8, falling to {last:.3g}, over 16 steps, threshold rule Dynamic" in line
 
 
@@ -90,18 +94,18 @@ def test_only_simulated_clients_are_called_so():
 
 
 def test_the_course_skips_what_was_not_measured_and_has_the_floor_only_where_it_is_near():
-    threshold, loss, clipped = course_figure([record()], terms_of(None)).axes
+    threshold, loss, clipped = history_figure([record()], Terms()).axes
     assert (threshold.get_yscale(), clipped.get_xlabel()) == ("log", "step")
     assert lines(threshold) == {"first repeat": [[0, 1], [1, 0.5], [2, 0.4]]}
     assert lines(loss) == {"first repeat": [[0, 0.7], [2, 0.3]]}
     assert lines(clipped) == {"first repeat": [[1, 0.25], [2, 0.75]]}
-    near = course_figure([record(), record(floor=0.4)], terms_of(None)).axes[0]
+    near = history_figure([record(), record(floor=0.4)], Terms()).axes[0]
     assert lines(near).keys() == {"first repeat", "other repeats", "floor"}
 
 
 def test_the_histogram_marks_each_repeats_bin_and_four_deviations():
     records = [record(), record(histograms={"threshold": [5.0, 0.0, 1.0]})]
-    [panel] = histogram_figure(records, terms_of(None)).axes
+    [panel] = histogram_figure(records, Terms()).axes
     assert lines(panel)["chosen"] == [[1, 9], [-1, 5]]
     assert lines(panel)["4 deviations of noise"] == [[0, 6], [1, 6]]
 
@@ -109,8 +113,8 @@ def test_the_histogram_marks_each_repeats_bin_and_four_deviations():
 def test_the_page_and_the_terminal_tell_of_rounds_baselines_and_warnings(federated, capsys):
     datasets, result = federated
     warnings = ([], ["a <b>planted warning"])
-    records = [each | {"warnings": w} for each, w in zip(result.thresholds, warnings, strict=True)]
-    result = replace(result, thresholds=records)
+    records = zip(result.diagnostics.thresholds, warnings, strict=True)
+    result = with_diagnostics(result, thresholds=[changed(r, warnings=w) for r, w in records])
     page = render(datasets, [result])
     summary.show(Finished(datasets, [result], {}))
     for text in (page, capsys.readouterr().out):
@@ -139,6 +143,6 @@ def test_mlflow_gets_the_clients_the_method_and_the_thresholds_curves(federated,
     for key in ("clip_norm", "public_loss"):
         curve = tracker.client.get_metric_history(run_id, f"threshold/{key}")
         assert [(each.step, each.value) for each in curve] == [
-            *enumerate(result.thresholds[0][key])
+            *enumerate(getattr(result.diagnostics.thresholds[0], key))
         ]
     assert "threshold/clipped_share" in recorded.metrics

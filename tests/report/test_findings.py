@@ -6,28 +6,36 @@ from scipy.stats import binomtest
 
 from dplib.params.loading import Params
 from dplib.report import findings
-from dplib.report.comparison import best_baseline, twin_of
+from dplib.report.differences import twin_of
 from dplib.report.findings import KINDS, by_kind, findings_of, preflight_findings
-from dplib.report.results import DatasetResult, Gates
-from tests.report.arms import estimate, part
+from dplib.report.results import DatasetResult
+from dplib.results.diagnostics import BlockFigures, Blocks
+from dplib.results.evaluation import (
+    Estimate,
+    Membership,
+    Scores,
+)
+from dplib.results.run import GateResults, Method
+from dplib.workloads.diffusion.report import ForecastReport
+from tests.report.arms import changed, estimate, group, with_diagnostics
 from tests.support.workloads import VISITS
 
 CALM = {"clip_rate": 0.5, "clip_severity": 0.1}
 
 
 def with_majority(result, accuracy):
-    model = result.scores["methods"]["model"]
+    model = result.scores.methods["model"]
     methods = {"model": model, "majority": model | {"accuracy": estimate(accuracy)}}
     methods["logistic"] = model | {"accuracy": estimate(0.99)}
-    return replace(result, scores=result.scores | {"methods": methods})
+    return replace(result, scores=changed(result.scores, methods=methods))
 
 
 def with_run(result, **facts):
-    return replace(result, statement=None, run=result.run | facts)
+    return replace(result, statement=None, run=changed(result.run, **facts))
 
 
 def signal(*ratios):
-    return {"blocks": [{"signal_to_noise": each} for each in ratios], "spectra": []}
+    return Blocks(blocks=[BlockFigures.model_construct(signal_to_noise=each) for each in ratios])
 
 
 def kinds(result, twin=None):
@@ -38,7 +46,8 @@ def kinds(result, twin=None):
 def sound(made):
     """Accuracy 90% ± 1 against a baseline's 50%, from 100 steps of 200 units at noise 10."""
     result = with_majority(made("a", 0.1, training={"steps": 100}), 0.5)
-    return replace(result, gradients=CALM, blocks=signal(1), membership=None, statement=None)
+    result = with_diagnostics(result, gradients=CALM, blocks=signal(1))
+    return replace(result, membership=None, statement=None)
 
 
 def test_a_sound_run_has_none(sound):
@@ -68,15 +77,15 @@ def test_delta(sound):
 
 
 def test_clipping(sound):
-    assert kinds(replace(sound, gradients=CALM | {"clip_rate": 0.949})) == []
-    clipped = replace(sound, gradients=CALM | {"clip_rate": 0.95})
+    assert kinds(with_diagnostics(sound, gradients=CALM | {"clip_rate": 0.949})) == []
+    clipped = with_diagnostics(sound, gradients=CALM | {"clip_rate": 0.95})
     assert kinds(clipped) == [findings.CLIPPED]
-    assert kinds(with_run(clipped, method={"threshold_rule": "automatic"})) == []
+    assert kinds(with_run(clipped, method=Method(threshold_rule="automatic"))) == []
 
 
 def test_noise_is_judged_by_the_best_block_over_all_steps(sound):
-    assert kinds(replace(sound, blocks=signal(0.001, 0.026))) == []
-    [found] = findings_of(replace(sound, blocks=signal(0.001, 0.024, None)), None)
+    assert kinds(with_diagnostics(sound, blocks=signal(0.001, 0.026))) == []
+    [found] = findings_of(with_diagnostics(sound, blocks=signal(0.001, 0.024, None)), None)
     assert found.kind == findings.NOISE
     assert "100 steps, the best block's signal is 24% of its noise" in found.evidence
 
@@ -103,16 +112,15 @@ def test_epsilon_is_not_blamed_where_the_twin_fails_too(sound, made):
 @pytest.mark.parametrize(("high", "standing"), [(0.999, "better"), (1.001, "no clear gap")])
 def test_a_forecast_meets_its_best_baseline_on_the_same_windows(sound, high, standing):
     def method(rmse, ratio):
-        return {"rmse": {"value": rmse, "low": 0.1, "high": 9}, "rmse_ratio": ratio}
+        return {"rmse": Estimate(value=rmse, low=0.1, high=9), "rmse_ratio": ratio}
 
     methods = {
         "mean_profile": method(2.0, estimate(0.5)),
-        "seasonal_naive": method(1.05, {"value": 0.95, "low": 0.9, "high": high}),
+        "seasonal_naive": method(1.05, Estimate(value=0.95, low=0.9, high=high)),
         "ridge": method(0.5, estimate(2)),
     }
-    result = with_run(sound, config={"shape": {}})
-    result = replace(result, scores={"tasks": {"forecast": {"methods": methods}}})
-    assert best_baseline(result) == ("Seasonal naive", "1.05", standing)
+    result = replace(sound, scores=Scores(methods=methods))
+    assert ForecastReport().best_baseline(result) == ("Seasonal naive", "1.05", standing)
 
 
 def test_the_twin_is_the_plain_arm_that_differs_least(made):
@@ -123,10 +131,10 @@ def test_the_twin_is_the_plain_arm_that_differs_least(made):
 
 
 def test_a_small_group(sound):
-    groups = sound.fairness[0]["groupings"]["class"]["groups"]
-    groups.append(part(0.9, records=20) | {"name": "few"})
+    groups = sound.fairness[0].groupings["class"].groups
+    groups.append(group("few", 0.9, 20))
     assert kinds(sound) == []
-    groups[-1] |= part(0.9, records=19)
+    groups[-1] = group("few", 0.9, 19)
     assert findings_of(sound, None) == [
         (findings.SMALL_GROUP, "too few are held out of class: few")
     ]
@@ -154,8 +162,8 @@ def test_a_group_is_left_behind_below_half_of_the_overall_accuracy(sound, made):
 def test_an_attack_whose_whole_interval_is_above_the_ceiling(sound, others):
     seen = binomtest(others // 100, others).proportion_ci().high
     for factor, found in ((0.99, []), (1.01, [findings.LEAK])):
-        rate = {"value": 0.9, "low": factor * 1.1 * seen, "high": 1}
-        attack = {"true_positive_rate": rate, "others": others}
+        rate = Estimate(value=0.9, low=factor * 1.1 * seen, high=1)
+        attack = Membership.model_construct(true_positive_rate=rate, others=others)
         assert kinds(replace(with_run(sound, epsilon=math.log(1.1)), membership=attack)) == found
 
 
@@ -166,8 +174,9 @@ def test_a_doubt_of_ingest_is_a_finding(sound):
 
 
 def test_arms_with_the_same_finding_are_listed_once_and_the_gravest_first(sound):
-    clipped = replace(sound, gradients=CALM | {"clip_rate": 1}, to_confirm=["classes"])
-    gated = replace(sound, gates=Gates(["nll"], ["nll is 2"]))
+    clipped = with_diagnostics(sound, gradients=CALM | {"clip_rate": 1})
+    clipped = replace(clipped, to_confirm=["classes"])
+    gated = replace(sound, gates=GateResults(required=["nll"], failed=["nll is 2"]))
     arms = {"a": clipped, "b": clipped, "c": gated}
     found = by_kind({name: findings_of(arm, None) for name, arm in arms.items()})
     assert [*found] == [findings.GATE, findings.UNCONFIRMED, findings.CLIPPED]

@@ -11,6 +11,7 @@ import pytest
 
 from dplib.report.page import render
 from dplib.report.studies import studies_of
+from tests.report.arms import changed, with_diagnostics
 from tests.support.browser import dom, needs_chromium
 
 pytestmark = needs_chromium
@@ -52,10 +53,11 @@ onload = () => document.querySelector("pre").append(JSON.stringify([0, 1, 2].map
 def served(federated):
     """The address of a report with a study of 30 arms, and every path that was asked for."""
     datasets, real = federated
-    config = real.run["config"] | {"data": real.run["config"]["data"] | {"unit": MARKUP}}
-    own_clients = real.run | {"config": config, "federated": None}
+    config = real.run.config | {"data": real.run.config["data"] | {"unit": MARKUP}}
+    own_clients = changed(real.run, config=config, federated=None)
     first = replace(real, name="a-long-name-" + "x" * 28, study="s", run=own_clients)
-    arms = [replace(first, name=f"arm-{n}", thresholds=[], fairness=[]) for n in range(29)]
+    other = with_diagnostics(first, thresholds=[])
+    arms = [replace(other, name=f"arm-{n}", fairness=[]) for n in range(29)]
     assert studies_of([first, *arms])[0].is_large
     pages = {"/": FRAMES, "/report": render(datasets, [first, *arms], {"late": MARKUP})}
     asked = []

@@ -5,12 +5,15 @@ import pytest
 
 from dplib.params.loading import Params
 from dplib.registry import workload_of
-from dplib.report import figures, page, study_figures
-from dplib.report.data_figure import draw_quality
+from dplib.report import page
+from dplib.report.blocks import Plot
+from dplib.report.descriptions import meaning, unit_of
 from dplib.report.page import render
-from dplib.report.protection import meaning, unit_of
-from dplib.report.results import DatasetResult, Gates
-from tests.report.arms import text_of
+from dplib.report.results import DatasetResult
+from dplib.report.sections.dataset import dataset_section
+from dplib.report.sections.study import ranking_plot
+from dplib.results.run import BudgetSummary, GateResults
+from tests.report.arms import changed, text_of
 from tests.support.workloads import METERS, WORKLOADS
 
 BUDGET = {
@@ -26,13 +29,14 @@ BUDGET = {
 
 
 @pytest.fixture
-def lines(monkeypatch):
+def lines(monkeypatch, undrawn):
     """The first screen's lines as text, by experiment."""
-    monkeypatch.setattr(figures, "draw", lambda *_: {})
     monkeypatch.setattr(page, "studies_of", lambda _: [])
 
     def read(experiments, budget=BUDGET, failed=None):
-        html = render({"None": DatasetResult("homes", {}, budget)}, experiments, failed)
+        html = render(
+            {"None": DatasetResult("homes", {}, BudgetSummary(**budget))}, experiments, failed
+        )
         rows = re.findall("<tr.*?</tr>", html[: html.index("</table>")], re.DOTALL)[1:]
         return dict(text_of(row).split(" ", 1) for row in rows)
 
@@ -42,7 +46,7 @@ def lines(monkeypatch):
 def test_a_line_has_all_that_decides(made, lines):
     main = made("main", 0.1, big=0.9, small=0.6)
     statement = main.statement.model_copy(update={"epsilon": 1.0})
-    main = replace(main, statement=statement, gates=Gates(["accuracy"]))
+    main = replace(main, statement=statement, gates=GateResults(required=["accuracy"]))
     line = lines([main, made("twin", big=0.95)])["main"]
     assert line.startswith("released")
     for said in (
@@ -62,8 +66,11 @@ def test_a_gap_to_the_twin_within_the_spread_is_no_gap(made, lines):
 
 
 def test_arms_without_a_statement_say_who_is_protected_and_why_there_is_no_release(made, lines):
-    private = replace(made("withheld", 0.1), statement=None, gates=Gates("ab", ["a is 2"]))
-    paired = replace(private, name="paired", run=private.run | {"paired": True}, gates=Gates())
+    gates = GateResults(required=["a", "b"], failed=["a is 2"])
+    private = replace(made("withheld", 0.1), statement=None, gates=gates)
+    paired = replace(
+        private, name="paired", run=changed(private.run, paired=True), gates=GateResults()
+    )
     unchecked = replace(made("unchecked", 0.1), statement=None, to_confirm=["classes"])
     found = lines([private, paired, unchecked, made("plain")])
     assert re.match("withheld .* each record .* failed 1 of 2", found["withheld"])
@@ -97,8 +104,8 @@ def test_experiments_without_results_come_first_and_may_be_all_there_is(made, li
 
 
 def test_a_large_epsilon_promises_no_odds():
-    assert meaning(20, 1e-5) == "weak: a guess may be almost sure"
-    assert meaning(1e6, 1e-5) == "no meaningful guarantee"
+    assert meaning(20, 1e-5) == ("weak", "a guess may be almost sure")
+    assert meaning(1e6, 1e-5) == ("no meaningful guarantee", None)
 
 
 def test_the_unit_is_the_one_that_a_statement_would_name(federated):
@@ -111,14 +118,18 @@ def test_the_unit_is_the_one_that_a_statement_would_name(federated):
     cases.append(WORKLOADS["diffusion"].params(training={}) | {"datasets": {"records": spans}})
     for params in map(Params.model_validate, cases):
         workload = workload_of(params.datasets["records"], params.experiments["main"])
-        assert unit_of({"config": workload.config()}) == workload.unit_facts()["unit"]
+        run = changed(federated[1].run, config=workload.config(), federated=None)
+        assert unit_of(run) == workload.unit_facts()["unit"]
 
 
-def test_data_quality_draws_the_rules_that_acted(monkeypatch):
-    monkeypatch.setattr("dplib.report.data_figure.data_uri", lambda figure: figure)
+def test_data_quality_draws_the_rules_that_acted():
+    def plots(counts):
+        blocks = dataset_section(DatasetResult("d", counts, BudgetSummary(**BUDGET)))
+        return [each for each in blocks if isinstance(each, Plot)]
+
     counts = {"units": 5, "files": 1, "negatives": 0}
-    assert draw_quality(DatasetResult("d", counts, {})) is None
-    [panel] = draw_quality(DatasetResult("d", counts | {"duplicates": 1234}, {})).axes
+    assert plots(counts) == []
+    [panel] = plots(counts | {"duplicates": 1234})[0].draw().axes
     names = [label.get_text() for label in panel.get_yticklabels()]
     widths = [bar.get_width() for bar in panel.patches]
     assert dict(zip(names, widths, strict=True)) == {
@@ -127,11 +138,10 @@ def test_data_quality_draws_the_rules_that_acted(monkeypatch):
     }
 
 
-def test_experiments_on_one_data_set_are_drawn_against_epsilon_without_a_label(made, monkeypatch):
-    monkeypatch.setattr(study_figures, "data_uri", lambda figure: figure)
+def test_experiments_on_one_data_set_are_drawn_against_epsilon_without_a_label(made):
     arms = [made("a", 1.0, big=0.7), made("b", 1 / 16), made("other", 1.0, data={"rotation": 9})]
     [study] = page.studies_of(
         [replace(arm, study=None, fairness=[], robustness=[]) for arm in arms]
     )
-    [panel] = study_figures.draw_study(study)[0]["epsilons"].axes
+    [panel] = ranking_plot(study).draw().axes
     assert panel.containers[0].lines[0].get_xydata().tolist() == [[0, 0.7], [2, 0.9]]

@@ -3,17 +3,19 @@ import re
 
 import pytest
 
+from dplib.params.loading import Params
 from dplib.privacy.statement import Gaussian, Statement
-from dplib.report.card import model_card
+from dplib.registry import workload_of
+from dplib.report.card import Usage, model_card
 from tests.support import stages
 from tests.support.workloads import WORKLOADS, meter_rows, write_csv
 
 MARKUP = "<b>$x^{$</b>"
 
 
-def card(noise=2.0, config=None, **facts):
+def card(noise=2.0, usage=None, **facts):
     steps = Gaussian(sample_rate=1, noise_multiplier=noise, steps=1, clip_norm=1)
-    return model_card(Statement.of([steps], 1e-5, **{"unit": "meter"} | facts), config or {})
+    return model_card(Statement.of([steps], 1e-5, **{"unit": "meter"} | facts), usage or Usage())
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["private", "public"])
@@ -88,11 +90,23 @@ def test_the_card_names_the_settings_that_were_declared_public():
     assert "declared these settings" not in card()
 
 
-@pytest.mark.parametrize("key", ["pretrained", "backbone"])
-def test_the_card_names_the_model_whose_licence_applies_right_under_its_claim(key):
-    tuned = card(config={"model": {key: "maker/base"}}).split("\n\n")[2]
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("generation", {"pretrained": "maker/base"}),
+        ("classification", {"pretrained": "maker/base"}),
+        ("images", {"name": "pretrained", "backbone": "maker/base"}),
+    ],
+)
+def test_the_card_names_the_model_whose_licence_applies_right_under_its_claim(name, model):
+    def card_of(**keys):
+        params = Params.model_validate(WORKLOADS[name].params(**keys))
+        workload = workload_of(params.datasets["records"], params.experiments["main"])
+        return card(usage=workload.usage())
+
+    tuned = card_of(model=model).split("\n\n")[2]
     assert tuned == "It was tuned from `maker/base`, whose licence still applies."
-    assert "licence" not in card(config={"model": {key: None}})
+    assert "licence" not in card_of()
 
 
 def test_a_columns_name_cannot_become_markup_on_the_card():

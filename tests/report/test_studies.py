@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from dplib.report import figures
 from dplib.report.page import render
-from dplib.report.quality import describe_quality
 from dplib.report.studies import Study
+from dplib.results.run import Method
+from tests.report.arms import changed, estimate
 
 
 @pytest.fixture
@@ -15,15 +15,18 @@ def arm(federated):
     _, real = federated
 
     def make(name, accuracy, rule="dp_lac", epsilon=3.997, start=1.0, rate=0.1, public=True):
-        run = real.run | {"epsilon": epsilon, "method": {"threshold_rule": rule}}
-        run["training"] = run["training"] | {"clip_norm": start}
-        run["federated"] = run["federated"] | {"local_learning_rate": rate}
-        methods = {"model": real.scores["methods"]["model"]}
+        run = changed(
+            real.run,
+            epsilon=epsilon,
+            method=Method(threshold_rule=rule),
+            training=changed(real.run.training, clip_norm=start),
+            federated=changed(real.run.federated, local_learning_rate=rate),
+        )
+        methods = {"model": real.scores.methods["model"]}
         for method, value in [("majority", 0.5), ("public_only", 0.8)][: 1 + public]:
-            estimate = {"value": value, "low": value - 0.02, "high": value + 0.02}
-            methods[method] = methods["model"] | {"accuracy": estimate}
+            methods[method] = methods["model"] | {"accuracy": estimate(value)}
         metrics = real.metrics | {"accuracy_mean": accuracy, "accuracy_sd": 0.01}
-        scores = real.scores | {"methods": methods}
+        scores = changed(real.scores, methods=methods)
         return replace(real, name=name, study="s", run=run, metrics=metrics, scores=scores)
 
     return make
@@ -38,7 +41,8 @@ def arm(federated):
     ],
 )
 def test_a_baseline_is_beaten_only_by_more_than_the_spread(arm, accuracy, said):
-    line = describe_quality(arm("a", accuracy))
+    result = arm("a", accuracy)
+    line = result.report.summary(result)
     assert "± 1.0 in 2 repeats. It beats the majority class (50.0%)" in line
     assert said in line
 
@@ -71,10 +75,9 @@ def test_a_rule_is_one_line_over_epsilon_unless_it_has_two_arms_at_one(arm):
 
 
 @pytest.mark.parametrize("epsilon", [4, 8])
-def test_the_table_has_what_differs_and_both_baselines(arm, monkeypatch, epsilon):
-    monkeypatch.setattr(figures, "draw", lambda *_: {"threshold": ""})
+def test_the_table_has_what_differs_and_both_baselines(arm, undrawn, epsilon):
     other = arm("b", 0.81, "fixed", epsilon, start=0.25, public=False)
-    del other.scores["truncation"]  # as with images
+    other.scores.truncation = {}  # as with images
     page = render({}, [arm("a", 0.81), other, arm("c", 0.8, epsilon=epsilon)])
     head, *rows = re.findall("<tr>.*?</tr>", page.split("</table>")[1], re.DOTALL)
     assert re.findall("<th>(.*?)</th>", head)[1:3] == ["Epsilon", "Threshold"]
@@ -85,8 +88,8 @@ def test_the_table_has_what_differs_and_both_baselines(arm, monkeypatch, epsilon
     assert ("accuracy against epsilon" in page) == (epsilon == 8)
 
 
-def test_a_large_study_has_every_plot_of_its_first_arm_alone(arm, monkeypatch):
-    asked = []
-    monkeypatch.setattr(figures, "draw", lambda *given: asked.append(given[2]) or {"threshold": ""})
-    render({}, [arm(f"a{n}", 0.8) for n in range(15)])
-    assert asked == [False] + [True] * 14
+def test_a_large_study_has_every_plot_of_its_first_arm_alone(arm, undrawn):
+    page = render({}, [arm(f"a{n}", 0.8) for n in range(15)])
+    first, *others = (part.count("<img") for part in page.split(">Experiment: ")[1:])
+    assert first > 4
+    assert others == [2] * 14  # the threshold and its histogram, which no other arm can stand for

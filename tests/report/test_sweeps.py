@@ -1,12 +1,13 @@
 import pytest
 
-from dplib.report.sweep_figures import sweep_figures
-from dplib.report.sweeps import NOISE, ROTATION, sweep
+from dplib.report.sections.sweeps import sweep_plots
+from dplib.report.sweeps import NOISE, sweep
+from dplib.workloads.classification.sweeps import ROTATION
 from tests.report.arms import IMAGES, NAMES
 
 
 def drawn(arms):
-    return {name: figure for name, figure, _ in sweep_figures(arms)}
+    return {each.name: each.plot.draw() for each in sweep_plots(arms)}
 
 
 def lines(panel):

@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate, Floats, Integers
-from dplib.evaluation.pgd import AttackLoss, Ball, Box, Norm, pgd_attack, why_not_attackable
-from dplib.evaluation.robustness import HEADLINE, MULTIPLES, Attack, Robustness, curve
+from dplib.evaluation.bootstrap import ClusterBootstrap, Floats, Integers
+from dplib.evaluation.pgd import AttackLoss, Ball, Box, pgd_attack, why_not_attackable
+from dplib.evaluation.robustness import curve
+from dplib.results.evaluation import RADIUS_MULTIPLES, Attack, Estimate, Norm, Robustness
 from dplib.workloads.classification.config import ArrayAttackSettings
+from dplib.workloads.classification.results import ACCURACY
 
 _VALUES_AT_ONCE = 100_000  # of the inputs; a backward pass holds every layer's activations
 
@@ -52,7 +54,7 @@ def attack(
 
     reason = why_not_attackable(measure, x[:at_once])
     found = Robustness(
-        metric="accuracy", records=len(x), clean=accuracy(correct), curves=[], reason=reason
+        metric=ACCURACY.key, records=len(x), clean=accuracy(correct), curves=[], reason=reason
     )
     if reason:
         return found, None
@@ -62,13 +64,13 @@ def attack(
         # What fooled the model at a smaller radius, or in one step, is open to PGD too.
         fgsm = pgd = correct
         right: dict[Attack, list[Tensor]] = {"fgsm": [], "pgd": []}
-        for multiple in MULTIPLES:
+        for multiple in RADIUS_MULTIPLES:
             fgsm = survivors(fgsm, norm, multiple * radius, steps=1, restarts=1)
             pgd = survivors(pgd & fgsm, norm, multiple * radius, settings.steps, settings.restarts)
             right["fgsm"].append(fgsm)
             right["pgd"].append(pgd)
-        found["curves"] += [curve(norm, name, radius, map(accuracy, right[name])) for name in right]
-        withstood[norm] = right["pgd"][HEADLINE]
+        found.curves += [curve(norm, name, radius, map(accuracy, right[name])) for name in right]
+        withstood[norm] = right["pgd"][RADIUS_MULTIPLES.index(1)]
     return found, _floats(withstood["linf"])
 
 

@@ -10,15 +10,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from dplib.data import Splits
 from dplib.evaluation import robustness
 from dplib.evaluation.bootstrap import Floats, Integers
 from dplib.evaluation.fairness import Groups
 from dplib.evaluation.pgd import Box
 from dplib.params.datasets import BaseDataset
-from dplib.workloads.base import Evaluated, Splits
+from dplib.results.evaluation import Evaluation
 from dplib.workloads.classification import adversarial, logistic, parity
 from dplib.workloads.classification import scores as classification
 from dplib.workloads.classification.config import ArrayEvaluation
+from dplib.workloads.classification.results import ACCURACY, Example
 from dplib.workloads.classification.scores import labels_of, nll
 from dplib.workloads.common.scoring import sample, units_of
 
@@ -44,7 +46,7 @@ def grade(
     device: torch.device,
     public: bool,
     cache: Path | None,
-) -> Iterator[Evaluated]:
+) -> Iterator[Evaluation]:
     """Score each repeat on the same records, beside the baselines, by group and under attack.
 
     `inputs` turns rows of a side into the (rows, ...) tensor that a model reads; a side also has
@@ -60,7 +62,6 @@ def grade(
         for name, split in (("logistic", "train"), ("public_only", "public"))
         if split in splits
     }
-    facts = {"held_out": len(splits["test"]), "public_records": len(splits.get("public", ()))}
     groups = Groups(splits, test, units, settings.fairness, seed, classes)
     tail = lowest_tenth(baselines["logistic"], labels)
 
@@ -69,10 +70,8 @@ def grade(
         answer = partial(_logits, model, inputs, device)
         logits = answer(test)
         predicted = logits.argmax(1)
-        metrics, scores = classification.compare(
-            {"model": logits} | baselines, labels, units, classes, seed
-        )
-        metrics["logistic_accuracy"] = scores["methods"]["logistic"]["accuracy"]["value"]
+        methods = {"model": logits} | baselines
+        metrics, scores = classification.compare(methods, splits, test, classes, seed)
 
         membership = None
         if some := settings.attack_records:
@@ -92,18 +91,18 @@ def grade(
         figures = parity.figures_of(logits, labels, survived)
         by_group, fairness = parity.compare(groups, figures, predicted, labels)
         parts = {"lowest_tenth": tail, "rest": ~tail}
-        fairness["long_tail"] = {name: groups.describe(parts[name], figures) for name in parts}
+        fairness.long_tail = {name: groups.describe(parts[name], figures) for name in parts}
 
-        metrics |= by_group | robustness.headline(attacked)
-        examples = _shown(test[:_SHOWN], inputs, predicted, classes) if public else []
-        yield Evaluated(metrics, scores | facts, membership, examples, fairness, attacked)
+        metrics |= by_group | robustness.headline(attacked, ACCURACY)
+        scores.examples = _shown(test[:_SHOWN], inputs, predicted, classes) if public else []
+        yield Evaluation(metrics, scores, membership, fairness, attacked)
 
 
 def metric_names(dataset: BaseDataset, settings: ArrayEvaluation) -> set[str]:
     """The metrics of `grade`, for `Workload.metric_names`."""
     names = classification.metric_names(dataset.has_public) | {"logistic_accuracy"}
     if settings.robustness.records:
-        names |= robustness.metric_names("accuracy", ("linf", "l2"))
+        names |= robustness.metric_names(ACCURACY, ("linf", "l2"))
     return names | parity.metric_names(bool(dataset.groups))
 
 
@@ -139,9 +138,9 @@ def _logistic(
 
 def _shown(
     table: "pl.DataFrame", inputs: Inputs, predicted: Integers, classes: Sequence[str]
-) -> list[dict[str, str]]:
+) -> list[Example]:
     written = [np.array2string(x.numpy(), precision=2, threshold=200) for x in inputs(table).cpu()]
     return [
-        {"input": given, "label": classes[label], "predicted": classes[said]}
+        Example(input=given, label=classes[label], predicted=classes[said])
         for given, label, said in zip(written, table["label"], predicted, strict=False)
     ]

@@ -9,11 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dplib.data import Splits
 from dplib.evaluation.pgd import Box
 from dplib.privacy.clipping import Batch
+from dplib.report.card import Usage
+from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
-from dplib.workloads.base import Evaluated, Splits, UnitScores
+from dplib.workloads.base import UnitScores
 from dplib.workloads.classification import array_evaluation as arrays
 from dplib.workloads.classification import scores as classification
 from dplib.workloads.classification.config import ArrayEvaluation
@@ -40,6 +43,13 @@ class ArrayClassification(ArrayWorkload):
     def _read(self, file: str, overrides: dict[str, Any], keep: list[str]) -> Given:
         """The records of a file that `dplib predict` is given."""
 
+    def _usage(
+        self, commands: list[str], inputs: list[str], pretrained: str | None = None
+    ) -> Usage:
+        python = [f"# In Python. The logits are those of {[*self.data.classes]!r}.", *inputs]
+        python += ['model, statement = dplib.load("FOLDER")', "logits = model(inputs)"]
+        return Usage([*commands, "", *python], classification.MEASURED, pretrained)
+
     def objective(self, model: ArrayModel, table: "pl.DataFrame") -> Objective:
         records = self.records(model, table)
         labels = None if self.data.unit else labels_of(table)[records.first_rows]
@@ -52,7 +62,7 @@ class ArrayClassification(ArrayWorkload):
         settings: ArrayEvaluation,
         device: torch.device,
         public: bool,
-    ) -> Iterator[Evaluated]:
+    ) -> Iterator[Evaluation]:
         data = (self.inputs, self.box(), splits, self.data.classes)
         return arrays.grade(models, *data, settings, device, public, self._cache)
 

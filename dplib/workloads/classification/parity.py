@@ -4,11 +4,12 @@ import numpy as np
 
 from dplib.evaluation import fairness
 from dplib.evaluation.bootstrap import Floats, Integers
-from dplib.evaluation.fairness import Fairness, Figures, Groups, Mean
-from dplib.evaluation.groups import CLASS
+from dplib.evaluation.fairness import Figures, Groups, Mean
+from dplib.results.evaluation import CLASS, Fairness
+from dplib.workloads.classification.results import ACCURACY, PARITIES
 from dplib.workloads.classification.scores import nll
 
-_PARITIES = ("demographic_parity", "equalized_odds")
+_PARITIES = [each.key for each in PARITIES]
 
 
 def figures_of(logits: Floats, labels: Integers, survived: Floats | None = None) -> Figures:
@@ -31,19 +32,18 @@ def compare(
     groups: Groups, figures: Figures, predicted: Integers, labels: Integers
 ) -> tuple[dict[str, float | None], Fairness]:
     """The metrics and the fairness of one classifier."""
-    found = groups.compare("accuracy", figures)
-    metrics = fairness.headline(found)
-    metrics["worst_class_accuracy"] = found["groupings"][CLASS]["worst_value"]
+    found = groups.compare(ACCURACY, figures)
+    metrics = fairness.headline(found, ACCURACY)
+    metrics["worst_class_accuracy"] = found.groupings[CLASS].worst_value
     measured = []
-    for name, grouping in found["groupings"].items():
+    for name, grouping in found.groupings.items():
         if name == CLASS:
             continue
-        grouping["demographic_parity"] = grouping["equalized_odds"] = None
-        judged = [number for number, each in enumerate(grouping["groups"]) if not each["too_small"]]
+        judged = [number for number, each in enumerate(grouping.groups) if not each.too_small]
         if len(judged) > 1:
             rows = np.isin(groups.numbers[name], judged)
             measured.append(_differences(predicted[rows], labels[rows], groups.numbers[name][rows]))
-            grouping["demographic_parity"], grouping["equalized_odds"] = measured[-1]
+            grouping.demographic_parity, grouping.equalized_odds = measured[-1]
     if measured:
         metrics |= dict(zip(_PARITIES, np.max(measured, axis=0).tolist(), strict=True))
     return metrics, found
@@ -51,7 +51,7 @@ def compare(
 
 def metric_names(has_groups: bool) -> set[str]:
     """The metrics of `compare`."""
-    names = fairness.metric_names("accuracy", has_groups=True) | {"worst_class_accuracy"}
+    names = fairness.metric_names(ACCURACY, has_groups=True) | {"worst_class_accuracy"}
     return names | {*_PARITIES} if has_groups else names
 
 

@@ -7,6 +7,7 @@ from dplib.results.metrics import Metric, Metrics, attack_metrics, group_metrics
 
 ACCURACY = Metric("accuracy", "Accuracy", higher_is_better=True, is_share=True)
 NLL = Metric("nll", "NLL", unit="nats")
+_, ATTACKED, _ = attack_metrics(ACCURACY)
 PARITIES = (
     Metric("demographic_parity", "Gap in demographic parity", is_share=True),
     Metric("equalized_odds", "Gap in equalised odds", is_share=True),

@@ -7,14 +7,23 @@ import numpy as np
 from scipy.special import log_softmax
 from torch import Tensor
 
+from dplib.data import Splits
 from dplib.evaluation import membership
-from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate, Floats, Integers
+from dplib.evaluation.bootstrap import ClusterBootstrap, Floats, Integers
+from dplib.results.evaluation import (
+    Estimate,
+    Membership,
+    MetricValues,
+)
 from dplib.workloads.base import UnitScores
-from dplib.workloads.common.scoring import unit_means
+from dplib.workloads.classification.results import ACCURACY, ClassificationScores
+from dplib.workloads.common.scoring import unit_means, units_of
 
 if TYPE_CHECKING:
     import polars as pl
 
+
+MEASURED = "The labels of held-out units, with the NLL in nats for each record"  # for the card
 
 _FOLDS = 5
 _INVERSE_PENALTIES = np.logspace(-1, 4, 11)  # for features of norm 1
@@ -42,21 +51,28 @@ def nll(logits: Floats, labels: Integers) -> Floats:
 
 def compare(
     logits: Mapping[str, Floats],
-    labels: Integers,
-    units: Integers,
+    splits: Splits,
+    scored: "pl.DataFrame",
     classes: Sequence[str],
     seed: int,
-) -> tuple[dict[str, float | None], dict[str, Any]]:
-    """The metrics and the scores of `model`, `majority` and perhaps `public_only`."""
-    resampled = ClusterBootstrap(units, seed)
+) -> tuple[MetricValues, ClassificationScores]:
+    """The metrics and the scores of each method's logits on the `scored` held-out records."""
+    labels, resampled = labels_of(scored), ClusterBootstrap(units_of(scored), seed)
     methods = {name: _figures(each, labels, resampled) for name, each in logits.items()}
-    metrics = {name: figure["value"] for name, figure in methods["model"].items()}
-    for name in ("majority", "public_only"):
-        metrics[f"{name}_accuracy"] = methods[name]["accuracy"]["value"] if name in logits else None
+    metrics = {name: figure.value for name, figure in methods["model"].items()}
+    metrics["public_only_accuracy"] = None
+    for name in (name for name in methods if name != "model"):
+        metrics[f"{name}_accuracy"] = methods[name][ACCURACY.key].value
     confusion = np.zeros((len(classes), len(classes)), dtype=np.int64)
     np.add.at(confusion, (labels, logits["model"].argmax(1)), 1)
-    scores = {"methods": methods, "records": len(labels), "classes": [*classes]}
-    return metrics, scores | {"confusion": confusion.tolist()}
+    return metrics, ClassificationScores(
+        methods=methods,
+        records=len(labels),
+        classes=[*classes],
+        confusion=confusion.tolist(),
+        held_out=len(splits["test"]),
+        public_records=len(splits.get("public", ())),
+    )
 
 
 def metric_names(has_public: bool) -> set[str]:
@@ -96,9 +112,7 @@ def probe_logits(known: Floats, labels: Integers, classes: int, asked: Floats) -
     return fitted(slice(None), min(_INVERSE_PENALTIES, key=left_out_nll), asked)
 
 
-def attack(
-    members: tuple[Floats, Integers], others: tuple[Floats, Integers]
-) -> dict[str, Any] | None:
+def attack(members: tuple[Floats, Integers], others: tuple[Floats, Integers]) -> Membership | None:
     """The membership attack, from each side's losses and their units.
 
     An untrained head gives every record the same loss, so the loss after training is the score.

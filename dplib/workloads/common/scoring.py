@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dplib.data import Splits
 from dplib.evaluation.bootstrap import Floats, Integers
-from dplib.workloads.base import Splits
 
 if TYPE_CHECKING:
     import polars as pl

@@ -8,14 +8,18 @@ import torch
 from torch import Tensor
 
 from dplib.data.series.panel import Panel
-from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate
+from dplib.evaluation.bootstrap import ClusterBootstrap
 from dplib.evaluation.pgd import AttackLoss, Ball, pgd_attack, why_not_attackable
-from dplib.evaluation.robustness import MULTIPLES, Robustness, curve
+from dplib.evaluation.robustness import curve
 from dplib.privacy.clipping import Batch
+from dplib.results.evaluation import RADIUS_MULTIPLES, Estimate, Robustness
 from dplib.workloads.diffusion.config import HistoryAttackSettings, SeriesEvaluation
 from dplib.workloads.diffusion.evaluation import SCORABLE_AMONG, scored_windows, squared_errors
 from dplib.workloads.diffusion.features import window_scale
 from dplib.workloads.diffusion.forecaster import Forecaster
+from dplib.workloads.diffusion.results import (
+    RMSE,
+)
 from dplib.workloads.diffusion.windows import question
 
 _VALUES_AT_ONCE = 200_000  # of the windows; a backward pass holds every layer's activations
@@ -88,18 +92,18 @@ def attack(
     # At a random point, since the deviation of a flat history has no derivative.
     reason = why_not_attackable(pieces[0].harm, pieces[0].ball(limits.radius).random(generator))
     found = Robustness(
-        metric="rmse", records=len(chosen), clean=rmse(worst), curves=[], reason=reason
+        metric=RMSE.key, records=len(chosen), clean=rmse(worst), curves=[], reason=reason
     )
     if reason:
         return found
     by_pgd, by_chance = [], []
-    for radius in (multiple * limits.radius for multiple in MULTIPLES):
+    for radius in (multiple * limits.radius for multiple in RADIUS_MULTIPLES):
         random = torch.cat([each.errors(each.ball(radius).random(generator)) for each in pieces])
         ascended = torch.cat([each.worst(radius, limits, generator) for each in pieces])
         worst = worst.fmax(random).fmax(ascended)  # a smaller change is open to the attack too
         by_pgd.append(rmse(worst))
         by_chance.append(rmse(random))
-    found["curves"] = [
+    found.curves = [
         curve("linf", "pgd", limits.radius, by_pgd),
         curve("linf", "random", limits.radius, by_chance),
     ]

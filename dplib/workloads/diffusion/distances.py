@@ -7,8 +7,11 @@ from torch import Tensor
 
 from dplib.privacy.clipping import Batch
 from dplib.workloads.diffusion.features import masked_mean
+from dplib.workloads.diffusion.results import (
+    DISTANCES,
+)
 
-NAMES = ("mape", "r2", "kl", "js", "wasserstein", "ks", "mmd", "spectral")
+NAMES = [metric.key for metric in DISTANCES]
 
 _BINS = 50
 _MAPE_FLOOR = 0.1  # of a channel's deviation, since a reading may be 0

@@ -13,11 +13,16 @@ from dplib.errors import InputError
 from dplib.evaluation.bootstrap import ClusterBootstrap
 from dplib.params.fields import format_duration
 from dplib.privacy.clipping import Batch
+from dplib.results.evaluation import Methods, MetricValues
 from dplib.workloads.diffusion import baselines, distances
 from dplib.workloads.diffusion.baselines import Ridge
 from dplib.workloads.diffusion.config import SeriesEvaluation
 from dplib.workloads.diffusion.forecaster import Forecaster
 from dplib.workloads.diffusion.metrics import crps, point_errors, sample_errors
+from dplib.workloads.diffusion.results import (
+    ForecastScores,
+    TaskScores,
+)
 from dplib.workloads.diffusion.windows import (
     PAPER_MASKS,
     WindowShape,
@@ -105,27 +110,26 @@ class Evaluator:
             if not is_paper:  # RMSE has the widest interval and needs no sampling, so it gets more
                 self._exams[task].append(exam(mask, ridge, settings.readings, 1, 0))
 
-    def scores(self, trained: Forecaster) -> dict[str, Any]:
+    def scores(self, trained: Forecaster) -> ForecastScores:
         """For each task and method, each metric and the model's ratio to it, with 95% intervals."""
         tasks = {}
         for task, exams in self._exams.items():
             answers = [self._sit(trained, exam) for exam in exams]
-            sampled, *more = (
+            scored = [
                 _scores({"model": errors} | exam.errors, exam.batch["wanted"], exam.resamples)
                 for exam, (_, errors) in zip(exams, answers, strict=True)
-            )
-            means = more[0] if more else sampled
-            for method, figures in sampled["methods"].items():
-                figures |= {
-                    k: v for k, v in means["methods"][method].items() if k.startswith("rmse")
-                }
+            ]
+            for method, figures in scored[0].items():  # the last sample is the one for the RMSE
+                figures |= {k: v for k, v in scored[-1][method].items() if k.startswith("rmse")}
             own = distances.distances(answers[0][0], exams[0].batch, self._scale)
-            tasks[task] = means | {
-                "sampled_windows": sampled["windows"],
-                "methods": sampled["methods"],
-                "distances": {"model": own} | exams[0].distances,
-            }
-        return self._facts | {"tasks": tasks}
+            tasks[task] = TaskScores(
+                methods=scored[0],
+                distances={"model": own} | exams[0].distances,
+                windows=len(exams[-1].batch["wanted"]),
+                sampled_windows=len(exams[0].batch["wanted"]),
+                clusters=exams[-1].resamples.clusters,
+            )
+        return ForecastScores.model_validate(self._facts | {"tasks": tasks})
 
     def _sit(self, forecaster: Forecaster, exam: _Exam) -> tuple[Tensor, Errors]:
         same_noise, scale = torch.Generator().manual_seed(self._settings.seed + 1), self._scale
@@ -136,12 +140,12 @@ class Evaluator:
         )
 
 
-def headline(scores: dict[str, Any]) -> dict[str, float | None]:
+def headline(scores: ForecastScores) -> MetricValues:
     """The few figures that stand for a model in tables of runs. Unmarked ones are forecasts'."""
     return {
-        name: scores["tasks"][task]["methods"][method][figure]["value"]
+        name: scores.tasks[task].methods[method][figure].value
         for name, (task, method, figure) in HEADLINE.items()
-    } | scores["tasks"]["forecast"]["distances"]["model"]
+    } | scores.tasks["forecast"].distances["model"]
 
 
 def channel_scale(train: Panel, settings: SeriesEvaluation) -> Tensor:
@@ -228,7 +232,7 @@ def _baseline_errors(
     return errors
 
 
-def _scores(errors: dict[str, Errors], wanted: Tensor, resamples: ClusterBootstrap) -> Any:
+def _scores(errors: dict[str, Errors], wanted: Tensor, resamples: ClusterBootstrap) -> Methods:
     counts = wanted.sum((1, 2)).double().numpy()
 
     def replicates(metric: str, terms: Tensor) -> Any:
@@ -244,8 +248,7 @@ def _scores(errors: dict[str, Errors], wanted: Tensor, resamples: ClusterBootstr
             for metric in ("rmse", "crps"):
                 ratio = figures["model"][metric] / figures[method][metric]
                 figures[method][f"{metric}_ratio"] = ratio
-    methods = {
+    return {
         method: {name: resamples.estimate(values) for name, values in by_name.items()}
         for method, by_name in figures.items()
     }
-    return {"windows": len(wanted), "clusters": resamples.clusters, "methods": methods}

@@ -1,7 +1,5 @@
 """A few forecasts to draw. A report shows single records only of public or simulated data."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -10,12 +8,13 @@ from dplib.workloads.common.series.simulated import simulated_panel
 from dplib.workloads.diffusion.evaluation import scored_windows
 from dplib.workloads.diffusion.forecaster import Forecaster
 from dplib.workloads.diffusion.metrics import quantile
+from dplib.workloads.diffusion.results import Fan, Fans
 
 _FANS, _SAMPLES = 4, 200
 _LEVELS = {"q05": 0.05, "q25": 0.25, "q75": 0.75, "q95": 0.95}
 
 
-def fans(forecaster: Forecaster, public: Panel | None) -> dict[str, Any]:
+def fans(forecaster: Forecaster, public: Panel | None) -> Fans:
     """Forecasts of `public` held-out series or, where the data is private, of simulated homes."""
     shape, generator = forecaster.shape, torch.Generator().manual_seed(0)
     panel = public or _simulated(forecaster)
@@ -34,9 +33,9 @@ def fans(forecaster: Forecaster, public: Panel | None) -> dict[str, Any]:
     for row in range(len(rows)):
         channel = row * shape.channels // len(rows)
         label = forecaster.format.values[channel] if public else "simulated kWh"
-        drawn.append({"label": label} | {k: _listed(v[row, channel]) for k, v in curves.items()})
+        drawn.append(Fan(label=label, **{k: _listed(v[row, channel]) for k, v in curves.items()}))
     hours = forecaster.format.frequency.total_seconds() / 3600
-    return {"simulated": public is None, "step_hours": hours, "fans": drawn}
+    return Fans(simulated=public is None, step_hours=hours, fans=drawn)
 
 
 def _simulated(forecaster: Forecaster) -> Panel:

@@ -1,24 +1,24 @@
 """The forecast error of each group of units, beside seasonal naive's."""
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dplib.data import Splits
 from dplib.data.series.panel import Panel
 from dplib.evaluation.bootstrap import Floats
-from dplib.evaluation.fairness import Fairness, Groups, Mean
+from dplib.evaluation.fairness import Groups, Mean
 from dplib.evaluation.groups import group_columns
-from dplib.workloads.base import Splits
+from dplib.results.evaluation import Fairness
 from dplib.workloads.diffusion.baselines import seasonal_naive
 from dplib.workloads.diffusion.config import SeriesEvaluation
 from dplib.workloads.diffusion.evaluation import scored_windows, squared_errors
 from dplib.workloads.diffusion.forecaster import Forecaster
-
-if TYPE_CHECKING:
-    pass
+from dplib.workloads.diffusion.results import (
+    RMSE,
+)
 
 
 def by_group(
@@ -41,4 +41,4 @@ def by_group(
 
     firsts = {split: splits[split].units for split in ("train", "test")}
     groups = Groups(firsts, firsts["test"][units], units, settings.fairness, settings.seed)
-    return groups.compare("rmse", figures)
+    return groups.compare(RMSE, figures)

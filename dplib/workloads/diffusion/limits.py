@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from dplib.errors import InputError
 from dplib.workloads.common.series.adaln import AdaLNZero
 from dplib.workloads.common.series.config import QUANTITIES, TIGHTNESS
+from dplib.workloads.diffusion.results import (
+    BoundActivity,
+)
 
 _LEAST_LIMIT = 1e-3  # for a modulation that a short run left at zero
 
@@ -46,17 +49,17 @@ def calibrate(module: nn.Module, unbounded: dict[str, Tensor]) -> None:
                 block.limits[number] = max(limit, _LEAST_LIMIT)
 
 
-def activity(module: nn.Module, run: Callable[[], Any]) -> dict[str, dict[str, float | None]]:
+def activity(module: nn.Module, run: Callable[[], Any]) -> dict[str, BoundActivity]:
     """For each quantity, its p99 and, if it is bounded, the limit and the share beyond it."""
     found, block = magnitudes(module, run), blocks(module)[0]
     figures = {}
     for name, limit in zip(QUANTITIES, block.limits.tolist(), strict=True):
         is_bounded = getattr(block.bounds, name)
-        figures[name] = {
-            "p99": _p99(found[name]),
-            "limit": limit if is_bounded else None,
-            "acts": float((found[name] > limit).double().mean()) if is_bounded else None,
-        }
+        figures[name] = BoundActivity(
+            p99=_p99(found[name]),
+            limit=limit if is_bounded else None,
+            acts=float((found[name] > limit).double().mean()) if is_bounded else None,
+        )
     return figures
 
 

@@ -37,6 +37,12 @@ METRICS = Metrics(
     ),
     ranking=VS_MEAN_PROFILE,
 )
+QUANTITY_LABELS = {  # of what AdaLN-Zero bounds
+    "condition": "Norm of the condition",
+    "gamma": "Scale, gamma",
+    "beta": "Shift, beta",
+    "alpha": "Gate, alpha",
+}
 
 
 class TaskScores(BaseModel):

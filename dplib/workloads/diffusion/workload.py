@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from dplib.data import Splits
 from dplib.data.series.config import SeriesDataset, SeriesFormat
 from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.errors import InputError
@@ -18,9 +19,11 @@ from dplib.privacy.clipping import LossFn
 from dplib.privacy.mechanism import Spacing
 from dplib.privacy.statement import RECURRING, span_unit
 from dplib.privacy.stream import SecretStream
+from dplib.report.card import Usage
+from dplib.results.evaluation import Evaluation
 from dplib.training.objective import Objective
 from dplib.training.pretraining import pretrain
-from dplib.workloads.base import Evaluated, Splits, UnitScores, Workload
+from dplib.workloads.base import UnitScores, Workload
 from dplib.workloads.common.series.config import Bounds
 from dplib.workloads.common.series.layers import part_of
 from dplib.workloads.common.series.simulated import learn_once, simulated_panel
@@ -40,6 +43,9 @@ from dplib.workloads.diffusion.one_series import NO_METRICS
 from dplib.workloads.diffusion.paper.diffusion import StepDiffusion
 from dplib.workloads.diffusion.paper.scaling import STATISTIC, Scaler
 from dplib.workloads.diffusion.records import WindowRecords
+from dplib.workloads.diffusion.results import (
+    RMSE,
+)
 from dplib.workloads.diffusion.tiles import Tiles
 from dplib.workloads.diffusion.unit_scores import unit_scores
 from dplib.workloads.diffusion.windows import WindowShape
@@ -94,6 +100,11 @@ class SeriesWorkload(Workload[SeriesModel]):
 
     def spacing(self) -> Spacing | None:
         return self.tiles.spacing(self.shape.length, self.data.frequency) if self.tiles else None
+
+    def usage(self) -> Usage:
+        own = "" if self.model else f" --workload {self.workload}"
+        lines = [f"dplib {verb} FOLDER FILE -o OUT.csv{own}" for verb in ("forecast", "impute")]
+        return Usage(lines, "Forecasts of held-out units, in the data's own units")
 
     def caveats(self) -> tuple[str, ...]:
         return (RECURRING,) if self.tiles else ()
@@ -195,7 +206,7 @@ class SeriesWorkload(Workload[SeriesModel]):
         settings: SeriesEvaluation,
         device: torch.device,
         public: bool,
-    ) -> Iterator[Evaluated]:
+    ) -> Iterator[Evaluation]:
         train, test, untrained = (
             self.panel(splits["train"]),
             self.panel(splits["test"]),
@@ -213,7 +224,7 @@ class SeriesWorkload(Workload[SeriesModel]):
             if self.model:
                 rows = {k: v.to(device) for k, v in self.records(train).some_rows().items()}
                 run = partial(model.loss_fn, model.module, rows)
-                scores["bounds"] = limits.activity(model.module, run)
+                scores.bounds = limits.activity(model.module, run)
             attack = None
             if not self.tiles:  # whose epsilon says nothing of whether a whole window was seen
                 objectives = (self.objective(model, splits[split]) for split in ("train", "test"))
@@ -221,18 +232,18 @@ class SeriesWorkload(Workload[SeriesModel]):
                     membership.unit_scores(each, untrained.module, device) for each in objectives
                 )
                 attack = membership.attack(members, others)
-            examples = fans(forecaster, test if public else None)
+            scores.examples = fans(forecaster, test if public else None)
             groups = by_group(forecaster, splits, test, scale, settings)
-            tampered = adversarial.attack(forecaster, test, scale, settings)
+            attacked = adversarial.attack(forecaster, test, scale, settings)
             metrics = evaluation.headline(scores)
-            metrics |= fairness.headline(groups) | robustness.headline(tampered)
-            yield Evaluated(metrics, scores, attack, examples, groups, tampered)
+            metrics |= fairness.headline(groups, RMSE) | robustness.headline(attacked, RMSE)
+            yield Evaluation(metrics, scores, attack, groups, attacked)
 
     def metric_names(self, dataset: SeriesDataset, settings: SeriesEvaluation) -> set[str]:
         names = {*evaluation.HEADLINE, *distances.NAMES}
         if settings.robustness.records:
-            names |= robustness.metric_names("rmse", ["linf"])
-        return names | fairness.metric_names("rmse", bool(dataset.groups and dataset.unit))
+            names |= robustness.metric_names(RMSE, ["linf"])
+        return names | fairness.metric_names(RMSE, bool(dataset.groups and dataset.unit))
 
     def unit_scores(
         self, model: SeriesModel, test: SeriesSplit, device: torch.device, cap: float

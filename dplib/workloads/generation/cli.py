@@ -41,9 +41,9 @@ def generate(
     workload = parse(GenerationWorkload, settings, "config.json")
     records, own = read_texts(file, workload.data, parse_keys(keys), keep or [])
     inputs = inputs_of(records)
-    writer = workload.from_release(release)
-    writer.module.to(resolve_device("auto"))
-    cut = encode_prompts(writer.tokenizer, inputs, workload.model).truncated
+    generator = workload.from_release(release)
+    generator.module.to(resolve_device("auto"))
+    cut = encode_prompts(generator.tokenizer, inputs, workload.model).truncated
     warn_of_cuts(cut, len(inputs), workload.model.max_input_tokens)
-    write_table(beside(pl.DataFrame({"text": writer.write(inputs, beams)}), own), output)
+    write_table(beside(pl.DataFrame({"text": generator.write(inputs, beams)}), own), output)
     print(f"Wrote {len(inputs):,} texts to {output}")

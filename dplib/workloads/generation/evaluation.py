@@ -1,20 +1,21 @@
 """Score a tuned language model on held-out records, beside the same model untuned."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dplib.data import Splits
 from dplib.evaluation import fairness, membership
-from dplib.evaluation.bootstrap import ClusterBootstrap, Estimate
+from dplib.evaluation.bootstrap import ClusterBootstrap
 from dplib.evaluation.groups import group_columns
-from dplib.workloads.base import Evaluated, Splits
+from dplib.results.evaluation import Estimate, Evaluation, Fairness
 from dplib.workloads.common.text.tokens import inputs_of
 from dplib.workloads.generation.config import GenerationEvaluation
 from dplib.workloads.generation.generator import TextGenerator
 from dplib.workloads.generation.overlap import bleu_counts, corpus_bleu, rouge_l
+from dplib.workloads.generation.results import METRICS, NLL, Example, GenerationScores, HeldOut
 
-_FIGURES = ("nll", "bleu", "rouge_l")
 _SHOWN = 5  # public records in the report
 
 
@@ -26,11 +27,11 @@ class _Answers(NamedTuple):
 
 def metric_names(has_groups: bool) -> set[str]:
     """The metrics of `Examination.score`."""
-    names = {f"{model}{figure}" for model in ("", "untuned_") for figure in _FIGURES}
-    return names | fairness.metric_names("nll", has_groups)
+    names = {f"{model}{each.key}" for model in ("", "untuned_") for each in METRICS.main}
+    return names | fairness.metric_names(NLL, has_groups)
 
 
-class Examination:
+class Evaluator:
     """One sample of the data, and the untuned model's answers, for every repeat to be held to."""
 
     def __init__(
@@ -56,7 +57,7 @@ class Examination:
         distinct = sorted(references)
         self._inputs = [distinct[i] for i in random.permutation(len(distinct))[: settings.inputs]]
         self._references = [references[given] for given in self._inputs]
-        self._held_out = {"records": len(test), "inputs": len(distinct)}
+        self._held_out = HeldOut(records=len(test), inputs=len(distinct))
 
         # Records are not independent where they share an author or, without authors, an input.
         scored = self._sampled["test"]
@@ -72,37 +73,38 @@ class Examination:
             )
         self._untuned = self._answers(untuned)
 
-    def score(self, tuned: TextGenerator, public: bool) -> Evaluated:
+    def score(self, tuned: TextGenerator, public: bool) -> Evaluation:
         """NLL, BLEU and ROUGE-L with 95% intervals, the NLL by group, and a membership attack."""
         answers = self._answers(tuned)
         methods = {"model": self._figures(answers), "untuned": self._figures(self._untuned)}
-        metrics = {name: figure["value"] for name, figure in methods["model"].items()}
-        metrics |= {f"untuned_{name}": each["value"] for name, each in methods["untuned"].items()}
-        scores = {
-            "methods": methods,
-            "records": len(self._sampled["test"]),
-            "inputs": len(self._inputs),
-            "held_out": self._held_out,
-            "beams": self._settings.beams,
-            "truncation": self._truncation,
-        }
+        metrics = {name: figure.value for name, figure in methods["model"].items()}
+        metrics |= {f"untuned_{name}": each.value for name, each in methods["untuned"].items()}
+        scores = GenerationScores(
+            methods=methods,
+            records=len(self._sampled["test"]),
+            inputs=len(self._inputs),
+            held_out=self._held_out,
+            beams=self._settings.beams,
+            truncation=self._truncation,
+            examples=self._shown(answers, public),
+        )
         attack = membership.attack(self._gains(answers, "train"), self._gains(answers, "test"))
         by_group = self._by_group(answers)
-        metrics |= fairness.headline(by_group)
-        return Evaluated(metrics, scores, attack, self._shown(answers, public), by_group)
+        metrics |= fairness.headline(by_group, NLL)
+        return Evaluation(metrics, scores, attack, by_group)
 
-    def _by_group(self, answers: _Answers) -> fairness.Fairness | None:
+    def _by_group(self, answers: _Answers) -> Fairness | None:
         if self._groups is None:
             return None
         nll = {"nll": answers.nll["test"], "untuned_nll": self._untuned.nll["test"]}
         ones = np.ones_like(nll["nll"])
-        return self._groups.compare(
-            "nll", lambda mean: {name: mean(nll[name], ones) for name in nll}
-        )
+        return self._groups.compare(NLL, lambda mean: {name: mean(nll[name], ones) for name in nll})
 
-    def _answers(self, writer: TextGenerator) -> _Answers:
-        nll = {split: writer.nll(writer.pairs(table)) for split, table in self._sampled.items()}
-        texts = writer.write([*self._inputs, *self._settings.examples], self._settings.beams)
+    def _answers(self, generator: TextGenerator) -> _Answers:
+        nll = {
+            split: generator.nll(generator.pairs(table)) for split, table in self._sampled.items()
+        }
+        texts = generator.write([*self._inputs, *self._settings.examples], self._settings.beams)
         return _Answers(nll, texts[: len(self._inputs)], texts[len(self._inputs) :])
 
     def _figures(self, answers: _Answers) -> dict[str, Estimate]:
@@ -124,15 +126,15 @@ class Examination:
             gains = np.log(before / after)
         return gains[np.isfinite(gains)]
 
-    def _shown(self, answers: _Answers, public: bool) -> list[dict[str, Any]]:
+    def _shown(self, answers: _Answers, public: bool) -> list[Example]:
         untuned, examples = self._untuned, self._settings.examples
         shown = [
-            {"input": given, "model": text, "untuned": before, "reference": None}
+            Example(input=given, model=text, untuned=before, reference=None)
             for given, text, before in zip(examples, answers.made_up, untuned.made_up, strict=True)
         ]
         held_out = zip(self._inputs, answers.texts, untuned.texts, self._references, strict=True)
         return shown + [
-            {"input": given, "model": text, "untuned": before, "reference": references[0]}
+            Example(input=given, model=text, untuned=before, reference=references[0])
             for given, text, before, references in [*held_out][: _SHOWN if public else 0]
         ]
 

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import torch
 
+from dplib.data import Splits
 from dplib.data.text.config import TextDataset
 from dplib.errors import InputError
+from dplib.report.card import Usage
+from dplib.results.evaluation import Evaluation
 from dplib.training.objective import Objective
-from dplib.workloads.base import Evaluated, Splits, UnitScores
+from dplib.workloads.base import UnitScores
 from dplib.workloads.common.text import saving
 from dplib.workloads.common.text.fresh import fresh_causal_model
 from dplib.workloads.common.text.lora import add_adapters
@@ -20,7 +23,7 @@ from dplib.workloads.common.text.records import TextRecords
 from dplib.workloads.common.text.workload import TextWorkload, cut_warning
 from dplib.workloads.generation import loss
 from dplib.workloads.generation.config import CausalModel, GenerationEvaluation
-from dplib.workloads.generation.evaluation import Examination, metric_names
+from dplib.workloads.generation.evaluation import Evaluator, metric_names
 from dplib.workloads.generation.generator import TextGenerator
 
 if TYPE_CHECKING:
@@ -39,14 +42,16 @@ class GenerationWorkload(TextWorkload[TextGenerator]):
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.seed)
             if not self.model.pretrained:
-                return self._writer(*fresh_causal_model(self.model.fresh, self._positions))
-            writer = self._open(self.model.pretrained)
-            network = writer.module
+                return self._generator(*fresh_causal_model(self.model.fresh, self._positions))
+            generator = self._open(self.model.pretrained)
+            network = generator.module
             if self.model.lora:
-                return replace(writer, module=add_adapters(network, self.model.lora, "CAUSAL_LM"))
+                return replace(
+                    generator, module=add_adapters(network, self.model.lora, "CAUSAL_LM")
+                )
         for table in (network.get_input_embeddings(), network.get_output_embeddings()):
             table.requires_grad_(not self.model.freeze_embeddings)
-        return writer
+        return generator
 
     def objective(self, model: TextGenerator, table: "pl.DataFrame") -> Objective:
         made_up = loss.collate(loss.MADE_UP)
@@ -69,10 +74,10 @@ class GenerationWorkload(TextWorkload[TextGenerator]):
         settings: GenerationEvaluation,
         device: torch.device,
         public: bool,
-    ) -> Iterator[Evaluated]:
+    ) -> Iterator[Evaluation]:
         by_author = self.data.unit is not None
-        examination = Examination(_ready(self.build(), device), splits, settings, by_author)
-        return (examination.score(_ready(model, device), public) for model in models)
+        evaluator = Evaluator(_ready(self.build(), device), splits, settings, by_author)
+        return (evaluator.score(_ready(model, device), public) for model in models)
 
     def metric_names(self, dataset: TextDataset, settings: GenerationEvaluation) -> set[str]:
         return metric_names(bool(dataset.groups))
@@ -80,10 +85,22 @@ class GenerationWorkload(TextWorkload[TextGenerator]):
     def unit_scores(
         self, model: TextGenerator, test: "pl.DataFrame", device: torch.device, cap: float
     ) -> dict[str, UnitScores]:
-        writer = _ready(model, device)
+        generator = _ready(model, device)
         # One unit to a call, so that not even the rounding of its figure depends on another.
-        nll = [writer.nll(writer.pairs(own)).mean() for own in test.partition_by("unit")]
+        nll = [generator.nll(generator.pairs(own)).mean() for own in test.partition_by("unit")]
         return {"nll": UnitScores(np.array(nll), cap)}
+
+    def usage(self) -> Usage:
+        lines = [
+            "dplib generate FOLDER FILE -o OUT.csv",
+            "",
+            "# In Python, without dplib. A record's input columns go in the prompt, a line each.",
+            'model = transformers.AutoModelForCausalLM.from_pretrained("FOLDER")',
+            'tokenizer = transformers.AutoTokenizer.from_pretrained("FOLDER")',
+            f'prompt = {self.model.prompt!r}.replace("{{input}}", text)',
+        ]
+        measured = "The texts of held-out units, in nats for each token"
+        return Usage(lines, measured, self.model.pretrained)
 
     def weights(self, model: TextGenerator) -> bytes:
         return saving.tuned_weights(model.module, model.tokenizer)
@@ -117,9 +134,9 @@ class GenerationWorkload(TextWorkload[TextGenerator]):
                 f"{name!r} reads at most {positions} tokens; lower `model.max_input_tokens` and "
                 f"`model.max_target_tokens`, which add up to {self._positions}"
             )
-        return self._writer(network, tokenizer)
+        return self._generator(network, tokenizer)
 
-    def _writer(self, network: Any, tokenizer: Any) -> TextGenerator:
+    def _generator(self, network: Any, tokenizer: Any) -> TextGenerator:
         from transformers import GenerationConfig
 
         # The publisher's sampling and penalties would otherwise apply to every text we score.
@@ -128,6 +145,6 @@ class GenerationWorkload(TextWorkload[TextGenerator]):
         return TextGenerator(network, tokenizer, self.model)
 
 
-def _ready(writer: TextGenerator, device: torch.device) -> TextGenerator:
+def _ready(generator: TextGenerator, device: torch.device) -> TextGenerator:
     """The model as it is released, on `device`."""
-    return replace(writer, module=saving.merged(writer.module).to(device))
+    return replace(generator, module=saving.merged(generator.module).to(device))

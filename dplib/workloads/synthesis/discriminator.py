@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dplib.evaluation.bootstrap import Estimate
+from dplib.results.evaluation import Estimate
 from dplib.workloads.synthesis.measures import autocorrelation
 from dplib.workloads.synthesis.weeks import Weeks, binned
 

@@ -7,14 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from dplib.evaluation.bootstrap import Estimate
 from dplib.evaluation.groups import FEWEST_SHOWN
+from dplib.results.evaluation import Estimate
 from dplib.workloads.synthesis import discriminator, measures
+from dplib.workloads.synthesis.results import (
+    ERRORS,
+)
 from dplib.workloads.synthesis.weeks import DAYS, AnyWeeks, Weeks
 
+_MAIN = ("auc", "forecast_ratio")
 # Each metric of metrics.json, and its method and figure in the scores.
 HEADLINE = {
-    **{figure: ("model", figure) for figure in ("auc", "forecast_ratio", *measures.ERRORS)},
+    **{figure: ("model", figure) for figure in (*_MAIN, *(m.key for m in ERRORS))},
     **{f"{figure}_gap": ("model", f"{figure}_gap") for figure in measures.CHARACTER},
     **{f"{method}_auc": (method, "auc") for method in ("untuned", "gaussian")},
 }
@@ -23,7 +27,7 @@ _MOST_READINGS = 4_000_000  # of each side of the real data
 _MOST_WEEKS = 53  # of a real home
 
 
-class Jury:
+class Evaluator:
     """Scores any number of synthetic populations against the same real households."""
 
     def __init__(self, train: AnyWeeks, test: AnyWeeks, seed: int) -> None:
@@ -53,7 +57,7 @@ class Jury:
         }
         figures |= {f"{name}_ratio": None for name in errors} | ratios
         figures["forecast_ratio"] = max(ratios.values(), default=None)
-        plain = {name: Estimate(value=each, low=None, high=None) for name, each in figures.items()}
+        plain = {name: Estimate(value=each) for name, each in figures.items()}
         return plain | {"auc": discriminator.classifier_auc(made, self._test, self._seed)}
 
     def _forecast_errors(self, weeks: Weeks) -> dict[str, float]:
@@ -65,7 +69,7 @@ class Jury:
 
 def headline(methods: dict[str, dict[str, Estimate]]) -> dict[str, float | None]:
     """The few figures that stand for a generator in tables of runs."""
-    return {name: methods[method][key]["value"] for name, (method, key) in HEADLINE.items()}
+    return {name: methods[method][key].value for name, (method, key) in HEADLINE.items()}
 
 
 def examples(homes: torch.Tensor) -> list[Any]:

@@ -4,16 +4,16 @@ import numpy as np
 import torch
 from torch import nn
 
+from dplib.data import Splits
 from dplib.evaluation.bootstrap import Floats
-from dplib.evaluation.fairness import Fairness, Groups, Mean
+from dplib.evaluation.fairness import Groups, Mean
 from dplib.evaluation.groups import group_columns
 from dplib.privacy.stream import SecretStream, UnitDraws
-from dplib.workloads.base import Splits
+from dplib.results.evaluation import Fairness
 from dplib.workloads.synthesis.config import SynthesisEvaluation
 from dplib.workloads.synthesis.network import loss
 from dplib.workloads.synthesis.records import WeekRecords
-
-METRIC = "denoising_loss"
+from dplib.workloads.synthesis.results import DENOISING_LOSS
 
 _WEEKS = 8  # of each unit, with diffusion times that are evenly spread
 _UNITS_AT_ONCE = 16
@@ -45,10 +45,10 @@ def by_group(
     after, before = (unit_losses(each, test, stream) for each in (tuned, untuned))
 
     def figures(mean: Mean) -> dict[str, Floats]:
-        ones = np.ones_like(after)
-        return {METRIC: mean(after, ones), f"untuned_{METRIC}": mean(before, ones)}
+        key, ones = DENOISING_LOSS.key, np.ones_like(after)
+        return {key: mean(after, ones), f"untuned_{key}": mean(before, ones)}
 
     firsts = {split: splits[split].units for split in ("train", "test")}
     scored = firsts["test"].filter(test.weeks.has(firsts["test"]["unit"]))
     groups = Groups(firsts, scored, np.arange(len(after)), settings.fairness, settings.seed)
-    return groups.compare(METRIC, figures)
+    return groups.compare(DENOISING_LOSS, figures)

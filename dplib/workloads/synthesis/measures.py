@@ -6,16 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dplib.workloads.synthesis.results import (
+    CORRELATIONS,
+    Curves,
+    CutOff,
+)
 from dplib.workloads.synthesis.weeks import AnyWeeks, Weeks, binned
 
 QUANTILES = {"p5": 0.05, "p50": 0.5, "p95": 0.95}
-ERRORS = ("profile_error", *(f"{name}_error" for name in QUANTILES), "total_error", "peak_error")
-CHARACTER = (
-    "autocorrelation_hour",
-    "autocorrelation_day",
-    "level_persistence",
-    "habit_persistence",
-)
+CHARACTER = [metric.key for metric in CORRELATIONS]
 
 _PERCENTILES = np.arange(2, 99, 2)  # the very ends would be one household's own
 _BAND = np.linspace(-0.015, 0.015, 7)
@@ -65,40 +64,41 @@ def autocorrelation(loads: Tensor, lag: int) -> Tensor:
     return (series[:, lag:] * series[:, :-lag]).sum(1) / series.square().sum(1)
 
 
-def cut_by(cap: float, weeks: AnyWeeks) -> dict[str, float]:
+def cut_by(cap: float, weeks: AnyWeeks) -> CutOff:
     """The shares of the observed readings' total size that lie above the cap, and below zero."""
     sums = torch.zeros(3, dtype=torch.float64)
     for piece in weeks.pieces():
         loads = piece.loads[piece.observed].double()
         sums += torch.stack([part.relu().sum() for part in (loads - cap, -loads, loads.abs())])
     above, below = (sums[:2] / sums[2].clamp(min=1e-300)).tolist()
-    return {"cap": cap, "total": above, "negative": below}
+    return CutOff(cap=cap, total=above, negative=below)
 
 
-def cap_warnings(cut: dict[str, float]) -> list[str]:
+def cap_warnings(cut: CutOff) -> list[str]:
     """What to say of the figures of `cut_by`, if much is lost."""
     warnings = {
-        f"the cap of {cut['cap']:g} cuts off {cut['total']:.0%} of the data's total, so synthetic "
+        f"the cap of {cut.cap:g} cuts off {cut.total:.0%} of the data's total, so synthetic "
         "homes will use too little; set `cap` to the most that a meter can record in one step, "
-        "in the data's own units": cut["total"],
-        f"{cut['negative']:.0%} of the data's total is negative, and counts as zero; synthesize "
-        "imports and exports apart": cut["negative"],
+        "in the data's own units": cut.total,
+        f"{cut.negative:.0%} of the data's total is negative, and counts as zero; synthesize "
+        "imports and exports apart": cut.negative,
     }
     return [warning for warning, share in warnings.items() if share > _MUCH]
 
 
-def curves(weeks: Weeks) -> dict[str, list[Any]]:
+def curves(weeks: Weeks) -> Curves:
     """What the report draws."""
     lags = range(0, 2 * weeks.period + 1, max(weeks.period // 24, 1))
     days = weeks.loads.flatten(0, 1).double()
-    return {name: _blurred(days, share) for name, share in QUANTILES.items()} | {
-        "mean": days.mean(0).tolist(),
-        "percentiles": _PERCENTILES.tolist(),
-        "totals": _blurred(_totals(weeks), _PERCENTILES / 100),
-        "peaks": _blurred(_peaks(weeks), _PERCENTILES / 100),
-        "lags": [24 * lag / weeks.period for lag in lags[1:]],
-        "autocorrelation": [_mean(autocorrelation(weeks.loads, lag)) for lag in lags[1:]],
-    }
+    return Curves(
+        **{name: _blurred(days, share) for name, share in QUANTILES.items()},
+        mean=days.mean(0).tolist(),
+        percentiles=_PERCENTILES.tolist(),
+        totals=_blurred(_totals(weeks), _PERCENTILES / 100),
+        peaks=_blurred(_peaks(weeks), _PERCENTILES / 100),
+        lags=[24 * lag / weeks.period for lag in lags[1:]],
+        autocorrelation=[_mean(autocorrelation(weeks.loads, lag)) for lag in lags[1:]],
+    )
 
 
 def _blurred(values: Tensor, shares: Any) -> list[float]:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 import torch
 
+from dplib.data import Splits
 from dplib.data.series.config import SeriesDataset, SeriesFormat, steps_per_period
 from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.errors import InputError
@@ -13,9 +14,11 @@ from dplib.evaluation import fairness, membership
 from dplib.params.fields import Count, Positive, Seed
 from dplib.params.training import Training
 from dplib.privacy.stream import SecretStream
+from dplib.report.card import Usage
+from dplib.results.evaluation import Evaluation
 from dplib.training.objective import Objective
 from dplib.training.pretraining import pretrain_rows
-from dplib.workloads.base import Evaluated, Splits, UnitScores, Workload
+from dplib.workloads.base import UnitScores, Workload
 from dplib.workloads.common.series.layers import part_of
 from dplib.workloads.common.series.simulated import learn_once
 from dplib.workloads.synthesis import evaluation, losses, measures
@@ -28,6 +31,11 @@ from dplib.workloads.synthesis.gaussian import gaussian_homes
 from dplib.workloads.synthesis.network import Generator, loss
 from dplib.workloads.synthesis.population import SHARES
 from dplib.workloads.synthesis.records import WeekRecords
+from dplib.workloads.synthesis.results import (
+    DENOISING_LOSS,
+    HouseholdCounts,
+    SynthesisScores,
+)
 from dplib.workloads.synthesis.sampling import households
 from dplib.workloads.synthesis.simulated import simulated_records
 from dplib.workloads.synthesis.weeks import LEAST_OBSERVED, PanelWeeks, Weeks
@@ -73,6 +81,10 @@ class SynthesisWorkload(Workload[Synthesizer]):
     def unit_facts(self) -> dict[str, Any]:
         return {"unit": self.data.unit}
 
+    def usage(self) -> Usage:
+        measured = "The weeks of held-out units, as the squared error of the denoiser"
+        return Usage(["dplib synthesize FOLDER --units 1000 --weeks 4 -o OUT.csv"], measured)
+
     def statistics(self) -> dict[str, float]:
         return SHARES
 
@@ -114,47 +126,53 @@ class SynthesisWorkload(Workload[Synthesizer]):
         settings: SynthesisEvaluation,
         device: torch.device,
         public: bool,
-    ) -> Iterator[Evaluated]:
+    ) -> Iterator[Evaluation]:
         # Real homes are judged as they were, so that what the cap cuts off shows as an error.
         train, test = self._weeks(splits["train"]), self._weeks(splits["test"])
-        jury, cut = evaluation.Jury(train, test, settings.seed), measures.cut_by(self.cap, train)
+        evaluator, cut = (
+            evaluation.Evaluator(train, test, settings.seed),
+            measures.cut_by(self.cap, train),
+        )
         size = (settings.households, settings.weeks, settings.seed)
         gaussian = Weeks.made(gaussian_homes(train.capped(self.cap), self.cap, self._spent, *size))
-        baselines = {"gaussian": jury.scores(gaussian), "real": jury.floor}
-        curves = jury.real_curves | {"gaussian": measures.curves(gaussian)}
+        baselines = {"gaussian": evaluator.scores(gaussian), "real": evaluator.floor}
+        curves = evaluator.real_curves | {"gaussian": measures.curves(gaussian)}
         untuned = self.initial_model(None).module.to(device)
         for model in models:
             tuned = model.module.to(device)
             untuned.population = tuned.population  # paid for, and the same on both sides
             homes, before = (torch.cat([*households(each, *size)]) for each in (tuned, untuned))
             made = {"model": Weeks.made(homes), "untuned": Weeks.made(before)}
-            methods = {name: jury.scores(each) for name, each in made.items()} | baselines
-            scores = {
-                "methods": methods,
-                "curves": curves | {name: measures.curves(each) for name, each in made.items()},
-                "units": jury.real_units | {"made": settings.households, "weeks": settings.weeks},
-                "cut": cut,
-                "warnings": measures.cap_warnings(cut),
-            }
+            methods = {name: evaluator.scores(each) for name, each in made.items()} | baselines
+            scores = SynthesisScores(
+                methods=methods,
+                curves=curves | {name: measures.curves(each) for name, each in made.items()},
+                units=HouseholdCounts(
+                    **evaluator.real_units, made=len(homes), weeks=settings.weeks
+                ),
+                cut=cut,
+                warnings=measures.cap_warnings(cut),
+                examples=evaluation.examples(homes),
+            )
             records = [self._records(model, each) for each in (train, test)]
             members, others = (
                 membership.unit_scores(Objective(tuned, loss, each), untuned, device)
                 for each in records
             )
             groups = losses.by_group(tuned, untuned, records[1], splits, settings)
-            metrics = evaluation.headline(methods) | fairness.headline(groups)
+            metrics = evaluation.headline(methods) | fairness.headline(groups, DENOISING_LOSS)
             attack = membership.attack(members, others)
-            yield Evaluated(metrics, scores, attack, evaluation.examples(homes), groups)
+            yield Evaluation(metrics, scores, attack, groups)
 
     def metric_names(self, dataset: SeriesDataset, settings: SynthesisEvaluation) -> set[str]:
-        return {*evaluation.HEADLINE} | fairness.metric_names(losses.METRIC, bool(dataset.groups))
+        return {*evaluation.HEADLINE} | fairness.metric_names(DENOISING_LOSS, bool(dataset.groups))
 
     def unit_scores(
         self, model: Synthesizer, test: SeriesSplit, device: torch.device, cap: float
     ) -> dict[str, UnitScores]:
         records = self._records(model, self._weeks(test))
         values = losses.unit_losses(model.module.to(device), records, SecretStream())
-        return {losses.METRIC: UnitScores(values, cap)}
+        return {DENOISING_LOSS.key: UnitScores(values, cap)}
 
     def _weeks(self, table: SeriesSplit) -> PanelWeeks:
         return PanelWeeks.of(Panel.of(table, self.data.frequency), self.period)

@@ -145,16 +145,18 @@ def test_calibration_gives_the_tightness_times_the_p99(tightness, factor):
 
 def test_activity_is_the_share_beyond_each_limit():
     found = limits.activity(*ramp(Bounds(condition=8, gamma=4, beta=None)))
-    assert found["condition"] == pytest.approx({"p99": 9.9, "limit": 8, "acts": 0.2}, abs=1e-3)
-    assert found["gamma"] == pytest.approx({"p99": 16, "limit": 4, "acts": 0.8}, abs=1e-3)
-    assert found["beta"] == pytest.approx({"p99": 24, "limit": None, "acts": None})
-    assert found["alpha"]["acts"] == 0
+    assert dict(found["condition"]) == pytest.approx(
+        {"p99": 9.9, "limit": 8, "acts": 0.2}, abs=1e-3
+    )
+    assert dict(found["gamma"]) == pytest.approx({"p99": 16, "limit": 4, "acts": 0.8}, abs=1e-3)
+    assert dict(found["beta"]) == pytest.approx({"p99": 24, "limit": None, "acts": None})
+    assert found["alpha"].acts == 0
 
 
 def test_a_model_that_diverged_has_no_p99_and_calibrates_nothing():
     adaln, run = ramp(CalibratedBounds())
     adaln.modulation.weight.data.fill_(math.nan)
-    assert limits.activity(adaln, run)["gamma"]["p99"] is None
+    assert limits.activity(adaln, run)["gamma"].p99 is None
     with pytest.raises(dplib.InputError, match="diverged"):
         limits.calibrate(adaln, limits.magnitudes(adaln, run))
 

@@ -8,10 +8,11 @@ import torch
 from dplib.data.series.config import SeriesFormat
 from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.evaluation.robustness import headline
-from dplib.workloads.diffusion import adversarial as tampering
+from dplib.workloads.diffusion import adversarial as adversarial
 from dplib.workloads.diffusion.config import SeriesEvaluation
 from dplib.workloads.diffusion.forecaster import Forecaster, Prediction
 from dplib.workloads.diffusion.groups import by_group
+from dplib.workloads.diffusion.results import RMSE
 from dplib.workloads.diffusion.windows import WindowShape
 
 HOUR, SCALE = timedelta(hours=1), torch.ones(1, 1, dtype=torch.float64)
@@ -51,26 +52,28 @@ def test_each_groups_rmse_is_that_of_its_own_homes():
     found = by_group(
         forecaster(lambda history: history / 2), splits, PANEL, SCALE, SeriesEvaluation()
     )
-    grouping = found["groupings"]["group:size"]
-    assert grouping["worst"] == "large"
-    for group, load in zip(grouping["groups"], (LOAD[LARGE], LOAD[~LARGE]), strict=True):
-        assert (group["units"], group["share"]) == (len(load), 0.5)
-        assert group["figures"]["rmse"]["value"] == rms(load[:, :24] / 2 - load[:, 24:])
-        assert group["figures"]["seasonal_naive_rmse"]["value"] == rms(load[:, :24] - load[:, 24:])
+    grouping = found.groupings["group:size"]
+    assert grouping.worst == "large"
+    for group, load in zip(grouping.groups, (LOAD[LARGE], LOAD[~LARGE]), strict=True):
+        assert (group.units, group.share) == (len(load), 0.5)
+        assert group.figures["rmse"].value == rms(load[:, :24] / 2 - load[:, 24:])
+        assert group.figures["seasonal_naive_rmse"].value == rms(load[:, :24] - load[:, 24:])
 
 
 def test_the_worst_history_for_seasonal_naive_adds_the_radius_to_every_error():
-    found = tampering.attack(forecaster(lambda history: history), PANEL, SCALE, SeriesEvaluation())
+    found = adversarial.attack(
+        forecaster(lambda history: history), PANEL, SCALE, SeriesEvaluation()
+    )
     history, errors = LOAD[:, :24], abs(LOAD[:, :24] - LOAD[:, 24:])
     deviation = history.std(1, keepdims=True) + 0.01 * history.mean(1, keepdims=True)
-    assert found["clean"]["value"] == rms(errors)
-    for worst, random in zip(*(curve["points"] for curve in found["curves"]), strict=True):
-        assert worst["value"] == rms(errors + worst["radius"] * deviation)
-        assert random["value"] < worst["value"]
+    assert found.clean.value == rms(errors)
+    for worst, random in zip(*(curve.points for curve in found.curves), strict=True):
+        assert worst.value == rms(errors + worst.radius * deviation)
+        assert random.value < worst.value
 
 
 def test_a_forecaster_without_a_gradient_gets_a_reason():
     through_numpy = forecaster(lambda history: torch.from_numpy(history.numpy()))
-    found = tampering.attack(through_numpy, PANEL, SCALE, SeriesEvaluation())
-    assert "cannot be differentiated" in found["reason"]
-    assert [*headline(found)] == ["clean_rmse"]
+    found = adversarial.attack(through_numpy, PANEL, SCALE, SeriesEvaluation())
+    assert "cannot be differentiated" in found.reason
+    assert [*headline(found, RMSE)] == ["clean_rmse"]

@@ -113,6 +113,6 @@ def test_weeks_in_pieces_give_the_figures_of_all_at_once(table, monkeypatch):
     monkeypatch.setattr(weeks, "_READINGS_AT_ONCE", 400)
     pieces = PanelWeeks.of(panel, 24)
     assert [len(each.counts) for each in pieces.pieces()] == [1, 1, 1]
-    assert measures.cut_by(120, pieces) == pytest.approx(measures.cut_by(120, whole))
+    assert dict(measures.cut_by(120, pieces)) == pytest.approx(dict(measures.cut_by(120, whole)))
     homes = [gaussian_homes(each.capped(120), 120, None, 4, 1, 0) for each in (pieces, whole)]
     torch.testing.assert_close(*homes)

@@ -11,9 +11,10 @@ from scipy import stats
 
 from dplib.data.series.panel import Panel
 from dplib.workloads.synthesis import discriminator, measures
-from dplib.workloads.synthesis.evaluation import Jury
+from dplib.workloads.synthesis.evaluation import Evaluator
 from dplib.workloads.synthesis.features import STYLE, style_of
 from dplib.workloads.synthesis.population import Population
+from dplib.workloads.synthesis.results import ERRORS
 from dplib.workloads.synthesis.weeks import Weeks
 
 HOUR = timedelta(hours=1)
@@ -73,7 +74,7 @@ def test_any_noise_leaves_a_population_that_can_be_drawn_from(noise):
 def test_a_population_that_uses_a_tenth_more_is_a_tenth_away_by_every_measure():
     real = town()
     errors = measures.errors(Weeks.made(1.1 * real.loads[:, None]), real)
-    assert errors == pytest.approx(dict.fromkeys(measures.ERRORS, 0.1), abs=1e-5)
+    assert errors == pytest.approx({each.key: 0.1 for each in ERRORS}, abs=1e-5)
 
 
 def test_autocorrelation_is_numpys():
@@ -85,29 +86,27 @@ def test_autocorrelation_is_numpys():
 
 
 def test_the_classifier_sees_a_gross_error_in_a_few_homes():
-    assert discriminator.classifier_auc(town(10, 2, level=40), town(10, 2), 0)["value"] > 0.95
+    assert discriminator.classifier_auc(town(10, 2, level=40), town(10, 2), 0).value > 0.95
 
 
 def test_the_classifier_tells_populations_apart_and_not_homes():
     real = town(150, 4, seed=1)
-    assert discriminator.classifier_auc(town(150, 4), real, 0)["value"] == pytest.approx(
-        0.5, abs=0.1
-    )
+    assert discriminator.classifier_auc(town(150, 4), real, 0).value == pytest.approx(0.5, abs=0.1)
     an_hour_late = Weeks.made(town(150, 4).loads.roll(1, 2).view(150, 4, 7, 24))
-    assert discriminator.classifier_auc(an_hour_late, real, 0)["value"] > 0.95
+    assert discriminator.classifier_auc(an_hour_late, real, 0).value > 0.95
 
 
 def test_the_curves_follow_the_quantiles_and_are_nobodys_readings():
     readings = torch.rand(40, 2, 7, 24, generator=torch.Generator().manual_seed(0))
     weeks = Weeks.made(readings.round(decimals=3))
-    curves, exact = measures.curves(weeks), measures.profiles(weeks)
+    curves, exact = dict(measures.curves(weeks)), measures.profiles(weeks)
     drawn = np.array([curves[name] for name in measures.QUANTILES])
     assert drawn == pytest.approx(np.stack([exact[name] for name in measures.QUANTILES]), abs=0.015)
     assert (abs(drawn - drawn.round(3)) < 1e-6).mean() < 0.25  # a tenth end in 0 by chance
 
 
 def test_a_few_real_homes_have_no_curves():
-    assert [*Jury(town(homes=5), town(homes=4, seed=1), seed=0).real_curves] == ["train"]
+    assert [*Evaluator(town(homes=5), town(homes=4, seed=1), seed=0).real_curves] == ["train"]
 
 
 @pytest.mark.filterwarnings("error")

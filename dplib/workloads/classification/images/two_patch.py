@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dplib.data.two_patch.config import TwoPatchFormat
 from dplib.errors import InputError
+from dplib.report.card import Usage
 from dplib.workloads.classification.arrays import ArrayClassification
 from dplib.workloads.classification.images.config import TwoPatchModel, Views
 from dplib.workloads.classification.images.networks import TwoLayer
@@ -33,6 +34,10 @@ class TwoPatchWorkload(ArrayClassification):
 
     def box(self) -> None:
         return None
+
+    def usage(self) -> Usage:
+        inputs = f"# A row of `inputs` is two patches of {self.data.width} values, end to end."
+        return self._usage([], [inputs])
 
     def _read(self, file: str, overrides: dict[str, Any], keep: list[str]) -> Given:
         raise InputError("two-patch data has no files; open this release in Python: dplib.load")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from dplib.data.images.config import ImageDataset, ImageFormat
 from dplib.errors import InputError
 from dplib.evaluation.pgd import Box
+from dplib.report.card import PREDICT, Usage
 from dplib.workloads.classification.arrays import ArrayClassification
 from dplib.workloads.classification.images.backbone import (
     Backbone,
@@ -69,6 +70,10 @@ class ImageWorkload(ArrayClassification):
         if isinstance(encoder := self.build().encoder, Backbone):
             config["backbone_form"] = encoder.form.model_dump(mode="json")
         return files, config
+
+    def usage(self) -> Usage:
+        inputs = f"# `inputs` has the shape (rows, *{self.data.chw}), with pixels from 0 to 1."
+        return self._usage([PREDICT], [inputs], self.model.backbone)
 
     def _read(self, file: str, overrides: dict[str, Any], keep: list[str]) -> Given:
         from dplib.data.images.reader import read_images

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from dplib.data import Splits
 from dplib.evaluation.bootstrap import Floats
 from dplib.evaluation.fairness import Groups
-from dplib.workloads.base import Evaluated, Splits
+from dplib.results.evaluation import Evaluation
 from dplib.workloads.classification import parity
 from dplib.workloads.classification import scores as classification
+from dplib.workloads.classification.results import Example
 from dplib.workloads.classification.scores import labels_of
 from dplib.workloads.classification.text.config import ClassificationEvaluation
 from dplib.workloads.classification.text.template import texts_of
@@ -37,13 +39,8 @@ class Evaluator:
             splits, settings.records, settings.attack_records, settings.seed
         )
         public, classes = splits.get("public"), len(self._classes)
-        self._facts = {
-            "held_out": len(splits["test"]),
-            "public_records": 0 if public is None else len(public),
-            "truncation": {
-                split: truncation(untuned, splits[split]) for split in ("train", "test")
-            },
-        }
+        self._splits = splits
+        self._truncation = {name: truncation(untuned, splits[name]) for name in ("train", "test")}
         self._groups = Groups(
             splits,
             self._test,
@@ -61,7 +58,7 @@ class Evaluator:
             logits = classification.probe_logits(known, labels_of(public), classes, asked)
             self._baselines["public_only"] = logits
 
-    def score(self, model: Tuning, public: bool) -> Evaluated:
+    def score(self, model: Tuning, public: bool) -> Evaluation:
         """Accuracy, NLL and macro F1 with 95% intervals, fairness, and a membership attack."""
         test, members = self._test, self._members
         logits, of_members = (
@@ -70,22 +67,27 @@ class Evaluator:
         )
         labels, units = labels_of(test), units_of(test)
         metrics, scores = classification.compare(
-            {"model": logits} | self._baselines, labels, units, self._classes, self._settings.seed
+            {"model": logits} | self._baselines,
+            self._splits,
+            test,
+            self._classes,
+            self._settings.seed,
         )
         some = slice(self._settings.attack_records)
         attack = classification.attack(
             (classification.nll(of_members, labels_of(members)), units_of(members)),
             (classification.nll(logits, labels)[some], units[some]),
         )
-        figures, shown = parity.figures_of(logits, labels), self._shown(logits, public)
+        scores.truncation, scores.examples = self._truncation, self._shown(logits, public)
+        figures = parity.figures_of(logits, labels)
         by_group, fairness = parity.compare(self._groups, figures, logits.argmax(1), labels)
-        return Evaluated(metrics | by_group, scores | self._facts, attack, shown, fairness)
+        return Evaluation(metrics | by_group, scores, attack, fairness)
 
-    def _shown(self, logits: Floats, public: bool) -> list[dict[str, str]]:
+    def _shown(self, logits: Floats, public: bool) -> list[Example]:
         shown = self._test[: _SHOWN if public else 0]
         answers = zip(inputs_of(shown), shown["label"], logits.argmax(1), strict=False)
         return [
-            {"input": given, "label": self._classes[label], "predicted": self._classes[predicted]}
+            Example(input=given, label=self._classes[label], predicted=self._classes[predicted])
             for given, label, predicted in answers
         ]
 

@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from dplib.data.text.config import TextDataset
+from dplib.data import Splits
+from dplib.data.text.config import TextDataset, TextFormat
 from dplib.errors import InputError
+from dplib.report.card import PREDICT, Usage
+from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
 from dplib.training.weights import load_weights, weights_bytes
-from dplib.workloads.base import Evaluated, Splits, UnitScores
+from dplib.workloads.base import UnitScores
 from dplib.workloads.classification import parity
 from dplib.workloads.classification import scores as classification
 from dplib.workloads.classification.scores import labels_of
@@ -22,7 +25,12 @@ from dplib.workloads.classification.text.backbone import (
     reads_padding,
 )
 from dplib.workloads.classification.text.classifier import Classifier
-from dplib.workloads.classification.text.config import ClassificationEvaluation, ClassifierModel
+from dplib.workloads.classification.text.config import (
+    MASK,
+    ClassificationEvaluation,
+    ClassifierModel,
+    split_prompt,
+)
 from dplib.workloads.classification.text.evaluation import Evaluator, truncation
 from dplib.workloads.classification.text.sentences import example_records
 from dplib.workloads.classification.text.template import Template, texts_of
@@ -97,7 +105,7 @@ class ClassificationWorkload(TextWorkload[Tuning]):
         settings: ClassificationEvaluation,
         device: torch.device,
         public: bool,
-    ) -> Iterator[Evaluated]:
+    ) -> Iterator[Evaluation]:
         evaluator = Evaluator(_ready(self.build(), device), splits, settings)
         return (evaluator.score(_ready(model, device), public) for model in models)
 
@@ -126,6 +134,10 @@ class ClassificationWorkload(TextWorkload[Tuning]):
         warn_of_cuts(cut, len(records), self.model.max_input_tokens)
         logits = classifier(*records.to_dict(as_series=False).values())
         return beside(classification.predictions(logits, classifier.classes), own)
+
+    def usage(self) -> Usage:
+        lines = [PREDICT, "", *_without_dplib(self.model, self.data)]
+        return Usage(lines, classification.MEASURED, self.model.pretrained)
 
     def weights(self, model: Tuning) -> bytes:
         return saving.tuned_weights(model.network, model.tokenizer, model.module.head)
@@ -170,6 +182,38 @@ class ClassificationWorkload(TextWorkload[Tuning]):
         backbone = Backbone(inner, causal, mean=template.pooling == "mean")
         classifier = Classifier(backbone, template, self.data.classes or ()).eval()
         return Tuning(classifier, network, tokenizer, self._cache)
+
+
+def _without_dplib(model: ClassifierModel, data: TextFormat) -> list[str]:
+    """Python for the model card, which gives the same logits as the release does in dplib."""
+    columns = [*data.input]
+    names = [f"texts[{number}]" for number in range(len(columns))]
+    if model.prompt:
+        known = {MASK: "tokenizer.mask_token"} | dict(zip(columns, names, strict=True))
+        parts = enumerate(split_prompt(model.prompt, columns))
+        given = " + ".join(known[part] if at % 2 else repr(part) for at, part in parts if part)
+    elif len(columns) == 1:
+        given = names[0]
+    else:
+        given = 'texts[0], "\\n".join(texts[1:])'
+    pooled = {
+        "first": "states[0]",
+        "last": "states[-1]",
+        "mean": "states.mean(0)",
+        "mask": 'states[tokens["input_ids"][0] == tokenizer.mask_token_id][0]',
+    }
+    return [
+        f"# In Python, without dplib. `texts` lists one record's {columns!r}, and the logits",
+        f"# are those of {[*(data.classes or ())]!r}. dplib also cuts a record to "
+        f"{model.max_input_tokens} tokens.",
+        'model = transformers.AutoModel.from_pretrained("FOLDER")',
+        'tokenizer = transformers.AutoTokenizer.from_pretrained("FOLDER")',
+        'head = safetensors.torch.load_file("FOLDER/head.safetensors")',
+        f'tokens = tokenizer({given}, return_tensors="pt")',
+        "states = model(**tokens).last_hidden_state[0]",
+        f'features = ({pooled[model.pooling or "first"]} - head["centre"]) * head["scale"]',
+        'logits = head["weight"] @ features + 0.1 * head["bias"]',
+    ]
 
 
 def _part_of(name: str) -> str:

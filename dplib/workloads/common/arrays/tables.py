@@ -33,6 +33,15 @@ def inputs_of(table: "pl.DataFrame", format: TableFormat) -> Tensor:
     return torch.cat(parts, 1)
 
 
+def describe_inputs(format: TableFormat) -> list[str]:
+    """The layout of `inputs_of`, as comments for a model card."""
+    return [
+        f"# A row of `inputs` has {[*format.numbers]!r} as shares of their",
+        "# ranges in config.json, then a 1 for each that is missing, then one-hot",
+        f"# {[*format.categories]!r}, each with a last place for a missing value.",
+    ]
+
+
 def input_width(format: TableFormat) -> int:
     """The length of one row of `inputs_of`."""
     return 2 * len(format.numbers) + sum(len(choices) + 1 for choices in format.categories.values())

@@ -7,11 +7,12 @@ import torch
 from pydantic import PrivateAttr
 from torch import Tensor
 
+from dplib.data import Splits
 from dplib.params.fields import Count, Seed
 from dplib.params.training import Training
 from dplib.privacy.clipping import stand_in_like
 from dplib.training.pretraining import pretrain
-from dplib.workloads.base import Splits, Workload
+from dplib.workloads.base import Workload
 from dplib.workloads.common.arrays.config import ArrayExperiment
 from dplib.workloads.common.arrays.model import ArrayModel, Features, encode
 from dplib.workloads.common.arrays.records import ArrayRecords, Augmentation

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from dplib.report.bounds import Pair
+from dplib.workloads.diffusion.bounds_study import Pair
 
 
 def arm(*errors):
-    return SimpleNamespace(scores={"repeats": [{"rmse": each} for each in errors]}, metrics={})
+    return SimpleNamespace(scores=SimpleNamespace(repeats=[{"rmse": each} for each in errors]))
 
 
 # With two degrees of freedom, t must pass 4.30: the mean must pass 2.48 deviations.

@@ -1,0 +1,65 @@
+"""A data set's budget, and what each rule of ingest did to it."""
+
+from collections.abc import Iterator
+from functools import partial
+from textwrap import fill
+
+from matplotlib.figure import Figure
+
+from dplib.data.quality import DESCRIPTIONS
+from dplib.report.blocks import Block, Box, Heading, Plot, Table, Text, with_code
+from dplib.report.descriptions import describe_budget
+from dplib.report.plotting import GREY, ORANGE, new_panels
+from dplib.report.results import DatasetResult
+
+LABELS = {"units": "Units", "rows": "Rows after cleaning", "missing": "Missing after cleaning"}
+LABELS |= DESCRIPTIONS
+_SIZES = ("units", "rows", "readings", "records")
+
+
+def dataset_section(dataset: DatasetResult) -> Iterator[Block]:
+    """Its charges, and its quality counts."""
+    yield Heading(f"Data set: {dataset.name}", 2)
+    yield Heading("Budget")
+    yield Text(f"Budget: {describe_budget(dataset.budget)}.")
+    rows = [
+        [each.created[:16].replace("T", " "), each.experiment]
+        + [each.kind if each.finished else f"{each.kind}, unfinished"]
+        + ["not covered" if cost is None else f"{cost:g}" for cost in (each.epsilon, each.delta)]
+        for each in dataset.budget.charges
+    ]
+    if rows:
+        yield Table(["Charged (UTC)", "Experiment", "For", "Epsilon", "Delta"], rows)
+
+    yield Heading("Data quality")
+    title, counts = "What was read, and what each rule did", dataset.quality
+    if rules := [key for key in counts if counts[key] and key not in (*_SIZES, "files")]:
+        yield Plot(
+            partial(_quality_figure, dataset, rules),
+            title,
+            "The nearer a rule's orange bar comes to the grey ones of what was read, the more of "
+            "the data it touched.",
+        )
+    else:
+        yield Text("No rule dropped or changed anything.")
+    rows = [[with_code(LABELS.get(key, key)), f"{count:,}"] for key, count in counts.items()]
+    yield Box([Table([title, "Count"], rows)], "Every count, as a table")
+
+
+def _quality_figure(dataset: DatasetResult, rules: list[str]) -> Figure:
+    sizes = [key for key in _SIZES if dataset.quality.get(key)]
+    keys = sizes + rules
+    figure, [panel] = new_panels(1, 1, height=0.6 + 0.33 * len(keys))
+    counts = [dataset.quality[key] for key in keys]
+    colours = [GREY] * len(sizes) + [ORANGE] * len(rules)
+    bars = panel.barh(range(len(keys)), counts, height=0.6, color=colours)
+    panel.bar_label(bars, [f"{count:,}" for count in counts], padding=3)
+    panel.set_yticks(
+        range(len(keys)), [fill(LABELS.get(key, key).replace("`", ""), 42) for key in keys]
+    )
+    panel.set(xscale="log", xlim=(0.5, 4 * max(counts) ** 1.1), ylim=(len(keys) - 0.5, -0.5))
+    panel.set(xlabel="count, on a log scale", ylabel="size, or rule")
+    panel.xaxis.set_major_formatter("{x:,.0f}")
+    panel.locator_params(axis="x", numticks=5)
+    panel.minorticks_off()
+    return figure

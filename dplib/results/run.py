@@ -1,0 +1,158 @@
+"""What the `train` and `release` stages write, and where a data set's budget stands."""
+
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from dplib.params.training import Federated, Training
+from dplib.privacy.statement import Federation, Spend, Statement
+
+
+class Mechanism(BaseModel):
+    """A training's noised steps in one entry. The statement lists each stage of falling noise."""
+
+    sample_rate: float
+    noise_multiplier: float  # of the first step
+    steps: int
+    clip_norm: float | None  # None where a rule found or moved it
+    last_noise_multiplier: float | None = None  # if the noise fell
+
+
+class Method(BaseModel):
+    """What the statement says of how a training clipped."""
+
+    threshold_rule: str = "fixed"
+    histogram_steps: int = 0
+    federation: Federation | None = None
+
+
+class Terms(NamedTuple):
+    """What a training's steps, units and gradients are called."""
+
+    step: str = "step"
+    unit: str = "unit"
+    gradient: str = "gradient"
+
+
+FEDERATED_TERMS = Terms("round", "client", "update")
+
+
+class RunFacts(BaseModel):
+    """The part of run.json that follows from the settings, and so is known before training.
+
+    This type is for reading. Paid models are found by a hash of the file's plain values, which
+    `dplib.stages.planning.run_facts` writes.
+    """
+
+    mechanism: Mechanism | None  # None without privacy, as are epsilon and delta
+    epsilon: float | None
+    delta: float | None
+    population: int | None
+    public: bool
+    config: dict[str, Any]  # the settings of its `Workload`
+    training: Training
+    federated: Federated | None
+    method: Method
+    paired: bool
+    expected_batch_size: float
+
+    @property
+    def guarantee(self) -> tuple[float, float] | None:
+        """Epsilon and delta, if the training is private."""
+        return None if self.epsilon is None or self.delta is None else (self.epsilon, self.delta)
+
+    @property
+    def workload(self) -> str:
+        return str(self.config["workload"])
+
+    @property
+    def unit_column(self) -> str | None:
+        return self.config["data"]["unit"]
+
+    @property
+    def simulated_clients(self) -> int | None:
+        return self.federated.clients if self.federated else None
+
+    @property
+    def terms(self) -> Terms:
+        return FEDERATED_TERMS if self.federated else Terms()
+
+    @property
+    def clip_norm(self) -> float | None:
+        """The threshold, if the training clipped and the threshold never moved."""
+        if self.mechanism:
+            return self.mechanism.clip_norm
+        return float(self.training.clip_norm) if self.training.keep_clipping else None
+
+    @property
+    def clipping_rule(self) -> str:
+        """The threshold's rule, where automatic clipping counts as one."""
+        rule = self.method.threshold_rule
+        return "automatic" if (rule, self.training.clipping) == ("fixed", "automatic") else rule
+
+
+class RunRecord(RunFacts):
+    """run.json: a finished training."""
+
+    model_config = ConfigDict(populate_by_name=True)
+
+    id: str  # of its charge in the ledger
+    data_digest: str
+    repeats: int
+    began: float
+    ended: float
+    git_commit: str | None
+    data_md5: str | None
+    schema_charge: str | None = Field(default=None, alias="schema")  # if `init` paid for one
+    code: dict[str, str] = {}  # the hash of each module of the user's own
+
+
+class GateResults(BaseModel):
+    """The metrics that an experiment's `require` names, and why each that failed did."""
+
+    required: list[str] = []
+    failed: list[str] = []
+
+
+class Receipt(BaseModel):
+    """out/release/NAME.json. A training that is withheld, or not private, has no statement."""
+
+    id: str | None
+    statement: Statement | None = None
+    gates: GateResults = GateResults()
+
+
+class Amount(BaseModel):
+    """An epsilon and a delta."""
+
+    epsilon: float
+    delta: float
+
+
+class Remainder(Amount):
+    """What is left of a budget."""
+
+    runs: int | None  # how many more like the last one fit, once there has been one
+
+
+class ChargeSummary(BaseModel):
+    """One charge. A training without privacy has no epsilon or delta."""
+
+    created: str
+    experiment: str
+    kind: str
+    epsilon: float | None
+    delta: float | None
+    finished: bool
+
+
+class BudgetSummary(BaseModel):
+    """Where an account of the ledger stands. Public data has no budget, and nothing `left`."""
+
+    budget: Amount | None
+    declared: Amount | None  # in params.yaml
+    rules: list[str]
+    converted: bool
+    spent: Spend
+    left: Remainder | None
+    charges: list[ChargeSummary]

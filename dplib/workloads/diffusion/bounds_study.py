@@ -1,0 +1,177 @@
+"""Bounded AdaLN-Zero against vanilla: what the bounds did to the gradients, and to the error."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from dplib.report.blocks import Block, Cell, Heading, Note, Plot, Table, Text
+from dplib.report.differences import describe_privacy, differing, grouped
+from dplib.report.plotting import BLUE, GREY, ORANGE, log_axes, new_panels, shortened
+from dplib.report.results import Arms, Result
+from dplib.report.scores import Score, over_repeats
+from dplib.results.diagnostics import Tail
+from dplib.results.evaluation import Estimate
+from dplib.results.metrics import format_number
+from dplib.workloads.diffusion.results import GAPS, QUANTITY_LABELS, RMSE, SCATTERED, BoundActivity
+
+_MOST_DRAWN, _COLUMNS = 6, 3
+_NORMS = {
+    "conditioning_norm_p95": "Conditioning p95",
+    "conditioning_norm_p99": "Conditioning p99",
+    "other_norm_p95": "Other p95",
+    "other_norm_p99": "Other p99",
+    "total_norm_p99": "Total p99",
+}
+
+
+class Pair(NamedTuple):
+    """Two arms that differ in their bounds alone."""
+
+    bounded: Result
+    vanilla: Result
+
+    @property
+    def privacy(self) -> str:
+        """The noise of both arms, never without its epsilon."""
+        mechanism = self.bounded.run.mechanism
+        noise = f"noise {mechanism.noise_multiplier:.2g}, " if mechanism else ""
+        return noise + describe_privacy(self.bounded)
+
+    def change(self, key: str) -> Score | None:
+        """A metric in percent of vanilla's, less 100, repeat by repeat. One pair has no spread."""
+        changes = self._changes(key)
+        return over_repeats([Estimate(value=each) for each in changes])
+
+    def is_clear(self, key: str) -> bool:
+        """Whether a change with a spread passes a paired t-test at 5%."""
+        from scipy.stats import ttest_1samp
+
+        return bool(ttest_1samp(self._changes(key), 0).pvalue < 0.05)
+
+    def _changes(self, key: str) -> list[float | None]:
+        repeats = (arm.scores.repeats for arm in self)
+        return [
+            100 * (own[key] / other[key] - 1) if own.get(key) and other.get(key) else None
+            for own, other in zip(*repeats, strict=False)
+        ]
+
+    def gradients(self, key: str) -> list[float | None]:
+        """A figure of the gradients in the bounded arm, and in vanilla."""
+        return [arm.diagnostics.gradients.get(key) for arm in self]
+
+
+def bounds_section(arms: Arms) -> Iterator[Block]:
+    """Each bounded arm against its vanilla twin, if any has one."""
+    if not (found := pairs(arms)):
+        return
+    errors = (RMSE, GAPS, SCATTERED)
+    rows = [
+        [Cell(pair.bounded.name, [pair.privacy]), *(_change(pair, each.key) for each in errors)]
+        + [_clipping(pair, key) for key in ("clip_rate", "clip_severity")]
+        for pair in found
+    ]
+    yield Heading("Bounded against vanilla AdaLN-Zero", 4)
+    yield Table(["Bounded arm", *(each.label for each in errors), "Clip rate", "Severity"], rows)
+    yield Text(
+        "Errors are changes from the vanilla twin, with one deviation between the pairs of "
+        "repeats. A change is clear if it passes a paired t-test at 5%, which one in twenty does "
+        "by chance. The clip rate is the share of gradients that were shortened, and the severity "
+        "the mean share of its norm that one lost.",
+        "reading",
+    )
+
+    yield Heading("Gradient norms, as ratios to vanilla's", 4)
+    rows = [[Cell(pair.bounded.name), *(_ratio(pair, key) for key in _NORMS)] for pair in found]
+    yield Table(["Bounded arm", *_NORMS.values()], rows)
+    yield Text(
+        "Below 1, the bounds shortened the tail. Under each ratio are the bounded norm and "
+        "vanilla's.",
+        "reading",
+    )
+    yield Plot(
+        partial(tails_figure, found),
+        "Tails of the gradient norms, with and without bounds",
+        "The second half of training. The bounds work where the blue lines end to the left of the "
+        "orange ones.",
+    )
+
+    yield Heading("How often each bound acts", 4)
+    rows = [[Cell(arm.name), *map(_activity, arm.scores.bounds.values())] for arm, _ in found]
+    yield Table(["Bounded arm", *QUANTITY_LABELS.values()], rows)
+    yield Text(
+        "The share of values beyond the limit, in the first repeat's trained model on a sample of "
+        "training windows.",
+        "reading",
+    )
+
+
+def _change(pair: Pair, key: str) -> Cell:
+    if (change := pair.change(key)) is None:
+        return Cell("n/a")
+    spread = f"± {change.high - change.value:.1f}"
+    if change.low == change.high:
+        note = Note("no spread")
+    elif pair.is_clear(key):
+        note = Note(f"{spread}, {'better' if change.value < 0 else 'worse'}", "clear")
+    else:
+        note = Note(f"{spread}, not clear")
+    return Cell(f"{change.value:+z.1f}%", [note])
+
+
+def _clipping(pair: Pair, key: str) -> Cell:
+    own, other = pair.gradients(key)
+    return Cell("none") if None in (own, other) else Cell(f"{own:.1%}", [f"vanilla {other:.1%}"])
+
+
+def _ratio(pair: Pair, key: str) -> Cell:
+    own, other = pair.gradients(key)
+    ratio = own / other if own is not None and other else None
+    return Cell(format_number(ratio), [f"{format_number(own)} / {format_number(other)}"])
+
+
+def _activity(bound: BoundActivity) -> Cell:
+    if bound.limit is None:
+        return Cell("no bound")
+    return Cell(f"{bound.acts:.1%}", [f"limit {format_number(bound.limit)}"])
+
+
+def pairs(arms: Arms) -> list[Pair]:
+    """Each bounded arm that has a vanilla twin."""
+    by_form = grouped(arms, lambda arm: arm.settings.get("model.adaln"))
+    return [
+        Pair(bounded, vanilla)
+        for bounded in by_form.get("bounded", [])
+        for vanilla in by_form.get("vanilla", [])
+        if all(
+            key.startswith(("model.adaln", "model.bounds")) for key in differing([bounded, vanilla])
+        )
+    ]
+
+
+def tails_figure(found: list[Pair]) -> Figure:
+    """A panel for each vanilla arm, with the first arm that bounds it."""
+    by_twin: dict[str, Pair] = {}
+    for pair in found:
+        by_twin.setdefault(pair.vanilla.name, pair)
+    firsts = [*by_twin.values()][:_MOST_DRAWN]
+    columns = min(len(firsts), _COLUMNS)
+    rows = -(-len(firsts) // columns)
+    figure, panels = new_panels(rows, columns, height=0.7 + 2.1 * rows, share_x=False)
+    for panel, pair in zip(panels, firsts, strict=False):
+        for arm, form, colour in (
+            (pair.vanilla, "vanilla", ORANGE),
+            (pair.bounded, "bounded", BLUE),
+        ):
+            for part, dashes in (("conditioning", "-"), ("other", ":")):
+                tail = arm.diagnostics.tails.get(part, Tail(norm=[], share=[]))
+                panel.plot(tail.norm, tail.share, dashes, color=colour, label=f"{form}, {part}")
+        panel.set_title(f"{shortened(pair.bounded.name)}\n{pair.privacy}", fontsize=8, color=GREY)
+        log_axes(panel, "xy")
+    for panel in panels[len(firsts) :]:
+        panel.remove()
+    figure.supxlabel("a unit's gradient norm, before clipping", fontsize=9)
+    figure.supylabel("share of gradients above", fontsize=9)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    return figure
