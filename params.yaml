@@ -1,4 +1,4 @@
-# What to run. docs/params.md lists every key.
+# What to run. docs/reference/params.md lists every key.
 datasets:
   homes:                          # simulated meters; put your own files in data/ and name them here
     kind: series

@@ -1,4 +1,4 @@
-# When and where the pipeline runs. docs/operations.md explains it.
+# When and where the pipeline runs. docs/reference/operations.md explains it.
 # `python -m flows.serve` deploys this on one host, and `python -m flows.deploy` on your own server.
 name: dplib
 

@@ -14,12 +14,13 @@ from pydantic import BaseModel
 import dplib
 from dplib.cli import app
 from dplib.data.kinds import KINDS, settings_class
-from dplib.params.experiments import AnyExperiment
+from dplib.registry import all_workloads
 from tests.manual import PAGES, ROOT, anchors, listed, prose, quoted, read, rows
 
-DATA_PAGES = ["docs/data.md", "docs/text-data.md", "docs/images-data.md"]
+DATA_PAGES = [ROOT / "docs/reference/datasets.md", *ROOT.glob("docs/reference/*-data.md")]
+EXPERIMENTS = reduce(or_, (s.experiment_class(kind) for s in all_workloads() for kind in s.kinds))
 COMMANDS = typer.main.get_command(app).commands
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def models_in(annotation):
@@ -39,7 +40,10 @@ def fields(annotation, prefix=""):
 
 @pytest.mark.parametrize(
     ("settings", "pages"),
-    [(AnyExperiment, ["docs/params.md"]), (reduce(or_, map(settings_class, KINDS)), DATA_PAGES)],
+    [
+        (EXPERIMENTS, ["docs/reference/params.md"]),
+        (reduce(or_, map(settings_class, KINDS)), DATA_PAGES),
+    ],
     ids=["experiments", "datasets"],
 )
 def test_every_key_is_listed_and_no_other(settings, pages):
@@ -52,9 +56,9 @@ def test_every_key_is_listed_and_no_other(settings, pages):
 
 def test_a_default_that_is_listed_as_a_number_is_one_of_the_code():
     defaults, checked = defaultdict(list), 0
-    for key, field in fields(AnyExperiment):
+    for key, field in fields(EXPERIMENTS):
         defaults[key].append(field.default)
-    for keys, given, _ in rows("docs/params.md", "Key"):
+    for keys, given, _ in rows("docs/reference/params.md", "Key"):
         numbers = given.partition(";")[0].split(", ")
         if all(re.fullmatch(r"[\d.]+", number) for number in numbers):
             for key, number in zip(quoted(keys), numbers * len(quoted(keys)), strict=False):
@@ -70,7 +74,7 @@ def flags_of(command):
 
 def test_every_command_and_flag_is_listed_and_no_other():
     documented = defaultdict(set)
-    for usage, *_ in rows("docs/pipeline.md", "Command"):
+    for usage, *_ in rows("docs/reference/commands.md", "Command"):
         for name in re.findall(r"`dplib ([a-z-]+)", usage):
             documented[name] |= {*re.findall(r"(?<![\w-])--?[a-z][a-z-]*", usage)}
     assert documented.keys() == COMMANDS.keys()
@@ -95,11 +99,13 @@ def test_each_command_and_recipe_that_a_page_shows_exists(page):
 
 
 def test_the_python_api_and_the_statement_are_listed_as_they_are():
-    assert listed("docs/python.md", "Name") == {f"dplib.{name}" for name in dplib.__all__}
-    assert listed("docs/python.md", "Argument of `fit`") == {
+    assert listed("docs/reference/python.md", "Name") == {f"dplib.{name}" for name in dplib.__all__}
+    assert listed("docs/reference/python.md", "Argument of `fit`") == {
         *inspect.signature(dplib.fit).parameters
     }
-    assert listed("docs/privacy.md", "Key of `statement.json`") == {*dplib.Statement.model_fields}
+    assert listed("docs/reference/statement.md", "Key of `statement.json`") == {
+        *dplib.Statement.model_fields
+    }
 
 
 @each_page
@@ -114,8 +120,13 @@ def test_each_link_anchor_and_path_leads_somewhere(page):
 
 
 def test_the_readme_links_to_every_page():
-    linked = {ROOT / link for link in re.findall(r"\]\((docs/[\w-]+\.md)", read("README.md"))}
+    linked = {ROOT / link for link in re.findall(r"\]\((docs/[\w/-]+\.md)", read("README.md"))}
     assert linked == {*PAGES[1:]}
+
+
+def test_the_manual_is_short_outside_the_reference_and_the_results():
+    looked_up = {ROOT / "docs/results.md", *ROOT.glob("docs/reference/**/*.md")}
+    assert sum(len(read(page).split()) for page in {*PAGES} - looked_up) <= 12_000
 
 
 def test_the_reading_order_covers_the_privacy_code_at_about_its_size():

@@ -14,7 +14,7 @@ from dplib.params.loading import load_params
 from tests.manual import ROOT, shell_lines
 from tests.workspace.exports import ID, READING, german, readings
 
-TUTORIAL = shell_lines("docs/tutorial.md")
+TUTORIAL = shell_lines("docs/guides/tutorial.md")
 HEADER = ["Zähler-Nr.", "Datum", "Uhrzeit", 'Verbrauch "${netto}": kWh']
 ROWS = readings(homes=6, days=11, step=360)
 

@@ -10,24 +10,11 @@ from dplib.data.quality import quality_warnings
 from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment
 from dplib.privacy.accounting import attack_ceiling, strength
-from dplib.report.descriptions import (
-    count,
-    noise_over_clip_norm,
-)
-from dplib.report.groups import (
-    group_score,
-    places_of,
-    worst_name,
-    worst_places,
-    worst_score,
-)
+from dplib.report.descriptions import count, noise_over_clip_norm
+from dplib.report.groups import group_score, places_of, worst_name, worst_places, worst_score
 from dplib.report.results import DatasetResult, Result
-from dplib.report.scores import (
-    score_of,
-)
-from dplib.results.evaluation import (
-    FALSE_POSITIVE_RATE,
-)
+from dplib.report.scores import score_of
+from dplib.results.evaluation import FALSE_POSITIVE_RATE
 from dplib.results.run import RunFacts
 
 _MOST_CLIPPED = 0.95

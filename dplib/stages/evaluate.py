@@ -12,10 +12,7 @@ from pydantic_core import to_jsonable_python
 from dplib.data import Splits
 from dplib.evaluation.group_gradients import Gauge, add_gradients, add_ratios, sample_groups
 from dplib.files import keep_freed_memory, read_json, write_json
-from dplib.results.evaluation import (
-    Fairness,
-    MetricValues,
-)
+from dplib.results.evaluation import Fairness, MetricValues
 from dplib.results.run import RunRecord
 from dplib.stages.plan import planned
 from dplib.stages.trained import THRESHOLD, WEIGHTS, ExperimentContext, read_run, repeat_folders

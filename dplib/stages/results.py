@@ -9,11 +9,7 @@ from dplib.release.folder import STATEMENT
 from dplib.report.differences import flat_settings
 from dplib.report.results import Arms, DatasetResult, ExperimentResult, Result, report_of
 from dplib.results.diagnostics import Diagnostics
-from dplib.results.evaluation import (
-    Fairness,
-    Membership,
-    Robustness,
-)
+from dplib.results.evaluation import Fairness, Membership, Robustness
 from dplib.results.run import BudgetSummary
 from dplib.stages.plan import planned
 from dplib.stages.trained import read_receipt, read_run

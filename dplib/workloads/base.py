@@ -23,9 +23,7 @@ from dplib.data import Split, Splits
 from dplib.params.fields import Settings
 from dplib.privacy.mechanism import Spacing
 from dplib.report.card import Usage
-from dplib.results.evaluation import (
-    Evaluation,
-)
+from dplib.results.evaluation import Evaluation
 from dplib.training.objective import Objective
 from dplib.training.weights import WEIGHTS, load_weights, weights_bytes
 

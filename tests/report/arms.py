@@ -6,13 +6,7 @@ from dataclasses import replace
 
 from dplib.params.loading import Params
 from dplib.report.differences import flat_settings
-from dplib.results.evaluation import (
-    Estimate,
-    Fairness,
-    Group,
-    Robustness,
-    Subset,
-)
+from dplib.results.evaluation import Estimate, Fairness, Group, Robustness, Subset
 from dplib.results.run import RunRecord
 
 IMAGES = {"kind": "images", "path": "data/x.npz", "shape": [8, 8], "classes": ["a", "b"]}

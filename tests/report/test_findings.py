@@ -10,11 +10,7 @@ from dplib.report.differences import twin_of
 from dplib.report.findings import KINDS, by_kind, findings_of, preflight_findings
 from dplib.report.results import DatasetResult
 from dplib.results.diagnostics import BlockFigures, Blocks
-from dplib.results.evaluation import (
-    Estimate,
-    Membership,
-    Scores,
-)
+from dplib.results.evaluation import Estimate, Membership, Scores
 from dplib.results.run import GateResults, Method
 from dplib.workloads.diffusion.report import ForecastReport
 from tests.report.arms import changed, estimate, group, with_diagnostics

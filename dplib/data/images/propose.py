@@ -21,12 +21,7 @@ from dplib.data.images.reader import READER
 from dplib.data.io.column_profile import Column
 from dplib.data.io.peek import peek
 from dplib.data.proposal.draft import Draft, Proposer
-from dplib.data.proposal.records import (
-    owners_of,
-    read_columns,
-    record_votes,
-    set_classes,
-)
+from dplib.data.proposal.records import owners_of, read_columns, record_votes, set_classes
 from dplib.data.proposal.units import find_unit, warn_of_no_unit
 from dplib.data.proposal.votes import SchemaVotes
 from dplib.errors import InputError

@@ -12,14 +12,7 @@ from dplib.data.ids import Roster
 from dplib.data.io.columns import ColumnSpec
 from dplib.data.io.numbers import is_named_for_rows, numbers_rows
 from dplib.data.io.reader import open_tables
-from dplib.data.io.table import (
-    CellError,
-    Dialect,
-    Row,
-    Table,
-    as_text,
-    loose_text,
-)
+from dplib.data.io.table import CellError, Dialect, Row, Table, as_text, loose_text
 from dplib.errors import InputError
 from dplib.params.fields import fold
 

@@ -5,18 +5,10 @@ from datetime import timedelta
 from typing import Annotated, Literal, Self
 from zoneinfo import available_timezones
 
-from pydantic import (
-    AfterValidator,
-    NaiveDatetime,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, NaiveDatetime, field_validator, model_validator
 
 from dplib.params.datasets import BaseDataset, Column, Columns, Encoding, HashSplit, IdRules
-from dplib.params.fields import (
-    Duration,
-    OneOrSeveral,
-)
+from dplib.params.fields import Duration, OneOrSeveral
 
 DECLARE_PERIOD = (
     "declare the period of training, like "

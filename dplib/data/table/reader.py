@@ -30,7 +30,7 @@ _Derived = Callable[[FileRecords], pl.Series]  # a further column, made from all
 
 
 class TableReader(RecordReader[TableDataset]):
-    """Gives `number:NAME`, `category:NAME` and `label`, by the rules in docs/text-data.md."""
+    """Gives `number:NAME`, `category:NAME` and `label`, by the rules in docs/reference/table-data.md."""
 
     quality = TableQuality
 

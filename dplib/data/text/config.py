@@ -2,18 +2,9 @@
 
 from typing import Literal, Self
 
-from pydantic import (
-    model_validator,
-)
+from pydantic import model_validator
 
-from dplib.params.datasets import (
-    Choices,
-    Column,
-    Columns,
-    Encoding,
-    IdRules,
-    RecordDataset,
-)
+from dplib.params.datasets import Choices, Column, Columns, Encoding, IdRules, RecordDataset
 
 
 class TextFormat(IdRules):

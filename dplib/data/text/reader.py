@@ -20,7 +20,7 @@ from dplib.errors import InputError
 
 
 class TextReader(RecordReader[TextDataset]):
-    """Gives `input_0` and so on, and `target` or `label`, by the rules in docs/text-data.md."""
+    """Gives `input_0` and so on, and `target` or `label`, by the rules in docs/reference/text-data.md."""
 
     quality = TextQuality
 

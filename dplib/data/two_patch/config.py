@@ -5,10 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from dplib.data.images.config import Degrees, Share
-from dplib.params.datasets import (
-    ClassName,
-    RecordDataset,
-)
+from dplib.params.datasets import ClassName, RecordDataset
 from dplib.params.fields import Count, NonNegative, Probability, Seed, Settings
 
 

@@ -11,22 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from dplib.report.blocks import (
-    Block,
-    Box,
-    Heading,
-    Plot,
-    Table,
-    sentences,
-)
-from dplib.report.plotting import (
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    log_axes,
-    new_panels,
-)
+from dplib.report.blocks import Block, Box, Heading, Plot, Table, sentences
+from dplib.report.plotting import BLUE, GREEN, GREY, ORANGE, log_axes, new_panels
 from dplib.report.results import Result
 from dplib.results.diagnostics import BlockFigures, Spectrum
 from dplib.results.metrics import format_number

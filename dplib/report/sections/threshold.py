@@ -10,13 +10,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from dplib.evaluation.adaptive_clipping import CLEAR_MODE
 from dplib.report.blocks import Block, Heading, Plot, Text
-from dplib.report.plotting import (
-    BLUE,
-    GREY,
-    ORANGE,
-    log_axes,
-    new_panels,
-)
+from dplib.report.plotting import BLUE, GREY, ORANGE, log_axes, new_panels
 from dplib.report.results import Result
 from dplib.results.diagnostics import ThresholdHistory
 from dplib.results.run import RunFacts, Terms

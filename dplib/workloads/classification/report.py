@@ -3,15 +3,7 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from dplib.report.blocks import (
-    Block,
-    Cell,
-    Heading,
-    Table,
-    Text,
-    example,
-    sentences,
-)
+from dplib.report.blocks import Block, Cell, Heading, Table, Text, example, sentences
 from dplib.report.results import Arms, ExperimentResult
 from dplib.report.sweeps import SweepPlot
 from dplib.report.workload import WorkloadReport

@@ -10,11 +10,7 @@ from torch import Tensor
 from dplib.data import Splits
 from dplib.evaluation import membership
 from dplib.evaluation.bootstrap import ClusterBootstrap, Floats, Integers
-from dplib.results.evaluation import (
-    Estimate,
-    Membership,
-    MetricValues,
-)
+from dplib.results.evaluation import Estimate, Membership, MetricValues
 from dplib.workloads.base import UnitScores
 from dplib.workloads.classification.results import ACCURACY, ClassificationScores
 from dplib.workloads.common.scoring import unit_means, units_of

@@ -8,28 +8,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from dplib.report.blocks import (
-    Plot,
-)
-from dplib.report.differences import (
-    differing,
-)
-from dplib.report.groups import (
-    attacked_score,
-    clean_score,
-)
-from dplib.report.plotting import (
-    legend_above,
-    log_axes,
-    new_panels,
-)
+from dplib.report.blocks import Plot
+from dplib.report.differences import differing
+from dplib.report.groups import attacked_score, clean_score
+from dplib.report.plotting import legend_above, log_axes, new_panels
 from dplib.report.results import Arms, Result
-from dplib.report.scores import (
-    Score,
-    minus,
-    ranking_score,
-    score_of,
-)
+from dplib.report.scores import Score, minus, ranking_score, score_of
 from dplib.report.sections.sweeps import (
     MOST_ROWS,
     Measure,

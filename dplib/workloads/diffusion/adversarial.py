@@ -17,9 +17,7 @@ from dplib.workloads.diffusion.config import HistoryAttackSettings, SeriesEvalua
 from dplib.workloads.diffusion.evaluation import SCORABLE_AMONG, scored_windows, squared_errors
 from dplib.workloads.diffusion.features import window_scale
 from dplib.workloads.diffusion.forecaster import Forecaster
-from dplib.workloads.diffusion.results import (
-    RMSE,
-)
+from dplib.workloads.diffusion.results import RMSE
 from dplib.workloads.diffusion.windows import question
 
 _VALUES_AT_ONCE = 200_000  # of the windows; a backward pass holds every layer's activations

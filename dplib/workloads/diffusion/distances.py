@@ -1,4 +1,4 @@
-"""The AdaLN-Zero paper's further metrics. It gives no formulas, so docs/adaln.md fixes them."""
+"""The AdaLN-Zero paper's further metrics. It gives no formulas, so docs/reference/adaln.md fixes them."""
 
 import numpy as np
 import torch
@@ -7,9 +7,7 @@ from torch import Tensor
 
 from dplib.privacy.clipping import Batch
 from dplib.workloads.diffusion.features import masked_mean
-from dplib.workloads.diffusion.results import (
-    DISTANCES,
-)
+from dplib.workloads.diffusion.results import DISTANCES
 
 NAMES = [metric.key for metric in DISTANCES]
 

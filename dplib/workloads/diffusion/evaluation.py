@@ -19,10 +19,7 @@ from dplib.workloads.diffusion.baselines import Ridge
 from dplib.workloads.diffusion.config import SeriesEvaluation
 from dplib.workloads.diffusion.forecaster import Forecaster
 from dplib.workloads.diffusion.metrics import crps, point_errors, sample_errors
-from dplib.workloads.diffusion.results import (
-    ForecastScores,
-    TaskScores,
-)
+from dplib.workloads.diffusion.results import ForecastScores, TaskScores
 from dplib.workloads.diffusion.windows import (
     PAPER_MASKS,
     WindowShape,

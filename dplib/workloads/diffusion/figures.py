@@ -3,10 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from dplib.report.plotting import (
-    BLUE,
-    new_panels,
-)
+from dplib.report.plotting import BLUE, new_panels
 from dplib.workloads.diffusion.results import Fans
 
 _BANDS = [("q05", "q95", 0.15, "90% interval"), ("q25", "q75", 0.35, "50% interval")]

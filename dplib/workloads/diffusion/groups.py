@@ -16,9 +16,7 @@ from dplib.workloads.diffusion.baselines import seasonal_naive
 from dplib.workloads.diffusion.config import SeriesEvaluation
 from dplib.workloads.diffusion.evaluation import scored_windows, squared_errors
 from dplib.workloads.diffusion.forecaster import Forecaster
-from dplib.workloads.diffusion.results import (
-    RMSE,
-)
+from dplib.workloads.diffusion.results import RMSE
 
 
 def by_group(

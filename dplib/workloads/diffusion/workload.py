@@ -43,9 +43,7 @@ from dplib.workloads.diffusion.one_series import NO_METRICS
 from dplib.workloads.diffusion.paper.diffusion import StepDiffusion
 from dplib.workloads.diffusion.paper.scaling import STATISTIC, Scaler
 from dplib.workloads.diffusion.records import WindowRecords
-from dplib.workloads.diffusion.results import (
-    RMSE,
-)
+from dplib.workloads.diffusion.results import RMSE
 from dplib.workloads.diffusion.tiles import Tiles
 from dplib.workloads.diffusion.unit_scores import unit_scores
 from dplib.workloads.diffusion.windows import WindowShape

@@ -10,9 +10,7 @@ import torch
 from dplib.evaluation.groups import FEWEST_SHOWN
 from dplib.results.evaluation import Estimate
 from dplib.workloads.synthesis import discriminator, measures
-from dplib.workloads.synthesis.results import (
-    ERRORS,
-)
+from dplib.workloads.synthesis.results import ERRORS
 from dplib.workloads.synthesis.weeks import DAYS, AnyWeeks, Weeks
 
 _MAIN = ("auc", "forecast_ratio")

@@ -6,11 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dplib.workloads.synthesis.results import (
-    CORRELATIONS,
-    Curves,
-    CutOff,
-)
+from dplib.workloads.synthesis.results import CORRELATIONS, Curves, CutOff
 from dplib.workloads.synthesis.weeks import AnyWeeks, Weeks, binned
 
 QUANTILES = {"p5": 0.05, "p50": 0.5, "p95": 0.95}

@@ -31,11 +31,7 @@ from dplib.workloads.synthesis.gaussian import gaussian_homes
 from dplib.workloads.synthesis.network import Generator, loss
 from dplib.workloads.synthesis.population import SHARES
 from dplib.workloads.synthesis.records import WeekRecords
-from dplib.workloads.synthesis.results import (
-    DENOISING_LOSS,
-    HouseholdCounts,
-    SynthesisScores,
-)
+from dplib.workloads.synthesis.results import DENOISING_LOSS, HouseholdCounts, SynthesisScores
 from dplib.workloads.synthesis.sampling import households
 from dplib.workloads.synthesis.simulated import simulated_records
 from dplib.workloads.synthesis.weeks import LEAST_OBSERVED, PanelWeeks, Weeks

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 
 from dplib.data.io.column_profile import Column
 from dplib.data.proposal.draft import Claim, Draft, Line, Proposer
-from dplib.data.proposal.records import (
-    last_label,
-)
+from dplib.data.proposal.records import last_label
 from dplib.data.proposal.units import find_unit, warn_of_no_unit
 from dplib.data.proposal.votes import SchemaVotes
 from dplib.data.quality import quality_warnings
@@ -36,10 +34,7 @@ from dplib.data.series.propose.times import (
 )
 from dplib.data.series.propose.votes import CHOICES, series_votes
 from dplib.errors import InputError
-from dplib.params.fields import (
-    format_duration,
-    parse_duration,
-)
+from dplib.params.fields import format_duration, parse_duration
 
 _STAMPS = ("timestamp", "time stamp", "datetime", "date time")
 _DAY = timedelta(days=1)

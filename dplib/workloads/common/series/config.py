@@ -2,15 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    PlainValidator,
-)
+from pydantic import PlainValidator
 
 from dplib.params.evaluation import GroupSettings, Several
-from dplib.params.fields import (
-    OrNone,
-    Settings,
-)
+from dplib.params.fields import OrNone, Settings
 from dplib.params.training import read_number_or_auto
 
 QUANTITIES = ("condition", "gamma", "beta", "alpha")

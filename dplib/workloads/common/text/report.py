@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping
 
-from dplib.report.blocks import (
-    Table,
-)
+from dplib.report.blocks import Table
 
 
 def truncation_table(counts: Mapping[str, Mapping[str, int]], limits: Mapping[str, int]) -> Table:
