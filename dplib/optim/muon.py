@@ -140,19 +140,19 @@ def normalize(matrices: Tensor, settings: Muon) -> Tensor:
 
 
 def coefficients(settings: Muon) -> Coefficients:
-    """(a, b, c)."""
+    """Return the polynomial's (a, b, c)."""
     return _JORDAN if settings.polynomial == "jordan" else _TAYLOR[settings.degree]
 
 
 def plain_form(y: Tensor, abc: Coefficients, iterations: int) -> Tensor:
-    """The iteration as it is written: two products with the long side each time."""
+    """Iterate as the equation is written, with two products along the long side each time."""
     for _ in range(iterations):
         y = _polynomial(y @ y.mT, abc) @ y
     return y
 
 
 def gram_form(y: Tensor, abc: Coefficients, iterations: int) -> Tensor:
-    """The same, iterated on the small Y Y^T; the product of the polynomials meets Y once."""
+    """Iterate on the small Y Y^T, and multiply Y by the product of the polynomials once."""
     stretch = int(math.log(_MOST_GAIN, abc[0] ** 2))
     for done in range(0, iterations, stretch):
         gram = y @ y.mT

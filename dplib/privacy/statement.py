@@ -57,7 +57,7 @@ class Gaussian(_Record):
 
     @property
     def cost(self) -> GaussianSteps:
-        """What the accountant needs to know of it."""
+        """The fields of this entry that decide epsilon."""
         return GaussianSteps(self.sample_rate, self.noise_multiplier, self.steps)
 
 

@@ -137,7 +137,7 @@ def _hashes(tensor: Tensor) -> list[bytes]:
 
 
 def _hash(tensor: Tensor) -> bytes:
-    """The same for the same values, in any dtype, shape or device."""
+    """Hash a tensor's values, whatever its dtype, shape or device."""
     return sha256(
         tensor.detach().to("cpu", torch.float32).flatten().contiguous().numpy().data
     ).digest()

@@ -100,6 +100,7 @@ class Trainer:
         if step >= self.mechanism.steps:
             raise RuntimeError("every step that the mechanism accounts for has been taken")
         self.steps_taken += 1  # first, so that the noise of a step that fails is never used again
+        # A paired training has a known key, so renaming a stream would change its weights.
         stream, unit_ids = self.stream.child(step), self.records.unit_ids
         with self.in_float32():
             if step == 0:

@@ -11,7 +11,7 @@ WEIGHTS = "model.safetensors"
 
 
 def to_bytes(tensors: Mapping[str, Tensor]) -> bytes:
-    """The same bytes for the same tensors. Tied ones are stored under each of their names."""
+    """Serialise tensors deterministically. Tied ones are stored under each of their names."""
     copies = {name: each.detach().cpu().contiguous().clone() for name, each in tensors.items()}
     return safetensors.torch.save(copies)
 

@@ -50,6 +50,17 @@ def test_halving_the_noise_divides_the_bias_by_4_and_the_corrected_bias_by_16():
     assert corrected[0] / corrected[1] == pytest.approx(16, abs=0.7)
 
 
+def test_iterations_and_probes_are_as_many_as_the_settings_ask(monkeypatch):
+    once = orthogonalize(torch.full((1, 1, 1), 0.5), Muon(degree=1, iterations=1))
+    assert once.item() == pytest.approx(1.5 * 0.5 - 0.5 * 0.5**3)
+    drawn = []
+    monkeypatch.setattr(muon, "extrapolate", lambda m, probes, _: drawn.extend(probes) or m)
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1))
+    with torch.no_grad():
+        MuonOptimizer(model, Muon(probes=3), True).step({"0.weight": torch.ones(3, 3)}, 0.1, 1.0)
+    assert len({probe.sum().item() for probe in drawn}) == 3
+
+
 @pytest.mark.parametrize("nesterov", [False, True])
 def test_the_probes_are_as_large_as_the_noise_that_q_meets(nesterov, monkeypatch):
     met = []

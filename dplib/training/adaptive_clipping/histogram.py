@@ -27,7 +27,7 @@ def histogram_counts(values: Tensor) -> Tensor:
 def preferred_threshold(
     client: Client, descent: Mapping[str, Tensor], relative_noise: float, stream: SecretStream
 ) -> float:
-    """Of the candidates c, the one at which W - clip(descent, c) + noise has the lowest local loss.
+    """Return the candidate c at which W - clip(descent, c) + noise has the lowest local loss.
 
     The noise has deviation c z / m, where `relative_noise` is z / m. One draw serves every c.
     """

@@ -121,7 +121,7 @@ class _SizeGroup:
         return values.reshape(self.units, *operand.shape)
 
     def _pull_back(self, operand: Tensor, piece: Piece) -> None:
-        """For an operand computed from parameters alone, such as a table of positions."""
+        """Carry a gradient back from an operand that is computed from parameters alone."""
         gradients = torch.autograd.grad(
             operand,
             list(self._parameters.values()),
