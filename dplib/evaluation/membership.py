@@ -4,16 +4,13 @@ The attacker holds all of a unit's data, and scores it by how far training lower
 attack that fails proves nothing; one that beats the ceiling of epsilon shows a fault.
 """
 
-from typing import TYPE_CHECKING
-
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import nn
 
-if TYPE_CHECKING:
-    import torch
-    from torch import nn
-
-    from dplib.results.evaluation import FALSE_POSITIVE_RATE, Estimate, Membership, Roc
+from dplib.privacy.stream import SecretStream, UnitDraws
+from dplib.results.evaluation import FALSE_POSITIVE_RATE, Estimate, Membership, Roc
 from dplib.training.objective import Objective
 
 _MOST_UNITS = 800  # of each split
@@ -25,15 +22,12 @@ _RESAMPLES = 200
 Scores = NDArray[np.float64]
 
 
-def unit_scores(objective: "Objective", untrained: "nn.Module", device: "torch.device") -> Scores:
+@torch.no_grad()
+def unit_scores(objective: Objective, untrained: nn.Module, device: torch.device) -> Scores:
     """log(loss before training / loss after), on the same draws, for each unit with a loss.
 
     The loss before training takes out how hard each unit is, which would drown the signal.
     """
-    import torch  # only here, since the report imports this module
-
-    from dplib.privacy.stream import SecretStream, UnitDraws
-
     records, stream = objective.records, SecretStream(b"membership")
     count = len(records.unit_ids)
     chosen = np.unique(np.linspace(0, count - 1, min(count, _MOST_UNITS)).astype(np.intp))
@@ -42,12 +36,11 @@ def unit_scores(objective: "Objective", untrained: "nn.Module", device: "torch.d
     for number in range(_MOST_PASSES):
         for piece in np.split(chosen, range(_UNITS_AT_ONCE, len(chosen), _UNITS_AT_ONCE)):
             draws = UnitDraws(stream.child(number), records.unit_ids[piece])
-            with torch.no_grad():
-                batch, units = records.rows(piece, draws)
-                batch = {key: tensor.to(device) for key, tensor in batch.items()}
-                for split, model in enumerate((untrained, objective.model)):
-                    by_row = objective.loss_fn(model, batch).reshape(len(units), -1).mean(1)
-                    losses[split].index_add_(0, units, by_row.cpu().double())
+            batch, units = records.rows(piece, draws)
+            batch = {key: tensor.to(device) for key, tensor in batch.items()}
+            for split, model in enumerate((untrained, objective.model)):
+                by_row = objective.loss_fn(model, batch).reshape(len(units), -1).mean(1)
+                losses[split].index_add_(0, units, by_row.cpu().double())
             work += sum(tensor.numel() for tensor in batch.values())
         if work >= _VALUES:
             break
