@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from dplib.privacy.clipping import clipped_sum
     from dplib.privacy.statement import Statement
     from dplib.release.loading import Release, load
-    from dplib.workloads.common.series.adaln import AdaLNZero
     from dplib.workloads.common.series.config import Bounds
+    from dplib.workloads.common.series.layers import AdaLNZero
     from dplib.workloads.diffusion.windows import WindowShape
 
 __all__ = [
@@ -29,7 +29,7 @@ __all__ = [
 
 # Imported on first use, since torch takes seconds and most commands do without it.
 _HOMES = {
-    "AdaLNZero": "dplib.workloads.common.series.adaln",
+    "AdaLNZero": "dplib.workloads.common.series.layers",
     "Bounds": "dplib.workloads.common.series.config",
     "Release": "dplib.release.loading",
     "Statement": "dplib.privacy.statement",

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dplib.errors import InputError
-from dplib.evaluation.adaptive_clipping import threshold_warnings
+from dplib.evaluation.diagnostics import threshold_warnings
 from dplib.params.fields import parse
 from dplib.params.training import (
     NO_RULE,

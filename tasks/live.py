@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from dplib.evaluation.gradients import summarize
+from dplib.evaluation.diagnostics import summarize
 from tasks.tracker import open_tracker
 
 if TYPE_CHECKING:

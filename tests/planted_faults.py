@@ -96,19 +96,19 @@ FAULTS = {
         "privacy/mechanism.py", "ClassVar[int] = 2", "ClassVar[int] = 1", "noise_that_ran"
     ),
     "tiles one step too close": Fault(
-        "workloads/diffusion/tiles.py",
+        "workloads/diffusion/records.py",
         "length + self.reach - 1",
         "length + self.reach - 2",
         "meets_one_tile",
     ),
     "a day taken to begin with a step": Fault(
-        "workloads/diffusion/tiles.py", "frequency) + 1 +", "frequency) +", "reach_of_a_span"
+        "workloads/diffusion/records.py", "frequency) + 1 +", "frequency) +", "reach_of_a_span"
     ),
     "a register's day no wider than any other": Fault(
-        "workloads/diffusion/tiles.py", " + format.cumulative", "", "allows_for_a_register"
+        "workloads/diffusion/records.py", " + format.cumulative", "", "allows_for_a_register"
     ),
     "no room for the hour that the clock repeats": Fault(
-        "workloads/diffusion/tiles.py", "span += 2 * _CLOCK_CHANGE", "pass", "clock_repeats"
+        "workloads/diffusion/records.py", "span += 2 * _CLOCK_CHANGE", "pass", "clock_repeats"
     ),
     "every window in a step, not spaced ones": Fault(
         "privacy/mechanism.py",

@@ -12,7 +12,7 @@ import torch
 
 from dplib.data import Split
 from dplib.errors import InputError
-from dplib.evaluation.groups import FEWEST_SHOWN, group_number, group_units, rows_of
+from dplib.evaluation.fairness import FEWEST_SHOWN, group_number, group_units, rows_of
 from dplib.params.training import Federated
 from dplib.privacy.clipping import Client, ClippedSum, Clipper, Style, Update
 from dplib.privacy.stream import SecretStream, UnitDraws

@@ -1,14 +1,24 @@
-"""Projected gradient ascent on a model's input (Madry et al., ICLR 2018). One step is FGSM."""
+"""Projected gradient ascent on a model's input (Madry et al., ICLR 2018), and its curves."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from dplib.results.evaluation import Norm
+from dplib.results.evaluation import (
+    RADIUS_MULTIPLES,
+    Attack,
+    Curve,
+    Estimate,
+    MetricValues,
+    Norm,
+    Point,
+    Robustness,
+)
+from dplib.results.metrics import Metric, attack_metrics
 
 Box = tuple[Tensor, Tensor]
 
@@ -111,3 +121,29 @@ def why_not_attackable(measure: Measure, x: Tensor) -> str | None:
 def _normalized(x: Tensor) -> Tensor:
     flat = x.flatten(1).double()  # the square of a tiny gradient would round to zero
     return (flat / flat.norm(dim=1, keepdim=True)).nan_to_num().to(x).view_as(x)
+
+
+def curve(norm: Norm, attack: Attack, radius: float, estimates: Iterable[Estimate]) -> Curve:
+    """A curve from the estimate at each of `RADIUS_MULTIPLES`."""
+    pairs = zip(RADIUS_MULTIPLES, estimates, strict=True)
+    points = [Point(radius=multiple * radius, **dict(estimate)) for multiple, estimate in pairs]
+    return Curve(norm=norm, attack=attack, radius=radius, points=points)
+
+
+def headline(robustness: Robustness | None, metric: Metric) -> MetricValues:
+    """The metric on the attacked records: as they are, and under PGD in each norm."""
+    if robustness is None:
+        return {}
+    keys, curves = _keys(metric), (each for each in robustness.curves if each.attack == "pgd")
+    attacked = {keys[each.norm]: each.at_radius.value for each in curves}
+    return {keys["clean"]: robustness.clean.value} | attacked
+
+
+def metric_names(metric: Metric, norms: Iterable[Norm]) -> set[str]:
+    """The keys of `headline`, for a model that has a gradient."""
+    return {_keys(metric)[each] for each in ("clean", *norms)}
+
+
+def _keys(metric: Metric) -> dict[str, str]:
+    clean, linf, l2 = attack_metrics(metric)
+    return {"clean": clean.key, "linf": linf.key, "l2": l2.key}

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from dplib.report.scores import Score
 
+
 Tone = Literal["passed", "warning", "clear", "absent", "name"]
 
 
@@ -124,3 +125,13 @@ def example(entries: Mapping[str, str | None]) -> Definitions:
     texts = {label: text or "(nothing)" for label, text in entries.items() if text is not None}
     shown = {label: [text[:400] + "..." * bool(text[400:])] for label, text in texts.items()}
     return Definitions(shown, "example")
+
+
+def truncation_table(counts: Mapping[str, Mapping[str, int]], limits: Mapping[str, int]) -> Table:
+    """How many records of each split were cut short. `limits` has the tokens of each part."""
+    headings = [f"{part.capitalize()} over {tokens} tokens" for part, tokens in limits.items()]
+    rows = [
+        [label, *(f"{counts[split][key]:,}" for key in ("records", *limits))]
+        for split, label in (("train", "Training"), ("test", "Held out"))
+    ]
+    return Table(["Cut short", "Records", *headings], rows)

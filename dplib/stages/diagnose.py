@@ -6,9 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 from safetensors.numpy import load_file
 
-from dplib.evaluation.adaptive_clipping import clipped_share, threshold_warnings
-from dplib.evaluation.blocks import summarize_blocks
-from dplib.evaluation.gradients import Columns, curves, summarize, survival
+from dplib.evaluation.diagnostics import (
+    Columns,
+    clipped_share,
+    curves,
+    summarize,
+    summarize_blocks,
+    survival,
+    threshold_warnings,
+)
 from dplib.files import read_json, write_json
 from dplib.results.diagnostics import Diagnostics, ThresholdHistory
 from dplib.results.run import RunRecord

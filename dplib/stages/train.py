@@ -15,7 +15,7 @@ from ruamel.yaml import YAML
 
 from dplib.data import Splits
 from dplib.errors import InputError
-from dplib.evaluation.adaptive_clipping import threshold_warnings
+from dplib.evaluation.diagnostics import threshold_warnings
 from dplib.files import json_bytes, keep_freed_memory, replace_folder, write_json
 from dplib.ledger.charges import MECHANISMS, Charge
 from dplib.ledger.ledger import Ledger

@@ -86,7 +86,7 @@ class BlockHistory:
         self.totals["noised_steps"] += 1
 
     def arrays(self) -> dict[str, Tensor]:
-        """Return the arrays that `dplib.evaluation.blocks` reads."""
+        """Return the arrays that `dplib.evaluation.diagnostics` reads."""
         arrays = {"names": _encode(self.blocks.names), "edges": _EDGES} | self.totals
         arrays = {f"blocks/{name}": array.clone() for name, array in arrays.items()}
         return arrays | (_spectra(self._muon) if self._muon else {})

@@ -7,7 +7,7 @@ from scipy.stats import norm
 from sklearn.metrics import roc_auc_score, roc_curve
 from torch import nn
 
-from dplib.evaluation import gradients, membership
+from dplib.evaluation import diagnostics, membership
 from dplib.evaluation.bootstrap import ClusterBootstrap
 from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.stream import SecretStream
@@ -33,11 +33,11 @@ def test_clipping_figures_match_a_case_worked_on_paper():
         "norm/conditioning": np.array([0.3, 3.0, 0.0, np.nan]),
         "norm/other": np.array([0.4, 4.0, 2.0, np.nan]),
     }
-    figures = gradients.summarize(history, clip_norm=1.0)
+    figures = diagnostics.summarize(history, clip_norm=1.0)
     expected = {"loss": 2, "non_finite_rate": 0.25, "clip_rate": 2 / 3, "clip_severity": 1.3 / 3}
     expected |= {"total_norm_p50": 2, "total_norm_max": 5, "conditioning_norm_max": 3}
     assert {name: figures[name] for name in expected} == pytest.approx(expected)
-    assert [point["clip_rate"] for point in gradients.curves(history, 1.0)] == [0.5, 1.0]
+    assert [point["clip_rate"] for point in diagnostics.curves(history, 1.0)] == [0.5, 1.0]
 
 
 def test_the_curve_is_scikit_learns_also_where_scores_tie():

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from dplib.evaluation.pgd import AttackLoss, Ball, pgd_attack
-from dplib.evaluation.robustness import headline
+from dplib.evaluation.pgd import AttackLoss, Ball, headline, pgd_attack
 from dplib.workloads.classification import adversarial
 from dplib.workloads.classification.config import ArrayAttackSettings
 from dplib.workloads.classification.results import ACCURACY

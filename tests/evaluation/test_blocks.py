@@ -7,8 +7,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from dplib.evaluation import gradients
-from dplib.evaluation.blocks import summarize_blocks
+from dplib.evaluation import diagnostics
+from dplib.evaluation.diagnostics import summarize_blocks
 from dplib.optim.muon import orthogonalize
 from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.stream import SecretStream
@@ -75,7 +75,7 @@ def test_block_figures_match_a_case_worked_on_paper():
 )
 def test_the_clip_rate_and_severity_are_those_of_the_style(clipping, rate, lost):
     history = safetensors.numpy.load(to_bytes(pulled(clipping=clipping).history.columns()))
-    figures = gradients.summarize(history, clip_norm=1.0)
+    figures = diagnostics.summarize(history, clip_norm=1.0)
     assert (figures["clip_rate"], figures["clip_severity"]) == pytest.approx((rate, lost / 4))
 
 

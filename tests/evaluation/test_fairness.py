@@ -15,14 +15,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import nn
 
-from dplib.evaluation.fairness import Groups
+from dplib.evaluation.fairness import Groups, group_names
 from dplib.evaluation.group_gradients import Gauge, add_gradients, add_ratios, sample_groups
-from dplib.evaluation.groups import group_names
 from dplib.params.evaluation import GroupSettings
 from dplib.params.training import Federated
 from dplib.training.objective import Objective
+from dplib.workloads.classification import array_evaluation, scores
 from dplib.workloads.classification import array_evaluation as arrays
-from dplib.workloads.classification import logistic, parity
 from dplib.workloads.classification.config import ArrayEvaluation
 from dplib.workloads.classification.results import ACCURACY
 
@@ -110,7 +109,7 @@ def test_a_group_of_a_few_units_has_no_figures_since_they_would_be_somebodys_own
     table = pl.DataFrame({"unit": range(9), "label": [0] * 5 + [1] * 4})
     splits, labels = {"train": table, "test": table}, table["label"].to_numpy()
     groups = Groups(splits, table, table["unit"].to_numpy(), GroupSettings(), 0, "ab")
-    found = groups.compare(ACCURACY, parity.figures_of(np.eye(2)[labels], labels))
+    found = groups.compare(ACCURACY, scores.figures_of(np.eye(2)[labels], labels))
     assert [bool(each.figures) for each in found.groupings["class"].groups] == [
         True,
         False,
@@ -143,7 +142,7 @@ def test_an_interval_does_not_narrow_when_each_unit_repeats_itself():
         units, splits = table["unit"].to_numpy(), {"train": table, "test": table}
         logits, labels = np.eye(2)[units % 2], np.zeros_like(units)
         groups = Groups(splits, table, units, GroupSettings(), 0, "ab")
-        found = groups.compare(ACCURACY, parity.figures_of(logits, labels))
+        found = groups.compare(ACCURACY, scores.figures_of(logits, labels))
         first, absent = found.groupings["class"].groups
         assert (absent.too_small, absent.figures) == (True, {})
         return first.figures["accuracy"]
@@ -157,8 +156,8 @@ def test_a_perfect_classifier_has_equal_odds_where_a_group_lacks_a_class():
     labels = np.arange(80) % 2
     table = pl.DataFrame({"unit": range(80), "label": labels, "group:g": labels.astype(str)})
     groups = Groups({"train": table, "test": table}, table, np.arange(80), GroupSettings(), 0, "ab")
-    metrics, _ = parity.compare(
-        groups, parity.figures_of(np.eye(2)[labels], labels), labels, labels
+    metrics, _ = scores.compare_groups(
+        groups, scores.figures_of(np.eye(2)[labels], labels), labels, labels
     )
     assert (metrics["demographic_parity"], metrics["equalized_odds"]) == (1, 0)
 
@@ -186,12 +185,12 @@ def test_the_baseline_is_scikit_learns_and_its_least_sure_tenth_is_the_tail(grad
 def test_the_baseline_is_fitted_once_for_the_same_data(classes, tmp_path, monkeypatch):
     x = SPLITS["train"]["x"].to_numpy()
     labels = (x[:, 0] > 1).astype(np.int64)
-    weights = logistic.fit(x, labels, classes, tmp_path)
+    weights = array_evaluation.fit(x, labels, classes, tmp_path)
     assert weights.shape == (4, classes)
-    assert (logistic.logits(weights, x).argmax(1) == labels).mean() > 0.97
-    monkeypatch.setattr(logistic, "_fit", lambda *_: np.zeros(1))
-    assert (logistic.fit(x, labels, classes, tmp_path) == weights).all()
-    assert not logistic.fit(x, 1 - labels, classes, tmp_path).any()
+    assert (array_evaluation.logits(weights, x).argmax(1) == labels).mean() > 0.97
+    monkeypatch.setattr(array_evaluation, "_fit", lambda *_: np.zeros(1))
+    assert (array_evaluation.fit(x, labels, classes, tmp_path) == weights).all()
+    assert not array_evaluation.fit(x, 1 - labels, classes, tmp_path).any()
 
 
 def objective(model, table):

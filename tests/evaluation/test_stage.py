@@ -29,7 +29,7 @@ def with_groups(case):
 def test_every_repeat_is_scored_by_group_with_the_metrics_that_were_announced(
     name, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("dplib.workloads.synthesis.sampling.CROWD", 40)  # of which 10 are scored
+    monkeypatch.setattr("dplib.workloads.synthesis.network.CROWD", 40)  # of which 10 are scored
     case = with_groups(WORKLOADS[name])
     clipping_only = {"steps": 2, "batch_size": 8, "clip_norm": 1e-3, "keep_clipping": True}
     params = case.params(privacy="none", training=clipping_only, repeats=2)

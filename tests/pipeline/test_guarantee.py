@@ -18,7 +18,7 @@ from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.stages.plan import planned
 from dplib.stages.trained import ExperimentContext
 from dplib.workloads.common.series.config import QUANTITIES
-from dplib.workloads.diffusion.paper.scaling import STATISTIC
+from dplib.workloads.diffusion.paper import STATISTIC
 from dplib.workloads.synthesis.population import SHARES
 from tests.support import stages
 from tests.support.workloads import PAPER, PAPER_MODEL, WORKLOADS, Case, every_workload

@@ -16,7 +16,7 @@ OWN_FILES = {
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_no_id_or_value_leaves_a_good_run_or_a_refused_one(name, tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr("dplib.workloads.synthesis.sampling.CROWD", 40)  # of which 10 are scored
+    monkeypatch.setattr("dplib.workloads.synthesis.network.CROWD", 40)  # of which 10 are scored
     case = WORKLOADS[name]
     stages.run(stages.lay_out(tmp_path, case), "train", "diagnose", "evaluate", "release", "report")
     verify(tmp_path / "release/main")

@@ -32,7 +32,7 @@ SLOW_IMPORTS = [
     "dplib.privacy.accountants",
     "dplib.workloads.synthesis.workload",
     "dplib.workloads.diffusion.workload",
-    "dplib.workloads.classification.table",
+    "dplib.workloads.classification.arrays",
     "dplib.workloads.classification.text.workload",
     "dplib.workloads.generation.workload",
     "dplib.workloads.classification.images.workload",

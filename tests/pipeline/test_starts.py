@@ -14,7 +14,7 @@ from dplib.params.loading import Params
 from dplib.privacy.statement import PUBLIC_START
 from dplib.training.trainer import Trainer
 from dplib.workloads.diffusion import workload
-from dplib.workloads.diffusion.paper.scaling import STATISTIC
+from dplib.workloads.diffusion.paper import STATISTIC
 from tests.support import stages
 from tests.support.workloads import METERS, PAPER, PAPER_MODEL, Case, meter_rows, write_csv
 

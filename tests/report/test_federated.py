@@ -8,9 +8,9 @@ import pytest
 from dplib.privacy.mechanism import SampledGaussian
 from dplib.privacy.statement import Statement
 from dplib.report import descriptions
-from dplib.report.explanation import explain
+from dplib.report.card import explain
 from dplib.report.page import render
-from dplib.report.sections.threshold import histogram_figure, history_figure
+from dplib.report.sections.gradients import histogram_figure, history_figure
 from dplib.results.diagnostics import ThresholdHistory
 from dplib.results.run import Mechanism, Method, Terms
 from dplib.stages.planning import in_one_entry

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from dplib.report import costs
 from dplib.report.groups import Place, figure_of, gap_is_clear, group_score, worst_score
 from dplib.report.page import render
 from dplib.report.scores import Score, is_clear
+from dplib.report.sections import study_groups
 from dplib.report.sections.groups import groups_figure
 from dplib.results.diagnostics import Blocks
 from dplib.results.evaluation import Estimate, Gradients
@@ -33,7 +33,7 @@ def study(made):
 
 def test_a_groups_loss_is_split_between_clipping_and_noise(study, made):
     elsewhere = made("elsewhere", 0.1, data={"rotation": 9})
-    [split] = costs.breakdowns([made("other", model={"width": 2}), *study, elsewhere])
+    [split] = study_groups.breakdowns([made("other", model={"width": 2}), *study, elsewhere])
     assert [arm.name for arm in (*split[:2], *split.private)] == ["plain", "clipped", "main"]
     losses = split.losses()
     assert losses["to clipping"] == {
@@ -41,20 +41,22 @@ def test_a_groups_loss_is_split_between_clipping_and_noise(study, made):
         SMALL: pytest.approx((0.09, 0.07, 0.11)),
     }
     assert losses["to noise"][SMALL] == pytest.approx((0.25, 0.23, 0.27))
-    assert costs.breakdowns(study[:2]) == []
+    assert study_groups.breakdowns(study[:2]) == []
 
 
 def test_where_less_is_better_a_loss_is_a_rise_and_the_worst_is_the_highest(study):
     by_nll = [
         replace(a, fairness=[changed(each, metric="nll") for each in a.fairness]) for a in study
     ]
-    assert costs.breakdowns(by_nll)[0].losses()["to noise"][SMALL].value == pytest.approx(0.25)
-    assert costs.remedies(by_nll)[1].worst_gain.value == pytest.approx(0.2)
+    assert study_groups.breakdowns(by_nll)[0].losses()["to noise"][SMALL].value == pytest.approx(
+        0.25
+    )
+    assert study_groups.remedies(by_nll)[1].worst_gain.value == pytest.approx(0.2)
 
 
 def test_a_remedy_is_measured_on_the_worst_group_and_on_the_extra_gap(study, made):
     other_budget = made("loud", 0.3, augmentation=4)
-    base, views, frozen = costs.remedies([*study, other_budget])
+    base, views, frozen = study_groups.remedies([*study, other_budget])
     assert (base.place, views.base.name, frozen.label) == (SMALL, "main", "freeze smallest")
     # The small group has a quarter of the records, so a gap is three quarters of the difference.
     assert base.extra_gap.value == pytest.approx(0.75 * (0.3 - 0.04))
@@ -70,8 +72,8 @@ def test_a_group_of_a_few_units_has_a_name_and_no_figures(study, undrawn):
             units=9, median_norm=2, clip_factor=1
         )
         groups.append(few)
-    assert costs.remedies(study)[0].extra_gap.value == pytest.approx(0.75 * (0.3 - 0.04))
-    assert costs.breakdowns(study)[0].losses()["to noise"][Place("class", "few")] is None
+    assert study_groups.remedies(study)[0].extra_gap.value == pytest.approx(0.75 * (0.3 - 0.04))
+    assert study_groups.breakdowns(study)[0].losses()["to noise"][Place("class", "few")] is None
     assert groups_figure(study[0]).axes[0].get_yticklabels()[2].get_text().endswith("(too small)")
     text = text_of(render({}, study))
     assert "few too small to judge 3 1.0% n/a n/a n/a n/a n/a" in text
@@ -101,11 +103,11 @@ def test_a_gap_within_the_intervals_is_not_clear_and_no_spread_passes_100_percen
 def test_a_remedy_that_every_private_arm_has_is_none(made):
     arms = [made("a", 0.1, augmentation=4)]
     arms += [made("b", 0.1, augmentation=4, training={"clipping": "automatic"})]
-    assert [row.label for row in costs.remedies(arms)] == ["none", "clipping automatic"]
+    assert [row.label for row in study_groups.remedies(arms)] == ["none", "clipping automatic"]
 
 
 def test_the_long_tail_is_set_against_the_rest(study):
-    arm, plain, lost = costs.tail_losses(study)[0]
+    arm, plain, lost = study_groups.tail_losses(study)[0]
     assert (arm.name, plain.name) == ("main", "plain")
     assert [each.value for each in lost] == pytest.approx([0.34, 0.08, 0.26])
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from dplib.evaluation.adaptive_clipping import clipped_share, threshold_warnings
+from dplib.evaluation.diagnostics import clipped_share, threshold_warnings
 from dplib.params.training import Threshold
 from dplib.training.adaptive_clipping.histogram import BINS, histogram_counts
 from dplib.training.adaptive_clipping.rules import DpLac, State

@@ -13,13 +13,12 @@ from dplib.report.blocks import (
     titled,
     with_code,
 )
+from dplib.report.card import explain
 from dplib.report.descriptions import count, describe_optimizer, describe_training
-from dplib.report.explanation import explain
 from dplib.report.results import Result
 from dplib.report.sections.attacks import adversarial_section, membership_section
-from dplib.report.sections.gradients import blocks_section, gradients_section
+from dplib.report.sections.gradients import blocks_section, gradients_section, threshold_section
 from dplib.report.sections.groups import groups_section
-from dplib.report.sections.threshold import threshold_section
 
 
 def experiment_section(result: Result, twin: Result | None, is_minor: bool) -> Iterator[Block]:

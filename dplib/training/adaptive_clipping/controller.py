@@ -70,7 +70,7 @@ class ClipNormController:
             self.trace["noised_loss"][steps_taken - 1] = rule.state.loss_scale
 
     def record(self) -> dict[str, Any]:
-        """Return the history in plain values, for `dplib.evaluation.adaptive_clipping`."""
+        """Return the history in plain values, for `dplib.evaluation.diagnostics`."""
         plan, rule = self._plan, self.rule
         listed = {
             name: [x if math.isfinite(x) else None for x in values.tolist()]

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dplib.evaluation.bootstrap import ClusterBootstrap, Floats, Integers
-from dplib.evaluation.pgd import AttackLoss, Ball, Box, pgd_attack, why_not_attackable
-from dplib.evaluation.robustness import curve
+from dplib.evaluation.pgd import AttackLoss, Ball, Box, curve, pgd_attack, why_not_attackable
 from dplib.results.evaluation import RADIUS_MULTIPLES, Attack, Estimate, Norm, Robustness
 from dplib.workloads.classification.config import ArrayAttackSettings
 from dplib.workloads.classification.results import ACCURACY

@@ -1,23 +1,27 @@
 """Score any classifier from one float tensor to logits: of images, or of a table's rows."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors.numpy import load_file, save
 from torch import Tensor, nn
 
 from dplib.data import Splits
-from dplib.evaluation import robustness
+from dplib.evaluation import pgd
 from dplib.evaluation.bootstrap import Floats, Integers
 from dplib.evaluation.fairness import Groups
 from dplib.evaluation.pgd import Box
+from dplib.files import write_file
 from dplib.params.datasets import BaseDataset
 from dplib.results.evaluation import Evaluation
-from dplib.workloads.classification import adversarial, logistic, parity
+from dplib.workloads.classification import adversarial
 from dplib.workloads.classification import scores as classification
 from dplib.workloads.classification.config import ArrayEvaluation
 from dplib.workloads.classification.results import ACCURACY, Example
@@ -26,6 +30,44 @@ from dplib.workloads.common.scoring import sample, units_of
 
 if TYPE_CHECKING:
     import polars as pl
+
+
+_ITERATIONS = 200  # tables converge within these, and on pixels more only overfit
+
+
+def fit(x: NDArray[np.float32], labels: Integers, classes: int, cache: Path | None) -> Floats:
+    """(width + 1, classes) weights for `logits`, kept in `cache` under a digest of the data."""
+    if cache is None:
+        return _fit(x, labels, classes)
+    digest = sha256(f"{x.shape} {classes} {_ITERATIONS}".encode())
+    for array in (x, labels):
+        digest.update(np.ascontiguousarray(array).data)
+    path = cache / f"logistic-{digest.hexdigest()}.safetensors"
+    if not path.exists():
+        write_file(path, save({"weights": np.ascontiguousarray(_fit(x, labels, classes))}))
+    return load_file(path)["weights"]
+
+
+def logits(weights: Floats, x: NDArray[np.float32]) -> Floats:
+    """(records, classes) from (records, width) inputs as they are."""
+    return x @ weights[:-1] + weights[-1]
+
+
+def _fit(x: NDArray[np.float32], labels: Integers, classes: int) -> Floats:
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.preprocessing import StandardScaler
+
+    scaler = StandardScaler().fit(x)
+    # A class that the records lack gets one at the centre, so that it has a logit too.
+    absent = np.setdiff1d(range(classes), labels)
+    standard = np.pad(scaler.transform(x), ((0, len(absent)), (0, 0)))
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        fitted = LogisticRegression(max_iter=_ITERATIONS).fit(standard, np.append(labels, absent))
+    slopes = fitted.coef_.T / scaler.scale_[:, None]
+    weights = np.vstack([slopes, fitted.intercept_ - scaler.mean_ @ slopes])
+    return np.pad(weights, ((0, 0), (classes - weights.shape[1], 0)))  # two classes have one logit
+
 
 Inputs = Callable[["pl.DataFrame"], Tensor]
 
@@ -88,12 +130,12 @@ def grade(
                 model, x, true, correct, units[:some], box, settings.robustness, seed
             )
 
-        figures = parity.figures_of(logits, labels, survived)
-        by_group, fairness = parity.compare(groups, figures, predicted, labels)
+        figures = classification.figures_of(logits, labels, survived)
+        by_group, fairness = classification.compare_groups(groups, figures, predicted, labels)
         parts = {"lowest_tenth": tail, "rest": ~tail}
         fairness.long_tail = {name: groups.describe(parts[name], figures) for name in parts}
 
-        metrics |= by_group | robustness.headline(attacked, ACCURACY)
+        metrics |= by_group | pgd.headline(attacked, ACCURACY)
         scores.examples = _shown(test[:_SHOWN], inputs, predicted, classes) if public else []
         yield Evaluation(metrics, scores, membership, fairness, attacked)
 
@@ -102,8 +144,8 @@ def metric_names(dataset: BaseDataset, settings: ArrayEvaluation) -> set[str]:
     """The metrics of `grade`, for `Workload.metric_names`."""
     names = classification.metric_names(dataset.has_public) | {"logistic_accuracy"}
     if settings.robustness.records:
-        names |= robustness.metric_names(ACCURACY, ("linf", "l2"))
-    return names | parity.metric_names(bool(dataset.groups))
+        names |= pgd.metric_names(ACCURACY, ("linf", "l2"))
+    return names | classification.group_metric_names(bool(dataset.groups))
 
 
 def lowest_tenth(logits: Floats, labels: Integers) -> NDArray[np.bool_]:
@@ -131,9 +173,9 @@ def _logistic(
 
     if (width := flat(known[:1]).size) > _WIDE:
         known = known[np.random.default_rng(0).permutation(len(known))[: _FITTED_VALUES // width]]
-    weights = logistic.fit(flat(known), labels_of(known), classes, cache)
+    weights = fit(flat(known), labels_of(known), classes, cache)
     pieces = asked.iter_slices(_ROWS_AT_ONCE)
-    return np.vstack([logistic.logits(weights, flat(rows)) for rows in pieces])
+    return np.vstack([logits(weights, flat(rows)) for rows in pieces])
 
 
 def _shown(

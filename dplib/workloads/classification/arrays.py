@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dplib.data import Splits
+from dplib.data.table.config import TableFormat
 from dplib.evaluation.pgd import Box
 from dplib.privacy.clipping import Batch
-from dplib.report.card import Usage
+from dplib.report.card import PREDICT, Usage
 from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
@@ -21,8 +22,15 @@ from dplib.workloads.classification import array_evaluation as arrays
 from dplib.workloads.classification import scores as classification
 from dplib.workloads.classification.config import ArrayEvaluation
 from dplib.workloads.classification.scores import labels_of
-from dplib.workloads.common.applying import Given, beside
+from dplib.workloads.common.applying import Given, beside, read_table
+from dplib.workloads.common.arrays.config import TableModel
 from dplib.workloads.common.arrays.model import ArrayModel
+from dplib.workloads.common.arrays.tables import (
+    describe_inputs,
+    input_width,
+    inputs_of,
+    table_model,
+)
 from dplib.workloads.common.arrays.workload import ArrayWorkload
 from dplib.workloads.common.scoring import units_of
 
@@ -88,3 +96,28 @@ class ArrayClassification(ArrayWorkload):
 def label_nll(head: nn.Module, batch: Batch) -> Tensor:
     """Each row's cross-entropy."""
     return F.cross_entropy(head(batch["features"]), batch["label"], reduction="none")
+
+
+class TableWorkload(ArrayClassification):
+    """A model from the rows of `inputs_of` to logits."""
+
+    kind: Literal["table"] = "table"
+    data: TableFormat
+    model: TableModel
+
+    def inputs(self, table: "pl.DataFrame") -> Tensor:
+        return inputs_of(table, self.data)
+
+    def box(self) -> Box:
+        """Numbers move within their ranges. The rest has its bounds crossed, and so stays."""
+        moves = torch.arange(input_width(self.data)) < len(self.data.numbers)
+        return (~moves).float(), moves.float()
+
+    def usage(self) -> Usage:
+        return self._usage([PREDICT], describe_inputs(self.data))
+
+    def _read(self, file: str, overrides: dict[str, Any], keep: list[str]) -> Given:
+        return read_table(file, self.data, overrides, keep)
+
+    def _new_model(self) -> ArrayModel:
+        return table_model(self.data, self.model, len(self.data.classes))

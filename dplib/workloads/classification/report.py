@@ -3,7 +3,16 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from dplib.report.blocks import Block, Cell, Heading, Table, Text, example, sentences
+from dplib.report.blocks import (
+    Block,
+    Cell,
+    Heading,
+    Table,
+    Text,
+    example,
+    sentences,
+    truncation_table,
+)
 from dplib.report.results import Arms, ExperimentResult
 from dplib.report.sweeps import SweepPlot
 from dplib.report.workload import WorkloadReport
@@ -14,7 +23,6 @@ from dplib.workloads.classification.results import (
     NLL,
     ClassificationScores,
 )
-from dplib.workloads.common.text.report import truncation_table
 
 Labels = ExperimentResult[ClassificationScores]
 

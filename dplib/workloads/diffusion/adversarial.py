@@ -9,8 +9,7 @@ from torch import Tensor
 
 from dplib.data.series.panel import Panel
 from dplib.evaluation.bootstrap import ClusterBootstrap
-from dplib.evaluation.pgd import AttackLoss, Ball, pgd_attack, why_not_attackable
-from dplib.evaluation.robustness import curve
+from dplib.evaluation.pgd import AttackLoss, Ball, curve, pgd_attack, why_not_attackable
 from dplib.privacy.clipping import Batch
 from dplib.results.evaluation import RADIUS_MULTIPLES, Estimate, Robustness
 from dplib.workloads.diffusion.config import HistoryAttackSettings, SeriesEvaluation

@@ -1,4 +1,4 @@
-"""Score a model on held-out windows, beside the baselines, with intervals."""
+"""Score a model on held-out windows: beside the baselines, by group, and as fans to draw."""
 
 import math
 from dataclasses import replace
@@ -8,18 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dplib.data import Splits
 from dplib.data.series.panel import Integers, Panel
 from dplib.errors import InputError
-from dplib.evaluation.bootstrap import ClusterBootstrap
+from dplib.evaluation.bootstrap import ClusterBootstrap, Floats
+from dplib.evaluation.fairness import Groups, Mean, group_columns
 from dplib.params.fields import format_duration
 from dplib.privacy.clipping import Batch
-from dplib.results.evaluation import Methods, MetricValues
-from dplib.workloads.diffusion import baselines, distances
-from dplib.workloads.diffusion.baselines import Ridge
+from dplib.results.evaluation import Fairness, Methods, MetricValues
+from dplib.workloads.common.series.simulated import simulated_panel
+from dplib.workloads.diffusion import baselines, metrics
+from dplib.workloads.diffusion.baselines import Ridge, seasonal_naive
 from dplib.workloads.diffusion.config import SeriesEvaluation
 from dplib.workloads.diffusion.forecaster import Forecaster
-from dplib.workloads.diffusion.metrics import crps, point_errors, sample_errors
-from dplib.workloads.diffusion.results import ForecastScores, TaskScores
+from dplib.workloads.diffusion.metrics import crps, point_errors, quantile, sample_errors
+from dplib.workloads.diffusion.results import RMSE, Fan, Fans, ForecastScores, TaskScores
 from dplib.workloads.diffusion.windows import (
     PAPER_MASKS,
     WindowShape,
@@ -91,7 +94,7 @@ class Evaluator:
             exam.errors.update(_baseline_errors(points, batch, shape.period, self._scale))
             if steps:
                 exam.distances.update(
-                    {k: distances.distances(v, batch, self._scale) for k, v in points.items()}
+                    {k: metrics.distances(v, batch, self._scale) for k, v in points.items()}
                 )
             return exam
 
@@ -118,7 +121,7 @@ class Evaluator:
             ]
             for method, figures in scored[0].items():  # the last sample is the one for the RMSE
                 figures |= {k: v for k, v in scored[-1][method].items() if k.startswith("rmse")}
-            own = distances.distances(answers[0][0], exams[0].batch, self._scale)
+            own = metrics.distances(answers[0][0], exams[0].batch, self._scale)
             tasks[task] = TaskScores(
                 methods=scored[0],
                 distances={"model": own} | exams[0].distances,
@@ -249,3 +252,64 @@ def _scores(errors: dict[str, Errors], wanted: Tensor, resamples: ClusterBootstr
         method: {name: resamples.estimate(values) for name, values in by_name.items()}
         for method, by_name in figures.items()
     }
+
+
+def by_group(
+    forecaster: Forecaster, splits: Splits, test: Panel, scale: Tensor, settings: SeriesEvaluation
+) -> Fairness | None:
+    """A group that uses more has larger errors under any method, which the ratio takes out."""
+    if not group_columns(splits["test"].units) or len(test.names) == 1:
+        return None
+    shape, generator = forecaster.shape, torch.Generator().manual_seed(settings.seed)
+    count = math.ceil(settings.readings / (shape.channels * shape.horizon))
+    batch, units = scored_windows(test, shape, "forecast", count, generator)
+    points = forecaster.means(batch, generator), seasonal_naive(batch, shape.period)
+    errors = [squared_errors(point, batch, scale).numpy() for point in points]
+    readings = batch["wanted"].sum((1, 2)).double().numpy()
+
+    def figures(mean: Mean) -> dict[str, Floats]:
+        model, naive = (np.sqrt(mean(each, readings)) for each in errors)
+        ratio = model / naive
+        return {"rmse": model, "seasonal_naive_rmse": naive, "rmse_vs_seasonal_naive": ratio}
+
+    firsts = {split: splits[split].units for split in ("train", "test")}
+    groups = Groups(firsts, firsts["test"][units], units, settings.fairness, settings.seed)
+    return groups.compare(RMSE, figures)
+
+
+_FANS, _SAMPLES = 4, 200
+_LEVELS = {"q05": 0.05, "q25": 0.25, "q75": 0.75, "q95": 0.95}
+
+
+def fans(forecaster: Forecaster, public: Panel | None) -> Fans:
+    """Forecasts of `public` held-out series or, where the data is private, of simulated homes."""
+    shape, generator = forecaster.shape, torch.Generator().manual_seed(0)
+    panel = public or _simulated(forecaster)
+    batch, _ = scored_windows(panel, shape, "forecast", 10 * _FANS, generator)
+    rows = torch.linspace(0, len(batch["start"]) - 1, _FANS).long().unique()
+    batch = {key: tensor[rows] for key, tensor in batch.items()}
+    mean, samples = forecaster.sample(batch, _SAMPLES, generator)
+    history = batch["values"].where(batch["observed"], torch.nan)[..., : shape.context]
+    curves = {
+        "history": history[..., -3 * max(shape.period, shape.horizon) :],
+        "truth": batch["target"].where(batch["wanted"], torch.nan),
+        "mean": mean,
+    } | {name: quantile(samples, level) for name, level in _LEVELS.items()}
+
+    drawn = []
+    for row in range(len(rows)):
+        channel = row * shape.channels // len(rows)
+        label = forecaster.format.values[channel] if public else "simulated kWh"
+        drawn.append(Fan(label=label, **{k: _listed(v[row, channel]) for k, v in curves.items()}))
+    hours = forecaster.format.frequency.total_seconds() / 3600
+    return Fans(simulated=public is None, step_hours=hours, fans=drawn)
+
+
+def _simulated(forecaster: Forecaster) -> Panel:
+    shape, frequency = forecaster.shape, forecaster.format.frequency
+    days = (shape.length * frequency).days + 7
+    return simulated_panel(_FANS, days, shape.channels, frequency, seed=1)
+
+
+def _listed(values: torch.Tensor) -> list[float | None]:
+    return [value if np.isfinite(value) else None for value in values.tolist()]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from dplib.errors import InputError
-from dplib.workloads.common.series.adaln import AdaLNZero
 from dplib.workloads.common.series.config import QUANTITIES, TIGHTNESS
+from dplib.workloads.common.series.layers import AdaLNZero
 from dplib.workloads.diffusion.results import BoundActivity
 
 _LEAST_LIMIT = 1e-3  # for a modulation that a short run left at zero

@@ -1,17 +1,23 @@
-"""Training rows for the private loop: a unit's windows, their masks and their diffusion noise."""
+"""Training rows for the private loop: a unit's windows, or the spaced tiles of one series."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import NaiveDatetime
 from torch import Tensor
 
+from dplib.data.series.config import SeriesDataset, SeriesFormat
 from dplib.data.series.panel import Integers, Panel
 from dplib.data.splits import unit_id
+from dplib.params.fields import Count, Settings
 from dplib.privacy.clipping import Batch
+from dplib.privacy.mechanism import Spacing
 from dplib.privacy.stream import SecretStream, UnitDraws, UnitIds
 from dplib.workloads.diffusion.windows import (
     PAPER_MASKS,
@@ -108,3 +114,43 @@ def _training_rows(
         "time": draws.uniform("time", per_unit).flatten().float(),
         "noise": noise.flatten(0, 1).float(),
     }
+
+
+_EPOCH = datetime(1970, 1, 1)
+# The readings of a time that the clock repeats are shared between both instants. No zone repeats
+# more than this, and a long span may have such a time at each end.
+_CLOCK_CHANGE = timedelta(hours=2)
+
+
+class Tiles(Settings):
+    """What is protected, and the period that is trained on. All of it is declared."""
+
+    span_hours: Count
+    reach: Count  # the consecutive steps of the grid that one span's readings can change
+    start: NaiveDatetime
+    end: NaiveDatetime
+
+    @classmethod
+    def of(cls, dataset: SeriesDataset) -> Self | None:
+        """Those of a data set that protects a span of time."""
+        if not (hours := dataset.span_hours):
+            return None
+        return cls(
+            span_hours=hours,
+            reach=reach(dataset.span, dataset),
+            start=dataset.split.train_start,
+            end=dataset.split.train_end,
+        )
+
+    def spacing(self, length: int, frequency: timedelta) -> Spacing:
+        """Of the windows of `length` steps that lie within the period, with or without readings."""
+        first, end = -((_EPOCH - self.start) // frequency), (self.end - _EPOCH) // frequency
+        return Spacing(range(first, end - length + 1), apart=length + self.reach - 1)
+
+
+def reach(span: timedelta, format: SeriesFormat) -> int:
+    """The most steps that change when the readings of one span are replaced."""
+    if format.timezone:
+        span += 2 * _CLOCK_CHANGE
+    # A span need not begin with a step, and a register's reading also ends the step before its own.
+    return math.ceil(span / format.frequency) + 1 + format.cumulative

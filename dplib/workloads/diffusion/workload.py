@@ -12,7 +12,7 @@ from dplib.data import Splits
 from dplib.data.series.config import SeriesDataset, SeriesFormat
 from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.errors import InputError
-from dplib.evaluation import fairness, membership, robustness
+from dplib.evaluation import fairness, membership, pgd
 from dplib.params.fields import Count, Seed, format_duration
 from dplib.params.training import Training
 from dplib.privacy.clipping import LossFn
@@ -27,24 +27,21 @@ from dplib.workloads.base import UnitScores, Workload
 from dplib.workloads.common.series.config import Bounds
 from dplib.workloads.common.series.layers import part_of
 from dplib.workloads.common.series.simulated import learn_once, simulated_panel
-from dplib.workloads.diffusion import adversarial, distances, evaluation, limits, own_model
+from dplib.workloads.diffusion import adversarial, evaluation, limits, metrics, own_model
 from dplib.workloads.diffusion.config import (
+    NO_METRICS,
     SAMPLING_STEPS,
     AnyModel,
     SeriesEvaluation,
     SeriesExperiment,
     WorkloadName,
 )
-from dplib.workloads.diffusion.diffusion import Diffusion
-from dplib.workloads.diffusion.fans import fans
+from dplib.workloads.diffusion.evaluation import by_group, fans
 from dplib.workloads.diffusion.forecaster import Forecaster, Predict
-from dplib.workloads.diffusion.groups import by_group
-from dplib.workloads.diffusion.one_series import NO_METRICS
-from dplib.workloads.diffusion.paper.diffusion import StepDiffusion
-from dplib.workloads.diffusion.paper.scaling import STATISTIC, Scaler
-from dplib.workloads.diffusion.records import WindowRecords
+from dplib.workloads.diffusion.model import Diffusion
+from dplib.workloads.diffusion.paper import STATISTIC, Scaler, StepDiffusion
+from dplib.workloads.diffusion.records import Tiles, WindowRecords
 from dplib.workloads.diffusion.results import RMSE
-from dplib.workloads.diffusion.tiles import Tiles
 from dplib.workloads.diffusion.unit_scores import unit_scores
 from dplib.workloads.diffusion.windows import WindowShape
 
@@ -234,13 +231,13 @@ class SeriesWorkload(Workload[SeriesModel]):
             groups = by_group(forecaster, splits, test, scale, settings)
             attacked = adversarial.attack(forecaster, test, scale, settings)
             metrics = evaluation.headline(scores)
-            metrics |= fairness.headline(groups, RMSE) | robustness.headline(attacked, RMSE)
+            metrics |= fairness.headline(groups, RMSE) | pgd.headline(attacked, RMSE)
             yield Evaluation(metrics, scores, attack, groups, attacked)
 
     def metric_names(self, dataset: SeriesDataset, settings: SeriesEvaluation) -> set[str]:
-        names = {*evaluation.HEADLINE, *distances.NAMES}
+        names = {*evaluation.HEADLINE, *metrics.NAMES}
         if settings.robustness.records:
-            names |= robustness.metric_names(RMSE, ["linf"])
+            names |= pgd.metric_names(RMSE, ["linf"])
         return names | fairness.metric_names(RMSE, bool(dataset.groups and dataset.unit))
 
     def unit_scores(

@@ -33,7 +33,8 @@ def generate(
     from dplib.data.io.export import write_table
     from dplib.params.fields import parse
     from dplib.training.devices import resolve_device
-    from dplib.workloads.common.text.tokens import encode_prompts, inputs_of
+    from dplib.workloads.common.text.tokens import inputs_of
+    from dplib.workloads.generation.generator import encode_prompts
     from dplib.workloads.generation.workload import GenerationWorkload
 
     check_output(release, file, output)

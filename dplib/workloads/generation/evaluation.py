@@ -1,5 +1,8 @@
 """Score a tuned language model on held-out records, beside the same model untuned."""
 
+import re
+from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +11,46 @@ from numpy.typing import NDArray
 from dplib.data import Splits
 from dplib.evaluation import fairness, membership
 from dplib.evaluation.bootstrap import ClusterBootstrap
-from dplib.evaluation.groups import group_columns
+from dplib.evaluation.fairness import group_columns
 from dplib.results.evaluation import Estimate, Evaluation, Fairness
 from dplib.workloads.common.text.tokens import inputs_of
 from dplib.workloads.generation.config import GenerationEvaluation
 from dplib.workloads.generation.generator import TextGenerator
-from dplib.workloads.generation.overlap import bleu_counts, corpus_bleu, rouge_l
 from dplib.workloads.generation.results import METRICS, NLL, Example, GenerationScores, HeldOut
+
+_ORDERS = 4  # of BLEU's n-grams
+
+
+def bleu_counts(texts: Sequence[str], references: Sequence[Sequence[str]]) -> NDArray[np.float64]:
+    """For each text: matched n-grams, all n-grams, its length and the nearest reference's.
+
+    These add up over texts, so a resample of the corpus needs no second pass.
+    """
+    from sacrebleu.metrics import BLEU
+
+    scorer = BLEU(effective_order=True)  # it leaves the counts alone, and stops a warning
+    scores = map(scorer.sentence_score, texts, references)
+    return np.array([[*s.counts, *s.totals, s.sys_len, s.ref_len] for s in scores], dtype=float)
+
+
+def corpus_bleu(counts: NDArray[np.float64]) -> float:
+    """sacrebleu's default score, from a sum of `bleu_counts`."""
+    from sacrebleu.metrics import BLEU
+
+    *grams, length, reference_length = counts.round().astype(int).tolist()
+    matched, total = grams[:_ORDERS], grams[_ORDERS:]
+    return BLEU.compute_bleu(matched, total, length, reference_length, "exp").score
+
+
+def rouge_l(texts: Sequence[str], references: Sequence[Sequence[str]]) -> NDArray[np.float64]:
+    """Each text's F-measure against the reference that suits it best."""
+    from rouge_score.rouge_scorer import RougeScorer
+
+    # The package's own words on ASCII. It drops every other letter, and would give Greek a 0.
+    words = SimpleNamespace(tokenize=lambda text: re.findall(r"[^\W_]+", text.lower()))
+    scores = map(RougeScorer(["rougeL"], tokenizer=words).score_multi, references, texts)
+    return np.array([100 * score["rougeL"].fmeasure for score in scores], dtype=float)
+
 
 _SHOWN = 5  # public records in the report
 

@@ -1,5 +1,6 @@
 """A causal language model with its tokenizer: it scores targets, and writes them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -7,22 +8,48 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import track
 
 from dplib.privacy.clipping import Batch
-from dplib.workloads.common.text.tokens import (
-    Encoded,
-    by_length,
-    encode_prompts,
-    encode_targets,
-    inputs_of,
-    on_device,
-)
-from dplib.workloads.generation.config import CausalModel
-from dplib.workloads.generation.decoding import decode
+from dplib.workloads.common.text.tokens import by_length, inputs_of, on_device, padded
+from dplib.workloads.generation.config import INPUT, CausalModel
 from dplib.workloads.generation.loss import Pair, collate, target_nll
 
 if TYPE_CHECKING:
     import polars as pl
+
+
+_SEQUENCES_AT_ONCE = 64  # prompts times beams
+
+
+@torch.no_grad()
+def decode(
+    network: Any, tokenizer: Any, prompts: Sequence[list[int]], beams: int, max_tokens: int
+) -> list[str]:
+    """The text that follows each prompt, in the order given."""
+    end, console = tokenizer.eos_token_id, Console(stderr=True)
+    order = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
+    size = max(_SEQUENCES_AT_ONCE // beams, 1)
+    pieces = [order[first : first + size] for first in range(0, len(order), size)]
+    texts = [""] * len(prompts)
+    for rows in track(pieces, "Writing", console=console, disable=not console.is_terminal):
+        # Padded on the left, so that every row's next token comes at the same position.
+        backwards, lengths = padded([prompts[row][::-1] for row in rows])
+        width = int(lengths.max())
+        written = network.generate(
+            input_ids=backwards[:, :width].flip(1).to(network.device),
+            attention_mask=(torch.arange(width) < lengths[:, None]).flip(1).to(network.device),
+            num_beams=beams,
+            do_sample=False,
+            max_new_tokens=max_tokens,
+            eos_token_id=end,
+            pad_token_id=end,
+        )
+        for row, ids in zip(rows, written[:, width:].tolist(), strict=True):
+            texts[row] = tokenizer.decode(ids, skip_special_tokens=True).strip()
+    return texts
+
 
 _TOKENS_AT_ONCE = 1024
 
@@ -67,3 +94,53 @@ class TextGenerator:
     def _encode(self, table: "pl.DataFrame") -> tuple[Encoded, Encoded]:
         prompts = encode_prompts(self.tokenizer, inputs_of(table), self.settings)
         return prompts, encode_targets(self.tokenizer, table["target"].to_list(), self.settings)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """The tokens of some texts, and how many of the texts were cut short."""
+
+    ids: list[list[int]]
+    truncated: int
+
+
+def encode_prompts(tokenizer: Any, inputs: Sequence[str], model: CausalModel) -> Encoded:
+    """Each input inside the prompt. A long one loses its end, and the prompt's own end stays."""
+    before, after = model.prompt.split(INPUT)
+    start = [each for each in tokenizer("")["input_ids"][:1] if each == tokenizer.bos_token_id]
+    head, ending = _encode(tokenizer, [before, after], special=True)
+    whole = _encode(tokenizer, [before + given + after for given in inputs], special=True)
+    # The prompt may have special tokens. An input that spells one out stays plain text.
+    specials = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
+    spelt_out = re.compile("|".join(map(re.escape, specials)))
+    for row, given in enumerate(inputs):
+        if spelt_out.search(given):
+            whole[row] = head + _encode(tokenizer, [given])[0] + ending
+    whole, limit = [start + ids for ids in whole], model.max_input_tokens
+    ending = ending[-limit:]
+    cut = [ids if len(ids) <= limit else ids[: limit - len(ending)] + ending for ids in whole]
+    # A tokenizer may drop every character of a text, and a first target token needs something.
+    filled = [ids or [tokenizer.eos_token_id] for ids in cut]
+    return Encoded(filled, sum(len(ids) > limit for ids in whole))
+
+
+def encode_targets(tokenizer: Any, targets: Sequence[str], model: CausalModel) -> Encoded:
+    """Each target with its end-of-text token, which a target that is cut short does not get."""
+    space = "" if model.prompt[-1].isspace() else " "
+    whole = _encode(tokenizer, [space + target for target in targets])
+    limit = model.max_target_tokens
+    ids = [[*each, tokenizer.eos_token_id][:limit] for each in whole]
+    return Encoded(ids, sum(len(each) >= limit for each in whole))
+
+
+def _encode(tokenizer: Any, texts: list[str], special: bool = False) -> list[list[int]]:
+    if not (distinct := [*dict.fromkeys(texts)]):
+        return []
+    encoded = tokenizer(
+        distinct,
+        add_special_tokens=False,
+        split_special_tokens=not special,
+        return_attention_mask=False,
+    )
+    ids = dict(zip(distinct, encoded["input_ids"], strict=True))
+    return [ids[text] for text in texts]

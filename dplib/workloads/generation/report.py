@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from dplib.report.blocks import Block, Heading, Text, example, with_code
+from dplib.report.blocks import Block, Heading, Text, example, truncation_table, with_code
 from dplib.report.results import ExperimentResult
 from dplib.report.workload import WorkloadReport
-from dplib.workloads.common.text.report import truncation_table
 from dplib.workloads.generation.config import CausalModel
 from dplib.workloads.generation.results import METRICS, GenerationScores
 

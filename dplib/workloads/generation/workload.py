@@ -16,11 +16,9 @@ from dplib.results.evaluation import Evaluation
 from dplib.training.objective import Objective
 from dplib.workloads.base import UnitScores
 from dplib.workloads.common.text import saving
-from dplib.workloads.common.text.fresh import fresh_causal_model
-from dplib.workloads.common.text.lora import add_adapters
-from dplib.workloads.common.text.pretrained import open_pretrained, position_limit
-from dplib.workloads.common.text.records import TextRecords
-from dplib.workloads.common.text.workload import TextWorkload, cut_warning
+from dplib.workloads.common.text.models import fresh_causal_model, open_pretrained, position_limit
+from dplib.workloads.common.text.saving import add_adapters
+from dplib.workloads.common.text.workload import TextRecords, TextWorkload, cut_warning
 from dplib.workloads.generation import loss
 from dplib.workloads.generation.config import CausalModel, GenerationEvaluation
 from dplib.workloads.generation.evaluation import Evaluator, metric_names

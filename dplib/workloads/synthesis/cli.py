@@ -35,7 +35,7 @@ def synthesize(
     from dplib.files import keep_freed_memory
     from dplib.params.fields import parse
     from dplib.training.devices import resolve_device
-    from dplib.workloads.synthesis.sampling import CROWD, households
+    from dplib.workloads.synthesis.network import CROWD, households
     from dplib.workloads.synthesis.workload import SynthesisWorkload
 
     check_output(release, None, output)

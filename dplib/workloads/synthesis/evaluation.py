@@ -6,11 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
-from dplib.evaluation.groups import FEWEST_SHOWN
-from dplib.results.evaluation import Estimate
-from dplib.workloads.synthesis import discriminator, measures
-from dplib.workloads.synthesis.results import ERRORS
+from dplib.data import Splits
+from dplib.evaluation.bootstrap import Floats
+from dplib.evaluation.fairness import FEWEST_SHOWN, Groups, Mean, group_columns
+from dplib.privacy.stream import SecretStream, UnitDraws
+from dplib.results.evaluation import Estimate, Fairness
+from dplib.workloads.synthesis import measures
+from dplib.workloads.synthesis.config import SynthesisEvaluation
+from dplib.workloads.synthesis.network import loss
+from dplib.workloads.synthesis.records import WeekRecords
+from dplib.workloads.synthesis.results import DENOISING_LOSS, ERRORS
 from dplib.workloads.synthesis.weeks import DAYS, AnyWeeks, Weeks
 
 _MAIN = ("auc", "forecast_ratio")
@@ -56,13 +63,11 @@ class Evaluator:
         figures |= {f"{name}_ratio": None for name in errors} | ratios
         figures["forecast_ratio"] = max(ratios.values(), default=None)
         plain = {name: Estimate(value=each) for name, each in figures.items()}
-        return plain | {"auc": discriminator.classifier_auc(made, self._test, self._seed)}
+        return plain | {"auc": measures.classifier_auc(made, self._test, self._seed)}
 
     def _forecast_errors(self, weeks: Weeks) -> dict[str, float]:
-        fitted = discriminator.forecasters(weeks, self._seed)
-        return {
-            name: discriminator.forecast_rmse(each, self._test) for name, each in fitted.items()
-        }
+        fitted = measures.forecasters(weeks, self._seed)
+        return {name: measures.forecast_rmse(each, self._test) for name, each in fitted.items()}
 
 
 def headline(methods: dict[str, dict[str, Estimate]]) -> dict[str, float | None]:
@@ -80,3 +85,42 @@ def examples(homes: torch.Tensor) -> list[Any]:
 def _some(weeks: AnyWeeks) -> Weeks:
     each = min(int(weeks.counts.max()), _MOST_WEEKS) * DAYS * weeks.period
     return weeks.first(max(_MOST_READINGS // each, 100), _MOST_WEEKS)
+
+
+_WEEKS = 8  # of each unit, with diffusion times that are evenly spread
+_UNITS_AT_ONCE = 16
+
+
+@torch.no_grad()
+def unit_losses(generator: nn.Module, records: WeekRecords, stream: SecretStream) -> Floats:
+    """Each unit's mean loss, from its own weeks and draws alone."""
+    records = WeekRecords(records.weeks, _WEEKS, records.surroundings)
+    device, count, losses = next(generator.parameters()).device, len(records.unit_ids), []
+    for chosen in np.split(np.arange(count), range(_UNITS_AT_ONCE, count, _UNITS_AT_ONCE)):
+        batch, _ = records.rows(chosen, UnitDraws(stream, records.unit_ids[chosen]))
+        by_row = loss(generator, {key: each.to(device) for key, each in batch.items()})
+        losses.append(by_row.view(-1, _WEEKS).mean(1).cpu())
+    return torch.cat(losses).double().numpy()
+
+
+def by_group(
+    tuned: nn.Module,
+    untuned: nn.Module,
+    test: WeekRecords,
+    splits: Splits,
+    settings: SynthesisEvaluation,
+) -> Fairness | None:
+    """A synthetic home belongs to no group, so this asks whose weeks the model has learnt least."""
+    if not group_columns(splits["test"].units):
+        return None
+    stream = SecretStream(f"groups:{settings.seed}".encode())
+    after, before = (unit_losses(each, test, stream) for each in (tuned, untuned))
+
+    def figures(mean: Mean) -> dict[str, Floats]:
+        key, ones = DENOISING_LOSS.key, np.ones_like(after)
+        return {key: mean(after, ones), f"untuned_{key}": mean(before, ones)}
+
+    firsts = {split: splits[split].units for split in ("train", "test")}
+    scored = firsts["test"].filter(test.weeks.has(firsts["test"]["unit"]))
+    groups = Groups(firsts, scored, np.arange(len(after)), settings.fairness, settings.seed)
+    return groups.compare(DENOISING_LOSS, figures)

@@ -7,8 +7,57 @@ import torch
 from torch import Tensor, nn
 
 from dplib.training.objective import Statistic
-from dplib.workloads.synthesis import levels
 from dplib.workloads.synthesis.weeks import MOST_BINS, AnyWeeks, Weeks, binned, unbinned
+
+GRID = torch.linspace(-6, 5, 551, dtype=torch.float64)
+
+_PRIOR_DEVIATION = 0.8
+_COSINES = 6
+_LARGEST = 12.0  # typical levels; the moment that holds the mean stops growing here
+_NEWTON_STEPS = 20
+
+
+def moments(log_levels: Tensor) -> Tensor:
+    """(weeks, moments) of norm at most 1: cosines of a rank, and the level itself."""
+    orders = torch.arange(1, _COSINES + 1).to(log_levels)
+    rank = torch.sigmoid((log_levels[:, None] - 0.4) / 0.6)
+    cosines = torch.cos(math.pi * orders * rank) / orders.sqrt()
+    level = (log_levels.exp().clamp(max=_LARGEST)[:, None] - 1) / 4
+    rows = torch.cat([cosines, level], 1) / 1.4
+    return rows / rows.norm(dim=1, keepdim=True).clamp(min=1)
+
+
+def prior() -> Tensor:
+    """The chance of each point of GRID: log-normal, with a long tail of homes that stand empty."""
+    chances = torch.exp(-0.5 * (GRID / _PRIOR_DEVIATION) ** 2)
+    chances += 0.01 * torch.exp(0.5 * GRID) * (GRID < 0)
+    return chances / chances.sum()
+
+
+def tilted(means: Tensor, ridge: float) -> Tensor:
+    """The chances nearest to the prior whose moments are near `means`: the more so, the less ridge.
+
+    They are prior * exp(moments @ tilt), where the tilt minimises the convex dual.
+    """
+    rows, log_prior, means = moments(GRID), prior().log(), means.clamp(-1, 1)
+    tilt, identity = torch.zeros_like(means), torch.eye(len(means)).to(means)
+    lengths = 0.5 ** torch.arange(20).to(means)[:, None]
+    for _ in range(_NEWTON_STEPS):
+        chances = (log_prior + rows @ tilt).softmax(0)
+        centred = rows - chances @ rows
+        curvature = centred.T @ (chances[:, None] * centred) + ridge * identity
+        step = torch.linalg.solve(curvature, chances @ rows - means + ridge * tilt)
+        tried = tilt - lengths * step
+        duals = (log_prior + tried @ rows.T).logsumexp(1) - tried @ means
+        tilt = tried[(duals + ridge / 2 * tried.square().sum(1)).argmin()]
+    return (log_prior + rows @ tilt).softmax(0)
+
+
+def quantiles(chances: Tensor, shares: Tensor) -> Tensor:
+    """The log level below which each share of the weeks lies."""
+    places = torch.searchsorted(chances.cumsum(0), shares.to(chances).contiguous())
+    return GRID[places.clamp(max=len(GRID) - 1)]
+
 
 # In the order in which they are taken, with each one's share of the budget.
 # Releases hold exactly these, so another needs a key in the workload's config.
@@ -34,7 +83,7 @@ class Population(nn.Module):
     count: Tensor  # of the units with a week
     typical: Tensor  # the geometric mean of the levels, in the data's units
     swing: Tensor  # the typical deviation of a daily profile from its level, in typical levels
-    chances: Tensor  # of each log level of `levels.GRID`
+    chances: Tensor  # of each log level of `GRID`
     change: Tensor  # the mean distance between the log levels of one week and the next
     profile: Tensor  # the mean of `_deviations`
     peaks: Tensor  # the mean of `_peakedness`
@@ -46,7 +95,7 @@ class Population(nn.Module):
             "count": 0.0,
             "typical": cap * math.exp(-_SPAN),
             "swing": math.exp(-1),
-            "chances": levels.prior(),
+            "chances": prior(),
             "change": 0.1,
             "profile": torch.zeros(min(period, MOST_BINS)),
             "peaks": torch.zeros(2),
@@ -70,7 +119,7 @@ class Population(nn.Module):
 
     def usual(self) -> Tensor:
         """(period,) the mean reading at each time of day, over that at any time."""
-        mean = float(self.chances.cpu().double() @ levels.GRID.exp())
+        mean = float(self.chances.cpu().double() @ GRID.exp())
         deviations = self.profile.cpu() * self._radius * self._trust / mean
         return unbinned((1 + deviations).clamp(0.1, 10), self.period)
 
@@ -80,11 +129,11 @@ class Population(nn.Module):
         The levels are the paid distribution's quantiles, dealt out in the order of rank plus noise.
         """
         chances = self.chances.cpu().double()
-        variance = chances @ (levels.GRID - chances @ levels.GRID).square()
+        variance = chances @ (GRID - chances @ GRID).square()
         own = math.pi / 4 * float(self.change) ** 2 / max(float(variance), 1e-6)
         own = min(own, 1.0)  # the share of a level's variance that is the week's, not the home's
         order = (math.sqrt(1 - own) * ranks + math.sqrt(own) * noise).argsort().argsort()
-        log_levels = levels.quantiles(chances, (order + 0.5) / len(order))
+        log_levels = quantiles(chances, (order + 0.5) / len(order))
         return (float(self.typical) * log_levels.exp()).clamp(max=self.cap).float()
 
     def fit(self, loads: Tensor, wanted: Tensor) -> Tensor:
@@ -128,7 +177,7 @@ class Population(nn.Module):
 
     def _log_levels(self, weeks: Weeks) -> Tensor:
         log_levels = (weeks.levels.double() / float(self.typical)).log()
-        return log_levels.clamp(levels.GRID[0], levels.GRID[-1])
+        return log_levels.clamp(GRID[0], GRID[-1])
 
     def _deviations(self, loads: Tensor) -> Tensor:
         """(weeks, bins) of norm at most 1. Synthetic weeks are cut alike, which undoes the bias."""
@@ -168,12 +217,12 @@ class Population(nn.Module):
         self.swing.fill_(math.exp(_SWING_SPAN * swing - 1))
 
     def _spread(self, weeks: Weeks) -> Tensor:
-        return weeks.by_unit(levels.moments(self._log_levels(weeks)))
+        return weeks.by_unit(moments(self._log_levels(weeks)))
 
     def _take_spread(self, total: Tensor) -> None:
         count = float(self.count)
         ridge = _FEW / 10 / count  # with less, noise alone grows a tail of huge homes
-        self.chances.copy_(levels.tilted(total.double() / count, ridge))
+        self.chances.copy_(tilted(total.double() / count, ridge))
 
     def _change(self, weeks: Weeks) -> Tensor:
         log_levels, followed = self._log_levels(weeks), weeks.followed

@@ -21,18 +21,17 @@ from dplib.training.pretraining import pretrain_rows
 from dplib.workloads.base import UnitScores, Workload
 from dplib.workloads.common.series.layers import part_of
 from dplib.workloads.common.series.simulated import learn_once
-from dplib.workloads.synthesis import evaluation, losses, measures
+from dplib.workloads.synthesis import evaluation, measures
 from dplib.workloads.synthesis.config import (
     SynthesisEvaluation,
     SynthesisExperiment,
     SynthesisModel,
 )
 from dplib.workloads.synthesis.gaussian import gaussian_homes
-from dplib.workloads.synthesis.network import Generator, loss
+from dplib.workloads.synthesis.network import Generator, households, loss
 from dplib.workloads.synthesis.population import SHARES
 from dplib.workloads.synthesis.records import WeekRecords
 from dplib.workloads.synthesis.results import DENOISING_LOSS, HouseholdCounts, SynthesisScores
-from dplib.workloads.synthesis.sampling import households
 from dplib.workloads.synthesis.simulated import simulated_records
 from dplib.workloads.synthesis.weeks import LEAST_OBSERVED, PanelWeeks, Weeks
 
@@ -155,7 +154,7 @@ class SynthesisWorkload(Workload[Synthesizer]):
                 membership.unit_scores(Objective(tuned, loss, each), untuned, device)
                 for each in records
             )
-            groups = losses.by_group(tuned, untuned, records[1], splits, settings)
+            groups = evaluation.by_group(tuned, untuned, records[1], splits, settings)
             metrics = evaluation.headline(methods) | fairness.headline(groups, DENOISING_LOSS)
             attack = membership.attack(members, others)
             yield Evaluation(metrics, scores, attack, groups)
@@ -167,7 +166,7 @@ class SynthesisWorkload(Workload[Synthesizer]):
         self, model: Synthesizer, test: SeriesSplit, device: torch.device, cap: float
     ) -> dict[str, UnitScores]:
         records = self._records(model, self._weeks(test))
-        values = losses.unit_losses(model.module.to(device), records, SecretStream())
+        values = evaluation.unit_losses(model.module.to(device), records, SecretStream())
         return {DENOISING_LOSS.key: UnitScores(values, cap)}
 
     def _weeks(self, table: SeriesSplit) -> PanelWeeks:

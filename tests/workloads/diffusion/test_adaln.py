@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import dplib
-from dplib.workloads.common.series.adaln import OPERATORS, AdaLNZero, FinalAdaLN, project
 from dplib.workloads.common.series.config import QUANTITIES, Bounds, CalibratedBounds
+from dplib.workloads.common.series.layers import OPERATORS, AdaLNZero, FinalAdaLN, project
 from dplib.workloads.diffusion import limits
 
 LIMITS = {"condition": 2, "gamma": 0.5, "beta": 0.25, "alpha": 1.5}

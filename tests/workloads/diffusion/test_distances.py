@@ -6,7 +6,7 @@ import torch
 from scipy.signal import periodogram
 from sklearn import metrics
 
-from dplib.workloads.diffusion.distances import NAMES, distances
+from dplib.workloads.diffusion.metrics import NAMES, distances
 from dplib.workloads.diffusion.windows import pose, pose_mask
 
 ROWS, LENGTH, HIDDEN = 20, 16, 5

@@ -12,12 +12,11 @@ from torch import nn
 
 from dplib.data.series.panel import Panel
 from dplib.data.simulated.homes import write_power_meter
-from dplib.workloads.common.series.adaln import OPERATORS, FinalAdaLN
 from dplib.workloads.common.series.config import QUANTITIES
+from dplib.workloads.common.series.layers import OPERATORS, FinalAdaLN
 from dplib.workloads.diffusion import limits
 from dplib.workloads.diffusion.config import PaperModel, Scaling
-from dplib.workloads.diffusion.paper.diffusion import StepDiffusion
-from dplib.workloads.diffusion.paper.scaling import STATISTIC, Scaler
+from dplib.workloads.diffusion.paper import STATISTIC, Scaler, StepDiffusion
 from dplib.workloads.diffusion.records import WindowRecords
 from dplib.workloads.diffusion.windows import WindowShape, paper_mask, pose_mask, question
 

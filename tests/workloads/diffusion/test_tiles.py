@@ -10,7 +10,7 @@ from dplib.data.series.config import SeriesFormat
 from dplib.data.series.grid import place_on_grid
 from dplib.privacy.mechanism import SpacedGaussian
 from dplib.privacy.stream import SecretStream
-from dplib.workloads.diffusion.tiles import Tiles, reach
+from dplib.workloads.diffusion.records import Tiles, reach
 
 HOUR, DAY = timedelta(hours=1), timedelta(days=1)
 MINUTE = 60_000_000  # as the grid counts

@@ -5,7 +5,7 @@ import torch
 from dplib import load
 from dplib.params.loading import load_params
 from dplib.registry import workload_from
-from dplib.workloads.classification.images.views import with_new_noise
+from dplib.workloads.classification.images.networks import with_new_noise
 from tests.support.arrays import hits, released, settings_of, side, train
 
 TWO_PATCH = {"kind": "two_patch"}

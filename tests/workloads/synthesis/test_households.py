@@ -108,7 +108,7 @@ def test_bad_options_are_refused_with_the_remedy(synthesize, options, remedy):
 def test_a_cap_that_cuts_off_much_is_flagged_before_training_and_in_the_report(
     tmp_path, capsys, monkeypatch
 ):
-    monkeypatch.setattr("dplib.workloads.synthesis.sampling.CROWD", 40)  # of which 10 are scored
+    monkeypatch.setattr("dplib.workloads.synthesis.network.CROWD", 40)  # of which 10 are scored
     case = WORKLOADS["synthesis"]
     stages.lay_out(tmp_path, case, case.params(cap=0.3))
     stages.run(tmp_path, "train", "diagnose", "evaluate", "release", "report")

@@ -10,7 +10,7 @@ import torch
 from scipy import stats
 
 from dplib.data.series.panel import Panel
-from dplib.workloads.synthesis import discriminator, measures
+from dplib.workloads.synthesis import measures
 from dplib.workloads.synthesis.evaluation import Evaluator
 from dplib.workloads.synthesis.features import STYLE, style_of
 from dplib.workloads.synthesis.population import Population
@@ -86,14 +86,14 @@ def test_autocorrelation_is_numpys():
 
 
 def test_the_classifier_sees_a_gross_error_in_a_few_homes():
-    assert discriminator.classifier_auc(town(10, 2, level=40), town(10, 2), 0).value > 0.95
+    assert measures.classifier_auc(town(10, 2, level=40), town(10, 2), 0).value > 0.95
 
 
 def test_the_classifier_tells_populations_apart_and_not_homes():
     real = town(150, 4, seed=1)
-    assert discriminator.classifier_auc(town(150, 4), real, 0).value == pytest.approx(0.5, abs=0.1)
+    assert measures.classifier_auc(town(150, 4), real, 0).value == pytest.approx(0.5, abs=0.1)
     an_hour_late = Weeks.made(town(150, 4).loads.roll(1, 2).view(150, 4, 7, 24))
-    assert discriminator.classifier_auc(an_hour_late, real, 0).value > 0.95
+    assert measures.classifier_auc(an_hour_late, real, 0).value > 0.95
 
 
 def test_the_curves_follow_the_quantiles_and_are_nobodys_readings():

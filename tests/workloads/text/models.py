@@ -10,7 +10,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from dplib.data.text.config import TextFormat
 from dplib.workloads.classification.text.config import ClassifierModel
 from dplib.workloads.classification.text.workload import ClassificationWorkload
-from dplib.workloads.common.text.fresh import byte_tokenizer
+from dplib.workloads.common.text.models import byte_tokenizer
 from dplib.workloads.generation.config import CausalModel
 from dplib.workloads.generation.workload import GenerationWorkload
 

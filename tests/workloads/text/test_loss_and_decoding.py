@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from dplib.privacy.clipping import Clipper
 from dplib.privacy.stream import SecretStream, UnitDraws
-from dplib.workloads.common.text.records import TextRecords
-from dplib.workloads.common.text.tokens import encode_prompts, encode_targets
+from dplib.workloads.common.text.workload import TextRecords
+from dplib.workloads.generation.generator import encode_prompts, encode_targets
 from tests.workloads.text.models import ARCHITECTURES, save_model, workload
 
 INPUTS = ["oven; high", "a", "the longest input of them all", "pump; low", "\u00a35", "x y z"]

@@ -3,7 +3,7 @@ import pytest
 import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
-from dplib.workloads.generation.overlap import bleu_counts, corpus_bleu, rouge_l
+from dplib.workloads.generation.evaluation import bleu_counts, corpus_bleu, rouge_l
 
 
 @pytest.fixture

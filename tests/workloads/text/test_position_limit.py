@@ -11,7 +11,7 @@ from transformers import (
 )
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RotaryEmbedding
 
-from dplib.workloads.common.text.pretrained import position_limit
+from dplib.workloads.common.text.models import position_limit
 
 LONG = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16}
 LONG |= {"factor": 4.0, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}

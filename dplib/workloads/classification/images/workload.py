@@ -1,12 +1,14 @@
-"""The classification workload on images."""
+"""The classification workload on images, and on two-patch data."""
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from dplib.data.images.config import ImageDataset, ImageFormat
+from dplib.data.two_patch.config import TwoPatchFormat
 from dplib.errors import InputError
 from dplib.evaluation.pgd import Box
 from dplib.report.card import PREDICT, Usage
@@ -17,14 +19,20 @@ from dplib.workloads.classification.images.backbone import (
     blank_backbone,
     open_backbone,
 )
-from dplib.workloads.classification.images.config import ImageModel, Views
-from dplib.workloads.classification.images.networks import ColourCnn, GreyCnn, TwoLayer
+from dplib.workloads.classification.images.config import ImageModel, TwoPatchModel, Views
+from dplib.workloads.classification.images.networks import (
+    FEATURE_AXES,
+    ColourCnn,
+    GreyCnn,
+    TwoLayer,
+    shifted,
+    with_new_noise,
+)
 from dplib.workloads.classification.images.scattering import ScatteringFeatures
-from dplib.workloads.classification.images.views import shifted
 from dplib.workloads.common.applying import Given, with_overrides
 from dplib.workloads.common.arrays.config import ArrayExperiment
 from dplib.workloads.common.arrays.model import ArrayModel, LinearHead
-from dplib.workloads.common.arrays.records import Augmentation
+from dplib.workloads.common.arrays.workload import Augmentation
 
 if TYPE_CHECKING:
     import polars as pl
@@ -113,3 +121,34 @@ class ImageWorkload(ArrayClassification):
                 f"{self.model.backbone!r} cannot read these images ({error}); name a model of "
                 f"images alone, like {_BACKBONE}, or change `model.resolution`"
             ) from None
+
+
+class TwoPatchWorkload(ArrayClassification):
+    """A model from (rows, 2 * width) values, the first patch and then the second, to logits."""
+
+    kind: Literal["two_patch"] = "two_patch"
+    data: TwoPatchFormat
+    model: TwoPatchModel
+    augmentation: Views
+
+    def inputs(self, table: "pl.DataFrame") -> Tensor:
+        return torch.tensor(table["pixels"].to_numpy())
+
+    def box(self) -> None:
+        return None
+
+    def usage(self) -> Usage:
+        inputs = f"# A row of `inputs` is two patches of {self.data.width} values, end to end."
+        return self._usage([], [inputs])
+
+    def _read(self, file: str, overrides: dict[str, Any], keep: list[str]) -> Given:
+        raise InputError("two-patch data has no files; open this release in Python: dplib.load")
+
+    def _augmentation(self) -> Augmentation | None:
+        view, draws = partial(with_new_noise, noise=self.data.noise), self.data.width - FEATURE_AXES
+        return Augmentation(self.augmentation, draws, view) if self.augmentation else None
+
+    def _new_model(self) -> ArrayModel:
+        width = self.data.width
+        network = TwoLayer((1, 1, width), (1, 1), len(self.data.classes), self.model.width)
+        return ArrayModel(nn.Sequential(nn.Unflatten(1, (1, 2, width)), network))

@@ -9,7 +9,6 @@ from dplib.data import Splits
 from dplib.evaluation.bootstrap import Floats
 from dplib.evaluation.fairness import Groups
 from dplib.results.evaluation import Evaluation
-from dplib.workloads.classification import parity
 from dplib.workloads.classification import scores as classification
 from dplib.workloads.classification.results import Example
 from dplib.workloads.classification.scores import labels_of
@@ -79,8 +78,10 @@ class Evaluator:
             (classification.nll(logits, labels)[some], units[some]),
         )
         scores.truncation, scores.examples = self._truncation, self._shown(logits, public)
-        figures = parity.figures_of(logits, labels)
-        by_group, fairness = parity.compare(self._groups, figures, logits.argmax(1), labels)
+        figures = classification.figures_of(logits, labels)
+        by_group, fairness = classification.compare_groups(
+            self._groups, figures, logits.argmax(1), labels
+        )
         return Evaluation(metrics | by_group, scores, attack, fairness)
 
     def _shown(self, logits: Floats, public: bool) -> list[Example]:

@@ -19,14 +19,14 @@ from torch.overrides import TorchFunctionMode
 
 from dplib.privacy.clipping import Batch
 from dplib.privacy.clipping.validation.dry_run import perturbed
-from dplib.workloads.classification.text.backbone import (
+from dplib.workloads.classification.text.classifier import (
     Backbone,
     at_position,
     collate,
     example_rows,
 )
-from dplib.workloads.classification.text.frozen import frozen_states
-from dplib.workloads.common.text.lora import layer_stack
+from dplib.workloads.classification.text.tuning import frozen_states
+from dplib.workloads.common.text.saving import layer_stack
 
 _ROUNDING = 1e-5  # of a pooled state's norm
 

@@ -15,16 +15,15 @@ from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
 from dplib.training.weights import load_weights, weights_bytes
 from dplib.workloads.base import UnitScores
-from dplib.workloads.classification import parity
 from dplib.workloads.classification import scores as classification
 from dplib.workloads.classification.scores import labels_of
-from dplib.workloads.classification.text.backbone import (
+from dplib.workloads.classification.text.classifier import (
     Backbone,
+    Classifier,
     is_causal,
     outputs_hidden_states,
     reads_padding,
 )
-from dplib.workloads.classification.text.classifier import Classifier
 from dplib.workloads.classification.text.config import (
     MASK,
     ClassificationEvaluation,
@@ -32,17 +31,14 @@ from dplib.workloads.classification.text.config import (
     split_prompt,
 )
 from dplib.workloads.classification.text.evaluation import Evaluator, truncation
-from dplib.workloads.classification.text.sentences import example_records
-from dplib.workloads.classification.text.template import Template, texts_of
+from dplib.workloads.classification.text.template import Template, example_records, texts_of
 from dplib.workloads.classification.text.tuning import Tuning, label_nll
 from dplib.workloads.common.applying import beside, read_texts, warn_of_cuts
 from dplib.workloads.common.scoring import units_of
 from dplib.workloads.common.text import saving
-from dplib.workloads.common.text.fresh import fresh_causal_model
-from dplib.workloads.common.text.lora import add_adapters
-from dplib.workloads.common.text.pretrained import open_pretrained, position_limit
-from dplib.workloads.common.text.records import TextRecords
-from dplib.workloads.common.text.workload import TextWorkload, cut_warning
+from dplib.workloads.common.text.models import fresh_causal_model, open_pretrained, position_limit
+from dplib.workloads.common.text.saving import add_adapters
+from dplib.workloads.common.text.workload import TextRecords, TextWorkload, cut_warning
 
 if TYPE_CHECKING:
     import polars as pl
@@ -110,7 +106,7 @@ class ClassificationWorkload(TextWorkload[Tuning]):
         return (evaluator.score(_ready(model, device), public) for model in models)
 
     def metric_names(self, dataset: TextDataset, settings: ClassificationEvaluation) -> set[str]:
-        by_group = parity.metric_names(bool(dataset.groups))
+        by_group = classification.group_metric_names(bool(dataset.groups))
         return classification.metric_names(dataset.has_public) | by_group
 
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Open a Hugging Face model by name or folder, or say plainly why it cannot be opened."""
+"""Open a Hugging Face language model, or build a small GPT-2 over bytes that needs no download."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from torch import nn
 from dplib.errors import InputError
 from dplib.extras import require_libraries
 from dplib.hub import load_network, opening
+from dplib.workloads.common.text.config import FreshModel
 
 _REMEDY = (
     "Name a model of this kind on the Hugging Face hub, or a folder with its config, safetensors "
@@ -62,3 +63,34 @@ def _fuse_activations(network: nn.Module) -> None:
     for name, module in [*network.named_modules()]:
         if isinstance(module, NewGELUActivation):
             network.set_submodule(name, nn.GELU(approximate="tanh"))
+
+
+_END = "<|endoftext|>"
+
+
+def fresh_causal_model(size: FreshModel, positions: int) -> tuple[Any, Any]:
+    """The network and its tokenizer, whose vocabulary owes nothing to the data."""
+    require_libraries()
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    tokenizer = byte_tokenizer()
+    config = GPT2Config(
+        vocab_size=len(tokenizer),
+        n_positions=positions,
+        n_embd=size.width,
+        n_layer=size.depth,
+        n_head=size.heads,
+        activation_function="gelu",
+        bos_token_id=tokenizer.eos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    return GPT2LMHeadModel(config).eval(), tokenizer
+
+
+def byte_tokenizer() -> Any:
+    """One token for each byte of UTF-8, and one for the end of a text."""
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import GPT2Tokenizer
+
+    tokens = [*sorted(ByteLevel.alphabet()), _END]
+    return GPT2Tokenizer(vocab={token: number for number, token in enumerate(tokens)}, merges=[])

@@ -1,1 +1,0 @@
-"""The model of the DP-aware AdaLN-Zero paper, as `model: {preset: paper}`."""
