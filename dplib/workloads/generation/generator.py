@@ -55,6 +55,14 @@ _TOKENS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
+class Encoded:
+    """The tokens of some texts, and how many of the texts were cut short."""
+
+    ids: list[list[int]]
+    truncated: int
+
+
+@dataclass(frozen=True)
 class TextGenerator:
     module: Any  # a transformers model, perhaps inside peft's
     tokenizer: Any
@@ -94,14 +102,6 @@ class TextGenerator:
     def _encode(self, table: "pl.DataFrame") -> tuple[Encoded, Encoded]:
         prompts = encode_prompts(self.tokenizer, inputs_of(table), self.settings)
         return prompts, encode_targets(self.tokenizer, table["target"].to_list(), self.settings)
-
-
-@dataclass(frozen=True)
-class Encoded:
-    """The tokens of some texts, and how many of the texts were cut short."""
-
-    ids: list[list[int]]
-    truncated: int
 
 
 def encode_prompts(tokenizer: Any, inputs: Sequence[str], model: CausalModel) -> Encoded:

@@ -1,4 +1,8 @@
-"""What the generator knows of the population as a whole. All of it comes from noised sums."""
+"""What the generator knows of the population as a whole. All of it comes from noised sums.
+
+A week's level is its mean reading. Here it is the logarithm of that over the typical level, so the
+same wide prior serves any population, in any unit of measure.
+"""
 
 import math
 from functools import partial

@@ -25,7 +25,7 @@ from dplib.workloads.classification.text.classifier import (
     collate,
     example_rows,
 )
-from dplib.workloads.classification.text.tuning import frozen_states
+from dplib.workloads.classification.text.frozen import frozen_states
 from dplib.workloads.common.text.saving import layer_stack
 
 _ROUNDING = 1e-5  # of a pooled state's norm
