@@ -138,7 +138,7 @@ FAULTS = {
         "privacy/votes.py", "count >= least", "True", "raw_file"
     ),
     "ranges kept as they were read": Fault(
-        "data/table/votes.py",
+        "data/table/propose.py",
         'draft.paid_fact("numbers", ranges,',
         'draft.paid_fact("numbers", {n: [0, columns[f"column {n}"].numbers(None).max()] '
         "for n in ranges},",

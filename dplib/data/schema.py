@@ -1,57 +1,70 @@
-"""Check a table against a pandera schema without quoting a cell. pandera is slow to import."""
+"""Check a table against a pandera schema without quoting a cell."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-import pandera.polars as pa
 import polars as pl
-from pandera.config import ValidationDepth, config_context
-from pandera.errors import SchemaError
 
 from dplib.data.groups import group_columns
 from dplib.errors import InputError
 
 NO_ROWS = "The data has no rows. Check `path`."
 
+Rules = Mapping[str, pl.Expr]  # what must hold in every row, by the name that an error gives it
 
-def enforce(schema: pa.DataFrameSchema, table: pl.DataFrame) -> None:
-    """Refuse a table that is empty or breaks a rule, without quoting a cell."""
+
+class ColumnSchema(NamedTuple):
+    dtype: pl.DataType | type[pl.DataType]
+    rules: Rules = {}  # noqa: RUF012 (it is never changed)
+    nullable: bool = False
+
+
+def enforce(table: pl.DataFrame, columns: Mapping[str, ColumnSchema], rules: Rules) -> None:
+    """Refuse a table that is empty, breaks a rule, or has more than these columns and groups."""
     if table.is_empty():
         raise InputError(NO_ROWS)
-    if broken := _broken_rule(schema, table):
+    groups = dict.fromkeys(group_columns(table), ColumnSchema(pl.String))
+    if broken := _broken_rule(table, {**columns, **groups}, rules):
         raise InputError(f"The data breaks its schema: {broken}. Ingest it again.")
 
 
-def _broken_rule(schema: pa.DataFrameSchema, table: pl.DataFrame) -> str | None:
-    # pandera's own text quotes cells, and its exception carries the table: keep only names.
+def _broken_rule(table: pl.DataFrame, columns: dict[str, ColumnSchema], rules: Rules) -> str | None:
+    import pandera.polars as pa  # which is slow to load
+    from pandera.config import ValidationDepth, config_context
+    from pandera.errors import SchemaError
+
+    def check(name: str, rule: pl.Expr) -> pa.Check:
+        # One verdict for the whole table, so that pandera gathers no failing cells.
+        return pa.Check(lambda data: data.lazyframe.select(rule.all()).collect().item(), name=name)
+
+    declared = {
+        name: pa.Column(dtype, [check(*each) for each in own.items()], nullable=nullable)
+        for name, (dtype, own, nullable) in columns.items()
+    }
+    checks = [check(*each) for each in rules.items()]
+    depth = ValidationDepth.SCHEMA_AND_DATA
     try:
-        with config_context(
-            validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA
-        ):
-            schema.validate(table)
+        with config_context(validation_enabled=True, validation_depth=depth):
+            pa.DataFrameSchema(declared, checks=checks, strict=True, name="table").validate(table)
     except SchemaError as error:
+        # pandera's own text quotes cells, and its exception carries the table: keep only names.
         return f"{error.schema.name} fails {getattr(error.check, 'name', error.check)}"
     return None
 
 
-def holds(name: str, rule: pl.Expr) -> pa.Check:
-    # One verdict for the whole table, so that pandera gathers no failing cells.
-    return pa.Check(lambda data: data.lazyframe.select(rule.all()).collect().item(), name=name)
-
-
-def validate_records(table: pl.DataFrame, content: dict[str, pa.Column], has_units: bool) -> None:
+def validate_records(
+    table: pl.DataFrame, content: dict[str, ColumnSchema], has_units: bool
+) -> None:
     """Refuse a table that has other `content` than this, or that no reader could have made."""
     known_split = pl.col("side").is_in(["train", "test", "public"])
-    columns = {
-        "side": pa.Column(pl.String, holds("known_side", known_split), nullable=True),
-        "unit": pa.Column(pl.String, holds("named", pl.col("unit") != "")),
-        **content,
-        **{name: pa.Column(pl.String) for name in group_columns(table)},
+    names = {
+        "side": ColumnSchema(pl.String, {"known_split": known_split}, nullable=True),
+        "unit": ColumnSchema(pl.String, {"named": pl.col("unit") != ""}),
     }
-    one_each = holds("one_record_per_unit", pl.struct("side", "unit").is_unique())
-    checks = [] if has_units else [one_each]
-    enforce(pa.DataFrameSchema(columns, checks=checks, strict=True, name="table"), table)
+    one_each = {"one_record_per_unit": pl.struct("side", "unit").is_unique()}
+    enforce(table, names | content, {} if has_units else one_each)
 
 
-def label_column(classes: Sequence[str]) -> pa.Column:
+def label_column(classes: Sequence[str]) -> ColumnSchema:
     """An index into the declared classes."""
-    return pa.Column(pl.Int64, holds("declared", pl.col("label").is_between(0, len(classes) - 1)))
+    return ColumnSchema(pl.Int64, {"declared": pl.col("label").is_between(0, len(classes) - 1)})

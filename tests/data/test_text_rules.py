@@ -9,7 +9,6 @@ from dplib.data.records.table import digest_records, summarize_records
 from dplib.data.simulated import samples
 from dplib.data.simulated.notes import simulate_notes
 from dplib.data.text.reader import READER
-from dplib.data.text.schema import validate_text
 from dplib.errors import InputError
 from tests.support.readers import read_text, splits_of
 
@@ -76,7 +75,7 @@ def test_given_files_keep_their_sides_and_overlaps_are_counted(texts):
     content = "author,facts,note\nann,x,1\nbo,y,2\n"
     dataset = texts(content, unit="author", test_path=test, public_path=public)
     table, quality = read_text(dataset)
-    validate_text(table, dataset.format)
+    READER.validate(dataset, table)
     heights = {side: part.height for side, part in splits_of(dataset, table).items()}
     assert heights == {"train": 2, "test": 3, "public": 2}
     assert summarize_records(table) == {"units": 5, "rows": 7}
@@ -112,9 +111,9 @@ def test_the_digest_sees_what_training_sees():
 def test_validation_refuses_a_broken_table_without_quoting_it(texts, change):
     dataset = texts(as_csv(NOTES[:3]), label="urgency", classes=["low", "high"])
     table, _ = read_text(dataset)
-    validate_text(table, dataset.format)
+    READER.validate(dataset, table)
     with pytest.raises(InputError, match="breaks its schema") as refusal:
-        validate_text(table.with_columns(**change), dataset.format)
+        READER.validate(dataset, table.with_columns(**change))
     assert "SECRET" not in str(refusal.value)
     assert refusal.value.__context__ is None
 

@@ -17,6 +17,7 @@ from dplib.data.images.labels import LabelTable, own_labels
 from dplib.data.images.studies import alter
 from dplib.data.quality import ImageQuality
 from dplib.data.records.reader import RecordReader
+from dplib.data.schema import ColumnSchema, label_column, validate_records
 
 _DISTINCTIVE_EDGES = 20  # strangers have blank or nearly blank images too
 
@@ -49,11 +50,7 @@ class ImageReader(RecordReader[ImageDataset]):
         return table.drop_nulls("label")
 
     def validate(self, dataset: ImageDataset, table: pl.DataFrame) -> None:
-        import pandera.polars as pa  # which is slow to load
-
-        from dplib.data.schema import label_column, validate_records
-
-        pixels = pa.Column(pl.Array(pl.UInt8, math.prod(dataset.chw)))
+        pixels = ColumnSchema(pl.Array(pl.UInt8, math.prod(dataset.chw)))
         content = {"pixels": pixels, "label": label_column(dataset.classes)}
         validate_records(table, content, bool(dataset.unit))
 

@@ -256,7 +256,7 @@ class Draft:
                     if seed == _SEEDS - 1:
                         raise
         if seed:
-            self.fact("split", {"seed": seed}, "the first seed that leaves units on each side")
+            self.fact("split", {"seed": seed}, "the first seed that leaves units in each split")
 
 
 def default_budget(population: int) -> dict[str, float]:

@@ -17,6 +17,7 @@ from dplib.data.series.config import SeriesDataset
 from dplib.data.series.header import SeriesSpec
 from dplib.data.series.identity import sampled_units, stretch_hashes, week_hashes
 from dplib.data.series.ingest import Scan, scan_own_series, scan_series, summarize
+from dplib.data.series.schema import validated
 from dplib.data.series.splits import digest, split_parts
 from dplib.data.splits import part_public
 from dplib.errors import InputError
@@ -103,8 +104,6 @@ def _in_split(part: pl.DataFrame, name: str | None, dataset: SeriesDataset) -> p
 
 def _split_parts(dataset: SeriesDataset, table: pl.LazyFrame) -> Iterator[tuple[str, pl.DataFrame]]:
     """Yield validated parts, each after its split's name. A later error voids them all."""
-    from dplib.data.series.schema import validated
-
     own, public = part_public(table)
     rows = own.select(pl.len()).collect().item()
     for train, test in split_parts(validated(in_parts(own), dataset.format), rows, dataset):

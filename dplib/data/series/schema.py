@@ -4,11 +4,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-import pandera.polars as pa
 import polars as pl
 
-from dplib.data.groups import group_columns
-from dplib.data.schema import NO_ROWS, enforce, holds
+from dplib.data.schema import NO_ROWS, ColumnSchema, enforce
 from dplib.data.series.config import SeriesFormat
 from dplib.errors import InputError
 
@@ -25,7 +23,7 @@ def validated(parts: Iterable[pl.DataFrame], format: SeriesFormat) -> Iterator[p
     last_row: list[pl.DataFrame] = []  # so that order is checked from one part to the next
     usable = np.zeros(len(format.values), dtype=np.int64)
     for part in parts:
-        enforce(_schema(format, group_columns(part)), pl.concat([*last_row, part]))
+        enforce(pl.concat([*last_row, part]), _schema(format), {})
         usable += [part[f"value_{channel}"].count() for channel in range(len(usable))]
         last_row = [part.tail(1)] if part.height else last_row
         yield part
@@ -39,30 +37,20 @@ def validated(parts: Iterable[pl.DataFrame], format: SeriesFormat) -> Iterator[p
             )
 
 
-def _schema(format: SeriesFormat, groups: list[str]) -> pa.DataFrameSchema:
+def _schema(format: SeriesFormat) -> dict[str, ColumnSchema]:
     unit, time = pl.col("unit"), pl.col("time")
-    next_step = (unit != unit.shift()) | (time.diff() == format.frequency)
-    values = {}
+    naming = {"named": unit != ""} if format.unit else {"single_series": unit == ""}
+    timing = {
+        "on_the_grid": time == time.dt.truncate(format.frequency),
+        "one_row_per_step": (unit != unit.shift()) | (time.diff() == format.frequency),
+    }
+    columns = {
+        "unit": ColumnSchema(pl.String, {"sorted": unit >= unit.shift(), **naming}),
+        "time": ColumnSchema(pl.Datetime("us"), timing),
+    }
     for name in (f"value_{channel}" for channel in range(len(format.values))):
-        checks = [holds("finite", pl.col(name).is_between(-_LARGEST, _LARGEST))]
+        rules = {"finite": pl.col(name).is_between(-_LARGEST, _LARGEST)}
         if not format.keeps_negatives:
-            checks.append(holds("not_negative", pl.col(name) >= 0))
-        values[name] = pa.Column(pl.Float64, checks, nullable=True)
-    unit_checks = [
-        holds("sorted", unit >= unit.shift()),
-        holds("named", unit != "") if format.unit else holds("single_series", unit == ""),
-    ]
-    time_checks = [
-        holds("on_the_grid", time == time.dt.truncate(format.frequency)),
-        holds("one_row_per_step", next_step),
-    ]
-    return pa.DataFrameSchema(
-        {
-            "unit": pa.Column(pl.String, unit_checks),
-            "time": pa.Column(pl.Datetime("us"), time_checks),
-            **values,
-            **{name: pa.Column(pl.String) for name in groups},
-        },
-        strict=True,
-        name="table",
-    )
+            rules["not_negative"] = pl.col(name) >= 0
+        columns[name] = ColumnSchema(pl.Float64, rules, nullable=True)
+    return columns

@@ -1,28 +1,39 @@
-"""Read a table's files into one row for each record."""
+"""Read a table's files into a row for each record, of clamped numbers and category indices."""
 
+import json
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 
 import polars as pl
 
+from dplib.data.groups import group_column
 from dplib.data.ids import Roster
 from dplib.data.io.columns import ColumnSpec, headerless_columns
 from dplib.data.io.evidence import FormatEvidence
 from dplib.data.io.files import find_files
+from dplib.data.io.numbers import (
+    MISSING,
+    is_named_for_rows,
+    note_separator,
+    numbers_rows,
+    parse_numbers,
+)
 from dplib.data.io.records import FileRecords, read_records
-from dplib.data.io.table import Dialect
+from dplib.data.io.table import Dialect, loose_text
 from dplib.data.quality import TableQuality
 from dplib.data.records.reader import RecordReader
 from dplib.data.records.table import name_by_content, split_keys
-from dplib.data.table.columns import parse_records
+from dplib.data.schema import ColumnSchema, label_column, validate_records
 from dplib.data.table.config import TableDataset, TableFormat
 from dplib.data.table.identity import table_hashes
-from dplib.data.table.row_keys import refuse_numbered_inputs, whole_rows
 from dplib.errors import InputError
+from dplib.params.datasets import fold_label, label_index
+from dplib.params.fields import fold
 
 _MANY_COPIES = 5
 
@@ -30,7 +41,7 @@ _Derived = Callable[[FileRecords], pl.Series]  # a further column, made from all
 
 
 class TableReader(RecordReader[TableDataset]):
-    """Gives `number:NAME`, `category:NAME` and `label`, by the rules in docs/reference/table-data.md."""
+    """Gives `number:NAME`, `category:NAME` and `label`; see docs/reference/table-data.md."""
 
     quality = TableQuality
 
@@ -43,11 +54,11 @@ class TableReader(RecordReader[TableDataset]):
             spec = spec.plus("unit", [dataset.unit] if dataset.unit else [])
             spec = spec.plus("group", dataset.inline_groups)
         is_by_cells = key == "path" and dataset.is_split_by_cells
-        by_cells = {"cells": partial(whole_rows, dataset=dataset)} if is_by_cells else {}
+        by_cells = {"cells": partial(_whole_rows, dataset=dataset)} if is_by_cells else {}
 
         def prepare(records: FileRecords, found: Counter[str]) -> FileRecords:
             if key == "path" and not dataset.unit:
-                refuse_numbered_inputs(records)
+                _refuse_numbered_inputs(records)
             return records.owned(roster, found)
 
         files = find_files(path, f"`{key}`")
@@ -67,17 +78,27 @@ class TableReader(RecordReader[TableDataset]):
         return rows.drop_nulls("label")
 
     def validate(self, dataset: TableDataset, table: pl.DataFrame) -> None:
-        from dplib.data.table.schema import validate_table  # pandera is slow to load
-
-        validate_table(table, dataset.format)
+        inputs = {}
+        for name, (low, high) in dataset.numbers.items():
+            inputs[f"number:{name}"] = _within(f"number:{name}", pl.Float64, low, high)
+        for name, values in dataset.categories.items():
+            inputs[f"category:{name}"] = _within(f"category:{name}", pl.Int64, 0, len(values) - 1)
+        content = inputs | {"label": label_column(dataset.classes)}
+        validate_records(table, content, bool(dataset.unit))
+        for name in inputs:
+            if not table[name].count():
+                raise InputError(
+                    f"Column {name.partition(':')[2]!r} has no usable value: all are empty or "
+                    "undeclared. Correct its entry under `numbers` or `categories`, or remove it."
+                )
 
     def split_table(self, dataset: TableDataset, table: pl.DataFrame) -> dict[str, pl.DataFrame]:
         if not (dataset.unit or dataset.test_path):
             copies = split_keys(table.filter(pl.col("side").is_null()), dataset).unique_counts()
             if 2 * copies.filter(copies >= _MANY_COPIES).sum() > copies.sum():
                 print(
-                    f"warning: most rows of {dataset.path} have many copies, and copies stay on "
-                    "one side of the split, so the test figures will mislead. Name a column of "
+                    f"warning: most rows of {dataset.path} have many copies, and copies stay in "
+                    "one split, so the test figures will mislead. Name a column of "
                     "ids in `unit`, or give `test_path`",
                     file=sys.stderr,
                 )
@@ -98,6 +119,10 @@ def read_inputs(
     """Read `number:NAME` and `category:NAME`, with a row for every record, in file order."""
     files, counts = find_files(path, "the file's name"), Counter() if counts is None else counts
     return _read_columns(files, wanted_inputs(format, format.label), format, counts, {})
+
+
+def _within(name: str, dtype: type[pl.DataType], low: float, high: float) -> ColumnSchema:
+    return ColumnSchema(dtype, {"declared": pl.col(name).is_between(low, high)}, nullable=True)
 
 
 def _wanted_labelled(dataset: TableDataset) -> ColumnSpec:
@@ -128,10 +153,142 @@ def _read_columns(
         if not (records := prepare(written, found)).rows:
             continue
         derived = {name: derive(records) for name, derive in more.items()}
-        tables.append(parse_records(records, format, evidence, found).with_columns(**derived))
+        tables.append(_parse_records(records, format, evidence, found).with_columns(**derived))
     if (settled := evidence.settle(format)) != format:
         return _read_columns(files, spec, settled, counts, more, prepare)
     if not tables:
         raise InputError(f"{files[0]}: every id is a total's or is missing. Check `unit`.")
     counts.update(found)
     return pl.concat(tables)
+
+
+def _parse_records(
+    records: FileRecords, format: TableFormat, evidence: FormatEvidence, counts: Counter[str]
+) -> pl.DataFrame:
+    """A column for each wanted one. A label is null only where a key says to skip it."""
+    note_separator(records.table.separator, records.table.text, records.file, evidence)
+    columns = {}
+    for position, (key, name) in enumerate(records.spec.columns):
+        if key == "numbers":
+            numbers = _numbers(records, position, format.decimal, evidence)
+            low, high = format.numbers[name]
+            counts["missing_cells"] += numbers.null_count()
+            counts["clamped_numbers"] += int(((numbers < low) | (numbers > high)).sum())
+            columns[f"number:{name}"] = numbers.clip(low, high)
+        elif key == "categories":
+            columns[f"category:{name}"] = _categories(records, position, format, counts)
+        elif key == "label":
+            columns["label"] = _labels(records, position, format, counts)
+        elif key == "unit":
+            columns["unit"] = records.filled_ids(position)
+        else:
+            columns[group_column(name)] = records.text(position)
+    return pl.DataFrame(columns)
+
+
+def _numbers(
+    records: FileRecords, position: int, decimal: str | None, evidence: FormatEvidence
+) -> pl.Series:
+    # JSON and Parquet hold true numbers, to which no decimal mark applies.
+    is_typed = pl.Series([type(cell) in (int, float, Decimal) for cell in records.cells(position)])
+    text = records.text(position).replace("", None)
+    place = partial(records.place, position=position)
+    spelt = parse_numbers(text.clone().set(is_typed, None), place, decimal, evidence)
+    numbers = text.cast(pl.Float64, strict=False).zip_with(is_typed, spelt)
+    return numbers.set(~numbers.is_finite().fill_null(True), None)
+
+
+def _categories(
+    records: FileRecords, position: int, format: TableFormat, counts: Counter[str]
+) -> pl.Series:
+    text, name = records.text(position), records.spec.columns[position][1]
+    indices = _indices(text, format.categories[name])
+    is_missing = indices.is_null() & _says_missing(text)
+    is_undeclared = indices.is_null() & ~is_missing
+    if format.undeclared == "refuse":
+        records.refuse(
+            is_undeclared,
+            position,
+            "the category is not declared. Correct it, add it under `categories`, or set "
+            "`undeclared: missing` to treat such cells as empty.",
+            undeclared=["missing"],
+        )
+    counts["missing_cells"] += int(is_missing.sum())
+    counts["undeclared_categories"] += int(is_undeclared.sum())
+    return indices
+
+
+def _labels(
+    records: FileRecords, position: int, format: TableFormat, counts: Counter[str]
+) -> pl.Series:
+    text = records.text(position)
+    labels = _indices(text, format.classes)
+    is_missing = labels.is_null() & _says_missing(text)
+    if format.empty == "refuse":
+        problem = "the label is empty. Fill it in, or set `empty: skip` to leave such records out."
+        records.refuse(is_missing, position, problem, empty=["skip"])
+    is_other = labels.is_null() & ~is_missing
+    if records.spec.other_classes == "refuse":
+        problem = "the label is not one of `classes`. Correct it, or declare it there."
+        records.refuse(is_other, position, problem)
+    counts["unlabelled_records"] += int(is_missing.sum())
+    counts["other_classes"] += int(is_other.sum())
+    return labels
+
+
+def _indices(text: pl.Series, declared: tuple[str, ...]) -> pl.Series:
+    index = label_index(declared)
+    found = {cell: index.get(fold_label(cell)) for cell in text.unique()}
+    return pl.Series([found[cell] for cell in text], dtype=pl.Int64)
+
+
+def _says_missing(text: pl.Series) -> pl.Series:
+    return text.str.to_lowercase().is_in(["", *MISSING])
+
+
+_ANY_NUMBER = r"(?i)^(?:row ?)?\d[\d.,'\s]*(?:e[+-]?\d+)?$"
+_NUMBERS_ROWS = "numbers the rows, so removing one row would change the others"
+
+
+def _whole_rows(records: FileRecords, dataset: TableDataset) -> pl.Series:
+    """Each record's filled cells, declared or not, whatever the order of rows and columns.
+
+    Row numbers are left out by their column's name. To leave them out because they run from 1 to
+    n would let one more row move all the others, so that only gives an error.
+    """
+    declared = {fold(name) for name in (*dataset.categories, dataset.label)}
+    left_out = {fold(name) for name in dataset.row_numbers or ()} - declared
+    rows: list[list[tuple[str, str]]] = [[] for _ in records.rows]
+    for written, (name, cells) in zip(records.table.names, records.all_columns(), strict=True):
+        if name in left_out or _is_an_index(name):
+            continue
+        texts = pl.Series(map(loose_text, cells), dtype=pl.String)
+        if name not in declared and is_named_for_rows(name):
+            texts = texts.str.replace(_ANY_NUMBER, "")
+        elif name not in declared and numbers_rows(texts):
+            column = written.strip()
+            # Without quotes, YAML takes `#` for a comment.
+            value = column if column.isidentifier() else json.dumps(column, ensure_ascii=False)
+            raise InputError(
+                f"{records.file}, column {column!r}: {_NUMBERS_ROWS}, and their split. "
+                f"Set `row_numbers: {value}`. If these are lasting ids, name the column in `unit`.",
+                {"row_numbers": [value]},
+            )
+        for row, text in zip(rows, texts, strict=True):
+            if text and text.lower() not in MISSING:
+                row.append((name, fold_label(text)))
+    return pl.Series([ascii(sorted(row)) for row in rows])
+
+
+def _refuse_numbered_inputs(records: FileRecords) -> None:
+    """Without a `unit`, the inputs name a record and decide its split."""
+    for position, (key, name) in enumerate(records.spec.columns):
+        if key == "numbers" and numbers_rows(records.text(position)):
+            raise InputError(
+                f"{records.file}, column {name!r}: {_NUMBERS_ROWS}. Remove it from `numbers`."
+            )
+
+
+def _is_an_index(name: str) -> bool:
+    """What pandas and R call the index that they write, whatever it holds."""
+    return name in ("", "indexlevel0") or name.partition(".")[0] == "unnamed:0"

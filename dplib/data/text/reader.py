@@ -11,8 +11,10 @@ from dplib.data.groups import group_column
 from dplib.data.ids import Roster
 from dplib.data.io.columns import ColumnSpec
 from dplib.data.io.files import find_files
+from dplib.data.io.table import MAX_CELL_CHARACTERS
 from dplib.data.quality import TextQuality
 from dplib.data.records.reader import RecordReader
+from dplib.data.schema import ColumnSchema, label_column, validate_records
 from dplib.data.text.config import TextDataset, TextFormat
 from dplib.data.text.identity import passage_hashes, shares_too_many_texts
 from dplib.data.text.records import scan_records, text_columns
@@ -20,7 +22,7 @@ from dplib.errors import InputError
 
 
 class TextReader(RecordReader[TextDataset]):
-    """Gives `input_0` and so on, and `target` or `label`, by the rules in docs/reference/text-data.md."""
+    """Gives `input_0` and so on, and `target` or `label`; see docs/reference/text-data.md."""
 
     quality = TextQuality
 
@@ -57,9 +59,12 @@ class TextReader(RecordReader[TextDataset]):
         return pl.concat(tables)
 
     def validate(self, dataset: TextDataset, table: pl.DataFrame) -> None:
-        from dplib.data.text.schema import validate_text  # pandera is slow to load
-
-        validate_text(table, dataset.format)
+        content = {f"input_{i}": _text(f"input_{i}") for i in range(len(dataset.input))}
+        if dataset.classes:
+            content["label"] = label_column(dataset.classes)
+        else:
+            content["target"] = _text("target")
+        validate_records(table, content, bool(dataset.unit))
 
     def content_hashes(
         self, dataset: TextDataset, rows: pl.DataFrame, has_units: bool, most: int | None
@@ -78,6 +83,12 @@ def read_inputs(path: str | Path, format: TextFormat) -> pl.DataFrame:
     return _read_columns(
         find_files(path, "the file's name"), text_columns(format), format, Counter()
     )
+
+
+def _text(name: str) -> ColumnSchema:
+    length = pl.col(name).str.len_chars()
+    rules = {"not_empty": length > 0, "not_too_long": length <= MAX_CELL_CHARACTERS}
+    return ColumnSchema(pl.String, rules)
 
 
 def _read_columns(
