@@ -7,8 +7,8 @@ SPEC = WorkloadSpec(
     kinds={
         "text": ("text.config:ClassificationExperiment", "text.workload:ClassificationWorkload"),
         "images": ("images.config:ImageExperiment", "images.workload:ImageWorkload"),
-        "two_patch": ("images.config:TwoPatchExperiment", "images.two_patch:TwoPatchWorkload"),
-        "table": ("config:TableExperiment", "table:TableWorkload"),
+        "two_patch": ("images.config:TwoPatchExperiment", "images.workload:TwoPatchWorkload"),
+        "table": ("config:TableExperiment", "arrays:TableWorkload"),
     },
     metrics="results:METRICS",
     report="report:ClassificationReport",
