@@ -44,7 +44,7 @@ def init(
     given = parse_keys(keys) | {k: v for k, v in columns.items() if v}
     own = None
     if data is not None:
-        from dplib.workspace.from_user_data import add_own_data
+        from dplib.workspace.proposal import add_own_data
 
         ask = _ask if sys.stdin.isatty() and sys.stdout.isatty() else None
         own = partial(add_own_data, path=data, given=given, ask=ask, confirmed=confirm)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from dplib.data import Split, Splits
 from dplib.evaluation.bootstrap import ClusterBootstrap, Floats, Integers
-from dplib.params.evaluation import GroupSettings
+from dplib.params.experiments import GroupSettings
 from dplib.results.evaluation import CLASS, Fairness, Group, Grouping, MetricValues, Subset
 from dplib.results.metrics import Metric, group_metrics
 

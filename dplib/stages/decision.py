@@ -18,8 +18,7 @@ from dplib.ledger.budget import BudgetError, Cost
 from dplib.ledger.charges import Charge, Request
 from dplib.ledger.ledger import Ledger
 from dplib.params.datasets import BaseDataset
-from dplib.params.experiments import Experiment
-from dplib.params.gates import check_names
+from dplib.params.experiments import Experiment, check_names
 from dplib.params.loading import Params
 from dplib.results.run import RunFacts
 from dplib.stages.dependencies import training_settings

@@ -15,7 +15,7 @@ from dplib.files import read_json, write_json
 from dplib.ledger.accounts import Account
 from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import Ledger
-from dplib.params.gates import failures
+from dplib.params.experiments import failures
 from dplib.privacy.statement import (
     GATED,
     NOT_COVERED,

@@ -4,8 +4,8 @@ import pytest
 
 from dplib.data.public.sources import fetch
 from dplib.data.series.config import SeriesDataset
+from dplib.data.series.reader import digest
 from dplib.data.series.schema import validate_series
-from dplib.data.series.splits import digest
 from dplib.errors import InputError
 from tests.support.readers import read_own_series, read_text
 

@@ -19,7 +19,7 @@ from dplib.data.images.config import ImageDataset
 from dplib.data.images.reader import READER, read_images
 from dplib.data.public.sources import fetch
 from dplib.data.quality import DESCRIPTIONS
-from dplib.data.records.table import digest_records
+from dplib.data.records import digest_records
 from dplib.data.simulated import samples
 from dplib.errors import InputError
 from tests.support.readers import splits_of

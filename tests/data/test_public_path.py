@@ -11,7 +11,7 @@ import polars as pl
 import pytest
 
 from dplib.data.simulated import samples
-from dplib.data.simulated.notes import simulate_notes
+from dplib.data.simulated.samples import simulate_notes
 from dplib.errors import InputError
 from dplib.stages.plan import planned
 from dplib.workspace.accounts import account_of

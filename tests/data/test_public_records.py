@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from pydantic import ValidationError
 
-from dplib.data.simulated.notes import simulate_notes
+from dplib.data.simulated.samples import simulate_notes
 from dplib.errors import InputError
 from tests.support.readers import splits_of
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from dplib.data.public import images as image_sources
-from dplib.data.public import london, sources
+from dplib.data.public import sources
 from dplib.data.public.texts import CORPORA
 from dplib.errors import InputError
 from tests.support.readers import read_text
@@ -96,7 +96,7 @@ def test_local_files_are_copied_as_they_are_and_overwrite_nothing(tmp_path):
 def test_the_london_archive_becomes_a_slice_of_day_rows(
     tmp_path, publisher, read, monkeypatch, downloaded
 ):
-    monkeypatch.setattr(london, "HOUSEHOLDS", 2)
+    monkeypatch.setattr(sources, "HOUSEHOLDS", 2)
     assert "slice" in sources.fetch("london", tmp_path / "data", None if downloaded else publisher)
     folder = tmp_path / "data" / "london"
     assert [*contents(folder)] == ["lcl_2013q1_day_rows.csv.gz"]

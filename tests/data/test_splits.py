@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 from dplib.data.series.config import SeriesDataset
-from dplib.data.series.splits import digest
+from dplib.data.series.reader import digest
 from dplib.data.splits import unit_id
 from dplib.errors import InputError
 from tests.support.readers import splits_of

@@ -10,7 +10,6 @@ import pytest
 
 from dplib.data.io import parse_cache, parts
 from dplib.data.io.formats import delimited
-from dplib.data.series import external_sort as pile
 from dplib.data.series import ingest as series
 from dplib.data.series.config import SeriesDataset
 from dplib.data.series.reader import READER
@@ -50,7 +49,7 @@ def small_parts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 25_000)
     monkeypatch.setattr(parse_cache, "_MAX_ENTRIES", 300)
-    monkeypatch.setattr(pile, "BATCH_CELLS", 3000)
+    monkeypatch.setattr(series, "BATCH_CELLS", 3000)
     monkeypatch.setattr(parts, "PART_ROWS", 400)  # so that a unit's 504 hours span two
     monkeypatch.setattr(series, "PART_ROWS", 1000)
     monkeypatch.setattr(series, "_IN_MEMORY_BYTES", 1000)

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 from ruamel.yaml import YAML
 
-from dplib.data.records.table import digest_records
+from dplib.data.records import digest_records
 from dplib.data.table.config import TableDataset, TableFormat
 from dplib.data.table.reader import read_inputs
 from dplib.errors import InputError

@@ -5,9 +5,9 @@ import pytest
 from pydantic import ValidationError
 
 from dplib.data.quality import DESCRIPTIONS
-from dplib.data.records.table import digest_records, summarize_records
+from dplib.data.records import digest_records, summarize_records
 from dplib.data.simulated import samples
-from dplib.data.simulated.notes import simulate_notes
+from dplib.data.simulated.samples import simulate_notes
 from dplib.data.text.reader import READER
 from dplib.errors import InputError
 from tests.support.readers import read_text, splits_of

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from dplib.data.records.table import digest_records
+from dplib.data.records import digest_records
 from dplib.data.two_patch.config import TwoPatchDataset
 from dplib.stages.plan import planned
 from dplib.workspace.accounts import account_of

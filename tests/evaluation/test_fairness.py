@@ -17,7 +17,7 @@ from torch import nn
 
 from dplib.evaluation.fairness import Groups, group_names
 from dplib.evaluation.group_gradients import Gauge, add_gradients, add_ratios, sample_groups
-from dplib.params.evaluation import GroupSettings
+from dplib.params.experiments import GroupSettings
 from dplib.params.training import Federated
 from dplib.training.objective import Objective
 from dplib.workloads.classification import array_evaluation, scores

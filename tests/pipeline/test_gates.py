@@ -7,7 +7,7 @@ from mlflow import MlflowClient
 from pydantic import TypeAdapter
 
 from dplib.errors import InputError
-from dplib.params.gates import Gate, failures, parse_gates
+from dplib.params.experiments import Gate, failures, parse_gates
 from dplib.registry import find_workload
 from tasks.tracker import tracking_uri
 from tests.support import stages

@@ -18,8 +18,8 @@ from dplib.privacy import votes
 from dplib.privacy.mechanism import GaussianSum
 from dplib.privacy.stream import SecretStream
 from dplib.release.folder import verify
-from dplib.workspace.from_user_data import add_own_data
 from dplib.workspace.ledgers import named_ledger
+from dplib.workspace.proposal import add_own_data
 from tests.pipeline.test_guarantee import flat, record
 from tests.support import stages
 from tests.workspace.exports import bills, german, notes, readings, write

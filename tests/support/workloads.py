@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from dplib.data.simulated.homes import simulate_load
-from dplib.data.simulated.notes import simulate_notes
+from dplib.data.simulated.samples import simulate_notes
 
 # Planted in the data, and looked for in everything that is written.
 MARKER_ID, MARKER_VALUE = "zebra-4471", "0.7318264"

@@ -14,8 +14,7 @@ from PIL import Image
 
 from dplib.errors import InputError
 from dplib.params.loading import load_params
-from dplib.workspace.from_user_data import add_own_data
-from dplib.workspace.proposal import propose
+from dplib.workspace.proposal import add_own_data, propose
 from tests.support import stages
 from tests.workspace.exports import ID, READING, bills, german, notes, readings, write
 
@@ -34,7 +33,7 @@ def init(tmp_path, monkeypatch):
         init.facts = (draft := propose(*arguments)).facts
         return draft
 
-    monkeypatch.setattr("dplib.workspace.from_user_data.propose", listening)
+    monkeypatch.setattr("dplib.workspace.proposal.propose", listening)
 
     def init(path, ask=None, confirmed=True, **given):
         folder = init.folder = tmp_path / f"study-{len([*tmp_path.glob('study-*')])}"

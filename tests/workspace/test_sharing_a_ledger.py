@@ -9,8 +9,8 @@ import yaml
 
 from dplib.errors import InputError
 from dplib.params.loading import load_params
-from dplib.workspace.from_user_data import add_own_data
 from dplib.workspace.ledgers import bind, named_ledger, open_to_charge
+from dplib.workspace.proposal import add_own_data
 from dplib.workspace.stamp import Stamp, read_stamp
 from tests.support import stages
 from tests.support.postgres import new_database

@@ -10,8 +10,8 @@ import polars as pl
 from dplib.data.groups import group_column
 from dplib.data.ids import Roster
 from dplib.data.images.config import ImageDataset
-from dplib.data.images.decoding import Batch
 from dplib.data.images.entries import Cite, locate
+from dplib.data.images.formats import Batch
 from dplib.data.io.columns import ColumnSpec
 from dplib.data.io.files import find_files
 from dplib.data.io.records import NO_UNIT, FileRecords, read_records

@@ -12,17 +12,33 @@ import numpy as np
 import polars as pl
 from PIL import ExifTags, Image
 
-from dplib.data.images import cifar, idx
 from dplib.data.images.config import ImageDataset, ImageFormat
-from dplib.data.images.decoding import FORMATS, MAX_FILE_BYTES, read_arrays
 from dplib.data.images.entries import Entry, locate, walk
-from dplib.data.images.formats import PICTURES, is_image, naming, read_batches
+from dplib.data.images.formats import (
+    CIFAR_BATCH,
+    IDX_IMAGES,
+    IDX_LABELS,
+    MAX_PICTURE_BYTES,
+    PICTURE_FORMATS,
+    PICTURES,
+    is_image,
+    naming,
+    read_arrays,
+    read_batches,
+    with_idx_labels,
+)
 from dplib.data.images.reader import READER
 from dplib.data.io.column_profile import Column
 from dplib.data.io.peek import peek
 from dplib.data.proposal.draft import Draft, Proposer
-from dplib.data.proposal.records import owners_of, read_columns, record_votes, set_classes
-from dplib.data.proposal.units import find_unit, warn_of_no_unit
+from dplib.data.proposal.roles import (
+    find_unit,
+    owners_of,
+    read_columns,
+    record_votes,
+    set_classes,
+    warn_of_no_unit,
+)
 from dplib.data.proposal.votes import SchemaVotes
 from dplib.errors import InputError
 from dplib.params.fields import fold, parse
@@ -38,49 +54,47 @@ class ImageProposer(Proposer):
     def claim_files(self, path: str) -> str | None:
         """Over half of the first files must be images, so a logo beside a table is no claim."""
         entries = islice(walk(*locate(path, "--data"), cite=lambda _: path), _JUDGED_FILES)
-        found = [is_image(x.plain) for x in entries if not idx.LABELS.fullmatch(x.plain.name)]
+        found = [is_image(x.plain) for x in entries if not IDX_LABELS.fullmatch(x.plain.name)]
         if 2 * sum(found) > len(found) or (any(found) and Path(path).suffix == ".npz"):
             return "the files are images; any train and test folders are pooled"
         return None
 
     def propose(self, draft: Draft) -> None:
-        _propose(draft)
+        files, inner = locate(draft.path, "--data")
+        for entry in walk(files, inner, cite=lambda _: draft.path):
+            if is_image(entry.plain):
+                with naming(draft.path):
+                    draft.fact(
+                        "shape", _shape(entry), "height, width and any colours, of the first"
+                    )
+                break
+        else:
+            raise InputError(f"{draft.path}: holds no PNG, JPEG, IDX, CIFAR or .npz images.")
+        if tables := [str(file) for file in files if _is_table_of_labels(file)]:
+            draft.guess("labels", tables[0], "this table has the columns file and label")
+        unit, label = _from_table(draft) if draft.get("labels") else _from_files(draft)
+        if not draft.get("unit"):
+            remedy = "give a table of file, label and person in `labels`, and its column in `unit`"
+            warn_of_no_unit(draft, "image", remedy)
+        who = "units" if draft.get("unit") else "images"
+        if not draft.payer:
+            draft.size(draft.trial()["units"] if draft.get("labels") else len(label.cells), who)
+            return
+        if draft.get("labels"):
+            draft.identity()  # which settles the keys that say how ids are read
+        votes, _ = record_votes(draft, owners_of(draft, unit, len(label.cells)), label)
+        _vote_on_colours(draft, votes, is_picture=entry.plain.suffix.lower() in PICTURES)
+        votes.settle_classes()
+        votes.settle_population(who)
 
     def files(self, key: str, path: str) -> tuple[list[Path], str]:
         if key in ("labels", "group_path"):
             return super().files(key, path)
         files, inner = locate(path, f"`{key}`")
-        return idx.with_labels([file for file in files if file.suffix != ".dvc"]), inner or ""
+        return with_idx_labels([file for file in files if file.suffix != ".dvc"]), inner or ""
 
 
 PROPOSER = ImageProposer()
-
-
-def _propose(draft: Draft) -> None:
-    files, inner = locate(draft.path, "--data")
-    for entry in walk(files, inner, cite=lambda _: draft.path):
-        if is_image(entry.plain):
-            with naming(draft.path):
-                draft.fact("shape", _shape(entry), "height, width and any colours, of the first")
-            break
-    else:
-        raise InputError(f"{draft.path}: holds no PNG, JPEG, IDX, CIFAR or .npz images.")
-    if tables := [str(file) for file in files if _is_table_of_labels(file)]:
-        draft.guess("labels", tables[0], "this table has the columns file and label")
-    unit, label = _from_table(draft) if draft.get("labels") else _from_files(draft)
-    if not draft.get("unit"):
-        remedy = "give a table of file, label and person in `labels`, and its column in `unit`"
-        warn_of_no_unit(draft, "image", remedy)
-    who = "units" if draft.get("unit") else "images"
-    if not draft.payer:
-        draft.size(draft.trial()["units"] if draft.get("labels") else len(label.cells), who)
-        return
-    if draft.get("labels"):
-        draft.identity()  # which settles the keys that say how ids are read
-    votes, _ = record_votes(draft, owners_of(draft, unit, len(label.cells)), label)
-    _vote_on_colours(draft, votes, is_picture=entry.plain.suffix.lower() in PICTURES)
-    votes.settle_classes()
-    votes.settle_population(who)
 
 
 def _is_table_of_labels(file: Path) -> bool:
@@ -141,9 +155,9 @@ def _from_files(draft: Draft) -> tuple[None, Column]:
 
 def _shape(entry: Entry) -> list[int]:
     name = entry.plain.name
-    if cifar.BATCH.fullmatch(name):
+    if CIFAR_BATCH.fullmatch(name):
         return [32, 32, 3]
-    if idx.IMAGES.fullmatch(name):
+    if IDX_IMAGES.fullmatch(name):
         stream = entry.open()
         rank = stream.read(4)[3]
         return [*struct.unpack(f">{rank}I", stream.read(4 * rank))[1:]]
@@ -152,7 +166,7 @@ def _shape(entry: Entry) -> list[int]:
         if len(shape) == 1:  # a row for each image
             return [round(shape[0] ** 0.5)] * 2
         return [*shape[1:], shape[0]] if len(shape) == 3 and shape[2] not in (1, 3) else shape
-    image = Image.open(io.BytesIO(entry.read(MAX_FILE_BYTES)), formats=FORMATS)
+    image = Image.open(io.BytesIO(entry.read(MAX_PICTURE_BYTES)), formats=PICTURE_FORMATS)
     is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) > 4
     is_grey = Image.getmodebase(image.mode) == "L"
     return [*(image.size if is_turned else image.size[::-1]), *([] if is_grey else [3])]

@@ -3,23 +3,27 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from hashlib import file_digest, sha256
 from pathlib import Path, PurePath
 
 import numpy as np
 import polars as pl
+from PIL import Image
 
+from dplib.data.identity import lowest_hashes, true_path
 from dplib.data.ids import Roster
 from dplib.data.images.config import ImageDataset, ImageFormat
-from dplib.data.images.decoding import Batch
-from dplib.data.images.formats import read_batches
-from dplib.data.images.identity import image_file_hashes, in_grey
+from dplib.data.images.entries import locate
+from dplib.data.images.formats import Batch, read_batches
 from dplib.data.images.labels import LabelTable, own_labels
-from dplib.data.images.studies import alter
 from dplib.data.quality import ImageQuality
-from dplib.data.records.reader import RecordReader
+from dplib.data.records import RecordReader, joined
 from dplib.data.schema import ColumnSchema, label_column, validate_records
+from dplib.data.splits import unit_id
+from dplib.errors import InputError
 
 _DISTINCTIVE_EDGES = 20  # strangers have blank or nearly blank images too
+_LUMA = np.array([19595, 38470, 7471], np.uint32)  # Pillow's weights, in 65,536ths
 
 
 class ImageReader(RecordReader[ImageDataset]):
@@ -55,7 +59,13 @@ class ImageReader(RecordReader[ImageDataset]):
         validate_records(table, content, bool(dataset.unit))
 
     def split_table(self, dataset: ImageDataset, table: pl.DataFrame) -> dict[str, pl.DataFrame]:
-        return alter(super().split_table(dataset, table), dataset)
+        """In studies, `keep` makes a class rare, and `padding` or `rotation` its features weak."""
+        splits = super().split_table(dataset, table)
+        if dataset.keep:
+            splits["train"] = _thin(splits["train"], dataset)
+        if dataset.padding or dataset.rotation:
+            splits |= {name: _redraw(splits[name], dataset) for name in ("train", "test")}
+        return splits
 
     def is_distinctive(self, rows: pl.DataFrame) -> pl.Series:
         pixels = rows["pixels"].to_numpy()
@@ -67,10 +77,21 @@ class ImageReader(RecordReader[ImageDataset]):
     ) -> Iterator[str]:
         yield from super().content_hashes(dataset, rows, has_units, most)
         if dataset.chw[0] == 3:  # another data set may read the same pictures as grey
-            yield from super().content_hashes(dataset, in_grey(rows), has_units, most)
+            yield from super().content_hashes(dataset, _in_grey(rows), has_units, most)
 
     def file_hashes(self, path: str, most: int | None) -> list[str]:
-        return image_file_hashes(path, most)
+        """Hashes of the files' paths, which may hold ids, and one of all their contents together.
+
+        Strangers have a blank picture too, and one archive may hold several data sets.
+        """
+        files, inner = locate(path, "`path`")
+        contents = []
+        for file in files:
+            with file.open("rb") as content:
+                contents.append(file_digest(content, "sha256").hexdigest())
+        together = sha256(f"{sorted(contents)}/{inner or ''}".encode()).hexdigest()
+        names = (f"{true_path(file)}/{inner or ''}" for file in files)
+        return [*lowest_hashes("file", names, most), f"content:{together}"]
 
 
 READER = ImageReader()
@@ -89,3 +110,34 @@ def _names(batches: list[Batch]) -> list[PurePath]:
 
 def _pixels(batches: list[Batch]) -> pl.Series:
     return pl.Series("pixels", np.concatenate([batch.pixels for batch in batches]))
+
+
+def _in_grey(rows: pl.DataFrame) -> pl.DataFrame:
+    """Colour images, with the pixels that a grey `shape` would have read."""
+    colour = rows["pixels"].to_numpy()
+    grey = np.empty((len(colour), colour.shape[1] // 3), np.uint8)
+    for number, image in enumerate(colour):
+        grey[number] = (_LUMA @ image.reshape(3, -1) + 2**15) >> 16
+    return rows.with_columns(pixels=pl.Series(grey))
+
+
+def _thin(train: pl.DataFrame, dataset: ImageDataset) -> pl.DataFrame:
+    """By a hash of the image, so that a smaller share is a part of a larger one."""
+    hashes = [unit_id(f"keep:{dataset.split.seed}:{key}") for key in joined(train, ["pixels"])]
+    shares = np.array(dataset.kept_shares)[train["label"].to_numpy()]
+    kept = train.filter(np.array(hashes) / 2**64 + 0.5 < shares)
+    if kept.is_empty():
+        raise InputError("`keep` leaves no record to train on. Raise it.")
+    return kept
+
+
+def _redraw(split: pl.DataFrame, dataset: ImageDataset) -> pl.DataFrame:
+    _, height, width = dataset.chw
+    across, down = (max(1, round(n * math.sqrt(1 - dataset.padding))) for n in (width, height))
+    planes = split["pixels"].to_numpy().reshape(-1, height, width).copy()
+    for plane in planes:
+        image = Image.new("L", (width, height))
+        shrunk = Image.fromarray(plane).resize((across, down), Image.Resampling.BILINEAR)
+        image.paste(shrunk, ((width - across) // 2, (height - down) // 2))
+        plane[:] = image.rotate(dataset.rotation, Image.Resampling.BILINEAR)
+    return split.with_columns(pixels=pl.Series(planes.reshape(split.height, -1)))

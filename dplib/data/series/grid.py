@@ -11,8 +11,7 @@ from datetime import timedelta
 import numpy as np
 
 from dplib.data.series.config import SeriesFormat
-from dplib.data.series.registers import gains, seems_cumulative
-from dplib.data.series.zones import repeated_times, share_repeated
+from dplib.data.series.timestamps import repeated_times, share_repeated
 from dplib.params.fields import format_duration
 
 MAX_GAP_YEARS = 5
@@ -24,6 +23,7 @@ _YEAR = 366 * _DAY
 # Fewer equal gaps than this may be chance: a sparse unit, not a slow meter.
 _CONVINCING_GAPS = 8
 _FEW_CONFLICTS = 20
+_CONVINCING_RISES = 20
 
 
 class UnitError(Exception):
@@ -115,7 +115,7 @@ def _resample(
     filled = int(np.count_nonzero(sizes))
     counts["empty_steps"] += len(row) - filled
     if format.cumulative:
-        whole, gain, is_sound = gains(times, readings, step, interval, format.keeps_negatives)
+        whole, gain, is_sound = _gains(times, readings, step, interval, format.keeps_negatives)
         row[whole[is_sound]] = gain[is_sound]
         counts["partial_steps"] += filled - len(whole)
         counts["register_faults"] += int(np.count_nonzero(~is_sound))
@@ -127,7 +127,7 @@ def _resample(
     whole = _whole_steps(times, steps, sizes, step, interval)
     np.copyto(row, totals, where=whole)
     counts["partial_steps"] += filled - int(np.count_nonzero(whole))
-    counts["rising_series"] += int(seems_cumulative(readings))
+    counts["rising_series"] += int(_seems_cumulative(readings))
 
 
 def _gaps(times: np.ndarray) -> np.ndarray:
@@ -227,3 +227,37 @@ def _whole_steps(
     per_interval = np.diff(starts, append=len(times))
     has_share = per_interval * (step // interval) == sizes[steps[starts]]
     return np.bincount(steps[starts][has_share], minlength=len(sizes)) == step // interval
+
+
+def _seems_cumulative(readings: np.ndarray) -> bool:
+    """Whether readings rise often and never fall, which amounts used do not."""
+    earlier, later = readings[:-1], readings[1:]
+    return not (later < earlier).any() and int((later > earlier).sum()) >= _CONVINCING_RISES
+
+
+def _gains(
+    times: np.ndarray, readings: np.ndarray, step: int, interval: int | None, may_fall: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A register's steps with a reading at both ends, the gain of each, and whether it is sound.
+
+    Readings that are missing in between do not matter. A longer gap is never spread over steps.
+    """
+    steps, firsts = np.unique(times // step, return_index=True)
+    start, end = firsts[:-1], firsts[1:]
+    whole = (times[end] - times[start] == step) & (times[start] % step < (interval or 1))
+    faults = np.zeros(len(readings), dtype=np.int64)  # before each reading
+    if not may_fall:
+        # A dial that drops to zero for a while leaps back; read backwards, so does a spike.
+        faulty = _falls_and_leaps(readings) | _falls_and_leaps(-readings[::-1])[::-1]
+        faults[1:] = np.cumsum(faulty)
+    gain, is_sound = readings[end] - readings[start], faults[end] == faults[start]
+    return steps[:-1][whole], gain[whole], is_sound[whole]
+
+
+def _falls_and_leaps(readings: np.ndarray) -> np.ndarray:
+    """Mark each change that is a fall, or that regains the level before the latest fall."""
+    before, after = readings[:-1], readings[1:]
+    falls = after < before
+    latest = np.maximum.accumulate(np.where(falls, np.arange(len(falls)), -1))
+    level = np.where(latest >= 0, before[latest], np.inf)
+    return falls | ((before < level) & (after >= level))

@@ -3,7 +3,7 @@
 import difflib
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
@@ -13,12 +13,15 @@ from dplib.data.ids import is_summary
 from dplib.data.io.columns import ColumnSpec, find_column
 from dplib.data.io.parse_cache import PADDING
 from dplib.data.io.table import Table
-from dplib.data.series.clocks import as_ends, clock_columns, period_columns
 from dplib.data.series.config import SeriesFormat
 from dplib.errors import InputError
 from dplib.params.fields import fold
 
 _UNNAMED = re.compile(r"(unnamed:\d+)?")
+DAY = timedelta(days=1)
+_CLOCK = re.compile(r"(\d{1,2}):([0-5]\d)(?::([0-5]\d))?(?:([ap])m)?")
+_PERIOD = re.compile(r"(|h|hh|he|hr|hour|p|sp|q|qh|period|interval|kwh)(\d{1,3})")
+_PERIODS_A_DAY = (24, 48, 96, 144, 288)
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,7 @@ class Layout:
 
     def column(self, position: int) -> str:
         """Point at a column, by its number where its name is an id."""
-        is_id = self.ids and position not in self.time
-        if is_id:
+        if self.ids and position not in self.time:
             return f"column {position + 1} (a unit's, unless it is in `other_columns`)"
         return f"column {self.names[position]!r}"
 
@@ -92,7 +94,7 @@ class SeriesSpec(ColumnSpec):
             return [
                 ("time", name) for name in self.format.time_columns if fold(name) not in present
             ]
-        by_day = len(self.format.values) == 1 and (clock_columns(names) or period_columns(names))
+        by_day = len(self.format.values) == 1 and day_columns(names)
         absent = super().absent_from(names)
         return [(key, column) for key, column in absent if not (key == "values" and by_day)]
 
@@ -134,17 +136,17 @@ class SeriesSpec(ColumnSpec):
         format = self.format
         keeps_ends = format.time_marks == "end" or format.cumulative
         # The clocks win over a column of the channel's name, which would be the day's total.
-        if columns := clock_columns(layout.names):
+        if columns := _clock_columns(layout.names):
             clocks = [*columns.values()]
             if len(set(clocks)) < len(clocks) and not format.timezone:
                 raise InputError(
                     f"{file}: two columns name the same time of day. Remove one or, if it is for "
                     "the day of 25 hours, set `timezone`."
                 )
-            if format.time_marks != "start" and (ends := as_ends(clocks)):
+            if format.time_marks != "start" and (ends := _as_ends(clocks)):
                 clocks = ends if keeps_ends else [end - min(ends) for end in ends]
             return replace(layout, values=[*columns], clocks=clocks)
-        columns = period_columns(layout.names)
+        columns = _period_columns(layout.names)
         if not columns or fold(format.values[0]) in map(fold, layout.names):
             return None
         return replace(layout, values=[*columns], clocks=[*columns.values()], is_numbered=True)
@@ -193,7 +195,7 @@ class SeriesSpec(ColumnSpec):
                 "tabs or bars between the names, or correct those keys."
             )
         key, column = absent[0]
-        if key == "values" and clock_columns(names):
+        if key == "values" and _clock_columns(names):
             return error("with one day per row there is one channel. Give `values` a single name.")
         # A file with one column per meter has ids for a header, and no column for the unit.
         words = {fold(name): name.strip() for name in names if not re.search(r"\d|^\s*$", name)}
@@ -210,3 +212,45 @@ class SeriesSpec(ColumnSpec):
                 layout=["column-per-unit"],
             )
         return error(f"no column {listed}. Set the key to a name in the file's header.")
+
+
+def day_columns(names: list[str]) -> dict[int, timedelta]:
+    """With one day per row, the time of day of each column, by its position. Otherwise empty."""
+    return _clock_columns(names) or _period_columns(names)
+
+
+def _clock_columns(names: list[str]) -> dict[int, timedelta]:
+    """Columns such as 00:30 or 1:00 PM, if there are two or more."""
+    clocks = {}
+    for position, name in enumerate(names):
+        if match := _CLOCK.fullmatch(fold(name)):
+            hours = int(match[1]) % 12 + 12 * (match[4] == "p") if match[4] else int(match[1])
+            clock = timedelta(hours=hours, minutes=int(match[2]), seconds=int(match[3] or 0))
+            if clock <= DAY:
+                clocks[position] = clock
+    return clocks if len(clocks) > 1 else {}
+
+
+def _period_columns(names: list[str]) -> dict[int, timedelta]:
+    """Columns such as hh_0 to hh_47 or H1 to H25, by how long after midnight each begins."""
+    numbered: dict[str, dict[int, int]] = defaultdict(dict)
+    for position, name in enumerate(names):
+        if match := _PERIOD.fullmatch(fold(name)):
+            numbered[match[1]][position] = int(match[2])
+    for numbers in numbered.values():
+        first = min(numbers.values())
+        if first > 1 or sorted(numbers.values()) != [*range(first, first + len(numbers))]:
+            continue
+        for periods in _PERIODS_A_DAY:
+            if len(numbers) in (periods, periods * 25 // 24):
+                return {at: DAY / periods * (number - first) for at, number in numbers.items()}
+    return {}
+
+
+def _as_ends(clocks: list[timedelta]) -> list[timedelta] | None:
+    """Clocks that run from 00:30 to 24:00, or to a last 00:00, name the ends of intervals."""
+    ends = [*clocks[:-1], DAY] if clocks[-1] == timedelta(0) else clocks
+    in_order = ends if clocks[-1] == timedelta(0) else sorted(ends)
+    distinct = [*dict.fromkeys(in_order)]  # a day of 25 hours repeats some
+    is_even = distinct == [DAY * (i + 1) / len(distinct) for i in range(len(distinct))]
+    return ends if is_even else None

@@ -1,11 +1,15 @@
-"""Readings over time, as the stages see them. The table passes through in parts."""
+"""Series as the stages see them: ingested in parts, split, and hashed for digest and identity."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from datetime import timedelta
+from hashlib import sha256
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import polars as pl
 
 from dplib.data.base import Ingested, Reader, with_group_digest
@@ -13,17 +17,21 @@ from dplib.data.groups import with_no_groups
 from dplib.data.identity import file_hashes, id_hashes
 from dplib.data.io.files import find_files
 from dplib.data.io.parts import in_parts, is_among, parquet_writer, prefetch
-from dplib.data.series.config import SeriesDataset
+from dplib.data.series.config import SeriesDataset, Split
+from dplib.data.series.grid import microseconds
 from dplib.data.series.header import SeriesSpec
-from dplib.data.series.identity import sampled_units, stretch_hashes, week_hashes
 from dplib.data.series.ingest import Scan, scan_own_series, scan_series, summarize
 from dplib.data.series.schema import validated
-from dplib.data.series.splits import digest, split_parts
-from dplib.data.splits import part_public
+from dplib.data.splits import is_held_out, part_public
 from dplib.errors import InputError
 
 if TYPE_CHECKING:
     from dplib.data.series.panel import SeriesSplit
+
+
+_TrainAndTest = Iterator[tuple[pl.DataFrame, pl.DataFrame]]
+_SAMPLED_UNITS = 64
+_WEEK, _READINGS_PER_HASH = timedelta(weeks=1), 24
 
 
 class SeriesReader(Reader[SeriesDataset]):
@@ -32,19 +40,18 @@ class SeriesReader(Reader[SeriesDataset]):
         public_hashes: set[str] = set()
 
         def stored(scan: Scan) -> Iterator[pl.DataFrame]:
-            sampled = sampled_units(scan.units["unit"])
+            sampled = _sampled_units(scan.units["unit"])
             # The ledger may know these readings from before `similar_ids` rewrote their ids.
             written = scan.roster.spellings() if dataset.similar_ids == "same" else {}
-            once = sampled_units(written.values())
+            once = _sampled_units(written.values())
             written = {unit: id for unit, id in written.items() if id in once}
             for part in scan.parts():
                 write(_in_split(part, None, dataset))
-                hashes.update(
-                    week_hashes(part.filter(is_among(part["unit"], sampled.__contains__)))
-                )
+                rows = part.filter(is_among(part["unit"], sampled.__contains__))
+                hashes.update(_week_hashes(rows))
                 if written:
                     rows = part.filter(is_among(part["unit"], written.__contains__))
-                    hashes.update(week_hashes(rows.with_columns(pl.col("unit").replace(written))))
+                    hashes.update(_week_hashes(rows.with_columns(pl.col("unit").replace(written))))
                 yield part
 
         with parquet_writer(file) as write, ThreadPoolExecutor(1) as thread:
@@ -63,10 +70,8 @@ class SeriesReader(Reader[SeriesDataset]):
 
     def inspect(self, dataset: SeriesDataset, path: str | None) -> dict[str, Any]:
         # Another file, such as one to forecast, need not have the group columns.
-        scanning = (
-            scan_series(path, SeriesSpec(dataset.format)) if path else scan_own_series(dataset)
-        )
-        with scanning as scan:
+        spec = SeriesSpec(dataset.format)
+        with scan_series(path, spec) if path else scan_own_series(dataset) as scan:
             return summarize(scan.parts()) | scan.quality.as_dict()
 
     def split(self, dataset: SeriesDataset, file: Path, folder: Path) -> dict[str, str]:
@@ -87,8 +92,11 @@ class SeriesReader(Reader[SeriesDataset]):
         return open_series(file, cache)
 
     def all_hashes(self, dataset: SeriesDataset, rows: pl.DataFrame) -> set[str]:
-        stretches = stretch_hashes(rows, dataset.frequency)
-        return {*week_hashes(rows), *stretches, *id_hashes(dataset, rows)}
+        stretches = _stretch_hashes(rows, dataset.frequency)
+        return {*_week_hashes(rows), *stretches, *id_hashes(dataset, rows)}
+
+
+READER = SeriesReader()
 
 
 def _public_parts(dataset: SeriesDataset, folder: Path) -> Iterator[pl.DataFrame]:
@@ -105,8 +113,10 @@ def _in_split(part: pl.DataFrame, name: str | None, dataset: SeriesDataset) -> p
 def _split_parts(dataset: SeriesDataset, table: pl.LazyFrame) -> Iterator[tuple[str, pl.DataFrame]]:
     """Yield validated parts, each after its split's name. A later error voids them all."""
     own, public = part_public(table)
-    rows = own.select(pl.len()).collect().item()
-    for train, test in split_parts(validated(in_parts(own), dataset.format), rows, dataset):
+    parts, rows = validated(in_parts(own), dataset.format), own.select(pl.len()).collect().item()
+    split = dataset.split
+    pairs = _split_units(parts, split) if dataset.unit else _split_time(parts, rows, split)
+    for train, test in pairs:
         yield from (("train", train), ("test", test))
     if dataset.public_path:
         try:
@@ -115,4 +125,107 @@ def _split_parts(dataset: SeriesDataset, table: pl.LazyFrame) -> Iterator[tuple[
             raise InputError(f"In `public_path`: {error}", error.remedies) from None
 
 
-READER = SeriesReader()
+def digest(table: pl.DataFrame | pl.LazyFrame) -> str:
+    """The SHA-256 of what training sees: units, times, and values as float32."""
+
+    def column(name: str) -> Iterator[pl.Series]:
+        return (part[name] for part in in_parts(table.select(name)))
+
+    channels = [name for name in table.collect_schema() if name.startswith("value_")]
+    rows = table.lazy().select(pl.len()).collect().item()
+    sha = sha256(f"series:{rows}:{len(channels)}:".encode())
+    runs = (run for units in column("unit") for run in units.rle().struct.unnest().iter_rows())
+    for unit, own in groupby(runs, key=lambda run: run[1]):  # a unit may span several parts
+        sha.update(f"{sum(length for length, _ in own)}:{len(unit)}:{unit}".encode())
+    for times in column("time"):
+        sha.update(times.dt.epoch("us").to_numpy().astype("<i8", copy=False).data)
+    for name in channels:
+        for part in column(name):
+            values = part.to_numpy().astype("<f4")
+            # Zero and NaN each have several bit patterns.
+            values += 0
+            values.view("<u4")[np.isnan(values)] = 0x7FC00000
+            sha.update(values.data)
+    return sha.hexdigest()
+
+
+def _split_units(parts: Iterable[pl.DataFrame], split: Split) -> _TrainAndTest:
+    held_out: dict[str, bool] = {}
+    for part in parts:
+        is_test = is_among(
+            part["unit"], lambda unit: held_out.setdefault(unit, is_held_out(unit, split))
+        )
+        yield part.filter(~is_test), part.filter(is_test)
+    if len(held_out) == 1:
+        raise InputError(
+            "The data has only one unit, so none can be held out. Add more, or remove `unit` to "
+            "split the one series by time."
+        )
+    if len(set(held_out.values())) < 2:
+        purpose, change = ("train on", "Lower") if any(held_out.values()) else ("test on", "Raise")
+        raise InputError(
+            f"The split leaves no unit to {purpose}. {change} `split.test_fraction`, change "
+            "`split.seed`, or add units."
+        )
+
+
+def _split_time(parts: Iterable[pl.DataFrame], rows: int, split: Split) -> _TrainAndTest:
+    time, trained, tested = pl.col("time"), 0, 0
+    for part in parts:
+        if split.train_end is None:
+            # The settings allow this for public data only, since the cut depends on the length.
+            cut = rows - round(split.test_fraction * rows) - trained
+            train, test = part[:cut], part[cut:]
+        else:
+            train = part.filter(time < split.train_end)
+            if split.train_start:
+                train = train.filter(time >= split.train_start)
+            test = part.filter(time >= (split.test_start or split.train_end))
+            if split.test_end:
+                test = test.filter(time < split.test_end)
+        trained, tested = trained + train.height, tested + test.height
+        yield train, test
+    remedy = (
+        "Move the dates in `split` inside the span that `dplib inspect` shows."
+        if split.train_end
+        else "Change `split.test_fraction`, or give a longer series."
+    )
+    for purpose, size in (("train on", trained), ("test on", tested)):
+        if not size:
+            raise InputError(f"The split leaves no time to {purpose}. {remedy}")
+
+
+def _sampled_units(units: Iterable[str]) -> set[str]:
+    """Pick units by hash, so that two data sets that share many units pick some of the same."""
+    return set(sorted(units, key=_hash)[:_SAMPLED_UNITS])
+
+
+def _week_hashes(table: pl.DataFrame) -> Iterator[str]:
+    """A hash of each unit's id with the first readings of each of its weeks.
+
+    Exports that overlap by a week share one. Ids alone would not do: many have a unit called 1.
+    """
+    for unit, week, values in _beginnings(table, _WEEK):
+        yield f"week:{_hash(f'{unit}|{week}|{_rounded(values)}')}"
+
+
+def _stretch_hashes(table: pl.DataFrame, frequency: timedelta) -> Iterator[str]:
+    """A hash of each stretch of steps with no gap, which is the same under another id."""
+    for _, stretch, values in _beginnings(table, _READINGS_PER_HASH * frequency):
+        if len(values) == _READINGS_PER_HASH:
+            yield f"stretch:{_hash(f'{stretch}|{_rounded(values)}')}"
+
+
+def _beginnings(table: pl.DataFrame, period: timedelta) -> Iterator[tuple[str, int, list[float]]]:
+    number = pl.col("time").dt.epoch("us") // microseconds(period)
+    periods = table.drop_nulls("value_0").group_by("unit", number)
+    rows = periods.agg(pl.col("value_0").head(_READINGS_PER_HASH)).iter_rows()
+    return (row for row in rows if len(set(row[2])) > 4)  # flat stretches are alike everywhere
+
+
+def _rounded(values: list[float]) -> str:
+    return ",".join(f"{value:.6g}" for value in values)
+
+
+def _hash(text: str) -> str:
+    return sha256(text.encode()).hexdigest()

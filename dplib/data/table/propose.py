@@ -14,7 +14,7 @@ import polars as pl
 from dplib.data.io.column_profile import MOST_CATEGORIES, Column
 from dplib.data.io.numbers import is_named_for_rows
 from dplib.data.proposal.draft import Claim, Draft, Proposer
-from dplib.data.proposal.records import (
+from dplib.data.proposal.roles import (
     LEAST_UNITS,
     RecordFile,
     count_units,

@@ -26,8 +26,7 @@ from dplib.data.io.numbers import (
 from dplib.data.io.records import FileRecords, read_records
 from dplib.data.io.table import Dialect, loose_text
 from dplib.data.quality import TableQuality
-from dplib.data.records.reader import RecordReader
-from dplib.data.records.table import name_by_content, split_keys
+from dplib.data.records import RecordReader, name_by_content, split_keys
 from dplib.data.schema import ColumnSchema, label_column, validate_records
 from dplib.data.table.config import TableDataset, TableFormat
 from dplib.data.table.identity import table_hashes

@@ -2,13 +2,7 @@
 
 from dplib.data.io.column_profile import Column
 from dplib.data.proposal.draft import Claim, Draft, Proposer
-from dplib.data.proposal.records import (
-    RecordFile,
-    find_label,
-    last_label,
-    record_votes,
-    set_classes,
-)
+from dplib.data.proposal.roles import RecordFile, find_label, last_label, record_votes, set_classes
 
 _TARGETS = {"ref", "reference", "target", "summary", "output", "answer", "response", "reply"}
 _TARGETS |= {"completion", "translation", "note", "text"}

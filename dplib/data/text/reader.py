@@ -1,24 +1,31 @@
-"""Read a data set's files into one table of records."""
+"""Read files of texts into one table of records, and hash the passages that identify them."""
 
+import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
 from dplib.data.groups import group_column
+from dplib.data.identity import is_beyond_chance, lowest_hashes, runs, whole, without_boilerplate
 from dplib.data.ids import Roster
-from dplib.data.io.columns import ColumnSpec
+from dplib.data.io.columns import ColumnSpec, headerless_columns
 from dplib.data.io.files import find_files
-from dplib.data.io.table import MAX_CELL_CHARACTERS
+from dplib.data.io.reader import open_tables
+from dplib.data.io.records import NO_UNIT, FileRecords
+from dplib.data.io.table import MAX_CELL_CHARACTERS, CellError, Dialect, Row, Table, as_text
 from dplib.data.quality import TextQuality
-from dplib.data.records.reader import RecordReader
+from dplib.data.records import RecordReader, content_columns
 from dplib.data.schema import ColumnSchema, label_column, validate_records
 from dplib.data.text.config import TextDataset, TextFormat
-from dplib.data.text.identity import passage_hashes, shares_too_many_texts
-from dplib.data.text.records import scan_records, text_columns
 from dplib.errors import InputError
+from dplib.params.datasets import fold_label, label_index
+
+_DISTINCTIVE_CHARACTERS = 60  # unrelated people write shorter texts alike
 
 
 class TextReader(RecordReader[TextDataset]):
@@ -31,8 +38,7 @@ class TextReader(RecordReader[TextDataset]):
     ) -> pl.DataFrame:
         path = getattr(dataset, key)
         unit, groups = (None, ()) if key == "public_path" else (dataset.unit, dataset.inline_groups)
-        wanted = text_columns(dataset, target=dataset.target, label=dataset.label, unit=unit)
-        wanted = replace(wanted.plus("group", groups), other_classes=dataset.other_classes)
+        wanted = _wanted_answered(dataset, unit=unit).plus("group", groups)
         table = _read_columns(find_files(path, f"`{key}`"), wanted, dataset, counts, roster)
         if table.is_empty():
             raise InputError(f"{path}: every record has an empty text or label. Check the columns.")
@@ -40,11 +46,7 @@ class TextReader(RecordReader[TextDataset]):
 
     def read_public(self, dataset: TextDataset, path: str, table: pl.DataFrame) -> pl.DataFrame:
         def read(file: Path, authors: str | None) -> pl.DataFrame:
-            # As a group, which may be empty.
-            wanted = text_columns(
-                dataset, target=dataset.target, label=dataset.label, group=authors
-            )
-            wanted = replace(wanted, other_classes=dataset.other_classes)
+            wanted = _wanted_answered(dataset, group=authors)  # as a group, which may be empty
             records = _read_columns([file], wanted, dataset, Counter())
             if authors:
                 return records.rename({group_column(authors): "unit"})
@@ -68,11 +70,34 @@ class TextReader(RecordReader[TextDataset]):
 
     def content_hashes(
         self, dataset: TextDataset, rows: pl.DataFrame, has_units: bool, most: int | None
-    ) -> Iterable[str]:
-        return passage_hashes(rows, has_units, most)
+    ) -> Iterator[str]:
+        """A long text is hashed alone.
+
+        A short one is hashed together with the rest of its record, with its unit's other texts,
+        with its neighbours, or with all the texts.
+        """
+        names, own = _text_names(rows), _folded(rows)
+        columns = [own[name].to_list() for name in names]
+        record = pl.concat_str(names, separator="\n")
+        # A stock question with its stock answer is common, but not from one and the same author.
+        signed = pl.concat_str("unit", record, separator="\n") if has_units else record
+        usual = record.is_in(without_boilerplate(own.select(record).to_series().to_list()))
+        short = ([text for text in texts if not _is_distinctive(text)] for texts in columns)
+        passages = {
+            "text": chain(*map(without_boilerplate, columns)),
+            "record": own.filter(usual).select(signed).to_series(),
+            "unit": _by_author(own, record) if has_units else [],
+            "run": chain(*map(runs, short)),
+            "all": chain(*map(whole, columns)),
+        }
+        for kind, found in passages.items():
+            yield from lowest_hashes(kind, filter(_is_distinctive, found), most)
 
     def shares_too_many(self, public: pl.DataFrame, private: pl.DataFrame) -> bool:
-        return shares_too_many_texts(public, private)
+        public, private = _folded(public), _folded(private)
+        known = chain(*(private[name] for name in _text_names(private)))
+        offered = set(_longest_texts(public))
+        return is_beyond_chance(offered, known, _longest_texts(private), private["unit"])
 
 
 READER = TextReader()
@@ -80,9 +105,13 @@ READER = TextReader()
 
 def read_inputs(path: str | Path, format: TextFormat) -> pl.DataFrame:
     """Read `input_0` and so on, with a row for every record, in file order."""
-    return _read_columns(
-        find_files(path, "the file's name"), text_columns(format), format, Counter()
-    )
+    files = find_files(path, "the file's name")
+    return _read_columns(files, text_columns(format), format, Counter())
+
+
+def _wanted_answered(dataset: TextDataset, **others: str | None) -> ColumnSpec:
+    spec = text_columns(dataset, target=dataset.target, label=dataset.label, **others)
+    return replace(spec, other_classes=dataset.other_classes)
 
 
 def _text(name: str) -> ColumnSchema:
@@ -102,5 +131,102 @@ def _read_columns(
     for position, (key, column) in enumerate(wanted.columns):
         name = {"input": f"input_{position}", "group": group_column(column)}.get(key, key)
         schema[name] = pl.Int64 if key == "label" else pl.String
-    records = scan_records(files, wanted, format, counts, roster or Roster(format))
-    return pl.DataFrame([*records], schema, orient="row")
+    records: list[list[Any]] = []
+    for table in open_tables(files, wanted, Dialect(format.encoding, format.quoted), counts):
+        before = counts["records"] + counts["unowned_rows"]
+        rows: Iterable[Row] = table.rows()
+        if roster and "unit" in wanted.keys:
+            rows = FileRecords(table, [*rows]).owned(roster, counts).rows
+        records += _clean_rows(rows, table, format, counts)
+        if counts["records"] + counts["unowned_rows"] == before:
+            raise InputError(f"{table.file}: has no records. Export it again, or remove it.")
+    return pl.DataFrame(records, schema, orient="row")
+
+
+def text_columns(format: TextFormat, **others: str | None) -> ColumnSpec:
+    """The inputs, and then the column of each other key."""
+    inputs = (("input", column) for column in format.input)
+    named = ((key, column) for key, column in others.items() if column)
+    answers = () if others else (format.label, format.target)
+    return ColumnSpec((*inputs, *named), headerless_columns(format.columns, *answers))
+
+
+def _clean_rows(
+    rows: Iterable[Row], table: Table, format: TextFormat, counts: Counter[str]
+) -> Iterator[list[Any]]:
+    spec, classes = table.spec, label_index(format.classes or ())
+    keys, skips_others = spec.keys, spec.other_classes == "skip"
+    may_skip = set(keys) != {"input"}  # else the answers would not line up with the records
+    for number, row in rows:
+        for cells in _one_for_each_reference(row, keys):
+            counts["records"] += 1
+            record: list[Any] = []
+            remedies: dict[str, list[str]] = {}
+            try:
+                for key, cell in zip(keys, cells, strict=True):
+                    text = as_text(cell)
+                    if not text and key != "group":
+                        if key != "unit" and may_skip and format.empty == "skip":
+                            counts["empty_records"] += 1
+                            break
+                        remedies = {"empty": ["skip"]} if key != "unit" and may_skip else {}
+                        raise CellError(_explain_emptiness(key, may_skip))
+                    if key == "label" and skips_others and fold_label(text) not in classes:
+                        counts["other_classes"] += 1
+                        break
+                    record.append(_interpret(key, text, classes))
+                else:
+                    yield record
+            except CellError as error:
+                column = spec.columns[len(record)][1]
+                place = f"{table.file}, {table.counted_in} {number}, column {column!r}"
+                raise InputError(f"{place}: {error}", remedies) from None
+
+
+def _one_for_each_reference(row: list[Any], keys: list[str]) -> list[list[Any]]:
+    if "target" not in keys or not isinstance(row[at := keys.index("target")], list):
+        return [row]
+    return [[*row[:at], reference, *row[at + 1 :]] for reference in row[at] or [None]]
+
+
+def _interpret(key: str, text: str, classes: dict[str, int]) -> str | int:
+    if key == "label":
+        if (index := classes.get(fold_label(text))) is None:
+            raise CellError("the label is not one of `classes`. Correct it, or declare it there.")
+        return index
+    # An accent may be typed as one character or as two, and the group is the same.
+    return unicodedata.normalize("NFC", text) if key == "group" else text
+
+
+def _explain_emptiness(key: str, may_skip: bool) -> str:
+    if key == "unit":
+        return NO_UNIT
+    if not may_skip:
+        return "the input is empty. Each record gets an answer: fill it in, or remove the record."
+    return f"the {key} is empty. Fill it in, or set `empty: skip` to leave such records out."
+
+
+def _longest_texts(records: pl.DataFrame) -> pl.Series:
+    """One text stands for its record, since another data set may read other columns of it."""
+    rows = records.select(_text_names(records)).iter_rows()
+    return pl.Series([max(row, key=len) for row in rows])
+
+
+def _is_distinctive(text: str) -> bool:
+    return len(text) >= _DISTINCTIVE_CHARACTERS
+
+
+def _by_author(table: pl.DataFrame, record: pl.Expr) -> list[str]:
+    authors = table.group_by("unit").agg(texts=record.unique().sort().str.join("\n"))
+    return [f"{unit}\n{texts}" for unit, texts in authors.iter_rows() if _is_distinctive(texts)]
+
+
+def _text_names(table: pl.DataFrame) -> list[str]:
+    return [name for name in content_columns(table) if name != "label"]
+
+
+def _folded(table: pl.DataFrame) -> pl.DataFrame:
+    """The table without what another export may change in its texts: case and spacing."""
+    return table.with_columns(
+        pl.col(_text_names(table)).str.to_lowercase().str.replace_all(r"\s+", " ")
+    )

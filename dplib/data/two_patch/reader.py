@@ -9,7 +9,7 @@ import polars as pl
 
 from dplib.data.base import Ingested, Reader
 from dplib.data.groups import group_column
-from dplib.data.records.table import RECORD_PREFIX, summarize_records, write_splits
+from dplib.data.records import RECORD_PREFIX, summarize_records, write_splits
 from dplib.data.two_patch.config import TwoPatchDataset
 from dplib.errors import InputError
 

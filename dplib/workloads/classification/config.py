@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from dplib.params.evaluation import AttackSettings, CountOrZero, EvaluationSettings
+from dplib.params.experiments import AttackSettings, CountOrZero, EvaluationSettings
 from dplib.params.fields import Count, Positive
 from dplib.workloads.common.arrays.config import ArrayExperiment, ByModel, TableModel
 

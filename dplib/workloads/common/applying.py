@@ -85,8 +85,7 @@ def read_table(file: str, format: Any, overrides: dict[str, Any], keep: list[str
 
 def read_texts(file: str, format: Any, overrides: dict[str, Any], keep: list[str]) -> Given:
     """The texts that a release is applied to."""
-    from dplib.data.text.reader import read_inputs
-    from dplib.data.text.records import text_columns
+    from dplib.data.text.reader import read_inputs, text_columns
 
     with with_overrides(format, overrides) as format:
         return read_inputs(file, format), own_columns(file, text_columns(format), format, keep)

@@ -15,8 +15,14 @@ from pydantic import (
 
 from dplib.data.series.config import SeriesDataset, steps_per_period
 from dplib.params.datasets import BaseDataset
-from dplib.params.evaluation import AttackSettings, CountOrZero, EvaluationSettings, Several
-from dplib.params.experiments import Experiment, TransformerSize
+from dplib.params.experiments import (
+    AttackSettings,
+    CountOrZero,
+    EvaluationSettings,
+    Experiment,
+    Several,
+    TransformerSize,
+)
 from dplib.params.fields import (
     Count,
     Duration,

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from dplib.data.text.config import TextDataset
-from dplib.params.evaluation import EvaluationSettings, TextGroupSettings
+from dplib.params.experiments import EvaluationSettings, TextGroupSettings
 from dplib.params.fields import Count, OneOrSeveral, OrNone, Settings, Words
 from dplib.params.training import Runtime
 from dplib.workloads.common.text.config import (

@@ -6,8 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from dplib.data.series.config import SeriesDataset, SeriesFormat
-from dplib.params.evaluation import EvaluationSettings, Several
-from dplib.params.experiments import Experiment
+from dplib.params.experiments import EvaluationSettings, Experiment, Several
 from dplib.params.fields import Count, OrNone, Positive, Settings
 from dplib.params.training import Pretraining, Training
 from dplib.workloads.common.series.config import Bounds, SeriesGroupSettings

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from dplib.data.images.config import MAX_SIDE
-from dplib.params.evaluation import CountOrZero
+from dplib.params.experiments import CountOrZero
 from dplib.params.fields import Count, OrNone, Positive, Settings, Words
 from dplib.workloads.classification.config import ArrayAttackSettings, ArrayEvaluation
 from dplib.workloads.common.arrays.config import ArrayExperiment, ByModel, Width

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from dplib.data.text.config import TextDataset
 from dplib.params.datasets import BaseDataset
-from dplib.params.evaluation import CountOrZero, EvaluationSettings, TextGroupSettings
+from dplib.params.experiments import CountOrZero, EvaluationSettings, TextGroupSettings
 from dplib.params.fields import Count, OrNone, Positive, Settings, Words, suggest
 from dplib.params.training import Runtime
 from dplib.workloads.common.text.config import FreshModel, Lora, TextExperiment, TextTraining

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator
 
-from dplib.params.evaluation import GroupSettings, Several
+from dplib.params.experiments import GroupSettings, Several
 from dplib.params.fields import OrNone, Settings
 from dplib.params.training import read_number_or_auto
 

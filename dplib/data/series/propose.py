@@ -4,40 +4,33 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dplib.data.io.column_profile import Column
 from dplib.data.proposal.draft import Claim, Draft, Line, Proposer
-from dplib.data.proposal.records import last_label
-from dplib.data.proposal.units import find_unit, warn_of_no_unit
+from dplib.data.proposal.roles import find_unit, last_label, warn_of_no_unit
 from dplib.data.proposal.votes import SchemaVotes
 from dplib.data.quality import quality_warnings
+from dplib.data.series import guesses
 from dplib.data.series.config import SeriesDataset, steps_per_period
-from dplib.data.series.propose.columns import (
-    WIDE,
-    could_name_series,
-    find_values,
-    is_level,
-    is_wide_file,
-    only_rises,
-    parts_rows,
-    propose_wide,
-    set_aggregate,
-    trust_the_header,
-)
-from dplib.data.series.propose.times import (
-    find_time,
-    hour_columns,
-    interval_of_columns,
-    is_by_day,
-    is_regular,
-    set_frequency,
-    time_columns,
-)
-from dplib.data.series.propose.votes import CHOICES, series_votes
+from dplib.data.series.header import DAY, SeriesSpec
+from dplib.data.series.ingest import scan_series
 from dplib.errors import InputError
 from dplib.params.fields import format_duration, parse_duration
 
 _STAMPS = ("timestamp", "time stamp", "datetime", "date time")
-_DAY = timedelta(days=1)
+_MINUTES = (timedelta(minutes=each) for each in range(1, 1441))
+
+# The first of each is the default. A length is the least number of periods that a series has.
+CHOICES = {
+    "frequency": [
+        "1h",
+        *(format_duration(x) for x in _MINUTES if guesses.HOUR % x and not DAY % x),
+    ],
+    "cumulative": ["no", "yes"],
+    "negative": ["no", "yes"],
+    "length": ["10", "8", "6", "4", "3", "1.75"],
+}
 
 
 class SeriesLength(NamedTuple):
@@ -51,12 +44,12 @@ class SeriesProposer(Proposer):
     dataset_name = "readings"
 
     def claim_columns(self, draft: Draft, columns: list[Column]) -> Claim:
-        if "time" in draft.given or is_by_day(columns):
+        if "time" in draft.given or guesses.hour_columns(columns):
             return Claim(3, "the file has readings over time")
         has_label = "label" in draft.given or any(each.is_named_as_label for each in columns)
         if any(each.is_measure for each in columns) and not has_label:
-            if time := time_columns(columns):
-                if is_regular(columns, time) or not last_label(columns):
+            if time := guesses.time_columns(columns):
+                if guesses.is_regular(columns, time) or not last_label(columns):
                     return Claim(1, "the file has times and numbers")
             elif any(each.words in _STAMPS for each in columns):
                 return Claim(1, "a column is named for times")
@@ -76,25 +69,33 @@ PROPOSER = SeriesProposer()
 
 
 def _propose(draft: Draft, columns: list[Column]) -> None:
-    time = find_time(draft, columns)
-    hours = hour_columns(columns)
+    time = guesses.find_time(draft, columns)
+    hours = guesses.hour_columns(columns)
     spare = [each for at, each in enumerate(columns) if at not in hours and each not in time]
     unit, values = None, [columns[at] for at in hours]
-    if not hours and is_wide_file(draft, spare, time):
-        values = propose_wide(draft, spare)
+    if not hours and guesses.is_wide_file(draft, spare, time):
+        values = guesses.propose_wide(draft, spare)
     else:
-        suspects = [each for each in spare if could_name_series(each) or parts_rows(each, time)]
+        suspects = [
+            each
+            for each in spare
+            if guesses.could_name_series(each) or guesses.parts_rows(each, time)
+        ]
         unit = find_unit(draft, spare, suspects)
         if hours:
             draft.guess("values", ["value"], "a row holds a day, so this only names the channel")
         else:
-            values = find_values(draft, [each for each in spare if each is not unit], unit)
-    gap = set_frequency(draft, time, unit, by_day=bool(hours))
-    set_aggregate(draft, values)
+            values = guesses.find_values(draft, [each for each in spare if each is not unit], unit)
+    gap = guesses.set_frequency(draft, time, unit, by_day=bool(hours))
+    guesses.set_aggregate(draft, values)
     by_name: dict[str, Line] = {
         key: draft.dataset[key] for key in ("aggregate", "time_marks") if key in draft.dataset
     }
-    if not hours and values and all(only_rises(draft, each, time, unit) for each in values[:5]):
+    if (
+        not hours
+        and values
+        and all(guesses.only_rises(draft, each, time, unit) for each in values[:5])
+    ):
         draft.fact("cumulative", True, "the first readings only rise, as a meter's register does")
         _suit_a_register(draft)
     # These two are sound only once the whole period, and the interval, are known.
@@ -105,10 +106,12 @@ def _propose(draft: Draft, columns: list[Column]) -> None:
         if "cumulative" in draft.facts:  # undone until the vote, with all that followed from it
             draft.paid_fact("cumulative", None, "")
             draft.dataset |= by_name
-        trust_the_header(draft, [each for each in columns if each is not unit], time, bool(hours))
-        if draft.get("layout") == WIDE and len({*map(is_level, values)}) > 1:
+        guesses.trust_the_header(
+            draft, [each for each in columns if each is not unit], time, bool(hours)
+        )
+        if draft.get("layout") == guesses.WIDE and len({*map(guesses.is_level, values)}) > 1:
             draft.doubt("aggregate")  # one meter's name may have set it
-    _size(draft, figures, interval_of_columns(len(hours)) if hours else gap)
+    _size(draft, figures, guesses.interval_of_columns(len(hours)) if hours else gap)
 
 
 def _size(draft: Draft, figures: dict[str, Any], interval: timedelta | None) -> None:
@@ -146,10 +149,11 @@ def _vote(draft: Draft) -> None:
     """Put the units' votes in place of what was read from the first rows."""
     dataset = draft.settings()
     assert isinstance(dataset, SeriesDataset)
-    ballots = series_votes(dataset)
-    votes = SchemaVotes(draft, len(ballots["length"]))
+    with scan_series(dataset.path, SeriesSpec(dataset.format)) as scan:
+        ballots = [_answers(times, values) for times, values in scan.readings()]
+    votes = SchemaVotes(draft, len(ballots))
     for question, choices in CHOICES.items():
-        votes.ask_choice(question, choices, ballots[question])
+        votes.ask_choice(question, choices, [each.get(question) for each in ballots])
     outcomes: dict[str, tuple[float, Callable[[str], Any], str]] = {
         "frequency": (0.5, str, "readings are resampled to this"),
         "cumulative": (0.5, {"yes": True}.get, "the readings only rise, as a register's do"),
@@ -198,7 +202,7 @@ def _cut(
     """Hold out the end of a single series, and return about how many steps that is."""
     start, end = (datetime.fromisoformat(figures[key]) for key in ("start", "end"))
     first, cut = start.date(), (end - (end - start) / 5).date()
-    if end - start > 365 * _DAY:
+    if end - start > 365 * DAY:
         first, cut = first.replace(day=1), cut.replace(day=1)
     dates = {"train_start": first.isoformat()} if with_start else {}
     dates["train_end"] = cut.isoformat()
@@ -215,3 +219,27 @@ def _set_length(draft: Draft, steps: int) -> None:
             f"{draft.path}: the series are too short to learn from. Each unit needs two days of "
             "readings, or two weeks of daily ones, and a single series five times that."
         )
+
+
+def _answers(times: np.ndarray, values: np.ndarray) -> dict[str, str]:
+    """One unit's votes, from its own sorted microseconds and its (channels, times) values."""
+    seconds = np.diff(np.unique(times)) // 1_000_000
+    if not seconds.any():
+        return {}
+    # To the minute, where a meter's clock may drift.
+    gaps, counts = np.unique(
+        np.where(seconds < 240, seconds, (seconds + 30) // 60 * 60), return_counts=True
+    )
+    gap = timedelta(seconds=max(int(gaps[counts.argmax()]), 1))
+    frequency = guesses.frequency_for(gap)
+    period = steps_per_period(parse_duration(frequency)) * parse_duration(frequency)
+    periods = (timedelta(seconds=int(seconds.sum())) + gap) / period
+    changes = np.diff(values)
+    rises = ((changes > 0).sum(1) > 5 + 50 * (changes < 0).sum(1)).all()
+    return {
+        "frequency": frequency if frequency in CHOICES["frequency"] else "1h",
+        "cumulative": "yes" if rises else "no",
+        # A fault is rare, and a home with solar panels exports every sunny day.
+        "negative": "yes" if (values < 0).mean() > 0.02 else "no",
+        "length": next((each for each in CHOICES["length"] if periods >= float(each)), "1.75"),
+    }

@@ -1,21 +1,26 @@
-"""Tell the columns of a file of readings apart: ids, meters, channels, and what they hold."""
+"""Guess from a file's first rows which columns hold times, ids, meters and channels."""
 
 import re
 from collections import Counter
+from datetime import timedelta
 
 import polars as pl
 
 from dplib.data.ids import are_only_totals, is_summary
-from dplib.data.io.column_profile import Column
+from dplib.data.io.column_profile import Column, times_of
 from dplib.data.proposal.draft import Draft
-from dplib.data.series.propose.times import (
-    CLOCK,
-    ENDING,
-    columns_named,
-    time_columns_by_name,
-    timed_rows,
-)
+from dplib.data.series.header import DAY, day_columns
+from dplib.errors import InputError
+from dplib.params.fields import format_duration
 
+_HOUR_NAME = re.compile(r"hour( ending| beginning)?|hr|he|stunde|heure|hora|time")
+_CLOCK_NAME = re.compile(
+    rf"{_HOUR_NAME.pattern}|(start|end|local|read|reading|interval) time|(uhr)?zeit|tijd"
+)
+_ENDING = re.compile(r"\b(end|ending|he)\b")
+HOUR = timedelta(hours=1)
+_FEW_TIMES = 3  # all that the first rows show, if the file is sorted by time and has many meters
+_CLOCK = r"(?i)^\d\d?:\d\d(:\d\d(\.\d+)?)? ?([ap]m)?$"
 WIDE = "column-per-unit"
 _AMOUNT = re.compile(r"\b[kmg]? ?wh\b|energ|consum|consom|usage|verbr(au|ui)[ck]|volume|\bm[3³]\b")
 _LEVEL = re.compile(r"\b[km]? ?w\b|power|leistung|demand|temp|volt|current|humid|price|pressure")
@@ -26,13 +31,138 @@ _ABOUT = re.compile(  # what describes a reading, and is none
 _READING = re.compile(r"(meter )?(value|reading|load|wert|valeur|valor|waarde)s?")
 _COMMON = r"(?i)^(temp|temperature?|weekday|notes?|comments?|status|quality)$"
 _NO_METER = re.compile(r"temp\b|temperatur|\bprices?\b")
-
-
 _MOST_CHANNELS, _SURELY_METERS = 12, 5
 
 
+def time_columns(columns: list[Column]) -> list[Column]:
+    """The first column of times or, where that has only dates, it and a column of clocks."""
+    times = [each for each in columns if each.is_time]
+    # A date that never changes, or that of a birth, is not when the readings were taken.
+    varied = sorted(times, key=lambda each: 2 * each.distinct < max(t.distinct for t in times))
+    if not varied or hour_columns(columns) or _has_clock(varied[0]):
+        return varied[:1]
+    clocks = (
+        each
+        for each in columns
+        if each.mostly(_CLOCK) or (_HOUR_NAME.fullmatch(each.words) and each.mostly(r"^\d\d?$"))
+    )
+    return [varied[0], *[*clocks][:1]]
+
+
+def is_regular(columns: list[Column], time: list[Column]) -> bool:
+    """Whether rows follow each other at one interval, as readings do and visits do not."""
+    ids = [each for each in columns if each.is_named_as_id or each.looks_like_ids]
+    # Admissions fill every day of a calendar too, but no one patient's do.
+    is_pooled = _FEW_TIMES < time[0].distinct < len(time[0].cells) / 2
+    is_pooled &= not (time[1:] or _has_clock(time[0]))
+    gaps = (_usual_gap(time, unit) for unit in (*ids[:3], *([] if is_pooled else [None])))
+    return any(gap is not None and gap <= DAY for gap in gaps)
+
+
+def hour_columns(columns: list[Column]) -> list[int]:
+    """The positions of any columns for the hours of a day. Beside times, 1 to 24 are meters."""
+    hours = [*day_columns([each.name for each in columns])]
+    times = [each for each in columns if each.is_time] if hours else []
+    return hours if times and not _has_clock(times[0]) else []
+
+
+def _has_clock(column: Column) -> bool:
+    """Whether any time is not midnight, which spreadsheets add to a bare date."""
+    times = times_of(column.filled, "day-first").drop_nulls()
+    return bool((times != times.dt.truncate("1d")).any())
+
+
+def interval_of_columns(count: int) -> timedelta:
+    """A row for each day may have an hour more or less, for the days on which the clock changes."""
+    intervals = (timedelta(minutes=each) for each in range(1, 1441) if not 1440 % each)
+    return min(intervals, key=lambda each: abs(DAY / each - count))
+
+
+def find_time(draft: Draft, columns: list[Column]) -> list[Column]:
+    if "time" in draft.given:
+        return _columns_named(draft, "time", columns)
+    if not (time := time_columns(columns)):
+        raise InputError(
+            f"{draft.path}: no column holds dates and times that dplib can read. Write them as "
+            "YYYY-MM-DD HH:MM:SS or, if the rows are no readings, add --set kind=table"
+        )
+    names = [each.name or "time" for each in time]
+    reason = "a date and a time of day" if time[1:] else "its cells are times"
+    hint = "for summer time, add `timezone`"
+    draft.guess("time", names if time[1:] else names[0], f"{reason}; {hint}")
+    at_day_end = any(each.cells.str.contains(r"(^|[ T])24:00").any() for each in time)
+    if any(_ENDING.search(each.words) for each in time):
+        draft.guess("time_marks", "end", "its name says that times are the ends of intervals")
+    elif at_day_end or (time[1:] and (time[1].cells == "24").any()):
+        draft.fact("time_marks", "end", "a day has a 24:00, so times name the ends of intervals")
+    return time
+
+
+def _columns_named(draft: Draft, key: str, columns: list[Column]) -> list[Column]:
+    """The columns that a given key names. The reader reports any that are absent."""
+    given = draft.given[key]
+    names = [*map(str, given)] if isinstance(given, list) else [str(given)]
+    return [each for name in names for each in columns if each.name.lower() == name.lower()]
+
+
+def _timed_rows(time: list[Column], unit: Column | None, **more: pl.Series) -> pl.DataFrame:
+    """The first rows by unit and time, with days and months in the order that fits best."""
+    text = time[0].cells
+    if time[1:]:
+        clock = time[1].cells.str.replace(r"^(\d\d?)$", "${1}:00")
+        text = text.str.replace(r"[ T]00:00:00(\.0+)?$", "") + " " + clock
+    ways = [times_of(text, order) for order in ("day-first", "month-first")]
+    best = min(ways, key=lambda way: (way.null_count(), way.dt.epoch("s").std() or 0))
+    rows = pl.DataFrame({"time": best, "unit": unit.cells if unit else "", **more})
+    return rows.drop_nulls().unique(["unit", "time"]).sort("unit", "time")
+
+
+def _usual_gap(time: list[Column], unit: Column | None) -> timedelta | None:
+    """The gap that at least half the rows have, to the minute where a clock may drift."""
+    rows = _timed_rows(time, unit)
+    gaps = (
+        rows.select(pl.col("time").diff().over("unit").dt.total_seconds()).to_series().drop_nulls()
+    )
+    gaps = gaps.zip_with(gaps < 240, (gaps + 30) // 60 * 60)
+    if gaps.is_empty() or 2 * (gaps == (usual := gaps.mode().sort()[0])).sum() < len(gaps):
+        return None
+    return timedelta(seconds=usual)
+
+
+def frequency_for(gap: timedelta) -> str:
+    """What readings that come this often are resampled to."""
+    return format_duration(gap if HOUR % gap and not DAY % gap else HOUR)
+
+
+def set_frequency(
+    draft: Draft, time: list[Column], unit: Column | None, by_day: bool
+) -> timedelta | None:
+    """Set `frequency`, and return the usual time between readings."""
+    gap = None if by_day or not time else _usual_gap(time, unit) or _usual_gap(time, None)
+    if gap and gap > DAY and "frequency" not in draft.given:
+        raise InputError(
+            f"{draft.path}: readings are over a day apart; dplib needs daily or finer ones. "
+            "To predict a column from the others, add --set kind=table"
+        )
+    if gap is None:
+        is_daily = not by_day and len(time) == 1 and not _has_clock(time[0])
+        draft.fact("frequency", "1d" if is_daily else "1h", "readings are resampled to this")
+    else:
+        step = frequency_for(gap)
+        draft.fact("frequency", step, f"readings come every {format_duration(gap)}")
+    return gap
+
+
+def _time_columns_by_name(columns: list[Column], by_day: bool) -> list[Column]:
+    """The columns that their names alone would make the time."""
+    first = next((each for each in columns if each.has_name_of_times), columns[0])
+    if by_day or re.search("time|stamp|tstp|zeit", first.words):
+        return [first]
+    return [first, *[c for c in columns if _CLOCK_NAME.fullmatch(c.words) and c is not first][:1]]
+
+
 def could_name_series(column: Column) -> bool:
-    is_text = bool(column.distinct) and not (column.is_typed or column.mostly(CLOCK))
+    is_text = bool(column.distinct) and not (column.is_typed or column.mostly(_CLOCK))
     looks_like_ids = column.looks_like_ids and not _AMOUNT.search(column.words)
     return looks_like_ids or (is_text and not _ABOUT.fullmatch(column.words))
 
@@ -42,7 +172,7 @@ def parts_rows(column: Column, time: list[Column]) -> bool:
     if not (time and column.mostly(r"^[1-9]\d*$")) or _ABOUT.fullmatch(column.words):
         return False
     rows = len(column.cells)
-    is_key = 10 * timed_rows(time, column).height > 9 * rows > 18 * timed_rows(time, None).height
+    is_key = 10 * _timed_rows(time, column).height > 9 * rows > 18 * _timed_rows(time, None).height
     return column.distinct == 1 or (is_key and 3 * column.distinct < rows)
 
 
@@ -63,7 +193,9 @@ def is_wide_file(draft: Draft, columns: list[Column], time: list[Column]) -> boo
     if ids := [each for each in columns if _may_hold_ids(each, time, each in odd)]:
         # A meter may be called House, and its register may look like long ids.
         may_be_meters = all(each.is_number and not parts_rows(each, time) for each in ids)
-        has_a_row_a_time = bool(time) and 10 * timed_rows(time, None).height > 9 * len(ids[0].cells)
+        has_a_row_a_time = bool(time) and 10 * _timed_rows(time, None).height > 9 * len(
+            ids[0].cells
+        )
         return are_alike and may_be_meters and has_a_row_a_time and _asks_layout(draft, question)
     if are_alike:
         return True
@@ -143,7 +275,7 @@ def propose_wide(draft: Draft, columns: list[Column]) -> list[Column]:
 
 def find_values(draft: Draft, columns: list[Column], unit: Column | None) -> list[Column]:
     if "values" in draft.given:
-        return columns_named(draft, "values", columns)
+        return _columns_named(draft, "values", columns)
     numbers = [each for each in columns if each.is_measure and not _ABOUT.fullmatch(each.words)]
     values = [each for each in numbers if _varies(each, unit)] or numbers
     amounts = [each for each in values if _AMOUNT.search(each.words)]
@@ -152,7 +284,7 @@ def find_values(draft: Draft, columns: list[Column], unit: Column | None) -> lis
         # Without a unit, a long header may be a list of ids.
         choices = [each.name for each in values if unit]
         draft.choose("values", "Which column holds the readings to forecast?", choices)
-        return columns_named(draft, "values", columns)
+        return _columns_named(draft, "values", columns)
     names = [each.name for each in values]
     if unit is None:  # the names may yet be people's
         hint = "if each is a meter, see `layout` in the manual" if values[1:] else "is it an id?"
@@ -190,7 +322,7 @@ def set_aggregate(draft: Draft, values: list[Column]) -> None:
 def only_rises(draft: Draft, column: Column, time: list[Column], unit: Column | None) -> bool:
     if not time:
         return False
-    rows = timed_rows(time, unit, value=column.numbers(draft.get("decimal")))
+    rows = _timed_rows(time, unit, value=column.numbers(draft.get("decimal")))
     changes = rows.select(pl.col("value").diff().over("unit")).to_series()
     return (changes > 0).sum() > 20 + 50 * (changes < 0).sum()
 
@@ -215,8 +347,8 @@ def trust_the_header(draft: Draft, columns: list[Column], time: list[Column], by
     rest = [c for c in columns if not (c in time or _ABOUT.fullmatch(c.words) or c.has_name_of_ids)]
     is_by_name = {
         "other_columns": (are_only_totals(others) | others.str.contains(_COMMON)).all(),
-        "time_marks": is_wide or any(ENDING.search(each.words) for each in time),
-        "time": is_wide or time == time_columns_by_name(columns, by_day),
+        "time_marks": is_wide or any(_ENDING.search(each.words) for each in time),
+        "time": is_wide or time == _time_columns_by_name(columns, by_day),
         "kind": "time" in draft.given or not any(each.has_name_of_labels for each in rest),
     }
     for key, stands in is_by_name.items():

@@ -1,1 +1,0 @@
-"""What all data sets of separate records share: names, splits, digests and identity."""
