@@ -156,6 +156,11 @@ class BaseDataset(IdRules):
         return False
 
     @property
+    def unit_problem(self) -> str | None:
+        """Why a new training would protect too little of this data, and the remedy."""
+        return None
+
+    @property
     @abstractmethod
     def format(self) -> Settings:
         """The keys that say how to read the files. A release carries them."""

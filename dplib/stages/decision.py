@@ -10,7 +10,6 @@ from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dplib.data.series.config import DECLARE_PERIOD
 from dplib.errors import InputError
 from dplib.files import json_bytes
 from dplib.ledger.accounts import Account
@@ -208,15 +207,10 @@ class Decision:
 
     def _refuse_windows(self, ledger: Ledger, keys: frozenset[str], cost: Cost) -> None:
         """On private data a window is the unit only of trainings that are paid for already."""
-        dataset = self.training.dataset
-        if dataset.is_one_series and cost.mechanisms and not (dataset.public or dataset.span_hours):
+        if cost.mechanisms and (problem := self.training.dataset.unit_problem):
             found = ledger.latest(self.account, keys, self.replaces)
             if not (found and found.cost == cost):
-                raise InputError(
-                    f"{self.training.name} would protect a window, which protects no reading. To "
-                    f"protect each day, {DECLARE_PERIOD}, give the data set its `interval`, and "
-                    "remove `population`. Nothing was charged."
-                )
+                raise InputError(f"{self.training.name} {problem} Nothing was charged.")
 
     @cached_property
     def _settings(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, NaiveDatetime, field_validator, model_valid
 from dplib.params.datasets import BaseDataset, Column, Columns, Encoding, HashSplit, IdRules
 from dplib.params.fields import Duration, OneOrSeveral
 
-DECLARE_PERIOD = (
+_DECLARE_PERIOD = (
     "declare the period of training, like "
     '`split: {train_start: "2023-01-01", train_end: "2024-01-01"}`'
 )
@@ -130,7 +130,7 @@ class SeriesDataset(BaseDataset, SeriesFormat):
         if not (self.unit or self.public or has_period):
             raise ValueError(
                 "name the column of who is protected in `unit`; or, for a single private series, "
-                f"{DECLARE_PERIOD}"
+                f"{_DECLARE_PERIOD}"
             )
         return self
 
@@ -138,7 +138,7 @@ class SeriesDataset(BaseDataset, SeriesFormat):
     def _keeps_a_span_to_itself(self) -> Self:
         if not self.split.train_start:
             if "span" in self.model_fields_set:
-                raise ValueError(f"`span` is for a single series; remove it, or {DECLARE_PERIOD}")
+                raise ValueError(f"`span` is for a single series; remove it, or {_DECLARE_PERIOD}")
             return self
         if self.span < timedelta(days=1) or self.span % timedelta(hours=1):
             raise ValueError("`span` should be whole hours and at least a day, like 1d, 36h or 1w")
@@ -157,6 +157,15 @@ class SeriesDataset(BaseDataset, SeriesFormat):
     @property
     def is_one_series(self) -> bool:
         return not self.unit
+
+    @property
+    def unit_problem(self) -> str | None:
+        if self.unit or self.public or self.span_hours:
+            return None
+        return (
+            "would protect a window, which protects no reading. To protect each day, "
+            f"{_DECLARE_PERIOD}, give the data set its `interval`, and remove `population`."
+        )
 
     @property
     def span_hours(self) -> int | None:

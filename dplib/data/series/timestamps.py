@@ -3,12 +3,16 @@
 import re
 from collections import Counter
 from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from dplib.data.ids import is_summary
 from dplib.data.io.evidence import Evidence, FormatEvidence
+from dplib.data.io.export import is_parquet
 from dplib.data.io.parse_cache import PADDING, trimmed
 from dplib.data.io.times import DATE_CLOCK_MARK, Calendar, if_plausible
 from dplib.data.series.config import SeriesFormat
@@ -215,3 +219,36 @@ def _twin(instant: pl.Expr, zone: str | None) -> pl.Expr:
     local = instant.dt.convert_time_zone(zone or "UTC").dt.replace_time_zone(None)
     first, last = (_instant(local, zone, which).dt.epoch("us") for which in ("earliest", "latest"))
     return pl.when(first != last).then(first + last - instant.dt.epoch("us"))
+
+
+class Clock(NamedTuple):
+    """How a user's file writes its times."""
+
+    format: SeriesFormat
+    zones: dict[str, str]  # of each unit whose times became UTC: Europe/Berlin, or +01:00
+
+    def retime(self, table: pl.DataFrame, path: Path) -> pl.DataFrame:
+        """A table of `unit` and `time`, with its times written that way for the file `path`."""
+        if self.format.time_marks == "end":
+            table = table.with_columns(pl.col("time") + self.format.frequency)
+        if not self.zones:
+            return table
+        zone, *others = zones = {*self.zones.values()}
+        if is_parquet(path):  # whose column has one zone, and one with a name
+            if not table["unit"].is_in([*self.zones]).all():
+                return table
+            return table.with_columns(_in_zone("UTC" if others or zone[0] in "+-" else zone))
+        own = pl.col("unit").replace_strict(self.zones, default=None)
+        texts = (pl.when(own == each).then(_written_in(each)) for each in zones)
+        return table.with_columns(time=pl.coalesce(*texts, pl.col("time").dt.to_string("%F %T")))
+
+
+def _in_zone(zone: str) -> pl.Expr:
+    return pl.col("time").dt.replace_time_zone("UTC").dt.convert_time_zone(zone)
+
+
+def _written_in(zone: str) -> pl.Expr:
+    if zone[0] not in "+-":
+        return _in_zone(zone).dt.to_string("%F %T%:z")
+    offset = datetime.strptime(zone, "%z").utcoffset()
+    return (pl.col("time") + offset).dt.to_string("%F %T") + zone

@@ -20,8 +20,8 @@ from dplib.workloads.common.applying import (
 if TYPE_CHECKING:
     import polars as pl
 
-    from dplib.data.io.export import Clock
     from dplib.data.series.panel import Panel
+    from dplib.data.series.timestamps import Clock
     from dplib.workloads.diffusion.forecaster import Forecaster
 
 Readings = Annotated[str, typer.Argument(metavar="FILE", help="Laid out like the training data.")]
@@ -90,10 +90,10 @@ def _spelling(keys: list[str] | None, **options: str | None) -> dict[str, Any]:
 def _open(
     release: Path, file: str, output: Path, own: str | None, spelling: dict[str, Any]
 ) -> tuple["Forecaster", "Panel", "Clock"]:
-    from dplib.data.io.export import Clock
     from dplib.data.series.ingest import read_with_zones
     from dplib.data.series.panel import Panel
     from dplib.data.series.schema import validate_series
+    from dplib.data.series.timestamps import Clock
     from dplib.files import keep_freed_memory
     from dplib.params.fields import parse
     from dplib.release.loading import open_release
