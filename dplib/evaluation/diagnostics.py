@@ -68,10 +68,7 @@ def survival(history: Columns) -> dict[str, Tail]:
     return tails
 
 
-Arrays = Mapping[str, NDArray[Any]]
-
-
-def summarize_blocks(arrays: Arrays) -> Blocks:
+def summarize_blocks(arrays: Columns) -> Blocks:
     """The figures in blocks.safetensors. One that was never measured is None."""
     blocks = [_block(arrays, *each) for each in enumerate(_names(arrays, "blocks"))]
     spectra = []
@@ -81,7 +78,7 @@ def summarize_blocks(arrays: Arrays) -> Blocks:
     return Blocks(blocks=blocks, spectra=spectra)
 
 
-def _block(arrays: Arrays, index: int, name: str) -> BlockFigures:
+def _block(arrays: Columns, index: int, name: str) -> BlockFigures:
     counts, edges = arrays["blocks/counts"][index], arrays["blocks/edges"]
     steps = arrays["blocks/noised_steps"].item()
     return BlockFigures(
@@ -105,7 +102,7 @@ def _mean(total: float, count: int) -> float | None:
     return float(total / count) if count and math.isfinite(total) else None
 
 
-def _names(arrays: Arrays, part: str) -> list[str]:
+def _names(arrays: Columns, part: str) -> list[str]:
     encoded = arrays.get(f"{part}/names")
     return [] if encoded is None else encoded.tobytes().decode().split("\n")
 

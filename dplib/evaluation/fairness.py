@@ -1,21 +1,17 @@
 """A workload's figures for each class and each declared group, whatever the figures are."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from dplib.data import Split, Splits
+from dplib.data.groups import group_columns
 from dplib.evaluation.bootstrap import ClusterBootstrap, Floats, Integers
 from dplib.params.experiments import GroupSettings
 from dplib.results.evaluation import CLASS, Fairness, Group, Grouping, MetricValues, Subset
 from dplib.results.metrics import Metric, group_metrics
-
-if TYPE_CHECKING:
-    import polars as pl
-
-    from dplib.workloads.base import Splits  # which loads torch
 
 UNKNOWN, OTHER = "(unknown)", "(other)"
 
@@ -23,18 +19,10 @@ FEWEST_SHOWN = 5  # units; a rarer value could be as good as somebody's id, or a
 _MOST_NAMED = 30
 
 
-def group_columns(table: "pl.DataFrame") -> list[str]:
-    """The columns of the declared groups."""
-    from dplib.data import groups  # which loads the readers
-
-    return groups.group_columns(table)
-
-
-def group_names(splits: "Splits", column: str) -> list[str]:
+def group_names(splits: Splits, column: str) -> list[str]:
     """The column's common values in order, then OTHER for all the rest, then UNKNOWN."""
-    import polars as pl
-
-    pairs = pl.concat(splits[split].select("unit", column).unique() for split in ("train", "test"))
+    tables = (rows_of(splits[split]) for split in ("train", "test"))
+    pairs = pl.concat(table.select("unit", column).unique() for table in tables)
     counts = dict(pairs.unique().group_by(column).len().iter_rows())
     has_unknown = counts.pop("", 0) + counts.pop(UNKNOWN, 0)
     common = [name for name in counts if counts[name] >= FEWEST_SHOWN and name != OTHER]
@@ -42,10 +30,8 @@ def group_names(splits: "Splits", column: str) -> list[str]:
     return named + [OTHER] * (len(named) < len(counts)) + [UNKNOWN] * bool(has_unknown)
 
 
-def group_number(grouping: str, names: Sequence[str]) -> "pl.Expr":
+def group_number(grouping: str, names: Sequence[str]) -> pl.Expr:
     """Each row's group, as a position in `names`."""
-    import polars as pl
-
     if grouping == CLASS:
         return pl.col("label").cast(pl.Int64).alias("number")
     numbers = {name: number for number, name in enumerate(names)}
@@ -53,17 +39,15 @@ def group_number(grouping: str, names: Sequence[str]) -> "pl.Expr":
     return values.replace_strict(numbers, default=numbers.get(OTHER), return_dtype=pl.Int64)
 
 
-def group_units(table: "pl.DataFrame", grouping: str, names: Sequence[str]) -> list["pl.Series"]:
+def group_units(table: pl.DataFrame, grouping: str, names: Sequence[str]) -> list[pl.Series]:
     """For each group, the sorted units that have a record in it."""
     pairs = table.select("unit", "label" if grouping == CLASS else grouping).unique()
     pairs = pairs.select("unit", group_number(grouping, names)).unique().sort("unit")
     return [pairs["unit"].filter(pairs["number"] == number) for number in range(len(names))]
 
 
-def rows_of(split: "Split") -> "pl.DataFrame":
+def rows_of(split: Split) -> pl.DataFrame:
     """The table of a split's units and groups, with a row for each record or for each series."""
-    import polars as pl
-
     return split if isinstance(split, pl.DataFrame) else split.units
 
 
@@ -77,15 +61,15 @@ class Groups:
 
     def __init__(
         self,
-        splits: "Splits",
-        scored: "pl.DataFrame",
+        splits: Splits,
+        scored: pl.DataFrame,
         units: Integers,
         settings: GroupSettings,
         seed: int,
         classes: Sequence[str] = (),
     ) -> None:
         self._units, self._least_units, self._seed = units, settings.least_units, seed
-        train = splits["train"]
+        train = rows_of(splits["train"])
         self._names = {CLASS: [*classes]} if classes else {}
         self._names |= {column: group_names(splits, column) for column in group_columns(train)}
         self.numbers: dict[str, Integers] = {}

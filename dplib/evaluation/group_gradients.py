@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import polars as pl
 import torch
 
 from dplib.data import Split
@@ -28,8 +29,6 @@ _FEATURE = "group:feature"
 
 def sample_groups(train: Split, fairness: Fairness, units: int, seed: int) -> dict[Place, Split]:
     """For each group with more than a few training units, its rows of at most `units` units."""
-    import polars as pl
-
     samples, random = {}, np.random.default_rng(seed)
     for grouping, found in fairness.groupings.items():
         names = [group.name for group in found.groups]

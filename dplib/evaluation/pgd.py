@@ -84,7 +84,7 @@ class Ball:
 def pgd_attack(
     measure: Measure, ball: Ball, steps: int, restarts: int, generator: torch.Generator
 ) -> Tensor:
-    """Each row's largest harm at any step of any start. The first start is the clean input."""
+    """Each row's largest `value` at any step of any start. The first start is the clean input."""
     step = ball.radius * max(_STEP, 1 / steps)  # a few steps still reach the edge
     worst = ball.centre.new_full((len(ball.centre),), -math.inf)
     for restart in range(restarts):

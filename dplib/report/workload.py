@@ -47,9 +47,7 @@ class WorkloadReport(ABC, Generic[ScoresType]):
     STUDY_BASELINES: ClassVar[Sequence[str]] = ()  # those that get a column in a study's table
     RECORDS: ClassVar[str] = "records"  # what is scored and attacked
     GROUP_NOTE: ClassVar[str | None] = None  # on how to compare its groups
-    GROUP_CURVES: ClassVar[
-        Sequence[Metric]
-    ] = ()  # drawn against the noise, beside the group metric
+    GROUP_CURVES: ClassVar[Sequence[Metric]] = ()  # further ones to draw against the noise
 
     @abstractmethod
     def summary(self, result: ExperimentResult[ScoresType]) -> str:

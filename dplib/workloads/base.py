@@ -15,6 +15,7 @@ from typing import (
 )
 
 import numpy as np
+import polars as pl
 import torch
 from numpy.typing import NDArray
 from torch import nn
@@ -26,9 +27,6 @@ from dplib.report.card import Usage
 from dplib.results.evaluation import Evaluation
 from dplib.training.objective import Objective
 from dplib.training.weights import WEIGHTS, load_weights, weights_bytes
-
-if TYPE_CHECKING:
-    import polars as pl
 
 Spent = tuple[float, float]  # epsilon and delta
 
@@ -49,7 +47,7 @@ class Predicts(Protocol):
 
     def predict(
         self, release: Path, file: str, overrides: dict[str, Any], keep: list[str]
-    ) -> "pl.DataFrame":
+    ) -> pl.DataFrame:
         """A row for each record of `file`, in order, with its unit and the columns to `keep`.
 
         `overrides` are the keys in which `file` is written differently from the training data.
@@ -69,6 +67,10 @@ class Workload(Settings, Generic[Model]):
     Each default is spelt out, so that a later dplib builds the same model. All of it comes from
     params.yaml, and none from the data.
     """
+
+    if TYPE_CHECKING:  # each subclass declares these, since the order of its keys is stored
+        data: Any  # a format, with `unit`
+        seed: int
 
     _cache: Path | None = None  # where results that are slow to compute may be kept; private
     _initial: bytes | None = None  # the weights of the release in `init_from`
@@ -93,17 +95,23 @@ class Workload(Settings, Generic[Model]):
         return copy
 
     @classmethod
-    @abstractmethod
     def from_experiment(cls, dataset: Any, experiment: Any) -> Self:
         """The workload of an experiment."""
+        given = {key: value for key, value in experiment if key in cls.model_fields}
+        return cls(**given | {"data": dataset.format} | cls._derived(dataset, experiment))
+
+    @classmethod
+    def _derived(cls, dataset: Any, experiment: Any) -> dict[str, Any]:
+        """The settings that are not simply the experiment's key of the same name."""
+        return {}
 
     def config(self) -> dict[str, Any]:
         """These settings as plain values."""
         return self.model_dump(mode="json")
 
-    @abstractmethod
     def unit_facts(self) -> dict[str, Any]:
         """What the statement says of who is protected."""
+        return {"unit": self.data.unit or "record"}
 
     @abstractmethod
     def usage(self) -> Usage:
@@ -121,9 +129,15 @@ class Workload(Settings, Generic[Model]):
         """The windows of one series, where steps take spaced ones in place of a sample of units."""
         return None
 
-    @abstractmethod
     def build(self) -> Model:
         """The model with its initial weights, which depend on these settings alone."""
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(self.seed)
+            return self._new_model()
+
+    @abstractmethod
+    def _new_model(self) -> Model:
+        """A new model, from torch's global generator."""
 
     def pretrain(self, model: Model, public: Split | None) -> None:
         """Adapt a newly built model to the public records, if there are any, before training."""
@@ -144,9 +158,9 @@ class Workload(Settings, Generic[Model]):
         """The same for the split that the mechanism reads."""
         return self.objective(model, table)
 
-    @abstractmethod
     def check(self, model: Model, splits: Splits) -> list[str]:
         """Refuse data on which a training would be wasted, and return any warnings."""
+        return []
 
     @abstractmethod
     def evaluate(

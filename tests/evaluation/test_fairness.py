@@ -58,13 +58,13 @@ def identity():
 
 
 @pytest.fixture(scope="module")
-def graded():
+def evaluated():
     settings = ArrayEvaluation(robustness={"records": 400, "radius": 0.1, "steps": 2})
-    [found] = arrays.grade([identity()], inputs, None, SPLITS, "abc", settings, CPU, False, None)
+    [found] = arrays.evaluate([identity()], inputs, None, SPLITS, "abc", settings, CPU, False, None)
     return found
 
 
-def test_group_figures_are_fairlearns(graded):
+def test_group_figures_are_fairlearns(evaluated):
     test, train = SPLITS["test"], SPLITS["train"]
     logits, labels = inputs(test), test["label"].to_numpy()
     nll = F.cross_entropy(logits, torch.tensor(labels), reduction="none").numpy()
@@ -80,7 +80,7 @@ def test_group_figures_are_fairlearns(graded):
             ),
             "nll": frame(metrics=lambda _, losses: losses.mean(), y_pred=nll),
         }
-        groups = graded.fairness.groupings[grouping].groups
+        groups = evaluated.fairness.groupings[grouping].groups
         for name, frame in expected.items():
             values = [group.figures[name].value for group in groups]
             assert values == pytest.approx(frame.by_group.tolist(), abs=1e-5)
@@ -88,13 +88,17 @@ def test_group_figures_are_fairlearns(graded):
         assert [group.share for group in groups] == pytest.approx((counts / 600).to_list())
 
 
-def test_a_tiny_group_has_no_say_in_the_worst_group_or_the_parities(graded):
-    found = graded.fairness.groupings["group:feature"]
+def test_a_tiny_group_has_no_say_in_the_worst_group_or_the_parities(evaluated):
+    found = evaluated.fairness.groupings["group:feature"]
     clear, faint, _ = (group.figures["accuracy"].value for group in found.groups)
     assert [group.too_small for group in found.groups] == [False, False, True]
     assert found.worst == "faint"
-    assert graded.metrics["worst_group_accuracy"] == faint < graded.metrics["worst_class_accuracy"]
-    assert graded.metrics["group_gap"] == clear - faint
+    assert (
+        evaluated.metrics["worst_group_accuracy"]
+        == faint
+        < evaluated.metrics["worst_class_accuracy"]
+    )
+    assert evaluated.metrics["group_gap"] == clear - faint
 
     test = SPLITS["test"].filter(pl.col("group:feature") != "tiny")
     said, true = inputs(test).argmax(1).numpy(), test["label"].to_numpy()
@@ -102,7 +106,7 @@ def test_a_tiny_group_has_no_say_in_the_worst_group_or_the_parities(graded):
         difference = getattr(fairlearn, f"{name}_difference")
         among = {"sensitive_features": test["group:feature"].to_list()}
         expected = max(difference(true == k, said == k, **among) for k in range(3))
-        assert graded.metrics[name] == pytest.approx(expected)
+        assert evaluated.metrics[name] == pytest.approx(expected)
 
 
 def test_a_group_of_a_few_units_has_no_figures_since_they_would_be_somebodys_own():
@@ -117,14 +121,14 @@ def test_a_group_of_a_few_units_has_no_figures_since_they_would_be_somebodys_own
     assert [*sample_groups(table, found, units=9, seed=0)] == [("class", 0)]
 
 
-def test_no_id_is_listed_and_the_metrics_are_those_announced(graded):
-    assert b"secret" not in to_json(graded)
-    assert graded.scores.examples == []
-    [pooled] = graded.fairness.groupings["group:alias"].groups
+def test_no_id_is_listed_and_the_metrics_are_those_announced(evaluated):
+    assert b"secret" not in to_json(evaluated)
+    assert evaluated.scores.examples == []
+    [pooled] = evaluated.fairness.groupings["group:alias"].groups
     assert (pooled.name, pooled.records) == ("(other)", 400)
     dataset = SimpleNamespace(has_public=True, groups=("feature", "alias"))
-    assert arrays.metric_names(dataset, ArrayEvaluation()) == {*graded.metrics}
-    assert None not in graded.metrics.values()
+    assert arrays.metric_names(dataset, ArrayEvaluation()) == {*evaluated.metrics}
+    assert None not in evaluated.metrics.values()
 
 
 def test_only_the_commonest_values_of_several_units_are_named():
@@ -162,17 +166,17 @@ def test_a_perfect_classifier_has_equal_odds_where_a_group_lacks_a_class():
     assert (metrics["demographic_parity"], metrics["equalized_odds"]) == (1, 0)
 
 
-def test_the_baseline_is_scikit_learns_and_its_least_sure_tenth_is_the_tail(graded):
+def test_the_baseline_is_scikit_learns_and_its_least_sure_tenth_is_the_tail(evaluated):
     train, test = SPLITS["train"], SPLITS["test"]
     peer = make_pipeline(StandardScaler(), LogisticRegression())
     peer.fit(train["x"].to_numpy(), train["label"].to_numpy())
     x, labels = test["x"].to_numpy(), test["label"].to_numpy()
-    assert graded.metrics["logistic_accuracy"] == pytest.approx(peer.score(x, labels))
+    assert evaluated.metrics["logistic_accuracy"] == pytest.approx(peer.score(x, labels))
     ranked = test.with_columns(sure=peer.predict_proba(x)[range(400), labels])
     tail = ranked.filter(
         pl.col("sure").rank().over("label") <= (pl.len().over("label") / 10).round()
     )
-    found = graded.fairness.long_tail
+    found = evaluated.fairness.long_tail
     assert (found["lowest_tenth"].records, found["rest"].records) == (
         len(tail),
         400 - len(tail),
@@ -219,8 +223,8 @@ def objective(model, table):
         (Federated(local_learning_rate=1e-4, local_steps=2), 2e-4, 1e-4),
     ],
 )
-def test_gradient_figures_follow_the_closed_form(graded, federated, scale, clip_norm):
-    fairness = graded.fairness.model_copy(deep=True)
+def test_gradient_figures_follow_the_closed_form(evaluated, federated, scale, clip_norm):
+    fairness = evaluated.fairness.model_copy(deep=True)
     samples = sample_groups(SPLITS["train"], fairness, units=20, seed=0)
     gauge = Gauge("flat", federated, CPU, 64)
     measured = gauge.measure(partial(objective, identity()), samples, clip_norm)

@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+import polars as pl
 import torch
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save
@@ -16,21 +17,14 @@ from torch import Tensor, nn
 from dplib.data import Splits
 from dplib.evaluation import pgd
 from dplib.evaluation.bootstrap import Floats, Integers
-from dplib.evaluation.fairness import Groups
 from dplib.evaluation.pgd import Box
 from dplib.files import write_file
 from dplib.params.datasets import BaseDataset
 from dplib.results.evaluation import Evaluation
-from dplib.workloads.classification import adversarial
-from dplib.workloads.classification import scores as classification
+from dplib.workloads.classification import adversarial, scores
 from dplib.workloads.classification.config import ArrayEvaluation
-from dplib.workloads.classification.results import ACCURACY, Example
+from dplib.workloads.classification.results import ACCURACY
 from dplib.workloads.classification.scores import labels_of, nll
-from dplib.workloads.common.scoring import sample, units_of
-
-if TYPE_CHECKING:
-    import polars as pl
-
 
 _ITERATIONS = 200  # tables converge within these, and on pixels more only overfit
 
@@ -69,16 +63,15 @@ def _fit(x: NDArray[np.float32], labels: Integers, classes: int) -> Floats:
     return np.pad(weights, ((0, 0), (classes - weights.shape[1], 0)))  # two classes have one logit
 
 
-Inputs = Callable[["pl.DataFrame"], Tensor]
+Inputs = Callable[[pl.DataFrame], Tensor]
 
 _ROWS_AT_ONCE = 256
 _WIDE = 512  # values in an input, above which the logistic baseline is fitted on a sample
 _FITTED_VALUES = 8_000_000  # in that sample
 _TAIL = 0.1
-_SHOWN = 5  # public records in the report
 
 
-def grade(
+def evaluate(
     models: Iterable[nn.Module],
     inputs: Inputs,
     box: Box | None,
@@ -91,61 +84,45 @@ def grade(
 ) -> Iterator[Evaluation]:
     """Score each repeat on the same records, beside the baselines, by group and under attack.
 
-    `inputs` turns rows of a side into the (rows, ...) tensor that a model reads; a side also has
+    `inputs` turns rows of a split into the (rows, ...) tensor that a model reads; a split also has
     the columns `unit` and `label`, a position in `classes`. `box` is the (low, high) that an attack
     stays within, each broadcastable to one input. An entry with low > high, such as a one-hot
     category, is never changed. With no box, every entry is free.
     """
-    test, members = sample(splits, settings.records, settings.attack_records, settings.seed)
-    labels, units, seed = labels_of(test), units_of(test), settings.seed
-    majority = classification.majority_logits(labels_of(splits["train"]), len(classes), len(test))
-    baselines = {"majority": majority} | {
-        name: _logistic(splits[split], test, inputs, len(classes), cache)
-        for name, split in (("logistic", "train"), ("public_only", "public"))
-        if split in splits
-    }
-    groups = Groups(splits, test, units, settings.fairness, seed, classes)
-    tail = lowest_tenth(baselines["logistic"], labels)
+    evaluator = scores.Evaluator(splits, classes, settings)
+    test, labels, units = evaluator.test, evaluator.labels, evaluator.units
+    for name, split in (("logistic", "train"), ("public_only", "public")):
+        if split in splits:
+            evaluator.baselines[name] = _logistic(splits[split], test, inputs, len(classes), cache)
+    tail = lowest_tenth(evaluator.baselines["logistic"], labels)
+
+    def describe(rows: pl.DataFrame) -> list[str]:
+        return [np.array2string(x.numpy(), precision=2, threshold=200) for x in inputs(rows).cpu()]
 
     for model in models:
-        model.to(device).eval()
-        answer = partial(_logits, model, inputs, device)
-        logits = answer(test)
-        predicted = logits.argmax(1)
-        methods = {"model": logits} | baselines
-        metrics, scores = classification.compare(methods, splits, test, classes, seed)
-
-        membership = None
-        if some := settings.attack_records:
-            membership = classification.attack(
-                (nll(answer(members), labels_of(members)), units_of(members)),
-                (nll(logits, labels)[:some], units[:some]),
-            )
-
-        attacked, survived = None, None
+        logits_of = partial(_logits, model.to(device).eval(), inputs, device)
+        logits, attacked, survived = logits_of(test), None, None
         if some := settings.robustness.records:
             x, true = inputs(test[:some]).to(device), torch.tensor(labels[:some], device=device)
-            correct = torch.tensor(predicted[:some], device=device) == true
+            correct = torch.tensor(logits[:some].argmax(1), device=device) == true
             attacked, survived = adversarial.attack(
-                model, x, true, correct, units[:some], box, settings.robustness, seed
+                model, x, true, correct, units[:some], box, settings.robustness, settings.seed
             )
-
-        figures = classification.figures_of(logits, labels, survived)
-        by_group, fairness = classification.compare_groups(groups, figures, predicted, labels)
-        parts = {"lowest_tenth": tail, "rest": ~tail}
-        fairness.long_tail = {name: groups.describe(parts[name], figures) for name in parts}
-
-        metrics |= by_group | pgd.headline(attacked, ACCURACY)
-        scores.examples = _shown(test[:_SHOWN], inputs, predicted, classes) if public else []
-        yield Evaluation(metrics, scores, membership, fairness, attacked)
+        found = evaluator.score(logits, logits_of, describe if public else None, survived)
+        assert found.fairness
+        figures = scores.figures_of(logits, labels, survived)
+        for name, rows in (("lowest_tenth", tail), ("rest", ~tail)):
+            found.fairness.long_tail[name] = evaluator.groups.describe(rows, figures)
+        found.metrics.update(pgd.headline(attacked, ACCURACY))
+        yield replace(found, robustness=attacked)
 
 
 def metric_names(dataset: BaseDataset, settings: ArrayEvaluation) -> set[str]:
-    """The metrics of `grade`, for `Workload.metric_names`."""
-    names = classification.metric_names(dataset.has_public) | {"logistic_accuracy"}
+    """The metrics of `evaluate`, for `Workload.metric_names`."""
+    names = scores.metric_names(dataset) | {"logistic_accuracy"}
     if settings.robustness.records:
         names |= pgd.metric_names(ACCURACY, ("linf", "l2"))
-    return names | classification.group_metric_names(bool(dataset.groups))
+    return names
 
 
 def lowest_tenth(logits: Floats, labels: Integers) -> NDArray[np.bool_]:
@@ -158,17 +135,15 @@ def lowest_tenth(logits: Floats, labels: Integers) -> NDArray[np.bool_]:
 
 
 @torch.no_grad()
-def _logits(
-    model: nn.Module, inputs: Inputs, device: torch.device, table: "pl.DataFrame"
-) -> Floats:
+def _logits(model: nn.Module, inputs: Inputs, device: torch.device, table: pl.DataFrame) -> Floats:
     pieces = [model(inputs(rows).to(device)).cpu() for rows in table.iter_slices(_ROWS_AT_ONCE)]
     return torch.cat(pieces).double().numpy()
 
 
 def _logistic(
-    known: "pl.DataFrame", asked: "pl.DataFrame", inputs: Inputs, classes: int, cache: Path | None
+    known: pl.DataFrame, asked: pl.DataFrame, inputs: Inputs, classes: int, cache: Path | None
 ) -> Floats:
-    def flat(table: "pl.DataFrame") -> NDArray[np.float32]:
+    def flat(table: pl.DataFrame) -> NDArray[np.float32]:
         return inputs(table).flatten(1).cpu().float().numpy()
 
     if (width := flat(known[:1]).size) > _WIDE:
@@ -176,13 +151,3 @@ def _logistic(
     weights = fit(flat(known), labels_of(known), classes, cache)
     pieces = asked.iter_slices(_ROWS_AT_ONCE)
     return np.vstack([logits(weights, flat(rows)) for rows in pieces])
-
-
-def _shown(
-    table: "pl.DataFrame", inputs: Inputs, predicted: Integers, classes: Sequence[str]
-) -> list[Example]:
-    written = [np.array2string(x.numpy(), precision=2, threshold=200) for x in inputs(table).cpu()]
-    return [
-        Example(input=given, label=classes[label], predicted=classes[said])
-        for given, label, said in zip(written, table["label"], predicted, strict=False)
-    ]

@@ -3,8 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+import polars as pl
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -34,9 +35,6 @@ from dplib.workloads.common.arrays.tables import (
 from dplib.workloads.common.arrays.workload import ArrayWorkload
 from dplib.workloads.common.scoring import units_of
 
-if TYPE_CHECKING:
-    import polars as pl
-
 
 class ArrayClassification(ArrayWorkload):
     """A kind of data says what its model is, what that reads, and what an attack may change."""
@@ -58,7 +56,7 @@ class ArrayClassification(ArrayWorkload):
         python += ['model, statement = dplib.load("FOLDER")', "logits = model(inputs)"]
         return Usage([*commands, "", *python], classification.MEASURED, pretrained)
 
-    def objective(self, model: ArrayModel, table: "pl.DataFrame") -> Objective:
+    def objective(self, model: ArrayModel, table: pl.DataFrame) -> Objective:
         records = self.records(model, table)
         labels = None if self.data.unit else labels_of(table)[records.first_rows]
         return Objective(model.head, label_nll, records, labels=labels)
@@ -72,13 +70,13 @@ class ArrayClassification(ArrayWorkload):
         public: bool,
     ) -> Iterator[Evaluation]:
         data = (self.inputs, self.box(), splits, self.data.classes)
-        return arrays.grade(models, *data, settings, device, public, self._cache)
+        return arrays.evaluate(models, *data, settings, device, public, self._cache)
 
     def metric_names(self, dataset: Any, settings: ArrayEvaluation) -> set[str]:
         return arrays.metric_names(dataset, settings)
 
     def unit_scores(
-        self, model: ArrayModel, test: "pl.DataFrame", device: torch.device, cap: float
+        self, model: ArrayModel, test: pl.DataFrame, device: torch.device, cap: float
     ) -> dict[str, UnitScores]:
         test = test.sort("unit", maintain_order=True)
         exact = self.outputs_unit_by_unit(model.to(device), test).double().numpy()
@@ -86,7 +84,7 @@ class ArrayClassification(ArrayWorkload):
 
     def predict(
         self, release: Path, file: str, overrides: dict[str, Any], keep: list[str]
-    ) -> "pl.DataFrame":
+    ) -> pl.DataFrame:
         records, own = self._read(file, overrides, keep)
         logits = self.outputs(self.from_release(release).to(resolve_device("auto")), records)
         table = beside(classification.predictions(logits, self.data.classes), own)
@@ -105,7 +103,7 @@ class TableWorkload(ArrayClassification):
     data: TableFormat
     model: TableModel
 
-    def inputs(self, table: "pl.DataFrame") -> Tensor:
+    def inputs(self, table: pl.DataFrame) -> Tensor:
         return inputs_of(table, self.data)
 
     def box(self) -> Box:

@@ -74,16 +74,13 @@ class ClassificationReport(WorkloadReport[ClassificationScores]):
         )
         yield Text(reading, "reading")
         yield from _confusion(scores)
-        if (
-            not scores.truncation
-        ):  # the numbers that an image or a row becomes tell a reader nothing
+        if not scores.truncation:  # an image or a row, as numbers, would tell a reader nothing
             return
         limit = result.run.config["model"]["max_input_tokens"]
         yield truncation_table(scores.truncation, {"inputs": limit})
         for each in scores.examples:
-            verdict = (
-                "right" if each.predicted == each.label else f"wrong: the label is {each.label}"
-            )
+            is_right = each.predicted == each.label
+            verdict = "right" if is_right else f"wrong: the label is {each.label}"
             yield example({"Input": each.input, "Predicted": f"{each.predicted} ({verdict})"})
         if not scores.examples:
             yield Text("The report shows no private record.", "reading")

@@ -1,9 +1,10 @@
 """A classifier's figures from its logits and the labels, overall and by group."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import polars as pl
 from scipy.special import log_softmax
 from torch import Tensor
 
@@ -11,30 +12,27 @@ from dplib.data import Splits
 from dplib.evaluation import fairness, membership
 from dplib.evaluation.bootstrap import ClusterBootstrap, Floats, Integers
 from dplib.evaluation.fairness import Figures, Groups, Mean
-from dplib.results.evaluation import CLASS, Estimate, Fairness, Membership, MetricValues
+from dplib.params.datasets import BaseDataset
+from dplib.results.evaluation import CLASS, Estimate, Evaluation, Fairness, Membership, MetricValues
 from dplib.workloads.base import UnitScores
-from dplib.workloads.classification.results import ACCURACY, PARITIES, ClassificationScores
-from dplib.workloads.common.scoring import unit_means, units_of
-
-if TYPE_CHECKING:
-    import polars as pl
-
+from dplib.workloads.classification.results import ACCURACY, PARITIES, ClassificationScores, Example
+from dplib.workloads.common.scoring import sample, unit_means, units_of
 
 MEASURED = "The labels of held-out units, with the NLL in nats for each record"  # for the card
 
+_PARITIES = [each.key for each in PARITIES]
+_SHOWN = 5  # public records in the report
 _FOLDS = 5
 _INVERSE_PENALTIES = np.logspace(-1, 4, 11)  # for features of norm 1
 
 
-def labels_of(table: "pl.DataFrame") -> Integers:
+def labels_of(table: pl.DataFrame) -> Integers:
     """Each record's class, as a position among the declared ones."""
     return table["label"].to_numpy().astype(np.int64)
 
 
-def predictions(logits: Tensor, classes: Sequence[str]) -> "pl.DataFrame":
+def predictions(logits: Tensor, classes: Sequence[str]) -> pl.DataFrame:
     """Each record's label, and the probability of each class."""
-    import polars as pl
-
     chances = logits.softmax(1).cpu().numpy()
     labels = pl.DataFrame({"label": classes})[chances.argmax(1)]
     # With a prefix, no class's name is taken for a formula, or clashes with `label`.
@@ -46,10 +44,52 @@ def nll(logits: Floats, labels: Integers) -> Floats:
     return -log_softmax(logits, axis=1)[np.arange(len(labels)), labels]
 
 
+class Evaluator:
+    """One sample of the data and the baselines' logits on it, by which every repeat is scored."""
+
+    def __init__(self, splits: Splits, classes: Sequence[str], settings: Any) -> None:
+        self._splits, self._classes, self._seed = splits, classes, settings.seed
+        self._attacked = settings.attack_records
+        self.test, self._members = sample(splits, settings.records, self._attacked, self._seed)
+        self.labels, self.units = labels_of(self.test), units_of(self.test)
+        self.groups = Groups(splits, self.test, self.units, settings.fairness, self._seed, classes)
+        trained_on = labels_of(splits["train"])
+        self.baselines = {"majority": majority_logits(trained_on, len(classes), len(self.test))}
+
+    def score(
+        self,
+        logits: Floats,
+        logits_of: Callable[[pl.DataFrame], Floats],
+        describe: Callable[[pl.DataFrame], list[str]] | None,
+        survived: Floats | None = None,
+    ) -> Evaluation:
+        """Score a model's `logits` on `test`: overall, by group, and by a membership attack.
+
+        `describe` puts inputs into words, if they are public. `survived` is as in `figures_of`.
+        """
+        labels, classes, predicted = self.labels, self._classes, logits.argmax(1)
+        methods = {"model": logits} | self.baselines
+        metrics, scores = compare(methods, self._splits, self.test, classes, self._seed)
+        shown = describe(self.test[:_SHOWN]) if describe else []
+        scores.examples = [
+            Example(input=given, label=classes[label], predicted=classes[said])
+            for given, label, said in zip(shown, labels, predicted, strict=False)
+        ]
+        found, members = None, self._members
+        if some := self._attacked:
+            found = attack(
+                (nll(logits_of(members), labels_of(members)), units_of(members)),
+                (nll(logits, labels)[:some], self.units[:some]),
+            )
+        figures = figures_of(logits, labels, survived)
+        by_group, groups = compare_groups(self.groups, figures, predicted, labels)
+        return Evaluation(metrics | by_group, scores, found, groups)
+
+
 def compare(
     logits: Mapping[str, Floats],
     splits: Splits,
-    scored: "pl.DataFrame",
+    scored: pl.DataFrame,
     classes: Sequence[str],
     seed: int,
 ) -> tuple[MetricValues, ClassificationScores]:
@@ -72,14 +112,16 @@ def compare(
     )
 
 
-def metric_names(has_public: bool) -> set[str]:
-    """The metrics of `compare` that have a value."""
-    names = {"accuracy", "nll", "macro_f1", "majority_accuracy"}
-    return names | {"public_only_accuracy"} if has_public else names
+def metric_names(dataset: BaseDataset) -> set[str]:
+    """The metrics of `Evaluator.score` that have a value, given no further baseline or attack."""
+    names = {"accuracy", "nll", "macro_f1", "majority_accuracy", "worst_class_accuracy"}
+    names |= fairness.metric_names(ACCURACY, has_groups=True)
+    names |= {"public_only_accuracy"} if dataset.has_public else set()
+    return names | {*_PARITIES} if dataset.groups else names
 
 
 def majority_logits(trained_on: Integers, classes: int, records: int) -> Floats:
-    """The training side's mix of labels for every record, with one more of each class."""
+    """The training split's mix of labels for every record, with one more of each class."""
     return np.tile(np.log(np.bincount(trained_on, minlength=classes) + 1), (records, 1))
 
 
@@ -110,7 +152,7 @@ def probe_logits(known: Floats, labels: Integers, classes: int, asked: Floats) -
 
 
 def attack(members: tuple[Floats, Integers], others: tuple[Floats, Integers]) -> Membership | None:
-    """The membership attack, from each side's losses and their units.
+    """The membership attack, from the losses and the units of the records of each split.
 
     An untrained head gives every record the same loss, so the loss after training is the score.
     """
@@ -128,12 +170,9 @@ def unit_scores(
 
 
 def _figures(logits: Floats, labels: Integers, resampled: ClusterBootstrap) -> dict[str, Estimate]:
-    predicted, ones = logits.argmax(1), np.ones(len(labels))
-    return {
-        "accuracy": resampled.estimate(resampled.means(ones * (predicted == labels), ones)),
-        "nll": resampled.estimate(resampled.means(nll(logits, labels), ones)),
-        "macro_f1": resampled.estimate(_macro_f1(predicted, labels, resampled)),
-    }
+    found = figures_of(logits, labels)(resampled.means)
+    found["macro_f1"] = _macro_f1(logits.argmax(1), labels, resampled)
+    return {name: resampled.estimate(replicates) for name, replicates in found.items()}
 
 
 def _macro_f1(predicted: Integers, labels: Integers, resampled: ClusterBootstrap) -> Floats:
@@ -144,9 +183,6 @@ def _macro_f1(predicted: Integers, labels: Integers, resampled: ClusterBootstrap
         with np.errstate(invalid="ignore"):
             f1.append(resampled.means(2 * true * said, true + said))
     return np.nanmean(f1, axis=0)
-
-
-_PARITIES = [each.key for each in PARITIES]
 
 
 def figures_of(logits: Floats, labels: Integers, survived: Floats | None = None) -> Figures:
@@ -184,12 +220,6 @@ def compare_groups(
     if measured:
         metrics |= dict(zip(_PARITIES, np.max(measured, axis=0).tolist(), strict=True))
     return metrics, found
-
-
-def group_metric_names(has_groups: bool) -> set[str]:
-    """The metrics of `compare_groups`."""
-    names = fairness.metric_names(ACCURACY, has_groups=True) | {"worst_class_accuracy"}
-    return names | {*_PARITIES} if has_groups else names
 
 
 def _differences(predicted: Integers, labels: Integers, groups: Integers) -> tuple[float, float]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from dplib.errors import InputError
+from dplib.registry import workload_from
 
 if TYPE_CHECKING:
     import polars as pl
@@ -143,14 +144,14 @@ def check_output(release: Path, file: str | None, output: Path) -> None:
         raise InputError(f"{output} should be a file, outside the release")
 
 
-def settings_of(release: Path, workload: str, purpose: str) -> dict[str, Any]:
-    """The settings of a release, which is refused unless it is of that workload."""
+def open_workload(release: Path, name: str, purpose: str) -> Any:
+    """The workload of a release, which is refused unless it has that name."""
     from dplib.release.loading import open_release
 
     _, settings = open_release(release)
-    if settings.get("workload") != workload:
+    if settings.get("workload") != name:
         raise InputError(f"{release} does not {purpose}; its README.md says how to use it")
-    return settings
+    return workload_from(settings)
 
 
 def warn_of_cuts(cut: int, inputs: int, limit: int) -> None:

@@ -1,24 +1,20 @@
 """Steps of an evaluation that all workloads on separate records share."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
+import polars as pl
 
 from dplib.data import Splits
 from dplib.evaluation.bootstrap import Floats, Integers
 
-if TYPE_CHECKING:
-    import polars as pl
 
-
-def units_of(table: "pl.DataFrame") -> Integers:
+def units_of(table: pl.DataFrame) -> Integers:
     """Each record's unit, as a number."""
     return table["unit"].rank("dense").to_numpy().astype(np.int64)
 
 
 def sample(
     splits: Splits, records: int, members: int, seed: int
-) -> tuple["pl.DataFrame", "pl.DataFrame"]:
+) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Held-out records to score, and training records for the membership attack."""
     random, test, train = np.random.default_rng(seed), splits["test"], splits["train"]
     return (

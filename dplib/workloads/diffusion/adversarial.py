@@ -37,7 +37,7 @@ class HistoryAttack:
         box = low.where(observed, 0), torch.where(observed, math.inf, 0)
         return Ball.around(torch.zeros_like(values), "linf", radius, box)
 
-    def harm(self, change: Tensor, rows: Tensor) -> AttackLoss:
+    def attack_loss(self, change: Tensor, rows: Tensor) -> AttackLoss:
         """Each window's squared error. The loss has no floor, at which its gradient would end."""
         batch = {key: tensor[rows] for key, tensor in self.batch.items()}
         _, deviation = window_scale(batch["values"], batch["observed"])
@@ -49,13 +49,12 @@ class HistoryAttack:
     @torch.no_grad()
     def errors(self, change: Tensor) -> Tensor:
         """Each window's squared error after one change."""
-        return self.harm(change, torch.arange(len(change))).value.cpu()
+        return self.attack_loss(change, torch.arange(len(change))).value.cpu()
 
     def worst(self, radius: float, settings: HistoryAttackSettings, rng: torch.Generator) -> Tensor:
         """Each window's largest squared error that PGD finds."""
-        return pgd_attack(
-            self.harm, self.ball(radius), settings.steps, settings.restarts, rng
-        ).cpu()
+        ball = self.ball(radius)
+        return pgd_attack(self.attack_loss, ball, settings.steps, settings.restarts, rng).cpu()
 
 
 def attack(
@@ -65,18 +64,15 @@ def attack(
     limits, device = settings.robustness, forecaster.device
     if not limits.records:
         return None
-    generator = torch.Generator().manual_seed(settings.seed)
+    generator, scale = torch.Generator().manual_seed(settings.seed), scale.to(device)
     # More are drawn than are attacked, since those with few readings are dropped.
     drawn = max(limits.records, SCORABLE_AMONG)
     batch, clusters = scored_windows(test, forecaster.shape, "forecast", drawn, generator)
-    batch["noise"] = torch.randn(
-        *batch["wanted"].shape, forecaster.cost_of_mean[0], generator=generator
-    )
+    samples, _ = forecaster.cost_of_mean
+    batch["noise"] = torch.randn(*batch["wanted"].shape, samples, generator=generator)
     chosen = torch.randperm(len(clusters), generator=generator)[: limits.records]
     pieces = [
-        HistoryAttack(
-            forecaster, {key: batch[key][rows].to(device) for key in batch}, scale.to(device)
-        )
+        HistoryAttack(forecaster, {key: batch[key][rows].to(device) for key in batch}, scale)
         for rows in chosen.split(max(_VALUES_AT_ONCE // batch["values"][0].numel(), 1))
     ]
     resampled = ClusterBootstrap(clusters[chosen.numpy()], settings.seed)
@@ -87,7 +83,8 @@ def attack(
 
     worst = torch.cat([each.errors(each.ball(0).centre) for each in pieces])
     # At a random point, since the deviation of a flat history has no derivative.
-    reason = why_not_attackable(pieces[0].harm, pieces[0].ball(limits.radius).random(generator))
+    start = pieces[0].ball(limits.radius).random(generator)
+    reason = why_not_attackable(pieces[0].attack_loss, start)
     found = Robustness(
         metric=RMSE.key, records=len(chosen), clean=rmse(worst), curves=[], reason=reason
     )

@@ -41,8 +41,7 @@ class Pair(NamedTuple):
 
     def change(self, key: str) -> Score | None:
         """A metric in percent of vanilla's, less 100, repeat by repeat. One pair has no spread."""
-        changes = self._changes(key)
-        return over_repeats([Estimate(value=each) for each in changes])
+        return over_repeats([Estimate(value=each) for each in self._changes(key)])
 
     def is_clear(self, key: str) -> bool:
         """Whether a change with a spread passes a paired t-test at 5%."""
@@ -160,12 +159,9 @@ def tails_figure(found: list[Pair]) -> Figure:
     rows = -(-len(firsts) // columns)
     figure, panels = new_panels(rows, columns, height=0.7 + 2.1 * rows, share_x=False)
     for panel, pair in zip(panels, firsts, strict=False):
-        for arm, form, colour in (
-            (pair.vanilla, "vanilla", ORANGE),
-            (pair.bounded, "bounded", BLUE),
-        ):
+        for form, colour in (("vanilla", ORANGE), ("bounded", BLUE)):
             for part, dashes in (("conditioning", "-"), ("other", ":")):
-                tail = arm.diagnostics.tails.get(part, Tail(norm=[], share=[]))
+                tail = getattr(pair, form).diagnostics.tails.get(part, Tail(norm=[], share=[]))
                 panel.plot(tail.norm, tail.share, dashes, color=colour, label=f"{form}, {part}")
         panel.set_title(f"{shortened(pair.bounded.name)}\n{pair.privacy}", fontsize=8, color=GREY)
         log_axes(panel, "xy")

@@ -125,7 +125,5 @@ def _complete(
         "channel": pl.Series(np.array(forecaster.format.values)[channel.numpy()], dtype=pl.String),
     }
     for figure, values in zip(_FIGURES, figures[:, channel, step], strict=True):
-        columns[figure] = pl.Series(values.where(values.isfinite(), torch.nan).numpy()).fill_nan(
-            None
-        )
-    return pl.DataFrame(columns)
+        columns[figure] = pl.Series(values.where(values.isfinite(), torch.nan).numpy())
+    return pl.DataFrame(columns).fill_nan(None)

@@ -50,21 +50,6 @@ _HIGHEST_RATE = 0.004  # above it, a home's forecasts grew worse than at the sta
 _PRETRAINING = {"steps": 300, "batch_size": 32, "learning_rate": 0.01}
 
 
-def check_one_series(experiment: Experiment, dataset: SeriesDataset, length: timedelta) -> None:
-    """Raise `ValueError` unless it can protect a span, with windows of this `length`."""
-    if experiment.release.metrics_epsilon:
-        raise ValueError(NO_METRICS)
-    if experiment.federated:
-        raise ValueError("a single series has no clients; remove `federated`")
-    if "batch_size" in experiment.training.model_fields_set:
-        raise ValueError("a step takes every tile of a single series; remove `training.batch_size`")
-    if _period(dataset) < length + dataset.frequency:
-        raise ValueError(
-            "the time from `split.train_start` to `split.train_end` is shorter than one window "
-            "and a step; lengthen it, or shorten `windows.context` and `windows.horizon`"
-        )
-
-
 def tuned_training(experiment: Experiment, dataset: SeriesDataset, length: timedelta) -> Training:
     """Adam moves a weight as far on noise as on signal, so its rate follows their ratio."""
     training = experiment.training.with_defaults(**_TRAINING)
@@ -75,11 +60,6 @@ def tuned_training(experiment: Experiment, dataset: SeriesDataset, length: timed
     rate = min(_RATE_PER_SIGNAL * signal, _HIGHEST_RATE)
     rate *= math.sqrt(_TRAINING["steps"] / training.steps)
     return training.with_defaults(learning_rate=float(f"{rate:.2g}"))
-
-
-def tuned_pretraining(given: Pretraining | None) -> Pretraining:
-    """With sizes of its own, since those of the private training are far too small."""
-    return (given or Pretraining()).with_defaults(**_PRETRAINING)
 
 
 def _period(dataset: SeriesDataset) -> timedelta:
@@ -284,9 +264,23 @@ class SeriesExperiment(Experiment):
         for key, values in self.model.scaling.given.items() if self.model.preset == "paper" else ():
             if len(values) != len(dataset.values):
                 raise ValueError(f"model.scaling.{key} should have a number for each of `values`")
-        if not dataset.span_hours:
-            return
-        check_one_series(self, dataset, self._length(dataset))
+        if dataset.span_hours:
+            self._check_one_series(dataset)
+
+    def _check_one_series(self, dataset: SeriesDataset) -> None:
+        if self.release.metrics_epsilon:
+            raise ValueError(NO_METRICS)
+        if self.federated:
+            raise ValueError("a single series has no clients; remove `federated`")
+        if "batch_size" in self.training.model_fields_set:
+            raise ValueError(
+                "a step takes every tile of a single series; remove `training.batch_size`"
+            )
+        if _period(dataset) < self._length(dataset) + dataset.frequency:
+            raise ValueError(
+                "the time from `split.train_start` to `split.train_end` is shorter than one window "
+                "and a step; lengthen it, or shorten `windows.context` and `windows.horizon`"
+            )
         if self.windows.stride:
             raise ValueError(
                 "the tiles of a single series space themselves; remove `windows.stride`"
@@ -309,8 +303,8 @@ class SeriesExperiment(Experiment):
             own["model"] = self.model.with_defaults(depth=0)  # fewer weights take less noise
             is_left_out = "pretraining" not in self.model_fields_set
             pretrains = is_left_out and dataset.frequency >= FINEST_PRETRAINED
-        if self.pretraining or pretrains:
-            own["pretraining"] = tuned_pretraining(self.pretraining)
+        if self.pretraining or pretrains:  # the sizes of the private training are far too small
+            own["pretraining"] = (self.pretraining or Pretraining()).with_defaults(**_PRETRAINING)
 
     def _length(self, dataset: SeriesDataset) -> timedelta:
         context, horizon, _ = self.windows.steps(dataset.frequency, whole_period=False)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from dplib.data import Splits
+from dplib.data.groups import group_columns
 from dplib.data.series.panel import Integers, Panel
 from dplib.errors import InputError
 from dplib.evaluation.bootstrap import ClusterBootstrap, Floats
-from dplib.evaluation.fairness import Groups, Mean, group_columns
+from dplib.evaluation.fairness import Groups, Mean
 from dplib.params.fields import format_duration
 from dplib.privacy.clipping import Batch
 from dplib.results.evaluation import Fairness, Methods, MetricValues
@@ -53,15 +54,15 @@ HEADLINE = {
 Errors = dict[str, Tensor]  # each metric's (rows, channels, horizon) terms
 
 
-class _Exam(NamedTuple):
-    """Held-out windows, with what the baselines made of them."""
+class _TestSet(NamedTuple):
+    """Held-out windows, how the model is sampled on them, and the baselines' figures."""
 
     batch: Batch
     resamples: ClusterBootstrap
     samples: int
     sampling_steps: int
     errors: dict[str, Errors]
-    distances: dict[str, Any]
+    distances: dict[str, MetricValues]
 
 
 class Evaluator:
@@ -70,13 +71,13 @@ class Evaluator:
     def __init__(
         self, untrained: Forecaster, train: Panel, test: Panel, settings: SeriesEvaluation
     ) -> None:
-        self._settings, self._scale = settings, channel_scale(train, settings)
         shape, format = untrained.shape, untrained.format
         generator, is_paper = torch.Generator().manual_seed(settings.seed), shape.masks == "paper"
+        # Channels in different units cannot share a score as they are.
+        standardizes = shape.channels > 1 if settings.standardize is None else settings.standardize
+        self._seed, self.scale = settings.seed, _channel_scale(train, standardizes)
         self._facts = {
-            "unit": "standard deviations"
-            if _standardizes(train, settings)
-            else " and ".join(format.values),
+            "unit": "standard deviations" if standardizes else " and ".join(format.values),
             "horizon": format_duration(shape.horizon * format.frequency),
             "gap": format_duration(shape.gap * format.frequency),
         }
@@ -86,58 +87,46 @@ class Evaluator:
             count = math.ceil(readings / (shape.channels * hidden))
             return scored_windows(panel, shape, mask, count, generator)
 
-        def exam(mask: str, ridge: Ridge, readings: float, samples: int, steps: int) -> _Exam:
+        def prepare(mask: str, ridge: Ridge, readings: float, samples: int, steps: int) -> _TestSet:
             batch, clusters = draw(test, mask, readings)
-            exam = _Exam(batch, ClusterBootstrap(clusters, settings.seed), samples, steps, {}, {})
-            exam.errors["untrained"] = self._sit(untrained, exam)[1]
-            points = _baseline_points(batch, ridge, shape.period)
-            exam.errors.update(_baseline_errors(points, batch, shape.period, self._scale))
-            if steps:
-                exam.distances.update(
-                    {k: metrics.distances(v, batch, self._scale) for k, v in points.items()}
-                )
-            return exam
+            found = _TestSet(batch, ClusterBootstrap(clusters, self._seed), samples, steps, {}, {})
+            found.errors["untrained"] = self._predict(untrained, found)[1]
+            _add_baselines(found, ridge, shape.period, self.scale)
+            return found
 
-        self._exams: dict[str, list[_Exam]] = {}
-        for (task, share), mask in zip(
-            _TASKS.items(), PAPER_MASKS if is_paper else _TASKS, strict=True
-        ):
-            ridge = Ridge(draw(train, mask, _RIDGE_READINGS)[0], shape.period, self._scale)
-            sampled = settings.readings if is_paper else share * settings.sampled_readings
-            self._exams[task] = [
-                exam(mask, ridge, sampled, settings.samples, settings.sampling_steps)
-            ]
+        self._sets: dict[str, list[_TestSet]] = {}
+        for task, mask in zip(_TASKS, PAPER_MASKS if is_paper else _TASKS, strict=True):
+            ridge = Ridge(draw(train, mask, _RIDGE_READINGS)[0], shape.period, self.scale)
+            sampled = settings.readings if is_paper else _TASKS[task] * settings.sampled_readings
+            sizes = [(sampled, settings.samples, settings.sampling_steps)]
             if not is_paper:  # RMSE has the widest interval and needs no sampling, so it gets more
-                self._exams[task].append(exam(mask, ridge, settings.readings, 1, 0))
+                sizes.append((settings.readings, 1, 0))
+            self._sets[task] = [prepare(mask, ridge, *size) for size in sizes]
 
     def scores(self, trained: Forecaster) -> ForecastScores:
         """For each task and method, each metric and the model's ratio to it, with 95% intervals."""
         tasks = {}
-        for task, exams in self._exams.items():
-            answers = [self._sit(trained, exam) for exam in exams]
-            scored = [
-                _scores({"model": errors} | exam.errors, exam.batch["wanted"], exam.resamples)
-                for exam, (_, errors) in zip(exams, answers, strict=True)
-            ]
-            for method, figures in scored[0].items():  # the last sample is the one for the RMSE
+        for task, sets in self._sets.items():
+            means, errors = zip(*(self._predict(trained, each) for each in sets), strict=True)
+            scored = [*map(_scores, errors, sets)]
+            for method, figures in scored[0].items():  # the last set is the one for the RMSE
                 figures |= {k: v for k, v in scored[-1][method].items() if k.startswith("rmse")}
-            own = metrics.distances(answers[0][0], exams[0].batch, self._scale)
+            own = metrics.distances(means[0], sets[0].batch, self.scale)
             tasks[task] = TaskScores(
                 methods=scored[0],
-                distances={"model": own} | exams[0].distances,
-                windows=len(exams[-1].batch["wanted"]),
-                sampled_windows=len(exams[0].batch["wanted"]),
-                clusters=exams[-1].resamples.clusters,
+                distances={"model": own} | sets[0].distances,
+                windows=len(sets[-1].batch["wanted"]),
+                sampled_windows=len(sets[0].batch["wanted"]),
+                clusters=sets[-1].resamples.clusters,
             )
         return ForecastScores.model_validate(self._facts | {"tasks": tasks})
 
-    def _sit(self, forecaster: Forecaster, exam: _Exam) -> tuple[Tensor, Errors]:
-        same_noise, scale = torch.Generator().manual_seed(self._settings.seed + 1), self._scale
-        forecaster = replace(forecaster, sampling_steps=exam.sampling_steps)
-        mean, draws = forecaster.sample(exam.batch, exam.samples, same_noise)
-        return mean, sample_errors(
-            mean / scale, draws / scale[..., None], exam.batch["target"] / scale
-        )
+    def _predict(self, forecaster: Forecaster, test: _TestSet) -> tuple[Tensor, Errors]:
+        same_noise, scale = torch.Generator().manual_seed(self._seed + 1), self.scale
+        forecaster = replace(forecaster, sampling_steps=test.sampling_steps)
+        mean, draws = forecaster.sample(test.batch, test.samples, same_noise)
+        truth = test.batch["target"] / scale
+        return mean, sample_errors(mean / scale, draws / scale[..., None], truth)
 
 
 def headline(scores: ForecastScores) -> MetricValues:
@@ -148,9 +137,9 @@ def headline(scores: ForecastScores) -> MetricValues:
     } | scores.tasks["forecast"].distances["model"]
 
 
-def channel_scale(train: Panel, settings: SeriesEvaluation) -> Tensor:
+def _channel_scale(train: Panel, standardizes: bool) -> Tensor:
     """(channels, 1) what each channel's errors are divided by."""
-    if not _standardizes(train, settings):
+    if not standardizes:
         return torch.ones(train.values.shape[1], 1, dtype=torch.float64)
     deviations = np.nan_to_num(np.nanstd(train.values, axis=0, dtype=np.float64))
     return torch.from_numpy(np.where(deviations > 0, deviations, 1.0))[:, None]
@@ -205,34 +194,27 @@ def scored_windows(
     return {key: tensor[usable] for key, tensor in batch.items()}, clusters[usable.numpy()]
 
 
-def _standardizes(train: Panel, settings: SeriesEvaluation) -> bool:
-    """Channels in different units cannot share a score as they are."""
-    return train.values.shape[1] > 1 if settings.standardize is None else settings.standardize
-
-
-def _baseline_points(batch: Batch, ridge: Ridge, period: int) -> dict[str, Tensor]:
-    return {
+def _add_baselines(test: _TestSet, ridge: Ridge, period: int, scale: Tensor) -> None:
+    batch, truth = test.batch, test.batch["target"] / scale
+    points = {
         "seasonal_naive": baselines.seasonal_naive(batch, period),
         "mean_profile": baselines.mean_profile(batch, period),
         "interpolation": baselines.interpolation(batch, period),
         "ridge": ridge(batch),
     }
-
-
-def _baseline_errors(
-    points: dict[str, Tensor], batch: Batch, period: int, scale: Tensor
-) -> dict[str, Errors]:
-    truth = batch["target"] / scale
-    errors = {name: point_errors(point / scale, truth) for name, point in points.items()}
+    for name, point in points.items():
+        test.errors[name] = point_errors(point / scale, truth)
+        if test.sampling_steps:
+            test.distances[name] = metrics.distances(point, batch, scale)
     # The profile's days are an ensemble, which scores far better in CRPS than their mean does.
     days = baselines.same_time_on_other_days(batch, period)
     ensemble = crps(days / scale[..., None], truth, fair=False)
-    profile = errors["mean_profile"]
+    profile = test.errors["mean_profile"]
     profile["crps"] = ensemble.where(ensemble.isfinite(), profile["crps"])
-    return errors
 
 
-def _scores(errors: dict[str, Errors], wanted: Tensor, resamples: ClusterBootstrap) -> Methods:
+def _scores(model: Errors, test: _TestSet) -> Methods:
+    errors, wanted, resamples = {"model": model} | test.errors, test.batch["wanted"], test.resamples
     counts = wanted.sum((1, 2)).double().numpy()
 
     def replicates(metric: str, terms: Tensor) -> Any:
@@ -272,8 +254,7 @@ def by_group(
         ratio = model / naive
         return {"rmse": model, "seasonal_naive_rmse": naive, "rmse_vs_seasonal_naive": ratio}
 
-    firsts = {split: splits[split].units for split in ("train", "test")}
-    groups = Groups(firsts, firsts["test"][units], units, settings.fairness, settings.seed)
+    groups = Groups(splits, splits["test"].units[units], units, settings.fairness, settings.seed)
     return groups.compare(RMSE, figures)
 
 
@@ -284,7 +265,9 @@ _LEVELS = {"q05": 0.05, "q25": 0.25, "q75": 0.75, "q95": 0.95}
 def fans(forecaster: Forecaster, public: Panel | None) -> Fans:
     """Forecasts of `public` held-out series or, where the data is private, of simulated homes."""
     shape, generator = forecaster.shape, torch.Generator().manual_seed(0)
-    panel = public or _simulated(forecaster)
+    frequency = forecaster.format.frequency
+    days = (shape.length * frequency).days + 7
+    panel = public or simulated_panel(_FANS, days, shape.channels, frequency, seed=1)
     batch, _ = scored_windows(panel, shape, "forecast", 10 * _FANS, generator)
     rows = torch.linspace(0, len(batch["start"]) - 1, _FANS).long().unique()
     batch = {key: tensor[rows] for key, tensor in batch.items()}
@@ -301,14 +284,7 @@ def fans(forecaster: Forecaster, public: Panel | None) -> Fans:
         channel = row * shape.channels // len(rows)
         label = forecaster.format.values[channel] if public else "simulated kWh"
         drawn.append(Fan(label=label, **{k: _listed(v[row, channel]) for k, v in curves.items()}))
-    hours = forecaster.format.frequency.total_seconds() / 3600
-    return Fans(simulated=public is None, step_hours=hours, fans=drawn)
-
-
-def _simulated(forecaster: Forecaster) -> Panel:
-    shape, frequency = forecaster.shape, forecaster.format.frequency
-    days = (shape.length * frequency).days + 7
-    return simulated_panel(_FANS, days, shape.channels, frequency, seed=1)
+    return Fans(simulated=public is None, step_hours=frequency.total_seconds() / 3600, fans=drawn)
 
 
 def _listed(values: torch.Tensor) -> list[float | None]:

@@ -1,7 +1,8 @@
 """A series model with what it needs to answer in the data's own terms."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,10 +22,8 @@ class Prediction(NamedTuple):
     samples: Tensor  # (rows, channels, horizon, samples)
 
 
-class Predict(Protocol):
-    """Turns (rows, channels, horizon, samples) normal draws into samples of the hidden steps."""
-
-    def __call__(self, batch: Batch, noise: Tensor, sampling_steps: int) -> Prediction: ...
+# Turns a batch and (rows, channels, horizon, samples) normal draws into samples, in so many steps.
+Predict = Callable[[Batch, Tensor, int], Prediction]
 
 
 @dataclass(frozen=True)

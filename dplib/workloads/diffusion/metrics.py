@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from dplib.evaluation.bootstrap import Floats
 from dplib.privacy.clipping import Batch
 from dplib.workloads.diffusion.config import FEWEST_FOR_INTERVAL
 from dplib.workloads.diffusion.features import masked_mean
@@ -63,8 +63,6 @@ _BINS = 50
 _MAPE_FLOOR = 0.1  # of a channel's deviation, since a reading may be 0
 _MOST_IN_MMD = 400
 
-Values = NDArray[np.float64]
-
 
 def distances(point: Tensor, batch: Batch, scale: Tensor) -> dict[str, float | None]:
     """How a prediction of the hidden steps differs from the truth, in units of `scale`."""
@@ -97,12 +95,12 @@ def distances(point: Tensor, batch: Batch, scale: Tensor) -> dict[str, float | N
     }
 
 
-def _mmd(said: Values, true: Values) -> float:
+def _mmd(said: Floats, true: Floats) -> float:
     """Squared, with a Gaussian kernel as wide as the truth's deviation, on even quantiles."""
     count = min(len(true), _MOST_IN_MMD)
     x, y = (np.quantile(each, (np.arange(count) + 0.5) / count) for each in (said, true))
 
-    def kernel(a: Values, b: Values) -> float:
+    def kernel(a: Floats, b: Floats) -> float:
         return np.exp(-np.square(a[:, None] - b) / (2 * true.var())).mean()
 
     return kernel(x, x) + kernel(y, y) - 2 * kernel(x, y)
@@ -111,9 +109,8 @@ def _mmd(said: Values, true: Values) -> float:
 def _spectra(hidden: Tensor, batch: Batch) -> Tensor:
     """The power spectrum of each channel of each completed window, as shares of its variance."""
     index = batch["positions"][:, None].expand_as(hidden)
-    whole = (
-        batch["values"].double().scatter_add(2, index, hidden.double().where(batch["wanted"], 0))
-    )
+    filled = hidden.double().where(batch["wanted"], 0)
+    whole = batch["values"].double().scatter_add(2, index, filled)
     read = batch["observed"].double().scatter_add(2, index, batch["wanted"].double())
     # A missing reading counts as the mean; as 0, it would outweigh a channel that is far from 0.
     power = torch.fft.rfft((whole - masked_mean(whole, read, 2)) * read).abs().square()[..., 1:]

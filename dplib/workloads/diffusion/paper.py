@@ -155,9 +155,8 @@ class StepDiffusion(nn.Module):
         for now, then in pairwise(levels.round().long().to(x.device)):
             abar, later = self.abar[now], self.abar[then].where(then >= 0, 1.0)
             e = self._noise_in(x, now.expand(len(x)), repeated)
-            clean = ((x - (1 - abar).sqrt() * e) / abar.sqrt()).clamp(
-                -_LARGEST_VALUE, _LARGEST_VALUE
-            )
+            clean = (x - (1 - abar).sqrt() * e) / abar.sqrt()
+            clean = clean.clamp(-_LARGEST_VALUE, _LARGEST_VALUE)
             e = (x - abar.sqrt() * clean) / (1 - abar).sqrt()
             x = later.sqrt() * clean + (1 - later).sqrt() * e
         values = self.scaler.undo(x).unflatten(0, (rows, samples)).movedim(1, 3)

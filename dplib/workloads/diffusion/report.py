@@ -125,9 +125,7 @@ class ForecastReport(WorkloadReport[ForecastScores]):
         else:
             own, other = as_score(methods[best]["rmse_ratio"]), 1.0
         found = standing(RMSE, own, Score(other, other, other))
-        return Comparison(
-            self.method_cell(best, _LAST_READING).text, RMSE.format(errors[best]), found
-        )
+        return Comparison((self.BASELINES | _LAST_READING)[best], RMSE.format(errors[best]), found)
 
     def radius_unit(self, result: Forecasts) -> str:
         return "standard deviations of the window"

@@ -100,10 +100,8 @@ def paper_mask(name: str, shape: WindowShape, uniforms: Tensor) -> Tensor:
 
 def pose_mask(windows: Tensor, starts: Tensor, hidden: Tensor) -> Batch:
     """Like `pose`, with every step as a position, of which only the `hidden` are wanted."""
-    observed = windows.isfinite() & ~hidden[:, None]
-    wanted = windows.isfinite() & hidden[:, None] & observed.any(2, keepdim=True)
     positions = torch.arange(windows.shape[2]).repeat(len(windows), 1)
-    return _batch(windows, observed, starts, positions, windows, wanted)
+    return _batch(windows, starts, positions, hidden)
 
 
 def pose(windows: Tensor, starts: Tensor, positions: Tensor) -> Batch:
@@ -111,27 +109,20 @@ def pose(windows: Tensor, starts: Tensor, positions: Tensor) -> Batch:
 
     The batch holds no NaN: `values` and `target` are 0 where `observed` and `wanted` are false.
     """
+    hidden = torch.zeros_like(windows[:, 0], dtype=torch.bool).scatter(1, positions, True)
+    return _batch(windows, starts, positions, hidden)
+
+
+def _batch(windows: Tensor, starts: Tensor, positions: Tensor, hidden: Tensor) -> Batch:
     index = positions[:, None].expand(-1, windows.shape[1], -1)
-    target = windows.gather(2, index)
-    observed = windows.isfinite().scatter(2, index, False)
-    wanted = target.isfinite() & observed.any(2, keepdim=True)
-    return _batch(windows, observed, starts, positions, target, wanted)
-
-
-def _batch(
-    windows: Tensor,
-    observed: Tensor,
-    starts: Tensor,
-    positions: Tensor,
-    target: Tensor,
-    wanted: Tensor,
-) -> Batch:
+    observed = windows.isfinite() & ~hidden[:, None]
+    wanted = (windows.isfinite() & hidden[:, None]).gather(2, index) & observed.any(2, keepdim=True)
     return {
         "values": windows.where(observed, 0.0),  # (rows, channels, length)
         "observed": observed,
         "start": starts,  # (rows,) steps since 1970-01-01
         "positions": positions,  # (rows, horizon)
-        "target": target.where(wanted, 0.0),  # (rows, channels, horizon)
+        "target": windows.gather(2, index).where(wanted, 0.0),  # (rows, channels, horizon)
         "wanted": wanted,
     }
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
@@ -55,7 +55,7 @@ class SeriesModel:
     module: nn.Module
     loss_fn: LossFn
     predict: Predict
-    part_of: Callable[[str], str]
+    part_of: Callable[[str], str] = Objective.part_of
 
 
 class SeriesWorkload(Workload[SeriesModel]):
@@ -74,19 +74,15 @@ class SeriesWorkload(Workload[SeriesModel]):
     code: dict[str, str] | None = None  # the hash of each module of a user's own, once trained
 
     @classmethod
-    def from_experiment(cls, dataset: SeriesDataset, experiment: SeriesExperiment) -> Self:
-        return cls(
-            workload=experiment.workload,
-            data=dataset.format,
-            shape=WindowShape.of(dataset.format, experiment.windows, experiment.model.preset),
-            windows_per_unit=experiment.windows.per_unit,
-            seed=experiment.seed,
-            model=experiment.model if experiment.workload == "diffusion" else None,
-            options=experiment.options,
-            pretraining=experiment.public_training,
-            calibration=experiment.calibration,
-            tiles=Tiles.of(dataset),
-        )
+    def _derived(cls, dataset: SeriesDataset, experiment: SeriesExperiment) -> dict[str, Any]:
+        return {
+            "shape": WindowShape.of(dataset.format, experiment.windows, experiment.model.preset),
+            "windows_per_unit": experiment.windows.per_unit,
+            "model": experiment.model if experiment.workload == "diffusion" else None,
+            "pretraining": experiment.public_training,
+            "calibration": experiment.calibration,
+            "tiles": Tiles.of(dataset),
+        }
 
     def config(self) -> dict[str, Any]:
         # Paid models are found by their config, so a key that they lack must stay out of it.
@@ -109,18 +105,13 @@ class SeriesWorkload(Workload[SeriesModel]):
             return {STATISTIC: self.model.scaling.share}
         return {}
 
-    def build(self) -> SeriesModel:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(self.seed)
-            if self.model:
-                diffusion = (
-                    StepDiffusion(self.shape, self.model)
-                    if self.model.preset == "paper"
-                    else Diffusion(self.shape, self.model)
-                )
-                return SeriesModel(diffusion, _diffusion_loss, diffusion.predict, part_of)
+    def _new_model(self) -> SeriesModel:
+        if not self.model:
             module = own_model.build(self.workload, self.shape, self.options)
-        return SeriesModel(module, own_model.loss, partial(own_model.predict, module), _one_part)
+            return SeriesModel(module, own_model.loss, partial(own_model.predict, module))
+        kind: Any = StepDiffusion if self.model.preset == "paper" else Diffusion
+        diffusion = kind(self.shape, self.model)
+        return SeriesModel(diffusion, kind.loss, diffusion.predict, part_of)
 
     def pretrain(self, model: SeriesModel, public: SeriesSplit | None) -> None:
         if self.model and self.calibration:
@@ -183,9 +174,8 @@ class SeriesWorkload(Workload[SeriesModel]):
     def training_objective(self, model: SeriesModel, table: SeriesSplit) -> Objective:
         if not (spacing := self.spacing()):
             return self.objective(model, table)
-        tiles = WindowRecords.at(
-            self.panel(table), self.shape, spacing.starts, self.windows_per_unit
-        )
+        panel = self.panel(table)
+        tiles = WindowRecords.at(panel, self.shape, spacing.starts, self.windows_per_unit)
         return Objective(model.module, model.loss_fn, tiles, model.part_of)
 
     def check(self, model: SeriesModel, splits: Splits) -> list[str]:
@@ -202,12 +192,8 @@ class SeriesWorkload(Workload[SeriesModel]):
         device: torch.device,
         public: bool,
     ) -> Iterator[Evaluation]:
-        train, test, untrained = (
-            self.panel(splits["train"]),
-            self.panel(splits["test"]),
-            self.build(),
-        )
-        scale, evaluator = evaluation.channel_scale(train, settings), None
+        train, test = self.panel(splits["train"]), self.panel(splits["test"])
+        untrained, evaluator = self.build(), None
         for model in models:
             if evaluator is None:
                 if isinstance(model.module, StepDiffusion):  # its scaling may have been paid for
@@ -228,8 +214,8 @@ class SeriesWorkload(Workload[SeriesModel]):
                 )
                 attack = membership.attack(members, others)
             scores.examples = fans(forecaster, test if public else None)
-            groups = by_group(forecaster, splits, test, scale, settings)
-            attacked = adversarial.attack(forecaster, test, scale, settings)
+            groups = by_group(forecaster, splits, test, evaluator.scale, settings)
+            attacked = adversarial.attack(forecaster, test, evaluator.scale, settings)
             metrics = evaluation.headline(scores)
             metrics |= fairness.headline(groups, RMSE) | pgd.headline(attacked, RMSE)
             yield Evaluation(metrics, scores, attack, groups, attacked)
@@ -261,16 +247,8 @@ class SeriesWorkload(Workload[SeriesModel]):
 
     def unit_facts(self) -> dict[str, Any]:
         if self.data.unit:
-            return {"unit": self.data.unit}
+            return super().unit_facts()
         if self.tiles:
             hours = self.tiles.span_hours
             return {"unit": span_unit(hours), "adjacency": "replace_span", "span_hours": hours}
         return {"unit": "window", "windows_per_reading": self.shape.windows_per_reading}
-
-
-def _diffusion_loss(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-    return model.loss(batch)
-
-
-def _one_part(parameter: str) -> str:
-    return "model"

@@ -12,9 +12,9 @@ from dplib.workloads.common.applying import (
     ReleaseFolder,
     beside,
     check_output,
+    open_workload,
     parse_keys,
     read_texts,
-    settings_of,
     warn_of_cuts,
 )
 
@@ -31,15 +31,12 @@ def generate(
     import polars as pl
 
     from dplib.data.io.export import write_table
-    from dplib.params.fields import parse
     from dplib.training.devices import resolve_device
     from dplib.workloads.common.text.tokens import inputs_of
     from dplib.workloads.generation.generator import encode_prompts
-    from dplib.workloads.generation.workload import GenerationWorkload
 
     check_output(release, file, output)
-    settings = settings_of(release, "generation", "write text")
-    workload = parse(GenerationWorkload, settings, "config.json")
+    workload = open_workload(release, "generation", "write text")
     records, own = read_texts(file, workload.data, parse_keys(keys), keep or [])
     inputs = inputs_of(records)
     generator = workload.from_release(release)

@@ -8,15 +8,10 @@ from dplib.data.text.config import TextDataset
 from dplib.params.experiments import EvaluationSettings, TextGroupSettings
 from dplib.params.fields import Count, OneOrSeveral, OrNone, Settings, Words
 from dplib.params.training import Runtime
-from dplib.workloads.common.text.config import (
-    _RATE_IN_FULL,
-    FreshModel,
-    Lora,
-    TextExperiment,
-    TextTraining,
-)
+from dplib.workloads.common.text.config import FreshModel, Lora, TextExperiment, TextTraining
 
 INPUT = "{input}"  # where a record's input goes in the prompt
+_RATE_IN_FULL = 0.0005  # pretrained weights do not survive the rate that suits adapters
 
 
 class CausalModel(Settings):

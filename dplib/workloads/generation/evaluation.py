@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dplib.data import Splits
+from dplib.data.groups import group_columns
 from dplib.evaluation import fairness, membership
 from dplib.evaluation.bootstrap import ClusterBootstrap
-from dplib.evaluation.fairness import group_columns
 from dplib.results.evaluation import Estimate, Evaluation, Fairness
 from dplib.workloads.common.text.tokens import inputs_of
 from dplib.workloads.generation.config import GenerationEvaluation
 from dplib.workloads.generation.generator import TextGenerator
-from dplib.workloads.generation.results import METRICS, NLL, Example, GenerationScores, HeldOut
+from dplib.workloads.generation.results import NLL, Example, GenerationScores, HeldOut
 
 _ORDERS = 4  # of BLEU's n-grams
 
@@ -56,15 +56,9 @@ _SHOWN = 5  # public records in the report
 
 
 class _Answers(NamedTuple):
-    nll: dict[str, NDArray[np.float64]]  # of the sampled records of each side
+    nll: dict[str, NDArray[np.float64]]  # of the sampled records of each split
     texts: list[str]
     made_up: list[str]  # for `evaluation.examples`
-
-
-def metric_names(has_groups: bool) -> set[str]:
-    """The metrics of `Examination.score`."""
-    names = {f"{model}{each.key}" for model in ("", "untuned_") for each in METRICS.main}
-    return names | fairness.metric_names(NLL, has_groups)
 
 
 class Evaluator:
@@ -99,14 +93,12 @@ class Evaluator:
         scored = self._sampled["test"]
         of_records = scored["unit"].to_list() if by_author else inputs_of(scored)
         of_inputs = [authors[given] for given in self._inputs] if by_author else self._inputs
-        self._records_resampled = ClusterBootstrap(_numbered(of_records), settings.seed)
-        self._inputs_resampled = ClusterBootstrap(_numbered(of_inputs), settings.seed)
+        clusters, seed = _numbered(of_records), settings.seed
+        self._records_resampled = ClusterBootstrap(clusters, seed)
+        self._inputs_resampled = ClusterBootstrap(_numbered(of_inputs), seed)
         self._groups = None
         if group_columns(test):
-            clusters = _numbered(of_records)
-            self._groups = fairness.Groups(
-                splits, scored, clusters, settings.fairness, settings.seed
-            )
+            self._groups = fairness.Groups(splits, scored, clusters, settings.fairness, seed)
         self._untuned = self._answers(untuned)
 
     def score(self, tuned: TextGenerator, public: bool) -> Evaluation:

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import polars as pl
 import torch
 from numpy.typing import NDArray
 from rich.console import Console
@@ -15,10 +16,6 @@ from dplib.privacy.clipping import Batch
 from dplib.workloads.common.text.tokens import by_length, inputs_of, on_device, padded
 from dplib.workloads.generation.config import INPUT, CausalModel
 from dplib.workloads.generation.loss import Pair, collate, target_nll
-
-if TYPE_CHECKING:
-    import polars as pl
-
 
 _SEQUENCES_AT_ONCE = 64  # prompts times beams
 
@@ -68,16 +65,16 @@ class TextGenerator:
     tokenizer: Any
     settings: CausalModel
 
-    def pairs(self, table: "pl.DataFrame") -> list[Pair]:
+    def pairs(self, table: pl.DataFrame) -> list[Pair]:
         """The tokens of each record's prompt and target."""
         prompts, targets = self._encode(table)
         return list(zip(prompts.ids, targets.ids, strict=True))
 
-    def batch(self, table: "pl.DataFrame") -> Batch:
+    def batch(self, table: pl.DataFrame) -> Batch:
         """The records as the loss takes them."""
         return collate(self.pairs(table))
 
-    def truncation(self, table: "pl.DataFrame") -> dict[str, int]:
+    def truncation(self, table: pl.DataFrame) -> dict[str, int]:
         """How many records there are, and how many of their inputs and targets are cut short."""
         prompts, targets = self._encode(table)
         return {"records": len(table), "inputs": prompts.truncated, "targets": targets.truncated}
@@ -99,7 +96,7 @@ class TextGenerator:
         written = dict(zip(distinct, texts, strict=True))
         return [written[given] for given in inputs]
 
-    def _encode(self, table: "pl.DataFrame") -> tuple[Encoded, Encoded]:
+    def _encode(self, table: pl.DataFrame) -> tuple[Encoded, Encoded]:
         prompts = encode_prompts(self.tokenizer, inputs_of(table), self.settings)
         return prompts, encode_targets(self.tokenizer, table["target"].to_list(), self.settings)
 

@@ -3,14 +3,16 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
+import polars as pl
 import torch
 
 from dplib.data import Splits
 from dplib.data.text.config import TextDataset
 from dplib.errors import InputError
+from dplib.evaluation import fairness
 from dplib.report.card import Usage
 from dplib.results.evaluation import Evaluation
 from dplib.training.objective import Objective
@@ -18,14 +20,12 @@ from dplib.workloads.base import UnitScores
 from dplib.workloads.common.text import saving
 from dplib.workloads.common.text.models import fresh_causal_model, open_pretrained, position_limit
 from dplib.workloads.common.text.saving import add_adapters
-from dplib.workloads.common.text.workload import TextRecords, TextWorkload, cut_warning
+from dplib.workloads.common.text.workload import TextRecords, TextWorkload, cut_warnings
 from dplib.workloads.generation import loss
 from dplib.workloads.generation.config import CausalModel, GenerationEvaluation
-from dplib.workloads.generation.evaluation import Evaluator, metric_names
+from dplib.workloads.generation.evaluation import Evaluator
 from dplib.workloads.generation.generator import TextGenerator
-
-if TYPE_CHECKING:
-    import polars as pl
+from dplib.workloads.generation.results import METRICS, NLL
 
 
 class GenerationWorkload(TextWorkload[TextGenerator]):
@@ -36,34 +36,24 @@ class GenerationWorkload(TextWorkload[TextGenerator]):
     workload: Literal["generation"]
     model: CausalModel
 
-    def build(self) -> TextGenerator:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(self.seed)
-            if not self.model.pretrained:
-                return self._generator(*fresh_causal_model(self.model.fresh, self._positions))
-            generator = self._open(self.model.pretrained)
-            network = generator.module
-            if self.model.lora:
-                return replace(
-                    generator, module=add_adapters(network, self.model.lora, "CAUSAL_LM")
-                )
+    def _new_model(self) -> TextGenerator:
+        if not self.model.pretrained:
+            return self._generator(*fresh_causal_model(self.model.fresh, self._positions))
+        generator = self._open(self.model.pretrained)
+        network = generator.module
+        if self.model.lora:
+            return replace(generator, module=add_adapters(network, self.model.lora, "CAUSAL_LM"))
         for table in (network.get_input_embeddings(), network.get_output_embeddings()):
             table.requires_grad_(not self.model.freeze_embeddings)
         return generator
 
-    def objective(self, model: TextGenerator, table: "pl.DataFrame") -> Objective:
+    def objective(self, model: TextGenerator, table: pl.DataFrame) -> Objective:
         made_up = loss.collate(loss.MADE_UP)
         records = TextRecords(table, self.records_per_unit, model.batch, made_up)
         return Objective(model.module, loss.target_nll, records, ragged=loss.RAGGED)
 
     def check(self, model: TextGenerator, splits: Splits) -> list[str]:
-        counts = model.truncation(splits["train"])
-        limits = {"input": self.model.max_input_tokens, "target": self.model.max_target_tokens}
-        return [
-            cut_warning(cut, counts["records"], part, limit)
-            for part, limit in limits.items()
-            if (cut := counts[f"{part}s"])
-        ]
+        return cut_warnings(model.truncation(splits["train"]), self.model)
 
     def evaluate(
         self,
@@ -78,10 +68,11 @@ class GenerationWorkload(TextWorkload[TextGenerator]):
         return (evaluator.score(_ready(model, device), public) for model in models)
 
     def metric_names(self, dataset: TextDataset, settings: GenerationEvaluation) -> set[str]:
-        return metric_names(bool(dataset.groups))
+        names = {f"{model}{each.key}" for model in ("", "untuned_") for each in METRICS.main}
+        return names | fairness.metric_names(NLL, bool(dataset.groups))
 
     def unit_scores(
-        self, model: TextGenerator, test: "pl.DataFrame", device: torch.device, cap: float
+        self, model: TextGenerator, test: pl.DataFrame, device: torch.device, cap: float
     ) -> dict[str, UnitScores]:
         generator = _ready(model, device)
         # One unit to a call, so that not even the rounding of its figure depends on another.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dplib.errors import InputError
-from dplib.workloads.common.applying import Output, ReleaseFolder, check_output, settings_of
+from dplib.workloads.common.applying import Output, ReleaseFolder, check_output, open_workload
 
 if TYPE_CHECKING:
     import polars as pl
@@ -33,22 +33,19 @@ def synthesize(
 
     from dplib.data.io.export import write_table
     from dplib.files import keep_freed_memory
-    from dplib.params.fields import parse
     from dplib.training.devices import resolve_device
     from dplib.workloads.synthesis.network import CROWD, households
-    from dplib.workloads.synthesis.workload import SynthesisWorkload
 
     check_output(release, None, output)
     monday = _monday(start)
-    settings = settings_of(release, "synthesis", "make synthetic households")
-    workload = parse(SynthesisWorkload, settings, "config.json")
+    workload = open_workload(release, "synthesis", "make synthetic households")
     if (rows := units * weeks * 7 * workload.period) > _MOST_ROWS:
         raise InputError(
             f"that is {rows:,} rows, and one file may have {_MOST_ROWS:,}; ask for fewer --units "
             "or --weeks, and make further files with another --seed"
         )
     keep_freed_memory()
-    generator = workload.from_release(release).module.to(resolve_device("auto"))
+    generator = workload.from_release(release).to(resolve_device("auto"))
     crowds, firsts = households(generator, units, weeks, seed), range(1, units + 1, CROWD)
     shown = track(firsts, "Drawing", console=Console(stderr=True), disable=len(firsts) < 2)
     pieces = [

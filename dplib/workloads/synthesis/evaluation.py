@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from dplib.data import Splits
+from dplib.data.groups import group_columns
 from dplib.evaluation.bootstrap import Floats
-from dplib.evaluation.fairness import FEWEST_SHOWN, Groups, Mean, group_columns
+from dplib.evaluation.fairness import FEWEST_SHOWN, Groups, Mean
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.results.evaluation import Estimate, Fairness
 from dplib.workloads.synthesis import measures
@@ -28,7 +29,7 @@ HEADLINE = {
     **{f"{method}_auc": (method, "auc") for method in ("untuned", "gaussian")},
 }
 
-_MOST_READINGS = 4_000_000  # of each side of the real data
+_MOST_READINGS = 4_000_000  # of each real split
 _MOST_WEEKS = 53  # of a real home
 
 
@@ -111,7 +112,7 @@ def by_group(
     settings: SynthesisEvaluation,
 ) -> Fairness | None:
     """A synthetic home belongs to no group, so this asks whose weeks the model has learnt least."""
-    if not group_columns(splits["test"].units):
+    if not group_columns(units := splits["test"].units):
         return None
     stream = SecretStream(f"groups:{settings.seed}".encode())
     after, before = (unit_losses(each, test, stream) for each in (tuned, untuned))
@@ -120,7 +121,6 @@ def by_group(
         key, ones = DENOISING_LOSS.key, np.ones_like(after)
         return {key: mean(after, ones), f"untuned_{key}": mean(before, ones)}
 
-    firsts = {split: splits[split].units for split in ("train", "test")}
-    scored = firsts["test"].filter(test.weeks.has(firsts["test"]["unit"]))
-    groups = Groups(firsts, scored, np.arange(len(after)), settings.fairness, settings.seed)
+    scored = units.filter(test.weeks.has(units["unit"]))
+    groups = Groups(splits, scored, np.arange(len(after)), settings.fairness, settings.seed)
     return groups.compare(DENOISING_LOSS, figures)

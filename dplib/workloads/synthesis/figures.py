@@ -15,6 +15,7 @@ _LINES: dict[str, Any] = {
     "untuned": {"label": "before tuning", "color": ORANGE, "linestyle": "--", "linewidth": 0.9},
     "model": {"label": "this model", "color": BLUE},
 }
+_WEEKDAYS = ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"]
 _PROFILES = {"mean": "mean", "p5": "5th percentile", "p50": "median", "p95": "95th percentile"}
 
 
@@ -62,9 +63,7 @@ def homes_figure(homes: list[list[float]], channel: str) -> Figure:
     for panel, home in zip(panels, homes, strict=True):
         panel.plot(np.arange(len(home)) * 14 / len(home), home, color=BLUE, linewidth=0.8)
         panel.set(xlim=(0, 14), ylim=(0, None))
-    panels[-1].set_xticks(
-        range(14), ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"] * 2, ha="left"
-    )
+    panels[-1].set_xticks(range(14), _WEEKDAYS * 2, ha="left")
     panels[-1].set_xlabel("day, over two weeks")
     figure.supylabel(channel, fontsize=9)
     return figure

@@ -115,6 +115,10 @@ class Generator(nn.Module):
         self.stylist = Stylist(settings.width)
         self.denoiser = Denoiser(settings)
 
+    @property
+    def module(self) -> nn.Module:
+        return self
+
 
 def loss(generator: Any, batch: Batch) -> Tensor:
     """(weeks,) the mean squared error of v over each week's observed readings, and its style's."""

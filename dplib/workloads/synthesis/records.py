@@ -36,9 +36,7 @@ class WeekRecords:
 
     weeks: AnyWeeks
     per_unit: int
-    surroundings: (
-        Surroundings  # asked at each step, since the statistics are taken before the first
-    )
+    surroundings: Surroundings  # called at each step, since the statistics come after the records
 
     @property
     def unit_ids(self) -> UnitIds:

@@ -9,15 +9,13 @@ from datetime import timedelta
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from dplib.data.simulated.homes import simulate_load
+from dplib.evaluation.bootstrap import Floats
 from dplib.workloads.synthesis.features import MEMORY
 from dplib.workloads.synthesis.population import Population
 from dplib.workloads.synthesis.records import WeekRecords
 from dplib.workloads.synthesis.weeks import DAYS, Weeks
-
-Floats = NDArray[np.float64]
 
 _WEEKS = MEMORY + 3
 _HOMES = 64  # in a town
@@ -46,9 +44,8 @@ def _town(period: int, random: np.random.Generator) -> Floats:
     days, each = _WEEKS * DAYS, (_HOMES, 1, 1)
     load = simulate_load(_HOMES, days, timedelta(days=1) / period, int(random.integers(2**32)))
     late = random.normal(0, 1) + random.standard_t(4, _HOMES) * 0.8  # hours
-    load = np.stack(
-        [np.roll(*pair) for pair in zip(load, np.rint(late * period / 24).astype(int), strict=True)]
-    )
+    shifts = np.rint(late * period / 24).astype(int)
+    load = np.stack([np.roll(*pair) for pair in zip(load, shifts, strict=True)])
     load = load.reshape(_HOMES, days, period) * period / 24
 
     quiet = random.uniform(0.02, 0.35, _HOMES)  # the share of the time with only standby
@@ -62,9 +59,8 @@ def _town(period: int, random: np.random.Generator) -> Floats:
     use = _lingering(mean * most * np.tanh(use / most), random)
     at_home = _at_home(days, random)
     standby = floor * random.lognormal(-0.2, 0.7, each)
-    standby = standby * random.lognormal(
-        0, random.lognormal(-2.2, 0.8, each).clip(0, 0.6), use.shape
-    )
+    jitter = random.lognormal(-2.2, 0.8, each).clip(0, 0.6)
+    standby = standby * random.lognormal(0, jitter, use.shape)
     load = standby + use * at_home * random.lognormal(0, 0.4, each)
 
     size = load.mean((1, 2), keepdims=True)

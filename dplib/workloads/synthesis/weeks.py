@@ -72,12 +72,6 @@ class Weeks(AnyWeeks):
     unit_ids: UnitIds
 
     @classmethod
-    def of(cls, panel: Panel, period: int) -> Self:
-        """All of `PanelWeeks` at once."""
-        weeks = PanelWeeks.of(panel, period)
-        return cls(*weeks.take(torch.arange(len(weeks.starts))), weeks.counts, weeks.unit_ids)
-
-    @classmethod
     def made(cls, homes: Tensor) -> Self:
         """From (homes, weeks, DAYS, steps) readings that were made up, and have no gaps."""
         loads, counts = homes.flatten(0, 1), torch.full((len(homes),), homes.shape[1])
@@ -178,9 +172,8 @@ class PanelWeeks(AnyWeeks):
 def binned(days: Tensor) -> Tensor:
     """The last dimension, which is a day, as the means of at most MOST_BINS parts."""
     bins = min(days.shape[-1], MOST_BINS)
-    return F.adaptive_avg_pool1d(days.reshape(-1, days.shape[-1]), bins).view(
-        *days.shape[:-1], bins
-    )
+    means = F.adaptive_avg_pool1d(days.reshape(-1, days.shape[-1]), bins)
+    return means.view(*days.shape[:-1], bins)
 
 
 def unbinned(day: Tensor, period: int) -> Tensor:

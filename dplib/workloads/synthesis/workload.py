@@ -1,8 +1,7 @@
 """The synthesis workload as the pipeline sees it."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
 
@@ -35,18 +34,11 @@ from dplib.workloads.synthesis.results import DENOISING_LOSS, HouseholdCounts, S
 from dplib.workloads.synthesis.simulated import simulated_records
 from dplib.workloads.synthesis.weeks import LEAST_OBSERVED, PanelWeeks, Weeks
 
-_FEWEST_HOMES = 2  # on each side, for the evaluation
+_FEWEST_HOMES = 2  # in each split, for the evaluation
 
 
-@dataclass(frozen=True)
-class Synthesizer:
-    """What the pipeline holds of a generator."""
-
-    module: Generator
-
-
-class SynthesisWorkload(Workload[Synthesizer]):
-    """Households that never were, with the levels, hours and habits of the real ones."""
+class SynthesisWorkload(Workload[Generator]):
+    """Synthetic households, with the levels, hours and habits of the real ones."""
 
     workload: Literal["synthesis"]
     data: SeriesFormat
@@ -57,24 +49,14 @@ class SynthesisWorkload(Workload[Synthesizer]):
     pretraining: Training | None
 
     @classmethod
-    def from_experiment(cls, dataset: SeriesDataset, experiment: SynthesisExperiment) -> Self:
-        return cls(
-            workload=experiment.workload,
-            data=dataset.format,
-            cap=experiment.cap_for(dataset.format),
-            model=experiment.model,
-            weeks_per_unit=experiment.weeks_per_unit,
-            seed=experiment.seed,
-            pretraining=experiment.simulated_training,
-        )
+    def _derived(cls, dataset: SeriesDataset, experiment: SynthesisExperiment) -> dict[str, Any]:
+        cap = experiment.cap_for(dataset.format)
+        return {"cap": cap, "pretraining": experiment.simulated_training}
 
     @property
     def period(self) -> int:
         """The steps of a day."""
         return steps_per_period(self.data.frequency)
-
-    def unit_facts(self) -> dict[str, Any]:
-        return {"unit": self.data.unit}
 
     def usage(self) -> Usage:
         measured = "The weeks of held-out units, as the squared error of the denoiser"
@@ -83,28 +65,26 @@ class SynthesisWorkload(Workload[Synthesizer]):
     def statistics(self) -> dict[str, float]:
         return SHARES
 
-    def build(self) -> Synthesizer:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(self.seed)
-            return Synthesizer(Generator(self.model, self.period, self.cap))
+    def _new_model(self) -> Generator:
+        return Generator(self.model, self.period, self.cap)
 
-    def pretrain(self, model: Synthesizer, public: SeriesSplit | None) -> None:
+    def pretrain(self, model: Generator, public: SeriesSplit | None) -> None:
         if not (training := self.pretraining):
             return
 
         def learn() -> None:
             towns = simulated_records(self.period, training.steps * training.batch_size, self.seed)
-            pretrain_rows(Objective(model.module, loss, towns), training, self.seed)
+            pretrain_rows(Objective(model, loss, towns), training, self.seed)
 
         settings = self.model_dump(mode="json", include={"model", "seed", "pretraining"})
-        learn_once(model.module, learn, [self.period, settings], self._cache)
+        learn_once(model, learn, [self.period, settings], self._cache)
 
-    def objective(self, model: Synthesizer, table: SeriesSplit) -> Objective:
+    def objective(self, model: Generator, table: SeriesSplit) -> Objective:
         records = self._records(model, self._weeks(table))
-        paid = model.module.population.statistics(records.weeks)
-        return Objective(model.module, loss, records, part_of, statistics=paid)
+        paid = model.population.statistics(records.weeks)
+        return Objective(model, loss, records, part_of, statistics=paid)
 
-    def check(self, model: Synthesizer, splits: Splits) -> list[str]:
+    def check(self, model: Generator, splits: Splits) -> list[str]:
         weeks = {split: self._weeks(splits[split]) for split in ("train", "test")}
         for split, name in (("train", "training"), ("test", "held-out")):
             if len(weeks[split].counts) < _FEWEST_HOMES:
@@ -116,7 +96,7 @@ class SynthesisWorkload(Workload[Synthesizer]):
 
     def evaluate(
         self,
-        models: Iterable[Synthesizer],
+        models: Iterable[Generator],
         splits: Splits,
         settings: SynthesisEvaluation,
         device: torch.device,
@@ -124,27 +104,24 @@ class SynthesisWorkload(Workload[Synthesizer]):
     ) -> Iterator[Evaluation]:
         # Real homes are judged as they were, so that what the cap cuts off shows as an error.
         train, test = self._weeks(splits["train"]), self._weeks(splits["test"])
-        evaluator, cut = (
-            evaluation.Evaluator(train, test, settings.seed),
-            measures.cut_by(self.cap, train),
-        )
+        evaluator = evaluation.Evaluator(train, test, settings.seed)
+        cut = measures.cut_by(self.cap, train)
         size = (settings.households, settings.weeks, settings.seed)
         gaussian = Weeks.made(gaussian_homes(train.capped(self.cap), self.cap, self._spent, *size))
         baselines = {"gaussian": evaluator.scores(gaussian), "real": evaluator.floor}
         curves = evaluator.real_curves | {"gaussian": measures.curves(gaussian)}
-        untuned = self.initial_model(None).module.to(device)
+        counts = HouseholdCounts(**evaluator.real_units, made=size[0], weeks=size[1])
+        untuned = self.initial_model(None).to(device)
         for model in models:
-            tuned = model.module.to(device)
-            untuned.population = tuned.population  # paid for, and the same on both sides
+            tuned = model.to(device)
+            untuned.population = tuned.population  # paid for, and the same for both
             homes, before = (torch.cat([*households(each, *size)]) for each in (tuned, untuned))
             made = {"model": Weeks.made(homes), "untuned": Weeks.made(before)}
             methods = {name: evaluator.scores(each) for name, each in made.items()} | baselines
             scores = SynthesisScores(
                 methods=methods,
                 curves=curves | {name: measures.curves(each) for name, each in made.items()},
-                units=HouseholdCounts(
-                    **evaluator.real_units, made=len(homes), weeks=settings.weeks
-                ),
+                units=counts,
                 cut=cut,
                 warnings=measures.cap_warnings(cut),
                 examples=evaluation.examples(homes),
@@ -163,17 +140,17 @@ class SynthesisWorkload(Workload[Synthesizer]):
         return {*evaluation.HEADLINE} | fairness.metric_names(DENOISING_LOSS, bool(dataset.groups))
 
     def unit_scores(
-        self, model: Synthesizer, test: SeriesSplit, device: torch.device, cap: float
+        self, model: Generator, test: SeriesSplit, device: torch.device, cap: float
     ) -> dict[str, UnitScores]:
         records = self._records(model, self._weeks(test))
-        values = evaluation.unit_losses(model.module.to(device), records, SecretStream())
+        values = evaluation.unit_losses(model.to(device), records, SecretStream())
         return {DENOISING_LOSS.key: UnitScores(values, cap)}
 
     def _weeks(self, table: SeriesSplit) -> PanelWeeks:
         return PanelWeeks.of(Panel.of(table, self.data.frequency), self.period)
 
-    def _records(self, model: Synthesizer, weeks: PanelWeeks) -> WeekRecords:
-        population = model.module.population
+    def _records(self, model: Generator, weeks: PanelWeeks) -> WeekRecords:
+        population = model.population
         return WeekRecords(
             weeks.capped(self.cap),
             self.weeks_per_unit,

@@ -18,7 +18,7 @@ from dplib.stages.plan import planned
 from dplib.stages.trained import ExperimentContext
 from dplib.workloads.synthesis import measures, weeks
 from dplib.workloads.synthesis.gaussian import gaussian_homes
-from dplib.workloads.synthesis.weeks import PanelWeeks, Weeks
+from dplib.workloads.synthesis.weeks import PanelWeeks
 from tests.support import stages
 from tests.support.workloads import WORKLOADS
 
@@ -109,7 +109,7 @@ def test_new_readings_and_new_groups_each_reach_the_stages(tmp_path, monkeypatch
 
 def test_weeks_in_pieces_give_the_figures_of_all_at_once(table, monkeypatch):
     panel = Panel.from_table(pl.read_parquet(table, glob=False).drop("value_1"), HOUR)
-    whole = Weeks.of(panel, 24)
+    [whole] = PanelWeeks.of(panel, 24).pieces()
     monkeypatch.setattr(weeks, "_READINGS_AT_ONCE", 400)
     pieces = PanelWeeks.of(panel, 24)
     assert [len(each.counts) for each in pieces.pieces()] == [1, 1, 1]

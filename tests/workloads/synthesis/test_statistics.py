@@ -15,7 +15,7 @@ from dplib.workloads.synthesis.evaluation import Evaluator
 from dplib.workloads.synthesis.features import STYLE, style_of
 from dplib.workloads.synthesis.population import Population
 from dplib.workloads.synthesis.results import ERRORS
-from dplib.workloads.synthesis.weeks import Weeks
+from dplib.workloads.synthesis.weeks import PanelWeeks, Weeks
 
 HOUR = timedelta(hours=1)
 
@@ -42,7 +42,7 @@ def test_weeks_run_from_monday_and_need_most_of_their_readings():
     times = [friday + HOUR * step for step in range(24 * 29)]
     values = [None if 15 <= t.day <= 16 or t == datetime(2024, 1, 22) else t.day for t in times]
     table = pl.DataFrame({"unit": "a", "time": times, "value_0": values})
-    weeks = Weeks.of(Panel.from_table(table, HOUR), 24)
+    [weeks] = PanelWeeks.of(Panel.from_table(table, HOUR), 24).pieces()
     # The week of the 15th lacks two days, and that of the 29th is not over.
     assert weeks.loads[:, :, 1].tolist() == [[*range(8, 15)], [*range(22, 29)]]
     assert (~weeks.observed).nonzero().tolist() == [[1, 0, 0]]

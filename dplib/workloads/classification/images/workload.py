@@ -2,8 +2,9 @@
 
 import math
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal
 
+import polars as pl
 import torch
 from torch import Tensor, nn
 
@@ -34,9 +35,6 @@ from dplib.workloads.common.arrays.config import ArrayExperiment
 from dplib.workloads.common.arrays.model import ArrayModel, LinearHead
 from dplib.workloads.common.arrays.workload import Augmentation
 
-if TYPE_CHECKING:
-    import polars as pl
-
 _BACKBONE = "facebook/dinov2-small"
 _PRETRAINED = "Whatever the pretrained model had learnt, also from these same images."
 
@@ -51,7 +49,7 @@ class ImageWorkload(ArrayClassification):
     backbone_form: BackboneForm | None = None  # in a release
 
     @classmethod
-    def from_experiment(cls, dataset: ImageDataset, experiment: ArrayExperiment) -> Self:
+    def _derived(cls, dataset: ImageDataset, experiment: ArrayExperiment) -> dict[str, Any]:
         model = experiment.model
         if model.name == "pretrained":
             left_out = {"backbone": model.backbone or _BACKBONE}
@@ -60,13 +58,12 @@ class ImageWorkload(ArrayClassification):
         else:
             grey_cnn = model.name == "cnn" and dataset.chw[0] == 1
             left_out = {"width": model.width or (16 if grey_cnn else 32)}
-        spelt_out = model.model_copy(update=left_out)
-        return super().from_experiment(dataset, experiment.model_copy(update={"model": spelt_out}))
+        return super()._derived(dataset, experiment) | {"model": model.model_copy(update=left_out)}
 
     def caveats(self) -> tuple[str, ...]:
         return (*super().caveats(), _PRETRAINED) if self.model.backbone else super().caveats()
 
-    def inputs(self, table: "pl.DataFrame") -> Tensor:
+    def inputs(self, table: pl.DataFrame) -> Tensor:
         pixels = torch.tensor(table["pixels"].to_numpy(), dtype=torch.float32)
         return pixels.view(len(table), *self.data.chw).div_(255)
 
@@ -131,7 +128,7 @@ class TwoPatchWorkload(ArrayClassification):
     model: TwoPatchModel
     augmentation: Views
 
-    def inputs(self, table: "pl.DataFrame") -> Tensor:
+    def inputs(self, table: pl.DataFrame) -> Tensor:
         return torch.tensor(table["pixels"].to_numpy())
 
     def box(self) -> None:

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from copy import deepcopy
 from functools import lru_cache
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+import polars as pl
 
 from dplib.errors import InputError
 from dplib.workloads.classification.text.config import MASK, ClassifierModel, Pooling, split_prompt
-
-if TYPE_CHECKING:
-    import polars as pl
-
 
 Texts = tuple[str, ...]  # a record's input columns
 
@@ -35,7 +33,7 @@ class _Piece(NamedTuple):
     is_mask: bool = False
 
 
-def texts_of(table: "pl.DataFrame") -> list[Texts]:
+def texts_of(table: pl.DataFrame) -> list[Texts]:
     """Each record's input columns."""
     return table.select(r"^input_\d+$").rows()
 

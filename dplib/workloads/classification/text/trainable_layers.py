@@ -154,9 +154,8 @@ def _frozen_layers(backbone: Backbone) -> int:
     if backbone.network.get_input_embeddings().weight.requires_grad:
         return 0
     layers = layer_stack(backbone.network)[1]
-    return [any(weight.requires_grad for weight in each.parameters()) for each in layers].index(
-        True
-    )
+    is_trained = [any(weight.requires_grad for weight in each.parameters()) for each in layers]
+    return is_trained.index(True)
 
 
 def _narrow_within(

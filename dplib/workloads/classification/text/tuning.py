@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import polars as pl
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -23,9 +24,6 @@ from dplib.workloads.classification.text.template import Row, Texts, texts_of
 from dplib.workloads.classification.text.trainable_layers import TrainableLayers, trainable_layers
 from dplib.workloads.common.text.saving import layer_stack
 from dplib.workloads.common.text.tokens import on_device
-
-if TYPE_CHECKING:
-    import polars as pl
 
 
 class TrainedModules(nn.Module):
@@ -88,9 +86,8 @@ class Tuning:
         """The modules that are trained, which share their parameters with `module`."""
         backbone = self.module.backbone
         is_frozen = not any(weight.requires_grad for weight in backbone.parameters())
-        return TrainedModules(
-            None if is_frozen else trainable_layers(backbone), self.module.head
-        ).eval()
+        upper = None if is_frozen else trainable_layers(backbone)
+        return TrainedModules(upper, self.module.head).eval()
 
     @property
     def ragged(self) -> Ragged:
@@ -99,7 +96,7 @@ class Tuning:
             return {}
         return dict.fromkeys(["states"] if upper.skipped else ["tokens", "types"], "length")
 
-    def batch(self, table: "pl.DataFrame") -> Batch:
+    def batch(self, table: pl.DataFrame) -> Batch:
         """Turn a table of records into a batch for the loss."""
         labels = torch.tensor(table["label"].to_list(), dtype=torch.long)
         return self._inputs(self.module.template.rows(texts_of(table))) | {"label": labels}

@@ -1,14 +1,18 @@
 """The classification workload on text, as the pipeline sees it."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+import polars as pl
 import torch
 
 from dplib.data import Splits
 from dplib.data.text.config import TextDataset, TextFormat
 from dplib.errors import InputError
+from dplib.evaluation.bootstrap import Floats
 from dplib.report.card import PREDICT, Usage
 from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
@@ -30,7 +34,6 @@ from dplib.workloads.classification.text.config import (
     ClassifierModel,
     split_prompt,
 )
-from dplib.workloads.classification.text.evaluation import Evaluator, truncation
 from dplib.workloads.classification.text.template import Template, example_records, texts_of
 from dplib.workloads.classification.text.tuning import Tuning, label_nll
 from dplib.workloads.common.applying import beside, read_texts, warn_of_cuts
@@ -38,10 +41,8 @@ from dplib.workloads.common.scoring import units_of
 from dplib.workloads.common.text import saving
 from dplib.workloads.common.text.models import fresh_causal_model, open_pretrained, position_limit
 from dplib.workloads.common.text.saving import add_adapters
-from dplib.workloads.common.text.workload import TextRecords, TextWorkload, cut_warning
-
-if TYPE_CHECKING:
-    import polars as pl
+from dplib.workloads.common.text.tokens import inputs_of
+from dplib.workloads.common.text.workload import TextRecords, TextWorkload, cut_warnings
 
 HEAD = "head.safetensors"
 
@@ -56,27 +57,25 @@ class ClassificationWorkload(TextWorkload[Tuning]):
     workload: Literal["classification"]
     model: ClassifierModel
 
-    def build(self) -> Tuning:
+    def _new_model(self) -> Tuning:
         model = self.model
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(self.seed)
-            if not model.pretrained:
-                network, tokenizer = fresh_causal_model(model.fresh, model.max_input_tokens)
-                return self._tuning(network.base_model, tokenizer)
-            network, tokenizer = self._open(model.pretrained)
-            network.requires_grad_(model.tune_all)
-            if model.lora and not model.tune_all:
-                network = add_adapters(network, model.lora, "FEATURE_EXTRACTION")
-            return self._tuning(network, tokenizer)
+        if not model.pretrained:
+            network, tokenizer = fresh_causal_model(model.fresh, model.max_input_tokens)
+            return self._tuning(network.base_model, tokenizer)
+        network, tokenizer = self._open(model.pretrained)
+        network.requires_grad_(model.tune_all)
+        if model.lora and not model.tune_all:
+            network = add_adapters(network, model.lora, "FEATURE_EXTRACTION")
+        return self._tuning(network, tokenizer)
 
-    def pretrain(self, model: Tuning, public: "pl.DataFrame | None") -> None:
+    def pretrain(self, model: Tuning, public: pl.DataFrame | None) -> None:
         records = [] if public is None else [*dict.fromkeys(texts_of(public))]
         if len(records) < _FEWEST_PUBLIC:
             records += example_records(len(self.data.input))
         every = -(-len(records) // _MOST_PUBLIC)
         model.module.head.standardize_on(model.pooled(records[::every]))
 
-    def objective(self, model: Tuning, table: "pl.DataFrame") -> Objective:
+    def objective(self, model: Tuning, table: pl.DataFrame) -> Objective:
         records = TextRecords(table, self.records_per_unit, model.batch, model.example_batch())
         labels = None if self.data.unit else labels_of(table)[records.first_rows]
         return Objective(model.tuned, label_nll, records, _part_of, model.ragged, labels)
@@ -88,11 +87,7 @@ class ClassificationWorkload(TextWorkload[Tuning]):
                 f"{self.model.pretrained!r} reads the padding of a batch, so one unit's text would "
                 "change the others' gradients; name a model that masks it, like BERT or RoBERTa"
             )
-        counts = truncation(model, splits["train"])
-        warning = cut_warning(
-            counts["inputs"], counts["records"], "input", self.model.max_input_tokens
-        )
-        return [warning] if counts["inputs"] else []
+        return cut_warnings(_truncation(model, splits["train"]), self.model)
 
     def evaluate(
         self,
@@ -102,28 +97,40 @@ class ClassificationWorkload(TextWorkload[Tuning]):
         device: torch.device,
         public: bool,
     ) -> Iterator[Evaluation]:
-        evaluator = Evaluator(_ready(self.build(), device), splits, settings)
-        return (evaluator.score(_ready(model, device), public) for model in models)
+        untuned = self.build()
+        untuned.tuned.to(device)
+        classes = untuned.module.classes
+        evaluator = classification.Evaluator(splits, classes, settings)
+        truncation = {name: _truncation(untuned, splits[name]) for name in ("train", "test")}
+        if (free := splits.get("public")) is not None:
+            known = _floats(untuned.pooled(texts_of(free)))
+            asked = _floats(untuned.pooled(texts_of(evaluator.test)))
+            probe = classification.probe_logits(known, labels_of(free), len(classes), asked)
+            evaluator.baselines["public_only"] = probe
+        del untuned  # or it would stay on the device beside each repeat
+        for model in models:
+            model.tuned.to(device)
+            logits_of, describe = partial(_logits, model), inputs_of if public else None
+            found = evaluator.score(logits_of(evaluator.test), logits_of, describe)
+            yield replace(found, scores=found.scores.model_copy(update={"truncation": truncation}))
 
     def metric_names(self, dataset: TextDataset, settings: ClassificationEvaluation) -> set[str]:
-        by_group = classification.group_metric_names(bool(dataset.groups))
-        return classification.metric_names(dataset.has_public) | by_group
+        return classification.metric_names(dataset)
 
     @torch.no_grad()
     def unit_scores(
-        self, model: Tuning, test: "pl.DataFrame", device: torch.device, cap: float
+        self, model: Tuning, test: pl.DataFrame, device: torch.device, cap: float
     ) -> dict[str, UnitScores]:
         classifier, test = model.module.to(device), test.sort("unit", maintain_order=True)
         # One unit to a call and no cache, so that not even its rounding depends on another.
         units = (texts_of(own) for own in test.partition_by("unit"))
         logits = torch.cat([classifier(*zip(*records, strict=True)) for records in units])
-        exact = logits.cpu().double().numpy()
-        return classification.unit_scores(exact, labels_of(test), units_of(test), cap)
+        return classification.unit_scores(_floats(logits), labels_of(test), units_of(test), cap)
 
     @torch.no_grad()
     def predict(
         self, release: Path, file: str, overrides: dict[str, Any], keep: list[str]
-    ) -> "pl.DataFrame":
+    ) -> pl.DataFrame:
         records, own = read_texts(file, self.data, overrides, keep)
         classifier = self.from_release(release).module.to(resolve_device("auto"))
         cut = classifier.template.count_cut(texts_of(records))
@@ -216,6 +223,14 @@ def _part_of(name: str) -> str:
     return "head" if name.startswith("head.") else "backbone"
 
 
-def _ready(model: Tuning, device: torch.device) -> Tuning:
-    model.tuned.to(device)
-    return model
+def _truncation(model: Tuning, table: pl.DataFrame) -> dict[str, int]:
+    return {"records": len(table), "inputs": model.module.template.count_cut(texts_of(table))}
+
+
+@torch.no_grad()
+def _logits(model: Tuning, table: pl.DataFrame) -> Floats:
+    return _floats(model.module.head(model.pooled(texts_of(table))))
+
+
+def _floats(values: torch.Tensor) -> Floats:
+    return values.cpu().double().numpy()

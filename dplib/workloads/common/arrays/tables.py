@@ -1,8 +1,8 @@
 """Models of a table's rows, which are encoded by the declared ranges and categories alone."""
 
 import math
-from typing import TYPE_CHECKING
 
+import polars as pl
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,13 +11,10 @@ from dplib.data.table.config import TableFormat
 from dplib.workloads.common.arrays.config import TableModel
 from dplib.workloads.common.arrays.model import ArrayModel, LinearHead
 
-if TYPE_CHECKING:
-    import polars as pl
-
 _DECADES = 3  # of a number's range, that the logarithmic scale spreads out
 
 
-def inputs_of(table: "pl.DataFrame", format: TableFormat) -> Tensor:
+def inputs_of(table: pl.DataFrame, format: TableFormat) -> Tensor:
     """Each number as a share of its range, then a 1 for each that is missing, then each category.
 
     A missing number is 0. A category is one-hot, with a last place for a missing one.

@@ -2,15 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 import torch
 from numpy.typing import NDArray
 from pydantic import PrivateAttr
 from torch import Tensor
 
-from dplib.data import Splits
+from dplib.data.splits import unit_id
 from dplib.params.fields import Count, Seed
 from dplib.params.training import Training
 from dplib.privacy.clipping import Batch, stand_in_like
@@ -20,9 +21,6 @@ from dplib.training.records import UnitRows
 from dplib.workloads.base import Workload
 from dplib.workloads.common.arrays.config import ArrayExperiment
 from dplib.workloads.common.arrays.model import ArrayModel, Features, encode
-
-if TYPE_CHECKING:
-    import polars as pl
 
 
 class Augmentation(NamedTuple):
@@ -38,19 +36,15 @@ class ArrayRecords(UnitRows):
 
     def __init__(
         self,
-        table: "pl.DataFrame",
+        table: pl.DataFrame,
         per_unit: int,
         model: ArrayModel,
         features: Features,
         augmentation: Augmentation | None,
     ) -> None:
-        from dplib.data.splits import unit_id
-
         super().__init__(map(unit_id, table["unit"]), per_unit)
-        labels = table["label"]
-        self.labels = labels.to_numpy().astype(
-            np.int64 if labels.dtype.is_integer() else np.float32
-        )
+        dtype = np.int64 if table["label"].dtype.is_integer() else np.float32
+        self.labels = table["label"].to_numpy().astype(dtype)
         self._model, self._features, self._augmentation = model, features, augmentation
 
     def rows(self, chosen: NDArray[np.intp], draws: UnitDraws) -> tuple[Batch, Tensor]:
@@ -88,40 +82,30 @@ class ArrayWorkload(Workload[ArrayModel]):
     seed: Seed
 
     # By the id of a table, which is kept so that no other gets that id. Repeats share them.
-    _features: dict[int, tuple["pl.DataFrame", Features]] = PrivateAttr(default_factory=dict)
+    _features: dict[int, tuple[pl.DataFrame, Features]] = PrivateAttr(default_factory=dict)
 
     @classmethod
-    def from_experiment(cls, dataset: Any, experiment: ArrayExperiment) -> Self:
-        given = {key: value for key, value in experiment if key in cls.model_fields}
-        return cls(**given | {"data": dataset.format, "pretraining": experiment.public_training})
+    def _derived(cls, dataset: Any, experiment: ArrayExperiment) -> dict[str, Any]:
+        return {"pretraining": experiment.public_training}
 
     @abstractmethod
-    def inputs(self, table: "pl.DataFrame") -> Tensor:
+    def inputs(self, table: pl.DataFrame) -> Tensor:
         """What the model reads: a float32 array for each record, from that record alone."""
-
-    @abstractmethod
-    def _new_model(self) -> ArrayModel:
-        """A new model, from torch's global generator."""
 
     def _augmentation(self) -> Augmentation | None:
         return None
-
-    def unit_facts(self) -> dict[str, Any]:
-        return {"unit": self.data.unit or "record"}
 
     def caveats(self) -> tuple[str, ...]:
         return () if self.data.unit else (_COPIES,)
 
     def build(self) -> ArrayModel:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(self.seed)
-            return self._new_model().eval()
+        return super().build().eval()
 
-    def pretrain(self, model: ArrayModel, public: "pl.DataFrame | None") -> None:
+    def pretrain(self, model: ArrayModel, public: pl.DataFrame | None) -> None:
         if self.pretraining and public is not None:
             pretrain(self.objective(model, public), self.pretraining, self.seed)
 
-    def records(self, model: ArrayModel, table: "pl.DataFrame") -> ArrayRecords:
+    def records(self, model: ArrayModel, table: pl.DataFrame) -> ArrayRecords:
         """A table's records, whose features are computed once for all repeats."""
         if id(table) not in self._features:
             inputs = self.inputs(table)
@@ -130,16 +114,13 @@ class ArrayWorkload(Workload[ArrayModel]):
         _, features = self._features[id(table)]
         return ArrayRecords(table, self.records_per_unit, model, features, self._augmentation())
 
-    def check(self, model: ArrayModel, splits: Splits) -> list[str]:
-        return []
-
     @torch.no_grad()
-    def outputs(self, model: ArrayModel, table: "pl.DataFrame") -> Tensor:
+    def outputs(self, model: ArrayModel, table: pl.DataFrame) -> Tensor:
         """The model's output for each record, on the CPU."""
         pieces = table.iter_slices(_ROWS_AT_ONCE)
         return torch.cat([model(self.inputs(rows).to(model.device)).cpu() for rows in pieces])
 
-    def outputs_unit_by_unit(self, model: ArrayModel, table: "pl.DataFrame") -> Tensor:
+    def outputs_unit_by_unit(self, model: ArrayModel, table: pl.DataFrame) -> Tensor:
         """The same for a table that is sorted by unit, such that no unit affects another's.
 
         Each unit has a call of its own, with gradients on, which bypasses any cache. So not even

@@ -8,8 +8,6 @@ from dplib.params.experiments import Experiment, NllPublication, TransformerSize
 from dplib.params.fields import Count, Decay, OneOrSeveral, Positive, Settings, Words
 from dplib.params.training import Training
 
-_RATE_IN_FULL = 0.0005  # pretrained weights do not survive the rate that suits adapters
-
 
 class Lora(Settings):
     """Low-rank adapters: a weight W acts as W + scale * B A, and W stays as it is."""

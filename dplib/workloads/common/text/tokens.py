@@ -1,20 +1,17 @@
 """Texts as token ids. A record's tokens depend on that record and on public settings alone."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
+import polars as pl
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from dplib.privacy.clipping import Batch
 
-if TYPE_CHECKING:
-    import polars as pl
 
-
-def inputs_of(table: "pl.DataFrame") -> list[str]:
+def inputs_of(table: pl.DataFrame) -> list[str]:
     """Each record's input columns, a line each."""
     return ["\n".join(row) for row in table.select(r"^input_\d+$").iter_rows()]
 

@@ -1,23 +1,21 @@
 """What generation and the classification of texts share as workloads."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Generic
 
 import numpy as np
+import polars as pl
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dplib.data.text.config import TextDataset, TextFormat
+from dplib.data.splits import unit_id
+from dplib.data.text.config import TextFormat
 from dplib.params.fields import Count, Seed
 from dplib.privacy.clipping import Batch
 from dplib.privacy.stream import UnitDraws
 from dplib.training.records import UnitRows
 from dplib.workloads.base import Model, Workload
-from dplib.workloads.common.text.config import TextExperiment
-
-if TYPE_CHECKING:
-    import polars as pl
 
 
 class TextRecords(UnitRows):
@@ -25,13 +23,11 @@ class TextRecords(UnitRows):
 
     def __init__(
         self,
-        table: "pl.DataFrame",
+        table: pl.DataFrame,
         per_unit: int,
-        encode: Callable[["pl.DataFrame"], Batch],
+        encode: Callable[[pl.DataFrame], Batch],
         made_up: Batch,
     ) -> None:
-        from dplib.data.splits import unit_id
-
         super().__init__(map(unit_id, table["unit"]), per_unit)
         self._table, self._encode, self._made_up = table, encode, made_up
 
@@ -57,27 +53,16 @@ class TextWorkload(Workload[Model], Generic[Model]):
     records_per_unit: Count
     seed: Seed
 
-    @classmethod
-    def from_experiment(cls, dataset: TextDataset, experiment: TextExperiment) -> Self:
-        return cls(
-            workload=experiment.workload,
-            data=dataset.format,
-            model=experiment.model,
-            records_per_unit=experiment.records_per_unit,
-            seed=experiment.seed,
-        )
-
-    def unit_facts(self) -> dict[str, Any]:
-        return {"unit": self.data.unit or "record"}
-
     def caveats(self) -> tuple[str, ...]:
         applies = {self.REPEATED: not self.data.unit, _PRETRAINING: self.model.pretrained}
         return tuple(caveat for caveat in applies if applies[caveat])
 
 
-def cut_warning(cut: int, records: int, part: str, limit: int) -> str:
-    """That so many training inputs, or targets, are over their limit of tokens."""
-    return (
-        f"{cut:,} of {records:,} training {part}s are over {limit} tokens, and lose their end; "
-        f"to keep them whole, raise `model.max_{part}_tokens`"
-    )
+def cut_warnings(counts: Mapping[str, int], model: Any) -> list[str]:
+    """Warn if any of the training `records` have `inputs` or `targets` that are cut short."""
+    return [
+        f"{counts[part]:,} of {counts['records']:,} training {part} are over "
+        f"{getattr(model, key)} tokens, and lose their end; to keep them whole, raise `model.{key}`"
+        for part, key in (("inputs", "max_input_tokens"), ("targets", "max_target_tokens"))
+        if counts.get(part)
+    ]
