@@ -21,9 +21,8 @@ from dplib.data.text.reader import READER
 from dplib.files import keep_freed_memory
 from dplib.privacy.clipping import Clipper
 from dplib.workloads.common.text.tokens import padded
-from dplib.workloads.generation import loss
 from dplib.workloads.generation.config import GenerationExperiment
-from dplib.workloads.generation.loss import Pair
+from dplib.workloads.generation.generator import MADE_UP, RAGGED, Pair, collate, target_nll
 from dplib.workloads.generation.workload import GenerationWorkload
 
 Pass = Callable[[Sequence[Pair]], object]
@@ -85,9 +84,9 @@ def ordinary_pass(network: Any, size: int) -> Pass:
 
 def private_pass(network: Any, size: int) -> Pass:
     """The pipeline's clipped sum."""
-    made_up = loss.collate(loss.MADE_UP)
-    clipper = Clipper(network, loss.target_nll, made_up, clip_norm=0.5, ragged=loss.RAGGED)
-    return lambda lot: clipper(loss.collate(lot), None, size)
+    made_up = collate(MADE_UP)
+    clipper = Clipper(network, target_nll, made_up, clip_norm=0.5, ragged=RAGGED)
+    return lambda lot: clipper(collate(lot), None, size)
 
 
 if __name__ == "__main__":

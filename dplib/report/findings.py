@@ -11,9 +11,15 @@ from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment
 from dplib.privacy.accounting import attack_ceiling, strength
 from dplib.report.descriptions import count, noise_over_clip_norm
-from dplib.report.groups import group_score, places_of, worst_name, worst_places, worst_score
 from dplib.report.results import DatasetResult, Result
-from dplib.report.scores import score_of
+from dplib.report.scores import (
+    group_score,
+    places_of,
+    score_of,
+    worst_name,
+    worst_places,
+    worst_score,
+)
 from dplib.results.evaluation import FALSE_POSITIVE_RATE
 from dplib.results.run import RunFacts
 

@@ -20,7 +20,7 @@ from dplib.results.run import RunFacts
 
 if TYPE_CHECKING:
     from dplib.report.findings import Finding
-    from dplib.report.sweeps import SweepPlot
+    from dplib.report.sections.sweeps import SweepPlot
 
 _STANDINGS = {
     "better": "beats {}",

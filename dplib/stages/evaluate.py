@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from dplib.data import Splits
-from dplib.evaluation.group_gradients import Gauge, add_gradients, add_ratios, sample_groups
+from dplib.evaluation.fairness import GradientMeter, add_gradients, add_ratios, sample_groups
 from dplib.files import keep_freed_memory, read_json, write_json
 from dplib.results.evaluation import Fairness, MetricValues
 from dplib.results.run import RunRecord
@@ -85,17 +85,17 @@ def _add_gradients(
         splits["train"], repeats[0], settings.fairness.gradient_units, settings.seed
     )
     device = resolve_device(runtime.device)
-    gauge = Gauge(experiment.training.clipping, federated, device, runtime.microbatch_size)
+    meter = GradientMeter(experiment.training.clipping, federated, device, runtime.microbatch_size)
     untrained = workload.initial_model(splits.get("public"))
     initial = {
-        first: gauge.measure(partial(workload.objective, untrained), samples, first)
+        first: meter.measure(partial(workload.objective, untrained), samples, first)
         for first in {_clip_norms(run, folder)[0] for folder in folders}
     }
     for fairness, folder in zip(repeats, folders, strict=True):
         first, last = _clip_norms(run, folder)
         # Opened again, since scoring may have merged its adapters.
         objective_of = partial(workload.objective, _trained(workload, folder))
-        add_gradients(fairness, initial[first], gauge.measure(objective_of, samples, last))
+        add_gradients(fairness, initial[first], meter.measure(objective_of, samples, last))
 
 
 def _trained(workload: Workload[Any], folder: Path) -> Any:

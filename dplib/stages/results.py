@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from dplib.files import read_json
 from dplib.params.loading import Params
 from dplib.release.folder import STATEMENT
-from dplib.report.differences import flat_settings
 from dplib.report.results import Arms, DatasetResult, ExperimentResult, Result, report_of
+from dplib.report.studies import flat_settings
 from dplib.results.diagnostics import Diagnostics
 from dplib.results.evaluation import Fairness, Membership, Robustness
 from dplib.results.run import BudgetSummary

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from dplib.report.descriptions import describe_budget, describe_training
-from dplib.report.groups import describe_attack, describe_worst
+from dplib.report.scores import describe_attack, describe_worst
 from dplib.stages.results import Finished, other_releases, released
 from dplib.workspace.paths import RELEASES, REPORT, home
 

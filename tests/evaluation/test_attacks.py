@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from dplib.evaluation.pgd import AttackLoss, Ball, headline, pgd_attack
-from dplib.workloads.classification import adversarial
+from dplib.workloads.classification import array_evaluation
 from dplib.workloads.classification.config import ArrayAttackSettings
 from dplib.workloads.classification.results import ACCURACY
 
@@ -18,7 +18,7 @@ DUAL = {"linf": 1, "l2": 2}
 def attack(model, x, labels, box=None, **settings):
     correct = model(x).argmax(1) == labels
     units, settings = np.arange(len(x)), ArrayAttackSettings(**settings)
-    return adversarial.attack(model, x, labels, correct, units, box, settings, seed=0)
+    return array_evaluation.attack(model, x, labels, correct, units, box, settings, seed=0)
 
 
 def linear(weights):

@@ -15,8 +15,14 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import nn
 
-from dplib.evaluation.fairness import Groups, group_names
-from dplib.evaluation.group_gradients import Gauge, add_gradients, add_ratios, sample_groups
+from dplib.evaluation.fairness import (
+    GradientMeter,
+    Groups,
+    add_gradients,
+    add_ratios,
+    group_names,
+    sample_groups,
+)
 from dplib.params.experiments import GroupSettings
 from dplib.params.training import Federated
 from dplib.training.objective import Objective
@@ -226,8 +232,8 @@ def objective(model, table):
 def test_gradient_figures_follow_the_closed_form(evaluated, federated, scale, clip_norm):
     fairness = evaluated.fairness.model_copy(deep=True)
     samples = sample_groups(SPLITS["train"], fairness, units=20, seed=0)
-    gauge = Gauge("flat", federated, CPU, 64)
-    measured = gauge.measure(partial(objective, identity()), samples, clip_norm)
+    meter = GradientMeter("flat", federated, CPU, 64)
+    measured = meter.measure(partial(objective, identity()), samples, clip_norm)
     add_gradients(fairness, {}, measured)
     add_ratios(fairness, {"faint": 1.0}, noise_std=0.25)
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from dplib.params.loading import Params
-from dplib.report.differences import flat_settings
+from dplib.report.studies import flat_settings
 from dplib.results.evaluation import Estimate, Fairness, Group, Robustness, Subset
 from dplib.results.run import RunRecord
 

@@ -6,9 +6,9 @@ from scipy.stats import binomtest
 
 from dplib.params.loading import Params
 from dplib.report import findings
-from dplib.report.differences import twin_of
 from dplib.report.findings import KINDS, by_kind, findings_of, preflight_findings
 from dplib.report.results import DatasetResult
+from dplib.report.studies import twin_of
 from dplib.results.diagnostics import BlockFigures, Blocks
 from dplib.results.evaluation import Estimate, Membership, Scores
 from dplib.results.run import GateResults, Method

@@ -4,9 +4,16 @@ from dataclasses import replace
 
 import pytest
 
-from dplib.report.groups import Place, figure_of, gap_is_clear, group_score, worst_score
 from dplib.report.page import render
-from dplib.report.scores import Score, is_clear
+from dplib.report.scores import (
+    Place,
+    Score,
+    figure_of,
+    gap_is_clear,
+    group_score,
+    is_clear,
+    worst_score,
+)
 from dplib.report.sections import study_groups
 from dplib.report.sections.groups import groups_figure
 from dplib.results.diagnostics import Blocks

@@ -1,7 +1,6 @@
 import pytest
 
-from dplib.report.sections.sweeps import sweep_plots
-from dplib.report.sweeps import NOISE, sweep
+from dplib.report.sections.sweeps import NOISE, sweep, sweep_plots
 from dplib.workloads.classification.sweeps import ROTATION
 from tests.report.arms import IMAGES, NAMES
 

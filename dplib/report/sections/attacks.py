@@ -9,7 +9,6 @@ from matplotlib.ticker import NullLocator, PercentFormatter
 
 from dplib.privacy.accounting import attack_ceiling
 from dplib.report.blocks import Block, Cell, Heading, Plot, Table, Text, estimate_cell, sentences
-from dplib.report.groups import describe_attack
 from dplib.report.plotting import (
     BLUE,
     GREEN,
@@ -22,7 +21,7 @@ from dplib.report.plotting import (
     with_bars,
 )
 from dplib.report.results import Result
-from dplib.report.scores import as_score
+from dplib.report.scores import as_score, describe_attack
 from dplib.results.evaluation import FALSE_POSITIVE_RATE, RADIUS_MULTIPLES
 from dplib.results.metrics import Metric, format_number
 

@@ -18,10 +18,19 @@ from dplib.report.blocks import (
     estimate_cell,
     sentences,
 )
-from dplib.report.groups import TAIL, Place, figure_of, gap_is_clear, groups_in, places_of, title_of
 from dplib.report.plotting import LOOKS, legend_above, new_panels, shortened, with_bars
 from dplib.report.results import Arms, Result
-from dplib.report.scores import Score, as_score
+from dplib.report.scores import (
+    TAIL,
+    Place,
+    Score,
+    as_score,
+    figure_of,
+    gap_is_clear,
+    groups_in,
+    places_of,
+    title_of,
+)
 from dplib.results.evaluation import Grouping, Subset
 from dplib.results.metrics import Metric, attack_metrics, format_number
 

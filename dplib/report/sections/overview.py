@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from markupsafe import Markup
 
-from dplib.report import groups
 from dplib.report.blocks import (
     Block,
     Box,
@@ -23,10 +22,19 @@ from dplib.report.blocks import (
     with_code,
 )
 from dplib.report.descriptions import count, meaning, who_is_protected
-from dplib.report.differences import describe_privacy, twin_of
 from dplib.report.findings import LEFT_BEHIND, Finding, by_kind
 from dplib.report.results import Arms, DatasetResult, Result
-from dplib.report.scores import format_deviation, ranking_score, score_of, standing
+from dplib.report.scores import (
+    attacked_score,
+    clean_score,
+    format_deviation,
+    ranking_score,
+    score_of,
+    standing,
+    worst_name,
+    worst_score,
+)
+from dplib.report.studies import describe_privacy, twin_of
 
 Findings = Mapping[str, list[Finding]]  # by experiment
 
@@ -201,9 +209,9 @@ def _twin(result: Result, twin: Result | None) -> Cell:
 def _worst_group(result: Result, left_behind: bool) -> Cell:
     if not result.fairness:
         return _absent("no groups")
-    if (worst := groups.worst_score(result)) is None:
+    if (worst := worst_score(result)) is None:
         return Cell("n/a", [Note("all too small", "warning")])
-    metric, name = result.group_metric, groups.worst_name(result)
+    metric, name = result.group_metric, worst_name(result)
     if metric != result.report.METRICS.headline:
         name += f"; {result.axis_label(metric)}"
     verdict = Note("left behind", "warning") if left_behind else None
@@ -211,7 +219,7 @@ def _worst_group(result: Result, left_behind: bool) -> Cell:
 
 
 def _attack(result: Result) -> Cell:
-    attacked, clean = groups.attacked_score(result), groups.clean_score(result)
+    attacked, clean = attacked_score(result), clean_score(result)
     if attacked is None or clean is None:
         return _absent("not attacked")
     metric = result.attack_metric

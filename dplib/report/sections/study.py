@@ -25,14 +25,26 @@ from dplib.report.blocks import (
     sentences,
 )
 from dplib.report.descriptions import RULE_NAMES, count, describe_optimizer, unit_of
-from dplib.report.differences import describe_privacy, name_with_privacy, nominal_epsilon
-from dplib.report.groups import attacked_score, worst_name, worst_score
 from dplib.report.plotting import COLOURS, GREY, LOOKS, MARKERS, new_panels, shortened, with_bars
 from dplib.report.results import Arms, Result
-from dplib.report.scores import Score, format_deviation, ranking_score, standing
+from dplib.report.scores import (
+    Score,
+    attacked_score,
+    format_deviation,
+    ranking_score,
+    standing,
+    worst_name,
+    worst_score,
+)
 from dplib.report.sections.study_groups import study_groups_section
 from dplib.report.sections.sweeps import sweep_plots
-from dplib.report.studies import Study, settings_of
+from dplib.report.studies import (
+    Study,
+    describe_privacy,
+    name_with_privacy,
+    nominal_epsilon,
+    settings_of,
+)
 from dplib.results.metrics import Metric
 
 _MARKER_OF_RULE = dict(zip([*RULE_NAMES.values(), None], MARKERS, strict=True))
@@ -51,7 +63,7 @@ def study_section(study: Study) -> Iterator[Block]:
     yield _table(study)
 
     swept = [*sweep_plots(study.arms)]
-    # A sweep over data sets or steps says it better, since its arms are no rivals.
+    # A sweep over data sets or steps says it better, since its arms do not compete.
     if study.scores and not any(s.is_one_line or "dataset" in study.differing for s in swept):
         yield ranking_plot(study)
     if verdicts := study.verdicts():

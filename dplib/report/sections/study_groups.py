@@ -18,13 +18,22 @@ from dplib.report.blocks import (
     estimate_cell,
     sentences,
 )
-from dplib.report.differences import grouped, label_of, nearest
-from dplib.report.groups import TAIL, Place, group_score, groups_in, places_of, worst_score
 from dplib.report.plotting import GREY
 from dplib.report.results import Arms, Result
-from dplib.report.scores import Score, is_clear, minus, over_repeats
+from dplib.report.scores import (
+    TAIL,
+    Place,
+    Score,
+    group_score,
+    groups_in,
+    is_clear,
+    minus,
+    over_repeats,
+    places_of,
+    worst_score,
+)
 from dplib.report.sections.groups import HARDEST, dots_by_group, metric_by_group, name_cell
-from dplib.report.studies import Study
+from dplib.report.studies import Study, grouped, label_of, nearest
 from dplib.results.evaluation import CLASS, Estimate, Fairness
 from dplib.results.metrics import Metric
 

@@ -6,8 +6,8 @@ SPEC = WorkloadSpec(
     name="classification",
     kinds={
         "text": ("text.config:ClassificationExperiment", "text.workload:ClassificationWorkload"),
-        "images": ("images.config:ImageExperiment", "images.workload:ImageWorkload"),
-        "two_patch": ("images.config:TwoPatchExperiment", "images.workload:TwoPatchWorkload"),
+        "images": ("config:ImageExperiment", "images.workload:ImageWorkload"),
+        "two_patch": ("config:TwoPatchExperiment", "images.workload:TwoPatchWorkload"),
         "table": ("config:TableExperiment", "arrays:TableWorkload"),
     },
     metrics="results:METRICS",

@@ -1,5 +1,6 @@
-"""Score any classifier from one float tensor to logits: of images, or of a table's rows."""
+"""Score and attack any classifier from one float tensor to logits: of images, or of table rows."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -16,13 +17,20 @@ from torch import Tensor, nn
 
 from dplib.data import Splits
 from dplib.evaluation import pgd
-from dplib.evaluation.bootstrap import Floats, Integers
-from dplib.evaluation.pgd import Box
+from dplib.evaluation.bootstrap import ClusterBootstrap, Floats, Integers
+from dplib.evaluation.pgd import AttackLoss, Ball, Box, curve, pgd_attack, why_not_attackable
 from dplib.files import write_file
 from dplib.params.datasets import BaseDataset
-from dplib.results.evaluation import Evaluation
-from dplib.workloads.classification import adversarial, scores
-from dplib.workloads.classification.config import ArrayEvaluation
+from dplib.results.evaluation import (
+    RADIUS_MULTIPLES,
+    Attack,
+    Estimate,
+    Evaluation,
+    Norm,
+    Robustness,
+)
+from dplib.workloads.classification import scores
+from dplib.workloads.classification.config import ArrayAttackSettings, ArrayEvaluation
 from dplib.workloads.classification.results import ACCURACY
 from dplib.workloads.classification.scores import labels_of, nll
 
@@ -105,7 +113,7 @@ def evaluate(
         if some := settings.robustness.records:
             x, true = inputs(test[:some]).to(device), torch.tensor(labels[:some], device=device)
             correct = torch.tensor(logits[:some].argmax(1), device=device) == true
-            attacked, survived = adversarial.attack(
+            attacked, survived = attack(
                 model, x, true, correct, units[:some], box, settings.robustness, settings.seed
             )
         found = evaluator.score(logits, logits_of, describe if public else None, survived)
@@ -151,3 +159,67 @@ def _logistic(
     weights = fit(flat(known), labels_of(known), classes, cache)
     pieces = asked.iter_slices(_ROWS_AT_ONCE)
     return np.vstack([logits(weights, flat(rows)) for rows in pieces])
+
+
+_VALUES_AT_ONCE = 100_000  # of the inputs; a backward pass holds every layer's activations
+
+
+def margin_loss(model: nn.Module, labels: Tensor, x: Tensor, rows: Tensor) -> AttackLoss:
+    """The log-odds against the label. Their gradient points where the cross-entropy's does, and
+    does not round to zero for a confident model.
+    """
+    logits, true = model(x), labels[rows, None]
+    odds = logits.scatter(1, true, -math.inf).logsumexp(1) - logits.gather(1, true)[:, 0]
+    return AttackLoss(odds, odds.where(logits.argmax(1) == true[:, 0], math.inf))
+
+
+def attack(
+    model: nn.Module,
+    x: Tensor,
+    labels: Tensor,
+    correct: Tensor,
+    units: Integers,
+    box: Box | None,
+    settings: ArrayAttackSettings,
+    seed: int,
+) -> tuple[Robustness, Floats | None]:
+    """The curves, and which records withstood l-infinity PGD at `radius`."""
+    resampled, generator = ClusterBootstrap(units, seed), torch.Generator().manual_seed(seed)
+    at_once = max(_VALUES_AT_ONCE // x[0].numel(), 1)
+    measure = partial(margin_loss, model, labels)
+
+    def accuracy(right: Tensor) -> Estimate:
+        return resampled.estimate(resampled.means(_floats(right), np.ones(len(right))))
+
+    def survivors(right: Tensor, norm: Norm, radius: float, steps: int, restarts: int) -> Tensor:
+        left = right.clone()
+        for rows in right.nonzero()[:, 0].split(at_once):
+            ball = Ball.around(x[rows], norm, radius, box)
+            own = partial(margin_loss, model, labels[rows])
+            left[rows] = pgd_attack(own, ball, steps, restarts, generator) < math.inf
+        return left
+
+    reason = why_not_attackable(measure, x[:at_once])
+    found = Robustness(
+        metric=ACCURACY.key, records=len(x), clean=accuracy(correct), curves=[], reason=reason
+    )
+    if reason:
+        return found, None
+    radii: dict[Norm, float] = {"linf": settings.radius, "l2": settings.l2_radius}
+    withstood = {}
+    for norm, radius in radii.items():
+        # What fooled the model at a smaller radius, or in one step, is open to PGD too.
+        fgsm = pgd = correct
+        right: dict[Attack, list[Tensor]] = {"fgsm": [], "pgd": []}
+        for multiple in RADIUS_MULTIPLES:
+            fgsm = survivors(fgsm, norm, multiple * radius, steps=1, restarts=1)
+            pgd = survivors(pgd & fgsm, norm, multiple * radius, settings.steps, settings.restarts)
+            right["fgsm"].append(fgsm)
+            right["pgd"].append(pgd)
+        found.curves += [curve(norm, name, radius, map(accuracy, right[name])) for name in right]
+        withstood[norm] = right["pgd"][RADIUS_MULTIPLES.index(1)]
+    return found, _floats(withstood["linf"])
+
+
+def _floats(mask: Tensor) -> Floats:
+    return mask.cpu().double().numpy()

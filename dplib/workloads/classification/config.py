@@ -1,10 +1,13 @@
-"""The settings that classifiers of images and of tables share, and those of tables."""
+"""The settings of classifiers of tables, images and two-patch data."""
 
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
+from pydantic import Field, model_validator
+
+from dplib.data.images.config import MAX_SIDE
 from dplib.params.experiments import AttackSettings, CountOrZero, EvaluationSettings
-from dplib.params.fields import Count, Positive
-from dplib.workloads.common.arrays.config import ArrayExperiment, ByModel, TableModel
+from dplib.params.fields import Count, OrNone, Positive, Settings, Words
+from dplib.workloads.common.arrays.config import ArrayExperiment, ByModel, TableModel, Width
 
 
 class ArrayAttackSettings(AttackSettings):
@@ -44,3 +47,82 @@ class TableExperiment(ArrayExperiment):
     workload: Literal["classification"]
     model: TableModel = TableModel()
     evaluation: TableEvaluation = TableEvaluation()
+
+
+Views = Annotated[Annotated[Count, Field(le=256)] | None, OrNone]
+
+
+class ImageModel(Settings):
+    """Which model reads the images. A key that is left out follows from `name` and the shape."""
+
+    name: Literal["cnn", "two_layer", "scattering", "pretrained"] = "cnn"
+    width: Annotated[Width | None, OrNone] = None
+    backbone: Annotated[Words | None, OrNone] = None
+    resolution: Annotated[Annotated[Count, Field(ge=32, le=MAX_SIDE)] | None, OrNone] = None
+
+    @model_validator(mode="after")
+    def _has_no_idle_key(self) -> Self:
+        if self.width and self.name not in ("cnn", "two_layer"):
+            raise ValueError(f"{self.name} has only a linear layer to train; set `width: none`")
+        if (self.backbone or self.resolution) and self.name != "pretrained":
+            raise ValueError("`backbone` and `resolution` go with `name: pretrained`")
+        return self
+
+
+class ImageExperiment(ArrayExperiment):
+    """A classifier of images."""
+
+    DEFAULTS: ClassVar[ByModel] = {
+        "cnn": {"steps": 300, "batch_size": 256, "learning_rate": 0.01},
+        "two_layer": {"steps": 300, "batch_size": 256, "learning_rate": 0.05},
+        "scattering": {"batch_size": 1024, "learning_rate": 0.25, "clip_norm": 0.1},
+        "pretrained": {"batch_size": 1024, "learning_rate": 0.05, "clip_norm": 0.1},
+    }
+
+    workload: Literal["classification"]
+    model: ImageModel = ImageModel()
+    augmentation: Views = None
+    evaluation: ArrayEvaluation = ArrayEvaluation()
+
+    @model_validator(mode="after")
+    def _costs_follow_the_model(self) -> Self:
+        if self.model.name == "cnn":
+            vars(self)["runtime"] = self.runtime.with_defaults(microbatch_size=640)
+        if self.model.name == "pretrained":  # an attack through a backbone takes hours on a CPU
+            vars(self)["evaluation"] = evaluation = self.evaluation.model_copy()
+            vars(evaluation)["robustness"] = evaluation.robustness.with_defaults(records=0)
+        return self
+
+
+class TwoPatchModel(Settings):
+    """The paper's network, with `width` filters for each class."""
+
+    name: Literal["two_layer"] = "two_layer"
+    width: Width = 32
+
+
+class TwoPatchAttack(ArrayAttackSettings):
+    """The l2 radius is the length of the largest change in l-infinity, at the default width."""
+
+    records: CountOrZero = 1000
+    radius: Positive = 0.02
+    steps: Count = 10
+    l2_radius: Positive = 0.28
+
+
+class TwoPatchEvaluation(ArrayEvaluation):
+    robustness: TwoPatchAttack = TwoPatchAttack()
+
+
+class TwoPatchExperiment(ArrayExperiment):
+    """Plain DP-SGD on two-patch data. The rate is large because the logits are divided by width."""
+
+    DEFAULTS: ClassVar[ByModel] = {
+        "two_layer": {"steps": 80, "clip_norm": 1.0, "optimizer": "sgd", "learning_rate": 10.0}
+        | {"momentum": 0.0, "schedule": "constant", "ema": 0.0}
+    }
+
+    workload: Literal["classification"]
+    model: TwoPatchModel = TwoPatchModel()
+    augmentation: Views = None
+    evaluation: TwoPatchEvaluation = TwoPatchEvaluation()

@@ -14,7 +14,7 @@ from dplib.report.blocks import (
     truncation_table,
 )
 from dplib.report.results import Arms, ExperimentResult
-from dplib.report.sweeps import SweepPlot
+from dplib.report.sections.sweeps import SweepPlot
 from dplib.report.workload import WorkloadReport
 from dplib.workloads.classification.results import (
     ACCURACY,

@@ -9,20 +9,25 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from dplib.report.blocks import Plot
-from dplib.report.differences import differing
-from dplib.report.groups import attacked_score, clean_score
 from dplib.report.plotting import legend_above, log_axes, new_panels
 from dplib.report.results import Arms, Result
-from dplib.report.scores import Score, minus, ranking_score, score_of
+from dplib.report.scores import Score, attacked_score, clean_score, minus, ranking_score, score_of
 from dplib.report.sections.sweeps import (
+    FEATURE,
     MOST_ROWS,
+    NOISE,
+    Axis,
     Measure,
+    Sweep,
+    SweepPlot,
     draw_line,
     label_metric,
     levels_of,
     set_ticks,
+    setting_axis,
+    sweep,
 )
-from dplib.report.sweeps import FEATURE, NOISE, Axis, Sweep, SweepPlot, setting_axis, sweep
+from dplib.report.studies import differing
 from dplib.results.metrics import Metric
 from dplib.workloads.classification.results import ACCURACY, ATTACKED, NLL
 

@@ -17,7 +17,7 @@ from dplib.workloads.diffusion.evaluation import SCORABLE_AMONG, scored_windows,
 from dplib.workloads.diffusion.features import window_scale
 from dplib.workloads.diffusion.forecaster import Forecaster
 from dplib.workloads.diffusion.results import RMSE
-from dplib.workloads.diffusion.windows import question
+from dplib.workloads.diffusion.windows import without_target
 
 _VALUES_AT_ONCE = 200_000  # of the windows; a backward pass holds every layer's activations
 
@@ -41,7 +41,7 @@ class HistoryAttack:
         """Each window's squared error. The loss has no floor, at which its gradient would end."""
         batch = {key: tensor[rows] for key, tensor in self.batch.items()}
         _, deviation = window_scale(batch["values"], batch["observed"])
-        asked = question(batch) | {"values": batch["values"] + deviation * change}
+        asked = without_target(batch) | {"values": batch["values"] + deviation * change}
         mean = self.forecaster.predict(asked, batch["noise"], self.forecaster.cost_of_mean[1]).mean
         floored = mean.clamp(min=self.forecaster.floor)
         return AttackLoss(*(squared_errors(point, batch, self.scale) for point in (mean, floored)))

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from dplib.report.blocks import Block, Cell, Heading, Note, Plot, Table, Text
-from dplib.report.differences import describe_privacy, differing, grouped
 from dplib.report.plotting import BLUE, GREY, ORANGE, log_axes, new_panels, shortened
 from dplib.report.results import Arms, Result
 from dplib.report.scores import Score, over_repeats
+from dplib.report.studies import describe_privacy, differing, grouped
 from dplib.results.diagnostics import Tail
 from dplib.results.evaluation import Estimate
 from dplib.results.metrics import format_number

@@ -16,7 +16,7 @@ from torch import Tensor
 from dplib.data.series.panel import Panel
 from dplib.workloads.diffusion.forecaster import Forecaster
 from dplib.workloads.diffusion.metrics import quantile
-from dplib.workloads.diffusion.windows import WindowShape, pose
+from dplib.workloads.diffusion.windows import WindowShape, hide_steps
 
 _FIGURES = ("mean", "q05", "q50", "q95")
 
@@ -105,7 +105,7 @@ def _complete(
         if not wanted.any():
             continue
         starts = torch.full((samples,), first_step + start)
-        batch = pose(windows, starts, positions.expand(samples, -1))
+        batch = hide_steps(windows, starts, positions.expand(samples, -1))
         batch |= {  # channels that were read at these steps stay observed
             "values": windows.nan_to_num(),
             "observed": windows.isfinite(),

@@ -10,7 +10,7 @@ from torch import Tensor
 from dplib.data.series.config import SeriesFormat
 from dplib.privacy.clipping import Batch
 from dplib.workloads.diffusion.config import PAPER_SAMPLES
-from dplib.workloads.diffusion.windows import WindowShape, question
+from dplib.workloads.diffusion.windows import WindowShape, without_target
 
 _STEPS_AT_ONCE = 60_000  # hidden steps, over all samples, in one pass: it stays in cache
 
@@ -61,7 +61,9 @@ class Forecaster:
         rows_at_once = max(_STEPS_AT_ONCE // noise[0].numel(), 1)
         pieces = []
         for rows in torch.arange(len(noise)).split(rows_at_once):
-            piece = {key: tensor[rows].to(self.device) for key, tensor in question(batch).items()}
+            piece = {
+                key: tensor[rows].to(self.device) for key, tensor in without_target(batch).items()
+            }
             pieces.append(self.predict(piece, noise[rows].to(self.device), self.sampling_steps))
         whole = (torch.cat(part).cpu() for part in zip(*pieces, strict=True))
         return Prediction(*(part.clamp(min=self.floor) for part in whole))

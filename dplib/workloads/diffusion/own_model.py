@@ -14,7 +14,7 @@ from dplib.privacy.clipping import Batch
 from dplib.privacy.clipping.precision import in_float32
 from dplib.workloads.diffusion.features import masked_mean, window_scale
 from dplib.workloads.diffusion.forecaster import Prediction
-from dplib.workloads.diffusion.windows import WindowShape, question
+from dplib.workloads.diffusion.windows import WindowShape, without_target
 
 
 def build(factory_name: str, shape: WindowShape, options: dict[str, Any]) -> nn.Module:
@@ -60,7 +60,7 @@ def loss(module: nn.Module, batch: Batch) -> Tensor:
         with in_float32(module):
             return own(batch)
     _, deviation = window_scale(batch["values"], batch["observed"])
-    errors = ((_point(module, question(batch)) - batch["target"]) / deviation).square()
+    errors = ((_point(module, without_target(batch)) - batch["target"]) / deviation).square()
     return masked_mean(errors.flatten(1), batch["wanted"].flatten(1), 1)[:, 0]
 
 

@@ -24,9 +24,9 @@ from dplib.workloads.diffusion.windows import (
     TASK_SHARES,
     WindowShape,
     hidden_positions,
+    hide_masked,
+    hide_steps,
     paper_mask,
-    pose,
-    pose_mask,
 )
 
 
@@ -95,12 +95,12 @@ class WindowRecords:
 def _training_rows(
     windows: Tensor, starts: Tensor, shape: WindowShape, draws: UnitDraws, per_unit: int
 ) -> Batch:
-    """Pose a random task on each window, and draw its diffusion time and noise."""
+    """Hide the steps of a random task in each window, and draw its diffusion time and noise."""
     task = draws.uniform("task", per_unit).flatten()
     if shape.masks == "paper":
         uniforms = draws.uniform("mask", per_unit, shape.length + 2).flatten(0, 1)
         masks = torch.stack([paper_mask(name, shape, uniforms) for name in PAPER_MASKS], 1)
-        batch = pose_mask(windows, starts, masks[torch.arange(len(task)), (3 * task).long()])
+        batch = hide_masked(windows, starts, masks[torch.arange(len(task)), (3 * task).long()])
     else:
         thresholds = torch.tensor([*TASK_SHARES.values()][:-1], dtype=torch.float64).cumsum(0)
         task = torch.bucketize(task, thresholds)
@@ -108,7 +108,7 @@ def _training_rows(
         positions = torch.empty(len(windows), shape.horizon, dtype=torch.long)
         for number, name in enumerate(TASK_SHARES):
             positions[task == number] = hidden_positions(name, shape, uniforms[task == number])
-        batch = pose(windows, starts, positions)
+        batch = hide_steps(windows, starts, positions)
     noise = draws.normal("noise", per_unit, *batch["target"].shape[1:])
     return batch | {
         "time": draws.uniform("time", per_unit).flatten().float(),

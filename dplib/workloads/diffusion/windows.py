@@ -12,9 +12,9 @@ from dplib.privacy.clipping import Batch
 from dplib.workloads.diffusion.config import Windows
 
 GAPS = 4  # the `gaps` task hides this many, each a quarter of the horizon
-# How often training poses each task. One model serves them all.
+# How often training draws each task. One model serves them all.
 TASK_SHARES = {"forecast": 0.5, "gaps": 0.2, "scattered": 0.2, "long_gap": 0.1}
-PAPER_MASKS = ("block", "stride", "random")  # posed equally often
+PAPER_MASKS = ("block", "stride", "random")  # drawn equally often
 
 Preset = Literal["small", "paper"]
 
@@ -98,13 +98,13 @@ def paper_mask(name: str, shape: WindowShape, uniforms: Tensor) -> Tensor:
     return steps * (4 + (5 * size).long()) // shape.length % 2 == parity  # of 4 to 8 equal parts
 
 
-def pose_mask(windows: Tensor, starts: Tensor, hidden: Tensor) -> Batch:
-    """Like `pose`, with every step as a position, of which only the `hidden` are wanted."""
+def hide_masked(windows: Tensor, starts: Tensor, hidden: Tensor) -> Batch:
+    """Like `hide_steps`, with every step as a position, of which only the `hidden` are wanted."""
     positions = torch.arange(windows.shape[2]).repeat(len(windows), 1)
     return _batch(windows, starts, positions, hidden)
 
 
-def pose(windows: Tensor, starts: Tensor, positions: Tensor) -> Batch:
+def hide_steps(windows: Tensor, starts: Tensor, positions: Tensor) -> Batch:
     """Hide `positions` of (rows, channels, length) windows, in which NaN is a missing reading.
 
     The batch holds no NaN: `values` and `target` are 0 where `observed` and `wanted` are false.
@@ -127,6 +127,6 @@ def _batch(windows: Tensor, starts: Tensor, positions: Tensor, hidden: Tensor) -
     }
 
 
-def question(batch: Batch) -> Batch:
+def without_target(batch: Batch) -> Batch:
     """The part of a batch that a model may see when it predicts: all but the truth."""
     return {key: batch[key] for key in ("values", "observed", "start", "positions", "wanted")}

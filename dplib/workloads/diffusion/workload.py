@@ -27,7 +27,7 @@ from dplib.workloads.base import UnitScores, Workload
 from dplib.workloads.common.series.config import Bounds
 from dplib.workloads.common.series.layers import part_of
 from dplib.workloads.common.series.simulated import learn_once, simulated_panel
-from dplib.workloads.diffusion import adversarial, evaluation, limits, metrics, own_model
+from dplib.workloads.diffusion import adversarial, evaluation, metrics, own_model
 from dplib.workloads.diffusion.config import (
     NO_METRICS,
     SAMPLING_STEPS,
@@ -36,13 +36,11 @@ from dplib.workloads.diffusion.config import (
     SeriesExperiment,
     WorkloadName,
 )
-from dplib.workloads.diffusion.evaluation import by_group, fans
 from dplib.workloads.diffusion.forecaster import Forecaster, Predict
-from dplib.workloads.diffusion.model import Diffusion
+from dplib.workloads.diffusion.model import Diffusion, activity, blocks, calibrate, magnitudes
 from dplib.workloads.diffusion.paper import STATISTIC, Scaler, StepDiffusion
 from dplib.workloads.diffusion.records import Tiles, WindowRecords
 from dplib.workloads.diffusion.results import RMSE
-from dplib.workloads.diffusion.unit_scores import unit_scores
 from dplib.workloads.diffusion.windows import WindowShape
 
 _HOMES, _SPARE_DAYS = 4000, 21  # simulated, and how much longer than a window each one's series is
@@ -120,7 +118,7 @@ class SeriesWorkload(Workload[SeriesModel]):
             self._learn(twin, self.calibration, public)
             rows = self._free_records(public, _HOMES // 10).some_rows()
             run = partial(twin.loss_fn, twin.module, rows)
-            limits.calibrate(model.module, limits.magnitudes(twin.module, run))
+            calibrate(model.module, magnitudes(twin.module, run))
         if self.pretraining:
             self._learn(model, self.pretraining, public)
             if isinstance(model.module, StepDiffusion):  # which took the public series' scaling
@@ -135,9 +133,9 @@ class SeriesWorkload(Workload[SeriesModel]):
 
         if public is not None or not self.model:  # which the cache could not tell from another
             return learn()
-        blocks = [str(each.bounds) for each in limits.blocks(model.module)]
+        bounds = [str(each.bounds) for each in blocks(model.module)]
         settings = self.model_dump(mode="json", include={"shape", "windows_per_unit", "seed"})
-        settings |= {"heads": self.model.heads, "bounds": blocks, "training": training.model_dump()}
+        settings |= {"heads": self.model.heads, "bounds": bounds, "training": training.model_dump()}
         learn_once(model.module, learn, [str(self.data.frequency), settings], self._cache)
 
     def _free_records(self, public: SeriesSplit | None, homes: int) -> WindowRecords:
@@ -205,7 +203,7 @@ class SeriesWorkload(Workload[SeriesModel]):
             if self.model:
                 rows = {k: v.to(device) for k, v in self.records(train).some_rows().items()}
                 run = partial(model.loss_fn, model.module, rows)
-                scores.bounds = limits.activity(model.module, run)
+                scores.bounds = activity(model.module, run)
             attack = None
             if not self.tiles:  # whose epsilon says nothing of whether a whole window was seen
                 objectives = (self.objective(model, splits[split]) for split in ("train", "test"))
@@ -213,8 +211,8 @@ class SeriesWorkload(Workload[SeriesModel]):
                     membership.unit_scores(each, untrained.module, device) for each in objectives
                 )
                 attack = membership.attack(members, others)
-            scores.examples = fans(forecaster, test if public else None)
-            groups = by_group(forecaster, splits, test, evaluator.scale, settings)
+            scores.examples = evaluation.fans(forecaster, test if public else None)
+            groups = evaluation.by_group(forecaster, splits, test, evaluator.scale, settings)
             attacked = adversarial.attack(forecaster, test, evaluator.scale, settings)
             metrics = evaluation.headline(scores)
             metrics |= fairness.headline(groups, RMSE) | pgd.headline(attacked, RMSE)
@@ -232,7 +230,7 @@ class SeriesWorkload(Workload[SeriesModel]):
         if self.tiles:
             raise InputError(NO_METRICS)
         forecaster = self.forecaster(model, SAMPLING_STEPS, device)
-        exact = unit_scores(forecaster, self.records(self.panel(test)), SecretStream())
+        exact = evaluation.unit_scores(forecaster, self.records(self.panel(test)), SecretStream())
         return {
             metric: UnitScores(values, 1.0 if metric == "coverage" else cap)
             for metric, values in exact.items()

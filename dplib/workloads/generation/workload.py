@@ -17,14 +17,24 @@ from dplib.report.card import Usage
 from dplib.results.evaluation import Evaluation
 from dplib.training.objective import Objective
 from dplib.workloads.base import UnitScores
-from dplib.workloads.common.text import saving
-from dplib.workloads.common.text.models import fresh_causal_model, open_pretrained, position_limit
-from dplib.workloads.common.text.saving import add_adapters
+from dplib.workloads.common.text import models
+from dplib.workloads.common.text.models import (
+    add_adapters,
+    fresh_causal_model,
+    open_pretrained,
+    position_limit,
+)
 from dplib.workloads.common.text.workload import TextRecords, TextWorkload, cut_warnings
-from dplib.workloads.generation import loss
 from dplib.workloads.generation.config import CausalModel, GenerationEvaluation
 from dplib.workloads.generation.evaluation import Evaluator
-from dplib.workloads.generation.generator import TextGenerator
+from dplib.workloads.generation.generator import (
+    MADE_UP,
+    RAGGED,
+    TextGenerator,
+    collate,
+    is_causal,
+    target_nll,
+)
 from dplib.workloads.generation.results import METRICS, NLL
 
 
@@ -48,9 +58,9 @@ class GenerationWorkload(TextWorkload[TextGenerator]):
         return generator
 
     def objective(self, model: TextGenerator, table: pl.DataFrame) -> Objective:
-        made_up = loss.collate(loss.MADE_UP)
+        made_up = collate(MADE_UP)
         records = TextRecords(table, self.records_per_unit, model.batch, made_up)
-        return Objective(model.module, loss.target_nll, records, ragged=loss.RAGGED)
+        return Objective(model.module, target_nll, records, ragged=RAGGED)
 
     def check(self, model: TextGenerator, splits: Splits) -> list[str]:
         return cut_warnings(model.truncation(splits["train"]), self.model)
@@ -92,16 +102,16 @@ class GenerationWorkload(TextWorkload[TextGenerator]):
         return Usage(lines, measured, self.model.pretrained)
 
     def weights(self, model: TextGenerator) -> bytes:
-        return saving.tuned_weights(model.module, model.tokenizer)
+        return models.tuned_weights(model.module, model.tokenizer)
 
     def from_weights(self, weights: bytes) -> TextGenerator:
         model = self.build()
-        saving.load_tuned_weights(model.module, model.tokenizer, weights)
+        models.load_tuned_weights(model.module, model.tokenizer, weights)
         return model
 
     def export(self, weights: bytes) -> tuple[dict[str, bytes], dict[str, Any]]:
         model = self.from_weights(weights)
-        files, config = saving.hub_files(model.module, model.tokenizer)
+        files, config = models.hub_files(model.module, model.tokenizer)
         return files, config | {"dplib": self.config()}
 
     def from_release(self, folder: Path) -> TextGenerator:
@@ -113,7 +123,7 @@ class GenerationWorkload(TextWorkload[TextGenerator]):
 
     def _open(self, name: str) -> TextGenerator:
         network, tokenizer, missing = open_pretrained(name, "AutoModelForCausalLM")
-        if missing or tokenizer.eos_token_id is None or not loss.is_causal(network):
+        if missing or tokenizer.eos_token_id is None or not is_causal(network):
             raise InputError(
                 f"{name!r} is not a whole causal language model with an end-of-text token; name "
                 "one that is, like distilbert/distilgpt2"
@@ -136,4 +146,4 @@ class GenerationWorkload(TextWorkload[TextGenerator]):
 
 def _ready(generator: TextGenerator, device: torch.device) -> TextGenerator:
     """The model as it is released, on `device`."""
-    return replace(generator, module=saving.merged(generator.module).to(device))
+    return replace(generator, module=models.merged(generator.module).to(device))

@@ -2,30 +2,36 @@
 floor: no generator can be expected to come closer than that.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dplib.data import Splits
 from dplib.data.groups import group_columns
 from dplib.evaluation.bootstrap import Floats
 from dplib.evaluation.fairness import FEWEST_SHOWN, Groups, Mean
+from dplib.privacy.accounting import noise_for_share
+from dplib.privacy.mechanism import GaussianSum
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.results.evaluation import Estimate, Fairness
+from dplib.workloads.base import Spent
 from dplib.workloads.synthesis import measures
 from dplib.workloads.synthesis.config import SynthesisEvaluation
+from dplib.workloads.synthesis.features import decode, encode
 from dplib.workloads.synthesis.network import loss
+from dplib.workloads.synthesis.population import SHARES, Population
 from dplib.workloads.synthesis.records import WeekRecords
 from dplib.workloads.synthesis.results import DENOISING_LOSS, ERRORS
-from dplib.workloads.synthesis.weeks import DAYS, AnyWeeks, Weeks
+from dplib.workloads.synthesis.weeks import DAYS, MOST_BINS, AnyWeeks, Weeks, binned, unbinned
 
 _MAIN = ("auc", "forecast_ratio")
 # Each metric of metrics.json, and its method and figure in the scores.
 HEADLINE = {
     **{figure: ("model", figure) for figure in (*_MAIN, *(m.key for m in ERRORS))},
-    **{f"{figure}_gap": ("model", f"{figure}_gap") for figure in measures.CHARACTER},
+    **{f"{figure}_gap": ("model", f"{figure}_gap") for figure in measures.CORRELATION_KEYS},
     **{f"{method}_auc": (method, "auc") for method in ("untuned", "gaussian")},
 }
 
@@ -38,7 +44,7 @@ class Evaluator:
 
     def __init__(self, train: AnyWeeks, test: AnyWeeks, seed: int) -> None:
         self._train, self._test, self._seed = _some(train), _some(test), seed
-        self._character = measures.character(self._train)
+        self._correlations = measures.correlations(self._train)
         self._real_errors = self._forecast_errors(self._train)
         self.floor = self.scores(self._train)
         self.real_curves = {
@@ -53,8 +59,8 @@ class Evaluator:
         is_floor = made is self._train
         figures = {f"held_out_{k}": v for k, v in measures.errors(made, self._test).items()}
         figures |= measures.errors(made, self._train)
-        for name, own in measures.character(made).items():
-            real = self._character[name]
+        for name, own in measures.correlations(made).items():
+            real = self._correlations[name]
             gap = None if own is None or real is None else abs(own - real)
             figures |= {name: own, f"{name}_gap": gap}
         errors = self._real_errors if is_floor else self._forecast_errors(made)
@@ -95,7 +101,7 @@ _UNITS_AT_ONCE = 16
 @torch.no_grad()
 def unit_losses(generator: nn.Module, records: WeekRecords, stream: SecretStream) -> Floats:
     """Each unit's mean loss, from its own weeks and draws alone."""
-    records = WeekRecords(records.weeks, _WEEKS, records.surroundings)
+    records = WeekRecords(records.weeks, _WEEKS, records.population_scale)
     device, count, losses = next(generator.parameters()).device, len(records.unit_ids), []
     for chosen in np.split(np.arange(count), range(_UNITS_AT_ONCE, count, _UNITS_AT_ONCE)):
         batch, _ = records.rows(chosen, UnitDraws(stream, records.unit_ids[chosen]))
@@ -124,3 +130,60 @@ def by_group(
     scored = units.filter(test.weeks.has(units["unit"]))
     groups = Groups(splits, scored, np.arange(len(after)), settings.fairness, settings.seed)
     return groups.compare(DENOISING_LOSS, figures)
+
+
+_SHAPE_SHARE, _SPECTRUM_SHARE = 0.15, 0.25  # the generator's statistics divide the rest
+_BANDS = 8
+
+
+def gaussian_homes(
+    train: AnyWeeks, cap: float, spent: Spent | None, homes: int, weeks: int, seed: int
+) -> Tensor:
+    """A baseline: (homes, weeks, DAYS, period) log-normal readings, from noised moments alone.
+
+    It has the generator's own statistics, a mean shape and a spectrum, and spends the same budget.
+    Its noise follows from `seed`, so it is never released.
+    """
+    stream, period = SecretStream(f"gaussian:{seed}".encode()), train.period
+
+    def total(name: str, share: float, by_unit: Tensor) -> Tensor:
+        noise = noise_for_share(share, *spent) if spent else 0.0
+        return GaussianSum(1, noise).privatize_vectors(name, by_unit, stream)
+
+    population, rest = Population(period, cap), 1 - _SHAPE_SHARE - _SPECTRUM_SHARE
+    for name, statistic in population.statistics(train).items():
+        statistic.take(total(name, rest * SHARES[name] / sum(SHARES.values()), statistic.by_unit()))
+
+    typical, bands = float(population.typical), _bands(period)
+
+    def mean(name: str, share: float, of: Callable[[Tensor], Tensor], radius: float) -> Tensor:
+        def by_unit(piece: Weeks) -> Tensor:
+            return piece.by_unit(of(encode(piece.loads / typical)))
+
+        noised = total(name, share, train.gather(by_unit) / radius)
+        return noised.float() * radius / population.count
+
+    def power(shapes: Tensor) -> Tensor:
+        return torch.fft.fft((shapes - usual).flatten(1), norm="forward").abs().square() @ bands
+
+    radius = min(period, MOST_BINS) ** 0.5
+    profile = mean("shape", _SHAPE_SHARE, lambda shapes: binned(shapes.mean(1)), radius)
+    usual = unbinned(profile, period)
+    variances = mean("spectrum", _SPECTRUM_SHARE, power, radius=0.5).clamp(min=0)
+    gains = (bands @ (variances / bands.sum(0).clamp(min=1)) * DAYS * period).sqrt()
+
+    random, drawn = torch.Generator().manual_seed(seed), []
+    ranks = torch.randn(homes, generator=random)
+    for _ in range(weeks):
+        white = torch.fft.fft(torch.randn(homes, DAYS * period, generator=random))
+        shapes = usual + torch.fft.ifft(white * gains).real.view(homes, DAYS, period)
+        levels = population.draw_levels(ranks, torch.randn(homes, generator=random))
+        drawn.append(population.fit(decode(shapes, levels / typical) * typical, levels))
+    return torch.stack(drawn, 1)
+
+
+def _bands(period: int) -> Tensor:
+    """(frequencies, bands) one-hot. A day's harmonics hold a home's habits, so they stand apart."""
+    cycles = (torch.fft.fftfreq(DAYS * period) * DAYS * period).abs().round()
+    band = (cycles.clamp(min=1).log() / cycles.max().log() * _BANDS).long().clamp(max=_BANDS - 1)
+    return torch.nn.functional.one_hot(band + _BANDS * (cycles % DAYS == 0), 2 * _BANDS).float()

@@ -12,7 +12,7 @@ from dplib.workloads.synthesis.results import CORRELATIONS, Curves, CutOff
 from dplib.workloads.synthesis.weeks import AnyWeeks, Weeks, binned
 
 QUANTILES = {"p5": 0.05, "p50": 0.5, "p95": 0.95}
-CHARACTER = [metric.key for metric in CORRELATIONS]
+CORRELATION_KEYS = [metric.key for metric in CORRELATIONS]
 
 _PERCENTILES = np.arange(2, 99, 2)  # the very ends would be one household's own
 _BAND = np.linspace(-0.015, 0.015, 7)
@@ -39,7 +39,7 @@ def errors(made: Weeks, real: Weeks) -> dict[str, float | None]:
     return found
 
 
-def character(weeks: Weeks) -> dict[str, float | None]:
+def correlations(weeks: Weeks) -> dict[str, float | None]:
     """How much readings repeat within a week, and homes from one week to the next."""
     hour = max(round(weeks.period / 24), 1)
     followed, shapes = weeks.followed, binned(weeks.loads.mean(1)).double()
@@ -129,7 +129,7 @@ def _mean(values: Tensor) -> float | None:
 Forecast = Callable[[Tensor], Tensor]  # (weeks, 6 days, bins) to the seventh day's (weeks, bins)
 
 _FOLDS = 5
-_MOST_WEEKS = 2400  # on each side of the classifier
+_MOST_WEEKS = 2400  # of each class of the classifier
 _MOST_TREE_ROWS = 250_000
 
 

@@ -27,8 +27,8 @@ from dplib.workloads.synthesis.population import Population
 from dplib.workloads.synthesis.weeks import DAYS
 
 _STYLE_WEIGHT, _USUAL_WEIGHT = 0.5, 0.15  # beside the shape's loss
-_LEVER = 3.0  # Adam moves every weight about equally far, and these have furthest to go
-_LOYALTY = 0.85
+_USUAL_GAIN = 3.0  # Adam moves every weight about equally far, and these have furthest to go
+_STYLE_PERSISTENCE = 0.85
 _WAVES = 3
 
 
@@ -77,7 +77,7 @@ class Pool(nn.Module):
         return x.flatten(1, 2), condition + self.to_condition(days.mean(1))
 
 
-class Stylist(nn.Module):
+class StyleDenoiser(nn.Module):
     """Predicts v for a week's style, less the style that is expected of its home."""
 
     def __init__(self, width: int) -> None:
@@ -93,11 +93,11 @@ class Stylist(nn.Module):
         to move it. So it has a few weights and a loss of its own.
         """
         z = (1.5 * traits[:, 0]).clamp(-2.5, 2.5)  # about standard, so these terms are orthogonal
-        return _LEVER * self.by_level(torch.stack([z, (z**2 - 1) / math.sqrt(2)], 1))
+        return _USUAL_GAIN * self.by_level(torch.stack([z, (z**2 - 1) / math.sqrt(2)], 1))
 
     def expected(self, usual: Tensor, traits: Tensor) -> Tensor:
         """(B, STYLE): near the home's own earlier style, if it has one."""
-        return usual.lerp(traits[:, -STYLE:], _LOYALTY * traits[:, 1:2])
+        return usual.lerp(traits[:, -STYLE:], _STYLE_PERSISTENCE * traits[:, 1:2])
 
     def forward(self, noisy: Tensor, time: Tensor, traits: Tensor) -> Tensor:
         """(B, draws, STYLE) from the same, (B, draws) times and (B, TRAITS)."""
@@ -112,7 +112,7 @@ class Generator(nn.Module):
     def __init__(self, settings: SynthesisModel, period: int, cap: float) -> None:
         super().__init__()
         self.population = Population(period, cap)
-        self.stylist = Stylist(settings.width)
+        self.stylist = StyleDenoiser(settings.width)
         self.denoiser = Denoiser(settings)
 
     @property
@@ -128,7 +128,7 @@ def loss(generator: Any, batch: Batch) -> Tensor:
     return of_shape + _style_loss(generator.stylist, batch)
 
 
-def _style_loss(stylist: Stylist, batch: Batch) -> Tensor:
+def _style_loss(stylist: StyleDenoiser, batch: Batch) -> Tensor:
     style, traits, time, drawn = (batch[k] for k in ("style", "traits", "times", "style_noise"))
     usual = stylist.usual(traits)
     clean = (style - stylist.expected(usual.detach(), traits))[:, None]

@@ -236,7 +236,7 @@ class Population(nn.Module):
 
     def _take_change(self, total: Tensor) -> None:
         distance, count = (total * math.sqrt(1.25) * torch.tensor([0.5, 2])).tolist()
-        # Where few units have two weeks, a tenth stands in.
+        # Where few units have two weeks, the mean falls back to a tenth.
         mean = (distance + 0.1 * _FEW) / (max(count, 0) + _FEW)
         self.change.fill_(min(max(mean, 0.02), 0.5))
 

@@ -24,10 +24,10 @@ from dplib.workloads.synthesis.weeks import DAYS, AnyWeeks, Weeks
 _MOST_SCORED = 24  # steps of each day, so that a step costs about the same at any frequency
 _POWER = 1.3  # more rows near the clean end, where a home's standby is resolved
 _STYLE_DRAWS = 16
-_FIRST_WEEKS = 0.4  # the share of rows posed as a home's first week, in which its habits form
+_FIRST_WEEKS = 0.4  # the share of rows treated as a home's first week, in which its habits form
 
 # For units at some positions: the typical level, and the (units, period) usual profile.
-Surroundings = Callable[[Tensor], tuple[float, Tensor]]
+PopulationScale = Callable[[Tensor], tuple[float, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class WeekRecords:
 
     weeks: AnyWeeks
     per_unit: int
-    surroundings: Surroundings  # called at each step, since the statistics come after the records
+    population_scale: PopulationScale  # called at each step, as the statistics come later
 
     @property
     def unit_ids(self) -> UnitIds:
@@ -52,7 +52,7 @@ class WeekRecords:
         rows = first[:, None] + (within[:, None] - back) % counts[:, None]
         wanted = ((memory - _FIRST_WEEKS) / (1 - _FIRST_WEEKS) * MEMORY).ceil()
         known = back[1:] <= torch.minimum(wanted, counts - 1)[:, None]
-        typical, usual = self.surroundings(units)
+        typical, usual = self.population_scale(units)
         loads, observed = weeks.take(rows)
         loads = loads / typical
         home = describe_home(loads[:, 1:], known, loads[:, 0].mean((1, 2)), usual)

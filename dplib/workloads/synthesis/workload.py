@@ -26,7 +26,7 @@ from dplib.workloads.synthesis.config import (
     SynthesisExperiment,
     SynthesisModel,
 )
-from dplib.workloads.synthesis.gaussian import gaussian_homes
+from dplib.workloads.synthesis.evaluation import gaussian_homes
 from dplib.workloads.synthesis.network import Generator, households, loss
 from dplib.workloads.synthesis.population import SHARES
 from dplib.workloads.synthesis.records import WeekRecords

@@ -7,7 +7,7 @@ from torch import nn
 import dplib
 from dplib.workloads.common.series.config import QUANTITIES, Bounds, CalibratedBounds
 from dplib.workloads.common.series.layers import OPERATORS, AdaLNZero, FinalAdaLN, project
-from dplib.workloads.diffusion import limits
+from dplib.workloads.diffusion.model import activity, calibrate, magnitudes
 
 LIMITS = {"condition": 2, "gamma": 0.5, "beta": 0.25, "alpha": 1.5}
 BOUNDS = Bounds(**LIMITS)
@@ -138,13 +138,13 @@ def ramp(bounds):
 )
 def test_calibration_gives_the_tightness_times_the_p99(tightness, factor):
     adaln = AdaLNZero(1, 1, CalibratedBounds(beta=7, tightness=tightness))
-    limits.calibrate(adaln, limits.magnitudes(*ramp(None)))
+    calibrate(adaln, magnitudes(*ramp(None)))
     expected = [factor * 9.9, factor * 19.8, 7, 1e-3]  # a gate at zero must still be free to open
     assert adaln.state_dict()["limits"].tolist() == pytest.approx(expected)
 
 
 def test_activity_is_the_share_beyond_each_limit():
-    found = limits.activity(*ramp(Bounds(condition=8, gamma=4, beta=None)))
+    found = activity(*ramp(Bounds(condition=8, gamma=4, beta=None)))
     assert dict(found["condition"]) == pytest.approx(
         {"p99": 9.9, "limit": 8, "acts": 0.2}, abs=1e-3
     )
@@ -156,9 +156,9 @@ def test_activity_is_the_share_beyond_each_limit():
 def test_a_model_that_diverged_has_no_p99_and_calibrates_nothing():
     adaln, run = ramp(CalibratedBounds())
     adaln.modulation.weight.data.fill_(math.nan)
-    assert limits.activity(adaln, run)["gamma"].p99 is None
+    assert activity(adaln, run)["gamma"].p99 is None
     with pytest.raises(dplib.InputError, match="diverged"):
-        limits.calibrate(adaln, limits.magnitudes(adaln, run))
+        calibrate(adaln, magnitudes(adaln, run))
 
 
 class OwnTransformer(nn.Module):

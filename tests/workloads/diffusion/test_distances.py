@@ -7,7 +7,7 @@ from scipy.signal import periodogram
 from sklearn import metrics
 
 from dplib.workloads.diffusion.metrics import NAMES, distances
-from dplib.workloads.diffusion.windows import pose, pose_mask
+from dplib.workloads.diffusion.windows import hide_masked, hide_steps
 
 ROWS, LENGTH, HIDDEN = 20, 16, 5
 SCALE = torch.tensor([[2.0], [0.5]], dtype=torch.float64)
@@ -22,8 +22,8 @@ def windows(seed):
 def scored(said, true):
     """The last steps, which the two kinds of mask should score alike."""
     steps = torch.arange(LENGTH).expand(ROWS, -1)
-    ours = distances(said[..., -HIDDEN:], pose(true, STARTS, steps[:, -HIDDEN:]), SCALE)
-    papers = distances(said, pose_mask(true, STARTS, steps >= LENGTH - HIDDEN), SCALE)
+    ours = distances(said[..., -HIDDEN:], hide_steps(true, STARTS, steps[:, -HIDDEN:]), SCALE)
+    papers = distances(said, hide_masked(true, STARTS, steps >= LENGTH - HIDDEN), SCALE)
     assert ours == pytest.approx(papers)
     return ours
 

@@ -8,7 +8,7 @@ import torch
 from dplib.data.series.config import SeriesFormat
 from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.evaluation.pgd import headline
-from dplib.workloads.diffusion import adversarial as adversarial
+from dplib.workloads.diffusion import adversarial
 from dplib.workloads.diffusion.config import SeriesEvaluation
 from dplib.workloads.diffusion.evaluation import by_group
 from dplib.workloads.diffusion.forecaster import Forecaster, Prediction

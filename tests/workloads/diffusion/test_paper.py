@@ -14,11 +14,11 @@ from dplib.data.series.panel import Panel
 from dplib.data.simulated.homes import write_power_meter
 from dplib.workloads.common.series.config import QUANTITIES
 from dplib.workloads.common.series.layers import OPERATORS, FinalAdaLN
-from dplib.workloads.diffusion import limits
 from dplib.workloads.diffusion.config import PaperModel, Scaling
+from dplib.workloads.diffusion.model import blocks
 from dplib.workloads.diffusion.paper import STATISTIC, Scaler, StepDiffusion
 from dplib.workloads.diffusion.records import WindowRecords
-from dplib.workloads.diffusion.windows import WindowShape, paper_mask, pose_mask, question
+from dplib.workloads.diffusion.windows import WindowShape, hide_masked, paper_mask, without_target
 
 SHAPE = WindowShape(channels=2, period=24, context=8, horizon=4, masks="paper")
 MEAN, DEVIATION = torch.tensor([[10.0], [-1.0]]), torch.tensor([[2.0], [0.5]])
@@ -74,14 +74,14 @@ def rows():
     windows = MEAN + DEVIATION * torch.randn(6, 2, SHAPE.length)
     windows[0, 0, ::3] = torch.nan
     hidden = paper_mask("random", SHAPE, torch.rand(6, SHAPE.length + 2))
-    batch = pose_mask(windows, torch.zeros(6, dtype=torch.long), hidden)
+    batch = hide_masked(windows, torch.zeros(6, dtype=torch.long), hidden)
     return batch | {"time": torch.linspace(0, 1, 6), "noise": torch.randn_like(windows)}
 
 
 @pytest.mark.parametrize("adaln", ["bounded", "vanilla"])
 def test_each_block_of_the_model_starts_as_the_identity_and_the_model_predicts_zero(adaln):
     model, batch, unchanged = diffusion(adaln=adaln), rows(), []
-    for block in limits.blocks(model):
+    for block in blocks(model):
         if not isinstance(block, FinalAdaLN):
             block.register_forward_hook(lambda _, given, x: unchanged.append(x.equal(given[0])))
     pairs = zip(batch["noise"], batch["wanted"], strict=True)
@@ -134,7 +134,7 @@ class Oracle(nn.Module):
 
 def sampled(oracle, steps):
     """Normal draws and the scaled samples that they became, at the wanted readings."""
-    model, batch = diffusion(), question(rows())
+    model, batch = diffusion(), without_target(rows())
     model.denoiser, noise = oracle, torch.randn(*batch["wanted"].shape, 3)
     mean, samples = model.predict(batch, noise, steps)
     torch.testing.assert_close(mean, samples.mean(3))

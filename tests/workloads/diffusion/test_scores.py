@@ -7,7 +7,7 @@ from scipy.stats import norm
 
 from dplib.workloads.diffusion import baselines
 from dplib.workloads.diffusion.metrics import crps, quantile, sample_errors
-from dplib.workloads.diffusion.windows import TASK_SHARES, WindowShape, hidden_positions, pose
+from dplib.workloads.diffusion.windows import TASK_SHARES, WindowShape, hidden_positions, hide_steps
 
 SHAPE = WindowShape(channels=2, period=8, context=29, horizon=8)  # not whole periods
 
@@ -19,7 +19,7 @@ def test_simple_baselines_equal_plain_loops(task):
         torch.rand(12, 2, SHAPE.length) > 0.3, torch.nan
     )
     positions = hidden_positions(task, SHAPE, torch.rand(12, SHAPE.length))
-    batch = pose(windows, torch.zeros(12).long(), positions)
+    batch = hide_steps(windows, torch.zeros(12).long(), positions)
     methods = (baselines.seasonal_naive, baselines.mean_profile, baselines.interpolation)
     actual = torch.stack([method(batch, SHAPE.period) for method in methods], 3)
     for row, channel, hidden in np.ndindex(12, 2, 8):
@@ -38,7 +38,9 @@ def test_ridge_finds_a_rule_that_lies_in_its_features():
     torch.manual_seed(0)
     level = torch.randn(600, 2, SHAPE.length).cumsum(2)  # the best guess is the last reading
     positions = hidden_positions("forecast", SHAPE, torch.rand(300, SHAPE.length))
-    train, test = (pose(half, torch.zeros(300).long(), positions) for half in level.split(300))
+    train, test = (
+        hide_steps(half, torch.zeros(300).long(), positions) for half in level.split(300)
+    )
     ridge = baselines.Ridge(train, 8, torch.ones(2, 1))(test)
     rivals = (baselines.interpolation(test, 8), baselines.mean_profile(test, 8))
     fitted, best, profile = ((each - test["target"]).square().mean() for each in (ridge, *rivals))

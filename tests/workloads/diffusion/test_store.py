@@ -17,7 +17,7 @@ from dplib.data.series.panel import Panel
 from dplib.stages.plan import planned
 from dplib.stages.trained import ExperimentContext
 from dplib.workloads.synthesis import measures, weeks
-from dplib.workloads.synthesis.gaussian import gaussian_homes
+from dplib.workloads.synthesis.evaluation import gaussian_homes
 from dplib.workloads.synthesis.weeks import PanelWeeks
 from tests.support import stages
 from tests.support.workloads import WORKLOADS

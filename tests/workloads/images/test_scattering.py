@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.ndimage import correlate
 
-from dplib.workloads.classification.images.scattering import Scattering, ScatteringFeatures
+from dplib.workloads.classification.images.networks import Scattering, ScatteringFeatures
 
 
 def morlet(scale, angle):

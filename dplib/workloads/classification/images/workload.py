@@ -14,22 +14,22 @@ from dplib.errors import InputError
 from dplib.evaluation.pgd import Box
 from dplib.report.card import PREDICT, Usage
 from dplib.workloads.classification.arrays import ArrayClassification
+from dplib.workloads.classification.config import ImageModel, TwoPatchModel, Views
 from dplib.workloads.classification.images.backbone import (
     Backbone,
     BackboneForm,
     blank_backbone,
     open_backbone,
 )
-from dplib.workloads.classification.images.config import ImageModel, TwoPatchModel, Views
 from dplib.workloads.classification.images.networks import (
     FEATURE_AXES,
     ColourCnn,
     GreyCnn,
+    ScatteringFeatures,
     TwoLayer,
     shifted,
     with_new_noise,
 )
-from dplib.workloads.classification.images.scattering import ScatteringFeatures
 from dplib.workloads.common.applying import Given, with_overrides
 from dplib.workloads.common.arrays.config import ArrayExperiment
 from dplib.workloads.common.arrays.model import ArrayModel, LinearHead

@@ -38,9 +38,13 @@ from dplib.workloads.classification.text.template import Template, example_recor
 from dplib.workloads.classification.text.tuning import Tuning, label_nll
 from dplib.workloads.common.applying import beside, read_texts, warn_of_cuts
 from dplib.workloads.common.scoring import units_of
-from dplib.workloads.common.text import saving
-from dplib.workloads.common.text.models import fresh_causal_model, open_pretrained, position_limit
-from dplib.workloads.common.text.saving import add_adapters
+from dplib.workloads.common.text import models
+from dplib.workloads.common.text.models import (
+    add_adapters,
+    fresh_causal_model,
+    open_pretrained,
+    position_limit,
+)
 from dplib.workloads.common.text.tokens import inputs_of
 from dplib.workloads.common.text.workload import TextRecords, TextWorkload, cut_warnings
 
@@ -143,18 +147,18 @@ class ClassificationWorkload(TextWorkload[Tuning]):
         return Usage(lines, classification.MEASURED, self.model.pretrained)
 
     def weights(self, model: Tuning) -> bytes:
-        return saving.tuned_weights(model.network, model.tokenizer, model.module.head)
+        return models.tuned_weights(model.network, model.tokenizer, model.module.head)
 
     def from_weights(self, weights: bytes) -> Tuning:
         model = self.build()
-        saving.load_tuned_weights(model.network, model.tokenizer, weights, model.module.head)
+        models.load_tuned_weights(model.network, model.tokenizer, weights, model.module.head)
         return model
 
     def export(self, weights: bytes) -> tuple[dict[str, bytes], dict[str, Any]]:
         model, settings = self.from_weights(weights), self.config()
         template = model.module.template  # with the defaults that follow from the kind of model
         settings["model"] |= {"pooling": template.pooling, "prompt": template.prompt}
-        files, config = saving.hub_files(model.network, model.tokenizer)
+        files, config = models.hub_files(model.network, model.tokenizer)
         return files | {HEAD: weights_bytes(model.module.head)}, config | {"dplib": settings}
 
     def from_release(self, folder: Path) -> Tuning:
