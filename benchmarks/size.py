@@ -22,8 +22,7 @@ import typer
 from benchmarks.ingest import run_measured, write_readings
 from benchmarks.processes import FORECASTER, HOMES, PRIVACY, step_milliseconds
 from dplib.data.io.parts import parquet_writer
-from dplib.data.series.panel import SeriesSplit
-from dplib.data.series.store import open_series
+from dplib.data.series.panel import SeriesSplit, open_series
 from dplib.data.simulated.homes import simulate_load
 from dplib.files import keep_freed_memory
 from dplib.registry import workload_of

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 import polars as pl
 
 from dplib.data.ids import Roster
-from dplib.data.io.columns import ColumnSpec
 from dplib.data.io.files import find_files
 from dplib.data.io.numbers import MISSING
-from dplib.data.io.records import read_records
-from dplib.data.io.table import Dialect
+from dplib.data.io.reader import read_records
+from dplib.data.io.table import ColumnSpec, Dialect
 from dplib.errors import InputError
 from dplib.params.datasets import BaseDataset
 

@@ -26,7 +26,7 @@ from dplib.data.identity import (
     without_boilerplate,
 )
 from dplib.data.ids import Roster
-from dplib.data.quality import RecordQuality
+from dplib.data.quality import RECORD_COUNTS, all_counts
 from dplib.data.splits import is_held_out, part_public
 from dplib.errors import InputError
 from dplib.params.datasets import HashSplit, RecordDataset
@@ -41,7 +41,7 @@ RECORD_PREFIX = " "
 class RecordReader(Reader[Dataset]):
     """Names, splits and hashes the records that `read_files` gives."""
 
-    quality: ClassVar[type[RecordQuality]] = RecordQuality
+    quality: ClassVar[dict[str, str]] = RECORD_COUNTS
 
     @abstractmethod
     def read_files(
@@ -71,7 +71,7 @@ class RecordReader(Reader[Dataset]):
         """The records of `path`, the `public_path`, with any ids that can be had for them."""
         return part_public(table)[1]
 
-    def read(self, dataset: Dataset) -> tuple[pl.DataFrame, RecordQuality]:
+    def read(self, dataset: Dataset) -> tuple[pl.DataFrame, dict[str, int]]:
         """Read `path`, `test_path` and `public_path` into one table, with a row for each record.
 
         The column `side` has the split, or null where the key `split` is to decide. Adding or
@@ -96,19 +96,19 @@ class RecordReader(Reader[Dataset]):
         if dataset.public_path:
             public = read_split("public_path", "public")
             table = pl.concat([table, with_no_groups(public, dataset.groups)])
-        return table, self.quality(**counts, **_count_overlaps(table, dataset))
+        return table, all_counts(self.quality, {**counts, **_count_overlaps(table, dataset)})
 
     def ingest(self, dataset: Dataset, file: Path) -> Ingested:
         (table, quality), path = self.read(dataset), dataset.public_path
         public_hashes = self.public_hashes(dataset, path, table) if path else set()
         table.write_parquet(file)
-        figures = summarize_records(table) | quality.as_dict()
+        figures = summarize_records(table) | quality
         return Ingested(figures, self.identity(dataset, table), public_hashes)
 
     def inspect(self, dataset: Dataset, path: str | None) -> dict[str, Any]:
         alone = {"path": path, **dict.fromkeys(["test_path", "public_path", "group", "group_path"])}
         table, quality = self.read(dataset.model_copy(update=alone) if path else dataset)
-        return summarize_records(table) | quality.as_dict()
+        return summarize_records(table) | quality
 
     def split(self, dataset: Dataset, file: Path, folder: Path) -> dict[str, str]:
         return write_splits(self.split_table(dataset, pl.read_parquet(file)), dataset, folder)

@@ -59,15 +59,12 @@ class LedgerPayer:
         answers, paid = {}, []
         if POPULATION in asked:
             noised = max(noisy_count(units, _COUNT), _LEAST_POPULATION)
-            answers[POPULATION], paid = (
-                int(float(f"{noised:.{1 if noised < 100 else 2}g}")),
-                [_COUNT],
-            )
+            answers[POPULATION] = int(float(f"{noised:.{1 if noised < 100 else 2}g}"))
+            paid = [_COUNT]
         population = answers.get(POPULATION) or dataset.population
         assert population
-        declared = parse(
-            DeclaredBudget, given.get("budget") or default_budget(population), "budget"
-        )
+        budget = given.get("budget") or default_budget(population)
+        declared = parse(DeclaredBudget, budget, "budget")
         vote = Vote(population, declared.delta, [*paid])
         answers |= count(vote)
         if not vote.entries:

@@ -12,9 +12,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from dplib.data.io.column_profile import Column
 from dplib.data.kinds import proposers
 from dplib.data.proposal.draft import Ask, Draft, Line, Payer
+from dplib.data.proposal.preview import Column
 from dplib.errors import InputError
 from dplib.params.loading import load_params
 from dplib.registry import workloads_for

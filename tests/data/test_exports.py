@@ -14,8 +14,8 @@ import xlsxwriter
 from pydantic import ValidationError
 
 from dplib.data.io import files
-from dplib.data.io.columns import MAX_COLUMNS
 from dplib.data.io.formats import workbooks
+from dplib.data.io.table import MAX_COLUMNS
 from dplib.data.quality import quality_warnings
 from dplib.data.series import ingest as series
 from dplib.data.series.config import SeriesFormat
@@ -121,8 +121,8 @@ def test_a_units_column_does_not_depend_on_rows_that_others_need(read):
     alone, _ = read(as_csv([("time", "a"), *(row[:2] for row in rows if row[1])]), **WIDE)
     assert table.filter(unit="a").rows() == alone.rows()
     assert alone["value_0"].to_list() == [1, 2]
-    assert (quality.readings, quality.empty_cells) == (24, 14)
-    assert (quality.empty_units, quality.other_columns) == (1, 1)
+    assert (quality["readings"], quality["empty_cells"]) == (24, 14)
+    assert (quality["empty_units"], quality["other_columns"]) == (1, 1)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,11 @@ def test_a_fault_among_unit_columns_is_named_without_an_id(read, tmp_path, text,
 def test_totals_units_and_notes_are_skipped_and_counted(read):
     rows = one_day("00:00=1 01:00=2").replace("kwh\n", "kwh\n,UTC,[kWh/30 min]\n")
     table, quality = read(rows + "Total,,3\n\nExported on 2 May 2024\n")
-    assert (table["value_0"].to_list(), quality.note_rows, quality.skipped_rows) == ([1, 2], 3, 1)
+    assert (table["value_0"].to_list(), quality["note_rows"], quality["skipped_rows"]) == (
+        [1, 2],
+        3,
+        1,
+    )
     with pytest.raises(InputError, match="line 5"):
         read(rows + "a;2024-01-01 02:00;3\n")
 
@@ -160,7 +164,7 @@ def test_a_workbook_gives_its_visible_sheets_that_have_the_columns(read):
     assert table.rows() == [
         ("7", day + (22 + i) * HOUR, v) for i, v in enumerate([1.234, 1234.5, 2.5])
     ]
-    assert (quality.files, quality.skipped_sheets, quality.duplicates) == (2, 2, 0)
+    assert (quality["files"], quality["skipped_sheets"], quality["duplicates"]) == (2, 2, 0)
     with pytest.raises(InputError, match=r"a\.xlsx, sheet 1, line 4, column 'kwh': is not a"):
         read(workbook([[], *first[:2], [7, day, time(23), "x"]]), "a.xlsx", time=["day", "clock"])
 
@@ -194,14 +198,18 @@ def test_days_of_23_and_25_hours_lose_no_reading(read, day, hours, form):
     if hours == 25 and form in ("starts", "ends", "hour ending"):
         first = 1 if form == "ends" else 2
         used[first : first + 2] = [sum(used[first : first + 2]) / 2] * 2
-        assert quality.repeated_times == 1
+        assert quality["repeated_times"] == 1
     assert table.drop("unit").rows() == [*zip(instants, used, strict=True)]
-    assert quality.conflicts == 0
+    assert quality["conflicts"] == 0
 
 
 def test_a_time_that_the_clock_skips_may_hold_nothing(read):
     table, quality = read(one_day("01:00=1 02:00=0 03:00=2", "2024-03-31"), timezone=BERLIN)
-    assert (table["value_0"].to_list(), quality.skipped_times, quality.readings) == ([1, 2], 1, 3)
+    assert (table["value_0"].to_list(), quality["skipped_times"], quality["readings"]) == (
+        [1, 2],
+        1,
+        3,
+    )
     with pytest.raises(InputError, match=r"line 3.*Correct `timezone`"):
         read(one_day("01:00=1 02:00=5 03:00=2", "2024-03-31"), timezone=BERLIN)
     with pytest.raises(InputError, match="day of 25 hours, set `timezone`"):
@@ -228,15 +236,15 @@ def test_each_unit_has_the_zone_of_its_latest_row(tmp_path):
 )
 def test_a_register_gives_its_gain_in_each_step(read, readings, keys, expected, faults):
     table, quality = read(one_day(readings), cumulative=True, **keys)
-    assert (table["value_0"].to_list(), quality.register_faults) == (expected, faults)
+    assert (table["value_0"].to_list(), quality["register_faults"]) == (expected, faults)
 
 
 def test_an_undeclared_register_or_end_of_day_is_pointed_out(read):
     text = one_day(" ".join(f"{hour}:00={hour}" for hour in range(1, 25)))
-    register, ends = quality_warnings(read(text)[1].as_dict() | {"units": 1})
+    register, ends = quality_warnings(read(text)[1] | {"units": 1})
     assert "`cumulative: true`" in register
     assert "`time_marks: end`" in ends
-    assert not [*quality_warnings(read(one_day("00:00=2 01:00=1"))[1].as_dict() | {"units": 1})]
+    assert not [*quality_warnings(read(one_day("00:00=2 01:00=1"))[1] | {"units": 1})]
     with pytest.raises(InputError, match=r"line 3.*Set `time_marks: end` or"):
         read("id,day,hour,kwh\na,2024-01-01,23,1\na,2024-01-01,24,1\n", time=["day", "hour"])
 

@@ -4,8 +4,7 @@ import pytest
 
 from dplib.data.public.sources import fetch
 from dplib.data.series.config import SeriesDataset
-from dplib.data.series.reader import digest
-from dplib.data.series.schema import validate_series
+from dplib.data.series.reader import digest, validate_series
 from dplib.errors import InputError
 from tests.support.readers import read_own_series, read_text
 
@@ -54,7 +53,7 @@ def groups(table):
 )
 def test_a_side_table_gives_each_unit_its_groups(homes, side):
     table, quality = homes(side)
-    assert (groups(table), quality.unlisted_units) == (EXPECTED, 1)
+    assert (groups(table), quality["unlisted_units"]) == (EXPECTED, 1)
     assert digest(table) == digest(homes(group=None)[0])
 
 
@@ -62,12 +61,12 @@ def test_a_side_table_may_be_json_or_list_nobody(homes):
     records = [dict(zip(("id", "area", "tariff"), row, strict=True)) for row in EXPECTED]
     assert groups(homes(json.dumps(records), "side.json")[0]) == EXPECTED
     table, quality = homes("id,area,tariff\n")
-    assert (groups(table), quality.unlisted_units) == ([(id, "", "") for id in IDS], 4)
+    assert (groups(table), quality["unlisted_units"]) == ([(id, "", "") for id in IDS], 4)
 
 
 def test_columns_of_the_readings_give_the_same_groups(homes):
     table, quality = homes(ends=["North,flat", "South,NA", " north ,None", ","])
-    assert (groups(table), quality.mixed_groups) == (EXPECTED, 0)
+    assert (groups(table), quality["mixed_groups"]) == (EXPECTED, 0)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +97,7 @@ def test_authors_take_their_groups_from_a_side_table(texts, tmp_path):
     keys["similar_ids"] = "different"
     notes = "id,facts,note\n" + "".join(f"{id},a,b\n" for id in IDS)
     table, quality = read_text(texts(notes, unit="id", group=["area", "tariff"], **keys))
-    assert (groups(table)[:4], quality.unlisted_units) == (EXPECTED, 1)
+    assert (groups(table)[:4], quality["unlisted_units"]) == (EXPECTED, 1)
     assert groups(table)[4][1:] == ("", "")
 
 

@@ -131,7 +131,7 @@ def test_every_form_gives_the_same_records(images, form):
     table, quality = READER.read(dataset)
     READER.validate(dataset, table)
     assert records(table) == sorted(zip(map(bytes, X), Y, strict=True))
-    assert quality.as_dict().keys() <= DESCRIPTIONS.keys()
+    assert quality.keys() <= DESCRIPTIONS.keys()
 
 
 def python_2_batch(rows):
@@ -193,7 +193,7 @@ def test_a_picture_is_read_as_a_viewer_shows_it(images):
     expected = np.array([each.ravel() for _, each in forms], int)
     assert (pixels(table)[:6] == expected[:6]).all()
     assert abs(pixels(table)[6] - expected[6]).max() <= 2
-    assert (quality.converted_images, quality.turned_images) == (5, 2)
+    assert (quality["converted_images"], quality["turned_images"]) == (5, 2)
     coloured = READER.read(images({}, shape=[6, 8, 3]))[0]
     assert (pixels(coloured)[:6] == np.tile(expected[:6], 3)).all()
 

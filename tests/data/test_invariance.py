@@ -106,7 +106,7 @@ def test_order_spelling_packing_and_repetition_change_no_bit(read, tmp_path, mon
     monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", rng.randrange(2000, 8000))
     table, quality = read(rng.choice([folder, tmp_path / "export*" / "*"]))
     assert table.rows() == expected
-    assert quality.files == 4
+    assert quality["files"] == 4
 
 
 def test_one_units_stray_quotes_cannot_swallow_the_rows_of_another(read):

@@ -24,7 +24,7 @@ def rows_of(path, **dialect):
 def test_london_day_rows(read, real_data, tmp_path):
     fetch("london", tmp_path, real_data)
     table, quality = read(tmp_path / "london", unit="LCLid", time="Date")
-    assert (quality.readings, quality.empty_cells) == (89_849 * 48, 4_101)
+    assert (quality["readings"], quality["empty_cells"]) == (89_849 * 48, 4_101)
     complete = table.group_by("unit").agg(pl.col("value_0").count() == 90 * 24)
     assert (complete.height, complete["value_0"].sum()) == (1_011, 629)
     days = table.group_by("unit", pl.col("time").dt.date()).agg(
@@ -53,7 +53,7 @@ def test_london_day_rows(read, real_data, tmp_path):
 def test_london_one_reading_per_row(read, real_data, name, time, values, counts):
     path = real_data / "london_smart_meters" / f"{name}.csv.xz"
     table, quality = read(path, unit="LCLid", time=time, values=values)
-    assert (quality.readings, quality.duplicates, quality.empty_cells) == counts
+    assert (quality["readings"], quality["duplicates"], quality["empty_cells"]) == counts
 
     hours = defaultdict(dict)
     for unit, stamp, value in rows_of(path):
@@ -83,7 +83,7 @@ def test_uci_household_power(read, real_data):
     table, quality = read(
         path, unit=None, time=["Date", "Time"], values="Voltage", aggregate="mean"
     )
-    assert (quality.readings, quality.empty_cells) == (15_922, 2)
+    assert (quality["readings"], quality["empty_cells"]) == (15_922, 2)
     assert table["time"][[0, -1]].to_list() == [
         datetime(2006, 12, 16, 17),
         datetime(2006, 12, 27, 18),

@@ -52,7 +52,7 @@ HALF_HOUR, HOUR = timedelta(minutes=30), timedelta(hours=1)
 def test_each_rule_gives_its_stated_result_and_is_counted(read, readings, keys, expected, counts):
     table, quality = read(HEADER + day(readings), **keys)
     assert table["value_0"].to_list() == expected
-    assert {name: quality.as_dict()[name] for name in counts} == counts
+    assert {name: quality[name] for name in counts} == counts
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_each_rule_gives_its_stated_result_and_is_counted(read, readings, keys, 
 def test_a_missing_reading_is_never_taken_as_zero(read, cell):
     table, quality = read(f"{HEADER}a,2024-01-01 00:00,{cell}\n" + day("01:00=2"))
     assert table["value_0"].to_list() == [None, 2]
-    assert (quality.empty_cells, quality.negatives) == (1, 0)
+    assert (quality["empty_cells"], quality["negatives"]) == (1, 0)
 
 
 def test_each_unit_has_its_own_span_and_interval(read):
@@ -99,7 +99,7 @@ def test_a_unit_takes_the_group_of_its_latest_labelled_row(read):
     rows = day("01:00=1,new 00:00=1,old 02:00=1,") + day("00:00=1, 01:00=1,", "b")
     table, quality = read("id,time,kwh,tariff\n" + rows, groups=("tariff",))
     assert table["group:tariff"].to_list() == ["new"] * 3 + [""] * 2
-    assert quality.mixed_groups == 1
+    assert quality["mixed_groups"] == 1
 
 
 @pytest.mark.parametrize("rows", [3, 30])
@@ -112,7 +112,7 @@ def test_data_coarser_than_the_frequency_is_refused(read, rows, aggregate):
 def test_one_sparse_unit_does_not_stop_the_rest(read):
     table, quality = read(HEADER + regular(HOUR, 2) + regular(3 * HOUR, 2, "b"))
     assert table["value_0"].to_list() == [1, 1, None, None, None, None]
-    assert quality.unknown_intervals == 1
+    assert quality["unknown_intervals"] == 1
 
 
 def test_readings_that_straddle_steps_are_not_summed(read):
@@ -151,4 +151,4 @@ def test_day_rows_may_have_their_columns_in_any_order(read):
 
 
 def test_every_count_has_a_description(read):
-    assert read(HEADER + day("00:00=1"))[1].as_dict().keys() <= DESCRIPTIONS.keys()
+    assert read(HEADER + day("00:00=1"))[1].keys() <= DESCRIPTIONS.keys()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dplib.data.series.config import SeriesFormat
-from dplib.data.series.schema import validate_series
+from dplib.data.series.reader import validate_series
 from dplib.data.simulated import samples
 from dplib.data.simulated.homes import simulate_load
 from tests.support.readers import read_series
@@ -49,7 +49,15 @@ def test_the_samples_ingest_with_every_kind_of_fault(tmp_path):
         datetime(2024, 1, 1),
         datetime(2024, 2, 11, 23),
     )
-    assert min(quality.duplicates, quality.negatives, quality.empty_cells, quality.empty_steps) > 9
+    assert (
+        min(
+            quality["duplicates"],
+            quality["negatives"],
+            quality["empty_cells"],
+            quality["empty_steps"],
+        )
+        > 9
+    )
     assert table["value_0"].null_count() < 0.02 * table.height
     small, middle, large = sorted(table["group:group"].value_counts()["count"])
     assert 1.5 * small < middle < large / 1.5

@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from dplib.data.series.config import SeriesFormat
-from dplib.data.series.schema import validate_series
+from dplib.data.series.reader import validate_series
 from dplib.errors import InputError
 
 FORMAT = SeriesFormat(unit="id", time="time", values="kwh")

@@ -12,9 +12,8 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import numpy as np
 import pytest
 
-from dplib.data.public import images as image_sources
-from dplib.data.public import sources
-from dplib.data.public.texts import CORPORA
+from dplib.data.public import download, sources
+from dplib.data.public.download import CORPORA
 from dplib.errors import InputError
 from tests.support.readers import read_text
 
@@ -56,8 +55,9 @@ def publisher(tmp_path, monkeypatch):
         monkeypatch.setattr(sources, "ETT_SHA256", {name: sums[name] for name in ETT})
         monkeypatch.setattr(sources, "LONDON_URL", f"{url}/{ARCHIVE}")
         monkeypatch.setattr(sources, "LONDON_SHA256", sums[ARCHIVE])
-        monkeypatch.setattr(image_sources, "IDX_URLS", dict.fromkeys(image_sources.IDX_URLS, url))
-        monkeypatch.setattr(image_sources, "CIFAR_URL", f"{url}/cifar.tar.gz")
+        monkeypatch.setattr(download, "IDX_URLS", dict.fromkeys(download.IDX_URLS, url))
+        monkeypatch.setattr(download, "CIFAR_URL", f"{url}/cifar.tar.gz")
+        monkeypatch.setattr(download, "CORPUS_SHA256", {**download.CORPUS_SHA256})
         for name, parts in CORPORA.items():
             local = {
                 side: replace(part, url=f"{url}/{part.url.rpartition('/')[2]}")
@@ -137,7 +137,7 @@ def publish(site, corpus, content):
                 archive.writestr(f"corpus/{part.name}", content)
         else:
             served.write_bytes(content)
-        CORPORA[corpus][side] = replace(part, sha256=hashlib.sha256(content).hexdigest())
+        download.CORPUS_SHA256[f"{corpus}/{side}"] = hashlib.sha256(content).hexdigest()
 
 
 @pytest.mark.parametrize("recipe", ["e2e", "dart-paper", "sst2-study", "qnli", "adult"])
@@ -190,9 +190,7 @@ def test_idx_files_are_downloaded_and_checked_unpacked(tmp_path, publisher, monk
     with pytest.raises(InputError, match=r"checksum.*--data-from"):
         sources.fetch("mnist", tmp_path / "data", None)
     assert not contents(tmp_path / "data/mnist/train")
-    monkeypatch.setitem(
-        image_sources.IDX_SHA256, "mnist", [hashlib.sha256(b"images").hexdigest()] * 4
-    )
+    monkeypatch.setitem(download.IDX_SHA256, "mnist", [hashlib.sha256(b"images").hexdigest()] * 4)
     for name in ("mnist", "fashion-mnist"):
         assert sources.fetch(f"{name}-study", tmp_path / "data", None) is None
         assert {side: sorted(contents(tmp_path / "data" / name / side)) for side in names} == names
@@ -214,7 +212,7 @@ def test_cifar_is_parted_into_its_sides(tmp_path, publisher, monkeypatch):
         for name in ("data_batch_1", "test_batch", "batches.meta"):
             archive.add(publisher / "ETTh1.csv", f"cifar-10-batches-py/{name}")
     checksum = hashlib.sha256((publisher / "cifar.tar.gz").read_bytes()).hexdigest()
-    monkeypatch.setattr(image_sources, "CIFAR_SHA256", checksum)
+    monkeypatch.setattr(download, "CIFAR_SHA256", checksum)
     assert sources.fetch("cifar10", tmp_path / "data", None) is None
     for side, name in (("train", "data_batch_1"), ("test", "test_batch")):
         with tarfile.open(tmp_path / "data/cifar10" / side / "cifar-10-python.tar") as part:

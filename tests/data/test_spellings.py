@@ -70,7 +70,7 @@ def test_a_clock_change_with_offsets_loses_no_hour(read):
     rows = "".join(f"a,2024-10-27T{clock},{i}\n" for i, clock in enumerate(times))
     table, quality = read("id,time,kwh\n" + rows)
     assert table["value_0"].to_list() == [0, 1, 2, 3]
-    assert (table["time"][0], quality.offset_times) == (datetime(2024, 10, 26, 23), 4)
+    assert (table["time"][0], quality["offset_times"]) == (datetime(2024, 10, 26, 23), 4)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,7 @@ from dplib.data.io import parse_cache, parts
 from dplib.data.io.formats import delimited
 from dplib.data.series import ingest as series
 from dplib.data.series.config import SeriesDataset
-from dplib.data.series.reader import READER
-from dplib.data.series.schema import validated
+from dplib.data.series.reader import READER, validated
 from dplib.errors import InputError
 from tests.support.readers import ingest, read_own_series, splits_of
 

@@ -8,9 +8,8 @@ import polars as pl
 import pytest
 
 from dplib.data.io import reader
-from dplib.data.io.columns import ColumnSpec
-from dplib.data.io.peek import peek
-from dplib.data.io.table import Dialect, Table
+from dplib.data.io.table import ColumnSpec, Dialect, Table
+from dplib.data.proposal.preview import peek
 from dplib.errors import InputError
 from tests.support.readers import read_text
 

@@ -68,7 +68,7 @@ SPELLINGS = {
 def test_every_spelling_gives_the_same_records(texts, name):
     table, quality = read_text(texts(SPELLINGS[name], name, unit="author", similar_ids="different"))
     assert table.rows() == [(None, *record) for record in RECORDS]
-    assert quality.records == 3
+    assert quality["records"] == 3
 
 
 def test_stray_quotes_in_an_unquoted_tsv_are_text(texts):
@@ -143,7 +143,7 @@ def test_inputs_need_no_other_column_and_none_is_dropped(texts):
 
 def test_empty_records_are_skipped_and_counted_on_request(texts):
     table, quality = read_text(texts("facts,note\na,\n ,b\nc,d\n", empty="skip"))
-    assert (table.height, quality.records, quality.empty_records) == (1, 3, 2)
+    assert (table.height, quality["records"], quality["empty_records"]) == (1, 3, 2)
 
 
 BAD = [

@@ -79,9 +79,9 @@ def test_given_files_keep_their_sides_and_overlaps_are_counted(texts):
     heights = {side: part.height for side, part in splits_of(dataset, table).items()}
     assert heights == {"train": 2, "test": 3, "public": 2}
     assert summarize_records(table) == {"units": 5, "rows": 7}
-    assert quality.shared_authors == quality.shared_inputs == 1
-    assert quality.public_overlap == quality.repeated_records == 1
-    assert quality.as_dict().keys() <= DESCRIPTIONS.keys()
+    assert quality["shared_authors"] == quality["shared_inputs"] == 1
+    assert quality["public_overlap"] == quality["repeated_records"] == 1
+    assert quality.keys() <= DESCRIPTIONS.keys()
     assert (dataset.training_share, dataset.paths[1:]) == (1, (test, public))
     assert not any("public.csv" in mark for mark in READER.identity(dataset, table))
 

@@ -12,7 +12,7 @@ import pytest
 import yaml
 from PIL import Image
 
-from dplib.data.io.column_profile import Column
+from dplib.data.proposal.preview import Column
 from dplib.errors import InputError
 from dplib.privacy import votes
 from dplib.privacy.mechanism import GaussianSum

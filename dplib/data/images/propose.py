@@ -28,9 +28,8 @@ from dplib.data.images.formats import (
     with_idx_labels,
 )
 from dplib.data.images.reader import READER
-from dplib.data.io.column_profile import Column
-from dplib.data.io.peek import peek
 from dplib.data.proposal.draft import Draft, Proposer
+from dplib.data.proposal.preview import Column, peek
 from dplib.data.proposal.roles import (
     find_unit,
     owners_of,

@@ -31,15 +31,13 @@ _EARLIEST, _LATEST = datetime(1678, 1, 1), datetime(2262, 1, 1)
 
 
 class Calendar(ParseCache):
-    """Parses each distinct time once. Units share times, so they are far fewer than the rows."""
+    """Parses each distinct time once. Units share times, so they are far fewer than the rows.
+
+    `parsed` has `time` (null if it is none), `has_clock`, `zone`, `order`, `is_unix`, `ends_day`.
+    """
 
     def __init__(self, order: str | None) -> None:
         super().__init__(lambda text: _parse_times(text, order))
-
-    def look_up(self, text: pl.Series) -> pl.DataFrame:
-        """For each text: `time` (null if it is none), `has_clock`, `has_zone`, `zone`, `order`."""
-        rows = self.rows_of(text)
-        return self.parsed.select(pl.all().gather(rows))
 
 
 def if_plausible(time: pl.Expr) -> pl.Expr:
@@ -73,7 +71,6 @@ def _parse_times(written: pl.Series, order: str | None) -> pl.DataFrame:
             order=pl.when(pl.col("date").is_not_null()).then("order"),
             time=pl.coalesce("whole", pl.col("date").cast(pl.Datetime("us")) + _clock()),
             has_clock=pl.col("hour").is_not_null() | pl.col("whole").is_not_null(),
-            has_zone=pl.col("zone").is_not_null(),
             is_unix=_epoch(text).is_not_null(),
             ends_day=pl.col("hour").eq_missing("24"),
         )

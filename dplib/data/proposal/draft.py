@@ -11,10 +11,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
-from dplib.data.io.column_profile import Column
 from dplib.data.io.files import find_files
-from dplib.data.io.peek import Peek, peek
 from dplib.data.kinds import parse_dataset, proposers, reader_of
+from dplib.data.proposal.preview import Column, Peek, peek
 from dplib.errors import InputError
 from dplib.params.datasets import BaseDataset
 from dplib.params.fields import fold, parse_value

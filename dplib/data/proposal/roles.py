@@ -9,14 +9,12 @@ from zlib import crc32
 import polars as pl
 
 from dplib.data.ids import Roster
-from dplib.data.io.column_profile import MOST_CATEGORIES, Column
-from dplib.data.io.columns import ColumnSpec
 from dplib.data.io.files import find_files
 from dplib.data.io.numbers import is_named_for_rows
-from dplib.data.io.peek import Peek
-from dplib.data.io.records import read_records
-from dplib.data.io.table import Dialect, loose_text
+from dplib.data.io.reader import read_records
+from dplib.data.io.table import ColumnSpec, Dialect, loose_text
 from dplib.data.proposal.draft import Draft
+from dplib.data.proposal.preview import MOST_CATEGORIES, Column, Peek
 from dplib.data.proposal.votes import SchemaVotes
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from dplib.data.io.column_profile import MOST_CATEGORIES
 from dplib.data.io.files import find_files, open_sources
 from dplib.data.io.formats.workbooks import WORKBOOK_SUFFIXES
 from dplib.data.proposal.draft import Draft, default_budget
+from dplib.data.proposal.preview import MOST_CATEGORIES
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label, label_index
 from dplib.privacy.statement import SCHEMA, Gaussian, Laplace

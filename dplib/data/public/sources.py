@@ -12,9 +12,15 @@ import polars as pl
 from dplib.data.ids import Roster
 from dplib.data.io.evidence import FormatEvidence
 from dplib.data.io.files import copy_into, find_packed, write_whole
-from dplib.data.public.download import cache_folder, download
-from dplib.data.public.images import fetch_cifar, fetch_fashion, fetch_idx
-from dplib.data.public.texts import CORPORA, fetch_corpus
+from dplib.data.public.download import (
+    CORPORA,
+    cache_folder,
+    download,
+    fetch_cifar,
+    fetch_corpus,
+    fetch_fashion,
+    fetch_idx,
+)
 from dplib.data.series.config import SeriesFormat
 from dplib.data.series.header import SeriesSpec
 from dplib.data.series.readings import scan_readings

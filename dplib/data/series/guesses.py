@@ -7,8 +7,8 @@ from datetime import timedelta
 import polars as pl
 
 from dplib.data.ids import are_only_totals, is_summary
-from dplib.data.io.column_profile import Column, times_of
 from dplib.data.proposal.draft import Draft
+from dplib.data.proposal.preview import Column, times_of
 from dplib.data.series.header import DAY, day_columns
 from dplib.errors import InputError
 from dplib.params.fields import format_duration

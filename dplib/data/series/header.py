@@ -10,9 +10,8 @@ from datetime import timedelta
 import polars as pl
 
 from dplib.data.ids import is_summary
-from dplib.data.io.columns import ColumnSpec, find_column
 from dplib.data.io.parse_cache import PADDING
-from dplib.data.io.table import Table
+from dplib.data.io.table import ColumnSpec, Table, find_column
 from dplib.data.series.config import SeriesFormat
 from dplib.errors import InputError
 from dplib.params.fields import fold

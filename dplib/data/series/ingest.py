@@ -16,7 +16,7 @@ from dplib.data.ids import Roster
 from dplib.data.io.evidence import FormatEvidence
 from dplib.data.io.files import find_files
 from dplib.data.io.parts import PART_ROWS
-from dplib.data.quality import Quality
+from dplib.data.quality import SERIES_COUNTS, all_counts
 from dplib.data.series.config import SeriesDataset, SeriesFormat
 from dplib.data.series.grid import (
     MAX_STEPS_PER_ROW,
@@ -62,9 +62,9 @@ class Scan:
         self.units = self._with_latest_groups(self._ids.cast(pl.String).to_frame())
 
     @property
-    def quality(self) -> Quality:
+    def quality(self) -> dict[str, int]:
         """What each rule did, once `parts` has ended."""
-        return Quality(**self.counts)
+        return all_counts(SERIES_COUNTS, self.counts)
 
     def parts(self) -> Iterator[pl.DataFrame]:
         """Yield the table, some whole units at a time. It is sound only if no error follows.
@@ -151,9 +151,8 @@ class Scan:
         """Read again to find a row, which costs less than keeping every reading's line."""
         is_then = time is None or pl.col("time").to_physical() == time
         wanted, roster = SeriesSpec(self._format), Roster(self._format)
-        for chunk, readings in scan_readings(
-            self._files, wanted, FormatEvidence(), Counter(), roster
-        ):
+        scanned = scan_readings(self._files, wanted, FormatEvidence(), Counter(), roster)
+        for chunk, readings in scanned:
             found = readings.filter((pl.col("unit") == unit) & is_then)
             if found.height:
                 layout = chunk.layout
@@ -191,7 +190,7 @@ def scan_own_series(dataset: SeriesDataset, folder: Path | None = None) -> Itera
 
 def read_with_zones(
     path: str | Path, format: SeriesFormat
-) -> tuple[pl.DataFrame, Quality, dict[str, str]]:
+) -> tuple[pl.DataFrame, dict[str, int], dict[str, str]]:
     """Read a whole table, with the zone of each unit whose times became UTC, like +01:00.
 
     This is for answers that go back to the user, so each id is as the files first have it.

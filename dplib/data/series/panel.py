@@ -1,21 +1,31 @@
-"""Many units' series in one array, from which windows are cut as they are needed."""
+"""Many units' series in one array, mapped from a file on disk, from which windows are cut."""
 
+import os
+import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, Self
+from hashlib import file_digest
+from io import BytesIO
+from pathlib import Path
+from typing import Self
 
 import numpy as np
+import polars as pl
 import torch
+from filelock import FileLock
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 
-if TYPE_CHECKING:
-    import polars as pl
+from dplib.data.io.parts import in_parts
+from dplib.files import write_file
 
 Integers = NDArray[np.int64]
 
 VALUE_COLUMNS = r"^value_\d+$"
+_FORMAT_VERSION = 1
+_KEPT_UNUSED = 7 * 24 * 3600  # seconds; each change of the data leaves a store behind
 
 
 @dataclass(frozen=True)
@@ -23,21 +33,19 @@ class SeriesSplit:
     """The series of one split. The readings may be mapped from disk, and are never copied."""
 
     # A row for each unit: `unit`, its first `time`, any groups, and `offset` and `length`.
-    units: "pl.DataFrame"
+    units: pl.DataFrame
     readings: NDArray[np.float32]  # (all steps, channels); NaN is a missing reading
 
     @classmethod
-    def from_table(cls, table: "pl.DataFrame") -> Self:
+    def from_table(cls, table: pl.DataFrame) -> Self:
         """From an ingested table: sorted by unit and time, with a row for every step."""
-        import polars as pl
-
         length = pl.col("length")
         units = table.group_by("unit", maintain_order=True).agg(
             pl.exclude(VALUE_COLUMNS).first(), length=pl.len().cast(pl.Int64)
         )
-        return cls(units.with_columns(offset=length.cum_sum() - length), readings_of(table))
+        return cls(units.with_columns(offset=length.cum_sum() - length), _readings_of(table))
 
-    def filter(self, predicate: "pl.Expr") -> Self:
+    def filter(self, predicate: pl.Expr) -> Self:
         """The units whose row in `units` meets the predicate."""
         return replace(self, units=self.units.filter(predicate))
 
@@ -53,7 +61,7 @@ class Panel:
     offsets: Integers  # (units,) where each unit begins in `values`
 
     @classmethod
-    def from_table(cls, table: "pl.DataFrame", frequency: timedelta) -> Self:
+    def from_table(cls, table: pl.DataFrame, frequency: timedelta) -> Self:
         """From an ingested table: sorted by unit and time, with a row for every step."""
         return cls.of(SeriesSplit.from_table(table), frequency)
 
@@ -91,8 +99,65 @@ class Panel:
         return torch.from_numpy(windows).transpose(1, 2).contiguous()
 
 
-def readings_of(table: "pl.DataFrame") -> NDArray[np.float32]:
+def _readings_of(table: pl.DataFrame) -> NDArray[np.float32]:
     """(rows, channels), as training sees them."""
-    import polars as pl
-
     return table.select(pl.col(VALUE_COLUMNS).cast(pl.Float32)).to_numpy(order="c")
+
+
+def open_series(table: Path, cache: Path) -> SeriesSplit:
+    """Open a validated Parquet file through its store, a flat file of readings in `cache`."""
+    with table.open("rb") as file:  # of the file itself, so that no store can stand for another
+        digest = file_digest(file, "sha256").hexdigest()
+    folder = cache.absolute() / "series"
+    folder.mkdir(parents=True, exist_ok=True)
+    stem = folder / f"v{_FORMAT_VERSION}-{digest}"
+    readings, listing = stem.with_suffix(".float32"), stem.with_suffix(".parquet")
+    with FileLock(stem.with_suffix(".lock")):
+        units = _if_whole(readings, listing)
+        if units is None:
+            units, content = _write(table, readings), BytesIO()
+            units.write_parquet(content)
+            write_file(listing, content.getvalue())
+        os.utime(listing)
+        os.utime(readings)
+        # The mapping outlasts the deletion of its file.
+        mapped = np.asarray(np.memmap(readings, "<f4", mode="r"))
+    _remove_unused(folder)
+    return SeriesSplit(units.drop("channels"), mapped.reshape(-1, units["channels"][0]))
+
+
+def _if_whole(readings: Path, listing: Path) -> pl.DataFrame | None:
+    with suppress(OSError, pl.exceptions.PolarsError):
+        units = pl.read_parquet(listing.read_bytes())
+        if readings.stat().st_size == 4 * units["length"].sum() * units["channels"][0]:
+            return units
+    return None
+
+
+def _write(table: Path, readings: Path) -> pl.DataFrame:
+    partial, firsts, rows, channels = readings.with_suffix(".partial"), [], 0, 0
+    try:
+        with partial.open("wb") as file:
+            for piece in in_parts(pl.scan_parquet(table, glob=False)):
+                values = _readings_of(piece)
+                file.write(values.astype("<f4", copy=False).data)
+                heads = piece.with_columns(offset=rows + pl.int_range(pl.len()))
+                is_first = pl.col("unit").ne_missing(pl.col("unit").shift())
+                firsts.append(heads.filter(is_first).select(pl.exclude(VALUE_COLUMNS)))
+                rows, channels = rows + len(values), values.shape[1]
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(readings)
+    finally:
+        partial.unlink(missing_ok=True)
+    # A unit that spans two pieces begins both.
+    units = pl.concat(firsts).unique("unit", keep="first", maintain_order=True)
+    ends = pl.col("offset").shift(-1, fill_value=rows)
+    return units.with_columns(length=ends - pl.col("offset"), channels=channels)
+
+
+def _remove_unused(folder: Path) -> None:
+    for file in folder.iterdir():
+        with suppress(OSError):  # another process was quicker
+            if file.suffix != ".lock" and time.time() - file.stat().st_mtime > _KEPT_UNUSED:
+                file.unlink()

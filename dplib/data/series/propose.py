@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dplib.data.io.column_profile import Column
 from dplib.data.proposal.draft import Claim, Draft, Line, Proposer
+from dplib.data.proposal.preview import Column
 from dplib.data.proposal.roles import find_unit, last_label, warn_of_no_unit
 from dplib.data.proposal.votes import SchemaVotes
 from dplib.data.quality import quality_warnings

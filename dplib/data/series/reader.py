@@ -1,5 +1,6 @@
 """Series as the stages see them: ingested in parts, split, and hashed for digest and identity."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -17,11 +18,11 @@ from dplib.data.groups import with_no_groups
 from dplib.data.identity import file_hashes, id_hashes
 from dplib.data.io.files import find_files
 from dplib.data.io.parts import in_parts, is_among, parquet_writer, prefetch
-from dplib.data.series.config import SeriesDataset, Split
+from dplib.data.schema import NO_ROWS, ColumnSchema, enforce
+from dplib.data.series.config import SeriesDataset, SeriesFormat, Split
 from dplib.data.series.grid import microseconds
 from dplib.data.series.header import SeriesSpec
 from dplib.data.series.ingest import Scan, scan_own_series, scan_series, summarize
-from dplib.data.series.schema import validated
 from dplib.data.splits import is_held_out, part_public
 from dplib.errors import InputError
 
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 _TrainAndTest = Iterator[tuple[pl.DataFrame, pl.DataFrame]]
 _SAMPLED_UNITS = 64
 _WEEK, _READINGS_PER_HASH = timedelta(weeks=1), 24
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class SeriesReader(Reader[SeriesDataset]):
@@ -60,7 +62,7 @@ class SeriesReader(Reader[SeriesDataset]):
                 of_files = thread.submit(file_hashes, dataset.path)
                 summary = summarize(stored(scan))
                 counts = {key: summary[key] for key in ("units", "rows", "missing")}
-                counts |= scan.quality.as_dict()
+                counts |= scan.quality
             for part in _public_parts(dataset, file.parent):
                 write(_in_split(part, "public", dataset))
                 public_hashes |= self.all_hashes(dataset, part)
@@ -72,7 +74,7 @@ class SeriesReader(Reader[SeriesDataset]):
         # Another file, such as one to forecast, need not have the group columns.
         spec = SeriesSpec(dataset.format)
         with scan_series(path, spec) if path else scan_own_series(dataset) as scan:
-            return summarize(scan.parts()) | scan.quality.as_dict()
+            return summarize(scan.parts()) | scan.quality
 
     def split(self, dataset: SeriesDataset, file: Path, folder: Path) -> dict[str, str]:
         names = ["train", "test", "public"] if dataset.public_path else ["train", "test"]
@@ -87,7 +89,7 @@ class SeriesReader(Reader[SeriesDataset]):
         return with_group_digest(digests, dataset, splits.values())
 
     def open(self, file: Path, cache: Path) -> "SeriesSplit":
-        from dplib.data.series.store import open_series  # which loads torch
+        from dplib.data.series.panel import open_series
 
         return open_series(file, cache)
 
@@ -229,3 +231,46 @@ def _rounded(values: list[float]) -> str:
 
 def _hash(text: str) -> str:
     return sha256(text.encode()).hexdigest()
+
+
+def validate_series(table: pl.DataFrame, format: SeriesFormat) -> None:
+    """Refuse a table that the reader could not have made, or that has nothing to learn from."""
+    deque(validated([table], format), maxlen=0)
+
+
+def validated(parts: Iterable[pl.DataFrame], format: SeriesFormat) -> Iterator[pl.DataFrame]:
+    """Pass on the parts of such a table, and refuse it as soon as that can be told."""
+    last_row: list[pl.DataFrame] = []  # so that order is checked from one part to the next
+    usable = np.zeros(len(format.values), dtype=np.int64)
+    for part in parts:
+        enforce(pl.concat([*last_row, part]), _schema(format), {})
+        usable += [part[f"value_{channel}"].count() for channel in range(len(usable))]
+        last_row = [part.tail(1)] if part.height else last_row
+        yield part
+    if not last_row:
+        raise InputError(NO_ROWS)
+    for name, readings in zip(format.values, usable, strict=True):
+        if not readings:
+            raise InputError(
+                f"Column {name!r} has no usable reading: all are empty, negative, or too few to "
+                "complete a step. Check `values`, `negative`, `interval` and `aggregate`."
+            )
+
+
+def _schema(format: SeriesFormat) -> dict[str, ColumnSchema]:
+    unit, time = pl.col("unit"), pl.col("time")
+    naming = {"named": unit != ""} if format.unit else {"single_series": unit == ""}
+    timing = {
+        "on_the_grid": time == time.dt.truncate(format.frequency),
+        "one_row_per_step": (unit != unit.shift()) | (time.diff() == format.frequency),
+    }
+    columns = {
+        "unit": ColumnSchema(pl.String, {"sorted": unit >= unit.shift(), **naming}),
+        "time": ColumnSchema(pl.Datetime("us"), timing),
+    }
+    for name in (f"value_{channel}" for channel in range(len(format.values))):
+        rules = {"finite": pl.col(name).is_between(-_LARGEST, _LARGEST)}
+        if not format.keeps_negatives:
+            rules["not_negative"] = pl.col(name) >= 0
+        columns[name] = ColumnSchema(pl.Float64, rules, nullable=True)
+    return columns

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from dplib.data.io.column_profile import MOST_CATEGORIES, Column
 from dplib.data.io.numbers import is_named_for_rows
 from dplib.data.proposal.draft import Claim, Draft, Proposer
+from dplib.data.proposal.preview import MOST_CATEGORIES, Column
 from dplib.data.proposal.roles import (
     LEAST_UNITS,
     RecordFile,

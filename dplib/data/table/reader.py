@@ -13,7 +13,6 @@ import polars as pl
 
 from dplib.data.groups import group_column
 from dplib.data.ids import Roster
-from dplib.data.io.columns import ColumnSpec, headerless_columns
 from dplib.data.io.evidence import FormatEvidence
 from dplib.data.io.files import find_files
 from dplib.data.io.numbers import (
@@ -23,9 +22,9 @@ from dplib.data.io.numbers import (
     numbers_rows,
     parse_numbers,
 )
-from dplib.data.io.records import FileRecords, read_records
-from dplib.data.io.table import Dialect, loose_text
-from dplib.data.quality import TableQuality
+from dplib.data.io.reader import FileRecords, read_records
+from dplib.data.io.table import ColumnSpec, Dialect, headerless_columns, loose_text
+from dplib.data.quality import TABLE_COUNTS
 from dplib.data.records import RecordReader, name_by_content, split_keys
 from dplib.data.schema import ColumnSchema, label_column, validate_records
 from dplib.data.table.config import TableDataset, TableFormat
@@ -42,7 +41,7 @@ _Derived = Callable[[FileRecords], pl.Series]  # a further column, made from all
 class TableReader(RecordReader[TableDataset]):
     """Gives `number:NAME`, `category:NAME` and `label`; see docs/reference/table-data.md."""
 
-    quality = TableQuality
+    quality = TABLE_COUNTS
 
     def read_files(
         self, dataset: TableDataset, key: str, counts: Counter[str], roster: Roster

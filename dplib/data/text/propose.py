@@ -1,7 +1,7 @@
 """Propose a data set of texts: what the model reads, and what it predicts or writes."""
 
-from dplib.data.io.column_profile import Column
 from dplib.data.proposal.draft import Claim, Draft, Proposer
+from dplib.data.proposal.preview import Column
 from dplib.data.proposal.roles import RecordFile, find_label, last_label, record_votes, set_classes
 
 _TARGETS = {"ref", "reference", "target", "summary", "output", "answer", "response", "reply"}

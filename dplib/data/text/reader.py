@@ -13,12 +13,19 @@ import polars as pl
 from dplib.data.groups import group_column
 from dplib.data.identity import is_beyond_chance, lowest_hashes, runs, whole, without_boilerplate
 from dplib.data.ids import Roster
-from dplib.data.io.columns import ColumnSpec, headerless_columns
 from dplib.data.io.files import find_files
-from dplib.data.io.reader import open_tables
-from dplib.data.io.records import NO_UNIT, FileRecords
-from dplib.data.io.table import MAX_CELL_CHARACTERS, CellError, Dialect, Row, Table, as_text
-from dplib.data.quality import TextQuality
+from dplib.data.io.reader import NO_UNIT, FileRecords, open_tables
+from dplib.data.io.table import (
+    MAX_CELL_CHARACTERS,
+    CellError,
+    ColumnSpec,
+    Dialect,
+    Row,
+    Table,
+    as_text,
+    headerless_columns,
+)
+from dplib.data.quality import TEXT_COUNTS
 from dplib.data.records import RecordReader, content_columns
 from dplib.data.schema import ColumnSchema, label_column, validate_records
 from dplib.data.text.config import TextDataset, TextFormat
@@ -31,7 +38,7 @@ _DISTINCTIVE_CHARACTERS = 60  # unrelated people write shorter texts alike
 class TextReader(RecordReader[TextDataset]):
     """Gives `input_0` and so on, and `target` or `label`; see docs/reference/text-data.md."""
 
-    quality = TextQuality
+    quality = TEXT_COUNTS
 
     def read_files(
         self, dataset: TextDataset, key: str, counts: Counter[str], roster: Roster

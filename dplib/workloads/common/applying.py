@@ -17,7 +17,7 @@ from dplib.registry import workload_from
 if TYPE_CHECKING:
     import polars as pl
 
-    from dplib.data.io.columns import ColumnSpec
+    from dplib.data.io.table import ColumnSpec
     from dplib.params.fields import Settings
 
 
@@ -97,10 +97,9 @@ def own_columns(file: str, spec: "ColumnSpec", format: Any, keep: list[str]) -> 
     import polars as pl
 
     from dplib.data.ids import Roster
-    from dplib.data.io.columns import ColumnSpec
     from dplib.data.io.files import find_files
-    from dplib.data.io.records import read_records
-    from dplib.data.io.table import Dialect
+    from dplib.data.io.reader import read_records
+    from dplib.data.io.table import ColumnSpec, Dialect
 
     names = {name: name for name in keep} | ({"unit": format.unit} if format.unit else {})
     if not names:

@@ -92,7 +92,7 @@ def _open(
 ) -> tuple["Forecaster", "Panel", "Clock"]:
     from dplib.data.series.ingest import read_with_zones
     from dplib.data.series.panel import Panel
-    from dplib.data.series.schema import validate_series
+    from dplib.data.series.reader import validate_series
     from dplib.data.series.timestamps import Clock
     from dplib.files import keep_freed_memory
     from dplib.params.fields import parse
@@ -121,7 +121,7 @@ def _open(
     with with_overrides(workload.data, spelling) as format:
         table, quality, zones = read_with_zones(file, format)
     validate_series(table, format)
-    warn_of_changes(quality.as_dict())
+    warn_of_changes(quality)
     keep_freed_memory()
     forecaster = workload.forecaster(model, SAMPLING_STEPS, resolve_device("auto"))
     return forecaster, Panel.from_table(table, format.frequency), Clock(format, zones)

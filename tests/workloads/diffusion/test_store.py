@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from dplib.data.io import parts
-from dplib.data.series import store
+from dplib.data.series import panel
 from dplib.data.series.panel import Panel
 from dplib.stages.plan import planned
 from dplib.stages.trained import ExperimentContext
@@ -56,7 +56,7 @@ def assert_right_windows(split):
 
 
 def test_any_choice_of_units_has_its_own_readings_and_never_a_neighbours(table, tmp_path):
-    split = store.open_series(table, tmp_path)
+    split = panel.open_series(table, tmp_path)
     assert split.units["group:tariff"].to_list() == [unit * 2 for unit in SPANS]
     shutil.rmtree(tmp_path / "series")  # the cache may go at any time
     assert_right_windows(split)
@@ -66,29 +66,29 @@ def test_any_choice_of_units_has_its_own_readings_and_never_a_neighbours(table, 
 
 def test_a_store_is_made_once_by_many_at_a_time(table, tmp_path, monkeypatch):
     with ThreadPoolExecutor(4) as threads:
-        made = [*threads.map(lambda _: store.open_series(table, tmp_path), range(4))]
-    monkeypatch.setattr(store, "_write", lambda *_: pytest.fail("it was made again"))
-    for split in (*made, store.open_series(table, tmp_path)):
+        made = [*threads.map(lambda _: panel.open_series(table, tmp_path), range(4))]
+    monkeypatch.setattr(panel, "_write", lambda *_: pytest.fail("it was made again"))
+    for split in (*made, panel.open_series(table, tmp_path)):
         assert_right_windows(split)
 
 
 @pytest.mark.parametrize("suffix", ["float32", "parquet"])
 @pytest.mark.parametrize("damage", [os.unlink, lambda file: os.truncate(file, 40)])
 def test_a_damaged_store_is_made_again(suffix, damage, table, tmp_path):
-    store.open_series(table, tmp_path)
+    panel.open_series(table, tmp_path)
     damage(*tmp_path.glob(f"series/*.{suffix}"))
-    assert_right_windows(store.open_series(table, tmp_path))
+    assert_right_windows(panel.open_series(table, tmp_path))
 
 
 def test_only_a_store_that_lay_unused_for_a_week_is_removed(table, tmp_path):
     pl.read_parquet(table, glob=False).head(9).write_parquet(earlier := tmp_path / "old.parquet")
-    store.open_series(table, tmp_path)
+    panel.open_series(table, tmp_path)
     [used] = tmp_path.glob("series/*.float32")
-    store.open_series(earlier, tmp_path)
+    panel.open_series(earlier, tmp_path)
     assert len([*tmp_path.glob("series/*.float32")]) == 2
     for file in tmp_path.glob("series/*"):
         os.utime(file, (0, 0))
-    store.open_series(table, tmp_path)
+    panel.open_series(table, tmp_path)
     assert [*tmp_path.glob("series/*.float32")] == [used]
 
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
-from dplib.data.io.columns import ColumnSpec
 from dplib.data.io.files import Source
-from dplib.data.io.table import Dialect, Row, Table
+from dplib.data.io.table import ColumnSpec, Dialect, Row, Table
 from dplib.errors import InputError
 
 _Entry = tuple[list[str], list[tuple[Any, Any]]]  # triples as "s | p | o"; (text, source) pairs

@@ -17,7 +17,6 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from dplib.data.io.columns import SEPARATORS, ColumnSpec, refuse_too_wide
 from dplib.data.io.files import (
     POLARS_ERRORS,
     Source,
@@ -28,11 +27,14 @@ from dplib.data.io.files import (
 from dplib.data.io.parse_cache import PADDING
 from dplib.data.io.table import (
     MAX_CELL_CHARACTERS,
+    SEPARATORS,
     Batch,
+    ColumnSpec,
     DescribeColumn,
     Dialect,
     Row,
     Table,
+    refuse_too_wide,
     text_frame,
 )
 from dplib.errors import InputError

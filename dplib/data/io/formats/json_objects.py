@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from dplib.data.io.columns import ColumnSpec
 from dplib.data.io.files import Source, join_blocks
 from dplib.data.io.formats.dart import DartTable, is_dart, json_entry
-from dplib.data.io.table import Dialect, Row, Table
+from dplib.data.io.table import ColumnSpec, Dialect, Row, Table
 from dplib.errors import InputError
 
 _LAYOUT = "Write an array of objects, or one object a line, with one object for each record."

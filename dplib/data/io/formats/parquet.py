@@ -10,9 +10,8 @@ import polars as pl
 import polars.selectors as cs
 
 from dplib.data.ids import ROUNDED_ID, are_rounded_floats
-from dplib.data.io.columns import ColumnSpec
 from dplib.data.io.files import Source
-from dplib.data.io.table import Batch, DescribeColumn, Dialect, Row, Table, batch_rows
+from dplib.data.io.table import Batch, ColumnSpec, DescribeColumn, Dialect, Row, Table, batch_rows
 from dplib.errors import InputError
 
 

@@ -9,10 +9,9 @@ from datetime import date, datetime, timedelta
 from itertools import islice
 from typing import Any
 
-from dplib.data.io.columns import ColumnSpec
 from dplib.data.io.files import Source
 from dplib.data.io.formats.delimited import MAX_TITLE_LINES, open_delimited
-from dplib.data.io.table import Dialect, Table, float_text
+from dplib.data.io.table import ColumnSpec, Dialect, Table, float_text
 from dplib.errors import InputError
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
