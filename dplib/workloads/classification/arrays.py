@@ -118,4 +118,4 @@ class TableWorkload(ArrayClassification):
         return read_table(file, self.data, overrides, keep)
 
     def _new_model(self) -> ArrayModel:
-        return table_model(self.data, self.model, len(self.data.classes))
+        return table_model(self.data, self.model, len(self.data.classes or ()))

@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from dplib.data.images.config import MAX_SIDE
+from dplib.data.table.config import TableDataset
 from dplib.params.experiments import AttackSettings, CountOrZero, EvaluationSettings
 from dplib.params.fields import Count, OrNone, Positive, Settings, Words
 from dplib.workloads.common.arrays.config import ArrayExperiment, ByModel, TableModel, Width
@@ -47,6 +48,11 @@ class TableExperiment(ArrayExperiment):
     workload: Literal["classification"]
     model: TableModel = TableModel()
     evaluation: TableEvaluation = TableEvaluation()
+
+    def check_data(self, dataset: TableDataset) -> None:
+        super().check_data(dataset)
+        if not dataset.classes:
+            raise ValueError("classification needs `classes`; list the label's values there")
 
 
 Views = Annotated[Annotated[Count, Field(le=256)] | None, OrNone]
