@@ -22,6 +22,7 @@ WORKLOADS = (
     "synthesis",
     "generation",
     "classification",
+    "regression",
 )
 
 

@@ -19,13 +19,14 @@ from dplib.stages.plan import planned
 from dplib.stages.trained import ExperimentContext
 from dplib.workloads.common.series.config import QUANTITIES
 from dplib.workloads.diffusion.paper import STATISTIC
+from dplib.workloads.regression.model import SHARES as LABEL_SHARES
 from dplib.workloads.synthesis.population import SHARES
 from tests.support import stages
 from tests.support.workloads import PAPER, PAPER_MODEL, WORKLOADS, Case, every_workload
 
 CLIP_NORM = 0.5
 STYLES = ["flat", "per_matrix", "automatic"]
-STATISTICS = {STATISTIC, *SHARES}
+STATISTICS = {STATISTIC, *SHARES, *LABEL_SHARES}
 FIXED_BOUNDS = {"bounds": dict.fromkeys(QUANTITIES, 1)}
 MODELS = WORKLOADS | {"paper": Case(PAPER | {"model": PAPER_MODEL | FIXED_BOUNDS})}
 every_model = pytest.mark.parametrize("case", MODELS.values(), ids=MODELS)

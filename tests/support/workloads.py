@@ -113,6 +113,8 @@ PICTURES = PATIENTS | {
 }
 VISITS = PATIENTS | {"kind": "table", "path": "data/records.csv", "label": "label", "group": "ward"}
 VISITS |= {"numbers": {"dose": [0, 1]}, "categories": {"ward": ["a", "b"]}}
+DOSES = VISITS | {"label": "dose", "classes": None}
+DOSES["categories"] = VISITS["categories"] | {"label": ["low", "high"]}
 ATTACK = {"robustness": {"records": 4, "steps": 2}}
 NOTES = {
     "kind": "text",
@@ -222,6 +224,12 @@ WORKLOADS = {
     "table": Case(
         {"workload": "classification", "model": {"name": "mlp", "width": 4}, "evaluation": ATTACK},
         VISITS,
+        write_visits,
+        spoil_with(f"{MARKER_ID}-0,{MARKER_VALUE}mg,a,low"),
+    ),
+    "regression": Case(
+        {"workload": "regression", "evaluation": ATTACK},
+        DOSES,
         write_visits,
         spoil_with(f"{MARKER_ID}-0,{MARKER_VALUE}mg,a,low"),
     ),

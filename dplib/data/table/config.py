@@ -46,7 +46,7 @@ class TableFormat(IdRules):
     numbers: Annotated[dict[ClassName, Range], _ByName] = Field(default_factory=dict)
     categories: Annotated[dict[ClassName, Choices], _ByName] = Field(default_factory=dict)
     label: Column
-    classes: Choices
+    classes: Choices | None = None  # a numeric label has its range in `numbers` instead
     unit: Column | None = None
     columns: Columns | None = None  # of a file without a header
     undeclared: Literal["refuse", "missing"] = "refuse"
@@ -55,14 +55,25 @@ class TableFormat(IdRules):
     quoted: bool | None = None
     encoding: Encoding | None = None
 
+    @property
+    def without_label(self) -> Self:
+        """The same format, whose `numbers` are only those that a model reads."""
+        numbers = {name: ends for name, ends in self.numbers.items() if name != self.label}
+        return self.model_copy(update={"numbers": numbers})
+
     @model_validator(mode="after")
     def _names_each_column_once(self) -> Self:
-        if not self.numbers and not self.categories:
+        if (self.label in self.numbers) == bool(self.classes):
+            raise ValueError(
+                "either list the label's values in `classes` or, if it is an amount, give its "
+                f"range under `numbers`, like `numbers: {{{self.label}: [0, 100]}}`"
+            )
+        if not (inputs := (*self.without_label.numbers, *self.categories)):
             raise ValueError(
                 "name the columns to learn from, like `numbers: {age: [0, 120]}` or "
                 "`categories: {tariff: [flat, timed]}`"
             )
-        used = [name for name in (*self.numbers, *self.categories, self.label, self.unit) if name]
+        used = [name for name in (*inputs, self.label, self.unit) if name]
         if len(set(used)) < len(used):
             raise ValueError(
                 "`numbers`, `categories`, `label` and `unit` should name different columns"
@@ -88,7 +99,7 @@ class TableDataset(RecordDataset, TableFormat):
     @property
     def is_split_by_cells(self) -> bool:
         """Categories alone tell few rows apart, so such a row is named by all its cells."""
-        return not (self.numbers or self.unit or self.test_path)
+        return not (self.without_label.numbers or self.unit or self.test_path)
 
     @property
     def format(self) -> TableFormat:

@@ -53,11 +53,12 @@ def _is_distinctive(rows: pl.DataFrame) -> pl.Series:
 
 def _hashed_columns(format: TableFormat, rows: pl.DataFrame) -> Iterator[np.ndarray]:
     """The inputs and then the label, by their names and not by their places in the lists."""
-    for name in format.numbers:
+    for name in format.without_label.numbers:
         yield _hashed(name, rows[f"number:{name}"])
     lists = [(name, f"category:{name}", values) for name, values in format.categories.items()]
     for name, column, values in [*lists, (format.label, "label", format.classes)]:
-        yield _hashed(name, pl.Series(map(fold_label, values)).gather(rows[column]))
+        cells = rows[column]
+        yield _hashed(name, pl.Series(map(fold_label, values)).gather(cells) if values else cells)
 
 
 def _hashed(name: str, cells: pl.Series) -> np.ndarray:

@@ -59,13 +59,15 @@ class TableProposer(Proposer):
         if not file.unit:
             _find_counters(draft, file.columns)
         label = find_label(draft, file.spare)
-        set_classes(draft, _filled(label), file.unit)
+        if not (is_amount := _is_amount(draft, label)):
+            set_classes(draft, _filled(label), file.unit)
         offered, asked = [], []
         if not draft.given.keys() & {"numbers", "categories"}:
             offered = [each for each in file.spare if each is not label]
-            _read_inputs(draft, offered, file.unit)
+            _read_inputs(draft, offered, file.unit, label if is_amount else None)
             # By the header alone, since one cell must not change what everyone is asked.
             asked = [c for c in file.columns if not (c in (file.unit, label) or c.has_name_of_ids)]
+            asked += [label] * is_amount
         if draft.payer:
             _vote(draft, file, label, asked)
         else:
@@ -80,17 +82,34 @@ class TableProposer(Proposer):
 PROPOSER = TableProposer()
 
 
+def _is_amount(draft: Draft, label: Column) -> bool:
+    """Whether the label is declared as a number, or has too many numbers for them to be classes."""
+    if draft.given.keys() & {"classes", "numbers", "categories"}:
+        return label.name in draft.given.get("numbers", ())
+    return label.is_number and label.distinct > MOST_CATEGORIES
+
+
 def _vote(draft: Draft, file: RecordFile, label: Column, inputs: list[Column]) -> None:
     file.doubt_roles(find_label)
     if file.is_keyed:
         inputs = sorted((each for each in inputs if each.distinct), key=lambda each: each.name)
-    votes, rows = record_votes(draft, file.owners, Column(label.name, _filled(label)))
+    exact = (draft.get("numbers") or {}).get(label.name)  # the range of a numeric label
+    classes = None if exact else Column(label.name, _filled(label))
+    votes, rows = record_votes(draft, file.owners, classes)
     columns = {f"column {each.name}": each for each in inputs}
     if columns:
         votes.ask(columns, lambda vote: _count_columns(vote, columns, rows, draft.get("decimal")))
     votes.settle_classes()
     if columns:
         _settle_columns(draft, columns, votes.answers)
+    if exact and label.name not in (numbers := draft.get("numbers") or {}):
+        draft.guess(
+            "numbers", numbers | {label.name: exact}, "the vote found no range of the label"
+        )
+        draft.doubt("numbers")
+    halves = (each for half in file.halves for each in half if each.name == label.name)
+    if exact and not all(_is_amount(draft, each) for each in halves):  # one unit may have decided
+        draft.doubt("numbers")
     file.settle_population(votes)
     if file.is_keyed:  # so one record may have brought a name of its own
         rare = {each.name for half in file.halves for each in half if not each.distinct}
@@ -115,7 +134,9 @@ def _find_counters(draft: Draft, columns: list[Column]) -> None:
         draft.doubt("row_numbers")
 
 
-def _read_inputs(draft: Draft, columns: list[Column], unit: Column | None) -> None:
+def _read_inputs(
+    draft: Draft, columns: list[Column], unit: Column | None, amount: Column | None
+) -> None:
     """Read the ranges and the categories exactly. They stand where a vote finds too few."""
     ranges: dict[str, list[Any]] = {}
     categories: dict[str, list[str]] = {}
@@ -136,6 +157,11 @@ def _read_inputs(draft: Draft, columns: list[Column], unit: Column | None) -> No
             f"{draft.path}: beside the label, no column has numbers that vary, or values that "
             f"{LEAST_UNITS} units share. Export more rows or columns."
         )
+    if amount:
+        numbers = amount.numbers(draft.get("decimal"))
+        if not (ends := _round_range(numbers.filter(firsts)) or _round_range(numbers.unique())):
+            raise InputError(f"{draft.path}: the label hardly varies. Name another with --label.")
+        ranges[amount.name] = ends
     if ranges:
         reason = "round ranges that hold nearly all values; others move to the nearer end"
         draft.fact("numbers", ranges, reason)

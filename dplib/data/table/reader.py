@@ -34,6 +34,7 @@ from dplib.params.datasets import fold_label, label_index
 from dplib.params.fields import fold
 
 _MANY_COPIES = 5
+_NUMERIC_LABEL = ColumnSchema(pl.Float64, {"finite": pl.col("label").is_finite()})
 
 _Derived = Callable[[FileRecords], pl.Series]  # a further column, made from all of a file's columns
 
@@ -77,12 +78,12 @@ class TableReader(RecordReader[TableDataset]):
 
     def validate(self, dataset: TableDataset, table: pl.DataFrame) -> None:
         inputs = {}
-        for name, (low, high) in dataset.numbers.items():
+        for name, (low, high) in dataset.without_label.numbers.items():
             inputs[f"number:{name}"] = _within(f"number:{name}", pl.Float64, low, high)
         for name, values in dataset.categories.items():
             inputs[f"category:{name}"] = _within(f"category:{name}", pl.Int64, 0, len(values) - 1)
-        content = inputs | {"label": label_column(dataset.classes)}
-        validate_records(table, content, bool(dataset.unit))
+        label = label_column(dataset.classes) if dataset.classes else _NUMERIC_LABEL
+        validate_records(table, inputs | {"label": label}, bool(dataset.unit))
         for name in inputs:
             if not table[name].count():
                 raise InputError(
@@ -131,7 +132,7 @@ def _wanted_labelled(dataset: TableDataset) -> ColumnSpec:
 def wanted_inputs(format: TableFormat, *spare: str) -> ColumnSpec:
     """A file without a header may lack the `spare` columns."""
     spec = ColumnSpec((), headerless_columns(format.columns, *spare))
-    return spec.plus("numbers", format.numbers).plus("categories", format.categories)
+    return spec.plus("numbers", format.without_label.numbers).plus("categories", format.categories)
 
 
 def _read_columns(
@@ -176,7 +177,7 @@ def _parse_records(
         elif key == "categories":
             columns[f"category:{name}"] = _categories(records, position, format, counts)
         elif key == "label":
-            columns["label"] = _labels(records, position, format, counts)
+            columns["label"] = _labels(records, position, format, evidence, counts)
         elif key == "unit":
             columns["unit"] = records.filled_ids(position)
         else:
@@ -217,11 +218,19 @@ def _categories(
 
 
 def _labels(
-    records: FileRecords, position: int, format: TableFormat, counts: Counter[str]
+    records: FileRecords,
+    position: int,
+    format: TableFormat,
+    evidence: FormatEvidence,
+    counts: Counter[str],
 ) -> pl.Series:
-    text = records.text(position)
-    labels = _indices(text, format.classes)
-    is_missing = labels.is_null() & _says_missing(text)
+    if format.classes:
+        labels = _indices(text := records.text(position), format.classes)
+        is_missing = labels.is_null() & _says_missing(text)
+    else:  # only training moves it into its range, so that errors are measured on the true value
+        labels = _numbers(records, position, format.decimal, evidence)
+        is_missing = labels.is_null()
+        counts["clamped_numbers"] += int((~labels.is_between(*format.numbers[format.label])).sum())
     if format.empty == "refuse":
         problem = "the label is empty. Fill it in, or set `empty: skip` to leave such records out."
         records.refuse(is_missing, position, problem, empty=["skip"])

@@ -1,0 +1,10 @@
+"""A number for each row of a table, with a 90% interval."""
+
+from dplib.registry import WorkloadSpec
+
+SPEC = WorkloadSpec(
+    name="regression",
+    kinds={"table": ("config:RegressionExperiment", "workload:RegressionWorkload")},
+    metrics="report:METRICS",
+    report="report:RegressionReport",
+)

@@ -1,0 +1,100 @@
+"""The regression workload as the pipeline sees it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import polars as pl
+import torch
+from torch import Tensor
+
+from dplib.data import Splits
+from dplib.data.table.config import TableDataset, TableFormat
+from dplib.evaluation import fairness, pgd
+from dplib.report.card import PREDICT, Usage
+from dplib.results.evaluation import Evaluation
+from dplib.training.devices import resolve_device
+from dplib.training.objective import Objective
+from dplib.workloads.base import UnitScores
+from dplib.workloads.common.applying import beside, read_table
+from dplib.workloads.common.arrays.model import ArrayModel
+from dplib.workloads.common.arrays.tables import describe_inputs, inputs_of, table_model
+from dplib.workloads.common.arrays.workload import ArrayWorkload
+from dplib.workloads.common.scoring import unit_means, units_of
+from dplib.workloads.regression.config import AdditiveModel, RegressionEvaluation
+from dplib.workloads.regression.evaluation import Evaluator, row_terms
+from dplib.workloads.regression.model import SHARES, RegressionHead
+from dplib.workloads.regression.report import COVERAGE, MAE, RMSE, SCORED
+
+
+class RegressionWorkload(ArrayWorkload):
+    """A model from the rows of `inputs_of` to the label's mean, q05 and q95."""
+
+    workload: Literal["regression"]
+    data: TableFormat
+    model: AdditiveModel
+
+    def inputs(self, table: pl.DataFrame) -> Tensor:
+        return inputs_of(table, self.data.without_label)
+
+    def statistics(self) -> dict[str, float]:
+        return SHARES
+
+    def objective(self, model: ArrayModel, table: pl.DataFrame) -> Objective:
+        labels, units = torch.tensor(table["label"].to_numpy()), units_of(table)
+
+        def means(of: Callable[[Tensor], Tensor]) -> Tensor:
+            return torch.from_numpy(unit_means(of(labels).numpy(), units))
+
+        head: Any = model.head
+        records = self.records(model, table)
+        return Objective(head, type(head).loss, records, statistics=head.statistics(means))
+
+    def _new_model(self) -> ArrayModel:
+        model = table_model(self.data.without_label, self.model, outputs=2)
+        model.head = RegressionHead(model.head, *self.data.numbers[self.data.label])
+        return model
+
+    def pretrain(self, model: ArrayModel, public: pl.DataFrame | None) -> None:
+        if self.pretraining and public is not None:  # public labels need no noise
+            for statistic in self.objective(model, public).statistics.values():
+                statistic.take(statistic.by_unit().sum(0))
+        super().pretrain(model, public)
+
+    def evaluate(
+        self,
+        models: Iterable[ArrayModel],
+        splits: Splits,
+        settings: RegressionEvaluation,
+        device: torch.device,
+        public: bool,
+    ) -> Iterator[Evaluation]:
+        evaluator = Evaluator(self, splits, settings)
+        return (evaluator.score(model.to(device)) for model in models)
+
+    def metric_names(self, dataset: TableDataset, settings: RegressionEvaluation) -> set[str]:
+        names = {each.key for each in SCORED} | fairness.metric_names(RMSE, bool(dataset.groups))
+        return names | (pgd.metric_names(RMSE, ["linf"]) if settings.robustness.records else set())
+
+    def unit_scores(
+        self, model: ArrayModel, test: pl.DataFrame, device: torch.device, cap: float
+    ) -> dict[str, UnitScores]:
+        test, (low, high) = (
+            test.sort("unit", maintain_order=True),
+            self.data.numbers[self.data.label],
+        )
+        terms = row_terms(self.outputs_unit_by_unit(model.to(device), test), test)
+        caps = {MAE.key: cap * (high - low), COVERAGE.key: 1.0}
+        return {key: UnitScores(unit_means(terms[key], units_of(test)), caps[key]) for key in caps}
+
+    def predict(
+        self, release: Path, file: str, overrides: dict[str, Any], keep: list[str]
+    ) -> pl.DataFrame:
+        records, own = read_table(file, self.data, overrides, keep)
+        outputs = self.outputs(self.from_release(release).to(resolve_device("auto")), records)
+        return beside(pl.DataFrame(outputs.numpy(), ["mean", "q05", "q95"], orient="row"), own)
+
+    def usage(self) -> Usage:
+        python = ["# In Python.", *describe_inputs(self.data.without_label)]
+        python += ['model, statement = dplib.load("FOLDER")', "mean, q05, q95 = model(inputs).T"]
+        return Usage([PREDICT, "", *python], "The labels of held-out units, in their own unit")
