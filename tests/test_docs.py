@@ -16,6 +16,7 @@ from dplib.cli import app
 from dplib.data.kinds import KINDS, settings_class
 from dplib.registry import all_workloads
 from tests.manual import PAGES, ROOT, anchors, listed, prose, quoted, read, rows
+from tests.planted_faults import FAULTS
 
 DATA_PAGES = [ROOT / "docs/reference/datasets.md", *ROOT.glob("docs/reference/*-data.md")]
 EXPERIMENTS = reduce(or_, (s.experiment_class(kind) for s in all_workloads() for kind in s.kinds))
@@ -137,3 +138,4 @@ def test_the_reading_order_covers_the_privacy_code_at_about_its_size():
         assert int(lines.replace(",", "")) == pytest.approx(counted, rel=0.2), names
         seen |= files
     assert {*ROOT.glob("dplib/privacy/**/*.py")} - seen == {ROOT / "dplib/privacy/__init__.py"}
+    assert {ROOT / "dplib" / fault.file for fault in FAULTS.values()} - seen == set()

@@ -147,7 +147,8 @@ def test_no_name_is_refused_or_taken_for_another_and_long_values_are_cut(moved):
 
     def change(main, _):
         config = {name: f"odd {value}" for name, value in figures.items()} | {"twins": nested}
-        run = main.run | {"config": config, "id": "new"}
+        kept = {key: main.run.config[key] for key in ("workload", "data")}
+        run = main.run.model_copy(update={"config": config | kept, "id": "new"})
         return [replace(main, run=run, metrics=figures, study='it\'s "100%" \\')]
 
     record_again(moved, change)
@@ -183,15 +184,16 @@ def test_two_names_of_one_training_each_have_a_run_and_a_model_and_an_old_run_is
 
 def test_a_run_follows_its_repeats_its_settings_and_its_budget_there_and_back(moved):
     def more(main, dataset):
-        dataset.budget["left"]["trainings"] = 3
+        dataset.budget.left.runs = 3
         metrics = main.metrics | {"repeats": 2, "accuracy_sd": 0.1}
-        return [replace(main, run=main.run | {"repeats": 2, "population": 41}, metrics=metrics)]
+        run = main.run.model_copy(update={"repeats": 2, "population": 41})
+        return [replace(main, run=run, metrics=metrics)]
 
     def as_before(main, dataset):
-        dataset.budget["left"]["trainings"] = None
+        dataset.budget.left.runs = None
         return [main]
 
-    keys, first = ("repeats", "accuracy_sd", "budget/left_trainings"), runs_in(moved)[1]["main"]
+    keys, first = ("repeats", "accuracy_sd", "budget/left_runs"), runs_in(moved)[1]["main"]
     run = record_again(moved, more)[1]["main"]
     assert [run.data.metrics[key] for key in keys] == [2, 0.1, 3]
     assert (run.data.params["population"], run.data.tags["changed.population"]) == ("40", "41")
