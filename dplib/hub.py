@@ -1,4 +1,7 @@
-"""Open Hugging Face models, of text or of images. No code or pickle that comes with one is run."""
+"""Open Hugging Face models, whose libraries are an extra of the distribution.
+
+No code or pickle that comes with a model is run.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +12,7 @@ from typing import Any
 from dplib.errors import InputError
 
 REMEDY = "install the extra dplib-pipeline[text]; in dplib's checkout: pip install '.[text]'"
+_EXTRA = ("transformers", "peft", "sacrebleu", "rouge_score")
 
 
 def import_transformers() -> Any:
@@ -45,3 +49,15 @@ def load_network(auto_class: Any, source: str) -> tuple[Any, set[str]]:
         output_loading_info=True,
     )
     return network, set(loading["missing_keys"])
+
+
+def missing_libraries() -> list[str]:
+    """Those of the extra that are not installed."""
+    return [name for name in _EXTRA if not find_spec(name)]
+
+
+def require_libraries() -> Any:
+    """transformers. Refuse now, and not after a training, if any of the extra is missing."""
+    if missing := missing_libraries():
+        raise InputError(f"text needs {', '.join(missing)}; {REMEDY}")
+    return import_transformers()

@@ -17,7 +17,7 @@ from dplib.errors import InputError, plain_errors
 from dplib.startup import tune_process
 from dplib.workspace.paths import home
 from flows.auth import Guard, hosts_of, password, password_file
-from tasks.tracker_file import opening
+from tasks.tracker import opening
 
 LOOPBACK = "127.0.0.1"
 PORTS = {"prefect": 4200, "mlflow": 5000}

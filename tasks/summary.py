@@ -3,8 +3,7 @@
 import os
 import sys
 
-from dplib.stages.results import Finished, finished
-from dplib.stages.summary import print_summary
+from dplib.stages.results import Finished, finished, print_summary
 from tasks.tracker import ui_address
 
 

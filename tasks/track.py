@@ -1,24 +1,33 @@
-"""Fill MLflow from the stages' files: one run for each training of each experiment."""
+"""Fill MLflow from the stages' files: one run for each training of each experiment.
+
+A release is registered too, so that `models:/NAME@released` is what release/NAME holds.
+"""
 
 import math
+import posixpath
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dplib.files import write_json
+from dplib.privacy.statement import Statement
 from dplib.report.results import DatasetResult, Result
 from dplib.stages.results import Finished, finished, released
 from dplib.workspace.paths import RELEASES, REPORT, TRACKED, home, out
-from tasks.registry import register
-from tasks.tracker import Tracker, open_tracker, runs_page
-from tasks.tracker_keys import LONGEST_PARAM, LONGEST_TAG, key_of, texts
+from tasks.tracker import Tracker, create_once, open_tracker, runs_page
 
 if TYPE_CHECKING:
+    from mlflow import MlflowClient
     from mlflow.entities import Run
 
+
 _MOST_REPORT_BYTES = 10_000_000  # of all its copies together
+_ALIAS = "released"
+_LONGEST_KEY, _LONGEST_PARAM, _LONGEST_TAG = 250, 6000, 8000
+_REFUSED = re.compile(r"[^/\w.\- :]")
 
 
 def main() -> None:
@@ -65,7 +74,7 @@ def _record_run(
     run_id = run.info.run_id
     if "dataset" not in run.data.tags:  # the curves are logged once, and again only if that failed
         began = int(facts.began * 1000)
-        points = [Metric(key_of(key), y, began, step) for key, step, y in _curves(result)]
+        points = [Metric(_key_of(key), y, began, step) for key, step, y in _curves(result)]
         client.log_batch(run_id, points)
 
     # With fewer repeats than before, a training has lost these.
@@ -97,9 +106,9 @@ def _record_run(
     changing = {"gates": required and ("failed" if failed else "passed")}
     changing |= {"gates.required": ", ".join(required), "gates.reasons": "; ".join(failed)}
     changing |= {"study": result.study or "", "mlflow.parentRunId": parent or ""}
-    params = texts(settings, LONGEST_PARAM)
+    params = _texts(settings, _LONGEST_PARAM)
     for key, first in run.data.params.items():  # MLflow lets no param change
-        changing[key_of(f"changed.{key}")] = "" if params.get(key, first) == first else params[key]
+        changing[_key_of(f"changed.{key}")] = "" if params.get(key, first) == first else params[key]
     for key, text in changing.items():  # a training keeps its run when these change
         if text:
             tags[key] = text
@@ -109,7 +118,7 @@ def _record_run(
         run_id,
         metrics,
         [Param(key, text) for key, text in params.items() if key not in run.data.params],
-        [RunTag(key, text) for key, text in texts(tags, LONGEST_TAG).items()],
+        [RunTag(key, text) for key, text in _texts(tags, _LONGEST_TAG).items()],
     )
     artifacts: dict[str, Path] = {s: out(s, result.name) for s in ("diagnose", "evaluate")}
     if released(result, Path()):
@@ -119,7 +128,7 @@ def _record_run(
     # A trial by `dvc exp run --temp` has a release in its copy, and none in the workspace yet.
     statement = result.statement if "release" in artifacts and released(result, home()) else None
     if statement and not statement.has_unconfirmed_settings:
-        register(client, result.name, statement, run_id)
+        _register(client, result.name, statement, run_id)
     client.set_terminated(run_id, end_time=int(facts.ended * 1000))
     return run_id
 
@@ -127,7 +136,7 @@ def _record_run(
 def _new_figures(run: "Run", figures: dict[str, Any]) -> Iterator[tuple[str, float]]:
     """Those that the run lacks. MLflow deletes no metric, so one that is gone becomes NaN."""
     for name, value in figures.items():
-        logged = run.data.metrics.get(key := key_of(name), math.nan)
+        logged = run.data.metrics.get(key := _key_of(name), math.nan)
         if value is None and not math.isnan(logged):
             yield key, math.nan
         elif value is not None and value != logged:
@@ -160,3 +169,50 @@ def _curves(result: Result) -> Iterator[tuple[str, int, float]]:
     for history in result.diagnostics.thresholds[:1]:
         for key, points in history.curves().items():
             yield from ((f"threshold/{key}", step, value) for step, value in points.items())
+
+
+def _register(client: "MlflowClient", name: str, statement: Statement, run_id: str) -> None:
+    """One version for each training. It is the release's files alone, with no input example."""
+    create_once(lambda: client.create_registered_model(name))
+    versions = client.search_model_versions(f"name = '{name}' AND run_id = '{run_id}'")
+    source = f"{client.get_run(run_id).info.artifact_uri}/release"
+    version = (
+        versions[0] if versions else client.create_model_version(name, source, run_id)
+    ).version
+    # Each time, since publishing its metrics later raises a release's epsilon.
+    for key in ("epsilon", "delta", "unit"):
+        client.set_model_version_tag(name, version, key, str(getattr(statement, key)))
+    client.set_registered_model_alias(name, _ALIAS, version)
+
+
+def _key_of(name: str) -> str:
+    """The name itself where MLflow takes it. Any other ends in a hash, so no two become one."""
+    # MLflow's rules come from a time when keys were paths.
+    is_path = posixpath.normpath(name) == name != "." and not name.startswith(("..", "/"))
+    if is_path and len(name) <= _LONGEST_KEY and not _REFUSED.search(name):
+        return name
+    return _hashed(name, of=name)
+
+
+def _texts(settings: Mapping[str, Any], longest: int) -> dict[str, str]:
+    """Nested settings as params or tags, with dots between the levels. None is left out."""
+    found: dict[str, str] = {}
+    for path, value in _leaves(settings):
+        if (key := _key_of(name := ".".join(path))) in found:  # a name may have a dot of its own
+            key = _hashed(name, of=path)
+        found[key] = str(value).replace("\0", " ")[:longest]  # PostgreSQL stores no NUL
+    return found
+
+
+def _hashed(name: str, of: object) -> str:
+    suffix = f" {sha256(ascii(of).encode()).hexdigest()[:8]}"
+    parts = (part.strip(".") for part in _REFUSED.sub("_", name).split("/"))
+    return ("/".join(filter(None, parts)) or "_")[: _LONGEST_KEY - len(suffix)] + suffix
+
+
+def _leaves(settings: Mapping[str, Any], *above: str) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, *above, str(key))
+        elif value is not None:
+            yield (*above, str(key)), value

@@ -22,7 +22,7 @@ def budget(as_json: AsJson = False) -> None:
     """Show what was spent on each data set, and what is left."""
     from dplib.report.descriptions import describe_budget
     from dplib.results.run import BudgetSummary
-    from dplib.stages.stored import open_stored
+    from dplib.stages.preview import open_stored
     from dplib.workspace.accounts import account_of
     from dplib.workspace.ledgers import open_ledger, remember
 
@@ -111,7 +111,7 @@ def relate_units(
 
 def move_ledger() -> None:
     """Move this workspace's budgets to the ledger in DPLIB_LEDGER, a file or a server."""
-    from dplib.stages.stored import open_stored
+    from dplib.stages.preview import open_stored
     from dplib.workspace.ledgers import chosen_ledger, move_to, named_ledger
 
     if not chosen_ledger():
@@ -126,7 +126,7 @@ def move_ledger() -> None:
 
 @contextmanager
 def _account(dataset: str, ledger_lost: bool = False) -> Iterator[tuple["Ledger", "Account"]]:
-    from dplib.stages.stored import open_stored
+    from dplib.stages.preview import open_stored
     from dplib.workspace.accounts import account_of
     from dplib.workspace.ledgers import give_up_lost_ledger, open_to_charge
 

@@ -24,8 +24,7 @@ _STATES = {
 
 def plan(as_json: AsJson = False) -> None:
     """Show what the next run would train, whom it protects, and what it costs. Spend nothing."""
-    from dplib.stages.preview import preview
-    from dplib.stages.stored import open_stored
+    from dplib.stages.preview import open_stored, preview
 
     with open_stored() as stored:
         experiments = {each.name: _figures(stored.params, each) for each in preview(stored)}
@@ -50,8 +49,7 @@ def retrain(
 ) -> None:
     """Make a training due, so that the next `dvc repro` pays for a new model."""
     from dplib.params.fields import suggest
-    from dplib.stages.preview import preview
-    from dplib.stages.stored import open_stored
+    from dplib.stages.preview import open_stored, preview
     from dplib.workspace.stamp import read_stamp
 
     with open_stored() as stored:

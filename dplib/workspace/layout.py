@@ -9,7 +9,7 @@ from uuid import uuid4
 
 from ruamel.yaml import YAML
 
-from dplib import extras
+from dplib import hub
 from dplib.errors import InputError
 from dplib.files import write_file
 from dplib.params.fields import suggest
@@ -139,7 +139,7 @@ def _add_data(folder: Path, recipe: str | None, data_from: Path | None) -> str |
     if recipe:
         return fetch(recipe, folder / DATA, data_from)
     write_samples(folder / DATA)
-    return _leave_out_text(folder / PARAMS) if extras.missing_libraries() else None
+    return _leave_out_text(folder / PARAMS) if hub.missing_libraries() else None
 
 
 def _leave_out_text(path: Path) -> str:
@@ -155,7 +155,7 @@ def _leave_out_text(path: Path) -> str:
         if experiment.dataset in texts:
             del params["experiments"][name]
     yaml.dump(params, path)
-    return f"The text samples are left out. For language models, {extras.REMEDY}"
+    return f"The text samples are left out. For language models, {hub.REMEDY}"
 
 
 def _track() -> str | None:

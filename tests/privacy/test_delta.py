@@ -10,8 +10,7 @@ from scipy.stats import norm
 import dplib
 from dplib.privacy.statement import Gaussian, check_delta
 from dplib.release.folder import verify
-from dplib.stages.preview import preview
-from dplib.stages.stored import open_stored
+from dplib.stages.preview import open_stored, preview
 from dplib.training.trainer import Trainer
 from tests.support import stages
 from tests.support.workloads import WORKLOADS

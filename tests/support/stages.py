@@ -15,7 +15,7 @@ import torch
 from dplib.stages.plan import planned
 from dplib.training import checkpoints
 from dplib.training.trainer import Trainer
-from tasks.tracker_file import opening
+from tasks.tracker import opening
 
 
 def lay_out(folder, case, params=None, **data):

@@ -13,7 +13,7 @@ import torch
 from ruamel.yaml import YAML
 
 import dplib as library
-from dplib import extras
+from dplib import hub
 from dplib.data.simulated.samples import write_samples
 from dplib.errors import InputError
 from dplib.params.loading import load_params
@@ -255,7 +255,7 @@ def test_private_records_cannot_be_the_test_file_of_public_data(tmp_path):
 
 
 def test_without_the_extra_text_is_refused_and_the_samples_do_without(tmp_path, monkeypatch, dplib):
-    monkeypatch.setattr(extras, "_EXTRA", ("a_library_that_is_absent",))
+    monkeypatch.setattr(hub, "_EXTRA", ("a_library_that_is_absent",))
     assert "dplib-pipeline[text]" in dplib("init", tmp_path / "new")
     assert [*load_params(tmp_path / "new/params.yaml").datasets] == ["homes", "digits"]
     with pytest.raises(InputError, match=r"dplib-pipeline\[text\]"):

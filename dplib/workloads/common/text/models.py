@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from dplib.errors import InputError
-from dplib.extras import require_libraries
 from dplib.files import read_json
-from dplib.hub import load_network, opening
+from dplib.hub import load_network, opening, require_libraries
 from dplib.params.fields import suggest
 from dplib.training.weights import to_bytes
 from dplib.workloads.common.text.config import FreshModel, Lora

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dplib import extras
+from dplib import hub
 from dplib.data.proposal.draft import Draft, Line
 
 _OFFLINE = "downloaded at first use; `pretrained: none` needs no network, and learns far less"
@@ -13,5 +13,5 @@ def propose_language_model(draft: Draft, model: dict[str, Any]) -> None:
     draft.experiment["model"] = Line(model, _OFFLINE)
     if draft.get("unit"):
         draft.experiment["records_per_unit"] = Line(2, "of each sampled unit, in a step")
-    if extras.missing_libraries():
-        draft.warnings.append(f"Before `dvc repro`, {extras.REMEDY}")
+    if hub.missing_libraries():
+        draft.warnings.append(f"Before `dvc repro`, {hub.REMEDY}")

@@ -1,34 +1,149 @@
-"""Bring the charges and the paid models of a workspace of format 1 into the user's ledger."""
+"""Bring a workspace of format 1 to the present format. Each step may be run again.
+
+Such a workspace has a copy of the code and the graph, which are replaced. It may also have a ledger
+of its own, whose charges and paid models go into the user's ledger.
+"""
 
 import json
 import re
 import shutil
+import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, Self
 
 from dplib.errors import InputError
-from dplib.files import read_json
+from dplib.files import read_json, write_file
 from dplib.ledger.file import LedgerFile
 from dplib.ledger.ledger import Ledger
 from dplib.ledger.store import Database, insert, select
 from dplib.ledger.transfer import merge_accounts
+from dplib.params.loading import load_params
 from dplib.privacy.statement import Statement
 from dplib.release.folder import STATEMENT, read_statement
 from dplib.stages.paid import deposit, files_in
 from dplib.stages.trained import RUN
 from dplib.workspace.accounts import LOCAL
 from dplib.workspace.dvc import DvcStore, StoredTraining, dvc_hash
-from dplib.workspace.ledgers import NOTE, OLD_LEDGER, chosen_ledger, named_ledger, read_note
-from dplib.workspace.paths import RELEASES, out, state_path
-from dplib.workspace.stamp import Stamp
+from dplib.workspace.layout import POINTERS, add_pointers, version_data_after_plan
+from dplib.workspace.ledgers import (
+    NOTE,
+    OLD_LEDGER,
+    chosen_ledger,
+    named_ledger,
+    needs_upgrade,
+    open_to_charge,
+    read_note,
+)
+from dplib.workspace.paths import DATA, RELEASES, close_private_files, out, state_path, template
+from dplib.workspace.sources import WATCHED, write_watched
+from dplib.workspace.stamp import STAMP, Stamp, has_copied_code, read_stamp
 
+_BACKUP = Path("before-upgrade")
+_GRAPH, _PACKAGES = "dvc.yaml", ("flows", "tasks")
+_COPIED = Path(__file__).parent / "workspace" / "format-1.json"  # the hash of each copied file
 _SCOPED = re.compile(r"@[0-9a-f]{32}$")
 
 
+def upgrade(force: bool = False, ledger_lost: bool = False) -> list[str]:
+    """Migrate the workspace in the current folder, and return what to tell the user.
+
+    With `force`, files that the user has edited are set aside. With `ledger_lost`, it goes on
+    although no ledger has the charges of the workspace's models.
+    """
+    stamp = read_stamp() if STAMP.exists() else None  # this refuses a newer one
+    params, said = load_params(), []
+    has_old_code = has_copied_code() and Path.cwd().resolve() != template()
+    if has_old_code and Path("dplib/__init__.py").exists():
+        raise InputError(
+            "this is a clone of dplib itself; update it with git, and use its own dplib"
+        )
+    if not (stamp or has_old_code or Path("dvc.yaml").exists()):
+        raise InputError("this folder is not a workspace; make one with `dplib init DIR`")
+    edited = _edited_files() if has_old_code or not stamp else []
+    if edited and not force:
+        raise InputError(
+            "these files were edited or added, and the upgrade replaces them with dplib's own: "
+            f"{', '.join(edited)}. Nothing was changed. To go on, and keep yours in {_BACKUP}/, "
+            "run `dplib upgrade --force`"
+        )
+    is_old = has_old_code or not stamp
+    if not (is_old or needs_upgrade(read_note())):
+        _store_paid_models(open_to_charge(params))  # the last step, if one was cut short there
+        return ["This workspace is up to date."]
+
+    stamp = stamp or Stamp(workspace=_identity())
+    old = _OldLedger.find(stamp, ledger_lost)
+    old.scope_shared_marks()
+    stamp.write()
+    changed = _replace_code(edited) if is_old else []
+    _git("add", "--all", "--", str(STAMP), *changed)  # or `git clean` would undo half of it
+    close_private_files()
+    if moved := old.merge():
+        said.append(f"Its ledger's {moved} charges are now in {old.target}. Back that folder up.")
+    _store_paid_models(open_to_charge(params))
+    _git("add", "--", str(STAMP))  # it now names the ledger
+    if edited:
+        said.append(f"The files that you had edited are in {_BACKUP}/.")
+    return ["The workspace is upgraded. Commit the changes, and run `dvc repro`.", *said]
+
+
+def _identity() -> str:
+    """Derive the workspace's id from its first commit, so that all its clones get the same."""
+    roots = _git("rev-list", "--max-parents=0", "--first-parent", "HEAD")
+    place = _git("rev-parse", "--show-prefix")
+    return sha256(f"{roots} {place}".encode()).hexdigest()[:32] if roots else Stamp().scope
+
+
+def _git(*arguments: str) -> str:
+    done = subprocess.run(["git", *arguments], capture_output=True, text=True, check=False)
+    return "" if done.returncode else done.stdout.strip()
+
+
+def _edited_files() -> list[str]:
+    """List the files that the upgrade would replace, and that the user has edited or added."""
+    old = read_json(_COPIED)
+    new = {name: _hash(content.encode()) for name, content in POINTERS.items()}
+    new[_GRAPH] = _hash((template() / _GRAPH).read_bytes())
+    return [
+        name
+        for name in _present()
+        if _hash(Path(name).read_bytes()) not in (old.get(name), new.get(name))
+    ]
+
+
+def _replace_code(edited: list[str]) -> list[str]:
+    """Back up the `edited` files and replace the code. Returns the paths to add to git."""
+    for name in edited:
+        write_file(_BACKUP / name, Path(name).read_bytes())
+    write_watched([])
+    write_file(Path(_GRAPH), (template() / _GRAPH).read_bytes())
+    versions = [f"{DATA}.dvc"] if Path(f"{DATA}.dvc").is_file() else []
+    if versions:
+        version_data_after_plan()
+    add_pointers()
+    for package in _PACKAGES:
+        shutil.rmtree(Path(package, "__pycache__"), ignore_errors=True)
+    # tasks/__main__.py marks old code. It goes last, so that an interrupted upgrade resumes.
+    for name in sorted(_present(), key=lambda name: name == "tasks/__main__.py"):
+        if name not in (*POINTERS, _GRAPH):
+            Path(name).unlink()
+    return [_GRAPH, str(WATCHED), *versions, *_PACKAGES]
+
+
+def _present() -> list[str]:
+    code = (file for package in _PACKAGES for file in sorted(Path(package).rglob("*.py")))
+    return [file.as_posix() for file in (Path(_GRAPH), *code) if file.is_file()]
+
+
+def _hash(content: bytes) -> str:
+    return sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:32]  # as git may check it out
+
+
 @dataclass(frozen=True)
-class OldLedger:
+class _OldLedger:
     """The workspace's `own` ledger file, if it has one, and the `target` that replaces it."""
 
     own: Ledger | None
@@ -89,7 +204,7 @@ class OldLedger:
         return moved
 
 
-def store_paid_models(ledger: Ledger) -> None:
+def _store_paid_models(ledger: Ledger) -> None:
     """Store in the ledger each model that DVC or the workspace has, and its unit of privacy."""
     dvc, units = DvcStore(), {}
     trainings = [(dvc.folder(each.output), _settings(dvc, each)) for each in dvc.trainings()]
