@@ -23,8 +23,7 @@ from dplib.data.text.config import TextDataset
 from dplib.data.text.reader import READER
 from dplib.files import keep_freed_memory
 from dplib.privacy.clipping import Batch
-from dplib.privacy.clipping.batches import cut, lengths_of
-from dplib.privacy.clipping.microbatches import pack
+from dplib.privacy.clipping.batches import cut, lengths_of, pack
 from dplib.privacy.stream import SecretStream, UnitDraws, UnitIds
 from dplib.training.objective import Objective, Records
 from dplib.training.planning import plan_training

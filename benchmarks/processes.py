@@ -21,11 +21,14 @@ from dplib.data.series.config import SeriesDataset
 from dplib.files import keep_freed_memory
 from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.stream import SecretStream
-from dplib.training.distributed.launch import as_one_command, launch
-from dplib.training.distributed.process_group import ProcessGroup, torchrun_size
-from dplib.training.objective import Objective
+from dplib.training.distributed.process_group import (
+    ProcessGroup,
+    as_one_command,
+    launch,
+    torchrun_size,
+)
+from dplib.training.objective import Objective, TensorRecords
 from dplib.training.planning import plan_training
-from dplib.training.records import TensorRecords
 from dplib.training.trainer import Trainer
 from dplib.workloads.common.series.simulated import simulated_panel
 from dplib.workloads.diffusion.config import SeriesExperiment

@@ -28,9 +28,8 @@ from dplib.release.folder import WEIGHTS, not_finite
 from dplib.release.lineage import lineage_of, training_of
 from dplib.release.loading import Release
 from dplib.training.distributed.process_group import ProcessGroup, init_distributed, torchrun_size
-from dplib.training.objective import Objective
+from dplib.training.objective import Objective, TensorRecords
 from dplib.training.planning import plan_training
-from dplib.training.records import TensorRecords
 from dplib.training.trainer import Trainer
 from dplib.training.weights import to_bytes, weights_bytes
 

@@ -72,7 +72,7 @@ FAULTS = {
         "stages/planning.py", "elif dataset.population:", "elif False:", "exact_number"
     ),
     "one key for every run": Fault(
-        "privacy/stream.py", "secrets.token_bytes(32)", "bytes(32)", "never_share"
+        "privacy/stream.py", "secrets.token_bytes(32) if", "bytes(32) if", "never_share"
     ),
     "a rule's feedback and an update each given the whole step": Fault(
         "privacy/mechanism.py", "z * math.sqrt(whole / part)", "z", "huge_client and quantile"

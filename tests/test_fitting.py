@@ -8,7 +8,7 @@ from torch import nn
 
 import dplib
 from dplib.release.folder import verify
-from dplib.training.records import TensorRecords
+from dplib.training.objective import TensorRecords
 from tests.support.workloads import EXAMPLES
 
 DATA = {"x": torch.randn(60, 4, generator=torch.Generator().manual_seed(0))}

@@ -20,9 +20,8 @@ from dplib.privacy.accounting import gaussian_epsilon
 from dplib.privacy.clipping import Batch, Style
 from dplib.privacy.statement import total_epsilon
 from dplib.privacy.stream import SecretStream
-from dplib.training.objective import Objective
+from dplib.training.objective import Objective, TensorRecords
 from dplib.training.planning import plan_training
-from dplib.training.records import TensorRecords
 from dplib.training.trainer import Trainer
 
 _GUESSED_SHARE = 0.1  # fixed beforehand: trying several would use up the 5% chance of error

@@ -42,11 +42,12 @@ from dplib.stages.trained import (
 from dplib.stages.unreadable import NOTE, why_held_back
 from dplib.training.checkpoints import Checkpoints
 from dplib.training.diagnostics import History
-from dplib.training.distributed.launch import as_one_command, launch
 from dplib.training.distributed.process_group import (
     ProcessGroup,
     as_bytes,
+    as_one_command,
     as_tensor,
+    launch,
     torchrun_size,
 )
 from dplib.training.federated import SimulatedClients

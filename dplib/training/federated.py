@@ -12,8 +12,7 @@ from torch import Tensor
 from dplib.params.training import Federated
 from dplib.privacy.clipping import Batch, Client, Update
 from dplib.privacy.stream import SecretStream, UnitDraws
-from dplib.training.objective import Records
-from dplib.training.records import ranges
+from dplib.training.objective import Records, ranges
 
 
 def train_locally(client: Client, settings: Federated, stream: SecretStream) -> Update:

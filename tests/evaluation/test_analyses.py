@@ -11,9 +11,8 @@ from dplib.evaluation import diagnostics, membership
 from dplib.evaluation.bootstrap import ClusterBootstrap
 from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.stream import SecretStream
-from dplib.training.objective import Objective
+from dplib.training.objective import Objective, TensorRecords
 from dplib.training.planning import plan_training
-from dplib.training.records import TensorRecords
 from dplib.training.trainer import Trainer
 
 

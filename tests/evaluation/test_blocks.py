@@ -13,9 +13,8 @@ from dplib.optim.muon import orthogonalize
 from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.stream import SecretStream
 from dplib.training.checkpoints import load_state_dict, state_dict
-from dplib.training.objective import Objective
+from dplib.training.objective import Objective, TensorRecords
 from dplib.training.planning import plan_training
-from dplib.training.records import TensorRecords
 from dplib.training.trainer import Trainer
 from dplib.training.weights import to_bytes
 

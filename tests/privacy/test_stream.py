@@ -8,8 +8,14 @@ import pytest
 import torch
 from scipy import stats
 
-from dplib.privacy import keystream
-from dplib.privacy.stream import SecretStream, UnitDraws
+from dplib.privacy.stream import (
+    KERNEL,
+    SecretStream,
+    UnitDraws,
+    as_words,
+    chacha_words,
+    checked_kernel,
+)
 
 CPU = torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -74,19 +80,19 @@ def test_torchs_generator_gets_a_whole_secret_state_and_is_then_put_back():
 @pytest.mark.skipif(not shutil.which("g++"), reason="there is no C++ compiler")
 def test_the_gpu_kernels_source_gives_the_words_of_chacha20(tmp_path):
     key, first, count = bytes(range(200, 232)), 2**33, 43
-    key_words = ", ".join(f"{word}LL" for word in keystream.as_words(key).tolist())
+    key_words = ", ".join(f"{word}LL" for word in as_words(key).tolist())
     (tmp_path / "kernel.cpp").write_text(
-        f"#include <cstdio>\n{keystream.KERNEL}\nint main() {{\n"
+        f"#include <cstdio>\n{KERNEL}\nint main() {{\n"
         f"for (long long i = {first}; i < {first + count}; i++)\n"
         f'printf("%lld\\n", chacha20_word<long long>(i, {key_words})); }}'
     )
     subprocess.run(["g++", "kernel.cpp", "-o", "kernel"], cwd=tmp_path, check=True)
     printed = subprocess.check_output([tmp_path / "kernel"]).split()
-    assert [*map(int, printed)] == keystream.words(key, first, count, CPU).tolist()
+    assert [*map(int, printed)] == chacha_words(key, first, count, CPU).tolist()
 
 
 @needs_gpu
 def test_a_gpu_makes_the_same_noise_as_the_host_by_its_own_kernel():
-    assert keystream.checked_kernel(torch.device("cuda", 0)) is not None
+    assert checked_kernel(torch.device("cuda", 0)) is not None
     on_gpu, on_host = (noise(SecretStream(b"test"), device=each) for each in ("cuda", "cpu"))
     torch.testing.assert_close(on_gpu, on_host)

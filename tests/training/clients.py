@@ -5,9 +5,8 @@ from torch import nn
 
 from dplib.params.training import Federated, Privacy, Runtime, Training
 from dplib.privacy.stream import SecretStream
-from dplib.training.objective import Objective
+from dplib.training.objective import Objective, TensorRecords
 from dplib.training.planning import plan_training
-from dplib.training.records import TensorRecords
 from dplib.training.trainer import Trainer
 
 RULES = ["fixed", "dp_lac", "dp_clac", "quantile", "dynamic", "automatic"]

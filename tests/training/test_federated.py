@@ -11,7 +11,7 @@ import dplib
 from dplib.params.training import Federated
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.training.federated import SimulatedClients, _minibatches
-from dplib.training.records import TensorRecords
+from dplib.training.objective import TensorRecords
 from tests.training.clients import ROWS, rows_of, squared_error, trainer_of, weights_of, zero_model
 
 

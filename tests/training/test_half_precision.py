@@ -15,9 +15,8 @@ from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.stream import SecretStream
 from dplib.release.folder import not_finite, verify
 from dplib.training.checkpoints import load_state_dict, state_dict
-from dplib.training.objective import Objective
+from dplib.training.objective import Objective, TensorRecords
 from dplib.training.planning import plan_training
-from dplib.training.records import TensorRecords
 from dplib.training.trainer import Trainer
 from dplib.training.weights import to_bytes, weights_bytes
 from tests.support import stages

@@ -17,7 +17,7 @@ from dplib.errors import InputError
 from dplib.privacy.stream import SecretStream
 from dplib.stages.plan import planned
 from dplib.training import checkpoints
-from dplib.training.distributed import launch
+from dplib.training.distributed import process_group
 from dplib.training.distributed.executor import owners_of
 from dplib.training.distributed.process_group import ProcessGroup, Stopped, as_bytes
 from dplib.training.trainer import Trainer
@@ -56,7 +56,7 @@ def succeeded(results):
 def fixed_key(key=KEY):
     """On process 0 alone, since no other's key may matter."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch, "_LAST_WORDS", 0)
+        patch.setattr(process_group, "_LAST_WORDS", 0)
         if key and not rank():
             patch.setattr("dplib.training.trainer.SecretStream", lambda: SecretStream(key))
         yield patch

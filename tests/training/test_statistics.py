@@ -13,9 +13,8 @@ from dplib.privacy.mechanism import GaussianSum
 from dplib.privacy.statement import total_epsilon
 from dplib.privacy.stream import SecretStream
 from dplib.training.checkpoints import load_state_dict, state_dict
-from dplib.training.objective import Objective, Statistic
+from dplib.training.objective import Objective, Statistic, TensorRecords
 from dplib.training.planning import plan_training
-from dplib.training.records import TensorRecords
 from dplib.training.trainer import Trainer
 
 TRAINING, SHARES = Training(steps=40, batch_size=25), {"level": 0.15, "profile": 0.1}

@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from dplib.errors import InputError
 from dplib.privacy.clipping.batches import (
     Batch,
+    Microbatch,
     Ragged,
     check_ragged,
     count_rows,
     lengths_of,
+    pack,
     stand_in_like,
 )
 from dplib.privacy.clipping.bound.accumulator import Bound, ClippedSum, ClippedSumAccumulator, Style
@@ -28,7 +30,6 @@ from dplib.privacy.clipping.bound.reference import Client, Update, as_measured, 
 from dplib.privacy.clipping.bound.state import forgetting, refuse_leaky_layers, unchanged
 from dplib.privacy.clipping.fast.backward import measure_together
 from dplib.privacy.clipping.fast.routes import Unsupported
-from dplib.privacy.clipping.microbatches import Microbatch, pack
 from dplib.privacy.clipping.precision import Float32Copies, full_precision, widened
 from dplib.privacy.clipping.row_loss import LossFn, RowLoss
 from dplib.privacy.clipping.validation.model import validate_model

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from dplib.params.training import Training
-from dplib.privacy.clipping.batches import lengths_of
+from dplib.privacy.clipping.batches import lengths_of, pack
 from dplib.privacy.clipping.bound.state import forgetting
-from dplib.privacy.clipping.microbatches import pack
 from dplib.privacy.clipping.row_loss import RowLoss
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.training.adaptive_clipping.histogram import BINS

@@ -7,7 +7,7 @@ from torch import nn
 
 import dplib
 from dplib.privacy.clipping import Clipper, stand_in_like
-from dplib.privacy.clipping.microbatches import pack
+from dplib.privacy.clipping.batches import pack
 from tests.privacy.clipping.models import VOCABULARY, Net, gpt2, next_token, tied
 from tests.privacy.clipping.reference import reference_sum, relative_error, unit_gradients
 

@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from dplib.errors import InputError
-from dplib.privacy.clipping.batches import Batch
+from dplib.privacy.clipping.batches import Batch, Microbatch
 from dplib.privacy.clipping.bound.gradients import Instantiated, Measured
 from dplib.privacy.clipping.bound.state import forgetting
-from dplib.privacy.clipping.microbatches import Microbatch
 from dplib.privacy.clipping.row_loss import RowLoss, working_dtype
 
 

@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dplib.privacy.clipping.batches import Batch
+from dplib.privacy.clipping.batches import Batch, Microbatch
 from dplib.privacy.clipping.bound.gradients import Instantiated, Measured, UnitGradients
 from dplib.privacy.clipping.bound.state import has_backward_hooks
 from dplib.privacy.clipping.fast.factors import Factors, Ghost, Piece, ghost_is_cheaper
 from dplib.privacy.clipping.fast.layers import Arguments, LayerRule, rule_for
 from dplib.privacy.clipping.fast.recording import signature
 from dplib.privacy.clipping.fast.routes import END, Route, Step, Unsupported
-from dplib.privacy.clipping.microbatches import Microbatch
 from dplib.privacy.clipping.precision import full_precision
 from dplib.privacy.clipping.row_loss import RowLoss, working_dtype
 

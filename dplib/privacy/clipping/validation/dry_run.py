@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dplib.privacy.clipping.fast.layers import Arguments
-from dplib.privacy.clipping.fast.operations import _BERNOULLI, _DRAWS, _INTEGER, _UNIFORM
+from dplib.privacy.clipping.fast.recording import _BERNOULLI, _DRAWS, _INTEGER, _UNIFORM
 
 _FUSED_DROPOUT = frozenset(
     [

@@ -16,8 +16,8 @@ from dplib.params.fields import Count, Seed
 from dplib.params.training import Training
 from dplib.privacy.clipping import Batch, stand_in_like
 from dplib.privacy.stream import UnitDraws
+from dplib.training.objective import UnitRows
 from dplib.training.pretraining import pretrain
-from dplib.training.records import UnitRows
 from dplib.workloads.base import Workload
 from dplib.workloads.common.arrays.config import ArrayExperiment
 from dplib.workloads.common.arrays.model import ArrayModel, Features, encode

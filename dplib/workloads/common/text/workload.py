@@ -14,7 +14,7 @@ from dplib.data.text.config import TextFormat
 from dplib.params.fields import Count, Seed
 from dplib.privacy.clipping import Batch
 from dplib.privacy.stream import UnitDraws
-from dplib.training.records import UnitRows
+from dplib.training.objective import UnitRows
 from dplib.workloads.base import Model, Workload
 
 
