@@ -7,7 +7,6 @@ of its own, whose charges and paid models go into the user's ledger.
 import json
 import re
 import shutil
-import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 from hashlib import sha256
@@ -26,7 +25,7 @@ from dplib.release.folder import STATEMENT, read_statement
 from dplib.stages.paid import deposit, files_in
 from dplib.stages.trained import RUN
 from dplib.workspace.accounts import LOCAL
-from dplib.workspace.dvc import DvcStore, StoredTraining, dvc_hash
+from dplib.workspace.dvc import DvcStore, StoredTraining, dvc_hash, git_output, run_git
 from dplib.workspace.layout import POINTERS, add_pointers, version_data_after_plan
 from dplib.workspace.ledgers import (
     NOTE,
@@ -62,14 +61,14 @@ def upgrade(force: bool = False, ledger_lost: bool = False) -> list[str]:
         )
     if not (stamp or has_old_code or Path("dvc.yaml").exists()):
         raise InputError("this folder is not a workspace; make one with `dplib init DIR`")
-    edited = _edited_files() if has_old_code or not stamp else []
+    is_old = has_old_code or not stamp
+    edited = _edited_files() if is_old else []
     if edited and not force:
         raise InputError(
             "these files were edited or added, and the upgrade replaces them with dplib's own: "
             f"{', '.join(edited)}. Nothing was changed. To go on, and keep yours in {_BACKUP}/, "
             "run `dplib upgrade --force`"
         )
-    is_old = has_old_code or not stamp
     if not (is_old or needs_upgrade(read_note())):
         _store_paid_models(open_to_charge(params))  # the last step, if one was cut short there
         return ["This workspace is up to date."]
@@ -79,12 +78,12 @@ def upgrade(force: bool = False, ledger_lost: bool = False) -> list[str]:
     old.scope_shared_marks()
     stamp.write()
     changed = _replace_code(edited) if is_old else []
-    _git("add", "--all", "--", str(STAMP), *changed)  # or `git clean` would undo half of it
+    run_git("add", "--all", "--", str(STAMP), *changed)  # or `git clean` would undo half of it
     close_private_files()
     if moved := old.merge():
         said.append(f"Its ledger's {moved} charges are now in {old.target}. Back that folder up.")
     _store_paid_models(open_to_charge(params))
-    _git("add", "--", str(STAMP))  # it now names the ledger
+    run_git("add", "--", str(STAMP))  # it now names the ledger
     if edited:
         said.append(f"The files that you had edited are in {_BACKUP}/.")
     return ["The workspace is upgraded. Commit the changes, and run `dvc repro`.", *said]
@@ -92,14 +91,9 @@ def upgrade(force: bool = False, ledger_lost: bool = False) -> list[str]:
 
 def _identity() -> str:
     """Derive the workspace's id from its first commit, so that all its clones get the same."""
-    roots = _git("rev-list", "--max-parents=0", "--first-parent", "HEAD")
-    place = _git("rev-parse", "--show-prefix")
+    roots = git_output("rev-list", "--max-parents=0", "--first-parent", "HEAD")
+    place = git_output("rev-parse", "--show-prefix")
     return sha256(f"{roots} {place}".encode()).hexdigest()[:32] if roots else Stamp().scope
-
-
-def _git(*arguments: str) -> str:
-    done = subprocess.run(["git", *arguments], capture_output=True, text=True, check=False)
-    return "" if done.returncode else done.stdout.strip()
 
 
 def _edited_files() -> list[str]:
@@ -254,6 +248,4 @@ def _paid_for() -> Iterator[str]:
 
 def _statements() -> list[Statement]:
     found = (read_statement(file.parent) for file in RELEASES.glob(f"[!.]*/{STATEMENT}"))
-    return [
-        each for each in found if each.spent_before is not None
-    ]  # `dplib.fit` charges no ledger
+    return [each for each in found if each.spent_before is not None]  # `fit` charges no ledger

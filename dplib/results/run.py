@@ -41,7 +41,7 @@ class RunFacts(BaseModel):
     """The part of run.json that follows from the settings, and so is known before training.
 
     This type is for reading. Paid models are found by a hash of the file's plain values, which
-    `dplib.stages.planning.run_facts` writes.
+    `dplib.stages.planning.Training.facts` writes.
     """
 
     mechanism: Mechanism | None  # None without privacy, as are epsilon and delta

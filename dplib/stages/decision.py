@@ -3,12 +3,10 @@
 The `train` stage and `dplib plan` both ask here, the latter with a trial of the ledger.
 """
 
-from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from functools import cached_property
 from hashlib import sha256
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dplib.errors import InputError
 from dplib.files import json_bytes
@@ -16,88 +14,11 @@ from dplib.ledger.accounts import Account
 from dplib.ledger.budget import BudgetError, Cost
 from dplib.ledger.charges import Charge, Request
 from dplib.ledger.ledger import Ledger
-from dplib.params.datasets import BaseDataset
-from dplib.params.experiments import Experiment, check_names
-from dplib.params.loading import Params
-from dplib.results.run import RunFacts
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import Model, given_key, paid_model, resolved_key
+from dplib.stages.planning import Training
 from dplib.stages.public import Ingested, check_public, declare_budgets, unpaid_sources
 from dplib.stages.trained import INITIAL, RUN, check_code, parse_run
-
-if TYPE_CHECKING:
-    from dplib.stages.planning import Entries
-    from dplib.training.planning import Plan
-    from dplib.workloads.base import Workload
-
-
-@dataclass
-class Training:
-    """What an experiment's settings come to. Imports wait, since a paid model needs no torch."""
-
-    params: Params
-    name: str
-    training_split: Callable[[], Any]  # read only to count public data
-    cache: Path | None = None
-    schema: "Entries" = ()  # those that paid for its data set's settings
-
-    @property
-    def experiment(self) -> Experiment:
-        return self.params.experiments[self.name]
-
-    @property
-    def dataset(self) -> BaseDataset:
-        return self.params.datasets[self.experiment.dataset]
-
-    @cached_property
-    def initial(self) -> bytes | None:
-        """The weights of the release in `init_from`."""
-        from dplib.release.loading import public_weights
-
-        start = self.experiment.init_from
-        return public_weights(Path(start), self.unstarted.config()) if start else None
-
-    @cached_property
-    def workload(self) -> "Workload[Any]":
-        return self.unstarted.with_initial_weights(self.initial)
-
-    @cached_property
-    def model(self) -> Any:
-        """The model before any pre-training."""
-        return self.workload.from_weights(self.initial) if self.initial else self.workload.build()
-
-    @cached_property
-    def plan(self) -> "Plan":
-        from dplib.stages.planning import plan_of
-
-        def count_units() -> int:
-            # Not `model`, whose start an experiment before this one may have yet to release.
-            objective = self.unstarted.objective(self.unstarted.build(), self.training_split())
-            return len(objective.records.unit_ids)
-
-        return plan_of(self.dataset, self.experiment, self.unstarted, count_units, self.schema)
-
-    @cached_property
-    def facts(self) -> dict[str, Any]:
-        """The part of run.json that follows from the settings."""
-        from dplib.stages.planning import run_facts
-
-        return run_facts(self.dataset, self.experiment, self.unstarted, self.plan, self.schema)
-
-    @property
-    def run(self) -> RunFacts:
-        """The same facts, for reading."""
-        return RunFacts.model_validate(self.facts)
-
-    @cached_property
-    def unstarted(self) -> "Workload[Any]":
-        """The workload, without the weights of any `init_from`."""
-        from dplib.registry import workload_of
-
-        workload = workload_of(self.dataset, self.experiment)
-        measured = workload.metric_names(self.dataset, self.experiment.evaluation)
-        check_names(self.experiment.require, measured)
-        return workload.with_cache(self.cache) if self.cache else workload
 
 
 @dataclass
@@ -136,23 +57,21 @@ class Decision:
 
     def reserve(self, ledger: Ledger, repeat: int, is_trial: bool = False) -> Charge:
         """Lease the reservation of a repeat that is not `paid`, or else charge for one."""
-        from dplib.stages.planning import charged, check_new_charge
-
         keys, training = self._keys(repeat), self.training
         # Where there is nothing to continue, a trial can spare building the model.
         latest = ledger.latest(self.account, keys, self.replaces)
         is_new = is_trial and not latest
         fingerprint = "" if is_new or not self.has_start else self._fingerprint(repeat)
-        cost, metrics_epsilon = charged(training.experiment, training.plan)
+        cost, metrics_epsilon = training.charged()
         self._refuse_windows(ledger, keys, cost)
         request = Request(
             training.name, keys, fingerprint, cost, metrics_epsilon, self.sources, self.replaces
         )
         if not latest:
-            check_new_charge(training.dataset, training.experiment, training.plan)
+            training.check_new_charge()
         leased = ledger.reserve(self.account, request)
         if is_trial and latest and leased.id != latest.id:  # which could not be continued
-            check_new_charge(training.dataset, training.experiment, training.plan)
+            training.check_new_charge()
         return leased
 
     def dry_run(self, scratch: Ledger) -> list[Model | Charge]:

@@ -33,7 +33,8 @@ from dplib.workspace.stamp import read_stamp
 
 _CHECKED = out("plan") / "params.json"
 _AFTER_READING = {"split", "public", "public_records", "keep", "padding", "rotation"}
-_NOT_READING = {"extends", "population", "budget", "unconfirmed", "paid_schema", "span"}
+_FOR_RELEASE = {"unconfirmed", "paid_schema"}
+_NOT_READING = {"extends", "population", "budget", "span", *_FOR_RELEASE}
 
 
 def setup() -> None:
@@ -48,7 +49,10 @@ def watch(name: str) -> None:
     """Note the state of a data set's files, so that `plan` runs if any has changed."""
     params = load_params()
     dataset = params.datasets.get(name)  # the list may be that of earlier settings
-    state = _all_code(params) if name == OWN_CODE else dataset and signature(dataset)
+    state: object = dataset and signature(dataset)
+    if name == OWN_CODE:
+        workloads = sorted({experiment.workload for experiment in params.experiments.values()})
+        state = {workload: code_of(workload) for workload in workloads}
     write_json(out("watch") / f"{name}.json", state)
 
 
@@ -67,13 +71,11 @@ def plan() -> None:
         keep_training(name)
         dataset = params.datasets[experiment.dataset]
         _write("train", name, training_settings(params, name))
-        described = given(
-            dataset, exclude={"extends", "path", "budget", "unconfirmed", "paid_schema"}
-        )
+        described = given(dataset, exclude={"extends", "path", "budget", *_FOR_RELEASE})
         if code := code_of(experiment.workload):  # an edit must not reach `train`, which pays
             described["code"] = code
         _write("evaluate", name, described | given(experiment, include={"evaluation"}))
-        described |= given(dataset, include={"unconfirmed", "paid_schema"})
+        described |= given(dataset, include=_FOR_RELEASE)
         _write("release", name, described | given(experiment, include={"release", "require"}))
 
 
@@ -98,11 +100,6 @@ def retry_note(name: str) -> Path:
     return out("watch") / f"{name}.retry"
 
 
-def _all_code(params: Params) -> dict[str, Any]:
-    workloads = sorted({experiment.workload for experiment in params.experiments.values()})
-    return {workload: code_of(workload) for workload in workloads}
-
-
 def _links(params: Params) -> dict[str, Any]:
     """Which data each training reads, which no public file may overlap, and what is due again."""
     reads = {
@@ -121,7 +118,7 @@ def fingerprint() -> None:
     """An experiment that has to wait for its data gets a note that says so."""
     params, retrain = planned(), read_stamp().retrain
     unreadable = unreadable_datasets(params)
-    held = _held_back(params, unreadable)
+    held = held_back(params, unreadable)
     can_compare = not any(params.datasets[name].budget for name in unreadable)
     for name, dataset in params.datasets.items():
         if dataset.public_path and can_compare and name not in unreadable:
@@ -138,11 +135,3 @@ def fingerprint() -> None:
         digests["train"] = with_replaced(training_digest(params, name, digests), retrain.get(name))
         for split, digest in digests.items():
             write_json(folder / f"{split}.json", digest)
-
-
-def _held_back(params: Params, unreadable: dict[str, str]) -> dict[str, str]:
-    if not unreadable:
-        return {}
-    from dplib.workspace.accounts import ingested_identifiers  # which loads polars
-
-    return held_back(params, unreadable, ingested_identifiers)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from dplib.errors import InputError
 from dplib.ledger.budget import Cost
-from dplib.params.datasets import BaseDataset
-from dplib.params.experiments import Experiment
+from dplib.params.experiments import check_names
 from dplib.params.training import Privacy
 from dplib.privacy.statement import (
     Gaussian,
@@ -18,76 +19,122 @@ from dplib.privacy.statement import (
     threshold_delta,
     total_epsilon,
 )
-from dplib.training.planning import Plan, plan_spaced, plan_training
-from dplib.workloads.base import Workload
+from dplib.registry import workload_of
+from dplib.results.run import RunFacts
+from dplib.stages.trained import NamedExperiment
+
+if TYPE_CHECKING:
+    from dplib.training.planning import Plan
+    from dplib.workloads.base import Workload
 
 Entries = Sequence[Gaussian | Laplace]
 
 
-def plan_of(
-    dataset: BaseDataset,
-    experiment: Experiment,
-    workload: Workload[Any],
-    count_units: Callable[[], int],
-    schema: Entries = (),
-) -> Plan:
-    """The experiment's plan. Only public data without a `population` has its units counted."""
-    if spacing := workload.spacing():
-        return plan_spaced(experiment.privacy, experiment.training, spacing, dataset.has_public)
-    federated, units = experiment.federated, 0.0
-    if federated and federated.clients:
-        if workload.statistics():  # they are bounded for one record, and a client holds many
-            raise InputError(
-                "simulated clients cannot pay for statistics of the data; remove "
-                "`federated.clients`, or give `model.scaling` a public `mean` and `deviation`"
-            )
-        units = federated.clients
-    elif dataset.population:
-        units = dataset.population * dataset.training_share
-    else:
-        units = count_units()
-    return plan_training(
-        _left_by(schema, experiment.privacy),
-        experiment.training,
-        units,
-        federated,
-        dataset.has_public,
-        workload.statistics(),
-        [each for each in schema if isinstance(each, Gaussian)],
-    )
+@dataclass
+class Training(NamedExperiment):
+    """What an experiment's settings come to. Imports wait, since a paid model needs no torch."""
 
+    training_split: Callable[[], Any]  # read only to count public data
+    cache: Path | None = None
+    schema: Entries = ()  # those that paid for its data set's settings
 
-def run_facts(
-    dataset: BaseDataset,
-    experiment: Experiment,
-    workload: Workload[Any],
-    plan: Plan,
-    schema: Entries = (),
-) -> dict[str, Any]:
-    """The part of run.json that follows from the settings."""
-    cost = _cost(experiment, plan)
-    if schema and plan.entries:
-        cost = replace(cost, epsilon=total_epsilon([*plan.entries, *schema], cost.delta).epsilon)
-    return {
-        "mechanism": in_one_entry(plan.mechanism.entries) if plan.entries else None,
-        "epsilon": cost.epsilon if plan.entries else None,
-        "delta": cost.delta if plan.entries else None,
-        "population": dataset.population,
-        "public": dataset.public,
-        "config": workload.config(),
-        "training": experiment.training.model_dump(mode="json"),
-        "federated": experiment.federated and experiment.federated.model_dump(),
-        "method": plan.facts(),
-        "paired": experiment.paired,
-        "expected_batch_size": plan.mechanism.expected_batch_size,
-    }
+    @cached_property
+    def unstarted(self) -> "Workload[Any]":
+        """The workload, without the weights of any `init_from`."""
+        workload = workload_of(self.dataset, self.experiment)
+        measured = workload.metric_names(self.dataset, self.experiment.evaluation)
+        check_names(self.experiment.require, measured)
+        return workload.with_cache(self.cache) if self.cache else workload
 
+    @cached_property
+    def initial(self) -> bytes | None:
+        """The weights of the release in `init_from`."""
+        from dplib.release.loading import public_weights
 
-def charged(experiment: Experiment, plan: Plan) -> tuple[Cost, float | None]:
-    """What each repeat is charged, and the epsilon of the metrics that has to fit beside it."""
-    if not plan.entries or experiment.paired:  # whose noise anyone can redraw
-        return Cost(), None
-    return _cost(experiment, plan), experiment.release.metrics_epsilon
+        start = self.experiment.init_from
+        return public_weights(Path(start), self.unstarted.config()) if start else None
+
+    @cached_property
+    def workload(self) -> "Workload[Any]":
+        return self.unstarted.with_initial_weights(self.initial)
+
+    @cached_property
+    def model(self) -> Any:
+        """The model before any pre-training."""
+        return self.workload.from_weights(self.initial) if self.initial else self.workload.build()
+
+    @cached_property
+    def plan(self) -> "Plan":
+        """The experiment's plan. Only public data without a `population` has its units counted."""
+        from dplib.training.planning import plan_spaced, plan_training
+
+        dataset, experiment, workload = self.dataset, self.experiment, self.unstarted
+        if spacing := workload.spacing():
+            return plan_spaced(experiment.privacy, experiment.training, spacing, dataset.has_public)
+        federated, units = experiment.federated, 0.0
+        if federated and federated.clients:
+            if workload.statistics():  # they are bounded for one record, and a client holds many
+                raise InputError(
+                    "simulated clients cannot pay for statistics of the data; remove "
+                    "`federated.clients`, or give `model.scaling` a public `mean` and `deviation`"
+                )
+            units = federated.clients
+        elif dataset.population:
+            units = dataset.population * dataset.training_share
+        else:  # not with `model`, whose start an earlier experiment may have yet to release
+            objective = workload.objective(workload.build(), self.training_split())
+            units = len(objective.records.unit_ids)
+        return plan_training(
+            _left_by(self.schema, experiment.privacy),
+            experiment.training,
+            units,
+            federated,
+            dataset.has_public,
+            workload.statistics(),
+            [each for each in self.schema if isinstance(each, Gaussian)],
+        )
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """The part of run.json that follows from the settings."""
+        experiment, plan, cost = self.experiment, self.plan, self._cost()
+        if self.schema and plan.entries:
+            total = total_epsilon([*plan.entries, *self.schema], cost.delta)
+            cost = replace(cost, epsilon=total.epsilon)
+        return {
+            "mechanism": in_one_entry(plan.mechanism.entries) if plan.entries else None,
+            "epsilon": cost.epsilon if plan.entries else None,
+            "delta": cost.delta if plan.entries else None,
+            "population": self.dataset.population,
+            "public": self.dataset.public,
+            "config": self.unstarted.config(),
+            "training": experiment.training.model_dump(mode="json"),
+            "federated": experiment.federated and experiment.federated.model_dump(),
+            "method": plan.facts(),
+            "paired": experiment.paired,
+            "expected_batch_size": plan.mechanism.expected_batch_size,
+        }
+
+    @property
+    def run(self) -> RunFacts:
+        """The same facts, for reading."""
+        return RunFacts.model_validate(self.facts)
+
+    def charged(self) -> tuple[Cost, float | None]:
+        """What each repeat is charged, and the epsilon of the metrics that has to fit beside it."""
+        if not self.plan.entries or self.experiment.paired:  # whose noise anyone can redraw
+            return Cost(), None
+        return self._cost(), self.experiment.release.metrics_epsilon
+
+    def check_new_charge(self) -> None:
+        """Refuse a delta that would not hold. Studies of public data may try any noise."""
+        privacy, dataset = self.experiment.privacy, self.dataset
+        if privacy and not (dataset.public or self.experiment.paired):
+            check_delta(privacy.delta, dataset.protected_units, self.plan.entries, "privacy.")
+
+    def _cost(self) -> Cost:
+        privacy = self.experiment.privacy
+        return Cost.of_training(self.plan.entries, privacy.delta) if privacy else Cost()
 
 
 def _left_by(schema: Entries, privacy: Privacy | None) -> Privacy | None:
@@ -105,17 +152,6 @@ def _left_by(schema: Entries, privacy: Privacy | None) -> Privacy | None:
     counts = [-each.epsilon for each in schema if isinstance(each, Laplace)]
     epsilon = privacy.epsilon and exact_sum([privacy.epsilon, *counts])
     return privacy.model_copy(update={"epsilon": epsilon, "delta": delta})
-
-
-def check_new_charge(dataset: BaseDataset, experiment: Experiment, plan: Plan) -> None:
-    """Refuse a delta that would not hold. Studies of public data may try any noise."""
-    if experiment.privacy and not (dataset.public or experiment.paired):
-        check_delta(experiment.privacy.delta, dataset.protected_units, plan.entries, "privacy.")
-
-
-def _cost(experiment: Experiment, plan: Plan) -> Cost:
-    privacy = experiment.privacy
-    return Cost.of_training(plan.entries, privacy.delta) if privacy else Cost()
 
 
 def in_one_entry(entries: tuple[Gaussian, ...]) -> dict[str, Any]:

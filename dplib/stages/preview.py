@@ -18,16 +18,16 @@ from dplib.ledger.ledger import Ledger
 from dplib.params.loading import Params, load_params
 from dplib.privacy.statement import exact_sum
 from dplib.results.run import RunFacts, RunRecord
-from dplib.stages.decision import Decision, Training
+from dplib.stages.decision import Decision
 from dplib.stages.dependencies import in_order, training_digest, training_settings, with_replaced
 from dplib.stages.ingest import read_into
 from dplib.stages.plan import reading_settings
-from dplib.stages.schema import paid_schema
+from dplib.stages.planning import Training
 from dplib.stages.trained import RUN, check_code, parse_run, repeat_folder
 from dplib.stages.unreadable import file_hashes_of, held_back, why_unreadable
 from dplib.workspace.accounts import account_of, identifiers_in
 from dplib.workspace.dvc import DvcStore
-from dplib.workspace.ledgers import open_ledger
+from dplib.workspace.ledgers import open_ledger, paid_schema
 from dplib.workspace.paths import RELEASES, out
 from dplib.workspace.sources import check_links
 from dplib.workspace.stamp import read_stamp

@@ -6,7 +6,7 @@ DVC knows of is a receipt, and release/ is beyond its reach.
 
 import json
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +15,7 @@ from dplib.files import read_json, write_json
 from dplib.ledger.accounts import Account
 from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import Ledger
+from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import failures
 from dplib.privacy.statement import (
     GATED,
@@ -31,7 +32,6 @@ from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import deposit, files_in
 from dplib.stages.plan import planned
 from dplib.stages.public import declare_budgets
-from dplib.stages.schema import declared_keys, paid_schema
 from dplib.stages.trained import (
     INITIAL,
     RUN,
@@ -45,7 +45,7 @@ from dplib.stages.trained import (
 from dplib.stages.unreadable import why_held_back
 from dplib.startup import shareable_files
 from dplib.workspace.accounts import account_of, declared_budget
-from dplib.workspace.ledgers import open_to_charge, remember
+from dplib.workspace.ledgers import open_to_charge, paid_schema, remember
 from dplib.workspace.paths import RELEASES, out
 from dplib.workspace.sources import list_watched
 
@@ -139,7 +139,7 @@ def _statement(
         population=clients or run.population,
         public_data=context.dataset.public and run.public,
         spent_before=ledger.spent_before(charge, account, budget, schemas.keys()),
-        declared=declared_keys(context.dataset, [*schemas.values()]),
+        declared=_declared_keys(context.dataset, [*schemas.values()]),
         metrics=json.loads(published.result) if published and published.result else None,
         not_covered=(
             *NOT_COVERED,
@@ -176,3 +176,11 @@ def _publish_metrics(
     if published.cost.epsilon != epsilon:
         print(f"{context.name}: this model's metrics were already published, and stay as they are")
     return published
+
+
+def _declared_keys(dataset: BaseDataset, schemas: Sequence[Charge]) -> tuple[str, ...]:
+    """The data set's keys that are set to anything but what the votes of `dplib init` found."""
+    answers = {k: v for charge in schemas for k, v in json.loads(charge.result or "{}").items()}
+    keys = () if dataset.public else dataset.shown_keys
+    given = dataset.model_dump(mode="json", include=set(keys), exclude_unset=True)
+    return tuple(k for k in keys if given.get(k) and not dataset.is_as_voted(k, given[k], answers))

@@ -1,5 +1,6 @@
 """Gather what the stages wrote, for the report and for MLflow, and print a summary of it."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,14 +32,7 @@ class Finished(NamedTuple):
 def finished() -> Finished:
     """What the last report was made from. An unfinished experiment's files may be of any age."""
     params, unfinished = planned(), read_json(UNFINISHED) if UNFINISHED.exists() else {}
-    experiments = {
-        name: each for name, each in params.experiments.items() if name not in unfinished
-    }
-    return Finished(
-        dataset_results(params),
-        experiment_results(params.model_copy(update={"experiments": experiments})),
-        unfinished,
-    )
+    return Finished(dataset_results(params), experiment_results(params, unfinished), unfinished)
 
 
 def dataset_results(params: Params) -> dict[str, DatasetResult]:
@@ -67,9 +61,9 @@ def released(result: Result, workspace: Path) -> bool:
     return path.is_file() and read_json(path)["id"] == own
 
 
-def experiment_results(params: Params) -> Arms:
+def experiment_results(params: Params, but: Collection[str] = ()) -> Arms:
     """The experiments of params.yaml. Folders left by removed ones are passed over."""
-    return [_result(params, name) for name in params.experiments]
+    return [_result(params, name) for name in params.experiments if name not in but]
 
 
 def _result(params: Params, name: str) -> Result:

@@ -1,6 +1,5 @@
 """Reserve budget, and train one experiment under the reservation."""
 
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -22,12 +21,12 @@ from dplib.ledger.ledger import Ledger
 from dplib.own_code import Code, code_of
 from dplib.privacy.stream import SecretStream
 from dplib.report.descriptions import describe_training
-from dplib.stages.decision import Decision, Training
+from dplib.stages.decision import Decision
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import Model, join_repeats, store_model
 from dplib.stages.plan import planned
+from dplib.stages.planning import Training
 from dplib.stages.public import ingested
-from dplib.stages.schema import paid_schema
 from dplib.stages.trained import (
     BLOCKS,
     FORMAT_VERSION,
@@ -56,7 +55,8 @@ from dplib.training.trainer import Trainer
 from dplib.training.weights import to_bytes
 from dplib.workloads.base import Workload
 from dplib.workspace.accounts import account_of
-from dplib.workspace.ledgers import open_to_charge, remember
+from dplib.workspace.dvc import git_output
+from dplib.workspace.ledgers import open_to_charge, paid_schema, remember
 from dplib.workspace.paths import cache_path, home, out
 
 # Given the experiment, the training's id and its start, it yields what to call after each step.
@@ -221,10 +221,8 @@ def _warn(name: str, warnings: list[str]) -> None:
 
 
 def _provenance() -> dict[str, str | None]:
-    commit = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
-    found = subprocess.run(commit, cwd=home(), capture_output=True, text=True, check=False)
     return {
-        "git_commit": found.stdout.strip() or None,
+        "git_commit": git_output("-C", str(home()), "rev-parse", "--verify", "HEAD") or None,
         "data_md5": YAML(typ="safe").load(Path("data.dvc"))["outs"][0].get("md5"),
         "dplib_version": version("dplib-pipeline"),
     }

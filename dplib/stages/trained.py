@@ -16,6 +16,7 @@ from dplib.own_code import changed_modules
 from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment
 from dplib.params.loading import Params
+from dplib.registry import workload_from
 from dplib.results.run import Receipt, RunRecord
 from dplib.stages.dependencies import SHAPING_THE_MODEL
 from dplib.stages.unreadable import NOTE
@@ -29,6 +30,7 @@ FORMAT_VERSION = 1
 RUN, WEIGHTS = "run.json", "model.safetensors"
 HISTORY, BLOCKS = "history.safetensors", "blocks.safetensors"
 THRESHOLD, INITIAL = "threshold.json", "initial.safetensors"
+KEPT = out(".kept")
 
 
 def repeat_folder(repeat: int) -> Path:
@@ -65,9 +67,9 @@ def read_receipt(name: str) -> Receipt:
     return Receipt.model_validate(read_json(receipt_path(name)))
 
 
-@dataclass(frozen=True)
-class ExperimentContext:
-    """One experiment of params.yaml. Imports wait for use, since most stages need few of them."""
+@dataclass
+class NamedExperiment:
+    """One experiment of params.yaml."""
 
     params: Params
     name: str
@@ -79,6 +81,10 @@ class ExperimentContext:
     @property
     def dataset(self) -> BaseDataset:
         return self.params.datasets[self.experiment.dataset]
+
+
+class ExperimentContext(NamedExperiment):
+    """An experiment with what the stages have written for it."""
 
     def splits(self) -> dict[str, Any]:
         """The validated data: `train`, `test` and any `public` records."""
@@ -95,8 +101,6 @@ class ExperimentContext:
 
     def workload(self) -> "Workload[Any]":
         """The workload as it was trained, with the column names that the same data has now."""
-        from dplib.registry import workload_from
-
         run = read_run(self.name)
         was_counted = not (run.population or workload_from(run.config).spacing())
         was_public = was_counted or run.simulated_clients
@@ -134,12 +138,9 @@ def check_code(name: str, run: RunRecord) -> None:
         )
 
 
-KEPT = out(".kept")
-
-
 def keep_training(name: str) -> None:
     """Give the files of an experiment's training second names, which DVC does not know of."""
-    if (out("train", name) / "run.json").is_file():
+    if (out("train", name) / RUN).is_file():
         _mirror(out("train", name), KEPT / name)
 
 

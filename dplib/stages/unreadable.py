@@ -6,7 +6,7 @@ these ones leave a note in place of their results, and the last stage fails.
 
 import shutil
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -57,14 +57,15 @@ def file_hashes_of(params: Params, name: str) -> list[str]:
 
 
 def held_back(
-    params: Params, unreadable: Mapping[str, str], found: Callable[[str], Collection[str]]
+    params: Params, unreadable: Mapping[str, str], found: Callable[[str], list[str]] | None = None
 ) -> dict[str, str]:
     """The experiments that must wait for an unreadable data set, each with the reason."""
     if not unreadable:
         return {}
-    from dplib.workspace.accounts import account_of
+    from dplib.workspace.accounts import account_of, ingested_identifiers  # which loads polars
     from dplib.workspace.ledgers import open_ledger
 
+    found = found or ingested_identifiers
     ledger, held = open_ledger(params, found), {}
     for other, cause in unreadable.items():
         account = account_of(params, other, found)

@@ -1,4 +1,4 @@
-"""Run DVC's commands, and look up the trainings that DVC has stored.
+"""Run the commands of DVC and git, and look up the trainings that DVC has stored.
 
 DVC is asked which stages are stale and where its cache is. It has no command that searches its run
 cache without first running `plan`, which changes the workspace, so dvc.lock and the run cache are
@@ -87,6 +87,16 @@ def run_dvc(*arguments: str) -> subprocess.CompletedProcess[str]:
     quiet = os.environ | {"DVC_NO_ANALYTICS": "1"}
     command = [sys.executable, "-m", "dvc", *arguments]
     return subprocess.run(command, env=quiet, capture_output=True, text=True, check=False)
+
+
+def run_git(*arguments: str) -> subprocess.CompletedProcess[str]:
+    """Run a command of git, and capture its output."""
+    return subprocess.run(["git", *arguments], capture_output=True, text=True, check=False)
+
+
+def git_output(*arguments: str) -> str:
+    """Return what a command of git prints, or nothing if it fails."""
+    return "" if (done := run_git(*arguments)).returncode else done.stdout.strip()
 
 
 def dvc_hash(content: bytes) -> str:

@@ -10,11 +10,13 @@ from uuid import uuid4
 from ruamel.yaml import YAML
 
 from dplib import hub
+from dplib.data.public.sources import fetch
+from dplib.data.simulated.samples import write_samples
 from dplib.errors import InputError
 from dplib.files import write_file
 from dplib.params.fields import suggest
 from dplib.params.loading import load_params
-from dplib.workspace.dvc import dvc_hash, run_dvc
+from dplib.workspace.dvc import dvc_hash, run_dvc, run_git
 from dplib.workspace.ledgers import bind, charged_ledger_in, named_ledger
 from dplib.workspace.paths import DATA, PARAMS, template
 from dplib.workspace.sources import WATCHED, write_watched
@@ -82,7 +84,10 @@ def create_workspace(
         stamp.write(folder)
         filled = own(folder) if own else _add_data(folder, recipe, data_from)
         with chdir(folder):
-            _add_graph()
+            for name in COPIED:
+                write_file(Path(name), (template() / name).read_bytes())
+            add_pointers()
+            write_watched([])
             if any(dataset.budget for dataset in load_params().datasets.values()):
                 bind(named_ledger(), stamp)
             return [note for note in (filled, _track()) if note]
@@ -124,17 +129,7 @@ def _all_but_ledger(folder: Path) -> list[Path]:
     return [path for each in within for path in each.iterdir() if path not in kept]
 
 
-def _add_graph() -> None:
-    for name in COPIED:
-        write_file(Path(name), (template() / name).read_bytes())
-    add_pointers()
-    write_watched([])
-
-
 def _add_data(folder: Path, recipe: str | None, data_from: Path | None) -> str | None:
-    from dplib.data.public.sources import fetch
-    from dplib.data.simulated.samples import write_samples
-
     shutil.copyfile(template() / (f"recipes/{recipe}.yaml" if recipe else PARAMS), folder / PARAMS)
     if recipe:
         return fetch(recipe, folder / DATA, data_from)
@@ -159,17 +154,14 @@ def _leave_out_text(path: Path) -> str:
 
 
 def _track() -> str | None:
-    def git(*arguments: str) -> subprocess.CompletedProcess[str]:
-        return subprocess.run(["git", *arguments], capture_output=True, text=True, check=False)
-
     def check(done: subprocess.CompletedProcess[str]) -> None:
         if done.returncode:
             raise InputError(f"`{' '.join(done.args)}` failed: {done.stderr.strip()}")
 
-    check(git("init"))
+    check(run_git("init"))
     check(run_dvc("add", str(DATA)))
     version_data_after_plan()
-    check(git("add", "."))
-    if git("commit", "--message", "Lay out a dplib workspace").returncode:
+    check(run_git("add", "."))
+    if run_git("commit", "--message", "Lay out a dplib workspace").returncode:
         return "git could not commit (is user.name set?). `dvc exp run` needs a first commit."
     return None

@@ -26,7 +26,7 @@ from dplib.ledger.transfer import (
     point_to,
     workspace_accounts,
 )
-from dplib.params.datasets import IdRules
+from dplib.params.datasets import BaseDataset, IdRules
 from dplib.params.loading import Params
 from dplib.release.folder import STATEMENT, read_statement
 from dplib.startup import OLD_WORKSPACE
@@ -229,6 +229,13 @@ def move_to(target: Ledger, params: Params, found: Identify = ingested_identifie
         with suppress(OSError, InputError):  # a home that is read-only
             follow_moves(_users_ledger())
     return moved
+
+
+def paid_schema(ledger: Ledger, dataset: BaseDataset, account: Account) -> Charge | None:
+    """The charge that the data set's `paid_schema` names, if it has one."""
+    if not dataset.paid_schema:
+        return None
+    return ledger.schema_for(account, dataset.paid_schema, id_rules(dataset))
 
 
 def id_rules(dataset: IdRules) -> dict[str, str]:

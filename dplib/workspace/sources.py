@@ -71,12 +71,12 @@ def list_watched(params: Params) -> None:
     write_watched([*names, OWN_CODE] if has_code else names)
 
 
-def write_watched(names: list[str], folder: Path = Path()) -> None:
+def write_watched(names: list[str]) -> None:
     """Give each name a `watch` stage, from DVC's next run on."""
     content = f"{_HEADER}watched: {names!r}\n".encode()
-    if not (path := folder / WATCHED).is_file() or path.read_bytes() != content:
+    if not WATCHED.is_file() or WATCHED.read_bytes() != content:
         with shareable_files():
-            write_file(path, content)
+            write_file(WATCHED, content)
 
 
 def link_data() -> None:
