@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from dplib.cli import ledger, plan, predict, privacy, workspace
+from dplib.cli import ledger, predict, privacy, workspace
 from dplib.errors import plain_errors
 from dplib.registry import all_workloads
 from dplib.startup import tune_process
@@ -19,8 +19,8 @@ app = typer.Typer(
 _COMMANDS: list[Callable[..., None]] = [
     workspace.init,
     workspace.inspect,
-    plan.plan,
-    plan.retrain,
+    workspace.plan,
+    workspace.retrain,
     workspace.upgrade,
     ledger.budget,
     ledger.raise_budget,

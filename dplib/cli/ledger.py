@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +13,7 @@ from dplib.errors import InputError
 if TYPE_CHECKING:
     from dplib.ledger.accounts import Account
     from dplib.ledger.ledger import Ledger
+    from dplib.results.run import BudgetSummary
 
 Dataset = Annotated[str, typer.Argument(help="A data set's name in params.yaml.")]
 Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
@@ -21,7 +22,6 @@ Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
 def budget(as_json: AsJson = False) -> None:
     """Show what was spent on each data set, and what is left."""
     from dplib.report.descriptions import describe_budget
-    from dplib.results.run import BudgetSummary
     from dplib.stages.preview import open_stored
     from dplib.workspace.accounts import account_of
     from dplib.workspace.ledgers import open_ledger, remember
@@ -34,10 +34,11 @@ def budget(as_json: AsJson = False) -> None:
         unread = stored.unreadable()
     remember(ledger)  # so that `dplib move-ledger` finds it
     if as_json:
-        show({"ledger": str(ledger), "datasets": summaries, "unread_datasets": [*unread]}, as_json)
+        datasets = {name: summary.model_dump() for name, summary in summaries.items()}
+        show({"ledger": str(ledger), "datasets": datasets, "unread_datasets": [*unread]}, as_json)
         return
     for name, summary in summaries.items():
-        print(f"{name}: {describe_budget(BudgetSummary(**summary))}")
+        print(f"{name}: {describe_budget(summary)}")
         for when, what in sorted(_events(summary), key=lambda event: event[0]):
             print(f"  {when}  {what}")
         if name in unread:
@@ -67,15 +68,18 @@ def convert_budget(dataset: Dataset, yes: Yes = False) -> None:
     """Let a budget that adds epsilons admit more runs, at the price of twice its delta."""
     with _account(dataset) as (ledger, account):
         scratch, before = ledger.dry_run(), ledger.balance(account).summary(account)
-        if not (before["budget"] and scratch.convert(account)):
+        if not (before.budget and before.left and scratch.convert(account)):
             raise InputError(f"{dataset} has no budget that only adds epsilons; nothing to convert")
-        after, delta = scratch.balance(account).summary(account), before["budget"]["delta"]
+        after, delta = scratch.balance(account).summary(account), before.budget.delta
+        assert after.left  # converting keeps the budget
         print(
-            f"Runs like the last that still fit: {before['left']['runs']} now, and "
-            f"{after['left']['runs']} after converting. The guarantee of all runs on {dataset} "
+            f"Runs like the last that still fit: {before.left.runs} now, and "
+            f"{after.left.runs} after converting. The guarantee of all runs on {dataset} "
             f"together then has delta {2 * delta:g}, in place of {delta:g}."
         )
-        _confirm(yes, f"dplib convert-budget {dataset}")
+        if not (yes or (sys.stdin.isatty() and typer.confirm("This cannot be undone. Go on?"))):
+            command = f"dplib convert-budget {dataset} --yes"
+            raise InputError(f"nothing was changed; to go on, run `{command}`")
         ledger.convert(account)
         _print_budget(ledger, account)
 
@@ -140,26 +144,19 @@ def _account(dataset: str, ledger_lost: bool = False) -> Iterator[tuple["Ledger"
 
 def _print_budget(ledger: "Ledger", account: "Account") -> None:
     from dplib.report.descriptions import describe_budget
-    from dplib.results.run import BudgetSummary
 
-    summary = BudgetSummary(**ledger.balance(account).summary(account))
-    print(f"{account.name}: {describe_budget(summary)}")
+    print(f"{account.name}: {describe_budget(ledger.balance(account).summary(account))}")
 
 
-def _confirm(yes: bool, command: str) -> None:
-    if not (yes or (sys.stdin.isatty() and typer.confirm("This cannot be undone. Go on?"))):
-        raise InputError(f"nothing was changed; to go on, run `{command} --yes`")
-
-
-def _events(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _events(summary: "BudgetSummary") -> Iterator[tuple[str, str]]:
     from dplib.report.descriptions import describe_epsilon
 
-    for each in summary["budgets"]:
-        limit = each["budget"] and "epsilon {epsilon:g}, delta {delta:g}".format(**each["budget"])
-        yield each["declared"], f"budget set to {limit or 'none: public data'}"
-    for each in summary["charges"]:
+    for recorded in summary.budgets:
+        limit = (b := recorded.budget) and f"epsilon {b.epsilon:g}, delta {b.delta:g}"
+        yield recorded.declared, f"budget set to {limit or 'none: public data'}"
+    for each in summary.charges:
         cost = "not covered"
-        if each["epsilon"] is not None:
-            cost = f"{describe_epsilon(each['epsilon'])}, delta {each['delta']:g}"
-        state = "" if each["finished"] else ", unfinished"
-        yield each["created"], f"{each['experiment']}: {each['kind']}, {cost}{state}"
+        if each.epsilon is not None:
+            cost = f"{describe_epsilon(each.epsilon)}, delta {each.delta:g}"
+        state = "" if each.finished else ", unfinished"
+        yield each.created, f"{each.experiment}: {each.kind}, {cost}{state}"

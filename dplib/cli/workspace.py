@@ -1,7 +1,9 @@
-"""Commands that make a workspace, or look into one."""
+"""Commands that make a workspace, look into it, and say what its next run would do."""
 
 import shlex
+import shutil
 import sys
+import textwrap
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +13,14 @@ import typer
 from dplib.cli.output import AsJson, show
 from dplib.errors import InputError
 from dplib.workloads.common.applying import parse_keys
+
+_STATES = {
+    "new": "would be trained",
+    "unfinished": "would continue a training that is paid for",
+    "shared": "would get the model of an experiment above",
+    "trained": "is trained already",
+    "refused": "would be refused",
+}
 
 
 def init(
@@ -92,3 +102,49 @@ def upgrade(
     from dplib import upgrade as migration
 
     print(*migration.upgrade(force, ledger_lost), sep="\n")
+
+
+def plan(as_json: AsJson = False) -> None:
+    """Show what the next run would train, whom it protects, and what it costs. Spend nothing."""
+    from dplib.stages.preview import open_stored, preview
+
+    with open_stored() as stored:
+        previews, unread = preview(stored), [*stored.unreadable()]
+    if as_json:
+        experiments = {each.training.name: each.figures() for each in previews}
+        show({"experiments": experiments, "unread_datasets": unread}, as_json)
+        return
+    width = min(shutil.get_terminal_size((100, 24)).columns, 100)
+    for each in previews:
+        print(f"{each.training.name}, on {each.training.experiment.dataset}, {_STATES[each.state]}")
+        for label, text in each.lines():
+            first = f"  {label:<10}"
+            print(textwrap.fill(text, width, initial_indent=first, subsequent_indent=" " * 12))
+        print()
+    states: list[str] = [each.state for each in previews]
+    counts = ", ".join(f"{states.count(state)} {state}" for state in _STATES if state in states)
+    print(f"Experiments: {counts or 'none'}. Nothing was trained or charged.")
+
+
+def retrain(
+    experiment: Annotated[str, typer.Argument(help="An experiment's name in params.yaml.")],
+) -> None:
+    """Make a training due, so that the next `dvc repro` pays for a new model."""
+    from dplib.params.fields import suggest
+    from dplib.stages.preview import open_stored, preview
+    from dplib.workspace.stamp import read_stamp
+
+    with open_stored() as stored:
+        if experiment not in (names := [*stored.params.experiments]):
+            raise InputError(f"there is no experiment {experiment!r}; {suggest(experiment, names)}")
+        found = preview(stored)[names.index(experiment)]
+        if found.models:
+            stored.retrain[experiment] = sorted(
+                {*stored.retrain.get(experiment, ()), *found.models}
+            )
+            found = preview(stored)[names.index(experiment)]
+        if found.refusal:
+            raise InputError(f"{experiment} cannot be trained again: {found.refusal}")
+        read_stamp().model_copy(update={"retrain": stored.retrain}).write()
+    cost = found.describe_cost()
+    print(f"A training of {experiment} is due. The next `dvc repro` will be charged {cost}.")

@@ -129,6 +129,19 @@ class Amount(BaseModel):
     delta: float
 
 
+class BudgetFigures(Amount):
+    """A budget as it is declared."""
+
+    renyi_order: float | None
+
+
+class RecordedBudget(BaseModel):
+    """A budget that the ledger recorded, and when."""
+
+    declared: str
+    budget: BudgetFigures | None
+
+
 class Remainder(Amount):
     """What is left of a budget."""
 
@@ -138,6 +151,7 @@ class Remainder(Amount):
 class ChargeSummary(BaseModel):
     """One charge. A training without privacy has no epsilon or delta."""
 
+    id: str
     created: str
     experiment: str
     kind: str
@@ -149,10 +163,11 @@ class ChargeSummary(BaseModel):
 class BudgetSummary(BaseModel):
     """Where an account of the ledger stands. Public data has no budget, and nothing `left`."""
 
-    budget: Amount | None
-    declared: Amount | None  # in params.yaml
+    budget: BudgetFigures | None
+    declared: BudgetFigures | None  # in params.yaml
     rules: list[str]
     converted: bool
     spent: Spend
     left: Remainder | None
     charges: list[ChargeSummary]
+    budgets: list[RecordedBudget]

@@ -1,9 +1,9 @@
 """Work out what the next `dvc repro` would find, train and be charged, and change nothing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -12,12 +12,14 @@ from dplib.data.kinds import reader_of
 from dplib.errors import InputError
 from dplib.files import read_json, write_json
 from dplib.ledger.accounts import Account
-from dplib.ledger.budget import Cost
+from dplib.ledger.budget import Cost, plain_total
 from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import Ledger
 from dplib.params.loading import Params, load_params
 from dplib.privacy.statement import exact_sum
-from dplib.results.run import RunFacts, RunRecord
+from dplib.report.descriptions import count, describe_room, meaning, unit_of, who_is_protected
+from dplib.report.findings import Finding, preflight_findings
+from dplib.results.run import Remainder, RunFacts, RunRecord
 from dplib.stages.decision import Decision
 from dplib.stages.dependencies import in_order, training_digest, training_settings, with_replaced
 from dplib.stages.ingest import read_into
@@ -70,16 +72,12 @@ class DvcLookup:
         digests = self._data(self.params.experiments[name].dataset).digests
         return training_digest(self.params, name, digests)
 
-    def training_split(self, dataset: str) -> Callable[[], Any]:
-        """Return a function that opens a data set's training split."""
-
-        def open_it() -> Any:
-            if (read := self._data(dataset)).refusal:
-                raise InputError(read.refusal)
-            file = read.validated / "train.parquet"
-            return reader_of(self.params.datasets[dataset]).open(file, self.scratch)
-
-        return open_it
+    def training_split(self, dataset: str) -> Any:
+        """Open a data set's training split."""
+        if (read := self._data(dataset)).refusal:
+            raise InputError(read.refusal)
+        file = read.validated / "train.parquet"
+        return reader_of(self.params.datasets[dataset]).open(file, self.scratch)
 
     def runs(self, name: str) -> list[RunRecord]:
         """Return each repeat's run.json, if DVC will keep the training or restore it."""
@@ -140,13 +138,14 @@ def open_stored() -> Iterator[DvcLookup]:
 class Preview:
     """What the next run would do for one experiment. A refusal may leave fields empty."""
 
-    name: str
+    training: Training
+    account: Account
     state: Literal["new", "unfinished", "shared", "trained", "refused"] = "new"
     run: RunFacts | None = None
     models: list[str] = field(default_factory=list)  # the ids of the finished models it would get
     metrics_epsilon: float | None = None  # of its published metrics, paid already or not
     charges: list[Cost] = field(default_factory=list)
-    left: dict[str, Any] | None = None  # epsilon, delta and runs; public data has no budget
+    left: Remainder | None = None  # public data has no budget
     refusal: str | None = None
     warnings: list[str] = field(default_factory=list)
 
@@ -155,6 +154,79 @@ class Preview:
         """The epsilon that the experiment's statement would give."""
         training = self.run.epsilon if self.run else None
         return None if training is None else exact_sum([training, self.metrics_epsilon or 0])
+
+    def figures(self) -> dict[str, Any]:
+        """Return what `dplib plan --json` says of the experiment."""
+        experiment, run, total = self.training.experiment, self.run, plain_total(self.charges)
+        mechanism = run.mechanism if run else None
+        return {
+            "dataset": experiment.dataset,
+            "state": self.state,
+            "refusal": self.refusal,
+            "unit": unit_of(run) if run and mechanism else None,
+            "protected": self._protected(),
+            "epsilon": self.epsilon,
+            "delta": run.delta if run else None,
+            "meaning": self._meaning(),
+            "noise_multiplier": mechanism and mechanism.noise_multiplier,
+            "last_noise_multiplier": mechanism and mechanism.last_noise_multiplier,
+            "sample_rate": mechanism and mechanism.sample_rate,
+            "steps": mechanism.steps if mechanism else experiment.training.steps,
+            "repeats": experiment.repeats,
+            "metrics_epsilon": self.metrics_epsilon,
+            "charges": [
+                {"kind": cost.kind, "epsilon": cost.epsilon, "delta": cost.delta}
+                for cost in self.charges
+            ],
+            "cost": {"epsilon": total.epsilon, "delta": total.delta},
+            "left": self.left and self.left.model_dump(),
+            "findings": [f.kind._asdict() | {"evidence": f.evidence} for f in self._findings()],
+        }
+
+    def lines(self) -> Iterator[tuple[str, str]]:
+        """Yield the same for a reader, each text with its label."""
+        if protected := self._protected():
+            yield "Protects", protected
+        if self.run and (mechanism := self.run.mechanism):
+            yield "Epsilon", f"{self.epsilon:g} at delta {self.run.delta:g}, {self._meaning()}"
+            noise = f"multiplier {mechanism.noise_multiplier:g}"
+            if last := mechanism.last_noise_multiplier:
+                noise += f", falling to {last:g},"
+            steps, rate = count(mechanism.steps, "step"), mechanism.sample_rate
+            yield "Noise", f"{noise} over {steps}, at a sampling rate of {rate:.4g}"
+        yield "Cost", self.describe_cost()
+        if not self.left:
+            yield "Left", "no limit, since the data is declared public"
+        elif self.left.runs is None:
+            yield "Left", f"epsilon {self.left.epsilon:g}"
+        else:
+            yield "Left", describe_room(self.left.runs)
+        if self.refusal:
+            yield "Refusal", self.refusal
+        for each in self._findings():
+            yield "Finding", f"{each.kind.title}: {each.evidence}. {each.kind.remedy}"
+
+    def describe_cost(self) -> str:
+        """What the run would be charged, and for what."""
+        total = plain_total(self.charges)
+        paid_for = [count(total.runs, "training")] if total.runs else []
+        if any(each.kind == "metrics" for each in self.charges):
+            paid_for.append("the published metrics")
+        amount = f"epsilon {total.epsilon:g} and delta {total.delta:g}"
+        return f"{amount}, for {' and '.join(paid_for)}" if self.charges else "nothing"
+
+    def _protected(self) -> str | None:
+        return "; ".join(filter(None, who_is_protected(self.run))) if self.run else None
+
+    def _meaning(self) -> str | None:
+        if self.epsilon is None or not (self.run and self.run.delta):
+            return None
+        return ": ".join(filter(None, meaning(self.epsilon, self.run.delta))) or None
+
+    def _findings(self) -> list[Finding]:
+        settings = self.training.dataset, self.training.experiment
+        run = self.run
+        return preflight_findings(*settings, run, self.epsilon, self.warnings) if run else []
 
 
 def preview(stored: DvcLookup) -> list[Preview]:
@@ -165,38 +237,31 @@ def preview(stored: DvcLookup) -> list[Preview]:
     held = held_back(params, stored.unreadable(), stored.marks)
     real = {charge.id for charge in scratch.charges()}
     for name, experiment in params.experiments.items():
-        account, found = account_of(params, experiment.dataset, stored.marks), Preview(name)
-        training = Training(params, name, stored.training_split(experiment.dataset))
-        before = scratch.balance(account).charges
+        account = account_of(params, experiment.dataset, stored.marks)
+        training = Training(params, name, partial(stored.training_split, experiment.dataset))
+        found, before = Preview(training, account), scratch.balance(account).charges
         try:
-            if name not in held and (schema := paid_schema(scratch, training.dataset, account)):
-                training.schema = schema.cost.mechanisms
             if name in held:
                 with suppress(InputError):
                     found.run = training.run
                 raise InputError(held[name])
-            released = _train(found, stored, training, scratch, account, real)
-            _publish(found, training, scratch, account, released)
+            if schema := paid_schema(scratch, training.dataset, account):
+                training.schema = schema.cost.mechanisms
+            _publish(found, scratch, _train(found, stored, scratch, real))
         except InputError as error:
             found.state, found.refusal = "refused", str(error)
         balance = scratch.balance(account)
         new = (charge.cost for charge in balance.charges[len(before) :])
         found.charges = [cost for cost in new if cost.mechanisms]
-        found.left = balance.left(_one_more(found, training, scratch))
+        found.left = balance.left(_one_more(found, scratch))
         previews.append(found)
     return previews
 
 
-def _train(
-    found: Preview,
-    stored: DvcLookup,
-    training: Training,
-    scratch: Ledger,
-    account: Account,
-    real: set[str],
-) -> str:
+def _train(found: Preview, stored: DvcLookup, scratch: Ledger, real: set[str]) -> str:
     """Dry-run the `train` stage, and return the id of the training that would be released."""
-    name, experiment = found.name, training.experiment
+    training, account = found.training, found.account
+    name, experiment = training.name, training.experiment
     if experiment.privacy and not experiment.paired:
         found.metrics_epsilon = experiment.release.metrics_epsilon
     if runs := stored.runs(name):
@@ -235,27 +300,26 @@ def _train(
     return outcomes[0].id if isinstance(outcomes[0], Charge) else runs[0].id
 
 
-def _publish(
-    found: Preview, training: Training, scratch: Ledger, account: Account, id: str
-) -> None:
-    if not (found.run and found.run.mechanism) or training.experiment.paired:
+def _publish(found: Preview, scratch: Ledger, id: str) -> None:
+    if not (found.run and found.run.mechanism) or found.training.experiment.paired:
         return
     if (charge := scratch.find(id)) is None:
         raise InputError(
             f"the ledger {scratch} has not charged for its model; name the ledger that it was "
-            f"trained under in DPLIB_LEDGER, or pay for a new one with `dplib retrain {found.name}`"
+            "trained under in DPLIB_LEDGER, or pay for a new one with "
+            f"`dplib retrain {found.training.name}`"
         )
     if found.metrics_epsilon:  # metrics that are published already stay as they are
-        published = scratch.publish(account, charge, found.metrics_epsilon, dict)
+        published = scratch.publish(found.account, charge, found.metrics_epsilon, dict)
         found.metrics_epsilon = published.cost.epsilon
 
 
-def _one_more(found: Preview, training: Training, scratch: Ledger) -> list[Cost]:
+def _one_more(found: Preview, scratch: Ledger) -> list[Cost]:
     """Return the costs of one more model like this one."""
-    if not (found.run and found.run.delta) or training.experiment.paired:
+    if not (found.run and found.run.delta) or found.training.experiment.paired:
         return []
     if found.models and (paid := scratch.find(found.models[0])):  # this avoids loading torch
         cost = paid.cost
     else:
-        cost = Cost.of_training(training.plan.entries, found.run.delta)
+        cost = Cost.of_training(found.training.plan.entries, found.run.delta)
     return [cost, Cost.of_metrics(found.metrics_epsilon)] if found.metrics_epsilon else [cost]

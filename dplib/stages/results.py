@@ -13,7 +13,6 @@ from dplib.report.scores import describe_attack, describe_worst
 from dplib.report.studies import flat_settings
 from dplib.results.diagnostics import Diagnostics
 from dplib.results.evaluation import Fairness, Membership, Robustness
-from dplib.results.run import BudgetSummary
 from dplib.stages.plan import planned
 from dplib.stages.trained import read_receipt, read_run
 from dplib.workspace.accounts import account_of
@@ -43,7 +42,7 @@ def dataset_results(params: Params) -> dict[str, DatasetResult]:
             account = account_of(params, name)
             ledger.declare(account)  # a lowered budget is recorded even when nothing is trained
             summary = ledger.balance(account).summary(account)
-            results[name] = DatasetResult(name, read_json(quality), BudgetSummary(**summary))
+            results[name] = DatasetResult(name, read_json(quality), summary)
     return results
 
 

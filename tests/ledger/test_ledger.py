@@ -102,11 +102,11 @@ def test_shared_readings_limit_the_budget_and_are_never_published(ledger):
 def test_accounts_that_are_joined_keep_each_rule_and_the_tighter_budget(ledger):
     reserve(ledger, homes("name:a", epsilon=5), cost=NOISY)
     reserve(ledger, homes("name:b"), cost=NOISY)
-    alone = ledger.balance(homes("name:a")).left([NOISY])["runs"]
+    alone = ledger.balance(homes("name:a")).left([NOISY]).runs
     reserve(ledger, homes("name:c", epsilon=10), cost=replace(COST, delta=4.5e-6))  # which adds
     both = ledger.balance(homes("name:a", "name:b"))
     assert both.limit.epsilon == 5
-    assert 0 < both.left([NOISY])["runs"] < alone - 1  # b's order does not suit so small a budget
+    assert 0 < both.left([NOISY]).runs < alone - 1  # b's order does not suit so small a budget
     with pytest.raises(BudgetError):
         reserve(ledger, homes("name:a", "name:c"), cost=replace(NOISY, epsilon=2.5))
 
@@ -142,8 +142,8 @@ def test_an_account_that_adds_keeps_its_rule_until_it_is_converted(ledger):
     before = ledger.balance(homes())
     assert ledger.convert(homes())
     after = ledger.balance(homes())
-    assert (before.left([NOISY])["runs"], before.is_converted) == (5, False)
-    assert (after.left([NOISY])["runs"] > 20, after.is_converted) == (True, True)
+    assert (before.left([NOISY]).runs, before.is_converted) == (5, False)
+    assert (after.left([NOISY]).runs > 20, after.is_converted) == (True, True)
     assert not ledger.convert(homes())
 
 

@@ -77,7 +77,7 @@ def edit(folder, change):
 def trainings(folder, name):
     with chdir(folder):
         account = account_of(load_params(), name)
-        return named_ledger().balance(account).summary(account)["charges"]
+        return named_ledger().balance(account).summary(account).model_dump()["charges"]
 
 
 def tracked(folder):

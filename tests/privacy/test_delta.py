@@ -55,7 +55,7 @@ def test_the_pipeline_refuses_a_new_charge_and_honours_an_old_one(
     assert remedy in planned(tmp_path).refusal
     with pytest.raises(dplib.InputError, match=remedy):
         stages.run(tmp_path, "train")
-    assert planned(tmp_path).left["epsilon"] == 1e4
+    assert planned(tmp_path).left.epsilon == 1e4
 
     with monkeypatch.context() as earlier:  # a dplib without the check pays, and is killed
         earlier.setattr("dplib.stages.planning.check_delta", lambda *_: None)
