@@ -10,7 +10,11 @@ import time
 from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
 
 from dplib.files import write_json
 from dplib.privacy.statement import Statement
@@ -19,11 +23,6 @@ from dplib.stages.results import Finished, finished, released
 from dplib.workspace.paths import RELEASES, REPORT, TRACKED, home, out
 from tasks.tracker import Tracker, create_once, open_tracker, runs_page
 
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-    from mlflow.entities import Run
-
-
 _MOST_REPORT_BYTES = 10_000_000  # of all its copies together
 _ALIAS = "released"
 _LONGEST_KEY, _LONGEST_PARAM, _LONGEST_TAG = 250, 6000, 8000
@@ -31,8 +30,6 @@ _REFUSED = re.compile(r"[^/\w.\- :]")
 
 
 def main() -> None:
-    from mlflow.exceptions import MlflowException
-
     try:
         record(finished())
     except MlflowException as error:  # no InputError, since a flow should try again
@@ -67,8 +64,6 @@ def _record_study(tracker: Tracker, study: str, began: float) -> str:
 def _record_run(
     tracker: Tracker, result: Result, dataset: DatasetResult, parent: str | None
 ) -> str:
-    from mlflow.entities import Metric, Param, RunTag
-
     client, facts, now = tracker.client, result.run, int(time.time() * 1000)
     run = tracker.run_of_training(facts.id, result.name, facts.began)
     run_id = run.info.run_id
@@ -133,7 +128,7 @@ def _record_run(
     return run_id
 
 
-def _new_figures(run: "Run", figures: dict[str, Any]) -> Iterator[tuple[str, float]]:
+def _new_figures(run: Run, figures: dict[str, Any]) -> Iterator[tuple[str, float]]:
     """Those that the run lacks. MLflow deletes no metric, so one that is gone becomes NaN."""
     for name, value in figures.items():
         logged = run.data.metrics.get(key := _key_of(name), math.nan)
@@ -171,7 +166,7 @@ def _curves(result: Result) -> Iterator[tuple[str, int, float]]:
             yield from ((f"threshold/{key}", step, value) for step, value in points.items())
 
 
-def _register(client: "MlflowClient", name: str, statement: Statement, run_id: str) -> None:
+def _register(client: MlflowClient, name: str, statement: Statement, run_id: str) -> None:
     """One version for each training. It is the release's files alone, with no input example."""
     create_once(lambda: client.create_registered_model(name))
     versions = client.search_model_versions(f"name = '{name}' AND run_id = '{run_id}'")
