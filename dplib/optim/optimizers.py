@@ -29,11 +29,6 @@ class Optimizer(ABC):
     def state_dict(self) -> dict[str, Tensor]:
         """Return the tensors that the optimiser keeps between steps, and not copies of them."""
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        """Continue from a `state_dict`."""
-        for name, tensor in self.state_dict().items():
-            tensor.copy_(state[name])
-
 
 class _TorchOptimizer(Optimizer):
     """One of torch's updates, which take no notice of the noise.

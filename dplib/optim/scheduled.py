@@ -29,9 +29,8 @@ class ScheduledOptimizer:
         self.muon: MuonOptimizer | None = None
         rest, lr = self.weights, training.learning_rate
         if training.uses_muon:
-            self.muon = MuonOptimizer(
-                model, training.muon, corrected=training.optimizer == "muon_bc"
-            )
+            corrected = training.optimizer == "muon_bc"
+            self.muon = MuonOptimizer(model, training.muon, corrected)
             self.optimizers["matrices"] = self.muon, lr
             rest = {name: w for name, w in rest.items() if name not in self.muon.weights}
             lr = training.muon.adam_learning_rate or lr

@@ -137,9 +137,7 @@ class Statement(_Record):
     federation: Federation | None = None
     population: int | None = None
     public_data: bool = False
-    declared: tuple[
-        str, ...
-    ] = ()  # settings of the data that its holder gave, and nothing paid for
+    declared: tuple[str, ...] = ()  # the data's settings that its holder gave, and nothing paid for
     spent_before: Spend | None = None  # None where no ledger kept count
     metrics: dict[str, NoisyMean] | None = None
     not_covered: tuple[str, ...] = NOT_COVERED

@@ -39,7 +39,7 @@ from dplib.stages.trained import (
     put_back,
 )
 from dplib.stages.unreadable import NOTE, why_held_back
-from dplib.training.checkpoints import Checkpoints
+from dplib.training.checkpoints import train_reserved
 from dplib.training.diagnostics import History
 from dplib.training.distributed.process_group import (
     ProcessGroup,
@@ -143,8 +143,7 @@ def _train_once(
     )
     # A run in MLflow is of the first repeat.
     with (_unwatched if repeat else watch)(name, leased.id, began) as show:
-        weights_now = partial(workload.weights, model)
-        weights = Checkpoints(ledger).train(trainer, leased, weights_now, True, show)
+        weights = train_reserved(ledger, trainer, leased, partial(workload.weights, model), show)
     threshold = trainer.threshold.record()
     _warn(name, threshold_warnings(threshold))
 

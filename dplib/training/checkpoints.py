@@ -7,7 +7,6 @@ steps after the last checkpoint are lost unseen, and taken again with new noise.
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from hashlib import sha256
 
 import safetensors.torch
@@ -59,54 +58,45 @@ def load_state_dict(trainer: Trainer, state: dict[str, Tensor]) -> None:
             statistic.take(trainer.totals[name])
 
 
-@dataclass(frozen=True)
-class Checkpoints:
-    """The checkpoints of a ledger's reservations, which its store keeps."""
+def train_reserved(
+    ledger: Ledger,
+    trainer: Trainer,
+    leased: Charge,
+    weights_now: Callable[[], bytes],
+    watch: Callable[[History], None],
+) -> bytes:
+    """Finish the training, close its reservation, and only then return the weights.
 
-    ledger: Ledger
+    A reservation that was closed, but whose model never arrived, gives that same model again.
+    """
+    latest, store = leased.checkpoint, ledger.store
+    if latest:
+        if (content := store.read_checkpoint(leased.id, latest)) is None:
+            raise LeaseError(leased.experiment)  # the new holder has saved a later one
+        state = safetensors.torch.load(content)
+        if state.pop("format_version") > FORMAT_VERSION:
+            raise InputError("the checkpoint was written by a newer dplib; upgrade dplib")
+        load_state_dict(trainer, state)
+    due = time.monotonic() + _LEAST_INTERVAL
 
-    def train(
-        self,
-        trainer: Trainer,
-        leased: Charge,
-        weights_now: Callable[[], bytes],
-        progress: bool,
-        watch: Callable[[History], None] = lambda history: None,
-    ) -> bytes:
-        """Finish the training, close its reservation, and only then return the weights.
+    def save(weights: bytes | None = None) -> None:
+        nonlocal latest, due
+        began = time.monotonic()
+        content = to_bytes(state_dict(trainer) | {"format_version": torch.tensor(FORMAT_VERSION)})
+        digest = sha256(content).hexdigest()
+        store.write_checkpoint(leased.id, digest, content)
+        ledger.save(leased, digest, sha256(weights).hexdigest() if weights else None)
+        if latest and latest != digest:
+            store.remove_checkpoints(leased.id, latest)
+        now = time.monotonic()
+        latest, due = digest, now + max(_LEAST_INTERVAL, (now - began) / _MOST_OVERHEAD)
 
-        A reservation that was closed, but whose model never arrived, gives that same model again.
-        """
-        latest, store = leased.checkpoint, self.ledger.store
-        if latest:
-            if (content := store.read_checkpoint(leased.id, latest)) is None:
-                raise LeaseError(leased.experiment)  # the new holder has saved a later one
-            state = safetensors.torch.load(content)
-            if state.pop("format_version") > FORMAT_VERSION:
-                raise InputError("the checkpoint was written by a newer dplib; upgrade dplib")
-            load_state_dict(trainer, state)
-        due = time.monotonic() + _LEAST_INTERVAL
+    def after_step() -> None:
+        watch(trainer.history)
+        if time.monotonic() >= due:
+            save()
 
-        def save(weights: bytes | None = None) -> None:
-            nonlocal latest, due
-            began = time.monotonic()
-            content = to_bytes(
-                state_dict(trainer) | {"format_version": torch.tensor(FORMAT_VERSION)}
-            )
-            digest = sha256(content).hexdigest()
-            store.write_checkpoint(leased.id, digest, content)
-            self.ledger.save(leased, digest, sha256(weights).hexdigest() if weights else None)
-            if latest and latest != digest:
-                store.remove_checkpoints(leased.id, latest)
-            now = time.monotonic()
-            latest, due = digest, now + max(_LEAST_INTERVAL, (now - began) / _MOST_OVERHEAD)
-
-        def after_step() -> None:
-            watch(trainer.history)
-            if time.monotonic() >= due:
-                save()
-
-        trainer.run(progress, after_step)
-        weights = weights_now()
-        save(weights)
-        return weights
+    trainer.run(progress=True, after_step=after_step)
+    weights = weights_now()
+    save(weights)
+    return weights

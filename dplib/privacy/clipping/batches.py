@@ -191,9 +191,8 @@ def _by_length(
         return [units[counts[units].argsort(stable=True)]]
     own = lengths[units]
     units = units[own[:, own.var(0).argmax()].argsort(stable=True)]
-    first_rows = (
-        math.ceil(rows / microbatch_size) // 2 * microbatch_size
-    )  # whole micro-batches, so that few run short
+    # Whole micro-batches, so that few run short.
+    first_rows = math.ceil(rows / microbatch_size) // 2 * microbatch_size
     middle = max(int((counts[units].cumsum(0) <= first_rows).sum()), 1)
     halves = (units[:middle], units[middle:])
     return [

@@ -234,12 +234,8 @@ def clipped_sum(
     if math.isinf(clip_norm):
         raise InputError(f"clip_norm is {clip_norm}, which bounds nothing; pick a positive number.")
     if count_rows(batch) == 0:
-        row_loss = _row_loss(model, loss_fn)
-        return (
-            ClippedSumAccumulator(row_loss, Bound(clip_norm, style, Blocks.of(model)), 0)
-            .result()
-            .gradients
-        )
+        row_loss, bound = _row_loss(model, loss_fn), Bound(clip_norm, style, Blocks.of(model))
+        return ClippedSumAccumulator(row_loss, bound, 0).result().gradients
     stand_in = stand_in_like(batch) if stand_in is None else stand_in
     clipper = Clipper(model, loss_fn, stand_in, clip_norm=clip_norm, style=style)
     return clipper(batch, units, microbatch_size).gradients
