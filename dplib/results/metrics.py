@@ -23,6 +23,7 @@ class Metric:
     higher_is_better: bool | None = False  # None if neither is, as for an interval's coverage
     is_share: bool = False  # of 1, and shown as a percentage
     unit: str | None = None
+    decimals: int | None = None  # in place of three significant digits
     is_adversarial: bool = False  # measured on a sample of records that were attacked
 
     def variant(self, key: str, label: str) -> Self:
@@ -47,13 +48,15 @@ class Metric:
 
     def format(self, value: float | None) -> str:
         """A value of this metric."""
-        return f"{value:.1%}" if self.is_share and value is not None else format_number(value)
+        if value is None or not (self.is_share or self.decimals):
+            return format_number(value)
+        return f"{value:.1%}" if self.is_share else f"{value:z.{self.decimals}f}"
 
     def format_interval(self, low: float, high: float) -> str:
         """The ends of a spread. A deviation may reach past 0 or 100%, where no share can lie."""
         if self.is_share:
             return f"{100 * max(low, 0):.1f}\N{EN DASH}{100 * min(high, 1):.1f}"
-        return f"{format_number(low)}\N{EN DASH}{format_number(high)}"
+        return f"{self.format(low)}\N{EN DASH}{self.format(high)}"
 
     def format_gap(self, gap: float) -> str:
         """The size of a difference, which for a share is in points."""

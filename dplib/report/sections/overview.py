@@ -223,7 +223,8 @@ def _attack(result: Result) -> Cell:
     if attacked is None or clean is None:
         return _absent("not attacked")
     metric = result.attack_metric
-    return Cell(metric.format(attacked.value), [f"from {metric.format(clean.value)}"])
+    name = None if metric == result.report.METRICS.headline else metric.noun
+    return Cell(metric.format(attacked.value), [name, f"from {metric.format(clean.value)}"])
 
 
 def _gates(result: Result) -> Cell:

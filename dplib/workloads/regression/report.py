@@ -7,9 +7,9 @@ from dplib.report.blocks import Block, Heading, Text
 from dplib.report.results import ExperimentResult
 from dplib.report.workload import WorkloadReport
 from dplib.results.evaluation import Scores
-from dplib.results.metrics import DATA_UNIT, Metric, Metrics, attack_metrics, group_metrics
+from dplib.results.metrics import Metric, Metrics, attack_metrics, group_metrics
 
-R2, RMSE = Metric("r2", "R²", higher_is_better=True), Metric("rmse", "RMSE", unit=DATA_UNIT)
+R2, RMSE = Metric("r2", "R²", higher_is_better=True, decimals=3), Metric("rmse", "RMSE")
 MAE, PINBALL = RMSE.variant("mae", "MAE"), RMSE.variant("pinball", "Pinball loss")
 COVERAGE = Metric("coverage", "90% interval covers", higher_is_better=None, is_share=True)
 SCORED = (R2, RMSE, MAE, PINBALL, COVERAGE)
