@@ -39,21 +39,21 @@ def main(
     experiment = GenerationExperiment.model_validate(
         {"dataset": "e2e", "workload": "generation", "privacy": "none", "model": {"lora": None}}
     )
-    writer = GenerationWorkload.from_experiment(dataset, experiment).build()
+    generator = GenerationWorkload.from_experiment(dataset, experiment).build()
     stock = AutoModelForCausalLM.from_pretrained(str(experiment.model.pretrained))
     size = microbatch_size
     passes = {
         "ordinary": ordinary_pass(stock.to(device), size),
-        "private": private_pass(writer.module.to(device), size),
+        "private": private_pass(generator.module.to(device), size),
     }
 
     table, _ = READER.read(dataset)
     order = np.random.default_rng(0).permutation(len(table))
     for run in passes.values():  # a first pass pays for its memory
-        run(writer.pairs(table[order[-size:]]))
+        run(generator.pairs(table[order[-size:]]))
     print("| Lot | Ordinary, s | Private, s | Ratio |\n|---|---|---|---|")
     for number in range(lots):
-        pairs = writer.pairs(table[order[number * lot :][:lot]])
+        pairs = generator.pairs(table[order[number * lot :][:lot]])
         ordinary, private = (
             seconds(partial(run, pairs), device, cpu_time=True) for run in passes.values()
         )

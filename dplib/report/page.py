@@ -79,22 +79,13 @@ def experiment_section(result: Result, twin: Result | None, is_minor: bool) -> I
     if result.statement:
         blocks += [Heading("Privacy statement"), Definitions(explain(result.statement))]
     blocks += result.report.section(result)
-    for section in _SHARED:
-        blocks += section(result)
+    blocks += [*groups_section(result), *adversarial_section(result)]
+    blocks += [*threshold_section(result), *gradients_section(result), *blocks_section(result)]
     blocks += membership_section(result, twin)
     if is_minor:
         shown = [each for each in blocks if not isinstance(each, Plot) or each.is_essential]
         blocks = [Box([*_without_empty_headings(shown)], "All its figures")]
     yield from blocks
-
-
-_SHARED = (
-    groups_section,
-    adversarial_section,
-    threshold_section,
-    gradients_section,
-    blocks_section,
-)
 
 
 def _without_empty_headings(blocks: list[Block]) -> Iterator[Block]:

@@ -1,7 +1,7 @@
 """A classifier's part of the report."""
 
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from dplib.report.blocks import (
     Block,
@@ -14,7 +14,6 @@ from dplib.report.blocks import (
     truncation_table,
 )
 from dplib.report.results import Arms, ExperimentResult
-from dplib.report.sections.sweeps import SweepPlot
 from dplib.report.workload import WorkloadReport
 from dplib.workloads.classification.results import (
     ACCURACY,
@@ -23,6 +22,9 @@ from dplib.workloads.classification.results import (
     NLL,
     ClassificationScores,
 )
+
+if TYPE_CHECKING:
+    from dplib.report.sections.sweeps import SweepPlot
 
 Labels = ExperimentResult[ClassificationScores]
 
@@ -88,7 +90,7 @@ class ClassificationReport(WorkloadReport[ClassificationScores]):
     def radius_unit(self, result: Labels) -> str:
         return _RADIUS_UNITS.get(result.settings["data.kind"]) or super().radius_unit(result)
 
-    def sweeps(self, arms: Arms) -> Iterator[SweepPlot]:
+    def sweeps(self, arms: Arms) -> Iterator["SweepPlot"]:
         from dplib.workloads.classification.sweeps import classifier_sweeps  # loads matplotlib
 
         return classifier_sweeps(arms)

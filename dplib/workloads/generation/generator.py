@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -104,8 +104,7 @@ def decode(
 _TOKENS_AT_ONCE = 1024
 
 
-@dataclass(frozen=True)
-class Encoded:
+class Encoded(NamedTuple):
     """The tokens of some texts, and how many of the texts were cut short."""
 
     ids: list[list[int]]

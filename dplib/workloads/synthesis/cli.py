@@ -1,18 +1,12 @@
 """The command that draws synthetic households from a release."""
 
 from datetime import date, datetime, time, timedelta
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from dplib.errors import InputError
 from dplib.workloads.common.applying import Output, ReleaseFolder, check_output, open_workload
-
-if TYPE_CHECKING:
-    import polars as pl
-    from torch import Tensor
-
-    from dplib.data.series.config import SeriesFormat
 
 _MOST_ROWS = 50_000_000
 _MOST_WEEKS = 530
@@ -39,7 +33,8 @@ def synthesize(
     check_output(release, None, output)
     monday = _monday(start)
     workload = open_workload(release, "synthesis", "make synthetic households")
-    if (rows := units * weeks * 7 * workload.period) > _MOST_ROWS:
+    steps = weeks * 7 * workload.period
+    if (rows := units * steps) > _MOST_ROWS:
         raise InputError(
             f"that is {rows:,} rows, and one file may have {_MOST_ROWS:,}; ask for fewer --units "
             "or --weeks, and make further files with another --seed"
@@ -48,8 +43,14 @@ def synthesize(
     generator = workload.from_release(release).to(resolve_device("auto"))
     crowds, firsts = households(generator, units, weeks, seed), range(1, units + 1, CROWD)
     shown = track(firsts, "Drawing", console=Console(stderr=True), disable=len(firsts) < 2)
+    row, data = pl.int_range(pl.len()), workload.data
     pieces = [
-        _table(homes, f"synthetic-{seed}-", first, monday, workload.data)
+        pl.DataFrame({"value": homes.flatten().numpy()}).select(
+            unit=f"synthetic-{seed}-" + (first + row // steps).cast(pl.String),
+            time=pl.lit(monday) + pl.lit(data.frequency) * (row % steps),
+            channel=pl.lit(data.values[0]),
+            value="value",
+        )
         for first, homes in zip(shown, crowds, strict=True)
     ]
     write_table(pl.concat(pieces), output)
@@ -65,17 +66,3 @@ def _monday(text: str) -> datetime:
         monday = day - timedelta(days=day.weekday())
         raise InputError(f"--start is a {day:%A}, and weeks begin on a Monday; try {monday}")
     return datetime.combine(day, time())
-
-
-def _table(
-    homes: "Tensor", prefix: str, first: int, start: datetime, format: "SeriesFormat"
-) -> "pl.DataFrame":
-    import polars as pl
-
-    steps, row = homes[0].numel(), pl.int_range(pl.len())
-    return pl.DataFrame({"value": homes.flatten().numpy()}).select(
-        unit=prefix + (first + row // steps).cast(pl.String),
-        time=pl.lit(start) + pl.lit(format.frequency) * (row % steps),
-        channel=pl.lit(format.values[0]),
-        value="value",
-    )

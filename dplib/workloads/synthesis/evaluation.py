@@ -24,14 +24,13 @@ from dplib.workloads.synthesis.features import decode, encode
 from dplib.workloads.synthesis.network import loss
 from dplib.workloads.synthesis.population import SHARES, Population
 from dplib.workloads.synthesis.records import WeekRecords
-from dplib.workloads.synthesis.results import DENOISING_LOSS, ERRORS
+from dplib.workloads.synthesis.results import CORRELATIONS, DENOISING_LOSS, ERRORS
 from dplib.workloads.synthesis.weeks import DAYS, MOST_BINS, AnyWeeks, Weeks, binned, unbinned
 
-_MAIN = ("auc", "forecast_ratio")
 # Each metric of metrics.json, and its method and figure in the scores.
 HEADLINE = {
-    **{figure: ("model", figure) for figure in (*_MAIN, *(m.key for m in ERRORS))},
-    **{f"{figure}_gap": ("model", f"{figure}_gap") for figure in measures.CORRELATION_KEYS},
+    **{figure: ("model", figure) for figure in ("auc", "forecast_ratio", *(m.key for m in ERRORS))},
+    **{f"{metric.key}_gap": ("model", f"{metric.key}_gap") for metric in CORRELATIONS},
     **{f"{method}_auc": (method, "auc") for method in ("untuned", "gaussian")},
 }
 

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from dplib.results.evaluation import Estimate
-from dplib.workloads.synthesis.results import CORRELATIONS, Curves, CutOff
+from dplib.workloads.synthesis.results import Curves, CutOff
 from dplib.workloads.synthesis.weeks import AnyWeeks, Weeks, binned
 
 QUANTILES = {"p5": 0.05, "p50": 0.5, "p95": 0.95}
-CORRELATION_KEYS = [metric.key for metric in CORRELATIONS]
 
 _PERCENTILES = np.arange(2, 99, 2)  # the very ends would be one household's own
 _BAND = np.linspace(-0.015, 0.015, 7)
@@ -162,7 +161,7 @@ def classifier_auc(made: Weeks, real: Weeks, seed: int) -> Estimate:
             trees.fit(features[~held], is_real[~held])
             areas.append(roc_auc_score(is_real[held], trees.decision_function(features[held])))
     if len(areas) < 2:
-        return Estimate(value=None, low=None, high=None)
+        return Estimate(value=None)
     mean, margin = float(np.mean(areas)), float(t.ppf(0.975, len(areas) - 1) * sem(areas))
     return Estimate(value=mean, low=max(mean - margin, 0), high=min(mean + margin, 1))
 

@@ -28,62 +28,66 @@ def library_loss(network, prompt, target):
 
 
 def test_the_nll_is_that_of_the_library_on_each_record_alone(folder):
-    writer, plain = (
+    generator, plain = (
         workload(pretrained=folder).build(),
         AutoModelForCausalLM.from_pretrained(folder),
     )
-    pairs = writer.pairs(TABLE)
-    assert writer.nll(pairs) == pytest.approx([library_loss(plain, *p).item() for p in pairs], 1e-5)
+    pairs = generator.pairs(TABLE)
+    assert generator.nll(pairs) == pytest.approx(
+        [library_loss(plain, *p).item() for p in pairs], 1e-5
+    )
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["full", "lora"])
 def test_the_fast_path_gives_the_clipped_sum_of_a_loop(folder, lora):
     task = workload(pretrained=folder, lora=lora)
-    writer = task.build()
-    objective = task.objective(writer, TABLE)
-    trainable = [weight for weight in writer.module.parameters() if weight.requires_grad]
+    generator = task.build()
+    objective = task.objective(generator, TABLE)
+    trainable = [weight for weight in generator.module.parameters() if weight.requires_grad]
     for weight in trainable:  # or LoRA's B, which starts at zero, would hide A
         weight.data += 0.05 * torch.randn_like(weight)
 
     expected = 0
-    for pair in writer.pairs(TABLE):
-        gradients = torch.autograd.grad(library_loss(writer.module, *pair), trainable)
+    for pair in generator.pairs(TABLE):
+        gradients = torch.autograd.grad(library_loss(generator.module, *pair), trainable)
         gradient = torch.cat([each.flatten() for each in gradients])
         expected += gradient * min(1, 0.5 / gradient.norm())
 
     example_batch, ragged = objective.records.example_batch(), objective.ragged
-    clipper = Clipper(writer.module, objective.loss_fn, example_batch, clip_norm=0.5, ragged=ragged)
+    clipper = Clipper(
+        generator.module, objective.loss_fn, example_batch, clip_norm=0.5, ragged=ragged
+    )
     assert clipper.path == "fast", clipper.reason
-    sums = clipper(writer.batch(TABLE), None, 4).gradients
+    sums = clipper(generator.batch(TABLE), None, 4).gradients
     actual = torch.cat([each.flatten() for each in sums.values()])
     assert (actual - expected).norm() < 1e-4 * expected.norm()
 
 
 def test_the_head_sees_only_the_positions_of_labels(tmp_path):
-    writer, seen = workload(pretrained=save_model(tmp_path)).build(), []
-    head = writer.module.get_output_embeddings()
+    generator, seen = workload(pretrained=save_model(tmp_path)).build(), []
+    head = generator.module.get_output_embeddings()
     head.register_forward_hook(lambda _, inputs, logits: seen.append(logits.shape[1]))
-    writer.nll(writer.pairs(TABLE[2]))
+    generator.nll(generator.pairs(TABLE[2]))
     assert seen == [len("no") + 1]
 
 
 def test_batched_greedy_decoding_is_that_of_a_plain_loop(folder):
-    writer = workload(pretrained=folder, max_target_tokens=8).build()
+    generator = workload(pretrained=folder, max_target_tokens=8).build()
     expected = []
-    for prompt in encode_prompts(writer.tokenizer, INPUTS, writer.settings).ids:
+    for prompt in encode_prompts(generator.tokenizer, INPUTS, generator.settings).ids:
         ids = []
-        while len(ids) < 8 and writer.tokenizer.eos_token_id not in ids:
-            ids.append(int(writer.module(torch.tensor([prompt + ids])).logits[0, -1].argmax()))
-        expected.append(writer.tokenizer.decode(ids, skip_special_tokens=True).strip())
-    assert writer.write([*INPUTS, INPUTS[0]], beams=1) == [*expected, expected[0]]
+        while len(ids) < 8 and generator.tokenizer.eos_token_id not in ids:
+            ids.append(int(generator.module(torch.tensor([prompt + ids])).logits[0, -1].argmax()))
+        expected.append(generator.tokenizer.decode(ids, skip_special_tokens=True).strip())
+    assert generator.write([*INPUTS, INPUTS[0]], beams=1) == [*expected, expected[0]]
 
 
 def test_a_beams_text_does_not_depend_on_its_company(tmp_path):
-    writer = workload(pretrained=save_model(tmp_path), max_target_tokens=8).build()
-    together = writer.write(INPUTS, beams=3)
-    assert together == [writer.write([each], beams=3)[0] for each in INPUTS]
+    generator = workload(pretrained=save_model(tmp_path), max_target_tokens=8).build()
+    together = generator.write(INPUTS, beams=3)
+    assert together == [generator.write([each], beams=3)[0] for each in INPUTS]
     assert len(set(together)) > 1
-    assert together != writer.write(INPUTS, beams=1)
+    assert together != generator.write(INPUTS, beams=1)
 
 
 def test_long_texts_lose_their_end_and_are_counted():

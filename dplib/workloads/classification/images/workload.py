@@ -15,18 +15,16 @@ from dplib.evaluation.pgd import Box
 from dplib.report.card import PREDICT, Usage
 from dplib.workloads.classification.arrays import ArrayClassification
 from dplib.workloads.classification.config import ImageModel, TwoPatchModel, Views
-from dplib.workloads.classification.images.backbone import (
-    Backbone,
-    BackboneForm,
-    blank_backbone,
-    open_backbone,
-)
 from dplib.workloads.classification.images.networks import (
     FEATURE_AXES,
+    Backbone,
+    BackboneForm,
     ColourCnn,
     GreyCnn,
     ScatteringFeatures,
     TwoLayer,
+    blank_backbone,
+    open_backbone,
     shifted,
     with_new_noise,
 )
