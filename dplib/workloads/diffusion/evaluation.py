@@ -1,4 +1,4 @@
-"""Score a model on held-out windows: beside the baselines, by group, by unit, and as fans."""
+"""Score a model on held-out windows: beside the baselines, by group, and as fans to draw."""
 
 import math
 from dataclasses import replace
@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from dplib.data import Splits
@@ -17,7 +16,6 @@ from dplib.evaluation.bootstrap import ClusterBootstrap, Floats
 from dplib.evaluation.fairness import Groups, Mean
 from dplib.params.fields import format_duration
 from dplib.privacy.clipping import Batch
-from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.results.evaluation import Fairness, Methods, MetricValues
 from dplib.workloads.common.series.simulated import simulated_panel
 from dplib.workloads.diffusion import features, metrics
@@ -25,7 +23,6 @@ from dplib.workloads.diffusion.config import SeriesEvaluation
 from dplib.workloads.diffusion.features import Ridge, seasonal_naive
 from dplib.workloads.diffusion.forecaster import Forecaster
 from dplib.workloads.diffusion.metrics import crps, point_errors, quantile, sample_errors
-from dplib.workloads.diffusion.records import WindowRecords
 from dplib.workloads.diffusion.results import RMSE, Fan, Fans, ForecastScores, TaskScores
 from dplib.workloads.diffusion.windows import (
     PAPER_MASKS,
@@ -294,33 +291,3 @@ def fans(forecaster: Forecaster, public: Panel | None) -> Fans:
 
 def _listed(values: torch.Tensor) -> list[float | None]:
     return [value if np.isfinite(value) else None for value in values.tolist()]
-
-
-_WINDOWS_PER_UNIT, _UNIT_SAMPLES = 8, 20
-_PUBLISHED = ("rmse", "mae", "crps", "coverage")
-
-
-def unit_scores(
-    forecaster: Forecaster, records: WindowRecords, stream: SecretStream
-) -> dict[str, NDArray[np.float64]]:
-    """Each metric, for each unit that has a reading to score, from that unit's data alone.
-
-    These may be clipped, noised and published. `Evaluator` cannot serve: it spreads its windows
-    over all units and scales by the training data, so there one unit changes the others' figures.
-    """
-    shape, rows = records.shape, _WINDOWS_PER_UNIT if forecaster.format.unit else 1
-    records = replace(records, per_unit=rows)
-    positions = hidden_positions("forecast", shape, torch.empty(rows, 0))
-    scores: dict[str, list[float]] = {metric: [] for metric in _PUBLISHED}
-    # One unit to a call, so that even a model that mixes its rows cannot mix units.
-    for unit in np.arange(len(records.unit_ids))[:, None]:
-        draws = UnitDraws(stream, records.unit_ids[unit])
-        batch = hide_steps(*records.windows(unit, draws), positions)
-        if batch["wanted"].any():
-            noise = draws.normal("noise", *batch["wanted"].shape, _UNIT_SAMPLES)[0].float()
-            with stream.child(int(draws.unit_ids[0])).seeding_torch(forecaster.device):
-                errors = sample_errors(*forecaster(batch, noise), batch["target"])
-            for metric, terms in errors.items():
-                scores[metric].append(float(terms[batch["wanted"]].mean()))
-    means = {metric: np.array(values, dtype=np.float64) for metric, values in scores.items()}
-    return means | {"rmse": np.sqrt(means["rmse"])}

@@ -41,6 +41,7 @@ from dplib.workloads.diffusion.model import Diffusion, activity, blocks, calibra
 from dplib.workloads.diffusion.paper import STATISTIC, Scaler, StepDiffusion
 from dplib.workloads.diffusion.records import Tiles, WindowRecords
 from dplib.workloads.diffusion.results import RMSE
+from dplib.workloads.diffusion.unit_scores import unit_scores
 from dplib.workloads.diffusion.windows import WindowShape
 
 _HOMES, _SPARE_DAYS = 4000, 21  # simulated, and how much longer than a window each one's series is
@@ -230,7 +231,7 @@ class SeriesWorkload(Workload[SeriesModel]):
         if self.tiles:
             raise InputError(NO_METRICS)
         forecaster = self.forecaster(model, SAMPLING_STEPS, device)
-        exact = evaluation.unit_scores(forecaster, self.records(self.panel(test)), SecretStream())
+        exact = unit_scores(forecaster, self.records(self.panel(test)), SecretStream())
         return {
             metric: UnitScores(values, 1.0 if metric == "coverage" else cap)
             for metric, values in exact.items()

@@ -29,8 +29,9 @@ from dplib.workloads.synthesis.config import (
 from dplib.workloads.synthesis.evaluation import gaussian_homes
 from dplib.workloads.synthesis.network import Generator, households, loss
 from dplib.workloads.synthesis.population import SHARES
-from dplib.workloads.synthesis.records import WeekRecords, simulated_records
+from dplib.workloads.synthesis.records import WeekRecords
 from dplib.workloads.synthesis.results import DENOISING_LOSS, HouseholdCounts, SynthesisScores
+from dplib.workloads.synthesis.simulated import simulated_records
 from dplib.workloads.synthesis.weeks import LEAST_OBSERVED, PanelWeeks, Weeks
 
 _FEWEST_HOMES = 2  # in each split, for the evaluation

@@ -15,8 +15,9 @@ from dplib.training.planning import plan_training
 from dplib.training.trainer import Trainer
 from dplib.workloads.diffusion import completion
 from dplib.workloads.diffusion.config import SeriesExperiment
-from dplib.workloads.diffusion.evaluation import Evaluator, check_scorable, headline, unit_scores
+from dplib.workloads.diffusion.evaluation import Evaluator, check_scorable, headline
 from dplib.workloads.diffusion.features import summarize
+from dplib.workloads.diffusion.unit_scores import unit_scores
 from dplib.workloads.diffusion.windows import TASK_SHARES, WindowShape, hidden_positions
 from dplib.workloads.diffusion.workload import SeriesWorkload
 from tests.support.workloads import METERS, QUICK
