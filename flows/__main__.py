@@ -9,7 +9,7 @@ from typing import Any
 
 from dplib.errors import plain_errors
 from dplib.startup import tune_process
-from flows.access import check_prefect
+from flows.deploy import check_prefect
 from flows.temporary import temporary_server
 
 

@@ -20,8 +20,7 @@ from dplib.params.loading import Params, load_params
 from dplib.workspace.paths import out
 from dplib.workspace.stamp import read_stamp
 from flows.remote.dispatch import GpuPool
-from flows.run import Run
-from flows.stages import dvc_command
+from flows.run import Run, dvc_command
 
 _RECORDING_PATIENCE = 20  # seconds
 _PAGE = 200  # the most tasks that the server lists at once

@@ -1,30 +1,108 @@
-"""One run of the flow: read DVC's graph, run each stale stage as a task, and report failures."""
+"""One run of the flow: read DVC's graph, run each stale stage as a task, and report the outcome.
+
+A stage goes through DVC, so `dvc repro` shares its cache. Its output stays out of Prefect, which
+gets only names, refusals and a summary of the run in Markdown.
+"""
 
 import json
-from collections.abc import Collection
+import re
+import subprocess
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
 from functools import partial
 from graphlib import TopologicalSorter
 from itertools import takewhile
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from threading import Event
 from typing import Any, NamedTuple
 
 from dvc.repo import Repo
+from prefect import get_run_logger, task
 from prefect.artifacts import create_markdown_artifact
+from prefect.cache_policies import NO_CACHE
 from prefect.states import Completed, Failed, State
 
+from dplib.errors import InputError
+from dplib.files import read_json
 from dplib.params.loading import Params
+from dplib.registry import find_workload
 from dplib.stages.dependencies import are_twins
+from dplib.stages.trained import read_receipt
 from dplib.stages.unreadable import why_held_back
-from dplib.workspace.paths import RELEASES, TRACKED
-from flows.overview import overview
-from flows.remote.dispatch import NO_WORKER, GpuPool
-from flows.stages import Job, dvc_command, run_stage
+from dplib.workspace.paths import RELEASES, TRACKED, out
+from flows.processes import ends_within, running
+from flows.remote.dispatch import CRASHED, NO_WORKER, GpuPool
+from tasks import signals
 from tasks.signals import OVER_BUDGET, Failure
+from tasks.tracker import ui_address
 
+_RETRY_AFTER = (5, 30)  # seconds
 REPORT_STAGE, RESTORE_STAGE = "report", "restore"
 _OF_NO_EXPERIMENT = ("watch", "ingest", "validate")
+
+
+@dataclass(frozen=True)
+class Job:
+    """A command for `python -m`. If given, `dispatch` runs its stage on another worker."""
+
+    command: list[str]
+    stopping: Event
+    dispatch: Callable[[], Failure | None] | None = None
+
+    def attempt(self) -> Failure | None:
+        """Run the command once. Returns the failure, if any."""
+        with TemporaryDirectory() as name:
+            folder, failure = Path(name), None
+            if self.dispatch:
+                (folder / signals.ELSEWHERE).touch()
+            with running(self.command, {signals.FOLDER: name}, stdin=subprocess.PIPE) as process:
+                assert process.stdin
+                while not (ends_within(process, 0.1) or self.stopping.is_set()):
+                    # DVC starts the stage only if it must, and records what then appears.
+                    is_waiting = (folder / signals.WAITING).exists() and not process.stdin.closed
+                    if self.dispatch and is_waiting:
+                        failure = _catching_errors(self.dispatch)
+                        process.stdin.write("" if failure else signals.DELIVERED)
+                        process.stdin.close()
+            if process.returncode == 0 and not self.stopping.is_set():
+                return None
+            crashed = Failure(
+                CRASHED, "it crashed or was killed; the worker's output has the cause"
+            )
+            return failure or signals.refusal_in(folder) or crashed
+
+
+def dvc_command(*arguments: str) -> list[str]:
+    """Build a DVC command that waits for the lock, since several run side by side."""
+    return ["dvc", "--wait-for-lock", *arguments]
+
+
+@task(task_run_name="{name}", cache_policy=NO_CACHE, persist_result=False)
+def run_stage(name: str, job: Job | None) -> State[None]:
+    """Run a job, or note that a stage needs none.
+
+    A crash is tried again, and a training then continues under its charge. A refusal is not.
+    """
+    if not job:
+        return Completed(name="Cached")
+    failure = job.attempt()
+    for delay in _RETRY_AFTER:
+        if failure and failure.kind == CRASHED and not job.stopping.is_set():
+            get_run_logger().warning("%s: %s. Trying again in %d s", name, failure.message, delay)
+            failure = failure if job.stopping.wait(delay) else job.attempt()
+    return Failed(name=failure.kind, message=failure.message) if failure else Completed()
+
+
+def _catching_errors(dispatch: Callable[[], Failure | None]) -> Failure | None:
+    try:
+        return dispatch()
+    except InputError as error:
+        return Failure(signals.REFUSED, str(error))
+    except Exception as error:  # a remote, the ledger's server or Prefect's can fail in any way
+        cause = str(error) if isinstance(error, ConnectionError) else type(error).__name__
+        return Failure(CRASHED, f"handing it to a GPU worker failed ({cause})")
 
 
 class Stage(NamedTuple):
@@ -130,7 +208,7 @@ class Run:
             if not TRACKED.exists():
                 self.run_task("track", ["tasks", "track"])
         unfinished |= {n: why for n in self.params.experiments if (why := why_held_back(n))}
-        create_markdown_artifact(overview(self.params, unfinished), key="dplib-summary")
+        create_markdown_artifact(_overview(self.params, unfinished), key="dplib-summary")
 
     def run_task(self, name: str, command: list[str] | None) -> None:
         """Run one more task, and wait for it."""
@@ -165,3 +243,37 @@ class Run:
 
 def _reproduce(stage: str) -> list[str]:
     return dvc_command("repro", "--single-item", stage)
+
+
+def _overview(params: Params, unfinished: Mapping[str, str]) -> str:
+    """A row for each experiment: its epsilon, its main metrics, its release and its run."""
+    pages = read_json(TRACKED) if TRACKED.exists() else {"all": None, "runs": {}}
+    rows = [["Experiment", "Epsilon", "Metrics", "Outcome", "MLflow"], ["---"] * 5]
+    for name in params.experiments:
+        cells = ["", "", unfinished[name]] if name in unfinished else _results(params, name)
+        link = f"[run]({ui_address()}{page})" if (page := pages["runs"].get(name)) else ""
+        rows.append([*map(_plain, [name, *cells]), link])
+    everything = f"[All runs and the report]({ui_address()}{pages['all']})"
+    return "\n".join(
+        [
+            "The metrics are exact figures of private data. Only `release/` may be shared.\n",
+            *(f"| {' | '.join(row)} |" for row in rows),
+            f"\n{everything if pages['all'] else 'MLflow was down. The next run will fill it.'}",
+        ]
+    )
+
+
+def _results(params: Params, name: str) -> list[str]:
+    values, receipt = read_json(out("evaluate", name) / "metrics.json"), read_receipt(name)
+    metrics = find_workload(params.experiments[name].workload).load_metrics()
+    figures = [f"{each.label} {each.format(values[each.key])}" for each in metrics.main]
+    epsilon = receipt.statement.epsilon if receipt.statement else values["epsilon"]
+    outcome = "released" if receipt.statement else "not for release"
+    if failed := receipt.gates.failed:
+        outcome = f"withheld: {'; '.join(failed)}"
+    return ["no privacy" if epsilon is None else f"{epsilon:g}", ", ".join(figures), outcome]
+
+
+def _plain(text: str) -> str:
+    """Text that Markdown leaves as it is: a refusal may name a user's file or column."""
+    return re.sub(r"([\\`*_{}\[\]<>|!&~])", r"\\\1", " ".join(text.split()))

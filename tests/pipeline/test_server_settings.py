@@ -6,8 +6,7 @@ from starlette.testclient import TestClient
 from starlette.websockets import WebSocketDisconnect
 
 from dplib.errors import InputError
-from flows.auth import Guard, password, password_file
-from flows.server import origin_of
+from flows.server import Guard, origin_of, password, password_file
 from tests.pipeline.servers import basic
 
 
