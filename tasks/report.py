@@ -3,7 +3,7 @@
 import json
 import sys
 
-from dplib.stages.report import check_outcome, write_report
+from dplib.stages.results import check_outcome, write_report
 from tasks import summary
 
 

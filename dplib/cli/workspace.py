@@ -139,9 +139,8 @@ def retrain(
             raise InputError(f"there is no experiment {experiment!r}; {suggest(experiment, names)}")
         found = preview(stored)[names.index(experiment)]
         if found.models:
-            stored.retrain[experiment] = sorted(
-                {*stored.retrain.get(experiment, ()), *found.models}
-            )
+            replaced = {*stored.retrain.get(experiment, ()), *found.models}
+            stored.retrain[experiment] = sorted(replaced)
             found = preview(stored)[names.index(experiment)]
         if found.refusal:
             raise InputError(f"{experiment} cannot be trained again: {found.refusal}")

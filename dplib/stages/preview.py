@@ -89,23 +89,21 @@ class DvcLookup:
 
     def _data(self, name: str) -> _Read:
         if name not in self._read:
-            self._read[name] = self._load(name) if name in self._current else self._read_again(name)
+            self._read[name] = self._find(name)
         return self._read[name]
 
-    def _load(self, name: str) -> _Read:
-        ingested, validated = out("ingest", name), out("validate", name)
-        return _Read(ingested, validated, read_json(validated / "digests.json"))
-
-    def _read_again(self, name: str) -> _Read:
+    def _find(self, name: str) -> _Read:
+        if name in self._current:
+            validated = out("validate", name)
+            return _Read(out("ingest", name), validated, read_json(validated / "digests.json"))
         folder, dataset = self.scratch / name, self.params.datasets[name]
         folder.mkdir()
         try:
             read_into(folder, dataset)
             digests = reader_of(dataset).split(dataset, folder / "records.parquet", folder)
         except InputError as error:
-            write_json(
-                folder / "marks.json", identifiers_in(folder) or file_hashes_of(self.params, name)
-            )
+            known = identifiers_in(folder) or file_hashes_of(self.params, name)
+            write_json(folder / "marks.json", known)
             return _Read(folder, folder, refusal=str(error))
         return _Read(folder, folder, digests)
 

@@ -46,9 +46,8 @@ def unpaid_sources(params: Params, experiment: Experiment, folder_of: Ingested) 
     sources = {read_statement(each).id for each in folders if (each / STATEMENT).is_file()}
     dataset = params.datasets[experiment.dataset]
     if dataset.public_path and experiment.reads_public(dataset):
-        sources |= ledger_identifiers(
-            _public_hashes(folder_of(experiment.dataset)), read_stamp().scope
-        )
+        hashes = _public_hashes(folder_of(experiment.dataset))
+        sources |= ledger_identifiers(hashes, read_stamp().scope)
     return frozenset(sources)
 
 

@@ -1,10 +1,12 @@
-"""Gather what the stages wrote, for the report and for MLflow, and print a summary of it."""
+"""Gather what the stages wrote, write the HTML report from it, and print a summary."""
 
-from collections.abc import Collection
+import sys
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dplib.files import read_json
+from dplib.errors import InputError
+from dplib.files import read_json, write_file, write_json
 from dplib.params.loading import Params
 from dplib.release.folder import STATEMENT
 from dplib.report.descriptions import describe_budget, describe_training
@@ -14,10 +16,12 @@ from dplib.report.studies import flat_settings
 from dplib.results.diagnostics import Diagnostics
 from dplib.results.evaluation import Fairness, Membership, Robustness
 from dplib.stages.plan import planned
+from dplib.stages.release import restore
 from dplib.stages.trained import read_receipt, read_run
+from dplib.stages.unreadable import unreadable_datasets, why_held_back
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_ledger
-from dplib.workspace.paths import RELEASES, REPORT, UNFINISHED, home, out
+from dplib.workspace.paths import RELEASES, REPORT, TRACKED, UNFINISHED, home, out
 
 
 class Finished(NamedTuple):
@@ -46,7 +50,7 @@ def dataset_results(params: Params) -> dict[str, DatasetResult]:
     return results
 
 
-def other_releases(results: Finished) -> list[str]:
+def _other_releases(results: Finished) -> list[str]:
     """The folders in release/ that hold none of these results, as after a rename."""
     current = {each.name for each in results.experiments if released(each, Path())}
     folders = (file.parent for file in RELEASES.glob(f"[!.]*/{STATEMENT}"))
@@ -123,8 +127,37 @@ def print_summary(results: Finished) -> None:
     for name, why in unfinished.items():
         print(f"\n{name}: {why}")
     print()
-    if others := other_releases(results):
+    if others := _other_releases(results):
         print(f"Earlier releases, not of these results: {', '.join(others)}")
     for name, dataset in datasets.items():
         print(f"Budget of {name}: {describe_budget(dataset.budget)}")
     print(f"Report: {REPORT}")
+
+
+def write_report(unfinished: Mapping[str, str]) -> Finished:
+    """`unfinished` says of each experiment that a flow did not finish why it has no results."""
+    from dplib.report.page import render  # slow to load, and only this function needs it
+
+    TRACKED.unlink(missing_ok=True)
+    held = {name: why for name in planned().experiments if (why := why_held_back(name))}
+    write_json(UNFINISHED, held | dict(unfinished))
+    restore(but=unfinished)  # DVC may run that stage after this one
+    results = finished()
+    write_file(REPORT, render(*results, _other_releases(results)).encode())
+    return results
+
+
+def check_outcome(results: Finished) -> None:
+    """Call it last, so that a failure is on record. DVC runs the stage again until it passes."""
+    problems = [
+        f"the data set {name} cannot be read, so the experiments that need it wait: {why}"
+        for name, why in unreadable_datasets(planned()).items()
+    ]
+    if failed := [f"\n  {e.name}: {why}" for e in results.experiments for why in e.gates.failed]:
+        problems.append(
+            f"a gate failed, and any earlier release stays in place:{''.join(failed)}\n"
+            "Improve the model, or change its `require`, which does not train again"
+        )
+    if problems:
+        sys.stdout.flush()  # so that a log ends with the error
+        raise InputError("\n".join(problems))
