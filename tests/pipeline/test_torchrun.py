@@ -22,7 +22,7 @@ CASE = WORKLOADS["table"]
 FAILING = """
 import os, signal, sys
 from dplib.errors import InputError, plain_errors
-from dplib.training.distributed.launch import as_one_command, launch
+from dplib.training.distributed.process_group import as_one_command, launch
 from dplib.training.distributed.process_group import torchrun_size
 
 with plain_errors(), as_one_command() as group:
