@@ -214,7 +214,8 @@ def test_the_summary_has_epsilon_the_metrics_and_a_link_to_each_run(served):
     [run] = [run for run in runs if run.info.run_name == FIRST]
     metrics = stages.read(served.folder, f"out/evaluate/{FIRST}/metrics.json")
     page = f"{served.mlflow.partition('?')[0]}/{run.info.run_id}"
-    figures = f"{metrics['epsilon']:g} | Forecast RMSE {metrics['rmse']:#.3g}"
+    shown = "Forecast RMSE {rmse:#.3g}, RMSE over the mean profile's {rmse_vs_mean_profile:#.3g}"
+    figures = f"{{epsilon:g}} | {shown}, CRPS {{crps:#.3g}}".format(**metrics)
     row = f"| {FIRST} | {figures} | released | [run]({page}) |"
     assert row in served.summary(served.run).splitlines()
 
