@@ -133,6 +133,7 @@ def test_the_manual_is_short_outside_the_reference_and_the_results():
 def test_the_reading_order_covers_the_privacy_code_at_about_its_size():
     seen = set()
     for names, lines, _ in rows("docs/privacy.md", "Files"):
+        assert all(any(ROOT.glob(f"dplib/{name}")) for name in quoted(names)), names
         files = {file for name in quoted(names) for file in ROOT.glob(f"dplib/{name}")} - seen
         counted = sum(len(read(file).splitlines()) for file in files)
         assert int(lines.replace(",", "")) == pytest.approx(counted, rel=0.2), names

@@ -120,7 +120,8 @@ class WorkloadReport(ABC, Generic[ScoresType]):
             )
             for name, score in self.baselines(result).items()
         )
-        return f"{metric.label} {figure}. It {', and '.join(clauses)}."
+        compared = ", and ".join(clauses)
+        return f"{metric.label} {figure}." + (f" It {compared}." if compared else "")
 
     def method_cell(self, method: str, labels: Mapping[str, str] | None = None) -> Cell:
         """The heading of a method's row. `labels` replace those of `BASELINES`."""
