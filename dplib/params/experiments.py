@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Set
+from itertools import chain
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -17,7 +18,7 @@ from dplib.params.training import (
     Training,
     needs_public_records,
 )
-from dplib.registry import find_workload
+from dplib.registry import all_workloads, find_workload
 from dplib.results.metrics import Metrics
 
 CountOrZero = Count | Literal[0]  # 0 turns an analysis off
@@ -112,9 +113,11 @@ def parse_gates(
 
 
 def _direction(name: str, metrics: Metrics) -> str:
-    if name not in metrics:
-        raise ValueError(f"this workload does not measure {name!r}; {suggest(name, [*metrics])}")
-    if (higher_is_better := metrics[name].higher_is_better) is None:
+    # An arm may inherit another workload's gate. Only that arm is refused, before it is trained.
+    known = chain([metrics], (spec.load_metrics() for spec in all_workloads()))
+    if (metric := next((each[name] for each in known if name in each), None)) is None:
+        raise ValueError(f"there is no metric {name!r}; {suggest(name, [*metrics])}")
+    if (higher_is_better := metric.higher_is_better) is None:
         raise ValueError(
             f"say which way {name} should go, like {{at_least: 0.9}} or {{at_most: 0.9}}"
         )
