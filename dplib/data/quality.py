@@ -9,6 +9,7 @@ _COMMON_COUNTS = {
     "files": "Files read",
     "skipped_rows": "Title, empty and repeated header rows skipped",
     "skipped_sheets": "Sheets that are hidden or lack the columns, skipped",
+    "other_rows": "Rows that `where` does not choose, skipped",
     "unowned_rows": "Rows whose id is a total's or is missing, skipped",
     "unlisted_units": "Units that `group_path` does not list, left without a group",
 }

@@ -17,6 +17,7 @@ from dplib.params.fields import (
     Probability,
     Seed,
     Settings,
+    fold,
     suggest,
 )
 
@@ -78,6 +79,25 @@ class IdRules(Settings):
     similar_ids: Similar = Field(default=None, exclude=True)
     total_ids: Treatment = Field(default=None, exclude=True)
     missing_ids: Treatment = Field(default=None, exclude=True)
+
+
+def _listed(given: Any) -> Any:
+    return [*map(_spelt_out, given if isinstance(given, list | tuple) else [given])]
+
+
+_Chosen = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_listed)]
+
+
+class RowRules(IdRules):
+    """Which rows of a table are read: those that have a listed value in each column of `where`."""
+
+    where: dict[ClassName, _Chosen] = Field(default_factory=dict, exclude_if=lambda x: not x)
+
+    @model_validator(mode="after")
+    def _lists_no_ids(self) -> Self:
+        if fold(getattr(self, "unit", None) or "") in map(fold, self.where):
+            raise ValueError("a release shows `where`, so it cannot name the column of `unit`")
+        return self
 
 
 class HashSplit(Settings):

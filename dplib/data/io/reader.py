@@ -35,7 +35,11 @@ NO_UNIT = "the unit's id is empty. Each record must say whose it is: fill it in,
 
 
 def open_tables(
-    files: Iterable[Path], spec: ColumnSpec, dialect: Dialect, counts: Counter[str]
+    files: Iterable[Path],
+    spec: ColumnSpec,
+    dialect: Dialect,
+    counts: Counter[str],
+    unpack: Callable[[Path, str | None], Iterator[Source]] = open_sources,
 ) -> Iterator[Table]:
     """Open in turn each file, each member of an archive, and each sheet of a workbook.
 
@@ -44,15 +48,24 @@ def open_tables(
         spec: The columns to read. They also tell the header from any title above it.
         dialect: What the settings say of how the files are written.
         counts: The quality counts, to which the tables and the skipped rows and sheets are added.
+        unpack: Opens a file in an encoding, and gives its members the names that errors use.
 
     Yields:
         Tables, each of which is closed when the next is asked for.
     """
+    chosen = others = 0
     for file in files:
-        for source in open_sources(file, dialect.encoding):
+        for source in unpack(file, dialect.encoding):
             for table in open_source(source, spec, dialect, counts):
                 counts["files"] += 1
                 yield table
+                chosen, others = chosen + table.chosen_rows, others + table.other_rows
+    counts["other_rows"] += others
+    if others and not chosen:
+        raise InputError(
+            f"{table.file}: `where` matches no row, here or in any other file. Correct its values "
+            f"for {' and '.join(map(repr, spec.where))}, which must equal whole cells."
+        )
 
 
 def open_source(

@@ -4,9 +4,9 @@ import difflib
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +16,7 @@ from dplib.data.ids import EXACT_FLOATS
 from dplib.data.io.files import without_library_errors
 from dplib.data.io.parse_cache import PADDING
 from dplib.errors import InputError
+from dplib.params.datasets import fold_label
 from dplib.params.fields import fold
 
 MAX_COLUMNS = 50_000
@@ -46,6 +47,7 @@ class ColumnSpec:
     headerless: tuple[tuple[str, ...], ...] = ()  # the columns of a file without a header, if any
     whole: bool = False  # whether all of a record's cells are to follow the named ones
     other_classes: str = "refuse"  # or "skip", for the records whose label is not declared
+    where: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the rows to read
 
     def plus(self, key: str, columns: Iterable[str]) -> Self:
         """With further columns that one key names."""
@@ -129,6 +131,7 @@ class Table(ABC):
     def __init__(self, file: str, names: list[str], spec: ColumnSpec, dialect: Dialect) -> None:
         refuse_too_wide(names, file)
         self.file, self.names, self.spec, self.dialect = file, names, spec, dialect
+        self.chosen_rows = self.other_rows = 0  # what `where` has kept and skipped so far
 
     @property
     def text(self) -> str:
@@ -139,11 +142,50 @@ class Table(ABC):
         """The cells of the spec's columns, followed by all cells if the spec is `whole`."""
         every = range(len(self.names) if self.spec.whole else 0)
         positions = [*self.spec.locate(self.names, self.file), *every]
-        return without_library_errors(self._rows(positions), self.file)
+        read = self._chosen_rows if self.spec.where else self._rows
+        return without_library_errors(read(positions), self.file)
 
     def batches(self, positions: list[int], describe: DescribeColumn) -> Iterator[Batch]:
         """Columns of single values, in batches of bounded size."""
-        return without_library_errors(self._batches(positions, describe), self.file)
+        read = self._chosen_batches if self.spec.where else self._batches
+        return without_library_errors(read(positions, describe), self.file)
+
+    def _wanted_cells(self) -> dict[int, set[str]]:
+        """The folded values that `where` lists, by the position of their column."""
+        where = self.spec.where
+        if absent := [name for name in where if fold(name) not in map(fold, self.names)]:
+            raise InputError(
+                f"{self.file}: no column {absent[0]!r} (`where`). Correct the name or, to read "
+                "every row, set `where: {}`.",
+                {"where": ["{}"]},
+            )
+        return {
+            find_column(name, self.names, self.file): {*map(fold_label, where[name])}
+            for name in where
+        }
+
+    def _chosen_rows(self, positions: list[int]) -> Iterator[Row]:
+        wanted = self._wanted_cells()
+        for number, cells in self._rows([*positions, *wanted]):
+            pairs = zip(cells[len(positions) :], wanted.values(), strict=True)
+            if all(fold_label(loose_text(cell)) in values for cell, values in pairs):
+                self.chosen_rows += 1
+                yield number, cells[: len(positions)]
+            else:
+                self.other_rows += 1
+
+    def _chosen_batches(self, positions: list[int], describe: DescribeColumn) -> Iterator[Batch]:
+        wanted = self._wanted_cells()
+        for cells, text in self._batches(sorted({*positions, *wanted}), describe):
+            chosen = cells
+            for position, values in wanted.items():
+                column = chosen[str(position)].cast(pl.String).fill_null("")
+                found = [each for each in column.unique() if fold_label(loose_text(each)) in values]
+                chosen = chosen.filter(column.is_in(found))
+            self.chosen_rows += chosen.height
+            self.other_rows += cells.height - chosen.height
+            if chosen.height:
+                yield Batch(chosen, text)
 
     @abstractmethod
     def _rows(self, positions: list[int]) -> Iterator[Row]:

@@ -15,8 +15,8 @@ from dplib.data.io.files import find_files
 from dplib.data.kinds import parse_dataset, proposers, reader_of
 from dplib.data.proposal.preview import Column, Peek, peek
 from dplib.errors import InputError
-from dplib.params.datasets import BaseDataset
-from dplib.params.fields import fold, parse_value
+from dplib.params.datasets import BaseDataset, RowRules
+from dplib.params.fields import fold, parse, parse_value
 
 if TYPE_CHECKING:
     from dplib.data.proposal.votes import Answers, Count
@@ -134,6 +134,11 @@ class Draft:
 
     def get(self, key: str) -> Any:
         return self.dataset[key].value if key in self.dataset else None
+
+    @property
+    def where(self) -> dict[str, tuple[str, ...]]:
+        """The rows that the user has chosen."""
+        return parse(RowRules, {"where": self.get("where") or {}}, source="the options").where
 
     def guess(self, key: str, value: Any, reason: str) -> Any:
         if key not in self.given:

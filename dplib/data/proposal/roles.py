@@ -125,7 +125,7 @@ def read_columns(path: str, first: Peek, draft: Draft) -> list[Column]:
     if not (names := [name for name in first.names if fold(name)]):
         raise InputError(f"{path}: no column has a name of its own. Add a header row.")
     layouts = () if first.has_header else (tuple(first.names),)
-    spec = ColumnSpec((), layouts).plus("columns", names)
+    spec = ColumnSpec((), layouts, where=draft.where).plus("columns", names)
     dialect = Dialect(draft.get("encoding"), draft.get("quoted"), draft.get("decimal"))
     cells: list[list[str]] = [[] for _ in names]
     for records in read_records(find_files(path), spec, dialect, Counter()):

@@ -7,7 +7,7 @@ from zoneinfo import available_timezones
 
 from pydantic import AfterValidator, NaiveDatetime, field_validator, model_validator
 
-from dplib.params.datasets import BaseDataset, Column, Columns, Encoding, HashSplit, IdRules
+from dplib.params.datasets import BaseDataset, Column, Columns, Encoding, HashSplit, RowRules
 from dplib.params.fields import Duration, OneOrSeveral
 
 _DECLARE_PERIOD = (
@@ -27,7 +27,7 @@ def _known_zone(name: str) -> str:
 Zone = Annotated[str, AfterValidator(_known_zone)]
 
 
-class SeriesFormat(IdRules):
+class SeriesFormat(RowRules):
     """How to read files of readings. A release carries it, to read new files the same way."""
 
     unit: Column | None = None

@@ -83,7 +83,9 @@ class SeriesSpec(ColumnSpec):
             "values": format.values,
             "group": groups,
         }
-        super().__init__(tuple((key, name) for key in keys for name in keys[key]))
+        super().__init__(
+            tuple((key, name) for key in keys for name in keys[key]), where=format.where
+        )
         self.format, self.groups = format, groups
 
     def absent_from(self, names: list[str]) -> list[tuple[str, str]]:
@@ -153,7 +155,7 @@ class SeriesSpec(ColumnSpec):
     def _by_unit(self, names: list[str], file: str) -> Layout:
         named = self._with_named_time(names)
         time = [find_column(column, named, file) for column in self.format.time_columns]
-        others = {fold(name) for name in self.format.other_columns}
+        others = {fold(name) for name in (*self.format.other_columns, *self.format.where)}
         columns: dict[str, int] = {}
         for position, name in enumerate(names):
             unit = unicodedata.normalize("NFC", name.strip(PADDING))

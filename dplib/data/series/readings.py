@@ -54,7 +54,7 @@ def scan_readings(
                 chunk, keys = owners.assign(chunk, times, counts)
                 if keys.height:
                     yield chunk, _readings(chunk, keys, format, evidence, counts)
-        if not has_rows:
+        if not (has_rows or table.other_rows):
             raise InputError(f"{table.file}: has a header but no rows. Export it again.")
 
 

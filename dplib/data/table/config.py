@@ -11,8 +11,8 @@ from dplib.params.datasets import (
     Column,
     Columns,
     Encoding,
-    IdRules,
     RecordDataset,
+    RowRules,
 )
 
 
@@ -37,7 +37,7 @@ Range = Annotated[tuple[float, float], BeforeValidator(_is_a_pair), AfterValidat
 _ByName = AfterValidator(lambda columns: dict(sorted(columns.items())))
 
 
-class TableFormat(IdRules):
+class TableFormat(RowRules):
     """How to read a table. A release carries it, to read new files the same way.
 
     `numbers` and `categories` are sorted by column name, however they were written.

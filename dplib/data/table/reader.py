@@ -131,7 +131,7 @@ def _wanted_labelled(dataset: TableDataset) -> ColumnSpec:
 
 def wanted_inputs(format: TableFormat, *spare: str) -> ColumnSpec:
     """A file without a header may lack the `spare` columns."""
-    spec = ColumnSpec((), headerless_columns(format.columns, *spare))
+    spec = ColumnSpec((), headerless_columns(format.columns, *spare), where=format.where)
     return spec.plus("numbers", format.without_label.numbers).plus("categories", format.categories)
 
 
@@ -147,7 +147,7 @@ def _read_columns(
     found: Counter[str] = Counter()
     dialect = Dialect(format.encoding, format.quoted, format.decimal)
     for written in read_records(files, replace(spec, whole=bool(more)), dialect, found):
-        if not written.rows:
+        if not (written.rows or written.table.other_rows):
             raise InputError(f"{written.file}: has no records. Export it again, or remove it.")
         if not (records := prepare(written, found)).rows:
             continue

@@ -4,10 +4,10 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from dplib.params.datasets import Choices, Column, Columns, Encoding, IdRules, RecordDataset
+from dplib.params.datasets import Choices, Column, Columns, Encoding, RecordDataset, RowRules
 
 
-class TextFormat(IdRules):
+class TextFormat(RowRules):
     """How to read files of texts. A release carries it, to read new files the same way."""
 
     input: Columns

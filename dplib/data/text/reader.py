@@ -145,7 +145,7 @@ def _read_columns(
         if roster and "unit" in wanted.keys:
             rows = FileRecords(table, [*rows]).owned(roster, counts).rows
         records += _clean_rows(rows, table, format, counts)
-        if counts["records"] + counts["unowned_rows"] == before:
+        if counts["records"] + counts["unowned_rows"] == before and not table.other_rows:
             raise InputError(f"{table.file}: has no records. Export it again, or remove it.")
     return pl.DataFrame(records, schema, orient="row")
 
@@ -155,7 +155,8 @@ def text_columns(format: TextFormat, **others: str | None) -> ColumnSpec:
     inputs = (("input", column) for column in format.input)
     named = ((key, column) for key, column in others.items() if column)
     answers = () if others else (format.label, format.target)
-    return ColumnSpec((*inputs, *named), headerless_columns(format.columns, *answers))
+    headerless = headerless_columns(format.columns, *answers)
+    return ColumnSpec((*inputs, *named), headerless, where=format.where)
 
 
 def _clean_rows(
