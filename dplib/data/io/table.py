@@ -5,7 +5,6 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple, Self
@@ -226,6 +225,8 @@ class CellError(Exception):
 
 def as_text(cell: Any) -> str:
     """A cell of any format as trimmed text, or a `CellError`."""
+    if type(cell) is str and len(cell) < 100 and cell.isascii() and cell.isprintable():
+        return cell.strip()  # as nearly all cells are
     if isinstance(cell, list | dict):
         raise CellError("holds a list or an object. Write one value there; only `target` may list.")
     if isinstance(cell, float) and not abs(cell) >= EXACT_FLOATS:  # a rounded id keeps its point
@@ -241,9 +242,10 @@ def as_text(cell: Any) -> str:
 
 def loose_text(cell: Any) -> str:
     """A cell as text, without error, for a column that no key names and that may hold anything."""
-    with suppress(CellError):
+    try:
         return as_text(cell)
-    return ascii(cell)
+    except CellError:
+        return ascii(cell)
 
 
 def float_text(cell: float, decimal: str | None) -> str:

@@ -246,7 +246,7 @@ def _labels(
 def _indices(text: pl.Series, declared: tuple[str, ...]) -> pl.Series:
     index = label_index(declared)
     found = {cell: index.get(fold_label(cell)) for cell in text.unique()}
-    return pl.Series([found[cell] for cell in text], dtype=pl.Int64)
+    return pl.Series([found[cell] for cell in text.to_list()], dtype=pl.Int64)
 
 
 def _says_missing(text: pl.Series) -> pl.Series:
