@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from dplib.params.datasets import Choices, Column, Columns, Encoding, RecordDataset, RowRules
 
@@ -16,6 +16,8 @@ class TextFormat(RowRules):
     classes: Choices | None = None
     unit: Column | None = None
     empty: Literal["refuse", "skip"] = "refuse"
+    # Whether a record that has only some of its inputs is read. Unless set, no dump has the key.
+    partial_inputs: bool = Field(default=False, exclude_if=lambda is_set: not is_set)
     quoted: bool | None = None
     columns: Columns | None = None  # of a file without a header
     encoding: Encoding | None = None

@@ -24,6 +24,7 @@ from dplib.data.io.table import (
     Table,
     as_text,
     headerless_columns,
+    loose_text,
 )
 from dplib.data.quality import TEXT_COUNTS
 from dplib.data.records import RecordReader, content_columns
@@ -68,11 +69,12 @@ class TextReader(RecordReader[TextDataset]):
         return pl.concat(tables)
 
     def validate(self, dataset: TextDataset, table: pl.DataFrame) -> None:
-        content = {f"input_{i}": _text(f"input_{i}") for i in range(len(dataset.input))}
+        names = [f"input_{i}" for i in range(len(dataset.input))]
+        content = {name: _text(name, names if dataset.partial_inputs else []) for name in names}
         if dataset.classes:
             content["label"] = label_column(dataset.classes)
         else:
-            content["target"] = _text("target")
+            content["target"] = _text("target", [])
         validate_records(table, content, bool(dataset.unit))
 
     def content_hashes(
@@ -121,9 +123,11 @@ def _wanted_answered(dataset: TextDataset, **others: str | None) -> ColumnSpec:
     return replace(spec, other_classes=dataset.other_classes)
 
 
-def _text(name: str) -> ColumnSchema:
+def _text(name: str, others: list[str]) -> ColumnSchema:
+    """A text may be empty only where one of the `others` is not."""
+    is_filled = pl.any_horizontal(pl.col(each) != "" for each in (name, *others))
     length = pl.col(name).str.len_chars()
-    rules = {"not_empty": length > 0, "not_too_long": length <= MAX_CELL_CHARACTERS}
+    rules = {"not_empty": is_filled, "not_too_long": length <= MAX_CELL_CHARACTERS}
     return ColumnSchema(pl.String, rules)
 
 
@@ -171,9 +175,12 @@ def _clean_rows(
             record: list[Any] = []
             remedies: dict[str, list[str]] = {}
             try:
+                has_some = format.partial_inputs and any(
+                    map(loose_text, cells[: len(format.input)])
+                )
                 for key, cell in zip(keys, cells, strict=True):
                     text = as_text(cell)
-                    if not text and key != "group":
+                    if not text and key != "group" and not (key == "input" and has_some):
                         if key != "unit" and may_skip and format.empty == "skip":
                             counts["empty_records"] += 1
                             break
