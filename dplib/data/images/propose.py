@@ -30,14 +30,8 @@ from dplib.data.images.formats import (
 from dplib.data.images.reader import READER
 from dplib.data.proposal.draft import Draft, Proposer
 from dplib.data.proposal.preview import Column, peek
-from dplib.data.proposal.roles import (
-    find_unit,
-    owners_of,
-    read_columns,
-    record_votes,
-    set_classes,
-    warn_of_no_unit,
-)
+from dplib.data.proposal.roles import owners_of, read_columns, record_votes, set_classes
+from dplib.data.proposal.units import find_unit, warn_of_no_unit
 from dplib.data.proposal.votes import SchemaVotes
 from dplib.errors import InputError
 from dplib.params.fields import fold, parse
@@ -131,7 +125,7 @@ def _from_table(draft: Draft) -> tuple[Column | None, Column]:
     path = draft.get("labels")
     columns = draft.reading(lambda: read_columns(path, peek(path, draft.get("encoding")), draft))
     others = [each for each in columns if fold(each.name) not in ("file", "label")]
-    unit = find_unit(draft, others, [each for each in others if each.looks_like_ids])
+    unit = find_unit(draft, others)
     cells = next((each.cells for each in columns if fold(each.name) == "label"), None)
     if cells is None:
         raise InputError(f"{path}: has no column `label`. Add it, or correct `labels`.")

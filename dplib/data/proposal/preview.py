@@ -6,6 +6,7 @@ be guessed from the rows, and ingest then finds them again from the names that w
 
 import csv
 import io
+import math
 import re
 from collections import Counter
 from contextlib import closing, suppress
@@ -14,6 +15,7 @@ from functools import cached_property
 from itertools import islice, zip_longest
 from typing import Self
 
+import numpy as np
 import polars as pl
 
 from dplib.data.ids import are_rounded
@@ -27,26 +29,43 @@ from dplib.data.io.times import Calendar
 from dplib.errors import InputError
 
 MOST_CATEGORIES = 100
+FEW_CODES, MOST_CODES = 9, 30  # values, up to which a list is surely, and perhaps, one of codes
 _JUDGED = 500  # cells
 _NUMBER = r"(?i)^[+\-\x{2212}]?(\d[\d.,'\x{2019}\s]*|[.,]\d+)(e[+-]?\d+)?$|^[+-]?inf$"
 
 # Names are matched in lower case, with a space between their words.
-_WHO = (
-    "meter|household|house|home|customer|client|account|user|person|patient|author|subject|member"
-    "|participant|respondent|employee|student|consumer|subscriber|reviewer|writer|speaker|sender"
-    "|passenger|applicant|premises?|dwelling|building|site|device|sensor|unit|lcl"
-    "|metering point|supply point"
-    "|z(ä|ae|a)hler|z(ä|ae|a)hlpunkt|kunden?|haushalt|compteur|foyer|contador|cliente|klant"
+_THINGS = (  # which a person may have several of, or share with others
+    "meter|house|home|account|premises?|dwelling|building|site|device|sensor|unit|lcl"
+    "|metering point|supply point|z(ä|ae|a)hler|z(ä|ae|a)hlpunkt|compteur|contador"
 )
-_KEY = "id|identifier|no|nr|num|number|nummer|code|key|ref|name|serial|uuid|hash"
+_WHO = (
+    f"{_THINGS}|household|customer|client|user|person|patient|author|subject|member"
+    "|participant|respondent|employee|student|consumer|subscriber|reviewer|writer|speaker|sender"
+    "|passenger|applicant|kunden?|patienten|haushalt|foyer|cliente|paciente|klant"
+)
+_KEY = "id|identifier|no|nr|nbr|num|number|nummer|code|key|ref|name|serial|uuid|hash"
+_THING = re.compile(rf"({_THINGS}) ?({_KEY})?$|^(mpan|mprn|nmi|cups|pdl|prm|ean)$")
 _PERSON = re.compile(
     rf"(.* )?({_WHO}) ?({_KEY})|(({_KEY})( de| du| of)? ?)?({_WHO})"
     r"|mpan|mprn|nmi|cups|pdl|prm|ean|ssn|mrn|e ?mail|phone"
 )
 _ID = re.compile(r"(.* )?(id|uuid|guid|uid|pid|serial|identifier)|id .*|(full|last|sur)? ?name")
 _ROW_NUMBER = re.compile(r"|index|idx|row( (id|no|number))?|unnamed 0|index level 0|no|nr")
+_NUMBERED = re.compile(r".+( no| nbr| num| number|nr|nummer|numero)")
+_CODES = re.compile(
+    r"(.* )?(type|status|category|class|source|disposition|reason|level|group|ward|department"
+    r"|specialty|region|country|state|race|gender|sex|tariff|plan) ?(id|code|cd|no|nr|key)"
+)
+_STANDARD_CODES = re.compile(
+    r"(.* )?(diag|diagnosis|dx|icd ?\d*|drg|cpt|atc|zip|post ?code|postal|plz)( ?code)? ?\d*"
+)
+_QUANTITY = re.compile(
+    r"\b(age|cost|price|amount|charges?|fee|income|salary|balance|total|count|score|weight|height"
+    r"|area|k?wh|(year|month|week|day|hour|minute)s?)\b"
+)
 _LABEL = re.compile(
-    r"(.* )?(label|class|outcome|sentiment|diagnosis) ?\d?|target|y|category|rating|stars|churn"
+    r"(.* )?(label|class|outcome|sentiment|diagnosis) ?\d?|target|y|category|rating|stars"
+    r"|churn(ed)?|readmitted|died|survived"
 )
 _TIME = re.compile(r"time|date|stamp|tstp|epoch|unix|zeit|datum|\b(ts|t|dt|day|when|start|end)\b")
 _TEXT = re.compile(
@@ -54,7 +73,12 @@ _TEXT = re.compile(
     r"|note|message|title|content|body|description|document|premise|file|mr|ref)s? ?\d?"
 )
 _FORMS_OF_IDS = (r"\w@\w", r"^\S*\d\d\S*$", r"^[A-ZÀ-Þ]\S+,?( [A-ZÀ-Þ]\S+)+$")
-_BAND = r"^[<>]|^[\[(]?\d+-\d+[)\]]?$|\+$"  # like >300, [70-80) or 65+
+_BAND = r"^[<>≤≥]|^[\[(]?[\d.,]+k? ?(-|\x{2013}|to|, ) ?[\d.,]+\D{0,6}$|\+$"  # >300, [70-80), 65+
+# A sum of money, a share, a clock, a month or quarter, or a blood pressure.
+_READING = (
+    r"\p{Sc}|%$|^\d\d?:\d\d|^(19|20)\d\d[-/ ]?([QW]\d\d?)$|^(19|20)\d\d[-/][01]\d$"
+    r"|^\d{2,3}/\d{2,3}$"
+)
 _MEASURES = r"(?i)^[kmg]?(wh?|varh?|va)$|^(m3|m³|°?[cf]|%|l|kg|mg|ml)$"
 ROWS, _CELLS, _CHARACTERS = 20_000, 500_000, 4_000_000
 _JUDGED_ROWS, _JUDGED_COLUMNS = 300, 40
@@ -140,12 +164,14 @@ class Column:
         is_unique = self.distinct == len(self.cells)
         return bool(_ROW_NUMBER.fullmatch(self.words)) and is_unique and self.mostly(r"^\d+$")
 
-    @property
+    @cached_property
     def may_name_a_person(self) -> bool:
         """By its name. `member` may hold yes and no, and `unit` kWh."""
+        if not self.has_name_of_people:
+            return False
         is_other = self.mostly(rf"{_MEASURES}|^(yes|no|true|false|y|n)$")
         is_flag = self.distinct == 2 and self.mostly("^[01]$") and not _ID.fullmatch(self.words)
-        return bool(_PERSON.fullmatch(self.words) and self.distinct) and not (is_other or is_flag)
+        return self.distinct > 0 and not (is_other or is_flag or self.is_prose)
 
     @property
     def names_a_person(self) -> bool:
@@ -156,22 +182,50 @@ class Column:
         is_named = bool(_ID.fullmatch(self.words)) and self._may_be_id and not self.is_row_number
         return is_named or self.names_a_person
 
-    @property
+    @cached_property
     def looks_like_ids(self) -> bool:
-        """By its cells: codes, short texts of which there are very many, or long even numbers."""
-        if not self._may_be_id or self.is_row_number:
+        """By its cells: many codes or names, or whole numbers that are spread as no amount is."""
+        if self.is_surely_no_id or self.is_row_number:
             return False
         if 2 * are_rounded(self._judged).sum() > len(self._judged) and self.mostly(r"E\+1\d$"):
             return True  # as a spreadsheet leaves long ids
-        if not self.is_number:
-            is_coded = self.mostly(r"^\S*\d\d\S*$|@") and not self.mostly(_BAND)
-            return self.length < 4 and self.distinct > (9 if is_coded else MOST_CATEGORIES)
-        if not self.mostly(r"^\d{3,}$") or self.mostly(r"0$|^(19|20)\d\d$"):  # amounts, years
-            return False
-        if self.filled.str.starts_with("0").any() or self.mostly(r"^\d{8,}$"):
+        if self.is_number:
+            return self.mostly(r"^\d+$") and (self._has_even_digits or self._is_spread_like_ids)
+        has_few_rows_each = len(self.filled) < 8 * self.distinct
+        if not self.has_form_of_ids:
+            most = MOST_CODES if has_few_rows_each else MOST_CATEGORIES
+        else:  # A43 may be a code, and K-1043 hardly
+            most = FEW_CODES if has_few_rows_each or self.mostly(r"\D\d{3}|@") else MOST_CODES
+        return self.length < 4 and self.distinct > most
+
+    @property
+    def has_form_of_ids(self) -> bool:
+        """Whether its cells are addresses, codes with digits, or full names, however few."""
+        return self.mostly("|".join(_FORMS_OF_IDS))
+
+    @cached_property
+    def is_surely_no_id(self) -> bool:
+        """Times, costs, bands, units of measure, named amounts, and codes such as diagnoses."""
+        if not self._may_be_id or self.mostly(f"{_READING}|{_MEASURES}"):
             return True
-        is_even = self.mostly(r"^\d{4,}$") and self.filled.str.len_bytes().n_unique() == 1
-        return is_even and 2 * self.distinct <= len(self.filled)
+        is_band = self.distinct <= MOST_CODES and self.mostly(_BAND)
+        is_amount = _QUANTITY.search(self.words) and not _NUMBERED.fullmatch(self.words)
+        return bool(is_band or is_amount or _STANDARD_CODES.fullmatch(self.words))
+
+    @property
+    def is_code_list(self) -> bool:
+        """Whether its few values say what kind a record is, and not whose."""
+        if self.may_name_a_person or self.words in ("id", "name") or not self.is_category:
+            return False
+        return self.has_name_of_codes or self.distinct <= FEW_CODES
+
+    @property
+    def has_name_of_codes(self) -> bool:
+        return bool(_CODES.fullmatch(self.words) or _STANDARD_CODES.fullmatch(self.words))
+
+    @property
+    def has_name_of_things(self) -> bool:
+        return bool(_THING.search(self.words))
 
     @property
     def is_measure(self) -> bool:
@@ -194,6 +248,10 @@ class Column:
     @property
     def has_name_of_people(self) -> bool:
         return bool(_PERSON.fullmatch(self.words))
+
+    @property
+    def has_name_of_texts(self) -> bool:
+        return bool(_TEXT.fullmatch(self.words))
 
     @property
     def has_name_of_times(self) -> bool:
@@ -236,6 +294,41 @@ class Column:
     def _may_be_id(self) -> bool:
         """A few ids like 7.1 do not make a column one of measurements."""
         return 10 * self.fractions < len(self.filled) and not (self.is_time or self.is_prose)
+
+    @property
+    def _has_even_digits(self) -> bool:
+        """Whether its whole numbers are padded, very long, or of one length and recurring."""
+        if not self.mostly(r"^\d{3,}$") or self.mostly(r"0$|^(19|20)\d\d$"):  # amounts, years
+            return False
+        if self.filled.str.starts_with("0").any() or self.mostly(r"^\d{8,}$"):
+            return True
+        is_even = self.mostly(r"^\d{4,}$") and self.filled.str.len_bytes().n_unique() == 1
+        return is_even and 2 * self.distinct <= len(self.filled)
+
+    @property
+    def _is_spread_like_ids(self) -> bool:
+        """Whether its many whole numbers were handed out, in turn or at random, and not measured.
+
+        Amounts crowd at one end of their range, leave gaps in it, and recur only by chance.
+        """
+        numbers = self.filled.cast(pl.Int64, strict=False).drop_nulls().to_numpy()
+        values, counts = np.unique(numbers, return_counts=True)
+        rows, many = len(numbers), len(values)
+        if many <= MOST_CODES or 5 * counts.max() > rows or self.mostly(r"[05]$|^(19|20)\d\d$"):
+            return False
+        if _NUMBERED.fullmatch(self.words):
+            return True
+        width = float(values[-1]) - float(values[0]) + 1
+        if many == rows:  # a number for each record
+            return bool(values[0] >= 1000 and (width < 2 * many or (np.diff(numbers) > 0).all()))
+        is_flat = abs(np.median(numbers) - values[0] - width / 2) < width / 6
+        drawn = -width * math.expm1(-rows / width)  # the different values that chance would give
+        is_sparse = width > 3 * many and rows - many > 10 + 4 * (rows - drawn)
+        if is_sparse:
+            return bool(is_flat or self.mostly(r"^\d{7,}$"))
+        is_gapless = many == width > drawn + 3
+        is_from_one = values[0] <= 2 and many > max(MOST_CATEGORIES, width / 2, rows / 20)
+        return bool(is_flat and (is_gapless or is_from_one))
 
     @property
     def _has_codes(self) -> bool:

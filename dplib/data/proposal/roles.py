@@ -1,4 +1,4 @@
-"""Find the columns of the unit and of the label, and the label's classes."""
+"""Read the columns of a file of records, and find the label and its classes."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -10,11 +10,11 @@ import polars as pl
 
 from dplib.data.ids import Roster
 from dplib.data.io.files import find_files
-from dplib.data.io.numbers import is_named_for_rows
 from dplib.data.io.reader import read_records
 from dplib.data.io.table import ColumnSpec, Dialect, loose_text
 from dplib.data.proposal.draft import Draft
 from dplib.data.proposal.preview import MOST_CATEGORIES, Column, Peek
+from dplib.data.proposal.units import find_unit, warn_of_no_unit
 from dplib.data.proposal.votes import SchemaVotes
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label
@@ -24,7 +24,7 @@ from dplib.params.fields import fold
 LEAST_UNITS = 10
 _MOST_GUESSED_CLASSES = 20
 _ROLES = ("kind", "label", "target", "input")
-NOBODY = "none"
+YES_OR_NO = r"(?i)^(yes|no|true|false|y|n|0|1|ja|nein|nee|oui|non|s[ií])$"
 
 
 class RecordFile:
@@ -42,7 +42,7 @@ class RecordFile:
             first = Peek([*map(str, names)], first.cells, has_header=False)
         self.is_keyed = first.is_keyed
         self.columns = columns = draft.reading(lambda: read_columns(draft.path, first, draft))
-        self.unit = unit = find_unit(draft, columns, [c for c in columns if c.looks_like_ids])
+        self.unit = unit = find_unit(draft, columns)
         self.spare = [each for each in columns if not (each is unit or each.counts_rows)]
         self.who = "units" if unit else "records"
         if unit is None or (unit.distinct == len(unit.cells) and not unit.names_a_person):
@@ -178,18 +178,36 @@ def set_classes(draft: Draft, labels: pl.Series, unit: Column | None = None) -> 
 
 def find_label(draft: Draft, columns: list[Column]) -> Column:
     """Set `label`, and return its column."""
-    named = [each for each in columns if each.is_named_as_label]
-    # Of several, as in MNLI, the last is the agreed one.
-    if "label" not in draft.given and (found := (named[-1] if named else last_label(columns))):
-        reason = "its name says so" if named else "it is at the edge, and has few values"
+    if "label" not in draft.given and (found := _plain_label(columns)):
+        is_named = found.is_named_as_label
+        reason = "its name says so" if is_named else "it is at the edge, and has few values"
         draft.guess("label", found.name, f"the column to predict: {reason}")
-    else:
-        fitting = [each for each in columns if each.is_category or "label" in draft.given]
-        fitting = [each for each in fitting if not (each.is_time or each.is_named_as_id)]
-        question = "Which column is the model to predict? It should have few values."
-        name = draft.choose("label", question, [each.name for each in fitting if each.distinct > 1])
-        found = next(each for each in columns if each.name == name)
-    return found
+        return found
+    fitting = [each for each in columns if each.distinct > 1 and not each.is_time]
+    fitting = [each for each in fitting if each.is_code_list or not each.is_named_as_id]
+    if "label" not in draft.given:
+        is_table = draft.get("kind") == "table"
+        amounts = [c for c in fitting if is_table and c.is_number and not c.looks_like_ids]
+        fitting = [each for each in fitting if each.is_category or each in amounts]
+    name = draft.choose("label", "Which column is the model to predict?", [c.name for c in fitting])
+    return next(each for each in columns if each.name == name)
+
+
+def _plain_label(columns: list[Column]) -> Column | None:
+    """The column that is named or placed as a label, unless another could as well be meant."""
+    named, last = [each for each in columns if each.is_named_as_label], last_label(columns)
+    if sure := [each for each in named if "label" in each.words or each.words == "target"]:
+        return sure[-1]  # of several, as in MNLI, the last is the agreed one
+    found = named[0] if named else last
+    if not found or named[1:] or found.words in ("sex", "gender"):
+        return None
+    if named and (found is last or found.words in ("class", "outcome", "sentiment", "y")):
+        return found
+    lists = [c for c in columns if c.is_category and 1 < c.distinct <= _MOST_GUESSED_CLASSES]
+    # A last column of several values may as well hold regions or wards.
+    is_open = not named and len(count_units(found.filled, None)) > 2
+    rivals = [each for each in lists if is_open or each is last or each.mostly(YES_OR_NO)]
+    return found if {*rivals} <= {found} else None
 
 
 def count_units(cells: pl.Series, unit: Column | None) -> list[tuple[str, int]]:
@@ -206,58 +224,3 @@ def count_units(cells: pl.Series, unit: Column | None) -> list[tuple[str, int]]:
     shortest = cell.filter(cell.str.len_chars() == cell.str.len_chars().min()).mode().min()
     usual = values.agg(shortest, pl.col("unit").n_unique()).sort("value")
     return usual.drop("value").rows()
-
-
-def find_unit(draft: Draft, columns: list[Column], suspects: list[Column]) -> Column | None:
-    """Set `unit`, and return its column. `suspects` could be ids, whatever their names."""
-    people = [each for each in columns if each.may_name_a_person]
-    named = [each for each in columns if each.is_named_as_id]
-    names = [*dict.fromkeys(each.name for each in (*people, *named, *suspects))]
-    sole = people if len(people) == 1 else named if len(names) == 1 else []
-    if "unit" in draft.given:
-        # The other names are not offered, since a header may be a list of ids.
-        given = [each.name for each in columns if fold(each.name) == fold(str(draft.given["unit"]))]
-        question = "The file has no such column for --unit."
-        name = draft.choose("unit", question, [*given, *names, NOBODY])
-    elif len(sole) == 1 and sole[0].counts_rows:
-        question = (
-            f"{sole[0].name!r} runs from 1 to the number of rows. Does each person keep their "
-            f"number in every export? If it only numbers the rows, choose {NOBODY}: a single "
-            "record is then protected."
-        )
-        name = draft.choose("unit", question, [*names, NOBODY])
-    elif len(sole) == 1 and sole[0].is_named_as_id and not sole[0].fractions:
-        name = sole[0].name
-        draft.guess("unit", name, "who is protected: its name says that it holds ids")
-        if draft.payer and sole[0] is not max(columns, key=_rank_by_name):
-            draft.doubt("unit")  # a likelier name was passed over for its cells
-        if others := ", ".join(repr(each) for each in names if each != name):
-            draft.warnings.append(
-                f"{name!r} is protected. If the people at risk are those of {others}, name that "
-                "column in `unit`."
-            )
-    elif names:
-        question = (
-            "Which column names who is protected? If one person has several ids in a column, take "
-            f"the column of people. With {NOBODY}, only a single record or day is protected."
-        )
-        name = draft.choose("unit", question, [*names, NOBODY])
-    else:
-        name = NOBODY
-    found = next((each for each in columns if each.name == name), None)
-    if found is None:
-        draft.dataset.pop("unit", None)
-    return found
-
-
-def _rank_by_name(column: Column) -> tuple[bool, ...]:
-    is_for_people = column.has_name_of_people and column.words != "unit"  # which may be kWh
-    is_for_ids = column.has_name_of_ids and not is_named_for_rows(column.name)
-    return is_for_people, is_for_ids, column.has_name_of_people
-
-
-def warn_of_no_unit(draft: Draft, record: str, remedy: str = "name their column in `unit`") -> None:
-    draft.warnings.append(
-        f"No column names people, so the guarantee is for one {record}. If one person has "
-        f"several, it does not cover that person: {remedy}."
-    )

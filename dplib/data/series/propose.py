@@ -8,7 +8,8 @@ import numpy as np
 
 from dplib.data.proposal.draft import Claim, Draft, Line, Proposer
 from dplib.data.proposal.preview import Column
-from dplib.data.proposal.roles import find_unit, last_label, warn_of_no_unit
+from dplib.data.proposal.roles import last_label
+from dplib.data.proposal.units import find_unit, warn_of_no_unit
 from dplib.data.proposal.votes import SchemaVotes
 from dplib.data.quality import quality_warnings
 from dplib.data.series import guesses

@@ -13,15 +13,17 @@ import polars as pl
 
 from dplib.data.io.numbers import is_named_for_rows
 from dplib.data.proposal.draft import Claim, Draft, Proposer
-from dplib.data.proposal.preview import MOST_CATEGORIES, Column
+from dplib.data.proposal.preview import MOST_CATEGORIES, MOST_CODES, Column
 from dplib.data.proposal.roles import (
     LEAST_UNITS,
+    YES_OR_NO,
     RecordFile,
     count_units,
     find_label,
     record_votes,
     set_classes,
 )
+from dplib.data.proposal.units import first_of_each, holds_ids
 from dplib.data.proposal.votes import FINE, Answers, Vote, common_values
 from dplib.errors import InputError
 
@@ -43,7 +45,7 @@ _KINDS, _RANGES = 0.5, 0.2  # shares of the schema's squared mu
 _WORD, _CODE = " word", " code"  # votes against reading a column as amounts
 _DATE = r"^\d{4}[-/.]\d\d[-/.]\d\d|^\d\d?[./-]\d\d?[./-]\d{2,4}\b"
 _CODED = r"^0\d{2,}$|^\d{7,}[1-9]$"
-_FLAG = r"(?i)^(yes|no|true|false|y|n|0|1)$"
+_LEAST_LISTED = 0.8  # of the units, by the values of a short list of codes
 
 
 class TableProposer(Proposer):
@@ -61,21 +63,23 @@ class TableProposer(Proposer):
         label = find_label(draft, file.spare)
         if not (is_amount := _is_amount(draft, label)):
             set_classes(draft, _filled(label), file.unit)
-        offered, asked = [], []
+        offered, asked, ids = [], [], set()
         if not draft.given.keys() & {"numbers", "categories"}:
             offered = [each for each in file.spare if each is not label]
-            _read_inputs(draft, offered, file.unit, label if is_amount else None)
+            ids = _ids_among(offered, file.unit)
+            inputs = [each for each in offered if each.name not in ids]
+            _read_inputs(draft, inputs, file.unit, label if is_amount else None)
             # By the header alone, since one cell must not change what everyone is asked.
-            asked = [c for c in file.columns if not (c in (file.unit, label) or c.has_name_of_ids)]
+            asked = [c for c in file.columns if c not in (file.unit, label) and _is_asked(c)]
             asked += [label] * is_amount
         if draft.payer:
-            _vote(draft, file, label, asked)
+            _vote(draft, file, label, asked, ids)
         else:
             draft.size(draft.trial()["units"], file.who)
         used = {*(draft.get("numbers") or ()), *(draft.get("categories") or ())}
         if unused := ", ".join(repr(each.name) for each in offered if each.name not in used):
             draft.warnings.append(
-                f"Not used, as ids, times, or too rare or even to learn from: {unused}"
+                f"Not used, as ids, times, texts, or too rare or even to learn from: {unused}"
             )
 
 
@@ -89,7 +93,25 @@ def _is_amount(draft: Draft, label: Column) -> bool:
     return label.is_number and label.distinct > MOST_CATEGORIES
 
 
-def _vote(draft: Draft, file: RecordFile, label: Column, inputs: list[Column]) -> None:
+def _is_asked(column: Column) -> bool:
+    """A column like `ward_id` may be a short list of codes, which its vote will show."""
+    return not column.has_name_of_ids or column.words.endswith(" id")
+
+
+def _ids_among(columns: list[Column], unit: Column | None) -> set[str]:
+    """The names of the columns that hold ids. What recurs only within a unit is no sign of one."""
+    some = first_of_each(unit, columns)
+    ids = [each for each in some if holds_ids(each, some)]
+    if unit and unit.may_name_a_person:  # beside whom a few clinics are categories
+        ids = [
+            c for c in ids if c.may_name_a_person or c.distinct > MOST_CODES or not c.is_category
+        ]
+    return {each.name for each in ids}
+
+
+def _vote(
+    draft: Draft, file: RecordFile, label: Column, inputs: list[Column], ids: set[str]
+) -> None:
     file.doubt_roles(find_label)
     if file.is_keyed:
         inputs = sorted((each for each in inputs if each.distinct), key=lambda each: each.name)
@@ -102,6 +124,7 @@ def _vote(draft: Draft, file: RecordFile, label: Column, inputs: list[Column]) -
     votes.settle_classes()
     if columns:
         _settle_columns(draft, columns, votes.answers)
+        _drop_ids(draft, file, label, ids)
     if exact and label.name not in (numbers := draft.get("numbers") or {}):
         draft.guess(
             "numbers", numbers | {label.name: exact}, "the vote found no range of the label"
@@ -118,6 +141,19 @@ def _vote(draft: Draft, file: RecordFile, label: Column, inputs: list[Column]) -
                 draft.doubt(key)
         file.doubt_keyed_label(label)
     draft.check()
+
+
+def _drop_ids(draft: Draft, file: RecordFile, label: Column, ids: set[str]) -> None:
+    """Take ids out of the inputs that the vote found. Each half of the units must see the same."""
+    seen = []
+    for half in file.halves:
+        unit = next((each for each in half if each.name == draft.get("unit")), None)
+        seen.append(_ids_among([c for c in half if c is not unit and c.name != label.name], unit))
+    for key in [key for key in ("numbers", "categories") if key in draft.dataset]:
+        voted, reason = draft.dataset[key]
+        draft.guess(key, {name: voted[name] for name in voted if name not in ids}, reason)
+        if any((each ^ ids) & voted.keys() for each in seen):
+            draft.doubt(key)
 
 
 def _filled(column: Column) -> pl.Series:
@@ -143,15 +179,16 @@ def _read_inputs(
     # So that one unit's many rows count no more than another's few.
     rows = len(columns[0].cells) if columns else 0
     firsts = unit.cells.is_first_distinct() if unit else pl.repeat(True, rows, eager=True)
-    inputs = [each for each in columns if _may_be_input(each, firsts)]
-    for column in inputs:
-        if column.is_number:
-            if ends := _round_range(column.numbers(draft.get("decimal")).filter(firsts)):
+    for column in (each for each in columns if not each.is_time):
+        numbers = column.numbers(draft.get("decimal")) if column.is_number else None
+        if numbers is not None and not _holds_codes(column, numbers):
+            if ends := _round_range(numbers.filter(firsts)):
                 ranges[column.name] = ends
-        elif column.distinct <= MOST_CATEGORIES:
-            counts = count_units(_filled(column), unit)
-            if len(common := [name for name, count in counts if count >= LEAST_UNITS]) > 1:
-                categories[column.name] = common
+        elif column.distinct <= MOST_CATEGORIES or column.has_name_of_codes:
+            counts = [n for n in count_units(_filled(column), unit) if n[1] >= LEAST_UNITS]
+            commonest = {*sorted(counts, key=lambda each: -each[1])[:MOST_CATEGORIES]}
+            if len(commonest) > 1:
+                categories[column.name] = [each[0] for each in counts if each in commonest]
     if not (ranges or categories):
         raise InputError(
             f"{draft.path}: beside the label, no column has numbers that vary, or values that "
@@ -170,10 +207,17 @@ def _read_inputs(
         draft.guess("undeclared", "missing", "rarer values count as empty cells")
 
 
-def _may_be_input(column: Column, rows: pl.Series) -> bool:
-    some = Column(column.name, column.cells.filter(rows))
-    has_ids = some.may_name_a_person or some.is_named_as_id or some.looks_like_ids
-    return not (has_ids or some.is_time)
+def _holds_codes(column: Column, numbers: pl.Series) -> bool:
+    """Whether a column that is mostly numbers is no amount.
+
+    A lone word is taken for a slip, at which the reader will point.
+    """
+    words = column.cells.filter(column.is_filled & numbers.is_null())
+    return _is_named_for_codes(column) or len(words) > 1 or words.str.contains(r"^[A-Z]\d").any()
+
+
+def _is_named_for_codes(column: Column) -> bool:
+    return column.has_name_of_codes or column.words.endswith((" id", " code", " type"))
 
 
 def _round_range(numbers: pl.Series) -> list[Any] | None:
@@ -191,6 +235,7 @@ def _count_columns(
     """For each question, the `range` or the `values` of its column. `rows` has one of each unit."""
     cells = {question: _cells(column, rows) for question, column in columns.items()}
     numbers = {question: each.numbers(decimal) for question, each in cells.items()}
+    numbers |= {q: numbers[q].clear(len(rows)) for q in cells if _is_named_for_codes(cells[q])}
     first = vote.histograms("categories and ranges", len(columns), _KINDS, FINE, is_open=True)
     ballots = {q: _sizes_or_values(cells[q], numbers[q]) for q in columns}
     counts = first.count(ballots, SIZES)
@@ -201,6 +246,9 @@ def _count_columns(
     for q in columns.keys() - rough.keys():  # whose only number, if any, is 0
         has_zero = counts[q][ZERO] > SURE * first.deviation
         answers[q] = {"values": ["0"] * has_zero + values[q]}
+        is_short = sum(words[q].values()) > _LEAST_LISTED * vote.population
+        if columns[q].has_name_of_ids and not (is_short or columns[q].has_name_of_codes):
+            answers[q] = None
 
     # Its multiplier, and so its cost, is fixed before the first count. Only the questions follow
     # from that count, and the deviation keeps in step with their number.
@@ -329,12 +377,14 @@ def _cells(column: Column, rows: list[int]) -> Column:
     some = Column(column.name, column.cells.gather(rows))
     votes = some.is_filled & ~some.cells.str.contains(_DATE)
     if column.has_name_of_people:
-        votes &= some.cells.str.contains(_FLAG)
+        votes &= some.cells.str.contains(YES_OR_NO)
     return Column(column.name, some.cells.set(~votes, ""))
 
 
 def _sizes_or_values(column: Column, numbers: pl.Series) -> list[str | None]:
-    return [_size(n) or cell or None for n, cell in zip(numbers, column.cells, strict=True)]
+    sizes = {number: _size(number) for number in numbers.unique()}
+    pairs = zip(numbers.to_list(), column.cells.to_list(), strict=True)
+    return [sizes.get(number) or cell or None for number, cell in pairs]
 
 
 def _places(column: Column, numbers: pl.Series, ends: Range, parts: int) -> list[str | None]:

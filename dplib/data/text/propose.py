@@ -3,9 +3,11 @@
 from dplib.data.proposal.draft import Claim, Draft, Proposer
 from dplib.data.proposal.preview import Column
 from dplib.data.proposal.roles import RecordFile, find_label, last_label, record_votes, set_classes
+from dplib.params.fields import fold
 
-_TARGETS = {"ref", "reference", "target", "summary", "output", "answer", "response", "reply"}
-_TARGETS |= {"completion", "translation", "note", "text"}
+_ANSWERS = {"output", "answer", "response", "reply", "completion"}
+_TARGETS = {*_ANSWERS, "ref", "reference", "target", "summary", "translation", "note", "text"}
+_PROMPTS, _CONTEXTS = ("instruction", "prompt"), ("input", "context")
 _NUMBERS_OF_A_TABLE = 3
 
 
@@ -27,6 +29,9 @@ class TextProposer(Proposer):
         file = RecordFile(draft)
         if label := _find_texts(draft, file.spare):
             set_classes(draft, label.cells, file.unit)
+        _warn_of_unused(draft, file.spare)
+        if isinstance(read := draft.get("input"), list) and read[1:]:
+            draft.guess("partial_inputs", True, "a record may leave some of its inputs empty")
         if not draft.payer:
             draft.size(draft.trial()["units"], file.who)
             return
@@ -35,7 +40,9 @@ class TextProposer(Proposer):
         votes.settle_classes()
         file.settle_population(votes)
         if file.is_keyed:  # so one record may have decided the order of the names
-            read = draft.guess("input", sorted(draft.get("input")), draft.dataset["input"].reason)
+            if "input" not in draft.given:
+                read = sorted(read, key=lambda name: (name.lower() not in _PROMPTS, name))
+                draft.guess("input", read, draft.dataset["input"].reason)
             if label:
                 file.doubt_keyed_label(label, [read] if isinstance(read, str) else read)
         draft.check()
@@ -47,9 +54,14 @@ PROPOSER = TextProposer()
 def _find_texts(draft: Draft, columns: list[Column]) -> Column | None:
     """Set `input`, and `label` or `target`. Returns the column of any label."""
     label = None
-    texts = [each for each in columns if _is_text(each)]
+    # The parts of an instruction may be short, much alike, or mostly empty.
+    has_prompt = any(each.words in _PROMPTS and each.distinct for each in columns)
+    parts = {*_PROMPTS, *_CONTEXTS, *_ANSWERS} if has_prompt else {"input"}
+    texts = [each for each in columns if _is_text(each) or (each.words in parts and each.distinct)]
     targets = [each for each in texts if each.words in _TARGETS]
     has_label = "label" in draft.given or any(each.is_named_as_label for each in columns)
+    if has_prompt and targets and "label" not in draft.given:  # a `category` only sorts the tasks
+        has_label = any("label" in each.words for each in columns)
     if "target" in draft.given:
         names = [each.name for each in columns]
         answer = draft.choose("target", "The file has no such column for --target.", names)
@@ -69,6 +81,15 @@ def _find_texts(draft: Draft, columns: list[Column]) -> Column | None:
         question = "Which column is the model to read? For several: --set 'input=[a, b]'"
         draft.choose("input", question, others)
     return label
+
+
+def _warn_of_unused(draft: Draft, columns: list[Column]) -> None:
+    read = draft.get("input")
+    names = [*(read if isinstance(read, list) else [read]), draft.get("target"), draft.get("label")]
+    used = {fold(str(name)) for name in names}
+    texts = (c for c in columns if not c.is_time and (c.length >= 2.5 or c.has_name_of_texts))
+    if unused := ", ".join(repr(c.name) for c in texts if c.distinct and fold(c.name) not in used):
+        draft.warnings.append(f"Texts that are not read, unless you add them to `input`: {unused}")
 
 
 def _is_text(column: Column) -> bool:
