@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 _COMMON_COUNTS = {
     "files": "Files read",
+    "skipped_files": "Code books, which lack the columns, skipped",
     "skipped_rows": "Title, empty and repeated header rows skipped",
     "skipped_sheets": "Sheets that are hidden or lack the columns, skipped",
     "other_rows": "Rows that `where` does not choose, skipped",

@@ -13,7 +13,7 @@ import pytest
 import xlsxwriter
 from pydantic import ValidationError
 
-from dplib.data.io import files
+from dplib.data.io import allowance
 from dplib.data.io.formats import workbooks
 from dplib.data.io.table import MAX_COLUMNS
 from dplib.data.quality import quality_warnings
@@ -259,12 +259,12 @@ def test_input_beyond_a_limit_is_refused(read, monkeypatch):
     with pytest.raises(InputError, match="the workbook unpacks to over"):
         read(workbook([["id"]]), "a.xlsx")
 
-    monkeypatch.setattr(files, "FREE_BYTES", 10_000)
+    monkeypatch.setitem(allowance.SMALL_LIMITS, "bytes", (10_000, 100))
     bomb = (one_day("00:00=1") + " " * 900_000).encode()
     with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a.csv", bomb)
     for name, content in (("a.csv.gz", gzip.compress(bomb)), ("a.zip", packed.getvalue())):
-        with pytest.raises(InputError, match="over 500 times its size"):
+        with pytest.raises(InputError, match="too many for its size"):
             read(content, name)
 
 

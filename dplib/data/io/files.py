@@ -13,15 +13,16 @@ import zipfile
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path, PurePath
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import polars as pl
 
+from dplib.data.io.allowance import Allowance
 from dplib.errors import InputError
 
-# A packed file may always unpack to this many bytes; beyond that, to so many times its size.
-FREE_BYTES, MAX_PACKING = 256_000_000, 500
+_START_BYTES = 65_536  # by which a format is known
 MAX_CHARACTERS = 2_000_000_000  # of a text that is held in memory
 
 # zipfile raises RuntimeError for a password, and a subclass of it for an unknown method.
@@ -49,8 +50,28 @@ class Source:
     name: str
     suffix: str
     stream: Any
+    allowance: Allowance
     encoding: str | None = None
     path: Path | None = None  # where these very bytes lie, if they are not packed
+    base_name: str = ""  # in lower case, without its folders and its compression
+    size: int = 0  # on disk, or in the archive's listing
+
+    @cached_property
+    def start(self) -> bytes:
+        """The first bytes. They must be asked for before the stream is read."""
+        return self._guarded(self.stream.peek, _START_BYTES)[:_START_BYTES]
+
+    @cached_property
+    def head(self) -> str:
+        """The first bytes as text, with U+FFFD for any that are none."""
+        encoding = self.encoding or json.detect_encoding(self.start[:4])
+        return re.sub("\r\n?", "\n", self.start.decode(encoding, "replace")).lstrip("\ufeff")
+
+    def read(self) -> bytes:
+        return self._guarded(self.stream.read, -1)
+
+    def _guarded(self, read: Callable[[int], bytes], size: int) -> bytes:
+        return next(without_library_errors(map(read, [size]), self.name))
 
     def text(self) -> io.TextIOWrapper:
         """In the declared encoding or else in Unicode, with any line end read as a newline."""
@@ -132,54 +153,43 @@ def unreadable(name: str, error: BaseException) -> InputError:
 
 
 def _members(file: Path, encoding: str | None) -> Iterator[Source]:
-    allowance = _Allowance(file)
+    allowance = Allowance(file)
     if file.suffix.lower() != ".zip":
-        with file.open("rb") as stream:
-            source = _unpack(str(file), stream, encoding, allowance)
+        with file.open("rb", _START_BYTES) as stream:
+            source = _unpack(str(file), stream, allowance.size, encoding, allowance)
             yield replace(source, path=file) if source.stream is stream else source
         return
     with zipfile.ZipFile(file) as archive:
         names = [n for n in archive.namelist() if not n.endswith("/") and _is_data(PurePath(n))]
         if not names:
             raise InputError(f"{file}: the archive holds no data file. Correct `path`.")
-        allowance.check(sum(entry.file_size for entry in archive.infolist()))
+        allowance.check(sum(entry.file_size for entry in archive.infolist()), "bytes")
         for name in sorted(names):
-            with archive.open(name) as member:
-                yield _unpack(f"{file}/{name}", member, encoding, allowance)
+            size, member = archive.getinfo(name).file_size, cast(Any, archive.open(name))
+            with io.BufferedReader(member, _START_BYTES) as stream:
+                yield _unpack(f"{file}/{name}", stream, size, encoding, allowance)
 
 
-def _unpack(name: str, stream: Any, encoding: str | None, allowance: "_Allowance") -> Source:
+def _unpack(
+    name: str, stream: Any, size: int, encoding: str | None, allowance: Allowance
+) -> Source:
     inner = PurePath(name.lower())
     if inner.suffix in DECOMPRESSORS:
-        stream = io.BufferedReader(_Metered(DECOMPRESSORS[inner.suffix](stream), allowance))
+        unpacked = _Metered(DECOMPRESSORS[inner.suffix](stream), allowance)
+        stream = io.BufferedReader(unpacked, _START_BYTES)
         inner = inner.with_suffix("")
     if inner.suffix in _UNSUPPORTED:
         raise InputError(
             f"{name}: {inner.suffix} files are not read here. Unpack it, or save it as CSV or "
             "Parquet."
         )
-    return Source(name, inner.suffix, stream, encoding)
-
-
-class _Allowance:
-    """How many bytes a packed file may unpack to."""
-
-    def __init__(self, file: Path) -> None:
-        self.file, self.unpacked = file, 0
-        self.limit = max(FREE_BYTES, MAX_PACKING * file.stat().st_size)
-
-    def check(self, size: int) -> None:
-        if size > self.limit:
-            raise InputError(
-                f"{self.file}: unpacks to over {FREE_BYTES // 10**6} MB, and over {MAX_PACKING} "
-                "times its size. If that is right, unpack it yourself."
-            )
+    return Source(name, inner.suffix, stream, allowance, encoding, base_name=inner.name, size=size)
 
 
 class _Metered(io.RawIOBase):
     """A stream of unpacked bytes that stops at the file's allowance."""
 
-    def __init__(self, stream: io.BufferedIOBase, allowance: _Allowance) -> None:
+    def __init__(self, stream: io.BufferedIOBase, allowance: Allowance) -> None:
         self._stream, self._allowance = stream, allowance
 
     def readable(self) -> bool:
@@ -187,8 +197,7 @@ class _Metered(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         size = self._stream.readinto(buffer)
-        self._allowance.unpacked += size
-        self._allowance.check(self._allowance.unpacked)
+        self._allowance.add(size, "bytes")
         return size
 
 

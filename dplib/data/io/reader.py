@@ -3,18 +3,23 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import polars as pl
 
 from dplib.data.ids import Roster
+from dplib.data.io.code_books import without_code_books
 from dplib.data.io.files import Source, open_sources, without_library_errors
-from dplib.data.io.formats.dart import open_dart_xml
+from dplib.data.io.formats.arff import open_arff
 from dplib.data.io.formats.delimited import open_delimited
 from dplib.data.io.formats.json_objects import open_json
+from dplib.data.io.formats.nem12 import open_nem12
 from dplib.data.io.formats.parquet import open_parquet
+from dplib.data.io.formats.unsupported import refuse_unsupported
 from dplib.data.io.formats.workbooks import WORKBOOK_SUFFIXES, open_workbook
+from dplib.data.io.formats.xml_documents import open_xml
 from dplib.data.io.numbers import is_named_for_rows, numbers_rows
 from dplib.data.io.table import CellError, ColumnSpec, Dialect, Row, Table, as_text, loose_text
 from dplib.errors import InputError
@@ -22,14 +27,17 @@ from dplib.params.fields import fold
 
 Opener = Callable[[Source, ColumnSpec, Dialect, Counter[str]], Iterator[Table]]
 
-# Each format's endings and its opener, which yields the file's tables. Where formats share an
-# ending, an opener may peek at the stream and yield none, which passes the file to the next one.
-# A file that no opener takes is delimited text.
+# Each format's endings and its opener, which yields the file's tables. An opener with no endings
+# sees every file. It may look at the file's start and yield none, which passes the file to the
+# next one. A file that no opener takes is delimited text.
 FORMATS: list[tuple[tuple[str, ...], Opener]] = [
     ((".parquet", ".pq"), open_parquet),
     ((".json", ".jsonl", ".ndjson"), open_json),
-    ((".xml",), open_dart_xml),
     (WORKBOOK_SUFFIXES, open_workbook),
+    ((), refuse_unsupported),
+    ((), open_xml),
+    ((), open_nem12),
+    ((), open_arff),
 ]
 NO_UNIT = "the unit's id is empty. Each record must say whose it is: fill it in, or remove it."
 
@@ -54,12 +62,13 @@ def open_tables(
         Tables, each of which is closed when the next is asked for.
     """
     chosen = others = 0
-    for file in files:
-        for source in unpack(file, dialect.encoding):
-            for table in open_source(source, spec, dialect, counts):
-                counts["files"] += 1
-                yield table
-                chosen, others = chosen + table.chosen_rows, others + table.other_rows
+    sources = (source for file in files for source in unpack(file, dialect.encoding))
+    try_opening = partial(open_source, spec=spec, dialect=dialect, counts=Counter())
+    for source in without_code_books(sources, spec, try_opening, counts):
+        for table in open_source(source, spec, dialect, counts):
+            counts["files"] += 1
+            yield table
+            chosen, others = chosen + table.chosen_rows, others + table.other_rows
     counts["other_rows"] += others
     if others and not chosen:
         raise InputError(
@@ -72,7 +81,7 @@ def open_source(
     source: Source, spec: ColumnSpec, dialect: Dialect, counts: Counter[str]
 ) -> Iterator[Table]:
     """The table of one unpacked file, or the tables of a workbook."""
-    openers = [opener for suffixes, opener in FORMATS if source.suffix in suffixes]
+    openers = [opener for suffixes, opener in FORMATS if source.suffix in suffixes or not suffixes]
     for opener in (*openers, open_delimited):
         table = None
         for table in without_library_errors(opener(source, spec, dialect, counts), source.name):

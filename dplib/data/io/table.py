@@ -125,6 +125,7 @@ class Table(ABC):
 
     counted_in = "record"  # what an error calls a row: "record", "line" or "row"
     is_keyed = False  # whether each record names its own cells, so that any one may add a column
+    has_header = True  # or else the settings declare its columns
     separator = ""  # of delimited text
 
     def __init__(self, file: str, names: list[str], spec: ColumnSpec, dialect: Dialect) -> None:

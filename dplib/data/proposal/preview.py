@@ -13,12 +13,14 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, zip_longest
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 import polars as pl
 
 from dplib.data.ids import are_rounded
+from dplib.data.io.code_books import seems_code_book
 from dplib.data.io.files import find_files, open_sources
 from dplib.data.io.formats.delimited import MAX_TITLE_LINES, DelimitedTable, PairsTable
 from dplib.data.io.numbers import FORMULA_ERROR, MISSING, numbers_or_nulls, numbers_rows
@@ -365,9 +367,10 @@ class Peek:
 
 def peek(path: str, encoding: str | None, has_header: bool | None = None) -> Peek:
     """Preview the largest file under `path` and, of a workbook, the longest sheet."""
-    file = max(find_files(path, "--data"), key=lambda each: each.stat().st_size)
+    spec, (file, member) = ColumnSpec(whole=True), _largest(path, encoding)
     with closing(open_sources(file, encoding)) as sources:
-        tables = open_source(next(sources), ColumnSpec(whole=True), Dialect(encoding), Counter())
+        source = next(islice(sources, member, None))
+        tables = open_source(source, spec, Dialect(encoding), Counter())
         found = [_peek(table, has_header) for table in tables]
     longest = max(found, key=lambda each: len(each.cells[0]) if each.cells else 0)
     if not (longest.cells and longest.cells[0]):
@@ -376,6 +379,16 @@ def peek(path: str, encoding: str | None, has_header: bool | None = None) -> Pee
             "between them. Export it again, as CSV with a header."
         )
     return longest
+
+
+def _largest(path: str, encoding: str | None) -> tuple[Path, int]:
+    """The largest file that seems no code book, and its number within any archive."""
+    ranked = (
+        (not seems_code_book(source, ColumnSpec()), source.size, file, member)
+        for file in find_files(path, "--data")
+        for member, source in enumerate(open_sources(file, encoding))
+    )
+    return max(ranked, key=lambda each: each[:2])[2:]
 
 
 def _peek(table: Table, has_header: bool | None) -> Peek:

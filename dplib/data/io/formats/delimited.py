@@ -139,6 +139,7 @@ class DelimitedTable(Table):
     ) -> None:
         super().__init__(source.name, header.names, spec, dialect)
         self._lines, self._header, self._counts = lines, header, counts
+        self.has_header = header.is_written
         # A lone column shows no separator, and its commas belong to its texts.
         is_lone = len(header.names) == 1
         self.separator = "\t" if is_lone else header.separator

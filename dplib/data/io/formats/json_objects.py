@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from dplib.data.io.files import Source, join_blocks
+from dplib.data.io.formats.chat import flatten_chat, wants_chats
 from dplib.data.io.formats.dart import DartTable, is_dart, json_entry
 from dplib.data.io.table import ColumnSpec, Dialect, Row, Table
 from dplib.errors import InputError
@@ -21,6 +22,8 @@ def open_json(
     file = source.name
     with source.text() as stream:
         text = join_blocks(iter(partial(stream.read, 10**7), ""), file)
+    source.allowance.add(max(map(text.count, "\n{[")), "rows")
+    source.allowance.add(text.count(","), "cells")
     if text.lstrip().startswith("["):
         counted_in, objects = "record", [*enumerate(_parse(text, file, 1), 1)]
     elif text.lstrip().partition("\n")[0].strip() == "{":  # one indented object
@@ -34,9 +37,14 @@ def open_json(
     table: Table
     if objects and is_dart(objects[0][1]):
         entries = ((at, json_entry(each, f"{file}, {counted_in} {at}")) for at, each in objects)
-        table = DartTable(file, entries, spec, dialect)
+        table = DartTable(source, entries, spec, dialect)
     else:
+        if wants_chats(spec):
+            place = f"{file}, {counted_in}"
+            objects = [(at, flatten_chat(each, f"{place} {at}", spec)) for at, each in objects]
         table = JsonTable(file, objects, spec, dialect)
+        read = len(spec.columns) + spec.whole * len(table.names)
+        source.allowance.check(len(objects) * read, "cells")  # each object may bring new keys
         none_found = len(spec.absent_from(table.names)) == len(spec.columns)
         if none_found and len(objects) == 1 and _wraps_records(objects[0][1]):
             raise InputError(f"{file}: is one object around all the records. {_LAYOUT}")

@@ -24,6 +24,8 @@ def open_workbook(
     source: Source, spec: ColumnSpec, dialect: Dialect, counts: Counter[str]
 ) -> Iterator[Table]:
     """Sheets that lack a column of the spec are skipped and counted, unless all lack one."""
+    if source.suffix == ".xls" and source.head and "\0" not in source.head:
+        return  # portals give this ending to delimited text and to HTML
     content = source.stream.read(MAX_WORKBOOK_BYTES + 1)
     size = len(content)
     if zipfile.is_zipfile(io.BytesIO(content)):
@@ -47,7 +49,7 @@ def open_workbook(
     counts["skipped_sheets"] += len(sheets) - len(chosen)
     for number in chosen:
         stream = io.BytesIO(sheets[number].encode())
-        sheet = Source(f"{source.name}, sheet {number}", ".csv", stream, "utf-8")
+        sheet = Source(f"{source.name}, sheet {number}", ".csv", stream, source.allowance, "utf-8")
         yield from open_delimited(sheet, spec, dialect._replace(quoted=True), counts)
 
 

@@ -1,0 +1,127 @@
+"""Present Australian NEM12 as a row for each interval reading.
+
+A 200 record names a meter's data stream, each 300 record below it holds a day of readings, and
+400 records give the quality of parts of that day. No library is used: those that exist log the
+readings, or read an empty one as zero.
+"""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import NamedTuple
+
+from dplib.data.io.files import Source
+from dplib.data.io.table import ColumnSpec, Dialect, Row, Table
+from dplib.errors import InputError
+
+# Retailers' portals often leave out the 100 record.
+_START = re.compile(r'(?i)\s*"?(100"?,"?NEM12\b|200"?,.*\n\s*"?300"?,"?\d{8}"?,)')
+_UNIT = re.compile(r"(?i)([km]?)(wh|varh|vah|w|var|va)")
+_POWERS_OF_KILO = {"": -3, "k": 0, "m": 3}
+_MINUTES_A_DAY = 1440
+_PROBLEMS = {
+    "200": "this 200 record lacks its NMI, its suffix or an interval length that divides a day",
+    "300": "this 300 record should follow a 200 record, and have a date, a number for each of the "
+    "day's intervals and a quality flag",
+    "400": "this 400 record should follow a 300 record, and name intervals of that day",
+}
+
+
+class _Stream(NamedTuple):
+    nmi: str
+    suffix: str
+    unit: str
+    power_of_ten: int
+    minutes: int
+
+
+class _Day(NamedTuple):
+    line: int
+    stream: _Stream
+    date: datetime
+    values: list[Decimal | None]
+    flags: list[str]
+
+
+def open_nem12(
+    source: Source, spec: ColumnSpec, dialect: Dialect, counts: Counter[str]
+) -> Iterator[Table]:
+    if _START.match(source.head):
+        with source.text() as lines:
+            yield Nem12Table(source, lines, spec, dialect)
+
+
+class Nem12Table(Table):
+    """Times are in market time, and energy is in kWh. A reading of quality N is missing."""
+
+    counted_in = "line"
+
+    def __init__(
+        self, source: Source, lines: io.TextIOBase, spec: ColumnSpec, dialect: Dialect
+    ) -> None:
+        names = ["meter", "register", "start_time", "value", "uom", "quality"]
+        super().__init__(source.name, names, spec, dialect)
+        self._lines, self._allowance = lines, source.allowance
+
+    def _rows(self, positions: list[int]) -> Iterator[Row]:
+        for line, stream, date, values, flags in self._days():
+            self._allowance.add_rows(len(values))
+            for at, (value, flag) in enumerate(zip(values, flags, strict=True)):
+                time = (date + timedelta(minutes=at * stream.minutes)).isoformat(" ")
+                number = None if value is None or flag == "N" else float(value)
+                row = (stream.nmi, stream.suffix, time, number, stream.unit, flag)
+                yield line, [row[position] for position in positions]
+
+    def _days(self) -> Iterator[_Day]:
+        """Each day, once the 400 records below it have been applied."""
+        stream: _Stream | None = None
+        day: _Day | None = None
+        for number, line in enumerate(self._lines, 1):
+            self._allowance.add(1, "rows")
+            kind = line.partition(",")[0].strip().strip('"')
+            if day and kind not in ("400", ""):
+                yield day
+                day = None
+            if kind in ("100", "500", "900") or not line.strip(", \n"):
+                continue
+            with suppress(ArithmeticError, IndexError, ValueError, csv.Error):
+                cells = [cell.strip() for cell in next(csv.reader([line]))]
+                if kind == "200":
+                    stream = _stream(cells)
+                    continue
+                if kind == "300" and stream:
+                    day = _day(number, cells, stream)
+                    continue
+                if kind == "400" and day and 0 < int(cells[1]) <= int(cells[2]) <= len(day.flags):
+                    for at in range(int(cells[1]) - 1, int(cells[2])):
+                        day.flags[at] = cells[3][0].upper()
+                    continue
+            problem = _PROBLEMS.get(kind, "is no NEM12 record")
+            raise InputError(f"{self.file}, line {number}: {problem}. Export the file again.")
+        if day:
+            yield day
+
+
+def _stream(cells: list[str]) -> _Stream:
+    nmi, suffix, unit, minutes = cells[1], cells[4].upper(), cells[7], int(cells[8])
+    if not (nmi and suffix and minutes > 0) or _MINUTES_A_DAY % minutes:
+        raise ValueError
+    if not (match := _UNIT.fullmatch(unit)):
+        return _Stream(nmi, suffix, unit, 0, minutes)
+    base = match[2].lower().replace("w", "W").replace("va", "VA")
+    return _Stream(nmi, suffix, f"k{base}", _POWERS_OF_KILO[match[1].lower()], minutes)
+
+
+def _day(line: int, cells: list[str], stream: _Stream) -> _Day:
+    count = _MINUTES_A_DAY // stream.minutes
+    # The flag is a letter, so a reading too many or too few shows here.
+    if not (flag := cells[2 + count][0].upper()).isalpha() or len(cells[1]) != len("YYYYMMDD"):
+        raise ValueError
+    written = cells[2 : 2 + count]
+    values = [Decimal(cell).scaleb(stream.power_of_ten) if cell else None for cell in written]
+    return _Day(line, stream, datetime.strptime(cells[1], "%Y%m%d"), values, [flag] * count)
