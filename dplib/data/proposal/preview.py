@@ -56,13 +56,14 @@ _ROW_NUMBER = re.compile(r"|index|idx|row( (id|no|number))?|unnamed 0|index leve
 _NUMBERED = re.compile(r".+( no| nbr| num| number|nr|nummer|numero)")
 _CODES = re.compile(
     r"(.* )?(type|status|category|class|source|disposition|reason|level|group|ward|department"
-    r"|specialty|region|country|state|race|gender|sex|tariff|plan) ?(id|code|cd|no|nr|key)"
+    r"|hospital|clinic|specialty|region|country|state|race|gender|sex|tariff|plan) ?(id|code|cd|no|nr|key)"
 )
 _STANDARD_CODES = re.compile(
     r"(.* )?(diag|diagnosis|dx|icd ?\d*|drg|cpt|atc|zip|post ?code|postal|plz)( ?code)? ?\d*"
 )
 _QUANTITY = re.compile(
     r"\b(age|cost|price|amount|charges?|fee|income|salary|balance|total|count|score|weight|height"
+    r"|premium|usage|consumption|verbrauch|kosten|betrag|preis|montant|importe|bedrag"
     r"|area|k?wh|(year|month|week|day|hour|minute)s?)\b"
 )
 _LABEL = re.compile(
@@ -76,10 +77,10 @@ _TEXT = re.compile(
 )
 _FORMS_OF_IDS = (r"\w@\w", r"^\S*\d\d\S*$", r"^[A-ZÀ-Þ]\S+,?( [A-ZÀ-Þ]\S+)+$")
 _BAND = r"^[<>≤≥]|^[\[(]?[\d.,]+k? ?(-|\x{2013}|to|, ) ?[\d.,]+\D{0,6}$|\+$"  # >300, [70-80), 65+
-# A sum of money, a share, a clock, a month or quarter, or a blood pressure.
+# A sum of money, a share, a clock, a month or quarter, a blood pressure, or an ICD-10 code.
 _READING = (
     r"\p{Sc}|%$|^\d\d?:\d\d|^(19|20)\d\d[-/ ]?([QW]\d\d?)$|^(19|20)\d\d[-/][01]\d$"
-    r"|^\d{2,3}/\d{2,3}$"
+    r"|^\d{2,3}/\d{2,3}$|^[A-Z]\d\d\.\d{1,2}$"
 )
 _MEASURES = r"(?i)^[kmg]?(wh?|varh?|va)$|^(m3|m³|°?[cf]|%|l|kg|mg|ml)$"
 ROWS, _CELLS, _CHARACTERS = 20_000, 500_000, 4_000_000
@@ -212,7 +213,8 @@ class Column:
             return True
         is_band = self.distinct <= MOST_CODES and self.mostly(_BAND)
         is_amount = _QUANTITY.search(self.words) and not _NUMBERED.fullmatch(self.words)
-        return bool(is_band or is_amount or _STANDARD_CODES.fullmatch(self.words))
+        is_text = self.has_name_of_texts and self.length > 1.5
+        return bool(is_band or is_amount or is_text or _STANDARD_CODES.fullmatch(self.words))
 
     @property
     def is_code_list(self) -> bool:

@@ -16,6 +16,7 @@ from dplib.params.fields import fold
 NOBODY = "none"
 _MOST_OWNED = 10  # ids of one owner, on average; a ward or a town has more
 _LEAST_REPEATS = 15  # rows, from which a pattern is no accident
+_CODED = r"@|^\S*\d\d\S*$"
 _COMPARED = 40  # columns
 _MOST_COMBINATIONS = 200_000
 
@@ -84,7 +85,7 @@ def _candidates(
         found = [each for each in found if each.distinct > 1 or _is_named(each)]
         found = [c for c in found if not (c.has_name_of_codes and c.distinct <= MOST_CODES)]
         # Beside clear ids, a few words are a tariff or a kind of row, unless they are owners.
-        if clear := [c for c in found if _is_named(c) or c.has_form_of_ids or c.looks_like_ids]:
+        if clear := [c for c in found if _is_named(c) or c.looks_like_ids or c.mostly(_CODED)]:
             found = [c for c in found if c in clear or (c.distinct > 2 and _owns(c, clear[0]))]
     return sorted(found, key=lambda each: (not each.may_name_a_person, not each.is_named_as_id))
 
@@ -132,8 +133,11 @@ def _guess_or_ask(draft: Draft, columns: list[Column], found: list[Column]) -> s
         )
         return draft.choose("unit", question, choices)
     if not (is_alone and lead.is_named_as_id and not lead.fractions):
-        owned = ((a, b) for a in found for b in found if _owns(b, a))
-        hint = next((f" Each {a.name!r} belongs to one {b.name!r}." for a, b in owned), "")
+        pairs = ((a, b) for a in found for b in found if _owns(b, a))
+        hint = ""
+        if pair := min(pairs, key=lambda pair: pair[1].distinct, default=None):
+            inner, outer = (repr(each.name) for each in pair)
+            hint = f" Each {inner} belongs to one {outer}, so protecting {outer} covers both."
         question = (
             f"Which column names who is protected?{hint} If one person has several ids in a "
             f"column, take the column of people. With {NOBODY}, only a single record or day is "
@@ -158,8 +162,8 @@ def _guess_or_ask(draft: Draft, columns: list[Column], found: list[Column]) -> s
 
 def _rivals(other: Column, lead: Column) -> bool:
     """Whether protecting the `lead` column could leave the people of the `other` one exposed."""
-    if not lead.may_name_a_person:
-        return True
+    if not lead.may_name_a_person:  # so only another name of the same units is none
+        return not (other.distinct == lead.distinct < len(lead.filled) and _nests(other, lead))
     # A patient may see several doctors, but a site or a device may also serve several patients.
     return _owns(other, lead) or (lead.has_name_of_things and not _nests(other, lead))
 
@@ -177,7 +181,7 @@ def _owns(outer: Column, inner: Column) -> bool:
     Only a few people belong to one household, whereas a clinic or a town has many.
     """
     is_for_people = inner.may_name_a_person and not inner.has_name_of_things
-    is_clear = not is_for_people and (_is_named(outer) or outer.has_form_of_ids)
+    is_clear = not is_for_people and (_is_named(outer) or outer.mostly(_CODED))
     is_small = inner.distinct <= min(outer.distinct, _MOST_OWNED) * outer.distinct
     return outer.distinct < inner.distinct and (is_clear or is_small) and _nests(inner, outer)
 
@@ -193,6 +197,8 @@ def _groups_rows(column: Column, columns: list[Column]) -> bool:
         return False
     if column.distinct <= (FEW_CODES if is_coded else MOST_CODES) or column.fractions:
         return False
+    if 5 * column.filled.unique_counts().max() > len(column.filled):  # type: ignore[operator]
+        return False  # as an amount that is mostly 0
     if column.filled.rle().len() <= column.distinct + repeats / 10:
         return True
     keys = column.numbers(None) if column.is_number else column.cells

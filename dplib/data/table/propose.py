@@ -77,6 +77,12 @@ class TableProposer(Proposer):
         else:
             draft.size(draft.trial()["units"], file.who)
         used = {*(draft.get("numbers") or ()), *(draft.get("categories") or ())}
+        mixed = (each for each in offered if each.is_number and not _is_named_for_codes(each))
+        if names := ", ".join(repr(c.name) for c in mixed if _words(c, draft.get("decimal")).len()):
+            draft.warnings.append(
+                f"Not read as amounts, since some cells are words or codes: {names}. If these are "
+                "amounts, correct or empty those cells, and run init again."
+            )
         if unused := ", ".join(repr(each.name) for each in offered if each.name not in used):
             draft.warnings.append(
                 f"Not used, as ids, times, texts, or too rare or even to learn from: {unused}"
@@ -180,11 +186,10 @@ def _read_inputs(
     rows = len(columns[0].cells) if columns else 0
     firsts = unit.cells.is_first_distinct() if unit else pl.repeat(True, rows, eager=True)
     for column in (each for each in columns if not each.is_time):
-        numbers = column.numbers(draft.get("decimal")) if column.is_number else None
-        if numbers is not None and not _holds_codes(column, numbers):
-            if ends := _round_range(numbers.filter(firsts)):
+        if column.is_number and not _holds_codes(column, draft.get("decimal")):
+            if ends := _round_range(column.numbers(draft.get("decimal")).filter(firsts)):
                 ranges[column.name] = ends
-        elif column.distinct <= MOST_CATEGORIES or column.has_name_of_codes:
+        else:
             counts = [n for n in count_units(_filled(column), unit) if n[1] >= LEAST_UNITS]
             commonest = {*sorted(counts, key=lambda each: -each[1])[:MOST_CATEGORIES]}
             if len(commonest) > 1:
@@ -207,13 +212,20 @@ def _read_inputs(
         draft.guess("undeclared", "missing", "rarer values count as empty cells")
 
 
-def _holds_codes(column: Column, numbers: pl.Series) -> bool:
+def _words(column: Column, decimal: str | None) -> pl.Series:
+    """The cells that the reader would refuse as numbers."""
+    return column.cells.filter(column.is_filled & column.numbers(decimal).is_null())
+
+
+def _holds_codes(column: Column, decimal: str | None) -> bool:
     """Whether a column that is mostly numbers is no amount.
 
     A lone word is taken for a slip, at which the reader will point.
     """
-    words = column.cells.filter(column.is_filled & numbers.is_null())
-    return _is_named_for_codes(column) or len(words) > 1 or words.str.contains(r"^[A-Z]\d").any()
+    words = _words(column, decimal)
+    is_padded = column.is_code_list and column.looks_like_ids  # as 0100 and 0300 are
+    has_words = len(words) > 1 or words.str.contains(r"^[A-Z]\d").any()
+    return _is_named_for_codes(column) or is_padded or has_words
 
 
 def _is_named_for_codes(column: Column) -> bool:
@@ -403,4 +415,4 @@ def _whole_numbers(column: Column) -> list[str | None]:
 
 
 def _is_unfit(column: Column, decimal: str | None) -> bool:
-    return column.counts_rows or bool((column.is_filled & column.numbers(decimal).is_null()).any())
+    return column.counts_rows or len(_words(column, decimal)) > 0

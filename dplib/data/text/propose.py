@@ -16,7 +16,7 @@ class TextProposer(Proposer):
 
     def claim_columns(self, draft: Draft, columns: list[Column]) -> Claim | None:
         if not draft.given.keys() & {"input", "target"}:
-            if not any(each.is_prose for each in columns):
+            if not any(c.is_prose or (c.words in _PROMPTS and c.length >= 2.5) for c in columns):
                 return None
             if sum(each.is_measure for each in columns) >= _NUMBERS_OF_A_TABLE:
                 question = (
@@ -54,14 +54,15 @@ PROPOSER = TextProposer()
 def _find_texts(draft: Draft, columns: list[Column]) -> Column | None:
     """Set `input`, and `label` or `target`. Returns the column of any label."""
     label = None
-    # The parts of an instruction may be short, much alike, or mostly empty.
-    has_prompt = any(each.words in _PROMPTS and each.distinct for each in columns)
-    parts = {*_PROMPTS, *_CONTEXTS, *_ANSWERS} if has_prompt else {"input"}
-    texts = [each for each in columns if _is_text(each) or (each.words in parts and each.distinct)]
-    targets = [each for each in texts if each.words in _TARGETS]
+    texts = [c for c in columns if _is_text(c) or (c.words == "input" and c.distinct)]
     has_label = "label" in draft.given or any(each.is_named_as_label for each in columns)
-    if has_prompt and targets and "label" not in draft.given:  # a `category` only sorts the tasks
-        has_label = any("label" in each.words for each in columns)
+    filled = {each.words for each in columns if each.distinct}
+    if filled & {*_PROMPTS} and filled & _ANSWERS:
+        # An instruction's parts may be short, much alike or mostly empty. Another text may repeat
+        # the answer, and a `category` only sorts the tasks.
+        texts = [c for c in columns if c.words in {*_PROMPTS, *_CONTEXTS, *_ANSWERS} & filled]
+        has_label = "label" in draft.given or any("label" in each.words for each in columns)
+    targets = [each for each in texts if each.words in _TARGETS]
     if "target" in draft.given:
         names = [each.name for each in columns]
         answer = draft.choose("target", "The file has no such column for --target.", names)
@@ -74,6 +75,7 @@ def _find_texts(draft: Draft, columns: list[Column]) -> Column | None:
         label = find_label(draft, columns)
         answer = label.name
     inputs = [each.name for each in texts if each.name != answer]
+    inputs.sort(key=lambda name: name.lower() not in _PROMPTS)
     if 0 < len(inputs) <= 2:
         draft.guess("input", inputs, "what the model reads: the columns of sentences")
     elif "input" not in draft.given:
