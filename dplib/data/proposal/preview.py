@@ -56,7 +56,8 @@ _ROW_NUMBER = re.compile(r"|index|idx|row( (id|no|number))?|unnamed 0|index leve
 _NUMBERED = re.compile(r".+( no| nbr| num| number|nr|nummer|numero)")
 _CODES = re.compile(
     r"(.* )?(type|status|category|class|source|disposition|reason|level|group|ward|department"
-    r"|hospital|clinic|specialty|region|country|state|race|gender|sex|tariff|plan) ?(id|code|cd|no|nr|key)"
+    r"|hospital|clinic|specialty|region|country|state|race|gender|sex|tariff|plan)"
+    r" ?(id|code|cd|no|nr|key)"
 )
 _STANDARD_CODES = re.compile(
     r"(.* )?(diag|diagnosis|dx|icd ?\d*|drg|cpt|atc|zip|post ?code|postal|plz)( ?code)? ?\d*"
