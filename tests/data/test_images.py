@@ -262,6 +262,12 @@ LISTED = {
 }
 
 
+@pytest.mark.parametrize(("more", "unused"), [("", 0), ("\n8.png;p;cat;N\n9.png;q;cat;N", 2)])
+def test_rows_of_labels_that_name_no_image_are_counted(images, more, unused):
+    dataset = images(SCANS | {"l.csv": (SHEET + more).encode()}, **LISTED)
+    assert READER.inspect(dataset, None)["unused_labels"] == unused
+
+
 def test_a_table_gives_labels_units_and_groups(images):
     splits = split(images(SCANS | {"l.csv": SHEET.encode()}, **LISTED))
     rows = {

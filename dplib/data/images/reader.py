@@ -48,6 +48,10 @@ class ImageReader(RecordReader[ImageDataset]):
             if key == "test_path":  # train/1.png and test/1.png must not share a row
                 trained = read_batches(dataset.path, "`path`", dataset, Counter())
             labels = listed.rows_of(_names(batches), _names(trained), cite)
+            # The files of `test_path` are read last, and take rows of the same table.
+            if key == "path":
+                counts["unused_labels"] += listed.table.height
+            counts["unused_labels"] -= labels.height
         else:
             batches = read_batches(path, named, dataset, counts)
             labels = own_labels(batches, dataset.classes, dataset.other_classes == "skip")

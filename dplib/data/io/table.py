@@ -65,6 +65,10 @@ class ColumnSpec:
         present = {fold(name) for name in names}
         return [(key, column) for key, column in self.columns if fold(column) not in present]
 
+    def needed_cells(self, names: list[str]) -> int:
+        """How many cells a whole row has. A header may end in separators that the rows lack."""
+        return max((at for at, name in enumerate(names, 1) if name.strip(PADDING)), default=0)
+
     def locate(self, names: list[str], file: str) -> list[int]:
         """Each column's position in a header, or an error that says which are missing."""
         if self.absent_from(names):

@@ -99,6 +99,14 @@ class SeriesSpec(ColumnSpec):
         absent = super().absent_from(names)
         return [(key, column) for key, column in absent if not (key == "values" and by_day)]
 
+    def needed_cells(self, names: list[str]) -> int:
+        """A row for each day may stop after 24 hours or, where the clock changes, after 23."""
+        needed, periods = super().needed_cells(names), _period_columns(names)
+        if self.format.layout or needed - 1 not in periods:
+            return needed
+        day = timedelta(hours=23 if self.format.timezone else 24)
+        return 1 + max(at for at, start in periods.items() if start < day)
+
     def layout(self, table: Table) -> Layout:
         """Find each part of a reading in a table's header, or say which columns are missing."""
         layout = self._layout(table.names, table.file)

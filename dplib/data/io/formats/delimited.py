@@ -8,7 +8,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice, product
@@ -24,6 +24,13 @@ from dplib.data.io.files import (
     undecodable,
     without_library_errors,
 )
+from dplib.data.io.formats.short_rows import (
+    USUAL_SHARE,
+    ShortRows,
+    cells_in_lines,
+    is_footer,
+    is_series_note,
+)
 from dplib.data.io.parse_cache import PADDING
 from dplib.data.io.table import (
     MAX_CELL_CHARACTERS,
@@ -38,10 +45,12 @@ from dplib.data.io.table import (
     text_frame,
 )
 from dplib.errors import InputError
+from dplib.params.fields import fold
 
 MAX_TITLE_LINES = 50
 MAX_LINE_CHARACTERS = 10_000_000
 BLOCK_CHARACTERS = 8_000_000
+_SAMPLED_ROWS = 200
 _WRAPPED_CELL_OR_QUOTE = re.compile(r'(?<![^\t\n])"(?P<cell>(?:[^"]++|"")*+)"(?![^\t\n])|"')
 _UNCLOSED = (
     "a quoted cell is not closed where it should be. Close the quote and double any inside the cell"
@@ -139,7 +148,7 @@ class DelimitedTable(Table):
     ) -> None:
         super().__init__(source.name, header.names, spec, dialect)
         self._lines, self._header, self._counts = lines, header, counts
-        self.has_header = header.is_written
+        self.has_header, self._allowance = header.is_written, source.allowance
         # A lone column shows no separator, and its commas belong to its texts.
         is_lone = len(header.names) == 1
         self.separator = "\t" if is_lone else header.separator
@@ -147,7 +156,13 @@ class DelimitedTable(Table):
 
     @cached_property
     def text(self) -> str:
-        return join_blocks(self._lines.blocks(self._header.title_lines), self.file)
+        return join_blocks(
+            map(self._metered, self._lines.blocks(self._header.title_lines)), self.file
+        )
+
+    def _metered(self, block: str) -> str:
+        self._allowance.add_rows(block.count("\n"), len(self.names))
+        return block
 
     def sample(self, characters: int) -> str:
         """The first whole lines of the file, any title included."""
@@ -157,32 +172,100 @@ class DelimitedTable(Table):
 
     def _rows(self, positions: list[int]) -> Iterator[Row]:
         width, header = len(self.names), [name.strip(PADDING) for name in self.names]
-        rows = self._split(positions[: len(self.spec.columns)])
-        for number, written in islice(rows, self._header.is_written, None):
+        named = positions[: len(self.spec.columns)]
+        rows: list[Row] = []
+        for number, written in islice(self._split(named), self.has_header, None):
             cells = [cell.strip(PADDING) for cell in written]
             self._check_width(number, cells)
             # Files joined end to end repeat their header. In a lone column, `""` is an empty text.
             if not cells if width == 1 else not any(cells) or cells == header:
                 self._counts["skipped_rows"] += 1
             else:
-                yield number, [cells[at] if at < len(cells) else "" for at in positions]
+                rows.append((number, cells))
+        self._refuse_short_records(rows, positions)  # before a shifted cell causes another error
+        rows.reverse()
+        while rows:  # which frees each row's unused cells
+            number, cells = rows.pop()
+            yield number, [cells[at] if at < len(cells) else "" for at in positions]
+
+    def _refuse_short_records(self, rows: list[Row], positions: list[int]) -> None:
+        short, end = self._short_rows(positions), len(rows)
+        is_cut = bool(rows) and len(rows[-1][1]) == 1 and not self.text.endswith("\n")
+        while (
+            end and not is_cut and len(last := rows[end - 1][1]) < short.width and is_footer(last)
+        ):
+            end -= 1
+        if found := [row for row in rows[:end] if len(row[1]) < short.width]:
+            short.rows = len(rows)
+            short.note_numbers(cells for _, cells in rows if len(cells) >= short.width)
+            for number, cells in found:
+                short.add(number, cells)
+            short.check()
 
     def _batches(self, positions: list[int], describe: DescribeColumn) -> Iterator[Batch]:
-        above = self._header.title_lines + self._header.is_written
+        above, short = self._header.title_lines + self.has_header, self._short_rows(positions)
         for block in self._lines.blocks(above):
             written = block.encode()
             lines = int(np.count_nonzero(np.frombuffer(written, np.uint8) == ord("\n")))
             lines += not block.endswith("\n")
+            self._allowance.add_rows(lines, len(self.names))
             if (cells := self._split_with_polars(written, lines)) is not None:
+                if short.width and cells[str(short.width - 1)].has_nulls():
+                    self._find_short_rows(written, cells, above + 1, short)
                 cells = cells[[*map(str, positions)]].with_row_index("line", offset=above + 1)
             else:
-                rows = []
-                for number, row in self._split_quoted(block, above + 1, self._has_whole_row, False):
+                rows = [*self._split_quoted(block, above + 1, self._has_whole_row, False)]
+                whole = [row for _, row in rows if row and len(row) >= short.width]
+                starts = {row[0] for row in whole}
+                short.note_numbers(whole[:_SAMPLED_ROWS])
+                for number, row in rows:
                     self._check_width(number, row)
-                    rows.append([number, *(row[at] if at < len(row) else "" for at in positions)])
-                cells = text_frame(rows, positions)
+                    if len(row) < short.width and self._is_reading(row, starts):
+                        short.add(number, row)
+                used = (
+                    (n, (row[at] if at < len(row) else "" for at in positions)) for n, row in rows
+                )
+                cells = text_frame([[number, *row] for number, row in used], positions)
+            short.rows += cells.height
             yield Batch(cells, block)
             above += lines
+        short.check()
+
+    def _short_rows(self, positions: list[int]) -> ShortRows:
+        """Without a header, `_check_width` judges each row alone."""
+        width = self.spec.needed_cells(self.names) if self.has_header else 0
+        return ShortRows(self.file, width, positions)
+
+    def _find_short_rows(
+        self, block: bytes, cells: pl.DataFrame, first_line: int, short: ShortRows
+    ) -> None:
+        """polars takes a cell that is left off for an empty one, so the separators are counted."""
+        lengths = cells_in_lines(block, self.separator)
+        is_blank = cells.select(pl.all_horizontal(pl.all().is_null())).to_series().to_numpy()
+        if not (is_short := (lengths < short.width) & ~is_blank).any():
+            return
+        lines, whole = block.split(b"\n"), cells.filter(lengths >= short.width)
+        starts = set(whole["0"].unique())
+        short.note_numbers(whole.drop_nulls(str(short.width - 1)).head(_SAMPLED_ROWS).iter_rows())
+        short.note_numbers(whole.head(_SAMPLED_ROWS).iter_rows())
+        for length in np.unique(lengths[is_short]).tolist():
+            found = np.flatnonzero(is_short & (lengths == length)).tolist()
+            if len(found) > max(USUAL_SHARE * len(lengths), _SAMPLED_ROWS):  # too many to be slips
+                short.counts[length] += len(found) - _SAMPLED_ROWS
+                del found[_SAMPLED_ROWS:]
+            for at in found:
+                row = _split_line(lines[at].decode(), self.separator)
+                if len(row) < short.width and self._is_reading(row, starts):
+                    short.add(first_line + at, row)
+
+    def _is_reading(self, row: list[str], starts: Container[str]) -> bool:
+        is_filled = any(cell.strip(PADDING) for cell in row)
+        return is_filled and not is_series_note(row, self._time_positions, starts)
+
+    @cached_property
+    def _time_positions(self) -> list[int]:
+        times = {fold(name) for key, name in self.spec.columns if key == "time"}
+        return [at for at, name in enumerate(self.names) if fold(name) in times] or [0]
 
     def _split_with_polars(self, block: bytes, lines: int) -> pl.DataFrame | None:
         """None for stray quotes, cells of several lines and long rows, where it loses the line."""

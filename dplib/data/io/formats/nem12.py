@@ -6,16 +6,17 @@ readings, or read an empty one as zero.
 """
 
 import csv
-import io
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import partial
 from typing import NamedTuple
 
-from dplib.data.io.files import Source
+from dplib.data.io.files import Source, join_blocks
 from dplib.data.io.table import ColumnSpec, Dialect, Row, Table
 from dplib.errors import InputError
 
@@ -24,6 +25,7 @@ _START = re.compile(r'(?i)\s*"?(100"?,"?NEM12\b|200"?,.*\n\s*"?300"?,"?\d{8}"?,)
 _UNIT = re.compile(r"(?i)([km]?)(wh|varh|vah|w|var|va)")
 _POWERS_OF_KILO = {"": -3, "k": 0, "m": 3}
 _MINUTES_A_DAY = 1440
+_BAD_RECORD = (ArithmeticError, IndexError, ValueError, csv.Error)
 _PROBLEMS = {
     "200": "this 200 record lacks its NMI, its suffix or an interval length that divides a day",
     "300": "this 300 record should follow a 200 record, and have a date, a number for each of the "
@@ -52,8 +54,11 @@ def open_nem12(
     source: Source, spec: ColumnSpec, dialect: Dialect, counts: Counter[str]
 ) -> Iterator[Table]:
     if _START.match(source.head):
-        with source.text() as lines:
-            yield Nem12Table(source, lines, spec, dialect)
+        with source.text() as stream:
+            text = join_blocks(iter(partial(stream.read, 10**7), ""), source.name)
+        source.allowance.add(text.count("\n"), "rows")
+        source.allowance.add(text.count(",") // 2, "rows")
+        yield Nem12Table(source.name, text.split("\n"), spec, dialect)
 
 
 class Nem12Table(Table):
@@ -61,36 +66,46 @@ class Nem12Table(Table):
 
     counted_in = "line"
 
-    def __init__(
-        self, source: Source, lines: io.TextIOBase, spec: ColumnSpec, dialect: Dialect
-    ) -> None:
+    def __init__(self, file: str, lines: list[str], spec: ColumnSpec, dialect: Dialect) -> None:
         names = ["meter", "register", "start_time", "value", "uom", "quality"]
-        super().__init__(source.name, names, spec, dialect)
-        self._lines, self._allowance = lines, source.allowance
+        super().__init__(file, names, spec, dialect)
+        self._lines = lines
 
     def _rows(self, positions: list[int]) -> Iterator[Row]:
+        intervals = self._common_intervals()
         for line, stream, date, values, flags in self._days():
-            self._allowance.add_rows(len(values))
-            for at, (value, flag) in enumerate(zip(values, flags, strict=True)):
+            size = intervals[stream[:2]] // stream.minutes if stream.unit.endswith("h") else 1
+            for at in range(0, len(values), size):
                 time = (date + timedelta(minutes=at * stream.minutes)).isoformat(" ")
-                number = None if value is None or flag == "N" else float(value)
-                row = (stream.nmi, stream.suffix, time, number, stream.unit, flag)
+                parts, quality = values[at : at + size], flags[at : at + size]
+                is_missing = None in parts or "N" in quality
+                number = None if is_missing else float(sum(filter(None, parts)))
+                row = (stream.nmi, stream.suffix, time, number, stream.unit, max(quality))
                 yield line, [row[position] for position in positions]
+
+    def _common_intervals(self) -> dict[tuple[str, str], int]:
+        """A series has one interval, but many meters went from 30 minutes to 5."""
+        intervals: dict[tuple[str, str], int] = {}
+        for line in self._lines:
+            with suppress(*_BAD_RECORD):  # `_days` says where
+                if _kind(line) == "200":
+                    stream = _stream(_cells(line))
+                    intervals[stream[:2]] = math.lcm(intervals.get(stream[:2], 1), stream.minutes)
+        return intervals
 
     def _days(self) -> Iterator[_Day]:
         """Each day, once the 400 records below it have been applied."""
         stream: _Stream | None = None
         day: _Day | None = None
         for number, line in enumerate(self._lines, 1):
-            self._allowance.add(1, "rows")
-            kind = line.partition(",")[0].strip().strip('"')
+            kind = _kind(line)
             if day and kind not in ("400", ""):
                 yield day
                 day = None
-            if kind in ("100", "500", "900") or not line.strip(", \n"):
+            if kind in ("100", "500", "900") or not line.strip(", "):
                 continue
-            with suppress(ArithmeticError, IndexError, ValueError, csv.Error):
-                cells = [cell.strip() for cell in next(csv.reader([line]))]
+            with suppress(*_BAD_RECORD):
+                cells = _cells(line)
                 if kind == "200":
                     stream = _stream(cells)
                     continue
@@ -105,6 +120,14 @@ class Nem12Table(Table):
             raise InputError(f"{self.file}, line {number}: {problem}. Export the file again.")
         if day:
             yield day
+
+
+def _kind(line: str) -> str:
+    return line.partition(",")[0].strip().strip('"')
+
+
+def _cells(line: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line]))]
 
 
 def _stream(cells: list[str]) -> _Stream:

@@ -14,17 +14,19 @@ from dplib.data.io.files import Source
 from dplib.data.io.table import Batch, ColumnSpec, DescribeColumn, Dialect, Row, Table, batch_rows
 from dplib.errors import InputError
 
+_BATCH_SPEED = 10  # how many times sooner rows are read in batches than one by one
+
 
 def open_parquet(
     source: Source, spec: ColumnSpec, dialect: Dialect, counts: Counter[str]
 ) -> Iterator[Table]:
     if source.path:
-        yield ParquetTable(source.name, source.path, spec, dialect)
+        yield ParquetTable(source, source.path, spec, dialect)
         return
     with NamedTemporaryFile() as unpacked:  # Parquet is read from its end
         shutil.copyfileobj(source.stream, unpacked)
         unpacked.flush()
-        yield ParquetTable(source.name, Path(unpacked.name), spec, dialect)
+        yield ParquetTable(source, Path(unpacked.name), spec, dialect)
 
 
 class ParquetTable(Table):
@@ -32,12 +34,17 @@ class ParquetTable(Table):
 
     counted_in = "row"
 
-    def __init__(self, file: str, path: Path, spec: ColumnSpec, dialect: Dialect) -> None:
+    def __init__(self, source: Source, path: Path, spec: ColumnSpec, dialect: Dialect) -> None:
         self._scan = pl.scan_parquet(path, glob=False)
         self._schema = self._scan.collect_schema()
-        super().__init__(file, self._schema.names(), spec, dialect)
+        super().__init__(source.name, self._schema.names(), spec, dialect)
+        self._allowance, self._height = (
+            source.allowance,
+            self._scan.select(pl.len()).collect().item(),
+        )
 
     def _batches(self, positions: list[int], describe: DescribeColumn) -> Iterator[Batch]:
+        self._allowance.add_rows(self._height // _BATCH_SPEED, len(positions))
         dtypes = self._schema.dtypes()
         for position in positions:
             if dtypes[position].is_nested() or dtypes[position] == pl.Duration:
@@ -60,5 +67,8 @@ class ParquetTable(Table):
                 if is_float_id and (lost := are_rounded_floats(ids)).any():
                     row = first + lost.arg_true()[0]
                     raise InputError(f"{self.file}, row {row}, column {name!r}: {ROUNDED_ID}")
+            self._allowance.add_rows(cells.height, cells.width)
+            if (texts := cells.select(cs.string().str.len_bytes().cast(pl.Int64).sum())).width:
+                self._allowance.add(sum(texts.row(0)), "bytes")
             yield from enumerate(map(list, cells.iter_rows()), first)
             first += cells.height

@@ -1,7 +1,10 @@
 """Read the sheets of an Excel or OpenDocument workbook, each by way of CSV."""
 
+import copy
 import csv
 import io
+import subprocess
+import sys
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
@@ -18,6 +21,20 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 MAX_WORKBOOK_BYTES = 1_000_000_000
 # Excel holds 24:00 as the number 1, which is also its first day.
 _END_OF_DAY = date(1900, 1, 1)
+_MAX_MEMORY = 500_000_000  # in which a small workbook must open
+# calamine allocates the whole rectangle around a sheet's cells, and aborts if that fails.
+_TRIAL = f"""
+import contextlib, io, resource, sys
+from python_calamine import CalamineError, CalamineWorkbook
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+with contextlib.suppress(ValueError):  # the system may not have this limit, or have a lower one
+    resource.setrlimit(resource.RLIMIT_DATA, ({_MAX_MEMORY}, {_MAX_MEMORY}))
+with contextlib.suppress(CalamineError):
+    workbook = CalamineWorkbook.from_filelike(io.BytesIO(sys.stdin.buffer.read()))
+    for index, about in enumerate(workbook.sheets_metadata):
+        if "WorkSheet" in str(about.typ) and "Hidden" not in str(about.visible):
+            workbook.get_sheet_by_index(index)
+"""
 
 
 def open_workbook(
@@ -35,7 +52,14 @@ def open_workbook(
             f"{source.name}: the workbook unpacks to over {MAX_WORKBOOK_BYTES // 10**6:,} MB. "
             "Save its sheets as CSV."
         )
-    sheets = dict(_sheets_as_csv(content, source.name, dialect.decimal))
+    source.allowance.check(size, "bytes")
+    allowance = copy.deepcopy(source.allowance)  # for the CSV, whose cells count only once
+    if source.allowance.is_small and not _opens_cheaply(content):
+        raise InputError(
+            f"{source.name}: the workbook needs over {_MAX_MEMORY // 10**6} MB of memory. Remove "
+            "any stray cell far below or beside a table, or save the sheets as CSV."
+        )
+    sheets = dict(_sheets_as_csv(content, source, dialect.decimal))
 
     def fewest_absent(text: str) -> int:
         head = islice(csv.reader(io.StringIO(text)), MAX_TITLE_LINES + 1)
@@ -49,11 +73,18 @@ def open_workbook(
     counts["skipped_sheets"] += len(sheets) - len(chosen)
     for number in chosen:
         stream = io.BytesIO(sheets[number].encode())
-        sheet = Source(f"{source.name}, sheet {number}", ".csv", stream, source.allowance, "utf-8")
+        sheet = Source(f"{source.name}, sheet {number}", ".csv", stream, allowance, "utf-8")
         yield from open_delimited(sheet, spec, dialect._replace(quoted=True), counts)
 
 
-def _sheets_as_csv(content: bytes, name: str, decimal: str | None) -> Iterator[tuple[int, str]]:
+def _opens_cheaply(content: bytes) -> bool:
+    trial = subprocess.run([sys.executable, "-P", "-c", _TRIAL], input=content, capture_output=True)
+    return trial.returncode >= 0  # any failure but an abort will recur, and be explained, here
+
+
+def _sheets_as_csv(
+    content: bytes, source: Source, decimal: str | None
+) -> Iterator[tuple[int, str]]:
     """The number and the rows of each sheet that holds something. A hidden one has no rows."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
@@ -65,16 +96,19 @@ def _sheets_as_csv(content: bytes, name: str, decimal: str | None) -> Iterator[t
             if about.visible != SheetVisibleEnum.Visible:
                 yield index + 1, ""
             elif (sheet := workbook.get_sheet_by_index(index)).end:
+                source.allowance.check(sheet.end[0], "rows")
+                source.allowance.add(sheet.end[0] * sheet.width, "cells")
                 text = io.StringIO()
                 rows = ([_as_text(cell, decimal) for cell in row] for row in sheet.iter_rows())
-                csv.writer(text, lineterminator="\n").writerows(rows)
+                for written in map(csv.writer(text, lineterminator="\n").writerow, rows):
+                    source.allowance.add(written, "bytes")
                 yield index + 1, text.getvalue()
         return
     except CalamineError:
         pass  # its text may quote the content
     raise InputError(
-        f"{name}: the workbook is corrupt, has a password, or has a sheet that spans over 100 "
-        "million cells. Save it again, or save it as CSV."
+        f"{source.name}: the workbook is corrupt, has a password, or has a sheet that spans over "
+        "100 million cells. Save it again, or save it as CSV."
     )
 
 
