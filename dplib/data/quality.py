@@ -28,6 +28,8 @@ SERIES_COUNTS = _COMMON_COUNTS | {
     "skipped_times": "Blanks and zeros at times that the day does not have, skipped",
     "repeated_times": "Times that the clock shows twice, with their readings shared",
     "day_ends": "Times written 24:00, read as starts; see `time_marks`",
+    "late_starts": "Units whose first time is one interval past midnight; see `time_marks`",
+    "interpolated_series": "Registers that were interpolated at the ends of steps",
     "rounded_times": "Times rounded to the minute",
     "partial_steps": "Steps whose sum is incomplete, treated as missing",
     "empty_steps": "Steps with no reading, left missing",

@@ -15,6 +15,7 @@ _TILING = {
     "span": True,
     "timezone": True,
     "cumulative": True,
+    "interpolate": True,
     "split": {"train_start", "train_end"},
 }
 _NOT_TRAINING = {"dataset", "extends", "study", "runtime", "evaluation", "release", "require"}

@@ -29,9 +29,13 @@ def faulty_meters(rng):
         start = datetime(2024, 3, 12, 8) + timedelta(minutes=minutes * rng.randrange(9))
         for step in range(80):
             time = start + timedelta(minutes=minutes * step)
-            for _ in range(rng.choices([0, 1, 2, 4], [1, 16, 2, 1])[0]):
-                value = rng.choices([rng.expovariate(1), 0.1, -0.5, None], [16, 4, 1, 1])[0]
-                rows.append((unit, time, value))
+            # Readings may differ in two hours, and any more would be refused.
+            is_odd_hour = time.day == 12 and time.hour in (17, 21)
+            reading = rng.choices([rng.expovariate(1), 0.1, -0.5], [16, 4, 1])[0]
+            for _ in range(4 if is_odd_hour else rng.choices([0, 1, 2, 4], [1, 16, 2, 1])[0]):
+                if is_odd_hour:
+                    reading = rng.choices([rng.random(), 0.1, -0.5], [4, 2, 1])[0]
+                rows.append((unit, time, rng.choices([reading, None], [20, 1])[0]))
     return rows
 
 

@@ -11,6 +11,8 @@ from dplib.errors import InputError
 from dplib.params.fields import fold
 
 MISSING = ["null", "na", "n/a", "#n/a", "nan", "none", "?", "-", "--", "\\n"]
+# What loggers write for a missing number. As an id or a category, each may be a real value.
+NO_READING = ["unavailable", "unknown", "missing", "offline", "no data"]
 FORMULA_ERROR = r"^#[a-z/0]+[!?]$"  # such as #DIV/0!, which a workbook gives as an empty cell
 _POINT_CELL = re.compile(r"; *-?0\.\d+ *[;\n]")
 _SPACES = "[ '\u00a0\u2019\u202f]"
@@ -94,7 +96,7 @@ def _read_odd(
         _note_evidence(text, first_place, evidence, _EVIDENCE_TESTS)
     numbers = numbers_or_nulls(text, decimal)
     word = text.str.to_lowercase()
-    is_missing = word.is_in(MISSING) | word.str.contains(FORMULA_ERROR)
+    is_missing = word.is_in([*MISSING, *NO_READING]) | word.str.contains(FORMULA_ERROR)
     wrong = numbers.is_null() & ~is_missing.fill_null(True)
     if wrong.any():
         rule = f"with a decimal {decimal} (`decimal`)" if decimal else "without a unit or a note"

@@ -1,7 +1,7 @@
 """The one way to open a table, whatever its format, and to hold its records in memory."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -48,7 +48,7 @@ def open_tables(
     dialect: Dialect,
     counts: Counter[str],
     unpack: Callable[[Path, str | None], Iterator[Source]] = open_sources,
-) -> Iterator[Table]:
+) -> Generator[Table, None, None]:
     """Open in turn each file, each member of an archive, and each sheet of a workbook.
 
     Args:

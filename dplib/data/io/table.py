@@ -4,7 +4,7 @@ import difflib
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple, Self
@@ -131,6 +131,7 @@ class Table(ABC):
     is_keyed = False  # whether each record names its own cells, so that any one may add a column
     has_header = True  # or else the settings declare its columns
     separator = ""  # of delimited text
+    title: Sequence[str] = ()  # the lines above the header
 
     def __init__(self, file: str, names: list[str], spec: ColumnSpec, dialect: Dialect) -> None:
         refuse_too_wide(names, file)

@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Annotated, Literal, Self
 from zoneinfo import available_timezones
 
-from pydantic import AfterValidator, NaiveDatetime, field_validator, model_validator
+from pydantic import AfterValidator, Field, NaiveDatetime, field_validator, model_validator
 
 from dplib.params.datasets import BaseDataset, Column, Columns, Encoding, HashSplit, RowRules
 from dplib.params.fields import Duration, OneOrSeveral
@@ -40,11 +40,14 @@ class SeriesFormat(RowRules):
     date_order: Literal["day-first", "month-first"] | None = None
     decimal: Literal["point", "comma"] | None = None
     encoding: Encoding | None = None
-    layout: Literal["column-per-unit"] | None = None  # the others show in the header
+    # The other layouts show in the header.
+    layout: Literal["column-per-unit", "file-per-unit", "folder-per-unit"] | None = None
     other_columns: Annotated[tuple[Column, ...], OneOrSeveral] = ()
     timezone: Zone | None = None
     time_marks: Literal["start", "end"] | None = None
     cumulative: bool = False
+    # The longest gap over which a register is interpolated.
+    interpolate: Duration | None = Field(default=None, exclude_if=lambda gap: gap is None)
 
     @field_validator("frequency")
     @classmethod
@@ -66,12 +69,16 @@ class SeriesFormat(RowRules):
 
     @model_validator(mode="after")
     def _describes_one_export(self) -> Self:
-        if self.layout and not (self.unit and len(self.values) == 1):
+        if self.is_wide and not (self.unit and len(self.values) == 1):
             raise ValueError(
                 "with a column for each unit, say what a column stands for and what it holds, "
                 "like `unit: meter` and `values: [kwh]`"
             )
-        if self.other_columns and not self.layout:
+        if self.is_by_file and not self.unit:
+            raise ValueError("with files for each unit, say who is protected, like `unit: home`")
+        if self.interpolate and not self.cumulative:
+            raise ValueError("`interpolate` goes with `cumulative: true`; remove it")
+        if self.other_columns and not self.is_wide:
             raise ValueError("`other_columns` goes with `layout: column-per-unit`; remove it")
         if self.cumulative and (self.aggregate == "mean" or self.time_marks == "end"):
             raise ValueError(
@@ -79,6 +86,15 @@ class SeriesFormat(RowRules):
                 "`aggregate` and `time_marks`"
             )
         return self
+
+    @property
+    def is_wide(self) -> bool:
+        return self.layout == "column-per-unit"
+
+    @property
+    def is_by_file(self) -> bool:
+        """Whether a unit's id is the name of a file or of a folder."""
+        return self.layout in ("file-per-unit", "folder-per-unit")
 
     @property
     def time_columns(self) -> tuple[str, ...]:
@@ -121,7 +137,7 @@ class SeriesDataset(BaseDataset, SeriesFormat):
 
     @model_validator(mode="after")
     def _can_be_split(self) -> Self:
-        if self.layout and self.inline_groups:
+        if self.is_wide and self.inline_groups:
             raise ValueError("with a column for each unit, give the groups in `group_path`")
         if self.unit and self.split.train_end:
             raise ValueError("data with a `unit` is split by unit; remove the dates from `split`")

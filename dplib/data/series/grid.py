@@ -22,7 +22,7 @@ _DAY = 24 * 60 * _MINUTE
 _YEAR = 366 * _DAY
 # Fewer equal gaps than this may be chance: a sparse unit, not a slow meter.
 _CONVINCING_GAPS = 8
-_FEW_CONFLICTS = 20
+_LEAST_BRIDGED = 6 * 60 * _MINUTE
 _CONVINCING_RISES = 20
 
 
@@ -41,6 +41,7 @@ class Grid:
     first_step: int  # in steps since the epoch
     values: np.ndarray  # (channels, steps)
     seems_coarse: bool  # no two rows are within one step, but they are too few to be sure
+    conflicted: list[int]  # the channels in which some time has differing readings
 
     @property
     def steps(self) -> int:
@@ -58,12 +59,9 @@ def too_coarse(format: SeriesFormat) -> str:
     )
 
 
-def _several_series(format: SeriesFormat) -> str:
-    remedy = "Remove `layout`, and name" if format.layout else "Name"
-    return (
-        "most times have several differing readings, so this is not a single series. "
-        f"{remedy} the column that tells the series apart in `unit`."
-    )
+def longest_bridged(usual_gap: float) -> int:
+    """The longest gap over which a register is interpolated by default. A longer is an outage."""
+    return max(_LEAST_BRIDGED, int(4 * usual_gap))
 
 
 def place_on_grid(
@@ -73,13 +71,20 @@ def place_on_grid(
     step, first_time = microseconds(format.frequency), int(times[0])
     gaps = _gaps(times)
     _refuse_stray_dates(times, gaps, step)
+    exact_times = times
     if (times // _MINUTE * _MINUTE != times).any() and _is_slow(gaps, format):
         # A meter's clock drifts: 00:59:58 belongs to the hour that starts at 01:00.
-        exact_times, times = times, (times + _MINUTE // 2) // _MINUTE * _MINUTE
-        counts["rounded_times"] += int(np.count_nonzero(times != exact_times))
+        times = (times + _MINUTE // 2) // _MINUTE * _MINUTE
         gaps = _gaps(times)
-    interval = _interval(gaps, format, first_time)
-    counts["unknown_intervals"] += interval is None and format.aggregate == "sum"
+    if bridged := _bridged_gap(times, gaps, format):
+        times, interval = exact_times, None
+        counts["interpolated_series"] += 1
+    else:
+        interval = _interval(gaps, format, first_time)
+        counts["unknown_intervals"] += interval is None and format.aggregate == "sum"
+        counts["late_starts"] += bool(interval and _starts_late(times, interval))
+    if times is not exact_times:
+        counts["rounded_times"] += int(np.count_nonzero(times != exact_times))
     twins = repeated_times(times, format)
 
     # An interval that ends at 01:00 lies in the hour before, as does a register's last reading.
@@ -88,16 +93,79 @@ def place_on_grid(
     first_step = int((min(span) - shift) // step)
     last_step = max(first_step, (max(span) - shift - format.cumulative) // step)
     grid = np.full((len(channels), last_step - first_step + 1), np.nan)
-    for row, values in zip(grid, channels, strict=True):
-        at, readings = _drop_missing(times, values, format, counts)
+    conflicted = []
+    for channel, (row, values) in enumerate(zip(grid, channels, strict=True)):
+        at, readings = drop_missing(times, values, format, counts)
         at, readings, shared = share_repeated(at, readings, twins, format.cumulative)
         counts["repeated_times"] += shared
         at, readings, conflicts = _merge_repeats(at, readings, counts)
-        if (format.layout or not format.unit) and conflicts > max(_FEW_CONFLICTS, len(at) / 2):
-            # Averaging many households into one series would also protect the wrong unit.
-            raise UnitError(_several_series(format), first_time)
-        _resample(row, at - (first_step * step + shift), readings, interval, format, counts)
-    return Grid(first_step, grid, interval is None and gaps.size > 0 and gaps.min() > step)
+        conflicted += [channel] if conflicts else []
+        at = at - (first_step * step + shift)
+        if bridged:
+            _interpolate(row, at, readings, bridged, format, counts)
+        else:
+            _resample(row, at, readings, interval, format, counts)
+    seems_coarse = not (bridged or interval) and gaps.size > 0 and gaps.min() > step
+    return Grid(first_step, grid, seems_coarse, conflicted)
+
+
+def _starts_late(times: np.ndarray, interval: int) -> bool:
+    """Whether times run like 00:15 to 24:00, also where they have been converted to UTC."""
+    first, hour = int(times[0]), 60 * _MINUTE
+    has_whole_days = (times[-1] - first + interval) % _DAY == 0
+    return bool(first % _DAY == interval or (first % hour == interval and has_whole_days))
+
+
+def _bridged_gap(times: np.ndarray, gaps: np.ndarray, format: SeriesFormat) -> int | None:
+    """The longest gap over which to interpolate this unit, if it is a register that needs it."""
+    if format.interpolate:
+        return microseconds(format.interpolate)
+    step = microseconds(format.frequency)
+    if not format.cumulative or len(gaps) < _CONVINCING_GAPS:
+        return None
+    lengths, tallies = np.unique(gaps, return_counts=True)
+    usual = lengths[tallies.argmax()]
+    keeps_a_rhythm = usual >= 5 * _MINUTE and np.mean(gaps % min(usual, step) == 0) >= 0.8
+    # A meter with a rhythm keeps its gaps, however many, and one that is too slow is refused.
+    if keeps_a_rhythm and (usual > step or step % usual == 0):
+        return None
+    firsts = times[np.unique(times // step, return_index=True)[1]]
+    if 2 * np.count_nonzero(np.diff(firsts) == step) >= len(firsts) - 1:
+        return None
+    if format.interval and not format.unit:
+        # In a single series, one day's times must not decide how the other days are read.
+        raise UnitError(
+            "the register is read at irregular times, so most steps have no reading at their "
+            "ends. Give the longest gap to interpolate over, like `interpolate: 6h`.",
+            int(times[0]),
+        )
+    return longest_bridged(float(np.median(gaps)))
+
+
+def _interpolate(
+    row: np.ndarray,
+    times: np.ndarray,
+    readings: np.ndarray,
+    longest: int,
+    format: SeriesFormat,
+    counts: Counter[str],
+) -> None:
+    """Fill a register's `row` from its level at the ends of each step, between two readings."""
+    if times.size:
+        ends = np.arange(len(row) + 1) * microseconds(format.frequency)
+        before, after = np.searchsorted(times, ends, "right") - 1, np.searchsorted(times, ends)
+        is_inside = (before >= 0) & (after < len(times))
+        before, after = before.clip(min=0), after.clip(max=len(times) - 1)
+        is_known = is_inside & (times[after] - times[before] <= longest)
+        faults = _faults_before(readings, format.keeps_negatives)
+        whole, is_sound = is_known[:-1] & is_known[1:], faults[after[1:]] == faults[before[:-1]]
+        # Each level comes from its two neighbours alone, to the last bit.
+        share = (ends - times[before]) / np.maximum(times[after] - times[before], 1)
+        gains = np.diff(readings[before] + share * (readings[after] - readings[before]))
+        gains = gains if format.keeps_negatives else gains.clip(min=0)  # of rounding errors
+        np.copyto(row, gains, where=whole & is_sound)
+        counts["register_faults"] += int(np.count_nonzero(whole & ~is_sound))
+        counts["partial_steps"] += int(np.count_nonzero(~whole))
 
 
 def _resample(
@@ -180,7 +248,7 @@ def _interval(gaps: np.ndarray, format: SeriesFormat, time: int) -> int | None:
     return int(lengths[divides][tallies[divides].argmax()]) if divides.any() else None
 
 
-def _drop_missing(
+def drop_missing(
     times: np.ndarray, values: np.ndarray, format: SeriesFormat, counts: Counter[str]
 ) -> tuple[np.ndarray, np.ndarray]:
     # Models compute in float32, where a larger number is infinite.
@@ -245,13 +313,19 @@ def _gains(
     steps, firsts = np.unique(times // step, return_index=True)
     start, end = firsts[:-1], firsts[1:]
     whole = (times[end] - times[start] == step) & (times[start] % step < (interval or 1))
-    faults = np.zeros(len(readings), dtype=np.int64)  # before each reading
+    faults = _faults_before(readings, may_fall)
+    gain, is_sound = readings[end] - readings[start], faults[end] == faults[start]
+    return steps[:-1][whole], gain[whole], is_sound[whole]
+
+
+def _faults_before(readings: np.ndarray, may_fall: bool) -> np.ndarray:
+    """For each of a register's readings, how many falls and leaps precede it."""
+    faults = np.zeros(len(readings), dtype=np.int64)
     if not may_fall:
         # A dial that drops to zero for a while leaps back; read backwards, so does a spike.
         faulty = _falls_and_leaps(readings) | _falls_and_leaps(-readings[::-1])[::-1]
         faults[1:] = np.cumsum(faulty)
-    gain, is_sound = readings[end] - readings[start], faults[end] == faults[start]
-    return steps[:-1][whole], gain[whole], is_sound[whole]
+    return faults
 
 
 def _falls_and_leaps(readings: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import cached_property
 
 import polars as pl
 
@@ -39,10 +40,13 @@ class Layout:
     is_numbered: bool = False
     ids: list[str] = field(default_factory=list)  # with one column per unit: each value column's
 
+    @cached_property
+    def readings_from(self) -> set[int]:
+        return {at for at in (self.unit, *self.time, *self.values) if at is not None}
+
     @property
     def used(self) -> list[int]:
-        positions = [self.unit, *self.time, *self.values, *self.groups.values()]
-        return sorted({position for position in positions if position is not None})
+        return sorted({*self.readings_from, *self.groups.values()})
 
     def column(self, position: int) -> str:
         """Point at a column, by its number where its name is an id."""
@@ -76,21 +80,25 @@ class Chunk:
 class SeriesSpec(ColumnSpec):
     """The columns of a series, whose header may also name units or times of day."""
 
-    def __init__(self, format: SeriesFormat, groups: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, format: SeriesFormat, groups: tuple[str, ...] = (), whole: bool = False
+    ) -> None:
         keys = {
-            "unit": [format.unit] if format.unit else [],
+            "unit": [format.unit] if format.unit and not format.is_by_file else [],
             "time": format.time_columns,
             "values": format.values,
             "group": groups,
         }
         super().__init__(
-            tuple((key, name) for key in keys for name in keys[key]), where=format.where
+            tuple((key, name) for key in keys for name in keys[key]),
+            whole=whole,
+            where=format.where,
         )
         self.format, self.groups = format, groups
 
     def absent_from(self, names: list[str]) -> list[tuple[str, str]]:
         """The (key, column) pairs that a candidate header lacks."""
-        if self.format.layout:
+        if self.format.is_wide:
             present = {*map(fold, self._with_named_time(names))} if len(names) > 1 else set()
             return [
                 ("time", name) for name in self.format.time_columns if fold(name) not in present
@@ -123,7 +131,7 @@ class SeriesSpec(ColumnSpec):
         if self.absent_from(names):
             raise self._absence_error(names, file)
         format, names = self.format, [name.strip() for name in names]
-        if format.layout:
+        if format.is_wide:
             return self._by_unit(names, file)
         spare = [i for i, name in enumerate(names) if fold(name) in ("time", "hour")]
         time = [find_column(column, names, file) for column in format.time_columns]
@@ -131,7 +139,7 @@ class SeriesSpec(ColumnSpec):
             names,
             time,
             values=[],
-            unit=find_column(format.unit, names, file) if format.unit else None,
+            unit=find_column(self.names[0], names, file) if self.keys[0] == "unit" else None,
             groups={column: find_column(column, names, file) for column in self.groups},
         )
         if len(format.values) == 1 and (by_day := self._by_day(layout, file)):
@@ -197,7 +205,7 @@ class SeriesSpec(ColumnSpec):
         absent = self.absent_from(names)
         listed = " or ".join(f"{column!r} (`{key}`)" for key, column in absent)
         found = {key for key, column in self.columns if fold(column) in map(fold, names)}
-        if not found or self.format.layout:
+        if not found or self.format.is_wide:
             # Nothing shows that this row is a header without ids, so none of it may be quoted.
             return error(
                 f"no header has a column {listed}. Add a header row, with commas, semicolons, "
@@ -215,7 +223,7 @@ class SeriesSpec(ColumnSpec):
             return error(f"no column {listed}. Did you mean {words[near[0]]!r}?")
         if words and "unit" in found:
             return error(f"no column {listed}. Choose from {', '.join([*words.values()][:30])}.")
-        if self.format.unit and found == {"time"}:
+        if "unit" in self.keys and found == {"time"}:
             return error(
                 f"no column {listed}. If each unit has a column, set `layout: column-per-unit`.",
                 layout=["column-per-unit"],

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
@@ -18,22 +19,32 @@ from dplib.data.io.files import find_files
 from dplib.data.io.parts import PART_ROWS
 from dplib.data.quality import SERIES_COUNTS, all_counts
 from dplib.data.series.config import SeriesDataset, SeriesFormat
+from dplib.data.series.conflicts import (
+    Conflicts,
+    find_conflicts,
+    refuse_mixed_rows,
+    rows_in_conflict,
+)
 from dplib.data.series.grid import (
     MAX_STEPS_PER_ROW,
     Grid,
     UnitError,
+    drop_missing,
     microseconds,
     place_on_grid,
     too_coarse,
 )
-from dplib.data.series.header import SeriesSpec
+from dplib.data.series.header import DAY, Chunk, SeriesSpec
 from dplib.data.series.readings import as_names, scan_readings
+from dplib.data.series.timestamps import repeated_times, share_repeated
+from dplib.data.series.unit_files import UnitFiles
 from dplib.errors import InputError
 
 # A table may always have this many rows; beyond it, only so many for each row that was read.
 FREE_ROWS = 20_000_000
 _IN_MEMORY_BYTES = 64_000_000
 _LABELS_BETWEEN_MERGES = 16
+_CONFLICTED_UNITS = 1000  # that are looked into
 BATCH_CELLS = 1_000_000
 _CELL_BYTES = 8  # of a time, and of a value
 
@@ -48,7 +59,8 @@ class Scan:
         scratch: SpooledTemporaryFile[bytes],
         with_zones: bool = False,
     ) -> None:
-        self._path, self._files, self._with_zones = path, find_files(path), with_zones
+        self._files, self._with_zones = find_files(path), with_zones
+        self._path = "`path`" if wanted.format.is_by_file else path  # which may hold an id
         clues = self._gather(wanted, scratch)
         self.doubtful_comma = clues.places.get("comma or thousands")
         if (settled := clues.settle(wanted.format)) != wanted.format:
@@ -57,7 +69,7 @@ class Scan:
         self._ids = self._pile.units()
         self.counts["empty_units"] = len(self._unit_columns.difference(self._ids))
         if self._ids.is_empty():
-            raise InputError(f"{path}: has no reading at all. Export it again.")
+            raise InputError(f"{self._path}: has no reading at all. Export it again.")
         self.roster.check()
         self.units = self._with_latest_groups(self._ids.cast(pl.String).to_frame())
 
@@ -111,7 +123,10 @@ class Scan:
         self._labels: dict[str, list[pl.DataFrame]] = defaultdict(list)
         self._unit_columns: set[str] = set()
         self.roster = Roster(wanted.format)
-        for chunk, readings in scan_readings(self._files, wanted, clues, self.counts, self.roster):
+        self._unit_files = self._owners_of_files(wanted.format, self.roster)
+        for chunk, readings in scan_readings(
+            self._files, wanted, clues, self.counts, self.roster, self._unit_files
+        ):
             self._pile.add(readings.select("unit", "time", *value_columns(readings)))
             self._unit_columns.update(chunk.layout.ids)
             zones = ["zone"] if self._with_zones and "zone" in readings else []
@@ -122,6 +137,15 @@ class Scan:
                 if len(labels) > _LABELS_BETWEEN_MERGES:
                     labels[:] = [_latest(labels)]
         return clues
+
+    def _owners_of_files(self, format: SeriesFormat, roster: Roster) -> UnitFiles | None:
+        return UnitFiles(self._files, format, roster) if format.is_by_file else None
+
+    def _read_again(self, whole: bool = False) -> Iterator[tuple[Chunk, pl.DataFrame]]:
+        """Read again to explain an error, which costs less than keeping every reading's line."""
+        wanted, roster = SeriesSpec(self._format, whole=whole), Roster(self._format)
+        unit_files = self._owners_of_files(self._format, roster)
+        return scan_readings(self._files, wanted, FormatEvidence(), Counter(), roster, unit_files)
 
     def _with_latest_groups(self, units: pl.DataFrame) -> pl.DataFrame:
         mixed: set[str] = set()
@@ -137,22 +161,45 @@ class Scan:
         return with_one_spelling(units)
 
     def _grids(self) -> Iterator[Grid]:
+        slips: dict[str, Conflicts] = {}
         for unit, (times, channels) in zip(self._ids, self.readings(), strict=True):
             try:
                 grid = place_on_grid(times, channels, self._format, self.counts)
             except UnitError as error:
                 message, time = str(error), error.time
             else:
+                for channel in grid.conflicted:
+                    if found := self._conflicts(times, channels[channel]):
+                        if found.are_grave:
+                            self._refuse_mixed_rows({unit: found})
+                        if len(slips) < _CONFLICTED_UNITS:
+                            slips[unit] = found
+                if self._unit_files:
+                    self._unit_files.refuse_copies(unit, grid)
                 yield grid
                 continue
             raise InputError(f"{self._find_line(unit, time)}: {message}")
+        if slips:
+            self._refuse_mixed_rows(slips)
+
+    def _conflicts(self, times: np.ndarray, values: np.ndarray) -> Conflicts | None:
+        """By the exact times, since rounding may bring two different instants together."""
+        format = self._format
+        usable = drop_missing(times, values, format, Counter())
+        twins = repeated_times(times, format)
+        return find_conflicts(*share_repeated(*usable, twins, format.cumulative)[:2])
+
+    def _refuse_mixed_rows(self, found: dict[str, Conflicts]) -> None:
+        try:
+            rows = rows_in_conflict(self._read_again(whole=True), found, self._format)
+        except InputError:  # an unused column holds lists, say, and need not be read
+            rows = rows_in_conflict(self._read_again(), found, self._format)
+        are_grave = any(each.are_grave for each in found.values())
+        refuse_mixed_rows(*rows, are_grave, len(self._ids) == 1, self._format)
 
     def _find_line(self, unit: str, time: int | None = None) -> str:
-        """Read again to find a row, which costs less than keeping every reading's line."""
         is_then = time is None or pl.col("time").to_physical() == time
-        wanted, roster = SeriesSpec(self._format), Roster(self._format)
-        scanned = scan_readings(self._files, wanted, FormatEvidence(), Counter(), roster)
-        for chunk, readings in scanned:
+        for chunk, readings in self._read_again():
             found = readings.filter((pl.col("unit") == unit) & is_then)
             if found.height:
                 layout = chunk.layout
@@ -160,7 +207,7 @@ class Scan:
                     return chunk.place(found["row"][0], layout.values[layout.ids.index(unit)])
                 column = layout.time[0] if time is not None or layout.unit is None else layout.unit
                 return chunk.place(found["row"][0], column)
-        return str(self._files[0])  # the files changed while they were read
+        return str(self._path)  # the time was rounded, or the files changed meanwhile
 
 
 @contextmanager
@@ -223,6 +270,12 @@ def summarize(parts: Iterable[pl.DataFrame]) -> dict[str, Any]:
     sizes = {name: sum(each[name]) for name in ("units", "rows", "missing")}
     span = {"start": start and start.isoformat(), "end": end and end.isoformat()}
     return sizes | span | {"total": sum(each["total"])}
+
+
+def typical_days(part: pl.DataFrame, format: SeriesFormat) -> pl.Series:
+    """What each unit uses in a day, by the mean of its steps. A level counts for each hour."""
+    step = timedelta(hours=1) if format.aggregate == "mean" else format.frequency
+    return part.group_by("unit").agg(pl.col("value_0").mean() * (DAY / step))["value_0"]
 
 
 def value_columns(table: pl.DataFrame) -> list[str]:

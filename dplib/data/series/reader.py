@@ -22,7 +22,7 @@ from dplib.data.schema import NO_ROWS, ColumnSchema, enforce
 from dplib.data.series.config import SeriesDataset, SeriesFormat, Split
 from dplib.data.series.grid import microseconds
 from dplib.data.series.header import SeriesSpec
-from dplib.data.series.ingest import Scan, scan_own_series, scan_series, summarize
+from dplib.data.series.ingest import Scan, scan_own_series, scan_series, summarize, typical_days
 from dplib.data.splits import is_held_out, part_public
 from dplib.errors import InputError
 
@@ -73,8 +73,15 @@ class SeriesReader(Reader[SeriesDataset]):
     def inspect(self, dataset: SeriesDataset, path: str | None) -> dict[str, Any]:
         # Another file, such as one to forecast, need not have the group columns.
         spec = SeriesSpec(dataset.format)
+        days: list[pl.Series] = []
+
+        def noted(part: pl.DataFrame) -> pl.DataFrame:
+            days.append(typical_days(part, dataset))
+            return part
+
         with scan_series(path, spec) if path else scan_own_series(dataset) as scan:
-            return summarize(scan.parts()) | scan.quality
+            summary = summarize(map(noted, scan.parts()))
+            return summary | {"typical_day": pl.concat(days).median()} | scan.quality
 
     def split(self, dataset: SeriesDataset, file: Path, folder: Path) -> dict[str, str]:
         names = ["train", "test", "public"] if dataset.public_path else ["train", "test"]

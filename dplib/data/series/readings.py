@@ -19,6 +19,7 @@ from dplib.data.ids import (
     unquoted,
 )
 from dplib.data.io.evidence import FormatEvidence
+from dplib.data.io.files import open_sources
 from dplib.data.io.numbers import note_separator, parse_numbers
 from dplib.data.io.parse_cache import ParseCache, trimmed
 from dplib.data.io.parts import prefetch
@@ -28,6 +29,7 @@ from dplib.data.io.times import Calendar
 from dplib.data.series.config import SeriesFormat
 from dplib.data.series.header import DAY, Chunk, Layout, SeriesSpec
 from dplib.data.series.timestamps import day_start, parse_times, to_utc
+from dplib.data.series.unit_files import UnitFiles
 from dplib.errors import InputError
 
 _TIME = pl.col("time")
@@ -39,14 +41,17 @@ def scan_readings(
     evidence: FormatEvidence,
     counts: Counter[str],
     roster: Roster,
+    unit_files: UnitFiles | None = None,
 ) -> Iterator[tuple[Chunk, pl.DataFrame]]:
     """Yield each chunk with its `row`, `unit`, `time`, `value_N`, any `group:NAME` and `zone`."""
     format = spec.format
     calendar = Calendar(format.date_order)
     owners = _Owners(roster)
     dialect = Dialect(format.encoding, decimal=format.decimal)
-    for table in open_tables(files, spec, dialect, counts):
+    unpack = unit_files.unpack if unit_files else open_sources
+    for table in open_tables(files, spec, dialect, counts, unpack):
         has_rows = False
+        owners.of_file = unit_files.unit_of(table) if unit_files else ""
         for written in prefetch(_chunks(table, spec, counts)):
             chunk, times = parse_times(written, calendar, format, evidence, counts)
             if times.height:
@@ -62,7 +67,8 @@ def _chunks(table: Table, spec: SeriesSpec, counts: Counter[str]) -> Iterator[Ch
     layout = spec.layout(table)
     if layout.ids:
         counts["other_columns"] += len(table.names) - len(layout.used)
-    for cells, text in table.batches(layout.used, layout.column):
+    positions = [*range(len(table.names))] if spec.whole else layout.used
+    for cells, text in table.batches(positions, layout.column):
         yield Chunk(table.file, layout, table.counted_in, table.separator, cells, text)
 
 
@@ -176,6 +182,7 @@ class _Owners:
 
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
+        self.of_file: str | None = ""  # the unit of rows that name none, if they are anybody's
         self._unseen: list[pl.Series] = []
         self._ids = ParseCache(self._read)
         self._header: Layout | None = None
@@ -188,8 +195,9 @@ class _Owners:
         if chunk.layout.ids:
             return self._with_unit_columns(chunk, counts), times
         if (position := chunk.layout.unit) is None:
-            return chunk, times.with_columns(unit=pl.lit("", pl.Categorical))
-        keys = times.with_columns(unit=self._of_rows(chunk, position))
+            keys = times.with_columns(unit=pl.lit(self.of_file, pl.Categorical))
+        else:
+            keys = times.with_columns(unit=self._of_rows(chunk, position))
         if not keys["unit"].has_nulls():
             return chunk, keys
         counts["unowned_rows"] += keys["unit"].null_count()

@@ -152,5 +152,7 @@ def reach(span: timedelta, format: SeriesFormat) -> int:
     """The most steps that change when the readings of one span are replaced."""
     if format.timezone:
         span += 2 * _CLOCK_CHANGE
+    if format.interpolate:  # a reading sets the register's level as far as its neighbours
+        span += 2 * format.interpolate
     # A span need not begin with a step, and a register's reading also ends the step before its own.
     return math.ceil(span / format.frequency) + 1 + format.cumulative

@@ -105,6 +105,12 @@ def test_the_reach_allows_for_a_register_whose_clock_is_uneven():
     assert steps_changed(format, times, values) == reach(DAY, format) == 26
 
 
+def test_the_reach_allows_for_a_register_that_is_interpolated():
+    format = format_of(cumulative=True, negative="keep", interpolate="6h")
+    times, values = (each[..., ::11] for each in readings(days=12))
+    assert 26 < steps_changed(format, times, values) <= reach(DAY, format)
+
+
 def test_the_reach_allows_for_the_hour_that_the_clock_repeats():
     format, (times, values) = format_of(timezone="Europe/London"), readings()
     # As the reader has them: both readings of a repeated time are at its first instant.

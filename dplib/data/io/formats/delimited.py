@@ -149,6 +149,7 @@ class DelimitedTable(Table):
         super().__init__(source.name, header.names, spec, dialect)
         self._lines, self._header, self._counts = lines, header, counts
         self.has_header, self._allowance = header.is_written, source.allowance
+        self.title = lines.kept[: header.title_lines]
         # A lone column shows no separator, and its commas belong to its texts.
         is_lone = len(header.names) == 1
         self.separator = "\t" if is_lone else header.separator
