@@ -132,6 +132,10 @@ class Draft:
         else:
             self.guess("kind", kind, claims[kind].reason)
 
+    @property
+    def can_ask(self) -> bool:
+        return self._ask is not None
+
     def get(self, key: str) -> Any:
         return self.dataset[key].value if key in self.dataset else None
 

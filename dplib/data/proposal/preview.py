@@ -23,7 +23,7 @@ from dplib.data.ids import are_rounded
 from dplib.data.io.code_books import seems_code_book
 from dplib.data.io.files import find_files, open_sources
 from dplib.data.io.formats.delimited import MAX_TITLE_LINES, DelimitedTable, PairsTable
-from dplib.data.io.numbers import FORMULA_ERROR, MISSING, numbers_or_nulls, numbers_rows
+from dplib.data.io.numbers import FORMULA_ERROR, MISSING, NO_READING, numbers_or_nulls, numbers_rows
 from dplib.data.io.parse_cache import PADDING
 from dplib.data.io.reader import open_source
 from dplib.data.io.table import SEPARATORS, ColumnSpec, Dialect, Table, loose_text, refuse_too_wide
@@ -134,7 +134,9 @@ class Column:
 
     @cached_property
     def is_number(self) -> bool:
-        return self.mostly(_NUMBER) and not (self.is_time or self._has_codes)
+        # A logger may be offline for long, but codes like 1, 2 and "unknown" are no amounts.
+        numbers = "|".join([_NUMBER, *(f"^{word}$" for word in NO_READING if self.fractions)])
+        return self.mostly(numbers) and not (self.is_time or self._has_codes)
 
     @property
     def is_typed(self) -> bool:

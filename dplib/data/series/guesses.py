@@ -10,6 +10,7 @@ from dplib.data.ids import are_only_totals, is_summary
 from dplib.data.proposal.draft import Draft
 from dplib.data.proposal.preview import Column, times_of
 from dplib.data.series.header import DAY, day_columns
+from dplib.data.series.meaning import AMOUNT, ENDING, LEVEL
 from dplib.errors import InputError
 from dplib.params.fields import format_duration
 
@@ -17,13 +18,10 @@ _HOUR_NAME = re.compile(r"hour( ending| beginning)?|hr|he|stunde|heure|hora|time
 _CLOCK_NAME = re.compile(
     rf"{_HOUR_NAME.pattern}|(start|end|local|read|reading|interval) time|(uhr)?zeit|tijd"
 )
-_ENDING = re.compile(r"\b(end|ending|he)\b")
 HOUR = timedelta(hours=1)
 _FEW_TIMES = 3  # all that the first rows show, if the file is sorted by time and has many meters
 _CLOCK = r"(?i)^\d\d?:\d\d(:\d\d(\.\d+)?)? ?([ap]m)?$"
 WIDE = "column-per-unit"
-_AMOUNT = re.compile(r"\b[kmg]? ?wh\b|energ|consum|consom|usage|verbr(au|ui)[ck]|volume|\bm[3³]\b")
-_LEVEL = re.compile(r"\b[km]? ?w\b|power|leistung|demand|temp|volt|current|humid|price|pressure")
 _ABOUT = re.compile(  # what describes a reading, and is none
     r".*\b(status|quality|flag|valid|estimated|type|tariff|units?|uom|group|grouped|zone|season"
     r"|weekday|holiday|comment|note)\b.*|year|month|day|week|hour|minute|day of week"
@@ -90,12 +88,15 @@ def find_time(draft: Draft, columns: list[Column]) -> list[Column]:
     reason = "a date and a time of day" if time[1:] else "its cells are times"
     hint = "for summer time, add `timezone`"
     draft.guess("time", names if time[1:] else names[0], f"{reason}; {hint}")
+    return time
+
+
+def set_time_marks(draft: Draft, time: list[Column]) -> None:
     at_day_end = any(each.cells.str.contains(r"(^|[ T])24:00").any() for each in time)
-    if any(_ENDING.search(each.words) for each in time):
+    if any(ENDING.search(each.words) for each in time):
         draft.guess("time_marks", "end", "its name says that times are the ends of intervals")
     elif at_day_end or (time[1:] and (time[1].cells == "24").any()):
         draft.fact("time_marks", "end", "a day has a 24:00, so times name the ends of intervals")
-    return time
 
 
 def _columns_named(draft: Draft, key: str, columns: list[Column]) -> list[Column]:
@@ -163,7 +164,7 @@ def _time_columns_by_name(columns: list[Column], by_day: bool) -> list[Column]:
 
 def could_name_series(column: Column) -> bool:
     is_text = bool(column.distinct) and not (column.is_typed or column.mostly(_CLOCK))
-    looks_like_ids = column.looks_like_ids and not _AMOUNT.search(column.words)
+    looks_like_ids = column.looks_like_ids and not AMOUNT.search(column.words)
     return looks_like_ids or (is_text and not _ABOUT.fullmatch(column.words))
 
 
@@ -236,7 +237,7 @@ def _asks_layout(draft: Draft, question: str) -> bool:
 
 def _differ(columns: list[Column]) -> bool:
     """Whether the columns seem to be different quantities, by their names, signs or sizes."""
-    if any(_AMOUNT.search(each.words) or _LEVEL.search(each.words) for each in columns):
+    if any(AMOUNT.search(each.words) or LEVEL.search(each.words) for each in columns):
         return True
     table = pl.DataFrame({str(at): each.numbers(None) for at, each in enumerate(columns)})
     sizes = [size or 0 for size in table.median().row(0)]
@@ -278,7 +279,7 @@ def find_values(draft: Draft, columns: list[Column], unit: Column | None) -> lis
         return _columns_named(draft, "values", columns)
     numbers = [each for each in columns if each.is_measure and not _ABOUT.fullmatch(each.words)]
     values = [each for each in numbers if _varies(each, unit)] or numbers
-    amounts = [each for each in values if _AMOUNT.search(each.words)]
+    amounts = [each for each in values if AMOUNT.search(each.words)]
     reason = "named as energy or another amount" if amounts else "the numbers that vary"
     if not 0 < len(values := amounts or values) <= _MOST_CHANNELS:
         # Without a unit, a long header may be a list of ids.
@@ -304,21 +305,6 @@ def _varies(column: Column, unit: Column | None) -> bool:
     return 2 * (units["values"] > 1).sum() > (units["rows"] > 1).sum()
 
 
-def is_level(column: Column) -> bool:
-    return bool(_LEVEL.search(column.words)) and not _AMOUNT.search(column.words)
-
-
-def set_aggregate(draft: Draft, values: list[Column]) -> None:
-    if any(map(is_level, values)):
-        draft.guess("aggregate", "mean", "a name is that of a level, like power; sum for energy")
-    elif any(_AMOUNT.search(each.words) for each in values):
-        draft.guess("aggregate", "sum", "the name is that of an amount; mean for power")
-    elif draft.get("unit"):
-        draft.guess("aggregate", "sum", "meters mostly give energy; mean for power or temperature")
-    else:
-        draft.guess("aggregate", "mean", "no name is that of an amount; sum for energy")
-
-
 def only_rises(draft: Draft, column: Column, time: list[Column], unit: Column | None) -> bool:
     if not time:
         return False
@@ -330,9 +316,9 @@ def only_rises(draft: Draft, column: Column, time: list[Column], unit: Column | 
 def _values_by_name(columns: list[Column]) -> list[str]:
     """The columns that their names alone would make the readings."""
     rest = [c for c in columns if not (_ABOUT.fullmatch(c.words) or c.has_name_of_ids)]
-    named = [each for each in rest if _AMOUNT.search(each.words)]
+    named = [each for each in rest if AMOUNT.search(each.words)]
     named = named or [each for each in rest if _READING.fullmatch(each.words)]
-    levels = [each for each in rest if _LEVEL.search(each.words)]
+    levels = [each for each in rest if LEVEL.search(each.words)]
     return [each.name for each in named or (levels if len(levels) == 1 else rest)]
 
 
@@ -347,7 +333,7 @@ def trust_the_header(draft: Draft, columns: list[Column], time: list[Column], by
     rest = [c for c in columns if not (c in time or _ABOUT.fullmatch(c.words) or c.has_name_of_ids)]
     is_by_name = {
         "other_columns": (are_only_totals(others) | others.str.contains(_COMMON)).all(),
-        "time_marks": is_wide or any(_ENDING.search(each.words) for each in time),
+        "time_marks": is_wide or any(ENDING.search(each.words) for each in time),
         "time": is_wide or time == _time_columns_by_name(columns, by_day),
         "kind": "time" in draft.given or not any(each.has_name_of_labels for each in rest),
     }

@@ -12,12 +12,14 @@ from dplib.data.proposal.roles import last_label
 from dplib.data.proposal.units import find_unit, warn_of_no_unit
 from dplib.data.proposal.votes import SchemaVotes
 from dplib.data.quality import quality_warnings
-from dplib.data.series import guesses
+from dplib.data.series import guesses, meaning
 from dplib.data.series.config import SeriesDataset, steps_per_period
+from dplib.data.series.conflicts import MixedRowsError
+from dplib.data.series.grid import longest_bridged
 from dplib.data.series.header import DAY, SeriesSpec
 from dplib.data.series.ingest import scan_series
 from dplib.errors import InputError
-from dplib.params.fields import format_duration, parse_duration
+from dplib.params.fields import fold, format_duration, parse_duration
 
 _STAMPS = ("timestamp", "time stamp", "datetime", "date time")
 _MINUTES = (timedelta(minutes=each) for each in range(1, 1441))
@@ -61,7 +63,18 @@ class SeriesProposer(Proposer):
             raise InputError(
                 f"{draft.path}: has no header. Add a first row that names the columns."
             )
-        _propose(draft, Column.all_of(first.names, first.cells))
+        while True:
+            before = dict(draft.dataset), [*draft.facts], [*draft.warnings]
+            try:
+                _propose(draft, meaning.chosen_columns(draft))
+                break
+            except MixedRowsError as error:
+                mixed = error
+            # The other rows may have misled the guesses, so only the user's answers are kept.
+            answers = {key: line for key, line in draft.dataset.items() if key in draft.given}
+            draft.dataset, draft.facts, draft.warnings = before
+            draft.dataset |= answers
+            meaning.ask_which_rows(draft, mixed)
         if first.is_keyed and "values" in draft.dataset:  # one record may have brought a name
             draft.doubt("values")
 
@@ -71,24 +84,33 @@ PROPOSER = SeriesProposer()
 
 def _propose(draft: Draft, columns: list[Column]) -> None:
     time = guesses.find_time(draft, columns)
+    guesses.set_time_marks(draft, time)
     hours = guesses.hour_columns(columns)
     spare = [each for at, each in enumerate(columns) if at not in hours and each not in time]
     unit, values = None, [columns[at] for at in hours]
-    if not hours and guesses.is_wide_file(draft, spare, time):
-        values = guesses.propose_wide(draft, spare)
+    is_by_file = str(draft.get("layout")).lower() in meaning.BY_FILE
+    if not (hours or is_by_file) and guesses.is_wide_file(draft, spare, time):
+        chosen = [*map(fold, draft.where)]
+        values = guesses.propose_wide(draft, [c for c in spare if fold(c.name) not in chosen])
     else:
         suspects = [
             each
             for each in spare
             if guesses.could_name_series(each) or guesses.parts_rows(each, time)
         ]
-        unit = find_unit(draft, spare, suspects)
+        if is_by_file:
+            _name_the_files(draft)
+        else:
+            unit = find_unit(draft, spare, suspects)
         if hours:
             draft.guess("values", ["value"], "a row holds a day, so this only names the channel")
         else:
             values = guesses.find_values(draft, [each for each in spare if each is not unit], unit)
     gap = guesses.set_frequency(draft, time, unit, by_day=bool(hours))
-    guesses.set_aggregate(draft, values)
+    others = [each for each in spare if not (each is unit or each.is_typed)]
+    is_stated = meaning.set_aggregate(draft, values, others) or "aggregate" in draft.given
+    if draft.get("layout") != guesses.WIDE:
+        meaning.read_time_marks(draft, others)
     by_name: dict[str, Line] = {
         key: draft.dataset[key] for key in ("aggregate", "time_marks") if key in draft.dataset
     }
@@ -102,6 +124,19 @@ def _propose(draft: Draft, columns: list[Column]) -> None:
     # These two are sound only once the whole period, and the interval, are known.
     later = {key: draft.dataset.pop(key) for key in draft.dataset.keys() & {"span", "split"}}
     figures = draft.trial()
+    meaning.refuse_unlike_rows(draft, others)
+    if not (hours or draft.get("cumulative")):
+        # Power and energy are the same numbers in a step that has one reading.
+        doubts_power = not is_stated and gap != parse_duration(draft.get("frequency"))
+        if 2 * figures["late_starts"] > figures["units"]:
+            marks = draft.get("time_marks")
+            meaning.ask_what_is_meant(draft, time, doubts_power)
+            figures = figures if marks == draft.get("time_marks") else draft.trial()
+        elif doubts_power:
+            draft.warnings.append(
+                "The file names no unit of measure. `aggregate` should be sum for energy and mean "
+                "for power. Check `typical_day` in `dplib inspect`."
+            )
     draft.dataset |= later
     if draft.payer and draft.get("unit") and figures["units"] > 1:
         if "cumulative" in draft.facts:  # undone until the vote, with all that followed from it
@@ -110,9 +145,20 @@ def _propose(draft: Draft, columns: list[Column]) -> None:
         guesses.trust_the_header(
             draft, [each for each in columns if each is not unit], time, bool(hours)
         )
-        if draft.get("layout") == guesses.WIDE and len({*map(guesses.is_level, values)}) > 1:
+        if draft.get("layout") == guesses.WIDE and len({*map(meaning.is_level, values)}) > 1:
             draft.doubt("aggregate")  # one meter's name may have set it
     _size(draft, figures, guesses.interval_of_columns(len(hours)) if hours else gap)
+
+
+def _name_the_files(draft: Draft) -> None:
+    draft.choose("layout", "There is no such layout.", meaning.BY_FILE)
+    if fold(str(draft.given.get("unit"))) == "none":  # which says that no column has the ids
+        draft.given.pop("unit", None)
+    draft.guess("unit", "home", "a word for who is protected: the owner of one file or folder")
+    draft.warnings.append(
+        "Each name of a file or folder is one unit's id. A home that has files under two names is "
+        "not protected as stated: give each home one folder, and set `layout: folder-per-unit`."
+    )
 
 
 def _size(draft: Draft, figures: dict[str, Any], interval: timedelta | None) -> None:
@@ -129,8 +175,16 @@ def _size(draft: Draft, figures: dict[str, Any], interval: timedelta | None) -> 
     if figures["units"] == 1 and draft.get("unit"):
         draft.warnings.append(f"{draft.get('unit')!r} has a single id, with nobody to hide among.")
         del draft.dataset["unit"]
+        if draft.get("layout") in meaning.BY_FILE:
+            del draft.dataset["layout"]
     if not draft.get("unit") and (draft.get("span") or not draft.get("public")):
         _protect_a_span(draft, min(interval or frequency, frequency))
+        if figures["interpolated_series"]:
+            usual = (figures["rows"] * frequency / figures["readings"]) // timedelta(microseconds=1)
+            longest = timedelta(microseconds=longest_bridged(usual)) // guesses.HOUR * guesses.HOUR
+            draft.fact(
+                "interpolate", format_duration(longest), "the register's times are irregular"
+            )
         _set_length(draft, _cut(draft, figures, frequency, with_start=True))
         draft.trial()  # a span needs more of the spelling declared
     elif draft.get("unit"):
@@ -207,10 +261,19 @@ def _cut(
         first, cut = first.replace(day=1), cut.replace(day=1)
     dates = {"train_start": first.isoformat()} if with_start else {}
     dates["train_end"] = cut.isoformat()
+    held_out = (end - datetime.combine(cut, datetime.min.time())) // frequency
+    period = steps_per_period(frequency)
+    # A few days have room for a window on each side only if more than a fifth is held out.
+    if (
+        held_out
+        < (least := 3 * period // 2 + 1)
+        <= (end - start) // frequency - 5 * period // 4 - 1
+    ):
+        held_out, dates["train_end"] = least, (end - least * frequency).isoformat()
     if with_start and isinstance(own := draft.given.get("split"), dict) and dates.keys() - own:
         dates |= draft.given.pop("split")  # the date that it lacks is read from the data
-    draft.fact("split", dates, "about the last fifth is held out")
-    return (end - datetime.combine(cut, datetime.min.time())) // frequency
+    draft.fact("split", dates, "the last fifth, or at least one window, is held out")
+    return held_out
 
 
 def _set_length(draft: Draft, steps: int) -> None:
@@ -218,7 +281,7 @@ def _set_length(draft: Draft, steps: int) -> None:
     if 2 * steps <= 3 * steps_per_period(parse_duration(draft.get("frequency"))):
         raise InputError(
             f"{draft.path}: the series are too short to learn from. Each unit needs two days of "
-            "readings, or two weeks of daily ones, and a single series five times that."
+            "readings, or two weeks of daily ones, and a single series one and a half times that."
         )
 
 
@@ -232,7 +295,8 @@ def _answers(times: np.ndarray, values: np.ndarray) -> dict[str, str]:
         np.where(seconds < 240, seconds, (seconds + 30) // 60 * 60), return_counts=True
     )
     gap = timedelta(seconds=max(int(gaps[counts.argmax()]), 1))
-    frequency = guesses.frequency_for(gap)
+    is_irregular = 4 * counts.max() < counts.sum()
+    frequency = guesses.frequency_for(guesses.HOUR if is_irregular else gap)
     period = steps_per_period(parse_duration(frequency)) * parse_duration(frequency)
     periods = (timedelta(seconds=int(seconds.sum())) + gap) / period
     changes = np.diff(values)
