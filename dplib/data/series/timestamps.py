@@ -22,6 +22,7 @@ from dplib.params.fields import fold
 
 # A row with another separator lands in one cell, and is no note.
 _WHOLE_ROW = re.compile(r"[,;\t|]-?[\d.,]+$")
+_MOST_NOTES = 50_000  # in one batch of rows, each of which is judged alone
 _INSTANT = pl.duration(microseconds=1)
 
 
@@ -31,12 +32,18 @@ def _without_filler(chunk: Chunk, is_untimed: pl.Series, counts: Counter[str]) -
     header = {at: fold(layout.names[at].strip(PADDING)) for at in layout.used}
     text = pl.all().cast(pl.String).fill_null("").str.strip_chars(PADDING)
     untimed = chunk.cells.filter(is_untimed).select(map(str, header)).select(text)
-    for row, written in zip(is_untimed.arg_true(), untimed.iter_rows(), strict=True):
+    is_blank = untimed.select(pl.all_horizontal(pl.all() == "")).to_series()
+    blanks, others = (is_untimed.arg_true().filter(each) for each in (is_blank, ~is_blank))
+    counts["skipped_rows"] += len(blanks)
+    for row, written in zip(others, untimed.filter(~is_blank).iter_rows(), strict=True):
         cells = dict(zip(header, written, strict=True))
         time = layout.time[0]
-        if not any(written):
-            counts["skipped_rows"] += 1
-        elif header[time] and fold(cells[time]) == header[time]:  # files joined end to end
+        if len(dropped) == _MOST_NOTES:
+            raise InputError(
+                f"{chunk.place(row, time)}: follows {_MOST_NOTES:,} rows without a time. Remove "
+                "them, or correct `time`."
+            )
+        if header[time] and fold(cells[time]) == header[time]:  # files joined end to end
             if [*map(fold, written)] != [*header.values()]:
                 raise InputError(
                     f"{chunk.place(row, time)}: a second header has other columns than the "
@@ -49,6 +56,7 @@ def _without_filler(chunk: Chunk, is_untimed: pl.Series, counts: Counter[str]) -
             break
         dropped.append(row)
     is_kept = pl.repeat(True, chunk.cells.height, eager=True).scatter(dropped, False)
+    is_kept.scatter(blanks, False)
     return replace(chunk, cells=chunk.cells.filter(is_kept))
 
 

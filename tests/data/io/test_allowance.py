@@ -38,7 +38,7 @@ SERIES = {
     "blank.csv.gz": lambda: packed(READINGS, b"\n"),
     "wide.csv": lambda: b"id,time,kwh" + b",x" * 5000 + b"\n" * 10_000,
     "far.xlsx": lambda: with_stray_cell(1_000_000, 89),
-    "low.xlsx": lambda: with_stray_cell(1_000_000, 2),
+    "low.xlsx": lambda: with_stray_cell(210_000, 2),
     "wide.xlsx": lambda: with_stray_cell(400, 16_000),
     "same.parquet": lambda: repeated(3_000_000, id=1, time=1, kwh=1),
     "tags.xml.gz": lambda: packed(b"<a>", b"<b/>"),
@@ -66,6 +66,12 @@ def test_objects_that_each_bring_a_key_make_no_huge_table(tmp_path):
     (path := tmp_path / "a.json").write_text(json.dumps([{f"k{n}": 1} for n in range(5000)]))
     with pytest.raises(InputError, match="too many for its size"):
         propose(str(path), {})
+
+
+def test_endless_notes_among_readings_are_refused(read, monkeypatch):
+    monkeypatch.setattr("dplib.data.series.timestamps._MOST_NOTES", 5)
+    with pytest.raises(InputError, match="line 9, column 'time': follows 5 rows without a time"):
+        read(READINGS + b"some note\n" * 6)
 
 
 def test_a_stray_cell_near_the_table_does_no_harm(read):

@@ -242,6 +242,8 @@ class DelimitedTable(Table):
     ) -> None:
         """polars takes a cell that is left off for an empty one, so the separators are counted."""
         lengths = cells_in_lines(block, self.separator)
+        if lengths.min() >= short.width:
+            return
         is_blank = cells.select(pl.all_horizontal(pl.all().is_null())).to_series().to_numpy()
         if not (is_short := (lengths < short.width) & ~is_blank).any():
             return

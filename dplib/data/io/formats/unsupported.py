@@ -12,7 +12,7 @@ _CSV = "Export it as CSV or Parquet"
 _LONG = "Export it as CSV, with a row for each reading: the id, the time and the value"
 _ORIGINAL = "Ask for the table behind it, as CSV or Excel"
 _RENAME = "Give its name the ending of that format"
-_TSF = rb"(?ims)^@(relation|attribute)\s.*?^@(frequency|horizon|missing|equallength)\s"
+_TSF = rb"(?im)^@(frequency|horizon|missing|equallength)\s"
 
 # The name, the first bytes, the endings that also show it if the file is no text, and the remedy.
 _FORMATS: list[tuple[str, bytes | None, str, str]] = [
