@@ -123,6 +123,15 @@ def test_the_customer_of_several_meters_is_found_beyond_the_first_rows(tmp_path,
     assert propose(str(path), {}).get("unit") == "meter_id"
 
 
+def test_readings_offer_no_constant_clock_or_cost_but_the_names_of_a_few_homes(tmp_path):
+    header = ["koti", "timestamp", "kwh", "loppu", "hinta", "mittayksikko", "laatu"]
+    rows = [
+        ("XYZ"[int(id) % 3], time, kwh, f"{time:%H}:59", f"€{kwh:.2f}", "kWh", "ab"[time.hour > 5])
+        for id, time, kwh in readings(homes=3)
+    ]
+    assert asked(str(write(tmp_path / "a.csv", header, rows))) == ["koti", "none"]
+
+
 @pytest.mark.parametrize("name", ["diag_1", "koodi"])
 def test_codes_that_are_mostly_digits_are_categories(table, name):
     codes = {name: lambda rng, n: "V57" if n % 25 == 24 else rng.choice([410, 428, 250.01])}

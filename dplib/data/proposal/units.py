@@ -81,6 +81,7 @@ def _candidates(
     else:
         named = [*filter(_is_named, columns)]
         others = [each for each in parting if each not in named and not each.is_surely_no_id]
+        others = [c for c in others if fold(c.name) not in map(fold, draft.where)]
         found = _in_all_rows(draft, named + others) if others or named[1:] else named
         found = [each for each in found if each.distinct > 1 or _is_named(each)]
         found = [c for c in found if not (c.has_name_of_codes and c.distinct <= MOST_CODES)]
@@ -97,7 +98,7 @@ def _is_named(column: Column) -> bool:
 def _in_all_rows(draft: Draft, columns: list[Column]) -> list[Column]:
     """The combinations that the columns have in all the files. The first rows may be one home's."""
     names = [each.name for each in columns]
-    spec = ColumnSpec().plus("unit", names)
+    spec = ColumnSpec(where=draft.where).plus("unit", names)
 
     def read() -> pl.DataFrame:
         found = pl.DataFrame(schema=dict.fromkeys(names, pl.String))

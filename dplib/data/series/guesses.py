@@ -168,6 +168,16 @@ def could_name_series(column: Column) -> bool:
     return looks_like_ids or (is_text and not _ABOUT.fullmatch(column.words))
 
 
+def may_be_unit(column: Column, time: list[Column]) -> bool:
+    """A few words name series only if they part the rows of a time, or each has a run of rows."""
+    if not could_name_series(column):
+        return parts_rows(column, time)
+    is_in_runs = column.cells.rle().len() == column.cells.n_unique()
+    if not time or is_in_runs or column.looks_like_ids or column.mostly(r"\d|@"):
+        return True
+    return 10 * _timed_rows(time, column).height > 11 * _timed_rows(time, None).height
+
+
 def parts_rows(column: Column, time: list[Column]) -> bool:
     """Whether a column's whole numbers tell apart the rows of one time, or never vary."""
     if not (time and column.mostly(r"^[1-9]\d*$")) or _ABOUT.fullmatch(column.words):

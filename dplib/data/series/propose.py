@@ -93,15 +93,10 @@ def _propose(draft: Draft, columns: list[Column]) -> None:
         chosen = [*map(fold, draft.where)]
         values = guesses.propose_wide(draft, [c for c in spare if fold(c.name) not in chosen])
     else:
-        suspects = [
-            each
-            for each in spare
-            if guesses.could_name_series(each) or guesses.parts_rows(each, time)
-        ]
         if is_by_file:
             _name_the_files(draft)
         else:
-            unit = find_unit(draft, spare, suspects)
+            unit = find_unit(draft, spare, [c for c in spare if guesses.may_be_unit(c, time)])
         if hours:
             draft.guess("values", ["value"], "a row holds a day, so this only names the channel")
         else:
