@@ -3,6 +3,7 @@
 import json
 import random
 
+import numpy as np
 import pytest
 import yaml
 
@@ -86,6 +87,13 @@ def test_recurring_ids_under_any_name_are_never_passed_over_for_the_visit(table,
     with pytest.raises(InputError, match="Each 'encounter_id' belongs to one 'potilas'"):
         propose(path, {})
     assert "potilas" not in set.union(*inputs(propose(path, {"unit": "encounter_id"})))
+
+
+def test_the_owner_of_several_scans_is_found_in_their_table_of_labels(table, tmp_path):
+    np.savez(tmp_path / "x.npz", images=np.zeros((120, 2, 2), np.uint8))
+    columns = {"file": lambda _, n: f"x.npz/{n}", "label": one_of("a", "b")}
+    labels = table(columns | VISITS | {"potilas": lambda _, n: n // 3}, rows=120)
+    assert asked(str(tmp_path / "x.npz"), labels=labels) == ["encounter_id", "potilas", "none"]
 
 
 def test_times_costs_constants_bands_codes_and_amounts_are_not_offered(table):

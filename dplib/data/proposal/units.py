@@ -11,6 +11,7 @@ from dplib.data.io.reader import open_tables
 from dplib.data.io.table import ColumnSpec, Dialect
 from dplib.data.proposal.draft import Draft
 from dplib.data.proposal.preview import FEW_CODES, MOST_CODES, ROWS, Column
+from dplib.errors import InputError
 from dplib.params.fields import fold
 
 NOBODY = "none"
@@ -114,7 +115,10 @@ def _in_all_rows(draft: Draft, columns: list[Column]) -> list[Column]:
                     return found
         return found
 
-    return [Column(each.name, each) for each in draft.reading(read)]
+    try:
+        return [Column(each.name, each) for each in read()]
+    except InputError:  # some file lacks a column, or has a fault at which the reader will point
+        return columns
 
 
 def _guess_or_ask(draft: Draft, columns: list[Column], found: list[Column]) -> str:
