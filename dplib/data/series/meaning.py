@@ -26,6 +26,7 @@ _MEASURE = re.compile(
     r"\b(?:[kmg]? ?w|(?:kilo|mega)?watts?|[km](?:va|var))"
     r"(?P<hours> ?h(?:rs?|ours?)?)?(?P<per> h)?\b"
 )
+_GAS_OR_WATER = re.compile(r"(?i)therms?|m[3³]|ft[3³]|ccf|gal(lons?)?")
 _HOLDS_MEASURES = re.compile(r"unit|uom|measure|mesure|einheit|eenheid|enhe[dt]|unidad")
 _HOLDS_KINDS = re.compile(r"regist|channel|type|entity|stream|obis|direction|^unit$")
 _SAYS_END = re.compile(r"\b(interval|period|hour) end(ing)?\b|\bend of (interval|period)")
@@ -95,6 +96,7 @@ def refuse_unlike_rows(draft: Draft, columns: list[Column]) -> None:
         values = column.filled.unique().sort().to_list()
         measures = {value: _measure_in(column, value) for value in values}
         ways: dict[str, Any] = {value: match and match[0] for value, match in measures.items()}
+        ways |= {value: value for value in values if _GAS_OR_WATER.fullmatch(value)}
         if len({*ways.values()} - {None}) < 2:
             ways = {value: bool(_EXPORT.search(value.lower())) for value in values}
             if not any(_IMPORT.search(value.lower()) for value in values if not ways[value]):

@@ -28,7 +28,8 @@ _INSTANT = pl.duration(microseconds=1)
 
 def _without_filler(chunk: Chunk, is_untimed: pl.Series, counts: Counter[str]) -> Chunk:
     """Drop and count blanks, repeated headers and notes. Other untimed rows stay, to be refused."""
-    layout, dropped = chunk.layout, []
+    layout = chunk.layout
+    dropped: list[int] = []
     header = {at: fold(layout.names[at].strip(PADDING)) for at in layout.used}
     text = pl.all().cast(pl.String).fill_null("").str.strip_chars(PADDING)
     untimed = chunk.cells.filter(is_untimed).select(map(str, header)).select(text)

@@ -89,6 +89,15 @@ def test_green_button_files_of_one_meter_make_one_series_in_utc(read, tmp_path):
     assert table["time"][0] == datetime(2024, 1, 15)
 
 
+def test_init_asks_before_it_mixes_gas_with_electricity(tmp_path):
+    meters = (series(meter, meter % 2, block(*[3, 1, 2] * 30)) for meter in range(4))
+    (path := tmp_path / "a.xml").write_text(
+        feed(reading_type(0), reading_type(1, uom=169), *meters)
+    )
+    with pytest.raises(InputError, match=r"--set where=.*therm"):
+        propose(str(path), {})
+
+
 def test_green_button_needs_no_links_for_one_series(read):
     table, _ = read(feed(reading_type(1, power=1), entry(block(1, 2))), "a.xml", **METERS)
     assert table["value_0"].to_list() == [10, 20]

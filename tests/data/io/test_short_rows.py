@@ -45,7 +45,7 @@ def test_a_short_reading_is_refused(read, monkeypatch, size, quote, row):
 @pytest.mark.parametrize(
     "content",
     [
-        readings("Total,20", "Exported on 2024-02-01 10:00", "Rows,20", "", at=20),
+        readings("Total,20", "Exported on 2024-02-01 10:00", "Rows,20", "-----", "", at=20),
         readings("home,2024-01-15 00:00,1,9", end=""),
         readings("home,2024-01-15 00:00,1", header="id,time,kwh,quality", end=",good"),
         readings("home,2024-01-15 00:00,1,9", end=","),

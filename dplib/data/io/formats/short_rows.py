@@ -59,12 +59,17 @@ def is_series_note(cells: list[str], times: list[int], starts: Container[str]) -
     """Whether a short row is a title or a footer. `starts` are the first cells of whole rows."""
     has_time = len(cells) > 1 and any(_DATE.search(cells[at]) for at in times if at < len(cells))
     is_words = bool(_WORD.search(cells[0])) and not has_time and cells[0] not in starts
-    return is_words or is_summary(cells[0])
+    return is_words or is_summary(cells[0]) or _is_rule(cells)
 
 
 def is_footer(cells: list[str]) -> bool:
     """Whether a short row at the end of a file of records is a total or a remark."""
-    return is_summary(cells[0]) or (len(cells) == 1 and " " in cells[0])
+    return is_summary(cells[0]) or (len(cells) == 1 and " " in cells[0]) or _is_rule(cells)
+
+
+def _is_rule(cells: list[str]) -> bool:
+    """Whether a row is only marks, such as a line of dashes."""
+    return not any(character.isalnum() for cell in cells for character in cell)
 
 
 def cells_in_lines(block: bytes, separator: str) -> np.ndarray:
