@@ -216,17 +216,25 @@ class _Owners:
         text = _as_text(cells)
         rows = self._ids.rows_of(text)
         parsed = self._ids.parsed
-        if not (is_named := parsed["is_named"].gather(rows).fill_null(False)).all():
+        if rows.has_nulls() or not parsed["is_named"].all():
+            is_named = parsed["is_named"].gather(rows).fill_null(False)
+        else:
+            is_named = parsed["is_named"]
+        if not is_named.all():
             raise InputError(
                 f"{chunk.place((~is_named).arg_true()[0], position)}: the unit's id is empty. "
                 "Every row must say whose it is: fill it in, or remove the row."
             )
         if cells.dtype.is_float() and (is_rounded := are_rounded_floats(cells)).any():
             raise InputError(f"{chunk.place(is_rounded.arg_true()[0], position)}: {ROUNDED_ID}")
+        # Most files keep a unit's rows together, and the first of each run speaks for the rest.
+        codes = rows.to_numpy()
+        starts = pl.Series(np.flatnonzero(np.append(True, codes[1:] != codes[:-1])))
+        heads = rows.gather(starts) if 8 * len(starts) < len(rows) else rows
         # Whether an id like 1.5e+07 is exact is decided for each file that has it.
-        self._roster.note_digits(parsed["digits"].gather(rows), chunk.file)
+        self._roster.note_digits(parsed["digits"].gather(heads), chunk.file)
         if self._unseen or parsed["is_rounded"].any():
-            firsts = rows.arg_unique()
+            firsts = rows.arg_unique() if heads is rows else starts.gather(heads.arg_unique())
             is_new = text.gather(firsts).is_in(pl.concat([text.clear(), *self._unseen]).implode())
             firsts = firsts.filter(is_new | parsed["is_rounded"].gather(rows.gather(firsts)))
             ids, lines = as_names(text.gather(firsts)), chunk.cells["line"].gather(firsts)

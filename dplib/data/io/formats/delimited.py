@@ -207,11 +207,12 @@ class DelimitedTable(Table):
         above, short = self._header.title_lines + self.has_header, self._short_rows(positions)
         for block in self._lines.blocks(above):
             written = block.encode()
-            lines = int(np.count_nonzero(np.frombuffer(written, np.uint8) == ord("\n")))
-            lines += not block.endswith("\n")
+            ends = np.flatnonzero(np.frombuffer(written, np.uint8) == ord("\n"))
+            ends = ends if block.endswith("\n") else np.append(ends, len(written))
+            lines = len(ends)
             self._allowance.add_rows(lines, len(self.names))
             if (cells := self._split_with_polars(written, lines)) is not None:
-                if short.width and cells[str(short.width - 1)].has_nulls():
+                if short.width and self._may_lack_cells(written, ends, cells, short.width):
                     self._find_short_rows(written, cells, above + 1, short)
                 cells = cells[[*map(str, positions)]].with_row_index("line", offset=above + 1)
             else:
@@ -236,6 +237,17 @@ class DelimitedTable(Table):
         """Without a header, `_check_width` judges each row alone."""
         width = self.spec.needed_cells(self.names) if self.has_header else 0
         return ShortRows(self.file, width, positions)
+
+    def _may_lack_cells(
+        self, block: bytes, ends: np.ndarray, cells: pl.DataFrame, width: int
+    ) -> bool:
+        """A few empty last cells are common, and their lines are quicker to count than all."""
+        empty = np.flatnonzero(cells[str(width - 1)].is_null().to_numpy())
+        if len(empty) > len(ends) / 50 or (len(empty) and b'"' in block):
+            return True
+        starts, separator = np.append(0, ends)[empty], self.separator.encode()
+        lines = zip(starts.tolist(), ends[empty].tolist(), strict=True)
+        return any(block.count(separator, start, end) < width - 1 for start, end in lines)
 
     def _find_short_rows(
         self, block: bytes, cells: pl.DataFrame, first_line: int, short: ShortRows
