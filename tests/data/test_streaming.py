@@ -10,6 +10,7 @@ import pytest
 
 from dplib.data.io import parse_cache, parts
 from dplib.data.io.formats import delimited
+from dplib.data.series import conflicts
 from dplib.data.series import ingest as series
 from dplib.data.series.config import SeriesDataset
 from dplib.data.series.reader import READER, validated
@@ -53,6 +54,7 @@ def small_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(series, "PART_ROWS", 1000)
     monkeypatch.setattr(series, "_IN_MEMORY_BYTES", 1000)
     monkeypatch.setattr(series, "_LABELS_BETWEEN_MERGES", 3)
+    monkeypatch.setattr(conflicts, "_ODD_HOURS", 50)  # the pinned files have many averaged slips
 
 
 def write_meters(path, units, seed):
