@@ -164,6 +164,13 @@ def test_the_votes_find_lists_of_codes_and_no_range_of_ids(table, tmp_path):
     assert [*found["categories"]] == ["clinic_id", "age", "admission_type_id"]
 
 
+def test_a_short_list_that_the_vote_misses_is_used_and_waits_to_be_confirmed(table, tmp_path):
+    codes = [f"A{40 + n}" for n in range(25)]
+    columns = {"days": between(8, 15), "purpose": lambda _, n: codes[n % 25]}
+    found = paid(table(columns | {"label": one_of("a", "b")}, rows=500), tmp_path)
+    assert (found["categories"], found["unconfirmed"]) == ({"purpose": codes}, ["categories"])
+
+
 @pytest.mark.parametrize(
     ("names", "label"),
     [

@@ -302,8 +302,15 @@ def _settle_columns(draft: Draft, columns: Mapping[str, Column], answers: Answer
     numeric = (each for each in columns.values() if each.name in ranges)
     unfit = {each.name for each in numeric if _is_unfit(each, draft.get("decimal"))}
     ranges = {name: ends for name, ends in ranges.items() if name not in unfit}
+    # No value of an evenly used list may have enough units for the vote.
+    listed = {each.name for each in columns.values() if each.distinct <= MOST_CODES}
+    blank = {name for name in listed if not (name in ranges or found[name].get("values"))}
+    missed = {name: each for name, each in (draft.get("categories") or {}).items() if name in blank}
     draft.paid_fact("numbers", ranges, "ranges that hold most values; others move to an end")
     draft.paid_fact("categories", values, "the values that many units have")
+    if missed:
+        draft.guess("categories", values | missed, "by vote, and short lists that it missed")
+        draft.doubt("categories")
     if unfit:
         draft.guess("numbers", ranges, "by vote, less columns with codes or row numbers")
         draft.doubt("numbers")
