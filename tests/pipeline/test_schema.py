@@ -197,7 +197,7 @@ def test_values_that_are_given_or_confirmed_cost_nothing_and_the_card_says_so(tm
 def test_too_few_units_for_the_classes_stop_init_for_nothing(user_home, dplib, tmp_path):
     rows = [(*row[:4], "huntington") if row[0] == "0077" else row for row in bills(100)]
     file = write(tmp_path / "export.csv", BILLS, rows * 50)
-    said = dplib("init", tmp_path / "study", "--data", file, "--label", "paid", fails=True)
+    said = dplib("init", tmp_path / "study", "--data", file, fails=True)
     assert "--set 'classes=[" in said
     assert "huntington" not in said
     assert not (tmp_path / "study").exists()

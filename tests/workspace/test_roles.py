@@ -213,7 +213,8 @@ def test_an_instruction_keeps_its_input_where_most_records_have_none(tmp_path):
 def test_the_diabetes_archive_needs_only_its_label(real_data, dplib, tmp_path):
     archive = real_data / "diabetes_130/dataset_diabetes.zip"
     dplib("init", "study", "--data", archive, "--label", "readmitted", cwd=tmp_path)
-    figures = json.loads(dplib("inspect", "records", "--json", cwd=tmp_path / "study"))
+    said = dplib("inspect", "records", "--json", cwd=tmp_path / "study")
+    figures, _ = json.JSONDecoder().raw_decode(said)  # a note on the code book follows
     assert (figures["units"], figures["rows"]) == (71_518, 101_766)
     found = yaml.safe_load((tmp_path / "study/params.yaml").read_text())["datasets"]["records"]
     assert (found["unit"], "unconfirmed" in found) == ("patient_nbr", False)

@@ -205,7 +205,8 @@ def _plain_label(columns: list[Column]) -> Column | None:
         return found
     lists = [c for c in columns if c.is_category and 1 < c.distinct <= _MOST_GUESSED_CLASSES]
     # A last column of several values may as well hold regions or wards.
-    is_open = not named and len(count_units(found.filled, None)) > 2
+    values = [fold_label(value) for value, _ in count_units(found.filled, None)]
+    is_open = not named and len(values) > 2 and not {"yes", "no"} <= {*values}
     rivals = [each for each in lists if is_open or each is last or each.mostly(YES_OR_NO)]
     return found if {*rivals} <= {found} else None
 
