@@ -116,6 +116,7 @@ def test_unlike_rows_that_share_no_time_are_a_question(file, kinds):
         ("Read Date and End Time,Read Value,Read Type", "Active Import Interval (kW)"),
         ("Interval ending,Consumption (kW),Status", "ok"),
         ("Bis,Verbrauch,Einheit", "kW"),
+        ("Period end,Value,UOM", "\uff4b\uff37"),
         ("Time,Usage,Type", "kilowatts at interval end"),
     ],
 )

@@ -1,6 +1,7 @@
 """Propose what readings mean: which rows to read, power or energy, and starts or ends."""
 
 import re
+import unicodedata
 from collections import Counter
 from contextlib import closing
 from io import StringIO
@@ -109,7 +110,7 @@ def refuse_unlike_rows(draft: Draft, columns: list[Column]) -> None:
 
 
 def _words(text: str) -> str:
-    return Column(text, pl.Series()).words
+    return Column(unicodedata.normalize("NFKC", text), pl.Series()).words
 
 
 def _measure_in(column: Column, cell: str) -> re.Match[str] | None:
