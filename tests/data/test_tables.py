@@ -206,7 +206,8 @@ def test_validation_refuses_what_was_not_declared(table, column, value, message)
         ({"numbers": {"age": None}}, "never read from the data"),
         ({"categories": {"tariff": ["flat", "Flat"]}}, "each once"),
         ({"numbers": {}, "categories": {}}, "columns to learn from"),
-        ({"label": "age"}, "different columns"),
+        ({"label": "tariff"}, "different columns"),
+        ({"label": "age"}, "either list the label's values in `classes` or"),
         ({"columns": ["age", "load", "paid"]}, "lacks 'tariff'"),
     ],
 )

@@ -178,24 +178,25 @@ def set_classes(draft: Draft, labels: pl.Series, unit: Column | None = None) -> 
 
 def find_label(draft: Draft, columns: list[Column]) -> Column:
     """Set `label`, and return its column."""
-    if "label" not in draft.given and (found := _plain_label(columns)):
-        is_named = found.is_named_as_label
+    is_table = draft.get("kind") == "table"
+    amounts = [c for c in columns if is_table and c.is_number and not c.looks_like_ids]
+    if "label" not in draft.given and (found := _plain_label(columns, amounts)):
+        is_named = found.has_name_of_labels
         reason = "its name says so" if is_named else "it is at the edge, and has few values"
         draft.guess("label", found.name, f"the column to predict: {reason}")
         return found
     fitting = [each for each in columns if each.distinct > 1 and not each.is_time]
     fitting = [each for each in fitting if each.is_code_list or not each.is_named_as_id]
     if "label" not in draft.given:
-        is_table = draft.get("kind") == "table"
-        amounts = [c for c in fitting if is_table and c.is_number and not c.looks_like_ids]
         fitting = [each for each in fitting if each.is_category or each in amounts]
     name = draft.choose("label", "Which column is the model to predict?", [c.name for c in fitting])
     return next(each for each in columns if each.name == name)
 
 
-def _plain_label(columns: list[Column]) -> Column | None:
+def _plain_label(columns: list[Column], amounts: list[Column]) -> Column | None:
     """The column that is named or placed as a label, unless another could as well be meant."""
-    named, last = [each for each in columns if each.is_named_as_label], last_label(columns)
+    named = [c for c in columns if c.is_named_as_label or (c.has_name_of_labels and c in amounts)]
+    last = last_label(columns)
     if sure := [each for each in named if "label" in each.words or each.words == "target"]:
         return sure[-1]  # of several, as in MNLI, the last is the agreed one
     found = named[0] if named else last
@@ -203,6 +204,8 @@ def _plain_label(columns: list[Column]) -> Column | None:
         return None
     if named and (found is last or found.words in ("class", "outcome", "sentiment", "y")):
         return found
+    if named and not found.is_named_as_label:  # an amount, such as a score, may be an input too
+        return None
     lists = [c for c in columns if c.is_category and 1 < c.distinct <= _MOST_GUESSED_CLASSES]
     # A last column of several values may as well hold regions or wards.
     values = [fold_label(value) for value, _ in count_units(found.filled, None)]

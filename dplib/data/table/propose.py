@@ -129,7 +129,7 @@ def _vote(
         votes.ask(columns, lambda vote: _count_columns(vote, columns, rows, draft.get("decimal")))
     votes.settle_classes()
     if columns:
-        _settle_columns(draft, columns, votes.answers)
+        _settle_columns(draft, columns, votes.answers, label.name)
         _drop_ids(draft, file, label, ids)
     if exact and label.name not in (numbers := draft.get("numbers") or {}):
         draft.guess(
@@ -286,12 +286,14 @@ def _count_columns(
     return answers
 
 
-def _settle_columns(draft: Draft, columns: Mapping[str, Column], answers: Answers) -> None:
+def _settle_columns(
+    draft: Draft, columns: Mapping[str, Column], answers: Answers, label: str
+) -> None:
     """Replace the exact ranges and categories with the vote's, unless it found under half."""
     found = {each.name: answers[q] or {} for q, each in columns.items()}
     ranges = {name: each["range"] for name, each in found.items() if "range" in each}
     values = {name: each["values"] for name, each in found.items() if each.get("values", [])[1:]}
-    exact = {*(draft.get("numbers") or ()), *(draft.get("categories") or ())}
+    exact = {*(draft.get("numbers") or ()), *(draft.get("categories") or ())} - {label}
     if 2 * len(exact & {*ranges, *values}) < len(exact):
         draft.warnings.append(
             "There are too few units for a vote to find the ranges and categories of so many "

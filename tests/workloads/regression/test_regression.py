@@ -124,3 +124,12 @@ def test_init_pays_for_the_range_of_a_numeric_label(tmp_path, dplib):
     assert (params.experiments["main"].workload, dataset.unconfirmed) == ("regression", ())
     low, high = dataset.numbers["cost"]
     assert -1 < low < 80 < 120 < high < 300
+
+
+def test_init_takes_a_numeric_target_and_keeps_an_input_that_the_vote_missed(tmp_path, dplib):
+    rows = bills(1000, 0).select(target="cost", town=pl.format("t{}", pl.int_range(pl.len()) % 60))
+    rows.write_csv(tmp_path / "bills.csv")
+    dplib("init", "study", "--data", "bills.csv", "--unit", "none", cwd=tmp_path)
+    [dataset] = load_params(tmp_path / "study/params.yaml").datasets.values()
+    assert (dataset.label, dataset.classes, len(dataset.categories["town"])) == ("target", None, 60)
+    assert "categories" in dataset.unconfirmed
