@@ -227,3 +227,48 @@ def test_no_error_shows_the_name_of_a_file_that_is_a_unit(tmp_path, read, name, 
         with pytest.raises(InputError, match="file 1 ") as error:
             read(path, **BY_FILE)
         assert "okafor" not in f"{error.value} {error.value.__context__}"
+
+
+def half_hours(file, header, cells):
+    """Two homes, with `cells` for the start, the end and the kWh of each half-hour."""
+    rows = [
+        (f"m{home}", *cells(start, start + HOUR / 2, kwh))
+        for home in range(2)
+        for start, kwh in used(home, minutes=30)
+    ]
+    return write(file, f"meter_id,{header}", rows)
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("created_at,reading_time,kwh", lambda a, b, kwh: (b + float(kwh) * HOUR, a, kwh)),
+        (
+            "USAGE_DATE,REVISION_DATE,START_TIME,KWH",
+            lambda a, b, kwh: (a.date(), b + float(kwh) * HOUR, a.time(), kwh),
+        ),
+        ("Date,End Time,Start Time,kWh", lambda a, b, kwh: (a.date(), b.time(), a.time(), kwh)),
+        ("Date,End Time,kWh", lambda a, b, kwh: (b.date(), b.time(), kwh)),
+        ("time,Usage (kW),Usage (kWh)", lambda a, b, kwh: (a, 2 * kwh, kwh)),
+        ("time,Cumulative kWh,kWh", lambda a, b, kwh: (a, 100 * a.day + a.hour, kwh)),
+    ],
+)
+def test_the_time_and_the_energy_are_found_among_their_likes(file, header, cells):
+    draft = propose(str(half_hours(file, header, cells)), {"split": {"seed": 0}})
+    figures = draft.trial()
+    assert (figures["total"], figures["start"]) == (total(2, minutes=30), START.isoformat())
+    assert (len(draft.get("values")), draft.get("aggregate")) == (1, "sum")
+
+
+@pytest.mark.parametrize(
+    ("name", "clock", "remedy"),
+    [
+        ("End Time", lambda a, b: b.time(), "24:00"),
+        ("Zeitraum", lambda a, b: f"{a:%H:%M} - {b:%H:%M}", "start of each interval"),
+        ("Settlement Period", lambda a, b: 2 * a.hour + a.minute // 30 + 1, "start of each"),
+    ],
+)
+def test_a_time_of_day_that_would_be_misread_is_named(file, name, clock, remedy):
+    half_hours(file, f"Date,{name},kWh", lambda a, b, kwh: (a.date(), clock(a, b), kwh))
+    with pytest.raises(InputError, match=f"column '{name}'.*{remedy}"):
+        inspected(file)

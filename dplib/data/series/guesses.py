@@ -10,7 +10,7 @@ from dplib.data.ids import are_only_totals, is_summary
 from dplib.data.proposal.draft import Draft
 from dplib.data.proposal.preview import Column, times_of
 from dplib.data.series.header import DAY, day_columns
-from dplib.data.series.meaning import AMOUNT, ENDING, LEVEL
+from dplib.data.series.meaning import AMOUNT, ENDING, LEVEL, STARTING, is_level
 from dplib.errors import InputError
 from dplib.params.fields import format_duration
 
@@ -18,6 +18,11 @@ _HOUR_NAME = re.compile(r"hour( ending| beginning)?|hr|he|stunde|heure|hora|time
 _CLOCK_NAME = re.compile(
     rf"{_HOUR_NAME.pattern}|(start|end|local|read|reading|interval) time|(uhr)?zeit|tijd"
 )
+_OF_FILING = re.compile(r"\b(revis|creat|updat|modif|insert|upload|import|export|receiv|process)")
+_OF_READING = re.compile(r"\b(read|usage|interval|measur|consum)|^(date|time ?stamp|date ?time)$")
+_PERIOD_NAME = re.compile(r"((settlement|trading) )?(period|interval|half hour)( (no|number))?")
+_CLOCK_RANGE = r"^\d\d?:\d\d ?(-|\x{2013}|to|bis) ?\d\d?:\d\d$"
+_REGISTER = re.compile(r"z(ä|ae|a)hlerstand|meterstand|cumulative|\b(index|register)\b")
 HOUR = timedelta(hours=1)
 _FEW_TIMES = 3  # all that the first rows show, if the file is sorted by time and has many meters
 _CLOCK = r"(?i)^\d\d?:\d\d(:\d\d(\.\d+)?)? ?([ap]m)?$"
@@ -37,14 +42,24 @@ def time_columns(columns: list[Column]) -> list[Column]:
     times = [each for each in columns if each.is_time]
     # A date that never changes, or that of a birth, is not when the readings were taken.
     varied = sorted(times, key=lambda each: 2 * each.distinct < max(t.distinct for t in times))
+    if varied and _OF_FILING.search(varied[0].words):  # when a row was stored, and not measured
+        others = (c for c in varied if c.distinct > 1 and not _OF_FILING.search(c.words))
+        varied = [each for each in others if _OF_READING.search(each.words)] or varied
     if not varied or hour_columns(columns) or _has_clock(varied[0]):
         return varied[:1]
-    clocks = (
+    clocks = [
         each
         for each in columns
         if each.mostly(_CLOCK) or (_HOUR_NAME.fullmatch(each.words) and each.mostly(r"^\d\d?$"))
-    )
-    return [varied[0], *[*clocks][:1]]
+    ]
+    return [varied[0], *_first_clock(clocks)]
+
+
+def _first_clock(clocks: list[Column]) -> list[Column]:
+    """A start is preferred to an end, since the date beside an end at 00:00 may be either day's."""
+    if clocks and ENDING.search(clocks[0].words):
+        clocks = [each for each in clocks if STARTING.search(each.words)] or clocks
+    return clocks[:1]
 
 
 def is_regular(columns: list[Column], time: list[Column]) -> bool:
@@ -84,11 +99,46 @@ def find_time(draft: Draft, columns: list[Column]) -> list[Column]:
             f"{draft.path}: no column holds dates and times that dplib can read. Write them as "
             "YYYY-MM-DD HH:MM:SS or, if the rows are no readings, add --set kind=table"
         )
+    if not (time[1:] or _has_clock(time[0]) or hour_columns(columns)):
+        _refuse_parts_of_days(draft, time[0], columns)
     names = [each.name or "time" for each in time]
     reason = "a date and a time of day" if time[1:] else "its cells are times"
     hint = "for summer time, add `timezone`"
     draft.guess("time", names if time[1:] else names[0], f"{reason}; {hint}")
     return time
+
+
+def _refuse_parts_of_days(draft: Draft, date: Column, columns: list[Column]) -> None:
+    """Refuse a time of day that is a range of clocks, or the number of a period."""
+    for column in columns:
+        is_numbered = _PERIOD_NAME.fullmatch(column.words) and column.mostly(r"^\d{1,3}$")
+        if is_numbered or column.mostly(_CLOCK_RANGE):
+            pairs = pl.DataFrame({"date": date.cells, "part": column.cells})
+            if pairs.n_unique() > 12 * date.distinct:
+                raise InputError(
+                    f"{draft.path}, column {column.name!r}: dplib does not read a time of day from "
+                    "a range or from the number of a period. Write the start of each interval in "
+                    "that column, like 00:30."
+                )
+
+
+def refuse_early_midnights(draft: Draft, time: list[Column], unit: Column | None) -> None:
+    """Refuse days that end at 00:00 of their own date, which would be read a day too early."""
+    if not time[1:] or draft.get("time_marks") != "end" or "time" in draft.given:
+        return
+    rows = pl.DataFrame(
+        {"date": time[0].cells, "clock": time[1].cells, "unit": unit.cells if unit else ""}
+    )
+    clock = pl.col("clock")
+    is_midnight = clock.str.contains(r"(?i)^(0?0:00(:00)?|12:00(:00)? ?am)$")
+    is_late = clock.str.contains(r"(?i)^(23:|11:.*pm$)")
+    wraps = (is_midnight & is_late.shift()).over("unit", "date")
+    found, midnights = rows.select(found=wraps.sum(), midnights=is_midnight.sum()).row(0)
+    if 2 * found > midnights:
+        raise InputError(
+            f"{draft.path}, column {time[1].name!r}: each day's last interval ends at 00:00 under "
+            "that day's date, and would be read a day too early. Write those times as 24:00."
+        )
 
 
 def set_time_marks(draft: Draft, time: list[Column]) -> None:
@@ -159,7 +209,8 @@ def _time_columns_by_name(columns: list[Column], by_day: bool) -> list[Column]:
     first = next((each for each in columns if each.has_name_of_times), columns[0])
     if by_day or re.search("time|stamp|tstp|zeit", first.words):
         return [first]
-    return [first, *[c for c in columns if _CLOCK_NAME.fullmatch(c.words) and c is not first][:1]]
+    clocks = [each for each in columns if _CLOCK_NAME.fullmatch(each.words) and each is not first]
+    return [first, *_first_clock(clocks)]
 
 
 def could_name_series(column: Column) -> bool:
@@ -289,7 +340,7 @@ def find_values(draft: Draft, columns: list[Column], unit: Column | None) -> lis
         return _columns_named(draft, "values", columns)
     numbers = [each for each in columns if each.is_measure and not _ABOUT.fullmatch(each.words)]
     values = [each for each in numbers if _varies(each, unit)] or numbers
-    amounts = [each for each in values if AMOUNT.search(each.words)]
+    amounts = _amounts(values)
     reason = "named as energy or another amount" if amounts else "the numbers that vary"
     if not 0 < len(values := amounts or values) <= _MOST_CHANNELS:
         # Without a unit, a long header may be a list of ids.
@@ -306,6 +357,16 @@ def find_values(draft: Draft, columns: list[Column], unit: Column | None) -> lis
     if unit and (left := ", ".join(repr(each.name) for each in numbers if each not in values)):
         draft.warnings.append(f"Not forecast, unless you add them to `values`: {left}")
     return values
+
+
+def _amounts(columns: list[Column]) -> list[Column]:
+    """The columns named as amounts, without any power or register that stands beside energy.
+
+    All channels share `aggregate` and `cumulative`, so one of the two kinds would be misread.
+    """
+    named = [each for each in columns if AMOUNT.search(each.words)]
+    used = [each for each in named if not (is_level(each) or _REGISTER.search(each.words))]
+    return used or named
 
 
 def _varies(column: Column, unit: Column | None) -> bool:
@@ -326,7 +387,7 @@ def only_rises(draft: Draft, column: Column, time: list[Column], unit: Column | 
 def _values_by_name(columns: list[Column]) -> list[str]:
     """The columns that their names alone would make the readings."""
     rest = [c for c in columns if not (_ABOUT.fullmatch(c.words) or c.has_name_of_ids)]
-    named = [each for each in rest if AMOUNT.search(each.words)]
+    named = _amounts(rest)
     named = named or [each for each in rest if _READING.fullmatch(each.words)]
     levels = [each for each in rest if LEVEL.search(each.words)]
     return [each.name for each in named or (levels if len(levels) == 1 else rest)]

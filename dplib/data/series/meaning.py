@@ -22,7 +22,7 @@ from dplib.params.fields import fold, parse_value
 AMOUNT = re.compile(r"\b[kmg]? ?wh\b|energ|consum|consom|usage|verbr(au|ui)[ck]|volume|\bm[3³]\b")
 LEVEL = re.compile(r"\b[km]? ?w\b|power|leistung|demand|temp|volt|current|humid|price|pressure")
 ENDING = re.compile(r"\b(end|ending|he|until|to|bis|ende|tot|eind|till?|slut|fin|hasta)\b")
-_STARTING = re.compile(r"start|begin|\b(from|von|van|fra|från|d[ée]but|inicio|desde)\b")
+STARTING = re.compile(r"start|begin|\b(from|von|van|fra|från|d[ée]but|inicio|desde)\b")
 _MEASURE = re.compile(
     r"\b(?:[kmg]? ?w|(?:kilo|mega)?watts?|[km](?:va|var))"
     r"(?P<hours> ?h(?:rs?|ours?)?)?(?P<per> h)?\b"
@@ -165,7 +165,7 @@ def read_time_marks(draft: Draft, others: list[Column]) -> None:
 def ask_what_is_meant(draft: Draft, time: list[Column], doubts_power: bool) -> None:
     """Ask about a file whose times begin one interval after midnight, as the ends of steps do."""
     power = "power such as kW (mean), or energy such as kWh (sum)"
-    if not (draft.get("time_marks") or any(_STARTING.search(each.words) for each in time)):
+    if not (draft.get("time_marks") or any(STARTING.search(each.words) for each in time)):
         question = (
             "The first time is one interval after midnight, like 00:15. Does each time mark the "
             "end of its interval, or the start?"

@@ -120,6 +120,7 @@ def _propose(draft: Draft, columns: list[Column]) -> None:
     later = {key: draft.dataset.pop(key) for key in draft.dataset.keys() & {"span", "split"}}
     figures = draft.trial()
     meaning.refuse_unlike_rows(draft, others)
+    guesses.refuse_early_midnights(draft, time, unit)
     if not (hours or draft.get("cumulative")):
         # Power and energy are the same numbers in a step that has one reading.
         doubts_power = not is_stated and gap != parse_duration(draft.get("frequency"))
