@@ -196,6 +196,11 @@ class BaseDataset(IdRules):
         return None
 
     @property
+    def charged_unit(self) -> str | None:
+        """The unit as the ledger knows it. Epsilons add up only under one such name."""
+        return self.unit
+
+    @property
     def protected_units(self) -> int | None:
         """A public figure for the number of protected units."""
         return self.population

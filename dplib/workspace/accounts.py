@@ -77,7 +77,7 @@ def ledger_identifiers(identifiers: Iterable[str], scope: str) -> frozenset[str]
 
 
 def _unit(dataset: BaseDataset) -> str:
-    return span_unit(dataset.span_hours) if dataset.span_hours else dataset.unit or RECORD
+    return span_unit(dataset.span_hours) if dataset.span_hours else dataset.charged_unit or RECORD
 
 
 def _identifiers(params: Params, name: str, found: Collection[str], stamp: Stamp) -> frozenset[str]:

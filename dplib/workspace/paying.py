@@ -41,13 +41,15 @@ class LedgerPayer:
         lasting = (each for each in draft.identity() if not each.startswith(LOCAL))
         identifiers = ledger_identifiers([f"name:{name}", *lasting], self.scope)
         dataset = draft.settings()
-        unit = dataset.unit or RECORD
+        unit = dataset.charged_unit or RECORD
         contents = sorted(each for each in identifiers if each.startswith("content:"))
         with self.ledger.store.transaction(commit=False) as database:  # before any noise is drawn
             check_not_moved(database, name, accounts_with(database, identifiers))
         keep_to_one_ledger(self.ledger, name, identifiers)
         rules = id_rules(dataset)
         voters = [contents, fold(unit), *sorted(rules.items())]
+        if where := getattr(dataset, "where", None):  # other rows give other answers
+            voters.append(sorted(where.items()))
         fingerprint = f"schema:{sha256(json.dumps(voters).encode()).hexdigest()}"
         for charge in self.ledger.schemas(fingerprint):
             if asked <= (answers := json.loads(charge.result or "{}")).keys():

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 import numpy as np
 import pytest
 
-from dplib.data.series.config import SeriesFormat
+from dplib.data.series.config import SeriesDataset, SeriesFormat
 from dplib.data.series.ingest import read_with_zones
 from dplib.errors import InputError
 from dplib.workloads.common.applying import parse_keys, with_overrides
@@ -272,3 +272,23 @@ def test_a_time_of_day_that_would_be_misread_is_named(file, name, clock, remedy)
     half_hours(file, f"Date,{name},kWh", lambda a, b, kwh: (a.date(), clock(a, b), kwh))
     with pytest.raises(InputError, match=f"column '{name}'.*{remedy}"):
         inspected(file)
+
+
+def test_an_archive_in_a_units_folder_is_that_units_and_a_folder_in_it_is_refused(tmp_path, read):
+    by_folder = BY_FILE | {"layout": "folder-per-unit"}
+    write(tmp_path / "okafor" / "a.csv", "time,kwh", used(days=4)[:48])
+    later = write(tmp_path / "okafor" / "older" / "b.csv", "time,kwh", used(days=4)[48:])
+    with pytest.raises(InputError, match="folder lies within another's"):
+        read(tmp_path, **by_folder)
+    with zipfile.ZipFile(tmp_path / "okafor" / "download.zip", "w") as archive:
+        archive.write(later, "b.csv")
+    later.unlink()
+    table = read(tmp_path, **by_folder)[0]
+    assert (table["unit"].n_unique(), table["value_0"].sum()) == (1, total(days=4))
+
+
+def test_the_ledger_tells_a_file_from_a_folder_under_one_word():
+    keys = {"kind": "series", "path": "x", "time": "t", "values": "v", "unit": "home"}
+    layouts = (None, "file-per-unit", "folder-per-unit")
+    units = {SeriesDataset(**keys, public=True, layout=each).charged_unit for each in layouts}
+    assert len(units) == 3

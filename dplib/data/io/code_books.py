@@ -15,16 +15,18 @@ from dplib.errors import InputError
 from dplib.params.fields import fold
 
 _MAX_BYTES = 2_000_000
+_DOCUMENT = re.compile(r"\.(names|info|docx?|rtf)$")
 _NAME = re.compile(
     r"code.?(book|buch|list)|diction|diccion|data.?dict|mapping|look.?up|meta.?data|schema|glossar"
     r"|variable|attribute|descri[pc]|beschreibung|documentation|legend|citation|change.?log|manifest"
-    r"|datapackage|^(index|about|info|codes|columns|fields)(\.txt|\.csv)?$|\.(names|info|docx?|rtf)$"
+    rf"|datapackage|^(index|about|info|codes|columns|fields)(\.txt|\.csv)?$|{_DOCUMENT.pattern}"
 )
 # Two columns, of which the second explains the first.
 _HEADER = re.compile(
     rf'(?i)[^{SEPARATORS}\n]*(id|code|key|value|variable|column|field|name)"?[{SEPARATORS}]'
     r' ?"?(description|meaning|definition|explanation)"?\s*\n'
 )
+_JSON_KEY = re.compile(r'"([^"\n]+)"\s*:\s*(?![\s{])')  # whose value is no description
 _FIRST_CELL = re.compile(rf'(?m)^"?([^{SEPARATORS}:"\n]+)')
 
 
@@ -75,8 +77,11 @@ def _two_copies(source: Source) -> tuple[Source, Source]:
 def _has_columns(
     source: Source, spec: ColumnSpec, open_source: Callable[[Source], Iterator[Table]]
 ) -> bool:
-    """Whether it has most of them. In a file that cannot be opened, its first line decides."""
-    words = re.split(f'[{SEPARATORS}"]', source.head.lstrip().partition("\n")[0])
+    """Whether it has most of them. In a file that cannot be read, its first lines decide."""
+    line = source.head.lstrip().partition("\n")[0]
+    words = re.split(f'[{SEPARATORS}"]', line) + _JSON_KEY.findall(source.head)
+    width = 1 + max(map(line.count, SEPARATORS))
+    has_cells = any(len(names) < 2 * width > 2 for names in spec.headerless)
     try:
         for table in open_source(source):
             if 2 * len(spec.absent_from(table.names)) < len(spec.columns):
@@ -84,7 +89,8 @@ def _has_columns(
                     next(table.rows(), None)
                 return True
     except InputError:
-        return 2 * len(spec.absent_from(words)) < len(spec.columns)
+        is_record = has_cells and not _DOCUMENT.search(source.base_name)
+        return is_record or 2 * len(spec.absent_from(words)) < len(spec.columns)
     return False
 
 

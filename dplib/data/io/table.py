@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from itertools import islice
 from typing import Any, NamedTuple, Self
 
@@ -112,6 +113,7 @@ class Dialect(NamedTuple):
     encoding: str | None = None
     quoted: bool | None = None
     decimal: str | None = None
+    interval: timedelta | None = None  # between readings
 
 
 class Batch(NamedTuple):

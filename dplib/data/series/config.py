@@ -171,6 +171,12 @@ class SeriesDataset(BaseDataset, SeriesFormat):
         return self
 
     @property
+    def charged_unit(self) -> str | None:
+        if self.is_by_file:  # `unit` is then only a word, and a folder holds several files
+            return f"{self.unit}'s {str(self.layout).partition('-')[0]}"
+        return self.unit
+
+    @property
     def is_one_series(self) -> bool:
         return not self.unit
 

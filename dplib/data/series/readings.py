@@ -47,7 +47,7 @@ def scan_readings(
     format = spec.format
     calendar = Calendar(format.date_order)
     owners = _Owners(roster)
-    dialect = Dialect(format.encoding, decimal=format.decimal)
+    dialect = Dialect(format.encoding, decimal=format.decimal, interval=format.interval)
     unpack = unit_files.unpack if unit_files else open_sources
     for table in open_tables(files, spec, dialect, counts, unpack):
         has_rows = False

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from hashlib import blake2b
-from pathlib import Path, PurePath
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -42,12 +42,14 @@ class UnitFiles:
         self._id = ""
         self._first: dict[object, str] = {}  # the first unit with each mark
         self._file_of: dict[str, str] = {}
+        self._folders: set[Path] = set()  # of units
+        self._above: set[Path] = set()  # the folders that hold those
 
     def unpack(self, file: Path, encoding: str | None) -> Iterator[Source]:
         name = f"file {self._numbers[file]} (in alphabetical order)"
         try:
             for number, source in enumerate(open_sources(file, encoding), 1):
-                self._id = self._id_of(Path(source.name).absolute())
+                self._id = self._id_of(Path(source.name).absolute(), file.absolute(), name)
                 source.allowance.file = Path(name)
                 member = "" if source.name == str(file) else f", member {number}"
                 yield replace(source, name=name + member)
@@ -104,7 +106,18 @@ class UnitFiles:
         first = self._first.setdefault(mark, unit)
         return None if first == unit else self._file_of[first]
 
-    def _id_of(self, path: PurePath) -> str:
+    def _id_of(self, path: Path, file: Path, label: str) -> str:
+        """The id of a file, or of the member at `path` in it."""
         path = path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
-        name = path.parent.name if self._format.layout == "folder-per-unit" else path.stem
+        name = path.stem
+        if self._format.layout == "folder-per-unit":
+            folder = file.parent if path.parent == file else path.parent  # an archive is no folder
+            if folder in self._above or self._folders.intersection(folder.parents):
+                raise InputError(
+                    f"{label}: one unit's folder lies within another's, so one unit might count as "
+                    "two. Move each unit's files to the top of its own folder."
+                )
+            self._folders.add(folder)
+            self._above.update(folder.parents)
+            name = folder.name
         return unicodedata.normalize("NFC", name.strip())

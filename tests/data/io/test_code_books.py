@@ -52,9 +52,16 @@ def test_only_a_file_without_the_columns_is_a_code_book(archive, texts, name, co
     [
         ({"2023.csv": "text,reply\na,b\n", "z.csv": NOTES * 9}, r"2023\.csv: no column 'facts'"),
         ({"metadata.jsonl": '{"facts": "a", "note": "b"}\n{', "z.csv": NOTES}, "line 2"),
+        ({"metadata.json": '[\n {\n "facts": "a",\n "note": "b"\n', "z.csv": NOTES}, "metadata"),
         ({"mapping.csv": CODES}, r"mapping\.csv: no column 'facts'"),
     ],
 )
 def test_data_that_does_not_fit_is_refused(archive, texts, members, cause):
     with pytest.raises(InputError, match=cause):
         read_text(texts(archive(members)))
+
+
+def test_a_broken_file_without_a_header_is_refused_whatever_its_name(archive, texts):
+    members = {"attributes.csv": "a,b,c,d\na,b,c\n", "z.csv": "a,b,c\n"}
+    with pytest.raises(InputError, match=r"attributes\.csv"):
+        read_text(texts(archive(members), columns=["facts", "note", "third"]))

@@ -127,6 +127,13 @@ def test_nem12_gives_kwh_whatever_the_interval_and_leaves_null_readings_missing(
     assert (table["time"][0], table["unit"].n_unique()) == (datetime(2024, 1, 15), 3)
 
 
+def test_with_a_declared_interval_no_nem12_day_changes_how_another_is_read(read):
+    first = (stream(minutes=5), day(0.25, 288))
+    for second in ((), (stream(minutes=15), day(1, 96, date=20240116))):
+        table, _ = read(nem12(*first, *second), **METERS, interval="30min")
+        assert table["value_0"].to_list()[:24] == [3] * 24
+
+
 def test_nem12_of_one_kind_of_row_needs_no_question_and_no_header_record(tmp_path):
     days = "".join(day(f"0.{n}", date=20240110 + n) for n in range(1, 5))
     (path := tmp_path / "a.csv").write_text("".join(stream(f"NMI000000{n}") + days for n in "123"))

@@ -72,9 +72,12 @@ class Nem12Table(Table):
         self._lines = lines
 
     def _rows(self, positions: list[int]) -> Iterator[Row]:
-        intervals = self._common_intervals()
+        # A declared interval decides alone, since in a single series no day may change another.
+        declared = self.dialect.interval and self.dialect.interval // timedelta(minutes=1)
+        intervals = {} if declared else self._common_intervals()
         for line, stream, date, values, flags in self._days():
-            size = intervals[stream[:2]] // stream.minutes if stream.unit.endswith("h") else 1
+            size, rest = divmod(declared or intervals[stream[:2]], stream.minutes)
+            size = size if size and not rest and stream.unit.endswith("h") else 1
             for at in range(0, len(values), size):
                 time = (date + timedelta(minutes=at * stream.minutes)).isoformat(" ")
                 parts, quality = values[at : at + size], flags[at : at + size]
