@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
-from datetime import UTC, datetime
 from typing import Any, Protocol
 from uuid import uuid4
 
+from dplib import clock
 from dplib.errors import InputError
 from dplib.ledger.budget import Budget
 
@@ -74,7 +74,7 @@ def insert(database: Database, table: str, *rows: Mapping[str, object]) -> None:
 
 def now() -> str:
     """The time, as the tables hold it."""
-    return datetime.now(UTC).isoformat(timespec="seconds")
+    return clock.now().isoformat()
 
 
 def _places(values: Collection[object]) -> str:

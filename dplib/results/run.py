@@ -1,6 +1,6 @@
 """What the `train` and `release` stages write, and where a data set's budget stands."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -120,6 +120,7 @@ class Receipt(BaseModel):
     id: str | None
     statement: Statement | None = None
     gates: GateResults = GateResults()
+    not_promoted: str | None = None  # why it did not replace the model in service
 
 
 class Amount(BaseModel):
@@ -158,6 +159,7 @@ class ChargeSummary(BaseModel):
     epsilon: float | None
     delta: float | None
     finished: bool
+    side: Literal["training", "held-out", "both"] = "both"  # the units that paid
 
 
 class BudgetSummary(BaseModel):
@@ -167,7 +169,8 @@ class BudgetSummary(BaseModel):
     declared: BudgetFigures | None  # in params.yaml
     rules: list[str]
     converted: bool
-    spent: Spend
+    spent: Spend  # by the training units
+    held_out: Spend | None = None  # by the held-out units, once they have paid for a check
     left: Remainder | None
     charges: list[ChargeSummary]
     budgets: list[RecordedBudget]
