@@ -3,13 +3,13 @@
 import os
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
 from dplib.errors import InputError
 from dplib.privacy.statement import Statement
-from dplib.registry import WORKLOADS, workload_from
+from dplib.registry import WORKLOADS, is_factory, workload_from
 from dplib.release.folder import (
     CONFIG,
     WEIGHTS,
@@ -22,10 +22,19 @@ from dplib.release.folder import (
 from dplib.release.lineage import loading_into, note_loaded
 from dplib.training.weights import load_weights, weights_bytes
 
+if TYPE_CHECKING:
+    from dplib.workloads.base import Workload
+    from dplib.workloads.common.predictor import Predictor
+
 _OWN_MODEL = "python"  # the workload of a release that `fit` made
 
 
-class Release(NamedTuple):
+class _Pair(NamedTuple):
+    model: nn.Module
+    statement: Statement
+
+
+class Release(_Pair):
     """A model that may be shared, and the statement that covers it. `fit` and `load` return one.
 
     Attributes:
@@ -33,8 +42,20 @@ class Release(NamedTuple):
         statement: What the training cost; see `Statement`. `load` has an example.
     """
 
-    model: nn.Module
-    statement: Statement
+    _predictor: "Predictor | None" = None
+
+    def predict(self, data: Any = None, /, **options: Any) -> Any:
+        """Apply a release of the pipeline to a file, and return the rows that its command writes.
+
+        Args:
+            data: The path of a file that is laid out like the training data.
+            options: The command's options and the keys of its `--set`, like `horizon="2d"`.
+        """
+        if self._predictor is None:
+            raise InputError(
+                "dplib does not know the inputs of a model that `fit` trained; call `model` itself"
+            )
+        return self._predictor.predict(data, **options)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a release that `dplib verify` accepts. It refuses weights that changed after `fit`.
@@ -58,7 +79,9 @@ class Release(NamedTuple):
         write_release(folder.absolute(), {WEIGHTS: weights}, config, self.statement)
 
 
-def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Release:
+def load(
+    folder: str | os.PathLike[str], model: nn.Module | None = None, *, workload: str | None = None
+) -> Release:
     """Open a release after checking its hashes, and return the model in evaluation mode.
 
     Opening a release never runs code that it names. A later `fit` of the model adds to its cost.
@@ -66,6 +89,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Rele
     Args:
         folder: A folder from `Release.save`, or from the pipeline's `release` stage.
         model: For a model of your own, a new one of the same form. dplib builds its own models.
+        workload: In place of `model`, the `package.module:factory` that you trust to build it.
 
     Example:
         >>> import tempfile, torch, dplib
@@ -79,19 +103,26 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Rele
         (True, True)
     """
     folder = Path(folder)
-    statement, settings = open_release(folder)
+    statement, trained = open_workload(folder)
     if model is not None:
         with loading_into(model, statement):
             load_weights(model, (folder / WEIGHTS).read_bytes())
-        return Release(model.eval(), statement)
-    if settings.get("workload") not in WORKLOADS:
+        release = Release(model.eval(), statement)
+        release._predictor = trained.predictor(folder, module=model) if trained else None
+        return release
+    if not trained or (is_factory(trained.workload) and not workload):
+        named = (
+            f', or name its code if you trust it: workload="{trained.workload}"' if trained else ""
+        )
         raise InputError(
             f"{folder} holds a model of its maker's own; build one of the same form, and "
-            "pass it: dplib.load(folder, model)"
+            f"pass it: dplib.load(folder, model){named}"
         )
-    model = workload_from(settings).from_release(folder).module
-    note_loaded(model, statement)
-    return Release(model.eval(), statement)
+    predictor = trained.predictor(folder, workload)
+    note_loaded(predictor.model.module, statement)
+    release = Release(predictor.model.module.eval(), statement)
+    release._predictor = predictor
+    return release
 
 
 def public_weights(folder: Path, config: dict[str, Any]) -> bytes:
@@ -111,6 +142,13 @@ def public_weights(folder: Path, config: dict[str, Any]) -> bytes:
                 f"settings in {folder / CONFIG}, or change `init_from`"
             )
     return (folder / WEIGHTS).read_bytes()
+
+
+def open_workload(folder: Path) -> "tuple[Statement, Workload[Any] | None]":
+    """The statement and the workload of a checked release. One that `fit` made has no workload."""
+    statement, settings = open_release(folder)
+    name = str(settings.get("workload"))
+    return statement, workload_from(settings) if name in WORKLOADS or is_factory(name) else None
 
 
 def open_release(folder: Path) -> tuple[Statement, dict[str, Any]]:

@@ -3,16 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Generic,
-    NamedTuple,
-    Protocol,
-    Self,
-    TypeVar,
-    runtime_checkable,
-)
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 import polars as pl
@@ -27,6 +18,7 @@ from dplib.report.card import Usage
 from dplib.results.evaluation import Evaluation
 from dplib.training.objective import Objective
 from dplib.training.weights import WEIGHTS, load_weights, weights_bytes
+from dplib.workloads.common.predictor import Predictor, RecordOptions, Request
 
 Spent = tuple[float, float]  # epsilon and delta
 
@@ -39,19 +31,6 @@ class Built(Protocol):
 
 
 Model = TypeVar("Model", bound=Built)
-
-
-@runtime_checkable
-class Predicts(Protocol):
-    """A workload whose releases `dplib predict` can apply."""
-
-    def predict(
-        self, release: Path, file: str, overrides: dict[str, Any], keep: list[str]
-    ) -> pl.DataFrame:
-        """A row for each record of `file`, in order, with its unit and the columns to `keep`.
-
-        `overrides` are the keys in which `file` is written differently from the training data.
-        """
 
 
 class UnitScores(NamedTuple):
@@ -69,8 +48,12 @@ class Workload(Settings, Generic[Model]):
     """
 
     if TYPE_CHECKING:  # each subclass declares these, since the order of its keys is stored
+        workload: str
         data: Any  # a format, with `unit`
         seed: int
+
+    COMMAND: ClassVar[str] = "predict"  # which applies its releases
+    OPTIONS: ClassVar[type[Settings]] = RecordOptions  # of that command, and of `apply`
 
     _cache: Path | None = None  # where results that are slow to compute may be kept; private
     _initial: bytes | None = None  # the weights of the release in `init_from`
@@ -203,3 +186,17 @@ class Workload(Settings, Generic[Model]):
     def from_release(self, folder: Path) -> Model:
         """The model of a release whose hashes have been checked."""
         return self.from_weights((folder / WEIGHTS).read_bytes())
+
+    def predictor(
+        self, folder: Path, code: str | None = None, module: nn.Module | None = None
+    ) -> Predictor:
+        """The release in `folder`, to be applied to files and frames.
+
+        A model of the user's own needs the `code` that they trust to build it, as
+        `package.module:factory`, or else a `module` that already has the release's weights.
+        """
+        return Predictor(folder, self)
+
+    @abstractmethod
+    def apply(self, model: Model, request: Request) -> pl.DataFrame:
+        """The rows that the workload's command writes. It costs no privacy."""

@@ -7,7 +7,7 @@ import pytest
 
 from dplib.data.kinds import parse_dataset, reader_of
 from dplib.errors import InputError
-from dplib.workloads.common.applying import read_table, read_texts
+from dplib.workloads.common.applying import read_table, read_texts, with_overrides
 from tests.support.readers import ingest
 
 ROWS = """id,time,kwh,note,Kind of row,site
@@ -62,9 +62,10 @@ def test_one_file_may_have_no_chosen_row_but_not_all_of_them(kind, file):
 def test_a_release_chooses_the_same_rows_unless_told_otherwise(kind, read, file):
     format = declare(kind, file, where=IMPORTS).format
     format = type(format)(**format.model_dump(mode="json"))
-    inputs, [units] = read(str(file), format, {}, [])
+    inputs, [units] = read(str(file), format, [])
     assert (inputs.height, units.to_list()) == (3, ["a", "a", "b"])
-    inputs, [units] = read(str(file), format, {"where": {"site": 2}}, [])
+    with with_overrides(format, {"where": {"site": 2}}) as format:
+        inputs, [units] = read(str(file), format, [])
     assert (inputs.height, units.to_list()) == (1, ["b"])
 
 

@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from dataclasses import replace
 from datetime import datetime
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,6 @@ import polars as pl
 
 from dplib.data.ids import is_summary
 from dplib.data.io.evidence import Evidence, FormatEvidence
-from dplib.data.io.export import is_parquet
 from dplib.data.io.parse_cache import PADDING, trimmed
 from dplib.data.io.times import DATE_CLOCK_MARK, Calendar, if_plausible
 from dplib.data.series.config import SeriesFormat
@@ -236,14 +234,14 @@ class Clock(NamedTuple):
     format: SeriesFormat
     zones: dict[str, str]  # of each unit whose times became UTC: Europe/Berlin, or +01:00
 
-    def retime(self, table: pl.DataFrame, path: Path) -> pl.DataFrame:
-        """A table of `unit` and `time`, with its times written that way for the file `path`."""
+    def retime(self, table: pl.DataFrame, as_text: bool) -> pl.DataFrame:
+        """A table of `unit` and `time`, with its times on that clock: typed, or `as_text`."""
         if self.format.time_marks == "end":
             table = table.with_columns(pl.col("time") + self.format.frequency)
         if not self.zones:
             return table
         zone, *others = zones = {*self.zones.values()}
-        if is_parquet(path):  # whose column has one zone, and one with a name
+        if not as_text:  # a typed column has one zone, and one with a name
             if not table["unit"].is_in([*self.zones]).all():
                 return table
             return table.with_columns(_in_zone("UTC" if others or zone[0] in "+-" else zone))

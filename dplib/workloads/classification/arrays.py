@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, Literal
 
 import polars as pl
@@ -33,6 +32,7 @@ from dplib.workloads.common.arrays.tables import (
     table_model,
 )
 from dplib.workloads.common.arrays.workload import ArrayWorkload
+from dplib.workloads.common.predictor import Request
 from dplib.workloads.common.scoring import units_of
 
 
@@ -46,7 +46,7 @@ class ArrayClassification(ArrayWorkload):
         """The bounds within which an attack keeps an input."""
 
     @abstractmethod
-    def _read(self, file: str, overrides: dict[str, Any], keep: list[str]) -> Given:
+    def _read(self, request: Request) -> Given:
         """The records of a file that `dplib predict` is given."""
 
     def _usage(
@@ -82,11 +82,9 @@ class ArrayClassification(ArrayWorkload):
         exact = self.outputs_unit_by_unit(model.to(device), test).double().numpy()
         return classification.unit_scores(exact, labels_of(test), units_of(test), cap)
 
-    def predict(
-        self, release: Path, file: str, overrides: dict[str, Any], keep: list[str]
-    ) -> pl.DataFrame:
-        records, own = self._read(file, overrides, keep)
-        logits = self.outputs(self.from_release(release).to(resolve_device("auto")), records)
+    def apply(self, model: ArrayModel, request: Request) -> pl.DataFrame:
+        records, own = self._read(request)
+        logits = self.outputs(model.to(resolve_device("auto")), records)
         table = beside(classification.predictions(logits, self.data.classes), own)
         return table.insert_column(0, records["name"]) if "name" in records.columns else table
 
@@ -114,8 +112,8 @@ class TableWorkload(ArrayClassification):
     def usage(self) -> Usage:
         return self._usage([PREDICT], describe_inputs(self.data))
 
-    def _read(self, file: str, overrides: dict[str, Any], keep: list[str]) -> Given:
-        return read_table(file, self.data, overrides, keep)
+    def _read(self, request: Request) -> Given:
+        return read_table(request.data, request.format, request.options.keep)
 
     def _new_model(self) -> ArrayModel:
         return table_model(self.data, self.model, len(self.data.classes or ()))

@@ -3,7 +3,7 @@
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from dplib.errors import InputError
-from dplib.registry import workload_from
 
 if TYPE_CHECKING:
     import polars as pl
 
     from dplib.data.io.table import ColumnSpec
     from dplib.params.fields import Settings
+    from dplib.workloads.common.predictor import Predictor
 
 
 Format = TypeVar("Format", bound="Settings")
@@ -55,12 +55,24 @@ def parse_keys(settings: list[str] | None) -> dict[str, Any]:
     return {key: parse_value(value) for key, value in pairs}
 
 
-@contextmanager
-def with_overrides(format: Format, keys: dict[str, Any]) -> Iterator[Format]:
-    """A release's format with these keys. An error that names such a key gets its option."""
-    from dplib.params.fields import parse, suggest
+def spelling_keys(format: "Settings") -> list[str]:
+    """The keys of a release's format in which a file may differ from the training data."""
+    return sorted(_SPELLING & type(format).model_fields.keys())
 
-    known = sorted(_SPELLING & type(format).model_fields.keys())
+
+@contextmanager
+def with_overrides(
+    format: Format, keys: dict[str, Any], is_command: bool = True
+) -> Iterator[Format]:
+    """A release's format with these keys. An error that names such a key gets its option."""
+    from dplib.params.fields import parse, parse_value, suggest
+
+    def spelt(key: str, way: str) -> str:
+        if is_command:
+            return "--set " + shlex.quote(f"{key}={way}")
+        return f"{key}={parse_value(way)!r}"
+
+    known = spelling_keys(format)
     for key in keys.keys() - known:
         raise InputError(f"--set cannot change {key!r} for this release; {suggest(key, known)}")
     changed = parse(type(format), format.model_dump() | keys, source="the options")
@@ -68,31 +80,31 @@ def with_overrides(format: Format, keys: dict[str, Any]) -> Iterator[Format]:
         yield changed
     except InputError as error:
         remedies = ((key, way) for key in error.remedies for way in error.remedies[key])
-        flags = [shlex.quote(f"{key}={way}") for key, way in remedies if key in known]
-        here = f" Here, that is --set {' or --set '.join(flags)}" if flags else ""
+        ways = [spelt(key, way) for key, way in remedies if key in known]
+        here = f" Here, that is {' or '.join(ways)}" if ways else ""
         raise InputError(f"{error}{here}", error.remedies) from None
 
 
-def read_table(file: str, format: Any, overrides: dict[str, Any], keep: list[str]) -> Given:
+def read_table(file: str, format: Any, keep: Sequence[str]) -> Given:
     """The rows of a table that a release is applied to."""
     from dplib.data.table.reader import read_inputs, wanted_inputs
 
     counts: Counter[str] = Counter()
-    with with_overrides(format, overrides) as format:
-        records = read_inputs(file, format, counts)
-        warn_of_changes(counts)
-        return records, own_columns(file, wanted_inputs(format, format.label), format, keep)
+    records = read_inputs(file, format, counts)
+    warn_of_changes(counts)
+    return records, own_columns(file, wanted_inputs(format, format.label), format, keep)
 
 
-def read_texts(file: str, format: Any, overrides: dict[str, Any], keep: list[str]) -> Given:
+def read_texts(file: str, format: Any, keep: Sequence[str]) -> Given:
     """The texts that a release is applied to."""
     from dplib.data.text.reader import read_inputs, text_columns
 
-    with with_overrides(format, overrides) as format:
-        return read_inputs(file, format), own_columns(file, text_columns(format), format, keep)
+    return read_inputs(file, format), own_columns(file, text_columns(format), format, keep)
 
 
-def own_columns(file: str, spec: "ColumnSpec", format: Any, keep: list[str]) -> "list[pl.Series]":
+def own_columns(
+    file: str, spec: "ColumnSpec", format: Any, keep: Sequence[str]
+) -> "list[pl.Series]":
     """The ids of FILE's records as `unit`, if it has them, and each column to `keep`."""
     import polars as pl
 
@@ -143,14 +155,14 @@ def check_output(release: Path, file: str | None, output: Path) -> None:
         raise InputError(f"{output} should be a file, outside the release")
 
 
-def open_workload(release: Path, name: str, purpose: str) -> Any:
-    """The workload of a release, which is refused unless it has that name."""
-    from dplib.release.loading import open_release
+def open_for(release: Path, command: str, purpose: str, code: str | None = None) -> "Predictor":
+    """A release, which is refused unless that command applies it. `code` names trusted code."""
+    from dplib.release.loading import open_workload
 
-    _, settings = open_release(release)
-    if settings.get("workload") != name:
+    workload = open_workload(release)[1]
+    if not workload or command != workload.COMMAND:
         raise InputError(f"{release} does not {purpose}; its README.md says how to use it")
-    return workload_from(settings)
+    return workload.predictor(release, code)
 
 
 def warn_of_cuts(cut: int, inputs: int, limit: int) -> None:

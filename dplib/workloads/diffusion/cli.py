@@ -1,21 +1,23 @@
 """Commands that apply a released model of series to a file."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from dplib.errors import InputError
-from dplib.workloads.common.applying import Keys, Output, ReleaseFolder, parse_keys
+from dplib.workloads.common.applying import Keys, Output, ReleaseFolder, open_for, parse_keys
+
+SAMPLES, FEWEST_SAMPLES, MOST_SAMPLES = 60, 19, 10_000
 
 Readings = Annotated[str, typer.Argument(metavar="FILE", help="Laid out like the training data.")]
-Samples = Annotated[int, typer.Option(min=19, max=10_000, help="Draws behind each quantile.")]
+Samples = Annotated[
+    int, typer.Option(min=FEWEST_SAMPLES, max=MOST_SAMPLES, help="Draws behind each quantile.")
+]
 OwnWorkload = Annotated[
     str | None, typer.Option(help="For a model of your own: its package.module:factory.")
 ]
 DateOrder = Annotated[str | None, typer.Option(help="day-first or month-first, if FILE needs it.")]
 Decimal = Annotated[str | None, typer.Option(help="point or comma, if FILE needs it.")]
-
-_MOST_HORIZONS = 100
 
 
 def forecast(
@@ -25,46 +27,38 @@ def forecast(
     horizon: Annotated[
         str | None, typer.Option(help="How far ahead, like 2d; by default, as trained.")
     ] = None,
-    samples: Samples = 60,
+    samples: Samples = SAMPLES,
     date_order: DateOrder = None,
     decimal: Decimal = None,
     workload: OwnWorkload = None,
     keys: Keys = None,
 ) -> None:
     """Continue each unit after its last reading."""
-    from dplib.params.fields import format_duration, parse_duration
-    from dplib.workloads.diffusion import completion
-
-    spelling = _spelling(keys, date_order=date_order, decimal=decimal)
-    forecaster, panel, clock = completion.open_inputs(release, file, output, workload, spelling)
-    steps, frequency = forecaster.shape.horizon, forecaster.format.frequency
-    if horizon:
-        steps, rest = divmod(parse_duration(horizon), frequency)
-        if rest or steps > _MOST_HORIZONS * forecaster.shape.horizon:
-            longest = format_duration(_MOST_HORIZONS * forecaster.shape.horizon * frequency)
-            raise InputError(
-                f"--horizon should be a multiple of {format_duration(frequency)}, up to {longest}"
-            )
-    completion.write(completion.forecast(forecaster, panel, steps, samples), clock, output)
+    options = {"samples": samples, "date_order": date_order, "decimal": decimal}
+    _write(release, file, output, workload, keys, horizon=horizon or None, **options)
 
 
 def impute(
     release: ReleaseFolder,
     file: Readings,
     output: Output,
-    samples: Samples = 60,
+    samples: Samples = SAMPLES,
     date_order: DateOrder = None,
     decimal: Decimal = None,
     workload: OwnWorkload = None,
     keys: Keys = None,
 ) -> None:
     """Fill each unit's gaps."""
-    from dplib.workloads.diffusion import completion
-
-    spelling = _spelling(keys, date_order=date_order, decimal=decimal)
-    forecaster, panel, clock = completion.open_inputs(release, file, output, workload, spelling)
-    completion.write(completion.impute(forecaster, panel, samples), clock, output)
+    options = {"samples": samples, "date_order": date_order, "decimal": decimal}
+    _write(release, file, output, workload, keys, task="impute", **options)
 
 
-def _spelling(keys: list[str] | None, **options: str | None) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if value} | parse_keys(keys)
+def _write(
+    release: Path, file: str, output: Path, code: str | None, keys: list[str] | None, **options: Any
+) -> None:
+    from dplib.files import keep_freed_memory
+
+    predictor = open_for(release, "forecast", "forecast or fill gaps", code)
+    keep_freed_memory()
+    table = predictor.write(file, output, parse_keys(keys), **options)
+    print(f"Wrote {table.height:,} rows for {table['unit'].n_unique():,} units to {output}")

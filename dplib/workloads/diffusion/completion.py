@@ -6,34 +6,38 @@ gap or forecast is a draw of the whole stretch and not a row of separate guesses
 
 import sys
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import polars as pl
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor
 
-from dplib.data.io.export import write_table
 from dplib.data.series.ingest import read_with_zones
 from dplib.data.series.panel import Panel
 from dplib.data.series.reader import validate_series
 from dplib.data.series.timestamps import Clock
 from dplib.errors import InputError
-from dplib.files import keep_freed_memory
-from dplib.params.fields import parse
-from dplib.release.loading import open_release
-from dplib.training.devices import resolve_device
-from dplib.workloads.common.applying import check_output, warn_of_changes, with_overrides
-from dplib.workloads.diffusion.config import SAMPLING_STEPS
+from dplib.params.fields import Count, Duration, Settings, format_duration
+from dplib.workloads.common.applying import warn_of_changes
+from dplib.workloads.common.predictor import Request
+from dplib.workloads.diffusion.cli import FEWEST_SAMPLES, MOST_SAMPLES, SAMPLES
 from dplib.workloads.diffusion.forecaster import Forecaster
 from dplib.workloads.diffusion.metrics import quantile
-from dplib.workloads.diffusion.own_model import check_release_code
 from dplib.workloads.diffusion.windows import WindowShape, hide_steps
-from dplib.workloads.diffusion.workload import SeriesWorkload
 
 _FIGURES = ("mean", "q05", "q50", "q95")
+_MOST_HORIZONS = 100
+
+
+class SeriesOptions(Settings):
+    """Which of `dplib forecast` and `dplib impute` is meant, and their options."""
+
+    task: Literal["forecast", "impute"] = "forecast"
+    horizon: Duration | None = None
+    samples: Count = Field(default=SAMPLES, ge=FEWEST_SAMPLES, le=MOST_SAMPLES)
 
 
 class Piece(NamedTuple):
@@ -41,6 +45,42 @@ class Piece(NamedTuple):
 
     start: int
     steps: Tensor
+
+
+def complete(forecaster: Forecaster, request: Request) -> pl.DataFrame:
+    """The forecasts or the filled gaps of the request's series, on their own clock."""
+    format, options = request.format, request.options
+    steps = _steps_ahead(forecaster, request)
+    table, quality, zones = read_with_zones(request.data, format)
+    validate_series(table, format)
+    warn_of_changes(quality)
+    panel = Panel.from_table(table, format.frequency)
+    if options.task == "impute":
+        rows = impute(forecaster, panel, options.samples)
+    else:
+        rows = forecast(forecaster, panel, steps, options.samples)
+    if unanswered := rows.filter(rows["mean"].is_null())["unit"].n_unique():
+        print(
+            f"warning: {unanswered:,} of the units have too little history nearby (under a day's "
+            "readings, or a week's of daily data); those rows are there, with empty figures",
+            file=sys.stderr,
+        )
+    return Clock(format, zones).retime(rows, as_text=request.for_csv)
+
+
+def _steps_ahead(forecaster: Forecaster, request: Request) -> int:
+    trained, frequency = forecaster.shape.horizon, forecaster.format.frequency
+    if (horizon := request.options.horizon) is None:
+        return trained
+    if request.options.task == "impute":
+        raise InputError("filling gaps takes no `horizon`; leave it out")
+    steps, rest = divmod(horizon, frequency)
+    if rest or not 0 < steps <= _MOST_HORIZONS * trained:
+        raise InputError(
+            f"{request.option('horizon')} should be a multiple of {format_duration(frequency)}, "
+            f"up to {format_duration(_MOST_HORIZONS * trained * frequency)}"
+        )
+    return steps
 
 
 def forecast(forecaster: Forecaster, panel: Panel, steps: int, samples: int) -> pl.DataFrame:
@@ -142,44 +182,3 @@ def _complete(
     for figure, values in zip(_FIGURES, figures[:, channel, step], strict=True):
         columns[figure] = pl.Series(values.where(values.isfinite(), torch.nan).numpy())
     return pl.DataFrame(columns).fill_nan(None)
-
-
-def open_inputs(
-    release: Path, file: str, output: Path, own: str | None, spelling: dict[str, Any]
-) -> tuple[Forecaster, Panel, Clock]:
-    """A release's model, and the series and the clock of `file`. `own` names trusted code."""
-    check_output(release, file, output)
-    settings = open_release(release)[1]
-    if "shape" not in settings:
-        raise InputError(
-            f"{release} does not forecast or fill gaps; its README.md says how to use it"
-        )
-    workload = parse(SeriesWorkload, settings, "config.json")
-    if workload.model is None:
-        if own is None:
-            raise InputError(
-                f"this release needs its maker's code, {workload.workload}, and a release never "
-                f"runs code by itself; if you trust that code, add --workload {workload.workload}"
-            )
-        check_release_code(workload.workload, workload.code, own)
-        workload = workload.model_copy(update={"workload": own})
-    model = workload.from_release(release)
-    with with_overrides(workload.data, spelling) as format:
-        table, quality, zones = read_with_zones(file, format)
-    validate_series(table, format)
-    warn_of_changes(quality)
-    keep_freed_memory()
-    forecaster = workload.forecaster(model, SAMPLING_STEPS, resolve_device("auto"))
-    return forecaster, Panel.from_table(table, format.frequency), Clock(format, zones)
-
-
-def write(table: pl.DataFrame, clock: Clock, output: Path) -> None:
-    """Write the rows on the clock of the input file, and say what was written."""
-    write_table(clock.retime(table, output), output)
-    print(f"Wrote {table.height:,} rows for {table['unit'].n_unique():,} units to {output}")
-    if unanswered := table.filter(table["mean"].is_null())["unit"].n_unique():
-        print(
-            f"warning: {unanswered:,} of the units have too little history nearby (under a day's "
-            "readings, or a week's of daily data); those rows are there, with empty figures",
-            file=sys.stderr,
-        )

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import polars as pl
 import torch
 from torch import nn
 
@@ -21,13 +23,15 @@ from dplib.privacy.statement import RECURRING, span_unit
 from dplib.privacy.stream import SecretStream
 from dplib.report.card import Usage
 from dplib.results.evaluation import Evaluation
+from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
 from dplib.training.pretraining import pretrain
 from dplib.workloads.base import UnitScores, Workload
+from dplib.workloads.common.predictor import Predictor, Request
 from dplib.workloads.common.series.config import Bounds
 from dplib.workloads.common.series.layers import part_of
 from dplib.workloads.common.series.simulated import learn_once, simulated_panel
-from dplib.workloads.diffusion import adversarial, evaluation, metrics, own_model
+from dplib.workloads.diffusion import adversarial, completion, evaluation, metrics, own_model
 from dplib.workloads.diffusion.config import (
     NO_METRICS,
     SAMPLING_STEPS,
@@ -57,8 +61,14 @@ class SeriesModel:
     part_of: Callable[[str], str] = Objective.part_of
 
 
+def _of_own(module: nn.Module) -> SeriesModel:
+    return SeriesModel(module, own_model.loss, partial(own_model.predict, module))
+
+
 class SeriesWorkload(Workload[SeriesModel]):
     """Forecasts and filled gaps, by diffusion or by a model of the user's own."""
+
+    COMMAND, OPTIONS = "forecast", completion.SeriesOptions
 
     workload: WorkloadName
     data: SeriesFormat
@@ -106,8 +116,7 @@ class SeriesWorkload(Workload[SeriesModel]):
 
     def _new_model(self) -> SeriesModel:
         if not self.model:
-            module = own_model.build(self.workload, self.shape, self.options)
-            return SeriesModel(module, own_model.loss, partial(own_model.predict, module))
+            return _of_own(own_model.build(self.workload, self.shape, self.options))
         kind: Any = StepDiffusion if self.model.preset == "paper" else Diffusion
         diffusion = kind(self.shape, self.model)
         return SeriesModel(diffusion, kind.loss, diffusion.predict, part_of)
@@ -243,6 +252,25 @@ class SeriesWorkload(Workload[SeriesModel]):
         """The model, moved to `device` and ready to predict."""
         model.module.to(device).eval()
         return Forecaster(model.predict, self.shape, self.data, sampling_steps, device)
+
+    def predictor(
+        self, folder: Path, code: str | None = None, module: nn.Module | None = None
+    ) -> Predictor:
+        if self.model:
+            return Predictor(folder, self)
+        if module is not None:
+            return Predictor(folder, self, _of_own(module))
+        if code is None:
+            raise InputError(
+                f"this release needs its maker's code, {self.workload}, and a release never "
+                f"runs code by itself; if you trust that code, add --workload {self.workload}"
+            )
+        own_model.check_release_code(self.workload, self.code, code)
+        return Predictor(folder, self.model_copy(update={"workload": code}))
+
+    def apply(self, model: SeriesModel, request: Request) -> pl.DataFrame:
+        forecaster = self.forecaster(model, SAMPLING_STEPS, resolve_device("auto"))
+        return completion.complete(forecaster, request)
 
     def unit_facts(self) -> dict[str, Any]:
         if self.data.unit:

@@ -8,15 +8,20 @@ from typing import Any, Literal
 import numpy as np
 import polars as pl
 import torch
+from pydantic import Field
 
 from dplib.data import Splits
 from dplib.data.text.config import TextDataset
 from dplib.errors import InputError
 from dplib.evaluation import fairness
+from dplib.params.fields import Count
 from dplib.report.card import Usage
 from dplib.results.evaluation import Evaluation
+from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
 from dplib.workloads.base import UnitScores
+from dplib.workloads.common.applying import beside, read_texts, warn_of_cuts
+from dplib.workloads.common.predictor import RecordOptions, Request
 from dplib.workloads.common.text import models
 from dplib.workloads.common.text.models import (
     add_adapters,
@@ -24,7 +29,9 @@ from dplib.workloads.common.text.models import (
     open_pretrained,
     position_limit,
 )
+from dplib.workloads.common.text.tokens import inputs_of
 from dplib.workloads.common.text.workload import TextRecords, TextWorkload, cut_warnings
+from dplib.workloads.generation.cli import MOST_BEAMS
 from dplib.workloads.generation.config import CausalModel, GenerationEvaluation
 from dplib.workloads.generation.evaluation import Evaluator
 from dplib.workloads.generation.generator import (
@@ -32,15 +39,23 @@ from dplib.workloads.generation.generator import (
     RAGGED,
     TextGenerator,
     collate,
+    encode_prompts,
     is_causal,
     target_nll,
 )
 from dplib.workloads.generation.results import METRICS, NLL
 
 
+class GenerationOptions(RecordOptions):
+    """The options of `dplib generate`."""
+
+    beams: Count = Field(default=1, le=MOST_BEAMS)
+
+
 class GenerationWorkload(TextWorkload[TextGenerator]):
     """A causal language model that writes a record's target after its input."""
 
+    COMMAND, OPTIONS = "generate", GenerationOptions
     REPEATED = "An input with several targets or copies, each of which is a record of its own."
 
     workload: Literal["generation"]
@@ -88,6 +103,14 @@ class GenerationWorkload(TextWorkload[TextGenerator]):
         # One unit to a call, so that not even the rounding of its figure depends on another.
         nll = [generator.nll(generator.pairs(own)).mean() for own in test.partition_by("unit")]
         return {"nll": UnitScores(np.array(nll), cap)}
+
+    def apply(self, model: TextGenerator, request: Request) -> pl.DataFrame:
+        records, own = read_texts(request.data, request.format, request.options.keep)
+        inputs = inputs_of(records)
+        model.module.to(resolve_device("auto"))
+        cut = encode_prompts(model.tokenizer, inputs, self.model).truncated
+        warn_of_cuts(cut, len(inputs), self.model.max_input_tokens)
+        return beside(pl.DataFrame({"text": model.write(inputs, request.options.beams)}), own)
 
     def usage(self) -> Usage:
         lines = [

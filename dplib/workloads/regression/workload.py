@@ -1,7 +1,6 @@
 """The regression workload as the pipeline sees it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, Literal
 
 import polars as pl
@@ -20,6 +19,7 @@ from dplib.workloads.common.applying import beside, read_table
 from dplib.workloads.common.arrays.model import ArrayModel
 from dplib.workloads.common.arrays.tables import describe_inputs, inputs_of, table_model
 from dplib.workloads.common.arrays.workload import ArrayWorkload
+from dplib.workloads.common.predictor import Request
 from dplib.workloads.common.scoring import unit_means, units_of
 from dplib.workloads.regression.config import AdditiveModel, RegressionEvaluation
 from dplib.workloads.regression.evaluation import Evaluator, row_terms
@@ -87,11 +87,9 @@ class RegressionWorkload(ArrayWorkload):
         caps = {MAE.key: cap * (high - low), COVERAGE.key: 1.0}
         return {key: UnitScores(unit_means(terms[key], units_of(test)), caps[key]) for key in caps}
 
-    def predict(
-        self, release: Path, file: str, overrides: dict[str, Any], keep: list[str]
-    ) -> pl.DataFrame:
-        records, own = read_table(file, self.data, overrides, keep)
-        outputs = self.outputs(self.from_release(release).to(resolve_device("auto")), records)
+    def apply(self, model: ArrayModel, request: Request) -> pl.DataFrame:
+        records, own = read_table(request.data, request.format, request.options.keep)
+        outputs = self.outputs(model.to(resolve_device("auto")), records)
         return beside(pl.DataFrame(outputs.numpy(), ["mean", "q05", "q95"], orient="row"), own)
 
     def usage(self) -> Usage:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
+import polars as pl
 import torch
 
 from dplib.data import Splits
@@ -15,9 +16,11 @@ from dplib.params.training import Training
 from dplib.privacy.stream import SecretStream
 from dplib.report.card import Usage
 from dplib.results.evaluation import Evaluation
+from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
 from dplib.training.pretraining import pretrain_rows
 from dplib.workloads.base import UnitScores, Workload
+from dplib.workloads.common.predictor import Request
 from dplib.workloads.common.series.layers import part_of
 from dplib.workloads.common.series.simulated import learn_once
 from dplib.workloads.synthesis import evaluation, measures
@@ -26,6 +29,7 @@ from dplib.workloads.synthesis.config import (
     SynthesisExperiment,
     SynthesisModel,
 )
+from dplib.workloads.synthesis.drawing import SynthesisOptions, draw
 from dplib.workloads.synthesis.evaluation import gaussian_homes
 from dplib.workloads.synthesis.network import Generator, households, loss
 from dplib.workloads.synthesis.population import SHARES
@@ -39,6 +43,8 @@ _FEWEST_HOMES = 2  # in each split, for the evaluation
 
 class SynthesisWorkload(Workload[Generator]):
     """Synthetic households, with the levels, hours and habits of the real ones."""
+
+    COMMAND, OPTIONS = "synthesize", SynthesisOptions
 
     workload: Literal["synthesis"]
     data: SeriesFormat
@@ -57,6 +63,9 @@ class SynthesisWorkload(Workload[Generator]):
     def period(self) -> int:
         """The steps of a day."""
         return steps_per_period(self.data.frequency)
+
+    def apply(self, model: Generator, request: Request) -> pl.DataFrame:
+        return draw(model.to(resolve_device("auto")), request)
 
     def usage(self) -> Usage:
         measured = "The weeks of held-out units, as the squared error of the denoiser"

@@ -28,10 +28,11 @@ from dplib.workloads.classification.images.networks import (
     shifted,
     with_new_noise,
 )
-from dplib.workloads.common.applying import Given, with_overrides
+from dplib.workloads.common.applying import Given
 from dplib.workloads.common.arrays.config import ArrayExperiment
 from dplib.workloads.common.arrays.model import ArrayModel, LinearHead
 from dplib.workloads.common.arrays.workload import Augmentation
+from dplib.workloads.common.predictor import Request
 
 _BACKBONE = "facebook/dinov2-small"
 _PRETRAINED = "Whatever the pretrained model had learnt, also from these same images."
@@ -78,13 +79,15 @@ class ImageWorkload(ArrayClassification):
         inputs = f"# `inputs` has the shape (rows, *{self.data.chw}), with pixels from 0 to 1."
         return self._usage([PREDICT], [inputs], self.model.backbone)
 
-    def _read(self, file: str, overrides: dict[str, Any], keep: list[str]) -> Given:
+    def _read(self, request: Request) -> Given:
         from dplib.data.images.reader import read_images
 
-        if keep:
-            raise InputError("images have no columns to --keep; each label gets its image's name")
-        with with_overrides(self.data, overrides) as format:
-            return read_images(file, format), []
+        if request.options.keep:
+            raise InputError(
+                f"images have no columns to {request.option('keep')}; each label gets its "
+                "image's name"
+            )
+        return read_images(request.data, request.format), []
 
     def _augmentation(self) -> Augmentation | None:
         return Augmentation(self.augmentation, 2, shifted) if self.augmentation else None
@@ -136,7 +139,7 @@ class TwoPatchWorkload(ArrayClassification):
         inputs = f"# A row of `inputs` is two patches of {self.data.width} values, end to end."
         return self._usage([], [inputs])
 
-    def _read(self, file: str, overrides: dict[str, Any], keep: list[str]) -> Given:
+    def _read(self, request: Request) -> Given:
         raise InputError("two-patch data has no files; open this release in Python: dplib.load")
 
     def _augmentation(self) -> Augmentation | None:

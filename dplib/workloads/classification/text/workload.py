@@ -37,6 +37,7 @@ from dplib.workloads.classification.text.config import (
 from dplib.workloads.classification.text.template import Template, example_records, texts_of
 from dplib.workloads.classification.text.tuning import Tuning, label_nll
 from dplib.workloads.common.applying import beside, read_texts, warn_of_cuts
+from dplib.workloads.common.predictor import Request
 from dplib.workloads.common.scoring import units_of
 from dplib.workloads.common.text import models
 from dplib.workloads.common.text.models import (
@@ -132,11 +133,9 @@ class ClassificationWorkload(TextWorkload[Tuning]):
         return classification.unit_scores(_floats(logits), labels_of(test), units_of(test), cap)
 
     @torch.no_grad()
-    def predict(
-        self, release: Path, file: str, overrides: dict[str, Any], keep: list[str]
-    ) -> pl.DataFrame:
-        records, own = read_texts(file, self.data, overrides, keep)
-        classifier = self.from_release(release).module.to(resolve_device("auto"))
+    def apply(self, model: Tuning, request: Request) -> pl.DataFrame:
+        records, own = read_texts(request.data, request.format, request.options.keep)
+        classifier = model.module.to(resolve_device("auto"))
         cut = classifier.template.count_cut(texts_of(records))
         warn_of_cuts(cut, len(records), self.model.max_input_tokens)
         logits = classifier(*records.to_dict(as_series=False).values())
