@@ -12,19 +12,17 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from dplib.files import write_json
-from dplib.privacy.statement import Statement
 from dplib.report.results import DatasetResult, Result
 from dplib.stages.results import Finished, finished, released
 from dplib.workspace.paths import RELEASES, REPORT, TRACKED, home, out
-from tasks.tracker import Tracker, create_once, open_tracker, runs_page
+from tasks.registry import register
+from tasks.tracker import Tracker, open_tracker, runs_page
 
 _MOST_REPORT_BYTES = 10_000_000  # of all its copies together
-_ALIAS = "released"
 _LONGEST_KEY, _LONGEST_PARAM, _LONGEST_TAG = 250, 6000, 8000
 _REFUSED = re.compile(r"[^/\w.\- :]")
 
@@ -123,7 +121,7 @@ def _record_run(
     # A trial by `dvc exp run --temp` has a release in its copy, and none in the workspace yet.
     statement = result.statement if "release" in artifacts and released(result, home()) else None
     if statement and not statement.has_unconfirmed_settings:
-        _register(client, result.name, statement, run_id)
+        register(client, result.name, statement, run_id)
     client.set_terminated(run_id, end_time=int(facts.ended * 1000))
     return run_id
 
@@ -164,20 +162,6 @@ def _curves(result: Result) -> Iterator[tuple[str, int, float]]:
     for history in result.diagnostics.thresholds[:1]:
         for key, points in history.curves().items():
             yield from ((f"threshold/{key}", step, value) for step, value in points.items())
-
-
-def _register(client: MlflowClient, name: str, statement: Statement, run_id: str) -> None:
-    """One version for each training. It is the release's files alone, with no input example."""
-    create_once(lambda: client.create_registered_model(name))
-    versions = client.search_model_versions(f"name = '{name}' AND run_id = '{run_id}'")
-    source = f"{client.get_run(run_id).info.artifact_uri}/release"
-    version = (
-        versions[0] if versions else client.create_model_version(name, source, run_id)
-    ).version
-    # Each time, since publishing its metrics later raises a release's epsilon.
-    for key in ("epsilon", "delta", "unit"):
-        client.set_model_version_tag(name, version, key, str(getattr(statement, key)))
-    client.set_registered_model_alias(name, _ALIAS, version)
 
 
 def _key_of(name: str) -> str:
