@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from datetime import datetime
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -43,6 +44,10 @@ class Reader(ABC, Generic[Dataset]):
     def open(self, file: Path, cache: Path) -> Any:
         """Open one split's file as the workloads take it. Derived files may go into `cache`."""
         return pl.read_parquet(file)
+
+    def period(self, dataset: Dataset, split: Any) -> tuple[datetime, datetime] | None:
+        """When the readings of an opened split begin and end. Records have no time."""
+        return None
 
     @abstractmethod
     def inspect(self, dataset: Dataset, path: str | None) -> dict[str, Any]:

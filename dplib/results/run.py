@@ -1,5 +1,6 @@
 """What the `train` and `release` stages write, and where a data set's budget stands."""
 
+from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -105,6 +106,7 @@ class RunRecord(RunFacts):
     data_md5: str | None
     schema_charge: str | None = Field(default=None, alias="schema")  # if `init` paid for one
     code: dict[str, str] = {}  # the hash of each module of the user's own
+    period: tuple[datetime, datetime] | None = None  # of the series that it was trained on
 
 
 class GateResults(BaseModel):

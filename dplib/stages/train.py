@@ -13,6 +13,7 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from dplib.data import Splits
+from dplib.data.kinds import reader_of
 from dplib.errors import InputError
 from dplib.evaluation.diagnostics import threshold_warnings
 from dplib.files import json_bytes, keep_freed_memory, replace_folder, write_json
@@ -150,6 +151,8 @@ def _train_once(
     facts = {"id": leased.id, "repeats": experiment.repeats, "began": began, "ended": time.time()}
     facts |= {"device": str(trainer.device), "clipping_path": trainer.clipper.path}
     facts |= {"code": code} if code else {}
+    if period := reader_of(context.dataset).period(context.dataset, job.splits["train"]):
+        facts["period"] = [each.isoformat() for each in period]
     files = {
         WEIGHTS: weights,
         HISTORY: to_bytes(trainer.history.columns()),

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from datetime import timedelta
+from datetime import datetime, timedelta
 from hashlib import sha256
 from itertools import groupby
 from pathlib import Path
@@ -99,6 +99,10 @@ class SeriesReader(Reader[SeriesDataset]):
         from dplib.data.series.panel import open_series
 
         return open_series(file, cache)
+
+    def period(self, dataset: SeriesDataset, split: "SeriesSplit") -> tuple[datetime, datetime]:
+        ends = pl.col("time") + pl.col("length") * pl.lit(dataset.frequency)
+        return split.units.select(pl.min("time"), end=ends.max()).row(0)
 
     def all_hashes(self, dataset: SeriesDataset, rows: pl.DataFrame) -> set[str]:
         stretches = _stretch_hashes(rows, dataset.frequency)
