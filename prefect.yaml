@@ -1,5 +1,5 @@
 # When and where the pipeline runs. docs/reference/operations.md explains it.
-# `python -m flows.serve` deploys this on one host, and `python -m flows.deploy` on your own server.
+# `python -m flows.serve` deploys this on one host, and `prefect deploy --all` on your own server.
 name: dplib
 
 # A run works in the folder in which its worker was started, which has to be a checkout.

@@ -19,11 +19,14 @@ from dplib.params.fields import suggest
 from dplib.params.loading import Params, load_params
 from dplib.workspace.paths import out
 from dplib.workspace.stamp import read_stamp
+from flows.pools import create_pools_if_deploying
 from flows.remote.dispatch import GpuPool
 from flows.run import Run, dvc_command
 
 _RECORDING_PATIENCE = 20  # seconds
 _PAGE = 200  # the most tasks that the server lists at once
+
+create_pools_if_deploying()
 
 
 @flow(name="dplib", persist_result=False)

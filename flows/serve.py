@@ -14,7 +14,8 @@ from dplib.errors import InputError, plain_errors
 from dplib.params.loading import load_params
 from dplib.startup import tune_process
 from dplib.workspace.paths import home
-from flows.deploy import deploy, pools
+from flows.deploy import deploy
+from flows.pools import pools
 from flows.processes import ends_within, running
 from flows.server import LOOPBACK, PORTS, USER, listen, password, password_file
 from tasks.tracker import open_tracker, runs_page, tracking_uri, ui_address
