@@ -106,10 +106,16 @@ def _catching_errors(dispatch: Callable[[], Failure | None]) -> Failure | None:
 
 
 class Stage(NamedTuple):
-    """A node of the graph: the stages that it waits for, and whether it needs a GPU."""
+    """A node of the graph: the stages that it waits for, and the files that it depends on.
+
+    A stage with `in_service: true` uses the releases in service. It runs after every training has
+    ended, and also after one that failed, since the earlier release is then still in place.
+    """
 
     needs: list[str]
+    files: list[Path]
     needs_gpu: bool
+    in_service: bool
 
 
 def experiment_of(stage: str) -> str | None:
@@ -127,9 +133,9 @@ def stage_graph(params: Params, chosen: Collection[str]) -> dict[str, Stage]:
     """Find the stages that the chosen experiments need, from data.dvc to their releases."""
     with Repo() as repo:
         edges = repo.index.graph  # edges point at dependencies
-        found = {s.addressing: ([n.addressing for n in edges[s]], s.meta or {}) for s in edges}
     graph = {}
-    for stage, (needs, meta) in found.items():
+    for node in edges:
+        stage, needs, meta = node.addressing, [n.addressing for n in edges[node]], node.meta or {}
         experiment = params.experiments.get(name := experiment_of(stage) or "")
         if stage in (REPORT_STAGE, RESTORE_STAGE) or (experiment and name not in chosen):
             continue
@@ -140,7 +146,9 @@ def stage_graph(params: Params, chosen: Collection[str]) -> dict[str, Stage]:
             earlier = takewhile(name.__ne__, (n for n in params.experiments if n in chosen))
             needs += [f"train@{n}" for n in earlier if are_twins(params, n, name)]
         on_cpu = experiment and experiment.runtime.device == "cpu"
-        graph[stage] = Stage(needs, bool(experiment) and meta.get("pool") == "gpu" and not on_cpu)
+        needs_gpu = bool(experiment) and meta.get("pool") == "gpu" and not on_cpu
+        files = [Path(each.fs_path) for each in node.deps]
+        graph[stage] = Stage(needs, files, needs_gpu, bool(meta.get("in_service")))
     return graph
 
 
@@ -160,9 +168,25 @@ class Run:
         self.blamed: dict[str, str] = {}  # for each stage with no outputs, the one that failed
 
     def run_stages(self, chosen: list[str]) -> None:
+        """Bring the chosen releases up to date, and then run the stages that use the releases."""
+        graph = stage_graph(self.params, chosen)
+        late: set[str] = set()
+        for name in TopologicalSorter(_edges(graph)).static_order():
+            if graph[name].in_service or late.intersection(graph[name].needs):
+                late.add(name)
+        self._run_in_order(
+            {n: stage for n, stage in graph.items() if n not in late}, stale_stages()
+        )
+        stale = stale_stages()
+        if not (self.blamed or _experiments_of(stale - late, self.params)):
+            self.run_task(RESTORE_STAGE, _reproduce_if(RESTORE_STAGE, stale))
+            if RESTORE_STAGE in stale:  # it may have changed release/
+                stale = stale_stages()
+        self._run_in_order({n: stage for n, stage in graph.items() if n in late}, stale)
+
+    def _run_in_order(self, graph: Mapping[str, Stage], stale: set[str]) -> None:
         """Run each stage once its dependencies are done, at most `limit` at a time."""
-        graph, stale = stage_graph(self.params, chosen), stale_stages()
-        order = TopologicalSorter({name: stage.needs for name, stage in graph.items()})
+        order = TopologicalSorter(_edges(graph))
         order.prepare()
         ready: list[str] = []
         in_progress: dict[Future[Any], str] = {}
@@ -170,8 +194,8 @@ class Run:
             ready += order.get_ready()
             if ready and len(in_progress) < self.limit:
                 name = ready.pop(0)
-                if causes := [self.blamed[n] for n in graph[name].needs if n in self.blamed]:
-                    self.blamed[name] = causes[0]
+                if cause := self._held_back_by(graph[name]):
+                    self.blamed[name] = cause
                     order.done(name)
                     continue
                 # A stage that watches always runs. DVC knows whether it found anything new.
@@ -180,7 +204,8 @@ class Run:
                     stale |= stale_stages()
                 if (stale - watching) & {name, *graph[name].needs}:
                     stale.add(name)
-                needs = [self.futures[need] for need in graph[name].needs]
+                passed = (self.futures.keys() - self.blamed.keys()).intersection(graph[name].needs)
+                needs = [self.futures[need] for need in passed]
                 job = self._job(name, graph[name]) if name in stale else None
                 self.futures[name] = run_stage.submit(name, job, return_state=False, wait_for=needs)
                 in_progress[self.futures[name].wrapped_future] = name
@@ -188,23 +213,26 @@ class Run:
                 for finished in wait(in_progress, return_when=FIRST_COMPLETED).done:
                     order.done(self._record(in_progress.pop(finished)))
 
+    def _held_back_by(self, stage: Stage) -> str | None:
+        """The failed stage, if any, without which this one cannot run."""
+        lacking = [need for need in stage.needs if need in self.blamed]
+        if stage.in_service and all(file.exists() for file in stage.files):
+            lacking = [need for need in lacking if not experiment_of(need)]
+        return self.blamed[lacking[0]] if lacking else None
+
     def report(self) -> None:
         """Write the report, which also lists what failed, and make sure that MLflow has it."""
         stale = stale_stages()
-        unfinished = {
-            experiment: "it was not chosen in this run, and is out of date"
-            for experiment in map(experiment_of, stale)
-            if experiment in self.params.experiments
-        }
+        why_stale = "it was not chosen in this run, and is out of date"
+        unfinished = dict.fromkeys(_experiments_of(stale, self.params), why_stale)
         for stage, cause in self.blamed.items():
             if experiment := experiment_of(stage):
                 unfinished[experiment] = f"{cause} failed: {self.failures[cause].message}"
         if "plan" not in self.blamed:
-            if unfinished:  # this bypasses DVC, which then still counts the report as out of date
+            if unfinished or self.blamed:  # this bypasses DVC, which keeps the report out of date
                 self.run_task(REPORT_STAGE, ["tasks", REPORT_STAGE, json.dumps(unfinished)])
             else:
-                for name in (RESTORE_STAGE, REPORT_STAGE):
-                    self.run_task(name, _reproduce(name) if name in stale else None)
+                self.run_task(REPORT_STAGE, _reproduce_if(REPORT_STAGE, stale))
             if not TRACKED.exists():
                 self.run_task("track", ["tasks", "track"])
         unfinished |= {n: why for n in self.params.experiments if (why := why_held_back(n))}
@@ -243,6 +271,20 @@ class Run:
 
 def _reproduce(stage: str) -> list[str]:
     return dvc_command("repro", "--single-item", stage)
+
+
+def _reproduce_if(stage: str, stale: Collection[str]) -> list[str] | None:
+    return _reproduce(stage) if stage in stale else None
+
+
+def _edges(graph: Mapping[str, Stage]) -> dict[str, list[str]]:
+    """What each stage waits for, among the stages of this graph."""
+    return {name: [need for need in stage.needs if need in graph] for name, stage in graph.items()}
+
+
+def _experiments_of(stages: Collection[str], params: Params) -> list[str]:
+    named = set(map(experiment_of, stages))
+    return [name for name in params.experiments if name in named]
 
 
 def _overview(params: Params, unfinished: Mapping[str, str]) -> str:
