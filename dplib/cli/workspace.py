@@ -83,11 +83,14 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Read a data set as the pipeline would, and print its size."""
+    from dplib.data.erased import leaving_out
     from dplib.data.kinds import reader_of
     from dplib.params.loading import load_params
+    from dplib.workspace.erasures import erased_units
 
-    settings = load_params().dataset(dataset)
-    show(reader_of(settings).inspect(settings, path), as_json)
+    settings = (params := load_params()).dataset(dataset)
+    with leaving_out(erased_units(params, dataset)):
+        show(reader_of(settings).inspect(settings, path), as_json)
 
 
 def upgrade(

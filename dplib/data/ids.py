@@ -8,6 +8,7 @@ An id's unit follows from that id and the keys alone. Other rows can only turn i
 import re
 from collections import Counter
 from collections.abc import Callable
+from contextvars import ContextVar
 from decimal import Decimal
 
 import polars as pl
@@ -177,11 +178,15 @@ _MISSING = (
 )
 
 
+# Says which ids are those of erased units. `dplib.data.erased.leaving_out` sets it.
+LEFT_OUT: ContextVar[Callable[[pl.Series], pl.Series] | None] = ContextVar("left_out", default=None)
+
+
 class Roster:
     """Gathers the ids of a data set's files. Call `add` for each part of each, then `check`."""
 
     def __init__(self, rules: IdRules) -> None:
-        self._rules = rules
+        self._rules, self._are_erased = rules, LEFT_OUT.get()
         self._places: list[Place] = []
         self._parts: list[pl.DataFrame] = []
         self._longest: Counter[str] = Counter()
@@ -190,12 +195,18 @@ class Roster:
         """The unit of each id, or null if its rows are to be left out."""
         rules = self._rules
         units = folded_ids(ids) if rules.similar_ids == "same" else ids
+        if self._are_erased:
+            units = units.clone().set(self._are_erased(ids), None)
         if not ids.str.contains(_HINT_OF_NOBODY).any():
             return units
         is_nobody = (are_only_totals if rules.total_ids == "keep" else are_totals)(unquoted(ids))
         if rules.missing_ids != "keep":
             is_nobody |= _say_missing(ids)
         return units.clone().set(is_nobody.fill_null(False), None)
+
+    def is_erased(self, id: str) -> bool:
+        """Whether an id is that of an erased unit."""
+        return bool(self._are_erased and self._are_erased(pl.Series([id])).any())
 
     def refuse_nobodies(self, ids: pl.Series, lines: pl.Series, place: Place) -> None:
         """Refuse the id of a total or of a missing value, unless a key says what to do with it."""

@@ -11,7 +11,7 @@ _COMMON_COUNTS = {
     "skipped_rows": "Title, empty and repeated header rows skipped",
     "skipped_sheets": "Sheets that are hidden or lack the columns, skipped",
     "other_rows": "Rows that `where` does not choose, skipped",
-    "unowned_rows": "Rows whose id is a total's or is missing, skipped",
+    "unowned_rows": "Rows whose id is a total's, is missing or was erased, skipped",
     "unlisted_units": "Units that `group_path` does not list, left without a group",
 }
 # A reading is one cell: a row with three value columns holds three.

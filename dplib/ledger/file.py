@@ -68,6 +68,10 @@ class LedgerFile:
     def write_model(self, charge_id: str, content: bytes) -> None:
         self._write(self._model(charge_id), content)
 
+    def compact(self) -> None:
+        with self._connection(create=False) as database:
+            database.execute("VACUUM")
+
     def _checkpoint(self, charge_id: str, digest: str) -> Path:
         return self.path.parent / "checkpoints" / charge_id / f"{digest}.safetensors"
 
@@ -162,3 +166,6 @@ class DryRunStore:
 
     def write_model(self, charge_id: str, content: bytes) -> None:
         self._models[charge_id] = content
+
+    def compact(self) -> None:
+        pass

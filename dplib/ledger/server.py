@@ -107,6 +107,9 @@ class LedgerServer:
     def write_model(self, charge_id: str, content: bytes) -> None:
         self.write_checkpoint(_MODELS, charge_id, content)
 
+    def compact(self) -> None:
+        pass  # the server vacuums by itself
+
     @contextmanager
     def _connection(self, commit: bool) -> Iterator[Database]:
         try:

@@ -43,6 +43,9 @@ class Store(Protocol):
 
     def write_model(self, charge_id: str, content: bytes) -> None: ...
 
+    def compact(self) -> None:
+        """Leave no trace of deleted rows in the store's files, where that can be done from here."""
+
 
 def select(database: Database, query: str, *values: object) -> list[Row]:
     """The rows of a query, each by its columns' names."""

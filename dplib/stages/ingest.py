@@ -4,12 +4,14 @@ import sys
 from pathlib import Path
 from uuid import uuid4
 
+from dplib.data.erased import ErasedUnits, leaving_out
 from dplib.data.kinds import reader_of
 from dplib.data.quality import quality_warnings
 from dplib.files import write_json
 from dplib.params.datasets import BaseDataset
 from dplib.stages.plan import planned, retry_note
 from dplib.stages.unreadable import NOTE, file_hashes_of, noting_refusal, why_unreadable
+from dplib.workspace.erasures import erased_units
 from dplib.workspace.paths import out
 from dplib.workspace.sources import link_data
 
@@ -20,18 +22,26 @@ def ingest(name: str) -> None:
     dataset = params.dataset(name)
     folder.mkdir(parents=True, exist_ok=True)
     link_data()  # data/ may have arrived only now
+    erased = erased_units(params, name)
     with noting_refusal(params, name, folder):
-        for doubt in quality_warnings(read_into(folder, dataset)):
+        for doubt in quality_warnings(read_into(folder, dataset, erased)):
             print(f"warning: {name}: {doubt}", file=sys.stderr)
+    if erased.seen:
+        print(
+            f"warning: {name}: its files hold a unit that was erased. It is left out; to remove it "
+            f"from the files too, run `dplib erase {name}`",
+            file=sys.stderr,
+        )
     if why := why_unreadable(folder):
         write_json(folder / "records.parquet", why)  # `validate` depends on this file alone
         write_json(folder / "marks.json", file_hashes_of(params, name))
         write_json(retry_note(name), uuid4().hex)  # the cause may be one that DVC cannot see
 
 
-def read_into(folder: Path, dataset: BaseDataset) -> dict[str, int]:
+def read_into(folder: Path, dataset: BaseDataset, erased: ErasedUnits) -> dict[str, int]:
     """Write a data set's table and its identity, and return its quality counts."""
-    ingested = reader_of(dataset).ingest(dataset, folder / "records.parquet")
+    with leaving_out(erased):
+        ingested = reader_of(dataset).ingest(dataset, folder / "records.parquet")
     if dataset.public_path:
         write_json(folder / "public-marks.json", sorted(ingested.public_hashes))
     write_json(folder / "quality.json", ingested.quality)

@@ -92,6 +92,11 @@ def reading_settings(params: Params, name: str) -> dict[str, dict[str, Any]]:
         ingest["files"] = signature(dataset)
     if retry_note(name).is_file():
         ingest["retry"] = read_json(retry_note(name))
+    if read_stamp().erasure:
+        from dplib.workspace.erasures import erased_units  # which loads polars
+
+        if erased := erased_units(params, name):
+            ingest["erased"] = erased.digest
     return {"ingest": ingest, "validate": given(dataset, exclude=_NOT_READING | {"path"})}
 
 

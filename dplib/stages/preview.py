@@ -29,6 +29,7 @@ from dplib.stages.trained import RUN, check_code, parse_run, repeat_folder
 from dplib.stages.unreadable import file_hashes_of, held_back, why_unreadable
 from dplib.workspace.accounts import account_of, identifiers_in
 from dplib.workspace.dvc import DvcStore
+from dplib.workspace.erasures import erased_units
 from dplib.workspace.ledgers import open_ledger, paid_schema
 from dplib.workspace.paths import RELEASES, out
 from dplib.workspace.sources import check_links
@@ -97,9 +98,10 @@ class DvcLookup:
             validated = out("validate", name)
             return _Read(out("ingest", name), validated, read_json(validated / "digests.json"))
         folder, dataset = self.scratch / name, self.params.datasets[name]
+        erased = erased_units(self.params, name)
         folder.mkdir()
         try:
-            read_into(folder, dataset)
+            read_into(folder, dataset, erased)
             digests = reader_of(dataset).split(dataset, folder / "records.parquet", folder)
         except InputError as error:
             known = identifiers_in(folder) or file_hashes_of(self.params, name)

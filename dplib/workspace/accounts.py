@@ -67,7 +67,7 @@ def declared_budget(dataset: BaseDataset) -> Budget | None:
 def is_sample(found: Collection[str], stamp: Stamp) -> bool:
     """Whether these identify the simulated samples, in a workspace that was laid out on them."""
     contents = {each.removeprefix("content:") for each in found if each.startswith("content:")}
-    return stamp.samples and bool(contents) and contents <= SAMPLE_HASHES
+    return stamp.samples and bool(contents) and contents <= {*SAMPLE_HASHES, *stamp.edited_samples}
 
 
 def ledger_identifiers(identifiers: Iterable[str], scope: str) -> frozenset[str]:

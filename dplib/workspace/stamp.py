@@ -28,6 +28,10 @@ class Stamp(BaseModel):
     ledger: _Id | None = None  # the id of the ledger that it must train under
     samples: bool = False  # whether it was laid out on the simulated samples
     retrain: dict[str, list[_Id]] = {}  # for each experiment, the paid models to be replaced
+    # The random id of the last `dplib erase`, which the ledger must know.
+    erasure: _Id | None = Field(default=None, exclude_if=lambda given: not given)
+    # The hashes of samples that `dplib erase` has rewritten, and that still protect nobody.
+    edited_samples: tuple[str, ...] = Field(default=(), exclude_if=lambda given: not given)
 
     @property
     def scope(self) -> str:

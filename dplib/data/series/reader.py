@@ -14,6 +14,7 @@ import numpy as np
 import polars as pl
 
 from dplib.data.base import Ingested, Reader, with_group_digest
+from dplib.data.erased import leaving_out
 from dplib.data.groups import with_no_groups
 from dplib.data.identity import file_hashes, id_hashes
 from dplib.data.io.files import find_files
@@ -115,7 +116,9 @@ READER = SeriesReader()
 def _public_parts(dataset: SeriesDataset, folder: Path) -> Iterator[pl.DataFrame]:
     if dataset.public_path:
         find_files(dataset.public_path, "`public_path`")  # so that an error names this key
-        with scan_series(dataset.public_path, SeriesSpec(dataset.format), folder) as scan:
+        spec = SeriesSpec(dataset.format)
+        # Public readings are other people's, whatever their ids.
+        with leaving_out(None), scan_series(dataset.public_path, spec, folder) as scan:
             yield from (with_no_groups(part, dataset.groups) for part in scan.parts())
 
 

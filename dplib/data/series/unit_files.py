@@ -61,7 +61,9 @@ class UnitFiles:
     def unit_of(self, table: Table) -> str | None:
         """The unit of a table from the file that is open, or None if it is nobody's."""
         file, rule = table.file, self._format.similar_ids
-        bare = " ".join(re.findall(r"[^\W_]+", _EDITION.sub("", self._id)))
+        bare = without_edition(self._id)
+        if any(map(self._roster.is_erased, names_of_owner(self._id, self._format))):
+            return None
         ids, line = pl.Series([bare or self._id if rule == "same" else self._id]), pl.Series([0])
         self._roster.refuse_nobodies(ids, line, lambda _: file)
         self._roster.add(ids, line, lambda _: file, file)
@@ -108,10 +110,8 @@ class UnitFiles:
 
     def _id_of(self, path: Path, file: Path, label: str) -> str:
         """The id of a file, or of the member at `path` in it."""
-        path = path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
-        name = path.stem
         if self._format.layout == "folder-per-unit":
-            folder = file.parent if path.parent == file else path.parent  # an archive is no folder
+            folder = _folder_of(path, file)
             if folder in self._above or self._folders.intersection(folder.parents):
                 raise InputError(
                     f"{label}: one unit's folder lies within another's, so one unit might count as "
@@ -119,5 +119,25 @@ class UnitFiles:
                 )
             self._folders.add(folder)
             self._above.update(folder.parents)
-            name = folder.name
-        return unicodedata.normalize("NFC", name.strip())
+        return id_of_file(path, file, self._format)
+
+
+def id_of_file(path: Path, file: Path, format: SeriesFormat) -> str:
+    """The id in the name of a file, or of the member at `path` in it."""
+    plain = path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
+    name = _folder_of(path, file).name if format.layout == "folder-per-unit" else plain.stem
+    return unicodedata.normalize("NFC", name.strip())
+
+
+def without_edition(id: str) -> str:
+    """The words of a file's name, without any date or mark of a copy."""
+    return " ".join(re.findall(r"[^\W_]+", _EDITION.sub("", id)))
+
+
+def names_of_owner(id: str, format: SeriesFormat) -> list[str]:
+    """The ids under which the owner of a file may have been erased."""
+    return [id] if format.similar_ids == "different" else [id, without_edition(id) or id]
+
+
+def _folder_of(path: Path, file: Path) -> Path:
+    return file.parent if path.parent == file else path.parent  # an archive is no folder
