@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from dplib.cli import ledger, predict, privacy, workspace
+from dplib.cli import evaluate, ledger, predict, privacy, workspace
 from dplib.errors import plain_errors
 from dplib.registry import all_workloads
 from dplib.startup import tune_process
@@ -32,6 +32,7 @@ _COMMANDS: list[Callable[..., None]] = [
     privacy.audit,
     *(command for spec in all_workloads() for command in spec.load_commands()),
     predict.predict,
+    evaluate.evaluate,
 ]
 for command in _COMMANDS:
     app.command()(command)

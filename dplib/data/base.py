@@ -1,7 +1,7 @@
 """What the stages ask of a data set, whatever its kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from hashlib import sha256
 from pathlib import Path
@@ -44,6 +44,10 @@ class Reader(ABC, Generic[Dataset]):
     def open(self, file: Path, cache: Path) -> Any:
         """Open one split's file as the workloads take it. Derived files may go into `cache`."""
         return pl.read_parquet(file)
+
+    def read_whole(self, dataset: Dataset) -> tuple[Any, Mapping[str, int]]:
+        """All of `path` as one opened split, to be scored, and how often each rule applied."""
+        raise NotImplementedError(f"{dataset.kind} data has no files")
 
     def period(self, dataset: Dataset, split: Any) -> tuple[datetime, datetime] | None:
         """When the readings of an opened split begin and end. Records have no time."""

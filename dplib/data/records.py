@@ -4,6 +4,7 @@ Beside `side` (the split), `unit` and the groups, a table has its content: the i
 `label` or `target`. No unit changes the name or the split of another.
 """
 
+import sys
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -26,6 +27,7 @@ from dplib.data.identity import (
     without_boilerplate,
 )
 from dplib.data.ids import Roster
+from dplib.data.io.files import find_files
 from dplib.data.quality import RECORD_COUNTS, all_counts
 from dplib.data.splits import is_held_out, part_public
 from dplib.errors import InputError
@@ -109,6 +111,29 @@ class RecordReader(Reader[Dataset]):
         alone = {"path": path, **dict.fromkeys(["test_path", "public_path", "group", "group_path"])}
         table, quality = self.read(dataset.model_copy(update=alone) if path else dataset)
         return summarize_records(table) | quality
+
+    def read_whole(self, dataset: Dataset) -> tuple[pl.DataFrame, Counter[str]]:
+        """The ids only group records for the intervals, so a file without them is read too."""
+        counts: Counter[str] = Counter()
+        roster = Roster(dataset)
+        try:
+            rows = self.read_to_score(dataset, counts, roster)
+            roster.check()
+        except InputError as error:
+            if not dataset.unit:
+                raise
+            found = self.read_whole(dataset.model_copy(update={"unit": None}))
+            print(f"warning: each record counts as its own unit, since {error}", file=sys.stderr)
+            return found
+        if rows.is_empty():
+            raise InputError(f"{dataset.path}: has no record with one of the declared classes.")
+        return rows if "unit" in rows.columns else name_by_content(rows), counts
+
+    def read_to_score(self, dataset: Dataset, counts: Counter[str], roster: Roster) -> pl.DataFrame:
+        """The records of `path`, read like test records, which need not be fit to be split."""
+        find_files(dataset.path, "the file's name")
+        as_test = dataset.model_copy(update={"test_path": dataset.path})
+        return self.read_files(as_test, "test_path", counts, roster)
 
     def split(self, dataset: Dataset, file: Path, folder: Path) -> dict[str, str]:
         return write_splits(self.split_table(dataset, pl.read_parquet(file)), dataset, folder)

@@ -44,6 +44,9 @@ class WorkloadReport(ABC, Generic[ScoresType]):
     SCORES: ClassVar[type[Scores]]
     BASELINES: ClassVar[Mapping[str, str]]  # the label of each other method in its scores
     YARDSTICKS: ClassVar[Sequence[str]] = ()  # baselines that could not be released in its place
+    # The labels of those that need no training data, beside which a release in service is scored.
+    FREE_BASELINES: ClassVar[Mapping[str, str]] = {}
+    MONITORED: ClassVar[str | None] = None  # the metric that is followed, if not the headline
     STUDY_BASELINES: ClassVar[Sequence[str]] = ()  # those that get a column in a study's table
     RECORDS: ClassVar[str] = "records"  # what is scored and attacked
     GROUP_NOTE: ClassVar[str | None] = None  # on how to compare its groups

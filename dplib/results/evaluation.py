@@ -37,6 +37,15 @@ class Scores(BaseModel):
     examples: Any = None
 
 
+class WeekScores(BaseModel):
+    """A model beside its free baselines, on one calendar week of series."""
+
+    methods: Methods
+    unit: str | None = None
+    units: int  # that were scored
+    days: float  # of the week that were scored, on average over those units
+
+
 class Gradients(BaseModel):
     """The gradients of a sample of a group's training units, at one set of weights."""
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
+from dplib.results.evaluation import Estimate
+
 DATA_UNIT = "{data_unit}"  # stands for the unit of the data, such as kWh
 
 
@@ -57,6 +59,12 @@ class Metric:
         if self.is_share:
             return f"{100 * max(low, 0):.1f}\N{EN DASH}{100 * min(high, 1):.1f}"
         return f"{self.format(low)}\N{EN DASH}{self.format(high)}"
+
+    def format_estimate(self, figure: Estimate) -> str:
+        """A value, with its interval in brackets if it has one."""
+        if figure.low is None or figure.high is None:
+            return self.format(figure.value)
+        return f"{self.format(figure.value)} ({self.format_interval(figure.low, figure.high)})"
 
     def format_gap(self, gap: float) -> str:
         """The size of a difference, which for a share is in points."""

@@ -1,7 +1,8 @@
 """What the pipeline asks of every workload."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -15,12 +16,13 @@ from dplib.data import Split, Splits
 from dplib.params.fields import Settings
 from dplib.privacy.mechanism import Spacing
 from dplib.report.card import Usage
-from dplib.results.evaluation import Evaluation
+from dplib.results.evaluation import Evaluation, WeekScores
 from dplib.training.objective import Objective
 from dplib.training.weights import WEIGHTS, load_weights, weights_bytes
 from dplib.workloads.common.predictor import Predictor, RecordOptions, Request
 
 Spent = tuple[float, float]  # epsilon and delta
+WeekScorer = Callable[[date], WeekScores | None]  # from a Monday; None if the week has too little
 
 
 class Built(Protocol):
@@ -155,6 +157,24 @@ class Workload(Settings, Generic[Model]):
         public: bool,
     ) -> Iterator[Evaluation]:
         """Score each repeat of a training beside the baselines. `public` records may be shown."""
+
+    @abstractmethod
+    def score(self, model: Model, data: Split, settings: Any, device: torch.device) -> Evaluation:
+        """The part of `evaluate` that needs no training data, on any labelled `data`.
+
+        Baselines that `evaluate` fits to the training data are left out, or fitted to `data`.
+        """
+
+    def scoring_defaults(self, settings: Any, most_records: int) -> Any:
+        """The `evaluation` settings for a file, of which the user expects every record to count."""
+        has_records = "records" in type(settings).model_fields
+        return settings.with_defaults(records=most_records) if has_records else settings
+
+    def week_scorer(
+        self, model: Model, data: Split, settings: Any, device: torch.device
+    ) -> WeekScorer:
+        """For series: a function that scores one week of `data`, and reads no more than it must."""
+        raise NotImplementedError("records have no weeks")
 
     @abstractmethod
     def metric_names(self, dataset: Any, settings: Any) -> set[str]:

@@ -63,6 +63,12 @@ class ImageReader(RecordReader[ImageDataset]):
         counts["other_classes"] += table["label"].null_count()
         return table.drop_nulls("label")
 
+    def read_to_score(
+        self, dataset: ImageDataset, counts: Counter[str], roster: Roster
+    ) -> pl.DataFrame:
+        locate(dataset.path, "the file's name")
+        return self.read_files(dataset, "path", counts, roster)
+
     def validate(self, dataset: ImageDataset, table: pl.DataFrame) -> None:
         pixels = ColumnSchema(pl.Array(pl.UInt8, math.prod(dataset.chw)))
         content = {"pixels": pixels, "label": label_column(dataset.classes)}

@@ -4,7 +4,7 @@ import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import timedelta
+from datetime import date, timedelta
 from hashlib import file_digest
 from io import BytesIO
 from pathlib import Path
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dplib.data.io.parts import in_parts
+from dplib.data.splits import unit_id
 from dplib.files import write_file
 
 Integers = NDArray[np.int64]
@@ -77,6 +78,23 @@ class Panel:
             offsets=units["offset"].to_numpy(writable=True),
         )
 
+    def during(self, steps: range, most: int, before: int = 0) -> Self:
+        """The series that reach into `steps`, cut to those steps and so many `before` them.
+
+        At `most` so many are kept, by a hash, so that they are much the same for other steps.
+        """
+        ends = np.minimum(self.first_steps + self.lengths, steps.stop)
+        reaching = np.flatnonzero(ends > np.maximum(self.first_steps, steps.start))
+        kept = np.sort(sorted(reaching, key=lambda n: unit_id(self.names[n]))[:most]).astype(int)
+        firsts = np.maximum(self.first_steps[kept], steps.start - before)
+        return replace(
+            self,
+            names=[self.names[n] for n in kept],
+            lengths=ends[kept] - firsts,
+            first_steps=firsts,
+            offsets=self.offsets[kept] + firsts - self.first_steps[kept],
+        )
+
     def window_starts(self, length: int, stride: int) -> tuple[Integers, Integers]:
         """For each unit, the first start of a whole window, and how many there are.
 
@@ -97,6 +115,12 @@ class Panel:
         windows = self.values[self.offsets[units, None] + np.where(inside, steps, 0)]
         windows[~inside] = np.nan
         return torch.from_numpy(windows).transpose(1, 2).contiguous()
+
+
+def steps_of_week(monday: date, frequency: timedelta) -> range:
+    """The steps of a calendar week, as a panel counts them."""
+    first = (monday - date(1970, 1, 1)) // frequency
+    return range(first, first + timedelta(weeks=1) // frequency)
 
 
 def _readings_of(table: pl.DataFrame) -> NDArray[np.float32]:

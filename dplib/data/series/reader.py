@@ -23,7 +23,14 @@ from dplib.data.schema import NO_ROWS, ColumnSchema, enforce
 from dplib.data.series.config import SeriesDataset, SeriesFormat, Split
 from dplib.data.series.grid import microseconds
 from dplib.data.series.header import SeriesSpec
-from dplib.data.series.ingest import Scan, scan_own_series, scan_series, summarize, typical_days
+from dplib.data.series.ingest import (
+    Scan,
+    read_with_zones,
+    scan_own_series,
+    scan_series,
+    summarize,
+    typical_days,
+)
 from dplib.data.splits import is_held_out, part_public
 from dplib.errors import InputError
 
@@ -100,6 +107,13 @@ class SeriesReader(Reader[SeriesDataset]):
         from dplib.data.series.panel import open_series
 
         return open_series(file, cache)
+
+    def read_whole(self, dataset: SeriesDataset) -> tuple["SeriesSplit", dict[str, int]]:
+        from dplib.data.series.panel import SeriesSplit
+
+        table, quality, _ = read_with_zones(dataset.path, dataset.format)
+        validate_series(table, dataset.format)
+        return SeriesSplit.from_table(table), quality
 
     def period(self, dataset: SeriesDataset, split: "SeriesSplit") -> tuple[datetime, datetime]:
         ends = pl.col("time") + pl.col("length") * pl.lit(dataset.frequency)

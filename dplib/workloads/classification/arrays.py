@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dplib.data import Splits
 from dplib.data.table.config import TableFormat
+from dplib.evaluation.bootstrap import Floats
 from dplib.evaluation.pgd import Box
 from dplib.privacy.clipping import Batch
 from dplib.report.card import PREDICT, Usage
@@ -71,6 +72,14 @@ class ArrayClassification(ArrayWorkload):
     ) -> Iterator[Evaluation]:
         data = (self.inputs, self.box(), splits, self.data.classes)
         return arrays.evaluate(models, *data, settings, device, public, self._cache)
+
+    def score(
+        self, model: ArrayModel, data: pl.DataFrame, settings: ArrayEvaluation, device: torch.device
+    ) -> Evaluation:
+        def logits_of(rows: pl.DataFrame) -> Floats:
+            return self.outputs(model.to(device).eval(), rows).double().numpy()
+
+        return classification.score_alone(logits_of, data, self.data.classes, settings)
 
     def metric_names(self, dataset: Any, settings: ArrayEvaluation) -> set[str]:
         return arrays.metric_names(dataset, settings)

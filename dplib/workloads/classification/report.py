@@ -47,6 +47,7 @@ class ClassificationReport(WorkloadReport[ClassificationScores]):
         "logistic": "Logistic, not private",
     }
     YARDSTICKS = ("logistic",)
+    FREE_BASELINES: ClassVar = {"majority": BASELINES["majority"]}
     STUDY_BASELINES = tuple(BASELINES)
     GROUP_CURVES = (NLL, ATTACKED)
 

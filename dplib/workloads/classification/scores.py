@@ -16,7 +16,7 @@ from dplib.params.datasets import BaseDataset
 from dplib.results.evaluation import CLASS, Estimate, Evaluation, Fairness, Membership, MetricValues
 from dplib.workloads.base import UnitScores
 from dplib.workloads.classification.results import ACCURACY, PARITIES, ClassificationScores, Example
-from dplib.workloads.common.scoring import sample, unit_means, units_of
+from dplib.workloads.common.scoring import as_both_splits, sample, unit_means, units_of
 
 MEASURED = "The labels of held-out units, with the NLL in nats for each record"  # for the card
 
@@ -84,6 +84,18 @@ class Evaluator:
         figures = figures_of(logits, labels, survived)
         by_group, groups = compare_groups(self.groups, figures, predicted, labels)
         return Evaluation(metrics | by_group, scores, found, groups)
+
+
+def score_alone(
+    logits_of: Callable[[pl.DataFrame], Floats],
+    table: pl.DataFrame,
+    classes: Sequence[str],
+    settings: Any,
+) -> Evaluation:
+    """Score a classifier on any labelled records, beside their own majority class."""
+    settings = settings.model_copy(update={"attack_records": 0})
+    evaluator = Evaluator(as_both_splits(table), classes, settings)
+    return evaluator.score(logits_of(evaluator.test), logits_of, describe=None)
 
 
 def compare(

@@ -35,6 +35,11 @@ Keys = Annotated[
 Kept = Annotated[
     list[str] | None, typer.Option(metavar="COLUMN", help="Copy this column of FILE, too.")
 ]
+OwnWorkload = Annotated[
+    str | None, typer.Option(help="For a model of your own: its package.module:factory.")
+]
+DateOrder = Annotated[str | None, typer.Option(help="day-first or month-first, if FILE needs it.")]
+Decimal = Annotated[str | None, typer.Option(help="point or comma, if FILE needs it.")]
 
 # These say how a file is written. The other keys shaped the model.
 _SPELLING = {"columns", "cumulative", "date_order", "decimal", "encoding", "interval", "layout"}
@@ -45,13 +50,15 @@ _CHANGES += ["skipped_sheets", "empty_units", "unowned_rows", "other_rows"]
 _NOT_WRITTEN = (".xlsx", ".xls", ".ods", ".gz", ".zip", ".json")
 
 
-def parse_keys(settings: list[str] | None) -> dict[str, Any]:
+def parse_keys(
+    settings: list[str] | None, flag: str = "--set", example: str = "decimal=comma"
+) -> dict[str, Any]:
     """Each KEY=VALUE, with the value as params.yaml would hold it."""
     from dplib.params.fields import parse_value
 
     pairs = [setting.partition("=")[::2] for setting in settings or ()]
     if not all(key.isidentifier() and value for key, value in pairs):
-        raise InputError("--set takes a key and a value, like --set decimal=comma")
+        raise InputError(f"{flag} takes a key and a value, like {flag} {example}")
     return {key: parse_value(value) for key, value in pairs}
 
 

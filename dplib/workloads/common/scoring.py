@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from dplib.data import Splits
+from dplib.data.groups import group_columns
 from dplib.evaluation.bootstrap import Floats, Integers
 
 
@@ -21,6 +22,11 @@ def sample(
         test[random.permutation(len(test))[:records]],
         train[random.permutation(len(train))[:members]],
     )
+
+
+def as_both_splits(table: pl.DataFrame) -> Splits:
+    """For scoring with no training data, where a baseline is fitted to the scored records."""
+    return dict.fromkeys(("train", "test"), table.drop(group_columns(table)))
 
 
 def unit_means(values: Floats, units: Integers) -> Floats:

@@ -5,7 +5,16 @@ from typing import Annotated, Any
 
 import typer
 
-from dplib.workloads.common.applying import Keys, Output, ReleaseFolder, open_for, parse_keys
+from dplib.workloads.common.applying import (
+    DateOrder,
+    Decimal,
+    Keys,
+    Output,
+    OwnWorkload,
+    ReleaseFolder,
+    open_for,
+    parse_keys,
+)
 
 SAMPLES, FEWEST_SAMPLES, MOST_SAMPLES = 60, 19, 10_000
 
@@ -13,11 +22,6 @@ Readings = Annotated[str, typer.Argument(metavar="FILE", help="Laid out like the
 Samples = Annotated[
     int, typer.Option(min=FEWEST_SAMPLES, max=MOST_SAMPLES, help="Draws behind each quantile.")
 ]
-OwnWorkload = Annotated[
-    str | None, typer.Option(help="For a model of your own: its package.module:factory.")
-]
-DateOrder = Annotated[str | None, typer.Option(help="day-first or month-first, if FILE needs it.")]
-Decimal = Annotated[str | None, typer.Option(help="point or comma, if FILE needs it.")]
 
 
 def forecast(

@@ -196,6 +196,19 @@ class SeriesEvaluation(EvaluationSettings):
     fairness: SeriesGroupSettings = SeriesGroupSettings()
     robustness: HistoryAttackSettings = HistoryAttackSettings()
 
+    def standardizes(self, channels: int) -> bool:
+        """Whether errors are in standard deviations. Channels in different units need that."""
+        return channels > 1 if self.standardize is None else self.standardize
+
+    def of_paper(self) -> Self:
+        """With the paper's defaults."""
+        settings = self.with_defaults(
+            readings=20_000, samples=PAPER_SAMPLES, sampling_steps=50, standardize=True
+        )
+        # An attack through every sampling step takes hours on a CPU.
+        vars(settings)["robustness"] = settings.robustness.with_defaults(records=0)
+        return settings
+
 
 def _check_workload(name: str) -> str:
     if not (is_factory(name) or name.lower() == "diffusion"):
@@ -230,11 +243,7 @@ class SeriesExperiment(Experiment):
     def _defaults_follow_the_preset(self) -> Self:
         if self.model.preset == "paper":
             training = self.training.with_defaults(**_PAPER_TRAINING, schedule="warm_up")
-            evaluation = self.evaluation.with_defaults(
-                readings=20_000, samples=PAPER_SAMPLES, sampling_steps=50, standardize=True
-            )
-            # An attack through every sampling step takes hours on a CPU.
-            vars(evaluation)["robustness"] = evaluation.robustness.with_defaults(records=0)
+            evaluation = self.evaluation.of_paper()
             vars(self).update(training=training.serving(self.federated), evaluation=evaluation)
         return self
 

@@ -35,7 +35,7 @@ from dplib.workloads.diffusion.windows import (
 
 # Each task, and its share of `evaluation.sampled_readings`.
 _TASKS = {"forecast": 1.0, "gaps": 0.5, "scattered": 0.25}
-_LEAST_OBSERVED = 0.5  # of a scored window, in every channel
+LEAST_OBSERVED = 0.5  # of a scored window, in every channel
 _RIDGE_READINGS = 240_000
 SCORABLE_AMONG = 200  # windows, of which one must have enough readings before training starts
 
@@ -66,16 +66,15 @@ class _TestSet(NamedTuple):
 
 
 class Evaluator:
-    """Scores each repeat of a training on the same windows."""
+    """Scores each repeat of a training on the same windows. Without `train`, there is no ridge."""
 
     def __init__(
-        self, untrained: Forecaster, train: Panel, test: Panel, settings: SeriesEvaluation
+        self, untrained: Forecaster, train: Panel | None, test: Panel, settings: SeriesEvaluation
     ) -> None:
         shape, format = untrained.shape, untrained.format
         generator, is_paper = torch.Generator().manual_seed(settings.seed), shape.masks == "paper"
-        # Channels in different units cannot share a score as they are.
-        standardizes = shape.channels > 1 if settings.standardize is None else settings.standardize
-        self._seed, self.scale = settings.seed, _channel_scale(train, standardizes)
+        standardizes = settings.standardizes(shape.channels)
+        self._seed, self.scale = settings.seed, _channel_scale(train or test, standardizes)
         self._facts = {
             "unit": "standard deviations" if standardizes else " and ".join(format.values),
             "horizon": format_duration(shape.horizon * format.frequency),
@@ -87,7 +86,9 @@ class Evaluator:
             count = math.ceil(readings / (shape.channels * hidden))
             return scored_windows(panel, shape, mask, count, generator)
 
-        def prepare(mask: str, ridge: Ridge, readings: float, samples: int, steps: int) -> _TestSet:
+        def prepare(
+            mask: str, ridge: Ridge | None, readings: float, samples: int, steps: int
+        ) -> _TestSet:
             batch, clusters = draw(test, mask, readings)
             found = _TestSet(batch, ClusterBootstrap(clusters, self._seed), samples, steps, {}, {})
             found.errors["untrained"] = self._predict(untrained, found)[1]
@@ -96,7 +97,8 @@ class Evaluator:
 
         self._sets: dict[str, list[_TestSet]] = {}
         for task, mask in zip(_TASKS, PAPER_MASKS if is_paper else _TASKS, strict=True):
-            ridge = Ridge(draw(train, mask, _RIDGE_READINGS)[0], shape.period, self.scale)
+            known = draw(train, mask, _RIDGE_READINGS)[0] if train else None
+            ridge = Ridge(known, shape.period, self.scale) if known else None
             sampled = settings.readings if is_paper else _TASKS[task] * settings.sampled_readings
             sizes = [(sampled, settings.samples, settings.sampling_steps)]
             if not is_paper:  # RMSE has the widest interval and needs no sampling, so it gets more
@@ -134,6 +136,7 @@ def headline(scores: ForecastScores) -> MetricValues:
     return {
         name: scores.tasks[task].methods[method][figure].value
         for name, (task, method, figure) in HEADLINE.items()
+        if method in scores.tasks[task].methods
     } | scores.tasks["forecast"].distances["model"]
 
 
@@ -186,7 +189,7 @@ def scored_windows(
 
     shown = shape.length - batch["wanted"].sum(2).amax(1) if task in PAPER_MASKS else shape.context
     coverage = batch["observed"].sum(2).amin(1) / shown
-    usable = (coverage >= _LEAST_OBSERVED) & batch["wanted"].flatten(1).any(1)
+    usable = (coverage >= LEAST_OBSERVED) & batch["wanted"].flatten(1).any(1)
     if not usable.any():
         raise InputError(
             f"no window of {shape.length} steps has half of its readings; use more complete "
@@ -196,14 +199,13 @@ def scored_windows(
     return {key: tensor[usable] for key, tensor in batch.items()}, clusters[usable.numpy()]
 
 
-def _add_baselines(test: _TestSet, ridge: Ridge, period: int, scale: Tensor) -> None:
+def _add_baselines(test: _TestSet, ridge: Ridge | None, period: int, scale: Tensor) -> None:
     batch, truth = test.batch, test.batch["target"] / scale
     points = {
         "seasonal_naive": features.seasonal_naive(batch, period),
         "mean_profile": features.mean_profile(batch, period),
         "interpolation": features.interpolation(batch, period),
-        "ridge": ridge(batch),
-    }
+    } | ({"ridge": ridge(batch)} if ridge else {})
     for name, point in points.items():
         test.errors[name] = point_errors(point / scale, truth)
         if test.sampling_steps:

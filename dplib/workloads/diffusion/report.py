@@ -44,6 +44,7 @@ class ForecastReport(WorkloadReport[ForecastScores]):
         "ridge": "Ridge, not private",
     }
     YARDSTICKS = ("ridge",)
+    FREE_BASELINES: ClassVar = {"seasonal_naive": "Seasonal naive", "mean_profile": "Mean profile"}
     RECORDS = "windows"
     GROUP_NOTE = "Larger readings have larger errors, so compare groups against seasonal naive too."
 

@@ -26,7 +26,7 @@ from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
 from dplib.training.pretraining import pretrain
-from dplib.workloads.base import UnitScores, Workload
+from dplib.workloads.base import UnitScores, WeekScorer, Workload
 from dplib.workloads.common.predictor import Predictor, Request
 from dplib.workloads.common.series.config import Bounds
 from dplib.workloads.common.series.layers import part_of
@@ -46,6 +46,7 @@ from dplib.workloads.diffusion.paper import STATISTIC, Scaler, StepDiffusion
 from dplib.workloads.diffusion.records import Tiles, WindowRecords
 from dplib.workloads.diffusion.results import RMSE
 from dplib.workloads.diffusion.unit_scores import unit_scores
+from dplib.workloads.diffusion.weekly import score_week
 from dplib.workloads.diffusion.windows import WindowShape
 
 _HOMES, _SPARE_DAYS = 4000, 21  # simulated, and how much longer than a window each one's series is
@@ -227,6 +228,43 @@ class SeriesWorkload(Workload[SeriesModel]):
             metrics = evaluation.headline(scores)
             metrics |= fairness.headline(groups, RMSE) | pgd.headline(attacked, RMSE)
             yield Evaluation(metrics, scores, attack, groups, attacked)
+
+    def score(
+        self,
+        model: SeriesModel,
+        data: SeriesSplit,
+        settings: SeriesEvaluation,
+        device: torch.device,
+    ) -> Evaluation:
+        panel, untrained = self.panel(data), self.build()
+        if not panel.window_starts(self.shape.length, stride=1)[1].any():
+            context, horizon = (
+                format_duration(steps * self.data.frequency)
+                for steps in (self.shape.context, self.shape.horizon)
+            )
+            raise InputError(
+                f"no series is long enough to score: the model reads {context} and forecasts "
+                f"{horizon}; give a file with the earlier readings too"
+            )
+        if isinstance(model.module, StepDiffusion):
+            untrained.module.scaler = model.module.scaler
+        baseline = self.forecaster(untrained, settings.sampling_steps, device)
+        forecaster = self.forecaster(model, settings.sampling_steps, device)
+        scores = evaluation.Evaluator(baseline, None, panel, settings).scores(forecaster)
+        return Evaluation(evaluation.headline(scores), scores)
+
+    def scoring_defaults(self, settings: SeriesEvaluation, most_records: int) -> SeriesEvaluation:
+        return settings.of_paper() if self.shape.masks == "paper" else settings
+
+    def week_scorer(
+        self,
+        model: SeriesModel,
+        data: SeriesSplit,
+        settings: SeriesEvaluation,
+        device: torch.device,
+    ) -> WeekScorer:
+        forecaster = self.forecaster(model, settings.sampling_steps, device)
+        return partial(score_week, forecaster, self.panel(data), settings=settings)
 
     def metric_names(self, dataset: SeriesDataset, settings: SeriesEvaluation) -> set[str]:
         names = {*evaluation.HEADLINE, *metrics.NAMES}

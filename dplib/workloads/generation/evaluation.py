@@ -12,7 +12,7 @@ from dplib.data import Splits
 from dplib.data.groups import group_columns
 from dplib.evaluation import fairness, membership
 from dplib.evaluation.bootstrap import ClusterBootstrap
-from dplib.results.evaluation import Estimate, Evaluation, Fairness
+from dplib.results.evaluation import Estimate, Evaluation, Fairness, MetricValues
 from dplib.workloads.common.text.tokens import inputs_of
 from dplib.workloads.generation.config import GenerationEvaluation
 from dplib.workloads.generation.generator import TextGenerator
@@ -62,22 +62,25 @@ class _Answers(NamedTuple):
 
 
 class Evaluator:
-    """One sample of the data, and the untuned model's answers, for every repeat to be held to."""
+    """One sample of the data, and the untuned model's answers, for every repeat to be held to.
+
+    Without the split "train", or without the untuned model, there is only `compare`.
+    """
 
     def __init__(
         self,
-        untuned: TextGenerator,
+        untuned: TextGenerator | None,
         splits: Splits,
         settings: GenerationEvaluation,
         by_author: bool,
     ) -> None:
-        self._settings, test = settings, splits["test"]
+        self._settings, self._splits, test = settings, splits, splits["test"]
         random = np.random.default_rng(settings.seed)
         self._sampled = {
             split: splits[split][random.permutation(len(splits[split]))[: settings.records]]
             for split in ("test", "train")
+            if split in splits
         }
-        self._truncation = {split: untuned.truncation(splits[split]) for split in ("train", "test")}
 
         references: dict[str, list[str]] = {}
         authors: dict[str, str] = {}
@@ -99,27 +102,42 @@ class Evaluator:
         self._groups = None
         if group_columns(test):
             self._groups = fairness.Groups(splits, scored, clusters, settings.fairness, seed)
-        self._untuned = self._answers(untuned)
+        self._baselines = {"untuned": self._answers(untuned)} if untuned else {}
+
+    @property
+    def _untuned(self) -> _Answers:
+        return self._baselines["untuned"]
+
+    def compare(self, tuned: TextGenerator) -> Evaluation:
+        """NLL, BLEU and ROUGE-L with 95% intervals."""
+        return Evaluation(*self._compared(tuned, self._answers(tuned)))
 
     def score(self, tuned: TextGenerator, public: bool) -> Evaluation:
-        """NLL, BLEU and ROUGE-L with 95% intervals, the NLL by group, and a membership attack."""
+        """Those of `compare`, the NLL by group, and a membership attack."""
         answers = self._answers(tuned)
-        methods = {"model": self._figures(answers), "untuned": self._figures(self._untuned)}
+        metrics, scores = self._compared(tuned, answers)
+        scores.examples = self._shown(answers, public)
+        attack = membership.attack(self._gains(answers, "train"), self._gains(answers, "test"))
+        by_group = self._by_group(answers)
+        metrics |= fairness.headline(by_group, NLL)
+        return Evaluation(metrics, scores, attack, by_group)
+
+    def _compared(
+        self, tuned: TextGenerator, answers: _Answers
+    ) -> tuple[MetricValues, GenerationScores]:
+        methods = {k: self._figures(x) for k, x in ({"model": answers} | self._baselines).items()}
         metrics = {name: figure.value for name, figure in methods["model"].items()}
-        metrics |= {f"untuned_{name}": each.value for name, each in methods["untuned"].items()}
-        scores = GenerationScores(
+        metrics |= {f"untuned_{k}": each.value for k, each in methods.get("untuned", {}).items()}
+        splits = [split for split in ("train", "test") if split in self._splits]
+        return metrics, GenerationScores(
             methods=methods,
             records=len(self._sampled["test"]),
             inputs=len(self._inputs),
             held_out=self._held_out,
             beams=self._settings.beams,
-            truncation=self._truncation,
-            examples=self._shown(answers, public),
+            truncation={split: tuned.truncation(self._splits[split]) for split in splits},
+            examples=[],
         )
-        attack = membership.attack(self._gains(answers, "train"), self._gains(answers, "test"))
-        by_group = self._by_group(answers)
-        metrics |= fairness.headline(by_group, NLL)
-        return Evaluation(metrics, scores, attack, by_group)
 
     def _by_group(self, answers: _Answers) -> Fairness | None:
         if self._groups is None:

@@ -17,6 +17,7 @@ class GenerationReport(WorkloadReport[GenerationScores]):
 
     METRICS, SCORES = METRICS, GenerationScores
     BASELINES: ClassVar = {"untuned": "Untuned model"}
+    FREE_BASELINES = BASELINES
 
     def summary(self, result: Texts) -> str:
         model, untuned = (result.scores.methods[name] for name in ("model", "untuned"))

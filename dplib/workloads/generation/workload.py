@@ -11,6 +11,8 @@ import torch
 from pydantic import Field
 
 from dplib.data import Splits
+from dplib.data.groups import group_columns
+from dplib.data.records import RECORD_PREFIX
 from dplib.data.text.config import TextDataset
 from dplib.errors import InputError
 from dplib.evaluation import fairness
@@ -91,6 +93,33 @@ class GenerationWorkload(TextWorkload[TextGenerator]):
         by_author = self.data.unit is not None
         evaluator = Evaluator(_ready(self.build(), device), splits, settings, by_author)
         return (evaluator.score(_ready(model, device), public) for model in models)
+
+    def score(
+        self,
+        model: TextGenerator,
+        data: pl.DataFrame,
+        settings: GenerationEvaluation,
+        device: torch.device,
+    ) -> Evaluation:
+        warnings, untuned = [], None
+        try:
+            untuned = _ready(self.build(), device)
+        except InputError:  # a release holds only the tuned weights
+            warnings.append(f"{self.model.pretrained} cannot be opened, so there is no baseline")
+        by_author = not data["unit"].str.starts_with(RECORD_PREFIX).any()
+        evaluator = Evaluator(
+            untuned, {"test": data.drop(group_columns(data))}, settings, by_author
+        )
+        del untuned  # or it would stay on the device beside the tuned one
+        found = evaluator.compare(_ready(model, device))
+        scores: Any = found.scores
+        if scores.inputs < scores.held_out.inputs:
+            warnings.append(
+                f"BLEU and ROUGE-L are of {scores.inputs:,} of the {scores.held_out.inputs:,} "
+                "distinct inputs; the evaluation's key `inputs` sets how many"
+            )
+        scores.warnings += warnings
+        return found
 
     def metric_names(self, dataset: TextDataset, settings: GenerationEvaluation) -> set[str]:
         names = {f"{model}{each.key}" for model in ("", "untuned_") for each in METRICS.main}

@@ -35,21 +35,26 @@ class Evaluator:
     """One sample of the data, and the baselines' answers, for every repeat to be held to."""
 
     def __init__(
-        self, workload: ArrayWorkload, splits: Splits, settings: RegressionEvaluation
+        self,
+        workload: ArrayWorkload,
+        splits: Splits,
+        settings: RegressionEvaluation,
+        with_trees: bool = True,
     ) -> None:
-        from sklearn.ensemble import HistGradientBoostingRegressor
-
         self._workload, self._settings, seed = workload, settings, settings.seed
         self._test, train = sample(splits, settings.records, _MOST_FITTED, seed)
         self._members, self._units = train[: settings.attack_records], units_of(self._test)
         self._groups = fairness.Groups(splits, self._test, self._units, settings.fairness, seed)
-        labels, inputs = train["label"].to_numpy(), workload.inputs(train).numpy()
-        trees = HistGradientBoostingRegressor(random_state=0).fit(inputs, labels)
+        labels = train["label"].to_numpy()
+        answers = {"mean": (labels.mean(), np.full(len(self._test), labels.mean()))}
+        if with_trees:
+            from sklearn.ensemble import HistGradientBoostingRegressor
+
+            known, new = (workload.inputs(rows).numpy() for rows in (train, self._test))
+            trees = HistGradientBoostingRegressor(random_state=0).fit(known, labels)
+            answers["trees"] = trees.predict(known), trees.predict(new)
         self._baselines = {}
-        for name, fitted, asked in (
-            ("mean", labels.mean(), np.full(len(self._test), labels.mean())),
-            ("trees", trees.predict(inputs), trees.predict(workload.inputs(self._test).numpy())),
-        ):
+        for name, (fitted, asked) in answers.items():
             offsets = np.append(0, np.quantile(labels - fitted, LEVELS))
             self._baselines[name] = row_terms(torch.tensor(asked[:, None] + offsets), self._test)
 

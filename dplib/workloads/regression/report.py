@@ -22,6 +22,7 @@ class RegressionReport(WorkloadReport[Scores]):
     METRICS, SCORES = METRICS, Scores
     BASELINES: ClassVar = {"mean": "Training mean", "trees": "Trees, not private"}
     YARDSTICKS = ("trees",)
+    FREE_BASELINES: ClassVar = {"mean": "Mean label"}
     STUDY_BASELINES = tuple(BASELINES)
     GROUP_NOTE = "A group whose labels vary more has a larger error under any model."
 

@@ -20,8 +20,8 @@ from dplib.workloads.common.arrays.model import ArrayModel
 from dplib.workloads.common.arrays.tables import describe_inputs, inputs_of, table_model
 from dplib.workloads.common.arrays.workload import ArrayWorkload
 from dplib.workloads.common.predictor import Request
-from dplib.workloads.common.scoring import unit_means, units_of
-from dplib.workloads.regression.config import AdditiveModel, RegressionEvaluation
+from dplib.workloads.common.scoring import as_both_splits, unit_means, units_of
+from dplib.workloads.regression.config import AdditiveModel, RegressionAttack, RegressionEvaluation
 from dplib.workloads.regression.evaluation import Evaluator, row_terms
 from dplib.workloads.regression.model import SHARES, RegressionHead
 from dplib.workloads.regression.report import COVERAGE, MAE, RMSE, SCORED
@@ -71,6 +71,18 @@ class RegressionWorkload(ArrayWorkload):
     ) -> Iterator[Evaluation]:
         evaluator = Evaluator(self, splits, settings)
         return (evaluator.score(model.to(device)) for model in models)
+
+    def score(
+        self,
+        model: ArrayModel,
+        data: pl.DataFrame,
+        settings: RegressionEvaluation,
+        device: torch.device,
+    ) -> Evaluation:
+        no_attacks = {"attack_records": 0, "robustness": RegressionAttack(records=0)}
+        settings = settings.model_copy(update=no_attacks)
+        evaluator = Evaluator(self, as_both_splits(data), settings, with_trees=False)
+        return evaluator.score(model.to(device))
 
     def metric_names(self, dataset: TableDataset, settings: RegressionEvaluation) -> set[str]:
         names = {each.key for each in SCORED} | fairness.metric_names(RMSE, bool(dataset.groups))

@@ -3,6 +3,7 @@ floor: no generator can be expected to come closer than that.
 """
 
 from collections.abc import Callable
+from datetime import date, timedelta
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ from torch import Tensor, nn
 
 from dplib.data import Splits
 from dplib.data.groups import group_columns
+from dplib.data.series.panel import Panel, steps_of_week
 from dplib.evaluation.bootstrap import Floats
 from dplib.evaluation.fairness import FEWEST_SHOWN, Groups, Mean
 from dplib.privacy.accounting import noise_for_share
 from dplib.privacy.mechanism import GaussianSum
 from dplib.privacy.stream import SecretStream, UnitDraws
-from dplib.results.evaluation import Estimate, Fairness
+from dplib.results.evaluation import Estimate, Fairness, WeekScores
 from dplib.workloads.base import Spent
 from dplib.workloads.synthesis import measures
 from dplib.workloads.synthesis.config import SynthesisEvaluation
@@ -25,7 +27,15 @@ from dplib.workloads.synthesis.network import loss
 from dplib.workloads.synthesis.population import SHARES, Population
 from dplib.workloads.synthesis.records import WeekRecords
 from dplib.workloads.synthesis.results import CORRELATIONS, DENOISING_LOSS, ERRORS
-from dplib.workloads.synthesis.weeks import DAYS, MOST_BINS, AnyWeeks, Weeks, binned, unbinned
+from dplib.workloads.synthesis.weeks import (
+    DAYS,
+    MOST_BINS,
+    AnyWeeks,
+    PanelWeeks,
+    Weeks,
+    binned,
+    unbinned,
+)
 
 # Each metric of metrics.json, and its method and figure in the scores.
 HEADLINE = {
@@ -78,7 +88,29 @@ class Evaluator:
 
 def headline(methods: dict[str, dict[str, Estimate]]) -> dict[str, float | None]:
     """The few figures that stand for a generator in tables of runs."""
-    return {name: methods[method][key].value for name, (method, key) in HEADLINE.items()}
+    found = {name: place for name, place in HEADLINE.items() if place[0] in methods}
+    return {name: methods[method][key].value for name, (method, key) in found.items()}
+
+
+_HOMES_IN_A_WEEK = 2000
+
+
+def score_week(made: Weeks, real: Panel, monday: date, frequency: timedelta) -> WeekScores | None:
+    """How far synthetic homes are from a real week, beside how far the week before it was."""
+
+    def week_of(monday: date) -> Weeks | None:
+        panel = real.during(steps_of_week(monday, frequency), _HOMES_IN_A_WEEK)
+        weeks = PanelWeeks.of(panel, made.period)
+        return weeks.first(_HOMES_IN_A_WEEK, 1) if len(weeks.counts) else None
+
+    if not (week := week_of(monday)):
+        return None
+    methods = {
+        method: {key: Estimate(value=x) for key, x in measures.errors(homes, week).items()}
+        for method, homes in (("model", made), ("last_week", week_of(monday - timedelta(DAYS))))
+        if homes
+    }
+    return WeekScores(methods=methods, units=len(week.counts), days=DAYS)
 
 
 def examples(homes: torch.Tensor) -> list[Any]:

@@ -27,6 +27,8 @@ class SynthesisReport(WorkloadReport[SynthesisScores]):
     METRICS, SCORES = METRICS, SynthesisScores
     BASELINES: ClassVar = {"untuned": "Untuned model", "gaussian": "Gaussian", "real": "Real homes"}
     YARDSTICKS = ("real",)
+    FREE_BASELINES: ClassVar = {"last_week": "Real homes, a week earlier"}
+    MONITORED = "profile_error"
 
     def summary(self, result: Households) -> str:
         keys = ("profile_error", "total_error", "peak_error", "auc", "untuned_auc")

@@ -1,6 +1,7 @@
 """The synthesis workload as the pipeline sees it."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, Literal
 
 import polars as pl
@@ -15,11 +16,11 @@ from dplib.params.fields import Count, Positive, Seed
 from dplib.params.training import Training
 from dplib.privacy.stream import SecretStream
 from dplib.report.card import Usage
-from dplib.results.evaluation import Evaluation
+from dplib.results.evaluation import Evaluation, Scores
 from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
 from dplib.training.pretraining import pretrain_rows
-from dplib.workloads.base import UnitScores, Workload
+from dplib.workloads.base import UnitScores, WeekScorer, Workload
 from dplib.workloads.common.predictor import Request
 from dplib.workloads.common.series.layers import part_of
 from dplib.workloads.common.series.simulated import learn_once
@@ -31,7 +32,7 @@ from dplib.workloads.synthesis.config import (
 )
 from dplib.workloads.synthesis.drawing import SynthesisOptions, draw
 from dplib.workloads.synthesis.evaluation import gaussian_homes
-from dplib.workloads.synthesis.network import Generator, households, loss
+from dplib.workloads.synthesis.network import CROWD, Generator, households, loss
 from dplib.workloads.synthesis.population import SHARES
 from dplib.workloads.synthesis.records import WeekRecords
 from dplib.workloads.synthesis.results import DENOISING_LOSS, HouseholdCounts, SynthesisScores
@@ -144,6 +145,38 @@ class SynthesisWorkload(Workload[Generator]):
             metrics = evaluation.headline(methods) | fairness.headline(groups, DENOISING_LOSS)
             attack = membership.attack(members, others)
             yield Evaluation(metrics, scores, attack, groups)
+
+    def score(
+        self,
+        model: Generator,
+        data: SeriesSplit,
+        settings: SynthesisEvaluation,
+        device: torch.device,
+    ) -> Evaluation:
+        """Every second home stands for the training homes, and the rest for the held-out ones."""
+        whole = data.filter(pl.lit(pl.Series(self._weeks(data).has(data.units["unit"]))))
+        if whole.units.height < 2 * _FEWEST_HOMES:
+            raise InputError(
+                f"fewer than {2 * _FEWEST_HOMES} units have a whole week, Monday to Sunday, with "
+                f"{LEAST_OBSERVED:.0%} of its readings; give longer series, or more units"
+            )
+        halves = (self._weeks(whole.filter(pl.int_range(pl.len()) % 2 == n)) for n in (0, 1))
+        evaluator = evaluation.Evaluator(next(halves), next(halves), settings.seed)
+        size = (settings.households, settings.weeks, settings.seed)
+        made = Weeks.made(torch.cat([*households(model.to(device), *size)]))
+        methods = {"model": evaluator.scores(made), "real": evaluator.floor}
+        return Evaluation(evaluation.headline(methods), Scores(methods=methods))
+
+    def week_scorer(
+        self,
+        model: Generator,
+        data: SeriesSplit,
+        settings: SynthesisEvaluation,
+        device: torch.device,
+    ) -> WeekScorer:
+        homes = households(model.to(device), min(settings.households, CROWD), 1, settings.seed)
+        made, frequency = Weeks.made(torch.cat([*homes])), self.data.frequency
+        return partial(evaluation.score_week, made, Panel.of(data, frequency), frequency=frequency)
 
     def metric_names(self, dataset: SeriesDataset, settings: SynthesisEvaluation) -> set[str]:
         return {*evaluation.HEADLINE} | fairness.metric_names(DENOISING_LOSS, bool(dataset.groups))

@@ -101,6 +101,11 @@ def test_it_gets_the_ledger_gates_groups_report_mlflow_and_predict(tmp_path, dpl
     assert written.columns == ["mean", "q05", "q95"]
     np.testing.assert_allclose(written[:1], load("release/main").model(inputs).detach(), rtol=1e-5)
 
+    dplib("predict", "release/main", "data/bills.csv", "-o", "costs.csv")
+    printed = dplib("evaluate", "release/main", "data/bills.csv", "--json")
+    expected = sklearn.r2_score(rows["cost"], pl.read_csv("costs.csv")["mean"])
+    assert json.JSONDecoder().raw_decode(printed)[0]["r2"] == pytest.approx(expected, rel=1e-4)
+
 
 @pytest.mark.parametrize(
     ("dataset", "workload", "said"),

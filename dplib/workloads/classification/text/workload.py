@@ -119,6 +119,21 @@ class ClassificationWorkload(TextWorkload[Tuning]):
             found = evaluator.score(logits_of(evaluator.test), logits_of, describe)
             yield replace(found, scores=found.scores.model_copy(update={"truncation": truncation}))
 
+    def score(
+        self,
+        model: Tuning,
+        data: pl.DataFrame,
+        settings: ClassificationEvaluation,
+        device: torch.device,
+    ) -> Evaluation:
+        classifier = model.module.to(device)
+
+        @torch.no_grad()
+        def logits_of(rows: pl.DataFrame) -> Floats:
+            return _floats(classifier(*zip(*texts_of(rows), strict=True)))
+
+        return classification.score_alone(logits_of, data, classifier.classes, settings)
+
     def metric_names(self, dataset: TextDataset, settings: ClassificationEvaluation) -> set[str]:
         return classification.metric_names(dataset)
 
