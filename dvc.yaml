@@ -1,6 +1,7 @@
 # The one definition of the graph. To add a data set or an experiment, edit params.yaml alone.
 # No stage depends on dplib's code, and `train` depends on as little as it can.
-# A deployed flow sends the stages with `pool: gpu` to its GPU workers.
+# A deployed flow sends the stages with `pool: gpu` to its GPU workers. It runs those with
+# `in_service: true` after the trainings, even after one that failed.
 vars:
   - .watched.yaml
 
@@ -30,6 +31,12 @@ stages:
     outs:
       - out/plan
       - .watched.yaml: {cache: false, persist: true}
+
+  # `dvc repro` takes the stages in this order, and ends at the first that fails. So the releases in
+  # service make their forecasts here, and `predict` makes again only those of a new release.
+  predict_first:
+    cmd: python -m tasks predict
+    deps: [out/plan/predict.json]
 
   ingest:
     foreach: ${datasets}
@@ -120,8 +127,23 @@ stages:
     cmd: python -m tasks restore
     deps: [out/release, release]
 
+  # It does not depend on any training, so `dvc repro predict` never spends budget.
+  predict:
+    cmd: python -m tasks predict
+    meta: {in_service: true}
+    deps: [out/plan/predict.json, release]
+    outs:
+      - out/predict: {cache: false, persist: true}
+
   report:
     cmd: python -m tasks report
-    deps: [out/plan/params.json, out/validate, out/ingest, out/diagnose, out/evaluate, out/release]
+    deps:
+      - out/plan/params.json
+      - out/validate
+      - out/ingest
+      - out/diagnose
+      - out/evaluate
+      - out/release
+      - out/predict/_outcomes.json
     outs:
       - out/report/index.html: {cache: false, persist: true}

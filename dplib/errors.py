@@ -35,11 +35,16 @@ def plain_errors() -> Iterator[None]:
         print("interrupted", file=sys.stderr)
         sys.exit(130)
     except Exception as error:
-        if os.environ.get("DPLIB_DEBUG"):
-            raise
-        # Libraries put the offending values in their messages, and this output ends up in logs.
-        traceback.print_tb(error.__traceback__)
-        sys.exit(
-            f"error: {type(error).__name__} was raised at the place above. Its text may quote "
-            "private data; to see it, run again with DPLIB_DEBUG=1"
-        )
+        sys.exit(f"error: {describe_crash(error)}")
+
+
+def describe_crash(error: Exception) -> str:
+    """Print where an unexpected error was raised, and describe it without its own text."""
+    if os.environ.get("DPLIB_DEBUG"):
+        raise error
+    # Libraries put the offending values in their messages, and this output ends up in logs.
+    traceback.print_tb(error.__traceback__)
+    return (
+        f"{type(error).__name__} was raised at the place above. Its text may quote "
+        "private data; to see it, run again with DPLIB_DEBUG=1"
+    )

@@ -29,6 +29,7 @@ from dplib.files import read_json
 from dplib.params.loading import Params
 from dplib.registry import find_workload
 from dplib.stages.dependencies import are_twins
+from dplib.stages.predict import outcomes
 from dplib.stages.trained import read_receipt
 from dplib.stages.unreadable import why_held_back
 from dplib.workspace.paths import RELEASES, TRACKED, out
@@ -300,6 +301,7 @@ def _overview(params: Params, unfinished: Mapping[str, str]) -> str:
         [
             "The metrics are exact figures of private data. Only `release/` may be shared.\n",
             *(f"| {' | '.join(row)} |" for row in rows),
+            *(f"\n{_plain(str(outcome))}" for outcome in outcomes()),
             f"\n{everything if pages['all'] else 'MLflow was down. The next run will fill it.'}",
         ]
     )

@@ -10,6 +10,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from dplib.errors import InputError
 from dplib.params.datasets import BaseDataset, Location
 from dplib.params.fields import Count, Name, Number, OrNone, Positive, Seed, Settings, suggest
+from dplib.params.predictions import Predictions
 from dplib.params.training import (
     NO_RULE,
     Federated,
@@ -169,6 +170,7 @@ class Experiment(Settings):
     evaluation: EvaluationSettings = EvaluationSettings()
     release: Publication = Publication()
     require: dict[str, Gate] = Field(default_factory=dict)
+    predict: Predictions = ()
 
     @field_validator("require", mode="wrap")
     @classmethod

@@ -165,7 +165,10 @@ def _inherit(block: str, entries: dict[str, Any], lineage: list[str]) -> Any:
         raise InputError(f"{where}: there is no {parent!r}; {suggest(parent, choices)}")
     if parent in lineage:
         raise InputError(f"{where} makes a circle: {' -> '.join([*lineage, parent])}")
-    return _overlay(_inherit(block, entries, [*lineage, parent]), own)
+    base = _inherit(block, entries, [*lineage, parent])
+    if isinstance(base, dict):  # an arm is there to be compared, and may read another data set
+        base = {key: base[key] for key in base if key != "predict"}
+    return _overlay(base, own)
 
 
 def _overlay(base: Any, own: Any) -> Any:

@@ -18,7 +18,7 @@ from dplib.results.metrics import Metric, format_number
 Key = TypeVar("Key", bound=Hashable)
 
 _NOT_OF_THE_MODEL = {"dataset", "extends", "study", "repeats", "runtime", "evaluation"}
-_NOT_OF_THE_MODEL |= {"release", "require"}
+_NOT_OF_THE_MODEL |= {"release", "require", "predict"}
 
 
 def flat_settings(dataset: BaseDataset, experiment: Experiment) -> dict[str, Any]:

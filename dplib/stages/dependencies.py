@@ -19,6 +19,7 @@ _TILING = {
     "split": {"train_start", "train_end"},
 }
 _NOT_TRAINING = {"dataset", "extends", "study", "runtime", "evaluation", "release", "require"}
+_NOT_TRAINING |= {"predict"}
 
 
 def training_settings(params: Params, name: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ The files hold the keys that the user set, and no defaults, so that an upgrade t
 Each is made by leaving keys out, so that a new key reruns a stage unless it is known not to matter.
 """
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +18,21 @@ from dplib.stages.dependencies import (
     training_settings,
     with_replaced,
 )
+from dplib.stages.predict import PREDICT_PLAN
 from dplib.stages.trained import keep_training
 from dplib.stages.unreadable import NOTE, held_back, unreadable_datasets
 from dplib.startup import shareable_files
 from dplib.workspace.paths import RELEASES, close_private_files, out
 from dplib.workspace.sources import (
     OWN_CODE,
+    TO_PREDICT,
     check_links,
+    content_digest,
     is_unwatched,
     link_data,
     list_watched,
     signature,
+    signatures_to_predict,
 )
 from dplib.workspace.stamp import read_stamp
 
@@ -53,6 +58,8 @@ def watch(name: str) -> None:
     if name == OWN_CODE:
         workloads = sorted({experiment.workload for experiment in params.experiments.values()})
         state = {workload: code_of(workload) for workload in workloads}
+    if name == TO_PREDICT:
+        state = signatures_to_predict(params)
     write_json(out("watch") / f"{name}.json", state)
 
 
@@ -67,6 +74,7 @@ def plan() -> None:
         for stage, settings in reading_settings(params, name).items():
             _write(stage, name, settings)
     write_json(out("plan") / "fingerprint.json", in_order(_links(params)))
+    write_json(PREDICT_PLAN, _predictions(params))
     for name, experiment in params.experiments.items():
         keep_training(name)
         dataset = params.datasets[experiment.dataset]
@@ -113,6 +121,22 @@ def _links(params: Params) -> dict[str, Any]:
     }
     private = {name: dataset.paths for name, dataset in params.datasets.items() if dataset.budget}
     return {"reads": reads, "private": private, "retrain": read_stamp().retrain}
+
+
+def _predictions(params: Params) -> dict[str, Any]:
+    """For each file that the `predict` stage writes, all that it depends on but the release."""
+    digest = cache(content_digest)
+    return {
+        (out("predict", name) / entry.output_name).as_posix(): {
+            "experiment": name,
+            "path": entry.path,
+            "options": entry.options,
+            "files": digest(entry.path, params.datasets[experiment.dataset].sibling_files),
+            "code": [experiment.workload, code_of(experiment.workload)],
+        }
+        for name, experiment in params.experiments.items()
+        for entry in experiment.predict
+    }
 
 
 def _write(stage: str, name: str, settings: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ from dplib.report.studies import flat_settings
 from dplib.results.diagnostics import Diagnostics
 from dplib.results.evaluation import Fairness, Membership, Robustness
 from dplib.stages.plan import planned
+from dplib.stages.predict import outcomes
 from dplib.stages.release import restore
 from dplib.stages.trained import read_receipt, read_run
 from dplib.stages.unreadable import unreadable_datasets, why_held_back
@@ -129,6 +130,8 @@ def print_summary(results: Finished) -> None:
     print()
     if others := _other_releases(results):
         print(f"Earlier releases, not of these results: {', '.join(others)}")
+    for outcome in outcomes():
+        print(outcome)
     for name, dataset in datasets.items():
         print(f"Budget of {name}: {describe_budget(dataset.budget)}")
     print(f"Report: {REPORT}")
@@ -153,6 +156,7 @@ def check_outcome(results: Finished) -> None:
         f"the data set {name} cannot be read, so the experiments that need it wait: {why}"
         for name, why in unreadable_datasets(planned()).items()
     ]
+    problems += [each.text for each in outcomes() if each.has_failed]
     if failed := [f"\n  {e.name}: {why}" for e in results.experiments for why in e.gates.failed]:
         problems.append(
             f"a gate failed, and any earlier release stays in place:{''.join(failed)}\n"

@@ -3,8 +3,8 @@
 import glob
 import os
 import shutil
-from collections.abc import Iterator
-from hashlib import sha256
+from collections.abc import Iterable, Iterator
+from hashlib import file_digest, sha256
 from pathlib import Path
 
 from dplib.errors import InputError
@@ -17,27 +17,54 @@ from dplib.workspace.paths import DATA, out
 WATCHED = Path(".watched.yaml")
 DATA_LINK = out(".data")  # hidden, since `rm -r out/*/` would follow it
 OWN_CODE = "_own_code"  # listed among the data sets, whose names cannot start with `_`
+TO_PREDICT = "_predict"  # likewise, for the files that experiments name in `predict`
 
 _HEADER = "# What DVC cannot watch by itself. The `plan` stage writes this.\n"
 
 
 def is_unwatched(dataset: BaseDataset) -> bool:
     """Whether a data set's files could change without DVC seeing a change in data/."""
+    return any(map(_escapes, dataset.paths))
 
-    def escapes(path: str) -> bool:
-        given = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (which keeps links)
-        is_inside = given.is_relative_to(Path.cwd() / DATA) and given.resolve() == given
-        # A pattern would match a link to a folder that is made later.
-        return not is_inside or (not given.exists() and glob.has_magic(path))
 
-    return any(map(escapes, dataset.paths))
+def _escapes(path: str) -> bool:
+    given = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (which keeps links)
+    is_inside = given.is_relative_to(Path.cwd() / DATA) and given.resolve() == given
+    # A pattern would match a link to a folder that is made later.
+    return not is_inside or (not given.exists() and glob.has_magic(path))
 
 
 def signature(dataset: BaseDataset) -> str:
     """Hash the sizes and times of a data set's files, without reading them."""
-    files = sorted({file for path in dataset.paths for file in _files(path, dataset.sibling_files)})
+    return _signature(dataset.paths, dataset.sibling_files)
+
+
+def signatures_to_predict(params: Params) -> list[str]:
+    """Hash the sizes and times of the files that each experiment names in `predict`."""
+    return [
+        _signature(
+            (entry.path for entry in each.predict), params.dataset(each.dataset).sibling_files
+        )
+        for each in params.experiments.values()
+    ]
+
+
+def _signature(paths: Iterable[str], siblings: str | None) -> str:
+    files = sorted({file for path in paths for file in _files(path, siblings)})
     found = ((str(file), file.stat()) for file in files if file.exists())
     states = [(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in found]
+    return sha256(json_bytes(states)).hexdigest()
+
+
+def content_digest(path: str, siblings: str | None = None) -> str:
+    """Hash the names and the contents of a file, a folder or a glob, whatever their times."""
+    states = []
+    for file in sorted(filter(os.path.isfile, set(_files(path, siblings)))):
+        try:
+            with file.open("rb") as content:
+                states.append((str(file), file_digest(content, "sha256").hexdigest()))
+        except OSError:  # whoever reads the file reports this
+            states.append((str(file), "unreadable"))
     return sha256(json_bytes(states)).hexdigest()
 
 
@@ -67,6 +94,8 @@ def list_watched(params: Params) -> None:
     every run, or outputs, since some DVC commands delete outputs.
     """
     names = [name for name, dataset in params.datasets.items() if is_unwatched(dataset)]
+    if any(_escapes(entry.path) for each in params.experiments.values() for entry in each.predict):
+        names.append(TO_PREDICT)
     has_code = any(":" in each.workload for each in params.experiments.values())
     write_watched([*names, OWN_CODE] if has_code else names)
 
@@ -94,11 +123,11 @@ def link_data() -> None:
 
 def _files(path: str, siblings: str | None) -> Iterator[Path]:
     given = Path(path).expanduser()
-    # A path may go on inside an archive.
-    if file := next((each for each in (given, *given.parents) if each.is_file()), None):
+    # A path may go on inside an archive. Unlike Path, os.path raises no error at a closed folder.
+    if file := next(filter(os.path.isfile, (given, *given.parents)), None):
         yield from file.parent.glob(siblings) if siblings else ()
         yield file
         return
-    pattern = glob.escape(str(given)) if given.is_dir() else str(given)
+    pattern = glob.escape(str(given)) if os.path.isdir(given) else str(given)  # noqa: PTH112
     for match in map(Path, glob.glob(pattern, recursive=True)):  # noqa: PTH207 (it may be absolute)
         yield from match.rglob("*") if match.is_dir() else [match]

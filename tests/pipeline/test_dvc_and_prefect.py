@@ -11,9 +11,11 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, chdir
-from datetime import datetime
+from datetime import datetime, timedelta
+from itertools import product
 from pathlib import Path
 
+import polars as pl
 import pytest
 from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
@@ -47,6 +49,7 @@ FOREIGN = [
     {"Host": "127.0.0.1:1"},
     {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "image"},
 ]
+FORECASTS = f"out/predict/{FIRST}/{FIRST}.csv"
 WATCH = f"watch@{OWN_CODE}"
 AT_REST = {WATCH: ["always changed"]}  # what `dvc status` says when there is nothing to do
 ENDED = ("COMPLETED", "FAILED", "CRASHED")
@@ -131,6 +134,7 @@ def served(tmp_path_factory):
         params["datasets"][name] = case.dataset | {"path": f"data/{name}.csv"}
         own = {"study": "pair"} if name == FIRST else {"runtime": {"device": "cpu"}}
         params["experiments"][name] = case.params(dataset=name, **own)["experiments"]["main"]
+    params["experiments"][FIRST]["predict"] = f"data/{FIRST}.csv"
     (folder / "params.yaml").write_text(json.dumps(params))
     with chdir(folder):  # or the `watch` stage would wait for the second run
         list_watched(load_params())
@@ -186,6 +190,18 @@ def test_the_schedule_trains_in_the_gpu_pool_and_runs_never_overlap(served):
     overlapping = served.runs("scheduled", "CANCELLED")
     assert overlapping
     assert not any(map(served.tasks, overlapping))
+
+
+def test_the_schedule_writes_tomorrows_forecasts_and_names_them(served):
+    readings = pl.read_csv(served.folder / f"data/{FIRST}.csv", try_parse_dates=True)
+    forecasts = pl.read_csv(served.folder / FORECASTS, try_parse_dates=True)
+    tomorrow = [readings["time"].max() + timedelta(hours=hour) for hour in range(1, 25)]
+    expected = sorted(product(readings["meter"].unique(), tomorrow))
+    assert sorted(forecasts.select("unit", "time").rows()) == expected
+    assert forecasts["mean"].is_finite().sum() == len(expected)
+    assert (served.folder / FORECASTS).stat().st_mode & 0o077 == 0
+    for summary in (served.summary(served.run), served.printed):
+        assert f"Predictions of {FIRST}: {FORECASTS}, from data/{FIRST}.csv" in summary
 
 
 def test_every_stage_is_a_task_and_two_run_side_by_side(served):
@@ -345,6 +361,18 @@ def test_deploy_says_so_if_a_server_asks_for_no_password(served, copy):
         assert f"{variable} takes requests with no password" in printed
 
 
+def test_prefects_own_deploy_needs_no_earlier_step(served, copy):
+    deployments = YAML(typ="safe").load(copy / "prefect.yaml")
+    new = {"name": "new", "work_pool": {"name": "new"}, "schedules": []}
+    deployments["deployments"] = [deployments["deployments"][0] | new]
+    (copy / "prefect.yaml").write_text(json.dumps(deployments))
+    shell("prefect deploy --all", copy, **served.env)
+    named = {"name": {"any_": ["new"]}}
+    [pool] = served.post("work_pools/filter", {"work_pools": named})
+    [deployment] = served.post("deployments/filter", {"deployments": named})
+    assert (pool["type"], deployment["work_pool_name"]) == ("process", "new")
+
+
 def test_another_host_records_runs_curves_and_files_with_mlflows_own_variables(
     served, copy, tmp_path, monkeypatch
 ):
@@ -385,6 +413,7 @@ def test_a_missing_worker_and_a_spent_budget_are_named_and_stop_nothing_else(ser
     def change(datasets, experiments):
         experiments[FIRST]["seed"] = experiments["table"]["seed"] = 1
         datasets["table"]["budget"]["epsilon"] = 1.5 * spent
+        experiments["table"]["predict"] = "data/table.csv"
         experiments["plain"] = {"extends": "table", "privacy": "none"}
         experiments["later"] = {"extends": "plain", "seed": 2}
 
@@ -405,6 +434,9 @@ def test_a_missing_worker_and_a_spent_budget_are_named_and_stop_nothing_else(ser
         "Completed",
     ]
     assert "train@later" not in states
+    assert (states["predict"], states["report"]) == ("Completed", "Completed")
+    assert "out/predict/table/table.csv, from" in served.summary(run)
+    assert (copy / FORECASTS).read_bytes() == (served.folder / FORECASTS).read_bytes()
     assert not served.runs("idle", "SCHEDULED")  # or a worker would train with nobody waiting
     for page in ((copy / "out/report/index.html").read_text(), served.summary(run)):
         for reason in ("no worker of the pool idle is online", "train@table failed", "not chosen"):
@@ -418,7 +450,7 @@ def test_a_killed_worker_on_another_host_leads_to_one_model_and_one_charge(
 ):
     """The hosts share a DVC remote and the ledger, which is on PostgreSQL where there is one."""
     WORKLOADS[FIRST].write(copy / f"data/{FIRST}.csv", units=45)
-    edit(copy, lambda _, runs: runs[FIRST].update(training=LONG))
+    edit(copy, lambda _, runs: runs[FIRST].update(training=LONG, predict="none"))
     old_version = (copy / "data.dvc").read_text()
     for command in (f"dvc remote add store {tmp_path}/store", "git add .", "git commit -m more"):
         shell(command, copy)
@@ -555,6 +587,7 @@ def test_bad_data_fails_the_flow_quotes_nothing_and_keeps_the_releases(finished,
     assert "Traceback" not in printed, printed
     assert all(re.search(rf"error: data/{name}\.csv, line \d+", printed) for name in WORKLOADS)
     assert stages.contents(copy / "release") == releases
+    assert not (copy / FORECASTS).exists()
     assert_no_marker(copy, printed, prefect)
 
 
@@ -566,8 +599,11 @@ def test_a_change_reruns_one_experiment_and_going_back_costs_nothing(copy):
     # A tracker that is down costs nothing but a warning.
     (copy / "broken.db").write_text("not a database" * 100)
     trial = f"dvc exp run -S experiments.{FIRST}.privacy.noise_multiplier=3"
-    assert repro(copy, trial, MLFLOW_TRACKING_URI="sqlite:///broken.db") == own | {"report"}
+    last, forecasts = {"predict", "report"}, (copy / FORECASTS).read_bytes()
+    assert repro(copy, trial, MLFLOW_TRACKING_URI="sqlite:///broken.db") == own | last
     assert stages.contents(copy / "release") != release
+    assert (copy / FORECASTS).read_bytes() != forecasts
+    assert "out/predict" not in shell("git log --all --name-only", copy)
     changed = json.loads(shell("dvc params diff --json", copy))["params.yaml"]
     assert changed == {
         f"experiments.{FIRST}.privacy.noise_multiplier": {"old": 2, "new": 3, "diff": 1}
@@ -577,7 +613,8 @@ def test_a_change_reruns_one_experiment_and_going_back_costs_nothing(copy):
     assert moved["epsilon"]["old"] == before[-1]["epsilon"] > moved["epsilon"]["new"]
 
     shell("git checkout params.yaml", copy)
-    assert repro(copy) == {f"release@{FIRST}", "report"}
+    assert repro(copy) == {f"release@{FIRST}", *last}
+    assert (copy / FORECASTS).read_bytes() == forecasts
     assert stages.contents(copy / "release") == release
     assert len(trainings(copy, FIRST)) == len(before) + 1
 

@@ -41,7 +41,7 @@ def prepare(folder, params):
 def run(folder, *stages, name="main"):
     with chdir(folder):
         for stage in stages:
-            named = stage not in ("plan", "fingerprint", "report", "track", "summary")
+            named = stage not in ("plan", "fingerprint", "predict", "report", "track", "summary")
             if named and stage != "release":  # as DVC would
                 shutil.rmtree(Path("out", stage, name), ignore_errors=True)
             if stage in ("report", "track"):

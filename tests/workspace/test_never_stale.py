@@ -72,6 +72,20 @@ def test_a_refusal_deletes_nothing(study):
     assert [stages.contents(study / folder) for folder in ("out/train", "release")] == before
 
 
+def test_files_outside_the_workspace_are_predicted_though_the_training_is_refused(study, tmp_path):
+    def predicted():
+        return len((study / "out/predict/main/inbox.csv").read_text().splitlines()) - 1
+
+    first = write_bills(tmp_path / "inbox/a.csv", 5)
+    rows = len(first.read_text().splitlines()) - 1
+    configure(study, main={"privacy": {"epsilon": 6.5, "delta": 1e-6}, "predict": "../inbox"})
+    assert "over the budget" in shell("dvc repro", study, fails=True)
+    assert predicted() == rows
+    shutil.copy(first, first.with_name("b.csv"))
+    assert "train@" not in shell("dvc repro predict", study)
+    assert predicted() == 2 * rows
+
+
 def test_plan_and_the_run_follow_a_switched_branch_a_collected_cache_and_a_retraining(study, plan):
     [three] = paid(study)
     configure(study, main=CHEAP)

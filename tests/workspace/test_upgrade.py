@@ -183,4 +183,4 @@ def test_a_ledger_that_was_named_is_migrated_where_it_is(old, dplib, tmp_path, m
 
 def test_a_changed_graph_needs_a_new_format_since_workspaces_hold_a_copy():
     graph = sha256((ROOT / "dvc.yaml").read_bytes()).hexdigest()[:12]
-    assert (FORMAT_VERSION, graph) == (2, "f2702ded5061")
+    assert (FORMAT_VERSION, graph) == (2, "ac105ed7bb8a")

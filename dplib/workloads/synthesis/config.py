@@ -66,6 +66,11 @@ class SynthesisExperiment(Experiment):
         return self.cap or _SUPPLY * hours
 
     def check_data(self, dataset: SeriesDataset) -> None:
+        if self.predict:
+            raise ValueError(
+                "synthesis is applied to no file; remove `predict`, and draw households with "
+                "`dplib synthesize`"
+            )
         if not dataset.unit:
             raise ValueError(
                 "synthesis learns from many households; name their column in the data set's `unit`"

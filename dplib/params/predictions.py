@@ -1,0 +1,61 @@
+"""The `predict` key of an experiment: the files to which each run applies its release."""
+
+import glob
+import re
+from itertools import takewhile
+from pathlib import PurePath
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
+
+from dplib.params.datasets import Location
+from dplib.params.fields import Settings
+
+
+def _check_output(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,99}\.(csv|parquet)", name):
+        raise ValueError(
+            "should be a file's name with no folder, like tomorrow.csv or tomorrow.parquet; "
+            "it is written in out/predict/EXPERIMENT/"
+        )
+    return name
+
+
+class Prediction(Settings):
+    """A file, a folder or a glob, and the options of the command that applies a release to it."""
+
+    path: Location
+    output: Annotated[str, AfterValidator(_check_output)] | None = None
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @property
+    def output_name(self) -> str:
+        """By default the name of the file, or of the last folder before a wildcard, as a CSV."""
+        if self.output:
+            return self.output
+        fixed = [*takewhile(lambda part: not glob.has_magic(part), PurePath(self.path).parts)]
+        stem = re.search(r"\w[\w-]{0,99}", re.sub(r"\s", "_", fixed[-1] if fixed else ""))
+        return f"{stem[0] if stem else 'predictions'}.csv"
+
+
+def _as_blocks(given: Any) -> Any:
+    if given is None or (isinstance(given, str) and given.lower() == "none"):
+        return []
+    entries = given if isinstance(given, list | tuple) else [given]
+    return [each if isinstance(each, dict | Prediction) else {"path": each} for each in entries]
+
+
+def _check_distinct(entries: tuple[Prediction, ...]) -> tuple[Prediction, ...]:
+    names = [each.output_name.casefold() for each in entries]  # as some file systems compare them
+    for each in entries:
+        if names.count(each.output_name.casefold()) > 1:
+            raise ValueError(
+                f"two entries would be written to {each.output_name}; give one a name of its own, "
+                f"like {{path: {each.path}, output: other.csv}}"
+            )
+    return entries
+
+
+Predictions = Annotated[
+    tuple[Prediction, ...], BeforeValidator(_as_blocks), AfterValidator(_check_distinct)
+]
