@@ -45,11 +45,20 @@ class Release(_Pair):
     _predictor: "Predictor | None" = None
 
     def predict(self, data: Any = None, /, **options: Any) -> Any:
-        """Apply a release of the pipeline to a file, and return the rows that its command writes.
+        """Return the rows that the release's command would write. It costs no privacy.
+
+        A forecaster forecasts, a classifier or a regression predicts, a language model writes, and
+        a generator of households synthesizes. It moves `model` to the GPU, if there is one.
 
         Args:
-            data: The path of a file that is laid out like the training data.
-            options: The command's options and the keys of its `--set`, like `horizon="2d"`.
+            data: A polars or pandas frame that is laid out like the command's FILE, or the path
+                of such a file. Images are a column `image`, and synthesis needs no data.
+            options: The command's options, like `horizon="2d"`, `keep=["case"]` or `units=100`,
+                and the keys of its `--set`. `task="impute"` has a forecaster fill gaps.
+
+        Returns:
+            A pandas frame for a pandas frame, in which each record keeps its index. Otherwise, a
+            polars frame.
         """
         if self._predictor is None:
             raise InputError(

@@ -229,6 +229,7 @@ def _terms(statement: Statement) -> Terms:
 
 
 PREDICT = "dplib predict FOLDER FILE -o OUT.csv"
+ON_FRAME = 'dplib.load("FOLDER").predict(frame)    # the same for a polars or pandas frame'
 _VERIFY = "dplib verify FOLDER    # checks each hash, and recomputes epsilon"
 
 

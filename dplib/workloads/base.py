@@ -19,8 +19,10 @@ from dplib.report.card import Usage
 from dplib.results.evaluation import Evaluation, WeekScores
 from dplib.training.objective import Objective
 from dplib.training.weights import WEIGHTS, load_weights, weights_bytes
+from dplib.workloads.common.applying import spelling_keys
 from dplib.workloads.common.predictor import Predictor, RecordOptions, Request
 
+Columns = dict[str, Any]  # each one's type in polars
 Spent = tuple[float, float]  # epsilon and delta
 WeekScorer = Callable[[date], WeekScores | None]  # from a Monday; None if the week has too little
 
@@ -56,6 +58,7 @@ class Workload(Settings, Generic[Model]):
 
     COMMAND: ClassVar[str] = "predict"  # which applies its releases
     OPTIONS: ClassVar[type[Settings]] = RecordOptions  # of that command, and of `apply`
+    NEEDS_DATA: ClassVar[bool] = True  # or else `apply` makes its rows from the options alone
 
     _cache: Path | None = None  # where results that are slow to compute may be kept; private
     _initial: bytes | None = None  # the weights of the release in `init_from`
@@ -220,3 +223,15 @@ class Workload(Settings, Generic[Model]):
     @abstractmethod
     def apply(self, model: Model, request: Request) -> pl.DataFrame:
         """The rows that the workload's command writes. It costs no privacy."""
+
+    def spelling_keys(self) -> list[str]:
+        """The keys in which what `apply` reads may differ from the training data."""
+        return spelling_keys(self.data) if self.NEEDS_DATA else []
+
+    @abstractmethod
+    def input_columns(self) -> list[str]:
+        """The columns that `apply` reads in a frame of the plainest layout."""
+
+    @abstractmethod
+    def output_columns(self) -> Columns:
+        """The columns that `apply` always gives. A record's unit and kept columns follow them."""

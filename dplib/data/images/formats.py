@@ -1,5 +1,6 @@
 """Decode pictures, .npz arrays, IDX and CIFAR files into batches of pixels of one shape."""
 
+import base64
 import io
 import math
 import pickle
@@ -9,7 +10,7 @@ import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
@@ -94,6 +95,32 @@ def read_batches(
         if batch.labels is None:
             batches[name] = replace(batch, labels=idx_labels.get(_idx_labels_of(name)))
     return [batches[name] for name in sorted(batches)]
+
+
+def read_cell(cell: Any, place: str, format: ImageFormat) -> np.ndarray:
+    """One row of pixels, from an array, a Pillow image, or a picture's bytes, perhaps in base64."""
+    with suppress(ValueError, TypeError, OSError):
+        cell = _as_content(cell)
+    if isinstance(cell, np.ndarray):
+        return _as_pixels(cell[None], format, place)
+    if not isinstance(cell, bytes):
+        raise InputError(
+            f"{place}: is no image. Give an array of pixels, or the bytes of a PNG or JPEG file, "
+            "which JSON writes in base64. A file's name is not read."
+        )
+    with naming(place):
+        return _read_picture(Entry(PurePath(), place, io.BytesIO(cell)), format, Counter()).pixels
+
+
+def _as_content(cell: Any) -> Any:
+    if isinstance(cell, Image.Image):
+        cell.save(content := io.BytesIO(), "PNG", exif=cell.getexif())
+        return content.getvalue()
+    if isinstance(cell, str):
+        return base64.b64decode("".join(cell.split()), validate=True)
+    if isinstance(cell, np.ndarray) and cell.dtype == object:  # as Arrow gives nested lists
+        return np.array([*map(_as_content, cell)])
+    return np.asarray(cell) if isinstance(cell, list) or hasattr(cell, "__array__") else cell
 
 
 def is_image(path: PurePath) -> bool:

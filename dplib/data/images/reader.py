@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from hashlib import file_digest, sha256
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 import numpy as np
 import polars as pl
@@ -16,16 +16,18 @@ from dplib.data.identity import lowest_hashes, true_path
 from dplib.data.ids import Roster
 from dplib.data.images.config import ImageDataset, ImageFormat
 from dplib.data.images.entries import Cite, locate
-from dplib.data.images.formats import Batch, read_batches
+from dplib.data.images.formats import Batch, read_batches, read_cell
 from dplib.data.io.files import find_files
+from dplib.data.io.frames import FRAME, Data
 from dplib.data.io.reader import NO_UNIT, FileRecords, read_records
-from dplib.data.io.table import ColumnSpec, Dialect
+from dplib.data.io.table import ColumnSpec, Dialect, loose_text
 from dplib.data.quality import IMAGE_COUNTS
 from dplib.data.records import RecordReader, joined
 from dplib.data.schema import ColumnSchema, label_column, validate_records
 from dplib.data.splits import unit_id
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label
+from dplib.params.fields import fold
 
 _DISTINCTIVE_EDGES = 20  # strangers have blank or nearly blank images too
 _LUMA = np.array([19595, 38470, 7471], np.uint32)  # Pillow's weights, in 65,536ths
@@ -113,11 +115,27 @@ class ImageReader(RecordReader[ImageDataset]):
 READER = ImageReader()
 
 
-def read_images(path: str | Path, format: ImageFormat) -> pl.DataFrame:
+def read_images(path: Data, format: ImageFormat) -> pl.DataFrame:
     """The `name` and the `pixels` of each image, by file name and then in the file's own order."""
+    if isinstance(path, pl.DataFrame):
+        return _read_frame(path, format)
     batches = read_batches(path, "the file's name", format, Counter())
     names = [name.as_posix() for name in _names(batches)]
     return pl.DataFrame([pl.Series("name", names), _pixels(batches)])
+
+
+def _read_frame(frame: pl.DataFrame, format: ImageFormat) -> pl.DataFrame:
+    """Without a column of names, an image goes by its number, from 0, as one in an array does."""
+    columns = {fold(name): frame[name] for name in frame.columns}
+    if (images := frame.to_series() if frame.width == 1 else columns.get("image")) is None:
+        raise InputError(f"{FRAME}: no column 'image'. Put one image in each row of that column.")
+    pixels = [
+        read_cell(cell, f"{FRAME}, row {row}, column {images.name!r}", format)
+        for row, cell in enumerate(images.to_list(), 1)
+    ]
+    has_names = "name" in columns and frame.width > 1
+    names = map(loose_text, columns["name"] if has_names else range(frame.height))
+    return pl.DataFrame({"name": [*names], "pixels": np.concatenate(pixels)})
 
 
 def _names(batches: list[Batch]) -> list[PurePath]:

@@ -16,10 +16,11 @@ from dplib.data.io.formats.arff import open_arff
 from dplib.data.io.formats.delimited import open_delimited
 from dplib.data.io.formats.json_objects import open_json
 from dplib.data.io.formats.nem12 import open_nem12
-from dplib.data.io.formats.parquet import open_parquet
+from dplib.data.io.formats.parquet import open_frame, open_parquet
 from dplib.data.io.formats.unsupported import refuse_unsupported
 from dplib.data.io.formats.workbooks import WORKBOOK_SUFFIXES, open_workbook
 from dplib.data.io.formats.xml_documents import open_xml
+from dplib.data.io.frames import Tables
 from dplib.data.io.numbers import is_named_for_rows, numbers_rows
 from dplib.data.io.table import CellError, ColumnSpec, Dialect, Row, Table, as_text, loose_text
 from dplib.errors import InputError
@@ -43,7 +44,7 @@ NO_UNIT = "the unit's id is empty. Each record must say whose it is: fill it in,
 
 
 def open_tables(
-    files: Iterable[Path],
+    files: Iterable[Path] | pl.DataFrame,
     spec: ColumnSpec,
     dialect: Dialect,
     counts: Counter[str],
@@ -52,7 +53,7 @@ def open_tables(
     """Open in turn each file, each member of an archive, and each sheet of a workbook.
 
     Args:
-        files: The files, which may be compressed.
+        files: The files, which may be compressed; or a frame in their place.
         spec: The columns to read. They also tell the header from any title above it.
         dialect: What the settings say of how the files are written.
         counts: The quality counts, to which the tables and the skipped rows and sheets are added.
@@ -61,14 +62,21 @@ def open_tables(
     Yields:
         Tables, each of which is closed when the next is asked for.
     """
+
+    def in_files(paths: Iterable[Path]) -> Iterator[Table]:
+        sources = (source for file in paths for source in unpack(file, dialect.encoding))
+        try_opening = partial(open_source, spec=spec, dialect=dialect, counts=Counter())
+        for source in without_code_books(sources, spec, try_opening, counts):
+            yield from open_source(source, spec, dialect, counts)
+
     chosen = others = 0
-    sources = (source for file in files for source in unpack(file, dialect.encoding))
-    try_opening = partial(open_source, spec=spec, dialect=dialect, counts=Counter())
-    for source in without_code_books(sources, spec, try_opening, counts):
-        for table in open_source(source, spec, dialect, counts):
-            counts["files"] += 1
-            yield table
-            chosen, others = chosen + table.chosen_rows, others + table.other_rows
+    tables = (
+        [open_frame(files, spec, dialect)] if isinstance(files, pl.DataFrame) else in_files(files)
+    )
+    for table in tables:
+        counts["files"] += 1
+        yield table
+        chosen, others = chosen + table.chosen_rows, others + table.other_rows
     counts["other_rows"] += others
     if others and not chosen:
         raise InputError(
@@ -188,7 +196,7 @@ class FileRecords:
 
 
 def read_records(
-    files: list[Path], spec: ColumnSpec, dialect: Dialect, counts: Counter[str]
+    files: Tables, spec: ColumnSpec, dialect: Dialect, counts: Counter[str]
 ) -> Iterator[FileRecords]:
     """Read in turn each table of some files. `open_tables` explains the arguments."""
     for table in open_tables(files, spec, dialect, counts):

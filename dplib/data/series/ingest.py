@@ -15,7 +15,7 @@ import polars as pl
 from dplib.data.groups import folded, group_columns, join_groups, with_one_spelling
 from dplib.data.ids import Roster
 from dplib.data.io.evidence import FormatEvidence
-from dplib.data.io.files import find_files
+from dplib.data.io.frames import FRAME, Data, find_tables
 from dplib.data.io.parts import PART_ROWS
 from dplib.data.quality import SERIES_COUNTS, all_counts
 from dplib.data.series.config import SeriesDataset, SeriesFormat
@@ -54,13 +54,14 @@ class Scan:
 
     def __init__(
         self,
-        path: str | Path,
+        path: Data,
         wanted: SeriesSpec,
         scratch: SpooledTemporaryFile[bytes],
         with_zones: bool = False,
     ) -> None:
-        self._files, self._with_zones = find_files(path), with_zones
-        self._path = "`path`" if wanted.format.is_by_file else path  # which may hold an id
+        self._files, self._with_zones = find_tables(path), with_zones
+        named = FRAME if isinstance(path, pl.DataFrame) else path
+        self._path = "`path`" if wanted.format.is_by_file else named  # which may hold an id
         clues = self._gather(wanted, scratch)
         self.doubtful_comma = clues.places.get("comma or thousands")
         if (settled := clues.settle(wanted.format)) != wanted.format:
@@ -139,7 +140,9 @@ class Scan:
         return clues
 
     def _owners_of_files(self, format: SeriesFormat, roster: Roster) -> UnitFiles | None:
-        return UnitFiles(self._files, format, roster) if format.is_by_file else None
+        if isinstance(self._files, list) and format.is_by_file:
+            return UnitFiles(self._files, format, roster)
+        return None
 
     def _read_again(self, whole: bool = False) -> Iterator[tuple[Chunk, pl.DataFrame]]:
         """Read again to explain an error, which costs less than keeping every reading's line."""
@@ -212,10 +215,11 @@ class Scan:
 
 @contextmanager
 def scan_series(
-    path: str | Path, wanted: SeriesSpec, folder: Path | None = None, with_zones: bool = False
+    path: Data, wanted: SeriesSpec, folder: Path | None = None, with_zones: bool = False
 ) -> Iterator[Scan]:
     """Large data waits in a file without a name, in `folder` or else among temporary files."""
-    with SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(folder) if folder else None) as scratch:
+    most = 0 if isinstance(path, pl.DataFrame) else _IN_MEMORY_BYTES  # 0 keeps all in memory
+    with SpooledTemporaryFile(most, dir=str(folder) if folder else None) as scratch:
         yield Scan(path, wanted, scratch, with_zones)
 
 
@@ -236,7 +240,7 @@ def scan_own_series(dataset: SeriesDataset, folder: Path | None = None) -> Itera
 
 
 def read_with_zones(
-    path: str | Path, format: SeriesFormat
+    path: Data, format: SeriesFormat
 ) -> tuple[pl.DataFrame, dict[str, int], dict[str, str]]:
     """Read a whole table, with the zone of each unit whose times became UTC, like +01:00.
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -20,6 +19,7 @@ from dplib.data.ids import (
 )
 from dplib.data.io.evidence import FormatEvidence
 from dplib.data.io.files import open_sources
+from dplib.data.io.frames import Tables
 from dplib.data.io.numbers import note_separator, parse_numbers
 from dplib.data.io.parse_cache import ParseCache, trimmed
 from dplib.data.io.parts import prefetch
@@ -36,7 +36,7 @@ _TIME = pl.col("time")
 
 
 def scan_readings(
-    files: list[Path],
+    files: Tables,
     spec: SeriesSpec,
     evidence: FormatEvidence,
     counts: Counter[str],

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
-from pathlib import Path
 
 import polars as pl
 
@@ -15,6 +14,7 @@ from dplib.data.groups import group_column
 from dplib.data.ids import Roster
 from dplib.data.io.evidence import FormatEvidence
 from dplib.data.io.files import find_files
+from dplib.data.io.frames import Data, Tables, find_tables
 from dplib.data.io.numbers import (
     MISSING,
     is_named_for_rows,
@@ -113,10 +113,10 @@ READER = TableReader()
 
 
 def read_inputs(
-    path: str | Path, format: TableFormat, counts: Counter[str] | None = None
+    data: Data, format: TableFormat, counts: Counter[str] | None = None
 ) -> pl.DataFrame:
     """Read `number:NAME` and `category:NAME`, with a row for every record, in file order."""
-    files, counts = find_files(path, "the file's name"), Counter() if counts is None else counts
+    files, counts = find_tables(data, "the file's name"), Counter() if counts is None else counts
     return _read_columns(files, wanted_inputs(format, format.label), format, counts, {})
 
 
@@ -136,7 +136,7 @@ def wanted_inputs(format: TableFormat, *spare: str) -> ColumnSpec:
 
 
 def _read_columns(
-    files: list[Path],
+    files: Tables,
     spec: ColumnSpec,
     format: TableFormat,
     counts: Counter[str],

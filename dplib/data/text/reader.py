@@ -14,6 +14,7 @@ from dplib.data.groups import group_column
 from dplib.data.identity import is_beyond_chance, lowest_hashes, runs, whole, without_boilerplate
 from dplib.data.ids import Roster
 from dplib.data.io.files import find_files
+from dplib.data.io.frames import Data, Tables, find_tables
 from dplib.data.io.reader import NO_UNIT, FileRecords, open_tables
 from dplib.data.io.table import (
     MAX_CELL_CHARACTERS,
@@ -112,9 +113,9 @@ class TextReader(RecordReader[TextDataset]):
 READER = TextReader()
 
 
-def read_inputs(path: str | Path, format: TextFormat) -> pl.DataFrame:
+def read_inputs(data: Data, format: TextFormat) -> pl.DataFrame:
     """Read `input_0` and so on, with a row for every record, in file order."""
-    files = find_files(path, "the file's name")
+    files = find_tables(data, "the file's name")
     return _read_columns(files, text_columns(format), format, Counter())
 
 
@@ -132,7 +133,7 @@ def _text(name: str, others: list[str]) -> ColumnSchema:
 
 
 def _read_columns(
-    files: list[Path],
+    files: Tables,
     wanted: ColumnSpec,
     format: TextFormat,
     counts: Counter[str],

@@ -14,11 +14,11 @@ from dplib.data.table.config import TableFormat
 from dplib.evaluation.bootstrap import Floats
 from dplib.evaluation.pgd import Box
 from dplib.privacy.clipping import Batch
-from dplib.report.card import PREDICT, Usage
+from dplib.report.card import ON_FRAME, PREDICT, Usage
 from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
-from dplib.workloads.base import UnitScores
+from dplib.workloads.base import Columns, UnitScores
 from dplib.workloads.classification import array_evaluation as arrays
 from dplib.workloads.classification import scores as classification
 from dplib.workloads.classification.config import ArrayEvaluation
@@ -27,6 +27,7 @@ from dplib.workloads.common.applying import Given, beside, read_table
 from dplib.workloads.common.arrays.config import TableModel
 from dplib.workloads.common.arrays.model import ArrayModel
 from dplib.workloads.common.arrays.tables import (
+    columns_of,
     describe_inputs,
     input_width,
     inputs_of,
@@ -91,6 +92,9 @@ class ArrayClassification(ArrayWorkload):
         exact = self.outputs_unit_by_unit(model.to(device), test).double().numpy()
         return classification.unit_scores(exact, labels_of(test), units_of(test), cap)
 
+    def output_columns(self) -> Columns:
+        return classification.columns(self.data.classes)
+
     def apply(self, model: ArrayModel, request: Request) -> pl.DataFrame:
         records, own = self._read(request)
         logits = self.outputs(model.to(resolve_device("auto")), records)
@@ -118,8 +122,11 @@ class TableWorkload(ArrayClassification):
         moves = torch.arange(input_width(self.data)) < len(self.data.numbers)
         return (~moves).float(), moves.float()
 
+    def input_columns(self) -> list[str]:
+        return columns_of(self.data)
+
     def usage(self) -> Usage:
-        return self._usage([PREDICT], describe_inputs(self.data))
+        return self._usage([PREDICT, ON_FRAME], describe_inputs(self.data))
 
     def _read(self, request: Request) -> Given:
         return read_table(request.data, request.format, request.options.keep)

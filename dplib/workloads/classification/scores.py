@@ -31,12 +31,17 @@ def labels_of(table: pl.DataFrame) -> Integers:
     return table["label"].to_numpy().astype(np.int64)
 
 
+def columns(classes: Sequence[str]) -> dict[str, type[pl.DataType]]:
+    """The columns of `predictions`."""
+    # With a prefix, no class's name is taken for a formula, or clashes with `label`.
+    return {"label": pl.String} | {f"p_{name}": pl.Float32 for name in classes}
+
+
 def predictions(logits: Tensor, classes: Sequence[str]) -> pl.DataFrame:
     """Each record's label, and the probability of each class."""
     chances = logits.softmax(1).cpu().numpy()
     labels = pl.DataFrame({"label": classes})[chances.argmax(1)]
-    # With a prefix, no class's name is taken for a formula, or clashes with `label`.
-    return labels.hstack(pl.DataFrame(chances, [f"p_{name}" for name in classes], orient="row"))
+    return labels.hstack(pl.DataFrame(chances, [*columns(classes)][1:], orient="row"))
 
 
 def nll(logits: Floats, labels: Integers) -> Floats:

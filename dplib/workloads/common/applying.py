@@ -16,6 +16,7 @@ from dplib.errors import InputError
 if TYPE_CHECKING:
     import polars as pl
 
+    from dplib.data.io.frames import Data
     from dplib.data.io.table import ColumnSpec
     from dplib.params.fields import Settings
     from dplib.workloads.common.predictor import Predictor
@@ -92,7 +93,7 @@ def with_overrides(
         raise InputError(f"{error}{here}", error.remedies) from None
 
 
-def read_table(file: str, format: Any, keep: Sequence[str]) -> Given:
+def read_table(file: "Data", format: Any, keep: Sequence[str]) -> Given:
     """The rows of a table that a release is applied to."""
     from dplib.data.table.reader import read_inputs, wanted_inputs
 
@@ -102,7 +103,7 @@ def read_table(file: str, format: Any, keep: Sequence[str]) -> Given:
     return records, own_columns(file, wanted_inputs(format, format.label), format, keep)
 
 
-def read_texts(file: str, format: Any, keep: Sequence[str]) -> Given:
+def read_texts(file: "Data", format: Any, keep: Sequence[str]) -> Given:
     """The texts that a release is applied to."""
     from dplib.data.text.reader import read_inputs, text_columns
 
@@ -110,13 +111,13 @@ def read_texts(file: str, format: Any, keep: Sequence[str]) -> Given:
 
 
 def own_columns(
-    file: str, spec: "ColumnSpec", format: Any, keep: Sequence[str]
+    file: "Data", spec: "ColumnSpec", format: Any, keep: Sequence[str]
 ) -> "list[pl.Series]":
     """The ids of FILE's records as `unit`, if it has them, and each column to `keep`."""
     import polars as pl
 
     from dplib.data.ids import Roster
-    from dplib.data.io.files import find_files
+    from dplib.data.io.frames import find_tables
     from dplib.data.io.reader import read_records
     from dplib.data.io.table import ColumnSpec, Dialect
 
@@ -125,8 +126,10 @@ def own_columns(
         return []
     spec, parts, roster = replace(spec, whole=True), [], Roster(format)
     dialect = Dialect(format.encoding, format.quoted)
-    for records in read_records(find_files(file), spec, dialect, Counter()):
-        ColumnSpec().plus("--keep", keep).locate([*records.table.names], records.file)
+    for records in read_records(find_tables(file), spec, dialect, Counter()):
+        ColumnSpec().plus("keep" if isinstance(file, pl.DataFrame) else "--keep", keep).locate(
+            [*records.table.names], records.file
+        )
         parts.append(pl.DataFrame({new: records.any_column(old) for new, old in names.items()}))
         if format.unit:  # each record is answered by itself, so one without an id does no harm
             records.enroll_ids(parts[-1]["unit"], format.unit, roster, strict=False)

@@ -9,12 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import polars as pl
 
 from dplib.data.io.export import is_parquet, write_table
+from dplib.data.io.frames import is_pandas
 from dplib.errors import InputError
 from dplib.params.fields import OneOrSeveral, Settings, parse, suggest
-from dplib.workloads.common.applying import check_output, spelling_keys, with_overrides
+from dplib.workloads.common.applying import check_output, with_overrides
+from dplib.workloads.common.frames import as_table
 
 if TYPE_CHECKING:
     from dplib.workloads.base import Workload
+
+_ROW = "dplib:row"
 
 
 class RecordOptions(Settings):
@@ -26,7 +30,7 @@ class RecordOptions(Settings):
 class Request(NamedTuple):
     """What a workload is asked to apply its model to, and how."""
 
-    data: Any  # a path; or None, for a workload that reads nothing
+    data: Any  # a path or a polars frame; or None, for a workload that needs neither
     format: Any  # the release's own, with the keys in which `data` differs
     options: Any  # an instance of the workload's `OPTIONS`
     is_command: bool = False
@@ -49,8 +53,8 @@ class Predictor:
     def model(self) -> Any:
         return self.workload.from_release(self.folder) if self.given is None else self.given
 
-    def predict(self, data: Any = None, **options: Any) -> Any:
-        """What the release's command writes for a file. `Release.predict` has the details."""
+    def predict(self, data: Any = None, /, **options: Any) -> Any:
+        """What the release's command writes for `data`. `Release.predict` has the details."""
         return self._apply(fspath(data) if isinstance(data, PathLike) else data, options)
 
     def write(
@@ -76,9 +80,9 @@ class Predictor:
         keys: dict[str, Any] | None = None,
         is_command: bool = False,
         for_csv: bool = False,
-    ) -> pl.DataFrame:
+    ) -> Any:
         workload = self.workload
-        own, spelling = [*workload.OPTIONS.model_fields], spelling_keys(workload.data)
+        own, spelling = [*workload.OPTIONS.model_fields], workload.spelling_keys()
         given = {name: value for name, value in options.items() if value is not None}
         for name in given.keys() - {*own, *spelling}:
             raise InputError(
@@ -87,4 +91,22 @@ class Predictor:
         keys = {name: given.pop(name) for name in spelling if name in given} | (keys or {})
         parsed = parse(workload.OPTIONS, given, "the options")
         with with_overrides(workload.data, keys, is_command) as format:
-            return workload.apply(self.model, Request(data, format, parsed, is_command, for_csv))
+            request = Request(data, format, parsed, is_command, for_csv)
+            if isinstance(data, str) or (data is None and not workload.NEEDS_DATA):
+                return workload.apply(self.model, request)
+            return self._apply_to_frame(request)
+
+    def _apply_to_frame(self, request: Request) -> Any:
+        """The answers in the kind of frame that came. In pandas, a record keeps its index."""
+        given, options = request.data, request.options
+        frame, format = as_table(given, request.format)
+        has_index = is_pandas(given) and isinstance(options, RecordOptions)
+        if has_index and getattr(format, "where", None):  # which leaves some rows unanswered
+            frame = frame.with_row_index(_ROW)
+            options = options.model_copy(update={"keep": (*options.keep, _ROW)})
+        request = request._replace(data=frame, format=format, options=options)
+        answers = self.workload.apply(self.model, request)
+        if not has_index:
+            return answers.to_pandas() if is_pandas(given) else answers
+        rows = answers[_ROW].cast(pl.Int64).to_numpy() if _ROW in answers else slice(None)
+        return answers.drop(_ROW, strict=False).to_pandas().set_axis(given.index[rows])

@@ -28,7 +28,7 @@ from dplib.workloads.diffusion.forecaster import Forecaster
 from dplib.workloads.diffusion.metrics import quantile
 from dplib.workloads.diffusion.windows import WindowShape, hide_steps
 
-_FIGURES = ("mean", "q05", "q50", "q95")
+FIGURES = ("mean", "q05", "q50", "q95")
 _MOST_HORIZONS = 100
 
 
@@ -147,7 +147,7 @@ def _complete(
     generator = torch.Generator().manual_seed(0)  # the same file gives the same answer
     margin = shape.length  # lets a window overhang either end
     paths = F.pad(series, (margin, margin), value=torch.nan).repeat(samples, 1, 1)
-    figures = torch.full((len(_FIGURES), *series.shape), torch.nan)
+    figures = torch.full((len(FIGURES), *series.shape), torch.nan)
     asked = torch.zeros_like(series, dtype=torch.bool)
     for start, steps in pieces:
         windows = paths[:, :, margin + start : margin + start + shape.length]
@@ -179,6 +179,6 @@ def _complete(
         "time": pl.Series((seconds * 10**6).astype("datetime64[us]")),
         "channel": pl.Series(np.array(forecaster.format.values)[channel.numpy()], dtype=pl.String),
     }
-    for figure, values in zip(_FIGURES, figures[:, channel, step], strict=True):
+    for figure, values in zip(FIGURES, figures[:, channel, step], strict=True):
         columns[figure] = pl.Series(values.where(values.isfinite(), torch.nan).numpy())
     return pl.DataFrame(columns).fill_nan(None)

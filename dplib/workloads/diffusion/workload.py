@@ -21,12 +21,12 @@ from dplib.privacy.clipping import LossFn
 from dplib.privacy.mechanism import Spacing
 from dplib.privacy.statement import RECURRING, span_unit
 from dplib.privacy.stream import SecretStream
-from dplib.report.card import Usage
+from dplib.report.card import ON_FRAME, Usage
 from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
 from dplib.training.pretraining import pretrain
-from dplib.workloads.base import UnitScores, WeekScorer, Workload
+from dplib.workloads.base import Columns, UnitScores, WeekScorer, Workload
 from dplib.workloads.common.predictor import Predictor, Request
 from dplib.workloads.common.series.config import Bounds
 from dplib.workloads.common.series.layers import part_of
@@ -102,9 +102,23 @@ class SeriesWorkload(Workload[SeriesModel]):
     def spacing(self) -> Spacing | None:
         return self.tiles.spacing(self.shape.length, self.data.frequency) if self.tiles else None
 
+    def input_columns(self) -> list[str]:
+        return [
+            *filter(
+                None, (self.data.unit, *self.data.time_columns, *self.data.values, *self.data.where)
+            )
+        ]
+
+    def output_columns(self) -> Columns:
+        return {"unit": pl.String, "time": pl.Datetime, "channel": pl.String} | dict.fromkeys(
+            completion.FIGURES, pl.Float32
+        )
+
     def usage(self) -> Usage:
         own = "" if self.model else f" --workload {self.workload}"
         lines = [f"dplib {verb} FOLDER FILE -o OUT.csv{own}" for verb in ("forecast", "impute")]
+        trusted = "" if self.model else f', workload="{self.workload}"'
+        lines.insert(1, ON_FRAME.replace('"FOLDER"', f'"FOLDER"{trusted}'))
         return Usage(lines, "Forecasts of held-out units, in the data's own units")
 
     def caveats(self) -> tuple[str, ...]:

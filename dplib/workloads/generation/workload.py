@@ -17,11 +17,11 @@ from dplib.data.text.config import TextDataset
 from dplib.errors import InputError
 from dplib.evaluation import fairness
 from dplib.params.fields import Count
-from dplib.report.card import Usage
+from dplib.report.card import ON_FRAME, Usage
 from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
-from dplib.workloads.base import UnitScores
+from dplib.workloads.base import Columns, UnitScores
 from dplib.workloads.common.applying import beside, read_texts, warn_of_cuts
 from dplib.workloads.common.predictor import RecordOptions, Request
 from dplib.workloads.common.text import models
@@ -141,9 +141,13 @@ class GenerationWorkload(TextWorkload[TextGenerator]):
         warn_of_cuts(cut, len(inputs), self.model.max_input_tokens)
         return beside(pl.DataFrame({"text": model.write(inputs, request.options.beams)}), own)
 
+    def output_columns(self) -> Columns:
+        return {"text": pl.String}
+
     def usage(self) -> Usage:
         lines = [
             "dplib generate FOLDER FILE -o OUT.csv",
+            ON_FRAME,
             "",
             "# In Python, without dplib. A record's input columns go in the prompt, a line each.",
             'model = transformers.AutoModelForCausalLM.from_pretrained("FOLDER")',

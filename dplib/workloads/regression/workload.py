@@ -10,14 +10,14 @@ from torch import Tensor
 from dplib.data import Splits
 from dplib.data.table.config import TableDataset, TableFormat
 from dplib.evaluation import fairness, pgd
-from dplib.report.card import PREDICT, Usage
+from dplib.report.card import ON_FRAME, PREDICT, Usage
 from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
-from dplib.workloads.base import UnitScores
+from dplib.workloads.base import Columns, UnitScores
 from dplib.workloads.common.applying import beside, read_table
 from dplib.workloads.common.arrays.model import ArrayModel
-from dplib.workloads.common.arrays.tables import describe_inputs, inputs_of, table_model
+from dplib.workloads.common.arrays.tables import columns_of, describe_inputs, inputs_of, table_model
 from dplib.workloads.common.arrays.workload import ArrayWorkload
 from dplib.workloads.common.predictor import Request
 from dplib.workloads.common.scoring import as_both_splits, unit_means, units_of
@@ -102,9 +102,17 @@ class RegressionWorkload(ArrayWorkload):
     def apply(self, model: ArrayModel, request: Request) -> pl.DataFrame:
         records, own = read_table(request.data, request.format, request.options.keep)
         outputs = self.outputs(model.to(resolve_device("auto")), records)
-        return beside(pl.DataFrame(outputs.numpy(), ["mean", "q05", "q95"], orient="row"), own)
+        return beside(pl.DataFrame(outputs.numpy(), self.output_columns(), orient="row"), own)
+
+    def input_columns(self) -> list[str]:
+        return columns_of(self.data)
+
+    def output_columns(self) -> Columns:
+        return dict.fromkeys(["mean", "q05", "q95"], pl.Float32)
 
     def usage(self) -> Usage:
         python = ["# In Python.", *describe_inputs(self.data.without_label)]
         python += ['model, statement = dplib.load("FOLDER")', "mean, q05, q95 = model(inputs).T"]
-        return Usage([PREDICT, "", *python], "The labels of held-out units, in their own unit")
+        return Usage(
+            [PREDICT, ON_FRAME, "", *python], "The labels of held-out units, in their own unit"
+        )

@@ -20,7 +20,7 @@ from dplib.results.evaluation import Evaluation, Scores
 from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
 from dplib.training.pretraining import pretrain_rows
-from dplib.workloads.base import UnitScores, WeekScorer, Workload
+from dplib.workloads.base import Columns, UnitScores, WeekScorer, Workload
 from dplib.workloads.common.predictor import Request
 from dplib.workloads.common.series.layers import part_of
 from dplib.workloads.common.series.simulated import learn_once
@@ -45,7 +45,7 @@ _FEWEST_HOMES = 2  # in each split, for the evaluation
 class SynthesisWorkload(Workload[Generator]):
     """Synthetic households, with the levels, hours and habits of the real ones."""
 
-    COMMAND, OPTIONS = "synthesize", SynthesisOptions
+    COMMAND, OPTIONS, NEEDS_DATA = "synthesize", SynthesisOptions, False
 
     workload: Literal["synthesis"]
     data: SeriesFormat
@@ -68,9 +68,19 @@ class SynthesisWorkload(Workload[Generator]):
     def apply(self, model: Generator, request: Request) -> pl.DataFrame:
         return draw(model.to(resolve_device("auto")), request)
 
+    def input_columns(self) -> list[str]:
+        return [*SynthesisOptions.model_fields]
+
+    def output_columns(self) -> Columns:
+        return {"unit": pl.String, "time": pl.Datetime, "channel": pl.String, "value": pl.Float32}
+
     def usage(self) -> Usage:
         measured = "The weeks of held-out units, as the squared error of the denoiser"
-        return Usage(["dplib synthesize FOLDER --units 1000 --weeks 4 -o OUT.csv"], measured)
+        lines = [
+            "dplib synthesize FOLDER --units 1000 --weeks 4 -o OUT.csv",
+            'dplib.load("FOLDER").predict(units=1000, weeks=4)    # the same as a polars frame',
+        ]
+        return Usage(lines, measured)
 
     def statistics(self) -> dict[str, float]:
         return SHARES

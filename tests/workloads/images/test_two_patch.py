@@ -1,8 +1,9 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
-from dplib import load
+from dplib import InputError, load
 from dplib.params.loading import load_params
 from dplib.registry import workload_from
 from dplib.workloads.classification.images.networks import with_new_noise
@@ -78,3 +79,9 @@ def test_a_release_opens_in_python_and_has_no_files_to_label(tmp_path, dplib):
     assert "declared public" in statement.not_covered[-1]
     refusal = dplib("predict", release, "params.yaml", "-o", "o.csv", cwd=tmp_path, fails=True)
     assert "dplib.load" in refusal
+    rows = two_patch(np.arange(4))["pixels"].to_numpy()
+    answers = load(release).predict(pd.DataFrame({"patches": [*rows]}))
+    chances = torch.tensor(answers.drop(columns="label").to_numpy())
+    torch.testing.assert_close(chances, model(torch.tensor(rows)).softmax(1))
+    with pytest.raises(InputError, match="200 numbers in each row"):
+        load(release).predict(pd.DataFrame({"patches": [*rows[:, 1:]]}))

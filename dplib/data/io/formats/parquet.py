@@ -1,4 +1,4 @@
-"""Read a Parquet file."""
+"""Read a Parquet file, or a frame, whose columns are typed alike."""
 
 import shutil
 from collections import Counter
@@ -10,7 +10,9 @@ import polars as pl
 import polars.selectors as cs
 
 from dplib.data.ids import ROUNDED_ID, are_rounded_floats
+from dplib.data.io.allowance import Allowance
 from dplib.data.io.files import Source
+from dplib.data.io.frames import FRAME
 from dplib.data.io.table import Batch, ColumnSpec, DescribeColumn, Dialect, Row, Table, batch_rows
 from dplib.errors import InputError
 
@@ -21,30 +23,48 @@ def open_parquet(
     source: Source, spec: ColumnSpec, dialect: Dialect, counts: Counter[str]
 ) -> Iterator[Table]:
     if source.path:
-        yield ParquetTable(source, source.path, spec, dialect)
+        yield _scanned(source, source.path, spec, dialect)
         return
     with NamedTemporaryFile() as unpacked:  # Parquet is read from its end
         shutil.copyfileobj(source.stream, unpacked)
         unpacked.flush()
-        yield ParquetTable(source, Path(unpacked.name), spec, dialect)
+        yield _scanned(source, Path(unpacked.name), spec, dialect)
 
 
-class ParquetTable(Table):
+def open_frame(frame: pl.DataFrame, spec: ColumnSpec, dialect: Dialect) -> Table:
+    """It is in memory already, so it needs no allowance."""
+    # polars cannot stream Python's objects. Like lists, they are refused only where they are used.
+    objects = [name for name, kind in frame.schema.items() if kind == pl.Object]
+    scan = frame.with_columns(pl.lit([], pl.List(pl.Null)).alias(name) for name in objects).lazy()
+    return TypedTable(FRAME, scan, spec, dialect, None)
+
+
+def _scanned(source: Source, path: Path, spec: ColumnSpec, dialect: Dialect) -> Table:
+    return TypedTable(
+        source.name, pl.scan_parquet(path, glob=False), spec, dialect, source.allowance
+    )
+
+
+class TypedTable(Table):
     """A table whose cells keep their stored types."""
 
     counted_in = "row"
 
-    def __init__(self, source: Source, path: Path, spec: ColumnSpec, dialect: Dialect) -> None:
-        self._scan = pl.scan_parquet(path, glob=False)
-        self._schema = self._scan.collect_schema()
-        super().__init__(source.name, self._schema.names(), spec, dialect)
-        self._allowance, self._height = (
-            source.allowance,
-            self._scan.select(pl.len()).collect().item(),
-        )
+    def __init__(
+        self,
+        name: str,
+        scan: pl.LazyFrame,
+        spec: ColumnSpec,
+        dialect: Dialect,
+        allowance: Allowance | None,
+    ) -> None:
+        self._scan, self._schema, self._allowance = scan, scan.collect_schema(), allowance
+        super().__init__(name, self._schema.names(), spec, dialect)
+        self._height = scan.select(pl.len()).collect().item()
 
     def _batches(self, positions: list[int], describe: DescribeColumn) -> Iterator[Batch]:
-        self._allowance.add_rows(self._height // _BATCH_SPEED, len(positions))
+        if self._allowance:
+            self._allowance.add_rows(self._height // _BATCH_SPEED, len(positions))
         dtypes = self._schema.dtypes()
         for position in positions:
             if dtypes[position].is_nested() or dtypes[position] == pl.Duration:
@@ -67,8 +87,9 @@ class ParquetTable(Table):
                 if is_float_id and (lost := are_rounded_floats(ids)).any():
                     row = first + lost.arg_true()[0]
                     raise InputError(f"{self.file}, row {row}, column {name!r}: {ROUNDED_ID}")
-            self._allowance.add_rows(cells.height, cells.width)
-            if (texts := cells.select(cs.string().str.len_bytes().cast(pl.Int64).sum())).width:
-                self._allowance.add(sum(texts.row(0)), "bytes")
+            if self._allowance:
+                self._allowance.add_rows(cells.height, cells.width)
+                if (texts := cells.select(cs.string().str.len_bytes().cast(pl.Int64).sum())).width:
+                    self._allowance.add(sum(texts.row(0)), "bytes")
             yield from enumerate(map(list, cells.iter_rows()), first)
             first += cells.height

@@ -1,18 +1,22 @@
 """The classification workload on images, and on two-patch data."""
 
 import math
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import polars as pl
 import torch
 from torch import Tensor, nn
 
 from dplib.data.images.config import ImageDataset, ImageFormat
+from dplib.data.io.frames import FRAME
 from dplib.data.two_patch.config import TwoPatchFormat
 from dplib.errors import InputError
 from dplib.evaluation.pgd import Box
-from dplib.report.card import PREDICT, Usage
+from dplib.report.card import ON_FRAME, PREDICT, Usage
+from dplib.workloads.base import Columns
 from dplib.workloads.classification.arrays import ArrayClassification
 from dplib.workloads.classification.config import ImageModel, TwoPatchModel, Views
 from dplib.workloads.classification.images.networks import (
@@ -75,9 +79,15 @@ class ImageWorkload(ArrayClassification):
             config["backbone_form"] = encoder.form.model_dump(mode="json")
         return files, config
 
+    def input_columns(self) -> list[str]:
+        return ["image", "name"]
+
+    def output_columns(self) -> Columns:
+        return {"name": pl.String} | super().output_columns()
+
     def usage(self) -> Usage:
         inputs = f"# `inputs` has the shape (rows, *{self.data.chw}), with pixels from 0 to 1."
-        return self._usage([PREDICT], [inputs], self.model.backbone)
+        return self._usage([PREDICT, ON_FRAME], [inputs], self.model.backbone)
 
     def _read(self, request: Request) -> Given:
         from dplib.data.images.reader import read_images
@@ -140,7 +150,19 @@ class TwoPatchWorkload(ArrayClassification):
         return self._usage([], [inputs])
 
     def _read(self, request: Request) -> Given:
-        raise InputError("two-patch data has no files; open this release in Python: dplib.load")
+        frame, width = request.data, 2 * self.data.width
+        if not isinstance(frame, pl.DataFrame):
+            raise InputError("two-patch data has no files; open this release in Python: dplib.load")
+        if request.options.keep:
+            raise InputError("two-patch data has no columns to `keep`; leave it out")
+        with suppress(TypeError, ValueError, pl.exceptions.ColumnNotFoundError):
+            values = np.array(frame["patches"].to_list(), np.float32)
+            if values.shape == (frame.height, width) and np.isfinite(values).all():
+                return pl.DataFrame({"pixels": values}), []
+        raise InputError(f"{FRAME}: needs a column 'patches', with {width} numbers in each row")
+
+    def input_columns(self) -> list[str]:
+        return ["patches"]
 
     def _augmentation(self) -> Augmentation | None:
         view, draws = partial(with_new_noise, noise=self.data.noise), self.data.width - FEATURE_AXES

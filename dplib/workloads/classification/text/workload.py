@@ -13,12 +13,12 @@ from dplib.data import Splits
 from dplib.data.text.config import TextDataset, TextFormat
 from dplib.errors import InputError
 from dplib.evaluation.bootstrap import Floats
-from dplib.report.card import PREDICT, Usage
+from dplib.report.card import ON_FRAME, PREDICT, Usage
 from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
 from dplib.training.weights import load_weights, weights_bytes
-from dplib.workloads.base import UnitScores
+from dplib.workloads.base import Columns, UnitScores
 from dplib.workloads.classification import scores as classification
 from dplib.workloads.classification.scores import labels_of
 from dplib.workloads.classification.text.classifier import (
@@ -156,8 +156,11 @@ class ClassificationWorkload(TextWorkload[Tuning]):
         logits = classifier(*records.to_dict(as_series=False).values())
         return beside(classification.predictions(logits, classifier.classes), own)
 
+    def output_columns(self) -> Columns:
+        return classification.columns(self.data.classes or ())
+
     def usage(self) -> Usage:
-        lines = [PREDICT, "", *_without_dplib(self.model, self.data)]
+        lines = [PREDICT, ON_FRAME, "", *_without_dplib(self.model, self.data)]
         return Usage(lines, classification.MEASURED, self.model.pretrained)
 
     def weights(self, model: Tuning) -> bytes:

@@ -30,6 +30,12 @@ def inputs_of(table: pl.DataFrame, format: TableFormat) -> Tensor:
     return torch.cat(parts, 1)
 
 
+def columns_of(format: TableFormat) -> list[str]:
+    """The columns that a release reads in a table."""
+    named = (*format.without_label.numbers, *format.categories, *format.where, format.unit)
+    return [*dict.fromkeys(filter(None, named))]
+
+
 def describe_inputs(format: TableFormat) -> list[str]:
     """The layout of `inputs_of`, as comments for a model card."""
     return [

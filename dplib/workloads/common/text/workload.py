@@ -53,6 +53,9 @@ class TextWorkload(Workload[Model], Generic[Model]):
     records_per_unit: Count
     seed: Seed
 
+    def input_columns(self) -> list[str]:
+        return [*dict.fromkeys(filter(None, (*self.data.input, *self.data.where, self.data.unit)))]
+
     def caveats(self) -> tuple[str, ...]:
         applies = {self.REPEATED: not self.data.unit, _PRETRAINING: self.model.pretrained}
         return tuple(caveat for caveat in applies if applies[caveat])
