@@ -1,22 +1,155 @@
-"""Register a release, so that `models:/NAME@released` is what release/NAME holds."""
+"""Register each release as a pyfunc model, so that `models:/NAME@released` is release/NAME.
 
+A version's source is the artifact `release` of its training's run: the release's own files, and
+beside them those by which MLflow loads it. The latter come from config.json and the installed
+versions alone, and there is no input example.
+"""
+
+import sys
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from importlib.metadata import version as installed_version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
 from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
 
+from dplib.errors import InputError
 from dplib.privacy.statement import Statement
-from tasks.tracker import create_once
+from dplib.registry import workload_from
+from dplib.release.folder import (
+    CONFIG,
+    MLFLOW_FILES,
+    MLMODEL,
+    STATEMENT,
+    altered_files,
+    read_settings,
+    read_statement,
+)
+from dplib.workspace.paths import RELEASES, home
+from tasks.tracker import Tracker, create_once
+
+if TYPE_CHECKING:
+    from mlflow.models import ModelSignature
+
+    from dplib.workloads.base import Workload
+
+ARTIFACT = "release"
 
 _ALIAS = "released"
+_LOADER = "dplib.pyfunc"
+# What a prediction's figures depend on. pip finds the rest from dplib's own requirements.
+_PINNED = ("mlflow", "numpy", "pandas", "pillow", "polars", "pyarrow", "safetensors", "torch")
+_PINNED_FOR_TEXT = ("tokenizers", "transformers")
+_TYPES = {pl.String: "string", pl.Float32: "float", pl.Datetime: "datetime"}
 
 
-def register(client: MlflowClient, name: str, statement: Statement, run_id: str) -> None:
-    """One version for each training. It is the release's files alone, with no input example."""
+def register_releases(tracker: Tracker, names: Iterable[str], runs: Mapping[str, str]) -> None:
+    """Point each experiment's alias at the model in release/NAME, whichever training made it.
+
+    Args:
+        tracker: It holds the registry too.
+        names: The experiments, finished or not.
+        runs: For those whose latest training is the released one, its run, which has the files.
+    """
+    for name in names:
+        folder = home() / RELEASES / name
+        if statement := _shareable(folder):
+            run_id = runs.get(name) or _run_of_earlier(tracker, name, folder, statement)
+            _register(tracker.client, name, statement, run_id)
+
+
+def _shareable(folder: Path) -> Statement | None:
+    if not (folder / STATEMENT).is_file():
+        return None
+    with suppress(InputError):
+        statement = read_statement(folder)
+        if not altered_files(folder, statement):
+            return None if statement.has_unconfirmed_settings else statement
+    print(f"warning: {folder} fails `dplib verify`, so it is not registered", file=sys.stderr)
+    return None
+
+
+def _run_of_earlier(tracker: Tracker, name: str, folder: Path, statement: Statement) -> str:
+    """The run of a model that stayed in service. A tracker that was down then has none yet."""
+    run = tracker.run_of_training(statement.id, name, statement.created.timestamp()).info
+    tracker.client.log_artifacts(run.run_id, str(folder), ARTIFACT)
+    if run.status == "RUNNING":
+        tracker.client.set_terminated(run.run_id)
+    return run.run_id
+
+
+def _register(client: MlflowClient, name: str, statement: Statement, run_id: str) -> None:
+    """One version for each training. The alias moves last, once the version can be served."""
+    _make_loadable(client, run_id)
     create_once(lambda: client.create_registered_model(name))
-    versions = client.search_model_versions(f"name = '{name}' AND run_id = '{run_id}'")
-    source = f"{client.get_run(run_id).info.artifact_uri}/release"
+    versions = {each.run_id: each for each in client.search_model_versions(f"name = '{name}'")}
+    source = f"{client.get_run(run_id).info.artifact_uri}/{ARTIFACT}"
     version = (
-        versions[0] if versions else client.create_model_version(name, source, run_id)
+        versions.pop(run_id, None) or client.create_model_version(name, source, run_id)
     ).version
     # Each time, since publishing its metrics later raises a release's epsilon.
     for key in ("epsilon", "delta", "unit"):
         client.set_model_version_tag(name, version, key, str(getattr(statement, key)))
     client.set_registered_model_alias(name, _ALIAS, version)
+    for earlier in versions.values():  # an older dplib registered the release's files alone
+        if earlier.run_id and str(earlier.source).endswith(f"/{ARTIFACT}"):
+            with suppress(MlflowException, InputError, OSError):  # its files may have been removed
+                _make_loadable(client, earlier.run_id)
+
+
+def _make_loadable(client: MlflowClient, run_id: str) -> None:
+    """Put MLflow's files beside a run's release, unless they are there."""
+    held = {Path(each.path).name for each in client.list_artifacts(run_id, ARTIFACT)}
+    if MLMODEL in held or CONFIG not in held:
+        return
+    import mlflow.pyfunc  # slow to load, and needed once for each training
+
+    # MLflow warns that there is no input example, and a real one would be a private record.
+    with TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+        config = Path(client.download_artifacts(run_id, f"{ARTIFACT}/{CONFIG}", scratch))
+        workload, folder = workload_from(read_settings(config.parent)), Path(scratch, "model")
+        mlflow.pyfunc.save_model(
+            folder,
+            loader_module=_LOADER,
+            signature=_signature(workload),
+            pip_requirements=_requirements(is_text="tokenizer.json" in held),
+            metadata={"input_columns": workload.input_columns()},
+        )
+        # By name, since MLflow may also copy a lock file that it finds in the workspace.
+        for name in MLFLOW_FILES:
+            client.log_artifact(run_id, str(folder / name), ARTIFACT)
+
+
+def _signature(workload: "Workload[Any]") -> "ModelSignature":
+    """The columns of the answers, and the options. dplib checks the input itself.
+
+    With a schema of inputs, MLflow would drop each column that the config cannot name, such as
+    those of a day's hours. It would refuse whole numbers for floats or ids, and quote the rows.
+    """
+    from mlflow.models import ModelSignature
+    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+
+    def param(name: str, default: Any) -> ParamSpec:
+        if isinstance(default, tuple):
+            return ParamSpec(name, "string", [*default], shape=(-1,))
+        return ParamSpec(name, "long" if isinstance(default, int) else "string", default)
+
+    columns = workload.output_columns()
+    outputs = [ColSpec(_TYPES[kind], name) for name, kind in columns.items()]
+    if workload.data.unit in workload.input_columns() and "unit" not in columns:
+        outputs.append(ColSpec("string", "unit", required=False))
+    defaults = dict(workload.OPTIONS()) | ({"set": ()} if workload.spelling_keys() else {})
+    params = ParamSchema([param(name, default) for name, default in defaults.items()])
+    return ModelSignature(outputs=Schema([*outputs]), params=params)
+
+
+def _requirements(is_text: bool) -> list[str]:
+    """Without a build's local label, like +cpu, which only one index would have."""
+    names = ["dplib-pipeline[text]", *_PINNED_FOR_TEXT] if is_text else ["dplib-pipeline"]
+    found = {name: installed_version(name.partition("[")[0]) for name in (*names, *_PINNED)}
+    return [f"{name}=={version.partition('+')[0]}" for name, version in found.items()]

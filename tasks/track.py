@@ -19,7 +19,7 @@ from dplib.files import write_json
 from dplib.report.results import DatasetResult, Result
 from dplib.stages.results import Finished, finished, released
 from dplib.workspace.paths import RELEASES, REPORT, TRACKED, home, out
-from tasks.registry import register
+from tasks.registry import ARTIFACT, register_releases
 from tasks.tracker import Tracker, open_tracker, runs_page
 
 _MOST_REPORT_BYTES = 10_000_000  # of all its copies together
@@ -47,6 +47,9 @@ def record(results: Finished) -> None:
             )
             for each in experiments
         }
+        # A trial by `dvc exp run --temp` has a release in its copy, and none in the workspace yet.
+        current = [e.name for e in experiments if released(e, Path()) and released(e, home())]
+        register_releases(tracker, [*runs, *results.unfinished], {n: runs[n] for n in current})
         _attach_report(tracker, [*parents.values(), *runs.values()])
         tracker.set_view({m.key: m for each in experiments for m in each.report.METRICS.main})
     pages = {name: f"/{_page(tracker, run_id)}" for name, run_id in runs.items()}
@@ -115,13 +118,9 @@ def _record_run(
     )
     artifacts: dict[str, Path] = {s: out(s, result.name) for s in ("diagnose", "evaluate")}
     if released(result, Path()):
-        artifacts["release"] = RELEASES / result.name
+        artifacts[ARTIFACT] = RELEASES / result.name
     for name, folder in artifacts.items():
         client.log_artifacts(run_id, str(folder), name)
-    # A trial by `dvc exp run --temp` has a release in its copy, and none in the workspace yet.
-    statement = result.statement if "release" in artifacts and released(result, home()) else None
-    if statement and not statement.has_unconfirmed_settings:
-        register(client, result.name, statement, run_id)
     client.set_terminated(run_id, end_time=int(facts.ended * 1000))
     return run_id
 

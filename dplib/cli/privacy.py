@@ -68,6 +68,11 @@ def verify(release: Annotated[Path, typer.Argument(help="A release's folder.")])
             "Warning: it holds settings that were read from the data without noise, and that "
             "nobody has confirmed as public. Do not share it; its model card names them."
         )
+    if others := folder.mlflow_files(release):
+        print(
+            f"The statement does not cover MLflow's files: {', '.join(others)}. dplib reads none "
+            "of them, and MLflow runs the code that they name."
+        )
     print("A statement is not signed, so this says nothing of who made it, or of what they ran.")
 
 

@@ -24,6 +24,9 @@ from dplib.report.card import Usage, claim_line, model_card
 
 WEIGHTS, CONFIG, STATEMENT, CARD = "model.safetensors", "config.json", "statement.json", "README.md"
 CONFIG_VERSION = 1
+# What the registry keeps beside a release. MLflow looks for the last, so that is written last.
+MLMODEL = "MLmodel"
+MLFLOW_FILES = ("requirements.txt", "python_env.yaml", "conda.yaml", MLMODEL)
 
 _REQUIRED = (WEIGHTS, CONFIG, CARD)
 # The allow-list. Past the required files come those by which transformers and peft open a model.
@@ -93,7 +96,13 @@ def added_files(folder: Path, statement: Statement) -> list[str]:
     subfolders = {name.partition("/")[0] for name in known if "/" in name}
     paths = [path for within in ("", *subfolders) for path in (folder / within).glob("*")]
     names = {path.relative_to(folder).as_posix() for path in paths} - subfolders
-    return sorted((names | {*statement.files}) - known)
+    return sorted(((names - {*mlflow_files(folder)}) | {*statement.files}) - known)
+
+
+def mlflow_files(folder: Path) -> list[str]:
+    """In a version from MLflow's registry, the files by which MLflow loads the release."""
+    held = [name for name in MLFLOW_FILES if (folder / name).is_file()]
+    return held if MLMODEL in held else []
 
 
 def verify(folder: Path) -> tuple[Statement, float]:

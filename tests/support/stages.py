@@ -45,11 +45,11 @@ def run(folder, *stages, name="main"):
             if named and stage != "release":  # as DVC would
                 shutil.rmtree(Path("out", stage, name), ignore_errors=True)
             if stage in ("report", "track"):
-                _provide_tracker(Path("mlflow.db"))
+                provide_tracker(Path("mlflow.db"))
             import_module(f"tasks.{stage}").main(*[name] * named)
 
 
-def _provide_tracker(file):
+def provide_tracker(file):
     """Copy an empty database, which MLflow takes seconds to make. DVC's runs make their own."""
     if not (file.exists() or os.environ.get("MLFLOW_TRACKING_URI")):
         file.touch(mode=0o600)
