@@ -192,6 +192,20 @@ class Workload(Settings, Generic[Model]):
     ) -> dict[str, UnitScores]:
         """The metrics that may be published, once they are clipped and noised."""
 
+    @abstractmethod
+    def service_losses(
+        self, model: Model, test: Split, device: torch.device
+    ) -> NDArray[np.float64]:
+        """A loss from 0 to 1 for each held-out unit, from that unit's data alone.
+
+        Noised sums of these decide whether a model is stale, and whether another replaces it. The
+        units come in the same order for every model, with NaN for one that has nothing to score.
+        """
+
+    def task(self) -> object:
+        """What two models must share, beside their data, for their losses to be compared."""
+        return type(self)
+
     def weights(self, model: Model) -> bytes:
         """All that training can change, which is what the ledger charges for."""
         return weights_bytes(model.module)

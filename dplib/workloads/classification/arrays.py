@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dplib.data import Splits
 from dplib.data.table.config import TableFormat
-from dplib.evaluation.bootstrap import Floats
+from dplib.evaluation.bootstrap import Floats, Integers
 from dplib.evaluation.pgd import Box
 from dplib.privacy.clipping import Batch
 from dplib.report.card import ON_FRAME, PREDICT, Usage
@@ -88,9 +88,18 @@ class ArrayClassification(ArrayWorkload):
     def unit_scores(
         self, model: ArrayModel, test: pl.DataFrame, device: torch.device, cap: float
     ) -> dict[str, UnitScores]:
+        return classification.unit_scores(*self._unit_by_unit(model, test, device), cap)
+
+    def service_losses(self, model: ArrayModel, test: pl.DataFrame, device: torch.device) -> Floats:
+        return classification.service_losses(*self._unit_by_unit(model, test, device))
+
+    def _unit_by_unit(
+        self, model: ArrayModel, test: pl.DataFrame, device: torch.device
+    ) -> tuple[Floats, Integers, Integers]:
+        """Each record's logits, label and unit."""
         test = test.sort("unit", maintain_order=True)
         exact = self.outputs_unit_by_unit(model.to(device), test).double().numpy()
-        return classification.unit_scores(exact, labels_of(test), units_of(test), cap)
+        return exact, labels_of(test), units_of(test)
 
     def output_columns(self) -> Columns:
         return classification.columns(self.data.classes)

@@ -186,6 +186,13 @@ def unit_scores(
     }
 
 
+def service_losses(logits: Floats, labels: Integers, units: Integers) -> Floats:
+    """Half of each unit's Brier score. It is bounded, so no clipping favours a bolder model."""
+    errors = np.exp(log_softmax(logits, axis=1))
+    errors[np.arange(len(labels)), labels] -= 1
+    return unit_means(np.nan_to_num(np.square(errors).sum(1) / 2, nan=1.0), units)
+
+
 def _figures(logits: Floats, labels: Integers, resampled: ClusterBootstrap) -> dict[str, Estimate]:
     found = figures_of(logits, labels)(resampled.means)
     found["macro_f1"] = _macro_f1(logits.argmax(1), labels, resampled)

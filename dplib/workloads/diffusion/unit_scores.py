@@ -10,13 +10,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dplib.data.series.panel import Panel
 from dplib.privacy.stream import SecretStream, UnitDraws
+from dplib.workloads.diffusion.features import mean_profile
 from dplib.workloads.diffusion.forecaster import Forecaster
 from dplib.workloads.diffusion.metrics import sample_errors
 from dplib.workloads.diffusion.records import WindowRecords
 from dplib.workloads.diffusion.windows import hidden_positions, hide_steps
 
 _WINDOWS_PER_UNIT, _SAMPLES = 8, 20
+_LATEST_WINDOWS = 7  # a week, at a horizon of a day
+_STEEPNESS = 8
 METRICS = ("rmse", "mae", "crps", "coverage")
 
 
@@ -40,3 +44,30 @@ def unit_scores(
                 scores[metric].append(float(terms[batch["wanted"]].mean()))
     means = {metric: np.array(values, dtype=np.float64) for metric, values in scores.items()}
     return means | {"rmse": np.sqrt(means["rmse"])}
+
+
+def latest_losses(forecaster: Forecaster, panel: Panel) -> NDArray[np.float64]:
+    """How each unit's latest forecasts compare with its mean profile: 0.5 if they are as good.
+
+    The comparison takes out the season and the unit's size. Each unit's windows end at its own
+    last reading, since the last of the whole panel could be one unit's.
+    """
+    shape, losses = forecaster.shape, np.full(len(panel.names), np.nan)
+    back = shape.length + shape.horizon * np.arange(_LATEST_WINDOWS)
+    positions = hidden_positions("forecast", shape, torch.empty(len(back), 0))
+    for unit, end in enumerate(panel.first_steps + panel.lengths):
+        starts = end - back
+        windows = panel.windows(np.full(len(back), unit), starts, shape.length)
+        batch = hide_steps(windows, torch.from_numpy(starts), positions)
+        if not (wanted := batch["wanted"]).any():
+            continue
+        with SecretStream(b"service").seeding_torch(forecaster.device):
+            means = forecaster.means(batch, torch.Generator().manual_seed(0))
+        own, free = (
+            (each - batch["target"]).where(wanted, 0).double().square().sum((0, 2))
+            for each in (means, mean_profile(batch, shape.period))
+        )
+        if (varies := free > 0).any():  # of the channels
+            shares = (own[varies] / free[varies]).log().mul(_STEEPNESS).sigmoid()
+            losses[unit] = shares.nan_to_num(1.0).mean()
+    return losses

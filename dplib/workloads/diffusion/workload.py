@@ -15,6 +15,7 @@ from dplib.data.series.config import SeriesDataset, SeriesFormat
 from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.errors import InputError
 from dplib.evaluation import fairness, membership, pgd
+from dplib.evaluation.bootstrap import Floats
 from dplib.params.fields import Count, Seed, format_duration
 from dplib.params.training import Training
 from dplib.privacy.clipping import LossFn
@@ -45,7 +46,7 @@ from dplib.workloads.diffusion.model import Diffusion, activity, blocks, calibra
 from dplib.workloads.diffusion.paper import STATISTIC, Scaler, StepDiffusion
 from dplib.workloads.diffusion.records import Tiles, WindowRecords
 from dplib.workloads.diffusion.results import RMSE
-from dplib.workloads.diffusion.unit_scores import unit_scores
+from dplib.workloads.diffusion.unit_scores import latest_losses, unit_scores
 from dplib.workloads.diffusion.weekly import score_week
 from dplib.workloads.diffusion.windows import WindowShape
 
@@ -297,6 +298,12 @@ class SeriesWorkload(Workload[SeriesModel]):
             metric: UnitScores(values, 1.0 if metric == "coverage" else cap)
             for metric, values in exact.items()
         }
+
+    def service_losses(self, model: SeriesModel, test: SeriesSplit, device: torch.device) -> Floats:
+        return latest_losses(self.forecaster(model, SAMPLING_STEPS, device), self.panel(test))
+
+    def task(self) -> object:
+        return type(self), self.shape.context, self.shape.horizon
 
     def forecaster(
         self, model: SeriesModel, sampling_steps: int, device: torch.device

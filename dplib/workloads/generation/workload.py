@@ -16,6 +16,7 @@ from dplib.data.records import RECORD_PREFIX
 from dplib.data.text.config import TextDataset
 from dplib.errors import InputError
 from dplib.evaluation import fairness
+from dplib.evaluation.bootstrap import Floats
 from dplib.params.fields import Count
 from dplib.report.card import ON_FRAME, Usage
 from dplib.results.evaluation import Evaluation
@@ -46,6 +47,8 @@ from dplib.workloads.generation.generator import (
     target_nll,
 )
 from dplib.workloads.generation.results import METRICS, NLL
+
+_NATS = 3.0  # for each token: the scale on which losses are compared
 
 
 class GenerationOptions(RecordOptions):
@@ -143,6 +146,15 @@ class GenerationWorkload(TextWorkload[TextGenerator]):
 
     def output_columns(self) -> Columns:
         return {"text": pl.String}
+
+    def service_losses(
+        self, model: TextGenerator, test: pl.DataFrame, device: torch.device
+    ) -> Floats:
+        nll = self.unit_scores(model, test, device, 1.0)["nll"].values
+        return np.nan_to_num(1 - np.exp(-nll / _NATS), nan=1.0)
+
+    def task(self) -> object:
+        return type(self), self.model.pretrained  # another tokenizer has other nats for each token
 
     def usage(self) -> Usage:
         lines = [

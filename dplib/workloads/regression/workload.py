@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
+import numpy as np
 import polars as pl
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from dplib.data import Splits
 from dplib.data.table.config import TableDataset, TableFormat
 from dplib.evaluation import fairness, pgd
+from dplib.evaluation.bootstrap import Floats
 from dplib.report.card import ON_FRAME, PREDICT, Usage
 from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
@@ -109,6 +111,10 @@ class RegressionWorkload(ArrayWorkload):
 
     def output_columns(self) -> Columns:
         return dict.fromkeys(["mean", "q05", "q95"], pl.Float32)
+
+    def service_losses(self, model: ArrayModel, test: pl.DataFrame, device: torch.device) -> Floats:
+        errors = self.unit_scores(model, test, device, 0.25)[MAE.key]  # of the label's range
+        return np.nan_to_num(errors.values / errors.cap, nan=1.0).clip(max=1)
 
     def usage(self) -> Usage:
         python = ["# In Python.", *describe_inputs(self.data.without_label)]

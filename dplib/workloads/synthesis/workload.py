@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import polars as pl
 import torch
 
@@ -12,6 +13,7 @@ from dplib.data.series.config import SeriesDataset, SeriesFormat, steps_per_peri
 from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.errors import InputError
 from dplib.evaluation import fairness, membership
+from dplib.evaluation.bootstrap import Floats
 from dplib.params.fields import Count, Positive, Seed
 from dplib.params.training import Training
 from dplib.privacy.stream import SecretStream
@@ -197,6 +199,12 @@ class SynthesisWorkload(Workload[Generator]):
         records = self._records(model, self._weeks(test))
         values = evaluation.unit_losses(model.to(device), records, SecretStream())
         return {DENOISING_LOSS.key: UnitScores(values, cap)}
+
+    def service_losses(self, model: Generator, test: SeriesSplit, device: torch.device) -> Floats:
+        # A unit's draws follow from its id, so two models meet the same ones.
+        records, stream = self._records(model, self._weeks(test)), SecretStream(b"service")
+        losses = evaluation.unit_losses(model.to(device), records, stream)
+        return np.nan_to_num(1 - np.exp(-losses), nan=1.0)
 
     def _weeks(self, table: SeriesSplit) -> PanelWeeks:
         return PanelWeeks.of(Panel.of(table, self.data.frequency), self.period)

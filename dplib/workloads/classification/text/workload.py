@@ -12,7 +12,7 @@ import torch
 from dplib.data import Splits
 from dplib.data.text.config import TextDataset, TextFormat
 from dplib.errors import InputError
-from dplib.evaluation.bootstrap import Floats
+from dplib.evaluation.bootstrap import Floats, Integers
 from dplib.report.card import ON_FRAME, PREDICT, Usage
 from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
@@ -137,15 +137,24 @@ class ClassificationWorkload(TextWorkload[Tuning]):
     def metric_names(self, dataset: TextDataset, settings: ClassificationEvaluation) -> set[str]:
         return classification.metric_names(dataset)
 
-    @torch.no_grad()
     def unit_scores(
         self, model: Tuning, test: pl.DataFrame, device: torch.device, cap: float
     ) -> dict[str, UnitScores]:
+        return classification.unit_scores(*self._unit_by_unit(model, test, device), cap)
+
+    def service_losses(self, model: Tuning, test: pl.DataFrame, device: torch.device) -> Floats:
+        return classification.service_losses(*self._unit_by_unit(model, test, device))
+
+    @torch.no_grad()
+    def _unit_by_unit(
+        self, model: Tuning, test: pl.DataFrame, device: torch.device
+    ) -> tuple[Floats, Integers, Integers]:
+        """Each record's logits, label and unit."""
         classifier, test = model.module.to(device), test.sort("unit", maintain_order=True)
         # One unit to a call and no cache, so that not even its rounding depends on another.
         units = (texts_of(own) for own in test.partition_by("unit"))
         logits = torch.cat([classifier(*zip(*records, strict=True)) for records in units])
-        return classification.unit_scores(_floats(logits), labels_of(test), units_of(test), cap)
+        return _floats(logits), labels_of(test), units_of(test)
 
     @torch.no_grad()
     def apply(self, model: Tuning, request: Request) -> pl.DataFrame:
