@@ -1,2 +1,2 @@
 # What DVC cannot watch by itself. The `plan` stage writes this.
-watched: []
+watched: ['_calendar']

@@ -13,7 +13,8 @@ stages:
       # DVC would stop at `restore` if release/ were missing. This has it made again.
       - release/.keep: {cache: false}
 
-  # Only for data behind a link or outside data/, and for the code of a model of your own.
+  # Only for data behind a link or outside data/, for the code of a model of your own, and
+  # for the date, if a training can fall due.
   watch:
     foreach: ${watched}
     do:
@@ -58,10 +59,13 @@ stages:
       outs:
         - out/validate/${key}
 
+  # It decides whether a training is due, by the ledger, so it is never restored from the cache.
   fingerprint:
     cmd: python -m tasks fingerprint
     deps: [out/validate, out/plan/fingerprint.json]
-    outs: [out/fingerprint]
+    outs:
+      - out/fingerprint
+      - out/schedule: {cache: false}
 
   train:
     foreach: ${experiments}
@@ -144,6 +148,7 @@ stages:
       - out/diagnose
       - out/evaluate
       - out/release
+      - out/schedule
       - out/predict/_outcomes.json
     outs:
       - out/report/index.html: {cache: false, persist: true}

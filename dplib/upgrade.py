@@ -8,11 +8,13 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Self
 
+from dplib import clock
 from dplib.errors import InputError
 from dplib.files import read_json, write_file
 from dplib.ledger.file import LedgerFile
@@ -23,8 +25,10 @@ from dplib.params.loading import load_params
 from dplib.privacy.statement import Statement
 from dplib.release.folder import STATEMENT, read_statement
 from dplib.stages.paid import deposit, files_in
+from dplib.stages.plan import planned
+from dplib.stages.schedule import Lineage
 from dplib.stages.trained import RUN
-from dplib.workspace.accounts import LOCAL
+from dplib.workspace.accounts import LOCAL, account_of
 from dplib.workspace.dvc import DvcStore, StoredTraining, dvc_hash, git_output, run_git
 from dplib.workspace.layout import POINTERS, add_pointers, version_data_after_plan
 from dplib.workspace.ledgers import (
@@ -73,7 +77,7 @@ def upgrade(force: bool = False, ledger_lost: bool = False) -> list[str]:
         _store_paid_models(open_to_charge(params))  # the last step, if one was cut short there
         return ["This workspace is up to date."]
 
-    stamp = stamp or Stamp(workspace=_identity())
+    stamp = stamp or Stamp(workspace=_identity(), upgraded=clock.today())
     old = _OldLedger.find(stamp, ledger_lost)
     old.scope_shared_marks()
     stamp.write()
@@ -212,6 +216,18 @@ def _store_paid_models(ledger: Ledger) -> None:
         query = "UPDATE charges SET unit = ? WHERE unit IS NULL AND (id = ? OR fingerprint = ?)"
         rows = [(unit, id, f"metrics:{id}") for id, unit in units.items() if unit]
         database.executemany(query, rows)
+    _keep_in_service(ledger)
+
+
+def _keep_in_service(ledger: Ledger) -> None:
+    """Let the models of the last run stay, though the data may have changed since."""
+    with suppress(OSError, ValueError):  # it never ran, or out/ was removed
+        params = planned()
+        for name, experiment in params.experiments.items():
+            digests = out("validate", experiment.dataset) / "digests.json"
+            if params.datasets[experiment.dataset].budget and digests.is_file():
+                account = account_of(params, experiment.dataset)
+                Lineage(params, name, ledger, account, read_json(digests)).adopt()
 
 
 def _settings(dvc: DvcStore, training: StoredTraining) -> dict[str, Any] | None:

@@ -1,5 +1,5 @@
 """Give each experiment the digests of its data."""
 
-from dplib.stages.plan import fingerprint
+from dplib.stages.fingerprint import fingerprint
 
 main = fingerprint

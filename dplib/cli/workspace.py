@@ -4,6 +4,7 @@ import shlex
 import shutil
 import sys
 import textwrap
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -107,12 +108,18 @@ def upgrade(
     print(*migration.upgrade(force, ledger_lost), sep="\n")
 
 
-def plan(as_json: AsJson = False) -> None:
+def plan(
+    as_json: AsJson = False,
+    years: Annotated[
+        float,
+        typer.Option(min=0.01, max=100, help="Find the epsilon for a budget to last so long."),
+    ] = 5,
+) -> None:
     """Show what the next run would train, whom it protects, and what it costs. Spend nothing."""
     from dplib.stages.preview import open_stored, preview
 
     with open_stored() as stored:
-        previews, unread = preview(stored), [*stored.unreadable()]
+        previews, unread = preview(stored, timedelta(days=365.25 * years)), [*stored.unreadable()]
     if as_json:
         experiments = {each.training.name: each.figures() for each in previews}
         show({"experiments": experiments, "unread_datasets": unread}, as_json)

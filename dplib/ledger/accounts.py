@@ -10,6 +10,7 @@ from uuid import uuid4
 
 from dplib.errors import InputError
 from dplib.ledger.budget import Budget, Composition, Limit
+from dplib.ledger.sides import Side
 from dplib.ledger.store import Database, Row, insert, now, select, select_in
 
 ACCOUNT_TABLES = ("marks", "budgets", "rules", "units", "charges")
@@ -24,6 +25,11 @@ class Account:
     declared: frozenset[str]  # those of the identifiers that the user chose, and the data did not
     budget: Budget | None
     unit: str
+    split: str | None = None  # names the hash that holds units out, where one does
+
+    def side(self, is_held_out: bool) -> Side | None:
+        """Its held-out units or its training units, if no unit can be among both."""
+        return Side(self.split, is_held_out) if self.split else None
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from typing import Literal, NamedTuple
 from dplib.errors import InputError
 from dplib.privacy.accounting import renyi_divergence, round_up
 from dplib.privacy.statement import (
+    CHECK,
     Gaussian,
     Laplace,
     Spend,
@@ -60,12 +61,20 @@ class Cost:
         """The price of publishing a model's metrics."""
         return cls((Laplace(epsilon=epsilon),), epsilon)
 
+    @classmethod
+    def of_check(cls, purpose: str, noise_multiplier: float, delta: float) -> "Cost":
+        """The price of one noised sum over the held-out units."""
+        sum_of_all = {"sample_rate": 1, "steps": 1, "clip_norm": 1, "statistic": CHECK + purpose}
+        return cls.of_training([Gaussian(noise_multiplier=noise_multiplier, **sum_of_all)], delta)
+
     @property
-    def kind(self) -> Literal["training", "metrics", "schema", "non-private"]:
+    def kind(self) -> Literal["training", "metrics", "schema", "check", "non-private"]:
         if not self.mechanisms:
             return "non-private"
         if is_for_schema(self.mechanisms[0]):
             return "schema"
+        if (self.mechanisms[0].statistic or "").startswith(CHECK):
+            return "check"
         return "training" if isinstance(self.mechanisms[0], Gaussian) else "metrics"
 
     def divergence(self, order: float) -> float:
@@ -229,16 +238,18 @@ class Limit:
             ]
         return [_Filter(self.epsilon, self.delta, rule.order if rule.kind == "renyi" else None)]
 
-    def _what_fits(self, earlier: list[Cost], cost: Cost) -> str | None:
-        """The most that some filter has room for, checked against every rule."""
-        offers = []
+    def largest(self, earlier: Sequence[Cost], cost: Cost, runs: int = 1) -> Cost | None:
+        """The most of `cost` that some filter has room for `runs` times, under every rule."""
+        earlier, offers = _private(earlier), []
         for each in (each for rule in self.rules for each in self._filters(rule)):
-            offer = (_renyi_offer if each.order else _adding_offer)(each, earlier, cost)
-            if offer and self.admits([*earlier, offer]):
+            offer = (_renyi_offer if each.order else _adding_offer)(each, earlier, cost, runs)
+            if offer and self.admits([*earlier, *[offer] * runs]):
                 offers.append(offer)
-        if not offers or cost.kind == "schema":
+        return max(offers, key=lambda offer: offer.epsilon, default=None)
+
+    def _what_fits(self, earlier: list[Cost], cost: Cost) -> str | None:
+        if cost.kind in ("schema", "check") or not (best := self.largest(earlier, cost)):
             return None
-        best = max(offers, key=lambda offer: offer.epsilon)
         if cost.kind == "metrics":
             return f"A metrics_epsilon of up to {best.epsilon:g} would fit."
         return f"`privacy: {{epsilon: {best.epsilon:g}, delta: {best.delta:g}}}` would fit."
@@ -273,17 +284,19 @@ def publishable_total(costs: Sequence[Cost], declared: Budget | None) -> Spend:
     return Limit(declared.epsilon, declared.delta, (rule,)).total(costs)
 
 
-def _adding_offer(within: _Filter, earlier: list[Cost], cost: Cost) -> Cost | None:
+def _adding_offer(within: _Filter, earlier: list[Cost], cost: Cost, runs: int) -> Cost | None:
     spent = within.total(earlier)
     epsilon, delta = exact_sum([within.epsilon, -spent[0]]), exact_sum([within.delta, -spent[1]])
     if epsilon <= 0 or (cost.delta and delta <= 0):
         return None
+    if runs > 1:
+        epsilon, delta = _round_down(epsilon / runs), _round_down(delta / runs)
     if cost.kind == "metrics":
         return Cost.of_metrics(epsilon)
     return replace(cost, epsilon=min(epsilon, cost.epsilon), delta=min(delta, cost.delta))
 
 
-def _renyi_offer(within: _Filter, earlier: list[Cost], cost: Cost) -> Cost | None:
+def _renyi_offer(within: _Filter, earlier: list[Cost], cost: Cost, runs: int) -> Cost | None:
     """Return the same run with as much more noise as it needs to fit."""
 
     def noisier(factor: float) -> tuple[Gaussian | Laplace, ...]:
@@ -295,11 +308,11 @@ def _renyi_offer(within: _Filter, earlier: list[Cost], cost: Cost) -> Cost | Non
         )
 
     low, high = 1.0, 1000.0
-    if not within.admits([*earlier, Cost(noisier(high))]):
+    if not within.admits([*earlier, *[Cost(noisier(high))] * runs]):
         return None
     while high > 1.002 * low:
         middle = math.sqrt(low * high)
-        fits = within.admits([*earlier, Cost(noisier(middle))])
+        fits = within.admits([*earlier, *[Cost(noisier(middle))] * runs])
         low, high = (low, middle) if fits else (middle, high)
     mechanisms = noisier(high)
     if isinstance(first := mechanisms[0], Laplace):

@@ -24,6 +24,7 @@ from dplib.ledger.budget import (
 )
 from dplib.ledger.charges import ID_RULES, MECHANISMS, Balance, Charge, Request, read_charges
 from dplib.ledger.file import DryRunStore, LedgerFile
+from dplib.ledger.sides import Side, histories
 from dplib.ledger.store import RECORD, Database, Store, insert, now, select, select_in
 from dplib.ledger.units import Units, describe
 from dplib.privacy.statement import Spend
@@ -94,7 +95,11 @@ class Ledger:
         with self.store.transaction() as database:
             opened = _open_to_spend(database, account)
             found = _latest(database, opened.number, request.keys, request.replaces)
-            if found and found.cost == request.cost and self._reuse(database, found, request):
+            if (
+                found
+                and found.cost == request.cost
+                and self._reuse(database, found, request, account)
+            ):
                 charge_id = found.id
             elif found and found.result and found.cost.mechanisms and opened.budget:
                 raise InputError(
@@ -121,6 +126,11 @@ class Ledger:
         with self.store.transaction(commit=False) as database:
             return _latest(database, open_account(database, account).number, keys, replaced)
 
+    def trainings(self, account: Account, keys: Set[str]) -> list[Charge]:
+        """The account's trainings with any of these keys, oldest first."""
+        with self.store.transaction(commit=False) as database:
+            return _with_keys(database, open_account(database, account).number, keys)
+
     def add_keys(self, charge: Charge, keys: Iterable[str], fingerprint: str | None = None) -> None:
         """Let a training be found by more keys, and be continued under another fingerprint."""
         with self.store.transaction() as database:
@@ -129,10 +139,10 @@ class Ledger:
                 query = "UPDATE charges SET fingerprint = ? WHERE id = ?"
                 database.execute(query, (fingerprint, charge.id))
 
-    def take_over(self, account: Account, charge: Charge, key: str) -> None:
-        """Note that a paid model now serves under this data set's names, and this key."""
+    def take_over(self, account: Account, charge: Charge, keys: Iterable[str]) -> None:
+        """Note that a paid model now serves under this data set's names, and these keys."""
         with self.store.transaction() as database:
-            _add_keys(database, charge.id, [key])
+            _add_keys(database, charge.id, keys)
             _add_names(database, charge.id, account)
 
     def without_keys(self, account: Account) -> list[Charge]:
@@ -157,15 +167,31 @@ class Ledger:
         self, account: Account, training: Charge, epsilon: float, add_noise: Callable[[], object]
     ) -> Charge:
         """Charge for a model's noised metrics and keep them, or give those that it already has."""
-        fingerprint = f"metrics:{training.id}"
+        cost = Cost.of_metrics(epsilon)
+        return self.draw_once(
+            account, training.experiment, f"metrics:{training.id}", cost, add_noise
+        )
+
+    def draw_once(
+        self,
+        account: Account,
+        experiment: str,
+        fingerprint: str,
+        cost: Cost,
+        add_noise: Callable[[], object],
+    ) -> Charge:
+        """Charge for noised figures and keep them, or give those that have this fingerprint."""
         with self.store.transaction() as database:
             opened = _open_to_spend(database, account)
             if not read_charges(database, "fingerprint = ?", fingerprint):
-                cost = Cost.of_metrics(epsilon)
-                request = Request(training.experiment, frozenset(), fingerprint, cost)
+                request = Request(experiment, frozenset(), fingerprint, cost)
                 new = _charge(database, opened, account, request)
                 _set_result(database, new, add_noise())
             return read_charges(database, "fingerprint = ?", fingerprint)[0]
+
+    def checks(self, purpose: str, training: str) -> list[Charge]:
+        """The checks of one kind that were made for a training, oldest first."""
+        return self._read("fingerprint LIKE ?", f"{purpose}:{training}:%")
 
     def buy_schema(self, account: Account, fingerprint: str, cost: Cost, answer: object) -> Charge:
         """Charge for noised facts about a data set, and keep them. Call it before showing any."""
@@ -247,10 +273,8 @@ class Ledger:
             finer = Units(database, number, charges).finer_runs(account.unit, charges)
             budgets = budget_history(database, number)
             converted = select(database, "SELECT converted FROM rules WHERE account = ?", number)
-        costs = [charge.cost for charge in charges]
-        spend = limit.total(costs) if limit else plain_total(costs)
-        spend = spend.model_copy(update={"per_record_runs": finer})
-        return Balance(charges, budgets, limit, spend, any(row["converted"] for row in converted))
+        is_converted = any(row["converted"] for row in converted)
+        return Balance(charges, budgets, limit, is_converted, account, finer)
 
     def spent_before(
         self, charge: Charge, account: Account, declared: Budget | None, but: Set[str] = frozenset()
@@ -268,8 +292,10 @@ class Ledger:
         names, tied = charge.declared, list[Charge]()
         while more := [each for each in earlier if each.declared & names and each not in tied]:
             names, tied = names.union(*(each.declared for each in more)), tied + more
-        spend = publishable_total([each.cost for each in tied], declared)
-        return spend.model_copy(update={"per_record_runs": units.finer_runs(account.unit, tied)})
+        totals = (publishable_total([c.cost for c in each], declared) for each in histories(tied))
+        worst = max(totals, key=lambda each: each.epsilon).model_dump(include={"epsilon", "delta"})
+        finer = {"per_record_runs": units.finer_runs(account.unit, tied)}
+        return plain_total([each.cost for each in tied]).model_copy(update=worst | finer)
 
     def are_tied(self, first: Account, second: Account) -> bool:
         """Whether two data sets draw on one budget, by their own identifiers or by earlier ones."""
@@ -311,12 +337,17 @@ class Ledger:
         with self.store.transaction(commit=False) as database:
             return read_charges(database, condition, *values)
 
-    def _reuse(self, database: Database, found: Charge, request: Request) -> bool:
+    def _reuse(self, database: Database, found: Charge, request: Request, account: Account) -> bool:
         """Whether this reservation can still yield its model."""
         saved = found.checkpoint and self.store.read_checkpoint(found.id, found.checkpoint)
         is_whole = saved and sha256(saved).hexdigest() == found.checkpoint
         if is_whole and found.fingerprint == request.fingerprint:
             return True
+        if (
+            found.side not in (None, account.side(False))
+            and found.fingerprint != request.fingerprint
+        ):
+            return False  # it would read units that have not paid for it
         if found.result is None:  # nothing of it has left, so all its steps may be taken again
             query = "UPDATE charges SET checkpoint = NULL, fingerprint = ? WHERE id = ?"
             database.execute(query, (request.fingerprint, found.id))
@@ -335,9 +366,13 @@ def _open_to_spend(database: Database, account: Account) -> OpenAccount:
     return opened
 
 
-def _latest(database: Database, number: str, keys: Set[str], replaced: Set[str]) -> Charge | None:
+def _with_keys(database: Database, number: str, keys: Set[str]) -> list[Charge]:
     ids = {row["charge"] for row in select_in(database, "keys", "key", keys)}
-    found = [each for each in read_charges(database, "account = ?", number) if each.id in ids]
+    return [each for each in read_charges(database, "account = ?", number) if each.id in ids]
+
+
+def _latest(database: Database, number: str, keys: Set[str], replaced: Set[str]) -> Charge | None:
+    found = _with_keys(database, number, keys)
     return found[-1] if found and found[-1].id not in replaced else None
 
 
@@ -367,8 +402,9 @@ def _check_sources(database: Database, charge_id: str) -> None:
 
 def _charge(database: Database, opened: OpenAccount, account: Account, request: Request) -> str:
     cost, is_limited = request.cost, bool(opened.budget and request.cost.mechanisms)
+    side = account.side(cost.kind == "check") if cost.kind in ("training", "check") else None
     if is_limited:
-        _admit(database, opened, account, request)
+        _admit(database, opened, account, request, side)
     row = {
         "id": uuid4().hex,
         "account": opened.number,
@@ -381,12 +417,15 @@ def _charge(database: Database, opened: OpenAccount, account: Account, request: 
         "epsilon": cost.epsilon,
         "delta": cost.delta,
         "rule": 0.0 if is_limited else None,
+        "side": side and str(side),
     }
     insert(database, "charges", row)
     return str(row["id"])
 
 
-def _admit(database: Database, opened: OpenAccount, account: Account, request: Request) -> None:
+def _admit(
+    database: Database, opened: OpenAccount, account: Account, request: Request, side: Side | None
+) -> None:
     budget, number = opened.budget, opened.number
     assert budget
     charges = read_charges(database, "account = ?", number)
@@ -396,7 +435,11 @@ def _admit(database: Database, opened: OpenAccount, account: Account, request: R
     rules = opened.rules or (Composition.for_first(budget, request.cost),)
     try:
         limit = Limit(budget.epsilon, budget.delta, rules)
-        limit.admit([charge.cost for charge in charges], request.cost, request.metrics_epsilon)
+        for history in histories(charges, side):
+            limit.admit([each.cost for each in history], request.cost, request.metrics_epsilon)
+        if request.metrics_epsilon:  # which the held-out units pay too
+            for history in histories(charges):
+                limit.admit([c.cost for c in history], Cost.of_metrics(request.metrics_epsilon))
     except ThresholdError:
         raise  # which no higher budget would help
     except BudgetError as error:

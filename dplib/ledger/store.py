@@ -84,7 +84,7 @@ def _places(values: Collection[object]) -> str:
     return ", ".join("?" * len(values))
 
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 TABLES = ("identity", "marks", "budgets", "rules", "units", "moves", "charges", "keys", "sources")
 RECORD = ""  # as a unit: no column says whose a record is
 
@@ -128,7 +128,7 @@ def migrate(database: Database, version: int, counter: str, place: object) -> No
     """Bring tables of this version, 0 for none, to the present. `counter` numbers rows."""
     if version > FORMAT_VERSION:
         raise InputError(f"the ledger {place} was written by a newer dplib; upgrade dplib")
-    if version not in (0, 4, FORMAT_VERSION):
+    if version not in (0, 4, 5, FORMAT_VERSION):
         raise InputError(f"{place} is not a ledger of any released dplib; check DPLIB_LEDGER")
     for statement in _FORMAT_4 if version == 0 else ():
         database.execute(statement.format(counter=counter))
@@ -137,6 +137,8 @@ def migrate(database: Database, version: int, counter: str, place: object) -> No
             database.execute(statement)
         insert(database, "identity", {"id": uuid4().hex})
         _keep_rules(database)
+    if version < 6:  # the side of a split that paid. Without one, all units did
+        database.execute("ALTER TABLE charges ADD COLUMN side TEXT")
 
 
 def _keep_rules(database: Database) -> None:

@@ -107,6 +107,14 @@ class HashSplit(Settings):
     seed: Seed = 0
 
 
+# A new export may need these changed, and is still the same data.
+CIRCUMSTANCES = {
+    *("path", "test_path", "public_path", "labels", "group", "group_path", "encoding"),
+    *("total_ids", "missing_ids", "empty", "undeclared", "other_classes", "other_columns"),
+    *("extends", "population", "budget", "public", "paid_schema", "unconfirmed"),
+}
+
+
 class BaseDataset(IdRules):
     """What every kind of data set declares: where it is, how large, and how private."""
 
@@ -199,6 +207,15 @@ class BaseDataset(IdRules):
     def charged_unit(self) -> str | None:
         """The unit as the ledger knows it. Epsilons add up only under one such name."""
         return self.unit
+
+    @property
+    def held_out_units(self) -> float:
+        """A public figure for how many units a hash holds out. It is 0 where none does."""
+        return (self.population or 0) * (1 - self.training_share)
+
+    def meaning(self, *, as_given: bool = False) -> dict[str, Any]:
+        """The keys that say what is read from the files, and not merely where or how strictly."""
+        return self.model_dump(mode="json", exclude=CIRCUMSTANCES, exclude_unset=as_given)
 
     @property
     def protected_units(self) -> int | None:

@@ -2,14 +2,27 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
+from datetime import timedelta
 from itertools import chain
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from dplib.errors import InputError
 from dplib.params.datasets import BaseDataset, Location
-from dplib.params.fields import Count, Name, Number, OrNone, Positive, Seed, Settings, suggest
+from dplib.params.fields import (
+    Count,
+    Name,
+    Number,
+    OrNone,
+    Positive,
+    Seed,
+    Settings,
+    format_duration,
+    parse_duration,
+    suggest,
+)
 from dplib.params.predictions import Predictions
 from dplib.params.training import (
     NO_RULE,
@@ -24,6 +37,21 @@ from dplib.results.metrics import Metrics
 
 CountOrZero = Count | Literal[0]  # 0 turns an analysis off
 Several = Annotated[Count, Field(ge=2)]
+
+
+DEFAULT_PERIOD = timedelta(weeks=13)
+
+
+def _retraining(given: Any) -> Any:
+    if given is None or (word := str(given).strip().lower()) in ("stale", "never"):
+        return given and word
+    with suppress(InputError):
+        if not (period := parse_duration(given)) % timedelta(days=1):
+            return format_duration(period)
+    raise ValueError("should be `stale`, `never`, or a period of days or weeks, like 30d or 13w")
+
+
+Retraining = Annotated[str | None, BeforeValidator(_retraining)]
 
 
 class GroupSettings(Settings):
@@ -140,10 +168,11 @@ class TransformerSize(Settings):
 
 
 class Publication(Settings):
-    """What goes into the release beside the model."""
+    """What goes into the release beside the model, and when it replaces the last."""
 
     metrics_epsilon: Positive | None = None
     metrics_cap: Positive = 1.0
+    promote: Literal["unless-worse", "always"] = "unless-worse"
 
 
 class NllPublication(Publication):
@@ -162,6 +191,8 @@ class Experiment(Settings):
     repeats: Annotated[Count, Field(le=100)] = 1
     paired: bool = False
     init_from: Annotated[Location | None, OrNone] = None
+    retrain: Retraining = None
+    warm_start: bool = False
     extends: Name | None = None
     study: Name | None = None
     federated: Annotated[Federated | None, OrNone] = None
@@ -198,6 +229,14 @@ class Experiment(Settings):
         """The folders, or names on the hub, of the models that it builds on."""
         return [self.init_from] if self.init_from else []
 
+    def retraining(self, dataset: BaseDataset) -> timedelta | Literal["stale", "never"]:
+        """When a model of private data is replaced, if no setting changes."""
+        if self.retrain == "never" or (not self.retrain and dataset.is_one_series):
+            return "never"  # a single series is trained on fixed dates, so time adds nothing
+        if self.retrain == "stale":  # an arm without privacy has no release to check
+            return "stale" if self.privacy else DEFAULT_PERIOD
+        return parse_duration(self.retrain) if self.retrain else DEFAULT_PERIOD
+
     def reads_public(self, dataset: BaseDataset) -> bool:
         """Whether the trained weights depend on the data set's public records."""
         return bool(self.privacy) and self.training.rule(dataset.has_public) == "dp_lac"
@@ -210,6 +249,11 @@ class Experiment(Settings):
             raise ValueError(
                 "`paired` gives arms the same noise, which protects nobody; remove it, or compare "
                 "them on public or simulated data"
+            )
+        if self.retrain == "stale" and not (dataset.public or dataset.held_out_units):
+            raise ValueError(
+                "`retrain: stale` is paid for by units that a hash holds out, and this data has a "
+                "`test_path` or is a single series; give a period, like `retrain: 13w`"
             )
         if self.federated is None:
             return

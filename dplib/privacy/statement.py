@@ -14,6 +14,7 @@ from dplib.privacy.accounting import GaussianSteps, Guarantee, account, round_up
 
 FORMAT_VERSION = 2
 SCHEMA = "schema: "  # begins the `statistic` of each entry that paid for a data set's settings
+CHECK = "held-out: "  # begins that of a sum over the held-out units, on which a decision rests
 SPAN = "span of "  # begins the unit of a single series
 # A release of format 1 may have a caveat that begins so. Such a model is now withheld instead.
 UNCONFIRMED = "Settings that were read from the data without noise"
@@ -26,6 +27,7 @@ NOT_COVERED = (
 
 SIMULATED_CLIENT = {"unit": "client"}  # who is protected, where public records were dealt out
 PUBLIC_RECORDS = "The records that were declared public, which the training read without noise."
+VALIDATED = "That the data passed validation, without which no training takes place."
 GATED = "That this model was released at all: it passed gates on exact held-out metrics."
 PUBLIC_START = "The release that the training started from, whose data was declared public."
 OTHER_PEOPLE = (
@@ -130,6 +132,8 @@ class Statement(_Record):
     span_hours: Annotated[int, Field(gt=0)] | None = None  # whose readings a neighbour replaces
     accountant: str
     mechanisms: Annotated[tuple[Mechanism, ...], Field(min_length=1)]
+    # What let the model pass its gates and replace the last. No unit is in both these and training.
+    decisions: Annotated[tuple[Gaussian, ...], Field(exclude_if=lambda each: not each)] = ()
     threshold_rule: Literal["fixed", "dp_lac", "dp_clac", "quantile", "dynamic", "automatic"] = (
         "fixed"
     )
@@ -180,7 +184,7 @@ class Statement(_Record):
     @classmethod
     def of(cls, mechanisms: Sequence[Gaussian | Laplace], delta: float, **facts: Any) -> Self:
         """The statement for `mechanisms`, with epsilon computed from them and from nothing else."""
-        guarantee = total_epsilon(mechanisms, delta)._asdict()
+        guarantee = worse_side(mechanisms, facts.get("decisions", ()), delta)._asdict()
         if facts.get("federation"):
             facts["not_covered"] = (*facts.get("not_covered", NOT_COVERED), TRUSTED_SERVER)
         return cls.model_validate({"mechanisms": mechanisms, "delta": delta, **facts, **guarantee})
@@ -203,6 +207,17 @@ def total_epsilon(mechanisms: Sequence[Gaussian | Laplace], delta: float) -> Gua
         raise InputError(f"delta is {delta:g}, and the thresholds of the schema alone take more")
     training = account(gaussians, left) if gaussians or not pure else Guarantee(0.0, "gaussian")
     return training._replace(epsilon=exact_sum([training.epsilon, *pure]))
+
+
+def worse_side(
+    mechanisms: Sequence[Gaussian | Laplace], decisions: Sequence[Gaussian], delta: float
+) -> Guarantee:
+    """The guarantee for the training units, or for the held-out ones if theirs is weaker."""
+    sides = [mechanisms]
+    if decisions:
+        shared = (each for each in mechanisms if is_for_schema(each) or isinstance(each, Laplace))
+        sides.append([*shared, *decisions])
+    return max((total_epsilon(each, delta) for each in sides), key=lambda each: each.epsilon)
 
 
 def threshold_delta(mechanisms: Sequence[Gaussian | Laplace]) -> float:

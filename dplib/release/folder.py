@@ -17,7 +17,7 @@ from dplib.privacy.statement import (
     SIMULATED_CLIENT,
     Statement,
     exact_sum,
-    total_epsilon,
+    worse_side,
 )
 from dplib.registry import workload_from
 from dplib.report.card import Usage, claim_line, model_card
@@ -115,7 +115,8 @@ def verify(folder: Path) -> tuple[Statement, float]:
     ]
     added = added_files(folder, statement)
     problems += [f"{name!r} was added, and the statement does not cover it" for name in added]
-    epsilons = [total_epsilon(each.mechanisms, each.delta).epsilon for each in statement.links()]
+    links = statement.links()
+    epsilons = [worse_side(each.mechanisms, each.decisions, each.delta).epsilon for each in links]
     epsilon = exact_sum(epsilons)
     problems += _broken_chain(statement, epsilons) if statement.own else []
     if statement.epsilon < epsilon * (1 - _ROUNDING):

@@ -109,6 +109,9 @@ def describe_budget(summary: BudgetSummary) -> str:
         said += f"; since it was converted, the guarantee's delta is {2 * budget.delta:g}"
     if left.runs is not None:
         said += f"; {describe_room(left.runs)}"
+    if held_out := summary.held_out:
+        checks = count(len(summary.checks), "check")
+        said += f". The held-out units have paid epsilon {held_out.epsilon:g}, with {checks}"
     declared = summary.declared
     if not declared or declared.epsilon > budget.epsilon or declared.delta > budget.delta:
         said += ". params.yaml asks for more, which counts only after `dplib raise-budget`"

@@ -107,6 +107,8 @@ class RunRecord(RunFacts):
     schema_charge: str | None = Field(default=None, alias="schema")  # if `init` paid for one
     code: dict[str, str] = {}  # the hash of each module of the user's own
     period: tuple[datetime, datetime] | None = None  # of the series that it was trained on
+    succeeds: list[str] = []  # the ids of the models whose time was up
+    parent: Statement | None = None  # of the release from which a warm start began
 
 
 class GateResults(BaseModel):
@@ -175,4 +177,5 @@ class BudgetSummary(BaseModel):
     held_out: Spend | None = None  # by the held-out units, once they have paid for a check
     left: Remainder | None
     charges: list[ChargeSummary]
+    checks: list[ChargeSummary] = []  # which the held-out units paid for
     budgets: list[RecordedBudget]

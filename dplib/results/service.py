@@ -41,3 +41,35 @@ class Schedule(BaseModel):
             return "It is trained again only when a setting changes, or after `dplib retrain`."
         late = "The budget for checks is spent, so the" if self.policy == "stale" else "The"
         return f"{late} next training is due on {self.due}."
+
+
+class Wanted(BaseModel):
+    """The `privacy` at which a budget lasts as long as is wanted, if any does."""
+
+    years: float
+    trainings: int
+    epsilon: float | None
+    delta: float | None
+    is_met: bool  # by the present settings
+
+
+class Lifetime(BaseModel):
+    """How long a budget keeps an experiment's model renewed, if nothing else draws on it."""
+
+    period_days: int
+    trainings: int  # that still fit
+    until: date  # when the first training falls due that does not
+    wanted: Wanted | None = None
+
+    def describe(self) -> str:
+        """Say it in a few sentences."""
+        said = f"At one training in {self.period_days} days, the budget lasts until {self.until}."
+        if not (wanted := self.wanted):
+            return said
+        goal = f"{wanted.years:g} year{'s' * (wanted.years != 1)} from now"
+        if wanted.is_met:
+            return f"{said} That covers {goal}."
+        if wanted.epsilon is None:
+            return f"{said} No epsilon would make it last {goal}."
+        privacy = f"`privacy: {{epsilon: {wanted.epsilon:g}, delta: {wanted.delta:g}}}`"
+        return f"{said} To last {goal}, in {wanted.trainings} trainings, set {privacy}."

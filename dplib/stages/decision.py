@@ -15,7 +15,7 @@ from dplib.ledger.budget import BudgetError, Cost
 from dplib.ledger.charges import Charge, Request
 from dplib.ledger.ledger import Ledger
 from dplib.stages.dependencies import training_settings
-from dplib.stages.paid import Model, given_key, paid_model, resolved_key
+from dplib.stages.paid import Model, given_key, paid_model, resolved_key, standing_keys
 from dplib.stages.planning import Training
 from dplib.stages.public import Ingested, check_public, declare_budgets, unpaid_sources
 from dplib.stages.trained import INITIAL, RUN, check_code, parse_run
@@ -28,7 +28,7 @@ class Decision:
     training: Training
     account: Account
     data_digest: str
-    replaces: frozenset[str]  # the paid models that `dplib retrain` has asked to replace
+    replaces: frozenset[str]  # the paid models whose time is up, or that `dplib retrain` replaces
     ingested: Ingested
     has_start: bool = True  # False in a preview, while `init_from` is yet to be released
 
@@ -45,8 +45,8 @@ class Decision:
 
     def paid(self, ledger: Ledger, repeat: int) -> Model | None:
         """A repeat's model, if it is paid for and finished."""
-        given = given_key(self._settings, self.data_digest, repeat)
-        if model := paid_model(ledger, ledger.latest(self.account, {given}, self.replaces)):
+        given = self._given_keys(repeat)
+        if model := paid_model(ledger, ledger.latest(self.account, given, self.replaces)):
             return model
         self._adopt(ledger, repeat)
         charge = ledger.latest(self.account, self._keys(repeat), self.replaces)
@@ -103,8 +103,7 @@ class Decision:
         """The ids of the finished trainings that stand in the way of a new one, lost ones too."""
         found = []
         for repeat in range(self.training.experiment.repeats):
-            given = {given_key(self._settings, self.data_digest, repeat)}
-            charge = ledger.latest(self.account, given, self.replaces)
+            charge = ledger.latest(self.account, self._given_keys(repeat), self.replaces)
             found.append(charge or ledger.latest(self.account, self._keys(repeat), self.replaces))
         return [charge.id for charge in found if charge and charge.result]
 
@@ -135,8 +134,13 @@ class Decision:
     def _settings(self) -> dict[str, Any]:
         return training_settings(self.training.params, self.training.name)
 
+    def _given_keys(self, repeat: int) -> frozenset[str]:
+        """The keys that need no model to be built."""
+        standing = standing_keys(self.training.params, self.training.name, self.data_digest, repeat)
+        return standing | {given_key(self._settings, self.data_digest, repeat)}
+
     def _keys(self, repeat: int) -> frozenset[str]:
-        keys = [given_key(self._settings, self.data_digest, repeat)]
+        keys = [*self._given_keys(repeat)]
         if self.has_start:
             run = self.training.facts | {"data_digest": self.data_digest}
             keys.append(resolved_key(run, self.training.initial, repeat))

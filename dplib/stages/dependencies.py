@@ -20,6 +20,7 @@ _TILING = {
 }
 _NOT_TRAINING = {"dataset", "extends", "study", "runtime", "evaluation", "release", "require"}
 _NOT_TRAINING |= {"predict"}
+_NOT_TRAINING |= {"retrain", "warm_start"}  # which shape the next training, and call for none
 
 
 def training_settings(params: Params, name: str) -> dict[str, Any]:
@@ -33,6 +34,15 @@ def training_settings(params: Params, name: str) -> dict[str, Any]:
         size |= given(dataset, include=_TILING)
     training = given(experiment, exclude=_NOT_TRAINING)
     return in_order(training | {key: value for key, value in size.items() if value})
+
+
+def with_defaults(params: Params, name: str) -> dict[str, Any]:
+    """The same settings with every default spelt out."""
+    experiment = params.experiments[name]
+    dataset = params.datasets[experiment.dataset]
+    return experiment.model_dump(mode="json", exclude=_NOT_TRAINING) | {
+        "population": dataset.population
+    }
 
 
 def are_twins(params: Params, first: str, second: str) -> bool:

@@ -2,7 +2,8 @@
 
 A model is found by two keys. One is of the settings as the user gave them, so that a later dplib
 with other defaults finds it. The other is of all that they came to, so that another name, another
-workspace or a default that is spelt out does.
+workspace or a default that is spelt out does. A model of private data also has two
+standing keys, which leave the data out, so that it is still found when the data has changed.
 """
 
 import io
@@ -16,7 +17,8 @@ from typing import Any
 from dplib.files import json_bytes
 from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import Ledger
-from dplib.stages.dependencies import SHAPING_THE_MODEL, in_order
+from dplib.params.loading import Params
+from dplib.stages.dependencies import SHAPING_THE_MODEL, in_order, training_settings, with_defaults
 from dplib.stages.trained import INITIAL, KEPT, RUN, WEIGHTS, repeat_folder
 from dplib.workspace.paths import out
 from dplib.workspace.stamp import read_stamp
@@ -30,6 +32,19 @@ def given_key(settings: Mapping[str, Any], data_digest: str, repeat: int) -> str
     """The key of the `train` stage's own `settings`."""
     shared = {key: value for key, value in settings.items() if key != "repeats"}
     return _key("given", read_stamp().scope, shared, data_digest, repeat)
+
+
+def standing_keys(params: Params, name: str, data_digest: str, repeat: int) -> frozenset[str]:
+    """The keys of an experiment's settings, as given and in full, and of any public records."""
+    dataset = params.datasets[params.experiments[name].dataset]
+    if dataset.public:
+        return frozenset()
+    given = training_settings(params, name), dataset.meaning(as_given=True)
+    rest = read_stamp().scope, data_digest.partition("+")[2], repeat
+    return frozenset(
+        _key("standing", training | {"repeats": None}, reading, *rest)
+        for training, reading in (given, (with_defaults(params, name), dataset.meaning()))
+    )
 
 
 def resolved_key(run: Mapping[str, Any], initial: bytes | None, repeat: int) -> str:

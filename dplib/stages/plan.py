@@ -8,26 +8,22 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from dplib import clock
 from dplib.files import read_json, write_file, write_json
 from dplib.own_code import code_of
 from dplib.params.loading import Params, load_params
-from dplib.stages.dependencies import (
-    given,
-    in_order,
-    training_digest,
-    training_settings,
-    with_replaced,
-)
+from dplib.stages.dependencies import given, in_order, training_settings
 from dplib.stages.predict import PREDICT_PLAN
 from dplib.stages.trained import keep_training
-from dplib.stages.unreadable import NOTE, held_back, unreadable_datasets
 from dplib.startup import shareable_files
 from dplib.workspace.paths import RELEASES, close_private_files, out
 from dplib.workspace.sources import (
+    CALENDAR,
     OWN_CODE,
     TO_PREDICT,
     check_links,
     content_digest,
+    follows_calendar,
     is_unwatched,
     link_data,
     list_watched,
@@ -39,6 +35,7 @@ from dplib.workspace.stamp import read_stamp
 _CHECKED = out("plan") / "params.json"
 _AFTER_READING = {"split", "public", "public_records", "keep", "padding", "rotation"}
 _FOR_RELEASE = {"unconfirmed", "paid_schema"}
+_SCHEDULING = {"retrain", "warm_start", "release"}
 _NOT_READING = {"extends", "population", "budget", "span", *_FOR_RELEASE}
 
 
@@ -51,7 +48,7 @@ def setup() -> None:
 
 
 def watch(name: str) -> None:
-    """Note the state of a data set's files, so that `plan` runs if any has changed."""
+    """Note the state of a data set's files, or the date, so that `plan` runs if it has changed."""
     params = load_params()
     dataset = params.datasets.get(name)  # the list may be that of earlier settings
     state: object = dataset and signature(dataset)
@@ -60,6 +57,8 @@ def watch(name: str) -> None:
         state = {workload: code_of(workload) for workload in workloads}
     if name == TO_PREDICT:
         state = signatures_to_predict(params)
+    elif name == CALENDAR:
+        state = str(clock.today())
     write_json(out("watch") / f"{name}.json", state)
 
 
@@ -120,7 +119,19 @@ def _links(params: Params) -> dict[str, Any]:
         for name, experiment in params.experiments.items()
     }
     private = {name: dataset.paths for name, dataset in params.datasets.items() if dataset.budget}
-    return {"reads": reads, "private": private, "retrain": read_stamp().retrain}
+    scheduled = {
+        name: [training_settings(params, name), given(experiment, include=_SCHEDULING)]
+        for name, experiment in params.experiments.items()
+        if experiment.dataset in private
+    }
+    return {
+        "reads": reads,
+        "private": private,
+        "retrain": read_stamp().retrain,
+        "scheduled": scheduled,
+        "datasets": {name: given(params.datasets[name]) for name in private},
+        "today": follows_calendar(params) and str(clock.today()),
+    }
 
 
 def _predictions(params: Params) -> dict[str, Any]:
@@ -141,26 +152,3 @@ def _predictions(params: Params) -> dict[str, Any]:
 
 def _write(stage: str, name: str, settings: dict[str, Any]) -> None:
     write_json(out("plan", stage) / f"{name}.json", in_order(settings))
-
-
-def fingerprint() -> None:
-    """An experiment that has to wait for its data gets a note that says so."""
-    params, retrain = planned(), read_stamp().retrain
-    unreadable = unreadable_datasets(params)
-    held = held_back(params, unreadable)
-    can_compare = not any(params.datasets[name].budget for name in unreadable)
-    for name, dataset in params.datasets.items():
-        if dataset.public_path and can_compare and name not in unreadable:
-            from dplib.stages.public import check_public  # slow to load, and seldom needed
-
-            check_public(params, name)
-    for name, experiment in params.experiments.items():
-        folder = out("fingerprint", name)
-        if name in held:
-            write_json(folder / NOTE, held[name])
-            write_json(folder / "train.json", None)
-            continue
-        digests = read_json(out("validate", experiment.dataset) / "digests.json")
-        digests["train"] = with_replaced(training_digest(params, name, digests), retrain.get(name))
-        for split, digest in digests.items():
-            write_json(folder / f"{split}.json", digest)

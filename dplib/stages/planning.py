@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from dplib.errors import InputError
 from dplib.ledger.budget import Cost
+from dplib.ledger.ledger import Ledger
 from dplib.params.experiments import check_names
 from dplib.params.training import Privacy
 from dplib.privacy.statement import (
     Gaussian,
     Laplace,
+    Statement,
     check_delta,
     exact_sum,
     threshold_delta,
@@ -21,7 +23,8 @@ from dplib.privacy.statement import (
 )
 from dplib.registry import workload_of
 from dplib.results.run import RunFacts
-from dplib.stages.trained import NamedExperiment
+from dplib.stages.paid import paid_model
+from dplib.stages.trained import WEIGHTS, NamedExperiment
 
 if TYPE_CHECKING:
     from dplib.training.planning import Plan
@@ -37,6 +40,18 @@ class Training(NamedExperiment):
     training_split: Callable[[], Any]  # read only to count public data
     cache: Path | None = None
     schema: Entries = ()  # those that paid for its data set's settings
+    parent: Statement | None = None  # of the release from which it starts warm
+
+    def start_warm(self, ledger: Ledger, parent: Statement | None) -> None:
+        """Begin at the weights that the ledger has for this release, if one is given."""
+        if parent is None:
+            return
+        if not (model := paid_model(ledger, ledger.find(parent.id))):
+            raise InputError(
+                f"the ledger {ledger} lacks the model that {self.name} is to start from; bring "
+                "it back with `dvc pull`, or remove `warm_start`"
+            )
+        self.parent, vars(self)["initial"] = parent, model[WEIGHTS]
 
     @cached_property
     def unstarted(self) -> "Workload[Any]":
@@ -48,7 +63,7 @@ class Training(NamedExperiment):
 
     @cached_property
     def initial(self) -> bytes | None:
-        """The weights of the release in `init_from`."""
+        """The weights of the release in `init_from`, or of a warm start."""
         from dplib.release.loading import public_weights
 
         start = self.experiment.init_from
@@ -101,6 +116,12 @@ class Training(NamedExperiment):
         if self.schema and plan.entries:
             total = total_epsilon([*plan.entries, *self.schema], cost.delta)
             cost = replace(cost, epsilon=total.epsilon)
+        if parent := self.parent:  # whose trainings the weights have been through
+            epsilon, delta = (
+                exact_sum([getattr(each, key) for each in (cost, parent)])
+                for key in ("epsilon", "delta")
+            )
+            cost = replace(cost, epsilon=epsilon, delta=delta)
         return {
             "mechanism": in_one_entry(plan.mechanism.entries) if plan.entries else None,
             "epsilon": cost.epsilon if plan.entries else None,

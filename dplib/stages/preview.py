@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,11 +21,14 @@ from dplib.privacy.statement import exact_sum
 from dplib.report.descriptions import count, describe_room, meaning, unit_of, who_is_protected
 from dplib.report.findings import Finding, preflight_findings
 from dplib.results.run import Remainder, RunFacts, RunRecord
+from dplib.results.service import Lifetime, Schedule
 from dplib.stages.decision import Decision
-from dplib.stages.dependencies import in_order, training_digest, training_settings, with_replaced
+from dplib.stages.dependencies import in_order, training_digest, training_settings
 from dplib.stages.ingest import read_into
+from dplib.stages.lifetime import lifetime, wanted_epsilon
 from dplib.stages.plan import reading_settings
 from dplib.stages.planning import Training
+from dplib.stages.schedule import Lineage, Occasion
 from dplib.stages.trained import RUN, check_code, parse_run, repeat_folder
 from dplib.stages.unreadable import file_hashes_of, held_back, why_unreadable
 from dplib.workspace.accounts import account_of, identifiers_in
@@ -68,10 +72,9 @@ class DvcLookup:
         """Return the data sets that would be refused, each with the cause."""
         return {name: why for name in self.params.datasets if (why := self._data(name).refusal)}
 
-    def digest(self, name: str) -> str:
-        """Return the digest of the data that an experiment will be trained on."""
-        digests = self._data(self.params.experiments[name].dataset).digests
-        return training_digest(self.params, name, digests)
+    def digests(self, name: str) -> dict[str, str]:
+        """Return the digest of each split of an experiment's data."""
+        return self._data(self.params.experiments[name].dataset).digests
 
     def training_split(self, dataset: str) -> Any:
         """Open a data set's training split."""
@@ -80,9 +83,8 @@ class DvcLookup:
         file = read.validated / "train.parquet"
         return reader_of(self.params.datasets[dataset]).open(file, self.scratch)
 
-    def runs(self, name: str) -> list[RunRecord]:
+    def runs(self, name: str, data: str) -> list[RunRecord]:
         """Return each repeat's run.json, if DVC will keep the training or restore it."""
-        data = with_replaced(self.digest(name), self.retrain.get(name))
         files = self._dvc.find_training(name, training_settings(self.params, name), data)
         folders = map(repeat_folder, range(self.params.experiments[name].repeats))
         runs = (files[(each / RUN).as_posix()] for each in folders) if files else ()
@@ -148,6 +150,8 @@ class Preview:
     left: Remainder | None = None  # public data has no budget
     refusal: str | None = None
     warnings: list[str] = field(default_factory=list)
+    schedule: Schedule | None = None
+    lifetime: Lifetime | None = None
 
     @property
     def epsilon(self) -> float | None:
@@ -180,6 +184,8 @@ class Preview:
             ],
             "cost": {"epsilon": total.epsilon, "delta": total.delta},
             "left": self.left and self.left.model_dump(),
+            "schedule": self.schedule and self.schedule.model_dump(mode="json"),
+            "lifetime": self.lifetime and self.lifetime.model_dump(mode="json"),
             "findings": [f.kind._asdict() | {"evidence": f.evidence} for f in self._findings()],
         }
 
@@ -201,6 +207,10 @@ class Preview:
             yield "Left", f"epsilon {self.left.epsilon:g}"
         else:
             yield "Left", describe_room(self.left.runs)
+        if self.schedule:
+            yield "Schedule", self.schedule.describe()
+        if self.lifetime:
+            yield "Lasts", self.lifetime.describe()
         if self.refusal:
             yield "Refusal", self.refusal
         for each in self._findings():
@@ -229,8 +239,11 @@ class Preview:
         return preflight_findings(*settings, run, self.epsilon, self.warnings) if run else []
 
 
-def preview(stored: DvcLookup) -> list[Preview]:
-    """Preview each experiment in the order of params.yaml, as if the earlier ones had run."""
+def preview(stored: DvcLookup, wanted: timedelta | None = None) -> list[Preview]:
+    """Preview each experiment in the order of params.yaml, as if the earlier ones had run.
+
+    With `wanted`, also find the epsilon at which each budget would last that long.
+    """
     params, previews = stored.params, []
     check_links(params)
     scratch = open_ledger(params, stored.marks).dry_run()
@@ -239,7 +252,7 @@ def preview(stored: DvcLookup) -> list[Preview]:
     for name, experiment in params.experiments.items():
         account = account_of(params, experiment.dataset, stored.marks)
         training = Training(params, name, partial(stored.training_split, experiment.dataset))
-        found, before = Preview(training, account), scratch.balance(account).charges
+        found, before = Preview(training, account), scratch.balance(account)
         try:
             if name in held:
                 with suppress(InputError):
@@ -251,9 +264,14 @@ def preview(stored: DvcLookup) -> list[Preview]:
         except InputError as error:
             found.state, found.refusal = "refused", str(error)
         balance = scratch.balance(account)
-        new = (charge.cost for charge in balance.charges[len(before) :])
+        new = (charge.cost for charge in balance.charges[len(before.charges) :])
         found.charges = [cost for cost in new if cost.mechanisms]
-        found.left = balance.left(_one_more(found, scratch))
+        found.left = balance.left(run := _one_more(found, scratch))
+        if found.schedule and found.left and run:
+            found.schedule.has_room = (found.left.runs or 0) >= experiment.repeats
+            found.lifetime = lifetime(training, found.schedule, found.left)
+            if found.lifetime and wanted:
+                found.lifetime.wanted = wanted_epsilon(training, before, run, wanted)
         previews.append(found)
     return previews
 
@@ -264,7 +282,15 @@ def _train(found: Preview, stored: DvcLookup, scratch: Ledger, real: set[str]) -
     name, experiment = training.name, training.experiment
     if experiment.privacy and not experiment.paired:
         found.metrics_epsilon = experiment.release.metrics_epsilon
-    if runs := stored.runs(name):
+    digests, asked = stored.digests(name), stored.retrain.get(name, [])
+    occasion = Occasion(digest := training_digest(training.params, name, digests), asked)
+    if not training.dataset.public:
+        lineage = Lineage(training.params, name, scratch, account, digests)
+        lineage.adopt()
+        occasion = lineage.occasion(asked)
+    found.schedule = occasion.schedule
+    training.start_warm(scratch, occasion.parent)
+    if runs := stored.runs(name, occasion.dependency):
         scratch.declare(account)
         found.state, found.run, found.models = "trained", runs[0], [run.id for run in runs]
         check_code(name, runs[0])
@@ -274,8 +300,8 @@ def _train(found: Preview, stored: DvcLookup, scratch: Ledger, real: set[str]) -
     decision = Decision(
         training,
         account,
-        stored.digest(name),
-        frozenset(stored.retrain.get(name, ())),
+        digest,
+        frozenset(occasion.replaced),
         stored.ingested,
         has_start=start.exists() or start not in own_releases,
     )
@@ -321,5 +347,5 @@ def _one_more(found: Preview, scratch: Ledger) -> list[Cost]:
     if found.models and (paid := scratch.find(found.models[0])):  # this avoids loading torch
         cost = paid.cost
     else:
-        cost = Cost.of_training(found.training.plan.entries, found.run.delta)
+        cost, _ = found.training.charged()
     return [cost, Cost.of_metrics(found.metrics_epsilon)] if found.metrics_epsilon else [cost]

@@ -1,4 +1,4 @@
-"""Put a model that passes the gates into release/NAME. Any other leaves the last one in place.
+"""Put a model into release/NAME, unless it fails a gate or is clearly worse than the one there.
 
 DVC clears a stage's outputs before it runs, and a release cannot be made again. So the output that
 DVC knows of is a receipt, and release/ is beyond its reach.
@@ -16,14 +16,15 @@ from dplib.ledger.accounts import Account
 from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import Ledger
 from dplib.params.datasets import BaseDataset
-from dplib.params.experiments import failures
 from dplib.privacy.statement import (
     GATED,
     NOT_COVERED,
     PUBLIC_RECORDS,
     PUBLIC_START,
     SIMULATED_CLIENT,
+    VALIDATED,
     Statement,
+    chained,
 )
 from dplib.registry import is_factory
 from dplib.release.folder import altered_files, not_finite, read_statement, write_release
@@ -31,7 +32,9 @@ from dplib.results.run import GateResults, Receipt, RunRecord
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import deposit, files_in
 from dplib.stages.plan import planned
+from dplib.stages.promotion import Promotion, exact_failures
 from dplib.stages.public import declare_budgets
+from dplib.stages.schedule import Lineage
 from dplib.stages.trained import (
     INITIAL,
     RUN,
@@ -63,36 +66,67 @@ def release(name: str) -> None:
     if is_factory(context.experiment.workload):
         check_code(name, run)
         list_watched(context.params)  # a module may have been missing when `plan` ran
-    gates, failed = context.experiment.require, []
-    if gates:
-        failed = failures(gates, read_json(out("evaluate", name) / "metrics.json"))
-    for failure in failed:  # the report stage fails on these, once it has recorded them
-        print(f"{name} is withheld: {failure}", file=sys.stderr)
-    receipt = Receipt(id=run.id, gates=GateResults(required=[*gates], failed=failed))
-    waits = context.dataset.to_confirm
-    if waits and run.mechanism:
+    account = account_of(context.params, context.experiment.dataset)
+    if not run.mechanism or run.paired:  # anyone can redraw the noise of a paired run
+        receipt = _receipt(context, run, exact_failures(name, context.experiment.require))
+    elif context.dataset.to_confirm:  # so that no gate decides anything yet
+        receipt = _receipt(context, run, exact_failures(name, context.experiment.require))
         print(
             f"{name} is withheld until `unconfirmed` is removed from params.yaml", file=sys.stderr
         )
-    # Anyone can redraw the noise of a paired run.
-    if run.mechanism and not (failed or waits or run.paired):
-        weights = context.weights()
-        if (charge := ledger.charge_for(weights)) is None:
-            raise InputError(
-                f"the ledger {ledger} has not charged for the weights of {name}, so they are not "
-                "released; name the ledger that they were trained under in DPLIB_LEDGER, or pay "
-                f"for new ones with `dplib retrain {name}`"
-            )
-        if not_finite(weights):
-            raise InputError(f"the weights of {name} are not finite; lower training.learning_rate")
-        if ledger.has_sources(charge):
-            declare_budgets(context.params, ledger)
-            ledger.check_sources(charge)
-        statement = _statement(context, ledger, charge, run)
-        files, config = context.workload().export(weights)
-        with shareable_files():
-            receipt.statement = write_release(RELEASES / name, files, config, statement)
+    else:
+        charge = _charge_for(context, ledger)
+        promotion = Promotion(context.params, name, ledger, account, charge)
+        receipt = _receipt(context, run, promotion.failed_gates())
+        if not receipt.gates.failed:
+            _promote(promotion, run, receipt)
+        _take_level(context, ledger, account)
     write_json(receipt_path(name), receipt.model_dump(mode="json"))
+
+
+def _receipt(context: ExperimentContext, run: RunRecord, failed: list[str]) -> Receipt:
+    for failure in failed:  # the report stage fails on these, once it has recorded them
+        print(f"{context.name} is withheld: {failure}", file=sys.stderr)
+    gates = GateResults(required=[*context.experiment.require], failed=failed)
+    return Receipt(id=run.id, gates=gates)
+
+
+def _charge_for(context: ExperimentContext, ledger: Ledger) -> Charge:
+    name = context.name
+    if (charge := ledger.charge_for(context.weights())) is None:
+        raise InputError(
+            f"the ledger {ledger} has not charged for the weights of {name}, so they are not "
+            "released; name the ledger that they were trained under in DPLIB_LEDGER, or pay "
+            f"for new ones with `dplib retrain {name}`"
+        )
+    return charge
+
+
+def _promote(promotion: Promotion, run: RunRecord, receipt: Receipt) -> None:
+    """Write the release, unless the model in service is clearly better."""
+    name, ledger, charge = promotion.name, promotion.ledger, promotion.training
+    if not_finite(weights := promotion.weights()):
+        raise InputError(f"the weights of {name} are not finite; lower training.learning_rate")
+    if ledger.has_sources(charge):
+        declare_budgets(promotion.params, ledger)
+        ledger.check_sources(charge)
+    files, config = promotion.workload().export(weights)
+    if why := promotion.why_not():
+        receipt.not_promoted = why
+        print(f"{name} is withheld: {why}", file=sys.stderr)
+        return
+    statement = _statement(promotion, run)
+    with shareable_files():
+        receipt.statement = write_release(RELEASES / name, files, config, statement)
+
+
+def _take_level(context: ExperimentContext, ledger: Ledger, account: Account) -> None:
+    """Make the first check for staleness now, since the data may have shifted by the next run."""
+    if context.dataset.budget and context.experiment.retraining(context.dataset) == "stale":
+        digests = read_json(out("validate", context.experiment.dataset) / "digests.json")
+        staleness = Lineage(context.params, context.name, ledger, account, digests).staleness()
+        if staleness and staleness.is_due():
+            staleness.check()
 
 
 def restore(but: Collection[str] = ()) -> None:
@@ -113,16 +147,19 @@ def _is_in_place(name: str, stated: Statement) -> bool:
     return False
 
 
-def _statement(
-    context: ExperimentContext, ledger: Ledger, charge: Charge, run: RunRecord
-) -> Statement:
+def _statement(context: Promotion, run: RunRecord) -> Statement:
     """The statement, whose mechanisms are those that the ledger charged."""
-    workload, account = context.workload(), account_of(context.params, context.experiment.dataset)
+    ledger, account, charge = context.ledger, context.account, context.training
+    workload = context.workload()
     ledger.declare(account)
-    published = _publish_metrics(context, ledger, account, charge)
+    published = _publish_metrics(context)
     experiment, clients = context.experiment, run.simulated_clients
-    applies = {PUBLIC_RECORDS: experiment.reads_public(context.dataset), GATED: experiment.require}
-    applies[PUBLIC_START] = (out("train", context.name) / INITIAL).exists()
+    applies = {
+        VALIDATED: not context.dataset.public,
+        PUBLIC_RECORDS: experiment.reads_public(context.dataset),
+        GATED: context.is_gated_exactly(),
+        PUBLIC_START: (out("train", context.name) / INITIAL).exists() and not run.parent,
+    }
     # The weights were trained on the one, and the config shows the other. They are seldom two.
     trained_on = run.schema_charge is not None and ledger.find(run.schema_charge)
     if trained_on is None:
@@ -131,11 +168,12 @@ def _statement(
     schemas = {each.id: each for each in found if each}
     charges = [charge, *schemas.values(), *([published] if published else [])]
     budget = declared_budget(context.dataset)
-    return Statement.of(
+    own = Statement.of(
         [entry for each in charges for entry in each.cost.mechanisms],
         charge.cost.delta,
         id=charge.id,
         created=charge.created,
+        decisions=context.entries(),
         population=clients or run.population,
         public_data=context.dataset.public and run.public,
         spent_before=ledger.spent_before(charge, account, budget, schemas.keys()),
@@ -149,20 +187,16 @@ def _statement(
         **(SIMULATED_CLIENT if clients else workload.unit_facts()),
         **dict(run.method),
     )
+    return chained(own, run.parent.links(), ()) if run.parent else own
 
 
-def _publish_metrics(
-    context: ExperimentContext, ledger: Ledger, account: Account, training: Charge
-) -> Charge | None:
-    settings = context.experiment.release
+def _publish_metrics(context: Promotion) -> Charge | None:
+    settings, ledger = context.experiment.release, context.ledger
     if (epsilon := settings.metrics_epsilon) is None:
         return None
     from dplib.privacy.statistics import noisy_means
-    from dplib.training.devices import resolve_device
 
-    # This stage runs on the CPU box, also when the training ran on a GPU worker.
-    on_cpu = context.experiment.runtime.device == "cpu"
-    workload, device = context.workload(), resolve_device("cpu" if on_cpu else "auto")
+    workload, device = context.workload(), context.device
     model, test = workload.from_weights(context.weights()), context.splits()["test"]
     scores = workload.unit_scores(model, test, device, settings.metrics_cap)
     exact = {metric: each.values for metric, each in scores.items()}
@@ -171,7 +205,7 @@ def _publish_metrics(
     def add_noise() -> dict[str, Any]:
         return {k: mean.model_dump() for k, mean in noisy_means(exact, caps, epsilon).items()}
 
-    published = ledger.publish(account, training, epsilon, add_noise)
+    published = ledger.publish(context.account, context.training, epsilon, add_noise)
     remember(ledger)
     if published.cost.epsilon != epsilon:
         print(f"{context.name}: this model's metrics were already published, and stay as they are")

@@ -59,6 +59,7 @@ from dplib.workspace.accounts import account_of
 from dplib.workspace.dvc import git_output
 from dplib.workspace.ledgers import open_to_charge, paid_schema, remember
 from dplib.workspace.paths import cache_path, home, out
+from dplib.workspace.stamp import read_stamp
 
 # Given the experiment, the training's id and its start, it yields what to call after each step.
 Watch = Callable[[str, str, float], AbstractContextManager[Callable[[History], None]]]
@@ -99,7 +100,9 @@ def _lead(
         group.send(
             [{"schema": as_tensor(MECHANISMS.dump_json(tuple(training.schema)))}] * (group.size - 1)
         )
-    decision = Decision(training, account, context.data_digest(), context.replaced(), ingested)
+    training.start_warm(ledger, context.parent())
+    replaced = frozenset(context.replaced())
+    decision = Decision(training, account, context.present_digest(), replaced, ingested)
     decision.declare(ledger)
     # Now, so that a run that would overspend never reads the data.
     trains = any(isinstance(each, Charge) for each in decision.dry_run(ledger.dry_run()))
@@ -126,7 +129,11 @@ def _train_once(
 ) -> Model:
     context, workload, group, training = job.context, job.workload, job.group, decision.training
     name, experiment = context.name, context.experiment
-    run = training.facts | {"data_digest": decision.data_digest}
+    run = training.facts | {"data_digest": context.data_digest()}
+    asked = read_stamp().retrain.get(name, ())
+    if succeeds := [each for each in context.replaced() if each not in asked]:
+        run["succeeds"] = succeeds
+    run |= {"parent": training.parent.model_dump(mode="json")} if training.parent else {}
     run |= {"schema": context.dataset.paid_schema} if training.schema else {}
     decision.free_model()  # two large ones may not fit
     model = workload.initial_model(job.splits.get("public"))
@@ -212,7 +219,7 @@ def _label(context: ExperimentContext, repeat: int) -> str:
 def _agreed_splits(context: ExperimentContext, group: ProcessGroup) -> Splits:
     group.assert_same("settings", [context.name, training_settings(context.params, context.name)])
     group.assert_same("code", [code_of(context.experiment.workload)])
-    group.assert_same("data", [context.data_digest()])
+    group.assert_same("data", [context.present_digest()])
     keep_freed_memory()
     return context.splits()
 

@@ -16,9 +16,10 @@ from dplib.own_code import changed_modules
 from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment
 from dplib.params.loading import Params
+from dplib.privacy.statement import Statement
 from dplib.registry import workload_from
 from dplib.results.run import Receipt, RunRecord
-from dplib.stages.dependencies import SHAPING_THE_MODEL
+from dplib.stages.dependencies import SHAPING_THE_MODEL, training_digest
 from dplib.stages.unreadable import NOTE
 from dplib.workspace.paths import cache_path, out
 
@@ -30,6 +31,7 @@ FORMAT_VERSION = 1
 RUN, WEIGHTS = "run.json", "model.safetensors"
 HISTORY, BLOCKS = "history.safetensors", "blocks.safetensors"
 THRESHOLD, INITIAL = "threshold.json", "initial.safetensors"
+PARENT = "parent.json"  # in out/fingerprint/NAME: the statement of a warm start's release
 KEPT = out(".kept")
 
 
@@ -92,12 +94,22 @@ class ExperimentContext(NamedExperiment):
         return {file.stem: reader.open(file, cache_path()) for file in folder.glob("*.parquet")}
 
     def data_digest(self) -> str:
-        """The digest of the validated training data."""
+        """The digest of the data that the model was, or is to be, trained on."""
         return str(read_json(out("fingerprint", self.name) / "train.json").split()[0])
 
-    def replaced(self) -> frozenset[str]:
-        """The ids of the paid models that `dplib retrain` has asked to replace."""
-        return frozenset(read_json(out("fingerprint", self.name) / "train.json").split()[1:])
+    def present_digest(self) -> str:
+        """The digest of the validated training data. A model in service may be of earlier data."""
+        digests = read_json(out("validate", self.experiment.dataset) / "digests.json")
+        return training_digest(self.params, self.name, digests)
+
+    def replaced(self) -> list[str]:
+        """The ids of the paid models that are no longer wanted."""
+        return [*read_json(out("fingerprint", self.name) / "train.json").split()[1:]]
+
+    def parent(self) -> Statement | None:
+        """The statement of the release from which a warm start begins."""
+        file = out("fingerprint", self.name) / PARENT
+        return Statement.model_validate(read_json(file)) if file.is_file() else None
 
     def workload(self) -> "Workload[Any]":
         """The workload as it was trained, with the column names that the same data has now."""

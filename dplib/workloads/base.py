@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from dplib.data import Split, Splits
+from dplib.params.datasets import CIRCUMSTANCES
 from dplib.params.fields import Settings
 from dplib.privacy.mechanism import Spacing
 from dplib.report.card import Usage
@@ -203,8 +204,12 @@ class Workload(Settings, Generic[Model]):
         """
 
     def task(self) -> object:
-        """What two models must share, beside their data, for their losses to be compared."""
-        return type(self)
+        """What two models must share for their losses to be compared."""
+        return type(self), self.data.model_dump(exclude=CIRCUMSTANCES)
+
+    def noised_gates(self, settings: Any) -> set[str]:
+        """The `unit_scores` that are on the scale of the evaluation's metrics of the same names."""
+        return {"accuracy", "nll", "mae", "coverage"}
 
     def weights(self, model: Model) -> bytes:
         """All that training can change, which is what the ledger charges for."""

@@ -1,5 +1,6 @@
 """Which account of the ledger a data set of params.yaml draws on."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -56,7 +57,9 @@ def account_of(params: Params, name: str, found: Identify = ingested_identifiers
             f"the data sets {' and '.join(entries)} hold the same data, and so share a budget; "
             "give them the same `renyi_order`"
         )
-    return Account(name, identifiers, declared, tightest(budgets), _unit(params.datasets[name]))
+    dataset = params.datasets[name]
+    split = _split(dataset, name, stamp) if dataset.budget and dataset.held_out_units else None
+    return Account(name, identifiers, declared, tightest(budgets), _unit(dataset), split)
 
 
 def declared_budget(dataset: BaseDataset) -> Budget | None:
@@ -78,6 +81,14 @@ def ledger_identifiers(identifiers: Iterable[str], scope: str) -> frozenset[str]
 
 def _unit(dataset: BaseDataset) -> str:
     return span_unit(dataset.span_hours) if dataset.span_hours else dataset.charged_unit or RECORD
+
+
+def _split(dataset: BaseDataset, name: str, stamp: Stamp) -> str:
+    """Names all that decides a unit's side. Another data set may have other ids for its people."""
+    keys = dataset.meaning()  # a record is known by what is read of it
+    if dataset.unit:
+        keys = {key: keys.get(key) for key in ("kind", "unit", "layout", "similar_ids", "split")}
+    return sha256(json.dumps([stamp.scope, name, keys], sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _identifiers(params: Params, name: str, found: Collection[str], stamp: Stamp) -> frozenset[str]:

@@ -19,7 +19,7 @@ from dplib.params.loading import load_params
 from dplib.workspace.dvc import dvc_hash, run_dvc, run_git
 from dplib.workspace.ledgers import bind, charged_ledger_in, named_ledger
 from dplib.workspace.paths import DATA, PARAMS, template
-from dplib.workspace.sources import WATCHED, write_watched
+from dplib.workspace.sources import CALENDAR, WATCHED, follows_calendar, write_watched
 from dplib.workspace.stamp import Stamp
 
 Filler = Callable[[Path], str | None]  # fills a workspace's folder, and may return a note
@@ -87,8 +87,9 @@ def create_workspace(
             for name in COPIED:
                 write_file(Path(name), (template() / name).read_bytes())
             add_pointers()
-            write_watched([])
-            if any(dataset.budget for dataset in load_params().datasets.values()):
+            params = load_params()
+            write_watched([CALENDAR] * follows_calendar(params))
+            if any(dataset.budget for dataset in params.datasets.values()):
                 bind(named_ledger(), stamp)
             return [note for note in (filled, _track()) if note]
     except BaseException:

@@ -1,4 +1,4 @@
-"""Watch what DVC cannot: data behind a link or outside data/, and the user's own code."""
+"""Watch what DVC cannot: data behind a link or outside data/, the user's code, and the date."""
 
 import glob
 import os
@@ -18,6 +18,7 @@ WATCHED = Path(".watched.yaml")
 DATA_LINK = out(".data")  # hidden, since `rm -r out/*/` would follow it
 OWN_CODE = "_own_code"  # listed among the data sets, whose names cannot start with `_`
 TO_PREDICT = "_predict"  # likewise, for the files that experiments name in `predict`
+CALENDAR = "_calendar"
 
 _HEADER = "# What DVC cannot watch by itself. The `plan` stage writes this.\n"
 
@@ -97,7 +98,13 @@ def list_watched(params: Params) -> None:
     if any(_escapes(entry.path) for each in params.experiments.values() for entry in each.predict):
         names.append(TO_PREDICT)
     has_code = any(":" in each.workload for each in params.experiments.values())
-    write_watched([*names, OWN_CODE] if has_code else names)
+    write_watched(names + [OWN_CODE] * has_code + [CALENDAR] * follows_calendar(params))
+
+
+def follows_calendar(params: Params) -> bool:
+    """Whether a training can fall due on a day on which no file has changed."""
+    pairs = ((each, params.datasets[each.dataset]) for each in params.experiments.values())
+    return any(not data.public and each.retraining(data) != "never" for each, data in pairs)
 
 
 def write_watched(names: list[str]) -> None:

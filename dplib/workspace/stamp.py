@@ -1,6 +1,7 @@
 """dplib.json: a workspace's format and identity. It is in git, so a clone or a copy has it too."""
 
 import json
+from datetime import date
 from hashlib import sha256
 from pathlib import Path
 from typing import Annotated
@@ -32,6 +33,8 @@ class Stamp(BaseModel):
     erasure: _Id | None = Field(default=None, exclude_if=lambda given: not given)
     # The hashes of samples that `dplib erase` has rewritten, and that still protect nobody.
     edited_samples: tuple[str, ...] = Field(default=(), exclude_if=lambda given: not given)
+    # The day of `dplib upgrade`, from which the periods of the models that it found are counted.
+    upgraded: date | None = Field(default=None, exclude_if=lambda day: day is None)
 
     @property
     def scope(self) -> str:

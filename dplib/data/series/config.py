@@ -177,6 +177,10 @@ class SeriesDataset(BaseDataset, SeriesFormat):
         return self.unit
 
     @property
+    def held_out_units(self) -> float:
+        return super().held_out_units if self.unit else 0
+
+    @property
     def is_one_series(self) -> bool:
         return not self.unit
 

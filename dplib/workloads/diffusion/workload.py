@@ -303,7 +303,12 @@ class SeriesWorkload(Workload[SeriesModel]):
         return latest_losses(self.forecaster(model, SAMPLING_STEPS, device), self.panel(test))
 
     def task(self) -> object:
-        return type(self), self.shape.context, self.shape.horizon
+        return super().task(), self.shape.context, self.shape.horizon
+
+    def noised_gates(self, settings: SeriesEvaluation) -> set[str]:
+        # A standardized error is divided by an exact figure of the training units.
+        is_scaled = settings.standardizes(self.shape.channels)
+        return {"coverage"} if is_scaled else {"coverage", "rmse", "mae", "crps"}
 
     def forecaster(
         self, model: SeriesModel, sampling_steps: int, device: torch.device

@@ -154,7 +154,7 @@ class GenerationWorkload(TextWorkload[TextGenerator]):
         return np.nan_to_num(1 - np.exp(-nll / _NATS), nan=1.0)
 
     def task(self) -> object:
-        return type(self), self.model.pretrained  # another tokenizer has other nats for each token
+        return super().task(), self.model.pretrained  # whose tokenizer sets the scale
 
     def usage(self) -> Usage:
         lines = [

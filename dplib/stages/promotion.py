@@ -1,0 +1,160 @@
+"""Whether a new model passes its gates, and whether it replaces the model in service.
+
+Anyone can see whether a release appears. So both rest on noised sums over the held-out units, which
+are drawn once and stored. A gate that cannot be noised is judged on its exact figure, and the
+statement then says so.
+"""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+from dplib.errors import InputError
+from dplib.files import read_json
+from dplib.ledger.budget import BudgetError, Cost
+from dplib.ledger.charges import Charge
+from dplib.params.experiments import Gate, failures
+from dplib.privacy.accounting import noise_for_share, round_up
+from dplib.privacy.statement import GATED, Gaussian, Statement
+from dplib.registry import find_workload
+from dplib.release.folder import read_statement
+from dplib.stages.held_out import UNIT_SPREAD, HeldOut, answer_of
+from dplib.workspace.paths import RELEASES, out
+
+_GATES, _PROMOTION = "gates", "promotion"
+_GATE_DRAWS = 2  # for one model: its first gates, and one change that needs other sums
+_SHARE = 1 / 6  # of the training's privacy, for each draw. All three stay well within its epsilon
+_LEAST_NOISE = 0.002  # for each held-out unit. With many units, no more precision is needed
+_WIDEST_MARGIN = 0.25  # of a figure's range. With fewer units, a noised gate is a toss of a coin
+_DEVIATIONS, _TOLERANCE = 3.0, 0.01  # a model is clearly worse beyond both
+
+
+@dataclass
+class Promotion(HeldOut):
+    """The decisions on one paid training."""
+
+    training: Charge
+
+    def failed_gates(self) -> list[str]:
+        """A line for each gate that is not passed."""
+        gates = self.experiment.require
+        noised = self._noised_figures(gates) if gates else {}
+        if exact := {name: gate for name, gate in gates.items() if name not in noised}:
+            self.ledger.add_keys(self.training, [self._gated_key])
+        lines = failures({name: gates[name] for name in noised}, noised)
+        return [f"with noise, {line}" for line in lines] + exact_failures(self.name, exact)
+
+    def is_gated_exactly(self) -> bool:
+        """Whether an exact figure has ever had a say in this model's release."""
+        stated = self._serving
+        was = stated and stated.id == self.training.id and GATED in stated.not_covered
+        return bool(was or self.ledger.latest(self.account, {self._gated_key}))
+
+    def why_not(self) -> str | None:
+        """Why the model in service stays, if this one is clearly worse."""
+        if not (incumbent := self._incumbent()):
+            return None
+        made = self.ledger.checks(_PROMOTION, self.training.id)
+        answer = answer_of(made[0]) if made else self._compare(incumbent)
+        if not answer or answer["excess"] <= answer["threshold"]:
+            return None
+        return (
+            f"it is clearly worse than the model of {incumbent.created[:10]}, which stays in "
+            f"service. With noise, the held-out units' loss is {answer['excess']:.2f} higher, and "
+            f"{answer['threshold']:.2f} is allowed. To release it all the same, set "
+            "`release.promote: always`"
+        )
+
+    def entries(self) -> list[Gaussian]:
+        """All that was drawn to decide on this model."""
+        made = (
+            c for kind in (_GATES, _PROMOTION) for c in self.ledger.checks(kind, self.training.id)
+        )
+        return [entry for c in made for entry in c.cost.mechanisms if isinstance(entry, Gaussian)]
+
+    def _noised_figures(self, gates: Mapping[str, Gate]) -> dict[str, float]:
+        margin = 2 * self._noise / max(self.dataset.held_out_units, 1)
+        if margin > _WIDEST_MARGIN or not self.account.split or self.is_gated_exactly():
+            return {}
+        workload = self.workload()
+        names = gates.keys() & workload.noised_gates(self.experiment.evaluation)
+        caps = {name: self._cap(name, gates[name]) for name in sorted(names)}
+        keys = {name: f"{name} up to {cap:g}" for name, cap in caps.items()}
+        made = self.ledger.checks(_GATES, self.training.id)
+        means = {key: mean for each in made for key, mean in answer_of(each).items()}
+        if (new := [name for name in keys if keys[name] not in means]) and len(made) < _GATE_DRAWS:
+            model = workload.from_weights(self.weights())
+            scores = workload.unit_scores(model, self.splits()["test"], self.device, 1.0)
+            shares = {keys[n]: (scores[n].values / caps[n]) ** _power(n) for n in new}
+            fingerprint = f"{_GATES}:{self.training.id}:{len(made)}"
+            with suppress(BudgetError):
+                means |= self.draw(fingerprint, self._cost(_GATES), lambda sums: sums.means(shares))
+        return {n: caps[n] * means[keys[n]] ** (1 / _power(n)) for n in keys if keys[n] in means}
+
+    def _cap(self, name: str, gate: Gate) -> float:
+        """The most that a unit counts for. It is round, so a small change needs no new draw."""
+        limit = max(gate.at_least or 0, gate.at_most or 0)
+        if find_workload(self.experiment.workload).load_metrics()[name].is_share or not limit:
+            return 1.0
+        return 2.0 ** math.ceil(math.log2(limit) + 2 / _power(name))
+
+    def _incumbent(self) -> Charge | None:
+        """The training that this one has to match. Going back to an earlier one needs no test."""
+        stated = self._serving
+        if not (stated and self.account.split) or self.experiment.release.promote == "always":
+            return None
+        earlier = self.ledger.balance(self.account).charges
+        ids = [each.id for each in earlier]
+        if self.training.id not in ids or stated.id not in ids[: ids.index(self.training.id)]:
+            return None
+        found = earlier[ids.index(stated.id)]
+        return found if found.unit == self.training.unit and not stated.public_data else None
+
+    def _compare(self, incumbent: Charge) -> dict[str, float] | None:
+        units = self.dataset.held_out_units
+        deviation = math.hypot(self._noise, UNIT_SPREAD * math.sqrt(units)) / units
+        if (threshold := _DEVIATIONS * deviation + _TOLERANCE) >= 1:  # which no loss could pass
+            return None
+        old, new = self.opened(incumbent), self.opened(self.training)
+        if not (old and new) or old[0].task() != new[0].task():
+            return None
+        excess = self.losses(*new) - self.losses(*old)
+        with suppress(BudgetError):
+            return dict(
+                self.draw(
+                    f"{_PROMOTION}:{self.training.id}:{incumbent.id}",
+                    self._cost(_PROMOTION),
+                    lambda sums: {"excess": sums.total(excess, 1) / units, "threshold": threshold},
+                )
+            )
+        return None
+
+    def _cost(self, purpose: str) -> Cost:
+        return Cost.of_check(purpose, self._noise, float(f"{self.training.cost.delta / 10:.3g}"))
+
+    @cached_property
+    def _noise(self) -> float:
+        noise = noise_for_share(_SHARE, self.training.cost.epsilon, self.training.cost.delta)
+        return round_up(max(noise, _LEAST_NOISE * self.dataset.held_out_units), digits=3)
+
+    @cached_property
+    def _serving(self) -> Statement | None:
+        with suppress(InputError):
+            return read_statement(RELEASES / self.name)
+        return None
+
+    @property
+    def _gated_key(self) -> str:
+        return f"gated:{self.training.id}"
+
+
+def exact_failures(name: str, gates: Mapping[str, Gate]) -> list[str]:
+    """A line for each gate that the exact figures of the evaluation do not pass."""
+    return failures(gates, read_json(out("evaluate", name) / "metrics.json")) if gates else []
+
+
+def _power(metric: str) -> int:
+    """A root of a mean of squares is noised in its squares."""
+    return 2 if metric == "rmse" else 1
