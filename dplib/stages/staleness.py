@@ -24,7 +24,7 @@ PURPOSE = "staleness"
 _CHECKS = 200  # that half of the held-out budget pays for: three years, and eight first checks
 _FIRST_CHECK = 6  # later ones that the first is worth, since its error is in all of them
 _LEAST_NOISE = 0.01  # for each held-out unit. With many units, checks need no more precision
-_DEVIATIONS, _DRIFT = 3.0, 0.02  # the rise that raises an alarm is beyond both
+_DEVIATIONS, _DRIFT = 3.0, 0.01  # the rise that raises an alarm is beyond both
 
 
 @dataclass
