@@ -29,6 +29,7 @@ from dplib.files import read_json
 from dplib.params.loading import Params
 from dplib.registry import find_workload
 from dplib.stages.dependencies import are_twins
+from dplib.stages.monitor import read_services
 from dplib.stages.predict import outcomes
 from dplib.stages.trained import read_receipt
 from dplib.stages.unreadable import why_held_back
@@ -291,9 +292,11 @@ def _experiments_of(stages: Collection[str], params: Params) -> list[str]:
 def _overview(params: Params, unfinished: Mapping[str, str]) -> str:
     """A row for each experiment: its epsilon, its main metrics, its release and its run."""
     pages = read_json(TRACKED) if TRACKED.exists() else {"all": None, "runs": {}}
-    rows = [["Experiment", "Epsilon", "Metrics", "Outcome", "MLflow"], ["---"] * 5]
+    rows = [["Experiment", "Epsilon", "Metrics", "Outcome", "In service", "MLflow"], ["---"] * 6]
+    services = read_services(params)
     for name in params.experiments:
         cells = ["", "", unfinished[name]] if name in unfinished else _results(params, name)
+        cells.append(services[name].describe_in_full() if name in services else "")
         link = f"[run]({ui_address()}{page})" if (page := pages["runs"].get(name)) else ""
         rows.append([*map(_plain, [name, *cells]), link])
     everything = f"[All runs and the report]({ui_address()}{pages['all']})"
@@ -315,6 +318,8 @@ def _results(params: Params, name: str) -> list[str]:
     outcome = "released" if receipt.statement else "not for release"
     if failed := receipt.gates.failed:
         outcome = f"withheld: {'; '.join(failed)}"
+    elif receipt.not_promoted:
+        outcome = f"withheld: {receipt.not_promoted}"
     return ["no privacy" if epsilon is None else f"{epsilon:g}", ", ".join(figures), outcome]
 
 

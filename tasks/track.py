@@ -7,8 +7,10 @@ import math
 import posixpath
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC
 from hashlib import sha256
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +18,16 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from dplib.files import write_json
-from dplib.report.results import DatasetResult, Result
+from dplib.report.results import DatasetResult, Result, Service, Spent
+from dplib.results.history import WEEK, days_of
 from dplib.stages.results import Finished, finished, released
 from dplib.workspace.paths import RELEASES, REPORT, TRACKED, home, out
 from tasks.registry import ARTIFACT, register_releases
-from tasks.tracker import Tracker, open_tracker, runs_page
+from tasks.tracker import NAME_TAG, Tracker, open_tracker, runs_page
 
 _MOST_REPORT_BYTES = 10_000_000  # of all its copies together
 _LONGEST_KEY, _LONGEST_PARAM, _LONGEST_TAG = 250, 6000, 8000
+_SERVICE = "service"  # a tag
 _REFUSED = re.compile(r"[^/\w.\- :]")
 
 
@@ -50,9 +54,14 @@ def record(results: Finished) -> None:
         # A trial by `dvc exp run --temp` has a release in its copy, and none in the workspace yet.
         current = [e.name for e in experiments if released(e, Path()) and released(e, home())]
         register_releases(tracker, [*runs, *results.unfinished], {n: runs[n] for n in current})
-        _attach_report(tracker, [*parents.values(), *runs.values()])
+        serving = {
+            name: _record_service(tracker, service, results.datasets.get(service.dataset))
+            for name, service in results.services.items()
+        }
+        shown = dict.fromkeys([*parents.values(), *runs.values(), *serving.values()])
+        _attach_report(tracker, [*shown])
         tracker.set_view({m.key: m for each in experiments for m in each.report.METRICS.main})
-    pages = {name: f"/{_page(tracker, run_id)}" for name, run_id in runs.items()}
+    pages = {name: f"/{_page(tracker, run_id)}" for name, run_id in (serving | runs).items()}
     write_json(TRACKED, {"all": runs_page(tracker.experiment_id), "runs": pages})
 
 
@@ -81,11 +90,16 @@ def _record_run(
     figures |= {"delta": facts.delta, "noise_multiplier": mechanism.get("noise_multiplier")}
     spent = dataset.budget.spent
     figures |= {"budget/spent_epsilon": spent.epsilon, "budget/spent_delta": spent.delta}
+    if held_out := dataset.budget.held_out:
+        figures["budget/held_out_epsilon"] = held_out.epsilon
     figures |= {f"budget/left_{key}": value for key, value in dataset.budget.left or ()}
     if attack := result.membership:
         figures["membership/auc"] = attack.auc.value
         figures["membership/true_positive_rate"] = attack.true_positive_rate.value
-    metrics = [Metric(key, value, now, 0) for key, value in _new_figures(run, figures)]
+    # A model is evaluated again on each new export, and those figures are later steps.
+    keys = {*map(_key_of, figures)}
+    step = 1 + max((m.step for m in run.data.to_proto().metrics if m.key in keys), default=-1)
+    metrics = [Metric(key, value, now, step) for key, value in _new_figures(run, figures)]
 
     logged = {"training", "epsilon", "delta", "population", "federated", "method"}
     settings = facts.model_dump(mode="json", include=logged, exclude_unset=True)
@@ -96,12 +110,14 @@ def _record_run(
         "unit": result.statement and result.statement.unit,
         "data_dvc_md5": facts.data_md5,
         "data_digest": facts.data_digest,
+        "data_period": facts.period and " to ".join(map(str, days_of(facts.period))),
         "mlflow.source.git.commit": facts.git_commit,
     }
     required, failed = result.gates.required, result.gates.failed
     changing = {"gates": required and ("failed" if failed else "passed")}
     changing |= {"gates.required": ", ".join(required), "gates.reasons": "; ".join(failed)}
     changing |= {"study": result.study or "", "mlflow.parentRunId": parent or ""}
+    changing |= {"withheld": (result.is_private and result.why_withheld) or ""}
     params = _texts(settings, _LONGEST_PARAM)
     for key, first in run.data.params.items():  # MLflow lets no param change
         changing[_key_of(f"changed.{key}")] = "" if params.get(key, first) == first else params[key]
@@ -123,6 +139,48 @@ def _record_run(
         client.log_artifacts(run_id, str(folder), name)
     client.set_terminated(run_id, end_time=int(facts.ended * 1000))
     return run_id
+
+
+def _record_service(tracker: Tracker, service: Service, dataset: DatasetResult | None) -> str:
+    """Give the run of the release in service the whole history, and mark the runs before it."""
+    client, version = tracker.client, service.version
+    run = tracker.run_of_training(version.id, service.name, version.trained.timestamp())
+    run_id, since = run.info.run_id, f"{version.in_service[-1]:%Y-%m-%d}"
+    if run.info.status == "RUNNING":  # its training was never recorded, as in a new tracker
+        client.set_terminated(run_id, end_time=int(version.trained.timestamp() * 1000))
+    tags = {_SERVICE: "in service", "service.version": version.number, "service.since": since}
+    tags["service.next_training"] = service.describe_schedule()
+    tags["service.latest"] = service.describe_latest() or ""
+    # The tracker ignores a point that it already has.
+    points = [*_quality(service), *_spending(dataset.course if dataset else ())]
+    client.log_batch(run_id, points, tags=[*starmap(RunTag, _texts(tags, _LONGEST_TAG).items())])
+    for other in tracker.tagged(_SERVICE, "in service"):
+        if other.info.run_id != run_id and other.data.tags.get(NAME_TAG) == service.name:
+            client.set_tag(other.info.run_id, _SERVICE, "replaced")
+            for key in other.data.tags.keys() & {"service.next_training", "service.latest"}:
+                client.delete_tag(other.info.run_id, key)
+    return run_id
+
+
+def _quality(service: Service) -> Iterator[Metric]:
+    """A week's step counts the weeks since 1970, and its time is the end of what was scored."""
+    for number, point in enumerate(service.points):
+        seconds = point.time.replace(tzinfo=UTC).timestamp()
+        step = int(seconds // WEEK.total_seconds()) if point.is_week else number
+        when = max(int(1000 * (seconds + 86_400 * (point.days or 0))), 0)
+        yield Metric("service/version", service.version_of(point).number or 0, when, step)
+        for method in ("model", *service.baselines):
+            if (value := service.figure(point, method).value) is not None:
+                prefix = "" if method == "model" else f"{method}_"
+                yield Metric(f"service/{prefix}{service.metric.key}", value, when, step)
+
+
+def _spending(course: Sequence[Spent]) -> Iterator[Metric]:
+    for step, spent in enumerate(course):
+        when = int(1000 * spent.time.timestamp())
+        yield Metric("service/spent_epsilon", spent.training, when, step)
+        if spent.held_out is not None:
+            yield Metric("service/held_out_epsilon", spent.held_out, when, step)
 
 
 def _new_figures(run: Run, figures: dict[str, Any]) -> Iterator[tuple[str, float]]:

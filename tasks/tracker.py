@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 EXPERIMENT = "dplib"
 
-_NAME_TAG = "experiment"
+NAME_TAG = "experiment"
 _VIEW = "privacy"
 _VIEW_TAG = f"mlflow.sharedViewState.{_VIEW}"
 _PATHS = {  # the columns in which MLflow keeps absolute paths
@@ -54,17 +54,17 @@ class Tracker:
 
     def run_of_training(self, training_id: str, name: str, began: float) -> "Run":
         """Created the first time. Experiments that share a training each have a run of it."""
-        for run in self._tagged("training_id", training_id):
+        for run in self.tagged("training_id", training_id):
             # The runs of an earlier dplib lack the tag. With it, a user may rename the run.
-            if run.data.tags.get(_NAME_TAG, run.info.run_name) == name:
-                if _NAME_TAG not in run.data.tags:
-                    self.client.set_tag(run.info.run_id, _NAME_TAG, name)
+            if run.data.tags.get(NAME_TAG, run.info.run_name) == name:
+                if NAME_TAG not in run.data.tags:
+                    self.client.set_tag(run.info.run_id, NAME_TAG, name)
                 return run
-        return self._create(name, began, {"training_id": training_id, _NAME_TAG: name})
+        return self._create(name, began, {"training_id": training_id, NAME_TAG: name})
 
     def run_of_study(self, study: str, began: float) -> "Run":
         """The parent of its arms, which is created the first time."""
-        found = self._tagged("parent_of_study", study)
+        found = self.tagged("parent_of_study", study)
         return found[0] if found else self._create(study, began, {"parent_of_study": study})
 
     def set_view(self, metrics: Iterable[str]) -> None:
@@ -74,7 +74,7 @@ class Tracker:
         view = {"selectedColumns": [*columns, "tags.`study`"], "orderByKey": columns[0]}
         self.client.set_experiment_tag(self.experiment_id, _VIEW_TAG, json.dumps(view))
 
-    def _tagged(self, tag: str, value: str) -> list["Run"]:
+    def tagged(self, tag: str, value: str) -> list["Run"]:
         """Oldest first. A filter has no way to escape a quote, so wildcards stand for the odd."""
         pattern = re.sub(r"[^A-Za-z0-9.-]", "_", value)
         found = self.client.search_runs([self.experiment_id], f"tags.{tag} LIKE '{pattern}'")

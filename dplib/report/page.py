@@ -20,12 +20,13 @@ from dplib.report.card import explain
 from dplib.report.descriptions import count, describe_optimizer, describe_training
 from dplib.report.findings import findings_of
 from dplib.report.plotting import STYLE, data_uri
-from dplib.report.results import Arms, DatasetResult, Result
+from dplib.report.results import Arms, DatasetResult, Result, Service
 from dplib.report.sections.attacks import adversarial_section, membership_section
 from dplib.report.sections.dataset import dataset_section
 from dplib.report.sections.gradients import blocks_section, gradients_section, threshold_section
 from dplib.report.sections.groups import groups_section
 from dplib.report.sections.overview import findings_section, overview_section
+from dplib.report.sections.service import service_section
 from dplib.report.sections.study import study_section
 from dplib.report.studies import studies_of, twin_of
 
@@ -35,6 +36,7 @@ def render(
     experiments: Arms,
     failed: Mapping[str, str] | None = None,
     other_releases: Sequence[str] = (),
+    services: Mapping[str, Service] | None = None,
 ) -> str:
     """The report on these data sets and experiments. `failed` says why others have no results."""
     twins = {result.name: twin_of(result, experiments) for result in experiments}
@@ -42,8 +44,10 @@ def render(
     studies = studies_of(experiments)
     minor = {arm.name for study in studies for arm in study.minor_arms}
 
-    header = [*overview_section(experiments, datasets, findings, failed or {}, other_releases)]
+    failed, services = failed or {}, services or {}
+    header = [*overview_section(experiments, datasets, findings, failed, other_releases, services)]
     main = [*findings_section(experiments, findings)] if experiments else []
+    main += service_section([*services.values()]) if services else []
     for study in studies:
         main += study_section(study)
     for result in experiments:
@@ -105,6 +109,9 @@ def _how_it_was_trained(result: Result) -> str:
         f"Trained on {result.dataset} with {describe_training(run)}.",
         f"The {optimiser} is {describe_optimizer(run.training)}.",
         local,
+        result.scores.has_newer_data
+        and "The data has changed since. The scores below are of the present held-out units, and "
+        "the baselines that are fitted have the present training units.",
         run.repeats > 1
         and f"It was trained {run.repeats} times. The scores, the groups, the blocks and the "
         f"attacks below are the first training's, and the other {run.terms.gradient} figures pool "
@@ -122,3 +129,6 @@ def _outcome(result: Result) -> Iterator[Text]:
         yield Text(titled("Withheld", f"{until} The model is paid for, and waits."), "notice")
     elif gates.required and not gates.failed:
         yield Text(f"Gates passed: {', '.join(gates.required)}.")
+    if result.not_promoted:
+        why = f"since {result.not_promoted}. Its budget stays spent."
+        yield Text(titled("Withheld,", with_code(why)), "notice")

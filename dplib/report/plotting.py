@@ -3,10 +3,12 @@
 import base64
 import io
 from collections.abc import Sequence
+from datetime import datetime, timedelta
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
@@ -74,6 +76,16 @@ def log_axes(panel: Axes, which: str) -> None:
             axis.set_minor_locator(NullLocator())  # laying out ticks is most of a report's time
         if high < 100 * low:  # or there may be a single power of ten to read the scale from
             axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+
+
+def date_axis(panel: Axes, times: Sequence[datetime]) -> None:
+    """Label `x` with dates. Times that are nearly the same still get an axis of a few days."""
+    first, last = (pick(times).replace(tzinfo=None) for pick in (min, max))
+    if last - first < timedelta(minutes=1):
+        limits: Any = (first - timedelta(days=2), last + timedelta(days=2))
+        panel.set_xlim(*limits)
+    locator = AutoDateLocator(minticks=3, maxticks=9)
+    panel.xaxis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))
 
 
 def data_uri(figure: Figure) -> str:

@@ -33,6 +33,8 @@ class Scores(BaseModel):
     records: int | None = None  # how many were scored
     warnings: list[str] = []
     repeats: list[MetricValues] = []
+    source: str | None = None  # the id of the training, and the digest of the held-out data
+    has_newer_data: bool = False  # whether the training split is no longer the one trained on
     # examples.json: the single records that the report may show, which are public or made up.
     examples: Any = None
 

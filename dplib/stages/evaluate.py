@@ -14,6 +14,8 @@ from dplib.evaluation.fairness import GradientMeter, add_gradients, add_ratios, 
 from dplib.files import keep_freed_memory, read_json, write_json
 from dplib.results.evaluation import Fairness, MetricValues
 from dplib.results.run import RunRecord
+from dplib.stages.dependencies import training_digest
+from dplib.stages.monitor import source_of
 from dplib.stages.plan import planned
 from dplib.stages.trained import THRESHOLD, WEIGHTS, ExperimentContext, read_run, repeat_folders
 from dplib.stages.unreadable import why_held_back
@@ -46,12 +48,15 @@ def evaluate(name: str) -> None:
             add_ratios(each, norms, relative * _clip_norms(run, folder)[-1])
 
     first, metrics = repeats[0], [each.metrics for each in repeats]
-    first.scores.repeats = metrics
+    first.scores.repeats, first.scores.source = metrics, source_of(run.id, experiment.dataset)
+    digests = read_json(out("validate", experiment.dataset) / "digests.json")
+    first.scores.has_newer_data = training_digest(context.params, name, digests) != run.data_digest
     contents = (
         {"epsilon": run.epsilon} | first.metrics | spread(metrics),
         first.scores.model_dump(exclude={"examples"}),
         first.scores.examples,
-        first.membership,
+        # Units and readings that came after the training would pass for members.
+        None if first.scores.has_newer_data else first.membership,
         fairness or None,
         [each.robustness for each in repeats if each.robustness] or None,
     )

@@ -2,19 +2,31 @@
 
 import sys
 from collections.abc import Collection, Mapping
+from datetime import datetime
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from dplib.errors import InputError
 from dplib.files import read_json, write_file, write_json
+from dplib.ledger.charges import Balance
 from dplib.params.loading import Params
 from dplib.release.folder import STATEMENT
 from dplib.report.descriptions import describe_budget, describe_training
-from dplib.report.results import Arms, DatasetResult, ExperimentResult, Result, report_of
+from dplib.report.results import (
+    Arms,
+    DatasetResult,
+    ExperimentResult,
+    Result,
+    Service,
+    Spent,
+    report_of,
+)
 from dplib.report.scores import describe_attack, describe_worst
 from dplib.report.studies import flat_settings
 from dplib.results.diagnostics import Diagnostics
 from dplib.results.evaluation import Fairness, Membership, Robustness
+from dplib.stages.monitor import monitor, read_history, read_services
 from dplib.stages.plan import planned
 from dplib.stages.predict import outcomes
 from dplib.stages.release import restore
@@ -31,12 +43,14 @@ class Finished(NamedTuple):
     datasets: dict[str, DatasetResult]
     experiments: Arms
     unfinished: dict[str, str]
+    services: Mapping[str, Service] = MappingProxyType({})  # of finished experiments and others
 
 
 def finished() -> Finished:
     """What the last report was made from. An unfinished experiment's files may be of any age."""
     params, unfinished = planned(), read_json(UNFINISHED) if UNFINISHED.exists() else {}
-    return Finished(dataset_results(params), experiment_results(params, unfinished), unfinished)
+    experiments = experiment_results(params, unfinished)
+    return Finished(dataset_results(params), experiments, unfinished, read_services(params))
 
 
 def dataset_results(params: Params) -> dict[str, DatasetResult]:
@@ -46,14 +60,26 @@ def dataset_results(params: Params) -> dict[str, DatasetResult]:
         if (quality := out("ingest", name) / "quality.json").is_file():
             account = account_of(params, name)
             ledger.declare(account)  # a lowered budget is recorded even when nothing is trained
-            summary = ledger.balance(account).summary(account)
-            results[name] = DatasetResult(name, read_json(quality), summary)
+            balance = ledger.balance(account)
+            summary, course = balance.summary(account), _course(balance)
+            results[name] = DatasetResult(name, read_json(quality), summary, course)
     return results
+
+
+def _course(balance: Balance) -> list[Spent]:
+    """The totals after each private charge. They need not be sums, so the ledger gives each."""
+    course, limit = [], balance.limit
+    for number, charge in enumerate(balance.charges, 1):
+        if limit and charge.cost.mechanisms:
+            spent = limit.total([each.cost for each in balance.charges[:number]])
+            course.append(Spent(datetime.fromisoformat(charge.created), spent.epsilon, None))
+    return course
 
 
 def _other_releases(results: Finished) -> list[str]:
     """The folders in release/ that hold none of these results, as after a rename."""
     current = {each.name for each in results.experiments if released(each, Path())}
+    current |= results.services.keys()
     folders = (file.parent for file in RELEASES.glob(f"[!.]*/{STATEMENT}"))
     return sorted(folder.as_posix() for folder in folders if folder.name not in current)
 
@@ -73,6 +99,9 @@ def experiment_results(params: Params, but: Collection[str] = ()) -> Arms:
 def _result(params: Params, name: str) -> Result:
     experiment, run, receipt = params.experiments[name], read_run(name), read_receipt(name)
     dataset, files = params.datasets[experiment.dataset], _files("evaluate", name)
+    attack = files["membership"] and Membership(**files["membership"])
+    if files["scores"].get("has_newer_data") and (kept := read_history(name).attack):
+        attack = kept.found if kept.training == run.id else None
     return ExperimentResult(
         name=name,
         dataset=experiment.dataset,
@@ -82,10 +111,11 @@ def _result(params: Params, name: str) -> Result:
         gates=receipt.gates,
         statement=receipt.statement,
         to_confirm=dataset.to_confirm,
+        not_promoted=receipt.not_promoted,
         diagnostics=Diagnostics(**_files("diagnose", name)),
         metrics=files["metrics"],
         scores=report_of(run).SCORES(**files["scores"], examples=files["examples"]),
-        membership=files["membership"] and Membership(**files["membership"]),
+        membership=attack,
         fairness=[Fairness(**each) for each in files["fairness"] or ()],
         robustness=[Robustness(**each) for each in files["robustness"] or ()],
     )
@@ -97,7 +127,7 @@ def _files(stage: str, name: str) -> dict[str, Any]:
 
 def print_summary(results: Finished) -> None:
     """A few lines for each experiment and each budget."""
-    datasets, experiments, unfinished = results
+    datasets, experiments, unfinished, services = results
     for result in experiments:
         print(
             f"\n{result.name}: {describe_training(result.run)}\n  {result.report.summary(result)}"
@@ -121,12 +151,16 @@ def print_summary(results: Finished) -> None:
                 f"  Not released yet. Check that anyone may know {', '.join(result.to_confirm)}, "
                 "remove `unconfirmed` from params.yaml, and run again, which costs nothing"
             )
+        elif result.not_promoted:
+            print(f"  Withheld: {result.not_promoted}")
         elif result.statement:
             is_copy = home() != Path.cwd().resolve()
             remedy = "dvc exp apply, then dvc repro" if is_copy else "dvc repro"
             print(f"  It is not in {RELEASES / result.name}; to put it there: {remedy}")
+        _print_service(services.get(result.name), result)
     for name, why in unfinished.items():
         print(f"\n{name}: {why}")
+        _print_service(services.get(name), None)
     print()
     if others := _other_releases(results):
         print(f"Earlier releases, not of these results: {', '.join(others)}")
@@ -135,6 +169,21 @@ def print_summary(results: Finished) -> None:
     for name, dataset in datasets.items():
         print(f"Budget of {name}: {describe_budget(dataset.budget)}")
     print(f"Report: {REPORT}")
+
+
+def _print_service(service: Service | None, result: Result | None) -> None:
+    """What the lines on a result leave unsaid. A first training on public data needs none."""
+    if not service:
+        return
+    is_same = bool(result and result.run.id == service.version.id)
+    if not (is_same and len(service.history.versions) == 1):
+        print(f"  In service in {RELEASES / service.name}: {service.describe()}")
+    elif service.is_public:
+        return
+    is_news = not is_same or service.history.problem or any(x.is_week for x in service.points)
+    for line in (is_news and service.describe_latest(), service.describe_schedule()):
+        if line:
+            print(f"  {line}")
 
 
 def write_report(unfinished: Mapping[str, str]) -> Finished:
@@ -146,7 +195,10 @@ def write_report(unfinished: Mapping[str, str]) -> Finished:
     write_json(UNFINISHED, held | dict(unfinished))
     restore(but=unfinished)  # DVC may run that stage after this one
     results = finished()
-    write_file(REPORT, render(*results, _other_releases(results)).encode())
+    monitor(planned(), results.experiments, results.datasets)
+    results = results._replace(services=read_services(planned()))
+    page = render(*results[:3], _other_releases(results), results.services)
+    write_file(REPORT, page.encode())
     return results
 
 

@@ -16,6 +16,7 @@ RELEASES = Path("release")
 REPORT = Path("out/report/index.html")
 UNFINISHED = REPORT.with_name("unfinished.json")  # the experiments with no results, and why
 TRACKED = REPORT.with_name("tracked.json")  # each run's page in MLflow, once all are recorded
+HISTORIES = Path(".dplib/history")  # not under out/, all of which can be made again
 
 _PRIVATE = ("data", "out", ".dvc/cache", ".dplib", "mlruns", "mlflow.db")
 

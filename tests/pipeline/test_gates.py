@@ -72,7 +72,8 @@ def test_a_failed_gate_is_recorded_fails_the_pipeline_and_can_be_lowered(
         stages.run(tmp_path, *names)
 
     def recorded():
-        [found] = MlflowClient(tracking_uri()).search_runs(["1"])
+        own = f"tags.training_id = '{stages.read(tmp_path, 'out/train/main/run.json')['id']}'"
+        [found] = MlflowClient(tracking_uri()).search_runs(["1"], own)
         tags = {key: text for key, text in found.data.tags.items() if key.startswith("gates")}
         return tags, (tmp_path / "out/report/index.html").read_text(), capsys.readouterr().out
 

@@ -57,6 +57,7 @@ def test_the_page_has_the_figures_of_the_stages(report):
     assert stages.read(folder, "out/evaluate/twin/metrics.json")["epsilon"] is None
     assert not (folder / "release/twin").exists()
     plots = [base64.b64decode(each).decode() for each in re.findall(r'base64,([^"]+)', page)]
+    assert "Monday of the week of data" in plots.pop(0)
     assert len(plots) == 8
     assert "epsilon, on a log scale" in plots[0]
     assert "radius, in standard deviations" in plots[3]

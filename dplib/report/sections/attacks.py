@@ -63,6 +63,9 @@ def adversarial_section(result: Result) -> Iterator[Block]:
 def membership_section(result: Result, twin: Result | None) -> Iterator[Block]:
     """The membership attack on the model and on its twin, beside what epsilon allows."""
     if not result.membership:
+        if result.scores.has_newer_data:
+            said = "No membership attack was run, since the data that was trained on is gone."
+            yield Text(said, "reading")
         return
     yield Heading("Audit: a membership attack")
     caption = sentences(
@@ -71,6 +74,7 @@ def membership_section(result: Result, twin: Result | None) -> Iterator[Block]:
         result.is_private
         and "The blue one can pass the green ceiling only by chance, at its rough left end.",
         "A failed attack is no proof of privacy; epsilon is.",
+        result.scores.has_newer_data and "The attack is from the day of the training, on its data.",
         result.report.membership_note(result),
         result.run.simulated_clients
         and "The attack is on single records, while epsilon is for a whole client.",

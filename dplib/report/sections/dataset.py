@@ -1,15 +1,18 @@
 """A data set's budget, and what each rule of ingest did to it."""
 
 from collections.abc import Iterator
+from datetime import datetime
 from functools import partial
 from textwrap import fill
+from typing import Any
 
 from matplotlib.figure import Figure
 
+from dplib import clock
 from dplib.data.quality import DESCRIPTIONS
 from dplib.report.blocks import Block, Box, Heading, Plot, Table, Text, with_code
 from dplib.report.descriptions import describe_budget
-from dplib.report.plotting import GREY, ORANGE, new_panels
+from dplib.report.plotting import BLUE, GREEN, GREY, ORANGE, date_axis, new_panels
 from dplib.report.results import DatasetResult
 
 LABELS = {"units": "Units", "rows": "Rows after cleaning", "missing": "Missing after cleaning"}
@@ -22,6 +25,13 @@ def dataset_section(dataset: DatasetResult) -> Iterator[Block]:
     yield Heading(f"Data set: {dataset.name}", 2)
     yield Heading("Budget")
     yield Text(f"Budget: {describe_budget(dataset.budget)}.")
+    if len({each.time.date() for each in dataset.course}) > 1:
+        yield Plot(
+            partial(_budget_figure, dataset),
+            f"The epsilon spent on {dataset.name} over time",
+            "Each step is a charge. A unit is on one side of the split, so each side has the whole "
+            "budget to itself.",
+        )
     rows = [
         [each.created[:16].replace("T", " "), each.experiment]
         + [each.kind if each.finished else f"{each.kind}, unfinished"]
@@ -44,6 +54,32 @@ def dataset_section(dataset: DatasetResult) -> Iterator[Block]:
         yield Text("No rule dropped or changed anything.")
     rows = [[with_code(LABELS.get(key, key)), f"{count:,}"] for key, count in counts.items()]
     yield Box([Table([title, "Count"], rows)], "Every count, as a table")
+
+
+def _budget_figure(dataset: DatasetResult) -> Figure:
+    figure, [panel] = new_panels(1, 1, height=2.4)
+    times: Any = [each.time.replace(tzinfo=None) for each in dataset.course]
+    times = [times[0], *times, max(times[-1], clock.now().replace(tzinfo=None))]
+    _, *sides = zip(*dataset.course, strict=True)
+    labels = ("Training units", "Held-out units")
+    for spent, label, colour in zip(sides, labels, (BLUE, GREEN), strict=True):
+        if spent[-1] is not None:
+            steps = [each or 0 for each in (0, *spent, spent[-1])]
+            panel.step(times, steps, where="post", color=colour, label=label)
+    limits = [
+        (
+            max(datetime.fromisoformat(each.declared).replace(tzinfo=None), times[0]),
+            each.budget.epsilon,
+        )
+        for each in dataset.budget.budgets
+        if each.budget
+    ]
+    since, most = zip(*limits, (times[-1], limits[-1][1]), strict=True)
+    panel.step(since, most, where="post", color=ORANGE, linestyle="--", label="Budget")
+    panel.set(ylabel="epsilon", xlabel="charged (UTC)", ylim=(0, None))
+    date_axis(panel, times)
+    figure.legend(loc="outside upper center", ncols=3)
+    return figure
 
 
 def _quality_figure(dataset: DatasetResult, rules: list[str]) -> Figure:

@@ -23,7 +23,7 @@ from dplib.report.blocks import (
 )
 from dplib.report.descriptions import count, meaning, who_is_protected
 from dplib.report.findings import LEFT_BEHIND, Finding, by_kind
-from dplib.report.results import Arms, DatasetResult, Result
+from dplib.report.results import Arms, DatasetResult, Result, Service
 from dplib.report.scores import (
     attacked_score,
     clean_score,
@@ -34,6 +34,7 @@ from dplib.report.scores import (
     worst_name,
     worst_score,
 )
+from dplib.report.sections.service import service_link
 from dplib.report.studies import describe_privacy, twin_of
 
 Findings = Mapping[str, list[Finding]]  # by experiment
@@ -79,6 +80,7 @@ def overview_section(
     findings: Findings,
     failed: Mapping[str, str],
     other_releases: Sequence[str],
+    services: Mapping[str, Service],
 ) -> Iterator[Block]:
     """The first screen. `failed` says why each of its experiments has no results."""
     yield Heading("What privacy cost", 1)
@@ -89,14 +91,12 @@ def overview_section(
             said[_MOST_GATED:] = [Markup(f'The <a href="#findings">findings</a> have {more} more.')]
         yield Text(titled("Gates failed.", Markup(" ").join(said)), "notice")
 
-    rows = [
-        [Cell(name, [Note("no results", "warning")], style="unfinished"), Cell(why, span=9)]
-        for name, why in failed.items()
-    ]
+    rows = [_unfinished(name, why, services.get(name)) for name, why in failed.items()]
     for result in experiments:
         own, twin = findings[result.name], twin_of(result, experiments)
         cells = zip(_HEADINGS, _line(result, twin, datasets.get(result.dataset), own), strict=True)
-        rows.append([_name(result, own), *(replace(cell, style=key) for key, cell in cells)])
+        name = _name(result, own, services.get(result.name))
+        rows.append([name, *(replace(cell, style=key) for key, cell in cells)])
     headings = [Cell(heading, style=key) for key, heading in _HEADINGS.items()]
     yield Table(["Experiment", *headings], rows, "overview")
 
@@ -142,14 +142,25 @@ def _directions(experiments: Arms, columns: int | None = None) -> str:
     return " ".join(said)
 
 
-def _name(result: Result, findings: list[Finding]) -> Cell:
+def _unfinished(name: str, why: str, service: Service | None) -> list[Cell]:
+    if not service:
+        return [Cell(name, [Note("no results", "warning")], style="unfinished"), Cell(why, span=9)]
+    notes = [Note(service_link(service), "passed"), Note("no new results", "warning")]
+    stays = f"release/{name} stays in service: {service.describe()}."
+    said = Markup("{}<br>{}").format(titled(stays, service.describe_latest() or ""), why)
+    return [Cell(name, notes, style="unfinished"), Cell(said, span=9)]
+
+
+def _name(result: Result, findings: list[Finding], service: Service | None) -> Cell:
     state = Note("never released", "absent")
     if result.statement:
         state = Note("released", "passed")
     elif result.is_private and not result.run.paired:
         state = Note("withheld", "warning")
     found = Markup('<a class="warning" href="#findings">{}</a>')
-    notes = [state, found.format(count(len(findings), "finding")) if findings else None]
+    serves = service and service.version.id != result.run.id and service_link(service)
+    notes: list[Note | str | None] = [state, Note(serves, "passed") if serves else None]
+    notes += [found.format(count(len(findings), "finding")) if findings else None]
     return Cell(link(result.name), notes)
 
 
