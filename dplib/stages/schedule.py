@@ -55,14 +55,16 @@ class Lineage(NamedExperiment):
     ledger: Ledger
     account: Account
     digests: Mapping[str, str]  # of the splits of the present data
+    _found: dict[int, list[Charge]] = field(default_factory=dict)  # by repeat
 
     def adopt(self) -> None:
         """Count in a model of this very data, whose settings were spelt otherwise or not kept."""
         settings = training_settings(self.params, self.name)
         for repeat in range(self.experiment.repeats):
-            found = self.ledger.latest(self.account, {given_key(settings, self._digest, repeat)})
-            if found and not self._trainings(repeat):
+            given = {given_key(settings, self._digest, repeat)}
+            if not self._trainings(repeat) and (found := self.ledger.latest(self.account, given)):
                 self.ledger.add_keys(found, self._keys(repeat))
+                self._found[repeat] = [found]
 
     def occasion(self, asked: Sequence[str], promised: Sequence[Cost] = ()) -> Occasion:
         """Keep the last model, or call for a new one.
@@ -194,7 +196,9 @@ class Lineage(NamedExperiment):
         return [parse_run(self.name, file.read_bytes()) for file in files if file.is_file()][:1]
 
     def _trainings(self, repeat: int) -> list[Charge]:
-        return self.ledger.trainings(self.account, self._keys(repeat))
+        if repeat not in self._found:
+            self._found[repeat] = self.ledger.trainings(self.account, self._keys(repeat))
+        return self._found[repeat]
 
     def _keys(self, repeat: int) -> frozenset[str]:
         return standing_keys(self.params, self.name, self._digest, repeat)

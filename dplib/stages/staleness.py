@@ -7,8 +7,8 @@ losses now lie above that. The days come from the calendar, and never from the d
 import math
 from dataclasses import dataclass
 from datetime import date, timedelta
-from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from dplib import clock
 from dplib.ledger.budget import Cost
@@ -25,6 +25,30 @@ _CHECKS = 200  # that half of the held-out budget pays for: three years, and eig
 _FIRST_CHECK = 6  # later ones that the first is worth, since its error is in all of them
 _LEAST_NOISE = 0.01  # for each held-out unit. With many units, checks need no more precision
 _DEVIATIONS, _DRIFT = 3.0, 0.01  # the rise that raises an alarm is beyond both
+
+
+def mean_loss(sums: "HeldOutSums", losses: "Floats") -> dict[str, float]:
+    """The first check. A unit with nothing to score has no say."""
+    return sums.means({"loss": losses[losses >= 0]})
+
+
+class Level(NamedTuple):
+    """What the first check found, and its noise multiplier."""
+
+    loss: float
+    noise_multiplier: float
+
+    def rise(self, sums: "HeldOutSums", losses: "Floats", units: float) -> StalenessCheck:
+        """A later check, of about this many `units`."""
+        bound = max(self.loss, 1 - self.loss)
+        own_noise = self.noise_multiplier * math.sqrt(0.5) * math.hypot(1, 2 * self.loss - 1)
+        chance = UNIT_SPREAD * math.sqrt(2 * units)
+        deviation = math.hypot(bound * sums.noise_multiplier, own_noise, chance) / units
+        return StalenessCheck(
+            day=clock.today(),
+            rise=sums.total(losses - self.loss, bound) / units,
+            threshold=_DEVIATIONS * deviation + _DRIFT,
+        )
 
 
 @dataclass
@@ -63,22 +87,12 @@ class Staleness(HeldOut):
         made, losses = self._made(), self.losses(*opened)
         week = (clock.today() - self.since) // self.EVERY if made else "first"
         fingerprint, cost = f"{PURPOSE}:{self.last.id}:{week}", self._cost(is_first=not made)
-        if made:
-            self.draw(fingerprint, cost, lambda sums: self._rise(sums, losses, made[0]))
-        else:
-            self.draw(fingerprint, cost, lambda sums: sums.means({"loss": losses[losses >= 0]}))
-
-    def _rise(self, sums: "HeldOutSums", losses: "Floats", first: Charge) -> dict[str, object]:
-        level, units = answer_of(first)["loss"], self.dataset.held_out_units
-        bound = max(level, 1 - level)
-        first_noise = noise_of(first.cost) * math.sqrt(0.5) * math.hypot(1, 2 * level - 1)
-        noise = math.hypot(bound * sums.noise_multiplier, first_noise)
-        deviation = math.hypot(noise, UNIT_SPREAD * math.sqrt(2 * units)) / units
-        return StalenessCheck(
-            day=clock.today(),
-            rise=sums.total(losses - level, bound) / units,
-            threshold=_DEVIATIONS * deviation + _DRIFT,
-        ).model_dump(mode="json")
+        if not made:
+            self.draw(fingerprint, cost, lambda sums: mean_loss(sums, losses))
+            return
+        first = Level(answer_of(made[0])["loss"], noise_of(made[0].cost))
+        rise = partial(first.rise, losses=losses, units=self.dataset.held_out_units)
+        self.draw(fingerprint, cost, lambda sums: rise(sums).model_dump(mode="json"))
 
     def _made(self) -> list[Charge]:
         return self.ledger.checks(PURPOSE, self.last.id)
