@@ -58,9 +58,12 @@ def main() -> None:
     days = pl.read_csv(lzma.decompress(arguments.file.read_bytes()), infer_schema=False)
     figures: dict[str, list[float]] = {}
     for seed in range(arguments.seeds):
-        with TemporaryDirectory() as folder, chdir(folder):
-            with patch.dict(os.environ, DPLIB_HOME=folder, DPLIB_LEDGER=f"{folder}/ledger.db"):
-                found = _study(days, seed)
+        with (
+            TemporaryDirectory() as folder,
+            chdir(folder),
+            patch.dict(os.environ, DPLIB_HOME=folder, DPLIB_LEDGER=f"{folder}/ledger.db"),
+        ):
+            found = _study(days, seed)
         for name, value in found.items():
             figures.setdefault(name, []).append(value)
         print(json.dumps(found), flush=True)

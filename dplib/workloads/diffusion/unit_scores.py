@@ -20,7 +20,7 @@ from dplib.workloads.diffusion.windows import hidden_positions, hide_steps
 
 _WINDOWS_PER_UNIT, _SAMPLES = 8, 20
 _LATEST_WINDOWS = 7  # a week, at a horizon of a day
-_STEEPNESS = 16  # an error a tenth above the baseline's is a loss of 0.95
+_STEEPNESS = 16  # a squared error a tenth above the baseline's is a loss of 0.82
 METRICS = ("rmse", "mae", "crps", "coverage")
 
 
