@@ -95,6 +95,8 @@ def test_the_tutorial_leads_from_an_export_to_a_verified_release(followed):
     assert printed.count("Running stage 'train@main'") == 1
     with (folder / "forecasts.csv").open(encoding="utf-8") as file:
         first_day = [row for row in csv.DictReader(file) if row["unit"] == ID]
+    by_the_run = folder / "study/out/predict/main/readings.csv"
+    assert by_the_run.read_bytes() == (folder / "forecasts.csv").read_bytes()
     assert (first_day[0]["time"], first_day[0]["channel"]) == ("2024-03-22 00:00:00", HEADER[3])
     _, morning, _, evening = (float(row["mean"]) for row in first_day)
     assert 0.1 < morning < evening - 0.1 < 0.6  # the home uses about 0.15, and then 0.55

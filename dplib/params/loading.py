@@ -15,6 +15,7 @@ from dplib.errors import InputError
 from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment
 from dplib.params.fields import Name, Settings, parse, suggest
+from dplib.params.predictions import with_default_path
 from dplib.params.training import as_block
 from dplib.registry import WORKLOADS, find_workload
 
@@ -86,6 +87,7 @@ class Params(Settings):
                 experiment.check_data(dataset)
                 experiment.check_sources(dataset, has_units=dataset.unit is not None)
                 experiment.take_defaults(dataset)
+                vars(experiment)["predict"] = with_default_path(experiment.predict, dataset.path)
             except ValueError as error:
                 raise ValueError(f"experiments.{name}: {error}") from None
         return self

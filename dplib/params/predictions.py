@@ -24,7 +24,7 @@ def _check_output(name: str) -> str:
 class Prediction(Settings):
     """A file, a folder or a glob, and the options of the command that applies a release to it."""
 
-    path: Location
+    path: Location = ""  # by default, that of the data set
     output: Annotated[str, AfterValidator(_check_output)] | None = None
     options: dict[str, JsonValue] = Field(default_factory=dict)
 
@@ -39,23 +39,24 @@ class Prediction(Settings):
 
 
 def _as_blocks(given: Any) -> Any:
-    if given is None or (isinstance(given, str) and given.lower() == "none"):
+    if given is None or given is False or (isinstance(given, str) and given.lower() == "none"):
         return []
     entries = given if isinstance(given, list | tuple) else [given]
-    return [each if isinstance(each, dict | Prediction) else {"path": each} for each in entries]
+    blocks = ({} if each is True else each for each in entries)
+    return [each if isinstance(each, dict | Prediction) else {"path": each} for each in blocks]
 
 
-def _check_distinct(entries: tuple[Prediction, ...]) -> tuple[Prediction, ...]:
+Predictions = Annotated[tuple[Prediction, ...], BeforeValidator(_as_blocks)]
+
+
+def with_default_path(entries: Predictions, path: str) -> Predictions:
+    """Give `path` to the entries that name none. Raises `ValueError` if two share an output."""
+    entries = tuple(each.with_defaults(path=path) for each in entries)
     names = [each.output_name.casefold() for each in entries]  # as some file systems compare them
     for each in entries:
         if names.count(each.output_name.casefold()) > 1:
             raise ValueError(
-                f"two entries would be written to {each.output_name}; give one a name of its own, "
-                f"like {{path: {each.path}, output: other.csv}}"
+                f"two entries of `predict` would be written to {each.output_name}; give one a "
+                f"name of its own, like {{path: {each.path}, output: other.csv}}"
             )
     return entries
-
-
-Predictions = Annotated[
-    tuple[Prediction, ...], BeforeValidator(_as_blocks), AfterValidator(_check_distinct)
-]

@@ -99,12 +99,17 @@ def reading_settings(params: Params, name: str) -> dict[str, dict[str, Any]]:
         ingest["files"] = signature(dataset)
     if retry_note(name).is_file():
         ingest["retry"] = read_json(retry_note(name))
-    if read_stamp().erasure:
-        from dplib.workspace.erasures import erased_units  # which loads polars
-
-        if erased := erased_units(params, name):
-            ingest["erased"] = erased.digest
+    if erased := _erased_digest(params, name):
+        ingest["erased"] = erased
     return {"ingest": ingest, "validate": given(dataset, exclude=_NOT_READING | {"path"})}
+
+
+def _erased_digest(params: Params, name: str) -> str | None:
+    if not read_stamp().erasure:
+        return None
+    from dplib.workspace.erasures import erased_units  # which loads polars
+
+    return erased.digest if (erased := erased_units(params, name)) else None
 
 
 def retry_note(name: str) -> Path:
@@ -143,6 +148,7 @@ def _predictions(params: Params) -> dict[str, Any]:
             "path": entry.path,
             "options": entry.options,
             "files": digest(entry.path, params.datasets[experiment.dataset].sibling_files),
+            "erased": _erased_digest(params, experiment.dataset),
             "code": [experiment.workload, code_of(experiment.workload)],
         }
         for name, experiment in params.experiments.items()

@@ -109,10 +109,15 @@ def _open(name: str) -> "Predictor":
 
 
 def _write(predictor: "Predictor", request: dict[str, Any], output: Path) -> None:
+    from dplib.data.erased import leaving_out
     from dplib.data.io.files import find_files
+    from dplib.stages.plan import planned
+    from dplib.workspace.erasures import erased_units
 
+    params = planned()
     find_files(request["path"], "`predict`")  # so that an error names this key
-    predictor.write(request["path"], output, **request["options"])
+    with leaving_out(erased_units(params, params.experiments[request["experiment"]].dataset)):
+        predictor.write(request["path"], output, **request["options"])
 
 
 def _describe(error: Exception) -> str:

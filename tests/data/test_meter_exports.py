@@ -144,6 +144,16 @@ def test_a_single_series_of_three_days_has_a_window_on_each_side(file):
     assert START + 31 * HOUR <= draft.settings().split.train_end <= START + 42 * HOUR
 
 
+@pytest.mark.parametrize(("population", "is_proposed"), [(10_000, True), (100_000, False)])
+def test_forecasts_on_every_run_are_proposed_unless_they_would_take_long(
+    file, population, is_proposed
+):
+    rows = ([f"home-{n}", *row] for n in range(6) for row in used(n))
+    given = {"population": population, "frequency": "1h"}
+    draft = propose(str(write(file, "meter_id,time,kwh", rows)), given)
+    assert draft.experiment["predict"].value is is_proposed
+
+
 def logged(days, seed=0):
     """A register that gains 0.5 an hour, and is read every 5 to 50 minutes."""
     seconds = np.random.default_rng(seed).integers(300, 3000, days * 60).cumsum()

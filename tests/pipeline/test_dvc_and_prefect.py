@@ -134,7 +134,7 @@ def served(tmp_path_factory):
         params["datasets"][name] = case.dataset | {"path": f"data/{name}.csv"}
         own = {"study": "pair"} if name == FIRST else {"runtime": {"device": "cpu"}}
         params["experiments"][name] = case.params(dataset=name, **own)["experiments"]["main"]
-    params["experiments"][FIRST]["predict"] = f"data/{FIRST}.csv"
+    params["experiments"][FIRST]["predict"] = True
     (folder / "params.yaml").write_text(json.dumps(params))
     with chdir(folder):  # or the `watch` stage would wait for the second run
         list_watched(load_params())

@@ -7,11 +7,13 @@ from contextlib import chdir
 import polars as pl
 import pytest
 
+from dplib.data.erased import ErasedUnits, id_hashes
 from dplib.errors import InputError
 from dplib.params.loading import load_params
 from dplib.stages.dependencies import are_twins
 from dplib.stages.predict import outcomes
 from dplib.workloads.common.predictor import Predictor
+from dplib.workspace import erasures
 from tests.support import stages
 from tests.support.workloads import MARKER_ID, MARKER_VALUE, WORKLOADS, write_meters
 
@@ -122,6 +124,20 @@ def test_a_changed_release_is_refused_and_a_missing_one_is_waited_for(study):
     assert "waits for a first release/main" in outcome.text
 
 
+@pytest.mark.parametrize("workload", ["diffusion", "table"])
+def test_an_erased_unit_is_left_out(study, workload, monkeypatch):
+    case, folder = WORKLOADS[workload], study
+    if case is not CASE:
+        folder = stages.lay_out(study / "table", case)
+        stages.run(folder, "train", "evaluate", "release")
+    case.write(folder / "new.csv", units=2)
+    erased = ErasedUnits({"key": id_hashes("key", [f"{MARKER_ID}-0"])})
+    monkeypatch.setattr(erasures, "erased_units", lambda *_: erased)
+    (folder / "params.yaml").write_text(json.dumps(case.params(predict="new.csv")))
+    stages.run(folder, "plan", "predict")
+    assert set(pl.read_csv(folder / "out/predict/main/new.csv")["unit"]) == {f"{MARKER_ID}-1"}
+
+
 def test_a_temporary_trial_predicts_nothing(study, released, monkeypatch):
     monkeypatch.setenv("DVC_ROOT", str(released))
     assert run(study, "inbox/a.csv") == {}
@@ -147,6 +163,7 @@ def test_an_arm_does_not_inherit_the_key_and_still_shares_the_model(tmp_path):
 @pytest.mark.parametrize(
     ("path", "name"),
     [
+        (True, "records.csv"),
         ("data/homes.csv.gz", "homes.csv"),
         ("~/new readings/", "new_readings.csv"),
         ("/srv/inbox/*/day-?.csv", "inbox.csv"),
@@ -162,7 +179,7 @@ def test_an_output_is_named_after_its_input(tmp_path, path, name):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"predict": ["x/a.csv", "y/A.parquet"]}, "two entries would be written to a.csv"),
+        ({"predict": ["x/a.csv", "y/A.parquet"]}, "would be written to a.csv"),
         ({"predict": {"path": "a", "output": "../../data/a.csv"}}, "with no folder"),
         ({"predict": {"path": "a", "option": {}}}, "did you mean 'options'"),
         ({"predict": ""}, "predict"),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import polars as pl
 
+from dplib.data.ids import LEFT_OUT
 from dplib.data.io.export import is_parquet, write_table
 from dplib.data.io.frames import is_pandas
 from dplib.errors import InputError
@@ -70,6 +71,8 @@ class Predictor:
         """
         check_output(self.folder, file, output)
         table = self._apply(file, options, keys, is_command=True, for_csv=not is_parquet(output))
+        if (are_erased := LEFT_OUT.get()) and "unit" in table:  # a table's reader skips no record
+            table = table.filter(~are_erased(table["unit"].cast(pl.String)))
         write_table(table, output)
         return table
 

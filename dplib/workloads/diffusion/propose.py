@@ -6,6 +6,8 @@ from dplib.data.series.propose import SeriesLength
 from dplib.params.fields import format_duration, parse_duration
 
 _MANY_UNITS = 100  # from which the default learning rate outruns the noise
+_STEPS_A_MINUTE = 25_000  # that one core forecasts
+_MOST_MINUTES = 10  # of forecasting on every run, for it to be proposed
 
 
 def suits(draft: Draft) -> bool:
@@ -15,6 +17,7 @@ def suits(draft: Draft) -> bool:
 def propose(draft: Draft) -> None:
     draft.experiment["workload"] = Line("diffusion", "forecasts, and fills gaps")
     _fit_windows(draft, draft.details)
+    _propose_forecasts(draft)
     if not draft.get("span") and (population := int(float(draft.get("population")))) < _MANY_UNITS:
         rate = float(f"{0.005 * population / _MANY_UNITS:.1g}")
         reason = "follows `population`: low, as noise is large"
@@ -25,6 +28,17 @@ def propose(draft: Draft) -> None:
             "With so few units, noise outweighs most of what they could teach. Expect little "
             "more than the untrained model gives, which follows each unit's own recent days."
         )
+
+
+def _propose_forecasts(draft: Draft) -> None:
+    """Have each run forecast from the data set's own files, unless that would take long."""
+    units = 1 if draft.get("span") else int(float(draft.get("population")))
+    minutes = units * steps_per_period(parse_duration(draft.get("frequency"))) / _STEPS_A_MINUTE
+    if minutes <= _MOST_MINUTES:
+        line = Line(True, "each run forecasts past the data's end, into out/predict/")
+    else:
+        line = Line(False, f"true forecasts on each run, in about {minutes:.0f} minutes")
+    draft.experiment["predict"] = line
 
 
 def _fit_windows(draft: Draft, length: SeriesLength) -> None:
