@@ -141,19 +141,21 @@ def _links(params: Params) -> dict[str, Any]:
 
 def _predictions(params: Params) -> dict[str, Any]:
     """For each file that the `predict` stage writes, all that it depends on but the release."""
-    digest = cache(content_digest)
-    return {
-        (out("predict", name) / entry.output_name).as_posix(): {
-            "experiment": name,
-            "path": entry.path,
-            "options": entry.options,
-            "files": digest(entry.path, params.datasets[experiment.dataset].sibling_files),
-            "erased": _erased_digest(params, experiment.dataset),
-            "code": [experiment.workload, code_of(experiment.workload)],
-        }
-        for name, experiment in params.experiments.items()
-        for entry in experiment.predict
-    }
+    digest, requests = cache(content_digest), {}
+    for name, experiment in params.experiments.items():
+        dataset = params.datasets[experiment.dataset]
+        for entry in experiment.predict:
+            is_own = entry.path == dataset.path  # whose spelling may be newer than the release's
+            requests[(out("predict", name) / entry.output_name).as_posix()] = {
+                "experiment": name,
+                "path": entry.path,
+                "options": entry.options,
+                "format": dataset.format.model_dump(mode="json") if is_own else {},
+                "files": digest(entry.path, dataset.sibling_files),
+                "erased": _erased_digest(params, experiment.dataset),
+                "code": [experiment.workload, code_of(experiment.workload)],
+            }
+    return requests
 
 
 def _write(stage: str, name: str, settings: dict[str, Any]) -> None:

@@ -114,10 +114,12 @@ def _write(predictor: "Predictor", request: dict[str, Any], output: Path) -> Non
     from dplib.stages.plan import planned
     from dplib.workspace.erasures import erased_units
 
-    params = planned()
+    params, options = planned(), request["options"]
+    spelling = (request["format"].keys() - options.keys()) & {*predictor.workload.spelling_keys()}
+    keys = {key: request["format"][key] for key in spelling}
     find_files(request["path"], "`predict`")  # so that an error names this key
     with leaving_out(erased_units(params, params.experiments[request["experiment"]].dataset)):
-        predictor.write(request["path"], output, **request["options"])
+        predictor.write(request["path"], output, keys, **options)
 
 
 def _describe(error: Exception) -> str:

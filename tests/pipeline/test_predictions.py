@@ -60,6 +60,16 @@ def test_each_output_is_what_the_command_writes(study, dplib):
     assert pl.read_parquet("b.parquet").height == 2 * 48
 
 
+def test_the_data_sets_own_files_are_read_as_it_describes_them_now(study):
+    (study / "data/new.csv").write_text((study / "inbox/a.csv").read_text().replace("meter", "id"))
+    params = CASE.params(predict=[True, "inbox/a.csv"])
+    params["datasets"]["records"] |= {"path": "data/new.csv", "unit": "id"}
+    (study / "params.yaml").write_text(json.dumps(params))
+    stages.run(study, "plan", "predict")
+    written = stages.contents(study / "out/predict/main")
+    assert written["new.csv"] == written["a.csv"]
+
+
 def test_only_an_output_whose_files_or_options_changed_is_made_again(study, capsys):
     def remade(predict):
         capsys.readouterr()
