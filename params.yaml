@@ -44,6 +44,7 @@ experiments:
     privacy: {epsilon: 3, delta: 1.0e-6}
     study: cost-of-privacy
     evaluation: {readings: 120000, sampled_readings: 6000}    # fewer than usual, to finish sooner
+    predict: {options: {samples: 19}}       # each run forecasts the next day, into out/predict/
   non-private:                    # the twin that shows what privacy cost; it is never released
     extends: main
     privacy: none

@@ -42,7 +42,7 @@ def _as_blocks(given: Any) -> Any:
     if given is None or given is False or (isinstance(given, str) and given.lower() == "none"):
         return []
     entries = given if isinstance(given, list | tuple) else [given]
-    blocks = ({} if each is True else each for each in entries)
+    blocks: list[Any] = [{} if each is True else each for each in entries]
     return [each if isinstance(each, dict | Prediction) else {"path": each} for each in blocks]
 
 
