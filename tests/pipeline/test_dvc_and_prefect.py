@@ -28,7 +28,7 @@ from dplib.params.loading import load_params
 from dplib.release.folder import verify
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import named_ledger
-from dplib.workspace.sources import OWN_CODE, list_watched
+from dplib.workspace.sources import CALENDAR, OWN_CODE, list_watched
 from tasks import live, tracker
 from tests.pipeline import servers
 from tests.support import browser, stages
@@ -50,8 +50,8 @@ FOREIGN = [
     {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "image"},
 ]
 FORECASTS = f"out/predict/{FIRST}/{FIRST}.csv"
-WATCH = f"watch@{OWN_CODE}"
-AT_REST = {WATCH: ["always changed"]}  # what `dvc status` says when there is nothing to do
+WATCHES = [f"watch@{OWN_CODE}", f"watch@{CALENDAR}"]
+AT_REST = {each: ["always changed"] for each in WATCHES}  # `dvc status`, with nothing to do
 ENDED = ("COMPLETED", "FAILED", "CRASHED")
 
 
@@ -68,7 +68,7 @@ def shell(command, folder, fails=False, **env):
 def repro(folder, command="dvc repro", **env):
     """The stages that ran, but for those that only pass settings on."""
     ran = re.findall(r"Running stage '(.+)'", shell(command, folder, **env))
-    return set(ran) - {"plan", "fingerprint", "restore", WATCH}
+    return set(ran) - {"plan", "fingerprint", "restore", *WATCHES}
 
 
 def edit(folder, change):
@@ -220,7 +220,7 @@ def test_every_stage_is_a_task_and_two_run_side_by_side(served):
 def test_after_the_flow_dvc_has_nothing_to_do(finished):
     folder, _ = finished
     assert json.loads(shell("dvc status --json", folder)) == AT_REST
-    assert re.findall(r"Running stage '(.+)'", shell("dvc repro", folder)) == [WATCH]
+    assert re.findall(r"Running stage '(.+)'", shell("dvc repro", folder)) == WATCHES
     for name in WORKLOADS:
         verify(folder / "release" / name)
 
@@ -232,8 +232,10 @@ def test_the_summary_has_epsilon_the_metrics_and_a_link_to_each_run(served):
     page = f"{served.mlflow.partition('?')[0]}/{run.info.run_id}"
     shown = "Forecast RMSE {rmse:#.3g}, RMSE over the mean profile's {rmse_vs_mean_profile:#.3g}"
     figures = f"{{epsilon:g}} | {shown}, CRPS {{crps:#.3g}}".format(**metrics)
-    row = f"| {FIRST} | {figures} | released | [run]({page}) |"
-    assert row in served.summary(served.run).splitlines()
+    row = f"| {FIRST} | {figures} | released | "
+    [line] = [line for line in served.summary(served.run).splitlines() if line.startswith(row)]
+    in_service, link = line.removeprefix(row).split(" | ")
+    assert (in_service[:9], link) == ("v1 since ", f"[run]({page}) |")
 
 
 @browser.needs_chromium
@@ -403,7 +405,7 @@ def test_with_nothing_new_a_run_spends_nothing_and_fills_a_tracker_that_is_back(
     with flow(served, copy) as process:
         run = ended(served, process)
     states = {name: task["state_name"] for name, task in served.tasks(run).items()}
-    assert {run["state_name"], states.pop("track"), states.pop(WATCH)} == {"Completed"}
+    assert {run["state_name"], *map(states.pop, ["track", *WATCHES])} == {"Completed"}
     assert set(states.values()) == {"Cached"}
     assert [trainings(copy, name) for name in WORKLOADS] == before
     assert len(tracked(copy)[1]) == len(WORKLOADS)
