@@ -8,7 +8,6 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -21,13 +20,13 @@ from dplib.ledger.file import LedgerFile
 from dplib.ledger.ledger import Ledger
 from dplib.ledger.store import Database, insert, select
 from dplib.ledger.transfer import merge_accounts
+from dplib.params.datasets import CIRCUMSTANCES
 from dplib.params.loading import load_params
 from dplib.privacy.statement import Statement
 from dplib.release.folder import STATEMENT, read_statement
 from dplib.stages.paid import deposit, files_in
-from dplib.stages.plan import planned
 from dplib.stages.schedule import Lineage
-from dplib.stages.trained import RUN
+from dplib.stages.trained import RUN, parse_run
 from dplib.workspace.accounts import LOCAL, account_of
 from dplib.workspace.dvc import DvcStore, StoredTraining, dvc_hash, git_output, run_git
 from dplib.workspace.layout import POINTERS, add_pointers, version_data_after_plan
@@ -42,11 +41,12 @@ from dplib.workspace.ledgers import (
 )
 from dplib.workspace.paths import DATA, RELEASES, close_private_files, out, state_path, template
 from dplib.workspace.sources import WATCHED, write_watched
-from dplib.workspace.stamp import STAMP, Stamp, has_copied_code, read_stamp
+from dplib.workspace.stamp import FORMAT_VERSION, STAMP, Stamp, has_copied_code, read_stamp
 
 _BACKUP = Path("before-upgrade")
 _GRAPH, _PACKAGES = "dvc.yaml", ("flows", "tasks")
 _COPIED = Path(__file__).parent / "workspace" / "format-1.json"  # the hash of each copied file
+_GRAPH_2 = "f2702ded506191c46e5a5201043f4a83"  # the hash of dvc.yaml in format 2
 _SCOPED = re.compile(r"@[0-9a-f]{32}$")
 
 
@@ -56,7 +56,7 @@ def upgrade(force: bool = False, ledger_lost: bool = False) -> list[str]:
     With `force`, files that the user has edited are set aside. With `ledger_lost`, it goes on
     although no ledger has the charges of the workspace's models.
     """
-    stamp = read_stamp() if STAMP.exists() else None  # this refuses a newer one
+    stamp = read_stamp(oldest=2) if STAMP.exists() else None  # this refuses a newer one
     params, said = load_params(), []
     has_old_code = has_copied_code() and Path.cwd().resolve() != template()
     if has_old_code and Path("dplib/__init__.py").exists():
@@ -65,7 +65,7 @@ def upgrade(force: bool = False, ledger_lost: bool = False) -> list[str]:
         )
     if not (stamp or has_old_code or Path("dvc.yaml").exists()):
         raise InputError("this folder is not a workspace; make one with `dplib init DIR`")
-    is_old = has_old_code or not stamp
+    is_old = has_old_code or not stamp or stamp.format_version < FORMAT_VERSION
     edited = _edited_files() if is_old else []
     if edited and not force:
         raise InputError(
@@ -77,7 +77,14 @@ def upgrade(force: bool = False, ledger_lost: bool = False) -> list[str]:
         _store_paid_models(open_to_charge(params))  # the last step, if one was cut short there
         return ["This workspace is up to date."]
 
-    stamp = stamp or Stamp(workspace=_identity(), upgraded=clock.today())
+    if stamp and stamp.format_version == 2 and not (has_old_code or needs_upgrade(read_note())):
+        changed = _replace_code(edited)
+        _present_format(stamp).write()  # last, so that an interrupted upgrade resumes
+        run_git("add", "--all", "--", str(STAMP), *changed)
+        _store_paid_models(open_to_charge(params))
+        return _done([], edited)
+
+    stamp = _present_format(stamp or Stamp(workspace=_identity()))
     old = _OldLedger.find(stamp, ledger_lost)
     old.scope_shared_marks()
     stamp.write()
@@ -88,9 +95,17 @@ def upgrade(force: bool = False, ledger_lost: bool = False) -> list[str]:
         said.append(f"Its ledger's {moved} charges are now in {old.target}. Back that folder up.")
     _store_paid_models(open_to_charge(params))
     run_git("add", "--", str(STAMP))  # it now names the ledger
-    if edited:
-        said.append(f"The files that you had edited are in {_BACKUP}/.")
-    return ["The workspace is upgraded. Commit the changes, and run `dvc repro`.", *said]
+    return _done(said, edited)
+
+
+def _present_format(stamp: Stamp) -> Stamp:
+    day = stamp.upgraded or clock.today()
+    return stamp.model_copy(update={"format_version": FORMAT_VERSION, "upgraded": day})
+
+
+def _done(said: list[str], edited: list[str]) -> list[str]:
+    kept = [f"The files that you had edited are in {_BACKUP}/."] if edited else []
+    return ["The workspace is upgraded. Commit the changes, and run `dvc repro`.", *said, *kept]
 
 
 def _identity() -> str:
@@ -108,7 +123,7 @@ def _edited_files() -> list[str]:
     return [
         name
         for name in _present()
-        if _hash(Path(name).read_bytes()) not in (old.get(name), new.get(name))
+        if _hash(Path(name).read_bytes()) not in (old.get(name), new.get(name), _GRAPH_2)
     ]
 
 
@@ -216,18 +231,30 @@ def _store_paid_models(ledger: Ledger) -> None:
         query = "UPDATE charges SET unit = ? WHERE unit IS NULL AND (id = ? OR fingerprint = ?)"
         rows = [(unit, id, f"metrics:{id}") for id, unit in units.items() if unit]
         database.executemany(query, rows)
-    _keep_in_service(ledger)
+    _keep_in_service(ledger, dvc)
 
 
-def _keep_in_service(ledger: Ledger) -> None:
-    """Let the models of the last run stay, though the data may have changed since."""
-    with suppress(OSError, ValueError):  # it never ran, or out/ was removed
-        params = planned()
-        for name, experiment in params.experiments.items():
-            digests = out("validate", experiment.dataset) / "digests.json"
-            if params.datasets[experiment.dataset].budget and digests.is_file():
-                account = account_of(params, experiment.dataset)
-                Lineage(params, name, ledger, account, read_json(digests)).adopt()
+def _keep_in_service(ledger: Ledger, dvc: DvcStore) -> None:
+    """Let each experiment's last model stay, though the data may have changed since."""
+    params = load_params()
+    for name, experiment in params.experiments.items():
+        dataset = params.datasets[experiment.dataset]
+        folders = [
+            files_in(out("train", name)),
+            *(dvc.folder(t.output) for t in dvc.trainings(name)),
+        ]
+        runs = [parse_run(name, each[RUN].read_bytes()) for each in folders if each and RUN in each]
+        if dataset.public or not runs:
+            continue
+        run = max(runs, key=lambda each: each.ended)
+        then, now = type(dataset.format).model_validate(run.config["data"]), dataset.format
+        # A training does not record the seed of its split, so only a digest can vouch for another.
+        digests = out("validate", experiment.dataset) / "digests.json"
+        is_vouched = digests.is_file() and run.data_digest.startswith(read_json(digests)["train"])
+        is_same = then.model_dump(exclude=CIRCUMSTANCES) == now.model_dump(exclude=CIRCUMSTANCES)
+        if is_same and (is_vouched or not dataset.meaning().get("split", {}).get("seed")):
+            account = account_of(params, experiment.dataset)
+            Lineage(params, name, ledger, account, {"train": run.data_digest}).adopt()
 
 
 def _settings(dvc: DvcStore, training: StoredTraining) -> dict[str, Any] | None:

@@ -12,7 +12,11 @@ ROOT = Path(__file__).parents[1]
 TESTS = ["tests/pipeline/test_guarantee.py", "tests/training/test_guarantee_of_rules.py"]
 TESTS += ["tests/pipeline/test_one_series.py", "tests/workloads/diffusion/test_tiles.py"]
 TESTS += ["tests/pipeline/test_schema.py", "tests/privacy/test_votes.py"]
-QUICK = "(diffusion or of_rules or one_series or test_tiles or test_votes or (raw_file and table))"
+TESTS += ["tests/ledger/test_sides.py"]
+QUICK = (
+    "(diffusion or of_rules or one_series or test_tiles or test_votes or test_sides"
+    " or (raw_file and table))"
+)
 
 
 class Fault(NamedTuple):
@@ -149,6 +153,15 @@ FAULTS = {
     ),
     "the thresholds' delta not counted": Fault(
         "privacy/statement.py", "[delta, -threshold_delta(mechanisms)]", "[delta]", "comes_out_of"
+    ),
+    "a unit held out under one split and trained on under another": Fault(
+        "ledger/sides.py",
+        "each.side != other",
+        "not each.side or each.side.is_held_out == side.is_held_out",
+        "either_side",
+    ),
+    "a check without its bound": Fault(
+        "privacy/mechanism.py", ".clamp(-self.bound, self.bound)", "", "one_extreme_unit"
     ),
 }
 

@@ -135,5 +135,4 @@ def _summary(charge: Charge) -> ChargeSummary:
         epsilon=charge.cost.epsilon if is_private else None,
         delta=charge.cost.delta if is_private else None,
         finished=charge.result is not None,
-        side=("held-out" if charge.side.is_held_out else "training") if charge.side else "both",
     )

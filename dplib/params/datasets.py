@@ -109,8 +109,9 @@ class HashSplit(Settings):
 
 # A new export may need these changed, and is still the same data.
 CIRCUMSTANCES = {
-    *("path", "test_path", "public_path", "labels", "group", "group_path", "encoding"),
-    *("total_ids", "missing_ids", "empty", "undeclared", "other_classes", "other_columns"),
+    *("path", "test_path", "public_path", "labels", "group", "group_path"),
+    *("encoding", "decimal", "quoted", "date_order", "empty", "undeclared", "other_classes"),
+    *IdRules.model_fields,
     *("extends", "population", "budget", "public", "paid_schema", "unconfirmed"),
 }
 
@@ -215,7 +216,10 @@ class BaseDataset(IdRules):
 
     def meaning(self, *, as_given: bool = False) -> dict[str, Any]:
         """The keys that say what is read from the files, and not merely where or how strictly."""
-        return self.model_dump(mode="json", exclude=CIRCUMSTANCES, exclude_unset=as_given)
+        keys = self.model_dump(mode="json", exclude=CIRCUMSTANCES, exclude_unset=as_given)
+        # The other values of these rules only let through a file that was refused.
+        rules = {k: v for k in IdRules.model_fields if (v := getattr(self, k)) in ("same", "keep")}
+        return keys | rules | ({"test_path": True} if getattr(self, "test_path", None) else {})
 
     @property
     def protected_units(self) -> int | None:

@@ -250,10 +250,12 @@ class Experiment(Settings):
                 "`paired` gives arms the same noise, which protects nobody; remove it, or compare "
                 "them on public or simulated data"
             )
-        if self.retrain == "stale" and not (dataset.public or dataset.held_out_units):
+        stays_held_out = dataset.unit and dataset.held_out_units
+        if self.retrain == "stale" and not (dataset.public or stays_held_out):
             raise ValueError(
-                "`retrain: stale` is paid for by units that a hash holds out, and this data has a "
-                "`test_path` or is a single series; give a period, like `retrain: 13w`"
+                "`retrain: stale` is paid for by units that stay held out from one export to the "
+                "next, which needs their ids in `unit` and no `test_path`; or else give a period, "
+                "like `retrain: 13w`"
             )
         if self.federated is None:
             return

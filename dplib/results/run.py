@@ -1,7 +1,7 @@
 """What the `train` and `release` stages write, and where a data set's budget stands."""
 
 from datetime import datetime
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -163,7 +163,6 @@ class ChargeSummary(BaseModel):
     epsilon: float | None
     delta: float | None
     finished: bool
-    side: Literal["training", "held-out", "both"] = "both"  # the units that paid
 
 
 class BudgetSummary(BaseModel):

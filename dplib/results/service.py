@@ -39,7 +39,7 @@ class Schedule(BaseModel):
             return f"It is trained again once it is stale. The next check is on {self.next_check}."
         if not self.due:
             return "It is trained again only when a setting changes, or after `dplib retrain`."
-        late = "The budget for checks is spent, so the" if self.policy == "stale" else "The"
+        late = "No check for staleness can be made, so the" if self.policy == "stale" else "The"
         return f"{late} next training is due on {self.due}."
 
 

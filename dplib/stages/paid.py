@@ -36,15 +36,20 @@ def given_key(settings: Mapping[str, Any], data_digest: str, repeat: int) -> str
 
 def standing_keys(params: Params, name: str, data_digest: str, repeat: int) -> frozenset[str]:
     """The keys of an experiment's settings, as given and in full, and of any public records."""
-    dataset = params.datasets[params.experiments[name].dataset]
+    dataset = params.datasets[entry := params.experiments[name].dataset]
     if dataset.public:
         return frozenset()
     given = training_settings(params, name), dataset.meaning(as_given=True)
-    rest = read_stamp().scope, data_digest.partition("+")[2], repeat
+    rest = read_stamp().scope, entry, data_digest.partition("+")[2], repeat
     return frozenset(
         _key("standing", training | {"repeats": None}, reading, *rest)
         for training, reading in (given, (with_defaults(params, name), dataset.meaning()))
     )
+
+
+def released_key(training: Charge) -> str:
+    """The key of a training whose model has been released."""
+    return f"released:{training.id}"
 
 
 def resolved_key(run: Mapping[str, Any], initial: bytes | None, repeat: int) -> str:

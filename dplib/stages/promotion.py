@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from hashlib import sha256
+from typing import Any
 
 from dplib.errors import InputError
 from dplib.files import read_json
@@ -19,8 +21,11 @@ from dplib.params.experiments import Gate, failures
 from dplib.privacy.accounting import noise_for_share, round_up
 from dplib.privacy.statement import GATED, Gaussian, Statement
 from dplib.registry import find_workload
-from dplib.release.folder import read_statement
+from dplib.release.folder import read_statement, write_release
 from dplib.stages.held_out import UNIT_SPREAD, HeldOut, answer_of
+from dplib.stages.paid import paid_model
+from dplib.stages.trained import WEIGHTS
+from dplib.startup import shareable_files
 from dplib.workspace.paths import RELEASES, out
 
 _GATES, _PROMOTION = "gates", "promotion"
@@ -40,11 +45,18 @@ class Promotion(HeldOut):
     def failed_gates(self) -> list[str]:
         """A line for each gate that is not passed."""
         gates = self.experiment.require
-        noised = self._noised_figures(gates) if gates else {}
+        limits = sha256(repr(sorted(gates.items())).encode()).hexdigest()
+        passed = f"passed:{self.training.id}:{limits}"
+        if not gates or self.ledger.latest(self.account, {passed}):  # on the data of that day
+            return []
+        noised = self._noised_figures(gates)
         if exact := {name: gate for name, gate in gates.items() if name not in noised}:
             self.ledger.add_keys(self.training, [self._gated_key])
         lines = failures({name: gates[name] for name in noised}, noised)
-        return [f"with noise, {line}" for line in lines] + exact_failures(self.name, exact)
+        lines = [f"with noise, {line}" for line in lines] + exact_failures(self.name, exact)
+        if not lines and self.account.budget:
+            self.ledger.add_keys(self.training, [passed])
+        return lines
 
     def is_gated_exactly(self) -> bool:
         """Whether an exact figure has ever had a say in this model's release."""
@@ -54,15 +66,18 @@ class Promotion(HeldOut):
 
     def why_not(self) -> str | None:
         """Why the model in service stays, if this one is clearly worse."""
-        if not (incumbent := self._incumbent()):
+        is_serving = self._serving and self._serving.id == self.training.id
+        if is_serving or self.experiment.release.promote == "always":
             return None
         made = self.ledger.checks(_PROMOTION, self.training.id)
-        answer = answer_of(made[0]) if made else self._compare(incumbent)
+        answer = answer_of(made[0]) if made else self._compare()
         if not answer or answer["excess"] <= answer["threshold"]:
             return None
+        if not self._serving:
+            self._put_back(Statement.model_validate(answer["incumbent"]))
         return (
-            f"it is clearly worse than the model of {incumbent.created[:10]}, which stays in "
-            f"service. With noise, the held-out units' loss is {answer['excess']:.2f} higher, and "
+            f"it is clearly worse than the model of {answer['incumbent']['created'][:10]}. "
+            f"With noise, the held-out units' loss is {answer['excess']:.2f} higher, and "
             f"{answer['threshold']:.2f} is allowed. To release it all the same, set "
             "`release.promote: always`"
         )
@@ -84,7 +99,8 @@ class Promotion(HeldOut):
         keys = {name: f"{name} up to {cap:g}" for name, cap in caps.items()}
         made = self.ledger.checks(_GATES, self.training.id)
         means = {key: mean for each in made for key, mean in answer_of(each).items()}
-        if (new := [name for name in keys if keys[name] not in means]) and len(made) < _GATE_DRAWS:
+        may_draw = len(made) < _GATE_DRAWS and self._are_apart()
+        if (new := [name for name in keys if keys[name] not in means]) and may_draw:
             model = workload.from_weights(self.weights())
             scores = workload.unit_scores(model, self.splits()["test"], self.device, 1.0)
             shares = {keys[n]: (scores[n].values / caps[n]) ** _power(n) for n in new}
@@ -103,7 +119,7 @@ class Promotion(HeldOut):
     def _incumbent(self) -> Charge | None:
         """The training that this one has to match. Going back to an earlier one needs no test."""
         stated = self._serving
-        if not (stated and self.account.split) or self.experiment.release.promote == "always":
+        if not (stated and self._are_apart()):
             return None
         earlier = self.ledger.balance(self.account).charges
         ids = [each.id for each in earlier]
@@ -112,7 +128,25 @@ class Promotion(HeldOut):
         found = earlier[ids.index(stated.id)]
         return found if found.unit == self.training.unit and not stated.public_data else None
 
-    def _compare(self, incumbent: Charge) -> dict[str, float] | None:
+    def _are_apart(self) -> bool:
+        """Whether the units that are held out now can have had no part in the training."""
+        side = self.account.side(is_held_out=False)
+        if not side or self.training.side not in (None, side):
+            return False
+        # A record's side follows from its cells, which may differ in a later export.
+        return bool(self.dataset.unit) or self.present_digest() == self.data_digest()
+
+    def _put_back(self, stated: Statement) -> None:
+        """Write again the release that this model failed to replace, as in a new clone."""
+        incumbent = self.ledger.find(stated.id)
+        if incumbent and (opened := self.opened(incumbent)):
+            files = paid_model(self.ledger, incumbent) or {}
+            with shareable_files():
+                write_release(RELEASES / self.name, *opened[0].export(files[WEIGHTS]), stated)
+
+    def _compare(self) -> dict[str, Any] | None:
+        if not ((incumbent := self._incumbent()) and self._serving):
+            return None
         units = self.dataset.held_out_units
         deviation = math.hypot(self._noise, UNIT_SPREAD * math.sqrt(units)) / units
         if (threshold := _DEVIATIONS * deviation + _TOLERANCE) >= 1:  # which no loss could pass
@@ -121,12 +155,13 @@ class Promotion(HeldOut):
         if not (old and new) or old[0].task() != new[0].task():
             return None
         excess = self.losses(*new) - self.losses(*old)
+        facts = {"threshold": threshold, "incumbent": self._serving.model_dump(mode="json")}
         with suppress(BudgetError):
             return dict(
                 self.draw(
                     f"{_PROMOTION}:{self.training.id}:{incumbent.id}",
                     self._cost(_PROMOTION),
-                    lambda sums: {"excess": sums.total(excess, 1) / units, "threshold": threshold},
+                    lambda sums: {"excess": sums.total(excess, 1) / units} | facts,
                 )
             )
         return None
@@ -137,6 +172,12 @@ class Promotion(HeldOut):
     @cached_property
     def _noise(self) -> float:
         noise = noise_for_share(_SHARE, self.training.cost.epsilon, self.training.cost.delta)
+        if not self.dataset.unit and (limit := self.ledger.balance(self.account).limit):
+            # A record may change sides between exports. The ledger's total for the training side
+            # still covers it, provided that a model's draws cost less than its training.
+            for order in (rule.order for rule in limit.rules):
+                draws = (_GATE_DRAWS + 1) * order / 2
+                noise = max(noise, math.sqrt(draws / self.training.cost.divergence(order)))
         return round_up(max(noise, _LEAST_NOISE * self.dataset.held_out_units), digits=3)
 
     @cached_property

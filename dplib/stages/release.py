@@ -17,6 +17,7 @@ from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import Ledger
 from dplib.params.datasets import BaseDataset
 from dplib.privacy.statement import (
+    CHANGED_IDS,
     GATED,
     NOT_COVERED,
     PUBLIC_RECORDS,
@@ -27,10 +28,10 @@ from dplib.privacy.statement import (
     chained,
 )
 from dplib.registry import is_factory
-from dplib.release.folder import altered_files, not_finite, read_statement, write_release
+from dplib.release.folder import STATEMENT, altered_files, not_finite, read_statement, write_release
 from dplib.results.run import GateResults, Receipt, RunRecord
 from dplib.stages.dependencies import training_settings
-from dplib.stages.paid import deposit, files_in
+from dplib.stages.paid import deposit, files_in, released_key
 from dplib.stages.plan import planned
 from dplib.stages.promotion import Promotion, exact_failures
 from dplib.stages.public import declare_budgets
@@ -118,6 +119,7 @@ def _promote(promotion: Promotion, run: RunRecord, receipt: Receipt) -> None:
     statement = _statement(promotion, run)
     with shareable_files():
         receipt.statement = write_release(RELEASES / name, files, config, statement)
+    ledger.add_keys(charge, [released_key(charge)])
 
 
 def _take_level(context: ExperimentContext, ledger: Ledger, account: Account) -> None:
@@ -135,7 +137,9 @@ def restore(but: Collection[str] = ()) -> None:
     for name in planned().experiments:
         if name in but or not receipt_path(name).is_file():
             continue
-        if (stated := read_receipt(name).statement) and not _is_in_place(name, stated):
+        receipt = read_receipt(name)
+        is_lost = receipt.not_promoted and not (RELEASES / name / STATEMENT).exists()
+        if is_lost or (receipt.statement and not _is_in_place(name, receipt.statement)):
             print(f"Putting back {RELEASES / name}, which was removed or changed", file=sys.stderr)
             release(name)
 
@@ -156,6 +160,7 @@ def _statement(context: Promotion, run: RunRecord) -> Statement:
     experiment, clients = context.experiment, run.simulated_clients
     applies = {
         VALIDATED: not context.dataset.public,
+        CHANGED_IDS: context.dataset.unit and context.entries(),
         PUBLIC_RECORDS: experiment.reads_public(context.dataset),
         GATED: context.is_gated_exactly(),
         PUBLIC_START: (out("train", context.name) / INITIAL).exists() and not run.parent,

@@ -8,7 +8,7 @@ passes that on to DVC, by giving `train` the digest of the data on which the mod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import date, timedelta
+from datetime import UTC, date, datetime, timedelta
 from functools import cached_property
 
 from dplib import clock
@@ -25,7 +25,7 @@ from dplib.release.folder import read_statement, verify
 from dplib.results.run import RunRecord
 from dplib.results.service import Cause, Schedule
 from dplib.stages.dependencies import training_digest, training_settings, with_replaced
-from dplib.stages.paid import given_key, paid_model, standing_keys
+from dplib.stages.paid import given_key, paid_model, released_key, standing_keys
 from dplib.stages.staleness import Staleness
 from dplib.stages.trained import KEPT, RUN, NamedExperiment, parse_run
 from dplib.workspace.paths import RELEASES, out
@@ -56,6 +56,7 @@ class Lineage(NamedExperiment):
     account: Account
     digests: Mapping[str, str]  # of the splits of the present data
     _found: dict[int, list[Charge]] = field(default_factory=dict)  # by repeat
+    _stored: dict[str, RunRecord] = field(default_factory=dict)
 
     def adopt(self) -> None:
         """Count in a model of this very data, whose settings were spelt otherwise or not kept."""
@@ -88,7 +89,7 @@ class Lineage(NamedExperiment):
             replaced = [*dict.fromkeys([*asked, *due])]
             return Occasion(self._digest, replaced, fresh, self._parent(), costs)
         if not (run := self._run_of(last)):  # which `train` will say, if it was paid for
-            return Occasion(self._digest, [*asked], schedule)
+            return Occasion(self._digest, [*asked], schedule, self._parent())
         replaced = [*dict.fromkeys([*asked, *run.succeeds])]
         return Occasion(run.data_digest, replaced, schedule, run.parent)
 
@@ -105,10 +106,11 @@ class Lineage(NamedExperiment):
         """The checks since the last training, if they are what decides on the next."""
         if not (self.last and self.experiment.retraining(self.dataset) == "stale"):
             return None
-        serving, since = self._in_service() or self.last, self._start_of(self.last)
-        return Staleness(
-            self.params, self.name, self.ledger, self.account, self.last, serving, since
-        )
+        was_released = self.ledger.latest(self.account, {released_key(self.last)})
+        if not (was_released or self._in_service() == self.last):
+            return None  # an earlier model serves, whose staleness has had its answer
+        since = self._start_of(self.last)
+        return Staleness(self.params, self.name, self.ledger, self.account, self.last, since)
 
     def _cause(self, last: Charge, schedule: Schedule, asked: Sequence[str]) -> Cause | None:
         if last.id in asked:
@@ -129,13 +131,19 @@ class Lineage(NamedExperiment):
             schedule.due = trained + policy
         elif policy == "stale":
             schedule.checks = checks.results() if checks else []
-            schedule.next_check = checks.next_day() if checks else trained + Staleness.EVERY
+            if checks:
+                schedule.next_check = checks.next_day()
+            elif schedule.cause or not self.last:  # the training is yet to come
+                schedule.next_check = trained + Staleness.EVERY
             schedule.due = None if schedule.next_check else trained + DEFAULT_PERIOD
         return schedule
 
     def _start_of(self, charge: Charge) -> date:
         """When its period began. An upgrade makes no training due, so it starts them all anew."""
-        return max(date.fromisoformat(charge.created[:10]), read_stamp().upgraded or date.min)
+        days = [date.fromisoformat(charge.created[:10]), read_stamp().upgraded or date.min]
+        if run := self._run_of(charge):  # which may have been finished long after it was charged
+            days.append(datetime.fromtimestamp(run.ended, UTC).date())
+        return max(days)
 
     def _costs_like(self, last: Charge) -> list[Cost]:
         epsilon = self.experiment.release.metrics_epsilon
@@ -188,8 +196,9 @@ class Lineage(NamedExperiment):
     def _run_of(self, charge: Charge) -> RunRecord | None:
         if run := next((each for each in self._runs_here() if each.id == charge.id), None):
             return run
-        model = paid_model(self.ledger, charge)
-        return parse_run(self.name, model[RUN]) if model else None
+        if charge.id not in self._stored and (model := paid_model(self.ledger, charge)):
+            self._stored[charge.id] = parse_run(self.name, model[RUN])
+        return self._stored.get(charge.id)
 
     def _runs_here(self) -> list[RunRecord]:
         files = (folder / self.name / RUN for folder in (out("train"), KEPT))

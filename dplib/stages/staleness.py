@@ -53,12 +53,11 @@ class Level(NamedTuple):
 
 @dataclass
 class Staleness(HeldOut):
-    """The checks of the model in service since the last training."""
+    """The checks of the last training's model, which is in service."""
 
     EVERY: ClassVar[timedelta] = timedelta(weeks=1)
 
     last: Charge
-    serving: Charge  # an earlier training, if the last one was not released
     since: date
 
     def results(self) -> list[StalenessCheck]:
@@ -82,7 +81,7 @@ class Staleness(HeldOut):
 
     def check(self) -> None:
         """Make the check that is due."""
-        if not (opened := self.opened(self.serving)):
+        if not (opened := self.opened(self.last)):
             return
         made, losses = self._made(), self.losses(*opened)
         week = (clock.today() - self.since) // self.EVERY if made else "first"

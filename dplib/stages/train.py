@@ -129,7 +129,9 @@ def _train_once(
 ) -> Model:
     context, workload, group, training = job.context, job.workload, job.group, decision.training
     name, experiment = context.name, context.experiment
-    run = training.facts | {"data_digest": context.data_digest()}
+    run = training.facts | {
+        "data_digest": decision.data_digest if repeat else context.data_digest()
+    }
     asked = read_stamp().retrain.get(name, ())
     if succeeds := [each for each in context.replaced() if each not in asked]:
         run["succeeds"] = succeeds

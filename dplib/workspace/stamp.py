@@ -13,7 +13,7 @@ from dplib.files import write_json
 from dplib.startup import OLD_WORKSPACE
 from dplib.workspace.paths import state_path
 
-FORMAT_VERSION = 2  # 1 had no stamp, and a copy of the code
+FORMAT_VERSION = 3  # 1 had no stamp, and a copy of the code; 2 had another graph
 STAMP = Path("dplib.json")
 
 _Id = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
@@ -46,7 +46,7 @@ class Stamp(BaseModel):
         write_json(folder / STAMP, self.model_dump(mode="json"))
 
 
-def read_stamp(folder: Path = Path()) -> Stamp:
+def read_stamp(folder: Path = Path(), oldest: int = FORMAT_VERSION) -> Stamp:
     """Read dplib.json, and refuse another format. A folder without `tasks` needs no stamp."""
     path = folder / STAMP
     if not path.exists():
@@ -57,7 +57,7 @@ def read_stamp(folder: Path = Path()) -> Stamp:
         return Stamp()
     try:
         content = json.loads(path.read_bytes())
-        if content["format_version"] == FORMAT_VERSION:
+        if oldest <= content["format_version"] <= FORMAT_VERSION:
             return Stamp.model_validate(content)
         is_newer = content["format_version"] > FORMAT_VERSION
     except (ValueError, KeyError, TypeError):

@@ -295,6 +295,12 @@ def test_an_archive_in_a_units_folder_is_that_units_and_a_folder_in_it_is_refuse
     later.unlink()
     table = read(tmp_path, **by_folder)[0]
     assert (table["unit"].n_unique(), table["value_0"].sum()) == (1, total(days=4))
+    write(tmp_path / "adeyemi" / "a.csv", "time,kwh", used(1))
+    with zipfile.ZipFile(tmp_path / "okafor" / "download.zip", "w") as archive:
+        archive.writestr("export_9f3a/b.csv", "time,kwh\n2024-02-01 00:00,1\n")
+    (tmp_path / "okafor" / "a.csv").unlink()
+    with pytest.raises(InputError, match="an archive with folders in it"):
+        read(tmp_path, **by_folder)
 
 
 def test_the_ledger_tells_a_file_from_a_folder_under_one_word():

@@ -1,6 +1,7 @@
 """A model in service over weeks and years: what is trained when, who pays, and what is released."""
 
 import json
+import os
 import random
 import shutil
 from contextlib import chdir
@@ -106,10 +107,13 @@ def service(tmp_path, monkeypatch):
     return made
 
 
-def test_three_years_of_weekly_exports_end_within_budget_with_a_model_on_every_day(service, dplib):
-    served = [service.arrive(week).statement.id for week in range(157)]
+def test_three_years_of_exports_end_within_budget_with_a_model_on_every_day(service, dplib):
+    weeks = (
+        range(157) if os.environ.get("DPLIB_TEST_LONG") else sorted({*range(7), *range(0, 157, 13)})
+    )
+    served = [service.arrive(week).statement.id for week in weeks]
     assert service.weeks == [*range(0, 8 * 13, 13)]
-    assert served == [service.charges("training")[min(week // 13, 7)].id for week in range(157)]
+    assert served == [service.charges("training")[min(week // 13, 7)].id for week in weeks]
     assert "no room" in service.schedule.describe()
     budget = json.loads(dplib("budget", "--json", cwd=service.folder))["datasets"]["visits"]
     assert budget["held_out"]["epsilon"] < budget["spent"]["epsilon"] <= 10
@@ -169,6 +173,8 @@ def test_a_clearly_worse_model_is_not_promoted_and_the_verdict_is_drawn_once(ser
         assert (service.statement, service.receipt["statement"]) == (good, None)
         assert "clearly worse" in service.receipt["not_promoted"]
         service.arrive(week)
+    shutil.rmtree(service.folder / "release")  # as in a new clone
+    assert service.run().statement == good
     [check] = service.charges("check")
     assert check.side.is_held_out
     forced = service.run(release={"promote": "always"}).statement
@@ -204,6 +210,41 @@ def test_staleness_is_checked_weekly_and_retrains_once_the_model_has_got_worse(s
         service.arrive(week, is_flipped=True)
     assert service.weeks == [0, 31]
     assert service.statement.id == service.charges("training")[1].id
+
+
+def test_a_model_that_is_withheld_leaves_the_next_training_to_the_calendar(service, dplib):
+    service.run(retrain="stale")
+    dplib("retrain", "main", cwd=service.folder)
+    service.run(1, require={"accuracy": {"at_most": 0.1}}).arrive(2)
+    assert service.schedule.due == date(2030, 1, 7) + timedelta(weeks=14)
+
+
+def test_a_model_is_never_checked_on_units_that_it_may_have_been_trained_on(service):
+    (service.folder / "data/test.csv").write_text("patient,dose,label\nq,0.5,high\nr,-1,low\n")
+    service.dataset["test_path"] = "data/test.csv"
+    service.run()
+    del service.dataset["test_path"]
+    assert service.run(1).weeks == [0, 1]
+
+
+def test_records_without_ids_pay_for_a_decision_only_on_the_export_of_its_training(service):
+    service.dataset["unit"] = None
+    service.run(require={"accuracy": 0.7})
+    [training], [check] = service.charges("training"), service.charges("check")
+    assert 3 * check.cost.divergence(3.4) <= training.cost.divergence(3.4)
+    service.arrive(1).run(evaluate=True, require={"nll": 5})
+    assert (service.charges("check"), GATED in service.statement.not_covered) == ([check], True)
+
+
+def test_two_data_sets_on_one_account_each_get_a_model_of_their_own(service):
+    shutil.copy(service.folder / "data/visits.csv", service.folder / "data/south.csv")
+    service.export(without=["p1", "p2", "p3"])
+    datasets = {"visits": VISITS, "south": VISITS | {"path": "data/south.csv"}}
+    experiments = {"main": MAIN, "south": MAIN | {"dataset": "south"}}
+    stages.prepare(service.folder, {"datasets": datasets, "experiments": experiments})
+    for name in experiments:
+        stages.run(service.folder, "train", name=name)
+    assert len(service.charges("training")) == 2
 
 
 def test_checks_that_have_had_their_share_give_way_to_the_calendar(service, monkeypatch):
@@ -259,6 +300,7 @@ def test_plan_says_how_long_the_budget_lasts_and_offers_an_epsilon_that_lasts_lo
         ({"retrain": "3m"}, {}, "like 30d or 13w"),
         ({"retrain": True}, {}, "like 30d or 13w"),
         ({"retrain": "Stale"}, {"test_path": "data/test.csv"}, "give a period"),
+        ({"retrain": "stale"}, {"unit": None}, "their ids in `unit`"),
     ],
 )
 def test_a_schedule_that_cannot_be_kept_is_refused(service, keys, dataset, remedy):

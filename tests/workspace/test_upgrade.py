@@ -6,12 +6,14 @@ import shutil
 import sqlite3
 import tarfile
 from contextlib import closing, suppress
+from datetime import UTC, datetime
 from hashlib import sha256
 from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML
 
+from dplib import clock
 from dplib.release.folder import verify
 from dplib.workspace.stamp import FORMAT_VERSION
 from tests.manual import ROOT
@@ -181,6 +183,26 @@ def test_a_ledger_that_was_named_is_migrated_where_it_is(old, dplib, tmp_path, m
         assert now["charges"] == THEN["budget"]["datasets"][name]["charges"]
 
 
+def test_a_workspace_of_format_2_gets_the_new_graph_and_keeps_the_rest(study, dplib):
+    before, stamp = accounts(dplib, study), stages.read(study, "dplib.json")
+    (study / "dplib.json").write_text(json.dumps(stamp | {"format_version": 2}))
+    shutil.copy(STORED / "graph-2.yaml", study / "dvc.yaml")
+    assert "dplib upgrade" in dplib("budget", cwd=study, fails=True)
+    assert "is upgraded" in dplib("upgrade", cwd=study)
+    assert (study / "dvc.yaml").read_bytes() == (ROOT / "dvc.yaml").read_bytes()
+    assert (stages.read(study, "dplib.json"), accounts(dplib, study)) == (stamp, before)
+
+
+def test_no_model_is_trained_again_for_data_that_came_before_the_upgrade(old, dplib, monkeypatch):
+    for file in {*(old / "data").glob("*.csv")} - {old / "data/pictures.csv"}:
+        file.write_text("".join(file.read_text().splitlines(keepends=True)[:-1]))
+    monkeypatch.setattr(clock, "now", lambda: datetime(2040, 1, 1, tzinfo=UTC))
+    dplib("upgrade", cwd=old)
+    planned = json.loads(dplib("plan", "--json", cwd=old))["experiments"]
+    states = {name: planned[name]["state"] for name in THEN["ids"].keys() - {"twin", "unfinished"}}
+    assert states == dict.fromkeys(states, "trained")
+
+
 def test_a_changed_graph_needs_a_new_format_since_workspaces_hold_a_copy():
     graph = sha256((ROOT / "dvc.yaml").read_bytes()).hexdigest()[:12]
-    assert (FORMAT_VERSION, graph) == (2, "ac105ed7bb8a")
+    assert (FORMAT_VERSION, graph) == (3, "f02a421ecc90")

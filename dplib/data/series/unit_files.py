@@ -42,6 +42,7 @@ class UnitFiles:
         self._id = ""
         self._first: dict[object, str] = {}  # the first unit with each mark
         self._file_of: dict[str, str] = {}
+        self._in_one_folder = len({file.parent for file in files}) == 1
         self._folders: set[Path] = set()  # of units
         self._above: set[Path] = set()  # the folders that hold those
 
@@ -112,6 +113,11 @@ class UnitFiles:
         """The id of a file, or of the member at `path` in it."""
         if self._format.layout == "folder-per-unit":
             folder = _folder_of(path, file)
+            if folder != file.parent and not self._in_one_folder:
+                raise InputError(
+                    f"{label}: is an archive with folders in it, so either they or its own folder "
+                    "may be the unit. Unpack it, and give each unit one folder of files."
+                )
             if folder in self._above or self._folders.intersection(folder.parents):
                 raise InputError(
                     f"{label}: one unit's folder lies within another's, so one unit might count as "
