@@ -65,7 +65,7 @@ def test_a_second_entry_cannot_call_the_same_data_public(spent):
 
 def test_weights_are_not_released_under_a_unit_that_they_did_not_protect(spent):
     release = stages.contents(spent / "release")
-    rows = [[*row, f"customer-{int(row[0].split('-')[-1]) // 2}"] for row in meter_rows(40)]
+    rows = [[*row, f"customer-{row[0].split('-')[-1]}"] for row in meter_rows(40)]
     write_csv(spent / "data/records.csv", rows, header="meter,time,kwh,customer")
     split = {"split": {"test_fraction": 0.5}, "unit": "customer"}
     with pytest.raises(InputError, match="another unit"):

@@ -228,7 +228,7 @@ def test_a_model_is_never_checked_on_units_that_it_may_have_been_trained_on(serv
 
 
 def test_records_without_ids_pay_for_a_decision_only_on_the_export_of_its_training(service):
-    service.dataset["unit"] = None
+    del service.dataset["unit"]
     service.run(require={"accuracy": 0.7})
     [training], [check] = service.charges("training"), service.charges("check")
     assert 3 * check.cost.divergence(3.4) <= training.cost.divergence(3.4)
@@ -304,6 +304,6 @@ def test_plan_says_how_long_the_budget_lasts_and_offers_an_epsilon_that_lasts_lo
     ],
 )
 def test_a_schedule_that_cannot_be_kept_is_refused(service, keys, dataset, remedy):
-    service.dataset |= dataset
+    service.dataset = {key: value for key, value in (VISITS | dataset).items() if value}
     with pytest.raises(InputError, match=remedy):
         service.run(**keys)

@@ -29,7 +29,7 @@ from tests.support.workloads import MARKER_ID, MARKER_VALUE, OWN_MODEL, WORKLOAD
 
 ADDED = {"MLmodel", "conda.yaml", "python_env.yaml", "requirements.txt"}
 slow = pytest.mark.skipif(
-    not os.environ.get("DPLIB_TEST_LONG"), reason="set DPLIB_TEST_EVERY_SERVER=1"
+    not os.environ.get("DPLIB_TEST_LONG"), reason="set DPLIB_TEST_LONG=1"
 )
 
 
