@@ -202,7 +202,8 @@ class Service:
         number = self.version_of(point).number
         by = "" if number == self.version.number else f", by v{number}"
         own = f"{metric.noun} {metric.format(self.figure(point).value)}"
-        return f"On the {point.describe_time()}{part}{by}: {own} ({others})."
+        when = f"{'week' if point.is_week else 'data'} of {point.time:%Y-%m-%d}"
+        return f"On the {when}{part}{by}: {own} ({others})."
 
     def describe_schedule(self) -> str:
         """When it is trained again, in a sentence."""

@@ -61,9 +61,6 @@ class Point(BaseModel):
         """Whether it is a week of which a part could not be scored."""
         return self.days is not None and self.days < WHOLE_WEEK
 
-    def describe_time(self) -> str:
-        return f"{'week of' if self.is_week else 'data of'} {self.time:%Y-%m-%d}"
-
 
 class Attack(BaseModel):
     """The membership attack, from when the training's own data was still there."""

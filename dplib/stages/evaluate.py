@@ -14,7 +14,6 @@ from dplib.evaluation.fairness import GradientMeter, add_gradients, add_ratios, 
 from dplib.files import keep_freed_memory, read_json, write_json
 from dplib.results.evaluation import Fairness, MetricValues
 from dplib.results.run import RunRecord
-from dplib.stages.dependencies import training_digest
 from dplib.stages.monitor import source_of
 from dplib.stages.plan import planned
 from dplib.stages.trained import THRESHOLD, WEIGHTS, ExperimentContext, read_run, repeat_folders
@@ -49,8 +48,7 @@ def evaluate(name: str) -> None:
 
     first, metrics = repeats[0], [each.metrics for each in repeats]
     first.scores.repeats, first.scores.source = metrics, source_of(run.id, experiment.dataset)
-    digests = read_json(out("validate", experiment.dataset) / "digests.json")
-    first.scores.has_newer_data = training_digest(context.params, name, digests) != run.data_digest
+    first.scores.has_newer_data = context.present_digest() != run.data_digest
     contents = (
         {"epsilon": run.epsilon} | first.metrics | spread(metrics),
         first.scores.model_dump(exclude={"examples"}),

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from types import MappingProxyType
@@ -68,11 +69,17 @@ def dataset_results(params: Params) -> dict[str, DatasetResult]:
 
 def _course(balance: Balance) -> list[Spent]:
     """The totals after each private charge. They need not be sums, so the ledger gives each."""
-    course, limit = [], balance.limit
+    course, has_checks = [], False
     for number, charge in enumerate(balance.charges, 1):
-        if limit and charge.cost.mechanisms:
-            spent = limit.total([each.cost for each in balance.charges[:number]])
-            course.append(Spent(datetime.fromisoformat(charge.created), spent.epsilon, None))
+        if balance.limit and charge.cost.mechanisms:
+            then = replace(balance, charges=balance.charges[:number])
+            has_checks |= charge.cost.kind == "check"
+            training, held_out = (
+                max(balance.limit.total(costs).epsilon for costs in then.paid_by(side))
+                for side in (False, True)
+            )
+            time = datetime.fromisoformat(charge.created)
+            course.append(Spent(time, training, held_out if has_checks else None))
     return course
 
 

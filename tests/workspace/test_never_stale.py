@@ -163,7 +163,7 @@ def test_an_unreadable_data_set_holds_back_only_those_that_share_its_budget(stud
     assert model.items() <= stages.contents(study / "out/train/main").items()
     page = (study / "out/report/index.html").read_text()
     assert "shares a budget with bills" in page
-    assert "release/main stays in service: v1" in page.partition("</header>")[0]
+    assert "release/main stays in service:</strong> v1" in page.partition("</header>")[0]
 
     (study / "data/bills.csv").write_text(good)
     shell("dvc repro train@main", study)

@@ -11,9 +11,10 @@ from matplotlib.figure import Figure
 from dplib import clock
 from dplib.data.quality import DESCRIPTIONS
 from dplib.report.blocks import Block, Box, Heading, Plot, Table, Text, with_code
-from dplib.report.descriptions import describe_budget
+from dplib.report.descriptions import count, describe_budget
 from dplib.report.plotting import BLUE, GREEN, GREY, ORANGE, date_axis, new_panels
 from dplib.report.results import DatasetResult
+from dplib.results.run import ChargeSummary
 
 LABELS = {"units": "Units", "rows": "Rows after cleaning", "missing": "Missing after cleaning"}
 LABELS |= DESCRIPTIONS
@@ -32,14 +33,10 @@ def dataset_section(dataset: DatasetResult) -> Iterator[Block]:
             "Each step is a charge. A unit is on one side of the split, so each side has the whole "
             "budget to itself.",
         )
-    rows = [
-        [each.created[:16].replace("T", " "), each.experiment]
-        + [each.kind if each.finished else f"{each.kind}, unfinished"]
-        + ["not covered" if cost is None else f"{cost:g}" for cost in (each.epsilon, each.delta)]
-        for each in dataset.budget.charges
-    ]
-    if rows:
-        yield Table(["Charged (UTC)", "Experiment", "For", "Epsilon", "Delta"], rows)
+    if charges := dataset.budget.charges:
+        yield _charges_table(charges)
+    if checks := dataset.budget.checks:
+        yield Box([_charges_table(checks)], f"{count(len(checks), 'check')} on the held-out units")
 
     yield Heading("Data quality")
     title, counts = "What was read, and what each rule did", dataset.quality
@@ -52,8 +49,18 @@ def dataset_section(dataset: DatasetResult) -> Iterator[Block]:
         )
     else:
         yield Text("No rule dropped or changed anything.")
-    rows = [[with_code(LABELS.get(key, key)), f"{count:,}"] for key, count in counts.items()]
+    rows = [[with_code(LABELS.get(key, key)), f"{size:,}"] for key, size in counts.items()]
     yield Box([Table([title, "Count"], rows)], "Every count, as a table")
+
+
+def _charges_table(charges: list[ChargeSummary]) -> Table:
+    rows = [
+        [each.created[:16].replace("T", " "), each.experiment]
+        + [each.kind if each.finished else f"{each.kind}, unfinished"]
+        + ["not covered" if cost is None else f"{cost:g}" for cost in (each.epsilon, each.delta)]
+        for each in charges
+    ]
+    return Table(["Charged (UTC)", "Experiment", "For", "Epsilon", "Delta"], rows)
 
 
 def _budget_figure(dataset: DatasetResult) -> Figure:
@@ -89,7 +96,7 @@ def _quality_figure(dataset: DatasetResult, rules: list[str]) -> Figure:
     counts = [dataset.quality[key] for key in keys]
     colours = [GREY] * len(sizes) + [ORANGE] * len(rules)
     bars = panel.barh(range(len(keys)), counts, height=0.6, color=colours)
-    panel.bar_label(bars, [f"{count:,}" for count in counts], padding=3)
+    panel.bar_label(bars, [f"{size:,}" for size in counts], padding=3)
     panel.set_yticks(
         range(len(keys)), [fill(LABELS.get(key, key).replace("`", ""), 42) for key in keys]
     )

@@ -18,6 +18,7 @@ from dplib.report.blocks import (
     Text,
     Tone,
     link,
+    sentences,
     titled,
     with_code,
 )
@@ -146,8 +147,8 @@ def _unfinished(name: str, why: str, service: Service | None) -> list[Cell]:
     if not service:
         return [Cell(name, [Note("no results", "warning")], style="unfinished"), Cell(why, span=9)]
     notes = [Note(service_link(service), "passed"), Note("no new results", "warning")]
-    stays = f"release/{name} stays in service: {service.describe()}."
-    said = Markup("{}<br>{}").format(titled(stays, service.describe_latest() or ""), why)
+    stays = sentences(f"{service.describe()}.", service.describe_latest())
+    said = Markup("{}<br>{}").format(titled(f"release/{name} stays in service:", stays), why)
     return [Cell(name, notes, style="unfinished"), Cell(said, span=9)]
 
 

@@ -59,6 +59,7 @@ def service_section(services: Sequence[Service]) -> Iterator[Block]:
             yield Text(said + ".", "notice")
     for service in services:
         has_past = len(service.points) > 1 or len(service.history.versions) > 1
+        has_past |= bool(service.schedule and service.schedule.checks)
         if has_past and not service.is_public_arm:
             yield Heading(service.name)
             yield Text(
@@ -66,6 +67,7 @@ def service_section(services: Sequence[Service]) -> Iterator[Block]:
             )
             yield from _scores(service)
             yield from _checks(service)
+            yield Heading("Versions", 4)
             yield _versions(service)
 
 
@@ -74,7 +76,8 @@ def _line(service: Service) -> list[Cell | str]:
     score = baseline = Cell("none", tone="absent")
     if points := service.points:
         last = points[-1]
-        notes = [Note(each, "name") for each in (metric.with_unit(last.unit), last.describe_time())]
+        when = Markup("{} {}").format("week of" if last.is_week else "data of", _day(last.time))
+        notes = [Note(metric.with_unit(last.unit), "name"), Note(when, "name")]
         score = Cell(metric.format(service.figure(last).value), notes)
         known = {
             name: x
@@ -103,8 +106,11 @@ def _day(time: date) -> str:
 
 
 def _trained(version: Version) -> Cell:
-    days = version.days
-    return Cell(_day(version.trained), [f"on {days[0]}", f"to {days[1]}"] if days else [])
+    return Cell(_day(version.trained), [Note(_period(version, "on "), "name")] * bool(version.days))
+
+
+def _period(version: Version, prefix: str = "") -> str:
+    return Markup("{}{} to {}").format(prefix, *map(_day, version.days)) if version.days else ""
 
 
 def _next_training(service: Service) -> Cell:
@@ -113,7 +119,7 @@ def _next_training(service: Service) -> Cell:
     if not schedule.has_room:
         return Cell("no budget", tone="warning")
     if schedule.next_check:
-        return Cell("once stale", [f"check {schedule.next_check}"])
+        return Cell("once stale", [Markup("check {}").format(_day(schedule.next_check))])
     return Cell(_day(schedule.due)) if schedule.due else Cell("on request", tone="absent")
 
 
@@ -126,7 +132,7 @@ def _scores(service: Service) -> Iterator[Block]:
             "Each point is a calendar week of the held-out units' readings, scored by the version "
             "that was in service when the week arrived."
             if by_week
-            else "Each point is all the held-out data of that day's export.",
+            else "Each point scores the held-out part of a whole export, on the day that it arrived.",
             any(map(service.has_seen, points))
             and "Grey weeks lie in that version's training period, though it saw other units.",
             any(point.is_partial for point in points) and "A hollow point is a part of a week.",
@@ -161,7 +167,8 @@ def _checks(service: Service) -> Iterator[Block]:
             [str(each.day), f"{each.rise:+z.3f}", f"{each.threshold:.3f}", _VERDICTS[each.is_alarm]]
             for each in reversed(checks)
         ]
-        headings = ["Check for staleness", "Rise in loss, noised", "Threshold", "Verdict"]
+        headings = ["Checked", "Rise in loss, noised", "Threshold", "Verdict"]
+        yield Heading("Checks for staleness since the last training", 4)
         yield from _latest_first(headings, rows)
 
 
@@ -173,6 +180,7 @@ def _latest_first(headings: list[str], rows: list[list[Cell | str]]) -> Iterator
 
 def _versions(service: Service) -> Table:
     rows: list[list[Cell | str]] = []
+    has_periods = any(each.period for each in service.history.versions)
     for each in reversed(service.history.versions):
         why = Note(with_code(each.withheld), "name") if each.withheld else None
         if each.id == service.version.id:
@@ -182,13 +190,20 @@ def _versions(service: Service) -> Table:
         rows.append(
             [
                 Cell(f"v{each.number}") if each.number else Cell("none", tone="absent"),
-                _trained(each),
+                _day(each.trained),
+                *[_period(each)] * has_periods,
                 f"{each.epsilon:g}",
                 Markup("<br>").join(map(_day, each.in_service)),
                 Cell(outcome.text, outcome.notes, outcome.tone, "outcome"),
             ]
         )
-    headings = ["Version", "Trained", "Epsilon", "In service from"]
+    headings = [
+        "Version",
+        "Trained",
+        *["On readings of"] * has_periods,
+        "Epsilon",
+        "In service from",
+    ]
     return Table([*headings, Cell("Outcome", style="outcome")], rows)
 
 
@@ -234,6 +249,7 @@ def _curve(
     value, low, high = np.array([[x.value, x.low, x.high] for x in figures], dtype=float).T
     colour, is_partial = look["color"], np.array([point.is_partial for point in points])
     marker = {"marker": look["marker"], "markersize": 4 if len(points) <= _MOST_MARKED else 1.5}
+    marker["zorder"] = 3 if look is LOOKS[0] else 2  # the model is drawn over its baselines
     panel.plot(times, value, color=colour, label=label, **marker)
     hollow: Any = {"linestyle": "", "markerfacecolor": "white", "markersize": 4.5}
     panel.plot(times[is_partial], value[is_partial], color=colour, **marker | hollow)
