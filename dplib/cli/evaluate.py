@@ -31,8 +31,8 @@ EvaluationKeys = Annotated[
 ]
 
 _NOT_FOR_PUBLICATION = (
-    "These are exact figures of FILE, and are not for publication: no epsilon covers them. "
-    "Nothing was spent. If the model was trained on FILE, they flatter it."
+    "These are exact figures of the file, and are not for publication: no epsilon covers them. "
+    "Nothing was spent. Records that the model was trained on may flatter it."
 )
 
 
@@ -63,7 +63,7 @@ def evaluate(
     for warning in found.scores.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     sys.stdout.flush()
-    print(_NOT_FOR_PUBLICATION.replace("FILE", file), file=sys.stderr)
+    print(_NOT_FOR_PUBLICATION, file=sys.stderr)
 
 
 def _comparison(report: "WorkloadReport[Scores]", scores: "Scores") -> list[str]:

@@ -3,17 +3,24 @@
 import json
 import shutil
 from contextlib import chdir
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 
 import numpy as np
 import polars as pl
 import pytest
+import torch
 
 import dplib
 from dplib import clock
+from dplib.data.series.panel import Panel
+from dplib.report.plotting import COLOURS
+from dplib.report.sections.dataset import dataset_section
+from dplib.report.sections.service import quality_figure
 from dplib.stages import monitor
 from dplib.stages.plan import planned
-from dplib.stages.results import finished, print_summary, write_report
+from dplib.stages.results import dataset_results, finished, print_summary, write_report
+from dplib.workloads.synthesis.evaluation import score_week
+from dplib.workloads.synthesis.weeks import Weeks
 from flows.run import _overview
 from tasks.tracker import open_tracker
 from tests.report.arms import text_of
@@ -22,6 +29,7 @@ from tests.support.workloads import MARKER_ID, WORKLOADS, write_meters, write_vi
 
 SERIES, TABLE = WORKLOADS["diffusion"], WORKLOADS["table"]
 FIRST_MONDAY = datetime(2024, 1, 1)
+_EVALUATED = ("membership", "metrics")
 LATER = ("diagnose", "evaluate", "release")
 
 
@@ -114,13 +122,13 @@ def test_weeks_outlive_a_rolling_export_and_keep_their_version(homes, readings, 
 
     shutil.rmtree(homes / "out")
     export(homes, readings, 14, 21)
-    stages.run(stages.prepare(homes, series_params(seed=1)), "train", *LATER)
-    history, _ = report(homes)
+    stages.run(stages.prepare(homes, series_params(seed=1)), "train", "release")
+    history, _ = report(homes, main="evaluate@main failed")
     assert history.points[:2] == first
     assert weeks(history)[2:] == [("01-15", 1, 7), ("01-22", 2, 7), ("01-29", 2, 7)]
 
     monkeypatch.setattr(monitor, "_score_release", None)  # the same data is not scored twice
-    assert report(homes)[0] == history
+    assert report(homes, main="evaluate@main failed")[0] == history
 
 
 def test_a_history_begins_with_the_latest_weeks_and_then_misses_none(homes, readings, monkeypatch):
@@ -130,6 +138,36 @@ def test_a_history_begins_with_the_latest_weeks_and_then_misses_none(homes, read
     assert [x[0] for x in weeks(arrive(homes, series_params())[0])] == [
         *("01-08", "01-15", "01-22", "01-29", "02-05")
     ]
+
+
+def test_the_plot_draws_each_week_and_its_ratio_to_each_baseline(homes):
+    report(homes)
+    with chdir(homes):
+        service = finished().services["main"]
+    errors, ratios = (
+        {
+            line.get_color(): [*line.get_ydata()]
+            for line in panel.lines[::-1]
+            if line.get_marker() != "None"
+        }
+        for panel in quality_figure(service).axes
+    )
+    model, naive, profile = (np.array(errors[each]) for each in COLOURS[:3])
+    assert [*model] == [each.methods["model"]["rmse"].value for each in service.points]
+    assert ratios[COLOURS[1]] + ratios[COLOURS[2]] == pytest.approx(
+        [*model / naive, *model / profile]
+    )
+
+
+def test_synthetic_homes_are_set_beside_each_real_week():
+    hours = np.arange(21 * 24)  # from Thursday 1970-01-01, so two whole weeks follow four days
+    loads = np.where(hours < 11 * 24, 1.0, 2.0).astype(np.float32)[:, None]
+    real = Panel(["a"], loads, np.array([len(hours)]), np.array([0]), np.array([0]))
+    made, hour = Weeks.made(torch.full((3, 1, 7, 24), 1.5)), timedelta(hours=1)
+    found = score_week(made, real, date(1970, 1, 12), hour)
+    errors = {name: each["profile_error"].value for name, each in found.methods.items()}
+    assert errors == {"model": 0.25, "last_week": 0.5}
+    assert score_week(made, real, date(1970, 1, 19), hour) is None
 
 
 @pytest.fixture(scope="module")
@@ -191,6 +229,52 @@ def test_a_refused_or_withheld_training_never_hides_the_release(visits, monkeypa
         )
     assert (len(runs), tags["replaced"].data.tags["service.version"]) == (2, "1")
     assert [x.value for x in sorted(curve, key=lambda x: x.step)] == pytest.approx(expected)
+
+
+def test_a_model_that_was_not_promoted_says_why_everywhere(visits, capsys):
+    receipt = stages.read(visits, file := "out/release/main.json")
+    refused = receipt | {"statement": None, "not_promoted": "it is clearly worse"}
+    (visits / file).write_text(json.dumps(refused))
+    shutil.rmtree(visits / "release/main")
+    history, page = report(visits)
+    with chdir(visits):
+        print_summary(finished())
+        prefect = _overview(planned(), {})
+    for said in (history.versions[0].withheld, page, capsys.readouterr().out, prefect):
+        assert "it is clearly worse" in said
+
+
+def test_on_newer_data_the_attack_stays_and_mlflow_gets_later_steps(visits):
+    stages.run(visits, "report")
+    attack, first = (stages.read(visits, f"out/evaluate/main/{x}.json") for x in _EVALUATED)
+    write_visits(visits / "data/records.csv", units=70)
+    stages.run(stages.prepare(visits, TABLE.params()), "evaluate", "release", "report")
+    none, second = (stages.read(visits, f"out/evaluate/main/{x}.json") for x in _EVALUATED)
+    page = text_of((visits / "out/report/index.html").read_text())
+    assert none is None
+    assert f"{attack['members']} in, {attack['others']} out" in page
+    assert "The data has changed since" in page
+    with chdir(visits), open_tracker() as tracker:
+        [run] = tracker.client.search_runs([tracker.experiment_id])
+        curve = tracker.client.get_metric_history(run.info.run_id, "nll")
+    assert {x.step: x.value for x in curve} == {0: first["nll"], 1: second["nll"]}
+    assert run.data.metrics["membership/auc"] == attack["auc"]["value"]
+
+
+def test_the_budgets_course_ends_at_the_ledgers_totals(visits, monkeypatch):
+    with chdir(visits):
+        before = dataset_results(planned())["records"].budget.spent.epsilon
+    day = clock.now() + timedelta(30)
+    monkeypatch.setattr(clock, "now", lambda: day)
+    stages.run(stages.prepare(visits, TABLE.params(seed=1)), "train")
+    with chdir(visits):
+        dataset = dataset_results(planned())["records"]
+    [plot] = [
+        each for each in dataset_section(dataset) if "over time" in getattr(each, "description", "")
+    ]
+    spent, limit = (line.get_ydata() for line in plot.draw().axes[0].lines)
+    assert [*dict.fromkeys(spent)] == [0, before, dataset.budget.spent.epsilon]
+    assert ({*limit}, dataset.course[-1].time) == ({100}, day)
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,16 @@ import html
 import json
 import re
 from dataclasses import replace
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 import pytest
 
 from dplib.report.page import render
+from dplib.report.results import Service
 from dplib.report.studies import studies_of
+from dplib.results.history import History, Point, Version
 from tests.report.arms import changed, with_diagnostics
 from tests.support.browser import dom, needs_chromium
 
@@ -49,6 +52,17 @@ onload = () => document.querySelector("pre").append(JSON.stringify([0, 1, 2].map
 </script>"""
 
 
+def in_service(name, result):
+    """An earlier model than the result's, beside one that was withheld, after three exports."""
+    days = [datetime(2024, 1, day, tzinfo=UTC) for day in (1, 8, 15)]
+    facts = {"workload": "classification", "trained": days[0], "epsilon": 1}
+    version = Version(id="old", number=1, in_service=days[:1], **facts)
+    points = [Point(version="old", time=x, methods=result.scores.methods, scored=9) for x in days]
+    versions = [version, Version(id="new", withheld=MARKUP, **facts)]
+    history = History(versions=versions, points=points)
+    return Service(name=name, dataset="records", version=version, history=history, schedule=None)
+
+
 @pytest.fixture(scope="module")
 def served(federated):
     """The address of a report with a study of 30 arms, and every path that was asked for."""
@@ -59,7 +73,9 @@ def served(federated):
     other = with_diagnostics(first, thresholds=[])
     arms = [replace(other, name=f"arm-{n}", fairness=[]) for n in range(29)]
     assert studies_of([first, *arms])[0].is_large
-    pages = {"/": FRAMES, "/report": render(datasets, [first, *arms], {"late": MARKUP})}
+    services = {name: in_service(name, real) for name in ("late", first.name)}
+    page = render(datasets, [first, *arms], {"late": MARKUP}, services=services)
+    pages = {"/": FRAMES, "/report": page}
     asked = []
 
     class Handler(BaseHTTPRequestHandler):

@@ -91,6 +91,10 @@ def test_no_training_is_stale_and_the_unfinished_one_resumes_free(study):
     releases = stages.contents(study / "release")
     stages.run(study, "report")
     assert stages.contents(study / "release") == releases
+    for name in THEN["releases"]:
+        history = stages.read(study, f".dplib/history/{name}.json")
+        assert (history["serving"], history["problem"]) == (THEN["ids"][name], None)
+        assert history["points"], name
     assert paid(study) == before
 
 

@@ -132,11 +132,14 @@ def _scores(service: Service) -> Iterator[Block]:
             "Each point is a calendar week of the held-out units' readings, scored by the version "
             "that was in service when the week arrived."
             if by_week
-            else "Each point scores the held-out part of a whole export, on the day that it arrived.",
+            else "Each point scores the held-out part of a whole export, as it arrived.",
             any(map(service.has_seen, points))
             and "Grey weeks lie in that version's training period, though it saw other units.",
             any(point.is_partial for point in points) and "A hollow point is a part of a week.",
-            _has_ratios(service) and "Below 1 in the lower panel, the model beats that baseline.",
+            _has_ratios(service)
+            and "Below 1 in the lower panel, the model beats that baseline. A week's forecasts "
+            "start at midnight and then every horizon, and those in the experiment's own section "
+            "at any hour, so the two can differ.",
             any(service.figure(each).low is not None for each in points)
             and "A band is the 95% interval.",
         )
