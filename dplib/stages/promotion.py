@@ -149,7 +149,7 @@ class Promotion(HeldOut):
             return None
         units = self.dataset.held_out_units
         deviation = math.hypot(self._noise, UNIT_SPREAD * math.sqrt(units)) / units
-        if (threshold := _DEVIATIONS * deviation + _TOLERANCE) >= 1:  # which no loss could pass
+        if (threshold := _DEVIATIONS * deviation + _TOLERANCE) >= 0.5:  # too few units to tell
             return None
         old, new = self.opened(incumbent), self.opened(self.training)
         if not (old and new) or old[0].task() != new[0].task():

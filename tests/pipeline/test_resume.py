@@ -177,15 +177,19 @@ def test_a_worker_that_outlives_its_replacement_gives_no_second_model(tmp_path, 
     assert verify(tmp_path / "release/main")[0].files["model.safetensors"] == charge.result
 
 
-@pytest.mark.parametrize("change", ["data", "settings"])
-def test_a_checkpoint_that_does_not_match_is_not_resumed_and_not_refunded(change, tmp_path):
+@pytest.mark.parametrize(("change", "open"), [("data", [False]), ("settings", [True, False])])
+def test_a_checkpoint_that_does_not_match_is_not_resumed_and_not_refunded(
+    change, open, tmp_path, monkeypatch
+):
     stop_at(stages.lay_out(tmp_path, CASE), 3)
     if change == "data":
         stages.lay_out(tmp_path, CASE, extreme=True)
     else:
         stages.prepare(tmp_path, CASE.params(seed=1))
+    taken = []
+    at_step(monkeypatch, 0, lambda: taken.append(0))
     stages.run(tmp_path, "train")
-    assert [charge.result is None for charge in charges(tmp_path)] == [True, False]
+    assert (taken, [charge.result is None for charge in charges(tmp_path)]) == ([0], open)
 
 
 def test_a_torn_checkpoint_costs_the_steps_again_and_no_budget(tmp_path, monkeypatch):
