@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from dplib.cli import evaluate, ledger, predict, privacy, workspace
+from dplib.cli import erase, evaluate, ledger, predict, privacy, workspace
 from dplib.errors import plain_errors
 from dplib.registry import all_workloads
 from dplib.startup import tune_process
@@ -21,6 +21,7 @@ _COMMANDS: list[Callable[..., None]] = [
     workspace.inspect,
     workspace.plan,
     workspace.retrain,
+    erase.erase,
     workspace.upgrade,
     ledger.budget,
     ledger.raise_budget,

@@ -42,7 +42,7 @@ class DvcStore:
     def trainings(self, name: str | None = None) -> Iterator[StoredTraining]:
         """Yield the trainings in dvc.lock, and then those in the run cache."""
         wanted = f"python -m tasks train {name or ''}"
-        cached = (path.read_text() for path in self._cache.glob("runs/*/*/*"))
+        cached = (path.read_text() for path in self.cache.glob("runs/*/*/*"))
         loaded = (YAML(typ="safe").load(text) for text in cached if wanted in text)
         for stage in (each for stages in (self._locked.values(), loaded) for each in stages):
             command, _, experiment = str(stage["cmd"]).rpartition(" ")
@@ -62,7 +62,7 @@ class DvcStore:
 
     def file(self, digest: str) -> Path:
         """Return the path in the cache of the file with this hash."""
-        return self._cache / "files" / "md5" / digest[:2] / digest[2:]
+        return self.cache / "files" / "md5" / digest[:2] / digest[2:]
 
     def folder(self, digest: str) -> dict[str, Path] | None:
         """Return a cached folder's files by their relative names, or None if any is missing."""
@@ -77,7 +77,8 @@ class DvcStore:
         return (lock or {}).get("stages", {})
 
     @cached_property
-    def _cache(self) -> Path:
+    def cache(self) -> Path:
+        """The folder of DVC's cache."""
         asked = run_dvc("cache", "dir") if Path(".dvc").is_dir() else None
         return Path(asked.stdout.strip() if asked and not asked.returncode else ".dvc/cache")
 

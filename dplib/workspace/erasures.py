@@ -13,7 +13,7 @@ from dplib.ledger.erasures import ErasureList, read_erasures
 from dplib.params.datasets import BaseDataset
 from dplib.params.fields import fold
 from dplib.params.loading import Params
-from dplib.workspace.ledgers import named_ledger
+from dplib.workspace.ledgers import earlier_ledgers, named_ledger, read_note
 from dplib.workspace.stamp import STAMP, read_stamp
 
 
@@ -34,15 +34,16 @@ def open_erasures() -> ErasureList:
         with suppress(InputError, OSError):
             return read_erasures(named_ledger(), stamp.scope)
         return ErasureList()
-    erasures = read_erasures(ledger := named_ledger(), stamp.scope)
-    if stamp.erasure not in erasures.requests:
-        raise InputError(
-            f"the ledger {ledger} lacks this workspace's list of erased units, so their data would "
-            "be read again. Name the workspace's ledger in DPLIB_HOME or DPLIB_LEDGER, or restore "
-            f"it. If it is lost for good, remove `erasure` from {STAMP}, and run `dplib erase` "
-            "again for each request"
-        )
-    return erasures
+    # `dplib move-ledger` reads the data while the list is still in the ledger that it leaves.
+    for ledger in (named := named_ledger(), *earlier_ledgers(read_note())):
+        if stamp.erasure in (erasures := read_erasures(ledger, stamp.scope)).requests:
+            return erasures
+    raise InputError(
+        f"the ledger {named} lacks this workspace's list of erased units, so their data would be "
+        "read again. Restore the workspace's ledger, or name its place in DPLIB_HOME or "
+        f"DPLIB_LEDGER. If it is lost for good, remove `erasure` from {STAMP}, and run "
+        "`dplib erase` again for each request"
+    )
 
 
 def own_labels(name: str, dataset: BaseDataset) -> list[str]:

@@ -327,9 +327,13 @@ def _check_nothing_is_left_behind(
         )
 
 
+def earlier_ledgers(note: Note) -> list[Ledger]:
+    """The files in which a workspace's records may be, until it moves to the named ledger."""
+    return [each for each in (note.file, _users_ledger()) if each]
+
+
 def _find(identity: str | None, note: Note) -> Ledger | None:
-    places = [note.file, _users_ledger()]
-    return next((each for each in places if each and each.identity() == identity), None)
+    return next((each for each in earlier_ledgers(note) if each.identity() == identity), None)
 
 
 def _users_ledger() -> Ledger:

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from dplib.release.folder import verify
+from tests.erasure.workspaces import holders
 from tests.support import stages
 from tests.workspace.habits import BILLS, MAIN, configure, copy_study, paid, shell, write_bills
 
@@ -63,6 +64,22 @@ def test_without_dvcs_cache_or_by_force_the_paid_model_comes_back_free(study, pl
     assert "paid for already" in shell("dvc repro train@main", study)
     assert "paid for already" in shell("dvc repro -sf train@main", study)
     assert (paid(study), stages.contents(study / "out/train")) == (before, model)
+
+
+def test_an_erased_id_is_in_no_file_and_the_next_run_charges_nothing(study, plan, dplib, user_home):
+    gone, before, release = "C0000017", paid(study), stages.contents(study / "release")
+    budget = json.loads(dplib("budget", "--json", cwd=study))["datasets"]
+    assert {"data", "out", ".dvc"} <= {name.partition("/")[0] for name in holders(study, gone)}
+    assert "release/main: epsilon" in dplib("erase", "bills", "--unit", gone, "--yes", cwd=study)
+    assert holders(study, gone) == holders(user_home, gone) == []
+
+    write_bills(study / "data/bills.csv")  # a later export has the unit again
+    assert plan()["charges"] == []
+    assert gone not in shell("dvc repro", study, **NO_TRACKER)
+    assert stages.read(study, "out/ingest/bills/quality.json")["rows"] == 199
+    assert (paid(study), stages.contents(study / "release")) == (before, release)
+    assert json.loads(dplib("budget", "--json", cwd=study))["datasets"] == budget
+    assert holders(study / "out", gone) == []
 
 
 def test_a_refusal_deletes_nothing(study):

@@ -203,7 +203,7 @@ class _LabelTable:
         self.lines: list[str] = self.table["line"].to_list()
         self.rows: dict[tuple[str, ...], int] = {}
         for number, file in enumerate(self.table["file"]):
-            if (first := self.rows.setdefault(_parts(file), number)) != number:
+            if (first := self.rows.setdefault(name_parts(file), number)) != number:
                 raise InputError(
                     f"{self.lines[number]}: names the same image as {self.lines[first]}. Keep one "
                     "row for each image, with its folder in `file` where names repeat."
@@ -217,7 +217,7 @@ class _LabelTable:
 
         def cite(name: PurePath) -> str:
             for image in (name, name / "0"):  # an array goes by its first image
-                if (row := _row_of(image, self.rows)) is not None:
+                if (row := row_of(image, self.rows)) is not None:
                     return f"the file for {self.lines[row]}"
             file = next((each for each in (name, *name.parents) if each in numbers), None)
             if file is None:
@@ -229,10 +229,10 @@ class _LabelTable:
 
     def rows_of(self, names: list[PurePath], others: list[PurePath], cite: Cite) -> pl.DataFrame:
         """Each image's row. No row may also fit one of the `others`."""
-        taken = {row: name for name in others if (row := _row_of(name, self.rows)) is not None}
+        taken = {row: name for name in others if (row := row_of(name, self.rows)) is not None}
         order = []
         for name in names:
-            if (row := _row_of(name, self.rows)) is None:
+            if (row := row_of(name, self.rows)) is None:
                 raise InputError(
                     f"{cite(name)}: has no row in {self.path}. Add one, or remove the image."
                 )
@@ -289,13 +289,13 @@ def _read_records(records: FileRecords, dataset: ImageDataset, roster: Roster) -
     return table.remove(pl.col("unit").is_null(), pl.col("file") == "") if dataset.unit else table
 
 
-def _parts(name: str) -> tuple[str, ...]:
+def name_parts(name: str) -> tuple[str, ...]:
     # Windows has its own separator, and macOS its own way to write accents.
     return PurePath(unicodedata.normalize("NFC", name).replace("\\", "/")).parts
 
 
-def _row_of(name: PurePath, rows: dict[tuple[str, ...], int]) -> int | None:
+def row_of(name: PurePath, rows: dict[tuple[str, ...], int]) -> int | None:
     """The row whose `file` is the longest end of the name, with or without its suffix."""
-    whole, bare = _parts(str(name)), _parts(str(name.with_suffix("")))
+    whole, bare = name_parts(str(name)), name_parts(str(name.with_suffix("")))
     ends = (parts[start:] for start in range(len(whole)) for parts in (whole, bare))
     return next((rows[end] for end in ends if end in rows), None)

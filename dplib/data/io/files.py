@@ -79,12 +79,13 @@ class Source:
         return io.TextIOWrapper(self.stream, "utf-8-sig" if encoding == "utf-8" else encoding)
 
 
-def _is_data(relative: PurePath) -> bool:
+def is_data(relative: PurePath) -> bool:
+    """Whether a file in a folder or an archive is read, by its path there."""
     return not any(_NOT_DATA.fullmatch(part) for part in relative.parts)
 
 
 def find_files(
-    path: str | Path, key: str = "`path`", is_data: Callable[[PurePath], bool] = _is_data
+    path: str | Path, key: str = "`path`", is_data: Callable[[PurePath], bool] = is_data
 ) -> list[Path]:
     """List a file, the files anywhere under a folder, or the matches of a glob."""
     given = Path(path).expanduser()
@@ -156,23 +157,21 @@ def _members(file: Path, encoding: str | None) -> Iterator[Source]:
     allowance = Allowance(file)
     if file.suffix.lower() != ".zip":
         with file.open("rb", _START_BYTES) as stream:
-            source = _unpack(str(file), stream, allowance.size, encoding, allowance)
+            source = unpack(str(file), stream, allowance.size, encoding, allowance)
             yield replace(source, path=file) if source.stream is stream else source
         return
     with zipfile.ZipFile(file) as archive:
-        names = [n for n in archive.namelist() if not n.endswith("/") and _is_data(PurePath(n))]
+        names = [n for n in archive.namelist() if not n.endswith("/") and is_data(PurePath(n))]
         if not names:
             raise InputError(f"{file}: the archive holds no data file. Correct `path`.")
         allowance.check(sum(entry.file_size for entry in archive.infolist()), "bytes")
         for name in sorted(names):
             size, member = archive.getinfo(name).file_size, cast(Any, archive.open(name))
             with io.BufferedReader(member, _START_BYTES) as stream:
-                yield _unpack(f"{file}/{name}", stream, size, encoding, allowance)
+                yield unpack(f"{file}/{name}", stream, size, encoding, allowance)
 
 
-def _unpack(
-    name: str, stream: Any, size: int, encoding: str | None, allowance: Allowance
-) -> Source:
+def unpack(name: str, stream: Any, size: int, encoding: str | None, allowance: Allowance) -> Source:
     inner = PurePath(name.lower())
     if inner.suffix in DECOMPRESSORS:
         unpacked = _Metered(DECOMPRESSORS[inner.suffix](stream), allowance)

@@ -1,0 +1,1 @@
+"""`dplib erase`: remove units from every file of a workspace that holds their records."""

@@ -1,0 +1,187 @@
+"""What a request reaches, what it leaves, and the list that it keeps."""
+
+import io
+import json
+import shutil
+from hashlib import sha256
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from dplib.erasure import data_files, request
+from tests.erasure.workspaces import BILLS, EVERYONE, GONE, HOMES, STAY, bills, holders, readings
+from tests.support import stages
+
+ERASE = ("erase", "main", "--unit", GONE, "--yes")
+FILE = {"data/a.csv": readings(EVERYONE)}
+
+
+@pytest.fixture
+def units(dplib):
+    return lambda name="main": json.loads(dplib("inspect", name, "--json"))["units"]
+
+
+def test_without_consent_it_says_what_it_would_do_and_changes_nothing(workspace, dplib, units):
+    folder = workspace(FILE)
+    assert "remove 3 rows from data/a.csv" in dplib(*ERASE[:-1], fails=True)
+    assert (folder / "data/a.csv").read_text() == readings(EVERYONE)
+    assert units() == 3
+
+
+def test_test_files_groups_and_older_exports_lose_it_and_public_records_do_not(workspace, dplib):
+    def groups(units):
+        return "".join(["customer,region\n", *(f"{unit},north\n" for unit in units)])
+
+    files = dict.fromkeys(["data/a.csv", "data/test.csv", "data/old/2023.csv"], bills(EVERYONE))
+    files["exports/raw.csv"] = bills(EVERYONE)
+    (answers := Path("answers.csv")).write_text(f"label,unit\nyes,{GONE}\nno,{STAY[0]}\n")
+    kept = {"data/public.csv": bills(EVERYONE), "notes.txt": f"{GONE.upper()} rang"}
+    keys = {"test_path": "data/test.csv", "public_path": "data/public.csv"}
+    keys |= {"group": "region", "group_path": "data/groups.csv"}
+    folder = workspace(files | kept | {"data/groups.csv": groups(EVERYONE)}, BILLS, **keys)
+    assert "still mentioned in notes.txt, data/public.csv" in dplib(*ERASE)
+    assert {(folder / name).read_text() for name in files} == {bills(STAY)}
+    assert (folder / "data/groups.csv").read_text() == groups(STAY)
+    assert answers.read_text() == f"label,unit\nno,{STAY[0]}\n"
+    assert holders(folder) == [*kept]
+
+
+@pytest.mark.parametrize(
+    ("rule", "written", "left"),
+    [
+        (None, ["0042", "43"], ["43"]),
+        ("same", ["42.0", "'042", " 42 ", "420"], ["420"]),
+        ("different", ["42", "042"], ["042"]),
+    ],
+)
+def test_ids_are_matched_as_ingest_matches_them(rule, written, left, workspace, dplib, units):
+    folder = workspace({"data/a.csv": readings(written)}, similar_ids=rule)
+    dplib("erase", "main", "--unit", "42", "--yes")
+    assert (folder / "data/a.csv").read_text() == readings(left)
+    workspace({"data/a.csv": readings(written)}, similar_ids=rule)
+    assert units() == 1
+
+
+@pytest.mark.parametrize(
+    ("id", "flags", "reaches"), [(GONE, [], True), (GONE, ["--only"], False), ("7", [], False)]
+)
+def test_another_data_set_counts_unless_its_ids_may_be_strangers(
+    id, flags, reaches, workspace, dplib
+):
+    others = {
+        "twin": HOMES | {"path": "data/a.csv", "frequency": "1d"},
+        "bills": BILLS | {"path": "data/b.csv", "unit": "Meter"},
+        "wards": BILLS | {"path": "data/c.csv"},
+    }
+    table = bills([id, *STAY])
+    files = {"data/a.csv": readings([id, *STAY]), "data/b.csv": table.replace("customer", "Meter")}
+    folder = workspace(files | {"data/c.csv": table}, others=others)
+    printed = dplib("erase", "main", "--unit", id, "--yes", *flags)
+    assert "from main, twin" in printed
+    assert (f"{id}," not in (folder / "data/b.csv").read_text()) == reaches
+    assert ("also run `dplib erase bills" in printed) != reaches
+    assert (folder / "data/c.csv").read_text() == table
+
+
+def test_a_later_export_is_read_as_if_it_lacked_the_unit_and_can_be_cleaned(
+    workspace, dplib, capsys
+):
+    def ingested():
+        stages.run(folder, "plan", "ingest")
+        return stages.contents(folder / "out/ingest/main")["records.parquet"]
+
+    folder = workspace({"data/a.csv": readings(STAY)})
+    assert "in none of the files" in dplib(*ERASE)
+    expected = ingested()
+    assert "dplib erase" not in capsys.readouterr().err
+    workspace({"data/a.csv": readings([*STAY, GONE.upper()])})
+    assert ingested() == expected
+    assert "run `dplib erase main`" in capsys.readouterr().err
+    assert GONE not in dplib("erase", "main", "--yes").lower()
+    assert holders(folder) == []
+
+
+def test_no_file_but_the_ledger_lets_anyone_test_an_id(workspace, dplib, user_home):
+    folder = workspace(FILE)
+    dplib(*ERASE)
+    stages.run(folder, "plan")
+    hashes = stages.contents(folder)["out/plan/ingest/main.json"], Path("dplib.json").read_bytes()
+    assert holders(user_home) == holders(user_home, sha256(GONE.encode()).hexdigest()[:16]) == []
+    # The same request under another key leaves nothing alike.
+    shutil.rmtree(user_home)
+    Path("dplib.json").unlink()
+    dplib(*ERASE)
+    stages.run(folder, "plan")
+    assert stages.contents(folder)["out/plan/ingest/main.json"] not in hashes
+
+
+def test_the_list_follows_clones_renames_and_moves_and_is_never_lost_silently(
+    workspace, dplib, units, user_home, tmp_path, monkeypatch
+):
+    folder = workspace(FILE)
+    dplib("erase", "main", "--unit", GONE, "--only", "--yes")
+    workspace(FILE, others={"renamed": HOMES | {"path": "data/a.csv"}})
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "clone"))
+    assert units("renamed") == 2
+
+    monkeypatch.setenv("DPLIB_LEDGER", str(tmp_path / "other.db"))
+    user_home.rename(away := tmp_path / "away")
+    assert "lacks this workspace's list" in dplib("inspect", "main", fails=True)
+    away.rename(user_home)
+    dplib("move-ledger")
+    shutil.rmtree(user_home)
+    assert units() == 2
+
+    stamp = stages.read(Path(), "dplib.json")
+    del stamp["erasure"]  # as on an older branch
+    Path("dplib.json").write_text(json.dumps(stamp))
+    assert units() == 2
+
+
+def test_an_interruption_loses_nothing_and_a_second_run_finishes(workspace, dplib, monkeypatch):
+    def killed_at_the_second(change, written, kept):
+        if change.file.name.name == "b.csv":
+            shutil.copy(written, written.with_name(".erase.0123abcd.partial"))
+            raise KeyboardInterrupt
+        data_files.put_in_place(change, written, kept)
+
+    folder = workspace(FILE | {"data/b.csv": readings(EVERYONE)}, path="data")
+    with monkeypatch.context() as patch:
+        patch.setattr(request, "put_in_place", killed_at_the_second)
+        dplib(*ERASE, fails=True)
+    assert (folder / "data/b.csv").read_text() == readings(EVERYONE)
+    dplib("erase", "main", "--yes")
+    assert stages.contents(folder / "data") == dict.fromkeys(
+        ["a.csv", "b.csv"], readings(STAY).encode()
+    )
+
+
+def test_files_outside_are_named_and_changed_only_on_request(workspace, dplib, units, tmp_path):
+    folder = workspace({"../exports/a.csv": readings(EVERYONE)}, path="data/linked")
+    (folder / "data").mkdir()
+    (folder / "data/linked").symlink_to(tmp_path / "exports")
+    assert "data/linked/a.csv holds the unit, and lies outside" in dplib(*ERASE)
+    assert (holders(tmp_path / "exports"), units()) == (["a.csv"], 2)
+    dplib("erase", "main", "--outside", "--yes")
+    assert (tmp_path / "exports/a.csv").read_text() == readings(STAY)
+
+
+def test_several_ids_may_come_from_a_pipe(workspace, dplib, monkeypatch):
+    folder = workspace(FILE)
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{GONE}\r\n\nnobody-1\n"))
+    printed = dplib("erase", "main", "--unit", STAY[0], "--unit", "-", "--yes")
+    assert (folder / "data/a.csv").read_text() == readings(STAY[1:])
+    assert printed.count("in none of the files") == 1
+    assert "Id number 3 is in none" in printed
+
+
+def test_what_cannot_be_done_is_refused_before_any_change(workspace, dplib):
+    rows = {key: BILLS[key] for key in BILLS.keys() - {"unit"}} | {"path": "data/b.csv"}
+    folder = workspace(FILE, others={"rows": rows})
+    assert "has no `unit`" in dplib("erase", "rows", "--unit", GONE, "--yes", fails=True)
+    assert "name one with --unit" in dplib("erase", "main", "--yes", fails=True)
+    assert "an id is empty" in dplib("erase", "main", "--unit", " ", "--yes", fails=True)
+    with FileLock(folder / "out/flow.lock"):
+        assert "is running" in dplib(*ERASE, fails=True)
+    assert holders(folder) == ["data/a.csv"]
