@@ -7,6 +7,8 @@ from hashlib import sha256
 from pathlib import Path
 
 import pytest
+from dvc.fs import localfs
+from dvc.rwlock import rwlock
 from filelock import FileLock
 
 from dplib.erasure import data_files, request
@@ -102,6 +104,15 @@ def test_a_later_export_is_read_as_if_it_lacked_the_unit_and_can_be_cleaned(
     assert holders(folder) == []
 
 
+def test_forecasts_lose_even_a_short_id_and_keep_the_others(workspace, dplib):
+    def forecasts(units):
+        return "".join(["unit,time,mean\n", *(f"{unit},2024-01-02,7\n" for unit in units)])
+
+    folder = workspace({"data/a.csv": readings("678"), "out/predict/main/a.csv": forecasts("678")})
+    dplib("erase", "main", "--unit", "7", "--yes")
+    assert (folder / "out/predict/main/a.csv").read_text() == forecasts("68")
+
+
 def test_no_file_but_the_ledger_lets_anyone_test_an_id(workspace, dplib, user_home):
     folder = workspace(FILE)
     dplib(*ERASE)
@@ -183,5 +194,8 @@ def test_what_cannot_be_done_is_refused_before_any_change(workspace, dplib):
     assert "name one with --unit" in dplib("erase", "main", "--yes", fails=True)
     assert "an id is empty" in dplib("erase", "main", "--unit", " ", "--yes", fails=True)
     with FileLock(folder / "out/flow.lock"):
+        assert "is running" in dplib(*ERASE, fails=True)
+    (folder / ".dvc/tmp").mkdir(parents=True)
+    with rwlock(".dvc/tmp", localfs, "dvc repro", ["data"], ["out/ingest/main"], False):
         assert "is running" in dplib(*ERASE, fails=True)
     assert holders(folder) == ["data/a.csv"]
