@@ -28,9 +28,7 @@ from tests.support import stages
 from tests.support.workloads import MARKER_ID, MARKER_VALUE, OWN_MODEL, WORKLOADS
 
 ADDED = {"MLmodel", "conda.yaml", "python_env.yaml", "requirements.txt"}
-slow = pytest.mark.skipif(
-    not os.environ.get("DPLIB_TEST_LONG"), reason="set DPLIB_TEST_LONG=1"
-)
+slow = pytest.mark.skipif(not os.environ.get("DPLIB_TEST_LONG"), reason="set DPLIB_TEST_LONG=1")
 
 
 @pytest.fixture(scope="module")
