@@ -422,6 +422,9 @@ def test_a_missing_worker_and_a_spent_budget_are_named_and_stop_nothing_else(ser
     [spent] = [each["epsilon"] for each in trainings(copy, "table")]
     before, releases = trainings(copy, FIRST), stages.contents(copy / "release" / "table")
     edit(copy, change)
+    send = {"cmd": "cp out/predict/table/table.csv sent.csv", "meta": {"in_service": True}}
+    with (copy / "dvc.yaml").open("a") as graph:
+        print("  send:", json.dumps(send | {"deps": ["out/predict", "out/release"]}), file=graph)
     served.another_gpu_pool("idle")
     with flow(
         served, copy, experiments=[*WORKLOADS, "plain"], gpu="dplib-stage/idle", patience=1
@@ -436,7 +439,8 @@ def test_a_missing_worker_and_a_spent_budget_are_named_and_stop_nothing_else(ser
         "Completed",
     ]
     assert "train@later" not in states
-    assert (states["predict"], states["report"]) == ("Completed", "Completed")
+    assert {states[each] for each in ("predict", "send", "report")} == {"Completed"}
+    assert pl.read_csv(copy / "sent.csv").height == pl.read_csv(copy / "data/table.csv").height
     assert "out/predict/table/table.csv, from" in served.summary(run)
     assert (copy / FORECASTS).read_bytes() == (served.folder / FORECASTS).read_bytes()
     assert not served.runs("idle", "SCHEDULED")  # or a worker would train with nobody waiting
