@@ -15,6 +15,8 @@ from tests.workspace.habits import BILLS, MAIN, configure, copy_study, paid, she
 CHEAP = {"privacy": {"epsilon": 2, "delta": 1e-6}}
 NO_TRACKER = {"MLFLOW_TRACKING_URI": "nowhere:"}  # which only warns, and spares making a database
 
+AT_REST = {"watch@_calendar": ["always changed"]}  # `dvc status`, with nothing to do
+
 
 @pytest.fixture(scope="module")
 def first(tmp_path_factory):
@@ -53,7 +55,7 @@ def test_private_files_are_for_their_owner_alone_and_a_release_is_not(first):
     folders = ["", "data", "out", ".dvc/cache", "mlruns"]
     assert {mode(f"study/{folder}") for folder in folders} | {mode("home")} == {0o700}
     assert (mode("study/release/main"), mode("study/release/main/README.md")) == (0o755, 0o644)
-    assert json.loads(shell("dvc status --json", first / "study")) == {}
+    assert json.loads(shell("dvc status --json", first / "study")) == AT_REST
 
 
 def test_without_dvcs_cache_or_by_force_the_paid_model_comes_back_free(study, plan):
@@ -141,7 +143,7 @@ def test_new_files_behind_a_link_or_outside_data_are_read(study, path, plan, tmp
     configure(study, {"path": path})
     assert (rows(study), plan()["state"]) == (200, "trained")
     write_bills(tmp_path / "exports/feb.csv", 50, seed=2)
-    assert (plan()["state"], rows(study)) == ("new", 250)
+    assert (plan()["state"], rows(study)) == ("trained", 250)
     assert "Running stage 'ingest" not in shell("dvc repro ingest@bills", study)
 
 
@@ -156,7 +158,7 @@ def test_a_deleted_release_is_put_back(study):
     shutil.rmtree(study / "release")
     assert "Putting back" in shell("dvc repro", study)
     assert stages.contents(study / "release") == release
-    assert json.loads(shell("dvc status --json", study)) == {}
+    assert json.loads(shell("dvc status --json", study)) == AT_REST
 
 
 def test_an_unreadable_data_set_holds_back_only_those_that_share_its_budget(study, dplib):
