@@ -3,12 +3,13 @@
 from collections import defaultdict
 from functools import cache, partial
 
+from dplib.errors import InputError
 from dplib.files import read_json, write_json
 from dplib.ledger.budget import Cost
 from dplib.stages.dependencies import training_digest
 from dplib.stages.plan import planned
 from dplib.stages.schedule import Lineage, Occasion
-from dplib.stages.trained import PARENT
+from dplib.stages.trained import PARENT, RUN
 from dplib.stages.unreadable import NOTE, held_back, unreadable_datasets
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_ledger, open_to_charge
@@ -44,14 +45,14 @@ def fingerprint() -> None:
         digests = read_json(out("validate", experiment.dataset) / "digests.json")
         occasion = Occasion(training_digest(params, name, digests), asked)
         if not params.datasets[experiment.dataset].public:
-            account = account_of(params, experiment.dataset)
-            lineage = Lineage(params, name, ledger(), account, digests)
-            lineage.adopt()
-            if (staleness := lineage.staleness()) and staleness.is_due():
-                open_to_charge(params)  # which refuses a ledger that may not pay
-                staleness.check()
-            occasion = lineage.occasion(asked, promised[account.identifiers])
-            promised[account.identifiers] += occasion.costs
+            try:
+                account = account_of(params, experiment.dataset)
+                lineage = Lineage(params, name, ledger(), account, digests)
+                occasion = _decide(lineage, asked, promised[account.identifiers])
+            except InputError:
+                # With no model to keep, `train` can give the refusal, and hold up no other.
+                if (out("train", name) / RUN).is_file():
+                    raise
         for split, digest in (digests | {"train": occasion.dependency}).items():
             write_json(folder / f"{split}.json", digest)
         if occasion.parent:
@@ -60,3 +61,14 @@ def fingerprint() -> None:
             write_json(out("schedule") / f"{name}.json", schedule.model_dump(mode="json"))
             if schedule.cause:
                 print(f"{name}: a training is due, since {_CAUSES[schedule.cause]}")
+
+
+def _decide(lineage: Lineage, asked: list[str], promised: list[Cost]) -> Occasion:
+    """Make any check that is due, and add the cost of a due training to `promised`."""
+    lineage.adopt()
+    if (staleness := lineage.staleness()) and staleness.is_due():
+        open_to_charge(lineage.params)  # which refuses a ledger that may not pay
+        staleness.check()
+    occasion = lineage.occasion(asked, promised)
+    promised += occasion.costs
+    return occasion
