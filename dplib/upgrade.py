@@ -8,6 +8,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any, Self
 
 from dplib import clock
 from dplib.errors import InputError
-from dplib.files import read_json, write_file
+from dplib.files import read_json, write_file, write_json
 from dplib.ledger.file import LedgerFile
 from dplib.ledger.ledger import Ledger
 from dplib.ledger.store import Database, insert, select
@@ -25,8 +26,9 @@ from dplib.params.loading import load_params
 from dplib.privacy.statement import Statement
 from dplib.release.folder import STATEMENT, read_statement
 from dplib.stages.paid import deposit, files_in
+from dplib.stages.plan import planned
 from dplib.stages.schedule import Lineage
-from dplib.stages.trained import RUN, parse_run
+from dplib.stages.trained import RUN, parse_run, receipt_path, release_settings
 from dplib.workspace.accounts import LOCAL, account_of
 from dplib.workspace.dvc import DvcStore, StoredTraining, dvc_hash, git_output, run_git
 from dplib.workspace.layout import POINTERS, add_pointers, version_data_after_plan
@@ -81,7 +83,8 @@ def upgrade(force: bool = False, ledger_lost: bool = False) -> list[str]:
         changed = _replace_code(edited)
         _present_format(stamp).write()  # last, so that an interrupted upgrade resumes
         run_git("add", "--all", "--", str(STAMP), *changed)
-        _store_paid_models(open_to_charge(params))
+        _store_paid_models(ledger := open_to_charge(params))
+        _keep_in_service(ledger)
         return _done([], edited)
 
     stamp = _present_format(stamp or Stamp(workspace=_identity()))
@@ -93,7 +96,8 @@ def upgrade(force: bool = False, ledger_lost: bool = False) -> list[str]:
     close_private_files()
     if moved := old.merge():
         said.append(f"Its ledger's {moved} charges are now in {old.target}. Back that folder up.")
-    _store_paid_models(open_to_charge(params))
+    _store_paid_models(ledger := open_to_charge(params))
+    _keep_in_service(ledger)
     run_git("add", "--", str(STAMP))  # it now names the ledger
     return _done(said, edited)
 
@@ -231,14 +235,20 @@ def _store_paid_models(ledger: Ledger) -> None:
         query = "UPDATE charges SET unit = ? WHERE unit IS NULL AND (id = ? OR fingerprint = ?)"
         rows = [(unit, id, f"metrics:{id}") for id, unit in units.items() if unit]
         database.executemany(query, rows)
-    _keep_in_service(ledger, dvc)
 
 
-def _keep_in_service(ledger: Ledger, dvc: DvcStore) -> None:
+def _keep_in_service(ledger: Ledger) -> None:
     """Let each experiment's last model stay, though the data may have changed since."""
-    params = load_params()
+    params, dvc, last_run = load_params(), DvcStore(), {}
+    with suppress(OSError, ValueError):  # in a new clone
+        last_run = planned().datasets
     for name, experiment in params.experiments.items():
         dataset = params.datasets[experiment.dataset]
+        with suppress(OSError):
+            known = {"settings": release_settings(name)} | read_json(receipt_path(name))
+            write_json(receipt_path(name), known)
+        if last_run.get(experiment.dataset, dataset).meaning() != dataset.meaning():
+            continue
         folders = [
             files_in(out("train", name)),
             *(dvc.folder(t.output) for t in dvc.trainings(name)),

@@ -28,8 +28,8 @@ NOT_COVERED = (
 SIMULATED_CLIENT = {"unit": "client"}  # who is protected, where public records were dealt out
 PUBLIC_RECORDS = "The records that were declared public, which the training read without noise."
 VALIDATED = (
-    "That a training took place: the data passed validation, and any change in the settings for "
-    "reading it did change what was read."
+    "That the data passed validation, and whether it differed from the last training's when its "
+    "settings were changed, or when this model was first judged."
 )
 CHANGED_IDS = "A unit whose id changes from one export to the next, and which so counts as two."
 GATED = "That this model was released at all: it passed gates on exact held-out metrics."

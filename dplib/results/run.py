@@ -124,6 +124,7 @@ class Receipt(BaseModel):
     id: str | None
     statement: Statement | None = None
     gates: GateResults = GateResults()
+    settings: str | None = None  # the hash of those under which the release was written
     not_promoted: str | None = None  # why it did not replace the model in service
 
 

@@ -2,7 +2,7 @@
 
 A model is found by two keys. One is of the settings as the user gave them, so that a later dplib
 with other defaults finds it. The other is of all that they came to, so that another name, another
-workspace or a default that is spelt out does. A model of private data also has two
+workspace or a default that is spelt out does. A model of private data also has
 standing keys, which leave the data out, so that it is still found when the data has changed.
 """
 
@@ -40,9 +40,10 @@ def standing_keys(params: Params, name: str, data_digest: str, repeat: int) -> f
     if dataset.public:
         return frozenset()
     given = training_settings(params, name), dataset.meaning(as_given=True)
-    rest = read_stamp().scope, entry, data_digest.partition("+")[2], repeat
+    rest = read_stamp().scope, data_digest.partition("+")[2], repeat
     return frozenset(
-        _key("standing", training | {"repeats": None}, reading, *rest)
+        _key("standing", training | {"repeats": None}, reading, place, *rest)
+        for place in ({"name": entry}, {"path": dataset.path})  # either may change
         for training, reading in (given, (with_defaults(params, name), dataset.meaning()))
     )
 

@@ -20,11 +20,12 @@ from dplib.ledger.charges import Charge
 from dplib.params.experiments import Gate, failures
 from dplib.privacy.accounting import noise_for_share, round_up
 from dplib.privacy.statement import GATED, Gaussian, Statement
-from dplib.registry import find_workload
-from dplib.release.folder import read_statement, write_release
+from dplib.registry import find_workload, workload_from
+from dplib.release.folder import altered_files, read_settings, read_statement, write_release
 from dplib.stages.held_out import UNIT_SPREAD, HeldOut, answer_of
 from dplib.stages.paid import paid_model
-from dplib.stages.trained import WEIGHTS
+from dplib.stages.public import declare_budgets
+from dplib.stages.trained import INITIAL, WEIGHTS
 from dplib.startup import shareable_files
 from dplib.workspace.paths import RELEASES, out
 
@@ -74,7 +75,7 @@ class Promotion(HeldOut):
         if not answer or answer["excess"] <= answer["threshold"]:
             return None
         if not self._serving:
-            self._put_back(Statement.model_validate(answer["incumbent"]))
+            self._put_back(answer)
         return (
             f"it is clearly worse than the model of {answer['incumbent']['created'][:10]}. "
             f"With noise, the held-out units' loss is {answer['excess']:.2f} higher, and "
@@ -128,24 +129,39 @@ class Promotion(HeldOut):
         found = earlier[ids.index(stated.id)]
         return found if found.unit == self.training.unit and not stated.public_data else None
 
+    def close(self) -> None:
+        """Note that the model has been judged once."""
+        self.ledger.add_keys(self.training, [self._judged_key])
+
     def _are_apart(self) -> bool:
         """Whether the units that are held out now can have had no part in the training."""
-        side = self.account.side(is_held_out=False)
-        if not side or self.training.side not in (None, side):
+        if not self.training.side or self.training.side != self.account.side(is_held_out=False):
             return False
-        # A record's side follows from its cells, which may differ in a later export.
-        return bool(self.dataset.unit) or self.present_digest() == self.data_digest()
+        if self.dataset.unit:
+            return True
+        # A record's side follows from its cells, which may differ in a later export. Whether they
+        # do is private, so no later run draws.
+        is_first = not self.ledger.latest(self.account, {self._judged_key})
+        return is_first and self.present_digest() == self.data_digest()
 
-    def _put_back(self, stated: Statement) -> None:
+    def _put_back(self, verdict: Mapping[str, Any]) -> None:
         """Write again the release that this model failed to replace, as in a new clone."""
+        stated = Statement.model_validate(verdict["incumbent"])
         incumbent = self.ledger.find(stated.id)
-        if incumbent and (opened := self.opened(incumbent)):
-            files = paid_model(self.ledger, incumbent) or {}
-            with shareable_files():
-                write_release(RELEASES / self.name, *opened[0].export(files[WEIGHTS]), stated)
+        files = paid_model(self.ledger, incumbent)
+        if not (incumbent and files and verdict["experiment"] == self.name):
+            return
+        if self.ledger.has_sources(incumbent):
+            declare_budgets(self.params, self.ledger)
+            self.ledger.check_sources(incumbent)
+        workload = workload_from(verdict["config"]).with_initial_weights(files.get(INITIAL))
+        with shareable_files():
+            write_release(RELEASES / self.name, *workload.export(files[WEIGHTS]), stated)
 
     def _compare(self) -> dict[str, Any] | None:
         if not ((incumbent := self._incumbent()) and self._serving):
+            return None
+        if altered_files(RELEASES / self.name, self._serving):  # which can serve nobody
             return None
         units = self.dataset.held_out_units
         deviation = math.hypot(self._noise, UNIT_SPREAD * math.sqrt(units)) / units
@@ -156,6 +172,7 @@ class Promotion(HeldOut):
             return None
         excess = self.losses(*new) - self.losses(*old)
         facts = {"threshold": threshold, "incumbent": self._serving.model_dump(mode="json")}
+        facts |= {"experiment": self.name, "config": read_settings(RELEASES / self.name)}
         with suppress(BudgetError):
             return dict(
                 self.draw(
@@ -185,6 +202,10 @@ class Promotion(HeldOut):
         with suppress(InputError):
             return read_statement(RELEASES / self.name)
         return None
+
+    @property
+    def _judged_key(self) -> str:
+        return f"judged:{self.training.id}"
 
     @property
     def _gated_key(self) -> str:

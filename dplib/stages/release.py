@@ -44,6 +44,7 @@ from dplib.stages.trained import (
     read_receipt,
     read_run,
     receipt_path,
+    release_settings,
     repeat_folders,
 )
 from dplib.stages.unreadable import why_held_back
@@ -81,6 +82,7 @@ def release(name: str) -> None:
         receipt = _receipt(context, run, promotion.failed_gates())
         if not receipt.gates.failed:
             _promote(promotion, run, receipt)
+        promotion.close()
         _take_level(context, ledger, account)
     write_json(receipt_path(name), receipt.model_dump(mode="json"))
 
@@ -116,10 +118,22 @@ def _promote(promotion: Promotion, run: RunRecord, receipt: Receipt) -> None:
         receipt.not_promoted = why
         print(f"{name} is withheld: {why}", file=sys.stderr)
         return
-    statement = _statement(promotion, run)
-    with shareable_files():
-        receipt.statement = write_release(RELEASES / name, files, config, statement)
+    receipt.settings = release_settings(name)
+    receipt.statement = _left_alone(name, receipt)
+    if not receipt.statement:
+        statement = _statement(promotion, run)
+        with shareable_files():
+            receipt.statement = write_release(RELEASES / name, files, config, statement)
     ledger.add_keys(charge, [released_key(charge)])
+
+
+def _left_alone(name: str, new: Receipt) -> Statement | None:
+    """The release in place, if only the data is new. Writing it again would show that it is."""
+    old = read_receipt(name) if receipt_path(name).is_file() else new
+    is_same = (old.id, old.settings) == (new.id, new.settings)
+    return (
+        old.statement if is_same and old.statement and _is_in_place(name, old.statement) else None
+    )
 
 
 def _take_level(context: ExperimentContext, ledger: Ledger, account: Account) -> None:

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +63,11 @@ def parse_run(name: str, content: bytes) -> RunRecord:
 def receipt_path(name: str) -> Path:
     """Where the `release` stage says what became of a training."""
     return out("release") / f"{name}.json"
+
+
+def release_settings(name: str) -> str:
+    """The hash of the settings that the `release` stage depends on."""
+    return sha256((out("plan", "release") / f"{name}.json").read_bytes()).hexdigest()
 
 
 def read_receipt(name: str) -> Receipt:

@@ -227,12 +227,12 @@ def test_a_model_is_never_checked_on_units_that_it_may_have_been_trained_on(serv
     assert service.run(1).weeks == [0, 1]
 
 
-def test_records_without_ids_pay_for_a_decision_only_on_the_export_of_its_training(service):
+def test_records_without_ids_pay_for_a_decision_only_when_a_model_is_first_judged(service):
     del service.dataset["unit"]
     service.run(require={"accuracy": 0.7})
     [training], [check] = service.charges("training"), service.charges("check")
     assert 3 * check.cost.divergence(3.4) <= training.cost.divergence(3.4)
-    service.arrive(1).run(evaluate=True, require={"nll": 5})
+    service.run(evaluate=True, require={"nll": 5})
     assert (service.charges("check"), GATED in service.statement.not_covered) == ([check], True)
 
 
@@ -245,6 +245,24 @@ def test_two_data_sets_on_one_account_each_get_a_model_of_their_own(service):
     for name in experiments:
         stages.run(service.folder, "train", name=name)
     assert len(service.charges("training")) == 2
+
+
+def test_new_data_never_writes_a_release_again(service):
+    def written():
+        return (service.folder / "release/main/statement.json").stat().st_mtime_ns
+
+    service.run()
+    first = written()
+    service.arrive(1)
+    assert written() == first
+
+
+def test_a_renamed_data_set_keeps_its_model_though_the_data_has_changed(service):
+    service.run().export(seed=1)
+    experiments = {"main": MAIN | {"dataset": "clinic"}}
+    stages.prepare(service.folder, {"datasets": {"clinic": VISITS}, "experiments": experiments})
+    stages.run(service.folder, "train")
+    assert service.weeks == [0]
 
 
 def test_checks_that_have_had_their_share_give_way_to_the_calendar(service, monkeypatch):

@@ -200,3 +200,10 @@ def test_a_workspace_of_a_newer_dplib_stops_with_one_line(study, dplib):
     ):
         [line] = said.splitlines()
         assert "pip install --upgrade" in line
+
+
+def test_a_training_falls_due_under_dvc_though_no_file_has_changed(study):
+    before = paid(study)
+    assert "stage 'train@" not in shell("dvc repro train", study, DPLIB_TEST_DAYS_LATER="89")
+    assert "its period is over" in shell("dvc repro train", study, DPLIB_TEST_DAYS_LATER="91")
+    assert len(paid(study)) == len(before) + 1

@@ -6,6 +6,14 @@ imported modules for garbage, so they get the settings that `tune_process` gives
 
 import atexit
 import gc
+import os
 
 gc.set_threshold(50_000)
 atexit.register(gc.freeze)
+
+if days := os.environ.get("DPLIB_TEST_DAYS_LATER"):
+    from datetime import timedelta
+
+    from dplib import clock
+
+    clock.now = lambda now=clock.now: now() + timedelta(days=int(days))
