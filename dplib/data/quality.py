@@ -36,6 +36,9 @@ SERIES_COUNTS = _COMMON_COUNTS | {
     "register_faults": "Steps in which a register fell or leapt, treated as missing",
     "rising_series": "Series that only rise, summed as amounts; see `cumulative`",
     "unknown_intervals": "Units with too few rows to tell their interval",
+    "added_meters": "Meters that were added up with others of their unit",
+    "short_meters": "Meters that start later or end sooner than their unit, and add nothing then",
+    "meter_gaps": "Steps that only some of a unit's meters cover, treated as missing",
     "mixed_groups": "Units in several groups, given their latest",
 }
 # A record is an input with one reference or one label.

@@ -23,7 +23,7 @@ from dplib.workspace.paths import DATA, PARAMS
 from dplib.workspace.paying import LedgerPayer
 from dplib.workspace.stamp import read_stamp
 
-_FIRST = ["kind", "path", "unit"]
+_FIRST = ["kind", "path", "unit", "meter"]
 # Bare, such a text is a text in every edition of YAML.
 _PLAIN = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[A-Za-z][\w./-]*|\d+(h|min|d|s)")
 _COMMENT_COLUMN, _WIDTH = 34, 100

@@ -98,8 +98,10 @@ def test_only_the_repeated_hour_and_a_slip_are_averaged(file, read):
 
 def test_the_ids_of_two_meters_in_one_home_are_not_offered(file):
     rows = [(f"c{n // 2}", f"7700{n}1", *each) for n in range(4) for each in used(n)]
+    write(file, "customer,serial,time,kwh", rows)
+    assert inspected(file, unit="customer")["total"] == total(4)
     with pytest.raises(InputError, match="'serial' tells them apart") as error:
-        inspected(write(file, "customer,serial,time,kwh", rows), unit="customer")
+        inspected(file, unit="customer", meter=None)
     assert "7700" not in str(error.value)
 
 

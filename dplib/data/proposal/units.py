@@ -52,6 +52,11 @@ def holds_ids(column: Column, columns: list[Column]) -> bool:
     return has_ids and not column.is_code_list
 
 
+def belongs_to(draft: Draft, inner: Column, outer: Column) -> bool:
+    """Whether, in all the files, each `outer` id has its own `inner` ids, and some have several."""
+    return _owns(*_in_all_rows(draft, [outer, inner]))
+
+
 def first_of_each(unit: Column | None, columns: list[Column]) -> list[Column]:
     """The columns, with only the first row of each unit."""
     if unit is None:

@@ -8,7 +8,7 @@ from zoneinfo import available_timezones
 from pydantic import AfterValidator, Field, NaiveDatetime, field_validator, model_validator
 
 from dplib.params.datasets import BaseDataset, Column, Columns, Encoding, HashSplit, RowRules
-from dplib.params.fields import Duration, OneOrSeveral
+from dplib.params.fields import Duration, OneOrSeveral, fold
 
 _DECLARE_PERIOD = (
     "declare the period of training, like "
@@ -31,6 +31,8 @@ class SeriesFormat(RowRules):
     """How to read files of readings. A release carries it, to read new files the same way."""
 
     unit: Column | None = None
+    # The column that tells apart the series of one unit, which are added up.
+    meter: Column | None = Field(default=None, exclude_if=lambda column: column is None)
     time: Column | tuple[Column, Column]  # one column, or a date's and a clock's
     values: Columns
     frequency: Duration = timedelta(hours=1)
@@ -87,6 +89,23 @@ class SeriesFormat(RowRules):
             )
         return self
 
+    @model_validator(mode="after")
+    def _has_meters_within_units(self) -> Self:
+        if not self.meter:
+            return self
+        # In a single series, one day's rows would decide on which other days a meter counts.
+        if self.is_wide or not self.unit:
+            raise ValueError(
+                "`meter` tells apart the rows of one `unit`, so it goes with neither a single "
+                "series nor `layout: column-per-unit`; remove it, or name whose the meters are"
+            )
+        unit = () if self.is_by_file else (self.unit,)
+        if fold(self.meter) in map(fold, (*unit, *self.time_columns, *self.values)):
+            raise ValueError("`meter` should name another column than `unit`, `time` and `values`")
+        if fold(self.meter) in map(fold, self.where):
+            raise ValueError("a release shows `where`, so it cannot name the column of `meter`")
+        return self
+
     @property
     def is_wide(self) -> bool:
         return self.layout == "column-per-unit"
@@ -139,6 +158,8 @@ class SeriesDataset(BaseDataset, SeriesFormat):
     def _can_be_split(self) -> Self:
         if self.is_wide and self.inline_groups:
             raise ValueError("with a column for each unit, give the groups in `group_path`")
+        if self.meter and fold(self.meter) in map(fold, self.groups):
+            raise ValueError("a report shows each `group`, so it cannot be the column of `meter`")
         if self.unit and self.split.train_end:
             raise ValueError("data with a `unit` is split by unit; remove the dates from `split`")
         # Settings without a start still open the models that were paid for with a window as unit.

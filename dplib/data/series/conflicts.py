@@ -10,6 +10,7 @@ import polars as pl
 
 from dplib.data.series.config import SeriesFormat
 from dplib.data.series.header import Chunk
+from dplib.data.series.meters import UNNAMED
 from dplib.data.series.readings import as_names
 from dplib.errors import InputError
 from dplib.params.datasets import fold_label
@@ -21,12 +22,14 @@ _HOUR = 3_600_000_000
 _YEAR = 366 * 24 * _HOUR
 _AMOUNT_OR_TIME = r"^\W*\d*[.,]\d+\W*$|\d:\d\d|\d{4}[-/.]\d|\d[-/.]\d{4}"
 _FILE = ""  # stands for the file among the columns that may tell rows apart
+_KEYS = ["unit", "meter", "time"]  # of one reading
 
 
 class MixedRowsError(InputError):
     """Rows of several kinds. Only `dplib init` shows `kinds`, which the message never quotes."""
 
     column = ""  # none if it is the files that tell the rows apart
+    meter = ""  # a column that may name the meters of a unit
     kinds: tuple[list[str], ...] = ()  # each is values of `column` that could be read together
 
 
@@ -65,8 +68,8 @@ def refuse_mixed_rows(
     """Refuse the `rows_in_conflict` if they are grave, or if a column gives the kind of each."""
     if rows.is_empty():
         raise InputError("The files changed while they were read. Run the command again.")
-    times = rows.n_unique(["unit", "time"])
-    gains = {name: rows.n_unique(["unit", "time", f"cell:{name}"]) - times for name in values}
+    times = rows.n_unique(_KEYS)
+    gains = {name: rows.n_unique([*_KEYS, f"cell:{name}"]) - times for name in values}
     in_other_files = gains.pop(_FILE)
     # Costs and times differ whenever the readings do, and no `where` could list them.
     columns = [c for c in gains if gains[c] and not _has_amounts(rows[f"cell:{c}"])]
@@ -76,14 +79,21 @@ def refuse_mixed_rows(
     place = f"{rows['place'][0]}: there are several differing readings for one time"
     # A column of ids gains far more than a column of kinds that happens to differ too.
     best = max(columns, key=lambda c: (gains[c] * (4 if c in kinds else 1), c in kinds), default="")
+    meter = _likely_meter(rows, {name: gains[name] for name in columns}, format)
+    as_meter = (
+        f" If {meter!r} names a unit's several meters, whose readings add up, set `meter: {meter}`."
+        if meter
+        else ""
+    )
     if best in kinds:
         as_unit = " If it names people, this is not a single series: put it in `unit`."
         error = MixedRowsError(
             f"{place}, and the column {best!r} tells them apart. Choose the rows to read, like "
-            f"`where: {{{best}: VALUE}}`.{'' if format.unit else as_unit}"
+            f"`where: {{{best}: VALUE}}`.{as_meter if format.unit else as_unit}"
         )
-        together = rows.group_by("unit", "time").agg(pl.col(f"cell:{best}").unique())[:, -1]
+        together = rows.group_by(_KEYS).agg(pl.col(f"cell:{best}").unique())[:, -1]
         error.column, error.kinds = best, group_kinds(values[best], together.unique().to_list())
+        error.meter = meter
         raise error
     # Each home's file may have the same id, such as that of a sensor.
     are_homes = is_one_series and not format.layout and in_other_files >= max(gains.get(best, 0), 1)
@@ -93,9 +103,20 @@ def refuse_mixed_rows(
             "file-per-unit`. If each folder is, set `layout: folder-per-unit`. Then put a word "
             "for who is protected in `unit`."
         )
-    raise InputError(
-        f"{place}, {_explain(best, [*filter(gains.get, gains)], in_other_files, format)}"
-    )
+    problem = f"{place}, {_explain(best, [*filter(gains.get, gains)], in_other_files, format)}"
+    if not meter:
+        raise InputError(problem)
+    error = MixedRowsError(problem + as_meter)
+    error.column = error.meter = meter
+    raise error
+
+
+def _likely_meter(rows: pl.DataFrame, gains: dict[str, int], format: SeriesFormat) -> str:
+    """The column that best tells the rows apart with values that recur, as a row's id does not."""
+    if format.is_wide or not format.unit:
+        return ""
+    recurring = [c for c in gains if 2 * rows.n_unique(["unit", f"cell:{c}"]) <= rows.height]
+    return max(recurring, key=gains.__getitem__, default="")
 
 
 def _explain(best: str, differing: list[str], in_other_files: int, format: SeriesFormat) -> str:
@@ -117,7 +138,7 @@ def _explain(best: str, differing: list[str], in_other_files: int, format: Serie
     if differing:
         return (
             f"which differ in the column {best or differing[0]!r}. Remove the rows that are totals "
-            "or another meter's, or choose rows with `where`."
+            "or repeats, or choose rows with `where`."
         )
     return "and no column tells them apart. Remove the rows that are totals or another meter's."
 
@@ -127,11 +148,17 @@ def _has_amounts(cells: pl.Series) -> bool:
 
 
 def rows_in_conflict(
-    scanned: Iterable[tuple[Chunk, pl.DataFrame]], found: dict[str, Conflicts], format: SeriesFormat
+    scanned: Iterable[tuple[Chunk, pl.DataFrame]],
+    found: dict[tuple[str, int], Conflicts],
+    format: SeriesFormat,
 ) -> tuple[pl.DataFrame, dict[str, Counter[str]]]:
-    """Those rows with their unused cells, and the first few values of each unused column."""
+    """Those rows with their unused cells, and the first few values of each unused column.
+
+    `found` has the conflicts by the unit's id and the meter's code.
+    """
     wanted = pl.concat(
-        pl.DataFrame({"unit": unit, "time": each.times}) for unit, each in found.items()
+        pl.DataFrame({"unit": unit, "time": each.times}).with_columns(meter=pl.lit(code, pl.Int64))
+        for (unit, code), each in found.items()
     ).cast({"unit": pl.Categorical, "time": pl.Datetime("us")})
     values: dict[str, Counter[str]] = defaultdict(Counter, {_FILE: Counter()})
     parts, others = [pl.DataFrame()], {*map(fold, format.other_columns)}
@@ -148,12 +175,14 @@ def rows_in_conflict(
             if len(values[name]) <= MOST_KINDS:
                 counted = cells.alias("cell").value_counts(sort=True).head(MOST_KINDS + 1)
                 values[name].update(dict(counted.rows()))
-        rows = readings.join(wanted, on=["unit", "time"], how="semi").sort("row")
+        if not format.meter:
+            readings = readings.with_columns(meter=pl.lit(UNNAMED, pl.Int64))
+        rows = readings.join(wanted, on=_KEYS, how="semi").sort("row")
         if rows.height:
             own = {f"cell:{name}": cells.gather(rows["row"]) for name, cells in spare.items()}
             own[f"cell:{_FILE}"] = pl.repeat(chunk.file, rows.height, eager=True)
             place = pl.lit(chunk.place(rows["row"][0], layout.time[0]))
-            parts.append(rows.select("unit", "time", place=place, **own))
+            parts.append(rows.select(*_KEYS, place=place, **own))
     rows = pl.concat(parts, how="diagonal")
     absent = {f"cell:{name}": pl.lit("") for name in values if f"cell:{name}" not in rows}
     return rows.with_columns(**absent).fill_null("") if rows.height else rows, values

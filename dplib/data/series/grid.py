@@ -36,7 +36,7 @@ class UnitError(Exception):
 
 @dataclass(frozen=True)
 class Grid:
-    """One unit's series."""
+    """The series of one unit, or of one of its meters."""
 
     first_step: int  # in steps since the epoch
     values: np.ndarray  # (channels, steps)
@@ -67,10 +67,10 @@ def longest_bridged(usual_gap: float) -> int:
 def place_on_grid(
     times: np.ndarray, channels: np.ndarray, format: SeriesFormat, counts: Counter[str]
 ) -> Grid:
-    """Clean and resample one unit's rows, which are given in order of time."""
+    """Clean and resample one meter's rows, which are given in order of time."""
     step, first_time = microseconds(format.frequency), int(times[0])
     gaps = _gaps(times)
-    _refuse_stray_dates(times, gaps, step)
+    refuse_stray_dates(times, gaps, step)
     exact_times = times
     if (times // _MINUTE * _MINUTE != times).any() and _is_slow(gaps, format):
         # A meter's clock drifts: 00:59:58 belongs to the hour that starts at 01:00.
@@ -209,7 +209,8 @@ def _is_slow(gaps: np.ndarray, format: SeriesFormat) -> bool:
     return gaps.size > 0 and bool(np.median(gaps) >= 4 * _MINUTE)
 
 
-def _refuse_stray_dates(times: np.ndarray, gaps: np.ndarray, step: int) -> None:
+def refuse_stray_dates(times: np.ndarray, gaps: np.ndarray, step: int) -> None:
+    """Refuse a date that would stretch the grid. `gaps` lie between the distinct `times`."""
     steps, rows = (times[-1] - times[0]) // step, len(gaps) + 1
     if gaps.max(initial=0) > MAX_GAP_YEARS * _YEAR:
         rule = f"is over {MAX_GAP_YEARS} years away from the rest of its unit's rows"

@@ -32,6 +32,7 @@ class Layout:
     time: list[int]
     values: list[int]
     unit: int | None = None
+    meter: int | None = None
     groups: dict[str, int] = field(default_factory=dict)  # by declared name
     spare_clock: int | None = None  # an unused column that may hold the time of day
     # With one day per row: each value column's time of day or, if they are numbered, the time
@@ -42,7 +43,7 @@ class Layout:
 
     @cached_property
     def readings_from(self) -> set[int]:
-        return {at for at in (self.unit, *self.time, *self.values) if at is not None}
+        return {at for at in (self.unit, self.meter, *self.time, *self.values) if at is not None}
 
     @property
     def used(self) -> list[int]:
@@ -87,6 +88,7 @@ class SeriesSpec(ColumnSpec):
             "unit": [format.unit] if format.unit and not format.is_by_file else [],
             "time": format.time_columns,
             "values": format.values,
+            "meter": [format.meter] if format.meter else [],
             "group": groups,
         }
         super().__init__(
@@ -140,6 +142,7 @@ class SeriesSpec(ColumnSpec):
             time,
             values=[],
             unit=find_column(self.names[0], names, file) if self.keys[0] == "unit" else None,
+            meter=find_column(format.meter, names, file) if format.meter else None,
             groups={column: find_column(column, names, file) for column in self.groups},
         )
         if len(format.values) == 1 and (by_day := self._by_day(layout, file)):
@@ -214,6 +217,11 @@ class SeriesSpec(ColumnSpec):
         key, column = absent[0]
         if key == "values" and _clock_columns(names):
             return error("with one day per row there is one channel. Give `values` a single name.")
+        if key == "meter":
+            return error(
+                f"no column {listed}. Set the key to a name in the file's header or, if each unit "
+                "has one meter, to `null`."
+            )
         # A file with one column per meter has ids for a header, and no column for the unit.
         words = {fold(name): name.strip() for name in names if not re.search(r"\d|^\s*$", name)}
         if any(re.search(r"\d[-/.,]\d", name) for name in names):

@@ -31,10 +31,10 @@ from dplib.data.series.grid import (
     UnitError,
     drop_missing,
     microseconds,
-    place_on_grid,
     too_coarse,
 )
 from dplib.data.series.header import DAY, Chunk, SeriesSpec
+from dplib.data.series.meters import UNNAMED, Meter, add_up, place_meters, split_meters
 from dplib.data.series.readings import as_names, scan_readings
 from dplib.data.series.timestamps import repeated_times, share_repeated
 from dplib.data.series.unit_files import UnitFiles
@@ -106,9 +106,10 @@ class Scan:
         if some_coarse and all_coarse:
             raise InputError(f"{self._path}: {too_coarse(self._format)}")
 
-    def readings(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each unit's sorted times and its values as (channels, times), before any rule."""
-        return self._pile.rows_by_unit(self._ids)
+    def readings(self) -> Iterator[list[Meter]]:
+        """Each unit's meters, before any rule."""
+        for rows in self._pile.rows_by_unit(self._ids):
+            yield split_meters(*rows) if self._format.meter else [Meter(UNNAMED, *rows)]
 
     def zones(self) -> dict[str, str]:
         """Each unit's zone, if it has one: `timezone`, or else that of its latest row."""
@@ -119,7 +120,9 @@ class Scan:
 
     def _gather(self, wanted: SeriesSpec, scratch: SpooledTemporaryFile[bytes]) -> FormatEvidence:
         scratch.seek(0)
-        self._pile, clues = ExternalSorter(scratch, len(wanted.format.values)), FormatEvidence()
+        meter = ["meter"] if wanted.format.meter else []  # which is sorted as a last channel
+        self._pile = ExternalSorter(scratch, len(wanted.format.values) + len(meter))
+        clues = FormatEvidence()
         self.counts: Counter[str] = Counter()
         self._labels: dict[str, list[pl.DataFrame]] = defaultdict(list)
         self._unit_columns: set[str] = set()
@@ -128,7 +131,7 @@ class Scan:
         for chunk, readings in scan_readings(
             self._files, wanted, clues, self.counts, self.roster, self._unit_files
         ):
-            self._pile.add(readings.select("unit", "time", *value_columns(readings)))
+            self._pile.add(readings.select("unit", "time", *value_columns(readings), *meter))
             self._unit_columns.update(chunk.layout.ids)
             zones = ["zone"] if self._with_zones and "zone" in readings else []
             for name in (*group_columns(readings), *zones):
@@ -164,22 +167,23 @@ class Scan:
         return with_one_spelling(units)
 
     def _grids(self) -> Iterator[Grid]:
-        slips: dict[str, Conflicts] = {}
-        for unit, (times, channels) in zip(self._ids, self.readings(), strict=True):
+        slips: dict[tuple[str, int], Conflicts] = {}
+        for unit, meters in zip(self._ids, self.readings(), strict=True):
             try:
-                grid = place_on_grid(times, channels, self._format, self.counts)
+                grids = place_meters(meters, self._format, self.counts)
             except UnitError as error:
                 message, time = str(error), error.time
             else:
-                for channel in grid.conflicted:
-                    if found := self._conflicts(times, channels[channel]):
-                        if found.are_grave:
-                            self._refuse_mixed_rows({unit: found})
-                        if len(slips) < _CONFLICTED_UNITS:
-                            slips[unit] = found
-                if self._unit_files:
-                    self._unit_files.refuse_copies(unit, grid)
-                yield grid
+                for meter, grid in zip(meters, grids, strict=True):
+                    for channel in grid.conflicted:
+                        if found := self._conflicts(meter.times, meter.channels[channel]):
+                            if found.are_grave:
+                                self._refuse_mixed_rows({(unit, meter.code): found})
+                            if len(slips) < _CONFLICTED_UNITS:
+                                slips[unit, meter.code] = found
+                    if self._unit_files:
+                        self._unit_files.refuse_copies(unit, grid)
+                yield add_up(meters, grids, self.counts)
                 continue
             raise InputError(f"{self._find_line(unit, time)}: {message}")
         if slips:
@@ -192,7 +196,7 @@ class Scan:
         twins = repeated_times(times, format)
         return find_conflicts(*share_repeated(*usable, twins, format.cumulative)[:2])
 
-    def _refuse_mixed_rows(self, found: dict[str, Conflicts]) -> None:
+    def _refuse_mixed_rows(self, found: dict[tuple[str, int], Conflicts]) -> None:
         try:
             rows = rows_in_conflict(self._read_again(whole=True), found, self._format)
         except InputError:  # an unused column holds lists, say, and need not be read

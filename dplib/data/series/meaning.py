@@ -15,6 +15,7 @@ from dplib.data.io.reader import open_tables
 from dplib.data.io.table import ColumnSpec, Dialect, loose_text
 from dplib.data.proposal.draft import Draft, Line
 from dplib.data.proposal.preview import ROWS, Column
+from dplib.data.proposal.units import belongs_to
 from dplib.data.series.conflicts import MOST_KINDS, MixedRowsError
 from dplib.errors import InputError
 from dplib.params.fields import fold, parse_value
@@ -33,6 +34,12 @@ _HOLDS_KINDS = re.compile(r"regist|channel|type|entity|stream|obis|direction|^un
 _SAYS_END = re.compile(r"\b(interval|period|hour) end(ing)?\b|\bend of (interval|period)")
 _IMPORT = re.compile(r"import|consum|consom|afname|bezug|verbr|forbrug|delivered|forward")
 _EXPORT = re.compile(r"export|inje[ck]t|einspeis|terugl|feed|generat|produ[ck]t|received|reverse")
+_FUEL = re.compile(r"\b(gas|gaz|ele[ck]|électr|strom|stroom|water|wasser|eau|heat\b|wärme)")
+_METER = re.compile(
+    r"((meter|metering point|supply point|z(ä|ae|a)hler|z(ä|ae|a)hlpunkt|compteur|contador) ?"
+    r"(id|key|ref|code|serial)?|serial|mpan|mprn|nmi|cups|pdl|prm|ean) ?(no|nr|num|number|nummer)?"
+)
+_NO_SUM = re.compile(r"temp|volt|humid|price|pressure")
 BY_FILE = ["file-per-unit", "folder-per-unit"]
 
 
@@ -52,6 +59,76 @@ def chosen_columns(draft: Draft) -> list[Column]:
     raise InputError(f"{draft.path}: has a header but no rows. Export it again.")
 
 
+def find_meter(
+    draft: Draft, columns: list[Column], unit: Column | None, parting: str
+) -> Column | None:
+    """Set `meter` if a unit may have several, and return its column.
+
+    Args:
+        draft: The proposal so far.
+        columns: The first rows, without the columns of times.
+        unit: The unit's column, unless files are the units.
+        parting: The name of a column of finer ids that tell apart a unit's rows for one time.
+    """
+    if "meter" in draft.given:
+        return next((c for c in columns if fold(c.name) == fold(str(draft.get("meter")))), None)
+    if not (draft.get("unit") and _add_up(draft, columns)):
+        return None
+    taken = {*map(fold, draft.where), *_given_names(draft, "values"), *_given_names(draft, "group")}
+    columns = [each for each in columns if each is not unit and fold(each.name) not in taken]
+    named = [] if unit and _METER.fullmatch(unit.words) else [*filter(_names_meters, columns)]
+    found = [c for c in columns if parting and c.name == parting]
+    if not (meter := max(found or named, key=lambda each: each.distinct, default=None)):
+        return None
+    # A release shows the key, and only the header can give it without showing a unit's rows.
+    settle = draft.guess if named == [meter] else draft.fact
+    settle("meter", meter.name, "a unit's meters are added up; none may measure part of another")
+    return meter
+
+
+def nests_in_unit(draft: Draft, columns: list[Column], name: str) -> bool:
+    """Whether a column's values each belong to one unit, as meters do and kinds of row do not."""
+    by_name = {each.name: each for each in columns}
+    inner, unit = by_name.get(name), by_name.get(draft.get("unit"))
+    return bool(name and inner and unit and belongs_to(draft, inner, unit))
+
+
+def _given_names(draft: Draft, key: str) -> list[str]:
+    given = draft.given.get(key) or []
+    return [fold(str(name)) for name in (given if isinstance(given, list) else [given])]
+
+
+def _add_up(draft: Draft, columns: list[Column]) -> bool:
+    """Whether the readings of several meters can be added, as temperatures cannot."""
+    chosen = [each for each in columns if fold(each.name) in _given_names(draft, "values")]
+    numbers = [each for each in columns if each.is_measure]
+    values = chosen or [each for each in numbers if AMOUNT.search(each.words)] or numbers
+    return not any(_NO_SUM.search(each.words) for each in values)
+
+
+def _names_meters(column: Column) -> bool:
+    """A column called `meter` may also hold the readings, or words such as import and export."""
+    is_reading = column.is_number and 3 * column.distinct > len(column.cells)
+    if not _METER.fullmatch(column.words) or (is_reading and not column.has_name_of_ids):
+        return False
+    return column.mostly(r"\d") and not column.cells.str.contains(f"(?i){_EXPORT.pattern}").any()
+
+
+def refuse_unlike_meters(draft: Draft, columns: list[Column], unit: Column | None) -> None:
+    """Find meters of gas, water or heat beside those of electricity, whose sum means nothing."""
+    for column in columns:
+        if not 1 < column.distinct <= MOST_KINDS or fold(column.name) in map(fold, draft.where):
+            continue
+        values = column.filled.unique().sort().to_list()
+        fuels = {value: match[0] for value in values if (match := _FUEL.search(_words(value)))}
+        cells = column.cells.replace_strict(fuels, default=None, return_dtype=pl.String)
+        pairs = pl.DataFrame({"fuel": cells, "unit": unit.cells if unit else ""}).drop_nulls()
+        if pairs.n_unique() > pairs["unit"].n_unique():
+            error = MixedRowsError(f"The column {column.name!r} has unlike meters. Set `where`.")
+            error.column, error.kinds = column.name, (*([value] for value in values), values)
+            raise error
+
+
 def ask_which_rows(draft: Draft, error: MixedRowsError) -> None:
     """Set `where` or, if each file is another series, `layout`."""
     if not error.column:
@@ -62,6 +139,8 @@ def ask_which_rows(draft: Draft, error: MixedRowsError) -> None:
         )
         draft.choose("layout", question, BY_FILE)
         return
+    if not error.kinds:
+        raise InputError(str(error))
     values = pl.Series([value for kind in error.kinds for value in kind])
     column = Column(error.column, values)
     is_named_for_ids = column.has_name_of_ids or column.has_name_of_people

@@ -63,18 +63,24 @@ class SeriesProposer(Proposer):
             raise InputError(
                 f"{draft.path}: has no header. Add a first row that names the columns."
             )
+        parting = ""
         while True:
             before = dict(draft.dataset), [*draft.facts], [*draft.warnings]
+            columns = meaning.chosen_columns(draft)
             try:
-                _propose(draft, meaning.chosen_columns(draft))
+                _propose(draft, columns, parting)
                 break
             except MixedRowsError as error:
                 mixed = error
+            are_meters = not parting and meaning.nests_in_unit(draft, columns, mixed.meter)
             # The other rows may have misled the guesses, so only the user's answers are kept.
             answers = {key: line for key, line in draft.dataset.items() if key in draft.given}
             draft.dataset, draft.facts, draft.warnings = before
             draft.dataset |= answers
-            meaning.ask_which_rows(draft, mixed)
+            if are_meters:
+                parting = mixed.meter
+            else:
+                meaning.ask_which_rows(draft, mixed)
         if first.is_keyed and "values" in draft.dataset:  # one record may have brought a name
             draft.doubt("values")
 
@@ -82,12 +88,12 @@ class SeriesProposer(Proposer):
 PROPOSER = SeriesProposer()
 
 
-def _propose(draft: Draft, columns: list[Column]) -> None:
+def _propose(draft: Draft, columns: list[Column], parting: str) -> None:
     time = guesses.find_time(draft, columns)
     guesses.set_time_marks(draft, time)
     hours = guesses.hour_columns(columns)
     spare = [each for at, each in enumerate(columns) if at not in hours and each not in time]
-    unit, values = None, [columns[at] for at in hours]
+    unit, meter, values = None, None, [columns[at] for at in hours]
     is_by_file = str(draft.get("layout")).lower() in meaning.BY_FILE
     if not (hours or is_by_file) and guesses.is_wide_file(draft, spare, time):
         chosen = [*map(fold, draft.where)]
@@ -97,11 +103,16 @@ def _propose(draft: Draft, columns: list[Column]) -> None:
             _name_the_files(draft)
         else:
             unit = find_unit(draft, spare, [c for c in spare if guesses.may_be_unit(c, time)])
+        meter = meaning.find_meter(draft, spare, unit, parting)
+        spare = [each for each in spare if each is not meter]
         if hours:
             draft.guess("values", ["value"], "a row holds a day, so this only names the channel")
         else:
             values = guesses.find_values(draft, [each for each in spare if each is not unit], unit)
-    gap = guesses.set_frequency(draft, time, unit, by_day=bool(hours))
+    series = unit
+    if meter:
+        series = Column(meter.name, unit.cells + "\n" + meter.cells) if unit else meter
+    gap = guesses.set_frequency(draft, time, series, by_day=bool(hours))
     others = [each for each in spare if not (each is unit or each.is_typed)]
     is_stated = meaning.set_aggregate(draft, values, others) or "aggregate" in draft.given
     if draft.get("layout") != guesses.WIDE:
@@ -112,7 +123,7 @@ def _propose(draft: Draft, columns: list[Column]) -> None:
     if (
         not hours
         and values
-        and all(guesses.only_rises(draft, each, time, unit) for each in values[:5])
+        and all(guesses.only_rises(draft, each, time, series) for each in values[:5])
     ):
         draft.fact("cumulative", True, "the first readings only rise, as a meter's register does")
         _suit_a_register(draft)
@@ -120,7 +131,9 @@ def _propose(draft: Draft, columns: list[Column]) -> None:
     later = {key: draft.dataset.pop(key) for key in draft.dataset.keys() & {"span", "split"}}
     figures = draft.trial()
     meaning.refuse_unlike_rows(draft, others)
-    guesses.refuse_early_midnights(draft, time, unit)
+    if meter:
+        meaning.refuse_unlike_meters(draft, others, unit)
+    guesses.refuse_early_midnights(draft, time, series)
     if not (hours or draft.get("cumulative")):
         # Power and energy are the same numbers in a step that has one reading.
         doubts_power = not is_stated and gap != parse_duration(draft.get("frequency"))
@@ -173,6 +186,14 @@ def _size(draft: Draft, figures: dict[str, Any], interval: timedelta | None) -> 
         del draft.dataset["unit"]
         if draft.get("layout") in meaning.BY_FILE:
             del draft.dataset["layout"]
+        if draft.get("meter"):
+            draft.paid_fact("meter", None, "")
+            draft.trial()  # a single series has no meters, so they must not share a time
+    elif figures["added_meters"]:
+        draft.warnings.append(
+            f"Some units have several meters in {draft.get('meter')!r}, which are added up. Leave "
+            "out any meter that measures exports, another fuel or a part of another meter's load."
+        )
     if not draft.get("unit") and (draft.get("span") or not draft.get("public")):
         _protect_a_span(draft, min(interval or frequency, frequency))
         if figures["interpolated_series"]:
@@ -201,7 +222,9 @@ def _vote(draft: Draft) -> None:
     dataset = draft.settings()
     assert isinstance(dataset, SeriesDataset)
     with scan_series(dataset.path, SeriesSpec(dataset.format)) as scan:
-        ballots = [_answers(times, values) for times, values in scan.readings()]
+        # A unit has one vote, which the meter with the most rows casts.
+        voters = (max(meters, key=lambda meter: len(meter.times)) for meters in scan.readings())
+        ballots = [_answers(meter.times, meter.channels) for meter in voters]
     votes = SchemaVotes(draft, len(ballots))
     for question, choices in CHOICES.items():
         votes.ask_choice(question, choices, [each.get(question) for each in ballots])

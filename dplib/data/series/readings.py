@@ -28,6 +28,7 @@ from dplib.data.io.table import Dialect, Table
 from dplib.data.io.times import Calendar
 from dplib.data.series.config import SeriesFormat
 from dplib.data.series.header import DAY, Chunk, Layout, SeriesSpec
+from dplib.data.series.meters import meter_codes
 from dplib.data.series.timestamps import day_start, parse_times, to_utc
 from dplib.data.series.unit_files import UnitFiles
 from dplib.errors import InputError
@@ -43,10 +44,13 @@ def scan_readings(
     roster: Roster,
     unit_files: UnitFiles | None = None,
 ) -> Iterator[tuple[Chunk, pl.DataFrame]]:
-    """Yield each chunk with its `row`, `unit`, `time`, `value_N`, any `group:NAME` and `zone`."""
+    """Yield each chunk with its `row`, `unit`, `time`, `value_N`, any `group:NAME` and `zone`.
+
+    With the key `meter`, the column of that name has each row's code from `meter_codes`.
+    """
     format = spec.format
     calendar = Calendar(format.date_order)
-    owners = _Owners(roster)
+    owners = _Owners(roster, format)
     dialect = Dialect(format.encoding, decimal=format.decimal, interval=format.interval)
     unpack = unit_files.unpack if unit_files else open_sources
     for table in open_tables(files, spec, dialect, counts, unpack):
@@ -180,8 +184,9 @@ def _without_skipped_times(
 class _Owners:
     """Finds whose each reading is. Each id is read once, however many rows and files have it."""
 
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: Roster, format: SeriesFormat) -> None:
         self._roster = roster
+        self._meters = ParseCache(lambda ids: meter_codes(as_names(ids), format).to_frame("code"))
         self.of_file: str | None = ""  # the unit of rows that name none, if they are anybody's
         self._unseen: list[pl.Series] = []
         self._ids = ParseCache(self._read)
@@ -191,13 +196,17 @@ class _Owners:
     def assign(
         self, chunk: Chunk, times: pl.DataFrame, counts: Counter[str]
     ) -> tuple[Chunk, pl.DataFrame]:
-        """The chunk without what is nobody's, and its times with each row's `unit`."""
+        """The chunk without what is nobody's, and its times with each row's `unit` and `meter`."""
         if chunk.layout.ids:
             return self._with_unit_columns(chunk, counts), times
         if (position := chunk.layout.unit) is None:
             keys = times.with_columns(unit=pl.lit(self.of_file, pl.Categorical))
         else:
             keys = times.with_columns(unit=self._of_rows(chunk, position))
+        if (position := chunk.layout.meter) is not None:
+            rows = self._meters.rows_of(_as_text(chunk.column(position)).fill_null(""))
+            codes = self._meters.parsed["code"].gather(rows)
+            keys = keys.with_columns(meter=codes, unit=pl.when(codes.is_not_null()).then("unit"))
         if not keys["unit"].has_nulls():
             return chunk, keys
         counts["unowned_rows"] += keys["unit"].null_count()

@@ -45,9 +45,10 @@ Decimal = Annotated[str | None, typer.Option(help="point or comma, if FILE needs
 # These say how a file is written. The other keys shaped the model.
 _SPELLING = {"columns", "cumulative", "date_order", "decimal", "encoding", "interval", "layout"}
 _SPELLING |= {"other_columns", "quoted", "time", "time_marks", "timezone", "undeclared", "unit"}
-_SPELLING |= {"interpolate", "missing_ids", "similar_ids", "total_ids", "where"}
+_SPELLING |= {"interpolate", "meter", "missing_ids", "similar_ids", "total_ids", "where"}
 _CHANGES = ["negatives", "conflicts", "partial_steps", "clamped_numbers", "undeclared_categories"]
 _CHANGES += ["skipped_sheets", "empty_units", "unowned_rows", "other_rows"]
+_CHANGES += ["short_meters", "meter_gaps"]
 _NOT_WRITTEN = (".xlsx", ".xls", ".ods", ".gz", ".zip", ".json")
 
 

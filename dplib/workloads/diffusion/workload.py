@@ -104,11 +104,9 @@ class SeriesWorkload(Workload[SeriesModel]):
         return self.tiles.spacing(self.shape.length, self.data.frequency) if self.tiles else None
 
     def input_columns(self) -> list[str]:
-        return [
-            *filter(
-                None, (self.data.unit, *self.data.time_columns, *self.data.values, *self.data.where)
-            )
-        ]
+        data = self.data
+        ids = filter(None, (data.unit, data.meter))
+        return [*ids, *data.time_columns, *data.values, *data.where]
 
     def output_columns(self) -> Columns:
         return {"unit": pl.String, "time": pl.Datetime, "channel": pl.String} | dict.fromkeys(
