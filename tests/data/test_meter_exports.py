@@ -101,7 +101,7 @@ def test_the_ids_of_two_meters_in_one_home_are_not_offered(file):
     write(file, "customer,serial,time,kwh", rows)
     assert inspected(file, unit="customer")["total"] == total(4)
     with pytest.raises(InputError, match="'serial' tells them apart") as error:
-        inspected(file, unit="customer", meter=None)
+        inspected(file, unit="customer", meter="none")
     assert "7700" not in str(error.value)
 
 

@@ -14,6 +14,7 @@ from dplib.data.series.config import SeriesDataset, SeriesFormat
 from dplib.data.series.ingest import read_with_zones
 from dplib.data.series.reader import READER
 from dplib.errors import InputError
+from dplib.workloads.common.applying import parse_keys, with_overrides
 from dplib.workspace.proposal import propose
 
 START, HOUR = datetime(2024, 1, 15), timedelta(hours=1)
@@ -73,6 +74,15 @@ def test_one_meter_for_each_unit_is_read_as_without_the_key(read, write):
     file = write([row for row in customers() if row[1].endswith("0")])
     assert read(file, meter="serial")[0].equals(read(file)[0])
     assert "meter" not in SeriesFormat(**KEYS | {"meter": None}).model_dump()
+
+
+def test_a_release_with_the_key_reads_a_file_without_the_column_once_told(write):
+    file = write([("a", *row[2:]) for row in rows_of("a", "", [1, 2])], "id,time,kwh")
+    trained = SeriesFormat(**KEYS)
+    with pytest.raises(InputError, match="--set meter=none"), with_overrides(trained, {}) as format:
+        read_with_zones(file, format)
+    with with_overrides(trained, parse_keys(["meter=none"])) as format:
+        assert read_with_zones(file, format)[0]["value_0"].to_list() == [1, 2]
 
 
 def test_a_gap_in_one_meter_is_missing_and_a_meter_out_of_service_adds_nothing(read, write):

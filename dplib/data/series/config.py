@@ -51,6 +51,12 @@ class SeriesFormat(RowRules):
     # The longest gap over which a register is interpolated.
     interpolate: Duration | None = Field(default=None, exclude_if=lambda gap: gap is None)
 
+    @field_validator("meter")
+    @classmethod
+    def _may_be_none(cls, meter: str | None) -> str | None:
+        """`--set meter=none` undoes the key of a release, or the guess of `dplib init`."""
+        return None if meter == "none" else meter
+
     @field_validator("frequency")
     @classmethod
     def _divides_a_day(cls, frequency: timedelta) -> timedelta:

@@ -220,7 +220,8 @@ class SeriesSpec(ColumnSpec):
         if key == "meter":
             return error(
                 f"no column {listed}. Set the key to a name in the file's header or, if each unit "
-                "has one meter, to `null`."
+                "has one meter, to `none`.",
+                meter=["none"],
             )
         # A file with one column per meter has ids for a header, and no column for the unit.
         words = {fold(name): name.strip() for name in names if not re.search(r"\d|^\s*$", name)}
