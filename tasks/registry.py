@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib.metadata import version as installed_version
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,7 @@ from dplib.release.folder import (
     MLMODEL,
     STATEMENT,
     altered_files,
+    is_release_file,
     read_settings,
     read_statement,
 )
@@ -63,6 +64,15 @@ def register_releases(tracker: Tracker, names: Iterable[str], runs: Mapping[str,
             _register(tracker.client, name, statement, run_id)
 
 
+def upload_release(client: MlflowClient, run_id: str, folder: Path) -> None:
+    """Upload the statement and the files that it covers. A user may have saved others there."""
+    with suppress(InputError):  # `register_releases` warns of a damaged release
+        for name in (*read_statement(folder).files, STATEMENT):
+            if is_release_file(name) and (folder / name).is_file():
+                place = PurePosixPath(ARTIFACT, name).parent
+                client.log_artifact(run_id, str(folder / name), str(place))
+
+
 def _shareable(folder: Path) -> Statement | None:
     if not (folder / STATEMENT).is_file():
         return None
@@ -77,7 +87,7 @@ def _shareable(folder: Path) -> Statement | None:
 def _run_of_earlier(tracker: Tracker, name: str, folder: Path, statement: Statement) -> str:
     """The run of a model that stayed in service. A tracker that was down then has none yet."""
     run = tracker.run_of_training(statement.id, name, statement.created.timestamp()).info
-    tracker.client.log_artifacts(run.run_id, str(folder), ARTIFACT)
+    upload_release(tracker.client, run.run_id, folder)
     if run.status == "RUNNING":
         tracker.client.set_terminated(run.run_id)
     return run.run_id

@@ -22,7 +22,7 @@ from dplib.report.results import DatasetResult, Result, Service, Spent
 from dplib.results.history import WEEK, days_of
 from dplib.stages.results import Finished, finished, released
 from dplib.workspace.paths import RELEASES, REPORT, TRACKED, home, out
-from tasks.registry import ARTIFACT, register_releases
+from tasks.registry import register_releases, upload_release
 from tasks.tracker import NAME_TAG, Tracker, open_tracker, runs_page
 
 _MOST_REPORT_BYTES = 10_000_000  # of all its copies together
@@ -132,11 +132,10 @@ def _record_run(
         [Param(key, text) for key, text in params.items() if key not in run.data.params],
         [RunTag(key, text) for key, text in _texts(tags, _LONGEST_TAG).items()],
     )
-    artifacts: dict[str, Path] = {s: out(s, result.name) for s in ("diagnose", "evaluate")}
+    for stage in ("diagnose", "evaluate"):
+        client.log_artifacts(run_id, str(out(stage, result.name)), stage)
     if released(result, Path()):
-        artifacts[ARTIFACT] = RELEASES / result.name
-    for name, folder in artifacts.items():
-        client.log_artifacts(run_id, str(folder), name)
+        upload_release(client, run_id, RELEASES / result.name)
     client.set_terminated(run_id, end_time=int(facts.ended * 1000))
     return run_id
 

@@ -74,6 +74,11 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return _settings(_read(folder / CONFIG, CONFIG_VERSION))
 
 
+def is_release_file(name: str) -> bool:
+    """Whether a release may hold a file of this name."""
+    return name in (STATEMENT, *_ALLOWED)
+
+
 def altered_files(folder: Path, statement: Statement) -> list[str]:
     """A line for each file that is missing, or is not the one that the statement covers."""
     problems = []

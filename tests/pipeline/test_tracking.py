@@ -78,6 +78,12 @@ def test_only_a_release_is_registered_and_it_loads_by_its_alias(recorded, tmp_pa
     assert verify(folder)[0] == dplib.load(folder).statement == statement
 
 
+def test_a_file_that_a_user_saved_in_the_release_is_not_uploaded(moved):
+    (saved := moved / "release/main/forecast.csv").write_text("saved by hand")
+    stages.run(moved, "track")
+    assert [*moved.rglob(saved.name)] == [saved]
+
+
 def test_a_moved_workspace_keeps_its_artifacts_and_the_alias_follows_the_release(
     recorded, moved, tmp_path, monkeypatch
 ):

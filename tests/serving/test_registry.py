@@ -212,11 +212,13 @@ def test_the_alias_names_the_model_in_service_though_no_run_recorded_it(use, tmp
     folder = stages.lay_out(tmp_path, case)
     stages.run(folder, "train", "release")
     in_service = verify(folder / "release/main")[0]
+    (folder / "release/main/forecast.csv").write_text("saved by hand")
     stages.prepare(folder, case.params(seed=1, require={"accuracy": {"at_most": -1}}))
     stages.run(folder, "train", "diagnose", "evaluate", "release")
     with pytest.raises(api.InputError, match="gate"):
         stages.run(folder, "report")
     stages.run(folder, "track")
+    assert [*folder.rglob("forecast.csv")] == [folder / "release/main/forecast.csv"]
     assert len(use(folder).search_model_versions()) == 1
     model = mlflow.pyfunc.load_model("models:/main@released")
     assert model.get_raw_model().statement == in_service
