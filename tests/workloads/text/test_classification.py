@@ -99,6 +99,12 @@ def test_the_adapter_folder_opens_with_peft(finished, saved):
     assert not torch.allclose(after, before, atol=1e-3)
 
 
+def test_the_adapters_config_does_not_depend_on_the_order_of_a_set(finished):
+    modules = stages.read(finished, "release/main/adapter/adapter_config.json")["target_modules"]
+    assert len(modules) > 3
+    assert modules == sorted(modules)
+
+
 @pytest.mark.parametrize(
     ("architecture", "keys"),
     [

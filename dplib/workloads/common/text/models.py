@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dplib.errors import InputError
-from dplib.files import read_json
+from dplib.files import read_json, write_json
 from dplib.hub import load_network, opening, require_libraries
 from dplib.params.fields import suggest
 from dplib.training.weights import to_bytes
@@ -190,11 +190,20 @@ def hub_files(network: Any, tokenizer: Any) -> tuple[dict[str, bytes], dict[str,
         folder = Path(scratch)
         if hasattr(network, "peft_config"):
             network.save_pretrained(folder / "adapter", save_embedding_layers=False)
+            _sort_target_modules(folder / "adapter/adapter_config.json")
         merged(network).save_pretrained(folder, max_shard_size=2**62)
         tokenizer.save_pretrained(folder)
         paths = (path for path in folder.rglob("*") if path.is_file())
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
         return files, read_json(folder / "config.json")
+
+
+def _sort_target_modules(file: Path) -> None:
+    """peft writes them from a set, whose order differs from one process to the next."""
+    config = read_json(file)
+    if isinstance(config["target_modules"], list):
+        config["target_modules"].sort()
+    write_json(file, config)
 
 
 def _tuned(network: Any, head: nn.Module | None = None) -> dict[str, Tensor]:
