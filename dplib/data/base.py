@@ -1,7 +1,7 @@
 """What the stages ask of a data set, whatever its kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from hashlib import sha256
 from pathlib import Path
@@ -13,6 +13,7 @@ from dplib.data.io.parts import in_parts
 from dplib.params.datasets import BaseDataset
 
 Dataset = TypeVar("Dataset", bound=BaseDataset)
+UnitFilter = Callable[[pl.Series], pl.Series]  # says which of some ids are wanted
 
 
 class Ingested(NamedTuple):
@@ -60,6 +61,10 @@ class Reader(ABC, Generic[Dataset]):
     @abstractmethod
     def all_hashes(self, dataset: Dataset, rows: pl.DataFrame) -> set[str]:
         """Hash all these rows and their ids, so that even a small part of them is recognized."""
+
+    def identity_of_units(self, dataset: Dataset, among: UnitFilter) -> set[str]:
+        """Each hash that `ingest` could take from these units' records in `path`, and no others."""
+        raise NotImplementedError(f"{dataset.kind} data has no units")
 
     def shares_too_many(self, public: pl.DataFrame, private: pl.DataFrame) -> bool:
         """Whether two tables of this kind share more common records than strangers would."""

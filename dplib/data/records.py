@@ -14,10 +14,11 @@ from typing import Any, ClassVar, TypeVar
 
 import polars as pl
 
-from dplib.data.base import Ingested, Reader, with_group_digest
+from dplib.data.base import Ingested, Reader, UnitFilter, with_group_digest
 from dplib.data.groups import group_columns, join_groups, with_no_groups, with_one_spelling
 from dplib.data.identity import (
     HASHES_PER_KIND,
+    WEAK,
     file_hashes,
     id_hashes,
     is_beyond_chance,
@@ -170,6 +171,18 @@ class RecordReader(Reader[Dataset]):
             hashes.update(each for each in files if each.startswith("content:"))
             hashes.update(self.content_hashes(dataset, test, has_units, HASHES_PER_KIND))
         return sorted(hashes)
+
+    def identity_of_units(self, dataset: Dataset, among: UnitFilter) -> set[str]:
+        rows = self.read_files(dataset, "path", Counter(), Roster(dataset))
+        if (own := rows.filter(among(rows["unit"]))).is_empty():
+            return set()
+        # Which hashes are weak depends on the other units too.
+        return {each.removeprefix(WEAK) for each in self.possible_hashes(dataset, own)}
+
+    def possible_hashes(self, dataset: Dataset, rows: pl.DataFrame) -> Iterator[str]:
+        """The hashes that these rows could have in any table, however often they repeat there."""
+        for part in (rows, rows.filter(joined(rows, input_columns(rows)).is_first_distinct())):
+            yield from self.content_hashes(dataset, part, True, None)
 
     def file_hashes(self, path: str, most: int | None) -> list[str]:
         """The path and the hash of each file. A kind with a file for each record keeps `most`."""

@@ -37,9 +37,11 @@ def copy_parquet(
         file, first = pq.ParquetFile(unpacked), 1
         schema = _without_columns(file.schema_arrow, columns)
         codec = file.metadata.row_group(0).column(0).compression
+        int96 = [column.path for column in file.schema if column.physical_type == "INT96"]
+        _check_int96(unpacked, int96)
         options = {
             "compression": {"UNCOMPRESSED": "none", "LZ4_RAW": "lz4"}.get(codec, codec),
-            "use_deprecated_int96_timestamps": any(c.physical_type == "INT96" for c in file.schema),
+            "use_deprecated_int96_timestamps": bool(int96),
         }
         with pq.ParquetWriter(target, schema, **options) as writer:
             for number in range(file.num_row_groups):
@@ -49,6 +51,19 @@ def copy_parquet(
                 if group.num_rows:
                     cells = [*map(_without_unused_categories, group.columns)]
                     writer.write_table(pa.Table.from_arrays(cells, schema=schema))
+
+
+def _check_int96(source: IO[bytes], columns: list[str]) -> None:
+    """Arrow reads such times as nanoseconds, which turns a date like 9999-12-31 into another."""
+    exact, coarse = (
+        pq.ParquetFile(source, coerce_int96_timestamp_unit=unit) for unit in ("ns", "us")
+    )
+    for column in columns:
+        times, expected = (file.read([column]).column(0) for file in (exact, coarse))
+        if pa.types.is_timestamp(times.type):
+            times = pc.floor_temporal(times, unit="microsecond")
+        if not times.cast(expected.type, safe=False).equals(expected):
+            raise ValueError("a time lies outside the years that Arrow can copy")
 
 
 def _without_columns(schema: Any, columns: Collection[str]) -> Any:
@@ -91,8 +106,10 @@ def workbook_without(content: bytes, search: SheetSearch) -> bytes | None:
     if not sheets or any(map(_DERIVED_PART.search, parts)):
         return None
     workbook, used = CalamineWorkbook.from_filelike(io.BytesIO(content)), set[int]()
+    expected = {}
     for name, part in sheets.items():
-        rows, columns = search(workbook.get_sheet_by_name(name).to_python(skip_empty_area=False))
+        rows, columns = search(cells := _rows_of(workbook, name))
+        expected[name] = _hash_of_cells(cells, rows, columns)
         xml = parts[part].decode()
         if re.search(r"<f[ >]", xml) or (columns and "<tablePart" in xml):
             return None
@@ -107,7 +124,24 @@ def workbook_without(content: bytes, search: SheetSearch) -> bytes | None:
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
         for entry in entries:
             archive.writestr(entry, parts[entry.filename])
-    return packed.getvalue()
+    # The patterns above know only the usual ways to write this XML.
+    written = CalamineWorkbook.from_filelike(io.BytesIO(packed.getvalue()))
+    is_faithful = all(_hash_of_cells(_rows_of(written, name)) == expected[name] for name in sheets)
+    return packed.getvalue() if is_faithful else None
+
+
+def _rows_of(workbook: Any, sheet: str) -> list[list[Any]]:
+    rows: list[list[Any]] = workbook.get_sheet_by_name(sheet).to_python(skip_empty_area=False)
+    return rows
+
+
+def _hash_of_cells(
+    cells: list[list[Any]], rows: Collection[int] = (), columns: Collection[int] = ()
+) -> int:
+    """A hash of each cell's place and value, but for those in these rows and columns."""
+    kept = ((number, row) for number, row in enumerate(cells) if number not in rows)
+    filled = ((n, at, cell) for n, row in kept for at, cell in enumerate(row) if cell != "")
+    return sum(hash(repr(each)) for each in filled if each[1] not in columns)
 
 
 def _sheet_parts(parts: dict[str, bytes]) -> dict[str, str]:

@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from hashlib import file_digest
 from pathlib import Path
+from typing import NamedTuple
 from uuid import uuid4
 
 from dplib.data.erased import ErasedUnits
@@ -19,8 +20,9 @@ from dplib.data.io.files import find_files, is_data, unreadable
 from dplib.data.io.table import ColumnSpec, Dialect, headerless_columns
 from dplib.data.series.config import SeriesDataset
 from dplib.data.series.header import SeriesSpec
+from dplib.data.table.config import TableDataset
 from dplib.erasure.edits import DataFile, Edit, Finder, find_edit
-from dplib.erasure.finders import ImageFinder, NameFinder, TableFinder
+from dplib.erasure.finders import CopyFinder, ImageFinder, NameFinder, TableFinder
 from dplib.errors import InputError
 from dplib.params.datasets import BaseDataset
 from dplib.params.loading import Params
@@ -82,15 +84,32 @@ class Target:
     everywhere: ErasedUnits  # those that are erased from any file with a column of that name
 
 
+class _Images(NamedTuple):
+    """The places of a data set of images."""
+
+    own: list[str]
+    given: list[str]  # to be predicted
+    labels: str
+    table: TableFinder
+
+
 class Search:
     """Finds the erased units in any version of the data, and reads equal files only once."""
 
     def __init__(self, params: Params, targets: list[Target]) -> None:
         self._targets = targets
         self._claims: list[tuple[str, Finder]] = []  # a path of params.yaml, and how it is read
-        self._images: list[tuple[list[str], str, TableFinder]] = []
+        self._images: list[_Images] = []
         self._others: list[Finder] = []  # for files that params.yaml does not name
         self._taken = [path for each in params.datasets.values() for path in each.paths]
+        named = {target.name for target in targets}
+        self._public = [each.public_path for each in params.datasets.values() if each.public_path]
+        self._public += [
+            each.path
+            for name, each in params.datasets.items()
+            if each.public and each.path and name not in named
+        ]
+        self._linked = {file.resolve() for path in self._public for file in _files_at(path)}
         self._found: dict[tuple[Path, str, Finder], Edit | None] = {}
         self.digest = cache(md5_of)
         for target in targets:
@@ -106,25 +125,30 @@ class Search:
         finder: Finder
         if labels := getattr(dataset, "labels", None):
             finder = TableFinder(ids.plus("labels", ["file"]), dialect, erased)
-            self._images.append(([*own, *given], labels, finder))
+            self._images.append(_Images(own, given, labels, finder))
             self._claims.append((labels, finder))
         elif isinstance(dataset, SeriesDataset) and dataset.is_by_file:
             finder = NameFinder(dataset.format, erased)
             self._claims += [(path, finder) for path in (*own, *given)]
         else:
-            spec, typical = _specs(dataset, ids)
-            finder, lenient = (
-                TableFinder(spec, dialect, erased),
-                TableFinder(spec, dialect, erased, False),
-            )
+            spec, inputs, whole = _specs(dataset, ids)
+            finder = TableFinder(spec, dialect, erased, header=whole)
+            lenient = TableFinder(spec, dialect, erased, is_strict=False, header=inputs)
             self._claims += [(path, finder) for path in own] + [(path, lenient) for path in given]
-            self._others.append(TableFinder(typical, dialect, erased, is_strict=False))
+            if isinstance(dataset, SeriesDataset):
+                # With a column for each unit, any table that has times would pass for an export.
+                listed = target.everywhere if dataset.format.is_wide else erased
+                self._others.append(TableFinder(spec, dialect, listed, is_strict=False))
+            else:
+                typical = ColumnSpec(whole.columns)
+                self._others.append(TableFinder(typical, dialect, erased, is_strict=False))
         plain = ColumnSpec(ids.columns)
         if dataset.group_path:
             groups = TableFinder(plain, Dialect(dialect.encoding), erased)
             self._claims.append((dataset.group_path, groups))
         if target.everywhere:
-            self._others.append(TableFinder(plain, dialect, target.everywhere, is_strict=False))
+            unknown = dialect._replace(quoted=None)  # which is then judged from the file
+            self._others.append(TableFinder(plain, unknown, target.everywhere, is_strict=False))
             self._others.append(TableFinder(_ANSWERS, _WRITTEN, target.everywhere, is_strict=False))
         answers = TableFinder(_ANSWERS, _WRITTEN, erased, is_strict=False)
         self._claims += [(str(out("predict", name)), answers) for name in experiments]
@@ -132,8 +156,8 @@ class Search:
     def present_files(self, others: Iterable[Path]) -> list[DataFile]:
         """The files in data/, those that the data sets name, and the tables among `others`."""
         paths = [str(DATA), *(path for path, _ in self._claims)]
-        paths += [path for some, _, _ in self._images for path in some]
-        files = {_relative(file) for path in paths for file in _files_at(path)}
+        paths += [path for images in self._images for path in (*images.own, *images.given)]
+        files = {relative(file) for path in paths for file in _files_at(path)}
         files.update(file for file in others if _TABLE.search(file.name))
         wanted = (file for file in files if file.is_file() and not file.match(_PARTIAL))
         return [DataFile(file, file) for file in sorted(wanted)]
@@ -141,25 +165,37 @@ class Search:
     def reads(self, name: Path) -> bool:
         """Whether one of the data sets would read a file of this name."""
         paths = (path for target in self._targets for path in target.dataset.paths)
-        return any(_is_under(name, path) for path in paths)
+        return any(is_under(name, path) for path in paths)
+
+    def is_public(self, name: Path) -> bool:
+        """Whether a file holds public records, which are strangers' whatever their ids."""
+        return _is_under_any(name, self._public)
+
+    def is_unnamed(self, name: Path) -> bool:
+        """Whether no data set of params.yaml names this file."""
+        return not _is_under_any(name, self._taken)
 
     def is_named_for_erased(self, name: Path) -> bool:
         """Whether a file of this name would be an erased unit's own."""
-        return any(finder.owns(name) for path, finder in self._claims if _is_under(name, path))
+        return any(finder.owns(name) for path, finder in self._claims if is_under(name, path))
 
     def changes(self, files: list[DataFile]) -> list[Change]:
         """What has to change in one version of the data, in the order in which to do it."""
         claims, changes, blocked = [*self._claims], [], set()
-        for paths, labels, table in self._images:
+        for own, given, labels, table in self._images:
             with suppress(InputError):  # the table is then named as one that cannot be searched
-                tables = [f for f in files if _is_under(f.name, labels) and f.path.is_file()]
+                tables = [f for f in files if is_under(f.name, labels) and f.path.is_file()]
                 images = ImageFinder([f for f in tables if _is_read(f.name, labels)], table)
-                claims += [(path, images) for path in paths]
+                claims += [(path, images) for path in own]
+                if given:
+                    labelled = (f for f in files if _is_under_any(f.name, own) and f.path.is_file())
+                    copies = CopyFinder(labelled, images)
+                    claims += [(path, copies) for path in given]
         for file in files:
             if change := self._change(file, claims):
                 changes.append(change)
-        for paths, labels, _ in self._images:
-            if any(c.obstacle and _is_under_any(c.file.name, paths) for c in changes):
+        for own, given, labels, _ in self._images:
+            if any(c.obstacle and _is_under_any(c.file.name, own + given) for c in changes):
                 blocked.add(labels)
         for change in changes:
             if not change.obstacle and _is_under_any(change.file.name, blocked):
@@ -172,10 +208,12 @@ class Search:
         finders = [
             finder
             for path, finder in claims
-            if _is_under(name, path)
+            if is_under(name, path)
             and (_is_read(name, path) or not isinstance(finder, TableFinder))
         ]
-        is_other = not (finders or _is_under_any(name, self._taken) or is_image(name))
+        is_other = not finders and self.is_unnamed(name) and not is_image(name)
+        if self.is_public(name) or (is_other and name.resolve() in self._linked):
+            return None
         for finder in dict.fromkeys(self._others if is_other and is_data(name) else finders):
             found = self._find(file, finder)
             if isinstance(found, InputError) and not is_other:
@@ -233,16 +271,21 @@ def remove_partial_files(folders: Collection[Path]) -> None:
 def named_folders(datasets: Mapping[str, BaseDataset]) -> Iterator[Path]:
     """The folders that params.yaml leads to or through."""
     for path in (str(DATA), *(path for each in datasets.values() for path in each.paths)):
-        yield from (place := _relative(path), *place.parents)
+        yield from (place := relative(path), *place.parents)
 
 
-def _specs(dataset: BaseDataset, ids: ColumnSpec) -> tuple[ColumnSpec, ColumnSpec]:
-    """How to find the ids in a data set's own files, and how to know another export of it."""
+def _specs(dataset: BaseDataset, ids: ColumnSpec) -> tuple[ColumnSpec, ColumnSpec, ColumnSpec]:
+    """The columns by which to find the ids; those and the inputs; and all that `ingest` reads."""
     if isinstance(dataset, SeriesDataset):  # the rows that `where` skips are the unit's too
         spec = SeriesSpec(dataset.format.model_copy(update={"where": {}}))
-        return spec, spec
+        return spec, spec, spec
+    if isinstance(dataset, TableDataset):
+        inputs = ids.plus("numbers", dataset.without_label.numbers)
+        inputs = inputs.plus("categories", dataset.categories)
+    else:
+        inputs = ids.plus("input", getattr(dataset, "input", ()))
     answer = getattr(dataset, "label", None) or getattr(dataset, "target", "")
-    return ids, ColumnSpec(ids.columns).plus("label", [answer])
+    return ids, inputs, inputs.plus("label", [answer])
 
 
 def _files_at(path: str) -> Iterator[Path]:
@@ -254,7 +297,7 @@ def _files_at(path: str) -> Iterator[Path]:
         yield from locate(path, "`path`")[0]
 
 
-def _relative(path: str | Path) -> Path:
+def relative(path: str | Path) -> Path:
     """From the workspace if it lies within, with any links kept."""
     return _relative_to(os.getcwd(), path)  # noqa: PTH109
 
@@ -265,19 +308,19 @@ def _relative_to(top: str, path: str | Path) -> Path:
     return whole.relative_to(top) if whole.is_relative_to(top) else whole
 
 
-def _is_under(name: Path, path: str) -> bool:
+def is_under(name: Path, path: str) -> bool:
     """By names alone, since an earlier version's files are not on disk."""
-    return _matched(name, _relative(path).parts) is not None
+    return _matched(name, relative(path).parts) is not None
 
 
 def _is_under_any(name: Path, paths: Collection[str]) -> bool:
-    return any(_is_under(name, path) for path in paths)
+    return any(is_under(name, path) for path in paths)
 
 
 def _is_read(name: Path, path: str) -> bool:
     """Hidden files and documents are skipped, unless the path names that very file."""
-    depth = _matched(name, _relative(path).parts) or 0
-    return name == _relative(path) or is_data(Path(*name.parts[min(depth, len(name.parts) - 1) :]))
+    depth = _matched(name, relative(path).parts) or 0
+    return name == relative(path) or is_data(Path(*name.parts[min(depth, len(name.parts) - 1) :]))
 
 
 def _matched(name: Path, pattern: tuple[str, ...], depth: int = 0) -> int | None:

@@ -40,6 +40,7 @@ class Version:
 
     digest: str
     listing: Listing
+    files: list[DataFile]
     changes: list[Change]
 
 
@@ -86,7 +87,7 @@ def plan_cache(search: Search) -> CachePlan:
         changes = [change for change in found if change.edits]
         plan.unsearched += len(found) - len(changes)
         if changes:
-            plan.versions.append(Version(digest, listing, changes))
+            plan.versions.append(Version(digest, listing, files, changes))
         changed = {change.file.name for change in changes}
         plan.needed.update(md5 for name, md5 in listing.items() if DATA / name not in changed)
     listed = {md5 for listing in listings.values() for md5 in listing.values()}

@@ -8,10 +8,11 @@ import shutil
 import tarfile
 import zipfile
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -71,6 +72,10 @@ class Finder(ABC):
         """Whether a file's name is enough to show that all of it is an erased unit's."""
         return False
 
+    def digest_of_rest(self, part: Part) -> str:
+        """A hash of the other units' cells, where counting them is not check enough."""
+        return ""
+
 
 @dataclass(frozen=True)
 class Edit:
@@ -88,12 +93,17 @@ class Edit:
         """Write the new content, and return whether it reads as the old one without the units."""
         try:
             self._write(file, target)
-            parts = parts_of(DataFile(file.name, target))
-            left = {part.name: self.finder.find(part) for part in parts if part.name in self.cuts}
+            if self._digests(file) != self._digests(new := DataFile(file.name, target)):
+                return False
+            left = {p.name: self.finder.find(p) for p in parts_of(new) if p.name in self.cuts}
         except (ValueError, LookupError, *_LIBRARY_ERRORS):  # whose text may quote the content
             return False
         kept = {name: (cut.removed, cut.kept) for name, cut in left.items() if cut}
         return kept == {name: (0, cut.kept) for name, cut in self.cuts.items() if cut.kept}
+
+    def _digests(self, file: DataFile) -> list[str]:
+        rewritten = {name for name, cut in self.cuts.items() if cut.kept}
+        return [self.finder.digest_of_rest(p) for p in parts_of(file) if p.name in rewritten]
 
     def _write(self, file: DataFile, target: Path) -> None:
         with target.open("wb") as stream:
@@ -137,6 +147,8 @@ class Edit:
         ):
             for entry in old:
                 if _member_name(file, entry.name) not in self.cuts:
+                    if entry.islnk() and _member_name(file, entry.linkname) in self.cuts:
+                        raise ValueError("a member that stays has its content in one that goes")
                     new.addfile(entry, old.extractfile(entry) if entry.isfile() else None)
 
 
@@ -144,13 +156,18 @@ def find_edit(file: DataFile, finder: Finder) -> Edit | None:
     """What has to change in a file, if anything."""
     if finder.owns(file.name):
         return Edit(finder, {file.name: Cut()}, deletes=True)
-    cuts, others = {}, 0
+    cuts, staying, names = {}, set(), Counter[Path]()
     with _reading(file):
         for part in parts_of(file):
             if (cut := finder.find(part)) and cut.removed:
                 cuts[part.name] = cut
-            others += not (part.is_folder or (cut and cut.removed and not cut.kept))
-    return Edit(finder, cuts, deletes=not others) if cuts else None
+            if not (part.is_folder or (cut and cut.removed and not cut.kept)):
+                staying.add(part.name)
+            names[part.name] += 1
+    for name in cuts.keys() & staying:
+        if names[name] > 1:  # one member's cut would be applied to another of the same name
+            cuts[name] = replace(cuts[name], kept=1, write=None)
+    return Edit(finder, cuts, deletes=not staying) if cuts else None
 
 
 def parts_of(file: DataFile) -> Iterator[Part]:

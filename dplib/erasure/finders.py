@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from hashlib import sha256
 from itertools import islice
 from pathlib import Path, PurePath
 from typing import IO, Any
@@ -54,6 +55,7 @@ class _Found:
     kept: int = 0
     edges: list[int] = field(default_factory=list)  # the rows at which cutting starts and stops
     columns: list[int] = field(default_factory=list)  # where each unit has a column
+    is_mixed: bool = False  # whether a later header has another column in the place of the ids
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +66,7 @@ class TableFinder(Finder):
     dialect: Dialect
     erased: ErasedUnits
     is_strict: bool = True  # whether a file without the columns is an error
+    header: ColumnSpec | None = None  # further columns, which tell the header from a title
 
     def find(self, part: Part) -> Cut | None:
         """A cut that removes nothing still says how much the part holds."""
@@ -79,6 +82,8 @@ class TableFinder(Finder):
         found = [each for _, each in tables]
         removed, kept = sum(each.removed for each in found), sum(each.kept for each in found)
         counted_in = "column" if self._is_wide else "row"
+        if any(each.is_mixed for each in found):
+            return Cut(removed, kept, counted_in)
         if isinstance(tables[0][0], DelimitedTable) and tables[0][0].file != str(part.name):
             is_whole = not (kept or counts["skipped_sheets"])  # of a workbook
             can_copy = removed and all(each.kept for each in found)
@@ -88,7 +93,30 @@ class TableFinder(Finder):
 
     def tables(self, part: Part, counts: Counter[str]) -> Iterator[Table]:
         with part.open() as stream:
-            yield from open_source(self._source(part, stream), self.spec, self.dialect, counts)
+            source = self._source(part, stream)
+            for table in open_source(source, self.header or self.spec, self.dialect, counts):
+                table.spec = self.spec  # an earlier export may lack one of the further columns
+                yield table
+
+    def digest_of_rest(self, part: Part) -> str:
+        """With a column for each unit, a cut rewrites every row, and `find` reads none of them."""
+        if not (isinstance(self.spec, SeriesSpec) and self._is_wide):
+            return ""
+        sha = sha256()
+        for table in self.tables(part, Counter()):
+            layout, gone = self.spec.layout(table), {*self._search(table).columns}
+            names = [name.strip() for name in table.names]
+            kept = [str(at) for at in layout.used if at not in gone]
+            for cells, _ in table.batches(layout.used, layout.column):
+                text = pl.all().cast(pl.String).str.strip_chars().fill_null("")
+                cells = cells.select(map(str, layout.used)).select(text)
+                time = names[layout.time[0]]
+                headers = cells.filter(pl.col(str(layout.time[0])) == time).rows() if time else []
+                if any(row != tuple(names[at] for at in layout.used) for row in headers):
+                    raise InputError("it has a second header with other columns")
+                rest = cells.select(kept).filter(pl.any_horizontal(pl.all() != ""))
+                sha.update(rest.write_csv(include_header=False).encode())
+        return sha.hexdigest()
 
     @property
     def _is_wide(self) -> bool:
@@ -117,7 +145,11 @@ class TableFinder(Finder):
             found.edges += lines.filter(is_erased != was_erased).to_list()
             found.removed += int(is_erased.sum())
             others, rows = ids.filter(~is_erased).drop_nulls().value_counts()
-            is_name = pl.Series(map(fold, others), dtype=pl.String) == fold(self.spec.names[0])
+            folded = pl.Series(map(fold, others), dtype=pl.String)
+            is_name = folded == fold(self.spec.names[0])
+            if isinstance(table, DelimitedTable) and table.has_header:
+                names = [*map(fold, (self.header or self.spec).names[1:])]
+                found.is_mixed |= folded.is_in(names).any()
             found.kept += int(rows.filter(~(is_name | are_only_totals(others))).sum())
         return found
 
@@ -172,12 +204,14 @@ class TableFinder(Finder):
 
     def _search_sheet(self, rows: list[list[Any]]) -> tuple[set[int], set[int]]:
         """Any sheet with the column of ids is searched, even one that is hidden or is not read."""
-        for number, row in enumerate(rows[: MAX_TITLE_LINES + 1]):
-            names = [*map(loose_text, row)]
+        head = [[*map(loose_text, row)] for row in rows[: MAX_TITLE_LINES + 1]]
+        absent = [len((self.header or self.spec).absent_from(names)) for names in head]
+        for number in sorted(range(len(head)), key=absent.__getitem__):  # likeliest header first
+            names = head[number]
             if self._is_wide and not self.spec.absent_from(names):
                 return set(), set(self.erased.among(pl.Series(names)).arg_true())
             if not self._is_wide and fold(self.spec.names[0]) in map(fold, names):
-                column = [*map(fold, names)].index(fold(self.spec.names[0]))
+                column = find_column(self.spec.names[0], names, "a sheet")
                 ids = pl.Series([loose_text(each[column]) for each in rows])
                 return {at for at in self.erased.among(ids).arg_true() if at > number}, set()
         return set(), set()
@@ -245,3 +279,21 @@ class ImageFinder(Finder):
         ends = (name_parts(str(name))[start:] for start in range(len(name.parts) + 1))
         flags = next((self._arrays[end] for end in ends if end in self._arrays), Counter())
         return Cut(flags[1], flags[0], "image") if flags[1] else None
+
+
+class CopyFinder(Finder):
+    """For images without labels, where a stranger's picture may have the name of the unit's."""
+
+    def __init__(self, labelled: Iterable[DataFile], images: ImageFinder) -> None:
+        self._images = images
+        parts = (part for file in labelled for part in parts_of(file))
+        self._pictures = {_digest(part) for part in parts if images.find(part) == Cut()}
+
+    def find(self, part: Part) -> Cut | None:
+        is_copy = self._images.find(part) and _digest(part) in self._pictures
+        return Cut() if is_copy else None
+
+
+def _digest(part: Part) -> bytes:
+    with part.open() as stream:
+        return sha256(stream.read()).digest()

@@ -30,6 +30,8 @@ def intentions(erasure: Erasure) -> Iterator[str]:
         yield "  - list a keyed hash of each id in the ledger, and read later exports without it"
     doable = [c for c in erasure.changes if not (c.obstacle or erasure.is_out_of_reach(c))]
     yield from (f"  - {line}" for line in _file_changes(erasure, doable))
+    if erasure.changes or erasure.cache.versions:
+        yield "  - delete the hashes of the unit's own records from the ledger"
     if erasure.derived or erasure.cache.tables:
         yield (
             "  - delete the tables and caches that were made from the data, in out/ and in DVC's "
@@ -76,7 +78,13 @@ def _doubts(erasure: Erasure) -> Iterator[str]:
             )
     if not erasure.ids:
         return
-    for name, dataset in erasure.params.datasets.items():
+    if erasure.has_public_files:
+        yield (
+            f"Files of {erasure.name} are also under a `public_path`, which dplib never changes. "
+            "Remove the unit from them yourself. The models that read them are then trained again."
+        )
+    private = {name: each for name, each in erasure.params.datasets.items() if not each.public}
+    for name, dataset in private.items():
         if name in erasure.related and name not in erasure.namesakes:
             yield (
                 f"{name} shares files or a budget with {erasure.name}, but not its `unit`, so the "
@@ -131,6 +139,16 @@ def remains(erasure: Erasure) -> Iterator[str]:
         yield (
             "Some files in DVC's cache mention the id, or could not be searched. `dvc gc "
             "--workspace` deletes them, together with every earlier version of the data."
+        )
+    if erasure.has_unread_records:
+        yield (
+            "Some files that held the unit cannot be read with the keys in params.yaml, so the "
+            "ledger keeps any hashes that it has of the unit's records in them."
+        )
+    if erasure.has_needed_hashes:
+        yield (
+            "The ledger keeps some hashes of the unit's records. Without them, it would not "
+            "recognise the data, or would miss that a model has read those records as public."
         )
     if not all(map(is_distinctive, erasure.ids)):
         yield "An id of under six characters is too short to look for in your other files."

@@ -26,21 +26,30 @@ from dplib.erasure.data_files import (
     Change,
     Search,
     Target,
+    is_under,
     named_folders,
     put_in_place,
     remove_partial_files,
 )
 from dplib.erasure.dvc_cache import CachePlan, clean_cache, plan_cache
+from dplib.erasure.edits import DataFile, find_edit
+from dplib.erasure.identity import OwnHashes
 from dplib.erasure.mentions import Mentions, is_distinctive, workspace_files
 from dplib.errors import InputError
 from dplib.files import read_json
-from dplib.ledger.erasures import ErasureList, add_erasures, forget_files
+from dplib.ledger.erasures import ErasureList, add_erasures, forget_files, forget_hashes
 from dplib.ledger.ledger import Ledger
 from dplib.params.fields import fold
 from dplib.params.loading import Params
 from dplib.startup import shareable_files
 from dplib.workspace.accounts import account_of, is_sample
-from dplib.workspace.erasures import column_label, listed_under, open_erasures, own_labels
+from dplib.workspace.erasures import (
+    column_label,
+    labels_of,
+    listed_under,
+    open_erasures,
+    own_labels,
+)
 from dplib.workspace.ledgers import open_ledger
 from dplib.workspace.paths import DATA, RELEASES, out
 from dplib.workspace.stamp import read_stamp
@@ -63,6 +72,9 @@ class Erasure:
     ids: Sequence[str]
     is_alone: bool = False  # whether only the data sets that share its budget count
     reaches_outside: bool = False
+    # Why the ledger may still hold hashes of the units' records, as `carry_out` finds.
+    has_unread_records: bool = field(default=False, init=False)
+    has_needed_hashes: bool = field(default=False, init=False)
     _states: dict[Path, tuple[int, int]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -95,9 +107,13 @@ class Erasure:
 
     @cached_property
     def namesakes(self) -> list[str]:
-        """The data sets whose `unit` has the same name as this one's, itself included."""
+        """This data set, and the private ones whose `unit` has the same name."""
         unit, datasets = fold(self.params.datasets[self.name].unit or ""), self.params.datasets
-        return [name for name, other in datasets.items() if fold(other.unit or "") == unit]
+        return [
+            name
+            for name, other in datasets.items()
+            if name == self.name or (fold(other.unit or "") == unit and not other.public)
+        ]
 
     @cached_property
     def erasures(self) -> ErasureList:
@@ -131,12 +147,10 @@ class Erasure:
         """Every data set with a list, so that each run also finishes all earlier requests."""
         targets = []
         for name, dataset in self.params.datasets.items():
-            column = [column_label(dataset)]
-            erased = listed_under(self.erasures, own_labels(name, dataset) + column, dataset)
+            erased = listed_under(self.erasures, labels_of(name, dataset), dataset)
             if dataset.unit and erased:
-                targets.append(
-                    Target(name, dataset, erased, listed_under(self.erasures, column, dataset))
-                )
+                everywhere = listed_under(self.erasures, [column_label(dataset)], dataset)
+                targets.append(Target(name, dataset, erased, everywhere))
         return targets
 
     @cached_property
@@ -144,11 +158,21 @@ class Erasure:
         return Search(self.params, self.targets)
 
     @cached_property
+    def _present(self) -> list[DataFile]:
+        return self._search.present_files(workspace_files([*self.derived, *_MANAGED]))
+
+    @cached_property
     def changes(self) -> list[Change]:
         """The present files that hold an erased unit."""
-        files = self._search.present_files(workspace_files([*self.derived, *_MANAGED]))
-        self._states = {file.path: _state(file.path) for file in files}
-        return self._search.changes(files)
+        self._states = {file.path: _state(file.path) for file in self._present}
+        return self._search.changes(self._present)
+
+    @property
+    def has_public_files(self) -> bool:
+        """Whether some of this data set's own files stay because they are another's public ones."""
+        path = self.params.datasets[self.name].path
+        own = (file.name for file in self._present if is_under(file.name, path))
+        return any(map(self._search.is_public, own))
 
     def is_out_of_reach(self, change: Change) -> bool:
         """Whether a file lies outside the workspace, where others may rely on it."""
@@ -198,12 +222,17 @@ class Erasure:
         """A file that turns out not to be rewritable gets an `obstacle`, and stays as it is."""
         self._record()
         self._forget_file_names()
+        self._forget_records()
         for path in self.derived:
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
         remove_partial_files({self._real_path(change).parent for change in self.changes})
         rewritten, kept = {}, {*named_folders(self.params.datasets)}
+        done: set[Path] = set()
         for change in self.changes:
             if not (change.obstacle or self.is_out_of_reach(change)):
+                if (real := self._real_path(change)) in done and not self._search_again(change):
+                    continue
+                done.add(real)
                 old = "" if change.deletes else self._search.digest(change.file.path)
                 if new := self._change_file(change, kept):
                     rewritten[old] = new
@@ -240,6 +269,25 @@ class Erasure:
             return path in paths or is_named
 
         forget_files(self.ledger, read_stamp().scope, is_unwanted)
+
+    def _forget_records(self) -> None:
+        """This precedes any change to a file, since only the files can give the hashes."""
+        own = OwnHashes(self._search, self.targets)
+        own.add(self._present, self.changes)
+        for version in self.cache.versions:
+            own.add(version.files, version.changes)
+        self.has_unread_records = own.has_unread_files
+        self.has_needed_hashes = not forget_hashes(self.ledger, own.hashes)
+
+    def _search_again(self, change: Change) -> bool:
+        """Whether a file that was changed under another name, through a link, needs more cuts."""
+        file = change.file
+        if not file.path.exists():
+            file.path.unlink(missing_ok=True)
+            return False
+        self._states[file.path] = _state(file.path)
+        change.edits = [edit for each in change.edits if (edit := find_edit(file, each.finder))]
+        return bool(change.edits)
 
     def _change_file(self, change: Change, kept: set[Path]) -> Path | None:
         path = change.file.path

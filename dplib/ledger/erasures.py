@@ -11,9 +11,11 @@ from dataclasses import dataclass
 
 from dplib.ledger.accounts import add_identifiers
 from dplib.ledger.ledger import Ledger
-from dplib.ledger.store import Database, select
+from dplib.ledger.store import Database, select, select_in
 
 _PREFIX = "erased "
+_OF_FILES = "content:"
+_OF_RECORDS = ("all:", "chain:", "record:", "row:", "run:", "tally:", "text:", "unit:", "week:")
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,30 @@ def forget_files(ledger: Ledger, workspace: str, is_unwanted: Callable[[str], bo
     if unwanted:
         ledger.store.compact()
     return len(unwanted)
+
+
+def forget_hashes(ledger: Ledger, hashes: Collection[str]) -> bool:
+    """Remove hashes of records and of files, and return whether none had to stay.
+
+    An account keeps them if it has no others by which to recognise its data. A hash also stays if a
+    training read that record as public, since it is what keeps that model from being released.
+    """
+    with ledger.store.transaction() as database:
+        found = select_in(database, "marks", "mark", hashes)
+        sources = select_in(database, "sources", "source", (row["mark"] for row in found))
+        free = {row["mark"] for row in found} - {row["source"] for row in sources}
+        unwanted: set[str] = set()
+        for account in {row["account"] for row in found}:
+            marks = {row["mark"] for row in select_in(database, "marks", "account", [account])}
+            # A file's hash recognises only an exact copy, so it cannot stand in for a record's.
+            are_files = all(mark.startswith(_OF_FILES) for mark in marks & free)
+            kinds = (*_OF_RECORDS, _OF_FILES) if are_files else _OF_RECORDS
+            if any(mark.startswith(kinds) for mark in marks.difference(hashes)):
+                unwanted |= marks & free
+        database.executemany("DELETE FROM marks WHERE mark = ?", [(each,) for each in unwanted])
+    if unwanted:
+        ledger.store.compact()
+    return len(unwanted) == len(found)
 
 
 def _forget_in_charges(database: Database, unwanted: Collection[str]) -> None:

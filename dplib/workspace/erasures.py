@@ -22,9 +22,7 @@ def erased_units(params: Params, name: str) -> ErasedUnits:
     dataset = params.dataset(name)
     if not dataset.unit:
         return ErasedUnits({})
-    return listed_under(
-        open_erasures(), [*own_labels(name, dataset), column_label(dataset)], dataset
-    )
+    return listed_under(open_erasures(), labels_of(name, dataset), dataset)
 
 
 def open_erasures() -> ErasureList:
@@ -46,13 +44,18 @@ def open_erasures() -> ErasureList:
     )
 
 
+def labels_of(name: str, dataset: BaseDataset) -> list[str]:
+    """All the labels that apply to a data set. Public records with the same ids are strangers'."""
+    return own_labels(name, dataset) + [column_label(dataset)] * (not dataset.public)
+
+
 def own_labels(name: str, dataset: BaseDataset) -> list[str]:
     """A data set stays on the list under a new name or a new path, though not under both."""
     return [f"name {name}", f"path {dataset.path} {fold(dataset.unit or '')}"]
 
 
 def column_label(dataset: BaseDataset) -> str:
-    """Stands for every data set, present or future, whose `unit` has the same name."""
+    """Stands for every private data set, present or future, whose `unit` has the same name."""
     return f"column {fold(dataset.unit or '')}"
 
 

@@ -5,12 +5,18 @@ import gzip
 import io
 import json
 import lzma
+import re
 import tarfile
+import warnings
+import zipfile
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 from python_calamine import CalamineWorkbook
@@ -20,27 +26,23 @@ from tests.erasure.workspaces import (
     EVERYONE,
     GONE,
     HOMES,
-    PRIVATE,
+    IMAGES,
+    NOTES,
     STAY,
     TIMES,
+    WIDE,
     bills,
     holders,
+    labels,
     readings,
     unpacked,
+    wide,
     workbook,
     zipped,
 )
 
-WIDE = HOMES | {"layout": "column-per-unit"}
-NOTES = {"kind": "text", "unit": "customer", "input": ["note"], "label": "paid", "quoted": True}
-NOTES |= {"classes": ["no", "yes"]} | PRIVATE
 NEM12 = HOMES | {"time": "start_time", "values": ["value"]}
 ERASE = ("erase", "main", "--unit", GONE, "--yes")
-
-
-def wide(units, separator=",", quote=""):
-    rows = [["time", *units], *([time, *(f"0.{ord(u[0])}" for u in units)] for time in TIMES)]
-    return "".join(separator.join(quote + cell + quote for cell in row) + "\r\n" for row in rows)
 
 
 def day_rows(units):
@@ -178,6 +180,79 @@ def test_a_file_that_cannot_be_rewritten_or_searched_is_named_and_left(workspace
     assert (folder / "data/all/c.csv").read_text() == readings(STAY)
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+def test_a_title_that_names_the_column_of_ids_is_not_taken_for_the_header(name, workspace, dplib):
+    def export(rows):
+        text = "".join(["Sorted by,customer,\ncustomer,age,paid\n", *rows])
+        return workbook(text) if name.endswith("xlsx") else text
+
+    workspace({f"data/{name}": export(["1,42,yes\n", "2,42,no\n", "42,30,no\n"])}, BILLS)
+    dplib("erase", "main", "--unit", "42", "--yes")
+    if name.endswith("xlsx"):
+        rows = CalamineWorkbook.from_path("data/a.xlsx").get_sheet_by_index(1).to_python()
+        assert rows[-2:] == [["1", "42", "yes"], ["2", "42", "no"]]
+    else:
+        assert Path("data/a.csv").read_text() == export(["1,42,yes\n", "2,42,no\n"])
+
+
+def with_two_members_of_one_name():
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        archive.writestr("a.csv", bills(["1", "2", "3"]))
+        archive.writestr("a.csv", bills(["4", "42", "5"]))
+    return packed.getvalue()
+
+
+def with_unusual_xml():
+    parts = zipfile.ZipFile(io.BytesIO(workbook(bills(["1", "42", "3"]))))
+    texts = {name: parts.read(name).decode() for name in parts.namelist()}
+    return zipped({name: re.sub('(r="D\\d") t="s"', r"\1 t='s'", x) for name, x in texts.items()})
+
+
+def with_int96(last):
+    table = pl.read_csv(bills(["1", "42"]).encode()).to_arrow()
+    table = table.append_column("until", pa.array([last] * 2, pa.timestamp("us")))
+    pq.write_table(table, packed := io.BytesIO(), use_deprecated_int96_timestamps=True)
+    return packed.getvalue()
+
+
+RISKY = {
+    "units in another order below": ("a.csv", WIDE, lambda: wide(["1", "42"]) + wide(["42", "1"])),
+    "ids in another column below": (
+        "a.csv",
+        BILLS,
+        lambda: bills(["1", "42"]) + "age,customer,paid\n42,2,no\n",
+    ),
+    "a row that lacks a cell": (
+        "a.csv",
+        WIDE,
+        lambda: wide(["1", "42", "3"]) + "2024-01-02 00:00,0.4,0.3\r\n",
+    ),
+    "a stray quote": (
+        "a.csv",
+        WIDE | {"other_columns": ["note"]},
+        lambda: "time,note,42,1\n" + "".join(f'{t}, "{t[-4]}"" pipe,0.4,0.1\n' for t in TIMES),
+    ),
+    "two members of one name": ("a.zip", BILLS, with_two_members_of_one_name),
+    "unusual xml": ("a.xlsx", BILLS, with_unusual_xml),
+    "a time beyond nanoseconds": ("a.parquet", BILLS, lambda: with_int96(datetime(9999, 12, 31))),
+}
+
+
+@pytest.mark.parametrize(("name", "keys", "write"), RISKY.values(), ids=RISKY)
+def test_a_file_stays_if_a_cut_would_alter_another_units_data(name, keys, write, workspace, dplib):
+    file = workspace({f"data/{name}": write()}, keys) / "data" / name
+    before = file.read_bytes()
+    assert f"{name} is not changed" in dplib("erase", "main", "--unit", "42", "--yes", fails=True)
+    assert file.read_bytes() == before
+
+
+def test_parquet_keeps_the_times_that_spark_writes(workspace, dplib):
+    workspace({"data/a.parquet": with_int96(born := datetime(1950, 3, 4, 5, 6, 7, 8))}, BILLS)
+    dplib("erase", "main", "--unit", "42", "--yes")
+    assert pl.read_parquet("data/a.parquet")["until"].to_list() == [born]
+
+
 @pytest.mark.parametrize(
     ("layout", "names"),
     [
@@ -204,17 +279,9 @@ def test_a_units_own_files_are_deleted_and_skipped_when_they_return(
     assert json.loads(dplib("inspect", "main", "--json"))["units"] == 2
 
 
-IMAGES = {"kind": "images", "shape": [4, 4], "classes": ["a", "b"], "unit": "patient"} | PRIVATE
-IMAGES |= {"labels": "data/labels.csv"}
-
-
 def picture(shade):
     Image.new("L", (4, 4), shade).save(content := io.BytesIO(), "PNG")
     return content.getvalue()
-
-
-def labels(owners):
-    return "".join(["file,label,patient\n", *(f"{file},a,{u}\n" for file, u in owners.items())])
 
 
 def test_images_go_with_their_rows_of_labels(workspace, dplib):
@@ -233,6 +300,31 @@ def test_images_go_with_their_rows_of_labels(workspace, dplib):
     assert left == {f"test/{number}.png": picture(number) for number in (3, 5)}
     assert holders(folder) == []
     assert json.loads(dplib("inspect", "main", "--json"))["rows"] == 4
+
+
+def test_among_images_to_predict_only_a_copy_goes_and_not_a_namesake(workspace, dplib):
+    files = {f"data/train/{number}.png": picture(number) for number in range(3)}
+    files |= {"data/new/copies/1.png": picture(1), "data/new/strangers/1.png": picture(9)}
+    owners = {f"{number}.png": unit for number, unit in enumerate(EVERYONE)}
+    folder = workspace(files | {"data/labels.csv": labels(owners)}, IMAGES, path="data/train")
+    params = json.loads(Path("params.yaml").read_text())
+    params["experiments"]["main"]["predict"] = {"path": "data/new"}
+    Path("params.yaml").write_text(json.dumps(params))
+    dplib(*ERASE)
+    assert [*folder.glob("data/new/*/*")] == [folder / "data/new/strangers/1.png"]
+
+
+def test_an_archive_stays_if_another_units_picture_is_a_link_to_one_that_goes(workspace, dplib):
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
+        for number in (0, 1):
+            (entry := tarfile.TarInfo(f"{number}.png")).size = len(picture(number))
+            archive.addfile(entry, io.BytesIO(picture(number)))
+        (link := tarfile.TarInfo("2.png")).type, link.linkname = tarfile.LNKTYPE, "1.png"
+        archive.addfile(link)
+    owners = {f"{number}.png": unit for number, unit in enumerate(EVERYONE)}
+    workspace({"data/all.tar": packed.getvalue(), "data/labels.csv": labels(owners)}, IMAGES)
+    assert "data/all.tar is not changed" in dplib(*ERASE, fails=True)
+    assert Path("data/all.tar").read_bytes() == packed.getvalue()
 
 
 def test_an_array_of_several_units_images_stays_with_its_labels(workspace, dplib):

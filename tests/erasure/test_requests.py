@@ -12,7 +12,19 @@ from dvc.rwlock import rwlock
 from filelock import FileLock
 
 from dplib.erasure import data_files, request
-from tests.erasure.workspaces import BILLS, EVERYONE, GONE, HOMES, STAY, bills, holders, readings
+from tests.erasure.workspaces import (
+    BILLS,
+    EVERYONE,
+    GONE,
+    HOMES,
+    NOTES,
+    STAY,
+    WIDE,
+    bills,
+    holders,
+    readings,
+    wide,
+)
 from tests.support import stages
 
 ERASE = ("erase", "main", "--unit", GONE, "--yes")
@@ -47,6 +59,42 @@ def test_test_files_groups_and_older_exports_lose_it_and_public_records_do_not(w
     assert (folder / "data/groups.csv").read_text() == groups(STAY)
     assert answers.read_text() == f"label,unit\nno,{STAY[0]}\n"
     assert holders(folder) == [*kept]
+
+
+OPEN = {key: BILLS[key] for key in BILLS.keys() - {"budget"}} | {"public": True}
+
+
+@pytest.mark.parametrize("public_path", [None, "data/open.csv"])
+def test_a_public_data_set_keeps_a_stranger_with_the_same_id(public_path, workspace, dplib, units):
+    public = bills([GONE, "plum-3003"])
+    others = {"open": OPEN | {"path": "data/open.csv"}}
+    files = {"data/a.csv": bills(EVERYONE), "data/downloads/open.csv": public}
+    folder = workspace(files, BILLS, others, public_path=public_path)
+    Path("data/open.csv").symlink_to("downloads/open.csv")
+    assert "from main, dplib will" in dplib(*ERASE)
+    assert (folder / "data/a.csv").read_text() == bills(STAY)
+    assert ((folder / "data/open.csv").read_text(), units("open")) == (public, 2)
+
+    printed = dplib("erase", "open", "--unit", GONE, "--yes")
+    assert ("are also under a `public_path`" in printed) == bool(public_path)
+    left = public if public_path else bills(["plum-3003"])
+    assert ((folder / "data/open.csv").read_text(), units("open")) == (left, 1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "own", "other"),
+    [
+        (BILLS, bills("678"), "customer,height,paid\n6,1,yes\n7,2,no\n"),
+        (NOTES, "customer,note,paid\n6,a,no\n7,b,no\n", bills("678")),
+        (WIDE, wide("678"), "time,6,7\n2024-01-01,1,2\n"),
+    ],
+    ids=["table", "text", "column per unit"],
+)
+def test_a_short_id_stays_in_a_table_without_the_inputs(keys, own, other, workspace, dplib):
+    folder = workspace({"data/a.csv": own, "data/other_study.csv": other}, keys)
+    dplib("erase", "main", "--unit", "7", "--yes")
+    assert "7" not in (folder / "data/a.csv").read_text()
+    assert (folder / "data/other_study.csv").read_text() == other
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,11 @@ PRIVATE = {"population": 10, "budget": {"epsilon": 7, "delta": 1e-5}}
 HOMES = {"kind": "series", "unit": "meter", "time": "time", "values": ["kwh"]} | PRIVATE
 BILLS = {"kind": "table", "unit": "customer", "numbers": {"age": [0, 99]}, "label": "paid"}
 BILLS |= {"classes": ["no", "yes"]} | PRIVATE
+WIDE = HOMES | {"layout": "column-per-unit"}
+NOTES = {"kind": "text", "unit": "customer", "input": ["note"], "label": "paid", "quoted": True}
+NOTES |= {"classes": ["no", "yes"]} | PRIVATE
+IMAGES = {"kind": "images", "shape": [4, 4], "classes": ["a", "b"], "unit": "patient"} | PRIVATE
+IMAGES |= {"labels": "data/labels.csv"}
 TIMES = [f"2024-01-01 0{hour}:00" for hour in range(3)]
 
 
@@ -26,6 +31,15 @@ def readings(units, end="\n"):
 
 def bills(units):
     return "".join(["customer,age,paid\n", *(f"{unit},40,yes\n" for unit in units)])
+
+
+def wide(units, separator=",", quote=""):
+    rows = [["time", *units], *([time, *(f"0.{ord(u[0])}" for u in units)] for time in TIMES)]
+    return "".join(separator.join(quote + cell + quote for cell in row) + "\r\n" for row in rows)
+
+
+def labels(owners):
+    return "".join(["file,label,patient\n", *(f"{file},a,{u}\n" for file, u in owners.items())])
 
 
 def zipped(members):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from dplib.data.base import Ingested, Reader, with_group_digest
+from dplib.data.base import Ingested, Reader, UnitFilter, with_group_digest
 from dplib.data.erased import leaving_out
 from dplib.data.groups import with_no_groups
 from dplib.data.identity import file_hashes, id_hashes
@@ -122,6 +122,16 @@ class SeriesReader(Reader[SeriesDataset]):
     def all_hashes(self, dataset: SeriesDataset, rows: pl.DataFrame) -> set[str]:
         stretches = _stretch_hashes(rows, dataset.frequency)
         return {*_week_hashes(rows), *stretches, *id_hashes(dataset, rows)}
+
+    def identity_of_units(self, dataset: SeriesDataset, among: UnitFilter) -> set[str]:
+        hashes: set[str] = set()
+        with scan_series(dataset.path, SeriesSpec(dataset.format)) as scan:
+            written = scan.roster.spellings()
+            for part in scan.parts():
+                rows = part.filter(among(part["unit"]))
+                hashes.update(_week_hashes(rows))
+                hashes.update(_week_hashes(rows.with_columns(pl.col("unit").replace(written))))
+        return hashes
 
 
 READER = SeriesReader()

@@ -103,6 +103,13 @@ class TextReader(RecordReader[TextDataset]):
         for kind, found in passages.items():
             yield from lowest_hashes(kind, filter(_is_distinctive, found), most)
 
+    def possible_hashes(self, dataset: TextDataset, rows: pl.DataFrame) -> Iterator[str]:
+        yield from self.content_hashes(dataset, rows, True, None)
+        folded = _folded(rows)
+        for columns in (names := _text_names(rows), *([name] for name in names)):
+            is_first = folded.select(pl.struct(columns).is_first_distinct()).to_series()
+            yield from self.content_hashes(dataset, rows.filter(is_first), True, None)
+
     def shares_too_many(self, public: pl.DataFrame, private: pl.DataFrame) -> bool:
         public, private = _folded(public), _folded(private)
         known = chain(*(private[name] for name in _text_names(private)))
