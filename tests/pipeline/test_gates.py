@@ -115,7 +115,7 @@ def test_dvc_fails_at_a_missed_gate_keeps_the_report_and_would_run_again(tmp_pat
     stages.prepare(folder, {"datasets": DATASETS, "experiments": {"main": main}})
     stages.run(folder, "train", "diagnose", "evaluate")
     assert dvc("repro", "--single-item", "release@main").returncode == 0
-    assert dvc("repro", "--single-item", "predict").returncode == 0
+    assert dvc("repro", "--single-item", "setup", "predict").returncode == 0
     done = dvc("repro", "--single-item", "report")
     assert done.returncode
     assert re.search(r"error: a gate failed.*\n  main: nll is \S+, and at most 1e-06", done.stderr)

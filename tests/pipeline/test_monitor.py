@@ -231,7 +231,8 @@ def test_a_refused_or_withheld_training_never_hides_the_release(visits, monkeypa
     assert [x.value for x in sorted(curve, key=lambda x: x.step)] == pytest.approx(expected)
 
 
-def test_a_model_that_was_not_promoted_says_why_everywhere(visits, capsys):
+def test_a_model_that_was_not_promoted_says_why_everywhere(visits, capsys, monkeypatch):
+    monkeypatch.setattr("dplib.stages.results.restore", lambda but: None)  # the receipt is made up
     receipt = stages.read(visits, file := "out/release/main.json")
     refused = receipt | {"statement": None, "not_promoted": "it is clearly worse"}
     (visits / file).write_text(json.dumps(refused))

@@ -16,7 +16,7 @@ from dplib.own_code import code_of
 from dplib.release.folder import verify
 from dplib.stages.plan import watch
 from dplib.workspace.paths import template
-from dplib.workspace.sources import OWN_CODE, WATCHED
+from dplib.workspace.sources import CALENDAR, OWN_CODE, WATCHED
 from dplib.workspace.stamp import Stamp
 from tests.support import stages
 from tests.support.workloads import Case
@@ -163,7 +163,7 @@ def test_a_module_outside_the_workspace_is_looked_at_in_every_run(tmp_path):
     sys.path.append(str(tmp_path / "lib"))
     stages.run(tmp_path / "own", "plan")
     with chdir(tmp_path / "own"):
-        assert YAML(typ="safe").load(WATCHED) == {"watched": [OWN_CODE]}
+        assert YAML(typ="safe").load(WATCHED) == {"watched": [OWN_CODE, CALENDAR]}
         for text in ("", EDITED):
             write(tmp_path, {"lib/mine.py": text})
             watch(OWN_CODE)
