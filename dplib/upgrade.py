@@ -244,7 +244,8 @@ def _keep_in_service(ledger: Ledger) -> None:
         last_run = planned().datasets
     for name, experiment in params.experiments.items():
         dataset = params.datasets[experiment.dataset]
-        with suppress(OSError):
+        settings = out("plan", "release") / f"{name}.json"
+        if receipt_path(name).is_file() and dvc.ran_with(f"release@{name}", settings):
             known = {"settings": release_settings(name)} | read_json(receipt_path(name))
             write_json(receipt_path(name), known)
         if last_run.get(experiment.dataset, dataset).meaning() != dataset.meaning():

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from functools import cache, partial
+from uuid import uuid4
 
 from dplib.errors import InputError
 from dplib.files import read_json, write_json
 from dplib.ledger.budget import Cost
 from dplib.stages.dependencies import training_digest
-from dplib.stages.plan import planned
+from dplib.stages.plan import LEDGER, planned, retry_note
 from dplib.stages.schedule import Lineage, Occasion
 from dplib.stages.trained import PARENT, RUN
 from dplib.stages.unreadable import NOTE, held_back, unreadable_datasets
@@ -53,6 +54,7 @@ def fingerprint() -> None:
                 # With no model to keep, `train` can give the refusal, and hold up no other.
                 if (out("train", name) / RUN).is_file():
                     raise
+                write_json(retry_note(LEDGER), uuid4().hex)  # DVC cannot see the cause go
         for split, digest in (digests | {"train": occasion.dependency}).items():
             write_json(folder / f"{split}.json", digest)
         if occasion.parent:

@@ -40,10 +40,13 @@ def standing_keys(params: Params, name: str, data_digest: str, repeat: int) -> f
     if dataset.public:
         return frozenset()
     given = training_settings(params, name), dataset.meaning(as_given=True)
+    # Either may change, unless the path is another data set's too.
+    is_own = sum(each.path == dataset.path for each in params.datasets.values()) == 1
+    places = [{"name": entry}, *[{"path": dataset.path}] * is_own]
     rest = read_stamp().scope, data_digest.partition("+")[2], repeat
     return frozenset(
         _key("standing", training | {"repeats": None}, reading, place, *rest)
-        for place in ({"name": entry}, {"path": dataset.path})  # either may change
+        for place in places
         for training, reading in (given, (with_defaults(params, name), dataset.meaning()))
     )
 

@@ -32,6 +32,7 @@ from dplib.workspace.sources import (
 )
 from dplib.workspace.stamp import read_stamp
 
+LEDGER = "_ledger"  # in place of a data set's name, for a retry of `fingerprint`
 _CHECKED = out("plan") / "params.json"
 _AFTER_READING = {"split", "public", "public_records", "keep", "padding", "rotation"}
 _FOR_RELEASE = {"unconfirmed", "paid_schema"}
@@ -135,6 +136,7 @@ def _links(params: Params) -> dict[str, Any]:
         "retrain": read_stamp().retrain,
         "scheduled": scheduled,
         "datasets": {name: given(params.datasets[name]) for name in private},
+        "retry": retry_note(LEDGER).is_file() and read_json(retry_note(LEDGER)),
         "today": follows_calendar(params) and str(clock.today()),
     }
 

@@ -149,7 +149,8 @@ class Promotion(HeldOut):
         stated = Statement.model_validate(verdict["incumbent"])
         incumbent = self.ledger.find(stated.id)
         files = paid_model(self.ledger, incumbent)
-        if not (incumbent and files and verdict["experiment"] == self.name):
+        is_anothers = verdict["experiment"] in self.params.experiments.keys() - {self.name}
+        if is_anothers or not (incumbent and files):
             return
         if self.ledger.has_sources(incumbent):
             declare_budgets(self.params, self.ledger)

@@ -64,8 +64,9 @@ class Lineage(NamedExperiment):
         for repeat in range(self.experiment.repeats):
             given = {given_key(settings, self._digest, repeat)}
             if not self._trainings(repeat) and (found := self.ledger.latest(self.account, given)):
-                self.ledger.add_keys(found, self._keys(repeat))
                 self._found[repeat] = [found]
+            for each in self._trainings(repeat)[-1:]:  # so that it outlasts a second change of name
+                self.ledger.add_keys(each, self._keys(repeat))
 
     def occasion(self, asked: Sequence[str], promised: Sequence[Cost] = ()) -> Occasion:
         """Keep the last model, or call for a new one.

@@ -39,6 +39,13 @@ class DvcStore:
         status = run_dvc("status", "--json") if self._locked else None
         return set(json.loads(status.stdout)) if status and not status.returncode else None
 
+    def ran_with(self, stage: str, file: Path) -> bool:
+        """Whether a stage last ran with this file as it is now."""
+        hashes = {
+            each["path"]: each.get("md5") for each in self._locked.get(stage, {}).get("deps", ())
+        }
+        return file.is_file() and hashes.get(file.as_posix()) == dvc_hash(file.read_bytes())
+
     def trainings(self, name: str | None = None) -> Iterator[StoredTraining]:
         """Yield the trainings in dvc.lock, and then those in the run cache."""
         wanted = f"python -m tasks train {name or ''}"

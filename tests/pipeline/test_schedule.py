@@ -258,11 +258,23 @@ def test_new_data_never_writes_a_release_again(service):
 
 
 def test_a_renamed_data_set_keeps_its_model_though_the_data_has_changed(service):
-    service.run().export(seed=1)
+    service.run().export(without=["p1", "p2", "p3"])
     experiments = {"main": MAIN | {"dataset": "clinic"}}
     stages.prepare(service.folder, {"datasets": {"clinic": VISITS}, "experiments": experiments})
+    shutil.move(service.folder / "data/visits.csv", service.folder / "data/may.csv")
+    datasets = {"clinic": VISITS | {"path": "data/may.csv"}}
+    stages.prepare(service.folder, {"datasets": datasets, "experiments": experiments})
     stages.run(service.folder, "train")
     assert service.weeks == [0]
+
+
+def test_a_second_data_set_at_the_same_path_does_not_take_the_firsts_model(service):
+    service.run().export(seed=1)
+    experiments = {"main": MAIN, "other": MAIN | {"dataset": "other"}}
+    datasets = {"visits": VISITS, "other": VISITS | {"other_classes": "skip"}}
+    stages.prepare(service.folder, {"datasets": datasets, "experiments": experiments})
+    stages.run(service.folder, "train", name="other")
+    assert service.weeks == [0, 0]
 
 
 def test_checks_that_have_had_their_share_give_way_to_the_calendar(service, monkeypatch):

@@ -187,6 +187,12 @@ def test_a_ledger_that_was_named_is_migrated_where_it_is(old, dplib, tmp_path, m
         assert now["charges"] == THEN["budget"]["datasets"][name]["charges"]
 
 
+def test_a_stored_release_is_left_as_it_is_when_its_stage_runs_again(study):
+    release = stages.contents(study / "release/table")
+    stages.run(study, "plan", "release", name="table")
+    assert stages.contents(study / "release/table") == release
+
+
 def test_a_workspace_of_format_2_gets_the_new_graph_and_keeps_the_rest(study, dplib):
     before, stamp = accounts(dplib, study), stages.read(study, "dplib.json")
     (study / "dplib.json").write_text(json.dumps(stamp | {"format_version": 2}))
