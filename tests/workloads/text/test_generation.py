@@ -128,8 +128,9 @@ def test_a_release_needs_neither_the_workspace_nor_the_model_it_began_from(copy,
 def test_the_statement_names_the_unit_and_what_pretraining_learnt(finished):
     statements = [verify(finished / "release" / name)[0] for name in ("main", "full")]
     assert [each.unit for each in statements] == ["author", "record"]
-    assert "pretrained model" in statements[0].not_covered[-1]
-    assert ["several targets" in each.not_covered[-2] for each in statements] == [False, True]
+    caveats = [" ".join(each.not_covered) for each in statements]
+    assert "pretrained model" in caveats[0]
+    assert ["several targets" in each for each in caveats] == [False, True]
 
 
 @pytest.mark.parametrize(
