@@ -72,17 +72,25 @@ def find_meter(
     """
     if "meter" in draft.given:
         return next((c for c in columns if fold(c.name) == fold(str(draft.get("meter")))), None)
-    if not (draft.get("unit") and _add_up(draft, columns)):
+    if not draft.get("unit"):
         return None
+    adds_up = _add_up(draft, columns, [each for each in columns if each.is_measure])
+    adds_by_name = _add_up(draft, columns, columns)
     taken = {*map(fold, draft.where), *_given_names(draft, "values"), *_given_names(draft, "group")}
     columns = [each for each in columns if each is not unit and fold(each.name) not in taken]
-    named = [] if unit and _METER.fullmatch(unit.words) else [*filter(_names_meters, columns)]
-    found = [c for c in columns if parting and c.name == parting]
-    if not (meter := max(found or named, key=lambda each: each.distinct, default=None)):
-        return None
+    is_by_meter = unit and _METER.fullmatch(unit.words)
+    named = [each for each in columns if _METER.fullmatch(each.words) and not is_by_meter]
+    found = [c for c in columns if parting and c.name == parting] or [*filter(_holds_ids, named)]
+    meter = max(found, key=lambda each: each.distinct) if found and adds_up else None
     # A release shows the key, and only the header can give it without showing a unit's rows.
-    settle = draft.guess if named == [meter] else draft.fact
-    settle("meter", meter.name, "a unit's meters are added up; none may measure part of another")
+    by_header = [each.name for each in named if adds_by_name]
+    if meter:
+        is_by_header = by_header == [meter.name] and not draft.first_rows.is_keyed
+        settle = draft.guess if is_by_header else draft.fact
+        reason = "a unit's meters are added up; none may measure part of another"
+        settle("meter", meter.name, reason)
+    elif by_header:
+        draft.fact("meter", "none", "a column is named for meters, but its cells are not their ids")
     return meter
 
 
@@ -98,35 +106,47 @@ def _given_names(draft: Draft, key: str) -> list[str]:
     return [fold(str(name)) for name in (given if isinstance(given, list) else [given])]
 
 
-def _add_up(draft: Draft, columns: list[Column]) -> bool:
+def _add_up(draft: Draft, columns: list[Column], numbers: list[Column]) -> bool:
     """Whether the readings of several meters can be added, as temperatures cannot."""
     chosen = [each for each in columns if fold(each.name) in _given_names(draft, "values")]
-    numbers = [each for each in columns if each.is_measure]
     values = chosen or [each for each in numbers if AMOUNT.search(each.words)] or numbers
     return not any(_NO_SUM.search(each.words) for each in values)
 
 
-def _names_meters(column: Column) -> bool:
+def _holds_ids(column: Column) -> bool:
     """A column called `meter` may also hold the readings, or words such as import and export."""
     is_reading = column.is_number and 3 * column.distinct > len(column.cells)
-    if not _METER.fullmatch(column.words) or (is_reading and not column.has_name_of_ids):
+    if is_reading and not column.has_name_of_ids:
         return False
     return column.mostly(r"\d") and not column.cells.str.contains(f"(?i){_EXPORT.pattern}").any()
 
 
-def refuse_unlike_meters(draft: Draft, columns: list[Column], unit: Column | None) -> None:
+def refuse_unlike_meters(
+    draft: Draft, columns: list[Column], unit: Column | None, meter: Column
+) -> None:
     """Find meters of gas, water or heat beside those of electricity, whose sum means nothing."""
     for column in columns:
         if not 1 < column.distinct <= MOST_KINDS or fold(column.name) in map(fold, draft.where):
             continue
-        values = column.filled.unique().sort().to_list()
-        fuels = {value: match[0] for value in values if (match := _FUEL.search(_words(value)))}
-        cells = column.cells.replace_strict(fuels, default=None, return_dtype=pl.String)
-        pairs = pl.DataFrame({"fuel": cells, "unit": unit.cells if unit else ""}).drop_nulls()
-        if pairs.n_unique() > pairs["unit"].n_unique():
+        if _has_several_fuels(column, unit):
+            values = column.filled.unique().sort().to_list()
             error = MixedRowsError(f"The column {column.name!r} has unlike meters. Set `where`.")
             error.column, error.kinds = column.name, (*([value] for value in values), values)
             raise error
+    if _has_several_fuels(meter, unit):  # ids are never shown, so they cannot be offered as choices
+        raise InputError(
+            f"{draft.path}: the ids in the column {meter.name!r} name several fuels in one unit, "
+            "which must not be added up. Export one fuel only, or add a column for the fuel and "
+            "choose one with `where`."
+        )
+
+
+def _has_several_fuels(column: Column, unit: Column | None) -> bool:
+    values = column.filled.unique()
+    fuels = {value: match[0] for value in values if (match := _FUEL.search(_words(value)))}
+    cells = column.cells.replace_strict(fuels, default=None, return_dtype=pl.String)
+    pairs = pl.DataFrame({"fuel": cells, "unit": unit.cells if unit else ""}).drop_nulls()
+    return pairs.n_unique() > pairs["unit"].n_unique()
 
 
 def ask_which_rows(draft: Draft, error: MixedRowsError) -> None:

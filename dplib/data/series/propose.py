@@ -132,7 +132,7 @@ def _propose(draft: Draft, columns: list[Column], parting: str) -> None:
     figures = draft.trial()
     meaning.refuse_unlike_rows(draft, others)
     if meter:
-        meaning.refuse_unlike_meters(draft, others, unit)
+        meaning.refuse_unlike_meters(draft, others, unit, meter)
     guesses.refuse_early_midnights(draft, time, series)
     if not (hours or draft.get("cumulative")):
         # Power and energy are the same numbers in a step that has one reading.
