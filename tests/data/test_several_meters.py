@@ -1,5 +1,6 @@
 """A unit's several meters are each cleaned by themselves, and then added up."""
 
+import json
 import random
 from collections import Counter
 from datetime import datetime, timedelta
@@ -161,6 +162,18 @@ def test_the_file_is_known_again_under_the_coarser_unit(write, tmp_path):
     assert any(each.startswith("content:") for each in first & second)
 
 
+@pytest.mark.parametrize("rule", [None, "same"])
+def test_the_meters_give_the_hashes_that_they_would_as_units(write, tmp_path, rule):
+    rows = [(unit, meter.lower(), *rest) for unit, meter, *rest in customers(50)]
+    keys = KEYS | {"kind": "series", "path": str(write(rows)), "public": True, "similar_ids": rule}
+    by_customer, by_meter = (
+        {*READER.ingest(SeriesDataset(**keys | own), tmp_path / "table.parquet").identity}
+        for own in ({}, {"unit": "serial", "meter": None})
+    )
+    assert sum(each.startswith("week:") for each in by_meter) >= 64
+    assert by_meter < by_customer
+
+
 @pytest.mark.parametrize(
     "keys",
     [
@@ -207,3 +220,23 @@ def test_init_adds_neither_fuels_nor_temperatures_nor_revisions(write):
     revised = [(unit, f"B{meter[-1]}", *rest) for unit, meter, *rest in customers()]
     with pytest.raises(InputError, match="several differing readings"):
         proposed(write(revised, "customer,batch_id,time,kwh"))
+
+
+def test_init_doubts_a_meter_that_one_units_cells_decided(write, tmp_path):
+    rows = [row for row in customers() if row[1].endswith("0")]
+    draft = proposed(write(rows + rows_of("C9", "feed-7", amounts(9)), "customer,serial,time,kwh"))
+    assert (draft.settings().meter, "meter" in draft.facts) == (None, True)
+    records = [
+        {"customer": unit, "time": str(time), "kwh": kwh} | ({"serial": id} if n < 72 else {})
+        for n, (unit, id, time, kwh) in enumerate(rows)
+    ]
+    (file := tmp_path / "export.jsonl").write_text("\n".join(map(json.dumps, records)))
+    draft = proposed(file)
+    assert (draft.get("meter"), "meter" in draft.facts) == ("serial", True)
+
+
+def test_init_refuses_fuels_in_the_meters_ids_without_showing_them(write):
+    rows = [(u, f"{'GAS' if m.endswith('1') else 'ELEC'}-{m}", *r) for u, m, *r in customers(20)]
+    with pytest.raises(InputError, match="'meter_id' name several fuels") as error:
+        proposed(write(rows, "customer,meter_id,time,kwh"))
+    assert not any(id in str(error.value) for id in ("M77", "GAS", "ELEC"))

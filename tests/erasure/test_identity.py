@@ -57,6 +57,11 @@ def series(units, year):
     return {"data/a.csv": "meter,time,kwh\n" + "".join(day(u, year, f"{u},") for u in units)}
 
 
+def meters(units, year):
+    days = (day(f"{u}{n}", year, f"{u},m{ord(u[0])}{n},") for u in units for n in range(2))
+    return {"data/a.csv": "customer,meter,time,kwh\n" + "".join(days)}
+
+
 def own_files(units, year):
     return {f"data/all/{unit}.csv": f"time,kwh\n{day(unit, year)}" for unit in units}
 
@@ -75,6 +80,7 @@ KINDS = {
     "table": (table, TABLE),
     "text": (texts, NOTES),
     "series": (series, HOMES | {"similar_ids": "same"}),
+    "meters": (meters, HOMES | {"unit": "customer", "meter": "meter", "similar_ids": "same"}),
     "file per unit": (own_files, HOMES | {"path": "data/all", "layout": "file-per-unit"}),
     "images": (images, IMAGES | {"path": "data/all", "shape": [8, 8]}),
 }

@@ -31,6 +31,7 @@ from dplib.data.series.grid import (
     UnitError,
     drop_missing,
     microseconds,
+    place_on_grid,
     too_coarse,
 )
 from dplib.data.series.header import DAY, Chunk, SeriesSpec
@@ -111,6 +112,22 @@ class Scan:
         for rows in self._pile.rows_by_unit(self._ids):
             yield split_meters(*rows) if self._format.meter else [Meter(UNNAMED, *rows)]
 
+    def named_meters(self) -> pl.DataFrame:
+        """The `unit`, the code in `meter` and each written `id` of the meters that have one."""
+        meters = pl.concat(self._meters).unique().filter(pl.col("meter") != UNNAMED)
+        return meters.with_columns(pl.col("unit").cast(pl.String))
+
+    def meter_parts(self, chosen: pl.DataFrame) -> Iterator[pl.DataFrame]:
+        """Some rows of `named_meters`, each as a table whose unit is its `id`. Follows `parts`."""
+        ids: dict[tuple[str, int], set[str]] = defaultdict(set)
+        for unit, code, id in chosen.select("unit", "meter", "id").rows():
+            ids[unit, code].add(id)
+        for unit, meters in zip(self._ids, self.readings(), strict=True):
+            for meter in meters:
+                for id in ids.get((unit, meter.code), ()):
+                    grid = place_on_grid(meter.times, meter.channels, self._format, Counter())
+                    yield _assemble([grid], pl.DataFrame({"unit": [id]}), self._format)
+
     def zones(self) -> dict[str, str]:
         """Each unit's zone, if it has one: `timezone`, or else that of its latest row."""
         if zone := self._format.timezone:
@@ -125,6 +142,7 @@ class Scan:
         clues = FormatEvidence()
         self.counts: Counter[str] = Counter()
         self._labels: dict[str, list[pl.DataFrame]] = defaultdict(list)
+        self._meters: list[pl.DataFrame] = []
         self._unit_columns: set[str] = set()
         self.roster = Roster(wanted.format)
         self._unit_files = self._owners_of_files(wanted.format, self.roster)
@@ -133,6 +151,12 @@ class Scan:
         ):
             self._pile.add(readings.select("unit", "time", *value_columns(readings), *meter))
             self._unit_columns.update(chunk.layout.ids)
+            if (at := chunk.layout.meter) is not None:
+                ids = chunk.column(at).gather(readings["row"])
+                named = readings.select("unit", "meter", id=ids).unique()
+                self._meters.append(named.with_columns(as_names(named["id"])))
+                if len(self._meters) > _LABELS_BETWEEN_MERGES:
+                    self._meters = [pl.concat(self._meters).unique()]
             zones = ["zone"] if self._with_zones and "zone" in readings else []
             for name in (*group_columns(readings), *zones):
                 seen = _latest([readings.select("unit", "time", label=readings[name])])

@@ -17,6 +17,7 @@ from dplib.data.base import Ingested, Reader, UnitFilter, with_group_digest
 from dplib.data.erased import leaving_out
 from dplib.data.groups import with_no_groups
 from dplib.data.identity import file_hashes, id_hashes
+from dplib.data.ids import folded_ids
 from dplib.data.io.files import find_files
 from dplib.data.io.parts import in_parts, is_among, parquet_writer, prefetch
 from dplib.data.schema import NO_ROWS, ColumnSchema, enforce
@@ -63,6 +64,9 @@ class SeriesReader(Reader[SeriesDataset]):
                     rows = part.filter(is_among(part["unit"], written.__contains__))
                     hashes.update(_week_hashes(rows.with_columns(pl.col("unit").replace(written))))
                 yield part
+            if dataset.meter:
+                spellings = _spelt_meters(scan, dataset)
+                hashes.update(_meter_hashes(scan, map(_sampled_meters, spellings)))
 
         with parquet_writer(file) as write, ThreadPoolExecutor(1) as thread:
             with scan_own_series(dataset, file.parent) as scan:
@@ -131,6 +135,9 @@ class SeriesReader(Reader[SeriesDataset]):
                 rows = part.filter(among(part["unit"]))
                 hashes.update(_week_hashes(rows))
                 hashes.update(_week_hashes(rows.with_columns(pl.col("unit").replace(written))))
+            if dataset.meter:
+                own = (each.filter(among(each["unit"])) for each in _spelt_meters(scan, dataset))
+                hashes.update(_meter_hashes(scan, own))
         return hashes
 
 
@@ -238,6 +245,26 @@ def _split_time(parts: Iterable[pl.DataFrame], rows: int, split: Split) -> _Trai
 def _sampled_units(units: Iterable[str]) -> set[str]:
     """Pick units by hash, so that two data sets that share many units pick some of the same."""
     return set(sorted(units, key=_hash)[:_SAMPLED_UNITS])
+
+
+def _spelt_meters(scan: Scan, dataset: SeriesDataset) -> list[pl.DataFrame]:
+    """The meters, under each spelling of their ids that would be hashed if they were the units."""
+    written = scan.named_meters()
+    if dataset.similar_ids != "same":
+        return [written]
+    return [written, written.with_columns(id=folded_ids(written["id"])).unique()]
+
+
+def _sampled_meters(meters: pl.DataFrame) -> pl.DataFrame:
+    """Pick meters as units are picked. Every unit may have a meter 1, so each counts apart."""
+    keys = pl.Series([_hash(id) + _hash(unit) for id, unit in meters["id", "unit"].rows()])
+    return meters[keys.cast(pl.String).arg_sort().head(_SAMPLED_UNITS)]
+
+
+def _meter_hashes(scan: Scan, meters: Iterable[pl.DataFrame]) -> Iterator[str]:
+    """The hashes that reading by meter gives, so that a change of `unit` is no fresh budget."""
+    for part in scan.meter_parts(pl.concat(meters)):
+        yield from _week_hashes(part)
 
 
 def _week_hashes(table: pl.DataFrame) -> Iterator[str]:
