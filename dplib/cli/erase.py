@@ -28,14 +28,31 @@ def erase(
     outside: Annotated[
         bool, typer.Option("--outside", help="Also rewrite its files outside the workspace.")
     ] = False,
+    waive: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="Erase nothing, and stop applying the list for this earlier `unit`.",
+        ),
+    ] = None,
     yes: Yes = False,
 ) -> None:
     """Remove a unit from the workspace, and from later exports. Spend nothing."""
     from dplib.erasure import messages
     from dplib.erasure.request import Erasure, without_runs
     from dplib.params.loading import load_params
+    from dplib.workspace.erasures import waive_column
 
     params = load_params()
+    if waive is not None:
+        if unit:
+            raise InputError("give either --waive or --unit")
+        waive_column(params, dataset, waive)
+        print(
+            f"dplib no longer leaves out of {dataset} the units that were erased by their ids in "
+            f"{waive!r}. Keep them out of each export, or erase them by their present ids."
+        )
+        return
     ids = [id for given in unit or () for id in (_read_ids() if given == "-" else [given])]
     with without_runs():
         erasure = Erasure(params, dataset, [*dict.fromkeys(ids)], only, outside)

@@ -95,9 +95,13 @@ def relate_units(
 ) -> None:
     """Say how the unit in params.yaml relates to the one that earlier runs protected."""
     from dplib.ledger.units import describe
+    from dplib.params.loading import load_params
+    from dplib.workspace.erasures import follow_rename
 
     if same == contains:
         raise InputError("give either --same or --contains")
+    if same and (columns := follow_rename(load_params(), dataset)):
+        print(f"The ids that were erased in {' and '.join(columns)} now apply to the new `unit`.")
     with _account(dataset) as (ledger, account):
         earlier = " and ".join(map(describe, ledger.relate_units(account, same)))
     unit = describe(account.unit)

@@ -44,11 +44,13 @@ from dplib.params.loading import Params
 from dplib.startup import shareable_files
 from dplib.workspace.accounts import account_of, is_sample
 from dplib.workspace.erasures import (
+    column_entries,
     column_label,
     labels_of,
     listed_under,
     open_erasures,
     own_labels,
+    refuse_other_columns,
 )
 from dplib.workspace.ledgers import open_ledger
 from dplib.workspace.paths import DATA, RELEASES, out
@@ -86,6 +88,7 @@ class Erasure:
             )
         if not all(id.strip() for id in self.ids):
             raise InputError("an id is empty; give each as the files have it, after --unit")
+        refuse_other_columns(self.erasures, self.params, self.name)
         if not any(target.name == self.name for target in self.targets):
             raise InputError(f"no unit of {self.name} has been erased yet; name one with --unit ID")
 
@@ -122,6 +125,7 @@ class Erasure:
 
     def _with_ids(self, erasures: ErasureList, ids: Sequence[str]) -> ErasureList:
         key, entries = min(erasures.keys), set(erasures.entries)
+        columns = set(erasures.columns)
         for name in self.namesakes:
             dataset = self.params.datasets[name]
             for id in ids:
@@ -130,11 +134,12 @@ class Erasure:
                 if not (is_everywhere or name in self.related):
                     continue
                 labels = own_labels(name, dataset) + [column_label(dataset)] * is_everywhere
+                columns |= column_entries(key, name, dataset)
                 hashes = id_hashes(key, self._names(name, id))
                 entries.update(
                     (keyed_hash(key, label), each) for label in labels for each in hashes
                 )
-        return replace(erasures, entries=frozenset(entries))
+        return replace(erasures, entries=frozenset(entries), columns=frozenset(columns))
 
     def _names(self, name: str, id: str) -> list[str]:
         dataset = self.params.datasets[name]
@@ -147,7 +152,7 @@ class Erasure:
         """Every data set with a list, so that each run also finishes all earlier requests."""
         targets = []
         for name, dataset in self.params.datasets.items():
-            erased = listed_under(self.erasures, labels_of(name, dataset), dataset)
+            erased = listed_under(self.erasures, labels_of(self.erasures, name, dataset), dataset)
             if dataset.unit and erased:
                 everywhere = listed_under(self.erasures, [column_label(dataset)], dataset)
                 targets.append(Target(name, dataset, erased, everywhere))

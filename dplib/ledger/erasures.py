@@ -7,7 +7,8 @@ end in the workspace's id, they follow the workspace to another ledger.
 import json
 import secrets
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from urllib.parse import quote, unquote
 
 from dplib.ledger.accounts import add_identifiers
 from dplib.ledger.ledger import Ledger
@@ -25,12 +26,11 @@ class ErasureList:
     keys: frozenset[str] = frozenset()  # more than one only after two ledgers were merged
     entries: frozenset[tuple[str, str]] = frozenset()  # the hashes of a data set's name and an id
     requests: frozenset[str] = frozenset()  # random ids, by which a workspace notices a loss
+    columns: frozenset[tuple[str, str]] = frozenset()  # a label's hash, and a column of ids
 
     def with_key(self) -> "ErasureList":
         """The same list, with a new key if it has none."""
-        return ErasureList(
-            self.keys or frozenset([secrets.token_hex(32)]), self.entries, self.requests
-        )
+        return replace(self, keys=self.keys or frozenset([secrets.token_hex(32)]))
 
 
 def read_erasures(ledger: Ledger, workspace: str) -> ErasureList:
@@ -42,6 +42,7 @@ def read_erasures(ledger: Ledger, workspace: str) -> ErasureList:
         frozenset(row[1] for row in rows if row[0] == "key"),
         frozenset((row[1], row[2]) for row in rows if row[0] == "unit"),
         frozenset(row[1] for row in rows if row[0] == "request"),
+        frozenset((row[1], unquote("".join(row[2:]))) for row in rows if row[0] == "column"),
     )
 
 
@@ -50,6 +51,7 @@ def add_erasures(ledger: Ledger, workspace: str, erasures: ErasureList) -> None:
     rows = [f"key {key}" for key in erasures.keys]
     rows += [f"unit {dataset} {id}" for dataset, id in erasures.entries]
     rows += [f"request {request}" for request in erasures.requests]
+    rows += [f"column {label} {quote(column)}" for label, column in erasures.columns]
     with ledger.store.transaction() as database:
         marks = (f"{_PREFIX}{row}@{workspace}" for row in sorted(rows))
         add_identifiers(database, f"{_PREFIX}{workspace}", marks)

@@ -2,27 +2,33 @@
 
 The list and its key are in the ledger, which every clone and worker shares and git never sees.
 dplib.json has only a random id of the last request, so that a ledger without the list is refused.
+Each id is listed with its column, and applies to no other unless the user says that it was renamed.
 """
 
+import shlex
 from collections.abc import Collection
 from contextlib import suppress
 
 from dplib.data.erased import ErasedUnits, keyed_hash
 from dplib.errors import InputError
-from dplib.ledger.erasures import ErasureList, read_erasures
+from dplib.ledger.erasures import ErasureList, add_erasures, read_erasures
 from dplib.params.datasets import BaseDataset
 from dplib.params.fields import fold
 from dplib.params.loading import Params
-from dplib.workspace.ledgers import earlier_ledgers, named_ledger, read_note
+from dplib.workspace.accounts import account_of
+from dplib.workspace.ledgers import earlier_ledgers, named_ledger, open_ledger, read_note
 from dplib.workspace.stamp import STAMP, read_stamp
+
+_EVERYWHERE = "column"
 
 
 def erased_units(params: Params, name: str) -> ErasedUnits:
     """The units that were erased from a data set. Pass them to `leaving_out`."""
-    dataset = params.dataset(name)
+    dataset, erasures = params.dataset(name), open_erasures()
+    refuse_other_columns(erasures, params, name)
     if not dataset.unit:
         return ErasedUnits({})
-    return listed_under(open_erasures(), labels_of(name, dataset), dataset)
+    return listed_under(erasures, labels_of(erasures, name, dataset), dataset)
 
 
 def open_erasures() -> ErasureList:
@@ -44,19 +50,118 @@ def open_erasures() -> ErasureList:
     )
 
 
-def labels_of(name: str, dataset: BaseDataset) -> list[str]:
+def labels_of(erasures: ErasureList, name: str, dataset: BaseDataset) -> list[str]:
     """All the labels that apply to a data set. Public records with the same ids are strangers'."""
-    return own_labels(name, dataset) + [column_label(dataset)] * (not dataset.public)
+    columns = {_unit(dataset), *_columns(erasures, _notes("renamed", name, dataset))}
+    places = _places(name, dataset) + [_EVERYWHERE] * (not dataset.public)
+    return [f"{place} {column}" for place in places for column in sorted(columns)]
 
 
 def own_labels(name: str, dataset: BaseDataset) -> list[str]:
-    """A data set stays on the list under a new name or a new path, though not under both."""
-    return [f"name {name}", f"path {dataset.path} {fold(dataset.unit or '')}"]
+    """The labels of this data set alone, for the ids in its present `unit`."""
+    return [f"{place} {_unit(dataset)}" for place in _places(name, dataset)]
 
 
 def column_label(dataset: BaseDataset) -> str:
     """Stands for every private data set, present or future, whose `unit` has the same name."""
-    return f"column {fold(dataset.unit or '')}"
+    return f"{_EVERYWHERE} {_unit(dataset)}"
+
+
+def column_entries(key: str, name: str, dataset: BaseDataset) -> set[tuple[str, str]]:
+    """The entries which say that a data set has erased units in its present `unit`."""
+    return {(keyed_hash(key, place), _unit(dataset)) for place in _places(name, dataset)}
+
+
+def refuse_other_columns(erasures: ErasureList, params: Params, name: str) -> None:
+    """Refuse a data set whose erased units were listed by another column than its `unit`."""
+    if not (columns := _other_columns(erasures, params, name)):
+        return
+    renamable = _renamable(erasures, params, name)
+    column = min(columns - renamable or columns)
+    role = "is now its `meter`" if column == _meter(params.datasets[name]) else "is not its `unit`"
+    rename = f"If the column was only renamed, run `dplib relate-units {name} --same`. "
+    raise InputError(
+        f"{name} has units that were erased by their ids in {column!r}, which {role}, so their "
+        f"data would be read again. {rename * (column in renamable)}Go back to that `unit`, or "
+        "else see to it that no export has those units any more, and run "
+        f"`dplib erase {name} --waive {shlex.quote(column)}`"
+    )
+
+
+def follow_rename(params: Params, name: str) -> list[str]:
+    """Apply the ids of the data set's earlier columns to its `unit`, and return those columns."""
+    dataset, erasures = params.dataset(name), open_erasures()
+    if columns := _renamable(erasures, params, name):
+        # The list cannot be changed back, so the ledger has to accept the rename first.
+        open_ledger(params).dry_run().relate_units(account_of(params, name), same=True)
+        _add_columns(erasures, params, _notes("renamed", name, dataset), columns)
+    return sorted(columns)
+
+
+def waive_column(params: Params, name: str, column: str) -> None:
+    """Let a data set be read by its present `unit`, without the list for an earlier column."""
+    dataset, erasures = params.dataset(name), open_erasures()
+    if fold(column) not in _other_columns(erasures, params, name):
+        raise InputError(f"no list for that column keeps {name} from being read; omit --waive")
+    labels = _notes("waived", name, dataset) + _ever_waived(name, dataset)
+    _add_columns(erasures, params, labels, [fold(column)])
+
+
+def _other_columns(erasures: ErasureList, params: Params, name: str) -> set[str]:
+    """The columns by which this data's units were erased, and whose ids it cannot apply."""
+    dataset = params.datasets[name]
+    by_name, by_path = (_columns(erasures, [place]) for place in _places(name, dataset))
+    # Another data set may read the same files by another column, and has its own list.
+    theirs = {_unit(each) for each in params.datasets.values() if each.path == dataset.path}
+    columns = by_name | (by_path - theirs)
+    if meter := _meter(dataset):
+        everywhere = listed_under(erasures, [f"{_EVERYWHERE} {meter}"], dataset)
+        if meter in by_path or (everywhere and not dataset.public):
+            columns.add(meter)
+    settled = _notes("renamed", name, dataset) + _notes("waived", name, dataset)
+    return columns - {_unit(dataset)} - _columns(erasures, settled)
+
+
+def _renamable(erasures: ErasureList, params: Params, name: str) -> set[str]:
+    """Those of the other columns that are not known to hold other ids than `unit` does."""
+    dataset = params.datasets[name]
+    different = {_meter(dataset), *_columns(erasures, _ever_waived(name, dataset))}
+    return _other_columns(erasures, params, name) - different if dataset.unit else set()
+
+
+def _places(name: str, dataset: BaseDataset) -> list[str]:
+    """A data set stays on the list under a new name or a new path, though not under both."""
+    return [f"name {name}", f"path {dataset.path}"]
+
+
+def _notes(verb: str, name: str, dataset: BaseDataset) -> list[str]:
+    return [f"{verb} {label}" for label in own_labels(name, dataset)]
+
+
+def _ever_waived(name: str, dataset: BaseDataset) -> list[str]:
+    return [f"ever waived {place}" for place in _places(name, dataset)]
+
+
+def _unit(dataset: BaseDataset) -> str:
+    return fold(dataset.unit or "")
+
+
+def _meter(dataset: BaseDataset) -> str:
+    return fold(getattr(dataset, "meter", None) or "")
+
+
+def _columns(erasures: ErasureList, labels: Collection[str]) -> set[str]:
+    wanted = {keyed_hash(key, label) for key in erasures.keys for label in labels}
+    return {column for label, column in erasures.columns if label in wanted}
+
+
+def _add_columns(
+    erasures: ErasureList, params: Params, labels: Collection[str], columns: Collection[str]
+) -> None:
+    key = min(erasures.keys)
+    pairs = frozenset((keyed_hash(key, label), column) for label in labels for column in columns)
+    added = ErasureList(frozenset([key]), columns=pairs)
+    add_erasures(open_ledger(params), read_stamp().scope, added)
 
 
 def listed_under(

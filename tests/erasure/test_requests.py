@@ -19,6 +19,7 @@ from tests.erasure.workspaces import (
     HOMES,
     NOTES,
     STAY,
+    TIMES,
     WIDE,
     bills,
     holders,
@@ -247,3 +248,39 @@ def test_what_cannot_be_done_is_refused_before_any_change(workspace, dplib):
     with rwlock(".dvc/tmp", localfs, "dvc repro", ["data"], ["out/ingest/main"], False):
         assert "is running" in dplib(*ERASE, fails=True)
     assert holders(folder) == ["data/a.csv"]
+
+
+@pytest.mark.parametrize("meter", ["meter", None])
+def test_an_id_neither_moves_to_another_column_nor_returns_unasked(meter, workspace, dplib, units):
+    rows = (f"{ids},{time},1\n" for ids in ("1,7", "7,20", "2,21") for time in TIMES)
+    export = {"data/a.csv": "customer,meter,time,kwh\n" + "".join(rows)}
+    workspace(export)
+    dplib("erase", "main", "--unit", "7", "--yes")
+    renamed = {"new": HOMES | {"path": "data/a.csv", "unit": "customer", "meter": meter}}
+    folder = workspace(export, others=renamed, unit="customer", meter=meter)
+    commands = [("erase", "main", "--yes"), ("inspect", "main"), ("inspect", "new")]
+    for command in commands + [("relate-units", "main", "--same")] * bool(meter):
+        printed = dplib(*command, fails=True)
+        assert "--waive meter" in printed
+        assert ("--same" in printed) == (not meter)
+    assert "no longer leaves out" in dplib("erase", "main", "--waive", "Meter")
+    assert units() == 3
+    dplib("erase", "main", "--unit", "1", "--yes")
+    assert "7,20" in (folder / "data/a.csv").read_text()
+
+    # A later rename takes along the customers' ids, and not the meters'.
+    workspace({"data/a.csv": export["data/a.csv"].replace("customer", "client")}, unit="client")
+    assert "--waive meter" in dplib("relate-units", "main", "--same", fails=True)
+    dplib("erase", "main", "--waive", "meter")
+    assert units() == 2
+
+
+def test_the_list_follows_a_renamed_column_once_told(workspace, dplib, units):
+    workspace({"data/a.csv": readings("678")})
+    dplib("erase", "main", "--unit", "7", "--yes")
+    folder = workspace({"data/a.csv": readings("678").replace("meter", "Dial no")}, unit="Dial no")
+    assert "relate-units main --same" in dplib("inspect", "main", fails=True)
+    dplib("relate-units", "main", "--same")
+    assert units() == 2
+    dplib("erase", "main", "--yes")
+    assert (folder / "data/a.csv").read_text() == readings("68").replace("meter", "Dial no")
