@@ -24,6 +24,7 @@ from dplib.params.fields import (
     suggest,
 )
 from dplib.params.predictions import Predictions
+from dplib.params.recipes import Recipe
 from dplib.params.training import (
     NO_RULE,
     Federated,
@@ -274,6 +275,15 @@ class Experiment(Settings):
 
     def take_defaults(self, dataset: BaseDataset) -> None:
         """Fill in the keys that were left out, where their defaults follow the data set's."""
+
+    def recipe(self, units: float, mu: float) -> Recipe:
+        """The `training` defaults for about `units` training units and a budget of `mu`.
+
+        `mu` is the Gaussian-DP parameter of the budget: 0.24 at epsilon 1, 0.65 at 3 and 1.5 at 8.
+        Federated training has no recipe. Nor has a given noise multiplier, since other steps or
+        batches would change its epsilon.
+        """
+        return Recipe()
 
     @abstractmethod
     def check_data(self, dataset: Any) -> None:

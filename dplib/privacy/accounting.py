@@ -23,6 +23,7 @@ _LARGEST_FRACTIONAL_ORDER = 20
 _PRV_MOST_POINTS = 1_200_000  # about 250 MB and two seconds
 _PRV_LARGEST_EPSILON = 100  # beyond it nothing is guaranteed, and exp(epsilon) nears overflow
 _PRV_ROUNDING_PER_STEP = 1e-13  # float64's 1e-16, kept under the delta / 1000 that PRV allows
+LEAST_EPSILON = 1e-3  # below it, a sum would need more noise than can be accounted
 _NOISE_RANGE = (1e-3, 1e6)
 _MOST_STEPS = 10**9
 _MOST_STAGES = 8  # of falling noise; each unlike mechanism costs PRV half a second
@@ -123,13 +124,17 @@ def calibrate(
 
 def noise_for_share(share: float, epsilon: float, delta: float) -> float:
     """The multiplier of one unsampled sum that takes a share of a budget, in squared mu."""
+    return round_up(1 / (gaussian_mu(epsilon, delta) * math.sqrt(share)), digits=4)
+
+
+def gaussian_mu(epsilon: float, delta: float) -> float:
+    """The inverse of `gaussian_epsilon`, within the range of noise that can be accounted."""
     from scipy.optimize import brentq
 
     least, most = _NOISE_RANGE
     if gaussian_epsilon(1 / least, delta) <= epsilon:
-        return round_up(least / math.sqrt(share), digits=4)
-    mu = brentq(lambda mu: gaussian_epsilon(mu, delta) - epsilon, 0.01 / most, 1 / least)
-    return round_up(1 / (mu * math.sqrt(share)), digits=4)
+        return 1 / least
+    return float(brentq(lambda mu: gaussian_epsilon(mu, delta) - epsilon, 0.01 / most, 1 / least))
 
 
 def gaussian_epsilon(mu: float, delta: float) -> float:

@@ -11,7 +11,10 @@ from dplib.errors import InputError
 from dplib.ledger.budget import Cost
 from dplib.ledger.ledger import Ledger
 from dplib.params.experiments import check_names
+from dplib.params.recipes import USUAL_MU
 from dplib.params.training import Privacy
+from dplib.params.training import Training as TrainingSettings
+from dplib.privacy.accounting import LEAST_EPSILON, gaussian_mu
 from dplib.privacy.statement import (
     Gaussian,
     Laplace,
@@ -79,30 +82,55 @@ class Training(NamedExperiment):
         return self.workload.from_weights(self.initial) if self.initial else self.workload.build()
 
     @cached_property
+    def units(self) -> float:
+        """How many units train. Only public data without a `population` has them counted."""
+        dataset, federated, workload = self.dataset, self.experiment.federated, self.unstarted
+        if federated and federated.clients:
+            return federated.clients
+        if dataset.population:
+            return dataset.population * dataset.training_share
+        # Not with `model`, whose start an earlier experiment may have yet to release.
+        return len(workload.objective(workload.build(), self.training_split()).records.unit_ids)
+
+    @cached_property
+    def settings(self) -> TrainingSettings:
+        """The experiment's `training`, with the defaults that follow from public figures."""
+        experiment, privacy = self.experiment, self._privacy_of_its_study()
+        has_given_noise = privacy and privacy.noise_multiplier
+        if has_given_noise or experiment.federated or self.unstarted.spacing():
+            return experiment.training
+        mu = USUAL_MU
+        if privacy and privacy.epsilon:
+            mu = gaussian_mu(max(privacy.epsilon, LEAST_EPSILON), privacy.delta)
+        clips = bool(experiment.privacy or experiment.training.keep_clipping)
+        return experiment.recipe(self.units, mu).fill(experiment.training, self.units, mu, clips)
+
+    def _privacy_of_its_study(self) -> Privacy | None:
+        """Its own budget. A twin without one takes the defaults of the arm that it extends."""
+        experiment = self.experiment
+        while not experiment.privacy and experiment.extends in self.params.experiments:
+            experiment = self.params.experiments[experiment.extends]
+        return experiment.privacy
+
+    @cached_property
     def plan(self) -> "Plan":
-        """The experiment's plan. Only public data without a `population` has its units counted."""
+        """What will be sampled, clipped and noised."""
         from dplib.training.planning import plan_spaced, plan_training
 
         dataset, experiment, workload = self.dataset, self.experiment, self.unstarted
         if spacing := workload.spacing():
-            return plan_spaced(experiment.privacy, experiment.training, spacing, dataset.has_public)
-        federated, units = experiment.federated, 0.0
-        if federated and federated.clients:
-            if workload.statistics():  # they are bounded for one record, and a client holds many
-                raise InputError(
-                    "simulated clients cannot pay for statistics of the data; remove "
-                    "`federated.clients`, or give `model.scaling` a public `mean` and `deviation`"
-                )
-            units = federated.clients
-        elif dataset.population:
-            units = dataset.population * dataset.training_share
-        else:  # not with `model`, whose start an earlier experiment may have yet to release
-            objective = workload.objective(workload.build(), self.training_split())
-            units = len(objective.records.unit_ids)
+            return plan_spaced(experiment.privacy, self.settings, spacing, dataset.has_public)
+        federated = experiment.federated
+        # Statistics are bounded for one record, and a simulated client holds many.
+        if federated and federated.clients and workload.statistics():
+            raise InputError(
+                "simulated clients cannot pay for statistics of the data; remove "
+                "`federated.clients`, or give `model.scaling` a public `mean` and `deviation`"
+            )
         return plan_training(
             _left_by(self.schema, experiment.privacy),
-            experiment.training,
-            units,
+            self.settings,
+            self.units,
             federated,
             dataset.has_public,
             workload.statistics(),
@@ -129,7 +157,7 @@ class Training(NamedExperiment):
             "population": self.dataset.population,
             "public": self.dataset.public,
             "config": self.unstarted.config(),
-            "training": experiment.training.model_dump(mode="json"),
+            "training": self.settings.model_dump(mode="json"),
             "federated": experiment.federated and experiment.federated.model_dump(),
             "method": plan.facts(),
             "paired": experiment.paired,

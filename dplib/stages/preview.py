@@ -175,7 +175,7 @@ class Preview:
             "noise_multiplier": mechanism and mechanism.noise_multiplier,
             "last_noise_multiplier": mechanism and mechanism.last_noise_multiplier,
             "sample_rate": mechanism and mechanism.sample_rate,
-            "steps": mechanism.steps if mechanism else experiment.training.steps,
+            "steps": mechanism.steps if mechanism else (run or experiment).training.steps,
             "repeats": experiment.repeats,
             "metrics_epsilon": self.metrics_epsilon,
             "charges": [

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from dplib.params.training import Federated, Privacy, RuleName, Training
-from dplib.privacy.accounting import account, calibrate, noise_for_share, stages
+from dplib.privacy.accounting import LEAST_EPSILON, account, calibrate, noise_for_share, stages
 from dplib.privacy.mechanism import GaussianSum, SampledGaussian, SpacedGaussian, Spacing
 from dplib.privacy.statement import Gaussian
 from dplib.training.adaptive_clipping.rules import RULES
@@ -15,7 +15,6 @@ HistogramKind = Literal["threshold", "loss"]  # what the units vote on
 
 # The top bin gets about a third of the votes, and should stand four deviations above the noise.
 _LEAST_VOTERS = 12
-_LEAST_EPSILON = 1e-3  # below it, a statistic would need more noise than can be accounted
 
 
 @dataclass(frozen=True)
@@ -133,4 +132,4 @@ def _statistic_noise(
     epsilon = privacy.epsilon
     if privacy.noise_multiplier:
         epsilon = account(stages(rate, privacy.noise_multiplier, steps, decay), privacy.delta)[0]
-    return noise_for_share(share, max(epsilon or 0, _LEAST_EPSILON), privacy.delta)
+    return noise_for_share(share, max(epsilon or 0, LEAST_EPSILON), privacy.delta)
