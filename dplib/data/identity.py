@@ -1,33 +1,25 @@
 """Hashes by which the ledger recognizes a data set that was renamed, moved or added to."""
 
 import heapq
-import os
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from hashlib import file_digest, sha256
-from pathlib import Path
 
 import polars as pl
 
+from dplib.data.hashes import true_path
 from dplib.data.ids import folded_ids
 from dplib.data.io.files import find_files
 from dplib.params.datasets import BaseDataset
 from dplib.params.fields import fold
 
-# The prefix of a hash that unrelated data sets may share, and that the ledger therefore ignores.
-WEAK = "weak:"
 _FEW_RECORDS = 10
 _SLACK = 0.9  # people elsewhere may use stock phrases somewhat more
 _CHANCE = 0.01  # of refusing strangers, at most; a miss would cost far more
 HASHES_PER_KIND = 1024
 RECORDS_PER_RUN = 8
 _TOO_FEW_TO_TELL = 20
-
-
-def true_path(path: str | Path) -> str:
-    """A path relative to the workspace, with any links resolved."""
-    return Path(os.path.relpath(os.path.realpath(Path(path).expanduser()))).as_posix()
 
 
 def file_hashes(path: str) -> list[str]:

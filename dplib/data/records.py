@@ -16,9 +16,9 @@ import polars as pl
 
 from dplib.data.base import Ingested, Reader, UnitFilter, with_group_digest
 from dplib.data.groups import group_columns, join_groups, with_no_groups, with_one_spelling
+from dplib.data.hashes import WEAK
 from dplib.data.identity import (
     HASHES_PER_KIND,
-    WEAK,
     file_hashes,
     id_hashes,
     is_beyond_chance,

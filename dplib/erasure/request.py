@@ -19,7 +19,8 @@ from uuid import uuid4
 from filelock import FileLock, Timeout
 
 from dplib.data.erased import ErasedUnits, id_hashes, keyed_hash
-from dplib.data.identity import file_hashes, true_path
+from dplib.data.hashes import true_path
+from dplib.data.identity import file_hashes
 from dplib.data.series.config import SeriesDataset
 from dplib.data.series.unit_files import names_of_owner
 from dplib.erasure.data_files import (
@@ -51,6 +52,7 @@ from dplib.workspace.erasures import (
     open_erasures,
     own_labels,
     refuse_other_columns,
+    shared_labels,
 )
 from dplib.workspace.ledgers import open_ledger
 from dplib.workspace.paths import DATA, RELEASES, out
@@ -154,7 +156,8 @@ class Erasure:
         for name, dataset in self.params.datasets.items():
             erased = listed_under(self.erasures, labels_of(self.erasures, name, dataset), dataset)
             if dataset.unit and erased:
-                everywhere = listed_under(self.erasures, [column_label(dataset)], dataset)
+                shared = shared_labels(self.erasures, dataset)
+                everywhere = listed_under(self.erasures, shared, dataset)
                 targets.append(Target(name, dataset, erased, everywhere))
         return targets
 

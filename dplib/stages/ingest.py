@@ -11,7 +11,7 @@ from dplib.files import write_json
 from dplib.params.datasets import BaseDataset
 from dplib.stages.plan import planned, retry_note
 from dplib.stages.unreadable import NOTE, file_hashes_of, noting_refusal, why_unreadable
-from dplib.workspace.erasures import erased_units
+from dplib.workspace.erasures import erased_units, note_column
 from dplib.workspace.paths import out
 from dplib.workspace.sources import link_data
 
@@ -22,7 +22,8 @@ def ingest(name: str) -> None:
     dataset = params.dataset(name)
     folder.mkdir(parents=True, exist_ok=True)
     link_data()  # data/ may have arrived only now
-    erased = erased_units(params, name)
+    if erased := erased_units(params, name):
+        note_column(params, name)
     with noting_refusal(params, name, folder):
         for doubt in quality_warnings(read_into(folder, dataset, erased)):
             print(f"warning: {name}: {doubt}", file=sys.stderr)

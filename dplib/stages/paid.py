@@ -40,8 +40,9 @@ def standing_keys(params: Params, name: str, data_digest: str, repeat: int) -> f
     if dataset.public:
         return frozenset()
     given = training_settings(params, name), dataset.meaning(as_given=True)
-    # Either may change, unless the path is another data set's too.
-    is_own = sum(each.path == dataset.path for each in params.datasets.values()) == 1
+    # Either may change, unless another data set reads the same path in the same way.
+    neighbours = [each for each in params.datasets.values() if each.path == dataset.path]
+    is_own = sum(each.meaning() == dataset.meaning() for each in neighbours) == 1
     places = [{"name": entry}, *[{"path": dataset.path}] * is_own]
     rest = read_stamp().scope, data_digest.partition("+")[2], repeat
     return frozenset(

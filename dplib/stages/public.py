@@ -5,7 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
-from dplib.data.identity import WEAK
+from dplib.data.hashes import WEAK
 from dplib.data.kinds import reader_of
 from dplib.data.splits import part_public
 from dplib.errors import InputError

@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from hashlib import sha256
 from pathlib import Path
 
-from dplib.data.identity import WEAK, true_path
-from dplib.data.simulated.samples import SAMPLE_HASHES
+from dplib.data.hashes import SAMPLE_HASHES, WEAK, true_path
 from dplib.errors import InputError
 from dplib.files import read_json
 from dplib.ledger.accounts import Account, tightest

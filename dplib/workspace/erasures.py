@@ -54,7 +54,25 @@ def labels_of(erasures: ErasureList, name: str, dataset: BaseDataset) -> list[st
     """All the labels that apply to a data set. Public records with the same ids are strangers'."""
     columns = {_unit(dataset), *_columns(erasures, _notes("renamed", name, dataset))}
     places = _places(name, dataset) + [_EVERYWHERE] * (not dataset.public)
-    return [f"{place} {column}" for place in places for column in sorted(columns)]
+    labels = [f"{place} {column}" for place in places for column in sorted(columns)]
+    return labels if dataset.public else labels + shared_labels(erasures, dataset)
+
+
+def shared_labels(erasures: ErasureList, dataset: BaseDataset) -> list[str]:
+    """The labels of ids that apply wherever a `unit` has this name, or had before a rename."""
+    earlier = _columns(erasures, [f"renamed {column_label(dataset)}"])
+    return [f"{_EVERYWHERE} {column}" for column in sorted({_unit(dataset), *earlier})]
+
+
+def note_column(params: Params, name: str) -> None:
+    """Record that a data set added after a request has erased units, so that a rename is seen."""
+    dataset, erasures = params.dataset(name), open_erasures()
+    if dataset.public or not listed_under(erasures, shared_labels(erasures, dataset), dataset):
+        return
+    key = min(erasures.keys)
+    if missing := frozenset(column_entries(key, name, dataset)) - erasures.columns:
+        added = ErasureList(frozenset([key]), columns=missing)
+        add_erasures(named_ledger(), read_stamp().scope, added)
 
 
 def own_labels(name: str, dataset: BaseDataset) -> list[str]:
@@ -95,6 +113,9 @@ def follow_rename(params: Params, name: str) -> list[str]:
         # The list cannot be changed back, so the ledger has to accept the rename first.
         open_ledger(params).dry_run().relate_units(account_of(params, name), same=True)
         _add_columns(erasures, params, _notes("renamed", name, dataset), columns)
+        if not dataset.public:
+            shared = columns | _columns(erasures, [f"renamed {_EVERYWHERE} {c}" for c in columns])
+            _add_columns(erasures, params, [f"renamed {column_label(dataset)}"], shared)
     return sorted(columns)
 
 

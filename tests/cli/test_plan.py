@@ -116,7 +116,7 @@ def test_an_interrupted_training_is_not_counted_twice(plan, account, tmp_path, m
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:dvc")
-def test_what_dvc_keeps_costs_nothing_until_its_settings_or_values_change(plan, tmp_path):
+def test_what_dvc_keeps_costs_nothing_until_its_settings_change(plan, tmp_path):
     def train(params):
         stages.run(stages.prepare(tmp_path, params), "train", "release")
         with chdir(tmp_path), Repo() as repo:
@@ -145,7 +145,8 @@ def test_what_dvc_keeps_costs_nothing_until_its_settings_or_values_change(plan, 
     file.write_text(file.read_text() + "\n")
     assert cost(second) == ("trained", [])
     write_visits(file, units=60)
-    assert cost(second) == ("new", ["training", "metrics"])
+    assert cost(second) == ("trained", [])  # new data waits for the schedule
+    assert cost(settings(main=published | {"seed": 2})) == ("new", ["training", "metrics"])
 
 
 def test_the_terminal_gets_the_findings_and_a_bad_gate(plan, dplib, tmp_path):

@@ -284,3 +284,26 @@ def test_the_list_follows_a_renamed_column_once_told(workspace, dplib, units):
     assert units() == 2
     dplib("erase", "main", "--yes")
     assert (folder / "data/a.csv").read_text() == readings("68").replace("meter", "Dial no")
+
+
+def test_a_long_id_follows_a_renamed_column_to_other_data_sets(workspace, dplib, units):
+    workspace(FILE)
+    dplib(*ERASE)
+    renamed = readings(EVERYONE).replace("meter", "Dial no")
+    workspace({"data/a.csv": renamed}, unit="Dial no")
+    dplib("relate-units", "main", "--same")
+    later = {"later": HOMES | {"path": "data/b.csv", "unit": "Dial no"}}
+    workspace({"data/a.csv": renamed, "data/b.csv": renamed}, others=later, unit="Dial no")
+    assert units("later") == 2
+
+
+def test_a_data_set_added_after_a_request_cannot_lose_the_list_to_a_rename(workspace, dplib):
+    workspace(FILE)
+    dplib(*ERASE)
+    later, files = HOMES | {"path": "data/b.csv"}, FILE | {"data/b.csv": readings(EVERYONE)}
+    folder = workspace(files, others={"later": later})
+    stages.run(folder, "plan")
+    stages.run(folder, "ingest", name="later")
+    files["data/b.csv"] = readings(EVERYONE).replace("meter", "Dial no")
+    workspace(files, others={"later": later | {"unit": "Dial no"}})
+    assert "relate-units later --same" in dplib("inspect", "later", fails=True)

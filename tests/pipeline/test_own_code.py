@@ -126,6 +126,7 @@ def test_a_training_without_hashes_is_released_and_used_as_before(folder, foreca
     run = stages.read(folder, "out/train/main/run.json")
     del run["code"]
     write(folder, {"out/train/main/run.json": json.dumps(run), "mine_parts.py": EDITED})
+    shutil.rmtree(folder / "release/main")
     stages.run(folder, "release")
     assert stages.read(folder, "release/main/config.json") == {"format_version": 1} | run["config"]
     assert verify(folder / "release/main")[0].id == run["id"]

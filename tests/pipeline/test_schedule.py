@@ -277,6 +277,16 @@ def test_a_second_data_set_at_the_same_path_does_not_take_the_firsts_model(servi
     assert service.weeks == [0, 0]
 
 
+def test_a_renamed_data_set_keeps_its_model_beside_another_reading_of_its_files(service):
+    other = VISITS | {"split": {"seed": 1}}
+    for name in ("visits", "renamed"):
+        datasets, experiments = {name: VISITS, "other": other}, {"main": MAIN | {"dataset": name}}
+        stages.prepare(service.folder, {"datasets": datasets, "experiments": experiments})
+        stages.run(service.folder, "train")
+        service.export(seed=1)
+    assert len(service.weeks) == 1
+
+
 def test_checks_that_have_had_their_share_give_way_to_the_calendar(service, monkeypatch):
     monkeypatch.setattr("dplib.stages.staleness._CHECKS", 8)
     service.run(retrain="stale")

@@ -190,7 +190,7 @@ def test_an_unreadable_data_set_holds_back_only_those_that_share_its_budget(stud
 
 
 def test_a_workspace_of_a_newer_dplib_stops_with_one_line(study, dplib):
-    (study / "dplib.json").write_text(json.dumps({"format_version": 3, "retrain": {}}))
+    (study / "dplib.json").write_text(json.dumps({"format_version": 99, "retrain": {}}))
     done = subprocess.run(
         ["python", "-m", "tasks", "plan"], cwd=study, capture_output=True, text=True
     )

@@ -7,7 +7,8 @@ from contextlib import chdir, closing
 
 import pytest
 
-from dplib.data.simulated.samples import SAMPLE_HASHES, write_samples
+from dplib.data.hashes import SAMPLE_HASHES
+from dplib.data.simulated.samples import write_samples
 from dplib.errors import InputError
 from dplib.ledger.budget import BudgetError
 from dplib.release.folder import verify

@@ -12,7 +12,8 @@ import polars as pl
 from PIL import Image
 
 from dplib.data.groups import group_column
-from dplib.data.identity import lowest_hashes, true_path
+from dplib.data.hashes import true_path
+from dplib.data.identity import lowest_hashes
 from dplib.data.ids import Roster
 from dplib.data.images.config import ImageDataset, ImageFormat
 from dplib.data.images.entries import Cite, locate

@@ -13,11 +13,6 @@ from dplib.data.simulated.homes import simulate_load
 
 HOUSEHOLDS, DAYS = 500, 42
 AUTHORS, PUBLIC_AUTHORS = 3000, 75
-# The SHA-256 of the homes and of the notes. Simulated data needs no lasting budget.
-SAMPLE_HASHES = {
-    "f0353392904deb33f6e663131704f1ea5df387df7098aa6f521dadb50f159fb2",
-    "ce10acf1d7c0a9daf34351ffa8411da9eed17b4e269fa737e1e613c323d8e51e",
-}
 _INTERVAL = timedelta(minutes=30)
 _START = datetime(2024, 1, 1)  # a Monday
 _SEED = 2024

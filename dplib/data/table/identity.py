@@ -10,7 +10,8 @@ from hashlib import sha256
 import numpy as np
 import polars as pl
 
-from dplib.data.identity import RECORDS_PER_RUN, WEAK, lowest_hashes
+from dplib.data.hashes import WEAK
+from dplib.data.identity import RECORDS_PER_RUN, lowest_hashes
 from dplib.data.records import input_columns, joined, record_hashes
 from dplib.data.table.config import TableFormat
 from dplib.params.datasets import fold_label
