@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +38,8 @@ class WorkloadSpec:
         metrics: Its `Metrics`.
         report: Its `WorkloadReport`.
         commands: The functions that it adds to the command line.
-        takes_factories: Whether it also trains a user's own `package.module:factory`.
+        own_models: Like `kinds`, for a user's own `package.module:factory`.
+        needs_classes: Whether it takes those only on data with `classes`, or only on other data.
     """
 
     name: str
@@ -46,7 +47,8 @@ class WorkloadSpec:
     metrics: str
     report: str
     commands: tuple[str, ...] = ()
-    takes_factories: bool = False
+    own_models: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    needs_classes: bool = False
 
     @property
     def package(self) -> str:
@@ -91,20 +93,42 @@ def is_factory(workload: str) -> bool:
     return bool(re.fullmatch(r"\w+(\.\w+)*:\w+", workload))
 
 
-def find_workload(name: str) -> WorkloadSpec:
-    """The workload that a value of `workload:` names. An unknown name is an error."""
+def find_workload(name: str, kind: str = "series", has_classes: bool = False) -> WorkloadSpec:
+    """The workload that a value of `workload:` names. An unknown name is an error.
+
+    A factory is trained by the workload that suits its data, whose `own_models` are then its
+    `kinds`. `spec_of` and `Experiment.metrics` know the data.
+    """
     from dplib.params.fields import suggest
 
-    for spec in all_workloads():
-        if spec.name == name.lower() or (spec.takes_factories and is_factory(name)):
-            return spec
+    if is_factory(name):
+        for spec in all_workloads():
+            if kind in spec.own_models and spec.needs_classes == has_classes:
+                return replace(spec, kinds=spec.own_models)
+        kinds = dict.fromkeys(kind for spec in all_workloads() for kind in spec.own_models)
+        raise InputError(f"a model of your own needs a data set of `kind: {' | '.join(kinds)}`")
+    if name.lower() in WORKLOADS:
+        return all_workloads()[WORKLOADS.index(name.lower())]
     choices = [*WORKLOADS, "package.module:factory"]
     raise InputError(f"there is no workload {name.lower()!r}; {suggest(name.lower(), choices)}")
 
 
+def spec_for(name: str, dataset: "BaseDataset") -> WorkloadSpec:
+    """The workload that a value of `workload:` names for a data set."""
+    return find_workload(name, dataset.kind, bool(getattr(dataset, "classes", None)))
+
+
+def spec_of(config: Mapping[str, Any]) -> WorkloadSpec:
+    """The workload that a `Workload.config` belongs to."""
+    has_classes = isinstance(data := config.get("data"), Mapping) and bool(data.get("classes"))
+    return find_workload(
+        str(config.get("workload")), str(config.get("kind", "series")), has_classes
+    )
+
+
 def workload_of(dataset: "BaseDataset", experiment: "Experiment") -> "Workload[Any]":
     """The workload of an experiment."""
-    workload_class = find_workload(experiment.workload).workload_class(dataset.kind)
+    workload_class = spec_for(experiment.workload, dataset).workload_class(dataset.kind)
     return workload_class.from_experiment(dataset, experiment)
 
 
@@ -112,6 +136,6 @@ def workload_from(config: Mapping[str, Any]) -> "Workload[Any]":
     """The inverse of `Workload.config`. A config with no `kind` is of the workload's first kind."""
     from dplib.params.fields import parse
 
-    spec = find_workload(str(config.get("workload")))
+    spec = spec_of(config)
     kind = str(config.get("kind", next(iter(spec.kinds))))
     return parse(spec.workload_class(kind), config, "config.json")

@@ -27,7 +27,6 @@ from prefect.states import Completed, Failed, State
 from dplib.errors import InputError
 from dplib.files import read_json
 from dplib.params.loading import Params
-from dplib.registry import find_workload
 from dplib.stages.dependencies import are_twins
 from dplib.stages.monitor import read_services
 from dplib.stages.predict import outcomes
@@ -312,7 +311,7 @@ def _overview(params: Params, unfinished: Mapping[str, str]) -> str:
 
 def _results(params: Params, name: str) -> list[str]:
     values, receipt = read_json(out("evaluate", name) / "metrics.json"), read_receipt(name)
-    metrics = find_workload(params.experiments[name].workload).load_metrics()
+    metrics = params.experiments[name].metrics
     figures = [f"{each.label} {each.format(values[each.key])}" for each in metrics.main]
     epsilon = receipt.statement.epsilon if receipt.statement else values["epsilon"]
     outcome = "released" if receipt.statement else "not for release"

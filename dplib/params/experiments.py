@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from datetime import timedelta
 from itertools import chain
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
@@ -185,6 +185,8 @@ class NllPublication(Publication):
 class Experiment(Settings):
     """One training, perhaps repeated, and its evaluation."""
 
+    TRAINED_BY: ClassVar[str | None] = None  # the workload, where `workload` names only a factory
+
     dataset: Name
     workload: str
     privacy: PrivacyOrNone
@@ -209,7 +211,13 @@ class Experiment(Settings):
     def _gates_follow_the_metrics(cls, given: Any, parse: Any, info: ValidationInfo) -> Any:
         if "workload" not in info.data:  # its mistake is reported already
             return {}
-        return parse_gates(given, parse, find_workload(info.data["workload"]).load_metrics())
+        spec = find_workload(cls.TRAINED_BY or info.data["workload"])
+        return parse_gates(given, parse, spec.load_metrics())
+
+    @property
+    def metrics(self) -> Metrics:
+        """The metrics of its workload."""
+        return find_workload(self.TRAINED_BY or self.workload).load_metrics()
 
     @property
     def averages_updates(self) -> bool:

@@ -17,7 +17,7 @@ from dplib.params.experiments import Experiment
 from dplib.params.fields import Name, Settings, parse, suggest
 from dplib.params.predictions import with_default_path
 from dplib.params.training import as_block
-from dplib.registry import WORKLOADS, find_workload
+from dplib.registry import WORKLOADS, find_workload, is_factory, spec_for
 
 MAX_BYTES, _MAX_VALUES, _MAX_KEY = 1_000_000, 100_000, 1000
 
@@ -58,10 +58,11 @@ def _experiment(given: Any, info: ValidationInfo) -> Experiment | None:
         raise ValueError("it should be a block of keys, each on an indented line or all in braces")
     if "workload" not in given:
         raise ValueError(f"`workload` is required; {suggest('', [*WORKLOADS])}")
-    spec, datasets = find_workload(str(given["workload"])), info.data.get("datasets") or {}
+    workload, datasets = str(given["workload"]), info.data.get("datasets") or {}
     if (name := str(given.get("dataset"))) in datasets:
+        spec = spec_for(workload, datasets[name])
         return spec.experiment_class(datasets[name].kind).model_validate(given)
-    if len(spec.kinds) == 1:
+    if not is_factory(workload) and len((spec := find_workload(workload)).kinds) == 1:
         return spec.experiment_class(*spec.kinds).model_validate(given)
     if not datasets:  # their mistakes are reported, and without them its keys cannot be judged
         return None

@@ -114,6 +114,7 @@ def load(
     folder = Path(folder)
     statement, trained = open_workload(folder)
     if model is not None:
+        model = trained.around(model) if trained else model
         with loading_into(model, statement):
             load_weights(model, (folder / WEIGHTS).read_bytes())
         release = Release(model.eval(), statement)

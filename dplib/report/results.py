@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from dplib.privacy.statement import Statement
-from dplib.registry import find_workload
+from dplib.registry import find_workload, spec_of
 from dplib.results.diagnostics import Diagnostics
 from dplib.results.evaluation import (
     Estimate,
@@ -214,4 +214,4 @@ class Service:
 
 def report_of(run: RunFacts) -> "WorkloadReport[Any]":
     """What a training's workload adds to the report."""
-    return find_workload(run.workload).load_report()
+    return spec_of(run.config).load_report()

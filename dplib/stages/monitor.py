@@ -20,7 +20,7 @@ from dplib.errors import InputError, describe_crash
 from dplib.files import read_json, write_file
 from dplib.params.datasets import BaseDataset
 from dplib.params.loading import Params
-from dplib.registry import find_workload, is_factory, workload_of
+from dplib.registry import find_workload, is_factory, spec_of, workload_of
 from dplib.release.folder import STATEMENT, read_settings, read_statement
 from dplib.report.results import Arms, DatasetResult, Result, Service
 from dplib.results.evaluation import Methods, Scores
@@ -31,7 +31,7 @@ from dplib.stages.trained import NamedExperiment
 from dplib.workspace.paths import HISTORIES, RELEASES, cache_path, home, out
 
 if TYPE_CHECKING:
-    from dplib.workloads.base import WeekScorer
+    from dplib.workloads.base import WeekScorer, Workload
 
 _WEEKS_BACK = 13  # that a history reaches when it begins
 _MORE_DAYS = 0.5  # that a partial week must gain, to be scored anew by the version of that day
@@ -116,11 +116,18 @@ def _note_training(
         trained = (
             datetime.fromisoformat(charged) if charged else datetime.fromtimestamp(run.ended, UTC)
         )
-        version = Version(id=run.id, workload=run.workload, trained=trained, epsilon=result.epsilon)
+        workload = _workload_name(run.config)
+        version = Version(id=run.id, workload=workload, trained=trained, epsilon=result.epsilon)
         history.versions.append(version)
     version.period, version.withheld = run.period or version.period, result.why_withheld
     if not result.scores.has_newer_data:
         version.split = _split_of(context.dataset)
+
+
+def _workload_name(config: Mapping[str, Any]) -> str:
+    """The name by which a history finds its metrics. A factory's name does that only for series."""
+    spec = spec_of(config)  # which refuses a model from `fit` that was put among the releases
+    return spec.name if "kind" in config else str(config["workload"])
 
 
 def _note_release(history: History, name: str, is_first: bool) -> Version | None:
@@ -128,8 +135,7 @@ def _note_release(history: History, name: str, is_first: bool) -> Version | None
     was, history.serving, folder = history.serving, None, RELEASES / name
     if not (folder / STATEMENT).is_file():
         return None
-    statement, workload = read_statement(folder), str(read_settings(folder).get("workload"))
-    find_workload(workload)  # which refuses a model from `fit` that was put there
+    statement, workload = read_statement(folder), _workload_name(read_settings(folder))
     known = history.version(statement.id)
     version = known or Version(
         id=statement.id, workload=workload, trained=statement.created, epsilon=statement.epsilon
@@ -164,7 +170,7 @@ def _score_release(history: History, context: NamedExperiment, version: Version)
 
     dataset, experiment, folder = context.dataset, context.experiment, RELEASES / context.name
     workload, now = open_workload(folder)[1], workload_of(dataset, experiment)
-    if not workload or type(workload) is not type(now) or _reads(workload.data) != _reads(now.data):
+    if not workload or _reads(workload) != _reads(now):
         raise InputError("it reads other data than params.yaml now describes")
     then, split = version.split, _split_of(dataset)
     if then and split and (then[0] != split[0] or then[1] < split[1]):
@@ -225,10 +231,12 @@ def _free(methods: Methods, version: Version) -> Methods:
     return {method: figures for method, figures in methods.items() if method in kept}
 
 
-def _reads(format: Any) -> dict[str, Any]:
+def _reads(workload: "Workload[Any]") -> object:
     """What a model takes for granted of the validated data, whatever its columns are called."""
+    format = workload.data
     shaping = format.model_dump(include={*SHAPING_THE_MODEL, "frequency", "aggregate", "width"})
-    return shaping | {key: len(getattr(format, key, ())) for key in ("values", "input")}
+    shaping |= {key: len(getattr(format, key, ())) for key in ("values", "input")}
+    return spec_of(workload.config()).name, type(format), shaping
 
 
 def _split_of(dataset: BaseDataset) -> tuple[int, float] | None:

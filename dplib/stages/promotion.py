@@ -20,7 +20,7 @@ from dplib.ledger.charges import Charge
 from dplib.params.experiments import Gate, failures
 from dplib.privacy.accounting import noise_for_share, round_up
 from dplib.privacy.statement import GATED, Gaussian, Statement
-from dplib.registry import find_workload, workload_from
+from dplib.registry import workload_from
 from dplib.release.folder import altered_files, read_settings, read_statement, write_release
 from dplib.stages.held_out import UNIT_SPREAD, HeldOut, answer_of
 from dplib.stages.paid import paid_model
@@ -113,7 +113,7 @@ class Promotion(HeldOut):
     def _cap(self, name: str, gate: Gate) -> float:
         """The most that a unit counts for. It is round, so a small change needs no new draw."""
         limit = max(gate.at_least or 0, gate.at_most or 0)
-        if find_workload(self.experiment.workload).load_metrics()[name].is_share or not limit:
+        if self.experiment.metrics[name].is_share or not limit:
             return 1.0
         return 2.0 ** math.ceil(math.log2(limit) + 2 / _power(name))
 

@@ -16,6 +16,7 @@ from dplib.data import Split, Splits
 from dplib.params.datasets import CIRCUMSTANCES
 from dplib.params.fields import Settings
 from dplib.privacy.mechanism import Spacing
+from dplib.registry import spec_of
 from dplib.report.card import Usage
 from dplib.results.evaluation import Evaluation, WeekScores
 from dplib.training.objective import Objective
@@ -205,7 +206,7 @@ class Workload(Settings, Generic[Model]):
 
     def task(self) -> object:
         """What two models must share for their losses to be compared."""
-        return type(self), self.data.model_dump(exclude=CIRCUMSTANCES)
+        return spec_of(self.config()).name, self.data.model_dump(exclude=CIRCUMSTANCES)
 
     def noised_gates(self, settings: Any) -> set[str]:
         """The `unit_scores` that are on the scale of the evaluation's metrics of the same names."""
@@ -229,13 +230,17 @@ class Workload(Settings, Generic[Model]):
         """The model of a release whose hashes have been checked."""
         return self.from_weights((folder / WEIGHTS).read_bytes())
 
+    def around(self, module: nn.Module) -> nn.Module:
+        """The module that a release's weights fit, given the one that the user's factory builds."""
+        return module
+
     def predictor(
         self, folder: Path, code: str | None = None, module: nn.Module | None = None
     ) -> Predictor:
         """The release in `folder`, to be applied to files and frames.
 
         A model of the user's own needs the `code` that they trust to build it, as
-        `package.module:factory`, or else a `module` that already has the release's weights.
+        `package.module:factory`, or else a `module` from `around` with the release's weights.
         """
         return Predictor(folder, self)
 

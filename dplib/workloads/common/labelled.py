@@ -10,7 +10,7 @@ from dplib.data.kinds import parse_dataset, reader_of, settings_class
 from dplib.errors import InputError
 from dplib.files import keep_freed_memory
 from dplib.params.fields import parse
-from dplib.registry import find_workload
+from dplib.registry import spec_of
 from dplib.release.loading import open_workload
 from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
@@ -38,7 +38,7 @@ def score_file(
             f"{release} holds a model from `dplib.fit`, whose inputs dplib does not know; open it "
             "with `dplib.load`, and score it in Python"
         )
-    predictor, spec = workload.predictor(release, code), find_workload(workload.workload)
+    predictor, spec = workload.predictor(release, code), spec_of(workload.config())
     kind = workload.config().get("kind", next(iter(spec.kinds)))
     block: Any = spec.experiment_class(kind).model_fields["evaluation"].annotation
     settings = workload.scoring_defaults(parse(block, evaluation, "--evaluation"), _MOST_RECORDS)

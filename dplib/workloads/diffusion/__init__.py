@@ -2,11 +2,13 @@
 
 from dplib.registry import WorkloadSpec
 
+_KINDS = {"series": ("config:SeriesExperiment", "workload:SeriesWorkload")}
+
 SPEC = WorkloadSpec(
     name="diffusion",
-    kinds={"series": ("config:SeriesExperiment", "workload:SeriesWorkload")},
+    kinds=_KINDS,
     metrics="results:METRICS",
     report="report:ForecastReport",
     commands=("cli:forecast", "cli:impute"),
-    takes_factories=True,
+    own_models=_KINDS,
 )

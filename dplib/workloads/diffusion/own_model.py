@@ -1,57 +1,13 @@
 """A user's own model for series, named in params.yaml as `workload: package.module:factory`."""
 
-import inspect
-import pkgutil
-import sys
-from pathlib import Path
-from typing import Any
-
 from torch import Tensor, nn
 
 from dplib.errors import InputError
-from dplib.own_code import Code, changed_modules
 from dplib.privacy.clipping import Batch
 from dplib.privacy.clipping.precision import in_float32
 from dplib.workloads.diffusion.features import masked_mean, window_scale
 from dplib.workloads.diffusion.forecaster import Prediction
-from dplib.workloads.diffusion.windows import WindowShape, without_target
-
-
-def build(factory_name: str, shape: WindowShape, options: dict[str, Any]) -> nn.Module:
-    """Call `factory(shape, **options)`, looking for its module in the current folder first."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))
-    try:
-        factory = pkgutil.resolve_name(factory_name)
-    except (ImportError, AttributeError) as error:
-        raise InputError(
-            f"the workload {factory_name} cannot be imported: {error}. Put its module in the "
-            "workspace, or install it"
-        ) from None
-    try:
-        inspect.signature(factory).bind(shape, **options)
-    except TypeError as error:
-        raise InputError(
-            f"{factory_name} should take the window's shape, then the keys of `options`: {error}"
-        ) from None
-    module = factory(shape, **options)
-    if not isinstance(module, nn.Module):
-        raise InputError(f"{factory_name} should return a torch.nn.Module")
-    return module
-
-
-def check_release_code(trained: str, code: Code | None, named: str) -> None:
-    """Refuse other code than a release was trained with. One with no hashes goes with any."""
-    if not code:
-        return
-    if named != trained:
-        raise InputError(f"this release was trained with other code; give --workload {trained}")
-    if changed := changed_modules(code):
-        raise InputError(
-            f"this release was trained with other code: {', '.join(changed)} has been edited or is "
-            "missing here. Restore the code whose SHA-256 is under `code` in its config.json; or, "
-            "in its workspace, pay for a new model with `dplib retrain NAME` and `dvc repro`"
-        )
+from dplib.workloads.diffusion.windows import without_target
 
 
 def loss(module: nn.Module, batch: Batch) -> Tensor:

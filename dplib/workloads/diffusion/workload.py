@@ -28,6 +28,7 @@ from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
 from dplib.training.pretraining import pretrain
 from dplib.workloads.base import Columns, UnitScores, WeekScorer, Workload
+from dplib.workloads.common.own.factory import call_factory, trusted_factory
 from dplib.workloads.common.predictor import Predictor, Request
 from dplib.workloads.common.series.config import Bounds
 from dplib.workloads.common.series.layers import part_of
@@ -130,7 +131,7 @@ class SeriesWorkload(Workload[SeriesModel]):
 
     def _new_model(self) -> SeriesModel:
         if not self.model:
-            return _of_own(own_model.build(self.workload, self.shape, self.options))
+            return _of_own(call_factory(self.workload, self.shape, self.options))
         kind: Any = StepDiffusion if self.model.preset == "paper" else Diffusion
         diffusion = kind(self.shape, self.model)
         return SeriesModel(diffusion, kind.loss, diffusion.predict, part_of)
@@ -322,12 +323,7 @@ class SeriesWorkload(Workload[SeriesModel]):
             return Predictor(folder, self)
         if module is not None:
             return Predictor(folder, self, _of_own(module))
-        if code is None:
-            raise InputError(
-                f"this release needs its maker's code, {self.workload}, and a release never "
-                f"runs code by itself; if you trust that code, add --workload {self.workload}"
-            )
-        own_model.check_release_code(self.workload, self.code, code)
+        code = trusted_factory(self.workload, self.code, code)
         return Predictor(folder, self.model_copy(update={"workload": code}))
 
     def apply(self, model: SeriesModel, request: Request) -> pl.DataFrame:

@@ -1,0 +1,1 @@
+"""What the workloads share to train a model of the user's own, which a factory builds."""
