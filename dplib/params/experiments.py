@@ -130,10 +130,12 @@ def parse_gates(
     if isinstance(given, str) and given.lower() == "none":
         return {}
     if isinstance(given, dict):
-        given = {str(name).lower(): limit for name, limit in given.items()}
+        parts = {str(name).partition("/"): limit for name, limit in given.items()}
+        # In `auroc/CLASS`, the class keeps its letter case.
+        given = {key.lower() + slash + of: limit for (key, slash, of), limit in parts.items()}
         for name, limit in given.items():
             if not isinstance(limit, dict | Gate):
-                given[name] = {_direction(name, metrics): limit}
+                given[name] = {_direction(name.partition("/")[0], metrics): limit}
     gates = parse(given)
     for name in gates.keys() & metrics.keys():
         highest = max(gates[name].at_least or 0, gates[name].at_most or 0)

@@ -61,7 +61,10 @@ def test_a_classifiers_figures_are_those_of_its_predictions(
     assert found["accuracy"] == pytest.approx(sklearn.accuracy_score(labels, said["label"]))
     assert found["nll"] == pytest.approx(sklearn.log_loss(labels == "high", said["p_high"]), 1e-4)
     assert found["majority_accuracy"] == labels.unique_counts().max() / len(labels)
-    assert found.keys() <= {"epsilon", *find_workload("classification").load_metrics()}
+    auroc = sklearn.roc_auc_score(labels == "high", said["p_high"])
+    assert found["auroc"] == pytest.approx(auroc, abs=0.01) == found["auroc/high"]
+    kinds = {key.partition("/")[0] for key in found}
+    assert kinds <= {"epsilon", *find_workload("classification").load_metrics()}
 
 
 @pytest.mark.parametrize(

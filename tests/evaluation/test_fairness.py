@@ -132,7 +132,7 @@ def test_no_id_is_listed_and_the_metrics_are_those_announced(evaluated):
     assert evaluated.scores.examples == []
     [pooled] = evaluated.fairness.groupings["group:alias"].groups
     assert (pooled.name, pooled.records) == ("(other)", 400)
-    dataset = SimpleNamespace(has_public=True, groups=("feature", "alias"))
+    dataset = SimpleNamespace(has_public=True, groups=("feature", "alias"), classes="abc")
     assert arrays.metric_names(dataset, ArrayEvaluation()) == {*evaluated.metrics}
     assert None not in evaluated.metrics.values()
 

@@ -127,7 +127,7 @@ def evaluate(
 
 def metric_names(dataset: BaseDataset, settings: ArrayEvaluation) -> set[str]:
     """The metrics of `evaluate`, for `Workload.metric_names`."""
-    names = scores.metric_names(dataset) | {"logistic_accuracy"}
+    names = scores.metric_names(dataset, "logistic")
     if settings.robustness.records:
         names |= pgd.metric_names(ACCURACY, ("linf", "l2"))
     return names

@@ -18,6 +18,7 @@ from dplib.report.workload import WorkloadReport
 from dplib.workloads.classification.results import (
     ACCURACY,
     ATTACKED,
+    BASELINES,
     METRICS,
     NLL,
     ClassificationScores,
@@ -30,11 +31,6 @@ Labels = ExperimentResult[ClassificationScores]
 
 _MOST_CLASSES = 12  # that each get a column of the confusion matrix
 _RADIUS_UNITS = {"images": "pixel ranges", "table": "shares of each number's range"}
-_IN_A_SENTENCE = {
-    "majority": "the majority class",
-    "public_only": "the public rows alone",
-    "logistic": "a logistic regression without privacy",
-}
 
 
 class ClassificationReport(WorkloadReport[ClassificationScores]):
@@ -43,6 +39,7 @@ class ClassificationReport(WorkloadReport[ClassificationScores]):
     METRICS, SCORES = METRICS, ClassificationScores
     BASELINES: ClassVar = {
         "majority": "Majority class",
+        "zero_shot": "Zero-shot",
         "public_only": "Public rows only",
         "logistic": "Logistic, not private",
     }
@@ -52,7 +49,7 @@ class ClassificationReport(WorkloadReport[ClassificationScores]):
     GROUP_CURVES = (NLL, ATTACKED)
 
     def summary(self, result: Labels) -> str:
-        return self.describe_standings(result, _IN_A_SENTENCE)
+        return self.describe_standings(result, BASELINES)
 
     def section(self, result: Labels) -> Iterator[Block]:
         scores = result.scores

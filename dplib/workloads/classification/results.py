@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from dplib.results.evaluation import Scores
+from dplib.results.evaluation import Methods, Scores
 from dplib.results.metrics import Metric, Metrics, attack_metrics, group_metrics
 
 ACCURACY = Metric("accuracy", "Accuracy", higher_is_better=True, is_share=True)
@@ -12,12 +12,33 @@ PARITIES = (
     Metric("demographic_parity", "Gap in demographic parity", is_share=True),
     Metric("equalized_odds", "Gap in equalised odds", is_share=True),
 )
+BALANCED = ACCURACY.variant("balanced_accuracy", "Balanced accuracy")
+MACRO_F1 = ACCURACY.variant("macro_f1", "Macro F1")
+AUROC = Metric("auroc", "AUROC", higher_is_better=True, decimals=3)
+AVERAGE_PRECISION = AUROC.variant("average_precision", "Average precision")
+BRIER = Metric("brier", "Brier score")
+OF_EACH_CLASS = (AUROC, AVERAGE_PRECISION)  # in metrics.json as KEY/CLASS
+OF_EACH_BASELINE = (ACCURACY, BALANCED, AUROC)  # in metrics.json as BASELINE_KEY
+
+# Each baseline as a sentence names it.
+BASELINES = {
+    "majority": "the majority class",
+    "zero_shot": "zero-shot from the class names",
+    "public_only": "the public rows alone",
+    "logistic": "a logistic regression without privacy",
+}
 METRICS = Metrics(
-    main=(ACCURACY, NLL, ACCURACY.variant("macro_f1", "Macro F1")),
+    main=(ACCURACY, NLL, MACRO_F1),
     others=(
-        ACCURACY.variant("majority_accuracy", "Accuracy of the majority class"),
-        ACCURACY.variant("public_only_accuracy", "Accuracy of the public rows alone"),
-        ACCURACY.variant("logistic_accuracy", "Accuracy of a logistic regression"),
+        BALANCED,
+        AUROC,
+        AVERAGE_PRECISION,
+        BRIER,
+        *(
+            metric.variant(f"{name}_{metric.key}", f"{metric.label} of {words}")
+            for name, words in BASELINES.items()
+            for metric in OF_EACH_BASELINE
+        ),
         ACCURACY.variant("worst_class_accuracy", "Worst class"),
         *PARITIES,
         *group_metrics(ACCURACY),
@@ -34,6 +55,22 @@ class Example(BaseModel):
     predicted: str
 
 
+class PrecisionRecall(BaseModel):
+    """What it gives to flag each record whose probability of a class is at least `threshold`."""
+
+    threshold: float
+    precision: float
+    recall: float
+
+
+class CalibrationBin(BaseModel):
+    """Records of like probability: its mean, and the share for which the outcome came true."""
+
+    predicted: float
+    observed: float
+    records: int
+
+
 class ClassificationScores(Scores):
     """A classifier beside its baselines."""
 
@@ -41,5 +78,11 @@ class ClassificationScores(Scores):
     confusion: list[list[int]]  # by true class, and then by predicted class
     held_out: int
     public_records: int
+    by_class: dict[str, Methods] = {}  # the figures of `OF_EACH_CLASS`
+    rarest: str | None = None  # the class with the fewest training records, if it is rare
+    # The plots are of the `positive` class. Without one, calibration is of the likeliest class.
+    positive: str | None = None
+    precision_recall: dict[str, list[PrecisionRecall]] = {}  # by method
+    calibration: dict[str, list[CalibrationBin]] = {}  # by method
     truncation: dict[str, dict[str, int]] = {}  # of texts, by split: its records and its cut inputs
     examples: list[Example] = []

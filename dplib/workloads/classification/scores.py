@@ -5,22 +5,34 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 from torch import Tensor
 
 from dplib.data import Splits
 from dplib.evaluation import fairness, membership
 from dplib.evaluation.bootstrap import ClusterBootstrap, Floats, Integers
 from dplib.evaluation.fairness import Figures, Groups, Mean
-from dplib.params.datasets import BaseDataset
-from dplib.results.evaluation import CLASS, Estimate, Evaluation, Fairness, Membership, MetricValues
+from dplib.results.evaluation import CLASS, Evaluation, Fairness, Membership, MetricValues
 from dplib.workloads.base import UnitScores
-from dplib.workloads.classification.results import ACCURACY, PARITIES, ClassificationScores, Example
+from dplib.workloads.classification import ranking
+from dplib.workloads.classification.results import (
+    ACCURACY,
+    BALANCED,
+    BRIER,
+    MACRO_F1,
+    METRICS,
+    OF_EACH_BASELINE,
+    OF_EACH_CLASS,
+    PARITIES,
+    ClassificationScores,
+    Example,
+)
 from dplib.workloads.common.scoring import as_both_splits, sample, unit_means, units_of
 
 MEASURED = "The labels of held-out units, with the NLL in nats for each record"  # for the card
 
 _PARITIES = [each.key for each in PARITIES]
+_OF_EACH_CLASS = [each.key for each in OF_EACH_CLASS]
 _SHOWN = 5  # public records in the report
 _FOLDS = 5
 _INVERSE_PENALTIES = np.logspace(-1, 4, 11)  # for features of norm 1
@@ -112,28 +124,84 @@ def compare(
 ) -> tuple[MetricValues, ClassificationScores]:
     """The metrics and the scores of each method's logits on the `scored` held-out records."""
     labels, resampled = labels_of(scored), ClusterBootstrap(units_of(scored), seed)
-    methods = {name: _figures(each, labels, resampled) for name, each in logits.items()}
-    metrics = {name: figure.value for name, figure in methods["model"].items()}
-    metrics["public_only_accuracy"] = None
-    for name in (name for name in methods if name != "model"):
-        metrics[f"{name}_accuracy"] = methods[name][ACCURACY.key].value
+    counts = np.bincount(labels_of(splits["train"]), minlength=len(classes))
+    rarest, positive = rarest_class(counts), positive_class(counts)
     confusion = np.zeros((len(classes), len(classes)), dtype=np.int64)
     np.add.at(confusion, (labels, logits["model"].argmax(1)), 1)
-    return metrics, ClassificationScores(
-        methods=methods,
+    scores = ClassificationScores(
+        methods={},
         records=len(labels),
         classes=[*classes],
         confusion=confusion.tolist(),
         held_out=len(splits["test"]),
         public_records=len(splits.get("public", ())),
+        by_class={name: {} for name in classes},
+        rarest=None if rarest is None else classes[rarest],
+        positive=None if positive is None else classes[positive],
     )
+    for method, own in logits.items():
+        risks = softmax(own, axis=1)
+        found = _figures(own, labels, resampled)
+        ranked = np.array(  # (classes, metrics, resamples)
+            [
+                ranking.auroc_and_average_precision(risks[:, label], labels == label, resampled)
+                for label in range(len(classes))
+            ]
+        )
+        overall = ranked[positive] if len(classes) == 2 else _mean_of_known(ranked)
+        found |= dict(zip(_OF_EACH_CLASS, overall, strict=True))
+        scores.methods[method] = {key: resampled.estimate(each) for key, each in found.items()}
+        for name, both in zip(classes, ranked, strict=True):
+            estimates = map(resampled.estimate, both)
+            scores.by_class[name][method] = dict(zip(_OF_EACH_CLASS, estimates, strict=True))
+        if method != "majority" and np.isfinite(risks).all():
+            _add_curves(scores, method, risks, labels, positive)
+    return _metrics(scores), scores
 
 
-def metric_names(dataset: BaseDataset) -> set[str]:
-    """The metrics of `Evaluator.score` that have a value, given no further baseline or attack."""
-    names = {"accuracy", "nll", "macro_f1", "majority_accuracy", "worst_class_accuracy"}
-    names |= fairness.metric_names(ACCURACY, has_groups=True)
-    names |= {"public_only_accuracy"} if dataset.has_public else set()
+def rarest_class(counts: Floats | Integers) -> int | None:
+    """The class with the fewest records above none, if it has under half of an even share."""
+    rarest = int(np.where(counts > 0, counts, np.inf).argmin())
+    return rarest if 0 < counts[rarest] < counts.sum() / np.sum(counts > 0) / 2 else None
+
+
+def positive_class(counts: Floats | Integers) -> int | None:
+    """The class of interest: a rare one, or else the second of two."""
+    rarest = rarest_class(counts)
+    return 1 if rarest is None and len(counts) == 2 else rarest
+
+
+def _add_curves(
+    scores: ClassificationScores, method: str, risks: Floats, labels: Integers, positive: int | None
+) -> None:
+    if positive is None:
+        scores.calibration[method] = ranking.calibration(risks.max(1), risks.argmax(1) == labels)
+        return
+    outcomes = (risks[:, positive], labels == positive)
+    scores.calibration[method] = ranking.calibration(*outcomes)
+    scores.precision_recall[method] = ranking.precision_recall(*outcomes)
+
+
+def _metrics(scores: ClassificationScores) -> MetricValues:
+    """The figures of metrics.json that follow from the scores."""
+    metrics = {key: figure.value for key, figure in scores.methods["model"].items()}
+    metrics["public_only_accuracy"] = None
+    for name, figures in scores.methods.items():
+        if name != "model":
+            metrics |= {f"{name}_{each.key}": figures[each.key].value for each in OF_EACH_BASELINE}
+    for key in _OF_EACH_CLASS:
+        by_class = scores.by_class.items()
+        metrics |= {f"{key}/{name}": methods["model"][key].value for name, methods in by_class}
+    return metrics
+
+
+def metric_names(dataset: Any, *baselines: str) -> set[str]:
+    """The metrics of `Evaluator.score` that have a value, given these further baselines."""
+    names = {each.key for each in (*METRICS.main, BALANCED, BRIER, *OF_EACH_CLASS)}
+    names |= {"worst_class_accuracy"} | fairness.metric_names(ACCURACY, has_groups=True)
+    names |= {f"{key}/{name}" for key in _OF_EACH_CLASS for name in dataset.classes}
+    for name in ("majority", *["public_only"] * dataset.has_public, *baselines):
+        names |= {f"{name}_{each.key}" for each in OF_EACH_BASELINE}
     return names | {*_PARITIES} if dataset.groups else names
 
 
@@ -188,15 +256,41 @@ def unit_scores(
 
 def service_losses(logits: Floats, labels: Integers, units: Integers) -> Floats:
     """Half of each unit's Brier score. It is bounded, so no clipping favours a bolder model."""
-    errors = np.exp(log_softmax(logits, axis=1))
+    return unit_means(np.nan_to_num(_squared_errors(logits, labels) / 2, nan=1.0), units)
+
+
+def _squared_errors(logits: Floats, labels: Integers) -> Floats:
+    """Each record's squared distance between the probabilities and the one-hot label."""
+    errors = softmax(logits, axis=1)
     errors[np.arange(len(labels)), labels] -= 1
-    return unit_means(np.nan_to_num(np.square(errors).sum(1) / 2, nan=1.0), units)
+    return np.square(errors).sum(1)
 
 
-def _figures(logits: Floats, labels: Integers, resampled: ClusterBootstrap) -> dict[str, Estimate]:
-    found = figures_of(logits, labels)(resampled.means)
-    found["macro_f1"] = _macro_f1(logits.argmax(1), labels, resampled)
-    return {name: resampled.estimate(replicates) for name, replicates in found.items()}
+def _figures(logits: Floats, labels: Integers, resampled: ClusterBootstrap) -> dict[str, Floats]:
+    found, predicted = figures_of(logits, labels)(resampled.means), logits.argmax(1)
+    found[MACRO_F1.key] = _macro_f1(predicted, labels, resampled)
+    found[BALANCED.key] = _balanced_accuracy(predicted, labels, resampled)
+    # Of two classes, the usual Brier score counts the error of only one.
+    errors = _squared_errors(logits, labels) / (2 if logits.shape[1] == 2 else 1)
+    return found | {BRIER.key: resampled.means(errors, np.ones(len(labels)))}
+
+
+def _balanced_accuracy(
+    predicted: Integers, labels: Integers, resampled: ClusterBootstrap
+) -> Floats:
+    """The mean recall, over the classes that have a record."""
+    recalls = []
+    for label in np.unique(labels):
+        true = 1.0 * (labels == label)
+        with np.errstate(invalid="ignore"):
+            recalls.append(resampled.means(true * (predicted == label), true))
+    return _mean_of_known(np.array(recalls))
+
+
+def _mean_of_known(by_class: Floats) -> Floats:
+    """The mean over the first axis, without the classes that a resample lacks."""
+    with np.errstate(invalid="ignore"):
+        return np.nansum(by_class, axis=0) / np.isfinite(by_class).sum(0)
 
 
 def _macro_f1(predicted: Integers, labels: Integers, resampled: ClusterBootstrap) -> Floats:
