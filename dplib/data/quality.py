@@ -50,13 +50,15 @@ RECORD_COUNTS = _COMMON_COUNTS | {
     "shared_inputs": "Inputs in both the training and the test set",
     "public_overlap": "Public records that are also in the data set itself",
 }
+_CLAMPED = "Numbers outside their declared range, moved to its nearer end"
 TEXT_COUNTS = RECORD_COUNTS | {
     "empty_records": "Records with an empty text or label, skipped",
+    "clamped_numbers": _CLAMPED,
 }
 TABLE_COUNTS = RECORD_COUNTS | {
     "unlabelled_records": "Records with an empty label, skipped",
     "missing_cells": "Empty or non-finite cells, treated as missing",
-    "clamped_numbers": "Numbers outside their declared range, moved to its nearer end",
+    "clamped_numbers": _CLAMPED,
     "undeclared_categories": "Undeclared categories, treated as missing",
 }
 IMAGE_COUNTS = RECORD_COUNTS | {

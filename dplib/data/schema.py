@@ -65,6 +65,8 @@ def validate_records(
     enforce(table, names | content, {} if has_units else one_each)
 
 
-def label_column(classes: Sequence[str]) -> ColumnSchema:
-    """An index into the declared classes."""
+def label_column(classes: Sequence[str] | None) -> ColumnSchema:
+    """An index into the declared classes or, without any, an amount."""
+    if not classes:
+        return ColumnSchema(pl.Float64, {"finite": pl.col("label").is_finite()})
     return ColumnSchema(pl.Int64, {"declared": pl.col("label").is_between(0, len(classes) - 1)})

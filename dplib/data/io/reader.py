@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,7 @@ import polars as pl
 
 from dplib.data.ids import Roster
 from dplib.data.io.code_books import without_code_books
+from dplib.data.io.evidence import FormatEvidence
 from dplib.data.io.files import Source, open_sources, without_library_errors
 from dplib.data.io.formats.arff import open_arff
 from dplib.data.io.formats.delimited import open_delimited
@@ -21,7 +23,7 @@ from dplib.data.io.formats.unsupported import refuse_unsupported
 from dplib.data.io.formats.workbooks import WORKBOOK_SUFFIXES, open_workbook
 from dplib.data.io.formats.xml_documents import open_xml
 from dplib.data.io.frames import Tables
-from dplib.data.io.numbers import is_named_for_rows, numbers_rows
+from dplib.data.io.numbers import is_named_for_rows, numbers_rows, parse_numbers
 from dplib.data.io.table import CellError, ColumnSpec, Dialect, Row, Table, as_text, loose_text
 from dplib.errors import InputError
 from dplib.params.fields import fold
@@ -137,6 +139,16 @@ class FileRecords:
             raise InputError(f"{self.place(len(texts), position)}: {error}") from None
         # An accent may be typed as one character or as two.
         return pl.Series(texts, dtype=pl.String).str.normalize("NFC")
+
+    def numbers(self, position: int, decimal: str | None, evidence: FormatEvidence) -> pl.Series:
+        """A column of numbers, null where one is missing or not finite."""
+        # JSON and Parquet hold true numbers, to which no decimal mark applies.
+        is_typed = pl.Series([type(cell) in (int, float, Decimal) for cell in self.cells(position)])
+        text = self.text(position).replace("", None)
+        place = partial(self.place, position=position)
+        spelt = parse_numbers(text.clone().set(is_typed, None), place, decimal, evidence)
+        numbers = text.cast(pl.Float64, strict=False).zip_with(is_typed, spelt)
+        return numbers.set(~numbers.is_finite().fill_null(True), None)
 
     def units(self, position: int, roster: Roster, strict: bool = True) -> pl.Series:
         """Each record's unit, null if it is nobody's and "" if its id is empty."""

@@ -5,7 +5,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from decimal import Decimal
 from functools import partial
 
 import polars as pl
@@ -15,13 +14,7 @@ from dplib.data.ids import Roster
 from dplib.data.io.evidence import FormatEvidence
 from dplib.data.io.files import find_files
 from dplib.data.io.frames import Data, Tables, find_tables
-from dplib.data.io.numbers import (
-    MISSING,
-    is_named_for_rows,
-    note_separator,
-    numbers_rows,
-    parse_numbers,
-)
+from dplib.data.io.numbers import MISSING, is_named_for_rows, note_separator, numbers_rows
 from dplib.data.io.reader import FileRecords, read_records
 from dplib.data.io.table import ColumnSpec, Dialect, headerless_columns, loose_text
 from dplib.data.quality import TABLE_COUNTS
@@ -34,7 +27,6 @@ from dplib.params.datasets import fold_label, label_index
 from dplib.params.fields import fold
 
 _MANY_COPIES = 5
-_NUMERIC_LABEL = ColumnSchema(pl.Float64, {"finite": pl.col("label").is_finite()})
 
 _Derived = Callable[[FileRecords], pl.Series]  # a further column, made from all of a file's columns
 
@@ -82,7 +74,7 @@ class TableReader(RecordReader[TableDataset]):
             inputs[f"number:{name}"] = _within(f"number:{name}", pl.Float64, low, high)
         for name, values in dataset.categories.items():
             inputs[f"category:{name}"] = _within(f"category:{name}", pl.Int64, 0, len(values) - 1)
-        label = label_column(dataset.classes) if dataset.classes else _NUMERIC_LABEL
+        label = label_column(dataset.classes)
         validate_records(table, inputs | {"label": label}, bool(dataset.unit))
         for name in inputs:
             if not table[name].count():
@@ -169,7 +161,7 @@ def _parse_records(
     columns = {}
     for position, (key, name) in enumerate(records.spec.columns):
         if key == "numbers":
-            numbers = _numbers(records, position, format.decimal, evidence)
+            numbers = records.numbers(position, format.decimal, evidence)
             low, high = format.numbers[name]
             counts["missing_cells"] += numbers.null_count()
             counts["clamped_numbers"] += int(((numbers < low) | (numbers > high)).sum())
@@ -183,18 +175,6 @@ def _parse_records(
         else:
             columns[group_column(name)] = records.text(position)
     return pl.DataFrame(columns)
-
-
-def _numbers(
-    records: FileRecords, position: int, decimal: str | None, evidence: FormatEvidence
-) -> pl.Series:
-    # JSON and Parquet hold true numbers, to which no decimal mark applies.
-    is_typed = pl.Series([type(cell) in (int, float, Decimal) for cell in records.cells(position)])
-    text = records.text(position).replace("", None)
-    place = partial(records.place, position=position)
-    spelt = parse_numbers(text.clone().set(is_typed, None), place, decimal, evidence)
-    numbers = text.cast(pl.Float64, strict=False).zip_with(is_typed, spelt)
-    return numbers.set(~numbers.is_finite().fill_null(True), None)
 
 
 def _categories(
@@ -228,7 +208,7 @@ def _labels(
         labels = _indices(text := records.text(position), format.classes)
         is_missing = labels.is_null() & _says_missing(text)
     else:  # only training moves it into its range, so that errors are measured on the true value
-        labels = _numbers(records, position, format.decimal, evidence)
+        labels = records.numbers(position, format.decimal, evidence)
         is_missing = labels.is_null()
         counts["clamped_numbers"] += int((~labels.is_between(*format.numbers[format.label])).sum())
     if format.empty == "refuse":

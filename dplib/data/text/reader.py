@@ -13,8 +13,10 @@ import polars as pl
 from dplib.data.groups import group_column
 from dplib.data.identity import is_beyond_chance, lowest_hashes, runs, whole, without_boilerplate
 from dplib.data.ids import Roster
+from dplib.data.io.evidence import FormatEvidence
 from dplib.data.io.files import find_files
 from dplib.data.io.frames import Data, Tables, find_tables
+from dplib.data.io.numbers import note_separator
 from dplib.data.io.reader import NO_UNIT, FileRecords, open_tables
 from dplib.data.io.table import (
     MAX_CELL_CHARACTERS,
@@ -72,7 +74,7 @@ class TextReader(RecordReader[TextDataset]):
     def validate(self, dataset: TextDataset, table: pl.DataFrame) -> None:
         names = [f"input_{i}" for i in range(len(dataset.input))]
         content = {name: _text(name, names if dataset.partial_inputs else []) for name in names}
-        if dataset.classes:
+        if dataset.label:
             content["label"] = label_column(dataset.classes)
         else:
             content["target"] = _text("target", [])
@@ -146,20 +148,44 @@ def _read_columns(
     counts: Counter[str],
     roster: Roster | None = None,
 ) -> pl.DataFrame:
-    schema = {}
+    schema, evidence = {}, FormatEvidence()
+    label_type = pl.Float64 if format.numbers else pl.Int64
     for position, (key, column) in enumerate(wanted.columns):
         name = {"input": f"input_{position}", "group": group_column(column)}.get(key, key)
-        schema[name] = pl.Int64 if key == "label" else pl.String
+        schema[name] = label_type if key == "label" else pl.String
     records: list[list[Any]] = []
-    for table in open_tables(files, wanted, Dialect(format.encoding, format.quoted), counts):
-        before = counts["records"] + counts["unowned_rows"]
+    found: Counter[str] = Counter()
+    dialect = Dialect(format.encoding, format.quoted, format.decimal)
+    for table in open_tables(files, wanted, dialect, found):
+        before = found["records"] + found["unowned_rows"]
         rows: Iterable[Row] = table.rows()
         if roster and "unit" in wanted.keys:
-            rows = FileRecords(table, [*rows]).owned(roster, counts).rows
-        records += _clean_rows(rows, table, format, counts)
-        if counts["records"] + counts["unowned_rows"] == before and not table.other_rows:
+            rows = FileRecords(table, [*rows]).owned(roster, found).rows
+        if format.numbers and "label" in wanted.keys:
+            rows = _with_amounts(FileRecords(table, [*rows]), format, evidence, found)
+        records += _clean_rows(rows, table, format, found)
+        if found["records"] + found["unowned_rows"] == before and not table.other_rows:
             raise InputError(f"{table.file}: has no records. Export it again, or remove it.")
+    if (settled := evidence.settle(format)) != format:
+        return _read_columns(files, wanted, settled, counts, roster)
+    counts.update(found)
     return pl.DataFrame(records, schema, orient="row")
+
+
+def _with_amounts(
+    records: FileRecords, format: TextFormat, evidence: FormatEvidence, counts: Counter[str]
+) -> list[Row]:
+    """The rows with each label as a float or None. Only training moves it into its range."""
+    if not records.rows:
+        return []
+    note_separator(records.table.separator, records.table.text, records.file, evidence)
+    at, [ends] = records.spec.keys.index("label"), format.numbers.values()
+    labels = records.numbers(at, format.decimal, evidence)
+    counts["clamped_numbers"] += int((~labels.is_between(*ends)).sum())
+    return [
+        (number, [*cells[:at], label, *cells[at + 1 :]])
+        for (number, cells), label in zip(records.rows, labels, strict=True)
+    ]
 
 
 def text_columns(format: TextFormat, **others: str | None) -> ColumnSpec:
@@ -194,6 +220,9 @@ def _clean_rows(
                             break
                         remedies = {"empty": ["skip"]} if key != "unit" and may_skip else {}
                         raise CellError(_explain_emptiness(key, may_skip))
+                    if key == "label" and format.numbers:
+                        record.append(cell)
+                        continue
                     if key == "label" and skips_others and fold_label(text) not in classes:
                         counts["other_classes"] += 1
                         break

@@ -127,4 +127,6 @@ class ClassificationExperiment(TextExperiment):
     def check_data(self, dataset: object) -> None:
         if not (isinstance(dataset, TextDataset) and dataset.label):
             raise ValueError("classification needs a data set of `kind: text` with a `label`")
+        if not dataset.classes:
+            raise ValueError("classification needs `classes`; for an amount, use `regression`")
         self.model.check_prompt(dataset.input)
