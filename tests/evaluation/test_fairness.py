@@ -66,7 +66,10 @@ def identity():
 @pytest.fixture(scope="module")
 def evaluated():
     settings = ArrayEvaluation(robustness={"records": 400, "radius": 0.1, "steps": 2})
-    [found] = arrays.evaluate([identity()], inputs, None, SPLITS, "abc", settings, CPU, False, None)
+    logistic = partial(arrays.logistic, inputs=inputs, classes=3, cache=None)
+    [found] = arrays.evaluate(
+        [identity()], inputs, None, SPLITS, "abc", settings, CPU, False, logistic
+    )
     return found
 
 

@@ -88,20 +88,21 @@ def evaluate(
     settings: ArrayEvaluation,
     device: torch.device,
     public: bool,
-    cache: Path | None,
+    baseline: Callable[[pl.DataFrame, pl.DataFrame], Floats],
 ) -> Iterator[Evaluation]:
     """Score each repeat on the same records, beside the baselines, by group and under attack.
 
     `inputs` turns rows of a split into the (rows, ...) tensor that a model reads; a split also has
     the columns `unit` and `label`, a position in `classes`. `box` is the (low, high) that an attack
     stays within, each broadcastable to one input. An entry with low > high, such as a one-hot
-    category, is never changed. With no box, every entry is free.
+    category, is never changed. With no box, every entry is free. `baseline(known, asked)` gives
+    the logits of a logistic regression.
     """
     evaluator = scores.Evaluator(splits, classes, settings)
     test, labels, units = evaluator.test, evaluator.labels, evaluator.units
     for name, split in (("logistic", "train"), ("public_only", "public")):
         if split in splits:
-            evaluator.baselines[name] = _logistic(splits[split], test, inputs, len(classes), cache)
+            evaluator.baselines[name] = baseline(splits[split], test)
     tail = lowest_tenth(evaluator.baselines["logistic"], labels)
 
     def describe(rows: pl.DataFrame) -> list[str]:
@@ -148,9 +149,11 @@ def _logits(model: nn.Module, inputs: Inputs, device: torch.device, table: pl.Da
     return torch.cat(pieces).double().numpy()
 
 
-def _logistic(
+def logistic(
     known: pl.DataFrame, asked: pl.DataFrame, inputs: Inputs, classes: int, cache: Path | None
 ) -> Floats:
+    """The logits at `asked` of a logistic regression on the inputs of `known`."""
+
     def flat(table: pl.DataFrame) -> NDArray[np.float32]:
         return inputs(table).flatten(1).cpu().float().numpy()
 

@@ -72,7 +72,11 @@ class ArrayClassification(ArrayWorkload):
         public: bool,
     ) -> Iterator[Evaluation]:
         data = (self.inputs, self.box(), splits, self.data.classes)
-        return arrays.evaluate(models, *data, settings, device, public, self._cache)
+        return arrays.evaluate(models, *data, settings, device, public, self._logistic)
+
+    def _logistic(self, known: pl.DataFrame, asked: pl.DataFrame) -> Floats:
+        """The logits at `asked` of a logistic regression that is fitted to `known`."""
+        return arrays.logistic(known, asked, self.inputs, len(self.data.classes), self._cache)
 
     def score(
         self, model: ArrayModel, data: pl.DataFrame, settings: ArrayEvaluation, device: torch.device
@@ -116,12 +120,11 @@ def label_nll(head: nn.Module, batch: Batch) -> Tensor:
     return F.cross_entropy(head(batch["features"]), batch["label"], reduction="none")
 
 
-class TableWorkload(ArrayClassification):
+class TableClassification(ArrayClassification):
     """A model from the rows of `inputs_of` to logits."""
 
     kind: Literal["table"] = "table"
     data: TableFormat
-    model: TableModel
 
     def inputs(self, table: pl.DataFrame) -> Tensor:
         return inputs_of(table, self.data)
@@ -139,6 +142,12 @@ class TableWorkload(ArrayClassification):
 
     def _read(self, request: Request) -> Given:
         return read_table(request.data, request.format, request.options.keep)
+
+
+class TableWorkload(TableClassification):
+    """One of dplib's own models of a table."""
+
+    model: TableModel
 
     def _new_model(self) -> ArrayModel:
         return table_model(self.data, self.model, len(self.data.classes or ()))

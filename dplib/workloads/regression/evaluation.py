@@ -1,5 +1,7 @@
 """Score a regression on held-out records: beside its baselines, by group and under attack."""
 
+from collections.abc import Callable, Mapping
+
 import numpy as np
 import polars as pl
 import torch
@@ -16,7 +18,21 @@ from dplib.workloads.regression.config import RegressionEvaluation
 from dplib.workloads.regression.model import LEVELS, pinball
 from dplib.workloads.regression.report import RMSE
 
-_MOST_FITTED = 50_000  # records, for the boosted trees
+_MOST_FITTED = 50_000  # records, for the yardsticks
+
+# A model without privacy. It is fitted to the first records, and answers for those and the second.
+Yardstick = Callable[[pl.DataFrame, pl.DataFrame], tuple[Floats, Floats]]
+
+
+def boosted_trees(
+    inputs: Callable[[pl.DataFrame], Tensor], known: pl.DataFrame, asked: pl.DataFrame
+) -> tuple[Floats, Floats]:
+    """The yardstick of a table."""
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    x, new = (inputs(rows).numpy() for rows in (known, asked))
+    trees = HistGradientBoostingRegressor(random_state=0).fit(x, known["label"].to_numpy())
+    return trees.predict(x), trees.predict(new)
 
 
 def row_terms(outputs: Tensor, table: pl.DataFrame) -> dict[str, Floats]:
@@ -39,7 +55,7 @@ class Evaluator:
         workload: ArrayWorkload,
         splits: Splits,
         settings: RegressionEvaluation,
-        with_trees: bool = True,
+        yardsticks: Mapping[str, Yardstick],
     ) -> None:
         self._workload, self._settings, seed = workload, settings, settings.seed
         self._test, train = sample(splits, settings.records, _MOST_FITTED, seed)
@@ -47,12 +63,7 @@ class Evaluator:
         self._groups = fairness.Groups(splits, self._test, self._units, settings.fairness, seed)
         labels = train["label"].to_numpy()
         answers = {"mean": (labels.mean(), np.full(len(self._test), labels.mean()))}
-        if with_trees:
-            from sklearn.ensemble import HistGradientBoostingRegressor
-
-            known, new = (workload.inputs(rows).numpy() for rows in (train, self._test))
-            trees = HistGradientBoostingRegressor(random_state=0).fit(known, labels)
-            answers["trees"] = trees.predict(known), trees.predict(new)
+        answers |= {name: fit(train, self._test) for name, fit in yardsticks.items()}
         self._baselines = {}
         for name, (fitted, asked) in answers.items():
             offsets = np.append(0, np.quantile(labels - fitted, LEVELS))

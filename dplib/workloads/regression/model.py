@@ -11,6 +11,7 @@ from dplib.privacy.clipping import Batch
 from dplib.training.objective import Statistic
 
 LEVELS = (0.05, 0.95)
+OUTPUTS = 2  # of the network under the head: the standardised mean, and the log of the spread
 # The statistics by which labels are standardised, each with its share of the budget.
 SHARES = {"the label's mean": 0.01, "the label's mean deviation": 0.01}
 
@@ -84,7 +85,7 @@ class RegressionHead(nn.Module):
 
     def _standardised(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         mean, log_spread = self.network(features).unbind(1)
-        return mean, log_spread.clamp(-8, 4), self.quantiles(torch.ones_like(features[:, :1]))
+        return mean, log_spread.clamp(-8, 4), self.quantiles(torch.ones_like(mean[:, None]))
 
 
 def pinball(quantiles: Tensor, labels: Tensor) -> Tensor:

@@ -1,12 +1,14 @@
 """The regression workload as the pipeline sees it."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import polars as pl
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dplib.data import Splits
 from dplib.data.table.config import TableDataset, TableFormat
@@ -17,27 +19,38 @@ from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
 from dplib.workloads.base import Columns, UnitScores
-from dplib.workloads.common.applying import beside, read_table
+from dplib.workloads.common.applying import Given, beside, read_table
 from dplib.workloads.common.arrays.model import ArrayModel
 from dplib.workloads.common.arrays.tables import columns_of, describe_inputs, inputs_of, table_model
 from dplib.workloads.common.arrays.workload import ArrayWorkload
 from dplib.workloads.common.predictor import Request
 from dplib.workloads.common.scoring import as_both_splits, unit_means, units_of
 from dplib.workloads.regression.config import AdditiveModel, RegressionAttack, RegressionEvaluation
-from dplib.workloads.regression.evaluation import Evaluator, row_terms
-from dplib.workloads.regression.model import SHARES, RegressionHead
+from dplib.workloads.regression.evaluation import Evaluator, Yardstick, boosted_trees, row_terms
+from dplib.workloads.regression.model import OUTPUTS, SHARES, RegressionHead
 from dplib.workloads.regression.report import COVERAGE, MAE, RMSE, SCORED
 
 
-class RegressionWorkload(ArrayWorkload):
-    """A model from the rows of `inputs_of` to the label's mean, q05 and q95."""
+class Regression(ArrayWorkload):
+    """A model from a record's inputs to the label's mean, q05 and q95."""
 
     workload: Literal["regression"]
-    data: TableFormat
-    model: AdditiveModel
 
-    def inputs(self, table: pl.DataFrame) -> Tensor:
-        return inputs_of(table, self.data.without_label)
+    @abstractmethod
+    def _read(self, request: Request) -> Given:
+        """The records of a file that `dplib predict` is given."""
+
+    @abstractmethod
+    def _yardsticks(self) -> dict[str, Yardstick]:
+        """The models without privacy beside which it is scored, by their names in the report."""
+
+    @abstractmethod
+    def _describe_inputs(self) -> list[str]:
+        """What the model reads in Python, as comments for its card."""
+
+    def _head(self, network: nn.Module) -> RegressionHead:
+        """The head around a network that has `OUTPUTS` outputs."""
+        return RegressionHead(network, *self.data.numbers[self.data.label])
 
     def statistics(self) -> dict[str, float]:
         return SHARES
@@ -51,11 +64,6 @@ class RegressionWorkload(ArrayWorkload):
         head: Any = model.head
         records = self.records(model, table)
         return Objective(head, type(head).loss, records, statistics=head.statistics(means))
-
-    def _new_model(self) -> ArrayModel:
-        model = table_model(self.data.without_label, self.model, outputs=2)
-        model.head = RegressionHead(model.head, *self.data.numbers[self.data.label])
-        return model
 
     def pretrain(self, model: ArrayModel, public: pl.DataFrame | None) -> None:
         if self.pretraining and public is not None:  # public labels need no noise
@@ -71,7 +79,7 @@ class RegressionWorkload(ArrayWorkload):
         device: torch.device,
         public: bool,
     ) -> Iterator[Evaluation]:
-        evaluator = Evaluator(self, splits, settings)
+        evaluator = Evaluator(self, splits, settings, self._yardsticks())
         return (evaluator.score(model.to(device)) for model in models)
 
     def score(
@@ -83,7 +91,7 @@ class RegressionWorkload(ArrayWorkload):
     ) -> Evaluation:
         no_attacks = {"attack_records": 0, "robustness": RegressionAttack(records=0)}
         settings = settings.model_copy(update=no_attacks)
-        evaluator = Evaluator(self, as_both_splits(data), settings, with_trees=False)
+        evaluator = Evaluator(self, as_both_splits(data), settings, yardsticks={})
         return evaluator.score(model.to(device))
 
     def metric_names(self, dataset: TableDataset, settings: RegressionEvaluation) -> set[str]:
@@ -102,12 +110,9 @@ class RegressionWorkload(ArrayWorkload):
         return {key: UnitScores(unit_means(terms[key], units_of(test)), caps[key]) for key in caps}
 
     def apply(self, model: ArrayModel, request: Request) -> pl.DataFrame:
-        records, own = read_table(request.data, request.format, request.options.keep)
+        records, own = self._read(request)
         outputs = self.outputs(model.to(resolve_device("auto")), records)
         return beside(pl.DataFrame(outputs.numpy(), self.output_columns(), orient="row"), own)
-
-    def input_columns(self) -> list[str]:
-        return columns_of(self.data)
 
     def output_columns(self) -> Columns:
         return dict.fromkeys(["mean", "q05", "q95"], pl.Float32)
@@ -117,8 +122,40 @@ class RegressionWorkload(ArrayWorkload):
         return np.nan_to_num(errors.values / errors.cap, nan=1.0).clip(max=1)
 
     def usage(self) -> Usage:
-        python = ["# In Python.", *describe_inputs(self.data.without_label)]
+        python = ["# In Python.", *self._describe_inputs()]
         python += ['model, statement = dplib.load("FOLDER")', "mean, q05, q95 = model(inputs).T"]
         return Usage(
             [PREDICT, ON_FRAME, "", *python], "The labels of held-out units, in their own unit"
         )
+
+
+class TableRegression(Regression):
+    """Its inputs are the rows of `inputs_of`."""
+
+    data: TableFormat
+
+    def inputs(self, table: pl.DataFrame) -> Tensor:
+        return inputs_of(table, self.data.without_label)
+
+    def input_columns(self) -> list[str]:
+        return columns_of(self.data)
+
+    def _read(self, request: Request) -> Given:
+        return read_table(request.data, request.format, request.options.keep)
+
+    def _yardsticks(self) -> dict[str, Yardstick]:
+        return {"trees": partial(boosted_trees, self.inputs)}
+
+    def _describe_inputs(self) -> list[str]:
+        return describe_inputs(self.data.without_label)
+
+
+class RegressionWorkload(TableRegression):
+    """dplib's own model of a table."""
+
+    model: AdditiveModel
+
+    def _new_model(self) -> ArrayModel:
+        model = table_model(self.data.without_label, self.model, OUTPUTS)
+        model.head = self._head(model.head)
+        return model

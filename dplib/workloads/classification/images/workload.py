@@ -42,13 +42,48 @@ _BACKBONE = "facebook/dinov2-small"
 _PRETRAINED = "Whatever the pretrained model had learnt, also from these same images."
 
 
-class ImageWorkload(ArrayClassification):
+class ImageClassification(ArrayClassification):
     """A model from (rows, channels, height, width) pixels in [0, 1] to logits."""
 
     kind: Literal["images"] = "images"
     data: ImageFormat
-    model: ImageModel
     augmentation: Views
+
+    def inputs(self, table: pl.DataFrame) -> Tensor:
+        pixels = torch.tensor(table["pixels"].to_numpy(), dtype=torch.float32)
+        return pixels.view(len(table), *self.data.chw).div_(255)
+
+    def box(self) -> Box:
+        return torch.zeros(()), torch.ones(())
+
+    def input_columns(self) -> list[str]:
+        return ["image", "name"]
+
+    def output_columns(self) -> Columns:
+        return {"name": pl.String} | super().output_columns()
+
+    def usage(self) -> Usage:
+        inputs = f"# `inputs` has the shape (rows, *{self.data.chw}), with pixels from 0 to 1."
+        return self._usage([PREDICT, ON_FRAME], [inputs], self.model and self.model.backbone)
+
+    def _read(self, request: Request) -> Given:
+        from dplib.data.images.reader import read_images
+
+        if request.options.keep:
+            raise InputError(
+                f"images have no columns to {request.option('keep')}; each label gets its "
+                "image's name"
+            )
+        return read_images(request.data, request.format), []
+
+    def _augmentation(self) -> Augmentation | None:
+        return Augmentation(self.augmentation, 2, shifted) if self.augmentation else None
+
+
+class ImageWorkload(ImageClassification):
+    """One of dplib's own models of images."""
+
+    model: ImageModel
     backbone_form: BackboneForm | None = None  # in a release
 
     @classmethod
@@ -66,41 +101,11 @@ class ImageWorkload(ArrayClassification):
     def caveats(self) -> tuple[str, ...]:
         return (*super().caveats(), _PRETRAINED) if self.model.backbone else super().caveats()
 
-    def inputs(self, table: pl.DataFrame) -> Tensor:
-        pixels = torch.tensor(table["pixels"].to_numpy(), dtype=torch.float32)
-        return pixels.view(len(table), *self.data.chw).div_(255)
-
-    def box(self) -> Box:
-        return torch.zeros(()), torch.ones(())
-
     def export(self, weights: bytes) -> tuple[dict[str, bytes], dict[str, Any]]:
         files, config = super().export(weights)
         if isinstance(encoder := self.build().encoder, Backbone):
             config["backbone_form"] = encoder.form.model_dump(mode="json")
         return files, config
-
-    def input_columns(self) -> list[str]:
-        return ["image", "name"]
-
-    def output_columns(self) -> Columns:
-        return {"name": pl.String} | super().output_columns()
-
-    def usage(self) -> Usage:
-        inputs = f"# `inputs` has the shape (rows, *{self.data.chw}), with pixels from 0 to 1."
-        return self._usage([PREDICT, ON_FRAME], [inputs], self.model.backbone)
-
-    def _read(self, request: Request) -> Given:
-        from dplib.data.images.reader import read_images
-
-        if request.options.keep:
-            raise InputError(
-                f"images have no columns to {request.option('keep')}; each label gets its "
-                "image's name"
-            )
-        return read_images(request.data, request.format), []
-
-    def _augmentation(self) -> Augmentation | None:
-        return Augmentation(self.augmentation, 2, shifted) if self.augmentation else None
 
     def _new_model(self) -> ArrayModel:
         shape, classes, width = self.data.chw, len(self.data.classes), self.model.width
