@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dplib.privacy.clipping import clipped_sum
     from dplib.privacy.statement import Statement
     from dplib.release.loading import Release, load
+    from dplib.workloads.common.own.shapes import ImageShape, TableShape, TextShape
     from dplib.workloads.common.series.config import Bounds
     from dplib.workloads.common.series.layers import AdaLNZero
     from dplib.workloads.diffusion.windows import WindowShape
@@ -18,9 +19,12 @@ if TYPE_CHECKING:
 __all__ = [
     "AdaLNZero",
     "Bounds",
+    "ImageShape",
     "InputError",
     "Release",
     "Statement",
+    "TableShape",
+    "TextShape",
     "WindowShape",
     "clipped_sum",
     "fit",
@@ -31,8 +35,11 @@ __all__ = [
 _HOMES = {
     "AdaLNZero": "dplib.workloads.common.series.layers",
     "Bounds": "dplib.workloads.common.series.config",
+    "ImageShape": "dplib.workloads.common.own.shapes",
     "Release": "dplib.release.loading",
     "Statement": "dplib.privacy.statement",
+    "TableShape": "dplib.workloads.common.own.shapes",
+    "TextShape": "dplib.workloads.common.own.shapes",
     "WindowShape": "dplib.workloads.diffusion.windows",
     "clipped_sum": "dplib.privacy.clipping",
     "fit": "dplib.fitting",

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections import defaultdict
+from dataclasses import replace
 from functools import reduce
 from operator import or_
 from typing import get_args
@@ -19,7 +20,8 @@ from tests.manual import PAGES, ROOT, anchors, listed, prose, quoted, read, rows
 from tests.planted_faults import FAULTS
 
 DATA_PAGES = [ROOT / "docs/reference/datasets.md", *ROOT.glob("docs/reference/*-data.md")]
-EXPERIMENTS = reduce(or_, (s.experiment_class(kind) for s in all_workloads() for kind in s.kinds))
+SPECS = [each for s in all_workloads() for each in (s, replace(s, kinds=s.own_models))]
+EXPERIMENTS = reduce(or_, (s.experiment_class(kind) for s in SPECS for kind in s.kinds))
 COMMANDS = typer.main.get_command(app).commands
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 

@@ -158,7 +158,8 @@ def open_workload(folder: Path) -> "tuple[Statement, Workload[Any] | None]":
     """The statement and the workload of a checked release. One that `fit` made has no workload."""
     statement, settings = open_release(folder)
     name = str(settings.get("workload"))
-    return statement, workload_from(settings) if name in WORKLOADS or is_factory(name) else None
+    is_known = name in WORKLOADS or is_factory(name)
+    return statement, workload_from(settings).opened_in(folder) if is_known else None
 
 
 def open_release(folder: Path) -> tuple[Statement, dict[str, Any]]:

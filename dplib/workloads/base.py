@@ -230,6 +230,10 @@ class Workload(Settings, Generic[Model]):
         """The model of a release whose hashes have been checked."""
         return self.from_weights((folder / WEIGHTS).read_bytes())
 
+    def opened_in(self, folder: Path) -> Self:
+        """The same workload, free to read the other files of the checked release in `folder`."""
+        return self
+
     def around(self, module: nn.Module) -> nn.Module:
         """The module that a release's weights fit, given the one that the user's factory builds."""
         return module

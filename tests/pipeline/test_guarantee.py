@@ -22,13 +22,14 @@ from dplib.workloads.diffusion.paper import STATISTIC
 from dplib.workloads.regression.model import SHARES as LABEL_SHARES
 from dplib.workloads.synthesis.population import SHARES
 from tests.support import stages
-from tests.support.workloads import PAPER, PAPER_MODEL, WORKLOADS, Case, every_workload
+from tests.support.workloads import OWN_MODELS, PAPER, PAPER_MODEL, WORKLOADS, Case, every_workload
 
 CLIP_NORM = 0.5
 STYLES = ["flat", "per_matrix", "automatic"]
 STATISTICS = {STATISTIC, *SHARES, *LABEL_SHARES}
 FIXED_BOUNDS = {"bounds": dict.fromkeys(QUANTITIES, 1)}
 MODELS = WORKLOADS | {"paper": Case(PAPER | {"model": PAPER_MODEL | FIXED_BOUNDS})}
+MODELS |= {"own-text": OWN_MODELS["text-amounts"]}
 every_model = pytest.mark.parametrize("case", MODELS.values(), ids=MODELS)
 
 

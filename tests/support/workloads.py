@@ -3,7 +3,7 @@ workload is covered by adding a line there.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from PIL import Image
 
 from dplib.data.simulated.homes import simulate_load
 from dplib.data.simulated.samples import simulate_notes
+from tests.manual import blocks
 
 # Planted in the data, and looked for in everything that is written.
 MARKER_ID, MARKER_VALUE = "zebra-4471", "0.7318264"
@@ -70,6 +71,17 @@ def write_notes(path, units=40, extreme=False):
     """The extreme author has many notes, far longer than anyone else's and in other letters."""
     outlier = [["outlier-0", "\u4e2d" * (9 + n), "\u00df~" * (40 + n), "low"] for n in range(30)]
     write_csv(path, [*(outlier if extreme else ()), *note_rows(units)], "author,facts,note,urgency")
+
+
+def write_rated_notes(path, units=40, extreme=False):
+    """Each note's urgency is a number. The extreme author's are far outside the declared range."""
+    write_notes(path, units, extreme)
+    header, *lines = path.read_text(encoding="utf-8").splitlines()
+    rows = (
+        [line.rpartition(",")[0], "1e30" if line.startswith("outlier") else f"0.{len(line) % 9}"]
+        for line in lines
+    )
+    write_csv(path, rows, header)
 
 
 def write_pictures(path, units=40, extreme=False):
@@ -130,6 +142,7 @@ LABELLED_NOTES = {key: NOTES[key] for key in NOTES if key != "target"} | {
     "label": "urgency",
     "classes": ["low", "high"],
 }
+RATED_NOTES = LABELLED_NOTES | {"classes": None, "numbers": {"urgency": [0, 1]}}
 METERS = {
     "kind": "series",
     "path": "data/records.csv",
@@ -233,6 +246,30 @@ WORKLOADS = {
         write_visits,
         spoil_with(f"{MARKER_ID}-0,{MARKER_VALUE}mg,a,low"),
     ),
+}
+
+
+def with_example(case, module, **keys):
+    """The case's data, for the factory of that module in the manual."""
+
+    def write(path, **data):
+        case.write(path, **data)
+        examples = blocks("docs/reference/own-model.md", "python")
+        [code] = [each for each in examples if each.startswith(f"# {module}.py")]
+        (path.parents[1] / f"{module}.py").write_text(code)
+
+    experiment = {"workload": f"{module}:build", "options": {"width": 4}, "evaluation": ATTACK}
+    return replace(case, experiment=experiment | keys, write=write)
+
+
+_WORDS = {"tokenizer": {"vocab_size": 32, "max_length": 8}, "evaluation": {}}
+RATED = Case({}, RATED_NOTES, write_rated_notes)
+OWN_MODELS = {
+    "table": with_example(WORKLOADS["table"], "table_model"),
+    "table-amounts": with_example(WORKLOADS["regression"], "table_model"),
+    "images": with_example(WORKLOADS["images"], "image_model"),
+    "text": with_example(WORKLOADS["classification"], "text_model", **_WORDS),
+    "text-amounts": with_example(RATED, "text_model", **_WORDS),
 }
 # The AdaLN-Zero paper's model, whose scaling is paid for. It shares all else with `diffusion`.
 PAPER_MODEL = {"preset": "paper", "width": 4, "depth": 1, "heads": 1}

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -10,9 +11,10 @@ from dplib.workloads.base import Workload
 
 @pytest.mark.parametrize("spec", all_workloads(), ids=lambda spec: spec.name)
 def test_every_part_that_a_workload_names_exists(spec):
-    for kind in spec.kinds:
-        assert issubclass(spec.experiment_class(kind), Experiment)
-        assert issubclass(spec.workload_class(kind), Workload)
+    for each in (spec, replace(spec, kinds=spec.own_models)):
+        for kind in each.kinds:
+            assert issubclass(each.experiment_class(kind), Experiment)
+            assert issubclass(each.workload_class(kind), Workload)
     assert spec.load_report().METRICS is spec.load_metrics()
     assert all(map(callable, spec.load_commands()))
 

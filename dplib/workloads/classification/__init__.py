@@ -12,4 +12,10 @@ SPEC = WorkloadSpec(
     },
     metrics="results:METRICS",
     report="report:ClassificationReport",
+    own_models={
+        "table": ("own_config:OwnTableExperiment", "own_model:OwnTableClassifier"),
+        "text": ("own_config:OwnTextExperiment", "own_model:OwnTextClassifier"),
+        "images": ("own_config:OwnImageExperiment", "own_model:OwnImageClassifier"),
+    },
+    needs_classes=True,
 )

@@ -7,4 +7,8 @@ SPEC = WorkloadSpec(
     kinds={"table": ("config:RegressionExperiment", "workload:RegressionWorkload")},
     metrics="report:METRICS",
     report="report:RegressionReport",
+    own_models={
+        "table": ("own_config:OwnTableExperiment", "own_model:OwnTableRegression"),
+        "text": ("own_config:OwnTextExperiment", "own_model:OwnTextRegression"),
+    },
 )

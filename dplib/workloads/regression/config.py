@@ -30,6 +30,16 @@ class RegressionEvaluation(EvaluationSettings):
     robustness: RegressionAttack = RegressionAttack()
 
 
+class NoAttack(RegressionAttack):
+    """A text cannot be moved a little."""
+
+    records: Literal[0] = 0
+
+
+class TextEvaluation(RegressionEvaluation):
+    robustness: NoAttack = NoAttack()
+
+
 class RegressionExperiment(ArrayExperiment):
     """A model of a table's rows, whose label has a range in place of classes."""
 

@@ -1,6 +1,7 @@
 """Score a regression on held-out records: beside its baselines, by group and under attack."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -19,6 +20,7 @@ from dplib.workloads.regression.model import LEVELS, pinball
 from dplib.workloads.regression.report import RMSE
 
 _MOST_FITTED = 50_000  # records, for the yardsticks
+_FOLDS, _PENALTIES = 4, (0.01, 0.1, 1.0, 10.0)
 
 # A model without privacy. It is fitted to the first records, and answers for those and the second.
 Yardstick = Callable[[pl.DataFrame, pl.DataFrame], tuple[Floats, Floats]]
@@ -33,6 +35,23 @@ def boosted_trees(
     x, new = (inputs(rows).numpy() for rows in (known, asked))
     trees = HistGradientBoostingRegressor(random_state=0).fit(x, known["label"].to_numpy())
     return trees.predict(x), trees.predict(new)
+
+
+def ridge(
+    features: Callable[[pl.DataFrame, pl.DataFrame], tuple[Any, Any]],
+    known: pl.DataFrame,
+    asked: pl.DataFrame,
+) -> tuple[Floats, Floats]:
+    """The yardstick of texts, for `features` of norm 1. Each known record is answered unseen."""
+    from sklearn.linear_model import Ridge
+    from sklearn.model_selection import cross_val_predict
+
+    (x, new), labels = features(known, asked), known["label"].to_numpy()
+    if len(labels) < _FOLDS:
+        return np.full(len(known), labels.mean()), np.full(len(asked), labels.mean())
+    unseen = {each: cross_val_predict(Ridge(each), x, labels, cv=_FOLDS) for each in _PENALTIES}
+    best = min(_PENALTIES, key=lambda each: np.square(unseen[each] - labels).mean())
+    return unseen[best], Ridge(best).fit(x, labels).predict(new)
 
 
 def row_terms(outputs: Tensor, table: pl.DataFrame) -> dict[str, Floats]:

@@ -20,14 +20,19 @@ class RegressionReport(WorkloadReport[Scores]):
     """Predicted amounts beside the training mean, and beside boosted trees without privacy."""
 
     METRICS, SCORES = METRICS, Scores
-    BASELINES: ClassVar = {"mean": "Training mean", "trees": "Trees, not private"}
-    YARDSTICKS = ("trees",)
+    BASELINES: ClassVar = {
+        "mean": "Training mean",
+        "trees": "Trees, not private",
+        "ridge": "Ridge, not private",
+    }
+    YARDSTICKS = ("trees", "ridge")
     FREE_BASELINES: ClassVar = {"mean": "Mean label"}
     STUDY_BASELINES = tuple(BASELINES)
     GROUP_NOTE = "A group whose labels vary more has a larger error under any model."
 
     def summary(self, result: ExperimentResult[Scores]) -> str:
         names = {"mean": "the training mean", "trees": "boosted trees without privacy"}
+        names["ridge"] = "a ridge regression without privacy"
         return self.describe_standings(result, names)
 
     def section(self, result: ExperimentResult[Scores]) -> Iterator[Block]:
@@ -37,8 +42,9 @@ class RegressionReport(WorkloadReport[Scores]):
         yield Text(
             f"Over {result.scores.records:,} held-out records. R² is the share of the label's "
             f"variance that a method explains. The errors are in the unit of {result.scores.unit}, "
-            "and the pinball loss scores the two ends of the interval. The boosted trees read the "
-            "training records with no privacy: they are a yardstick, and could not be released.",
+            "and the pinball loss scores the two ends of the interval. A method that is not "
+            "private reads the training records as they are: it is a yardstick, and could not be "
+            "released.",
             "reading",
         )
 

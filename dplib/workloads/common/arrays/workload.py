@@ -9,7 +9,7 @@ import polars as pl
 import torch
 from numpy.typing import NDArray
 from pydantic import PrivateAttr
-from torch import Tensor
+from torch import Tensor, nn
 
 from dplib.data.splits import unit_id
 from dplib.params.fields import Count, Seed
@@ -91,6 +91,10 @@ class ArrayWorkload(Workload[ArrayModel]):
     @abstractmethod
     def inputs(self, table: pl.DataFrame) -> Tensor:
         """What the model reads: a float32 array for each record, from that record alone."""
+
+    def _head(self, network: nn.Module) -> nn.Module:
+        """A network with whatever the workload trains on top of it."""
+        return network
 
     def _augmentation(self) -> Augmentation | None:
         return None
