@@ -40,6 +40,9 @@ def init(
     ] = None,
     label: Annotated[str | None, typer.Option(help="With --data: the column to predict.")] = None,
     target: Annotated[str | None, typer.Option(help="With --data: the text to write.")] = None,
+    workload: Annotated[
+        str | None, typer.Option(help="With --data: what to train, like regression.")
+    ] = None,
     keys: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="With --data: any key of a data set."),
@@ -51,8 +54,8 @@ def init(
     """Lay out a workspace: on your own file, on simulated samples, or on a recipe's public data."""
     from dplib.workspace.layout import create_workspace
 
-    columns = {"unit": unit, "label": label, "target": target}
-    given = parse_keys(keys) | {k: v for k, v in columns.items() if v}
+    flags = {"unit": unit, "label": label, "target": target, "workload": workload}
+    given = parse_keys(keys) | {k: v for k, v in flags.items() if v}
     own = None
     if data is not None:
         from dplib.workspace.proposal import add_own_data

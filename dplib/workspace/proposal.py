@@ -17,7 +17,7 @@ from dplib.data.proposal.draft import Ask, Draft, Line, Payer
 from dplib.data.proposal.preview import Column
 from dplib.errors import InputError
 from dplib.params.loading import load_params
-from dplib.registry import workloads_for
+from dplib.registry import WORKLOADS, workloads_for
 from dplib.workspace.ledgers import named_ledger
 from dplib.workspace.paths import DATA, PARAMS
 from dplib.workspace.paying import LedgerPayer
@@ -52,6 +52,9 @@ def propose(
         raise InputError("--data gives the path; leave out --set path")
     draft = Draft(path, given, ask, payer)
     kinds = proposers()
+    if "workload" in given:  # before anything is paid for
+        draft.choose("workload", "There is no such workload.", [*WORKLOADS])
+        draft.given["workload"] = draft.dataset.pop("workload").value
     if "kind" in given:
         draft.choose("kind", "There is no such kind.", [*kinds])
     else:
@@ -60,19 +63,37 @@ def propose(
                 draft.guess("kind", kind, reason)
     if not draft.get("kind"):
         draft.guess_kind(Column.all_of(draft.first_rows.names, draft.first_rows.cells))
+    suited = [each.name for each in workloads_for(draft.get("kind"))]
+    if draft.given.get("workload", suited[0]) not in suited:
+        raise InputError(
+            f"{path} is read as `kind: {draft.get('kind')}`, so --workload should be one of "
+            f"{', '.join(suited)}. For another kind, add --set kind=KIND."
+        )
     draft.proposer.propose(draft)
     _propose_experiment(draft)
     return draft
 
 
 def _propose_experiment(draft: Draft) -> None:
-    """Take the first workload with a module `propose` whose `suits(draft)` is true."""
-    for spec in workloads_for(draft.get("kind")):
+    """Take the first workload with a module `propose` whose `suits(draft)` is true.
+
+    If the user has named a workload, no other is considered, and it needs no such module.
+    """
+    wanted = draft.given.get("workload")
+    for spec in (each for each in workloads_for(draft.get("kind")) if wanted in (None, each.name)):
         name = f"{spec.package}.propose"
+        if wanted and not find_spec(name):
+            draft.experiment["workload"] = Line(wanted, "as you said")
+            return
         if find_spec(name) and (module := import_module(name)).suits(draft):
             draft.experiment["workload"] = Line(spec.name, "")
             module.propose(draft)
             return
+    if wanted:
+        raise InputError(
+            f"{draft.path}: the workload {wanted!r} does not suit this data and its settings. "
+            "Leave out --workload, or name a --label or a --target that fits it."
+        )
     raise InputError(f"{draft.path}: no workload suits this data. Name a --label or a --target.")
 
 

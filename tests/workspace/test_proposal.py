@@ -290,7 +290,7 @@ def test_a_table_gets_round_ranges_and_no_rare_category(init, file):
     rows[5] = (rows[5][0], 117, *rows[5][2:])
     dataset = init(write(file, BILLS, rows))
     assert (dataset.unit, dataset.label, dataset.classes) == ("customer", "paid", ("no", "yes"))
-    assert dataset.numbers == {"age": (20, 80), "kwh": (0, 8000)}  # less ten units at each end
+    assert dataset.numbers == {"age": (20, 90), "kwh": (0, 9000)}  # less ten units at each end
     assert dataset.categories == {"tariff": ("flat", "timed")}
     assert {*init.facts} == {"classes", "numbers", "categories", "population"}
     init(file, population=150, classes=["yes", "no"])

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 Ask = Callable[[str, list[str]], str]  # from a question and its choices, to one of them
 Result = TypeVar("Result")
 
-OWN_FLAGS = ("unit", "label", "target")
+OWN_FLAGS = ("unit", "label", "target", "workload")
 _FEW_UNITS, _SEEDS = 60, 20
 _KEYS_OF_THE_BUDGET = {"population", "budget", "paid_schema"}
 
@@ -91,6 +91,7 @@ class Draft:
         self.path, self.given, self._ask = path, dict(given), ask
         self.dataset = {"path": Line(path, "a copy of your data")}
         self.dataset |= {key: Line(value, "as you said") for key, value in given.items()}
+        self.dataset.pop("workload", None)  # which is a key of the experiment
         self.experiment: dict[str, Line] = {}
         self.facts: list[str] = []
         self.paid: list[str] = []

@@ -215,9 +215,9 @@ class Column:
         if not self._may_be_id or self.mostly(f"{_READING}|{_MEASURES}"):
             return True
         is_band = self.distinct <= MOST_CODES and self.mostly(_BAND)
-        is_amount = _QUANTITY.search(self.words) and not _NUMBERED.fullmatch(self.words)
         is_text = self.has_name_of_texts and self.length > 1.5
-        return bool(is_band or is_amount or is_text or _STANDARD_CODES.fullmatch(self.words))
+        is_standard_code = bool(_STANDARD_CODES.fullmatch(self.words))
+        return is_band or self.has_name_of_quantities or is_text or is_standard_code
 
     @property
     def is_code_list(self) -> bool:
@@ -229,6 +229,10 @@ class Column:
     @property
     def has_name_of_codes(self) -> bool:
         return bool(_CODES.fullmatch(self.words) or _STANDARD_CODES.fullmatch(self.words))
+
+    @property
+    def has_name_of_quantities(self) -> bool:
+        return bool(_QUANTITY.search(self.words)) and not _NUMBERED.fullmatch(self.words)
 
     @property
     def has_name_of_things(self) -> bool:

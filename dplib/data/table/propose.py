@@ -8,10 +8,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from dplib.data.io.numbers import is_named_for_rows
+from dplib.data.proposal.amounts import (
+    doubt_amount,
+    is_amount,
+    label_range,
+    round_range,
+    rounded_outwards,
+    warn_of_numbered_classes,
+)
 from dplib.data.proposal.draft import Claim, Draft, Proposer
 from dplib.data.proposal.preview import MOST_CATEGORIES, MOST_CODES, Column
 from dplib.data.proposal.roles import (
@@ -38,6 +45,7 @@ PLACES = [f" {n}" for n in range(256)]  # even parts of a range
 # In deviations of the noise. Of some hundred empty bins, none is likely to pass the first.
 SURE, _LIKELY = 4.5, 3.0
 _LARGEST_GAP = 2  # empty sizes between two that belong to one column
+_THIN = 8  # times fewer votes than the commonest part of a range has
 ZERO = " 0"
 _ZERO_PLACE = SIZES.index(ZERO)
 
@@ -61,17 +69,18 @@ class TableProposer(Proposer):
         if not file.unit:
             _find_counters(draft, file.columns)
         label = find_label(draft, file.spare)
-        if not (is_amount := _is_amount(draft, label)):
+        if not (is_numeric := is_amount(draft, label)):
             set_classes(draft, _filled(label), file.unit)
+            warn_of_numbered_classes(draft, label)
         offered, asked, ids = [], [], set()
         if not draft.given.keys() & {"numbers", "categories"}:
             offered = [each for each in file.spare if each is not label]
             ids = _ids_among(offered, file.unit)
             inputs = [each for each in offered if each.name not in ids]
-            _read_inputs(draft, inputs, file.unit, label if is_amount else None)
+            _read_inputs(draft, inputs, file.unit, label if is_numeric else None)
             # By the header alone, since one cell must not change what everyone is asked.
             asked = [c for c in file.columns if c not in (file.unit, label) and _is_asked(c)]
-            asked += [label] * is_amount
+            asked += [label] * is_numeric
         if draft.payer:
             _vote(draft, file, label, asked, ids)
         else:
@@ -90,13 +99,6 @@ class TableProposer(Proposer):
 
 
 PROPOSER = TableProposer()
-
-
-def _is_amount(draft: Draft, label: Column) -> bool:
-    """Whether the label is declared as a number, or has too many numbers for them to be classes."""
-    if draft.given.keys() & {"classes", "numbers", "categories"}:
-        return label.name in draft.given.get("numbers", ())
-    return label.is_number and label.distinct > MOST_CATEGORIES
 
 
 def _is_asked(column: Column) -> bool:
@@ -136,9 +138,7 @@ def _vote(
             "numbers", numbers | {label.name: exact}, "the vote found no range of the label"
         )
         draft.doubt("numbers")
-    halves = (each for half in file.halves for each in half if each.name == label.name)
-    if exact and not all(_is_amount(draft, each) for each in halves):  # one unit may have decided
-        draft.doubt("numbers")
+    doubt_amount(draft, file, label)
     file.settle_population(votes)
     if file.is_keyed:  # so one record may have brought a name of its own
         rare = {each.name for half in file.halves for each in half if not each.distinct}
@@ -182,12 +182,9 @@ def _read_inputs(
     """Read the ranges and the categories exactly. They stand where a vote finds too few."""
     ranges: dict[str, list[Any]] = {}
     categories: dict[str, list[str]] = {}
-    # So that one unit's many rows count no more than another's few.
-    rows = len(columns[0].cells) if columns else 0
-    firsts = unit.cells.is_first_distinct() if unit else pl.repeat(True, rows, eager=True)
     for column in (each for each in columns if not each.is_time):
         if column.is_number and not _holds_codes(column, draft.get("decimal")):
-            if ends := _round_range(column.numbers(draft.get("decimal")).filter(firsts)):
+            if ends := round_range(column.numbers(draft.get("decimal")), unit):
                 ranges[column.name] = ends
         else:
             counts = [n for n in count_units(_filled(column), unit) if n[1] >= LEAST_UNITS]
@@ -200,10 +197,7 @@ def _read_inputs(
             f"{LEAST_UNITS} units share. Export more rows or columns."
         )
     if amount:
-        numbers = amount.numbers(draft.get("decimal"))
-        if not (ends := _round_range(numbers.filter(firsts)) or _round_range(numbers.unique())):
-            raise InputError(f"{draft.path}: the label hardly varies. Name another with --label.")
-        ranges[amount.name] = ends
+        ranges[amount.name] = label_range(draft, amount, unit)
     if ranges:
         reason = "round ranges that hold nearly all values; others move to the nearer end"
         draft.fact("numbers", ranges, reason)
@@ -230,15 +224,6 @@ def _holds_codes(column: Column, decimal: str | None) -> bool:
 
 def _is_named_for_codes(column: Column) -> bool:
     return column.has_name_of_codes or column.words.endswith((" id", " code", " type"))
-
-
-def _round_range(numbers: pl.Series) -> list[Any] | None:
-    """A round range that holds the numbers, but for the few most extreme."""
-    values = np.sort(numbers.filter(numbers.is_finite()).to_numpy())
-    cut = min(max(LEAST_UNITS, len(values) // 200), len(values) // 4)
-    if not len(values) or (low := values[cut]) == (high := values[-1 - cut]):
-        return None
-    return _rounded_outwards(low, high, digits=1)
 
 
 def _count_columns(
@@ -344,9 +329,16 @@ def _fine_range(votes: Sequence[float], deviation: float, rough: Range, voters: 
             first, end = max(kept[0] - margin, 0), min(kept[-1] + 1 + margin, len(votes))
             slack = min(1.5 * deviation * math.sqrt(end - first), voters / 30)
             if sum(votes[first:end]) >= 0.995 * voters - slack:
+                # A long tail goes on, further than any vote can show.
+                peak, more = max(kept, key=votes.__getitem__), (end - first) // 2
+                below, above = peak - kept[0], kept[-1] - peak
+                if above > 2 * below and _THIN * votes[kept[-1]] < votes[peak]:
+                    end = min(end + more, len(votes))
+                elif below > 2 * above and _THIN * votes[kept[0]] < votes[peak]:
+                    first = max(first - more, 0)
                 low, high = low + first * step, low + end * step
                 break
-    return _rounded_outwards(low, high, digits=2)
+    return rounded_outwards(low, high, digits=2)
 
 
 def _numeric_voters(counts: Counts, deviation: float) -> float:
@@ -354,14 +346,6 @@ def _numeric_voters(counts: Counts, deviation: float) -> float:
     votes = [counts[size] for size in SIZES]
     found = _cluster(votes, deviation)
     return sum(votes[max(found[0] - 1, 0) : found[-1] + 2])
-
-
-def _rounded_outwards(low: float, high: float, digits: int) -> list[Any]:
-    """Round the ends of a range outwards, to so many digits of its width."""
-    decimals = digits - 1 - math.floor(math.log10(high - low))
-    step = 10.0**-decimals
-    ends = (math.floor(low / step) * step, math.ceil(high / step) * step)
-    return [round(end, decimals) if decimals > 0 else round(end) for end in ends]
 
 
 def _size(number: float | None) -> str | None:
