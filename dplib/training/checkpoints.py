@@ -58,6 +58,58 @@ def load_state_dict(trainer: Trainer, state: dict[str, Tensor]) -> None:
             statistic.take(trainer.totals[name])
 
 
+class Checkpoints:
+    """The checkpoints of one leased reservation. `state` gives what each is to hold."""
+
+    def __init__(
+        self, ledger: Ledger, leased: Charge, state: Callable[[], dict[str, Tensor]]
+    ) -> None:
+        self._ledger, self._leased, self._state = ledger, leased, state
+        self._latest, self._due = leased.checkpoint, time.monotonic() + _LEAST_INTERVAL
+
+    def load(self) -> dict[str, Tensor] | None:
+        """Return the state to continue from, if there is one."""
+        if not self._latest:
+            return None
+        if (content := self._ledger.store.read_checkpoint(self._leased.id, self._latest)) is None:
+            raise LeaseError(self._leased.experiment)  # the new holder has saved a later one
+        state = safetensors.torch.load(content)
+        if state.pop("format_version") > FORMAT_VERSION:
+            raise InputError("the checkpoint was written by a newer dplib; upgrade dplib")
+        return state
+
+    def save(self, weights: bytes | None = None) -> None:
+        """Write a checkpoint. With the final `weights`, close the reservation."""
+        began, leased, store = time.monotonic(), self._leased, self._ledger.store
+        content = to_bytes(self._state() | {"format_version": torch.tensor(FORMAT_VERSION)})
+        digest = sha256(content).hexdigest()
+        store.write_checkpoint(leased.id, digest, content)
+        self._ledger.save(leased, digest, sha256(weights).hexdigest() if weights else None)
+        if self._latest and self._latest != digest:
+            store.remove_checkpoints(leased.id, self._latest)
+        now = time.monotonic()
+        self._latest, self._due = digest, now + max(_LEAST_INTERVAL, (now - began) / _MOST_OVERHEAD)
+
+    def save_if_due(self) -> None:
+        """Write a checkpoint, unless the last one is recent."""
+        if time.monotonic() >= self._due:
+            self.save()
+
+    def finish(
+        self, trainer: Trainer, weights_now: Callable[[], bytes], watch: Callable[[History], None]
+    ) -> bytes:
+        """Take the remaining steps, close the reservation, and only then return the weights."""
+
+        def after_step() -> None:
+            watch(trainer.history)
+            self.save_if_due()
+
+        trainer.run(progress=True, after_step=after_step)
+        weights = weights_now()
+        self.save(weights)
+        return weights
+
+
 def train_reserved(
     ledger: Ledger,
     trainer: Trainer,
@@ -65,38 +117,11 @@ def train_reserved(
     weights_now: Callable[[], bytes],
     watch: Callable[[History], None],
 ) -> bytes:
-    """Finish the training, close its reservation, and only then return the weights.
+    """Finish the training from its last checkpoint, and return the weights.
 
     A reservation that was closed, but whose model never arrived, gives that same model again.
     """
-    latest, store = leased.checkpoint, ledger.store
-    if latest:
-        if (content := store.read_checkpoint(leased.id, latest)) is None:
-            raise LeaseError(leased.experiment)  # the new holder has saved a later one
-        state = safetensors.torch.load(content)
-        if state.pop("format_version") > FORMAT_VERSION:
-            raise InputError("the checkpoint was written by a newer dplib; upgrade dplib")
+    checkpoints = Checkpoints(ledger, leased, lambda: state_dict(trainer))
+    if state := checkpoints.load():
         load_state_dict(trainer, state)
-    due = time.monotonic() + _LEAST_INTERVAL
-
-    def save(weights: bytes | None = None) -> None:
-        nonlocal latest, due
-        began = time.monotonic()
-        content = to_bytes(state_dict(trainer) | {"format_version": torch.tensor(FORMAT_VERSION)})
-        digest = sha256(content).hexdigest()
-        store.write_checkpoint(leased.id, digest, content)
-        ledger.save(leased, digest, sha256(weights).hexdigest() if weights else None)
-        if latest and latest != digest:
-            store.remove_checkpoints(leased.id, latest)
-        now = time.monotonic()
-        latest, due = digest, now + max(_LEAST_INTERVAL, (now - began) / _MOST_OVERHEAD)
-
-    def after_step() -> None:
-        watch(trainer.history)
-        if time.monotonic() >= due:
-            save()
-
-    trainer.run(progress=True, after_step=after_step)
-    weights = weights_now()
-    save(weights)
-    return weights
+    return checkpoints.finish(trainer, weights_now, watch)
