@@ -137,7 +137,32 @@ def _record_run(
     if released(result, Path()):
         upload_release(client, run_id, RELEASES / result.name)
     client.set_terminated(run_id, end_time=int(facts.ended * 1000))
+    _record_trials(tracker, result, run_id)
     return run_id
+
+
+def _record_trials(tracker: Tracker, result: Result, parent: str) -> None:
+    """Give each trial of a search a child run, with its settings and its noised score."""
+    facts, ended = result.run, int(result.run.ended * 1000)
+    if not (facts.search and facts.choice):
+        return
+    for number, trial in enumerate(facts.choice.trials, 1):
+        run = tracker.run_of_trial(parent, number, f"{result.name}, trial {number}", facts.began)
+        if run.info.status == "FINISHED":
+            continue
+        settings = trial.settings | {
+            "noise_multiplier": facts.search.trial_noise_multiplier,
+            "rate_factor": facts.search.trial_rate_factor,
+        }
+        figures = {"search/score": trial.score, "search/margin": facts.choice.margin}
+        tags = {"chosen": trial.settings == facts.choice.chosen, "diverged": trial.diverged}
+        tracker.client.log_batch(
+            run.info.run_id,
+            [Metric(key, value, ended, 0) for key, value in figures.items()],
+            [*starmap(Param, _texts(settings, _LONGEST_PARAM).items())],
+            [*starmap(RunTag, _texts(tags, _LONGEST_TAG).items())],
+        )
+        tracker.client.set_terminated(run.info.run_id, end_time=ended)
 
 
 def _record_service(tracker: Tracker, service: Service, dataset: DatasetResult | None) -> str:

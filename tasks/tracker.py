@@ -67,6 +67,13 @@ class Tracker:
         found = self.tagged("parent_of_study", study)
         return found[0] if found else self._create(study, began, {"parent_of_study": study})
 
+    def run_of_trial(self, parent: str, number: int, name: str, began: float) -> "Run":
+        """A child of a training's run, for one trial of its search. It is created once."""
+        trial = f"{parent}.{number}"
+        found = self.tagged("trial", trial)
+        tags = {"trial": trial, "mlflow.parentRunId": parent}
+        return found[0] if found else self._create(name, began, tags)
+
     def set_view(self, metrics: Iterable[str]) -> None:
         """Have `runs_page` show epsilon and these. By itself, MLflow's table shows no metric."""
         columns = [*(f"metrics.`{each}`" for each in ("epsilon", *metrics)), "tags.`unit`"]

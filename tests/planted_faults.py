@@ -12,10 +12,10 @@ ROOT = Path(__file__).parents[1]
 TESTS = ["tests/pipeline/test_guarantee.py", "tests/training/test_guarantee_of_rules.py"]
 TESTS += ["tests/pipeline/test_one_series.py", "tests/workloads/diffusion/test_tiles.py"]
 TESTS += ["tests/pipeline/test_schema.py", "tests/privacy/test_votes.py"]
-TESTS += ["tests/ledger/test_sides.py"]
+TESTS += ["tests/ledger/test_sides.py", "tests/pipeline/test_search.py"]
 QUICK = (
     "(diffusion or of_rules or one_series or test_tiles or test_votes or test_sides"
-    " or (raw_file and table))"
+    " or test_search or (raw_file and table))"
 )
 
 
@@ -162,6 +162,15 @@ FAULTS = {
     ),
     "a check without its bound": Fault(
         "privacy/mechanism.py", ".clamp(-self.bound, self.bound)", "", "one_extreme_unit"
+    ),
+    "all the trials of a search accounted as one": Fault(
+        "training/search.py", '"steps": size * s.steps,', '"steps": s.steps,', "lists_every_sum"
+    ),
+    "a statistic noised again in each trial": Fault(
+        "training/trainer.py", "if name not in self.totals:", "if True:", "nothing_twice"
+    ),
+    "a search that the held-out units do not pay for": Fault(
+        "ledger/ledger.py", "cost.scores if side else None", "None", "pay_for_its_scores"
     ),
 }
 

@@ -24,6 +24,7 @@ from dplib.privacy.statement import (
     Spend,
     exact_sum,
     is_for_schema,
+    is_held_out,
     threshold_delta,
     total_epsilon,
 )
@@ -73,9 +74,17 @@ class Cost:
             return "non-private"
         if is_for_schema(self.mechanisms[0]):
             return "schema"
-        if (self.mechanisms[0].statistic or "").startswith(CHECK):
+        if is_held_out(self.mechanisms[0]):
             return "check"
         return "training" if isinstance(self.mechanisms[0], Gaussian) else "metrics"
+
+    @property
+    def scores(self) -> "Cost | None":
+        """The part of a training that reads the held-out units: the scores of its search."""
+        entries = [e for e in self.mechanisms if isinstance(e, Gaussian) and is_held_out(e)]
+        if self.kind != "training" or not entries:
+            return None
+        return Cost.of_training(entries, _tenths(self.delta, 1))
 
     def divergence(self, order: float) -> float:
         """The Renyi DP of the mechanisms."""

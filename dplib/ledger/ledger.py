@@ -403,8 +403,22 @@ def _check_sources(database: Database, charge_id: str) -> None:
 def _charge(database: Database, opened: OpenAccount, account: Account, request: Request) -> str:
     cost, is_limited = request.cost, bool(opened.budget and request.cost.mechanisms)
     side = account.side(cost.kind == "check") if cost.kind in ("training", "check") else None
+    # A training without a side counts in full for the held-out units too.
+    scores = cost.scores if side else None
     if is_limited:
-        _admit(database, opened, account, request, side)
+        _admit(database, opened, account, request, side, scores)
+    charge_id = _insert_charge(database, opened, account, request, side)
+    if scores:
+        check = Request(request.experiment, frozenset(), f"search:{charge_id}:scores", scores)
+        paid = _insert_charge(database, opened, account, check, account.side(is_held_out=True))
+        _set_result(database, paid, {})  # the scores are kept with the training
+    return charge_id
+
+
+def _insert_charge(
+    database: Database, opened: OpenAccount, account: Account, request: Request, side: Side | None
+) -> str:
+    cost, is_limited = request.cost, bool(opened.budget and request.cost.mechanisms)
     row = {
         "id": uuid4().hex,
         "account": opened.number,
@@ -424,7 +438,12 @@ def _charge(database: Database, opened: OpenAccount, account: Account, request: 
 
 
 def _admit(
-    database: Database, opened: OpenAccount, account: Account, request: Request, side: Side | None
+    database: Database,
+    opened: OpenAccount,
+    account: Account,
+    request: Request,
+    side: Side | None,
+    scores: Cost | None,
 ) -> None:
     budget, number = opened.budget, opened.number
     assert budget
@@ -440,6 +459,9 @@ def _admit(
         if request.metrics_epsilon:  # which the held-out units pay too
             for history in histories(charges):
                 limit.admit([c.cost for c in history], Cost.of_metrics(request.metrics_epsilon))
+        if scores:
+            for history in histories(charges, account.side(is_held_out=True)):
+                _admit_scores(limit, [c.cost for c in history], scores, request.metrics_epsilon)
     except ThresholdError:
         raise  # which no higher budget would help
     except BudgetError as error:
@@ -447,6 +469,15 @@ def _admit(
     if not opened.rules:
         row = {"account": number, "kind": rules[0].kind, "renyi_order": rules[0].order}
         insert(database, "rules", row | {"converted": 0})
+
+
+def _admit_scores(limit: Limit, earlier: list[Cost], scores: Cost, metrics: float | None) -> None:
+    try:
+        limit.admit(earlier, scores, metrics)
+    except BudgetError as error:
+        raise BudgetError(
+            f"the held-out units score a search, so remove `search`. For those units, {error}"
+        ) from None
 
 
 def _way_to_more(opened: OpenAccount, account: Account) -> str:

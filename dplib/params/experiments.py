@@ -25,6 +25,7 @@ from dplib.params.fields import (
 )
 from dplib.params.predictions import Predictions
 from dplib.params.recipes import Recipe
+from dplib.params.search import Search
 from dplib.params.training import (
     NO_RULE,
     Federated,
@@ -202,6 +203,8 @@ class Experiment(Settings):
     study: Name | None = None
     federated: Annotated[Federated | None, OrNone] = None
     training: Training = Training()
+    # Left out of every dump while it is empty, since paid models are found by those dumps.
+    search: Search = Field(default_factory=dict, exclude_if=lambda search: not search)
     runtime: Runtime = Runtime()
     evaluation: EvaluationSettings = EvaluationSettings()
     release: Publication = Publication()
@@ -268,6 +271,8 @@ class Experiment(Settings):
                 "next, which needs their ids in `unit` and no `test_path`; or else give a period, "
                 "like `retrain: 13w`"
             )
+        if self.search:
+            self._check_search(dataset)
         if self.federated is None:
             return
         if self.federated.clients and has_units:
@@ -282,6 +287,17 @@ class Experiment(Settings):
                 "name the column of clients in the data set's `unit`, or split the records among "
                 "simulated ones, like `federated: {clients: 1000}`"
             )
+
+    def _check_search(self, dataset: BaseDataset) -> None:
+        remedy = "write `search: none`, and compare settings on public or simulated data"
+        if dataset.is_one_series:
+            raise ValueError(
+                f"`search` is scored by held-out units, and a single series has none; {remedy}"
+            )
+        if self.federated:
+            raise ValueError(f"`search` does not support federated training; {remedy}")
+        if self.runtime.processes > 1:
+            raise ValueError("`search` runs in one process; remove `runtime.processes`")
 
     def take_defaults(self, dataset: BaseDataset) -> None:
         """Fill in the keys that were left out, where their defaults follow the data set's."""

@@ -16,6 +16,7 @@ from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment
 from dplib.params.fields import Name, Settings, parse, suggest
 from dplib.params.predictions import with_default_path
+from dplib.params.search import PREFIX
 from dplib.params.training import as_block
 from dplib.registry import WORKLOADS, find_workload, is_factory, spec_for
 
@@ -171,6 +172,10 @@ def _inherit(block: str, entries: dict[str, Any], lineage: list[str]) -> Any:
     base = _inherit(block, entries, [*lineage, parent])
     if isinstance(base, dict):  # an arm is there to be compared, and may read another data set
         base = {key: base[key] for key in base if key != "predict"}
+        search, training = base.get("search"), own.get("training")
+        if isinstance(search, dict) and isinstance(training, dict):  # an arm's own value holds
+            fixed = {f"{PREFIX}{key}" for key in training}
+            base["search"] = {key: search[key] for key in search if key not in fixed}
     return _overlay(base, own)
 
 

@@ -15,6 +15,8 @@ from dplib.privacy.accounting import GaussianSteps, Guarantee, account, round_up
 FORMAT_VERSION = 2
 SCHEMA = "schema: "  # begins the `statistic` of each entry that paid for a data set's settings
 CHECK = "held-out: "  # begins that of a sum over the held-out units, on which a decision rests
+TRIALS = "search: trials"  # the `statistic` of the steps of all a search's trials
+SCORES = f"{CHECK}search"  # and that of their scores
 SPAN = "span of "  # begins the unit of a single series
 # A release of format 1 may have a caveat that begins so. Such a model is now withheld instead.
 UNCONFIRMED = "Settings that were read from the data without noise"
@@ -103,6 +105,22 @@ class NoisyMean(_Record):
     margin: float  # the noise moves the value by less than about this, 19 times in 20
 
 
+class Trial(_Record):
+    """One candidate of a search, and its trial's mean loss on the held-out units, with noise."""
+
+    settings: dict[str, float | str]
+    score: Annotated[float, Field(ge=0, le=1)]
+    diverged: bool = False  # its weights were not finite, so it scores 1
+
+
+class Choice(_Record):
+    """What a search found. The final run had the settings of the trial with the lowest score."""
+
+    chosen: dict[str, float | str]
+    trials: tuple[Trial, ...]
+    margin: float  # the noise moves a score by less than about this, 19 times in 20
+
+
 class Price(_Record):
     """What one training cost."""
 
@@ -138,6 +156,7 @@ class Statement(_Record):
     mechanisms: Annotated[tuple[Mechanism, ...], Field(min_length=1)]
     # What let the model pass its gates and replace the last. No unit is in both these and training.
     decisions: Annotated[tuple[Gaussian, ...], Field(exclude_if=lambda each: not each)] = ()
+    search: Annotated[Choice | None, Field(exclude_if=lambda search: not search)] = None
     threshold_rule: Literal["fixed", "dp_lac", "dp_clac", "quantile", "dynamic", "automatic"] = (
         "fixed"
     )
@@ -219,7 +238,11 @@ def worse_side(
     """The guarantee for the training units, or for the held-out ones if theirs is weaker."""
     sides = [mechanisms]
     if decisions:
-        shared = (each for each in mechanisms if is_for_schema(each) or isinstance(each, Laplace))
+        shared = (
+            each
+            for each in mechanisms
+            if is_for_schema(each) or is_held_out(each) or isinstance(each, Laplace)
+        )
         sides.append([*shared, *decisions])
     return max((total_epsilon(each, delta) for each in sides), key=lambda each: each.epsilon)
 
@@ -232,6 +255,11 @@ def threshold_delta(mechanisms: Sequence[Gaussian | Laplace]) -> float:
 def is_for_schema(entry: Gaussian | Laplace) -> bool:
     """Whether an entry paid for a data set's settings, and not for a model or its metrics."""
     return (entry.statistic or "").startswith(SCHEMA)
+
+
+def is_held_out(entry: Gaussian | Laplace) -> bool:
+    """Whether an entry is a sum over the held-out units."""
+    return (entry.statistic or "").startswith(CHECK)
 
 
 def exact_sum(values: Sequence[float]) -> float:

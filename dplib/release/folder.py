@@ -1,6 +1,7 @@
 """Write a release from an allow-list, and check one with no data and no workspace."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from hashlib import file_digest, sha256
 from pathlib import Path
@@ -14,7 +15,9 @@ from dplib.files import json_bytes, replace_folder
 from dplib.params.fields import parse
 from dplib.privacy.statement import (
     FORMAT_VERSION,
+    SCORES,
     SIMULATED_CLIENT,
+    TRIALS,
     Statement,
     exact_sum,
     worse_side,
@@ -131,6 +134,7 @@ def verify(folder: Path) -> tuple[Statement, float]:
         problems.append(f"the mechanisms come to epsilon {epsilon:g}, and not to the stated one")
     if statement.metrics and all(e.kind == "gaussian" or e.statistic for e in statement.mechanisms):
         problems.append("the statement has metrics, but no mechanism that paid for them")
+    problems += [line for each in links for line in _unpaid_search(each)]
     if problems:
         raise InputError(
             "\n  ".join([f"{folder} fails verification; do not rely on it:", *problems])
@@ -155,6 +159,17 @@ def _contradictions(folder: Path, statement: Statement) -> list[str]:
         if any(getattr(statement, key) != value for key, value in facts.items()):
             problems.append("the config has another unit than the statement")
     return problems
+
+
+def _unpaid_search(statement: Statement) -> list[str]:
+    """Where the mechanisms have fewer steps than the trials and the scores that are shown."""
+    steps = Counter[str | None]()
+    for each in statement.mechanisms:
+        steps[each.statistic] += each.steps if each.kind == "gaussian" else 0
+    trials = len(statement.search.trials) if statement.search else 0
+    if steps[TRIALS] < trials * steps[None] or (trials and steps[SCORES] <= trials):
+        return [f"the mechanisms do not pay for the search's {trials} trials and their scores"]
+    return []
 
 
 def _broken_chain(statement: Statement, epsilons: list[float]) -> list[str]:

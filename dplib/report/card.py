@@ -6,8 +6,23 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dplib.privacy.accounting import group_guarantee, strength
-from dplib.privacy.statement import SCHEMA, Gaussian, Laplace, Statement, is_for_schema
-from dplib.report.descriptions import best_guess, count, describe_epsilon, describe_per_record
+from dplib.privacy.statement import (
+    SCHEMA,
+    SCORES,
+    TRIALS,
+    Choice,
+    Gaussian,
+    Laplace,
+    Statement,
+    is_for_schema,
+)
+from dplib.report.descriptions import (
+    best_guess,
+    count,
+    describe_candidate,
+    describe_epsilon,
+    describe_per_record,
+)
 from dplib.results.metrics import format_number
 from dplib.results.run import FEDERATED_TERMS, Terms
 
@@ -107,8 +122,10 @@ def _what_ran(statement: Statement) -> list[str]:
     paragraphs = [_training(statement, steps)] if steps else []
     if statement.histogram_steps or statement.threshold_rule != "fixed":
         paragraphs.append(_threshold(statement))
-    if statistics := [each for each in gaussians if each.statistic]:
+    if statistics := [each for each in gaussians if each.statistic not in (None, TRIALS, SCORES)]:
         paragraphs.append(_statistics(statistics))
+    if statement.search:
+        paragraphs.append(_search(statement.search))
     if statement.federation:
         paragraphs.append(
             "The clients and the server ran on one machine. The server is trusted: it adds the "
@@ -151,7 +168,10 @@ def _training(statement: Statement, entries: Sequence[Gaussian]) -> str:
     first, terms = entries[0], _terms(statement)
     steps = count(sum(each.steps for each in entries), terms.step)
     what = "whole update, after its local training," if statement.federation else "gradient"
-    bound = f"norm {first.clip_norm:g}" if first.clip_norm else f"that {terms.step}'s threshold"
+    clip_norm: float | str | None = first.clip_norm
+    if statement.search and statement.threshold_rule in ("fixed", "automatic"):
+        clip_norm = statement.search.chosen.get("training.clip_norm", clip_norm)
+    bound = f"norm {clip_norm:g}" if clip_norm else f"that {terms.step}'s threshold"
     scale = 2 if statement.span_hours else 1
     noise = f"{scale * first.noise_multiplier:g} times that to the sum"
     if len(entries) > 1:
@@ -176,6 +196,15 @@ def _statistics(entries: Sequence[Gaussian]) -> str:
         f"Before training, the model took {count(len(entries), 'noised sum')} over all the units, "
         "each unit's part clipped to norm 1. They are in the epsilon. With the deviation of their "
         f"Gaussian noise, they are: {listed}."
+    )
+
+
+def _search(choice: Choice) -> str:
+    return (
+        f"A search chose {describe_candidate(choice.chosen)} among {len(choice.trials)} "
+        "candidates. Each had a trial with more noise than the final run, and was scored by a "
+        "noised sum over the held-out units. The trials and their scores are in the epsilon, "
+        "which holds for the held-out units too."
     )
 
 

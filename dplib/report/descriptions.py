@@ -1,11 +1,12 @@
 """A training and a budget in a line each, said one way in the terminal and in the report."""
 
 import math
+from collections.abc import Mapping
 
 from dplib.params.training import Training
 from dplib.privacy.accounting import strength
 from dplib.report.results import report_of
-from dplib.results.run import BudgetSummary, RunFacts
+from dplib.results.run import BudgetSummary, RunFacts, SearchFacts
 
 RULE_NAMES = {
     "fixed": "Fixed",
@@ -71,10 +72,30 @@ def describe_training(run: RunFacts) -> str:
     threshold = f"threshold rule {RULE_NAMES[run.clipping_rule]}"
     if run.clipping_rule == "fixed" and mechanism.clip_norm:
         threshold = f"threshold fixed at {mechanism.clip_norm:g}"
+    if run.search:
+        threshold += f", after a search of {len(run.search.candidates)} trials"
     return (
         f"{describe_epsilon(run.epsilon)}, delta {run.delta:g}, from noise multiplier "
         f"{noise} over {steps}, {threshold}"
     ) + ("; its noise is paired, and no secret, so no release" if run.paired else "")
+
+
+def describe_candidate(settings: Mapping[str, float | str]) -> str:
+    """A candidate of a search, like `training.learning_rate 0.01`."""
+    return " and ".join(
+        f"{key} {value:g}" if isinstance(value, float) else f"{key} {value}"
+        for key, value in settings.items()
+    )
+
+
+def describe_rates(search: SearchFacts) -> str | None:
+    """How a trial's learning rate differs from the final run's, if it does."""
+    if search.trial_rate_factor == 1:
+        return None
+    return (
+        "A listed learning rate is that of the final run. SGD needs a lower rate under more "
+        f"noise, so the trials take {search.trial_rate_factor:.2g} times it."
+    )
 
 
 def noise_over_clip_norm(run: RunFacts) -> float:

@@ -28,6 +28,7 @@ _LEAST_SIGNAL = 0.25
 _LEAST_POSSIBLE_SIGNAL = 100
 _LEAST_OF_OVERALL = 0.5  # a group's accuracy over everyone's
 _MOST_NAMED = 5
+_MOST_SCORE_ERROR = 0.03  # about what separates a good candidate of a search from a poor one
 
 
 class Kind(NamedTuple):
@@ -104,6 +105,11 @@ KINDS = (
         "`privacy.noise_multiplier` or raise `training.batch_size`. A single series has no batch "
         "size, and needs a longer period or a shorter `windows.context`.",
     ),
+    BLIND_SEARCH := Kind(
+        "Too few units are held out for a search",
+        "search",
+        "The choice is mostly chance. Without `search`, the final run gets the whole budget.",
+    ),
     THRESHOLD := Kind(
         "Check the clipping threshold",
         "training.threshold",
@@ -138,6 +144,7 @@ def findings_of(
     if result.epsilon is not None:
         found += [*_guarantee(result.run, result.epsilon), *_leak(result)]
         found += [*_noise(result), *_clipping(result), *_unconfirmed(result.to_confirm)]
+        found += _blind_search(result.run)
     return found
 
 
@@ -152,6 +159,7 @@ def preflight_findings(
     found = [Finding(THRESHOLD, warning) for warning in threshold_warnings]
     if epsilon is not None:
         found += [*_guarantee(run, epsilon), *_too_noisy(run), *_unconfirmed(dataset.to_confirm)]
+        found += _blind_search(run)
     held_out = round((dataset.population or 0) * (1 - dataset.training_share))
     # A unit may have records of several classes, so only records are sure to be shared out.
     parts = 0 if dataset.unit else len(getattr(dataset, "classes", None) or ())
@@ -248,6 +256,11 @@ def _too_noisy(run: RunFacts) -> Iterator[Finding]:
             f"even if all units agreed, their signal would be only {signal:.3g} times the noise "
             f"on a single weight, where learning takes about {_LEAST_POSSIBLE_SIGNAL}",
         )
+
+
+def _blind_search(run: RunFacts) -> Iterator[Finding]:
+    if run.search and (error := run.search.score_error) > _MOST_SCORE_ERROR:
+        yield Finding(BLIND_SEARCH, f"each score, from 0 to 1, has noise of about {error:g}")
 
 
 def _clipping(result: Result) -> Iterator[Finding]:

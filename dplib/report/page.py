@@ -26,6 +26,7 @@ from dplib.report.sections.dataset import dataset_section
 from dplib.report.sections.gradients import blocks_section, gradients_section, threshold_section
 from dplib.report.sections.groups import groups_section
 from dplib.report.sections.overview import findings_section, overview_section
+from dplib.report.sections.search import search_section
 from dplib.report.sections.service import service_section
 from dplib.report.sections.study import study_section
 from dplib.report.studies import studies_of, twin_of
@@ -82,7 +83,7 @@ def experiment_section(result: Result, twin: Result | None, is_minor: bool) -> I
     blocks: list[Block] = []
     if result.statement:
         blocks += [Heading("Privacy statement"), Definitions(explain(result.statement))]
-    blocks += result.report.section(result)
+    blocks += [*result.report.section(result), *search_section(result)]
     blocks += [*groups_section(result), *adversarial_section(result)]
     blocks += [*threshold_section(result), *gradients_section(result), *blocks_section(result)]
     blocks += membership_section(result, twin)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from dplib.params.training import Federated, Training
-from dplib.privacy.statement import Federation, Spend, Statement
+from dplib.privacy.statement import Choice, Federation, Spend, Statement
 
 
 class Mechanism(BaseModel):
@@ -25,6 +25,15 @@ class Method(BaseModel):
     threshold_rule: str = "fixed"
     histogram_steps: int = 0
     federation: Federation | None = None
+
+
+class SearchFacts(BaseModel):
+    """What a search tries, and with how much noise. Without privacy, there is none."""
+
+    candidates: list[dict[str, float | str]]
+    trial_noise_multiplier: float
+    trial_rate_factor: float  # a trial's learning rate over its candidate's
+    score_error: float  # the deviation of the noise on a score, as far as public figures tell
 
 
 class Terms(NamedTuple):
@@ -56,6 +65,7 @@ class RunFacts(BaseModel):
     method: Method
     paired: bool
     expected_batch_size: float
+    search: SearchFacts | None = None  # with one, `training` is the winner's once there is a winner
 
     @property
     def guarantee(self) -> tuple[float, float] | None:
@@ -109,6 +119,7 @@ class RunRecord(RunFacts):
     period: tuple[datetime, datetime] | None = None  # of the series that it was trained on
     succeeds: list[str] = []  # the ids of the models whose time was up
     parent: Statement | None = None  # of the release from which a warm start began
+    choice: Choice | None = None  # what its search found
 
 
 class GateResults(BaseModel):

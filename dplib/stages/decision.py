@@ -30,6 +30,7 @@ class Decision:
     data_digest: str
     replaces: frozenset[str]  # the paid models whose time is up, or that `dplib retrain` replaces
     ingested: Ingested
+    test_digest: str  # of the held-out units, who score a search
     has_start: bool = True  # False in a preview, while `init_from` is yet to be released
 
     @cached_property
@@ -148,7 +149,9 @@ class Decision:
 
     def _fingerprint(self, repeat: int) -> str:
         """A checkpoint is continued only with the same noise, values and initial model."""
-        return f"{self._hash([self._noise, self.data_digest])}:{repeat}"
+        # Sums over different held-out units could not be compared.
+        scored_on = [self.test_digest] if self.training.experiment.search else []
+        return f"{self._hash([self._noise, self.data_digest, *scored_on])}:{repeat}"
 
     def _adopt(self, ledger: Ledger, repeat: int) -> None:
         """Give its keys to a training of a ledger of format 4, whose fingerprint held them."""

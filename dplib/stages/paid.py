@@ -66,6 +66,7 @@ def resolved_key(run: Mapping[str, Any], initial: bytes | None, repeat: int) -> 
     places = (model.get(key) for key in ("pretrained", "backbone"))
     is_local = ":" in config["workload"] or any(p and Path(p).expanduser().exists() for p in places)
     facts = {key: run[key] for key in _SETTLED} | {"config": config}
+    facts |= {"search": run["search"]} if "search" in run else {}
     start, scope = initial and sha256(initial).hexdigest(), is_local and read_stamp().scope
     return _key("resolved", scope, facts, start, run["data_digest"], repeat)
 

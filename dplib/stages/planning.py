@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dplib.errors import InputError
 from dplib.ledger.budget import Cost
 from dplib.ledger.ledger import Ledger
 from dplib.params.experiments import check_names
 from dplib.params.recipes import USUAL_MU
+from dplib.params.search import Candidate, candidates_of, with_candidate
 from dplib.params.training import Privacy
 from dplib.params.training import Training as TrainingSettings
 from dplib.privacy.accounting import LEAST_EPSILON, gaussian_mu
@@ -31,6 +32,7 @@ from dplib.stages.trained import WEIGHTS, NamedExperiment
 
 if TYPE_CHECKING:
     from dplib.training.planning import Plan
+    from dplib.training.search import SearchPlan
     from dplib.workloads.base import Workload
 
 Entries = Sequence[Gaussian | Laplace]
@@ -94,16 +96,21 @@ class Training(NamedExperiment):
 
     @cached_property
     def settings(self) -> TrainingSettings:
-        """The experiment's `training`, with the defaults that follow from public figures."""
+        """The experiment's `training` with all its defaults, and any search's first candidate."""
+        return self.settings_of(candidates_of(self.experiment.search)[0])
+
+    def settings_of(self, candidate: Candidate) -> TrainingSettings:
+        """A candidate's `training`, with the defaults that follow from public figures."""
         experiment, privacy = self.experiment, self._privacy_of_its_study()
+        training = with_candidate(experiment.training, candidate)
         has_given_noise = privacy and privacy.noise_multiplier
         if has_given_noise or experiment.federated or self.unstarted.spacing():
-            return experiment.training
+            return training
         mu = USUAL_MU
         if privacy and privacy.epsilon:
             mu = gaussian_mu(max(privacy.epsilon, LEAST_EPSILON), privacy.delta)
         clips = bool(experiment.privacy or experiment.training.keep_clipping)
-        return experiment.recipe(self.units, mu).fill(experiment.training, self.units, mu, clips)
+        return experiment.recipe(self.units, mu).fill(training, self.units, mu, clips)
 
     def _privacy_of_its_study(self) -> Privacy | None:
         """Its own budget. A twin without one takes the defaults of the arm that it extends."""
@@ -127,6 +134,8 @@ class Training(NamedExperiment):
                 "simulated clients cannot pay for statistics of the data; remove "
                 "`federated.clients`, or give `model.scaling` a public `mean` and `deviation`"
             )
+        if experiment.search:
+            return self._search_plan()
         return plan_training(
             _left_by(self.schema, experiment.privacy),
             self.settings,
@@ -134,6 +143,21 @@ class Training(NamedExperiment):
             federated,
             dataset.has_public,
             workload.statistics(),
+            [each for each in self.schema if isinstance(each, Gaussian)],
+        )
+
+    def _search_plan(self) -> "SearchPlan":
+        from dplib.training.search import plan_search
+
+        # Nothing public gives the size of a test file, so it is taken to be the usual fifth.
+        share = self.dataset.training_share
+        return plan_search(
+            _left_by(self.schema, self.experiment.privacy),
+            [*map(self.settings_of, candidates_of(self.experiment.search))],
+            self.units,
+            self.units * ((1 - share) / share or 0.25),
+            self.dataset.has_public,
+            self.unstarted.statistics(),
             [each for each in self.schema if isinstance(each, Gaussian)],
         )
 
@@ -162,7 +186,13 @@ class Training(NamedExperiment):
             "method": plan.facts(),
             "paired": experiment.paired,
             "expected_batch_size": plan.mechanism.expected_batch_size,
-        }
+        } | self._search_facts()
+
+    def _search_facts(self) -> dict[str, Any]:
+        if not self.experiment.search:
+            return {}
+        plan = cast("SearchPlan", self.plan)
+        return {"search": plan.search_facts(candidates_of(self.experiment.search))}
 
     @property
     def run(self) -> RunFacts:

@@ -18,7 +18,14 @@ from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import Ledger
 from dplib.params.loading import Params, load_params
 from dplib.privacy.statement import exact_sum
-from dplib.report.descriptions import count, describe_room, meaning, unit_of, who_is_protected
+from dplib.report.descriptions import (
+    count,
+    describe_rates,
+    describe_room,
+    meaning,
+    unit_of,
+    who_is_protected,
+)
 from dplib.report.findings import Finding, preflight_findings
 from dplib.results.run import Remainder, RunFacts, RunRecord
 from dplib.results.service import Lifetime, Schedule
@@ -177,6 +184,7 @@ class Preview:
             "sample_rate": mechanism and mechanism.sample_rate,
             "steps": mechanism.steps if mechanism else (run or experiment).training.steps,
             "repeats": experiment.repeats,
+            "search": run.search.model_dump() if run and run.search else None,
             "metrics_epsilon": self.metrics_epsilon,
             "charges": [
                 {"kind": cost.kind, "epsilon": cost.epsilon, "delta": cost.delta}
@@ -200,6 +208,11 @@ class Preview:
                 noise += f", falling to {last:g},"
             steps, rate = count(mechanism.steps, "step"), mechanism.sample_rate
             yield "Noise", f"{noise} over {steps}, at a sampling rate of {rate:.4g}"
+        if self.run and (search := self.run.search):
+            said = f"{len(search.candidates)} trials, each as long as the final run"
+            if noise_multiplier := search.trial_noise_multiplier:
+                said += f", at multiplier {noise_multiplier:g} and within the epsilon"
+            yield "Search", ". ".join(filter(None, [said, describe_rates(search)])).rstrip(".")
         yield "Cost", self.describe_cost()
         if not self.left:
             yield "Left", "no limit, since the data is declared public"
@@ -265,7 +278,7 @@ def preview(stored: DvcLookup, wanted: timedelta | None = None) -> list[Preview]
             found.state, found.refusal = "refused", str(error)
         balance = scratch.balance(account)
         new = (charge.cost for charge in balance.charges[len(before.charges) :])
-        found.charges = [cost for cost in new if cost.mechanisms]
+        found.charges = [cost for cost in new if cost.mechanisms and cost.kind != "check"]
         found.left = balance.left(run := _one_more(found, scratch))
         if found.schedule and found.left and run:
             found.schedule.has_room = (found.left.runs or 0) >= experiment.repeats
@@ -303,6 +316,7 @@ def _train(found: Preview, stored: DvcLookup, scratch: Ledger, real: set[str]) -
         digest,
         frozenset(occasion.replaced),
         stored.ingested,
+        digests["test"],
         has_start=start.exists() or start not in own_releases,
     )
     known = {charge.id for charge in scratch.charges()}

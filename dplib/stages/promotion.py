@@ -193,9 +193,11 @@ class Promotion(HeldOut):
         if not self.dataset.unit and (limit := self.ledger.balance(self.account).limit):
             # A record may change sides between exports. The ledger's total for the training side
             # still covers it, provided that a model's draws cost less than its training.
+            cost, scores = self.training.cost, self.training.cost.scores or Cost()
             for order in (rule.order for rule in limit.rules):
                 draws = (_GATE_DRAWS + 1) * order / 2
-                noise = max(noise, math.sqrt(draws / self.training.cost.divergence(order)))
+                room = cost.divergence(order) - scores.divergence(order)  # a search drew those
+                noise = max(noise, math.sqrt(draws / room))
         return round_up(max(noise, _LEAST_NOISE * self.dataset.held_out_units), digits=3)
 
     @cached_property

@@ -193,6 +193,7 @@ def _statement(context: Promotion, run: RunRecord) -> Statement:
         id=charge.id,
         created=charge.created,
         decisions=context.entries(),
+        search=run.choice,
         population=clients or run.population,
         public_data=context.dataset.public and run.public,
         spent_before=ledger.spent_before(charge, account, budget, schemas.keys()),

@@ -158,8 +158,9 @@ class Lineage(NamedExperiment):
     def _has_room(self, costs: Sequence[Cost]) -> bool:
         balance = self.ledger.balance(self.account)
         paid = balance.paid_by()
-        if metrics := [each for each in costs if each.kind == "metrics"]:
-            held_out = ([*each, *metrics] for each in balance.paid_by(is_held_out=True))
+        theirs = [each for each in costs if each.kind == "metrics"]
+        if theirs := [*theirs, *filter(None, (each.scores for each in costs))]:
+            held_out = ([*each, *theirs] for each in balance.paid_by(is_held_out=True))
             if balance.limit and not all(map(balance.limit.admits, held_out)):
                 return False
         return not (costs and balance.limit) or all(

@@ -20,13 +20,14 @@ from dplib.files import json_bytes, keep_freed_memory, replace_folder, write_jso
 from dplib.ledger.charges import MECHANISMS, Charge
 from dplib.ledger.ledger import Ledger
 from dplib.own_code import Code, code_of
+from dplib.params.search import candidates_of
 from dplib.privacy.stream import SecretStream
-from dplib.report.descriptions import describe_training
+from dplib.report.descriptions import describe_candidate, describe_training
 from dplib.stages.decision import Decision
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import Model, join_repeats, store_model
 from dplib.stages.plan import planned
-from dplib.stages.planning import Training
+from dplib.stages.planning import Training, in_one_entry
 from dplib.stages.public import ingested
 from dplib.stages.trained import (
     BLOCKS,
@@ -52,6 +53,7 @@ from dplib.training.distributed.process_group import (
 )
 from dplib.training.federated import SimulatedClients
 from dplib.training.planning import Plan
+from dplib.training.search import Attempt, Search, SearchPlan, search_reserved
 from dplib.training.trainer import Trainer
 from dplib.training.weights import to_bytes
 from dplib.workloads.base import Workload
@@ -79,6 +81,8 @@ def train(name: str, watch: Watch = _unwatched) -> None:
         context = ExperimentContext(planned(), name)
         training = Training(context.params, name, lambda: context.splits()["train"], cache_path())
         processes = context.experiment.runtime.processes
+        if context.experiment.search and group.size > 1:
+            raise InputError("`search` runs in one process; start this training without torchrun")
         if processes > 1 and not torchrun_size():
             launch(processes, ["-m", "tasks", "train", name])
         elif group.is_main:
@@ -102,7 +106,8 @@ def _lead(
         )
     training.start_warm(ledger, context.parent())
     replaced = frozenset(context.replaced())
-    decision = Decision(training, account, context.present_digest(), replaced, ingested)
+    digest, test_digest = context.present_digest(), context.test_digest()
+    decision = Decision(training, account, digest, replaced, ingested, test_digest)
     decision.declare(ledger)
     # Now, so that a run that would overspend never reads the data.
     trains = any(isinstance(each, Charge) for each in decision.dry_run(ledger.dry_run()))
@@ -142,7 +147,12 @@ def _train_once(
     if group.size > 1:
         group.send([{"weights": as_tensor(workload.weights(model))}] * (group.size - 1))
     key = f"paired:{experiment.seed}:{repeat}".encode() if experiment.paired else None
-    trainer = job.trainer(model, key)
+    search = None
+    if isinstance(job.plan, SearchPlan):
+        search = Search(job.plan, partial(job.attempt, workload.weights(model), key))
+        del model
+    else:
+        trainer = job.trainer(model, key)
     leased, began = decision.reserve(ledger, repeat), time.time()
     remember(ledger)
     spread = f", in {group.size} processes" if group.size > 1 else ""
@@ -153,7 +163,12 @@ def _train_once(
     )
     # A run in MLflow is of the first repeat.
     with (_unwatched if repeat else watch)(name, leased.id, began) as show:
-        weights = train_reserved(ledger, trainer, leased, partial(workload.weights, model), show)
+        if search:
+            weights, trainer = search_reserved(ledger, search, leased, show), search.attempt.trainer
+            run |= _chosen(context, repeat, search)
+        else:
+            weights_now = partial(workload.weights, model)
+            weights = train_reserved(ledger, trainer, leased, weights_now, show)
     threshold = trainer.threshold.record()
     _warn(name, threshold_warnings(threshold))
 
@@ -172,6 +187,19 @@ def _train_once(
     if leased.cost.mechanisms:
         store_model(ledger, leased, files)
     return files
+
+
+def _chosen(context: ExperimentContext, repeat: int, search: Search) -> dict[str, Any]:
+    """Say what a finished search chose, and return the keys of run.json that follow from it."""
+    choice = search.choice(candidates_of(context.experiment.search))
+    chosen = describe_candidate(choice.chosen)
+    print(f"{_label(context, repeat)}: the search chose {chosen}", file=sys.stderr)
+    final = search.plan.finals[search.winner]
+    return {
+        "choice": choice.model_dump(mode="json"),
+        "training": final.training.model_dump(mode="json"),
+        "mechanism": in_one_entry(final.mechanism.entries) if final.entries else None,
+    }
 
 
 def _follow(context: ExperimentContext, training: Training, group: ProcessGroup) -> None:
@@ -211,6 +239,13 @@ class _Job:
                 raise InputError(f"In the public records: {error}") from None
         stream = SecretStream(key) if key else None
         return Trainer(objective, plan, experiment.runtime, stream, public, self.group)
+
+    def attempt(self, initial: bytes, key: bytes | None, plan: Plan, number: int) -> Attempt:
+        """One trial of a search, or its final run, from the `initial` weights."""
+        model = self.workload.from_weights(initial)
+        trainer = replace(self, plan=plan).trainer(model, key and b"%b:%d" % (key, number))
+        losses = partial(self.workload.service_losses, model, self.splits["test"], trainer.device)
+        return Attempt(trainer, partial(self.workload.weights, model), losses)
 
 
 def _label(context: ExperimentContext, repeat: int) -> str:

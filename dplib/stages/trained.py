@@ -108,6 +108,10 @@ class ExperimentContext(NamedExperiment):
         digests = read_json(out("validate", self.experiment.dataset) / "digests.json")
         return training_digest(self.params, self.name, digests)
 
+    def test_digest(self) -> str:
+        """The digest of the validated held-out data."""
+        return str(read_json(out("validate", self.experiment.dataset) / "digests.json")["test"])
+
     def replaced(self) -> list[str]:
         """The ids of the paid models that are no longer wanted."""
         return [*read_json(out("fingerprint", self.name) / "train.json").split()[1:]]

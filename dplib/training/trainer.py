@@ -78,14 +78,19 @@ class Trainer:
         if self.group.size > 1:
             self.executor = DistributedExecutor(local, self.group, self.statistics, self.totals)
 
-    def run(self, progress: bool = False, after_step: Callable[[], None] = lambda: None) -> None:
+    def run(
+        self,
+        progress: bool = False,
+        after_step: Callable[[], None] = lambda: None,
+        label: str = "Training",
+    ) -> None:
         """Take the remaining steps, and leave the final weights in the model."""
         remaining, console = range(self.steps_taken, self.mechanism.steps), Console(stderr=True)
         distributed = self.executor if isinstance(self.executor, DistributedExecutor) else None
         with self.in_float32():
             if distributed and not self.group.is_main:
                 return distributed.serve()
-            for _ in track(remaining, "Training", console=console, disable=not progress):
+            for _ in track(remaining, label, console=console, disable=not progress):
                 self.step()
                 after_step()
             self.optimizer.finish()
@@ -146,7 +151,8 @@ class Trainer:
         """Give the model the noised sums over all units that it needs before its first step."""
         for name, noise in self.plan.statistics.items():
             statistic = self.statistics[name]
-            self.totals[name] = noise.privatize_vectors(name, statistic.by_unit(), stream)
+            if name not in self.totals:  # the trials of a search and its final run share one draw
+                self.totals[name] = noise.privatize_vectors(name, statistic.by_unit(), stream)
             statistic.take(self.totals[name])
 
     @contextmanager

@@ -95,3 +95,22 @@ def test_a_check_has_the_noise_that_it_is_charged_for():
     # The count and two figures, each within a half of zero.
     means = [sums.means({"a": middle, "b": middle})["a"] for _ in range(600)]
     assert 1000 * np.std(means) == pytest.approx(3 * 0.75**0.5, rel=0.2)
+
+
+SCORES = STEPS.model_copy(update={"noise_multiplier": 1.7, "statistic": "held-out: search"})
+SEARCH = Cost.of_training([STEPS.model_copy(update={"noise_multiplier": 4}), SCORES], 1e-6)
+
+
+def test_a_search_is_refused_whole_if_the_held_out_units_cannot_pay_for_its_scores(ledger):
+    pay(ledger, HOMES, CHECK, 9)
+    with pytest.raises(BudgetError, match="remove `search`"):
+        ledger.reserve(HOMES, Request("main", frozenset({"search"}), "search", SEARCH))
+    assert {charge.cost.kind for charge in ledger.charges()} == {"check"}
+    assert pay(ledger, HOMES, TRAINING) == 1
+
+
+def test_the_scores_of_a_search_count_beside_the_later_decisions():
+    decisions = [*CHECK.mechanisms]
+    statement = Statement.of(SEARCH.mechanisms, 1e-6, unit="home", decisions=decisions)
+    held_out = PLDAccountant().compose(GaussianDpEvent((1.7**-2 + 1.55**-2) ** -0.5))
+    assert statement.epsilon == pytest.approx(held_out.get_epsilon(1e-6), rel=1e-3)
