@@ -193,7 +193,7 @@ def _training(statement: Statement, entries: Sequence[Gaussian]) -> str:
 def _statistics(entries: Sequence[Gaussian]) -> str:
     listed = "; ".join(f"{each.statistic} ({each.noise_multiplier:g})" for each in entries)
     return (
-        f"Before training, the model took {count(len(entries), 'noised sum')} over all the units, "
+        f"Beside its steps, the model took {count(len(entries), 'noised sum')} over all the units, "
         "each unit's part clipped to norm 1. They are in the epsilon. With the deviation of their "
         f"Gaussian noise, they are: {listed}."
     )

@@ -55,7 +55,8 @@ def load_state_dict(trainer: Trainer, state: dict[str, Tensor]) -> None:
     with trainer.in_float32():
         trainer.optimizer.load_state_dict(section(state, "updater"))
         for name, statistic in trainer.statistics.items():
-            statistic.take(trainer.totals[name])
+            if name in trainer.totals:  # a closing one is only in the last checkpoint
+                statistic.take(trainer.totals[name])
 
 
 class Checkpoints:
@@ -105,6 +106,7 @@ class Checkpoints:
             self.save_if_due()
 
         trainer.run(progress=True, after_step=after_step)
+        trainer.close()
         weights = weights_now()
         self.save(weights)
         return weights

@@ -59,6 +59,8 @@ class Objective:
     labels: NDArray[np.int64] | None = None
     # By the names of `Workload.statistics`.
     statistics: Mapping[str, Statistic] = field(default_factory=dict)
+    # Those of them that are summed after the last step, and so may depend on the final weights.
+    closing_statistics: Mapping[str, Statistic] = field(default_factory=dict)
 
 
 def ranges(starts: NDArray[np.intp], counts: NDArray[np.intp]) -> NDArray[np.intp]:

@@ -70,13 +70,15 @@ class Trainer:
         self.freezing = Freezing(self.optimizer.weights, training)
         self.history = History(objective.part_of)
         self.block_history = BlockHistory(self.clipper.blocks, training.steps, self.optimizer.muon)
-        self.statistics = {name: objective.statistics[name] for name in plan.statistics}
+        offered, self._closing = dict(objective.statistics), objective.closing_statistics
+        self.statistics = {name: (offered | dict(self._closing))[name] for name in plan.statistics}
         self.totals: dict[str, Tensor] = {}  # the noised sum of each statistic
         self.steps_taken = 0
         local = LocalExecutor(self.records, plan, self.clipper, size)
         self.executor: LocalExecutor | DistributedExecutor = local
         if self.group.size > 1:
-            self.executor = DistributedExecutor(local, self.group, self.statistics, self.totals)
+            opening = {name: offered[name] for name in plan.statistics if name in offered}
+            self.executor = DistributedExecutor(local, self.group, opening, self.totals)
 
     def run(
         self,
@@ -96,6 +98,21 @@ class Trainer:
             self.optimizer.finish()
             if distributed:
                 distributed.finish()
+
+    def close(self) -> None:
+        """Give the finished model the noised sums that depend on its final weights.
+
+        They are accounted once, so only the training whose weights are kept may call this.
+        """
+        if self.steps_taken < self.mechanism.steps:
+            raise RuntimeError("the training has steps left")
+        with self.in_float32():
+            for name in (name for name in self.plan.statistics if name in self._closing):
+                if name not in self.totals:  # or else a checkpoint had it
+                    noise, by_unit = self.plan.statistics[name], self._closing[name].by_unit()
+                    stream = self.stream.child("closing")
+                    self.totals[name] = noise.privatize_vectors(name, by_unit, stream)
+                self._closing[name].take(self.totals[name])
 
     def step(self) -> None:
         """Take one step. An empty batch still gets its noise, and counts as a step."""
@@ -150,6 +167,8 @@ class Trainer:
     def _noise_statistics(self, stream: SecretStream) -> None:
         """Give the model the noised sums over all units that it needs before its first step."""
         for name, noise in self.plan.statistics.items():
+            if name in self._closing:
+                continue
             statistic = self.statistics[name]
             if name not in self.totals:  # the trials of a search and its final run share one draw
                 self.totals[name] = noise.privatize_vectors(name, statistic.by_unit(), stream)

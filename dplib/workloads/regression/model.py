@@ -17,6 +17,7 @@ SHARES = {"the label's mean": 0.01, "the label's mean deviation": 0.01}
 
 _HUBER = 3.0  # deviations, beyond which an error pulls no harder
 _LEAST_SCALE, _LEAST_TOTAL = 0.002, 30  # of half the range; the total is about twice its noise
+_LOG_SPREADS = (-8, 4)
 _SPREAD_WEIGHT, _QUANTILE_WEIGHT = 0.3, 0.3
 
 
@@ -57,6 +58,11 @@ class RegressionHead(nn.Module):
             + _QUANTILE_WEIGHT * pinball(z, error).sum(1)
         )
 
+    def scaled_errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Each label less its mean, in spreads, given the `outputs` of the network alone."""
+        label = (labels.clamp(self.low, self.high) - float(self.centre)) / float(self.scale)
+        return (label - outputs[:, 0]) / outputs[:, 1].clamp(*_LOG_SPREADS).exp()
+
     def statistics(
         self, unit_means: Callable[[Callable[[Tensor], Tensor]], Tensor]
     ) -> dict[str, Statistic]:
@@ -85,7 +91,7 @@ class RegressionHead(nn.Module):
 
     def _standardised(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         mean, log_spread = self.network(features).unbind(1)
-        return mean, log_spread.clamp(-8, 4), self.quantiles(torch.ones_like(mean[:, None]))
+        return mean, log_spread.clamp(*_LOG_SPREADS), self.quantiles(torch.ones_like(mean[:, None]))
 
 
 def pinball(quantiles: Tensor, labels: Tensor) -> Tensor:

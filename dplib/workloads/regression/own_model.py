@@ -11,10 +11,10 @@ from dplib.workloads.common.own.workload import OwnModel, OwnTextModel, made_up_
 from dplib.workloads.common.text.arrays import word_weights
 from dplib.workloads.regression.evaluation import Yardstick, ridge
 from dplib.workloads.regression.model import OUTPUTS
-from dplib.workloads.regression.workload import Regression, TableRegression
+from dplib.workloads.regression.workload import CalibratedRegression, TableRegression
 
 
-class OwnTableRegression(OwnModel, TableRegression):
+class OwnTableRegression(OwnModel, CalibratedRegression, TableRegression):
     """The user's network under the regression's head."""
 
     kind: Literal["table"] = "table"
@@ -27,7 +27,7 @@ class OwnTableRegression(OwnModel, TableRegression):
         return made_up_floats(self.shape().features)
 
 
-class OwnTextRegression(OwnTextModel, Regression):
+class OwnTextRegression(OwnTextModel, CalibratedRegression):
     """The same for token ids."""
 
     def shape(self) -> TextShape:

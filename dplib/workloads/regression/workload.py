@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -17,7 +18,7 @@ from dplib.evaluation.bootstrap import Floats
 from dplib.report.card import ON_FRAME, PREDICT, Usage
 from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
-from dplib.training.objective import Objective
+from dplib.training.objective import Objective, Statistic
 from dplib.workloads.base import Columns, UnitScores
 from dplib.workloads.common.applying import Given, beside, read_table
 from dplib.workloads.common.arrays.model import ArrayModel
@@ -25,6 +26,7 @@ from dplib.workloads.common.arrays.tables import columns_of, describe_inputs, in
 from dplib.workloads.common.arrays.workload import ArrayWorkload
 from dplib.workloads.common.predictor import Request
 from dplib.workloads.common.scoring import as_both_splits, unit_means, units_of
+from dplib.workloads.regression import calibration
 from dplib.workloads.regression.config import AdditiveModel, RegressionAttack, RegressionEvaluation
 from dplib.workloads.regression.evaluation import Evaluator, Yardstick, boosted_trees, row_terms
 from dplib.workloads.regression.model import OUTPUTS, SHARES, RegressionHead
@@ -127,6 +129,30 @@ class Regression(ArrayWorkload):
         return Usage(
             [PREDICT, ON_FRAME, "", *python], "The labels of held-out units, in their own unit"
         )
+
+
+class CalibratedRegression(Regression):
+    """The ends of its interval are not trained, but set by a paid statistic after the last step."""
+
+    def _head(self, network: nn.Module) -> RegressionHead:
+        head: Any = super()._head(network)
+        head.quantiles = calibration.MeasuredEnds()
+        return head
+
+    def statistics(self) -> dict[str, float]:
+        return super().statistics() | calibration.SHARES
+
+    def objective(self, model: ArrayModel, table: pl.DataFrame) -> Objective:
+        head: Any = model.head
+
+        def histograms() -> Tensor:
+            rows = table.sort("unit", maintain_order=True)
+            outputs = self.outputs_unit_by_unit(ArrayModel(head.network, model.encoder), rows)
+            errors = head.scaled_errors(outputs, torch.tensor(rows["label"].to_numpy()))
+            return calibration.error_histograms(errors, torch.from_numpy(units_of(rows) - 1))
+
+        closing = {calibration.ERRORS: Statistic(histograms, head.quantiles.take)}
+        return replace(super().objective(model, table), closing_statistics=closing)
 
 
 class TableRegression(Regression):

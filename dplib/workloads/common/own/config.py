@@ -10,6 +10,14 @@ from dplib.registry import is_factory
 from dplib.workloads.common.arrays.config import ArrayExperiment, ArrayRuntime
 
 _HASHED_WORDS = 4096
+# For a small network that starts from random weights. A lower clip norm makes it overconfident.
+_TRAINING = {
+    "batch_size": 256,
+    "learning_rate": 0.02,
+    "clip_norm": 2.0,
+    "momentum": 0.8,
+    "ema": 0.9,
+}
 
 
 def _check_factory(name: str) -> str:
@@ -59,12 +67,13 @@ class OwnExperiment(ArrayExperiment):
 
     @model_validator(mode="after")
     def _defaults_follow_the_model(self) -> Self:
-        training = self.training.with_defaults(steps=300, batch_size=256, clip_norm=1.0)
+        training = self.training.with_defaults(**_TRAINING)
         vars(self)["training"] = training.serving(self.federated)
         return self
 
     def recipe(self, units: float, mu: float) -> Recipe:
-        return Recipe()
+        """A quarter of the units in each step, up to what a CPU takes in a few seconds."""
+        return Recipe({"batch_size": min(max(round(units / 4), 64), 1024)})
 
     def check_data(self, dataset: Any) -> None:
         super().check_data(dataset)

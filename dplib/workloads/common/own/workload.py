@@ -15,6 +15,8 @@ from dplib.data.table.config import TableFormat
 from dplib.data.text.config import TextFormat
 from dplib.errors import InputError
 from dplib.privacy.clipping import stand_in_like
+from dplib.privacy.clipping.bound.state import forgetting, unchanged
+from dplib.privacy.clipping.validation.dry_run import Generators
 from dplib.report.card import PREDICT, Usage
 from dplib.training.objective import Objective
 from dplib.workloads.common.applying import Given, read_texts, warn_of_cuts
@@ -78,7 +80,17 @@ class OwnModel(ArrayWorkload):
         return super().outputs(model.eval(), table)
 
     def outputs_unit_by_unit(self, model: ArrayModel, table: pl.DataFrame) -> Tensor:
-        return super().outputs_unit_by_unit(model.eval(), table)
+        """Neither the network's state nor its random draws may pass from one unit to the next."""
+        units = self.inputs(table).split(table["unit"].rle().struct.field("len").to_list())
+        device, found = model.device, []
+        generators = Generators(device)
+        with unchanged(model.eval()), torch.no_grad():
+            for own in units:
+                generators.seed(0)
+                with forgetting(model):
+                    found.append(model(own.to(device, copy=True)).cpu())
+        generators.restore()
+        return torch.cat(found)
 
     def predictor(
         self, folder: Path, code: str | None = None, module: nn.Module | None = None
