@@ -123,6 +123,8 @@ def plan(
 
     with open_stored() as stored:
         previews, unread = preview(stored, timedelta(days=365.25 * years)), [*stored.unreadable()]
+        for each in () if as_json else previews:
+            each.measure_time()
     if as_json:
         experiments = {each.training.name: each.figures() for each in previews}
         show({"experiments": experiments, "unread_datasets": unread}, as_json)

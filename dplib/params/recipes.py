@@ -1,5 +1,6 @@
 """Training defaults that follow from public figures: the population, the budget and the model."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,3 +54,13 @@ class Recipe:
             rate = step / float(training.clip_norm)
             return training.with_defaults(learning_rate=float(f"{rate:.3g}"))
         return training
+
+
+def batch_size_for(training: Training, units: float, mu: float, most: int) -> int:
+    """Return the batch past which a larger one would cut the noise little, up to `most`.
+
+    The noise in a step's mean falls with the batch until the noise multiplier is about 2. The
+    batch is a power of two, so that a rough `population` does, and never below the fixed default.
+    """
+    efficient = 2 * mu * units / math.sqrt(training.steps)
+    return max(training.batch_size, min(int(2 ** round(math.log2(max(efficient, 1)))), most))

@@ -159,6 +159,17 @@ class Preview:
     warnings: list[str] = field(default_factory=list)
     schedule: Schedule | None = None
     lifetime: Lifetime | None = None
+    time: str | None = None
+
+    def measure_time(self) -> None:
+        """Time a few units, if there is a training to come and its model can be built here."""
+        if self.state != "new":
+            return
+        from dplib.stages.timing import describe_seconds, expected_seconds  # which loads torch
+
+        with suppress(InputError):  # such as a GPU that only the worker has
+            if (seconds := expected_seconds(self.training)) is not None:
+                self.time = f"{describe_seconds(seconds)} of training on this machine"
 
     @property
     def epsilon(self) -> float | None:
@@ -213,6 +224,8 @@ class Preview:
             if noise_multiplier := search.trial_noise_multiplier:
                 said += f", at multiplier {noise_multiplier:g} and within the epsilon"
             yield "Search", ". ".join(filter(None, [said, describe_rates(search)])).rstrip(".")
+        if self.time:
+            yield "Time", self.time
         yield "Cost", self.describe_cost()
         if not self.left:
             yield "Left", "no limit, since the data is declared public"

@@ -69,7 +69,7 @@ def test_readings_get_their_unit_rhythm_and_a_round_population(init, file):
     assert (dataset.kind, dataset.unit, dataset.time) == ("series", "LCLid", "DateTime")
     assert (dataset.values, dataset.aggregate) == (("KWH/hh (per half hour)",), "sum")
     assert dataset.population == 20
-    assert init.facts == ["frequency", "population", "windows", "training"]
+    assert init.facts == ["frequency", "population", "windows"]
     assert (init.folder / dataset.path).read_bytes() == file.read_bytes()
     context, horizon, _ = init.experiment.windows.steps(dataset.frequency)
     assert context + horizon < 3 * 24

@@ -33,6 +33,7 @@ from dplib.params.fields import (
     Settings,
     suggest,
 )
+from dplib.params.recipes import Recipe, batch_size_for
 from dplib.params.training import Pretraining, Privacy, Training
 from dplib.registry import is_factory
 from dplib.workloads.common.series.config import Bounds, CalibratedBounds, SeriesGroupSettings
@@ -48,6 +49,8 @@ _TRAINING = {"steps": 40, "clip_norm": 1.0, "ema": 0.8}
 _RATE_PER_SIGNAL = 1.5e-4  # at those steps
 _HIGHEST_RATE = 0.004  # above it, a home's forecasts grew worse than at the start
 _PRETRAINING = {"steps": 300, "batch_size": 32, "learning_rate": 0.01}
+_LARGEST_BATCH = 512
+_ENOUGH_SIGNAL = 32  # units times mu, from which the usual learning rate outruns the noise
 
 
 def tuned_training(experiment: Experiment, dataset: SeriesDataset, length: timedelta) -> Training:
@@ -263,6 +266,13 @@ class SeriesExperiment(Experiment):
         """Clipped all the same, since one odd window would otherwise outweigh its batch."""
         clip_norm = 1.0 if self.training.clip_norm == "auto" else self.training.clip_norm
         return settings.like(self.training, keep_clipping=True, clip_norm=clip_norm)
+
+    def recipe(self, units: float, mu: float) -> Recipe:
+        if self.model.preset == "paper":  # which keeps the paper's
+            return Recipe()
+        rate = self.training.learning_rate * min(units * mu / _ENOUGH_SIGNAL, 1) ** 2
+        batch = batch_size_for(self.training, units, mu, _LARGEST_BATCH)
+        return Recipe({"batch_size": batch, "learning_rate": float(f"{rate:.2g}")})
 
     def reads_public(self, dataset: BaseDataset) -> bool:
         learns_first = not self.init_from and (self.pretraining or self.calibration)

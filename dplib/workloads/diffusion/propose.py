@@ -5,7 +5,7 @@ from dplib.data.series.config import steps_per_period
 from dplib.data.series.propose import SeriesLength
 from dplib.params.fields import format_duration, parse_duration
 
-_MANY_UNITS = 100  # from which the default learning rate outruns the noise
+_MANY_UNITS = 100  # from which training clearly beats the untrained model
 _STEPS_A_MINUTE = 25_000  # that one core forecasts
 _MOST_MINUTES = 10  # of forecasting on every run, for it to be proposed
 
@@ -18,12 +18,7 @@ def propose(draft: Draft) -> None:
     draft.experiment["workload"] = Line("diffusion", "forecasts, and fills gaps")
     _fit_windows(draft, draft.details)
     _propose_forecasts(draft)
-    if not draft.get("span") and (population := int(float(draft.get("population")))) < _MANY_UNITS:
-        rate = float(f"{0.005 * population / _MANY_UNITS:.1g}")
-        reason = "follows `population`: low, as noise is large"
-        draft.experiment["training"] = Line({"learning_rate": rate}, reason)
-        if "population" in draft.facts:  # the rate would show it after the user replaced it
-            draft.facts.append("training")
+    if not draft.get("span") and float(draft.get("population")) < _MANY_UNITS:
         draft.warnings.append(
             "With so few units, noise outweighs most of what they could teach. Expect little "
             "more than the untrained model gives, which follows each unit's own recent days."

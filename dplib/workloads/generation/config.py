@@ -7,11 +7,14 @@ from pydantic import Field, model_validator
 from dplib.data.text.config import TextDataset
 from dplib.params.experiments import EvaluationSettings, TextGroupSettings
 from dplib.params.fields import Count, OneOrSeveral, OrNone, Settings, Words
+from dplib.params.recipes import Recipe, batch_size_for
 from dplib.params.training import Runtime
 from dplib.workloads.common.text.config import FreshModel, Lora, TextExperiment, TextTraining
 
 INPUT = "{input}"  # where a record's input goes in the prompt
 _RATE_IN_FULL = 0.0005  # pretrained weights do not survive the rate that suits adapters
+_RATE_WHEN_FRESH = 0.01
+_LARGEST_BATCH = 256  # time grows with the batch, and a pretrained model is slow
 
 
 class CausalModel(Settings):
@@ -69,6 +72,11 @@ class GenerationExperiment(TextExperiment):
         if self.model.pretrained and not self.model.lora and not self.averages_updates:
             vars(self)["training"] = self.training.with_defaults(learning_rate=_RATE_IN_FULL)
         return self
+
+    def recipe(self, units: float, mu: float) -> Recipe:
+        batch = {"batch_size": batch_size_for(self.training, units, mu, _LARGEST_BATCH)}
+        is_fresh = not self.model.pretrained and self.training.optimizer == "adam"
+        return Recipe(batch | {"learning_rate": _RATE_WHEN_FRESH} if is_fresh else batch)
 
     def check_data(self, dataset: object) -> None:
         if not (isinstance(dataset, TextDataset) and dataset.target):

@@ -8,12 +8,14 @@ from pydantic import Field, model_validator
 from dplib.data.series.config import SeriesDataset, SeriesFormat
 from dplib.params.experiments import EvaluationSettings, Experiment, Several
 from dplib.params.fields import Count, OrNone, Positive, Settings
+from dplib.params.recipes import Recipe, batch_size_for
 from dplib.params.training import Pretraining, Training
 from dplib.workloads.common.series.config import Bounds, SeriesGroupSettings
 
 _SUPPLY = 50.0  # kW: about the most that a domestic connection carries
 _FINEST, _COARSEST = timedelta(minutes=1), timedelta(hours=12)
 _TUNING = {"steps": 120, "batch_size": 256, "clip_norm": 0.2, "learning_rate": 0.003, "ema": 0.9}
+_LARGEST_BATCH = 1024
 
 
 class SynthesisModel(Settings):
@@ -59,6 +61,9 @@ class SynthesisExperiment(Experiment):
         """The whole settings of the training on simulated homes, if there is one."""
         defaults = Training(steps=2000, batch_size=32, learning_rate=0.01)
         return self.pretraining.like(defaults) if self.pretraining else None
+
+    def recipe(self, units: float, mu: float) -> Recipe:
+        return Recipe({"batch_size": batch_size_for(self.training, units, mu, _LARGEST_BATCH)})
 
     def cap_for(self, data: SeriesFormat) -> float:
         """The largest reading: as declared, or else what a home's supply carries, in kWh or kW."""

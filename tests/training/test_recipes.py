@@ -1,0 +1,86 @@
+"""Defaults that follow from the population and the budget, and the expected time."""
+
+import json
+
+import pytest
+import torch
+
+from dplib.params.loading import Params
+from dplib.params.recipes import Recipe
+from dplib.params.training import Privacy, Runtime, Training
+from dplib.privacy.accounting import gaussian_mu
+from dplib.stages import planning, timing
+from dplib.training.objective import Objective, TensorRecords
+from dplib.training.planning import plan_training
+from dplib.training.trainer import Trainer
+from tests.support.workloads import WORKLOADS
+
+CASE = WORKLOADS["table"]
+SGD = {"optimizer": "sgd", "momentum": 0.5, "schedule": "constant", "ema": 0.0}
+HEAD = Recipe(SGD | {"batch_size": 50, "clip_norm": 0.1}, tau=2)
+
+
+def planned(workload, population, name="main", **keys):
+    params = WORKLOADS[workload].params()
+    params["datasets"]["records"]["population"] = population
+    params["datasets"]["records"].pop("split", None)
+    main = params["experiments"]["main"] | {"privacy": {"epsilon": 3, "delta": 1e-6}}
+    params["experiments"] = {
+        "main": main | {"training": {}} | keys,
+        "twin": main | {"extends": "main", "privacy": "none", "training": {}},
+    }
+    return planning.Training(Params.model_validate(params), name, lambda: None)
+
+
+def test_tau_is_the_noise_that_a_run_leaves_in_a_weight():
+    training = HEAD.fill(Training(steps=30), 50, gaussian_mu(3, 1e-6))
+    model = torch.nn.Linear(4000, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    records = TensorRecords({"x": torch.zeros(50, 4000)}, None)
+    objective = Objective(model, lambda model, batch: model(batch["x"])[:, 0], records)
+    plan = plan_training(Privacy(epsilon=3, delta=1e-6), training, 50)
+    Trainer(objective, plan, Runtime(device="cpu")).run()
+    assert model.weight.std().item() == pytest.approx(2, rel=0.1)
+
+
+@pytest.mark.parametrize("keys", [{"learning_rate": 0.05}, {"optimizer": "adam"}])
+def test_a_rate_or_an_optimiser_of_the_users_keeps_its_meaning(keys):
+    assert HEAD.fill(Training(**keys), 50, 0.6) == Training(**keys)
+
+
+@pytest.mark.parametrize("workload", ["diffusion", "synthesis", "generation"])
+def test_the_batch_grows_with_the_population_and_cuts_the_noise(workload):
+    few, many = planned(workload, 500), planned(workload, 50_000)
+    fixed = planned(workload, 50_000, training={"batch_size": few.settings.batch_size})
+    assert fixed.settings.batch_size == few.settings.batch_size
+    noise = [
+        each.plan.mechanism.noise_multiplier / each.plan.mechanism.expected_batch_size
+        for each in (many, fixed)
+    ]
+    assert noise[0] < noise[1] / 2
+    assert planned(workload, 50_000, "twin").settings == many.settings
+
+
+def test_a_given_noise_multiplier_keeps_its_epsilon():
+    given = planned("diffusion", 50_000, privacy={"noise_multiplier": 1.0, "delta": 1e-6})
+    assert given.settings == given.experiment.training
+
+
+def test_few_homes_lower_the_rate():
+    rates = [planned("diffusion", homes).settings.learning_rate for homes in (20, 100, 1000)]
+    assert rates == [pytest.approx(0.001, rel=0.2), 0.01, 0.01]
+
+
+def test_the_expected_time_counts_every_unit_of_every_step(monkeypatch, tmp_path, dplib):
+    clock = [0.0]
+
+    def clipped_sum(self, chosen, *others):
+        clock[0] += 0.02 * len(chosen)
+
+    monkeypatch.setattr(timing, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(timing.LocalExecutor, "clipped_sum", clipped_sum)
+    params = CASE.params(training={"steps": 100, "batch_size": 30}, repeats=2)
+    CASE.write(tmp_path / "data/records.csv")
+    (tmp_path / "data.dvc").write_text("outs:\n- {path: data, md5: abc.dir}\n")
+    (tmp_path / "params.yaml").write_text(json.dumps(params))
+    assert "Time      about 2 minutes of training" in dplib("plan", cwd=tmp_path)
