@@ -16,6 +16,7 @@ from dplib.data import Split
 from dplib.privacy.stream import SecretStream
 from dplib.stages.planning import Training
 from dplib.training.executor import LocalExecutor
+from dplib.training.search import SearchPlan
 from dplib.training.trainer import Trainer
 
 _LONG_ENOUGH = 0.4  # seconds of one pass, beside which a call's overhead is small
@@ -32,6 +33,9 @@ def expected_seconds(training: Training) -> float | None:
     experiment, plan, workload = training.experiment, training.plan, training.unstarted
     if experiment.federated and experiment.federated.clients:
         return None
+    runs = 1
+    if isinstance(plan, SearchPlan):  # each trial is as long as the final run
+        runs, plan = len(plan.finals) + 1, plan.finals[0]
     split, model = training.training_split(), workload.build()
     objective = workload.training_objective(model, _some_units(split, 2))
     trainer = Trainer(objective, plan, experiment.runtime)
@@ -53,7 +57,7 @@ def expected_seconds(training: Training) -> float | None:
     while wanted < batch and (wanted == 1 or timing.first < _LONG_ENOUGH):
         timing = time(wanted := min(4 * wanted, batch))
 
-    passes = plan.mechanism.steps * batch
+    passes = runs * plan.mechanism.steps * batch
     if pretraining := getattr(workload, "pretraining", None):
         passes += pretraining.steps * pretraining.batch_size
     seconds = experiment.repeats * passes * timing.again
