@@ -32,7 +32,7 @@ experiments:
     dataset: etth1
     workload: diffusion
     privacy: {epsilon: 8, delta: 1.0e-5}
-    training: {steps: 300, clip_norm: 2}
+    training: {steps: 300, batch_size: 128, clip_norm: 2}
     evaluation: {sampled_readings: 12000}
   any-day:
     dataset: etth1-days
