@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 ARTIFACT = "release"
 
 _ALIAS = "released"
+_FLOAT_OPTIONS = ("threshold", "logit_adjustment")  # whose default of None tells no type
 _LOADER = "dplib.pyfunc"
 # What a prediction's figures depend on. pip finds the rest from dplib's own requirements.
 _PINNED = ("mlflow", "numpy", "pandas", "pillow", "polars", "pyarrow", "safetensors", "torch")
@@ -147,6 +148,8 @@ def _signature(workload: "Workload[Any]") -> "ModelSignature":
     def param(name: str, default: Any) -> ParamSpec:
         if isinstance(default, tuple):
             return ParamSpec(name, "string", [*default], shape=(-1,))
+        if name in _FLOAT_OPTIONS:
+            return ParamSpec(name, "double", default)
         return ParamSpec(name, "long" if isinstance(default, int) else "string", default)
 
     columns = workload.output_columns()

@@ -87,6 +87,7 @@ class Grouping(BaseModel):
     # These two are measured where the model predicts classes.
     demographic_parity: float | None = None
     equalized_odds: float | None = None
+    is_one_label: bool = False  # that nearly everyone gets, so that those two would mean nothing
 
 
 class Fairness(BaseModel):

@@ -12,7 +12,7 @@ from dplib import clock
 from dplib.files import read_json, write_file, write_json
 from dplib.own_code import code_of
 from dplib.params.loading import Params, load_params
-from dplib.stages.dependencies import given, in_order, training_settings
+from dplib.stages.dependencies import CHOICES, given, in_order, training_settings
 from dplib.stages.predict import PREDICT_PLAN
 from dplib.stages.trained import keep_training
 from dplib.startup import shareable_files
@@ -82,6 +82,7 @@ def plan() -> None:
         described = given(dataset, exclude={"extends", "path", "budget", *_FOR_RELEASE})
         if code := code_of(experiment.workload):  # an edit must not reach `train`, which pays
             described["code"] = code
+        described |= given(experiment, include=CHOICES)
         _write("evaluate", name, described | given(experiment, include={"evaluation"}))
         described |= given(dataset, include=_FOR_RELEASE)
         _write("release", name, described | given(experiment, include={"release", "require"}))

@@ -47,7 +47,7 @@ class Promotion(HeldOut):
         """A line for each gate that is not passed."""
         gates = self.experiment.require
         limits = sha256(repr(sorted(gates.items())).encode()).hexdigest()
-        passed = f"passed:{self.training.id}:{limits}"
+        passed = f"passed:{self.training.id}:{limits}{self._choices if gates else ''}"
         if not gates or self.ledger.latest(self.account, {passed}):  # on the data of that day
             return []
         noised = self._noised_figures(gates)
@@ -97,7 +97,7 @@ class Promotion(HeldOut):
         workload = self.workload()
         names = gates.keys() & workload.noised_gates(self.experiment.evaluation)
         caps = {name: self._cap(name, gates[name]) for name in sorted(names)}
-        keys = {name: f"{name} up to {cap:g}" for name, cap in caps.items()}
+        keys = {name: f"{name} up to {cap:g}{self._choices}" for name, cap in caps.items()}
         made = self.ledger.checks(_GATES, self.training.id)
         means = {key: mean for each in made for key, mean in answer_of(each).items()}
         may_draw = len(made) < _GATE_DRAWS and self._are_apart()
@@ -199,6 +199,12 @@ class Promotion(HeldOut):
                 room = cost.divergence(order) - scores.divergence(order)  # a search drew those
                 noise = max(noise, math.sqrt(draws / room))
         return round_up(max(noise, _LEAST_NOISE * self.dataset.held_out_units), digits=3)
+
+    @cached_property
+    def _choices(self) -> str:
+        """A suffix for keys, since a figure of other labels says nothing of those released now."""
+        choices = self.workload().choices()
+        return choices and f" at {choices}"
 
     @cached_property
     def _serving(self) -> Statement | None:

@@ -54,6 +54,8 @@ from dplib.workspace.ledgers import open_to_charge, paid_schema, remember
 from dplib.workspace.paths import RELEASES, out
 from dplib.workspace.sources import list_watched
 
+_CHOICES = "(choices)"  # beside the published metrics in the ledger
+
 
 def release(name: str) -> None:
     """Write the receipt, and release/NAME if the model may be released."""
@@ -198,7 +200,7 @@ def _statement(context: Promotion, run: RunRecord) -> Statement:
         public_data=context.dataset.public and run.public,
         spent_before=ledger.spent_before(charge, account, budget, schemas.keys()),
         declared=_declared_keys(context.dataset, [*schemas.values()]),
-        metrics=json.loads(published.result) if published and published.result else None,
+        metrics=_present_metrics(published, workload.choices()),
         not_covered=(
             *NOT_COVERED,
             *workload.caveats(),
@@ -223,13 +225,28 @@ def _publish_metrics(context: Promotion) -> Charge | None:
     caps = {metric: each.cap for metric, each in scores.items()}
 
     def add_noise() -> dict[str, Any]:
-        return {k: mean.model_dump() for k, mean in noisy_means(exact, caps, epsilon).items()}
+        means = {k: mean.model_dump() for k, mean in noisy_means(exact, caps, epsilon).items()}
+        return means | ({_CHOICES: choices} if (choices := workload.choices()) else {})
 
     published = ledger.publish(context.account, context.training, epsilon, add_noise)
     remember(ledger)
     if published.cost.epsilon != epsilon:
         print(f"{context.name}: this model's metrics were already published, and stay as they are")
     return published
+
+
+def _present_metrics(published: Charge | None, choices: str) -> dict[str, Any] | None:
+    """The published metrics, without an accuracy of other labels than the release now predicts."""
+    if not (published and published.result):
+        return None
+    metrics: dict[str, Any] = json.loads(published.result)
+    if (then := metrics.pop(_CHOICES, "")) != choices and metrics.pop("accuracy", None):
+        print(
+            f"warning: {published.experiment}: its accuracy was published with "
+            f"{then or 'no adjustment'}, so the release now leaves that figure out",
+            file=sys.stderr,
+        )
+    return metrics
 
 
 def _declared_keys(dataset: BaseDataset, schemas: Sequence[Charge]) -> tuple[str, ...]:

@@ -42,6 +42,7 @@ class Statistic(NamedTuple):
     # else. It is clipped to norm 1, so a mean needs a constant entry, whose sum counts the units.
     by_unit: Callable[[], Tensor]
     take: Callable[[Tensor], None]  # puts what follows from the noised sum into the model's buffers
+    take_noise: Callable[[float], None] = lambda deviation: None  # of each entry; before `take`
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,8 @@ class Trainer:
         self.block_history = BlockHistory(self.clipper.blocks, training.steps, self.optimizer.muon)
         offered, self._closing = dict(objective.statistics), objective.closing_statistics
         self.statistics = {name: (offered | dict(self._closing))[name] for name in plan.statistics}
+        for name, noise in plan.statistics.items():
+            self.statistics[name].take_noise(noise.noise_std)
         self.totals: dict[str, Tensor] = {}  # the noised sum of each statistic
         self.steps_taken = 0
         local = LocalExecutor(self.records, plan, self.clipper, size)

@@ -1,5 +1,6 @@
 """A model's weights as safetensors bytes, which hold tensors and no code."""
 
+import json
 from collections.abc import Mapping
 
 import safetensors.torch
@@ -19,6 +20,12 @@ def to_bytes(tensors: Mapping[str, Tensor]) -> bytes:
 def weights_bytes(model: nn.Module) -> bytes:
     """The contents of model.safetensors."""
     return to_bytes(model.state_dict())
+
+
+def metadata_of(weights: bytes) -> dict[str, str]:
+    """The texts in the header of safetensors bytes, which that library reads only from a file."""
+    header = json.loads(weights[8 : 8 + int.from_bytes(weights[:8], "little")])
+    return dict(header.get("__metadata__") or {})
 
 
 def load_weights(model: nn.Module, weights: bytes) -> None:

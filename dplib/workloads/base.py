@@ -84,6 +84,14 @@ class Workload(Settings, Generic[Model]):
         copy._spent = spent
         return copy
 
+    def with_choices(self, experiment: Any) -> Self:
+        """A trained workload with those settings of its experiment that need no new training."""
+        return self
+
+    def choices(self) -> str:
+        """Those settings in words, under which the ledger keeps noised `unit_scores`."""
+        return ""
+
     @classmethod
     def from_experiment(cls, dataset: Any, experiment: Any) -> Self:
         """The workload of an experiment."""

@@ -35,6 +35,9 @@ def test_the_figures_are_scikit_learns():
         by_class = [score(labels == label, risks[:, label]) for label in range(3)]
         expected[key] = np.mean(by_class)
         expected |= {f"{key}/{name}": x for name, x in zip("abcd", [*by_class, None], strict=True)}
+    recalls = sklearn.recall_score(labels, predicted, average=None)
+    expected |= {f"recall/{name}": x for name, x in zip("abcd", [*recalls, None], strict=True)}
+    expected |= {"classes_never_predicted": 0, "classes_never_right": 0}
     assert metrics == pytest.approx(expected)
     assert scores.confusion == sklearn.confusion_matrix(labels, predicted, labels=every).tolist()
     assert all(each.low < each.value < each.high for each in scores.methods["model"].values())

@@ -122,7 +122,7 @@ def test_a_group_of_a_few_units_has_no_figures_since_they_would_be_somebodys_own
     table = pl.DataFrame({"unit": range(9), "label": [0] * 5 + [1] * 4})
     splits, labels = {"train": table, "test": table}, table["label"].to_numpy()
     groups = Groups(splits, table, table["unit"].to_numpy(), GroupSettings(), 0, "ab")
-    found = groups.compare(ACCURACY, scores.figures_of(np.eye(2)[labels], labels))
+    found = groups.compare(ACCURACY, scores.figures_of(np.eye(2)[labels], labels, labels))
     assert [bool(each.figures) for each in found.groupings["class"].groups] == [
         True,
         False,
@@ -155,7 +155,7 @@ def test_an_interval_does_not_narrow_when_each_unit_repeats_itself():
         units, splits = table["unit"].to_numpy(), {"train": table, "test": table}
         logits, labels = np.eye(2)[units % 2], np.zeros_like(units)
         groups = Groups(splits, table, units, GroupSettings(), 0, "ab")
-        found = groups.compare(ACCURACY, scores.figures_of(logits, labels))
+        found = groups.compare(ACCURACY, scores.figures_of(logits, units % 2, labels))
         first, absent = found.groupings["class"].groups
         assert (absent.too_small, absent.figures) == (True, {})
         return first.figures["accuracy"]
@@ -170,9 +170,20 @@ def test_a_perfect_classifier_has_equal_odds_where_a_group_lacks_a_class():
     table = pl.DataFrame({"unit": range(80), "label": labels, "group:g": labels.astype(str)})
     groups = Groups({"train": table, "test": table}, table, np.arange(80), GroupSettings(), 0, "ab")
     metrics, _ = scores.compare_groups(
-        groups, scores.figures_of(np.eye(2)[labels], labels), labels, labels
+        groups, scores.figures_of(np.eye(2)[labels], labels, labels), labels, labels
     )
     assert (metrics["demographic_parity"], metrics["equalized_odds"]) == (1, 0)
+
+
+@pytest.mark.parametrize("flagged", [0, 1])
+def test_parity_has_no_figure_where_next_to_nobody_is_flagged(flagged):
+    labels, predicted = np.arange(80) // 2 % 2, 1 * (np.arange(80) < flagged)
+    table = pl.DataFrame({"unit": range(80), "label": labels, "group:g": ["x", "y"] * 40})
+    groups = Groups({"train": table, "test": table}, table, np.arange(80), GroupSettings(), 0, "ab")
+    figures = scores.figures_of(np.eye(2)[predicted], predicted, labels)
+    metrics, found = scores.compare_groups(groups, figures, predicted, labels)
+    assert (metrics["demographic_parity"], metrics["equalized_odds"]) == (None, None)
+    assert found.groupings["group:g"].is_one_label
 
 
 def test_the_baseline_is_scikit_learns_and_its_least_sure_tenth_is_the_tail(evaluated):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -31,6 +32,7 @@ from dplib.results.evaluation import (
 )
 from dplib.workloads.classification import scores
 from dplib.workloads.classification.config import ArrayAttackSettings, ArrayEvaluation
+from dplib.workloads.classification.labelling import Adjustment
 from dplib.workloads.classification.results import ACCURACY
 from dplib.workloads.classification.scores import labels_of, nll
 
@@ -89,6 +91,7 @@ def evaluate(
     device: torch.device,
     public: bool,
     baseline: Callable[[pl.DataFrame, pl.DataFrame], Floats],
+    adjustment_of: Callable[[Any], Adjustment | None] = lambda model: None,
 ) -> Iterator[Evaluation]:
     """Score each repeat on the same records, beside the baselines, by group and under attack.
 
@@ -111,15 +114,20 @@ def evaluate(
     for model in models:
         logits_of = partial(_logits, model.to(device).eval(), inputs, device)
         logits, attacked, survived = logits_of(test), None, None
+        adjustment = adjustment_of(model)
+        offsets = adjustment.offsets if adjustment else np.zeros(len(classes))
+        predicted = (logits + offsets).argmax(1)
         if some := settings.robustness.records:
             x, true = inputs(test[:some]).to(device), torch.tensor(labels[:some], device=device)
-            correct = torch.tensor(logits[:some].argmax(1), device=device) == true
+            correct = torch.tensor(predicted[:some], device=device) == true
+            labeller = partial(_shifted, model, torch.tensor(offsets).float().to(device))
             attacked, survived = attack(
-                model, x, true, correct, units[:some], box, settings.robustness, settings.seed
+                labeller, x, true, correct, units[:some], box, settings.robustness, settings.seed
             )
-        found = evaluator.score(logits, logits_of, describe if public else None, survived)
+        shown = describe if public else None
+        found = evaluator.score(logits, logits_of, shown, survived, adjustment)
         assert found.fairness
-        figures = scores.figures_of(logits, labels, survived)
+        figures = scores.figures_of(logits, predicted, labels, survived)
         for name, rows in (("lowest_tenth", tail), ("rest", ~tail)):
             found.fairness.long_tail[name] = evaluator.groups.describe(rows, figures)
         found.metrics.update(pgd.headline(attacked, ACCURACY))
@@ -141,6 +149,11 @@ def lowest_tenth(logits: Floats, labels: Integers) -> NDArray[np.bool_]:
         rows = np.flatnonzero(labels == label)
         tail[rows[np.argsort(-losses[rows], stable=True)[: round(_TAIL * len(rows))]]] = True
     return tail
+
+
+def _shifted(model: nn.Module, offsets: Tensor, x: Tensor) -> Tensor:
+    """The scores whose highest is the predicted label, which is what an attack has to change."""
+    return model(x) + offsets
 
 
 @torch.no_grad()
@@ -167,7 +180,9 @@ def logistic(
 _VALUES_AT_ONCE = 100_000  # of the inputs; a backward pass holds every layer's activations
 
 
-def margin_loss(model: nn.Module, labels: Tensor, x: Tensor, rows: Tensor) -> AttackLoss:
+def margin_loss(
+    model: Callable[[Tensor], Tensor], labels: Tensor, x: Tensor, rows: Tensor
+) -> AttackLoss:
     """The log-odds against the label. Their gradient points where the cross-entropy's does, and
     does not round to zero for a confident model.
     """
@@ -177,7 +192,7 @@ def margin_loss(model: nn.Module, labels: Tensor, x: Tensor, rows: Tensor) -> At
 
 
 def attack(
-    model: nn.Module,
+    model: Callable[[Tensor], Tensor],
     x: Tensor,
     labels: Tensor,
     correct: Tensor,

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import polars as pl
 import torch
@@ -18,11 +18,12 @@ from dplib.report.card import ON_FRAME, PREDICT, Usage
 from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
-from dplib.workloads.base import Columns, UnitScores
+from dplib.workloads.base import UnitScores
 from dplib.workloads.classification import array_evaluation as arrays
 from dplib.workloads.classification import scores as classification
 from dplib.workloads.classification.config import ArrayEvaluation
 from dplib.workloads.classification.scores import labels_of
+from dplib.workloads.classification.workload import ClassifierWorkload
 from dplib.workloads.common.applying import Given, beside, read_table
 from dplib.workloads.common.arrays.config import TableModel
 from dplib.workloads.common.arrays.model import ArrayModel
@@ -38,7 +39,7 @@ from dplib.workloads.common.predictor import Request
 from dplib.workloads.common.scoring import units_of
 
 
-class ArrayClassification(ArrayWorkload):
+class ArrayClassification(ClassifierWorkload[ArrayModel], ArrayWorkload):
     """A kind of data says what its model is, what that reads, and what an attack may change."""
 
     workload: Literal["classification"]
@@ -56,6 +57,7 @@ class ArrayClassification(ArrayWorkload):
     ) -> Usage:
         python = [f"# In Python. The logits are those of {[*self.data.classes]!r}.", *inputs]
         python += ['model, statement = dplib.load("FOLDER")', "logits = model(inputs)"]
+        python += self.describe_labels()
         return Usage([*commands, "", *python], classification.MEASURED, pretrained)
 
     def objective(self, model: ArrayModel, table: pl.DataFrame) -> Objective:
@@ -72,7 +74,8 @@ class ArrayClassification(ArrayWorkload):
         public: bool,
     ) -> Iterator[Evaluation]:
         data = (self.inputs, self.box(), splits, self.data.classes)
-        return arrays.evaluate(models, *data, settings, device, public, self._logistic)
+        fitting = (self._logistic, self.adjustment)
+        return arrays.evaluate(models, *data, settings, device, public, *fitting)
 
     def _logistic(self, known: pl.DataFrame, asked: pl.DataFrame) -> Floats:
         """The logits at `asked` of a logistic regression that is fitted to `known`."""
@@ -84,7 +87,8 @@ class ArrayClassification(ArrayWorkload):
         def logits_of(rows: pl.DataFrame) -> Floats:
             return self.outputs(model.to(device).eval(), rows).double().numpy()
 
-        return classification.score_alone(logits_of, data, self.data.classes, settings)
+        adjustment = self.adjustment(model)
+        return classification.score_alone(logits_of, data, self.classes, settings, adjustment)
 
     def metric_names(self, dataset: Any, settings: ArrayEvaluation) -> set[str]:
         return arrays.metric_names(dataset, settings)
@@ -92,7 +96,8 @@ class ArrayClassification(ArrayWorkload):
     def unit_scores(
         self, model: ArrayModel, test: pl.DataFrame, device: torch.device, cap: float
     ) -> dict[str, UnitScores]:
-        return classification.unit_scores(*self._unit_by_unit(model, test, device), cap)
+        records = self._unit_by_unit(model, test, device)
+        return classification.unit_scores(*records, cap, self.offsets(model))
 
     def service_losses(self, model: ArrayModel, test: pl.DataFrame, device: torch.device) -> Floats:
         return classification.service_losses(*self._unit_by_unit(model, test, device))
@@ -105,13 +110,10 @@ class ArrayClassification(ArrayWorkload):
         exact = self.outputs_unit_by_unit(model.to(device), test).double().numpy()
         return exact, labels_of(test), units_of(test)
 
-    def output_columns(self) -> Columns:
-        return classification.columns(self.data.classes)
-
     def apply(self, model: ArrayModel, request: Request) -> pl.DataFrame:
         records, own = self._read(request)
         logits = self.outputs(model.to(resolve_device("auto")), records)
-        table = beside(classification.predictions(logits, self.data.classes), own)
+        table = beside(self.predictions(logits, model, request), own)
         return table.insert_column(0, records["name"]) if "name" in records.columns else table
 
 
@@ -122,6 +124,8 @@ def label_nll(head: nn.Module, batch: Batch) -> Tensor:
 
 class TableClassification(ArrayClassification):
     """A model from the rows of `inputs_of` to logits."""
+
+    CLIPS_HARD: ClassVar[bool] = False
 
     kind: Literal["table"] = "table"
     data: TableFormat

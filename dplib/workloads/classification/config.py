@@ -1,14 +1,50 @@
 """The settings of classifiers of tables, images and two-patch data."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PlainValidator, model_validator
 
 from dplib.data.images.config import MAX_SIDE
 from dplib.data.table.config import TableDataset
-from dplib.params.experiments import AttackSettings, CountOrZero, EvaluationSettings
+from dplib.params.experiments import AttackSettings, CountOrZero, EvaluationSettings, Experiment
 from dplib.params.fields import Count, OrNone, Positive, Settings, Words
 from dplib.workloads.common.arrays.config import ArrayExperiment, ByModel, TableModel, Width
+
+
+def _read_strength(given: Any) -> float | Literal["auto"]:
+    word = given.strip().lower() if isinstance(given, str) else None
+    if word == "auto":
+        return "auto"
+    with suppress(TypeError, ValueError):
+        strength = 0.0 if word == "none" else float(given)
+        if 0 <= strength <= _MOST_STRENGTH and given is not True:
+            return strength
+    raise ValueError(f"should be `auto`, or a number from 0 to {_MOST_STRENGTH}; 0 turns it off")
+
+
+_MOST_STRENGTH = 5
+Strength = Annotated[float | Literal["auto"], PlainValidator(_read_strength)]
+
+
+class ClassifierExperiment(Experiment):
+    """What every classifier has: class counts that are paid for, and how they shift its labels."""
+
+    class_counts: bool = True
+    logit_adjustment: Strength = "auto"
+
+    def pays_for_counts(self) -> bool:
+        """Simulated clients cannot, since a count is bounded for one record and each holds many."""
+        return self.class_counts and not (self.federated and self.federated.clients)
+
+    @model_validator(mode="after")
+    def _can_adjust(self) -> Self:
+        if self.logit_adjustment not in ("auto", 0) and not self.pays_for_counts():
+            raise ValueError(
+                "`logit_adjustment` needs class counts, which are not paid for with "
+                "`class_counts: false` or with simulated clients; set it to 0"
+            )
+        return self
 
 
 class ArrayAttackSettings(AttackSettings):
@@ -37,7 +73,7 @@ class TableEvaluation(ArrayEvaluation):
     robustness: TableAttack = TableAttack()
 
 
-class TableExperiment(ArrayExperiment):
+class TableExperiment(ArrayExperiment, ClassifierExperiment):
     """A classifier of a table's rows."""
 
     DEFAULTS: ClassVar[ByModel] = {
@@ -75,7 +111,7 @@ class ImageModel(Settings):
         return self
 
 
-class ImageExperiment(ArrayExperiment):
+class ImageExperiment(ArrayExperiment, ClassifierExperiment):
     """A classifier of images."""
 
     DEFAULTS: ClassVar[ByModel] = {
@@ -120,7 +156,7 @@ class TwoPatchEvaluation(ArrayEvaluation):
     robustness: TwoPatchAttack = TwoPatchAttack()
 
 
-class TwoPatchExperiment(ArrayExperiment):
+class TwoPatchExperiment(ArrayExperiment, ClassifierExperiment):
     """Plain DP-SGD on two-patch data. The rate is large because the logits are divided by width."""
 
     DEFAULTS: ClassVar[ByModel] = {
@@ -129,6 +165,7 @@ class TwoPatchExperiment(ArrayExperiment):
     }
 
     workload: Literal["classification"]
+    class_counts: bool = False  # the paper's training has none
     model: TwoPatchModel = TwoPatchModel()
     augmentation: Views = None
     evaluation: TwoPatchEvaluation = TwoPatchEvaluation()

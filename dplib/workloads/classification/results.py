@@ -17,6 +17,13 @@ MACRO_F1 = ACCURACY.variant("macro_f1", "Macro F1")
 AUROC = Metric("auroc", "AUROC", higher_is_better=True, decimals=3)
 AVERAGE_PRECISION = AUROC.variant("average_precision", "Average precision")
 BRIER = Metric("brier", "Brier score")
+RECALL = ACCURACY.variant("recall", "Recall")  # of one class
+PRECISION = ACCURACY.variant("precision", "Precision")
+MISSED = (
+    Metric("classes_never_predicted", "Classes never predicted"),
+    Metric("classes_never_right", "Classes never predicted right"),
+)
+OF_LABELS = (ACCURACY, BALANCED)  # in metrics.json also as unadjusted_KEY
 OF_EACH_CLASS = (AUROC, AVERAGE_PRECISION)  # in metrics.json as KEY/CLASS
 OF_EACH_BASELINE = (ACCURACY, BALANCED, AUROC)  # in metrics.json as BASELINE_KEY
 
@@ -34,6 +41,9 @@ METRICS = Metrics(
         AUROC,
         AVERAGE_PRECISION,
         BRIER,
+        RECALL,
+        *MISSED,
+        *(each.variant(f"unadjusted_{each.key}", f"Unadjusted {each.noun}") for each in OF_LABELS),
         *(
             metric.variant(f"{name}_{metric.key}", f"{metric.label} of {words}")
             for name, words in BASELINES.items()
@@ -84,5 +94,22 @@ class ClassificationScores(Scores):
     positive: str | None = None
     precision_recall: dict[str, list[PrecisionRecall]] = {}  # by method
     calibration: dict[str, list[CalibrationBin]] = {}  # by method
+    # The model's labels at several strengths of logit adjustment, and the strength that it uses.
+    strengths: Methods = {}
+    adjustment: str | None = None  # None without class counts, or with no need for any
+    adjusted: list[str] = []  # the classes that its strength favours
     truncation: dict[str, dict[str, int]] = {}  # of texts, by split: its records and its cut inputs
     examples: list[Example] = []
+
+    @property
+    def never_predicted(self) -> list[str]:
+        """The classes that have a held-out record, and that no record was labelled with."""
+        return [name for n, name in self._present() if not any(row[n] for row in self.confusion)]
+
+    @property
+    def never_right(self) -> list[str]:
+        """The classes that have a held-out record, of which none was labelled right."""
+        return [name for n, name in self._present() if not self.confusion[n][n]]
+
+    def _present(self) -> list[tuple[int, str]]:
+        return [(n, name) for n, name in enumerate(self.classes) if any(self.confusion[n])]

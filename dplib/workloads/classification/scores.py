@@ -1,12 +1,12 @@
 """A classifier's figures from its logits and the labels, overall and by group."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import polars as pl
 from scipy.special import log_softmax, softmax
-from torch import Tensor
 
 from dplib.data import Splits
 from dplib.evaluation import fairness, membership
@@ -15,15 +15,20 @@ from dplib.evaluation.fairness import Figures, Groups, Mean
 from dplib.results.evaluation import CLASS, Evaluation, Fairness, Membership, MetricValues
 from dplib.workloads.base import UnitScores
 from dplib.workloads.classification import ranking
+from dplib.workloads.classification.labelling import Adjustment, rarest_class
 from dplib.workloads.classification.results import (
     ACCURACY,
     BALANCED,
     BRIER,
     MACRO_F1,
     METRICS,
+    MISSED,
     OF_EACH_BASELINE,
     OF_EACH_CLASS,
+    OF_LABELS,
     PARITIES,
+    PRECISION,
+    RECALL,
     ClassificationScores,
     Example,
 )
@@ -33,6 +38,9 @@ MEASURED = "The labels of held-out units, with the NLL in nats for each record" 
 
 _PARITIES = [each.key for each in PARITIES]
 _OF_EACH_CLASS = [each.key for each in OF_EACH_CLASS]
+_NOT_FITTED = {"majority", "zero_shot"}  # baselines with no class counts to adjust for
+_STRENGTHS = (1, 2)  # of logit adjustment, that the report shows beside 0 and the chosen one
+_LEAST_FLAGGED = 0.1  # predictions of a class, over its records, for parity to mean anything
 _SHOWN = 5  # public records in the report
 _FOLDS = 5
 _INVERSE_PENALTIES = np.logspace(-1, 4, 11)  # for features of norm 1
@@ -41,19 +49,6 @@ _INVERSE_PENALTIES = np.logspace(-1, 4, 11)  # for features of norm 1
 def labels_of(table: pl.DataFrame) -> Integers:
     """Each record's class, as a position among the declared ones."""
     return table["label"].to_numpy().astype(np.int64)
-
-
-def columns(classes: Sequence[str]) -> dict[str, type[pl.DataType]]:
-    """The columns of `predictions`."""
-    # With a prefix, no class's name is taken for a formula, or clashes with `label`.
-    return {"label": pl.String} | {f"p_{name}": pl.Float32 for name in classes}
-
-
-def predictions(logits: Tensor, classes: Sequence[str]) -> pl.DataFrame:
-    """Each record's label, and the probability of each class."""
-    chances = logits.softmax(1).cpu().numpy()
-    labels = pl.DataFrame({"label": classes})[chances.argmax(1)]
-    return labels.hstack(pl.DataFrame(chances, [*columns(classes)][1:], orient="row"))
 
 
 def nll(logits: Floats, labels: Integers) -> Floats:
@@ -79,14 +74,17 @@ class Evaluator:
         logits_of: Callable[[pl.DataFrame], Floats],
         describe: Callable[[pl.DataFrame], list[str]] | None,
         survived: Floats | None = None,
+        adjustment: Adjustment | None = None,
     ) -> Evaluation:
         """Score a model's `logits` on `test`: overall, by group, and by a membership attack.
 
         `describe` puts inputs into words, if they are public. `survived` is as in `figures_of`.
         """
-        labels, classes, predicted = self.labels, self._classes, logits.argmax(1)
-        methods = {"model": logits} | self.baselines
-        metrics, scores = compare(methods, self._splits, self.test, classes, self._seed)
+        labels, classes, offsets = self.labels, self._classes, self._offsets(adjustment)
+        predicted, methods = (logits + offsets.get("model", 0)).argmax(1), {"model": logits}
+        methods |= self.baselines
+        metrics, scores = compare(methods, self._splits, self.test, classes, self._seed, offsets)
+        metrics |= self._compare_strengths(scores, logits, adjustment)
         shown = describe(self.test[:_SHOWN]) if describe else []
         scores.examples = [
             Example(input=given, label=classes[label], predicted=classes[said])
@@ -98,9 +96,38 @@ class Evaluator:
                 (nll(logits_of(members), labels_of(members)), units_of(members)),
                 (nll(logits, labels)[:some], self.units[:some]),
             )
-        figures = figures_of(logits, labels, survived)
+        figures = figures_of(logits, predicted, labels, survived)
         by_group, groups = compare_groups(self.groups, figures, predicted, labels)
         return Evaluation(metrics | by_group, scores, found, groups)
+
+    def _offsets(self, adjustment: Adjustment | None) -> dict[str, Floats]:
+        """By method. Where the model's labels are adjusted, so are the fitted baselines'."""
+        if not (adjustment and adjustment.offsets.any()):
+            return {}
+        offsets = {"model": adjustment.offsets}
+        for name in self.baselines.keys() - _NOT_FITTED:
+            known = labels_of(self._splits["public" if name == "public_only" else "train"])
+            counts = np.bincount(known, minlength=len(self._classes))
+            offsets[name] = adjustment.of_baseline(counts).offsets
+        return offsets
+
+    def _compare_strengths(
+        self, scores: ClassificationScores, logits: Floats, adjustment: Adjustment | None
+    ) -> MetricValues:
+        """Add the figures at other strengths to `scores`, and give the unadjusted metrics."""
+        offsets = {"0": np.zeros(len(self._classes))}
+        if adjustment and (adjustment.offsets.any() or scores.rarest):
+            strength = adjustment.strength
+            scores.adjustment = strength if isinstance(strength, str) else f"{strength:g}"
+            scores.adjusted = [*compress(self._classes, adjustment.offsets)]
+            offsets |= {str(each): adjustment.at(each).offsets for each in _STRENGTHS}
+            offsets[scores.adjustment] = adjustment.offsets
+        resampled = ClusterBootstrap(self.units, self._seed)
+        rarest = self._classes.index(scores.rarest) if scores.rarest else None
+        for name, own in offsets.items():
+            found = _label_figures((logits + own).argmax(1), self.labels, rarest, resampled)
+            scores.strengths[name] = {key: resampled.estimate(x) for key, x in found.items()}
+        return {f"unadjusted_{m.key}": scores.strengths["0"][m.key].value for m in OF_LABELS}
 
 
 def score_alone(
@@ -108,11 +135,12 @@ def score_alone(
     table: pl.DataFrame,
     classes: Sequence[str],
     settings: Any,
+    adjustment: Adjustment | None,
 ) -> Evaluation:
     """Score a classifier on any labelled records, beside their own majority class."""
     settings = settings.model_copy(update={"attack_records": 0})
     evaluator = Evaluator(as_both_splits(table), classes, settings)
-    return evaluator.score(logits_of(evaluator.test), logits_of, describe=None)
+    return evaluator.score(logits_of(evaluator.test), logits_of, None, adjustment=adjustment)
 
 
 def compare(
@@ -121,13 +149,18 @@ def compare(
     scored: pl.DataFrame,
     classes: Sequence[str],
     seed: int,
+    offsets: Mapping[str, Floats] | None = None,
 ) -> tuple[MetricValues, ClassificationScores]:
-    """The metrics and the scores of each method's logits on the `scored` held-out records."""
+    """The metrics and the scores of each method's logits on the `scored` held-out records.
+
+    A method's `offsets` are added to its logits for its labels, and not for its probabilities.
+    """
+    said = {name: (own + (offsets or {}).get(name, 0)).argmax(1) for name, own in logits.items()}
     labels, resampled = labels_of(scored), ClusterBootstrap(units_of(scored), seed)
     counts = np.bincount(labels_of(splits["train"]), minlength=len(classes))
     rarest, positive = rarest_class(counts), positive_class(counts)
     confusion = np.zeros((len(classes), len(classes)), dtype=np.int64)
-    np.add.at(confusion, (labels, logits["model"].argmax(1)), 1)
+    np.add.at(confusion, (labels, said["model"]), 1)
     scores = ClassificationScores(
         methods={},
         records=len(labels),
@@ -141,7 +174,7 @@ def compare(
     )
     for method, own in logits.items():
         risks = softmax(own, axis=1)
-        found = _figures(own, labels, resampled)
+        found = _figures(own, said[method], labels, resampled)
         ranked = np.array(  # (classes, metrics, resamples)
             [
                 ranking.auroc_and_average_precision(risks[:, label], labels == label, resampled)
@@ -157,12 +190,6 @@ def compare(
         if method != "majority" and np.isfinite(risks).all():
             _add_curves(scores, method, risks, labels, positive)
     return _metrics(scores), scores
-
-
-def rarest_class(counts: Floats | Integers) -> int | None:
-    """The class with the fewest records above none, if it has under half of an even share."""
-    rarest = int(np.where(counts > 0, counts, np.inf).argmin())
-    return rarest if 0 < counts[rarest] < counts.sum() / np.sum(counts > 0) / 2 else None
 
 
 def positive_class(counts: Floats | Integers) -> int | None:
@@ -192,14 +219,19 @@ def _metrics(scores: ClassificationScores) -> MetricValues:
     for key in _OF_EACH_CLASS:
         by_class = scores.by_class.items()
         metrics |= {f"{key}/{name}": methods["model"][key].value for name, methods in by_class}
-    return metrics
+    confusion = zip(scores.classes, np.diag(scores.confusion), scores.confusion, strict=True)
+    for name, right, row in confusion:
+        metrics[f"{RECALL.key}/{name}"] = float(right / sum(row)) if any(row) else None
+    missed = (scores.never_predicted, scores.never_right)
+    return metrics | {each.key: len(names) for each, names in zip(MISSED, missed, strict=True)}
 
 
 def metric_names(dataset: Any, *baselines: str) -> set[str]:
     """The metrics of `Evaluator.score` that have a value, given these further baselines."""
-    names = {each.key for each in (*METRICS.main, BALANCED, BRIER, *OF_EACH_CLASS)}
+    names = {each.key for each in (*METRICS.main, BALANCED, BRIER, *OF_EACH_CLASS, *MISSED)}
+    names |= {f"unadjusted_{each.key}" for each in OF_LABELS}
     names |= {"worst_class_accuracy"} | fairness.metric_names(ACCURACY, has_groups=True)
-    names |= {f"{key}/{name}" for key in _OF_EACH_CLASS for name in dataset.classes}
+    names |= {f"{key}/{name}" for key in (*_OF_EACH_CLASS, RECALL.key) for name in dataset.classes}
     for name in ("majority", *["public_only"] * dataset.has_public, *baselines):
         names |= {f"{name}_{each.key}" for each in OF_EACH_BASELINE}
     return names | {*_PARITIES} if dataset.groups else names
@@ -245,11 +277,12 @@ def attack(members: tuple[Floats, Integers], others: tuple[Floats, Integers]) ->
 
 
 def unit_scores(
-    logits: Floats, labels: Integers, units: Integers, cap: float
+    logits: Floats, labels: Integers, units: Integers, cap: float, offsets: Floats
 ) -> dict[str, UnitScores]:
-    """Each unit's accuracy and NLL, for publication."""
+    """Each unit's accuracy and NLL, for publication. The labels are those that `offsets` give."""
+    is_right = (logits + offsets).argmax(1) == labels
     return {
-        "accuracy": UnitScores(unit_means(1.0 * (logits.argmax(1) == labels), units), 1.0),
+        "accuracy": UnitScores(unit_means(1.0 * is_right, units), 1.0),
         "nll": UnitScores(unit_means(nll(logits, labels), units), cap),
     }
 
@@ -266,8 +299,24 @@ def _squared_errors(logits: Floats, labels: Integers) -> Floats:
     return np.square(errors).sum(1)
 
 
-def _figures(logits: Floats, labels: Integers, resampled: ClusterBootstrap) -> dict[str, Floats]:
-    found, predicted = figures_of(logits, labels)(resampled.means), logits.argmax(1)
+def _label_figures(
+    predicted: Integers, labels: Integers, rarest: int | None, resampled: ClusterBootstrap
+) -> dict[str, Floats]:
+    """What depends on the labels alone, with the recall and the precision of a rare class."""
+    is_right = 1.0 * (predicted == labels)
+    found = {ACCURACY.key: resampled.means(is_right, np.ones(len(labels)))}
+    found[BALANCED.key] = _balanced_accuracy(predicted, labels, resampled)
+    if rarest is not None:
+        for metric, among in ((RECALL, labels == rarest), (PRECISION, predicted == rarest)):
+            with np.errstate(invalid="ignore"):
+                found[metric.key] = resampled.means(is_right * among, 1.0 * among)
+    return found
+
+
+def _figures(
+    logits: Floats, predicted: Integers, labels: Integers, resampled: ClusterBootstrap
+) -> dict[str, Floats]:
+    found = figures_of(logits, predicted, labels)(resampled.means)
     found[MACRO_F1.key] = _macro_f1(predicted, labels, resampled)
     found[BALANCED.key] = _balanced_accuracy(predicted, labels, resampled)
     # Of two classes, the usual Brier score counts the error of only one.
@@ -303,10 +352,12 @@ def _macro_f1(predicted: Integers, labels: Integers, resampled: ClusterBootstrap
     return np.nanmean(f1, axis=0)
 
 
-def figures_of(logits: Floats, labels: Integers, survived: Floats | None = None) -> Figures:
+def figures_of(
+    logits: Floats, predicted: Integers, labels: Integers, survived: Floats | None = None
+) -> Figures:
     """Accuracy and NLL, and adversarial accuracy on the first records if they were attacked."""
     ones = np.ones(len(labels))
-    terms = {"accuracy": ones * (logits.argmax(1) == labels), "nll": nll(logits, labels)}
+    terms = {"accuracy": ones * (predicted == labels), "nll": nll(logits, labels)}
 
     def figures(mean: Mean) -> dict[str, Floats]:
         found = {name: mean(totals, ones) for name, totals in terms.items()}
@@ -326,12 +377,18 @@ def compare_groups(
     found = groups.compare(ACCURACY, figures)
     metrics = fairness.headline(found, ACCURACY)
     metrics["worst_class_accuracy"] = found.groupings[CLASS].worst_value
+    # Where next to nobody is flagged, all groups are flagged alike, and that is not fairness.
+    said, times = np.unique(predicted, return_counts=True)
+    flags_some = np.sum(times > _LEAST_FLAGGED * (labels == said[:, None]).sum(1)) > 1
     measured = []
     for name, grouping in found.groupings.items():
         if name == CLASS:
             continue
         judged = [number for number, each in enumerate(grouping.groups) if not each.too_small]
-        if len(judged) > 1:
+        if len(judged) > 1 and not flags_some:
+            grouping.is_one_label = True
+            metrics |= dict.fromkeys(_PARITIES)
+        elif len(judged) > 1:
             rows = np.isin(groups.numbers[name], judged)
             measured.append(_differences(predicted[rows], labels[rows], groups.numbers[name][rows]))
             grouping.demographic_parity, grouping.equalized_odds = measured[-1]

@@ -39,7 +39,7 @@ class Request(NamedTuple):
 
     def option(self, name: str) -> str:
         """An option as the caller spells it, for an error."""
-        return f"--{name}" if self.is_command else f"`{name}`"
+        return f"--{name.replace('_', '-')}" if self.is_command else f"`{name}`"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import CountOrZero, EvaluationSettings, TextGroupSettings
 from dplib.params.fields import Count, OrNone, Positive, Settings, Words, suggest
 from dplib.params.training import Runtime
+from dplib.workloads.classification.config import ClassifierExperiment
 from dplib.workloads.common.text.config import FreshModel, Lora, TextExperiment, TextTraining
 
 MASK = "mask"
@@ -103,7 +104,7 @@ class ClassificationEvaluation(EvaluationSettings):
     fairness: TextGroupSettings = TextGroupSettings()
 
 
-class ClassificationExperiment(TextExperiment):
+class ClassificationExperiment(TextExperiment, ClassifierExperiment):
     """A linear head on a language model, which learns each record's label from its input."""
 
     workload: Literal["classification"]

@@ -18,7 +18,7 @@ from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
 from dplib.training.weights import load_weights, weights_bytes
-from dplib.workloads.base import Columns, UnitScores
+from dplib.workloads.base import UnitScores
 from dplib.workloads.classification import scores as classification
 from dplib.workloads.classification.scores import labels_of
 from dplib.workloads.classification.text.classifier import (
@@ -36,6 +36,7 @@ from dplib.workloads.classification.text.config import (
 )
 from dplib.workloads.classification.text.template import Template, example_records, texts_of
 from dplib.workloads.classification.text.tuning import Tuning, label_nll
+from dplib.workloads.classification.workload import ClassifierWorkload
 from dplib.workloads.common.applying import beside, read_texts, warn_of_cuts
 from dplib.workloads.common.predictor import Request
 from dplib.workloads.common.scoring import units_of
@@ -54,7 +55,7 @@ HEAD = "head.safetensors"
 _FEWEST_PUBLIC, _MOST_PUBLIC = 16, 512  # distinct records behind the head's centre and scale
 
 
-class ClassificationWorkload(TextWorkload[Tuning]):
+class ClassificationWorkload(ClassifierWorkload[Tuning], TextWorkload[Tuning]):
     """A linear head on the pooled state of an encoder or a causal model."""
 
     REPEATED = "A text with several copies, each of which is a record of its own."
@@ -116,7 +117,8 @@ class ClassificationWorkload(TextWorkload[Tuning]):
         for model in models:
             model.tuned.to(device)
             logits_of, describe = partial(_logits, model), inputs_of if public else None
-            found = evaluator.score(logits_of(evaluator.test), logits_of, describe)
+            logits, adjustment = logits_of(evaluator.test), self.adjustment(model)
+            found = evaluator.score(logits, logits_of, describe, adjustment=adjustment)
             yield replace(found, scores=found.scores.model_copy(update={"truncation": truncation}))
 
     def score(
@@ -132,7 +134,8 @@ class ClassificationWorkload(TextWorkload[Tuning]):
         def logits_of(rows: pl.DataFrame) -> Floats:
             return _floats(classifier(*zip(*texts_of(rows), strict=True)))
 
-        return classification.score_alone(logits_of, data, classifier.classes, settings)
+        adjustment = self.adjustment(model)
+        return classification.score_alone(logits_of, data, self.classes, settings, adjustment)
 
     def metric_names(self, dataset: TextDataset, settings: ClassificationEvaluation) -> set[str]:
         return classification.metric_names(dataset)
@@ -140,7 +143,8 @@ class ClassificationWorkload(TextWorkload[Tuning]):
     def unit_scores(
         self, model: Tuning, test: pl.DataFrame, device: torch.device, cap: float
     ) -> dict[str, UnitScores]:
-        return classification.unit_scores(*self._unit_by_unit(model, test, device), cap)
+        records = self._unit_by_unit(model, test, device)
+        return classification.unit_scores(*records, cap, self.offsets(model))
 
     def service_losses(self, model: Tuning, test: pl.DataFrame, device: torch.device) -> Floats:
         return classification.service_losses(*self._unit_by_unit(model, test, device))
@@ -163,25 +167,24 @@ class ClassificationWorkload(TextWorkload[Tuning]):
         cut = classifier.template.count_cut(texts_of(records))
         warn_of_cuts(cut, len(records), self.model.max_input_tokens)
         logits = classifier(*records.to_dict(as_series=False).values())
-        return beside(classification.predictions(logits, classifier.classes), own)
-
-    def output_columns(self) -> Columns:
-        return classification.columns(self.data.classes or ())
+        return beside(self.predictions(logits, model, request), own)
 
     def usage(self) -> Usage:
         lines = [PREDICT, ON_FRAME, "", *_without_dplib(self.model, self.data)]
+        lines += self.describe_labels()
         return Usage(lines, classification.MEASURED, self.model.pretrained)
 
     def weights(self, model: Tuning) -> bytes:
-        return models.tuned_weights(model.network, model.tokenizer, model.module.head)
+        tuned = models.tuned_weights(model.network, model.tokenizer, model.module.head)
+        return self.with_counts(tuned, model)
 
     def from_weights(self, weights: bytes) -> Tuning:
         model = self.build()
         models.load_tuned_weights(model.network, model.tokenizer, weights, model.module.head)
-        return model
+        return self.take_counts(model, weights)
 
     def export(self, weights: bytes) -> tuple[dict[str, bytes], dict[str, Any]]:
-        model, settings = self.from_weights(weights), self.config()
+        model, settings = self.from_weights(weights), self.released_config(weights)
         template = model.module.template  # with the defaults that follow from the kind of model
         settings["model"] |= {"pooling": template.pooling, "prompt": template.prompt}
         files, config = models.hub_files(model.network, model.tokenizer)

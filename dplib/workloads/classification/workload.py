@@ -1,0 +1,179 @@
+"""What all classifiers share as workloads: the class counts that they pay for, and their labels."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Generic, Self
+
+import numpy as np
+import polars as pl
+import safetensors.torch
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from dplib.errors import InputError
+from dplib.evaluation.bootstrap import Floats
+from dplib.params.fields import Number, Settings
+from dplib.training.objective import Objective, Statistic
+from dplib.training.weights import metadata_of
+from dplib.workloads.base import Columns, Model, Workload
+from dplib.workloads.classification import labelling
+from dplib.workloads.classification.config import ClassifierExperiment, Strength
+from dplib.workloads.classification.labelling import Adjustment, ClassCounts, LabelOptions
+from dplib.workloads.classification.scores import labels_of
+from dplib.workloads.common.predictor import Request
+from dplib.workloads.common.scoring import units_of
+
+COUNTS = "the class counts"  # the statistic, as the statement names it
+
+_SHARE = 0.01  # of the budget
+_KEY = "class_counts"  # an attribute of a trained module, and a key of its weights' metadata
+_NO_COUNTS = (
+    "{} needs class counts, and this model was trained without them; leave it out, or pay for a "
+    "new model with `dplib retrain`"
+)
+
+
+def _unless_set(default: Any) -> Any:
+    """A field that a config leaves out at its default, as the configs from before it do."""
+    return Field(default=default, exclude_if=lambda given: given == default)
+
+
+class ClassifierWorkload(Workload[Model], Generic[Model]):
+    """A model from records to logits, which pays for its class counts.
+
+    The counts lie in the metadata of the trained weights, where the ledger's hash covers them and
+    no module needs a place for them. A release has them in config.json.
+    """
+
+    OPTIONS: ClassVar[type[Settings]] = LabelOptions
+    # Whether its default clip norm is far below most gradients, which biases rare classes down.
+    CLIPS_HARD: ClassVar[bool] = True
+
+    class_counts: bool = _unless_set(False)  # whether its training pays for them
+    # No run.json has these three, since they follow from the training or may change after it.
+    logit_adjustment: Strength = _unless_set(0.0)
+    paid_counts: ClassCounts | None = _unless_set(None)
+    logit_offsets: tuple[Number, ...] = _unless_set(())
+
+    _is_clipped: bool = True
+
+    @classmethod
+    def from_experiment(cls, dataset: Any, experiment: ClassifierExperiment) -> Self:
+        workload = super().from_experiment(dataset, experiment)
+        trained = {"class_counts": experiment.pays_for_counts(), "logit_adjustment": 0.0}
+        return workload.model_copy(update=trained)
+
+    def with_choices(self, experiment: ClassifierExperiment) -> Self:
+        if not self.class_counts:
+            if experiment.logit_adjustment not in ("auto", 0):
+                raise InputError(_NO_COUNTS.format("`logit_adjustment`"))
+            return self
+        copy = self.model_copy(update={"logit_adjustment": experiment.logit_adjustment})
+        copy._is_clipped = bool(experiment.privacy or experiment.training.keep_clipping)
+        return copy
+
+    def choices(self) -> str:
+        return f"logit_adjustment {self.logit_adjustment}" if self.logit_adjustment else ""
+
+    def statistics(self) -> dict[str, float]:
+        return super().statistics() | ({COUNTS: _SHARE} if self.class_counts else {})
+
+    def training_objective(self, model: Model, table: pl.DataFrame) -> Objective:
+        objective, noise = super().training_objective(model, table), 0.0
+
+        def take_noise(deviation: float) -> None:
+            nonlocal noise
+            noise = deviation
+
+        def take(total: Tensor) -> None:
+            setattr(model.module, _KEY, ClassCounts(counts=tuple(total.tolist()), noise=noise))
+
+        counts = Statistic(lambda: class_shares(table, len(self.classes)), take, take_noise)
+        return replace(objective, statistics={**objective.statistics, COUNTS: counts})
+
+    @property
+    def classes(self) -> Sequence[str]:
+        """The classes, in the order of the logits."""
+        return self.data.classes or ()
+
+    def adjustment(self, model: Model) -> Adjustment | None:
+        """How a model's labels are adjusted, unless it has no class counts."""
+        if (counts := self.paid_counts or getattr(model.module, _KEY, None)) is None:
+            return None
+        return self._adjustment(counts)
+
+    def offsets(self, model: Model) -> Floats:
+        """What is added to a model's logits before the highest is taken for the label."""
+        adjustment = self.adjustment(model)
+        return adjustment.offsets if adjustment else np.zeros(len(self.classes))
+
+    def predictions(self, logits: Tensor, model: Model, request: Request) -> pl.DataFrame:
+        """Each record's label as the request's options ask, and the probability of each class."""
+        own, strength = self.adjustment(model), request.options.logit_adjustment
+        offsets = self.offsets(model)
+        if own and strength is not None:
+            offsets = own.at(strength).offsets
+        elif strength not in (None, "auto", 0):
+            raise InputError(_NO_COUNTS.format(request.option("logit_adjustment")))
+        flagged = labelling.flagged_class(request, self.classes, own.counts if own else None)
+        return labelling.predictions(logits, self.classes, offsets, flagged)
+
+    def output_columns(self) -> Columns:
+        return labelling.columns(self.classes)
+
+    def with_counts(self, weights: bytes, model: Model) -> bytes:
+        """A model's `weights`, with any class counts in their metadata."""
+        if (counts := getattr(model.module, _KEY, None)) is None:
+            return weights
+        metadata = {_KEY: counts.model_dump_json()}
+        return safetensors.torch.save(safetensors.torch.load(weights), metadata)
+
+    def take_counts(self, model: Model, weights: bytes) -> Model:
+        """Give a model the class counts in the metadata of its `weights`."""
+        if counts := self._counts_in(weights):
+            setattr(model.module, _KEY, counts)
+        return model
+
+    def released_config(self, weights: bytes) -> dict[str, Any]:
+        """The config of a release, with the class counts and the offsets that follow from them."""
+        if (counts := self._counts_in(weights)) is None:
+            return self.config()
+        offsets = self._adjustment(counts).offsets
+        released = {"paid_counts": counts, "logit_offsets": tuple(offsets.tolist())}
+        return self.model_copy(update=released).config()
+
+    def describe_labels(self) -> list[str]:
+        """Comments for the model card's Python, which gives logits."""
+        if not any(self.logit_offsets):
+            return []
+        return [
+            "# The softmax of the logits gives the probabilities. For the label, first add",
+            "# `logit_offsets` from config.json, which favour the rare classes.",
+        ]
+
+    def weights(self, model: Model) -> bytes:
+        return self.with_counts(super().weights(model), model)
+
+    def from_weights(self, weights: bytes) -> Model:
+        return self.take_counts(super().from_weights(weights), weights)
+
+    def export(self, weights: bytes) -> tuple[dict[str, bytes], dict[str, Any]]:
+        files, config = super().export(weights)
+        return files, config | self.released_config(weights)
+
+    def _counts_in(self, weights: bytes) -> ClassCounts | None:
+        stored = self.class_counts and metadata_of(weights).get(_KEY)
+        return ClassCounts.model_validate_json(stored) if stored else None
+
+    def _adjustment(self, counts: ClassCounts) -> Adjustment:
+        is_biased = self.CLIPS_HARD and self._is_clipped
+        return Adjustment(counts, self.logit_adjustment, is_biased, self.logit_offsets)
+
+
+def class_shares(table: pl.DataFrame, classes: int) -> Tensor:
+    """(units, classes): the share of each unit's records in each class, so of norm at most 1."""
+    units = units_of(table) - 1
+    counts = np.zeros((units.max(initial=-1) + 1, classes))
+    np.add.at(counts, (units, labels_of(table)), 1)
+    return torch.from_numpy(counts / counts.sum(1, keepdims=True))
