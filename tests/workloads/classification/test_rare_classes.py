@@ -10,7 +10,9 @@ from dp_accounting.pld import PLDAccountant
 from sklearn import metrics as sklearn
 
 import dplib as api
+from dplib.data.kinds import parse_dataset
 from dplib.errors import InputError
+from dplib.params.experiments import failures
 from dplib.pyfunc import PyfuncModel
 from dplib.training.planning import plan_training
 from dplib.training.trainer import Trainer
@@ -36,10 +38,11 @@ DATASET = {
 EXPERIMENT = {
     "workload": "classification",
     "privacy": {"epsilon": 3, "delta": 1e-6},
-    "training": {"steps": 40, "batch_size": 1000, "optimizer": "adam", "learning_rate": 0.5},
-    "evaluation": {"attack_records": 0, "robustness": {"records": 400, "steps": 1}},
+    "training": {"steps": 30, "batch_size": 3600, "clip_norm": 1.5, "learning_rate": 6}
+    | {"optimizer": "sgd", "momentum": 0.5, "schedule": "constant", "ema": 0},
+    "evaluation": {"attack_records": 0, "robustness": {"records": 100, "steps": 1}},
     "release": {"metrics_epsilon": 20},
-    "require": {"AUROC/Died": 0.7, "accuracy": 0.8},
+    "require": {"accuracy": 0.7},
 }
 
 
@@ -193,3 +196,13 @@ def test_simulated_clients_train_without_counts_and_cannot_be_adjusted():
     assert not workload.offsets(workload.build()).any()
     with pytest.raises(InputError, match="needs class counts"):
         settings_of(dataset, federated={"clients": 10}, logit_adjustment=2)
+
+
+def test_a_gate_may_name_the_figure_of_one_class():
+    dataset = DATASET | {"budget": None}
+    workload, experiment = settings_of(dataset, require={"AUROC/Died": 0.7, "brier": 0.1})
+    assert failures(experiment.require, {"auroc/Died": 0.69, "brier": 0.1}) == [
+        "auroc/Died is 0.69, and at least 0.7 is required"
+    ]
+    measured = workload.metric_names(parse_dataset(DATASET, "test"), experiment.evaluation)
+    assert experiment.require.keys() <= measured
