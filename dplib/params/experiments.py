@@ -302,6 +302,10 @@ class Experiment(Settings):
     def take_defaults(self, dataset: BaseDataset) -> None:
         """Fill in the keys that were left out, where their defaults follow the data set's."""
 
+    def with_earlier_defaults(self) -> Self:
+        """The experiment as the dplib before recipes read it, for a training that began then."""
+        return self
+
     def recipe(self, units: float, mu: float) -> Recipe:
         """The `training` defaults for about `units` training units and a budget of `mu`.
 

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from dplib.errors import InputError
+from dplib.ledger.accounts import Account
 from dplib.ledger.budget import Cost
 from dplib.ledger.ledger import Ledger
-from dplib.params.experiments import check_names
+from dplib.params.experiments import Experiment, check_names
 from dplib.params.recipes import USUAL_MU
 from dplib.params.search import Candidate, candidates_of, with_candidate
 from dplib.params.training import Privacy
@@ -46,6 +47,21 @@ class Training(NamedExperiment):
     cache: Path | None = None
     schema: Entries = ()  # those that paid for its data set's settings
     parent: Statement | None = None  # of the release from which it starts warm
+    has_earlier_defaults: bool = False  # those of the dplib that began it; see `as_begun`
+
+    @property
+    def experiment(self) -> Experiment:
+        experiment = super().experiment
+        return experiment.with_earlier_defaults() if self.has_earlier_defaults else experiment
+
+    def as_begun(self, ledger: Ledger, account: Account) -> "Training":
+        """The same with an earlier dplib's defaults, if an unfinished training was paid for so."""
+        charges = ledger.balance(account).charges
+        own = [c for c in charges if c.experiment == self.name and c.cost.kind == "training"]
+        if not own or own[-1].result or own[-1].cost == self.charged()[0]:
+            return self
+        earlier = replace(self, has_earlier_defaults=True)
+        return earlier if own[-1].cost == earlier.charged()[0] else self
 
     def start_warm(self, ledger: Ledger, parent: Statement | None) -> None:
         """Begin at the weights that the ledger has for this release, if one is given."""
@@ -104,7 +120,8 @@ class Training(NamedExperiment):
         experiment, privacy = self.experiment, self._privacy_of_its_study()
         training = with_candidate(experiment.training, candidate)
         has_given_noise = privacy and privacy.noise_multiplier
-        if has_given_noise or experiment.federated or self.unstarted.spacing():
+        has_no_recipe = has_given_noise or experiment.federated or self.has_earlier_defaults
+        if has_no_recipe or self.unstarted.spacing():
             return training
         mu = USUAL_MU
         if privacy and privacy.epsilon:

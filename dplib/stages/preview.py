@@ -286,6 +286,7 @@ def preview(stored: DvcLookup, wanted: timedelta | None = None) -> list[Preview]
                 raise InputError(held[name])
             if schema := paid_schema(scratch, training.dataset, account):
                 training.schema = schema.cost.mechanisms
+            found.training = training = training.as_begun(scratch, account)
             _publish(found, scratch, _train(found, stored, scratch, real))
         except InputError as error:
             found.state, found.refusal = "refused", str(error)

@@ -100,10 +100,11 @@ def _lead(
     ledger, account = open_to_charge(params), account_of(params, experiment.dataset)
     if schema := paid_schema(ledger, context.dataset, account):
         training.schema = schema.cost.mechanisms
+    training = training.as_begun(ledger, account)
     if group.size > 1:  # the others may have no ledger
-        group.send(
-            [{"schema": as_tensor(MECHANISMS.dump_json(tuple(training.schema)))}] * (group.size - 1)
-        )
+        paid = {"schema": as_tensor(MECHANISMS.dump_json(tuple(training.schema)))}
+        paid |= {"earlier defaults": as_tensor(b"yes")} if training.has_earlier_defaults else {}
+        group.send([paid] * (group.size - 1))
     training.start_warm(ledger, context.parent())
     replaced = frozenset(context.replaced())
     digest, test_digest = context.present_digest(), context.test_digest()
@@ -204,7 +205,9 @@ def _chosen(context: ExperimentContext, repeat: int, search: Search) -> dict[str
 
 def _follow(context: ExperimentContext, training: Training, group: ProcessGroup) -> None:
     """Process 0 sends the first weights of each repeat that it trains, so it alone pre-trains."""
-    training.schema = MECHANISMS.validate_json(as_bytes(group.recv()["schema"]))
+    paid = group.recv()
+    training.schema = MECHANISMS.validate_json(as_bytes(paid["schema"]))
+    training.has_earlier_defaults = "earlier defaults" in paid
     job = _Job(context, training.unstarted, training.plan, _agreed_splits(context, group), group)
     while "weights" in (message := group.recv()):
         job.trainer(job.workload.from_weights(as_bytes(message["weights"]))).run()

@@ -47,6 +47,8 @@ def test_every_repeat_is_scored_by_group_with_the_metrics_that_were_announced(
         context = ExperimentContext(planned(), "main")
         announced = context.workload().metric_names(context.dataset, context.experiment.evaluation)
     expected = {f"{metric}{suffix}" for metric in announced for suffix in ("", "_mean", "_sd")}
+    if fairness[0]["groupings"]["group:half"]["is_one_label"]:
+        expected = {key for key in expected if not key.startswith(("demographic", "equalized"))}
     assert {key for key in metrics if metrics[key] is not None} == expected | {"repeats"}
     assert MARKER_ID not in str(fairness)
     assert len(fairness) == 2

@@ -37,6 +37,9 @@ class ClassifierExperiment(Experiment):
         """Simulated clients cannot, since a count is bounded for one record and each holds many."""
         return self.class_counts and not (self.federated and self.federated.clients)
 
+    def with_earlier_defaults(self) -> Self:
+        return super().with_earlier_defaults().with_defaults(class_counts=False)
+
     @model_validator(mode="after")
     def _can_adjust(self) -> Self:
         if self.logit_adjustment not in ("auto", 0) and not self.pays_for_counts():

@@ -5,13 +5,14 @@ from typing import Literal
 from dplib.workloads.classification.config import (
     ArrayAttackSettings,
     ArrayEvaluation,
+    ClassifierExperiment,
     TableEvaluation,
     Views,
 )
 from dplib.workloads.common.own.config import OwnExperiment, Tokenizer
 
 
-class OwnClassifierExperiment(OwnExperiment):
+class OwnClassifierExperiment(OwnExperiment, ClassifierExperiment):
     """What the three kinds of data share."""
 
     TRAINED_BY = "classification"
