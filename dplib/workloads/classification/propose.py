@@ -15,11 +15,11 @@ def propose(draft: Draft) -> None:
     if draft.get("kind") == "text":
         propose_language_model(draft, {"pretrained": "distilbert/distilbert-base-uncased"})
     elif draft.get("kind") == "images":
-        height, width, *_ = draft.get("shape")
-        if height * width <= _LARGEST_SCATTERED:
+        height, width, *colours = draft.get("shape")
+        if colours != [3] and height * width <= _LARGEST_SCATTERED:
             model = Line({"name": "scattering"}, "few weights, and no outside data")
         else:
-            pretrained = {"name": "pretrained", "backbone": "microsoft/resnet-18"}
+            pretrained = {"name": "pretrained", "backbone": "facebook/dinov2-small"}
             model = Line(pretrained, "frozen, and downloaded at first use")
         draft.experiment["model"] = model
         draft.experiment["evaluation"] = Line({"robustness": {"records": 0}}, "attacks are slow")

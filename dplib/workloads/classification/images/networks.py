@@ -232,7 +232,8 @@ class BackboneForm(Settings):
 class Backbone(nn.Module):
     """Pixels in [0, 1] to the network's pooled state, at a norm of 1.
 
-    With a `cache` folder, what is computed without a gradient is kept there, by image.
+    With a `cache` folder, what is computed without a gradient is kept there, by image. Each of
+    these images has a pass of its own, so not even the rounding of its state depends on another.
     """
 
     def __init__(self, network: Any, form: BackboneForm, cache: Path | None) -> None:
@@ -245,7 +246,7 @@ class Backbone(nn.Module):
         keys = [sha256(repr(x.shape).encode() + x.tobytes()).digest() for x in images.cpu().numpy()]
         blobs = self._cache.read(keys)
         if new := [row for row, key in enumerate(keys) if key not in blobs]:
-            states = self._pooled(images[new]).float().cpu().numpy()
+            states = (self._pooled(images[[row]]).float().cpu().numpy() for row in new)
             computed = {keys[row]: state.tobytes() for row, state in zip(new, states, strict=True)}
             self._cache.write(computed)
             blobs |= computed
@@ -271,7 +272,7 @@ class Backbone(nn.Module):
         digest = sha256(self.form.model_dump_json().encode())
         for values in self.network.state_dict().values():
             digest.update(values.cpu().contiguous().numpy().data)
-        return Cache(self._folder, f"images-{digest.hexdigest()}")
+        return Cache(self._folder, f"image-states-{digest.hexdigest()}")
 
 
 def open_backbone(name: str, resolution: int | None) -> tuple[Any, BackboneForm]:
