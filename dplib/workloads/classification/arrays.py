@@ -1,7 +1,7 @@
 """The classification workload on arrays, as the pipeline sees it."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Literal
 
 import polars as pl
@@ -74,8 +74,12 @@ class ArrayClassification(ClassifierWorkload[ArrayModel], ArrayWorkload):
         public: bool,
     ) -> Iterator[Evaluation]:
         data = (self.inputs, self.box(), splits, self.data.classes)
-        fitting = (self._logistic, self.adjustment)
+        fitting = (self._baseline(device), self.adjustment)
         return arrays.evaluate(models, *data, settings, device, public, *fitting)
+
+    def _baseline(self, device: torch.device) -> Callable[[pl.DataFrame, pl.DataFrame], Floats]:
+        """What a model without privacy, fitted to the first records, says of the second."""
+        return self._logistic
 
     def _logistic(self, known: pl.DataFrame, asked: pl.DataFrame) -> Floats:
         """The logits at `asked` of a logistic regression that is fitted to `known`."""

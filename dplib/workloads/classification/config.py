@@ -9,6 +9,7 @@ from dplib.data.images.config import MAX_SIDE
 from dplib.data.table.config import TableDataset
 from dplib.params.experiments import AttackSettings, CountOrZero, EvaluationSettings, Experiment
 from dplib.params.fields import Count, OrNone, Positive, Settings, Words
+from dplib.workloads.classification.head_config import HeadExperiment
 from dplib.workloads.common.arrays.config import ArrayExperiment, ByModel, TableModel, Width
 
 
@@ -96,6 +97,8 @@ class TableExperiment(ArrayExperiment, ClassifierExperiment):
 
 Views = Annotated[Annotated[Count, Field(le=256)] | None, OrNone]
 
+BACKBONE = "facebook/dinov2-small"
+
 
 class ImageModel(Settings):
     """Which model reads the images. A key that is left out follows from `name` and the shape."""
@@ -114,7 +117,7 @@ class ImageModel(Settings):
         return self
 
 
-class ImageExperiment(ArrayExperiment, ClassifierExperiment):
+class ImageExperiment(ArrayExperiment, ClassifierExperiment, HeadExperiment):
     """A classifier of images."""
 
     DEFAULTS: ClassVar[ByModel] = {
@@ -129,8 +132,17 @@ class ImageExperiment(ArrayExperiment, ClassifierExperiment):
     augmentation: Views = None
     evaluation: ArrayEvaluation = ArrayEvaluation()
 
+    @property
+    def trains_head_alone(self) -> bool:
+        return self.model.name == "pretrained" and not self.augmentation
+
+    @property
+    def starts_afresh(self) -> bool:
+        return super().starts_afresh and not self.pretraining
+
     @model_validator(mode="after")
     def _costs_follow_the_model(self) -> Self:
+        self.take_head_defaults()
         if self.model.name == "cnn":
             vars(self)["runtime"] = self.runtime.with_defaults(microbatch_size=640)
         if self.model.name == "pretrained":  # an attack through a backbone takes hours on a CPU

@@ -43,6 +43,7 @@ _STRENGTHS = (1, 2)  # of logit adjustment, that the report shows beside 0 and t
 _LEAST_FLAGGED = 0.1  # predictions of a class, over its records, for parity to mean anything
 _SHOWN = 5  # public records in the report
 _FOLDS = 5
+_LEFT_OUT = 500  # records, which are enough to choose a penalty by
 _INVERSE_PENALTIES = np.logspace(-1, 4, 11)  # for features of norm 1
 
 
@@ -253,19 +254,24 @@ def probe_logits(known: Floats, labels: Integers, classes: int, asked: Floats) -
     extra, folds = np.zeros((classes, known.shape[1])), np.arange(len(labels)) % _FOLDS
     folds = np.random.default_rng(0).permutation(folds)
 
-    def fitted(rows: Any, inverse_penalty: float, at: Floats) -> Floats:
-        regression = LogisticRegression(C=inverse_penalty, max_iter=1000)
+    def fitted(regression: Any, rows: Any, at: Floats) -> Floats:
         regression.fit(np.vstack([known[rows], extra]), np.append(labels[rows], range(classes)))
         return np.log(regression.predict_proba(at).clip(np.finfo(float).tiny))
 
-    def left_out_nll(inverse_penalty: float) -> float:
-        left_out = (folds == fold for fold in np.unique(folds))
-        return sum(
-            nll(fitted(~rows, inverse_penalty, known[rows]), labels[rows]).sum()
-            for rows in left_out
+    # Each fit goes on from the last, with less of a penalty, until the left-out loss rises.
+    left_out = [folds == fold for fold in np.unique(folds)[: -(-_LEFT_OUT * _FOLDS // len(folds))]]
+    regressions = [LogisticRegression(max_iter=1000, warm_start=True) for _ in left_out]
+    best, least = _INVERSE_PENALTIES[0], np.inf
+    for inverse_penalty in _INVERSE_PENALTIES:
+        loss = sum(
+            nll(fitted(each.set_params(C=inverse_penalty), ~rows, known[rows]), labels[rows]).sum()
+            for each, rows in zip(regressions, left_out, strict=True)
         )
-
-    return fitted(slice(None), min(_INVERSE_PENALTIES, key=left_out_nll), asked)
+        if loss < least:
+            best, least = inverse_penalty, loss
+        elif inverse_penalty > 10 * best:
+            break
+    return fitted(LogisticRegression(C=best, max_iter=1000), slice(None), asked)
 
 
 def attack(members: tuple[Floats, Integers], others: tuple[Floats, Integers]) -> Membership | None:

@@ -1,12 +1,15 @@
 """The classification workload on images, and on two-patch data."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import polars as pl
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -14,11 +17,15 @@ from dplib.data.images.config import ImageDataset, ImageFormat
 from dplib.data.io.frames import FRAME
 from dplib.data.two_patch.config import TwoPatchFormat
 from dplib.errors import InputError
+from dplib.evaluation.bootstrap import Floats
 from dplib.evaluation.pgd import Box
 from dplib.report.card import ON_FRAME, PREDICT, Usage
+from dplib.training.objective import Objective
 from dplib.workloads.base import Columns
 from dplib.workloads.classification.arrays import ArrayClassification
-from dplib.workloads.classification.config import ImageModel, TwoPatchModel, Views
+from dplib.workloads.classification.config import BACKBONE, ImageModel, TwoPatchModel, Views
+from dplib.workloads.classification.head import MOST_FITTED, SHARES, Centring, StandardizedHead
+from dplib.workloads.classification.head_config import off_unless_set
 from dplib.workloads.classification.images.networks import (
     FEATURE_AXES,
     Backbone,
@@ -32,13 +39,14 @@ from dplib.workloads.classification.images.networks import (
     shifted,
     with_new_noise,
 )
+from dplib.workloads.classification.scores import labels_of, probe_logits
 from dplib.workloads.common.applying import Given
 from dplib.workloads.common.arrays.config import ArrayExperiment
-from dplib.workloads.common.arrays.model import ArrayModel, LinearHead
+from dplib.workloads.common.arrays.model import ArrayModel, LinearHead, encode
 from dplib.workloads.common.arrays.workload import Augmentation
 from dplib.workloads.common.predictor import Request
 
-_BACKBONE = "facebook/dinov2-small"
+_ROWS_AT_ONCE = 256
 _PRETRAINED = "Whatever the pretrained model had learnt, also from these same images."
 
 
@@ -85,12 +93,13 @@ class ImageWorkload(ImageClassification):
 
     model: ImageModel
     backbone_form: BackboneForm | None = None  # in a release
+    paid_centring: bool = off_unless_set()
 
     @classmethod
     def _derived(cls, dataset: ImageDataset, experiment: ArrayExperiment) -> dict[str, Any]:
         model = experiment.model
         if model.name == "pretrained":
-            left_out = {"backbone": model.backbone or _BACKBONE}
+            left_out = {"backbone": model.backbone or BACKBONE}
         elif model.name == "scattering":
             left_out = {}
         else:
@@ -100,6 +109,44 @@ class ImageWorkload(ImageClassification):
 
     def caveats(self) -> tuple[str, ...]:
         return (*super().caveats(), _PRETRAINED) if self.model.backbone else super().caveats()
+
+    def statistics(self) -> dict[str, float]:
+        return super().statistics() | (SHARES if self.paid_centring else {})
+
+    def objective(self, model: ArrayModel, table: pl.DataFrame) -> Objective:
+        objective = super().objective(model, table)
+        if not isinstance(model.head, StandardizedHead):
+            return objective
+        records: Any = objective.records
+        paid = Centring(model.head, table, records.features_of).statistics
+        return replace(objective, statistics=paid)
+
+    def from_weights(self, weights: bytes) -> ArrayModel:
+        """The head has a centre if these weights do, since `init_from` may bring one unpaid."""
+        if not self.paid_centring and "head.centre" in safetensors.torch.load(weights):
+            return self.model_copy(update={"paid_centring": True}).from_weights(weights)
+        return super().from_weights(weights)
+
+    def outputs_unit_by_unit(self, model: ArrayModel, table: pl.DataFrame) -> Tensor:
+        if not isinstance(model.encoder, Backbone) or not self._cache:
+            return super().outputs_unit_by_unit(model, table)
+        # Each state in the cache is from a pass of its image alone, so no other unit has a part.
+        return torch.cat([self.outputs(model, own) for own in table.partition_by("unit")])
+
+    def _baseline(self, device: torch.device) -> Callable[[pl.DataFrame, pl.DataFrame], Floats]:
+        if not self.model.backbone:
+            return super()._baseline(device)
+        untrained = self.build().to(device)
+
+        def features(table: pl.DataFrame) -> Floats:
+            pieces = map(self.inputs, table.iter_slices(_ROWS_AT_ONCE))
+            return torch.cat([encode(untrained, each) for each in pieces]).double().numpy()
+
+        def probe(known: pl.DataFrame, asked: pl.DataFrame) -> Floats:
+            known, classes = known.sample(min(len(known), MOST_FITTED), seed=0), self.data.classes
+            return probe_logits(features(known), labels_of(known), len(classes), features(asked))
+
+        return probe
 
     def export(self, weights: bytes) -> tuple[dict[str, bytes], dict[str, Any]]:
         files, config = super().export(weights)
@@ -111,7 +158,8 @@ class ImageWorkload(ImageClassification):
         shape, classes, width = self.data.chw, len(self.data.classes), self.model.width
         if width is None:
             encoder = self._backbone() if self.model.backbone else ScatteringFeatures()
-            return ArrayModel(LinearHead(self._count_features(encoder), classes), encoder)
+            head = StandardizedHead if self.paid_centring else LinearHead
+            return ArrayModel(head(self._count_features(encoder), classes), encoder)
         if self.model.name == "cnn":
             return ArrayModel((GreyCnn if shape[0] == 1 else ColourCnn)(shape, classes, width))
         # Patches of three quarters of a side, since the sum over them forgets where each was.
@@ -132,7 +180,7 @@ class ImageWorkload(ImageClassification):
         except Exception as error:  # no record is involved, so the library's own words may be shown
             raise InputError(
                 f"{self.model.backbone!r} cannot read these images ({error}); name a model of "
-                f"images alone, like {_BACKBONE}, or change `model.resolution`"
+                f"images alone, like {BACKBONE}, or change `model.resolution`"
             ) from None
 
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from dplib.errors import InputError
 from dplib.privacy.clipping import Batch
+from dplib.workloads.classification.head import StandardizedHead
 from dplib.workloads.classification.text.template import Row, Template
-from dplib.workloads.common.arrays.model import LinearHead
 from dplib.workloads.common.text.tokens import by_length, on_device, padded
 
 _TOKENS_AT_ONCE = 768
@@ -105,36 +105,15 @@ def is_causal(network: Any) -> bool:
     return bool((first - second).abs().max() <= 1e-5 * first.abs().max())
 
 
-class Head(LinearHead):
-    """logits = weight @ ((state - centre) * scale) + 0.1 * bias, from a start of zero.
-
-    Pooled states share one large component, which would use up the clip norm without helping.
-    """
-
-    centre: Tensor
-    scale: Tensor
-
-    def __init__(self, width: int, classes: int) -> None:
-        super().__init__(width, classes)
-        self.register_buffer("centre", torch.zeros(width))
-        self.register_buffer("scale", torch.ones(()))
-
-    def standardize_on(self, states: Tensor) -> None:
-        """Take the centre and the scale from the states of public or made-up records."""
-        self.centre.copy_(centre := states.mean(0))
-        self.scale.copy_(1 / (states - centre).norm(dim=1).mean())
-
-    def forward(self, states: Tensor) -> Tensor:
-        return super().forward((states - self.centre) * self.scale)
-
-
 class Classifier(nn.Module):
     """`classifier(texts)`, or `classifier(firsts, seconds)`, gives logits in order of `classes`."""
 
-    def __init__(self, backbone: Backbone, template: Template, classes: Sequence[str]) -> None:
+    def __init__(
+        self, backbone: Backbone, template: Template, classes: Sequence[str], head: StandardizedHead
+    ) -> None:
         super().__init__()
         self.backbone, self.template, self.classes = backbone, template, tuple(classes)
-        self.head = Head(backbone.network.config.hidden_size, len(classes))
+        self.head = head
 
     def forward(self, *columns: Sequence[str]) -> Tensor:
         """(records, classes), from a list of texts for each input column."""

@@ -12,6 +12,7 @@ from dplib.params.experiments import CountOrZero, EvaluationSettings, TextGroupS
 from dplib.params.fields import Count, OrNone, Positive, Settings, Words, suggest
 from dplib.params.training import Runtime
 from dplib.workloads.classification.config import ClassifierExperiment
+from dplib.workloads.classification.head_config import HeadExperiment
 from dplib.workloads.common.text.config import FreshModel, Lora, TextExperiment, TextTraining
 
 MASK = "mask"
@@ -22,6 +23,27 @@ Pooling = Literal["first", "last", "mean", "mask"]
 # The model's own weights do not survive the rate that suits a head on states of norm 1.
 _RATE_IN_FULL, _RATE_WHEN_FRESH = 0.0002, 0.005
 _ROWS_FOR_A_HEAD = 4096
+
+SENTENCE_ENCODER = {"pretrained": "intfloat/e5-small-v2", "lora": "none", "pooling": "mean"}
+
+_WORD = re.compile(r"[^\W\d_]+")
+_CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_ANSWERS = {"yes", "true", "false"}
+
+
+def in_words(name: str) -> str:
+    """A class's name as a text, such as "runway length" for runway_length or runwayLength."""
+    return _CAMEL_HUMP.sub(" ", name).replace("_", " ")
+
+
+def have_meaning(classes: Sequence[str]) -> bool:
+    """Whether most names have words of their own, unlike 0 and 1, A12, LABEL_3, or yes and no."""
+
+    def words(name: str) -> tuple[str, ...]:
+        found = _WORD.findall(in_words(name).lower())
+        return tuple(w for w in found if (len(w) > 2 or not w.isascii()) and w not in _ANSWERS)
+
+    return 2 * len({*filter(None, map(words, classes))}) > len(classes)
 
 
 def split_prompt(prompt: str, columns: Sequence[str]) -> list[str]:
@@ -53,6 +75,11 @@ class ClassifierModel(Settings):
     def in_full(self) -> bool:
         """Whether every weight is trained."""
         return self.tune_all or not self.pretrained
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether no weight but the head's is trained."""
+        return not (self.in_full or self.lora)
 
     @property
     def has_mask(self) -> bool:
@@ -104,23 +131,40 @@ class ClassificationEvaluation(EvaluationSettings):
     fairness: TextGroupSettings = TextGroupSettings()
 
 
-class ClassificationExperiment(TextExperiment, ClassifierExperiment):
+class ClassificationExperiment(TextExperiment, ClassifierExperiment, HeadExperiment):
     """A linear head on a language model, which learns each record's label from its input."""
 
     workload: Literal["classification"]
     model: ClassifierModel = ClassifierModel()
+    class_names: bool = False
     training: ClassificationTraining = ClassificationTraining()
     runtime: ClassificationRuntime = ClassificationRuntime()
     evaluation: ClassificationEvaluation = ClassificationEvaluation()
 
+    @property
+    def trains_head_alone(self) -> bool:
+        return self.model.is_frozen
+
     @model_validator(mode="after")
     def _defaults_follow_what_is_tuned(self) -> Self:
+        # Federated rounds and Muon are for adapters, and any key but the length chooses a model.
+        is_for_adapters = self.federated or self.training.uses_muon
+        if not (is_for_adapters or self.model.model_fields_set - {"max_input_tokens"}):
+            vars(self)["model"] = self.model.with_defaults(**SENTENCE_ENCODER | {"lora": None})
+        self.take_head_defaults()
         if self.model.in_full and not self.averages_updates:
             rate = _RATE_IN_FULL if self.model.pretrained else _RATE_WHEN_FRESH
             vars(self)["training"] = self.training.with_defaults(learning_rate=rate)
-        if not (self.model.in_full or self.model.lora):
+        if self.model.is_frozen:
             vars(self)["runtime"] = self.runtime.with_defaults(microbatch_size=_ROWS_FOR_A_HEAD)
         return self
+
+    def take_defaults(self, dataset: BaseDataset) -> None:
+        super().take_defaults(dataset)
+        if "class_names" not in self.model_fields_set:
+            # Other ways of pooling are of models that were not trained to compare texts.
+            suits = self.model.is_frozen and self.model.pooling == "mean" and not self.federated
+            vars(self)["class_names"] = suits and have_meaning(getattr(dataset, "classes", ()))
 
     def reads_public(self, dataset: BaseDataset) -> bool:
         return dataset.has_public  # the head is centred and scaled on them

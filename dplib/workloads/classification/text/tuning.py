@@ -13,14 +13,18 @@ import numpy as np
 import polars as pl
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from dplib.cache import Cache
+from dplib.data.splits import unit_id
 from dplib.privacy.clipping import Batch, Ragged
+from dplib.privacy.stream import UnitDraws
+from dplib.training.objective import UnitRows
+from dplib.workloads.classification.head import StandardizedHead
 from dplib.workloads.classification.text.classifier import (
     Backbone,
     Classifier,
-    Head,
     collate,
     example_rows,
     in_batches,
@@ -96,7 +100,7 @@ def _frozen_digest(backbone: Backbone, layers: int | None) -> str:
 class TrainedModules(nn.Module):
     """The modules that a step runs: the head, and the backbone's trainable layers if any."""
 
-    def __init__(self, upper: TrainableLayers | None, head: Head) -> None:
+    def __init__(self, upper: TrainableLayers | None, head: StandardizedHead) -> None:
         super().__init__()
         self.upper, self.head = upper, head  # stored checkpoints have these names in their keys
 
@@ -188,3 +192,31 @@ class Tuning:
     def _inputs(self, rows: list[Row]) -> Batch:
         device = self.module.head.weight.device
         return self._frozen.batch(rows, device) if self._frozen else collate(rows)
+
+
+class FrozenRecords(UnitRows):
+    """The records of a head that is trained alone. Their states stay in memory once drawn."""
+
+    def __init__(self, table: pl.DataFrame, per_unit: int, model: Tuning) -> None:
+        super().__init__(map(unit_id, table["unit"]), per_unit)
+        self._table, self._model = table, model
+        self._labels = torch.tensor(table["label"].to_list(), dtype=torch.long)
+        self._states = torch.empty(len(table), model.module.head.in_features)
+        self._known = torch.zeros(len(table), dtype=torch.bool)
+
+    def states_of(self, rows: Tensor) -> Tensor:
+        """The pooled states of the records at these positions in the table."""
+        if len(new := rows[~self._known[rows]]):
+            self._states[new] = self._model.pooled(texts_of(self._table[new.numpy()])).cpu()
+            self._known[new] = True
+        return self._states[rows]
+
+    def rows(self, chosen: NDArray[np.intp], draws: UnitDraws) -> tuple[Batch, Tensor]:
+        picks, counts = self.pick(chosen, draws)
+        rows = torch.from_numpy(picks)
+        batch = {"states": self.states_of(rows)[:, None], "label": self._labels[rows]}
+        return batch, torch.from_numpy(chosen.repeat(counts))
+
+    def example_batch(self) -> Batch:
+        made_up = self._model.example_batch()
+        return {key: made_up[key] for key in ("states", "label")}

@@ -20,7 +20,10 @@ from dplib.training.objective import Objective
 from dplib.training.weights import load_weights, weights_bytes
 from dplib.workloads.base import UnitScores
 from dplib.workloads.classification import scores as classification
+from dplib.workloads.classification.head import MOST_FITTED, SHARES, Centring, StandardizedHead
+from dplib.workloads.classification.head_config import off_unless_set
 from dplib.workloads.classification.scores import labels_of
+from dplib.workloads.classification.text.class_names import NamedHead, zero_shot_logits
 from dplib.workloads.classification.text.classifier import (
     Backbone,
     Classifier,
@@ -32,10 +35,12 @@ from dplib.workloads.classification.text.config import (
     MASK,
     ClassificationEvaluation,
     ClassifierModel,
+    have_meaning,
+    in_words,
     split_prompt,
 )
 from dplib.workloads.classification.text.template import Template, example_records, texts_of
-from dplib.workloads.classification.text.tuning import Tuning, label_nll
+from dplib.workloads.classification.text.tuning import FrozenRecords, Tuning, label_nll
 from dplib.workloads.classification.workload import ClassifierWorkload
 from dplib.workloads.common.applying import beside, read_texts, warn_of_cuts
 from dplib.workloads.common.predictor import Request
@@ -62,6 +67,11 @@ class ClassificationWorkload(ClassifierWorkload[Tuning], TextWorkload[Tuning]):
 
     workload: Literal["classification"]
     model: ClassifierModel
+    paid_centring: bool = off_unless_set()
+    class_names: bool = off_unless_set()
+
+    def statistics(self) -> dict[str, float]:
+        return super().statistics() | (SHARES if self.paid_centring else {})
 
     def _new_model(self) -> Tuning:
         model = self.model
@@ -79,12 +89,25 @@ class ClassificationWorkload(ClassifierWorkload[Tuning], TextWorkload[Tuning]):
         if len(records) < _FEWEST_PUBLIC:
             records += example_records(len(self.data.input))
         every = -(-len(records) // _MOST_PUBLIC)
-        model.module.head.standardize_on(model.pooled(records[::every]))
+        head = model.module.head
+        head.standardize_on(model.pooled(records[::every]))
+        if isinstance(head, NamedHead):
+            head.start_from(self._states_of_names(model))
+
+    def _states_of_names(self, model: Tuning) -> torch.Tensor:
+        columns = len(self.data.input)
+        return model.pooled([(in_words(name),) * columns for name in model.module.classes])
 
     def objective(self, model: Tuning, table: pl.DataFrame) -> Objective:
-        records = TextRecords(table, self.records_per_unit, model.batch, model.example_batch())
+        records: FrozenRecords | TextRecords
+        paid = {}
+        if self.model.is_frozen:
+            records = FrozenRecords(table, self.records_per_unit, model)
+            paid = Centring(model.module.head, table, records.states_of).statistics
+        else:
+            records = TextRecords(table, self.records_per_unit, model.batch, model.example_batch())
         labels = None if self.data.unit else labels_of(table)[records.first_rows]
-        return Objective(model.tuned, label_nll, records, _part_of, model.ragged, labels)
+        return Objective(model.tuned, label_nll, records, _part_of, model.ragged, labels, paid)
 
     def check(self, model: Tuning, splits: Splits) -> list[str]:
         # Frozen layers run on many units' rows at once, before the clipping's own checks see them.
@@ -108,11 +131,7 @@ class ClassificationWorkload(ClassifierWorkload[Tuning], TextWorkload[Tuning]):
         classes = untuned.module.classes
         evaluator = classification.Evaluator(splits, classes, settings)
         truncation = {name: _truncation(untuned, splits[name]) for name in ("train", "test")}
-        if (free := splits.get("public")) is not None:
-            known = _floats(untuned.pooled(texts_of(free)))
-            asked = _floats(untuned.pooled(texts_of(evaluator.test)))
-            probe = classification.probe_logits(known, labels_of(free), len(classes), asked)
-            evaluator.baselines["public_only"] = probe
+        evaluator.baselines |= self._baselines(untuned, splits, evaluator.test)
         del untuned  # or it would stay on the device beside each repeat
         for model in models:
             model.tuned.to(device)
@@ -120,6 +139,30 @@ class ClassificationWorkload(ClassifierWorkload[Tuning], TextWorkload[Tuning]):
             logits, adjustment = logits_of(evaluator.test), self.adjustment(model)
             found = evaluator.score(logits, logits_of, describe, adjustment=adjustment)
             yield replace(found, scores=found.scores.model_copy(update={"truncation": truncation}))
+
+    def _baseline_names(self) -> list[str]:
+        """The baselines that only some models have. A paid centre has cached all the states."""
+        has_zero_shot = self.model.pretrained and have_meaning(self.data.classes or ())
+        return [*["zero_shot"] * bool(has_zero_shot), *["logistic"] * self.paid_centring]
+
+    def _baselines(self, untuned: Tuning, splits: Splits, test: pl.DataFrame) -> dict[str, Floats]:
+        """The logits of other methods on the states of the model as it was before training."""
+        names = [*self._baseline_names(), *["public_only"] * ("public" in splits)]
+        if not names:
+            return {}
+        asked, found = untuned.pooled(texts_of(test)), {}
+        if "zero_shot" in names:
+            self.pretrain(untuned, splits.get("public"))
+            logits = zero_shot_logits(untuned.module.head, self._states_of_names(untuned), asked)
+            found["zero_shot"] = _floats(logits)
+        for name, split in (("public_only", "public"), ("logistic", "train")):
+            if name in names:
+                known = splits[split].sample(min(len(splits[split]), MOST_FITTED), seed=0)
+                states, classes = _floats(untuned.pooled(texts_of(known))), untuned.module.classes
+                found[name] = classification.probe_logits(
+                    states, labels_of(known), len(classes), _floats(asked)
+                )
+        return found
 
     def score(
         self,
@@ -138,7 +181,7 @@ class ClassificationWorkload(ClassifierWorkload[Tuning], TextWorkload[Tuning]):
         return classification.score_alone(logits_of, data, self.classes, settings, adjustment)
 
     def metric_names(self, dataset: TextDataset, settings: ClassificationEvaluation) -> set[str]:
-        return classification.metric_names(dataset)
+        return classification.metric_names(dataset, *self._baseline_names())
 
     def unit_scores(
         self, model: Tuning, test: pl.DataFrame, device: torch.device, cap: float
@@ -188,10 +231,13 @@ class ClassificationWorkload(ClassifierWorkload[Tuning], TextWorkload[Tuning]):
         template = model.module.template  # with the defaults that follow from the kind of model
         settings["model"] |= {"pooling": template.pooling, "prompt": template.prompt}
         files, config = models.hub_files(model.network, model.tokenizer)
-        return files | {HEAD: weights_bytes(model.module.head)}, config | {"dplib": settings}
+        head = model.module.head
+        head = head.merged() if isinstance(head, NamedHead) else head
+        return files | {HEAD: weights_bytes(head)}, config | {"dplib": settings}
 
     def from_release(self, folder: Path) -> Tuning:
-        model = self._tuning(*self._open(str(folder)))
+        plain = self.model_copy(update={"class_names": False})  # a release has them in its weights
+        model = plain._tuning(*self._open(str(folder)))
         load_weights(model.module.head, (folder / HEAD).read_bytes())
         return model
 
@@ -216,7 +262,10 @@ class ClassificationWorkload(ClassifierWorkload[Tuning], TextWorkload[Tuning]):
         causal = is_causal(inner)
         template = Template(tokenizer, self.model, self.data.input, causal)
         backbone = Backbone(inner, causal, mean=template.pooling == "mean")
-        classifier = Classifier(backbone, template, self.data.classes or ()).eval()
+        classes = self.data.classes or ()
+        kind = NamedHead if self.class_names else StandardizedHead
+        head = kind(inner.config.hidden_size, len(classes))
+        classifier = Classifier(backbone, template, classes, head).eval()
         return Tuning(classifier, network, tokenizer, self._cache)
 
 

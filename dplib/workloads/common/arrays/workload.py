@@ -47,6 +47,10 @@ class ArrayRecords(UnitRows):
         self.labels = table["label"].to_numpy().astype(dtype)
         self._model, self._features, self._augmentation = model, features, augmentation
 
+    def features_of(self, rows: Tensor) -> Tensor:
+        """What the head reads of the records at these positions in the table."""
+        return self._features.of(self._model, rows)
+
     def rows(self, chosen: NDArray[np.intp], draws: UnitDraws) -> tuple[Batch, Tensor]:
         rows, counts = self.pick(chosen, draws)
         if self._augmentation and len(rows):
@@ -57,7 +61,7 @@ class ArrayRecords(UnitRows):
             own = uniforms[torch.from_numpy(np.arange(counts.max()) < counts[:, None])]
             features = encode(self._model, view(self._features.inputs[rows], own))
         else:
-            features = self._features.of(self._model, torch.from_numpy(rows))
+            features = self.features_of(torch.from_numpy(rows))
         batch = {"features": features, "label": torch.from_numpy(self.labels[rows])}
         return batch, torch.from_numpy(chosen.repeat(counts))
 

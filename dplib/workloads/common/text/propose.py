@@ -11,7 +11,7 @@ _OFFLINE = "downloaded at first use; `pretrained: none` needs no network, and le
 def propose_language_model(draft: Draft, model: dict[str, Any]) -> None:
     """Propose these settings for `model`, and warn if its libraries are not installed."""
     draft.experiment["model"] = Line(model, _OFFLINE)
-    if draft.get("unit"):
+    if draft.get("unit") and model.get("lora") != "none":  # a head alone can afford more
         draft.experiment["records_per_unit"] = Line(2, "of each sampled unit, in a step")
     if hub.missing_libraries():
         draft.warnings.append(f"Before `dvc repro`, {hub.REMEDY}")

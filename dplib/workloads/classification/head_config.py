@@ -1,0 +1,70 @@
+"""The settings and the training defaults of a linear head on a frozen, pretrained encoder."""
+
+import math
+from abc import abstractmethod
+from typing import Any
+
+from pydantic import Field
+
+from dplib.params.experiments import Experiment
+from dplib.params.recipes import Recipe
+
+_MOMENTUM, _CLIP_NORM = 0.8, 0.5  # a lower clip norm is as accurate, but overconfident
+_TAU = 1.0
+_MOST_STEP = 25.0  # the rate times the clip norm, beyond which the loss's curvature is the limit
+_PLAIN_RATE = 20.0
+_FEWEST_STEPS, _MOST_STEPS = 40, 200
+_LARGEST_BATCH = 32_768  # a sample of this size has almost no more noise than all the units
+
+
+def off_unless_set() -> Any:
+    """A workload's switch that a config leaves out while it is off, as older configs do."""
+    return Field(default=False, exclude_if=lambda is_on: not is_on)
+
+
+class HeadExperiment(Experiment):
+    """An experiment that may train a head alone, on features that are computed once."""
+
+    paid_centring: bool = False
+
+    @property
+    @abstractmethod
+    def trains_head_alone(self) -> bool:
+        """Whether all that is trained is a head, on fixed features from a pretrained model."""
+
+    @property
+    def starts_afresh(self) -> bool:
+        """Whether its head has no earlier weights, which were fitted to another centre."""
+        return not self.init_from
+
+    def take_head_defaults(self) -> None:
+        """Pay for the centre where it helps, unless that would raise a given noise's epsilon."""
+        can_pay = self.trains_head_alone and self.starts_afresh and not self.federated
+        if "paid_centring" not in self.model_fields_set:
+            has_given_noise = self.privacy and self.privacy.noise_multiplier
+            vars(self)["paid_centring"] = can_pay and not has_given_noise
+        elif self.paid_centring and not can_pay:
+            raise ValueError(
+                "`paid_centring` is for a new head on a frozen, pretrained model, without "
+                "`federated`, `init_from`, `pretraining` or `augmentation`; remove it"
+            )
+
+    def recipe(self, units: float, mu: float) -> Recipe:
+        """Steps on all the units, which cost little once their features are known."""
+        chosen = self.training.model_fields_set
+        # The rate from tau holds only where sampling adds next to no noise.
+        if not self.trains_head_alone or "batch_size" in chosen:
+            return super().recipe(units, mu)
+        batch = {"batch_size": min(math.ceil(units), _LARGEST_BATCH)}
+        if chosen & {"optimizer", "learning_rate"} or self.training.rule(False) != "fixed":
+            return Recipe(batch)
+        steps = math.ceil(_TAU * (1 - _MOMENTUM) * mu * units / _MOST_STEP)
+        values = batch | {
+            "steps": min(max(steps, _FEWEST_STEPS), _MOST_STEPS),
+            "optimizer": "sgd",
+            "momentum": _MOMENTUM,
+            "schedule": "constant",
+            "ema": 0.0,
+            "clip_norm": _CLIP_NORM,
+        }
+        return Recipe(values, _TAU, _MOST_STEP, _PLAIN_RATE)
