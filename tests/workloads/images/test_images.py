@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from dplib.errors import InputError
 from dplib.registry import workload_from
+from dplib.workloads.classification.head import CENTRE
 from dplib.workloads.classification.images.networks import Backbone, Scattering, shifted
 from tests.support.arrays import all_rows, hits, settings_of, side, train, trainer_of
 
@@ -111,6 +112,26 @@ def test_a_release_needs_no_backbone_and_a_second_training_never_runs_it(
     files, config = workload.export(workload.weights(trained))
     shutil.rmtree(backbone)
     torch.testing.assert_close(workload_from(config).from_weights(*files.values())(images), logits)
+
+
+def test_a_paid_centre_reaches_the_release_and_an_experiment_that_starts_from_it(
+    backbone, digits, tmp_path, monkeypatch
+):
+    keys = {"model": {"name": "pretrained", "backbone": str(backbone)}}
+    workload, _ = settings_of(DIGITS, privacy="none", **keys)
+    workload, table = workload.with_cache(tmp_path), digits[0][:20]
+    model, images = workload.build(), workload.inputs(table)
+    statistic = workload.objective(model, table).statistics[CENTRE]
+    statistic.take(statistic.by_unit().sum(0))
+    torch.testing.assert_close(model.head.centre, model.encoder(images).mean(0))
+
+    torch.nn.init.normal_(model.head.weight)
+    logits, (files, config) = model(images), workload.export(workload.weights(model))
+    for other in (workload_from(config), settings_of(DIGITS, paid_centring=False, **keys)[0]):
+        torch.testing.assert_close(other.from_weights(*files.values())(images), logits)
+    monkeypatch.delattr(Backbone, "_pooled")
+    scored = workload.outputs_unit_by_unit(model, table)
+    torch.testing.assert_close(scored, logits, atol=1e-4, rtol=0)
 
 
 def test_a_backbone_sees_what_its_preprocessor_would_give(backbone):
