@@ -22,4 +22,5 @@ experiments:
   pretrained:                     # a frozen backbone that has seen ImageNet
     extends: main
     model: {name: pretrained, backbone: microsoft/resnet-18, resolution: 64}
+    paid_centring: false
     evaluation: {robustness: {records: 0}}
