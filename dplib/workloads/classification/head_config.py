@@ -2,9 +2,6 @@
 
 import math
 from abc import abstractmethod
-from typing import Any
-
-from pydantic import Field
 
 from dplib.params.experiments import Experiment
 from dplib.params.recipes import Recipe
@@ -15,11 +12,6 @@ _MOST_STEP = 25.0  # the rate times the clip norm, beyond which the loss's curva
 _PLAIN_RATE = 20.0
 _FEWEST_STEPS, _MOST_STEPS = 40, 200
 _LARGEST_BATCH = 32_768  # a sample of this size has almost no more noise than all the units
-
-
-def off_unless_set() -> Any:
-    """A workload's switch that a config leaves out while it is off, as older configs do."""
-    return Field(default=False, exclude_if=lambda is_on: not is_on)
 
 
 class HeadExperiment(Experiment):

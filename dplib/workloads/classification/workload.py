@@ -34,7 +34,7 @@ _NO_COUNTS = (
 )
 
 
-def _unless_set(default: Any) -> Any:
+def unless_set(default: Any) -> Any:
     """A field that a config leaves out at its default, as the configs from before it do."""
     return Field(default=default, exclude_if=lambda given: given == default)
 
@@ -50,11 +50,11 @@ class ClassifierWorkload(Workload[Model], Generic[Model]):
     # Whether its default clip norm is far below most gradients, which biases rare classes down.
     CLIPS_HARD: ClassVar[bool] = True
 
-    class_counts: bool = _unless_set(False)  # whether its training pays for them
+    class_counts: bool = unless_set(False)  # whether its training pays for them
     # No run.json has these three, since they follow from the training or may change after it.
-    logit_adjustment: Strength = _unless_set(0.0)
-    paid_counts: ClassCounts | None = _unless_set(None)
-    logit_offsets: tuple[Number, ...] = _unless_set(())
+    logit_adjustment: Strength = unless_set(0.0)
+    paid_counts: ClassCounts | None = unless_set(None)
+    logit_offsets: tuple[Number, ...] = unless_set(())
 
     _is_clipped: bool = True
 

@@ -25,7 +25,6 @@ from dplib.workloads.base import Columns
 from dplib.workloads.classification.arrays import ArrayClassification
 from dplib.workloads.classification.config import BACKBONE, ImageModel, TwoPatchModel, Views
 from dplib.workloads.classification.head import MOST_FITTED, SHARES, Centring, StandardizedHead
-from dplib.workloads.classification.head_config import off_unless_set
 from dplib.workloads.classification.images.networks import (
     FEATURE_AXES,
     Backbone,
@@ -40,6 +39,7 @@ from dplib.workloads.classification.images.networks import (
     with_new_noise,
 )
 from dplib.workloads.classification.scores import labels_of, probe_logits
+from dplib.workloads.classification.workload import unless_set
 from dplib.workloads.common.applying import Given
 from dplib.workloads.common.arrays.config import ArrayExperiment
 from dplib.workloads.common.arrays.model import ArrayModel, LinearHead, encode
@@ -93,7 +93,7 @@ class ImageWorkload(ImageClassification):
 
     model: ImageModel
     backbone_form: BackboneForm | None = None  # in a release
-    paid_centring: bool = off_unless_set()
+    paid_centring: bool = unless_set(False)
 
     @classmethod
     def _derived(cls, dataset: ImageDataset, experiment: ArrayExperiment) -> dict[str, Any]:

@@ -21,7 +21,6 @@ from dplib.training.weights import load_weights, weights_bytes
 from dplib.workloads.base import UnitScores
 from dplib.workloads.classification import scores as classification
 from dplib.workloads.classification.head import MOST_FITTED, SHARES, Centring, StandardizedHead
-from dplib.workloads.classification.head_config import off_unless_set
 from dplib.workloads.classification.scores import labels_of
 from dplib.workloads.classification.text.class_names import NamedHead, zero_shot_logits
 from dplib.workloads.classification.text.classifier import (
@@ -41,7 +40,7 @@ from dplib.workloads.classification.text.config import (
 )
 from dplib.workloads.classification.text.template import Template, example_records, texts_of
 from dplib.workloads.classification.text.tuning import FrozenRecords, Tuning, label_nll
-from dplib.workloads.classification.workload import ClassifierWorkload
+from dplib.workloads.classification.workload import ClassifierWorkload, unless_set
 from dplib.workloads.common.applying import beside, read_texts, warn_of_cuts
 from dplib.workloads.common.predictor import Request
 from dplib.workloads.common.scoring import units_of
@@ -67,8 +66,8 @@ class ClassificationWorkload(ClassifierWorkload[Tuning], TextWorkload[Tuning]):
 
     workload: Literal["classification"]
     model: ClassifierModel
-    paid_centring: bool = off_unless_set()
-    class_names: bool = off_unless_set()
+    paid_centring: bool = unless_set(False)
+    class_names: bool = unless_set(False)
 
     def statistics(self) -> dict[str, float]:
         return super().statistics() | (SHARES if self.paid_centring else {})
