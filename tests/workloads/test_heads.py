@@ -17,11 +17,11 @@ from dplib.release.folder import verify
 from dplib.stages.plan import planned
 from dplib.stages.planning import Training
 from dplib.stages.trained import ExperimentContext
-from dplib.workloads.classification.head import CENTRE, Centring, StandardizedHead
 from dplib.workloads.classification.text.class_names import NamedHead
 from dplib.workloads.classification.text.config import have_meaning, in_words
-from dplib.workloads.classification.text.template import texts_of
-from dplib.workloads.classification.text.tuning import FrozenStates
+from dplib.workloads.common.head import CENTRE, Centring, StandardizedHead
+from dplib.workloads.common.text.states import FrozenStates
+from dplib.workloads.common.text.template import texts_of
 from tests.support import stages
 from tests.support.workloads import LABELLED_NOTES, PICTURES, Case, write_notes
 from tests.workloads.text.models import save_encoder

@@ -9,8 +9,8 @@ from dplib.data.images.config import MAX_SIDE
 from dplib.data.table.config import TableDataset
 from dplib.params.experiments import AttackSettings, CountOrZero, EvaluationSettings, Experiment
 from dplib.params.fields import Count, OrNone, Positive, Settings, Words
-from dplib.workloads.classification.head_config import HeadExperiment
 from dplib.workloads.common.arrays.config import ArrayExperiment, ByModel, TableModel, Width
+from dplib.workloads.common.head_config import HeadExperiment
 
 
 def _read_strength(given: Any) -> float | Literal["auto"]:

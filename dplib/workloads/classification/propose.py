@@ -3,7 +3,7 @@
 from dplib import hub
 from dplib.data.proposal.draft import Draft, Line
 from dplib.workloads.classification.config import BACKBONE
-from dplib.workloads.classification.text.config import SENTENCE_ENCODER
+from dplib.workloads.common.text.config import SENTENCE_ENCODER
 from dplib.workloads.common.text.propose import propose_language_model
 
 _LARGEST_SCATTERED = 64 * 64  # pixels; the features are five times as many

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from dplib.errors import InputError
 from dplib.registry import workload_from
-from dplib.workloads.classification.head import CENTRE
 from dplib.workloads.classification.images.networks import Backbone, Scattering, shifted
+from dplib.workloads.common.head import CENTRE
 from tests.support.arrays import all_rows, hits, settings_of, side, train, trainer_of
 
 DIGITS = {"kind": "images", "path": "digits.npz", "shape": [8, 8], "classes": [*range(10)]}

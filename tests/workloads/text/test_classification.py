@@ -19,7 +19,7 @@ from dplib.release.folder import read_statement, verify, write_release
 from dplib.stages.plan import planned
 from dplib.stages.trained import ExperimentContext
 from dplib.workloads.classification.text.config import ClassificationExperiment
-from dplib.workloads.classification.text.template import texts_of
+from dplib.workloads.common.text.template import texts_of
 from dplib.workspace.accounts import account_of
 from dplib.workspace.ledgers import open_ledger
 from tests.support import stages

@@ -13,8 +13,9 @@ from dplib.cache import Cache
 from dplib.errors import InputError
 from dplib.privacy.clipping import Clipper
 from dplib.privacy.stream import SecretStream, UnitDraws
-from dplib.workloads.classification.text import trainable_layers, tuning
-from dplib.workloads.classification.text.template import texts_of
+from dplib.workloads.classification.text import trainable_layers
+from dplib.workloads.common.text import states
+from dplib.workloads.common.text.template import texts_of
 from tests.workloads.text.models import classifying
 
 SIX = ["distilbert", "bert", "roberta", "gpt2", "llama", "qwen3"]
@@ -117,7 +118,7 @@ def test_a_step_holds_one_layer_and_needs_only_keys_and_values_everywhere(saved,
 
 def test_a_shortcut_that_disagrees_is_not_taken(saved, monkeypatch):
     monkeypatch.setattr(
-        trainable_layers, "frozen_states", lambda *given: tuning.frozen_states(*given) + 0.1
+        trainable_layers, "frozen_states", lambda *given: states.frozen_states(*given) + 0.1
     )
     model = trained_a_little(classifying(pretrained=saved("bert")))
     expected = torch.stack([plain_logits(model, record) for record in texts_of(TABLE)])
@@ -127,7 +128,7 @@ def test_a_shortcut_that_disagrees_is_not_taken(saved, monkeypatch):
 
 def test_a_shared_cache_serves_like_models_and_never_another(saved, tmp_path, monkeypatch):
     computed = []
-    compute = tuning.FrozenStates._compute
+    compute = states.FrozenStates._compute
 
     def counting(self, rows, device):
         computed.extend(rows)
@@ -142,13 +143,13 @@ def test_a_shared_cache_serves_like_models_and_never_another(saved, tmp_path, mo
         assert torch.allclose(model.module.head(model.pooled(records)), expected, atol=1e-4)
         return len(computed)
 
-    monkeypatch.setattr(tuning.FrozenStates, "_compute", counting)
+    monkeypatch.setattr(states.FrozenStates, "_compute", counting)
     others = [{}, {"seed": 1}, {"lora": {"last_layers": 2}}, MASKED]
     others += [{"lora": None, "pooling": each} for each in ("first", "last", "mean")]
     assert [newly_computed(**keys) for keys in others] == [len(TABLE)] * len(others)
     alike = [{}, {"lora": {"rank": 2, "modules": "value"}}, {"pooling": "last"}, {"lora": None}]
     assert [newly_computed(**keys) for keys in alike] == [0] * len(alike)
-    monkeypatch.delattr(tuning, "frozen_states")  # the adapters' cache has all but the last layer
+    monkeypatch.delattr(states, "frozen_states")  # the adapters' cache has all but the last layer
     assert newly_computed(lora=None, **MASKED) == len(TABLE)
 
 

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from dplib.workloads.classification.text.config import ClassifierModel
-from dplib.workloads.classification.text.template import Template
+from dplib.workloads.common.text.template import Template
 
 PROMPT = "{first}? {mask}, {second}."
 

@@ -24,7 +24,6 @@ from dplib.training.objective import Objective
 from dplib.workloads.base import Columns
 from dplib.workloads.classification.arrays import ArrayClassification
 from dplib.workloads.classification.config import BACKBONE, ImageModel, TwoPatchModel, Views
-from dplib.workloads.classification.head import MOST_FITTED, SHARES, Centring, StandardizedHead
 from dplib.workloads.classification.images.networks import (
     FEATURE_AXES,
     Backbone,
@@ -44,6 +43,7 @@ from dplib.workloads.common.applying import Given
 from dplib.workloads.common.arrays.config import ArrayExperiment
 from dplib.workloads.common.arrays.model import ArrayModel, LinearHead, encode
 from dplib.workloads.common.arrays.workload import Augmentation
+from dplib.workloads.common.head import MOST_FITTED, SHARES, Centring, StandardizedHead
 from dplib.workloads.common.predictor import Request
 
 _ROWS_AT_ONCE = 256

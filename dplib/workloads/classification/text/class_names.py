@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dplib.workloads.classification.head import StandardizedHead
+from dplib.workloads.common.head import StandardizedHead
 
 _SHARPNESS = 10.0  # logits for a cosine of 1, before any training
 _GAIN = 3.0  # the names' weight learns this many times as fast as a row's, squared

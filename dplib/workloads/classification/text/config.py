@@ -12,19 +12,24 @@ from dplib.params.experiments import CountOrZero, EvaluationSettings, TextGroupS
 from dplib.params.fields import Count, OrNone, Positive, Settings, Words, suggest
 from dplib.params.training import Runtime
 from dplib.workloads.classification.config import ClassifierExperiment
-from dplib.workloads.classification.head_config import HeadExperiment
-from dplib.workloads.common.text.config import FreshModel, Lora, TextExperiment, TextTraining
+from dplib.workloads.common.head_config import HeadExperiment
+from dplib.workloads.common.text.config import (
+    MASK,
+    SENTENCE_ENCODER,
+    FreshModel,
+    Lora,
+    Pooling,
+    TextExperiment,
+    TextTraining,
+)
 
-MASK = "mask"
 _PLACE = re.compile(r"\{([^{}]*)\}")
 
-Pooling = Literal["first", "last", "mean", "mask"]
 
 # The model's own weights do not survive the rate that suits a head on states of norm 1.
 _RATE_IN_FULL, _RATE_WHEN_FRESH = 0.0002, 0.005
 _ROWS_FOR_A_HEAD = 4096
 
-SENTENCE_ENCODER = {"pretrained": "intfloat/e5-small-v2", "lora": "none", "pooling": "mean"}
 
 _WORD = re.compile(r"[^\W\d_]+")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
@@ -44,11 +49,6 @@ def have_meaning(classes: Sequence[str]) -> bool:
         return tuple(w for w in found if (len(w) > 2 or not w.isascii()) and w not in _ANSWERS)
 
     return 2 * len({*filter(None, map(words, classes))}) > len(classes)
-
-
-def split_prompt(prompt: str, columns: Sequence[str]) -> list[str]:
-    """Its words, the name of an input column or of the mask, its next words, and so on."""
-    return re.split(f"{{({'|'.join(map(re.escape, [*columns, MASK]))})}}", prompt)
 
 
 class LightLora(Lora):

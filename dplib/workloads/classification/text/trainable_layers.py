@@ -7,7 +7,7 @@ example rows and kept only if the plain forward pass agrees with it.
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -19,13 +19,9 @@ from torch.overrides import TorchFunctionMode
 
 from dplib.privacy.clipping import Batch
 from dplib.privacy.clipping.validation.dry_run import perturbed
-from dplib.workloads.classification.text.classifier import (
-    Backbone,
-    at_position,
-    collate,
-    example_rows,
-)
+from dplib.workloads.common.text.backbone import Backbone, at_position, collate, example_rows
 from dplib.workloads.common.text.models import layer_stack
+from dplib.workloads.common.text.states import frozen_states
 
 _ROUNDING = 1e-5  # of a pooled state's norm
 
@@ -183,24 +179,3 @@ def _narrow(position: Tensor, module: nn.Module, args: Any, kwargs: Any) -> tupl
 
 def _widen(width: int, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     return output.expand(-1, width, -1)
-
-
-class _StopForward(Exception):
-    """Ends a forward pass early."""
-
-
-@torch.no_grad()
-def frozen_states(backbone: Backbone, layers: int | None, batch: Batch) -> Tensor:
-    """Return (rows, positions, width) after that many layers, or the pooled state for None."""
-    if layers is None:
-        return backbone(batch)[:, None]
-    outputs = []
-
-    def stop(layer: Any, inputs: Any, output: Any) -> None:
-        outputs.append(output if isinstance(output, Tensor) else output[0])
-        raise _StopForward
-
-    last = layer_stack(backbone.network)[1][layers - 1]
-    with last.register_forward_hook(stop), suppress(_StopForward):
-        backbone(batch)
-    return outputs[0]

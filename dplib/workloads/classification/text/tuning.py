@@ -1,11 +1,8 @@
 """A text classifier set up for training, with a disk cache of its frozen layers' output."""
 
-import json
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -16,85 +13,18 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from dplib.cache import Cache
 from dplib.data.splits import unit_id
 from dplib.privacy.clipping import Batch, Ragged
 from dplib.privacy.stream import UnitDraws
 from dplib.training.objective import UnitRows
-from dplib.workloads.classification.head import StandardizedHead
-from dplib.workloads.classification.text.classifier import (
-    Backbone,
-    Classifier,
-    collate,
-    example_rows,
-    in_batches,
-    lengths_and_positions,
-)
-from dplib.workloads.classification.text.template import Row, Texts, texts_of
-from dplib.workloads.classification.text.trainable_layers import (
-    TrainableLayers,
-    frozen_states,
-    trainable_layers,
-)
+from dplib.workloads.classification.text.classifier import Classifier
+from dplib.workloads.classification.text.trainable_layers import TrainableLayers, trainable_layers
+from dplib.workloads.common.head import StandardizedHead
+from dplib.workloads.common.text.backbone import Backbone, collate, example_rows
 from dplib.workloads.common.text.models import layer_stack
+from dplib.workloads.common.text.states import FrozenStates
+from dplib.workloads.common.text.template import Row, Texts, texts_of
 from dplib.workloads.common.text.tokens import on_device
-
-
-class FrozenStates:
-    """Caches `frozen_states` for each record, when it is first asked for.
-
-    The file's name is a hash of the frozen weights and the config, so no other model reads it.
-    """
-
-    def __init__(self, backbone: Backbone, layers: int | None, folder: Path | None) -> None:
-        self._backbone, self._layers = backbone, layers
-        self._width = backbone.network.config.hidden_size
-        self.cache = Cache(folder, f"states-{_frozen_digest(backbone, layers)}")
-
-    def batch(self, rows: Sequence[Row], device: torch.device) -> Batch:
-        """Return the rows' states, padded with zeros. Missing ones are computed on `device`."""
-        keys = [*map(self._key, rows)]
-        blobs = self.cache.read(keys)
-        if new := {key: row for key, row in zip(keys, rows, strict=True) if key not in blobs}:
-            computed = dict(zip(new, self._compute([*new.values()], device), strict=True))
-            self.cache.write(computed)
-            blobs |= computed
-        longest = max([2, *(len(row.tokens) for row in rows)]) if self._layers else 1
-        states = np.zeros((len(rows), longest * self._width), dtype=np.float32)
-        for padded, key in zip(states, keys, strict=True):
-            own = np.frombuffer(blobs[key], dtype=np.float32)
-            padded[: len(own)] = own
-        shaped = torch.from_numpy(states).view(len(rows), longest, self._width)
-        return {"states": shaped} | lengths_and_positions(rows)
-
-    def _key(self, row: Row) -> bytes:
-        position = 0 if self._layers else row.position
-        return sha256(array("i", (*row.tokens, *row.types, position))).digest()
-
-    def _compute(self, rows: list[Row], device: torch.device) -> list[bytes]:
-        blobs = [b""] * len(rows)
-        for numbers in in_batches(rows):
-            states = self._states([rows[number] for number in numbers], device).cpu().numpy()
-            for number, own in zip(numbers, states, strict=True):
-                blobs[number] = own[: len(rows[number].tokens)].tobytes()
-        return blobs
-
-    def _states(self, rows: list[Row], device: torch.device) -> Tensor:
-        batch = on_device(collate(rows), device)
-        return frozen_states(self._backbone.to(device), self._layers, batch)
-
-
-def _frozen_digest(backbone: Backbone, layers: int | None) -> str:
-    network = backbone.network
-    config = {key: value for key, value in network.config.to_dict().items() if key[0] != "_"}
-    form = [config, layers, backbone.mean and not layers]
-    digest = sha256(json.dumps(form, sort_keys=True, default=str).encode())
-    above = layer_stack(network)[1][layers:] if layers else torch.nn.ModuleList()
-    unread = {id(weight) for weight in above.parameters()}
-    for values in (*network.parameters(), *network.buffers()):
-        if id(values) not in unread:
-            digest.update(values.detach().cpu().contiguous().numpy().data)
-    return digest.hexdigest()
 
 
 class TrainedModules(nn.Module):

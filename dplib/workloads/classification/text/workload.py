@@ -11,7 +11,6 @@ import torch
 
 from dplib.data import Splits
 from dplib.data.text.config import TextDataset, TextFormat
-from dplib.errors import InputError
 from dplib.evaluation.bootstrap import Floats, Integers
 from dplib.report.card import ON_FRAME, PREDICT, Usage
 from dplib.results.evaluation import Evaluation
@@ -20,37 +19,26 @@ from dplib.training.objective import Objective
 from dplib.training.weights import load_weights, weights_bytes
 from dplib.workloads.base import UnitScores
 from dplib.workloads.classification import scores as classification
-from dplib.workloads.classification.head import MOST_FITTED, SHARES, Centring, StandardizedHead
 from dplib.workloads.classification.scores import labels_of
 from dplib.workloads.classification.text.class_names import NamedHead, zero_shot_logits
-from dplib.workloads.classification.text.classifier import (
-    Backbone,
-    Classifier,
-    is_causal,
-    outputs_hidden_states,
-    reads_padding,
-)
+from dplib.workloads.classification.text.classifier import Classifier
 from dplib.workloads.classification.text.config import (
-    MASK,
     ClassificationEvaluation,
     ClassifierModel,
     have_meaning,
     in_words,
-    split_prompt,
 )
-from dplib.workloads.classification.text.template import Template, example_records, texts_of
 from dplib.workloads.classification.text.tuning import FrozenRecords, Tuning, label_nll
 from dplib.workloads.classification.workload import ClassifierWorkload, unless_set
 from dplib.workloads.common.applying import beside, read_texts, warn_of_cuts
+from dplib.workloads.common.head import MOST_FITTED, SHARES, Centring, StandardizedHead
 from dplib.workloads.common.predictor import Request
 from dplib.workloads.common.scoring import units_of
 from dplib.workloads.common.text import models
-from dplib.workloads.common.text.models import (
-    add_adapters,
-    fresh_causal_model,
-    open_pretrained,
-    position_limit,
-)
+from dplib.workloads.common.text.backbone import Backbone, check_padding, is_causal, open_encoder
+from dplib.workloads.common.text.config import MASK, split_prompt
+from dplib.workloads.common.text.models import add_adapters, fresh_causal_model
+from dplib.workloads.common.text.template import Template, example_records, texts_of
 from dplib.workloads.common.text.tokens import inputs_of
 from dplib.workloads.common.text.workload import TextRecords, TextWorkload, cut_warnings
 
@@ -77,7 +65,7 @@ class ClassificationWorkload(ClassifierWorkload[Tuning], TextWorkload[Tuning]):
         if not model.pretrained:
             network, tokenizer = fresh_causal_model(model.fresh, model.max_input_tokens)
             return self._tuning(network.base_model, tokenizer)
-        network, tokenizer = self._open(model.pretrained)
+        network, tokenizer = open_encoder(model.pretrained, model.max_input_tokens)
         network.requires_grad_(model.tune_all)
         if model.lora and not model.tune_all:
             network = add_adapters(network, model.lora, "FEATURE_EXTRACTION")
@@ -109,12 +97,7 @@ class ClassificationWorkload(ClassifierWorkload[Tuning], TextWorkload[Tuning]):
         return Objective(model.tuned, label_nll, records, _part_of, model.ragged, labels, paid)
 
     def check(self, model: Tuning, splits: Splits) -> list[str]:
-        # Frozen layers run on many units' rows at once, before the clipping's own checks see them.
-        if reads_padding(model.module.backbone, self.model.max_input_tokens):
-            raise InputError(
-                f"{self.model.pretrained!r} reads the padding of a batch, so one unit's text would "
-                "change the others' gradients; name a model that masks it, like BERT or RoBERTa"
-            )
+        check_padding(model.module.backbone, self.model.pretrained, self.model.max_input_tokens)
         return cut_warnings(_truncation(model, splits["train"]), self.model)
 
     def evaluate(
@@ -236,25 +219,9 @@ class ClassificationWorkload(ClassifierWorkload[Tuning], TextWorkload[Tuning]):
 
     def from_release(self, folder: Path) -> Tuning:
         plain = self.model_copy(update={"class_names": False})  # a release has them in its weights
-        model = plain._tuning(*self._open(str(folder)))
+        model = plain._tuning(*open_encoder(str(folder), self.model.max_input_tokens))
         load_weights(model.module.head, (folder / HEAD).read_bytes())
         return model
-
-    def _open(self, name: str) -> tuple[Any, Any]:
-        network, tokenizer, missing = open_pretrained(name, "AutoModel")
-        if getattr(network, "pooler", None):  # BERT's own head, which many of its files lack
-            network.pooler = None
-        is_whole = all("pooler." in key for key in missing)
-        if network.config.is_encoder_decoder or not (is_whole and outputs_hidden_states(network)):
-            raise InputError(
-                f"{name!r} is not a whole encoder or causal model; name one that is, like "
-                "distilbert/distilbert-base-uncased"
-            )
-        if self.model.max_input_tokens > (limit := position_limit(network) or float("inf")):
-            raise InputError(
-                f"{name!r} reads at most {limit} tokens; lower `model.max_input_tokens`"
-            )
-        return network, tokenizer
 
     def _tuning(self, network: Any, tokenizer: Any) -> Tuning:
         inner = network.get_base_model() if hasattr(network, "peft_config") else network

@@ -1,6 +1,8 @@
 """An experiment on text: its language model, its adapters and its evaluation."""
 
-from typing import Annotated, Any
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -46,3 +48,13 @@ class TextExperiment(Experiment):
     @property
     def starts(self) -> list[str]:
         return [*super().starts, *filter(None, [self.model.pretrained])]
+
+
+MASK = "mask"
+Pooling = Literal["first", "last", "mean", "mask"]
+SENTENCE_ENCODER = {"pretrained": "intfloat/e5-small-v2", "lora": "none", "pooling": "mean"}
+
+
+def split_prompt(prompt: str, columns: Sequence[str]) -> list[str]:
+    """Its words, the name of an input column or of the mask, its next words, and so on."""
+    return re.split(f"{{({'|'.join(map(re.escape, [*columns, MASK]))})}}", prompt)

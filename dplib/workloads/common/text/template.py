@@ -4,16 +4,29 @@ from collections.abc import Sequence
 from copy import deepcopy
 from functools import lru_cache
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import polars as pl
 
 from dplib.errors import InputError
-from dplib.workloads.classification.text.config import MASK, ClassifierModel, Pooling, split_prompt
+from dplib.workloads.common.text.config import MASK, Pooling, split_prompt
 
 Texts = tuple[str, ...]  # a record's input columns
 
 _REMEMBERED = 2**14  # records; tokenising them anew takes longer than a head's whole step
+
+
+class Reading(Protocol):
+    """The keys of `model` that say how a record is read."""
+
+    @property
+    def prompt(self) -> str | None: ...
+    @property
+    def has_mask(self) -> bool: ...
+    @property
+    def pooling(self) -> Pooling | None: ...
+    @property
+    def max_input_tokens(self) -> int: ...
 
 
 class Row(NamedTuple):
@@ -45,7 +58,7 @@ class Template:
     """
 
     def __init__(
-        self, tokenizer: Any, model: ClassifierModel, columns: Sequence[str], causal: bool
+        self, tokenizer: Any, model: Reading, columns: Sequence[str], causal: bool
     ) -> None:
         if model.has_mask and tokenizer.mask_token is None:
             raise InputError(
@@ -158,7 +171,7 @@ class Template:
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
 
-def _pooling(model: ClassifierModel, causal: bool) -> Pooling:
+def _pooling(model: Reading, causal: bool) -> Pooling:
     if causal and model.pooling == "first":
         raise InputError(
             "the first state of a causal model has not seen the text; set `model.pooling` to "
