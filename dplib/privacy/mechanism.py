@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from dplib.errors import InputError
 from dplib.privacy.accounting import GaussianSteps, stages
 from dplib.privacy.statement import Gaussian
 from dplib.privacy.stream import SecretStream, UnitIds
+
+_UNITS_AT_ONCE = 2048  # of a statistic, whose copies in float64 would otherwise fill the memory
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,13 @@ class GaussianSum:
 
     def privatize_vectors(self, name: str, by_unit: Tensor, stream: SecretStream) -> Tensor:
         """Clip each unit's row to the bound, sum, and privatize. A non-finite row counts as 0."""
-        vectors = by_unit.detach().cpu().double()
-        norms = vectors.norm(dim=1, keepdim=True)
-        clipped = (vectors / (norms / self.bound).clamp(min=1)).where(norms.isfinite(), 0)
-        return self.privatize({name: clipped.sum(0)}, stream)[name]
+        total = torch.zeros(by_unit.shape[1], dtype=torch.float64)
+        for some in by_unit.detach().split(_UNITS_AT_ONCE):
+            vectors = some.cpu().double()
+            norms = vectors.norm(dim=1, keepdim=True)
+            clipped = (vectors / (norms / self.bound).clamp(min=1)).where(norms.isfinite(), 0)
+            total += clipped.sum(0)
+        return self.privatize({name: total}, stream)[name]
 
     def split(self, bound: float, share: float) -> tuple[Self, Self]:
         """Give a `share` of this sum's privacy to a second sum over the same units.

@@ -129,7 +129,7 @@ class UnitRows:
 
     def __init__(self, owners: Iterable[int], per_unit: int) -> None:
         ids = np.fromiter(owners, dtype=np.int64)
-        self._per_unit, self._order = per_unit, ids.argsort(stable=True)
+        self.per_unit, self._order = per_unit, ids.argsort(stable=True)
         self.unit_ids, self._starts, self._counts = np.unique(
             ids[self._order], return_index=True, return_counts=True
         )
@@ -139,12 +139,17 @@ class UnitRows:
         """Where each unit's first record is in the table."""
         return self._order[self._starts]
 
+    @property
+    def owners(self) -> NDArray[np.intp]:
+        """The unit of each record in the table, as a position in `unit_ids`."""
+        return np.arange(len(self._counts)).repeat(self._counts)[self._order.argsort()]
+
     def pick(
         self, chosen: NDArray[np.intp], draws: UnitDraws
     ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """Where the chosen units' picks are in the table, and how many each unit has."""
         counts = self._counts[chosen, None]
-        taken = np.minimum(counts, self._per_unit)
+        taken = np.minimum(counts, self.per_unit)
         # Evenly spaced from a random start: all differ, and each record is as likely as the next.
         start = (draws.uniform("records", 1).numpy() * counts).astype(np.intp)
         places = np.arange(taken.max(initial=0))

@@ -25,15 +25,10 @@ from dplib.workloads.classification.config import ArrayEvaluation
 from dplib.workloads.classification.scores import labels_of
 from dplib.workloads.classification.workload import ClassifierWorkload
 from dplib.workloads.common.applying import Given, beside, read_table
+from dplib.workloads.common.arrays.built_in import BuiltInTableModel
 from dplib.workloads.common.arrays.config import TableModel
 from dplib.workloads.common.arrays.model import ArrayModel
-from dplib.workloads.common.arrays.tables import (
-    columns_of,
-    describe_inputs,
-    input_width,
-    inputs_of,
-    table_model,
-)
+from dplib.workloads.common.arrays.tables import columns_of, describe_inputs, input_width, inputs_of
 from dplib.workloads.common.arrays.workload import ArrayWorkload
 from dplib.workloads.common.predictor import Request
 from dplib.workloads.common.scoring import units_of
@@ -152,10 +147,10 @@ class TableClassification(ArrayClassification):
         return read_table(request.data, request.format, request.options.keep)
 
 
-class TableWorkload(TableClassification):
+class TableWorkload(BuiltInTableModel, TableClassification):
     """One of dplib's own models of a table."""
 
     model: TableModel
 
     def _new_model(self) -> ArrayModel:
-        return table_model(self.data, self.model, len(self.data.classes or ()))
+        return self._table_model(len(self.data.classes or ()))

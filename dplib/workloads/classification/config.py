@@ -9,7 +9,12 @@ from dplib.data.images.config import MAX_SIDE
 from dplib.data.table.config import TableDataset
 from dplib.params.experiments import AttackSettings, CountOrZero, EvaluationSettings, Experiment
 from dplib.params.fields import Count, OrNone, Positive, Settings, Words
-from dplib.workloads.common.arrays.config import ArrayExperiment, ByModel, TableModel, Width
+from dplib.workloads.common.arrays.config import (
+    ArrayExperiment,
+    BaseTableExperiment,
+    ByModel,
+    Width,
+)
 from dplib.workloads.common.head_config import HeadExperiment
 
 
@@ -77,16 +82,16 @@ class TableEvaluation(ArrayEvaluation):
     robustness: TableAttack = TableAttack()
 
 
-class TableExperiment(ArrayExperiment, ClassifierExperiment):
+class TableExperiment(BaseTableExperiment, ClassifierExperiment):
     """A classifier of a table's rows."""
 
     DEFAULTS: ClassVar[ByModel] = {
         "linear": {"steps": 300, "batch_size": 1024, "learning_rate": 0.1, "clip_norm": 1.0},
         "mlp": {"steps": 300, "batch_size": 1024, "learning_rate": 0.02, "clip_norm": 1.0},
     }
+    WEIGHT_NOISE: ClassVar = {"linear": 0.7, "mlp": 0.7}
 
     workload: Literal["classification"]
-    model: TableModel = TableModel()
     evaluation: TableEvaluation = TableEvaluation()
 
     def check_data(self, dataset: TableDataset) -> None:

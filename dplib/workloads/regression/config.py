@@ -5,13 +5,7 @@ from typing import ClassVar, Literal
 from dplib.data.table.config import TableDataset
 from dplib.params.experiments import AttackSettings, CountOrZero, EvaluationSettings, Publication
 from dplib.params.fields import Count, Positive
-from dplib.workloads.common.arrays.config import ArrayExperiment, ByModel, TableModel
-
-
-class AdditiveModel(TableModel):
-    """An MLP is not offered, since clipping its gradients made the intervals too narrow."""
-
-    name: Literal["linear"] = "linear"
+from dplib.workloads.common.arrays.config import BaseTableExperiment, ByModel
 
 
 class RegressionAttack(AttackSettings):
@@ -40,15 +34,16 @@ class TextEvaluation(RegressionEvaluation):
     robustness: NoAttack = NoAttack()
 
 
-class RegressionExperiment(ArrayExperiment):
+class RegressionExperiment(BaseTableExperiment):
     """A model of a table's rows, whose label has a range in place of classes."""
 
     DEFAULTS: ClassVar[ByModel] = {
-        "linear": {"steps": 300, "batch_size": 1024, "learning_rate": 0.03, "clip_norm": 2.0}
+        name: {"steps": 300, "batch_size": 1024, "learning_rate": 0.03, "clip_norm": 2.0}
+        for name in ("linear", "mlp")
     }
+    WEIGHT_NOISE: ClassVar = {"linear": 0.55, "mlp": 0.75}
 
     workload: Literal["regression"]
-    model: AdditiveModel = AdditiveModel()
     evaluation: RegressionEvaluation = RegressionEvaluation()
     release: Publication = Publication()  # type: ignore[assignment]
 
@@ -61,3 +56,8 @@ class RegressionExperiment(ArrayExperiment):
             )
         if self.federated and self.federated.clients:
             raise ValueError("simulated clients need classes; remove `federated.clients`")
+        if self.model.name == "mlp" and not self.model.standardize:
+            raise ValueError(
+                "an MLP's intervals are too narrow unless its features are standardised; set "
+                "`model.standardize: true`, or `model.name: linear`"
+            )

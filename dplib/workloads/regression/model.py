@@ -19,6 +19,7 @@ _HUBER = 3.0  # deviations, beyond which an error pulls no harder
 _LEAST_SCALE, _LEAST_TOTAL = 0.002, 30  # of half the range; the total is about twice its noise
 _LOG_SPREADS = (-8, 4)
 _SPREAD_WEIGHT, _QUANTILE_WEIGHT = 0.3, 0.3
+_NARROW_HUBER, _SKEW_WEIGHT, _LARGEST_ERROR = 1.5, 0.15, 30.0
 
 
 class RegressionHead(nn.Module):
@@ -92,6 +93,53 @@ class RegressionHead(nn.Module):
     def _standardised(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         mean, log_spread = self.network(features).unbind(1)
         return mean, log_spread.clamp(*_LOG_SPREADS), self.quantiles(torch.ones_like(mean[:, None]))
+
+
+class SkewedHead(RegressionHead):
+    """A head for networks whose features have a norm of about 1, and labels with a long tail.
+
+    A large error pulls the network no harder than a moderate one, so that little is clipped. That
+    would leave a skewed label's mean too low, and a shared multiple of the spread makes up for it.
+    Another shared weight bends the network's output, as when effects multiply.
+    """
+
+    def __init__(self, network: nn.Module, low: float, high: float) -> None:
+        super().__init__(network, low, high)
+        self.shape = nn.Linear(1, 2, bias=False)  # the bend, and the mean of the scaled error
+        nn.init.zeros_(self.shape.weight)
+
+    def forward(self, features: Tensor) -> Tensor:
+        straight, log_spread, z, bend, skew = self._parts(features)
+        middle, spread = straight + bend * _bent(straight), log_spread.exp()
+        ends = middle[:, None] + spread[:, None] * z.sort(1).values
+        outputs = torch.cat([(middle + spread * skew)[:, None], ends], 1)
+        return (self.centre + self.scale * outputs.double()).clamp(self.low, self.high)
+
+    def loss(self, batch: Batch) -> Tensor:
+        straight, log_spread, z, bend, skew = self._parts(batch["features"])
+        label = ((batch["label"].clamp(self.low, self.high) - self.centre) / self.scale).to(z)
+        # The bend is kept out of the network's gradient, whose length it would otherwise change.
+        middle, spread = straight + bend * _bent(straight.detach()), log_spread.detach().exp()
+        error = (label - middle).detach()
+        spread_slope = 1 - (error / spread).abs().clamp(max=4)
+        skew_slope = (spread * skew.detach() - error).clamp(-_LARGEST_ERROR, _LARGEST_ERROR)
+        return (
+            F.huber_loss(middle, label, reduction="none", delta=_NARROW_HUBER)
+            + _SPREAD_WEIGHT * spread_slope * (log_spread - log_spread.detach())
+            + _SKEW_WEIGHT * skew_slope * (skew - skew.detach())
+            + _QUANTILE_WEIGHT * pinball(z, error / spread).sum(1)
+        )
+
+    def _parts(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        straight, log_spread, z = self._standardised(features)
+        bend, skew = self.shape(torch.ones_like(straight[:, None])).unbind(1)
+        # Half the spread's weights is half their noise. The bend stays short of a downward slope.
+        return straight, log_spread / 2, z, (bend / 2).tanh(), skew
+
+
+def _bent(values: Tensor) -> Tensor:
+    """A parabola near zero, whose slope never passes 1."""
+    return (1 + values.square()).sqrt() - 1
 
 
 def pinball(quantiles: Tensor, labels: Tensor) -> Tensor:

@@ -21,15 +21,17 @@ from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective, Statistic
 from dplib.workloads.base import Columns, UnitScores
 from dplib.workloads.common.applying import Given, beside, read_table
+from dplib.workloads.common.arrays.built_in import BuiltInTableModel
+from dplib.workloads.common.arrays.config import TableModel
 from dplib.workloads.common.arrays.model import ArrayModel
-from dplib.workloads.common.arrays.tables import columns_of, describe_inputs, inputs_of, table_model
+from dplib.workloads.common.arrays.tables import columns_of, describe_inputs, inputs_of
 from dplib.workloads.common.arrays.workload import ArrayWorkload
 from dplib.workloads.common.predictor import Request
 from dplib.workloads.common.scoring import as_both_splits, unit_means, units_of
 from dplib.workloads.regression import calibration
-from dplib.workloads.regression.config import AdditiveModel, RegressionAttack, RegressionEvaluation
+from dplib.workloads.regression.config import RegressionAttack, RegressionEvaluation
 from dplib.workloads.regression.evaluation import Evaluator, Yardstick, boosted_trees, row_terms
-from dplib.workloads.regression.model import OUTPUTS, SHARES, RegressionHead
+from dplib.workloads.regression.model import OUTPUTS, SHARES, RegressionHead, SkewedHead
 from dplib.workloads.regression.report import COVERAGE, MAE, RMSE, SCORED
 
 
@@ -176,12 +178,12 @@ class TableRegression(Regression):
         return describe_inputs(self.data.without_label)
 
 
-class RegressionWorkload(TableRegression):
+class RegressionWorkload(BuiltInTableModel, TableRegression):
     """dplib's own model of a table."""
 
-    model: AdditiveModel
+    model: TableModel
 
     def _new_model(self) -> ArrayModel:
-        model = table_model(self.data.without_label, self.model, OUTPUTS)
-        model.head = self._head(model.head)
+        model, ends = self._table_model(OUTPUTS), self.data.numbers[self.data.label]
+        model.head = (SkewedHead if self.model.standardize else RegressionHead)(model.head, *ends)
         return model

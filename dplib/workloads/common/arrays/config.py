@@ -1,5 +1,6 @@
 """The settings that experiments on images, two-patch data and tables share."""
 
+import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -7,6 +8,7 @@ from pydantic import Field, model_validator
 from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment, NllPublication
 from dplib.params.fields import Count, OrNone, Settings
+from dplib.params.recipes import Recipe
 from dplib.params.training import Pretraining, Runtime, Training
 
 Width = Annotated[Count, Field(le=4096)]
@@ -58,9 +60,44 @@ class TableModel(Settings):
     name: Literal["linear", "mlp"] = "linear"
     width: Width = 64
     pieces: Annotated[Count, Field(le=256)] = 8
+    standardize: bool = False  # as in a stored config without the key; an experiment turns it on
 
     @model_validator(mode="after")
     def _has_no_idle_key(self) -> Self:
         if self.name == "linear" and self.width != type(self).model_fields["width"].default:
             raise ValueError("a linear model has no `width`; add `name: mlp`")
         return self
+
+
+class BaseTableExperiment(ArrayExperiment):
+    """An experiment with one of dplib's models of a table."""
+
+    # About the noise that a run of Adam leaves in a weight on which the data says nothing.
+    WEIGHT_NOISE: ClassVar[dict[str, float]]
+
+    model: TableModel = TableModel()
+
+    @model_validator(mode="after")
+    def _standardizes(self) -> Self:
+        vars(self)["model"] = model = self.model.with_defaults(standardize=not self.federated)
+        if model.standardize and self.federated and self.federated.clients:
+            raise ValueError("simulated clients cannot pay for `model.standardize`; remove it")
+        if model.standardize and not self.federated:
+            rate = self._rate(self.training.steps)
+            vars(self)["training"] = self.training.with_defaults(learning_rate=rate)
+        return self
+
+    def recipe(self, units: float, mu: float) -> Recipe:
+        """More signal can resolve rarer features, which takes more steps."""
+        if not self.model.standardize:
+            return Recipe()
+        steps = min(max(int(round(math.sqrt(units * mu), -1)), 100), 200)
+        steps *= 2 if self.model.name == "mlp" else 1
+        steps = self.training.with_defaults(steps=steps).steps
+        # At a noise multiplier of 2, sampling adds little to the noise of a full batch.
+        size = min(max(2 * mu * units / math.sqrt(steps), 1024), 8192)
+        values = {"steps": steps, "batch_size": 256 * math.ceil(size / 256)}
+        return Recipe(values | {"learning_rate": self._rate(steps), "momentum": 0.8, "ema": 0.9})
+
+    def _rate(self, steps: int) -> float:
+        return float(f"{self.WEIGHT_NOISE[self.model.name] / math.sqrt(max(steps, 25)):.2g}")

@@ -50,6 +50,12 @@ def input_width(format: TableFormat) -> int:
     return 2 * len(format.numbers) + sum(len(choices) + 1 for choices in format.categories.values())
 
 
+def places_of(shares: Tensor, pieces: int) -> Tensor:
+    """(rows, numbers, 2): from 0 to `pieces`, on an even scale and on a logarithmic one."""
+    logarithms = torch.log10(1 + (10**_DECADES - 1) * shares) / _DECADES
+    return pieces * torch.stack([shares, logarithms], 2)
+
+
 class RowFeatures(nn.Module):
     """Spreads each number over tents, so that a linear model fits a broken line to it.
 
@@ -65,8 +71,7 @@ class RowFeatures(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         shares, flags = inputs[:, : self.numbers], inputs[:, self.numbers :]
-        logarithms = torch.log10(1 + (10**_DECADES - 1) * shares) / _DECADES
-        places = self.pieces * torch.stack([shares, logarithms], 2)  # (rows, numbers, 2)
+        places = places_of(shares, self.pieces)
         knots = torch.arange(self.pieces + 1, device=inputs.device)
         # On a knot, a gradient is that of the piece above it, or at the top of the one below.
         below = places.detach().floor().clamp(max=self.pieces - 1)[..., None]
@@ -77,7 +82,7 @@ class RowFeatures(nn.Module):
 
 
 def table_model(format: TableFormat, settings: TableModel, outputs: int) -> ArrayModel:
-    """A new model from the rows of `inputs_of`, drawn from torch's global generator."""
+    """A new model that needs no statistics, drawn from torch's global generator."""
     encoder = RowFeatures(format, settings.pieces)
     if settings.name == "linear":
         return ArrayModel(LinearHead(encoder.width, outputs), encoder)
