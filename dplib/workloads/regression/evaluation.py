@@ -11,30 +11,21 @@ from torch import Tensor
 from dplib.data import Splits
 from dplib.evaluation import fairness, membership, pgd
 from dplib.evaluation.bootstrap import ClusterBootstrap, Floats
-from dplib.results.evaluation import RADIUS_MULTIPLES, Estimate, Evaluation, Robustness, Scores
+from dplib.results.evaluation import RADIUS_MULTIPLES, Estimate, Evaluation, Robustness
 from dplib.workloads.common.arrays.model import ArrayModel
 from dplib.workloads.common.arrays.workload import ArrayWorkload
 from dplib.workloads.common.scoring import sample, unit_means, units_of
 from dplib.workloads.regression.config import RegressionEvaluation
 from dplib.workloads.regression.model import LEVELS, pinball
-from dplib.workloads.regression.report import RMSE
+from dplib.workloads.regression.report import BIAS, COVERAGE, RMSE, Part, RegressionScores
 
-_MOST_FITTED = 50_000  # records, for the yardsticks
+_MOST_FITTED = 100_000  # records, for the yardsticks
+_PARTS, _LEAST_IN_A_PART = 10, 50  # of the held-out units, ranked by their predictions
 _FOLDS, _PENALTIES = 4, (0.01, 0.1, 1.0, 10.0)
 
 # A model without privacy. It is fitted to the first records, and answers for those and the second.
+# Its answers for the first give its interval, so one that it cannot give unseen is NaN.
 Yardstick = Callable[[pl.DataFrame, pl.DataFrame], tuple[Floats, Floats]]
-
-
-def boosted_trees(
-    inputs: Callable[[pl.DataFrame], Tensor], known: pl.DataFrame, asked: pl.DataFrame
-) -> tuple[Floats, Floats]:
-    """The yardstick of a table."""
-    from sklearn.ensemble import HistGradientBoostingRegressor
-
-    x, new = (inputs(rows).numpy() for rows in (known, asked))
-    trees = HistGradientBoostingRegressor(random_state=0).fit(x, known["label"].to_numpy())
-    return trees.predict(x), trees.predict(new)
 
 
 def ridge(
@@ -60,6 +51,7 @@ def row_terms(outputs: Tensor, table: pl.DataFrame) -> dict[str, Floats]:
     terms = {
         "mse": (mean - labels).square(),
         "mae": (mean - labels).abs(),
+        "bias": mean - labels,
         "coverage": ((low <= labels) & (labels <= high)).double(),
         "pinball": pinball(outputs[:, 1:], labels).mean(1),
     }
@@ -83,14 +75,17 @@ class Evaluator:
         labels = train["label"].to_numpy()
         answers = {"mean": (labels.mean(), np.full(len(self._test), labels.mean()))}
         answers |= {name: fit(train, self._test) for name, fit in yardsticks.items()}
-        self._baselines = {}
-        for name, (fitted, asked) in answers.items():
-            offsets = np.append(0, np.quantile(labels - fitted, LEVELS))
-            self._baselines[name] = row_terms(torch.tensor(asked[:, None] + offsets), self._test)
+        self._baselines = {name: self._terms(train, *each) for name, each in answers.items()}
+        if yardsticks and len(public := splits.get("public", train.clear())[:_MOST_FITTED]):
+            tried = [fit(public, self._test) for fit in yardsticks.values()]
+            own = public["label"].to_numpy()
+            best = min(tried, key=lambda each: np.nanmean(np.square(own - each[0])))
+            self._baselines["public_only"] = self._terms(public, *best)
 
     def score(self, model: ArrayModel) -> Evaluation:
         """All the figures of one trained model."""
-        terms = row_terms(self._workload.outputs(model, self._test), self._test)
+        outputs = self._workload.outputs(model, self._test)
+        terms = row_terms(outputs, self._test)
         resampled = ClusterBootstrap(self._units, self._settings.seed)
         methods = {
             name: {
@@ -98,7 +93,7 @@ class Evaluator:
             }
             for name, own in ({"model": terms} | self._baselines).items()
         }
-        shown = (RMSE.key, "coverage")
+        shown = (RMSE.key, BIAS.key, COVERAGE.key)
         groups = self._groups.compare(
             RMSE, lambda mean: {k: x for k, x in self._figures(terms, mean).items() if k in shown}
         )
@@ -111,8 +106,36 @@ class Evaluator:
             )
         metrics = {key: figure.value for key, figure in methods["model"].items()}
         metrics |= fairness.headline(by_group, RMSE) | pgd.headline(attacked, RMSE)
-        scores = Scores(methods=methods, unit=self._workload.data.label, records=len(self._test))
+        scores = RegressionScores(
+            methods=methods,
+            unit=self._workload.data.label,
+            records=len(self._test),
+            parts=tuple(self._parts(outputs.numpy(), resampled)),
+        )
         return Evaluation(metrics, scores, attack, by_group, attacked)
+
+    def _terms(self, known: pl.DataFrame, unseen: Any, asked: Floats) -> dict[str, Floats]:
+        """A baseline's `row_terms`. Its errors on the `known` records give its interval."""
+        offsets = np.append(0, np.nanquantile(known["label"].to_numpy() - unseen, LEVELS))
+        return row_terms(torch.tensor(asked[:, None] + offsets), self._test)
+
+    def _parts(self, outputs: Floats, resampled: ClusterBootstrap) -> list[Part]:
+        """The held-out records in even parts, from the lowest predictions to the highest."""
+        count = min(resampled.clusters // _LEAST_IN_A_PART, _PARTS)
+        if count < 2 or not np.isfinite(outputs).all():
+            return []
+        labels, (mean, low, high), parts = self._test["label"].to_numpy(), outputs.T, []
+        for rows in np.array_split(mean.argsort(stable=True), count):
+            inside = np.bincount(rows, minlength=len(labels)).astype(np.float64)
+            with np.errstate(divide="ignore", invalid="ignore"):  # a resample may miss a part
+                label, below, above = (
+                    resampled.estimate(resampled.means(values * inside, inside))
+                    for values in (labels, labels < low, labels > high)
+                )
+            predicted, q05, q95 = outputs[rows].mean(0)
+            ends = {"q05": q05, "q95": q95, "below": below, "above": above}
+            parts.append(Part(predicted=predicted, label=label, **ends))
+        return parts
 
     def _figures(self, terms: dict[str, Floats], mean: fairness.Mean) -> dict[str, Floats]:
         labels = self._test["label"].to_numpy()

@@ -30,9 +30,10 @@ from dplib.workloads.common.predictor import Request
 from dplib.workloads.common.scoring import as_both_splits, unit_means, units_of
 from dplib.workloads.regression import calibration
 from dplib.workloads.regression.config import RegressionAttack, RegressionEvaluation
-from dplib.workloads.regression.evaluation import Evaluator, Yardstick, boosted_trees, row_terms
+from dplib.workloads.regression.evaluation import Evaluator, Yardstick, row_terms
 from dplib.workloads.regression.model import OUTPUTS, SHARES, RegressionHead, SkewedHead
 from dplib.workloads.regression.report import COVERAGE, MAE, RMSE, SCORED
+from dplib.workloads.regression.yardsticks import additive_ridge, boosted_trees
 
 
 class Regression(ArrayWorkload):
@@ -172,7 +173,8 @@ class TableRegression(Regression):
         return read_table(request.data, request.format, request.options.keep)
 
     def _yardsticks(self) -> dict[str, Yardstick]:
-        return {"trees": partial(boosted_trees, self.inputs)}
+        fits = {"ridge": additive_ridge, "trees": boosted_trees}
+        return {name: partial(fit, self.data.without_label) for name, fit in fits.items()}
 
     def _describe_inputs(self) -> list[str]:
         return describe_inputs(self.data.without_label)
