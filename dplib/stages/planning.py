@@ -1,5 +1,6 @@
 """What an experiment's training will do and be charged: for the train stage, and `dplib plan`."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +30,7 @@ from dplib.privacy.statement import (
 from dplib.registry import workload_of
 from dplib.results.run import RunFacts
 from dplib.stages.paid import paid_model
-from dplib.stages.trained import WEIGHTS, NamedExperiment
+from dplib.stages.trained import RUN, WEIGHTS, NamedExperiment
 
 if TYPE_CHECKING:
     from dplib.training.planning import Plan
@@ -64,7 +65,7 @@ class Training(NamedExperiment):
         return earlier if own[-1].cost == earlier.charged()[0] else self
 
     def start_warm(self, ledger: Ledger, parent: Statement | None) -> None:
-        """Begin at the weights that the ledger has for this release, if one is given."""
+        """Begin at the weights that the ledger has for this release, if it has the same model."""
         if parent is None:
             return
         if not (model := paid_model(ledger, ledger.find(parent.id))):
@@ -72,7 +73,11 @@ class Training(NamedExperiment):
                 f"the ledger {ledger} lacks the model that {self.name} is to start from; bring "
                 "it back with `dvc pull`, or remove `warm_start`"
             )
-        self.parent, vars(self)["initial"] = parent, model[WEIGHTS]
+        trained = json.loads(model[RUN])["config"]
+        if trained.get("model") == self.unstarted.config().get(
+            "model"
+        ):  # defaults may have changed
+            self.parent, vars(self)["initial"] = parent, model[WEIGHTS]
 
     @cached_property
     def unstarted(self) -> "Workload[Any]":

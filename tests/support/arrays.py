@@ -6,6 +6,7 @@ import torch
 
 from dplib.params.fields import parse
 from dplib.params.loading import Params
+from dplib.privacy.accounting import gaussian_mu
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.registry import workload_of
 from dplib.training.planning import plan_training
@@ -38,6 +39,19 @@ def train(workload, experiment, table, public=None):
     model = workload.build()
     workload.pretrain(model, public)
     trainer = trainer_of(workload, experiment, model, table)
+    assert trainer.clipper.path == "fast", trainer.clipper.reason
+    trainer.run()
+    return model
+
+
+def train_by_recipe(workload, experiment, table):
+    """Train as the pipeline does: with the defaults for so many units, and paid statistics."""
+    model, privacy = workload.build(), experiment.privacy
+    units, mu = table["unit"].n_unique(), gaussian_mu(privacy.epsilon, privacy.delta)
+    training = experiment.recipe(units, mu).fill(experiment.training, units, mu)
+    plan = plan_training(privacy, training, units, statistics=workload.statistics())
+    objective = workload.training_objective(model, table)
+    trainer = Trainer(objective, plan, experiment.runtime, SecretStream(b"test"))
     assert trainer.clipper.path == "fast", trainer.clipper.reason
     trainer.run()
     return model

@@ -26,7 +26,6 @@ from dplib.workloads.classification.scores import labels_of
 from dplib.workloads.classification.workload import ClassifierWorkload
 from dplib.workloads.common.applying import Given, beside, read_table
 from dplib.workloads.common.arrays.built_in import BuiltInTableModel
-from dplib.workloads.common.arrays.config import TableModel
 from dplib.workloads.common.arrays.model import ArrayModel
 from dplib.workloads.common.arrays.tables import columns_of, describe_inputs, input_width, inputs_of
 from dplib.workloads.common.arrays.workload import ArrayWorkload
@@ -149,8 +148,6 @@ class TableClassification(ArrayClassification):
 
 class TableWorkload(BuiltInTableModel, TableClassification):
     """One of dplib's own models of a table."""
-
-    model: TableModel
 
     def _new_model(self) -> ArrayModel:
         return self._table_model(len(self.data.classes or ()))

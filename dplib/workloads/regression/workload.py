@@ -22,7 +22,6 @@ from dplib.training.objective import Objective, Statistic
 from dplib.workloads.base import Columns, UnitScores
 from dplib.workloads.common.applying import Given, beside, read_table
 from dplib.workloads.common.arrays.built_in import BuiltInTableModel
-from dplib.workloads.common.arrays.config import TableModel
 from dplib.workloads.common.arrays.model import ArrayModel
 from dplib.workloads.common.arrays.tables import columns_of, describe_inputs, inputs_of
 from dplib.workloads.common.arrays.workload import ArrayWorkload
@@ -182,8 +181,6 @@ class TableRegression(Regression):
 
 class RegressionWorkload(BuiltInTableModel, TableRegression):
     """dplib's own model of a table."""
-
-    model: TableModel
 
     def _new_model(self) -> ArrayModel:
         model, ends = self._table_model(OUTPUTS), self.data.numbers[self.data.label]

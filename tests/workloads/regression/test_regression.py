@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
@@ -9,12 +10,11 @@ from sklearn import metrics as sklearn
 
 from dplib import InputError, load
 from dplib.params.loading import load_params
-from dplib.privacy.stream import SecretStream
-from dplib.training.planning import plan_training
-from dplib.training.trainer import Trainer
+from dplib.results.evaluation import Estimate
+from dplib.workloads.regression.report import BIASED, NARROW, RegressionReport, RegressionScores
 from tasks.tracker import tracking_uri
 from tests.support import stages
-from tests.support.arrays import settings_of
+from tests.support.arrays import settings_of, side, train_by_recipe
 
 TABLE = {"kind": "table", "path": "data/bills.csv", "label": "cost"}
 TABLE |= {"numbers": {"size": [0, 1], "cost": [0, 1000]}, "categories": {"area": ["a", "b"]}}
@@ -38,10 +38,8 @@ def graded():
     privacy = {"epsilon": 3, "delta": 1e-6}
     workload, experiment = settings_of(TABLE, workload="regression", privacy=privacy)
     splits = {"train": validated(bills(5000, 0)), "test": validated(bills(3000, 1))}
-    model, paid = workload.build(), workload.statistics()
-    plan = plan_training(experiment.privacy, experiment.training, 5000, statistics=paid)
-    objective = workload.objective(model, splits["train"])
-    Trainer(objective, plan, experiment.runtime, SecretStream(b"test")).run()
+    splits["public"] = validated(bills(40, 2))
+    model = train_by_recipe(workload, experiment, splits["train"])
     [found] = workload.evaluate([model], splits, experiment.evaluation, torch.device("cpu"), False)
     return workload.outputs(model, splits["test"]).numpy().T, splits["test"], found
 
@@ -62,12 +60,54 @@ def test_the_figures_are_scikit_learns(graded):
         "r2": sklearn.r2_score(cost, mean),
         "rmse": sklearn.root_mean_squared_error(cost, mean),
         "mae": sklearn.mean_absolute_error(cost, mean),
+        "bias": (mean - cost).mean(),
         "pinball": np.mean(ends),
     }
     assert {key: found.metrics[key] for key in expected} == pytest.approx(expected)
     baselines = {name: each["r2"].value for name, each in found.scores.methods.items()}
-    assert abs(baselines["mean"]) < 0.01 < 0.85 < baselines["trees"]
+    assert abs(baselines["mean"]) < 0.01 < baselines["public_only"] < 0.88
+    assert min(baselines["trees"], baselines["ridge"]) > 0.88
+    for name in ("trees", "ridge"):
+        assert found.scores.methods[name]["coverage"].value == pytest.approx(0.9, abs=0.03)
     assert found.metrics["adversarial_rmse"] > found.metrics["clean_rmse"]
+
+
+def test_the_plotted_parts_are_tenths_by_prediction(graded):
+    (mean, low, high), test, found = graded
+    cost, top, part = test["label"].to_numpy(), mean.argsort()[-300:], found.scores.parts[-1]
+    shown = (part.predicted, part.label.value, part.below.value, part.above.value)
+    expected = [each[top].mean() for each in (mean, cost, cost < low, cost > high)]
+    assert (len(found.scores.parts), shown) == (10, pytest.approx(expected))
+
+
+@pytest.mark.parametrize(
+    ("coverage", "bias", "kinds"),
+    [(0.86, 0.1, []), (0.8, 0.1, [NARROW]), (0.9, -0.2, [BIASED]), (0.9, 0.2, [BIASED])],
+)
+def test_intervals_and_means_that_are_clearly_off_are_findings(coverage, bias, kinds):
+    figures = {"coverage": coverage, "bias": bias, "rmse": 1.0}
+    own = {key: Estimate(value=x, low=x - 0.02, high=x + 0.02) for key, x in figures.items()}
+    result = SimpleNamespace(scores=RegressionScores(methods={"model": own}))
+    assert [each.kind for each in RegressionReport().findings(result)] == kinds
+
+
+@pytest.mark.parametrize("name", ["linear", "mlp"])
+def test_a_skewed_label_gets_its_mean_and_both_ends_of_its_interval(name):
+    random = np.random.default_rng(0)
+    size = random.uniform(size=12_000)
+    cost = 20 * np.exp(2 * size + 0.8 * random.normal(size=len(size)))
+    rows = side(cost, **{"number:size": size})
+    dataset = TABLE | {"numbers": {"size": [0, 1], "cost": [0, 3000]}, "categories": {}}
+    keys = {"privacy": {"epsilon": 3, "delta": 1e-6}, "model": {"name": name}}
+    workload, experiment = settings_of(dataset, workload="regression", **keys)
+    model = train_by_recipe(workload, experiment, rows[:4000])
+    mean, low, high = workload.outputs(model, rows[4000:]).numpy().T
+    true = 20 * np.exp(2 * size[4000:] + 0.8**2 / 2)
+    assert mean.sum() == pytest.approx(true.sum(), rel=0.05)
+    assert sklearn.r2_score(true, mean) > 0.95
+    assert [(cost[4000:] < low).mean(), (cost[4000:] > high).mean()] == pytest.approx(
+        [0.05, 0.05], abs=0.02
+    )
 
 
 def test_it_gets_the_ledger_gates_groups_report_mlflow_and_predict(tmp_path, dplib, monkeypatch):

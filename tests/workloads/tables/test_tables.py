@@ -39,7 +39,7 @@ def people(count, seed):
 
 
 def test_a_row_is_encoded_by_the_declared_ranges_and_categories():
-    workload, _ = settings_of(TABLE)
+    workload, _ = settings_of(TABLE, model={"standardize": False})
     inputs = workload.inputs(rows([40, None, 500], [0, 50_000, None], [2, None, 0]))
     assert inputs.tolist() == [
         [0.25, 0, 0, 0, 0, 0, 1, 0],
@@ -52,7 +52,8 @@ def test_a_row_is_encoded_by_the_declared_ranges_and_categories():
 
 
 def test_a_linear_model_is_a_broken_line_with_a_slope_at_both_ends():
-    workload, _ = settings_of(TABLE | {"numbers": {"age": [0, 1]}, "categories": {}})
+    dataset = TABLE | {"numbers": {"age": [0, 1]}, "categories": {}}
+    workload, _ = settings_of(dataset, model={"standardize": False})
     encoder, heights = workload.build().encoder, np.random.default_rng(0).normal(size=(2, 9))
     x, knots = np.linspace(0, 1, 50), np.linspace(0, 1, 9)
     inputs = torch.tensor(np.c_[x, 0 * x], requires_grad=True)
@@ -63,9 +64,11 @@ def test_a_linear_model_is_a_broken_line_with_a_slope_at_both_ends():
     assert torch.autograd.grad(line.sum(), inputs)[0][:, 0].all()
 
 
+@pytest.mark.parametrize("standardize", [False, True])
 @pytest.mark.parametrize("name", ["linear", "mlp"])
-def test_a_private_model_beats_a_straight_line_without_privacy(name):
-    workload, experiment = settings_of(TABLE, model={"name": name}, training={"steps": 60})
+def test_a_private_model_beats_a_straight_line_without_privacy(name, standardize):
+    settings = {"name": name, "standardize": standardize}
+    workload, experiment = settings_of(TABLE, model=settings, training={"steps": 60})
     known, asked = people(4000, seed=0), people(1000, seed=1)
     model = train(workload, experiment, known)
     again = workload_from(workload.config()).from_weights(workload.weights(model))

@@ -10,12 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from dplib.data.table.config import TableFormat
 from dplib.files import read_json
 from dplib.privacy.clipping import Batch, LossFn
 from dplib.privacy.stream import UnitDraws, UnitIds
 from dplib.release.folder import CONFIG
 from dplib.training.objective import Objective, Records
-from dplib.workloads.common.arrays.config import ArrayExperiment
+from dplib.workloads.common.arrays.config import ArrayExperiment, TableModel
 from dplib.workloads.common.arrays.model import ArrayModel
 from dplib.workloads.common.arrays.standardized import Standardizer, standardized_model
 from dplib.workloads.common.arrays.tables import table_model
@@ -27,7 +28,10 @@ _SHARE = 0.03  # of the budget
 
 
 class BuiltInTableModel(ArrayWorkload):
-    """A workload whose `model` is a `TableModel`. It comes first among a subclass's bases."""
+    """A workload with a linear model or an MLP of a table. It comes first among a subclass's bases."""
+
+    data: TableFormat
+    model: TableModel
 
     @classmethod
     def _derived(cls, dataset: Any, experiment: ArrayExperiment) -> dict[str, Any]:
