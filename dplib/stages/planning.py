@@ -73,10 +73,10 @@ class Training(NamedExperiment):
                 f"the ledger {ledger} lacks the model that {self.name} is to start from; bring "
                 "it back with `dvc pull`, or remove `warm_start`"
             )
-        trained = json.loads(model[RUN])["config"]
+        trained = json.loads(model[RUN])["config"]  # perhaps under other defaults
         if trained.get("model") == self.unstarted.config().get(
             "model"
-        ):  # defaults may have changed
+        ):
             self.parent, vars(self)["initial"] = parent, model[WEIGHTS]
 
     @cached_property

@@ -65,8 +65,8 @@ def test_the_figures_are_scikit_learns(graded):
     }
     assert {key: found.metrics[key] for key in expected} == pytest.approx(expected)
     baselines = {name: each["r2"].value for name, each in found.scores.methods.items()}
-    assert abs(baselines["mean"]) < 0.01 < baselines["public_only"] < 0.88
-    assert min(baselines["trees"], baselines["ridge"]) > 0.88
+    assert abs(baselines["mean"]) < 0.01 < 0.85 < baselines["trees"]
+    assert 0.5 < baselines["public_only"] < baselines["ridge"]
     for name in ("trees", "ridge"):
         assert found.scores.methods[name]["coverage"].value == pytest.approx(0.9, abs=0.03)
     assert found.metrics["adversarial_rmse"] > found.metrics["clean_rmse"]

@@ -28,7 +28,7 @@ _SHARE = 0.03  # of the budget
 
 
 class BuiltInTableModel(ArrayWorkload):
-    """A workload with a linear model or an MLP of a table. It comes first among a subclass's bases."""
+    """A linear model or an MLP of a table. It comes first among a subclass's bases."""
 
     data: TableFormat
     model: TableModel
