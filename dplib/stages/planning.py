@@ -74,9 +74,7 @@ class Training(NamedExperiment):
                 "it back with `dvc pull`, or remove `warm_start`"
             )
         trained = json.loads(model[RUN])["config"]  # perhaps under other defaults
-        if trained.get("model") == self.unstarted.config().get(
-            "model"
-        ):
+        if trained.get("model") == self.unstarted.config().get("model"):
             self.parent, vars(self)["initial"] = parent, model[WEIGHTS]
 
     @cached_property

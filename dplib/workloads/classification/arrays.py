@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import polars as pl
@@ -23,10 +24,11 @@ from dplib.workloads.classification import array_evaluation as arrays
 from dplib.workloads.classification import scores as classification
 from dplib.workloads.classification.config import ArrayEvaluation
 from dplib.workloads.classification.scores import labels_of
-from dplib.workloads.classification.workload import ClassifierWorkload
+from dplib.workloads.classification.workload import COUNTS, ClassifierWorkload
 from dplib.workloads.common.applying import Given, beside, read_table
 from dplib.workloads.common.arrays.built_in import BuiltInTableModel
 from dplib.workloads.common.arrays.model import ArrayModel
+from dplib.workloads.common.arrays.standardized import StandardizedNetwork
 from dplib.workloads.common.arrays.tables import columns_of, describe_inputs, input_width, inputs_of
 from dplib.workloads.common.arrays.workload import ArrayWorkload
 from dplib.workloads.common.predictor import Request
@@ -151,3 +153,20 @@ class TableWorkload(BuiltInTableModel, TableClassification):
 
     def _new_model(self) -> ArrayModel:
         return self._table_model(len(self.data.classes or ()))
+
+    def training_objective(self, model: ArrayModel, table: pl.DataFrame) -> Objective:
+        """A new model starts at the paid shares of the classes, since a rare one's is far off."""
+        objective, head = super().training_objective(model, table), model.head
+        if not isinstance(head, StandardizedNetwork) or head.standardizer.is_fitted:
+            return objective
+        counts = objective.statistics[COUNTS]
+
+        def take(total: Tensor) -> None:
+            counts.take(total)
+            paid = self.adjustment(model)
+            assert paid
+            shares = F.normalize(total.clamp(min=max(paid.counts.noise, 1)), p=1, dim=0)
+            head.offset.copy_(shares.log())
+
+        statistics = {**objective.statistics, COUNTS: counts._replace(take=take)}
+        return replace(objective, statistics=statistics)

@@ -82,6 +82,18 @@ def test_a_risk_is_that_of_a_record_and_not_the_mean_over_units():
     assert float(standardizer_of(model).records) == pytest.approx(1.5, abs=0.2)
 
 
+def test_a_rare_class_gets_its_share_within_few_steps():
+    workload, experiment = settings_of(TABLE, privacy=PRIVACY, training={"steps": 5})
+    table = stays(3000).with_columns(label=(pl.int_range(pl.len()) % 30 == 0).cast(pl.Int64))
+    risks = workload.outputs(train_by_recipe(workload, experiment, table), table).softmax(1)
+    assert float(risks[:, 1].mean()) == pytest.approx(1 / 30, rel=0.4)
+
+
+def test_an_unfinished_training_of_an_earlier_dplib_gets_its_model_and_rate():
+    earlier = settings_of(TABLE)[1].with_earlier_defaults()
+    assert (earlier.model.standardize, earlier.training.learning_rate) == (False, 0.1)
+
+
 def test_a_stored_config_without_the_key_builds_the_model_that_it_had(tmp_path):
     workload, experiment = settings_of(TABLE, model={"standardize": False})
     config = workload.config()
@@ -105,7 +117,7 @@ def test_public_records_give_the_histograms_for_nothing():
 
 def test_simulated_clients_pay_for_no_histograms():
     dataset, federated = TABLE | {"unit": None}, {"clients": 10}
-    assert not settings_of(dataset, federated=federated)[0].statistics()
+    assert HISTOGRAMS not in settings_of(dataset, federated=federated)[0].statistics()
     with pytest.raises(InputError, match="cannot pay"):
         settings_of(dataset, federated=federated, model={"standardize": True})
 

@@ -87,6 +87,13 @@ class BaseTableExperiment(ArrayExperiment):
             vars(self)["training"] = self.training.with_defaults(learning_rate=rate)
         return self
 
+    def with_earlier_defaults(self) -> Self:
+        earlier = super().with_earlier_defaults().model_copy()
+        training = self.training.with_defaults(**self.DEFAULTS[self.model.name])
+        model = self.model.with_defaults(standardize=False)
+        vars(earlier).update(model=model, training=training.serving(self.federated))
+        return earlier
+
     def recipe(self, units: float, mu: float) -> Recipe:
         """More signal can resolve rarer features, which takes more steps."""
         if not self.model.standardize:
