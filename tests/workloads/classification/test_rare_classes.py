@@ -96,8 +96,8 @@ def test_the_counts_get_the_noise_that_is_stated_and_stay_with_the_weights():
 
 def test_the_statement_counts_the_class_counts_in_its_epsilon(trained):
     statement, accountant = stages.read(trained, "release/main/statement.json"), PLDAccountant()
-    steps, counts = (each for each in statement["mechanisms"] if each["kind"] == "gaussian")
-    for each in (steps, counts):
+    steps, counts, histograms = (e for e in statement["mechanisms"] if e["kind"] == "gaussian")
+    for each in (steps, counts, histograms):
         step = PoissonSampledDpEvent(each["sample_rate"], GaussianDpEvent(each["noise_multiplier"]))
         accountant.compose(SelfComposedDpEvent(step, each["steps"]))
     assert 2.9 < accountant.get_epsilon(1e-6) <= 3
