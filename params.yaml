@@ -76,8 +76,11 @@ experiments:
     privacy: {epsilon: 3, delta: 1.0e-5}
     study: who-pays
     model: {name: scattering}
-    training: {steps: 60, learning_rate: 0.1}
+    training: {steps: 60}
+    logit_adjustment: 2           # favours rare classes; a change here trains nothing
     evaluation: {robustness: {records: 50, steps: 10}}
-    require: {accuracy: 0.7}      # or else the release is withheld, and the pipeline fails
+    require:                      # or else the release is withheld, and the pipeline fails
+      accuracy: 0.7
+      classes_never_right: 0
   digits-plain: {extends: digits, privacy: none}
   digits-clipped: {extends: digits-plain, training: {keep_clipping: true}}

@@ -266,6 +266,7 @@ def _texts(settings: Mapping[str, Any], longest: int) -> dict[str, str]:
 
 def _hashed(name: str, of: object) -> str:
     suffix = f" {sha256(ascii(of).encode()).hexdigest()[:8]}"
+    name = name.replace("<", "under ").replace(">", "over ")  # as in a class like <30
     parts = (part.strip(".") for part in _REFUSED.sub("_", name).split("/"))
     return ("/".join(filter(None, parts)) or "_")[: _LONGEST_KEY - len(suffix)] + suffix
 

@@ -69,7 +69,8 @@ def evaluate(
 def _comparison(report: "WorkloadReport[Scores]", scores: "Scores") -> list[str]:
     """A line for each method, with its main metrics and their 95% intervals."""
     labels = {"model": "This model", **report.BASELINES, **report.FREE_BASELINES}
-    metrics = [m for m in report.METRICS.main if all(m.key in x for x in scores.methods.values())]
+    main = report.METRICS.led_by(scores.headline).main
+    metrics = [m for m in main if all(m.key in x for x in scores.methods.values())]
     rows = [["", *(metric.label for metric in metrics)]]
     for method, figures in scores.methods.items():
         rows.append([labels[method], *(m.format_estimate(figures[m.key]) for m in metrics)])

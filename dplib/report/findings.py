@@ -13,6 +13,7 @@ from dplib.privacy.accounting import attack_ceiling, strength
 from dplib.report.descriptions import count, noise_over_clip_norm
 from dplib.report.results import DatasetResult, Result
 from dplib.report.scores import (
+    describe_small,
     group_score,
     places_of,
     score_of,
@@ -28,6 +29,7 @@ _LEAST_SIGNAL = 0.25
 _LEAST_POSSIBLE_SIGNAL = 100
 _LEAST_OF_OVERALL = 0.5  # a group's accuracy over everyone's
 _MOST_NAMED = 5
+_UNBEATEN = ("no clear gap", "worse")
 _MOST_SCORE_ERROR = 0.03  # about what separates a good candidate of a search from a poor one
 
 
@@ -95,8 +97,9 @@ KINDS = (
     LEFT_BEHIND := Kind(
         "A group is left behind",
         "privacy.epsilon",
-        "Rare groups lose most. Get more of their data, or raise `privacy.epsilon`; "
-        "`worst_group_accuracy` under `require` withholds such a model.",
+        "Rare groups lose most. For a class, a higher `logit_adjustment` or a lower `--threshold` "
+        "of `dplib predict` finds more of it, and trains nothing. For another group, get more of "
+        "its data, or raise `privacy.epsilon`.",
     ),
     NOISE := Kind(
         "Noise drowns the signal",
@@ -206,12 +209,13 @@ def _leak(result: Result) -> Iterator[Finding]:
 
 
 def _baseline(result: Result, twin: Result | None) -> Iterator[Finding]:
-    if (best := result.report.best_baseline(result)) is None or best.standing == "better":
+    best = result.report.best_baseline(result)
+    if best is None or best.standing not in _UNBEATEN:
         return
     metric, of_twin = result.report.METRICS.headline, twin and twin.report.best_baseline(twin)
     own = metric.format(score.value if (score := score_of(result, metric)) else None)
     gap = "is worse than" if best.standing == "worse" else "is within the spread of"
-    blameless = result.is_plain or (of_twin and of_twin.standing != "better")
+    blameless = result.is_plain or (of_twin and of_twin.standing in _UNBEATEN)
     evidence = f"{metric.label} {own} {gap} {best.value} ({best.name.lower()})"
     yield Finding(UNTRAINED if blameless else BASELINE, evidence)
 
@@ -220,7 +224,7 @@ def _groups(result: Result, twin: Result | None) -> Iterator[Finding]:
     if small := [str(place) for place, is_small in places_of([result]).items() if is_small]:
         named = ", ".join(small[:_MOST_NAMED])
         more = f" and {len(small) - _MOST_NAMED} more" if small[_MOST_NAMED:] else ""
-        yield Finding(SMALL_GROUP, f"too few are held out of {named}{more}")
+        yield Finding(SMALL_GROUP, f"{describe_small(result)}: {named}{more}")
     if not (result.is_private and result.fairness and (metric := result.group_metric).is_share):
         return
     worst, overall = worst_score(result), score_of(result, metric)
@@ -237,6 +241,9 @@ def _groups(result: Result, twin: Result | None) -> Iterator[Finding]:
 
 def _noise(result: Result) -> Iterator[Finding]:
     """Over T steps a steady signal grows by T, and the noise by its root."""
+    free, costly = result.report.best_baseline(result), result.report.best_yardstick(result)
+    if free and costly and free.standing == "better" and costly.standing != "worse":
+        return  # near its best weights, a model that has learnt all it can has no signal left
     ratios = [each.signal_to_noise for each in result.diagnostics.blocks.blocks]
     best = max((ratio for ratio in ratios if ratio is not None), default=math.inf)
     steps = result.run.training.steps

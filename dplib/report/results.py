@@ -69,7 +69,7 @@ class ExperimentResult(Generic[ScoresType]):
     @cached_property
     def report(self) -> "WorkloadReport[ScoresType]":
         """What its workload adds to the report."""
-        return report_of(self.run)
+        return report_of(self.run).led_by(self.scores.headline)
 
     @property
     def group_metric(self) -> Metric:
@@ -152,7 +152,7 @@ class Service:
     @property
     def metric(self) -> Metric:
         """The one that is followed over time."""
-        metrics, key = self._report.METRICS, self._report.MONITORED
+        metrics, key = self._report.METRICS, self.version.headline or self._report.MONITORED
         return metrics[key] if key else metrics.headline
 
     @property

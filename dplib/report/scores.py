@@ -21,6 +21,8 @@ from dplib.results.evaluation import (
 from dplib.results.metrics import Metric
 
 Standing = Literal["better", "no clear gap", "worse"]
+# A gain that is too small to call a win; and labels that gain nothing, from risks that do.
+Verdict = Standing | Literal["far short", "ranks better"]
 
 
 class Score(NamedTuple):
@@ -36,7 +38,7 @@ class Comparison(NamedTuple):
 
     name: str
     value: str
-    standing: Standing
+    standing: Verdict
 
 
 def beats(metric: Metric, one: Score, other: Score) -> bool:
@@ -55,7 +57,7 @@ def score_of(result: Result, metric: Metric) -> Score | None:
     """The model's figure over all its repeats. A model that diverged has none."""
     mean, deviation = (result.metrics.get(f"{metric.key}_{part}") for part in ("mean", "sd"))
     if mean is None or deviation is None:
-        return as_score(result.scores.methods["model"][metric.key])
+        return as_score(result.scores.methods["model"].get(metric.key))
     return Score(mean, mean - deviation, mean + deviation)
 
 
@@ -205,7 +207,15 @@ def describe_worst(result: Result) -> str:
     if (worst := worst_score(result)) is None:
         return "No group is large enough to judge"
     label, value = result.axis_label(result.group_metric), result.group_metric.format(worst.value)
-    return f"Worst group ({worst_name(result)}): {label} {value}"
+    return f"Worst group ({worst_name(result)}): {label} {value}" + (
+        f"; {small}" if (small := describe_small(result)) else ""
+    )
+
+
+def describe_small(result: Result) -> str | None:
+    """How many classes and groups have no say in the worst group, if any."""
+    small = [*places_of([result]).values()]
+    return f"{sum(small)} of {len(small)} groups too small to judge" if any(small) else None
 
 
 def attacked_score(result: Result) -> Score | None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -243,7 +243,14 @@ def studies_of(experiments: Arms) -> list[Study]:
         return (arm.study, type(arm.report), *task)
 
     found = grouped(experiments, contest).values()
-    return [Study(arms[0].study, arms) for arms in found if len(arms) > 1]
+    return [Study(arms[0].study, _with_one_headline(arms)) for arms in found if len(arms) > 1]
+
+
+def _with_one_headline(arms: Arms) -> Arms:
+    """Arms whose data call for different headlines are compared by the workload's usual one."""
+    if len({arm.scores.headline for arm in arms}) == 1:
+        return arms
+    return [replace(arm, scores=arm.scores.model_copy(update={"headline": None})) for arm in arms]
 
 
 def settings_of(arm: Result) -> dict[str, str | None]:

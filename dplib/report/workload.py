@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple
+from copy import copy
+from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, Self
 
 from dplib.report.blocks import Block, Cell, Table, estimate_cell
 from dplib.report.results import Arms, ExperimentResult, ScoresType
@@ -27,6 +28,7 @@ _STANDINGS = {
     "no clear gap": "does not beat {} by more than the spread",
     "worse": "is worse than {}",
 }
+_BESIDE = _STANDINGS | {"no clear gap": "is within the spread of {}"}  # a yardstick
 
 
 class Protected(NamedTuple):
@@ -40,7 +42,7 @@ class Protected(NamedTuple):
 class WorkloadReport(ABC, Generic[ScoresType]):
     """A workload's own section, and its answers to what the shared sections ask."""
 
-    METRICS: ClassVar[Metrics]
+    METRICS: Metrics
     SCORES: ClassVar[type[Scores]]
     BASELINES: ClassVar[Mapping[str, str]]  # the label of each other method in its scores
     YARDSTICKS: ClassVar[Sequence[str]] = ()  # baselines that could not be released in its place
@@ -51,6 +53,12 @@ class WorkloadReport(ABC, Generic[ScoresType]):
     RECORDS: ClassVar[str] = "records"  # what is scored and attacked
     GROUP_NOTE: ClassVar[str | None] = None  # on how to compare its groups
     GROUP_CURVES: ClassVar[Sequence[Metric]] = ()  # further ones to draw against the noise
+
+    def led_by(self, headline: str | None) -> Self:
+        """The same report for scores that name their own headline."""
+        report = copy(self)
+        report.METRICS = self.METRICS.led_by(headline)
+        return report
 
     @abstractmethod
     def summary(self, result: ExperimentResult[ScoresType]) -> str:
@@ -85,6 +93,10 @@ class WorkloadReport(ABC, Generic[ScoresType]):
         found = standing(metric, ranking_score(result), scores[best])
         return Comparison(self.BASELINES[best], metric.format(scores[best].value), found)
 
+    def best_yardstick(self, result: ExperimentResult[ScoresType]) -> Comparison | None:
+        """A good model without privacy, which shows what privacy cost where there is no twin."""
+        return None
+
     def radius_unit(self, result: ExperimentResult[ScoresType]) -> str:
         """What the radius of an adversarial attack is measured in."""
         return "the input's units"
@@ -110,15 +122,16 @@ class WorkloadReport(ABC, Generic[ScoresType]):
         return ()
 
     def describe_standings(
-        self, result: ExperimentResult[ScoresType], names: Mapping[str, str]
+        self, result: ExperimentResult[ScoresType], names: Mapping[str, str], is_win: bool = True
     ) -> str:
         """The model's figure, and where it stands against each baseline, which `names` words."""
         metric, own = self.METRICS.ranking, ranking_score(result)
         figure = metric.format(own.value if own else None)
         if deviation := format_deviation(result, metric):
             figure += f" {deviation} repeats"
+        verbs = _STANDINGS if is_win else _STANDINGS | {"better": "is above {}"}
         clauses = (
-            _STANDINGS[standing(metric, own, score)].format(
+            (_BESIDE if name in self.YARDSTICKS else verbs)[standing(metric, own, score)].format(
                 f"{names[name]} ({metric.format(score.value)})"
             )
             for name, score in self.baselines(result).items()

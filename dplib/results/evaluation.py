@@ -30,6 +30,7 @@ class Scores(BaseModel):
 
     methods: Methods  # "model" and each baseline
     unit: str | None = None  # of the data, if metrics are measured in it
+    headline: str | None = None  # the metric that leads, where the usual one would mislead
     records: int | None = None  # how many were scored
     warnings: list[str] = []
     repeats: list[MetricValues] = []

@@ -28,6 +28,7 @@ class Version(BaseModel):
     epsilon: float
     period: tuple[datetime, datetime] | None = None  # of the series that it was trained on
     split: tuple[int, float] | None = None  # the seed and the share that held its units out
+    headline: str | None = None  # see `Scores.headline`
     withheld: str | None = None  # why, when that was last decided
     number: int | None = None  # among those that have been in service, from 1
     in_service: list[datetime] = []  # each time that it was put there

@@ -91,6 +91,10 @@ class Metrics(dict[str, Metric]):
         self.headline, self.ranking = self.main[0], ranking or self.main[0]
         super().__init__({metric.key: metric for metric in (*self.main, *others)})
 
+    def led_by(self, key: str | None) -> "Metrics":
+        """The same with another metric as the headline, by which models are then compared too."""
+        return self if key is None else Metrics((self[key], *self.main), self.values())
+
 
 def group_metrics(metric: Metric) -> tuple[Metric, Metric]:
     """The worst group's value of a metric, and the widest gap between two groups."""

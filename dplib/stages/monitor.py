@@ -120,6 +120,7 @@ def _note_training(
         version = Version(id=run.id, workload=workload, trained=trained, epsilon=result.epsilon)
         history.versions.append(version)
     version.period, version.withheld = run.period or version.period, result.why_withheld
+    version.headline = result.scores.headline
     if not result.scores.has_newer_data:
         version.split = _split_of(context.dataset)
 

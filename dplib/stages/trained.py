@@ -140,7 +140,7 @@ class ExperimentContext(NamedExperiment):
         check_code(self.name, run)
         code = {"code": run.code} if run.code else {}
         workload = workload_from(run.config | {"data": now} | code).with_cache(cache_path())
-        workload = workload.with_spent(run.guarantee).with_choices(self.experiment)
+        workload = workload.with_spent(run.guarantee).with_choices(self.experiment, run)
         initial = out("train", self.name) / INITIAL
         return workload.with_initial_weights(initial.read_bytes() if initial.exists() else None)
 

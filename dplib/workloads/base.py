@@ -19,6 +19,7 @@ from dplib.privacy.mechanism import Spacing
 from dplib.registry import spec_of
 from dplib.report.card import Usage
 from dplib.results.evaluation import Evaluation, WeekScores
+from dplib.results.run import RunFacts
 from dplib.training.objective import Objective
 from dplib.training.weights import WEIGHTS, load_weights, weights_bytes
 from dplib.workloads.common.applying import spelling_keys
@@ -84,7 +85,7 @@ class Workload(Settings, Generic[Model]):
         copy._spent = spent
         return copy
 
-    def with_choices(self, experiment: Any) -> Self:
+    def with_choices(self, experiment: Any, run: RunFacts) -> Self:
         """A trained workload with those settings of its experiment that need no new training."""
         return self
 

@@ -79,6 +79,7 @@ def made_up(real, name, noise=None, big=0.9, small=0.8, data=None, **keys):
         settings=settings,
         run=RunRecord(**run),
         statement=real.statement if noise else None,
+        scores=changed(real.scores, confusion=[[9, 1], [2, 8]], headline=None, rarest=None),
         metrics=real.metrics | {"accuracy_mean": big, "accuracy_sd": 0.01},
         fairness=[fairness(big, small + shift, ratio) for shift in (0, -0.01, 0.01)],
         robustness=[robustness(big)] * 3,

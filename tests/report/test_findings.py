@@ -12,6 +12,8 @@ from dplib.report.studies import twin_of
 from dplib.results.diagnostics import BlockFigures, Blocks
 from dplib.results.evaluation import Estimate, Membership, Scores
 from dplib.results.run import GateResults, Method
+from dplib.workloads.classification import verdicts
+from dplib.workloads.classification.results import CalibrationBin
 from dplib.workloads.diffusion.report import ForecastReport
 from tests.report.arms import changed, estimate, group, with_diagnostics
 from tests.support.workloads import VISITS
@@ -19,10 +21,10 @@ from tests.support.workloads import VISITS
 CALM = {"clip_rate": 0.5, "clip_severity": 0.1}
 
 
-def with_majority(result, accuracy):
+def with_majority(result, accuracy, logistic=0.99):
     model = result.scores.methods["model"]
     methods = {"model": model, "majority": model | {"accuracy": estimate(accuracy)}}
-    methods["logistic"] = model | {"accuracy": estimate(0.99)}
+    methods["logistic"] = model | {"accuracy": estimate(logistic)}
     return replace(result, scores=changed(result.scores, methods=methods))
 
 
@@ -51,7 +53,8 @@ def test_a_sound_run_has_none(sound):
 
 
 def test_every_remedy_names_its_key():
-    assert all(f"`{kind.key}`" in kind.remedy for kind in KINDS)
+    own = (verdicts.FAR_SHORT, verdicts.NEVER_RIGHT, verdicts.BIASED)
+    assert all(f"`{kind.key}`" in kind.remedy for kind in (*KINDS, *own))
 
 
 @pytest.mark.parametrize(
@@ -92,11 +95,54 @@ def test_noise_that_no_data_could_rise_above(sound):
 
 
 def test_a_baseline_has_to_be_beaten_by_more_than_both_spreads(sound):
-    assert kinds(with_majority(sound, 0.869)) == []
+    assert kinds(with_majority(sound, 0.869, logistic=0.92)) == []
     for accuracy, said in ((0.871, "within the spread of 87.1%"), (0.94, "worse than 94.0%")):
         [found] = findings_of(with_majority(sound, accuracy), None)
         assert found.kind == findings.BASELINE
         assert said in found.evidence
+
+
+def test_a_small_gain_over_the_majority_class_is_no_win(sound, made):
+    weak = with_majority(replace(sound, metrics=made("a", big=0.13).metrics), 0.08, logistic=0.92)
+    assert kinds(weak) == [verdicts.FAR_SHORT]
+    summary = weak.report.summary(weak)
+    assert "beats" not in summary
+    assert "That is no win: over the majority class it gains only 6% as much as" in summary
+    assert weak.report.best_yardstick(weak) == ("Logistic, not private", "92.0%", "worse")
+
+
+def test_classes_that_are_never_right_are_counted_and_most_of_them_is_no_win(sound):
+    confusion = [[90, 0, 0, 0, 0], [5, 0, 0, 0, 0], [4, 5, 0, 0, 0], [3, 0, 0, 0, 0], [0] * 5]
+    result = replace(sound, scores=changed(sound.scores, classes=[*"abcde"], confusion=confusion))
+    assert "never right: 3 of 4 (b, c, d); never predicted: 2." in result.report.summary(result)
+    assert findings_of(result, None) == [
+        (verdicts.FAR_SHORT, "it gets 3 of 4 classes wrong every time"),
+        (verdicts.NEVER_RIGHT, "no held-out record of b, c gets its label"),
+    ]
+
+
+@pytest.mark.parametrize(("auroc", "found"), [(0.85, []), (0.55, [findings.BASELINE])])
+def test_a_model_that_ranks_well_is_not_given_up_for_its_accuracy(sound, auroc, found):
+    result = with_majority(sound, 0.9, logistic=0.9)
+    for method, value in (("majority", 0.5), ("logistic", 0.86)):
+        result.scores.methods[method]["auroc"] = estimate(value)
+    result = replace(result, metrics=result.metrics | {"auroc_mean": auroc, "auroc_sd": 0.01})
+    assert kinds(result) == found
+
+
+def test_noise_is_not_blamed_where_the_model_matches_one_without_privacy(sound):
+    quiet = with_diagnostics(sound, blocks=signal(0.001))
+    assert kinds(quiet) == [findings.NOISE]
+    assert kinds(with_majority(quiet, 0.5, logistic=0.91)) == []
+
+
+@pytest.mark.parametrize(("predicted", "found"), [(0.011, []), (0.009, [verdicts.BIASED])])
+def test_a_mean_risk_that_is_off_by_a_factor_of_two(sound, predicted, found):
+    rare = sound.scores.classes[1]
+    bins = [CalibrationBin(predicted=predicted, observed=0.02, records=1000)]
+    figures = {"confusion": [[980, 0], [10, 10]], "calibration": {"model": bins}}
+    scores = changed(sound.scores, rarest=rare, positive=rare, **figures)
+    assert kinds(replace(sound, scores=scores)) == found
 
 
 def test_epsilon_is_not_blamed_where_the_twin_fails_too(sound, made):
@@ -132,7 +178,7 @@ def test_a_small_group(sound):
     assert kinds(sound) == []
     groups[-1] = group("few", 0.9, 19)
     assert findings_of(sound, None) == [
-        (findings.SMALL_GROUP, "too few are held out of class: few")
+        (findings.SMALL_GROUP, "1 of 3 groups too small to judge: class: few")
     ]
 
 

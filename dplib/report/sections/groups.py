@@ -135,6 +135,11 @@ def _describe_gaps(grouping: Grouping, metric: Metric) -> str:
         doubt = "" if gap_is_clear(grouping, metric) else ", but their intervals overlap"
         gap = metric.format_gap(grouping.gap)
         said = f"The worst is {grouping.worst}, {gap} from the best{doubt}."
+    if grouping.is_one_label:
+        return (
+            f"{said} Nearly every record gets the same label, so these figures do not show that "
+            "the model is fair, and no gap in parity is given."
+        )
     if grouping.demographic_parity is None or grouping.equalized_odds is None:
         return said
     return (

@@ -28,6 +28,7 @@ from dplib.report.results import Arms, DatasetResult, Result, Service
 from dplib.report.scores import (
     attacked_score,
     clean_score,
+    describe_small,
     format_deviation,
     ranking_score,
     score_of,
@@ -52,6 +53,7 @@ _HEADINGS = {
     "budget": "Budget left",
 }
 _STANDINGS = {"better": "model wins", "no clear gap": "no clear gap", "worse": "model loses"}
+_STANDINGS |= {"far short": "no real win", "ranks better": "model ranks better"}
 _MOST_GATED, _MOST_CASES = 3, 4  # that are listed before the rest are counted
 _NOT_FOR_RELEASE = (
     "This page holds exact figures of the data, which no epsilon covers. Only the folders under "
@@ -205,16 +207,22 @@ def _quality(result: Result) -> Cell:
 def _baseline(result: Result) -> Cell:
     if (best := result.report.best_baseline(result)) is None:
         return _absent("none")
-    tone: Tone = "passed" if best.standing == "better" else "warning"
+    tone: Tone = "passed" if best.standing in ("better", "ranks better") else "warning"
     return Cell(best.value, [Note(_STANDINGS[best.standing], tone), best.name.lower()])
 
 
 def _twin(result: Result, twin: Result | None) -> Cell:
     """What privacy cost. A twin that diverged says nothing of that."""
     metrics = result.report.METRICS
-    if twin and (ranked := ranking_score(twin)) and (shown := score_of(twin, metrics.headline)):
+    if (
+        twin
+        and (ranked := score_of(twin, metrics.ranking))
+        and (shown := score_of(twin, metrics.headline))
+    ):
         found = _STANDINGS[standing(metrics.ranking, ranking_score(result), ranked)]
         return Cell(metrics.headline.format(shown.value), [Note(found, "clear"), twin.name])
+    if result.is_private and (other := result.report.best_yardstick(result)):
+        return Cell(other.value, [Note(_STANDINGS[other.standing], "clear"), other.name.lower()])
     return _absent("no twin" if result.is_private else "n/a")
 
 
@@ -227,7 +235,7 @@ def _worst_group(result: Result, left_behind: bool) -> Cell:
     if metric != result.report.METRICS.headline:
         name += f"; {result.axis_label(metric)}"
     verdict = Note("left behind", "warning") if left_behind else None
-    return Cell(metric.format(worst.value), [verdict, name])
+    return Cell(metric.format(worst.value), [verdict, name, describe_small(result)])
 
 
 def _attack(result: Result) -> Cell:

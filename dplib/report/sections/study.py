@@ -119,7 +119,7 @@ def _table(study: Study) -> Table:
     if study.with_groups:
         beside["Worst group"] = _worst_group
     if any(arm.robustness for arm in arms):
-        beside["Under attack"] = lambda arm: estimate_cell(attacked_score(arm), headline)
+        beside["Under attack"] = _attacked
 
     rows: list[list[Cell]] = [
         [_name(study, arm), *(cell(arm) for cell in settings.values()), _metric(arm, headline)]
@@ -192,6 +192,10 @@ def _baseline(name: str, arm: Result) -> Cell:
     verdict = Note("not beaten", None if name in arm.report.YARDSTICKS else "warning")
     is_beaten = standing(metric, ranking_score(arm), score) == "better"
     return Cell(metric.format(score.value), ["beaten" if is_beaten else verdict])
+
+
+def _attacked(arm: Result) -> Cell:
+    return estimate_cell(attacked_score(arm), arm.attack_metric) if arm.robustness else Cell("")
 
 
 def _worst_group(arm: Result) -> Cell:

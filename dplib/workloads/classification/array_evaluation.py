@@ -17,6 +17,7 @@ from safetensors.numpy import load_file, save
 from torch import Tensor, nn
 
 from dplib.data import Splits
+from dplib.data.table.config import TableFormat
 from dplib.evaluation import pgd
 from dplib.evaluation.bootstrap import ClusterBootstrap, Floats, Integers
 from dplib.evaluation.pgd import AttackLoss, Ball, Box, curve, pgd_attack, why_not_attackable
@@ -92,6 +93,7 @@ def evaluate(
     public: bool,
     baseline: Callable[[pl.DataFrame, pl.DataFrame], Floats],
     adjustment_of: Callable[[Any], Adjustment | None] = lambda model: None,
+    trees: Callable[[pl.DataFrame, pl.DataFrame], Floats] | None = None,
 ) -> Iterator[Evaluation]:
     """Score each repeat on the same records, beside the baselines, by group and under attack.
 
@@ -99,13 +101,15 @@ def evaluate(
     the columns `unit` and `label`, a position in `classes`. `box` is the (low, high) that an attack
     stays within, each broadcastable to one input. An entry with low > high, such as a one-hot
     category, is never changed. With no box, every entry is free. `baseline(known, asked)` gives
-    the logits of a logistic regression.
+    the logits of a logistic regression, and `trees` those of boosted trees.
     """
     evaluator = scores.Evaluator(splits, classes, settings)
     test, labels, units = evaluator.test, evaluator.labels, evaluator.units
     for name, split in (("logistic", "train"), ("public_only", "public")):
         if split in splits:
             evaluator.baselines[name] = baseline(splits[split], test)
+    if trees:
+        evaluator.baselines["trees"] = trees(splits["train"], test)
     tail = lowest_tenth(evaluator.baselines["logistic"], labels)
 
     def describe(rows: pl.DataFrame) -> list[str]:
@@ -134,9 +138,9 @@ def evaluate(
         yield replace(found, robustness=attacked)
 
 
-def metric_names(dataset: BaseDataset, settings: ArrayEvaluation) -> set[str]:
+def metric_names(dataset: BaseDataset, settings: ArrayEvaluation, *baselines: str) -> set[str]:
     """The metrics of `evaluate`, for `Workload.metric_names`."""
-    names = scores.metric_names(dataset, "logistic")
+    names = scores.metric_names(dataset, "logistic", *baselines)
     if settings.robustness.records:
         names |= pgd.metric_names(ACCURACY, ("linf", "l2"))
     return names
@@ -175,6 +179,39 @@ def logistic(
     weights = fit(flat(known), labels_of(known), classes, cache)
     pieces = asked.iter_slices(_ROWS_AT_ONCE)
     return np.vstack([logits(weights, flat(rows)) for rows in pieces])
+
+
+_MOST_FOR_TREES, _MOST_TREES = (
+    100_000,
+    400,
+)  # records; and trees, of which each round has one a class
+_LEAST_TO_STOP_EARLY = 50  # records for each class, on average
+_MOST_CATEGORIES = 255  # that scikit-learn's trees take as such
+
+
+def boosted_trees(known: pl.DataFrame, asked: pl.DataFrame, format: TableFormat) -> Floats:
+    """The logits at `asked` of gradient-boosted trees that are fitted to the rows of `known`."""
+    from sklearn.ensemble import HistGradientBoostingClassifier
+
+    classes = len(format.classes or ())
+    known = known.sample(min(len(known), _MOST_FOR_TREES), seed=0)
+    names = [f"number:{name}" for name in format.numbers]
+    names += [f"category:{name}" for name in format.categories]
+    x, new = (rows.select(names).cast(pl.Float32).to_numpy() for rows in (known, asked))
+    # Two more records of each class, of zeros, since early stopping holds some of each class out.
+    x, labels = (
+        np.pad(x, ((0, 2 * classes), (0, 0))),
+        np.r_[labels_of(known), 2 * [*range(classes)]],
+    )
+    is_category = [len(choices) <= _MOST_CATEGORIES for choices in format.categories.values()]
+    trees = HistGradientBoostingClassifier(
+        max_iter=int(np.clip(_MOST_TREES // classes, 20, 100)),
+        l2_regularization=1,
+        categorical_features=[False] * len(format.numbers) + is_category,
+        early_stopping=len(known) >= _LEAST_TO_STOP_EARLY * classes,
+        random_state=0,
+    )
+    return np.log(trees.fit(x, labels).predict_proba(new).clip(np.finfo(float).tiny))
 
 
 _VALUES_AT_ONCE = 100_000  # of the inputs; a backward pass holds every layer's activations

@@ -3,7 +3,8 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from functools import partial
+from typing import Any, Literal
 
 import polars as pl
 import torch
@@ -70,7 +71,7 @@ class ArrayClassification(ClassifierWorkload[ArrayModel], ArrayWorkload):
         public: bool,
     ) -> Iterator[Evaluation]:
         data = (self.inputs, self.box(), splits, self.data.classes)
-        fitting = (self._baseline(device), self.adjustment)
+        fitting = (self._baseline(device), self.adjustment, self._trees())
         return arrays.evaluate(models, *data, settings, device, public, *fitting)
 
     def _baseline(self, device: torch.device) -> Callable[[pl.DataFrame, pl.DataFrame], Floats]:
@@ -80,6 +81,10 @@ class ArrayClassification(ClassifierWorkload[ArrayModel], ArrayWorkload):
     def _logistic(self, known: pl.DataFrame, asked: pl.DataFrame) -> Floats:
         """The logits at `asked` of a logistic regression that is fitted to `known`."""
         return arrays.logistic(known, asked, self.inputs, len(self.data.classes), self._cache)
+
+    def _trees(self) -> Callable[[pl.DataFrame, pl.DataFrame], Floats] | None:
+        """A second yardstick, for the kinds of data that boosted trees suit."""
+        return None
 
     def score(
         self, model: ArrayModel, data: pl.DataFrame, settings: ArrayEvaluation, device: torch.device
@@ -91,7 +96,7 @@ class ArrayClassification(ClassifierWorkload[ArrayModel], ArrayWorkload):
         return classification.score_alone(logits_of, data, self.classes, settings, adjustment)
 
     def metric_names(self, dataset: Any, settings: ArrayEvaluation) -> set[str]:
-        return arrays.metric_names(dataset, settings)
+        return arrays.metric_names(dataset, settings, *["trees"] * bool(self._trees()))
 
     def unit_scores(
         self, model: ArrayModel, test: pl.DataFrame, device: torch.device, cap: float
@@ -125,8 +130,6 @@ def label_nll(head: nn.Module, batch: Batch) -> Tensor:
 class TableClassification(ArrayClassification):
     """A model from the rows of `inputs_of` to logits."""
 
-    CLIPS_HARD: ClassVar[bool] = False
-
     kind: Literal["table"] = "table"
     data: TableFormat
 
@@ -137,6 +140,12 @@ class TableClassification(ArrayClassification):
         """Numbers move within their ranges. The rest has its bounds crossed, and so stays."""
         moves = torch.arange(input_width(self.data)) < len(self.data.numbers)
         return (~moves).float(), moves.float()
+
+    def _trees(self) -> Callable[[pl.DataFrame, pl.DataFrame], Floats]:
+        return partial(arrays.boosted_trees, format=self.data)
+
+    def _wrong_gradient(self) -> float:
+        return 1.0  # at the default clip norm, a table's risks are measured to be about true
 
     def input_columns(self) -> list[str]:
         return columns_of(self.data)

@@ -20,7 +20,6 @@ from dplib.workloads.common.predictor import RecordOptions, Request
 RARE = 0.5  # of an even share of the records, below which a class is rare
 
 _DEVIATIONS = 3  # of its noise, above which a count is not that of an empty class
-_MOST_BIAS = 3.0  # in a logit; about log(gradient norm / clip norm) under the default recipes
 
 
 class ClassCounts(Settings):
@@ -36,12 +35,13 @@ class ClassCounts(Settings):
 class Adjustment(NamedTuple):
     """Logit adjustment (Menon and others, 2021): each logit loses `strength` times log(count).
 
-    `auto` moves only the rare classes, and only until they are no longer rare.
+    `auto` moves only the rare classes: by the log of how far each is below being no longer rare,
+    and then by up to `bias` more.
     """
 
     counts: ClassCounts
     strength: Strength
-    is_biased: bool = False  # whether clipping has pushed rare classes below their true risk
+    bias: float = 0.0  # how far clipping has lowered the logit of a very rare class
     released: tuple[float, ...] = ()  # a release's offsets, which no later rule changes
 
     @property
@@ -57,11 +57,11 @@ class Adjustment(NamedTuple):
         is_seen = counts > _DEVIATIONS * noise
         rare = RARE * floored[is_seen].mean() if is_seen.any() else 1
         shortfall = is_seen * np.log(rare / floored).clip(min=0)
-        return shortfall + self.is_biased * (2 * shortfall).clip(max=_MOST_BIAS)
+        return shortfall + (2 * shortfall).clip(max=self.bias)
 
     def at(self, strength: Strength) -> "Adjustment":
         """The same model's adjustment at another strength."""
-        return Adjustment(self.counts, strength, self.is_biased)
+        return Adjustment(self.counts, strength, self.bias)
 
     def of_baseline(self, counts: Integers) -> "Adjustment":
         """The like for a model that was fitted to these counts, with no clipping to make up for."""

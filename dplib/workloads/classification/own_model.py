@@ -1,6 +1,5 @@
 """A classifier of the user's own, for each kind of data."""
 
-import numpy as np
 import polars as pl
 from torch import Tensor
 
@@ -10,10 +9,9 @@ from dplib.evaluation.bootstrap import Floats
 from dplib.report.card import ON_FRAME, PREDICT, Usage
 from dplib.workloads.classification.arrays import ArrayClassification, TableClassification
 from dplib.workloads.classification.images.workload import ImageClassification
-from dplib.workloads.classification.scores import labels_of
+from dplib.workloads.classification.scores import word_logits
 from dplib.workloads.common.own.shapes import ImageShape, TableShape, TextShape
 from dplib.workloads.common.own.workload import OwnModel, OwnTextModel, made_up_floats, table_shape
-from dplib.workloads.common.text.arrays import word_weights
 
 
 class OwnTableClassifier(OwnModel, TableClassification):
@@ -54,11 +52,4 @@ class OwnTextClassifier(OwnTextModel, ArrayClassification):
 
     def _logistic(self, known: pl.DataFrame, asked: pl.DataFrame) -> Floats:
         """On the texts' words, since an id is no amount."""
-        from scipy import sparse
-        from sklearn.linear_model import LogisticRegression
-
-        (x, new), classes = word_weights(known, asked), self.shape().outputs
-        # One more record of each class, with no words, since the records may lack a class.
-        x = sparse.vstack([x, sparse.csr_matrix((classes, x.shape[1]))])
-        labels = np.append(labels_of(known), range(classes))
-        return LogisticRegression(C=10, max_iter=200).fit(x, labels).predict_log_proba(new)
+        return word_logits(known, asked, self.shape().outputs)

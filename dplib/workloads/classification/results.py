@@ -33,7 +33,9 @@ BASELINES = {
     "zero_shot": "zero-shot from the class names",
     "public_only": "the public rows alone",
     "logistic": "a logistic regression without privacy",
+    "trees": "boosted trees without privacy",
 }
+YARDSTICKS = ("logistic", "trees")  # which read the training records, and could not be released
 METRICS = Metrics(
     main=(ACCURACY, NLL, MACRO_F1),
     others=(
@@ -101,15 +103,23 @@ class ClassificationScores(Scores):
     truncation: dict[str, dict[str, int]] = {}  # of texts, by split: its records and its cut inputs
     examples: list[Example] = []
 
+    def tally(self, name: str) -> tuple[int, int, int]:
+        """A class's true positives, its records, and the records that were given its label."""
+        label = self.classes.index(name)
+        own = self.confusion[label]
+        return own[label], sum(own), sum(row[label] for row in self.confusion)
+
+    @property
+    def present(self) -> list[str]:
+        """The classes that have a scored record."""
+        return [name for name, own in zip(self.classes, self.confusion, strict=True) if any(own)]
+
     @property
     def never_predicted(self) -> list[str]:
-        """The classes that have a held-out record, and that no record was labelled with."""
-        return [name for n, name in self._present() if not any(row[n] for row in self.confusion)]
+        """Those of them that no record was labelled with."""
+        return [name for name in self.present if not self.tally(name)[2]]
 
     @property
     def never_right(self) -> list[str]:
-        """The classes that have a held-out record, of which none was labelled right."""
-        return [name for n, name in self._present() if not self.confusion[n][n]]
-
-    def _present(self) -> list[tuple[int, str]]:
-        return [(n, name) for n, name in enumerate(self.classes) if any(self.confusion[n])]
+        """Those of them in which no record got its label."""
+        return [name for name in self.present if not self.tally(name)[0]]

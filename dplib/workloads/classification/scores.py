@@ -18,6 +18,7 @@ from dplib.workloads.classification import ranking
 from dplib.workloads.classification.labelling import Adjustment, rarest_class
 from dplib.workloads.classification.results import (
     ACCURACY,
+    AUROC,
     BALANCED,
     BRIER,
     MACRO_F1,
@@ -33,6 +34,7 @@ from dplib.workloads.classification.results import (
     Example,
 )
 from dplib.workloads.common.scoring import as_both_splits, sample, unit_means, units_of
+from dplib.workloads.common.text.arrays import word_weights
 
 MEASURED = "The labels of held-out units, with the NLL in nats for each record"  # for the card
 
@@ -170,6 +172,7 @@ def compare(
         held_out=len(splits["test"]),
         public_records=len(splits.get("public", ())),
         by_class={name: {} for name in classes},
+        headline=None if rarest is None else (AUROC if len(classes) == 2 else BALANCED).key,
         rarest=None if rarest is None else classes[rarest],
         positive=None if positive is None else classes[positive],
     )
@@ -220,9 +223,9 @@ def _metrics(scores: ClassificationScores) -> MetricValues:
     for key in _OF_EACH_CLASS:
         by_class = scores.by_class.items()
         metrics |= {f"{key}/{name}": methods["model"][key].value for name, methods in by_class}
-    confusion = zip(scores.classes, np.diag(scores.confusion), scores.confusion, strict=True)
-    for name, right, row in confusion:
-        metrics[f"{RECALL.key}/{name}"] = float(right / sum(row)) if any(row) else None
+    for name in scores.classes:
+        hits, records, _ = scores.tally(name)
+        metrics[f"{RECALL.key}/{name}"] = hits / records if records else None
     missed = (scores.never_predicted, scores.never_right)
     return metrics | {each.key: len(names) for each, names in zip(MISSED, missed, strict=True)}
 
@@ -272,6 +275,18 @@ def probe_logits(known: Floats, labels: Integers, classes: int, asked: Floats) -
         elif inverse_penalty > 10 * best:
             break
     return fitted(LogisticRegression(C=best, max_iter=1000), slice(None), asked)
+
+
+def word_logits(known: pl.DataFrame, asked: pl.DataFrame, classes: int) -> Floats:
+    """The logits at `asked` of a logistic regression on the words of the `known` texts."""
+    from scipy import sparse
+    from sklearn.linear_model import LogisticRegression
+
+    x, new = word_weights(known, asked)
+    # One more record of each class, with no words, since the records may lack a class.
+    x = sparse.vstack([x, sparse.csr_matrix((classes, x.shape[1]))])
+    labels = np.append(labels_of(known), range(classes))
+    return LogisticRegression(C=10, max_iter=200).fit(x, labels).predict_log_proba(new)
 
 
 def attack(members: tuple[Floats, Integers], others: tuple[Floats, Integers]) -> Membership | None:

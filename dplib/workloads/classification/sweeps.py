@@ -11,7 +11,7 @@ from matplotlib.ticker import PercentFormatter
 from dplib.report.blocks import Plot
 from dplib.report.plotting import legend_above, log_axes, new_panels
 from dplib.report.results import Arms, Result
-from dplib.report.scores import Score, attacked_score, clean_score, minus, ranking_score, score_of
+from dplib.report.scores import Score, attacked_score, clean_score, minus, score_of
 from dplib.report.sections.sweeps import (
     FEATURE,
     MOST_ROWS,
@@ -130,7 +130,7 @@ def _phase_map(found: Sweep, axis: Axis) -> Figure:
     for panel, (title, arms) in zip(panels, rows, strict=True):
         grid = np.full((len(up), len(across)), np.nan)
         for arm in arms:
-            if score := ranking_score(arm):
+            if score := score_of(arm, ACCURACY):
                 cell = up.index(axis.value(arm) or 0), across.index(NOISE.value(arm) or 0)
                 grid[cell] = score.value
         edges = (np.arange(len(levels) + 1) - 0.5 for levels in (across, up))

@@ -14,6 +14,7 @@ from torch import Tensor
 from dplib.errors import InputError
 from dplib.evaluation.bootstrap import Floats
 from dplib.params.fields import Number, Settings
+from dplib.results.run import RunFacts
 from dplib.training.objective import Objective, Statistic
 from dplib.training.weights import metadata_of
 from dplib.workloads.base import Columns, Model, Workload
@@ -27,6 +28,7 @@ from dplib.workloads.common.scoring import units_of
 COUNTS = "the class counts"  # the statistic, as the statement names it
 
 _SHARE = 0.01  # of the budget
+_MOST_BIAS = 3.0  # in a logit; with more, one class could take every record
 _KEY = "class_counts"  # an attribute of a trained module, and a key of its weights' metadata
 _NO_COUNTS = (
     "{} needs class counts, and this model was trained without them; leave it out, or pay for a "
@@ -47,16 +49,13 @@ class ClassifierWorkload(Workload[Model], Generic[Model]):
     """
 
     OPTIONS: ClassVar[type[Settings]] = LabelOptions
-    # Whether its default clip norm is far below most gradients, which biases rare classes down.
-    CLIPS_HARD: ClassVar[bool] = True
 
     class_counts: bool = unless_set(False)  # whether its training pays for them
-    # No run.json has these three, since they follow from the training or may change after it.
+    # No run.json has these four, since they follow from the training or may change after it.
     logit_adjustment: Strength = unless_set(0.0)
+    clipping_bias: Number = unless_set(0.0)
     paid_counts: ClassCounts | None = unless_set(None)
     logit_offsets: tuple[Number, ...] = unless_set(())
-
-    _is_clipped: bool = True
 
     @classmethod
     def from_experiment(cls, dataset: Any, experiment: ClassifierExperiment) -> Self:
@@ -64,14 +63,22 @@ class ClassifierWorkload(Workload[Model], Generic[Model]):
         trained = {"class_counts": experiment.pays_for_counts(), "logit_adjustment": 0.0}
         return workload.model_copy(update=trained)
 
-    def with_choices(self, experiment: ClassifierExperiment) -> Self:
+    def with_choices(self, experiment: ClassifierExperiment, run: RunFacts) -> Self:
         if not self.class_counts:
             if experiment.logit_adjustment not in ("auto", 0):
                 raise InputError(_NO_COUNTS.format("`logit_adjustment`"))
             return self
-        copy = self.model_copy(update={"logit_adjustment": experiment.logit_adjustment})
-        copy._is_clipped = bool(experiment.privacy or experiment.training.keep_clipping)
-        return copy
+        # A rare class's records are mostly predicted wrong, so clipping shrinks theirs alone.
+        clip_norm = None if run.federated else run.clip_norm
+        bias = (
+            np.clip(np.log(self._wrong_gradient() / clip_norm), 0, _MOST_BIAS) if clip_norm else 0
+        )
+        chosen = {"logit_adjustment": experiment.logit_adjustment, "clipping_bias": float(bias)}
+        return self.model_copy(update=chosen)
+
+    def _wrong_gradient(self) -> float:
+        """The clip norm below which a wrong prediction is clipped, for features of norm 1."""
+        return 2.0
 
     def choices(self) -> str:
         return f"logit_adjustment {self.logit_adjustment}" if self.logit_adjustment else ""
@@ -167,8 +174,7 @@ class ClassifierWorkload(Workload[Model], Generic[Model]):
         return ClassCounts.model_validate_json(stored) if stored else None
 
     def _adjustment(self, counts: ClassCounts) -> Adjustment:
-        is_biased = self.CLIPS_HARD and self._is_clipped
-        return Adjustment(counts, self.logit_adjustment, is_biased, self.logit_offsets)
+        return Adjustment(counts, self.logit_adjustment, self.clipping_bias, self.logit_offsets)
 
 
 def class_shares(table: pl.DataFrame, classes: int) -> Tensor:

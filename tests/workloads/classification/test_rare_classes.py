@@ -1,6 +1,7 @@
 """Paid class counts, the labels that follow from them, and what the report says of a rare class."""
 
 import shutil
+from contextlib import chdir
 
 import numpy as np
 import polars as pl
@@ -14,6 +15,10 @@ from dplib.data.kinds import parse_dataset
 from dplib.errors import InputError
 from dplib.params.experiments import failures
 from dplib.pyfunc import PyfuncModel
+from dplib.report.blocks import Plot
+from dplib.report.findings import LEFT_BEHIND, findings_of
+from dplib.stages.plan import planned
+from dplib.stages.results import experiment_results
 from dplib.training.planning import plan_training
 from dplib.training.trainer import Trainer
 from dplib.workloads.classification.labelling import Adjustment, ClassCounts
@@ -109,14 +114,14 @@ def test_the_statement_counts_the_class_counts_in_its_epsilon(trained):
 
 
 def test_auto_moves_only_classes_that_are_rare_and_are_told_from_empty_ones():
-    def offsets(*counts, strength="auto", is_biased=False):
-        return Adjustment(ClassCounts(counts=counts, noise=10), strength, is_biased).offsets
+    def offsets(*counts, strength="auto", bias=0):
+        return Adjustment(ClassCounts(counts=counts, noise=10), strength, bias).offsets
 
     assert not offsets(700, 300).any()
     assert not offsets(5000, 5000, 25, -8).any()
     assert not offsets(-3, 4).any()
     assert offsets(9800, 200) == pytest.approx([0, np.log(2500 / 200)])
-    assert offsets(9800, 200, is_biased=True) == pytest.approx([0, np.log(2500 / 200) + 3])
+    assert offsets(9800, 200, bias=3) == pytest.approx([0, np.log(2500 / 200) + 3])
     assert offsets(1000, 100, -5, strength=2) == pytest.approx(2 * np.log([1, 10, 100]))
 
 
@@ -139,6 +144,21 @@ def test_the_metrics_and_the_published_accuracy_are_of_the_labels_that_predict_g
     )
     auroc = sklearn.roc_auc_score(stays["died"], said["p_Died"])
     assert metrics["auroc/Died"] == pytest.approx(auroc, abs=1e-4)
+
+
+def test_the_report_leads_with_auroc_and_does_not_advise_against_the_model(trained):
+    with chdir(trained):
+        [result] = experiment_results(planned())
+    summary, report = result.report.summary(result), result.report
+    assert summary.startswith(f"AUROC {result.metrics['auroc']:.3f}. It beats the majority class")
+    assert f"(unadjusted {result.metrics['unadjusted_accuracy']:.1%})" in summary
+    assert report.best_yardstick(result).standing == "no clear gap"
+    assert {each.kind for each in findings_of(result, None)} <= {LEFT_BEHIND}
+    [plot] = (block for block in report.section(result) if isinstance(block, Plot))
+    assert [panel.get_ylabel() for panel in plot.draw().axes] == [
+        "share that has that class",
+        "precision",
+    ]
 
 
 def test_a_threshold_labels_by_the_probability_in_each_way_of_predicting(

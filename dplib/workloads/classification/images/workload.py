@@ -84,6 +84,10 @@ class ImageClassification(ArrayClassification):
             )
         return read_images(request.data, request.format), []
 
+    def _wrong_gradient(self) -> float:
+        is_head = self.model and self.model.width is None
+        return super()._wrong_gradient() if is_head else 5.0  # a whole network's is longer
+
     def _augmentation(self) -> Augmentation | None:
         return Augmentation(self.augmentation, 2, shifted) if self.augmentation else None
 

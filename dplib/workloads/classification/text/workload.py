@@ -114,6 +114,9 @@ class ClassificationWorkload(ClassifierWorkload[Tuning], TextWorkload[Tuning]):
         evaluator = classification.Evaluator(splits, classes, settings)
         truncation = {name: _truncation(untuned, splits[name]) for name in ("train", "test")}
         evaluator.baselines |= self._baselines(untuned, splits, evaluator.test)
+        if "logistic" not in evaluator.baselines:  # the states of all the records would be slow
+            words = classification.word_logits(splits["train"], evaluator.test, len(classes))
+            evaluator.baselines["logistic"] = words
         del untuned  # or it would stay on the device beside each repeat
         for model in models:
             model.tuned.to(device)
@@ -163,7 +166,7 @@ class ClassificationWorkload(ClassifierWorkload[Tuning], TextWorkload[Tuning]):
         return classification.score_alone(logits_of, data, self.classes, settings, adjustment)
 
     def metric_names(self, dataset: TextDataset, settings: ClassificationEvaluation) -> set[str]:
-        return classification.metric_names(dataset, *self._baseline_names())
+        return classification.metric_names(dataset, "logistic", *self._baseline_names())
 
     def unit_scores(
         self, model: Tuning, test: pl.DataFrame, device: torch.device, cap: float
