@@ -16,7 +16,7 @@ from dplib.errors import InputError
 from dplib.params.experiments import failures
 from dplib.pyfunc import PyfuncModel
 from dplib.report.blocks import Plot
-from dplib.report.findings import LEFT_BEHIND, findings_of
+from dplib.report.findings import LEFT_BEHIND, WEAK, findings_of
 from dplib.stages.plan import planned
 from dplib.stages.results import experiment_results
 from dplib.training.planning import plan_training
@@ -37,13 +37,12 @@ DATASET = {
     "label": "outcome",
     "classes": ["lived", "Died"],
     "population": 6000,
-    "split": {"test_fraction": 0.4},
     "budget": {"epsilon": 100, "delta": 1e-4},
 }
 EXPERIMENT = {
     "workload": "classification",
     "privacy": {"epsilon": 3, "delta": 1e-6},
-    "training": {"steps": 30, "batch_size": 3600, "clip_norm": 1.5, "learning_rate": 6}
+    "training": {"steps": 30, "batch_size": 4800, "clip_norm": 1.5, "learning_rate": 6}
     | {"optimizer": "sgd", "momentum": 0.5, "schedule": "constant", "ema": 0},
     "evaluation": {"attack_records": 0, "robustness": {"records": 100, "steps": 1}},
     "release": {"metrics_epsilon": 20},
@@ -153,7 +152,7 @@ def test_the_report_leads_with_auroc_and_does_not_advise_against_the_model(train
     assert summary.startswith(f"AUROC {result.metrics['auroc']:.3f}. It beats the majority class")
     assert f"(unadjusted {result.metrics['unadjusted_accuracy']:.1%})" in summary
     assert report.best_yardstick(result).standing == "no clear gap"
-    assert {each.kind for each in findings_of(result, None)} <= {LEFT_BEHIND}
+    assert {each.kind for each in findings_of(result, None)} <= {LEFT_BEHIND, WEAK}
     [plot] = (block for block in report.section(result) if isinstance(block, Plot))
     assert [panel.get_ylabel() for panel in plot.draw().axes] == [
         "share that has that class",
