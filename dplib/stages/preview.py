@@ -220,10 +220,11 @@ class Preview:
             steps, rate = count(mechanism.steps, "step"), mechanism.sample_rate
             yield "Noise", f"{noise} over {steps}, at a sampling rate of {rate:.4g}"
         if self.run and (search := self.run.search):
-            said = f"{len(search.candidates)} trials, each as long as the final run"
+            optimizer = self.run.training.optimizer  # to which the listed rates have to be suited
+            said = f"{len(search.candidates)} trials with {optimizer}, each as long as a training"
             if noise_multiplier := search.trial_noise_multiplier:
                 said += f", at multiplier {noise_multiplier:g} and within the epsilon"
-            yield "Search", ". ".join(filter(None, [said, describe_rates(search)])).rstrip(".")
+            yield "Search", f"{said}. {rates}" if (rates := describe_rates(search)) else said
         if self.time:
             yield "Time", self.time
         yield "Cost", self.describe_cost()

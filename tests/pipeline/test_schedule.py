@@ -318,6 +318,17 @@ def test_a_warm_start_states_its_whole_chain_and_ends_it_within_the_budget(servi
     assert service.arrive(39).statement.ancestors == ()  # a fourth link would come to 12
 
 
+def test_a_search_is_gated_and_promoted_with_noise_and_each_warm_start_pays_for_its_own(service):
+    search = {"training.learning_rate": [0.1, 0.5]}
+    service.run(warm_start=True, search=search, require={"accuracy": 0.1}).arrive(13)
+    for link in service.statement.links():
+        assert (len(link.search.trials), link.epsilon) == (2, pytest.approx(3, rel=0.01))
+    assert verify(service.folder / "release/main")[1] == pytest.approx(6, rel=0.01)
+    paid = [each.cost.mechanisms[0].statistic.split()[-1] for each in service.charges("check")]
+    assert paid == ["search", "gates", "search", "gates", "promotion"]
+    assert GATED not in service.statement.not_covered
+
+
 def test_plan_says_how_long_the_budget_lasts_and_offers_an_epsilon_that_lasts_longer(
     service, dplib
 ):

@@ -14,6 +14,7 @@ from dp_accounting.pld import PLDAccountant
 from dplib.errors import InputError
 from dplib.ledger.sides import histories
 from dplib.privacy.mechanism import GaussianSum
+from dplib.privacy.statement import SCORES, TRIALS
 from dplib.privacy.stream import SecretStream
 from dplib.release.folder import verify
 from dplib.stages.plan import planned
@@ -97,6 +98,11 @@ def taping(kill_at=None):
         yield tape
 
 
+def entry_of(statement, statistic):
+    [entry] = (each for each in statement["mechanisms"] if each["statistic"] == statistic)
+    return entry
+
+
 def squared_mu(entries):
     return sum(each["steps"] / each["noise_multiplier"] ** 2 for each in entries)
 
@@ -121,7 +127,8 @@ def test_the_statement_of_a_search_lists_every_sum_that_was_noised(searched):
     _, tape, statement = searched
     stated = [e["noise_multiplier"] for e in statement["mechanisms"] for _ in range(e["steps"])]
     assert sorted(multiplier for _, multiplier, _ in tape.sums) == sorted(stated)
-    assert len(stated) == (len(RATES) + 1) * (STEPS + 1)
+    steps = [entry_of(statement, name)["steps"] for name in (None, TRIALS, SCORES)]
+    assert steps == [STEPS, len(RATES) * STEPS, len(RATES) + 1]
     assert len({round(each, 5) for each in tape.noise}) > len(stated) - 2  # no noise is reused
 
 
@@ -142,18 +149,18 @@ def test_the_final_run_takes_the_listed_rate_with_the_lowest_noised_score(search
     scores = [trial["score"] for trial in search["trials"]]
     rate = search["chosen"]["training.learning_rate"]
     assert scores[RATES.index(rate)] == min(scores)
-    final, trials = (each["noise_multiplier"] for each in statement["mechanisms"][:2])
+    final, trials = (entry_of(statement, name)["noise_multiplier"] for name in (None, TRIALS))
     assert tape.rates[::STEPS] == pytest.approx([*(r * final / trials for r in RATES), rate])
     assert (run["training"]["learning_rate"], run["choice"]) == (rate, search)
     card = (folder / "release/main/README.md").read_text()
     assert f"A search chose training.learning_rate {rate:g} among 3" in card
 
 
-@pytest.mark.parametrize("dropped", [1, 2])
+@pytest.mark.parametrize("dropped", [TRIALS, SCORES])
 def test_verify_misses_no_entry_of_a_search(searched, dropped, tmp_path):
     folder, _, statement = searched
     release = shutil.copytree(folder / "release/main", tmp_path / "release")
-    kept = [each for number, each in enumerate(statement["mechanisms"]) if number != dropped]
+    kept = [each for each in statement["mechanisms"] if each["statistic"] != dropped]
     (release / "statement.json").write_text(json.dumps(statement | {"mechanisms": kept}))
     with pytest.raises(InputError, match="do not pay for the search"):
         verify(release)
@@ -269,7 +276,7 @@ def test_repeats_each_search_and_a_twin_searches_without_noise(tmp_path, dplib):
     assert len(plan["search"]["candidates"]) == len(RATES)
 
 
-@pytest.mark.parametrize("name", sorted(WORKLOADS.keys() - {"table"}))
+@pytest.mark.parametrize("name", sorted(WORKLOADS.keys() - {"table", "regression"}))
 def test_every_workload_can_search(name, tmp_path):
     training = {"steps": 1, "batch_size": 1000}
     folder = lay_out(

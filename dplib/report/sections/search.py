@@ -23,7 +23,8 @@ def search_section(result: Result) -> Iterator[Block]:
         and f"Each trial had a noise multiplier of {run.search.trial_noise_multiplier:g}, and the "
         f"final run {run.mechanism.noise_multiplier:g}. The epsilon covers them all.",
         describe_rates(run.search),
-        close > 0 and f"The noise on the scores could have put {count(close, 'other')} first.",
+        close > 0
+        and f"The noise on the scores could have put {count(close, 'other candidate')} first.",
         *(
             f"The best {key} is at an end of its list, so a better one may lie beyond."
             for key in ("training.learning_rate", "training.clip_norm")
