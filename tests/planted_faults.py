@@ -73,7 +73,7 @@ FAULTS = {
         "neighbour and flat",
     ),
     "a sample rate taken from the real size": Fault(
-        "stages/planning.py", "elif dataset.population:", "elif False:", "exact_number"
+        "stages/planning.py", "if dataset.population:", "if False:", "exact_number"
     ),
     "one key for every run": Fault(
         "privacy/stream.py", "secrets.token_bytes(32) if", "bytes(32) if", "never_share"
