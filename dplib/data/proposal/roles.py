@@ -178,9 +178,12 @@ def set_classes(draft: Draft, labels: pl.Series, unit: Column | None = None) -> 
 
 def find_label(draft: Draft, columns: list[Column]) -> Column:
     """Set `label`, and return its column."""
-    is_table = draft.get("kind") == "table"
-    amounts = [c for c in columns if is_table and c.is_number and not c.looks_like_ids]
-    if "label" not in draft.given and (found := _plain_label(columns, amounts)):
+    kind = draft.get("kind")
+    takes_amounts = kind in ("table", "text")
+    amounts = [c for c in columns if takes_amounts and c.is_number and not c.looks_like_ids]
+    # Beside texts, a score is taken for the label only where no column of classes is.
+    found = _plain_label(columns, []) if kind == "text" else None
+    if "label" not in draft.given and (found := found or _plain_label(columns, amounts)):
         is_named = found.has_name_of_labels
         reason = "its name says so" if is_named else "it is at the edge, and has few values"
         draft.guess("label", found.name, f"the column to predict: {reason}")

@@ -128,7 +128,7 @@ def _vote(
     votes, rows = record_votes(draft, file.owners, classes)
     columns = {f"column {each.name}": each for each in inputs}
     if columns:
-        votes.ask(columns, lambda vote: _count_columns(vote, columns, rows, draft.get("decimal")))
+        votes.ask(columns, lambda vote: count_columns(vote, columns, rows, draft.get("decimal")))
     votes.settle_classes()
     if columns:
         _settle_columns(draft, columns, votes.answers, label.name)
@@ -226,7 +226,7 @@ def _is_named_for_codes(column: Column) -> bool:
     return column.has_name_of_codes or column.words.endswith((" id", " code", " type"))
 
 
-def _count_columns(
+def count_columns(
     vote: Vote, columns: Mapping[str, Column], rows: list[int], decimal: str | None
 ) -> Answers:
     """For each question, the `range` or the `values` of its column. `rows` has one of each unit."""

@@ -1,8 +1,16 @@
 """Propose a data set of texts: what the model reads, and what it predicts or writes."""
 
+from dplib.data.proposal.amounts import (
+    doubt_amount,
+    is_amount,
+    label_range,
+    warn_of_numbered_classes,
+)
 from dplib.data.proposal.draft import Claim, Draft, Proposer
 from dplib.data.proposal.preview import Column
 from dplib.data.proposal.roles import RecordFile, find_label, last_label, record_votes, set_classes
+from dplib.data.proposal.votes import SchemaVotes
+from dplib.data.table.propose import count_columns
 from dplib.params.fields import fold
 
 _ANSWERS = {"output", "answer", "response", "reply", "completion"}
@@ -27,8 +35,14 @@ class TextProposer(Proposer):
 
     def propose(self, draft: Draft) -> None:
         file = RecordFile(draft)
-        if label := _find_texts(draft, file.spare):
+        label = _find_texts(draft, file.spare)
+        amount = label if label and is_amount(draft, label) else None
+        if amount and "numbers" not in draft.given:
+            ends = {amount.name: label_range(draft, amount, file.unit)}
+            draft.fact("numbers", ends, "a round range that holds nearly all labels")
+        elif label and not amount:
             set_classes(draft, label.cells, file.unit)
+            warn_of_numbered_classes(draft, label)
         _warn_of_unused(draft, file.spare)
         if isinstance(read := draft.get("input"), list) and read[1:]:
             draft.guess("partial_inputs", True, "a record may leave some of its inputs empty")
@@ -36,8 +50,12 @@ class TextProposer(Proposer):
             draft.size(draft.trial()["units"], file.who)
             return
         file.doubt_roles(_find_texts)
-        votes, _ = record_votes(draft, file.owners, label)
+        votes, rows = record_votes(draft, file.owners, None if amount else label)
+        if amount and "numbers" not in draft.given:
+            _vote_on_range(draft, votes, amount, rows)
         votes.settle_classes()
+        if label:
+            doubt_amount(draft, file, label)
         file.settle_population(votes)
         if file.is_keyed:  # so one record may have decided the order of the names
             if "input" not in draft.given:
@@ -51,17 +69,27 @@ class TextProposer(Proposer):
 PROPOSER = TextProposer()
 
 
+def _vote_on_range(draft: Draft, votes: SchemaVotes, label: Column, rows: list[int]) -> None:
+    """Replace the label's exact range with the vote's. If that finds none, it stays unconfirmed."""
+    question = f"column {label.name}"
+    asked = {question: label}
+    votes.ask(asked, lambda vote: count_columns(vote, asked, rows, draft.get("decimal")))
+    if ends := (votes.answers[question] or {}).get("range"):
+        draft.paid_fact("numbers", {label.name: ends}, "a range that holds most labels")
+
+
 def _find_texts(draft: Draft, columns: list[Column]) -> Column | None:
     """Set `input`, and `label` or `target`. Returns the column of any label."""
     label = None
     texts = [c for c in columns if _is_text(c) or (c.words == "input" and c.distinct)]
-    has_label = "label" in draft.given or any(each.is_named_as_label for each in columns)
+    is_asked = "label" in draft.given or draft.given.get("workload") == "regression"
+    has_label = is_asked or any(each.is_named_as_label for each in columns)
     filled = {each.words for each in columns if each.distinct}
     if filled & {*_PROMPTS} and filled & _ANSWERS:
         # An instruction's parts may be short, much alike or mostly empty. Another text may repeat
         # the answer, and a `category` only sorts the tasks.
         texts = [c for c in columns if c.words in {*_PROMPTS, *_CONTEXTS, *_ANSWERS} & filled]
-        has_label = "label" in draft.given or any("label" in each.words for each in columns)
+        has_label = is_asked or any("label" in each.words for each in columns)
     targets = [each for each in texts if each.words in _TARGETS]
     if "target" in draft.given:
         names = [each.name for each in columns]

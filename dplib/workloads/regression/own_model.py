@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from dplib.data.table.config import TableFormat
@@ -33,5 +34,5 @@ class OwnTextRegression(OwnTextModel, CalibratedRegression):
     def shape(self) -> TextShape:
         return self._text_shape(OUTPUTS)
 
-    def _yardsticks(self) -> dict[str, Yardstick]:
+    def _yardsticks(self, device: torch.device) -> dict[str, Yardstick]:
         return {"ridge": partial(ridge, word_weights)}

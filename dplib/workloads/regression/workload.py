@@ -45,7 +45,7 @@ class Regression(ArrayWorkload):
         """The records of a file that `dplib predict` is given."""
 
     @abstractmethod
-    def _yardsticks(self) -> dict[str, Yardstick]:
+    def _yardsticks(self, device: torch.device) -> dict[str, Yardstick]:
         """The models without privacy beside which it is scored, by their names in the report."""
 
     @abstractmethod
@@ -83,7 +83,7 @@ class Regression(ArrayWorkload):
         device: torch.device,
         public: bool,
     ) -> Iterator[Evaluation]:
-        evaluator = Evaluator(self, splits, settings, self._yardsticks())
+        evaluator = Evaluator(self, splits, settings, self._yardsticks(device))
         return (evaluator.score(model.to(device)) for model in models)
 
     def score(
@@ -115,8 +115,12 @@ class Regression(ArrayWorkload):
 
     def apply(self, model: ArrayModel, request: Request) -> pl.DataFrame:
         records, own = self._read(request)
-        outputs = self.outputs(model.to(resolve_device("auto")), records)
+        outputs = self._answer(model.to(resolve_device("auto")), records)
         return beside(pl.DataFrame(outputs.numpy(), self.output_columns(), orient="row"), own)
+
+    def _answer(self, model: ArrayModel, records: pl.DataFrame) -> Tensor:
+        """The outputs for the records of a user's file."""
+        return self.outputs(model, records)
 
     def output_columns(self) -> Columns:
         return dict.fromkeys(["mean", "q05", "q95"], pl.Float32)
@@ -144,12 +148,16 @@ class CalibratedRegression(Regression):
     def statistics(self) -> dict[str, float]:
         return super().statistics() | calibration.SHARES
 
+    def _network_outputs(self, model: Any, table: pl.DataFrame) -> Tensor:
+        """What the network under the head gives, unit by unit, for a table sorted by unit."""
+        return self.outputs_unit_by_unit(ArrayModel(model.head.network, model.encoder), table)
+
     def objective(self, model: ArrayModel, table: pl.DataFrame) -> Objective:
         head: Any = model.head
 
         def histograms() -> Tensor:
             rows = table.sort("unit", maintain_order=True)
-            outputs = self.outputs_unit_by_unit(ArrayModel(head.network, model.encoder), rows)
+            outputs = self._network_outputs(model, rows)
             errors = head.scaled_errors(outputs, torch.tensor(rows["label"].to_numpy()))
             return calibration.error_histograms(errors, torch.from_numpy(units_of(rows) - 1))
 
@@ -171,7 +179,7 @@ class TableRegression(Regression):
     def _read(self, request: Request) -> Given:
         return read_table(request.data, request.format, request.options.keep)
 
-    def _yardsticks(self) -> dict[str, Yardstick]:
+    def _yardsticks(self, device: torch.device) -> dict[str, Yardstick]:
         fits = {"ridge": additive_ridge, "trees": boosted_trees}
         return {name: partial(fit, self.data.without_label) for name, fit in fits.items()}
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from dplib.errors import InputError
 from dplib.hub import import_transformers, opening
 from dplib.workloads.common.own.config import Tokenizer
-from dplib.workloads.common.text.arrays import Record
+from dplib.workloads.common.text.template import Texts
 
 TOKENIZER = "tokenizer.json"
 PADDING = -1  # which the model sees as 0, with its mask
@@ -34,10 +34,10 @@ class Tokens(ABC):
         self.length = length
 
     @abstractmethod
-    def _encode(self, record: Record) -> tuple[list[int], bool]:
+    def _encode(self, record: Texts) -> tuple[list[int], bool]:
         """At most `length` ids, and whether any were cut off."""
 
-    def __call__(self, records: Sequence[Record]) -> Tensor:
+    def __call__(self, records: Sequence[Texts]) -> Tensor:
         """Every row has the full length, so that no record decides how another is padded."""
         rows = np.full((len(records), self.length), PADDING, np.int32)
         for row, record in zip(rows, records, strict=True):
@@ -45,7 +45,7 @@ class Tokens(ABC):
             row[: len(ids)] = ids
         return torch.from_numpy(rows)
 
-    def count_cut(self, records: Sequence[Record]) -> int:
+    def count_cut(self, records: Sequence[Texts]) -> int:
         """How many records lose their end."""
         return sum(self._encode(record)[1] for record in records)
 
@@ -75,7 +75,7 @@ class HashedWords(Tokens):
         super().__init__(length)
         self.vocab_size = vocab_size
 
-    def _encode(self, record: Record) -> tuple[list[int], bool]:
+    def _encode(self, record: Texts) -> tuple[list[int], bool]:
         share, buckets = max(self.length // len(record), 1), self.vocab_size - _FIRST_WORD
         columns = [
             [_START, *(_FIRST_WORD + crc32(w.encode()) % buckets for w in _WORD.findall(t.lower()))]
@@ -97,7 +97,7 @@ class PretrainedTokens(Tokens):
         self._backend.enable_truncation(length)
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
 
-    def _encode(self, record: Record) -> tuple[list[int], bool]:
+    def _encode(self, record: Texts) -> tuple[list[int], bool]:
         first, *rest = record
         found = self._backend.encode(first, "\n".join(rest) if rest else None)
         return found.ids, bool(found.overflowing)

@@ -28,7 +28,8 @@ from dplib.workloads.common.own.network import OwnNetwork, OwnTextNetwork
 from dplib.workloads.common.own.shapes import TableShape, TextShape
 from dplib.workloads.common.own.tokens import Tokens, open_tokens
 from dplib.workloads.common.predictor import Predictor, Request
-from dplib.workloads.common.text.arrays import TextModel, records_of, text_columns_of
+from dplib.workloads.common.text.arrays import TextModel, describe_texts, text_columns_of
+from dplib.workloads.common.text.template import texts_of
 
 _STARTED_FROM = "Whatever the factory's code or initial weights had taken from this same data."
 
@@ -155,7 +156,7 @@ class OwnTextModel(OwnModel):
         return TextShape(self.tokens.vocab_size, self.tokens.length, outputs)
 
     def inputs(self, table: pl.DataFrame) -> Tensor:
-        return self.tokens(records_of(table))
+        return self.tokens(texts_of(table))
 
     def _example_inputs(self) -> Tensor:
         return self.tokens.made_up()
@@ -165,7 +166,7 @@ class OwnTextModel(OwnModel):
         return TextModel(self._head(network), self.data.input, self.tokens)
 
     def check(self, model: ArrayModel, splits: Splits) -> list[str]:
-        records = records_of(splits["train"])
+        records = texts_of(splits["train"])
         if not (cut := self.tokens.count_cut(records)):
             return []
         return [
@@ -196,8 +197,8 @@ class OwnTextModel(OwnModel):
 
     def _read(self, request: Request) -> Given:
         records, own = read_texts(request.data, request.format, request.options.keep)
-        warn_of_cuts(self.tokens.count_cut(records_of(records)), len(records), self.tokens.length)
+        warn_of_cuts(self.tokens.count_cut(texts_of(records)), len(records), self.tokens.length)
         return records, own
 
     def _describe_inputs(self) -> list[str]:
-        return [f"# In place of `inputs`, pass a list of texts for each of {[*self.data.input]!r}."]
+        return describe_texts(self.data)

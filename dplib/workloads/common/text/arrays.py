@@ -9,15 +9,14 @@ from torch import Tensor, nn
 from dplib.data.text.config import TextFormat
 from dplib.errors import InputError
 from dplib.workloads.common.arrays.model import ArrayModel
-
-Record = Sequence[str]  # a text for each input column
+from dplib.workloads.common.text.template import Texts, texts_of
 
 _MOST_TERMS = 20_000
 
 
-def records_of(table: pl.DataFrame) -> list[Record]:
-    """The texts of each record."""
-    return [*table.select(r"^input_\d+$").iter_rows()]
+def describe_texts(format: TextFormat) -> list[str]:
+    """What a `TextModel` reads in Python, as comments for a model card."""
+    return [f"# In place of `inputs`, pass a list of texts for each of {[*format.input]!r}."]
 
 
 def text_columns_of(format: TextFormat) -> list[str]:
@@ -29,7 +28,7 @@ def word_weights(known: pl.DataFrame, asked: pl.DataFrame) -> tuple[Any, Any]:
     """Sparse TF-IDF features of both tables, for a yardstick. They are fitted without privacy."""
     from sklearn.feature_extraction.text import TfidfVectorizer
 
-    fitted, new = (["\n".join(each) for each in records_of(rows)] for rows in (known, asked))
+    fitted, new = (["\n".join(each) for each in texts_of(rows)] for rows in (known, asked))
     words = TfidfVectorizer(
         token_pattern=r"\w+|\S", ngram_range=(1, 2), max_features=_MOST_TERMS, sublinear_tf=True
     )
@@ -40,7 +39,7 @@ class TextModel(ArrayModel):
     """Takes a list of texts for each input column, or else the array that they are read as."""
 
     def __init__(
-        self, head: nn.Module, columns: Sequence[str], read: Callable[[list[Record]], Tensor]
+        self, head: nn.Module, columns: Sequence[str], read: Callable[[list[Texts]], Tensor]
     ) -> None:
         super().__init__(head)
         self.columns, self.read = tuple(columns), read

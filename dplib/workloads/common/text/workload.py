@@ -16,6 +16,7 @@ from dplib.privacy.clipping import Batch
 from dplib.privacy.stream import UnitDraws
 from dplib.training.objective import UnitRows
 from dplib.workloads.base import Model, Workload
+from dplib.workloads.common.text.arrays import text_columns_of
 
 
 class TextRecords(UnitRows):
@@ -39,7 +40,7 @@ class TextRecords(UnitRows):
         return self._made_up
 
 
-_PRETRAINING = "Whatever the pretrained model had learnt, also from these same texts."
+PRETRAINING = "Whatever the pretrained model had learnt, also from these same texts."
 
 
 class TextWorkload(Workload[Model], Generic[Model]):
@@ -54,10 +55,10 @@ class TextWorkload(Workload[Model], Generic[Model]):
     seed: Seed
 
     def input_columns(self) -> list[str]:
-        return [*dict.fromkeys(filter(None, (*self.data.input, *self.data.where, self.data.unit)))]
+        return text_columns_of(self.data)
 
     def caveats(self) -> tuple[str, ...]:
-        applies = {self.REPEATED: not self.data.unit, _PRETRAINING: self.model.pretrained}
+        applies = {self.REPEATED: not self.data.unit, PRETRAINING: self.model.pretrained}
         return tuple(caveat for caveat in applies if applies[caveat])
 
 
