@@ -19,6 +19,7 @@ from dplib.stages.plan import planned
 from dplib.stages.trained import ExperimentContext
 from dplib.workloads.classification.workload import COUNTS
 from dplib.workloads.common.arrays.built_in import HISTOGRAMS
+from dplib.workloads.common.head import CENTRE
 from dplib.workloads.common.series.config import QUANTITIES
 from dplib.workloads.diffusion.paper import STATISTIC
 from dplib.workloads.regression.calibration import ERRORS
@@ -29,7 +30,7 @@ from tests.support.workloads import OWN_MODELS, PAPER, PAPER_MODEL, WORKLOADS, C
 
 CLIP_NORM = 0.5
 STYLES = ["flat", "per_matrix", "automatic"]
-STATISTICS = {STATISTIC, COUNTS, HISTOGRAMS, *SHARES, *LABEL_SHARES, ERRORS}
+STATISTICS = {CENTRE, STATISTIC, COUNTS, HISTOGRAMS, *SHARES, *LABEL_SHARES, ERRORS}
 FIXED_BOUNDS = {"bounds": dict.fromkeys(QUANTITIES, 1)}
 MODELS = WORKLOADS | {"paper": Case(PAPER | {"model": PAPER_MODEL | FIXED_BOUNDS})}
 MODELS |= {"own-text": OWN_MODELS["text-amounts"]}

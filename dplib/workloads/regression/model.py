@@ -130,6 +130,11 @@ class SkewedHead(RegressionHead):
             + _QUANTILE_WEIGHT * pinball(z, error / spread).sum(1)
         )
 
+    def scaled_errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        straight, bend = outputs[:, 0], float((self.shape.weight.detach()[0, 0] / 2).tanh())
+        middle, log_spread = straight + bend * _bent(straight), outputs[:, 1].clamp(*_LOG_SPREADS)
+        return super().scaled_errors(torch.stack([middle, log_spread / 2], 1), labels)
+
     def _parts(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         straight, log_spread, z = self._standardised(features)
         bend, skew = self.shape(torch.ones_like(straight[:, None])).unbind(1)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import polars as pl
 import torch
@@ -37,11 +37,11 @@ from dplib.workloads.common.text.template import Template, Texts, example_record
 from dplib.workloads.common.text.tokens import on_device
 from dplib.workloads.common.text.workload import PRETRAINING, cut_warnings
 from dplib.workloads.regression.evaluation import Yardstick, ridge
-from dplib.workloads.regression.model import OUTPUTS
+from dplib.workloads.regression.model import OUTPUTS, RegressionHead, SkewedHead
 from dplib.workloads.regression.text_config import Encoder
 from dplib.workloads.regression.workload import CalibratedRegression
 
-HEAD = "head.safetensors"
+_HEAD_FILE = "head.safetensors"
 
 _ROWS_AT_ONCE = 2048
 
@@ -95,6 +95,8 @@ class TextFeatures(Features):
 
 class TextRegression(CalibratedRegression):
     """Its model takes a list of texts for each input column, or else their pooled states."""
+
+    HEAD: ClassVar[type[RegressionHead]] = SkewedHead
 
     kind: Literal["text"] = "text"
     data: TextFormat
@@ -194,11 +196,11 @@ class TextRegression(CalibratedRegression):
     def export(self, weights: bytes) -> tuple[dict[str, bytes], dict[str, Any]]:
         model: Any = self.from_weights(weights)
         files, config = models.hub_files(model.read.backbone.network, model.read.tokenizer)
-        return files | {HEAD: weights_bytes(model.head)}, config | {"dplib": self.config()}
+        return files | {_HEAD_FILE: weights_bytes(model.head)}, config | {"dplib": self.config()}
 
     def from_release(self, folder: Path) -> ArrayModel:
         model = self._model_on(str(folder))
-        load_weights(model.head, (folder / HEAD).read_bytes())
+        load_weights(model.head, (folder / _HEAD_FILE).read_bytes())
         return model
 
 

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import polars as pl
@@ -38,6 +38,8 @@ from dplib.workloads.regression.yardsticks import additive_ridge, boosted_trees
 class Regression(ArrayWorkload):
     """A model from a record's inputs to the label's mean, q05 and q95."""
 
+    HEAD: ClassVar[type[RegressionHead]] = RegressionHead
+
     workload: Literal["regression"]
 
     @abstractmethod
@@ -54,7 +56,7 @@ class Regression(ArrayWorkload):
 
     def _head(self, network: nn.Module) -> RegressionHead:
         """The head around a network that has `OUTPUTS` outputs."""
-        return RegressionHead(network, *self.data.numbers[self.data.label])
+        return self.HEAD(network, *self.data.numbers[self.data.label])
 
     def statistics(self) -> dict[str, float]:
         return SHARES
