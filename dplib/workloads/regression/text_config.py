@@ -14,7 +14,9 @@ from dplib.workloads.common.head_config import HeadExperiment
 from dplib.workloads.common.text.config import SENTENCE_ENCODER
 from dplib.workloads.regression.config import TextEvaluation
 
-_TRAINING = {"steps": 100, "batch_size": 1024, "learning_rate": 0.03, "clip_norm": 1.0}
+_TRAINING = {"steps": 60, "batch_size": 1024, "learning_rate": 0.06, "clip_norm": 1.0}
+_TRAINING |= {"momentum": 0.8, "ema": 0.0}
+_LARGEST_BATCH = 16_384
 
 
 class Encoder(Settings):
@@ -64,7 +66,9 @@ class TextRegressionExperiment(ArrayExperiment, HeadExperiment):
         return self
 
     def recipe(self, units: float, mu: float) -> Recipe:
-        return Recipe({"batch_size": min(math.ceil(units), 32768)})
+        """Steps on all the units. More signal can resolve fainter features, in more steps."""
+        steps = min(max(int(round(1.3 * math.sqrt(units * mu), -1)), 60), 200)
+        return Recipe({"steps": steps, "batch_size": min(math.ceil(units), _LARGEST_BATCH)})
 
     def check_data(self, dataset: TextDataset) -> None:
         super().check_data(dataset)
