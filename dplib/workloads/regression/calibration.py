@@ -17,6 +17,9 @@ SHARES = {ERRORS: 0.04}  # of the budget
 # In spreads, on either side of the mean. Each further bin adds its noise to the count of a tail.
 _EDGES = torch.tensor([0, 0.1, 0.25, 0.5, 0.9, 1.4, 2, 2.8, 4, 6, 10], dtype=torch.float64)
 _TAILS = (LEVELS[0], 1 - LEVELS[1])
+# A model errs less on its training records, so a share of each tail is held in reserve: the first
+# over the number of units, and at most the second. With 3,200 units the gap was 2 points of 90.
+_OPTIMISM, _MOST_OPTIMISM = 600, 0.2
 _THINNEST = 0.1  # of the wanted tail; the least that a noised one is taken for
 
 
@@ -53,8 +56,9 @@ def error_histograms(errors: Tensor, units: Tensor) -> Tensor:
 
 def interval_ends(total: Tensor) -> Tensor:
     """The errors at `LEVELS`, in spreads, from the noised sum of the units' histograms."""
-    below, above = total.view(2, -1) / total.sum().clamp(min=1)
-    return torch.tensor([-_reach(below, _TAILS[0]), _reach(above, _TAILS[1])])
+    units = max(float(total.sum()), 1.0)
+    (below, above), kept = total.view(2, -1) / units, 1 - min(_OPTIMISM / units, _MOST_OPTIMISM)
+    return torch.tensor([-_reach(below, kept * _TAILS[0]), _reach(above, kept * _TAILS[1])])
 
 
 def _reach(shares: Tensor, tail: float) -> float:

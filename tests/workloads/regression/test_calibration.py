@@ -19,7 +19,9 @@ from tests.support.workloads import OWN_MODELS
 )
 def test_the_ends_leave_a_twentieth_of_the_errors_on_each_side(errors):
     drawn = torch.tensor(errors.ppf(np.arange(1, 4000) / 4000))
-    low, high = interval_ends(error_histograms(drawn, torch.arange(len(drawn))).sum(0)).tolist()
+    total = error_histograms(drawn, torch.arange(len(drawn))).sum(0)
+    low, high = interval_ends(1000 * total).tolist()
+    assert (interval_ends(total).abs() > torch.tensor([-low, high])).all()  # few units overfit
     assert errors.cdf(low) == pytest.approx(0.05, abs=0.015)
     assert errors.sf(high) == pytest.approx(0.05, abs=0.015)
 
