@@ -178,6 +178,7 @@ def _score_release(history: History, context: NamedExperiment, version: Version)
         raise InputError("`split` has changed, so it was trained on units that are now held out")
     if is_factory(workload.workload) and workload.workload != now.workload:  # and so not trusted
         raise InputError(f"it needs {workload.workload}, which params.yaml no longer names")
+    workload = workload.with_cache(cache_path())  # or a backbone would run on every image again
     predictor, reader = workload.predictor(folder, now.workload), reader_of(dataset)
     test = reader.open(out("validate", experiment.dataset) / "test.parquet", cache_path())
     # This stage runs on the CPU box, also when the training ran on a GPU worker.
