@@ -3,12 +3,13 @@
 import math
 from abc import abstractmethod
 
+from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment
 from dplib.params.recipes import Recipe
 
-_MOMENTUM, _CLIP_NORM = 0.8, 0.5  # a lower clip norm is as accurate, but overconfident
-_TAU = 1.0
-_MOST_STEP = 25.0  # the rate times the clip norm, beyond which the loss's curvature is the limit
+_MOMENTUM, _CLIP_NORM = 0.8, 0.3  # a lower clip norm is as accurate, but overconfident
+_LEAST_TAU, _NATS_PER_TAU = 0.5, 3.5
+_MOST_STEP = 12.0  # the rate times the clip norm, beyond which the loss's curvature is the limit
 _PLAIN_RATE = 20.0
 _FEWEST_STEPS, _MOST_STEPS = 40, 200
 _LARGEST_BATCH = 32_768  # a sample of this size has almost no more noise than all the units
@@ -18,6 +19,8 @@ class HeadExperiment(Experiment):
     """An experiment that may train a head alone, on features that are computed once."""
 
     paid_centring: bool = False
+
+    _tau: float = 1.0
 
     @property
     @abstractmethod
@@ -41,6 +44,12 @@ class HeadExperiment(Experiment):
                 "`federated`, `init_from`, `pretraining` or `augmentation`; remove it"
             )
 
+    def take_defaults(self, dataset: BaseDataset) -> None:
+        super().take_defaults(dataset)
+        if classes := getattr(dataset, "classes", None):
+            # The more classes, the larger the logits that one needs to stand out, noise and all.
+            self._tau = max(math.log(len(classes)) / _NATS_PER_TAU, _LEAST_TAU)
+
     def recipe(self, units: float, mu: float) -> Recipe:
         """Steps on all the units, which cost little once their features are known."""
         chosen = self.training.model_fields_set
@@ -50,7 +59,7 @@ class HeadExperiment(Experiment):
         batch = {"batch_size": min(math.ceil(units), _LARGEST_BATCH)}
         if chosen & {"optimizer", "learning_rate"} or self.training.rule(False) != "fixed":
             return Recipe(batch)
-        steps = math.ceil(_TAU * (1 - _MOMENTUM) * mu * units / _MOST_STEP)
+        steps = math.ceil(self._tau * (1 - _MOMENTUM) * mu * units / _MOST_STEP)
         values = batch | {
             "steps": min(max(steps, _FEWEST_STEPS), _MOST_STEPS),
             "optimizer": "sgd",
@@ -59,4 +68,4 @@ class HeadExperiment(Experiment):
             "ema": 0.0,
             "clip_norm": _CLIP_NORM,
         }
-        return Recipe(values, _TAU, _MOST_STEP, _PLAIN_RATE)
+        return Recipe(values, self._tau, _MOST_STEP, _PLAIN_RATE)
