@@ -138,6 +138,15 @@ def test_other_trainings_pay_for_no_centre_and_keep_their_small_batches(dataset,
     assert training.plan.mechanism.sample_rate < 0.3
 
 
+@pytest.mark.parametrize(("classes", "expected"), [(2, 0.5), (33, 1.0)])
+def test_the_default_rate_leaves_the_stated_noise_in_a_logit(classes, expected):
+    training = training_of(PICTURES | {"classes": [*range(classes)]}, model=FROZEN)
+    mechanism, settings = training.plan.mechanism, training.settings
+    in_a_step = mechanism.noise_multiplier * settings.clip_norm / mechanism.expected_batch_size
+    noise = settings.learning_rate / (1 - settings.momentum) * in_a_step * mechanism.steps**0.5
+    assert noise == pytest.approx(expected, rel=0.05)
+
+
 def test_a_centre_that_cannot_be_paid_for_is_refused():
     with pytest.raises(InputError, match="`paid_centring` is for a new head"):
         training_of(PICTURES, paid_centring=True)
