@@ -36,6 +36,8 @@ from dplib.workloads.classification.config import ArrayAttackSettings, ArrayEval
 from dplib.workloads.classification.labelling import Adjustment
 from dplib.workloads.classification.results import ACCURACY
 from dplib.workloads.classification.scores import labels_of, nll
+from dplib.workloads.common.arrays.tables import RowFeatures, inputs_of
+from dplib.workloads.common.scoring import units_of
 
 _ITERATIONS = 200  # tables converge within these, and on pixels more only overfit
 
@@ -179,6 +181,50 @@ def logistic(
     weights = fit(flat(known), labels_of(known), classes, cache)
     pieces = asked.iter_slices(_ROWS_AT_ONCE)
     return np.vstack([logits(weights, flat(rows)) for rows in pieces])
+
+
+_MOST_FOR_LOGISTIC = 100_000  # records of a table
+_INVERSE_PENALTIES = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 100)
+_LEAST_TO_TUNE = 100  # units
+
+
+def table_logistic(known: pl.DataFrame, asked: pl.DataFrame, format: TableFormat) -> Floats:
+    """The logits at `asked` of a logistic regression on a table's piecewise-linear features.
+
+    Its penalty is chosen on a fifth of the units of `known`.
+    """
+    from scipy import sparse
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+
+    encoder, classes = RowFeatures(format, pieces=8), len(format.classes or ())
+    known = known.sample(min(len(known), _MOST_FOR_LOGISTIC), seed=0)
+
+    def features(table: pl.DataFrame) -> Any:
+        pieces = (encoder(inputs_of(rows, format)) for rows in table.iter_slices(4096))
+        rows = [sparse.csr_array(each.numpy() * encoder.largest_norm) for each in pieces]
+        return sparse.vstack(rows, format="csr")
+
+    x, labels, units = features(known), labels_of(known), units_of(known)
+    kept = x.mean(0) < 0.9  # the intercept stands for the rest, which would slow the solver
+    kept[0] |= not kept.any()
+    x, regression = x[:, kept], LogisticRegression(max_iter=_ITERATIONS, warm_start=True, tol=3e-4)
+
+    def fitted(rows: NDArray[np.bool_], at: Any) -> Floats:
+        # One more record of each class, with no features, since the rows may lack a class.
+        padded = sparse.vstack([x[rows], sparse.csr_array((classes, x.shape[1]), dtype=x.dtype)])
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            regression.fit(padded, np.append(labels[rows], range(classes)))
+        return np.log(regression.predict_proba(at).astype(float).clip(np.finfo(float).tiny))
+
+    best, least, back = 1.0, np.inf, units % 5 == 0
+    for inverse_penalty in _INVERSE_PENALTIES if units.max() >= _LEAST_TO_TUNE else ():
+        regression.set_params(C=inverse_penalty)
+        if (loss := nll(fitted(~back, x[back]), labels[back]).mean()) > least:
+            break
+        best, least = inverse_penalty, loss
+    regression.set_params(C=best)
+    return fitted(np.ones_like(back), features(asked)[:, kept])
 
 
 _MOST_FOR_TREES, _MOST_TREES = (

@@ -141,6 +141,9 @@ class TableClassification(ArrayClassification):
         moves = torch.arange(input_width(self.data)) < len(self.data.numbers)
         return (~moves).float(), moves.float()
 
+    def _logistic(self, known: pl.DataFrame, asked: pl.DataFrame) -> Floats:
+        return arrays.table_logistic(known, asked, self.data)
+
     def _trees(self) -> Callable[[pl.DataFrame, pl.DataFrame], Floats]:
         return partial(arrays.boosted_trees, format=self.data)
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from dplib.report.blocks import Block, Heading, Plot, Text
 from dplib.report.findings import Finding, Kind
 from dplib.report.results import ExperimentResult
-from dplib.report.scores import as_score
+from dplib.report.scores import Comparison, as_score, ranking_score, standing
 from dplib.report.workload import WorkloadReport
 from dplib.results.evaluation import Estimate, Scores
 from dplib.results.metrics import Metric, Metrics, attack_metrics, group_metrics
@@ -84,6 +84,14 @@ class RegressionReport(WorkloadReport[RegressionScores]):
             "ridge": "a ridge regression without privacy",
         }
         return self.describe_standings(result, names)
+
+    def best_yardstick(self, result: Result) -> Comparison | None:
+        scores = self.baselines(result)
+        if not (names := scores.keys() & self.YARDSTICKS):
+            return None
+        best = max(sorted(names), key=lambda name: scores[name].value)
+        found = standing(R2, ranking_score(result), scores[best])
+        return Comparison(self.BASELINES[best], R2.format(scores[best].value), found)
 
     def findings(self, result: Result) -> Iterator[Finding]:
         """Each is raised only if the whole 95% interval of its figure is off."""

@@ -130,6 +130,7 @@ def test_it_gets_the_ledger_gates_groups_report_mlflow_and_predict(tmp_path, dpl
     assert json.loads(dplib("budget", "--json"))["datasets"]["bills"]["spent"]["runs"] == 1
     assert stages.read(tmp_path, "out/ingest/bills/quality.json")["clamped_numbers"] == 1
     page = (tmp_path / "out/report/index.html").read_text()
+    assert "no twin" not in page  # the better yardstick stands in for one
     assert all(said in page for said in ("Gates passed: r2", "By area", "Trees, not private"))
     [run] = MlflowClient(tracking_uri()).search_runs(["1"])
     assert run.data.metrics["r2"] == stages.read(tmp_path, "out/evaluate/main/metrics.json")["r2"]

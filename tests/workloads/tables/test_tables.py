@@ -6,6 +6,7 @@ from sklearn.linear_model import LogisticRegression
 
 from dplib import InputError, load
 from dplib.registry import workload_from
+from dplib.workloads.classification.array_evaluation import table_logistic
 from tests.support import stages
 from tests.support.arrays import hits, released, settings_of, side, train
 from tests.support.workloads import WORKLOADS
@@ -75,6 +76,15 @@ def test_a_private_model_beats_a_straight_line_without_privacy(name, standardize
     straight = LogisticRegression().fit(workload.inputs(known), known["label"])
     to_beat = straight.score(workload.inputs(asked), asked["label"])
     assert hits(workload, again, asked).mean() > max(to_beat, 0.88)
+
+
+def test_the_logistic_baseline_bends_its_lines_and_allows_for_an_absent_class():
+    workload, _ = settings_of(TABLE | {"classes": ["no", "yes", "never seen"]})
+    known, asked = people(1500, seed=0), people(500, seed=1)
+    logits = table_logistic(known, asked, workload.data)
+    assert (logits.argmax(1) == asked["label"].to_numpy()).mean() > 0.95
+    assert np.exp(logits[:, 2]).mean() < 0.01
+    assert np.isfinite(table_logistic(known[:1], asked, workload.data)).all()
 
 
 def test_published_scores_are_each_units_own():
