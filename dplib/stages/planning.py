@@ -130,7 +130,8 @@ class Training(NamedExperiment):
         if privacy and privacy.epsilon:
             mu = gaussian_mu(max(privacy.epsilon, LEAST_EPSILON), privacy.delta)
         clips = bool(experiment.privacy or experiment.training.keep_clipping)
-        return experiment.recipe(self.units, mu).fill(training, self.units, mu, clips)
+        recipe = experiment.model_copy(update={"training": training}).recipe(self.units, mu)
+        return recipe.fill(training, self.units, mu, clips)
 
     def _privacy_of_its_study(self) -> Privacy | None:
         """Its own budget. A twin without one takes the defaults of the arm that it extends."""

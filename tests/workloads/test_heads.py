@@ -147,6 +147,13 @@ def test_the_default_rate_leaves_the_stated_noise_in_a_logit(classes, expected):
     assert noise == pytest.approx(expected, rel=0.05)
 
 
+@pytest.mark.parametrize("key", ["learning_rate", "clip_norm"])
+def test_a_searched_value_gets_the_defaults_that_it_would_get_in_training(key):
+    searched = training_of(LABELLED_NOTES, search={f"training.{key}": [0.1, 0.2]})
+    written = training_of(LABELLED_NOTES, training={key: 0.2})
+    assert searched.settings_of({f"training.{key}": 0.2}) == written.settings
+
+
 def test_a_centre_that_cannot_be_paid_for_is_refused():
     with pytest.raises(InputError, match="`paid_centring` is for a new head"):
         training_of(PICTURES, paid_centring=True)
