@@ -62,6 +62,8 @@ class Training(NamedExperiment):
         if not own or own[-1].result or own[-1].cost == self.charged()[0]:
             return self
         earlier = replace(self, has_earlier_defaults=True)
+        if "units" in vars(self):  # counting them again could download the earlier default model
+            vars(earlier)["units"] = self.units
         return earlier if own[-1].cost == earlier.charged()[0] else self
 
     def start_warm(self, ledger: Ledger, parent: Statement | None) -> None:

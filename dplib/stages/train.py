@@ -21,6 +21,7 @@ from dplib.ledger.charges import MECHANISMS, Charge
 from dplib.ledger.ledger import Ledger
 from dplib.own_code import Code, code_of
 from dplib.params.search import candidates_of
+from dplib.params.training import Runtime
 from dplib.privacy.stream import SecretStream
 from dplib.report.descriptions import describe_candidate, describe_training
 from dplib.stages.decision import Decision
@@ -115,7 +116,8 @@ def _lead(
 
     job = None
     if trains or group.size > 1:
-        job = _Job(context, training.workload, training.plan, _agreed_splits(context, group), group)
+        splits, runtime = _agreed_splits(context, group), training.experiment.runtime
+        job = _Job(context, training.workload, training.plan, runtime, splits, group)
         _warn(name, [*training.plan.warnings(), *job.workload.check(training.model, job.splits)])
     models = []
     for repeat in range(experiment.repeats):
@@ -208,7 +210,8 @@ def _follow(context: ExperimentContext, training: Training, group: ProcessGroup)
     paid = group.recv()
     training.schema = MECHANISMS.validate_json(as_bytes(paid["schema"]))
     training.has_earlier_defaults = "earlier defaults" in paid
-    job = _Job(context, training.unstarted, training.plan, _agreed_splits(context, group), group)
+    splits, runtime = _agreed_splits(context, group), training.experiment.runtime
+    job = _Job(context, training.unstarted, training.plan, runtime, splits, group)
     while "weights" in (message := group.recv()):
         job.trainer(job.workload.from_weights(as_bytes(message["weights"]))).run()
 
@@ -220,6 +223,7 @@ class _Job:
     context: ExperimentContext
     workload: Workload[Any]
     plan: Plan
+    runtime: Runtime  # whose defaults suit the model that is trained
     splits: Splits
     group: ProcessGroup
 
@@ -241,7 +245,7 @@ class _Job:
             except InputError as error:
                 raise InputError(f"In the public records: {error}") from None
         stream = SecretStream(key) if key else None
-        return Trainer(objective, plan, experiment.runtime, stream, public, self.group)
+        return Trainer(objective, plan, self.runtime, stream, public, self.group)
 
     def attempt(self, initial: bytes, key: bytes | None, plan: Plan, number: int) -> Attempt:
         """One trial of a search, or its final run, from the `initial` weights."""

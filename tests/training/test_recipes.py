@@ -5,6 +5,11 @@ import json
 import pytest
 import torch
 
+from dplib.ledger.accounts import Account
+from dplib.ledger.budget import Budget
+from dplib.ledger.charges import Request
+from dplib.ledger.file import LedgerFile
+from dplib.ledger.ledger import Ledger
 from dplib.params.loading import Params
 from dplib.params.recipes import Recipe
 from dplib.params.training import Privacy, Runtime, Training
@@ -84,3 +89,27 @@ def test_the_expected_time_counts_every_unit_of_every_step(monkeypatch, tmp_path
     (tmp_path / "data.dvc").write_text("outs:\n- {path: data, md5: abc.dir}\n")
     (tmp_path / "params.yaml").write_text(json.dumps(params))
     assert "Time      about 2 minutes of training" in dplib("plan", cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("workload", "model", "earlier"),
+    [
+        ("classification", {}, {"pretrained": "distilbert/distilbert-base-uncased"}),
+        ("classification", {"lora": "none", "pooling": "mean"}, {}),
+        ("images", {"name": "pretrained"}, {}),
+    ],
+)
+def test_an_unfinished_classifier_goes_on_as_it_was_paid_for(workload, model, earlier, tmp_path):
+    plain = {"augmentation": "none"} if workload == "images" else {}
+    now = planned(workload, 5000, model=model, **plain)
+    batch = {"batch_size": now.experiment.training.batch_size}
+    keys = {"class_counts": False, "paid_centring": False, "training": batch}
+    keys |= plain or {"class_names": False}
+    then = planned(workload, 5000, model=model | earlier, **keys)
+    ledger = Ledger(LedgerFile(tmp_path / "ledger.db"))
+    account = Account("records", frozenset("a"), frozenset("a"), Budget(10, 1e-5), "unit")
+    paid = ledger.reserve(account, Request("main", frozenset("k"), "", then.charged()[0]))
+    continued = now.as_begun(ledger, account)
+    assert continued.charged()[0] == paid.cost
+    assert continued.unstarted.config() == then.unstarted.config()
+    assert continued.experiment.runtime.microbatch_size == then.experiment.runtime.microbatch_size

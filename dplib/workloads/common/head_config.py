@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from typing import Self
 
 from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment
@@ -49,6 +50,9 @@ class HeadExperiment(Experiment):
         if classes := getattr(dataset, "classes", None):
             # The more classes, the larger the logits that one needs to stand out, noise and all.
             self._tau = max(math.log(len(classes)) / _NATS_PER_TAU, _LEAST_TAU)
+
+    def with_earlier_defaults(self) -> Self:
+        return super().with_earlier_defaults().with_defaults(paid_centring=False)
 
     def recipe(self, units: float, mu: float) -> Recipe:
         """Steps on all the units, which cost little once their features are known."""

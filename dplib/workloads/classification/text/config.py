@@ -166,6 +166,15 @@ class ClassificationExperiment(TextExperiment, ClassifierExperiment, HeadExperim
             suits = self.model.is_frozen and self.model.pooling == "mean" and not self.federated
             vars(self)["class_names"] = suits and have_meaning(getattr(dataset, "classes", ()))
 
+    def with_earlier_defaults(self) -> Self:
+        earlier = super().with_earlier_defaults().with_defaults(class_names=False)
+        adapters = {key: getattr(ClassifierModel(), key) for key in SENTENCE_ENCODER}
+        vars(earlier)["model"] = self.model.with_defaults(**adapters)
+        if not earlier.model.is_frozen:
+            rows = ClassificationRuntime().microbatch_size
+            vars(earlier)["runtime"] = self.runtime.with_defaults(microbatch_size=rows)
+        return earlier
+
     def reads_public(self, dataset: BaseDataset) -> bool:
         return dataset.has_public  # the head is centred and scaled on them
 
