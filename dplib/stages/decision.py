@@ -14,6 +14,8 @@ from dplib.ledger.accounts import Account
 from dplib.ledger.budget import BudgetError, Cost
 from dplib.ledger.charges import Charge, Request
 from dplib.ledger.ledger import Ledger
+from dplib.registry import workload_from
+from dplib.results.run import RunFacts
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import Model, given_key, paid_model, resolved_key, standing_keys
 from dplib.stages.planning import Training
@@ -96,6 +98,7 @@ class Decision:
                         f"{repeats}; lower `repeats`. After those, {error}"
                     ) from None
             self._check_one_start(outcomes)
+            self._check_one_design(outcomes)
             for model in (each for each in outcomes if not isinstance(each, Charge)):
                 check_code(self.training.name, parse_run(self.training.name, model[RUN]))
         return outcomes
@@ -122,6 +125,18 @@ class Decision:
             raise InputError(
                 "the release in `init_from` has changed since its first repeats were paid for; "
                 f"lower `repeats`, or run `dplib retrain {self.training.name}` to train all anew"
+            )
+
+    def _check_one_design(self, outcomes: list[Model | Charge]) -> None:
+        """Repeats are opened as one model, and the paid ones may have had other defaults."""
+        name, paid = self.training.name, [o for o in outcomes if not isinstance(o, Charge)]
+        if len(paid) == len(outcomes):
+            return
+        if any(_design(parse_run(name, each[RUN])) != _design(self.training.run) for each in paid):
+            raise InputError(
+                f"the first repeats of {name} were paid for under an earlier dplib's defaults, "
+                "and new ones would have another model or other steps; lower `repeats`, or run "
+                f"`dplib retrain {name}` to train all anew. Nothing was charged."
             )
 
     def _refuse_windows(self, ledger: Ledger, keys: frozenset[str], cost: Cost) -> None:
@@ -175,3 +190,9 @@ class Decision:
     @cached_property
     def _weights(self) -> bytes:
         return self.training.workload.weights(self.training.model)
+
+
+def _design(run: RunFacts) -> object:
+    """A training's model and steps. A stored config may leave out what is now spelt out."""
+    steps = run.mechanism and (run.mechanism.steps, run.mechanism.sample_rate)
+    return workload_from(run.config).config() | {"data": None}, steps

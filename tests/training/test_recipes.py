@@ -1,10 +1,12 @@
 """Defaults that follow from the population and the budget, and the expected time."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
+from dplib.errors import InputError
 from dplib.ledger.accounts import Account
 from dplib.ledger.budget import Budget
 from dplib.ledger.charges import Request
@@ -18,6 +20,7 @@ from dplib.stages import planning, timing
 from dplib.training.objective import Objective, TensorRecords
 from dplib.training.planning import plan_training
 from dplib.training.trainer import Trainer
+from tests.support import stages
 from tests.support.workloads import WORKLOADS
 
 CASE = WORKLOADS["table"]
@@ -113,3 +116,16 @@ def test_an_unfinished_classifier_goes_on_as_it_was_paid_for(workload, model, ea
     assert continued.charged()[0] == paid.cost
     assert continued.unstarted.config() == then.unstarted.config()
     assert continued.experiment.runtime.microbatch_size == then.experiment.runtime.microbatch_size
+
+
+def test_no_repeat_is_paid_for_beside_those_of_other_defaults(tmp_path, monkeypatch):
+    settings = {"privacy": {"epsilon": 1, "delta": 1e-6}, "training": {"steps": 2}}
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            planning.Training, "as_begun", lambda own, *_: replace(own, has_earlier_defaults=True)
+        )
+        stages.run(stages.lay_out(tmp_path, CASE, CASE.params(**settings)), "train")
+    stages.prepare(tmp_path, CASE.params(**settings, repeats=2))
+    with pytest.raises(InputError, match="dplib retrain main"):
+        stages.run(tmp_path, "train")
+    assert stages.count_charges(tmp_path) == 1
