@@ -60,8 +60,12 @@ def labels_of(erasures: ErasureList, name: str, dataset: BaseDataset) -> list[st
 
 def shared_labels(erasures: ErasureList, dataset: BaseDataset) -> list[str]:
     """The labels of ids that apply wherever a `unit` has this name, or had before a rename."""
-    earlier = _columns(erasures, [f"renamed {column_label(dataset)}"])
-    return [f"{_EVERYWHERE} {column}" for column in sorted({_unit(dataset), *earlier})]
+    return _labels_everywhere(erasures, _unit(dataset))
+
+
+def _labels_everywhere(erasures: ErasureList, column: str) -> list[str]:
+    earlier = _columns(erasures, [f"renamed {_EVERYWHERE} {column}"])
+    return [f"{_EVERYWHERE} {each}" for each in sorted({column, *earlier})]
 
 
 def note_column(params: Params, name: str) -> None:
@@ -136,7 +140,7 @@ def _other_columns(erasures: ErasureList, params: Params, name: str) -> set[str]
     theirs = {_unit(each) for each in params.datasets.values() if each.path == dataset.path}
     columns = by_name | (by_path - theirs)
     if meter := _meter(dataset):
-        everywhere = listed_under(erasures, [f"{_EVERYWHERE} {meter}"], dataset)
+        everywhere = listed_under(erasures, _labels_everywhere(erasures, meter), dataset)
         if meter in by_path or (everywhere and not dataset.public):
             columns.add(meter)
     settled = _notes("renamed", name, dataset) + _notes("waived", name, dataset)

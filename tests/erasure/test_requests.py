@@ -307,3 +307,16 @@ def test_a_data_set_added_after_a_request_cannot_lose_the_list_to_a_rename(works
     files["data/b.csv"] = readings(EVERYONE).replace("meter", "Dial no")
     workspace(files, others={"later": later | {"unit": "Dial no"}})
     assert "relate-units later --same" in dplib("inspect", "later", fails=True)
+
+
+def test_a_meter_is_refused_under_the_new_name_of_an_erased_column(workspace, dplib):
+    workspace(FILE)
+    dplib(*ERASE)
+    files = {"data/a.csv": readings(EVERYONE).replace("meter", "dial")}
+    workspace(files, unit="dial")
+    dplib("relate-units", "main", "--same")
+    rows = (f"{n},{dial},{time},1\n" for n, dial in enumerate(EVERYONE) for time in TIMES)
+    files["data/b.csv"] = "customer,dial,time,kwh\n" + "".join(rows)
+    later = HOMES | {"path": "data/b.csv", "unit": "customer", "meter": "dial"}
+    workspace(files, others={"later": later}, unit="dial")
+    assert "--waive dial" in dplib("inspect", "later", fails=True)
