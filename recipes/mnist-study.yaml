@@ -27,6 +27,7 @@ experiments:
     study: rare-digit
     repeats: 3
     model: {width: 8}
+    logit_adjustment: 0    # so that the arms show what the 8 loses; the report has other strengths
     training: {steps: 300, batch_size: 512, learning_rate: 0.02}
     evaluation: {robustness: {records: 100, steps: 10}}
   plain: {extends: main, privacy: none}

@@ -25,7 +25,7 @@ from dplib.release.folder import STATEMENT, read_settings, read_statement
 from dplib.report.results import Arms, DatasetResult, Result, Service
 from dplib.results.evaluation import Methods, Scores
 from dplib.results.history import FORMAT_VERSION, WEEK, Attack, History, Point, Version, days_of
-from dplib.stages.dependencies import SHAPING_THE_MODEL
+from dplib.stages.dependencies import CHOICES, SHAPING_THE_MODEL
 from dplib.stages.schedule import read_schedule
 from dplib.stages.trained import NamedExperiment
 from dplib.workspace.paths import HISTORIES, RELEASES, cache_path, home, out
@@ -155,14 +155,17 @@ def _score(
 ) -> None:
     dataset, experiment = context.dataset, context.experiment
     source = source_of(version.id, experiment.dataset)
-    if source in (None, history.last_scored):
+    settings = read_settings(RELEASES / context.name)
+    # The same weights may be released again with other labels.
+    scored = " ".join([source or "", *(str(settings[key]) for key in CHOICES if key in settings)])
+    if source is None or scored == history.last_scored:
         return
     is_series = "frequency" in type(dataset).model_fields
-    if result and result.scores.source == source and not is_series:
+    if result and result.statement and result.scores.source == source and not is_series:
         _add_arrival(history, version, result.scores)  # which spares loading the model
     else:
         _score_release(history, context, version)
-    history.last_scored = source
+    history.last_scored = scored
 
 
 def _score_release(history: History, context: NamedExperiment, version: Version) -> None:
