@@ -88,7 +88,7 @@ class ClassificationReport(WorkloadReport[ClassificationScores]):
             self.describe_standings(result, BASELINES, is_win=verdict != "far short"),
             verdict == "far short" and f"That is no win: {why}.",
             verdict == "ranks better" and f"Yet its probabilities rank well, with AUROC {auroc}.",
-            _describe_labels(scores),
+            _describe_labels(scores, "The first repeat's" if result.run.repeats > 1 else "Its"),
             _describe_missed(scores),
         )
 
@@ -224,7 +224,7 @@ def _draw_risks(scores: ClassificationScores, labels: Mapping[str, str]) -> "Fig
     return risks_figure(scores, labels)
 
 
-def _describe_labels(scores: ClassificationScores) -> str | None:
+def _describe_labels(scores: ClassificationScores, whose: str) -> str | None:
     """What the labels do for a rare class, with and without logit adjustment."""
     if not (scores.rarest or scores.adjusted):
         return None
@@ -237,9 +237,9 @@ def _describe_labels(scores: ClassificationScores) -> str | None:
 
     used, labels = scores.adjustment or "0", "adjusted labels" if scores.adjusted else "labels"
     if not scores.rarest:
-        return f"Its {labels} have accuracy {both(ACCURACY)}."
+        return f"{whose} {labels} have accuracy {both(ACCURACY)}."
     return (
-        f"Its {labels} find {both(RECALL)} of the class {scores.rarest}, at precision "
+        f"{whose} {labels} find {both(RECALL)} of the class {scores.rarest}, at precision "
         f"{figure(PRECISION, used)} and accuracy {both(ACCURACY)}."
     )
 
