@@ -58,6 +58,7 @@ if TYPE_CHECKING:
     from dplib.report.sections.sweeps import SweepPlot
 
 _MOST_CLASSES = 12  # that each get a column of the confusion matrix
+_MOST_BESIDE_TOTALS = 8  # such columns, that leave room for the sums of the rows
 _MOST_OPEN = 5  # classes, whose table of rankings is not folded away
 _RECALLS = (0.25, 0.5, 0.75, 0.9)
 _IN_THE_TABLE = (ACCURACY, BALANCED, MACRO_F1, AUROC, AVERAGE_PRECISION, NLL, BRIER)
@@ -200,6 +201,7 @@ class ClassificationReport(WorkloadReport[ClassificationScores]):
 
 def _confusion(scores: ClassificationScores) -> Iterator[Block]:
     columns, rows = scores.classes if len(scores.classes) <= _MOST_CLASSES else [], []
+    has_room = len(columns) <= _MOST_BESIDE_TOTALS
     for true, (name, counts) in enumerate(zip(scores.classes, scores.confusion, strict=True)):
         hits, records, flagged = scores.tally(name)
         shares = (RECALL.format(hits / of if of else None) for of in (records, flagged))
@@ -207,8 +209,10 @@ def _confusion(scores: ClassificationScores) -> Iterator[Block]:
             Cell(f"{count:,}", style="right" if said == true else None)
             for said, count in enumerate(counts[: len(columns)])
         ]
-        rows.append([Cell(name), Cell(f"{records:,}"), *map(Cell, shares), *cells])
-    yield Table(["True label", "Records", RECALL.label, PRECISION.label, *columns], rows)
+        rows.append([Cell(name), *[Cell(f"{records:,}")] * has_room, *map(Cell, shares), *cells])
+    yield Table(
+        ["True label", *["Records"] * has_room, RECALL.label, PRECISION.label, *columns], rows
+    )
     reading = sentences(
         "Recall is the share of a class that gets its label, and precision is the share of those "
         "with a label that have that class.",
@@ -289,7 +293,9 @@ def _thresholds(scores: ClassificationScores, points: list[PrecisionRecall]) -> 
     rows = []
     for threshold, at in {each.threshold: each for each in chosen}.items():
         shares = (at.recall, at.precision, prevalence * at.recall / at.precision)
-        rows.append([f"{threshold:.3g}", *map(RECALL.format, shares)])
+        # Three digits would round a high threshold to 1, which no probability exceeds.
+        shown = f"{threshold:.3g}" if threshold < 0.99 else f"{min(threshold, 0.999999):.6f}"
+        rows.append([shown, *map(RECALL.format, shares)])
     yield Table([f"Threshold for {scores.positive}", "Recall", "Precision", "Flagged"], rows)
     reading = "`dplib predict --threshold P --positive CLASS` labels the records in this way."
     yield Text(with_code(reading), "reading")

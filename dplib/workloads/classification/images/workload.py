@@ -47,6 +47,7 @@ from dplib.workloads.common.head import MOST_FITTED, SHARES, Centring, Standardi
 from dplib.workloads.common.predictor import Request
 
 _ROWS_AT_ONCE = 256
+_MOST_VALUES = 16_000_000  # of the features to which a baseline is fitted
 _PRETRAINED = "Whatever the pretrained model had learnt, also from these same images."
 
 
@@ -138,7 +139,7 @@ class ImageWorkload(ImageClassification):
         return torch.cat([self.outputs(model, own) for own in table.partition_by("unit")])
 
     def _baseline(self, device: torch.device) -> Callable[[pl.DataFrame, pl.DataFrame], Floats]:
-        if not self.model.backbone:
+        if self.model.width:  # a network on the pixels has no fixed features
             return super()._baseline(device)
         untrained = self.build().to(device)
 
@@ -147,7 +148,8 @@ class ImageWorkload(ImageClassification):
             return torch.cat([encode(untrained, each) for each in pieces]).double().numpy()
 
         def probe(known: pl.DataFrame, asked: pl.DataFrame) -> Floats:
-            known, classes = known.sample(min(len(known), MOST_FITTED), seed=0), self.data.classes
+            most = min(MOST_FITTED, _MOST_VALUES // features(known[:1]).size)
+            known, classes = known.sample(min(len(known), most), seed=0), self.data.classes
             return probe_logits(features(known), labels_of(known), len(classes), features(asked))
 
         return probe
