@@ -51,7 +51,7 @@ def own_imports(monkeypatch):
     forget()
 
 
-@pytest.mark.parametrize("name", OWN_MODELS)
+@pytest.mark.parametrize("name", ["table", "table-amounts", "images", "text"])
 def test_each_example_is_trained_released_and_run_only_when_named(
     name, tmp_path, dplib, monkeypatch
 ):
