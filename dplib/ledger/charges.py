@@ -30,6 +30,7 @@ class Request:
     # What the cost leaves out: the training that it starts from, and its public records.
     sources: frozenset[str] = frozenset()
     replaces: frozenset[str] = frozenset()  # the ids of paid models that are no longer wanted
+    labels: frozenset[str] = frozenset()  # further keys, which other trainings have too
 
 
 @dataclass(frozen=True)

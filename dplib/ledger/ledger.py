@@ -110,7 +110,7 @@ class Ledger:
                 )
             else:
                 charge_id = _charge(database, opened, account, request)
-            _add_keys(database, charge_id, request.keys)
+            _add_keys(database, charge_id, request.keys | request.labels)
             _add_names(database, charge_id, account)
             sources = ({"charge": charge_id, "source": each} for each in request.sources)
             insert(database, "sources", *sources)

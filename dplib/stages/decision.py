@@ -3,7 +3,8 @@
 The `train` stage and `dplib plan` both ask here, the latter with a trial of the ledger.
 """
 
-from dataclasses import astuple, dataclass
+from contextlib import suppress
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from hashlib import sha256
 from typing import Any
@@ -17,7 +18,15 @@ from dplib.ledger.ledger import Ledger
 from dplib.registry import workload_from
 from dplib.results.run import RunFacts
 from dplib.stages.dependencies import training_settings
-from dplib.stages.paid import Model, given_key, paid_model, resolved_key, standing_keys
+from dplib.stages.paid import (
+    PRESENT_DEFAULTS,
+    Model,
+    given_key,
+    has_earlier_defaults,
+    paid_model,
+    resolved_key,
+    standing_keys,
+)
 from dplib.stages.planning import Training
 from dplib.stages.public import Ingested, check_public, declare_budgets, unpaid_sources
 from dplib.stages.trained import INITIAL, RUN, check_code, parse_run
@@ -46,6 +55,29 @@ class Decision:
         if self.sources:
             declare_budgets(self.training.params, ledger, self.ingested)
 
+    def as_begun(self, ledger: Ledger) -> "Decision":
+        """The same under an earlier dplib's defaults, if it has to finish what that dplib began.
+
+        That is a training to continue, or more repeats or a twin of one. A training that replaces
+        another takes the present defaults. Call this before `Training.start_warm`.
+        """
+        repeats = range(self.training.experiment.repeats)
+        found = [ledger.latest(self.account, self._given_keys(repeat)) for repeat in repeats]
+        begun = [each for each in found if each and each.id not in self.replaces]
+        if len(begun) == len(found) and all(paid_model(ledger, each) for each in begun):
+            return self
+        earlier = replace(self, training=replace(self.training, has_earlier_defaults=True))
+        first = next(iter(begun), None) if any(found) else self._found_by_facts(ledger, earlier)
+        of_arm = self._given_keys(0, self.training.private_arm)
+        first = first or ledger.latest(self.account, of_arm, self.replaces)
+        if not (first and has_earlier_defaults(ledger, self.account, first)):
+            return self
+        # One that the present defaults came to may have had those values spelt out.
+        cost, _ = earlier.training.charged()
+        is_its_own = first.cost == cost or not cost.mechanisms
+        # A copy, since what `earlier` has computed knows of no warm start.
+        return replace(earlier, training=replace(earlier.training)) if is_its_own else self
+
     def paid(self, ledger: Ledger, repeat: int) -> Model | None:
         """A repeat's model, if it is paid for and finished."""
         given = self._given_keys(repeat)
@@ -70,6 +102,8 @@ class Decision:
         request = Request(
             training.name, keys, fingerprint, cost, metrics_epsilon, self.sources, self.replaces
         )
+        if not training.has_earlier_defaults:
+            request = replace(request, labels=frozenset({PRESENT_DEFAULTS}))
         if not latest:
             training.check_new_charge()
         leased = ledger.reserve(self.account, request)
@@ -116,6 +150,23 @@ class Decision:
         _ = self._weights
         vars(self.training).pop("model", None)
 
+    def _found_by_facts(self, ledger: Ledger, earlier: "Decision") -> Charge | None:
+        """An earlier dplib's training of this very model and data, which lacks the given keys."""
+        charges = ledger.balance(self.account).charges
+        present = {each.id for each in ledger.trainings(self.account, {PRESENT_DEFAULTS})}
+        kinds = ("training", "non-private")
+        costs = [c.cost for c in charges if c.cost.kind in kinds and c.id not in present]
+        if not (costs and self.has_start):
+            return None
+        with suppress(InputError):  # settings that no earlier dplib could train
+            if not (self.training.dataset.population or self.training.unstarted.spacing()):
+                # Counting them for `earlier` could download the earlier default model.
+                vars(earlier.training)["units"] = self.training.units
+            if earlier.training.charged()[0] in costs:
+                earlier._adopt(ledger, 0)
+                return ledger.latest(self.account, {earlier._resolved_key(0)}, self.replaces)
+        return None
+
     def _check_one_start(self, outcomes: list[Model | Charge]) -> None:
         """Repeats are evaluated against one start, and `init_from` may have been trained again."""
         starts = {each.get(INITIAL) for each in outcomes if not isinstance(each, Charge)}
@@ -146,21 +197,20 @@ class Decision:
             if not (found and found.cost == cost):
                 raise InputError(f"{self.training.name} {problem} Nothing was charged.")
 
-    @cached_property
-    def _settings(self) -> dict[str, Any]:
-        return training_settings(self.training.params, self.training.name)
-
-    def _given_keys(self, repeat: int) -> frozenset[str]:
+    def _given_keys(self, repeat: int, of_arm: str | None = None) -> frozenset[str]:
         """The keys that need no model to be built."""
-        standing = standing_keys(self.training.params, self.training.name, self.data_digest, repeat)
-        return standing | {given_key(self._settings, self.data_digest, repeat)}
+        params, name, digest = self.training.params, of_arm or self.training.name, self.data_digest
+        standing = standing_keys(params, name, digest, repeat)
+        return standing | {given_key(training_settings(params, name), digest, repeat)}
+
+    def _resolved_key(self, repeat: int) -> str:
+        run = self.training.facts | {"data_digest": self.data_digest}
+        return resolved_key(run, self.training.initial, repeat)
 
     def _keys(self, repeat: int) -> frozenset[str]:
-        keys = [*self._given_keys(repeat)]
-        if self.has_start:
-            run = self.training.facts | {"data_digest": self.data_digest}
-            keys.append(resolved_key(run, self.training.initial, repeat))
-        return frozenset(keys)
+        return self._given_keys(repeat) | (
+            {self._resolved_key(repeat)} if self.has_start else set()
+        )
 
     def _fingerprint(self, repeat: int) -> str:
         """A checkpoint is continued only with the same noise, values and initial model."""
@@ -170,7 +220,8 @@ class Decision:
 
     def _adopt(self, ledger: Ledger, repeat: int) -> None:
         """Give its keys to a training of a ledger of format 4, whose fingerprint held them."""
-        settings = sorted({**self._settings, "repeats": None}.items())
+        given = training_settings(self.training.params, self.training.name)
+        settings = sorted({**given, "repeats": None}.items())
         for charge in ledger.without_keys(self.account) if self.has_start else ():
             if charge.fingerprint.endswith(f":{repeat}") and (
                 charge.cost.mechanisms or not charge.result

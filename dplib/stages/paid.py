@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from dplib.files import json_bytes
+from dplib.ledger.accounts import Account
 from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import Ledger
 from dplib.params.loading import Params
@@ -26,6 +27,8 @@ from dplib.workspace.stamp import read_stamp
 Model = dict[str, bytes]  # the files of one repeat, by name
 
 _SETTLED = ("mechanism", "delta", "population", "training", "federated", "method", "paired")
+# The label of each training whose defaults follow recipes. An earlier dplib gave none.
+PRESENT_DEFAULTS = "defaults:2"
 
 
 def given_key(settings: Mapping[str, Any], data_digest: str, repeat: int) -> str:
@@ -50,6 +53,11 @@ def standing_keys(params: Params, name: str, data_digest: str, repeat: int) -> f
         for place in places
         for training, reading in (given, (with_defaults(params, name), dataset.meaning()))
     )
+
+
+def has_earlier_defaults(ledger: Ledger, account: Account, training: Charge) -> bool:
+    """Whether a training was charged under the defaults of an earlier dplib."""
+    return all(each.id != training.id for each in ledger.trainings(account, {PRESENT_DEFAULTS}))
 
 
 def released_key(training: Charge) -> str:

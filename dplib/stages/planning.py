@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from dplib.errors import InputError
-from dplib.ledger.accounts import Account
 from dplib.ledger.budget import Cost
 from dplib.ledger.ledger import Ledger
 from dplib.params.experiments import Experiment, check_names
@@ -48,23 +47,12 @@ class Training(NamedExperiment):
     cache: Path | None = None
     schema: Entries = ()  # those that paid for its data set's settings
     parent: Statement | None = None  # of the release from which it starts warm
-    has_earlier_defaults: bool = False  # those of the dplib that began it; see `as_begun`
+    has_earlier_defaults: bool = False  # those of the dplib that began it; see `Decision.as_begun`
 
     @property
     def experiment(self) -> Experiment:
         experiment = super().experiment
         return experiment.with_earlier_defaults() if self.has_earlier_defaults else experiment
-
-    def as_begun(self, ledger: Ledger, account: Account) -> "Training":
-        """The same with an earlier dplib's defaults, if an unfinished training was paid for so."""
-        charges = ledger.balance(account).charges
-        own = [c for c in charges if c.experiment == self.name and c.cost.kind == "training"]
-        if not own or own[-1].result or own[-1].cost == self.charged()[0]:
-            return self
-        earlier = replace(self, has_earlier_defaults=True)
-        if "units" in vars(self):  # counting them again could download the earlier default model
-            vars(earlier)["units"] = self.units
-        return earlier if own[-1].cost == earlier.charged()[0] else self
 
     def start_warm(self, ledger: Ledger, parent: Statement | None) -> None:
         """Begin at the weights that the ledger has for this release, if it has the same model."""
@@ -122,7 +110,7 @@ class Training(NamedExperiment):
 
     def settings_of(self, candidate: Candidate) -> TrainingSettings:
         """A candidate's `training`, with the defaults that follow from public figures."""
-        experiment, privacy = self.experiment, self._privacy_of_its_study()
+        experiment, privacy = self.experiment, self.params.experiments[self.private_arm].privacy
         training = with_candidate(experiment.training, candidate)
         has_given_noise = privacy and privacy.noise_multiplier
         has_no_recipe = has_given_noise or experiment.federated or self.has_earlier_defaults
@@ -135,12 +123,13 @@ class Training(NamedExperiment):
         recipe = experiment.model_copy(update={"training": training}).recipe(self.units, mu)
         return recipe.fill(training, self.units, mu, clips)
 
-    def _privacy_of_its_study(self) -> Privacy | None:
-        """Its own budget. A twin without one takes the defaults of the arm that it extends."""
-        experiment = self.experiment
-        while not experiment.privacy and experiment.extends in self.params.experiments:
-            experiment = self.params.experiments[experiment.extends]
-        return experiment.privacy
+    @property
+    def private_arm(self) -> str:
+        """Whose defaults it takes: its own, or for a twin those of the arm that it extends."""
+        name, arms = self.name, self.params.experiments
+        while not arms[name].privacy and (parent := arms[name].extends) and parent in arms:
+            name = parent
+        return name
 
     @cached_property
     def plan(self) -> "Plan":

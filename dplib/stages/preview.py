@@ -287,7 +287,6 @@ def preview(stored: DvcLookup, wanted: timedelta | None = None) -> list[Preview]
                 raise InputError(held[name])
             if schema := paid_schema(scratch, training.dataset, account):
                 training.schema = schema.cost.mechanisms
-            found.training = training = training.as_begun(scratch, account)
             _publish(found, scratch, _train(found, stored, scratch, real))
         except InputError as error:
             found.state, found.refusal = "refused", str(error)
@@ -317,7 +316,6 @@ def _train(found: Preview, stored: DvcLookup, scratch: Ledger, real: set[str]) -
         lineage.adopt()
         occasion = lineage.occasion(asked)
     found.schedule = occasion.schedule
-    training.start_warm(scratch, occasion.parent)
     if runs := stored.runs(name, occasion.dependency):
         scratch.declare(account)
         found.state, found.run, found.models = "trained", runs[0], [run.id for run in runs]
@@ -333,7 +331,9 @@ def _train(found: Preview, stored: DvcLookup, scratch: Ledger, real: set[str]) -
         stored.ingested,
         digests["test"],
         has_start=start.exists() or start not in own_releases,
-    )
+    ).as_begun(scratch)
+    found.training = training = decision.training
+    training.start_warm(scratch, occasion.parent)
     known = {charge.id for charge in scratch.charges()}
     try:
         outcomes = decision.dry_run(scratch)

@@ -101,15 +101,15 @@ def _lead(
     ledger, account = open_to_charge(params), account_of(params, experiment.dataset)
     if schema := paid_schema(ledger, context.dataset, account):
         training.schema = schema.cost.mechanisms
-    training = training.as_begun(ledger, account)
+    replaced = frozenset(context.replaced())
+    digest, test_digest = context.present_digest(), context.test_digest()
+    decision = Decision(training, account, digest, replaced, ingested, test_digest).as_begun(ledger)
+    training = decision.training
     if group.size > 1:  # the others may have no ledger
         paid = {"schema": as_tensor(MECHANISMS.dump_json(tuple(training.schema)))}
         paid |= {"earlier defaults": as_tensor(b"yes")} if training.has_earlier_defaults else {}
         group.send([paid] * (group.size - 1))
     training.start_warm(ledger, context.parent())
-    replaced = frozenset(context.replaced())
-    digest, test_digest = context.present_digest(), context.test_digest()
-    decision = Decision(training, account, digest, replaced, ingested, test_digest)
     decision.declare(ledger)
     # Now, so that a run that would overspend never reads the data.
     trains = any(isinstance(each, Charge) for each in decision.dry_run(ledger.dry_run()))

@@ -1,16 +1,25 @@
 """Trainings that a dplib with other defaults began keep the settings that they were paid for."""
 
+import json
+from contextlib import suppress
+from functools import partial
+from unittest.mock import Mock
+
 import pytest
 
 from dplib.params.loading import Params
+from dplib.stages import train
 from dplib.stages.planning import Training
-from tests.support.workloads import LABELLED_NOTES, PICTURES
+from dplib.training.trainer import Trainer
+from tests.support import stages
+from tests.support.workloads import LABELLED_NOTES, PICTURES, VISITS, WORKLOADS
 
 MAIN = {
     "dataset": "records",
     "workload": "classification",
     "privacy": {"noise_multiplier": 2.0, "delta": 1e-6},
 }
+QUICK = MAIN | {"training": {"steps": 2}}
 
 
 def training_of(dataset, is_earlier, **keys):
@@ -39,3 +48,80 @@ def test_an_earlier_head_pays_for_no_statistic_and_has_no_new_key(dataset, model
     earlier, present = (training_of(dataset, each, **keys).unstarted for each in (True, False))
     assert (earlier.statistics(), len(present.statistics())) == ({}, 2)
     assert not earlier.config().keys() & {"paid_centring", "class_names", "class_counts"}
+
+
+class Workspace:
+    """A table's workspace, in which a dplib with the earlier defaults has trained."""
+
+    def __init__(self, folder, monkeypatch):
+        self.folder, self.dataset, self._monkeypatch = folder, dict(VISITS), monkeypatch
+
+    def configure(self, **experiments):
+        whole = {
+            name: keys if "extends" in keys else QUICK | keys for name, keys in experiments.items()
+        }
+        self.params = {"datasets": {"records": self.dataset}, "experiments": whole}
+        stages.lay_out(self.folder, WORKLOADS["table"], self.params)
+
+    def train_earlier(self, dies=False, **keys):
+        self.configure(main=keys)
+        with self._monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+            patch.setattr(train, "Training", partial(Training, has_earlier_defaults=True))
+            if dies:
+                patch.setattr(Trainer, "close", Mock(side_effect=KeyboardInterrupt))
+            stages.run(self.folder, "train")
+
+    def train(self, name="main"):
+        stages.run(self.folder, "train", name=name)
+        return stages.read(self.folder, f"out/train/{name}/run.json")
+
+    @property
+    def charges(self):
+        return stages.count_charges(self.folder)
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    return Workspace(tmp_path, monkeypatch)
+
+
+def is_earlier(run):
+    return "standardize" not in run["config"]["model"] and run["training"]["learning_rate"] == 0.1
+
+
+@pytest.mark.parametrize("privacy", [MAIN["privacy"], "none"], ids=["private", "same-cost"])
+def test_an_unfinished_training_is_continued_under_another_name(workspace, dplib, privacy):
+    workspace.train_earlier(dies=True, privacy=privacy)
+    workspace.configure(other={"privacy": privacy})
+    planned = json.loads(dplib("plan", "--json", cwd=workspace.folder))["experiments"]["other"]
+    assert (planned["state"], planned["charges"]) == ("unfinished", [])
+    assert is_earlier(workspace.train("other"))
+    assert workspace.charges == 1
+
+
+def test_more_repeats_and_a_twin_are_like_the_first_and_other_trainings_are_not(workspace):
+    workspace.train_earlier()
+    twin = {"extends": "main", "privacy": "none"}
+    workspace.configure(main={"repeats": 2}, twin=twin, other={"seed": 1})
+    assert is_earlier(workspace.train())
+    assert is_earlier(stages.read(workspace.folder, "out/train/main/repeat-2/run.json"))
+    assert is_earlier(workspace.train("twin"))
+    assert not is_earlier(workspace.train("other"))
+
+
+def test_a_training_that_replaces_an_earlier_one_takes_the_present_defaults(workspace, dplib):
+    workspace.train_earlier()
+    dplib("retrain", "main", cwd=workspace.folder)
+    workspace.configure(main={})
+    assert not is_earlier(workspace.train())
+    workspace.configure(main={"repeats": 2})
+    workspace.train()
+    assert not is_earlier(stages.read(workspace.folder, "out/train/main/repeat-2/run.json"))
+    assert workspace.charges == 3
+
+
+def test_an_earlier_default_that_is_spelt_out_costs_nothing(workspace):
+    workspace.train_earlier()
+    workspace.configure(main={"training": QUICK["training"] | {"learning_rate": 0.1}})
+    assert is_earlier(workspace.train())
+    assert workspace.charges == 1

@@ -1,7 +1,8 @@
 """Defaults that follow from the population and the budget, and the expected time."""
 
 import json
-from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +17,10 @@ from dplib.params.loading import Params
 from dplib.params.recipes import Recipe
 from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.accounting import gaussian_mu
-from dplib.stages import planning, timing
+from dplib.stages import planning, timing, train
+from dplib.stages.decision import Decision
+from dplib.stages.dependencies import training_settings
+from dplib.stages.paid import given_key
 from dplib.training.objective import Objective, TensorRecords
 from dplib.training.planning import plan_training
 from dplib.training.trainer import Trainer
@@ -111,8 +115,9 @@ def test_an_unfinished_classifier_goes_on_as_it_was_paid_for(workload, model, ea
     then = planned(workload, 5000, model=model | earlier, **keys)
     ledger = Ledger(LedgerFile(tmp_path / "ledger.db"))
     account = Account("records", frozenset("a"), frozenset("a"), Budget(10, 1e-5), "unit")
-    paid = ledger.reserve(account, Request("main", frozenset("k"), "", then.charged()[0]))
-    continued = now.as_begun(ledger, account)
+    keys = frozenset({given_key(training_settings(now.params, "main"), "digest", 0)})
+    paid = ledger.reserve(account, Request("main", keys, "", then.charged()[0]))
+    continued = Decision(now, account, "digest", frozenset(), Path, "").as_begun(ledger).training
     assert continued.charged()[0] == paid.cost
     assert continued.unstarted.config() == then.unstarted.config()
     assert continued.experiment.runtime.microbatch_size == then.experiment.runtime.microbatch_size
@@ -121,11 +126,10 @@ def test_an_unfinished_classifier_goes_on_as_it_was_paid_for(workload, model, ea
 def test_no_repeat_is_paid_for_beside_those_of_other_defaults(tmp_path, monkeypatch):
     settings = {"privacy": {"epsilon": 1, "delta": 1e-6}, "training": {"steps": 2}}
     with monkeypatch.context() as patch:
-        patch.setattr(
-            planning.Training, "as_begun", lambda own, *_: replace(own, has_earlier_defaults=True)
-        )
+        patch.setattr(train, "Training", partial(planning.Training, has_earlier_defaults=True))
         stages.run(stages.lay_out(tmp_path, CASE, CASE.params(**settings)), "train")
     stages.prepare(tmp_path, CASE.params(**settings, repeats=2))
+    monkeypatch.setattr(Decision, "as_begun", lambda own, ledger: own)  # defaults it does not know
     with pytest.raises(InputError, match="dplib retrain main"):
         stages.run(tmp_path, "train")
     assert stages.count_charges(tmp_path) == 1
