@@ -26,7 +26,7 @@ from dplib.privacy.statement import (
     threshold_delta,
     total_epsilon,
 )
-from dplib.registry import workload_of
+from dplib.registry import workload_from, workload_of
 from dplib.results.run import RunFacts
 from dplib.stages.paid import paid_model
 from dplib.stages.trained import RUN, WEIGHTS, NamedExperiment
@@ -63,8 +63,8 @@ class Training(NamedExperiment):
                 f"the ledger {ledger} lacks the model that {self.name} is to start from; bring "
                 "it back with `dvc pull`, or remove `warm_start`"
             )
-        trained = json.loads(model[RUN])["config"]  # perhaps under other defaults
-        if trained.get("model") == self.unstarted.config().get("model"):
+        trained = workload_from(json.loads(model[RUN])["config"])  # perhaps under other defaults
+        if trained.form() == self.unstarted.form():
             self.parent, vars(self)["initial"] = parent, model[WEIGHTS]
 
     @cached_property

@@ -108,6 +108,10 @@ class Workload(Settings, Generic[Model]):
         """These settings as plain values."""
         return self.model_dump(mode="json")
 
+    def form(self) -> dict[str, Any]:
+        """The settings that decide which weights its model has, and whose defaults have changed."""
+        return self.model_dump(include={"model", "paid_centring", "class_names"})
+
     def unit_facts(self) -> dict[str, Any]:
         """What the statement says of who is protected."""
         return {"unit": self.data.unit or "record"}

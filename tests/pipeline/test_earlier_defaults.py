@@ -8,8 +8,9 @@ from unittest.mock import Mock
 import pytest
 
 from dplib.params.loading import Params
-from dplib.stages import train
+from dplib.stages import planning, train
 from dplib.stages.planning import Training
+from dplib.stages.trained import RUN, WEIGHTS
 from dplib.training.trainer import Trainer
 from tests.support import stages
 from tests.support.workloads import LABELLED_NOTES, PICTURES, VISITS, WORKLOADS
@@ -125,3 +126,13 @@ def test_an_earlier_default_that_is_spelt_out_costs_nothing(workspace):
     workspace.configure(main={"training": QUICK["training"] | {"learning_rate": 0.1}})
     assert is_earlier(workspace.train())
     assert workspace.charges == 1
+
+
+@pytest.mark.parametrize(("model", "is_warm"), [("cnn", True), ("pretrained", False)])
+def test_a_warm_start_takes_only_weights_that_fit(monkeypatch, model, is_warm):
+    keys = {"model": {"name": model}, "privacy": {"epsilon": 3, "delta": 1e-6}}
+    earlier, present = (training_of(PICTURES, each, **keys) for each in (True, False))
+    stored = {RUN: json.dumps({"config": earlier.unstarted.config()}), WEIGHTS: b"weights"}
+    monkeypatch.setattr(planning, "paid_model", lambda *_: stored)
+    present.start_warm(Mock(), Mock())
+    assert present.initial == (b"weights" if is_warm else None)
