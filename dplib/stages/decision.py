@@ -181,12 +181,15 @@ class Decision:
     def _check_one_design(self, outcomes: list[Model | Charge]) -> None:
         """Repeats are opened as one model, and the paid ones may have had other defaults."""
         name, paid = self.training.name, [o for o in outcomes if not isinstance(o, Charge)]
-        if len(paid) == len(outcomes):
+        runs: list[RunFacts] = [parse_run(name, each[RUN]) for each in paid]
+        if len(paid) < len(outcomes):
+            runs.append(self.training.run)
+        elif all(run.config == runs[0].config for run in runs):  # which needs no torch
             return
-        if any(_design(parse_run(name, each[RUN])) != _design(self.training.run) for each in paid):
+        if any(_design(run) != _design(runs[0]) for run in runs[1:]):
             raise InputError(
-                f"the first repeats of {name} were paid for under an earlier dplib's defaults, "
-                "and new ones would have another model or other steps; lower `repeats`, or run "
+                f"some repeats of {name} were paid for under an earlier dplib's defaults, and the "
+                "others would have another model or other steps; lower `repeats`, or run "
                 f"`dplib retrain {name}` to train all anew. Nothing was charged."
             )
 

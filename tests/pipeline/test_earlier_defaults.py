@@ -7,6 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from dplib.errors import InputError
 from dplib.params.loading import Params
 from dplib.stages import planning, train
 from dplib.stages.planning import Training
@@ -136,3 +137,15 @@ def test_a_warm_start_takes_only_weights_that_fit(monkeypatch, model, is_warm):
     monkeypatch.setattr(planning, "paid_model", lambda *_: stored)
     present.start_warm(Mock(), Mock())
     assert present.initial == (b"weights" if is_warm else None)
+
+
+def test_repeats_of_two_default_models_are_refused(workspace, dplib):
+    workspace.train_earlier(repeats=2)
+    workspace.configure(main={})
+    dplib("retrain", "main", cwd=workspace.folder)
+    workspace.configure(main={})
+    workspace.train()
+    workspace.configure(main={"repeats": 2})
+    with pytest.raises(InputError, match="dplib retrain main"):
+        workspace.train()
+    assert workspace.charges == 3
