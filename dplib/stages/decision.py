@@ -17,7 +17,7 @@ from dplib.ledger.charges import Charge, Request
 from dplib.ledger.ledger import Ledger
 from dplib.registry import workload_from
 from dplib.results.run import RunFacts
-from dplib.stages.dependencies import training_settings
+from dplib.stages.dependencies import private_arm, training_settings
 from dplib.stages.paid import (
     PRESENT_DEFAULTS,
     Model,
@@ -68,7 +68,7 @@ class Decision:
             return self
         earlier = replace(self, training=replace(self.training, has_earlier_defaults=True))
         first = next(iter(begun), None) if any(found) else self._found_by_facts(ledger, earlier)
-        of_arm = self._given_keys(0, self.training.private_arm)
+        of_arm = self._given_keys(0, private_arm(self.training.params, self.training.name))
         first = first or ledger.latest(self.account, of_arm, self.replaces)
         if not (first and has_earlier_defaults(ledger, self.account, first)):
             return self
@@ -203,7 +203,7 @@ class Decision:
     def _given_keys(self, repeat: int, of_arm: str | None = None) -> frozenset[str]:
         """The keys that need no model to be built."""
         params, name, digest = self.training.params, of_arm or self.training.name, self.data_digest
-        standing = standing_keys(params, name, digest, repeat)
+        standing = standing_keys(params, name, digest, repeat, self.training.has_earlier_defaults)
         return standing | {given_key(training_settings(params, name), digest, repeat)}
 
     def _resolved_key(self, repeat: int) -> str:

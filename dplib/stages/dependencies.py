@@ -9,6 +9,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from dplib.params.loading import Params
+from dplib.params.recipes import USUAL_MU
+from dplib.params.training import Training
+from dplib.privacy.accounting import LEAST_EPSILON, gaussian_mu
 
 SHAPING_THE_MODEL = {"classes", "shape", "numbers", "categories"}  # keys of a data set
 _TILING = {
@@ -37,13 +40,39 @@ def training_settings(params: Params, name: str) -> dict[str, Any]:
     return in_order(training | {key: value for key, value in size.items() if value})
 
 
-def with_defaults(params: Params, name: str) -> dict[str, Any]:
-    """The same settings with every default spelt out."""
+def with_defaults(params: Params, name: str, is_earlier: bool = False) -> dict[str, Any]:
+    """The same settings with every default spelt out, or else every one of an earlier dplib."""
     experiment = params.experiments[name]
-    dataset = params.datasets[experiment.dataset]
-    return experiment.model_dump(mode="json", exclude=_NOT_TRAINING) | {
-        "population": dataset.population
-    }
+    dataset, training = params.datasets[experiment.dataset], experiment.training
+    if is_earlier:
+        experiment = experiment.with_earlier_defaults()
+        training = experiment.training
+    elif dataset.population and not dataset.is_one_series:
+        training = with_recipe(params, name, training, dataset.population * dataset.training_share)
+    filled = {"training": training.model_dump(mode="json"), "population": dataset.population}
+    return experiment.model_dump(mode="json", exclude=_NOT_TRAINING) | filled
+
+
+def with_recipe(params: Params, name: str, training: Training, units: float) -> Training:
+    """An experiment's `training` with the defaults that follow from public figures."""
+    experiment = params.experiments[name]
+    privacy = params.experiments[private_arm(params, name)].privacy
+    if experiment.federated or (privacy and privacy.noise_multiplier):
+        return training
+    mu = USUAL_MU
+    if privacy and privacy.epsilon:
+        mu = gaussian_mu(max(privacy.epsilon, LEAST_EPSILON), privacy.delta)
+    clips = bool(experiment.privacy or experiment.training.keep_clipping)
+    recipe = experiment.model_copy(update={"training": training}).recipe(units, mu)
+    return recipe.fill(training, units, mu, clips)
+
+
+def private_arm(params: Params, name: str) -> str:
+    """Whose defaults an experiment takes: its own, or for a twin those of the arm it extends."""
+    arms = params.experiments
+    while not arms[name].privacy and (parent := arms[name].extends) and parent in arms:
+        name = parent
+    return name
 
 
 def are_twins(params: Params, first: str, second: str) -> bool:

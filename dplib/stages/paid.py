@@ -37,7 +37,9 @@ def given_key(settings: Mapping[str, Any], data_digest: str, repeat: int) -> str
     return _key("given", read_stamp().scope, shared, data_digest, repeat)
 
 
-def standing_keys(params: Params, name: str, data_digest: str, repeat: int) -> frozenset[str]:
+def standing_keys(
+    params: Params, name: str, data_digest: str, repeat: int, is_earlier: bool = False
+) -> frozenset[str]:
     """The keys of an experiment's settings, as given and in full, and of any public records."""
     dataset = params.datasets[entry := params.experiments[name].dataset]
     if dataset.public:
@@ -48,10 +50,11 @@ def standing_keys(params: Params, name: str, data_digest: str, repeat: int) -> f
     is_own = sum(each.meaning() == dataset.meaning() for each in neighbours) == 1
     places = [{"name": entry}, *[{"path": dataset.path}] * is_own]
     rest = read_stamp().scope, data_digest.partition("+")[2], repeat
+    in_full = with_defaults(params, name, is_earlier), dataset.meaning()
     return frozenset(
         _key("standing", training | {"repeats": None}, reading, place, *rest)
         for place in places
-        for training, reading in (given, (with_defaults(params, name), dataset.meaning()))
+        for training, reading in (given, in_full)
     )
 
 

@@ -12,11 +12,9 @@ from dplib.errors import InputError
 from dplib.ledger.budget import Cost
 from dplib.ledger.ledger import Ledger
 from dplib.params.experiments import Experiment, check_names
-from dplib.params.recipes import USUAL_MU
 from dplib.params.search import Candidate, candidates_of, with_candidate
 from dplib.params.training import Privacy
 from dplib.params.training import Training as TrainingSettings
-from dplib.privacy.accounting import LEAST_EPSILON, gaussian_mu
 from dplib.privacy.statement import (
     Gaussian,
     Laplace,
@@ -28,6 +26,7 @@ from dplib.privacy.statement import (
 )
 from dplib.registry import workload_from, workload_of
 from dplib.results.run import RunFacts
+from dplib.stages.dependencies import with_recipe
 from dplib.stages.paid import paid_model
 from dplib.stages.trained import RUN, WEIGHTS, NamedExperiment
 
@@ -110,26 +109,10 @@ class Training(NamedExperiment):
 
     def settings_of(self, candidate: Candidate) -> TrainingSettings:
         """A candidate's `training`, with the defaults that follow from public figures."""
-        experiment, privacy = self.experiment, self.params.experiments[self.private_arm].privacy
-        training = with_candidate(experiment.training, candidate)
-        has_given_noise = privacy and privacy.noise_multiplier
-        has_no_recipe = has_given_noise or experiment.federated or self.has_earlier_defaults
-        if has_no_recipe or self.unstarted.spacing():
+        training = with_candidate(self.experiment.training, candidate)
+        if self.has_earlier_defaults or self.unstarted.spacing():
             return training
-        mu = USUAL_MU
-        if privacy and privacy.epsilon:
-            mu = gaussian_mu(max(privacy.epsilon, LEAST_EPSILON), privacy.delta)
-        clips = bool(experiment.privacy or experiment.training.keep_clipping)
-        recipe = experiment.model_copy(update={"training": training}).recipe(self.units, mu)
-        return recipe.fill(training, self.units, mu, clips)
-
-    @property
-    def private_arm(self) -> str:
-        """Whose defaults it takes: its own, or for a twin those of the arm that it extends."""
-        name, arms = self.name, self.params.experiments
-        while not arms[name].privacy and (parent := arms[name].extends) and parent in arms:
-            name = parent
-        return name
+        return with_recipe(self.params, self.name, training, self.units)
 
     @cached_property
     def plan(self) -> "Plan":

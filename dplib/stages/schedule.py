@@ -25,7 +25,13 @@ from dplib.release.folder import read_statement, verify
 from dplib.results.run import RunRecord
 from dplib.results.service import Cause, Schedule
 from dplib.stages.dependencies import training_digest, training_settings, with_replaced
-from dplib.stages.paid import given_key, paid_model, released_key, standing_keys
+from dplib.stages.paid import (
+    given_key,
+    has_earlier_defaults,
+    paid_model,
+    released_key,
+    standing_keys,
+)
 from dplib.stages.staleness import Staleness
 from dplib.stages.trained import KEPT, RUN, NamedExperiment, parse_run
 from dplib.workspace.paths import RELEASES, out
@@ -66,7 +72,8 @@ class Lineage(NamedExperiment):
             if not self._trainings(repeat) and (found := self.ledger.latest(self.account, given)):
                 self._found[repeat] = [found]
             for each in self._trainings(repeat)[-1:]:  # so that it outlasts a second change of name
-                self.ledger.add_keys(each, self._keys(repeat))
+                is_earlier = has_earlier_defaults(self.ledger, self.account, each)
+                self.ledger.add_keys(each, self._keys(repeat, is_earlier))
 
     def occasion(self, asked: Sequence[str], promised: Sequence[Cost] = ()) -> Occasion:
         """Keep the last model, or call for a new one.
@@ -211,8 +218,8 @@ class Lineage(NamedExperiment):
             self._found[repeat] = self.ledger.trainings(self.account, self._keys(repeat))
         return self._found[repeat]
 
-    def _keys(self, repeat: int) -> frozenset[str]:
-        return standing_keys(self.params, self.name, self._digest, repeat)
+    def _keys(self, repeat: int, is_earlier: bool = False) -> frozenset[str]:
+        return standing_keys(self.params, self.name, self._digest, repeat, is_earlier)
 
     @cached_property
     def _digest(self) -> str:

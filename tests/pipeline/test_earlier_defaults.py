@@ -10,6 +10,7 @@ import pytest
 from dplib.errors import InputError
 from dplib.params.loading import Params
 from dplib.stages import planning, train
+from dplib.stages.paid import standing_keys
 from dplib.stages.planning import Training
 from dplib.stages.trained import RUN, WEIGHTS
 from dplib.training.trainer import Trainer
@@ -149,3 +150,20 @@ def test_repeats_of_two_default_models_are_refused(workspace, dplib):
     with pytest.raises(InputError, match="dplib retrain main"):
         workspace.train()
     assert workspace.charges == 3
+
+
+def test_asking_for_the_present_default_model_replaces_an_earlier_one(workspace):
+    workspace.train_earlier()
+    workspace.configure(main={})
+    workspace.configure(main={"model": {"standardize": True}})
+    assert not is_earlier(workspace.train())
+
+
+def test_settings_share_a_standing_key_only_if_their_recipes_agree():
+    def keys(**training):
+        privacy = {"epsilon": 3, "delta": 1e-6}
+        params = training_of(VISITS, False, privacy=privacy, training=training).params
+        return standing_keys(params, "main", "digest", 0)
+
+    assert keys() & keys(momentum=0.8)  # the recipe's
+    assert not keys() & keys(momentum=0.9)  # the fixed default
