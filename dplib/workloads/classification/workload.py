@@ -28,6 +28,7 @@ from dplib.workloads.common.scoring import units_of
 COUNTS = "the class counts"  # the statistic, as the statement names it
 
 _SHARE = 0.01  # of the budget
+_DECIMALS = 2  # of a count that is released
 _MOST_BIAS = 3.0  # in a logit; with more, one class could take every record
 _KEY = "class_counts"  # an attribute of a trained module, and a key of its weights' metadata
 _NO_COUNTS = (
@@ -94,7 +95,9 @@ class ClassifierWorkload(Workload[Model], Generic[Model]):
             noise = deviation
 
         def take(total: Tensor) -> None:
-            setattr(model.module, _KEY, ClassCounts(counts=tuple(total.tolist()), noise=noise))
+            # The last bits of a noised float64 can rule out all but the true count (Mironov 2012).
+            rounded = tuple(round(count, _DECIMALS) for count in total.tolist())
+            setattr(model.module, _KEY, ClassCounts(counts=rounded, noise=noise))
 
         counts = Statistic(lambda: class_shares(table, len(self.classes)), take, take_noise)
         return replace(objective, statistics={**objective.statistics, COUNTS: counts})

@@ -109,6 +109,7 @@ def test_the_statement_counts_the_class_counts_in_its_epsilon(trained):
     assert counts["noise_multiplier"] == pytest.approx(10 / 0.648, rel=0.01)  # 1% of mu squared
     paid = stages.read(trained, "release/main/config.json")["paid_counts"]
     assert paid["noise"] == counts["noise_multiplier"]
+    assert all(count == round(count, 2) for count in paid["counts"])  # no last bits of the noise
     assert all(each != round(each) for each in paid["counts"])
 
 
