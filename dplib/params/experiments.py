@@ -225,6 +225,11 @@ class Experiment(Settings):
         return find_workload(self.TRAINED_BY or self.workload).load_metrics()
 
     @property
+    def has_given_noise(self) -> bool:
+        """Whether its epsilon follows from its noise, so that each paid statistic raises it."""
+        return bool(self.privacy and self.privacy.noise_multiplier)
+
+    @property
     def averages_updates(self) -> bool:
         """Whether this is federated averaging, in which the server's rate of 1 has a meaning."""
         return self.federated is not None and self.training.optimizer == "sgd"

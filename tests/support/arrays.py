@@ -17,7 +17,9 @@ from tests.support.stages import prepare, run
 def settings_of(dataset, /, **keys):
     """The workload and the experiment of a public data set of these keys."""
     main = {"dataset": "records", "workload": "classification"}
-    main |= {"privacy": {"noise_multiplier": 1.0, "delta": 1e-5}} | keys
+    # A table's default model is that of a given epsilon.
+    noise = {"epsilon": 8} if dataset["kind"] == "table" else {"noise_multiplier": 1.0}
+    main |= {"privacy": noise | {"delta": 1e-5}} | keys
     given = {"datasets": {"records": dataset | {"public": True}}, "experiments": {"main": main}}
     params = parse(Params, given, "params.yaml")
     experiment = params.experiments["main"]
@@ -73,7 +75,8 @@ def released(folder, dataset, **keys):
     """Run the stages on the files in `folder`, and return the release's folder."""
     main = {"dataset": "records", "workload": "classification", "release": {"metrics_epsilon": 1}}
     main |= {"privacy": {"noise_multiplier": 2.0, "delta": 1e-5}, "training": {"steps": 5}}
-    main |= {"evaluation": {"robustness": {"records": 4, "steps": 2}}} | keys
+    main |= {"evaluation": {"robustness": {"records": 4, "steps": 2}}, "class_counts": True}
+    main |= ({"model": {"standardize": True}} if dataset["kind"] == "table" else {}) | keys
     (folder / "data.dvc").write_text("outs:\n- {path: data, md5: abc.dir}\n")
     datasets = {"records": dataset | {"public": True}}
     prepare(folder, {"datasets": datasets, "experiments": {"main": main}})

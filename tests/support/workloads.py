@@ -152,6 +152,7 @@ METERS = {
     "population": 40,
     "budget": {"epsilon": 100, "delta": 1e-4},
 }
+# With a given noise multiplier, a case has to ask for the statistics that are otherwise defaults.
 QUICK = {
     "dataset": "records",
     "privacy": {"noise_multiplier": 2.0, "delta": 1e-6},
@@ -212,6 +213,7 @@ WORKLOADS = {
     "classification": Case(
         {
             "workload": "classification",
+            "class_counts": True,
             "model": {
                 "pretrained": "none",
                 "fresh": {"width": 8, "depth": 1},
@@ -226,6 +228,7 @@ WORKLOADS = {
     "images": Case(
         {
             "workload": "classification",
+            "class_counts": True,
             "model": {"width": 2},
             "augmentation": 2,
             "evaluation": ATTACK,
@@ -235,13 +238,18 @@ WORKLOADS = {
         spoil_with(f"0.png,{MARKER_ID}-0,{MARKER_VALUE}"),
     ),
     "table": Case(
-        {"workload": "classification", "model": {"name": "mlp", "width": 4}, "evaluation": ATTACK},
+        {
+            "workload": "classification",
+            "class_counts": True,
+            "model": {"name": "mlp", "width": 4, "standardize": True},
+            "evaluation": ATTACK,
+        },
         VISITS,
         write_visits,
         spoil_with(f"{MARKER_ID}-0,{MARKER_VALUE}mg,a,low"),
     ),
     "regression": Case(
-        {"workload": "regression", "evaluation": ATTACK},
+        {"workload": "regression", "model": {"standardize": True}, "evaluation": ATTACK},
         DOSES,
         write_visits,
         spoil_with(f"{MARKER_ID}-0,{MARKER_VALUE}mg,a,low"),
@@ -259,6 +267,7 @@ def with_example(case, module, **keys):
         (path.parents[1] / f"{module}.py").write_text(code)
 
     experiment = {"workload": f"{module}:build", "options": {"width": 4}, "evaluation": ATTACK}
+    experiment |= {"class_counts": True} if case.dataset["classes"] else {}
     return replace(case, experiment=experiment | keys, write=write)
 
 

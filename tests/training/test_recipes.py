@@ -37,6 +37,7 @@ def planned(workload, population, name="main", **keys):
     params["datasets"]["records"]["population"] = population
     params["datasets"]["records"].pop("split", None)
     main = params["experiments"]["main"] | {"privacy": {"epsilon": 3, "delta": 1e-6}}
+    main.pop("class_counts", None)
     params["experiments"] = {
         "main": main | {"training": {}} | keys,
         "twin": main | {"extends": "main", "privacy": "none", "training": {}},
@@ -76,6 +77,14 @@ def test_the_batch_grows_with_the_population_and_cuts_the_noise(workload):
 def test_a_given_noise_multiplier_keeps_its_epsilon():
     given = planned("diffusion", 50_000, privacy={"noise_multiplier": 1.0, "delta": 1e-6})
     assert given.settings == given.experiment.training
+
+
+@pytest.mark.parametrize("workload", ["table", "images", "classification"])
+def test_no_default_statistic_adds_to_the_epsilon_of_a_given_noise_multiplier(workload):
+    params = WORKLOADS[workload].params(model={})
+    del params["experiments"]["main"]["class_counts"]
+    plan = planning.Training(Params.model_validate(params), "main", lambda: None).plan
+    assert plan.entries == plan.mechanism.entries
 
 
 def test_few_homes_lower_the_rate():
@@ -124,7 +133,7 @@ def test_an_unfinished_classifier_goes_on_as_it_was_paid_for(workload, model, ea
 
 
 def test_no_repeat_is_paid_for_beside_those_of_other_defaults(tmp_path, monkeypatch):
-    settings = {"privacy": {"epsilon": 1, "delta": 1e-6}, "training": {"steps": 2}}
+    settings = {"privacy": {"epsilon": 1, "delta": 1e-6}, "training": {"steps": 2}, "model": {}}
     with monkeypatch.context() as patch:
         patch.setattr(train, "Training", partial(planning.Training, has_earlier_defaults=True))
         stages.run(stages.lay_out(tmp_path, CASE, CASE.params(**settings)), "train")

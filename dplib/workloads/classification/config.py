@@ -48,10 +48,13 @@ class ClassifierExperiment(Experiment):
 
     @model_validator(mode="after")
     def _can_adjust(self) -> Self:
+        if self.has_given_noise and "class_counts" not in self.model_fields_set:
+            vars(self)["class_counts"] = False
         if self.logit_adjustment not in ("auto", 0) and not self.pays_for_counts():
             raise ValueError(
-                "`logit_adjustment` needs class counts, which are not paid for with "
-                "`class_counts: false` or with simulated clients; set it to 0"
+                "`logit_adjustment` needs class counts, which simulated clients cannot pay for, "
+                "and which are off by default with `privacy.noise_multiplier`; set it to 0, or "
+                "set `class_counts: true`"
             )
         return self
 

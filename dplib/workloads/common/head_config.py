@@ -37,8 +37,7 @@ class HeadExperiment(Experiment):
         """Pay for the centre where it helps, unless that would raise a given noise's epsilon."""
         can_pay = self.trains_head_alone and self.starts_afresh and not self.federated
         if "paid_centring" not in self.model_fields_set:
-            has_given_noise = self.privacy and self.privacy.noise_multiplier
-            vars(self)["paid_centring"] = can_pay and not has_given_noise
+            vars(self)["paid_centring"] = can_pay and not self.has_given_noise
         elif self.paid_centring and not can_pay:
             raise ValueError(
                 "`paid_centring` is for a new head on a frozen, pretrained model, without "

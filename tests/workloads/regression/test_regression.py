@@ -118,6 +118,7 @@ def test_it_gets_the_ledger_gates_groups_report_mlflow_and_predict(tmp_path, dpl
     dataset = TABLE | {"group": "area", "population": 400, "budget": {"epsilon": 99, "delta": 1e-4}}
     main = {"dataset": "bills", "workload": "regression", "training": {"steps": 5}}
     main |= {"privacy": {"noise_multiplier": 2, "delta": 1e-6}, "release": {"metrics_epsilon": 1}}
+    main["model"] = {"standardize": True}
     main["require"] = {"r2": -1e6, "worst_group_rmse": 1e6}
     stages.prepare(tmp_path, {"datasets": {"bills": dataset}, "experiments": {"main": main}})
     stages.run(tmp_path, "train", "diagnose", "evaluate", "release", "report")

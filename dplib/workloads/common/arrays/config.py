@@ -79,7 +79,8 @@ class BaseTableExperiment(ArrayExperiment):
 
     @model_validator(mode="after")
     def _standardizes(self) -> Self:
-        vars(self)["model"] = model = self.model.with_defaults(standardize=not self.federated)
+        pays = not (self.federated or self.has_given_noise)
+        vars(self)["model"] = model = self.model.with_defaults(standardize=pays)
         if model.standardize and self.federated and self.federated.clients:
             raise ValueError("simulated clients cannot pay for `model.standardize`; remove it")
         if model.standardize and not self.federated:
