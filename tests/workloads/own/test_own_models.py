@@ -202,4 +202,5 @@ def test_a_release_carries_a_pretrained_tokenizer_and_refuses_one_that_changed(t
     with chdir(tmp_path):
         model, statement = library.load("release/main", workload="text_model:build")
     assert "tokenizer.json" in statement.files
+    assert any("vocabulary" in each for each in statement.not_covered)
     assert model.read([["urgent"]])[0, :7].tolist() == [*byte_tokenizer().encode("urgent"), -1]

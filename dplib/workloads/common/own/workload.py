@@ -32,6 +32,7 @@ from dplib.workloads.common.text.arrays import TextModel, describe_texts, text_c
 from dplib.workloads.common.text.template import texts_of
 
 _STARTED_FROM = "Whatever the factory's code or initial weights had taken from this same data."
+_VOCABULARY = "Whatever the pretrained tokenizer's vocabulary had taken from these same texts."
 
 
 class OwnModel(ArrayWorkload):
@@ -151,6 +152,9 @@ class OwnTextModel(OwnModel):
         copy = self.model_copy()
         copy._release = folder
         return copy
+
+    def caveats(self) -> tuple[str, ...]:
+        return (*super().caveats(), _VOCABULARY) if self.tokenizer.pretrained else super().caveats()
 
     def _text_shape(self, outputs: int) -> TextShape:
         return TextShape(self.tokens.vocab_size, self.tokens.length, outputs)
