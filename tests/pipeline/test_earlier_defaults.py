@@ -20,7 +20,7 @@ from tests.support.workloads import LABELLED_NOTES, PICTURES, VISITS, WORKLOADS
 MAIN = {
     "dataset": "records",
     "workload": "classification",
-    "privacy": {"noise_multiplier": 2.0, "delta": 1e-6},
+    "privacy": {"epsilon": 3, "delta": 1e-6},
 }
 QUICK = MAIN | {"training": {"steps": 2}}
 
