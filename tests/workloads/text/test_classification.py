@@ -64,7 +64,7 @@ def test_the_scores_are_those_of_the_released_model_on_the_held_out_records(fini
     assert metrics["accuracy"] == pytest.approx(np.mean(logits.argmax(1).numpy() == labels))
     commonest = np.bincount(splits["train"]["label"]).argmax()
     assert metrics["majority_accuracy"] == pytest.approx(np.mean(labels == commonest))
-    assert [*scores["methods"]] == ["model", "majority", "zero_shot", "public_only"]
+    assert [*scores["methods"]] == ["model", "majority", "zero_shot", "public_only", "logistic"]
     assert (scores["public_records"], scores["classes"]) == (len(splits["public"]), CLASSES)
     assert attack["members"] == splits["train"]["unit"].n_unique()
     assert examples == []
