@@ -42,6 +42,7 @@ Several = Annotated[Count, Field(ge=2)]
 
 
 DEFAULT_PERIOD = timedelta(weeks=13)
+_TWIN_OF_GIVEN_NOISE = "twin of a given noise"
 
 
 def _retraining(given: Any) -> Any:
@@ -211,6 +212,8 @@ class Experiment(Settings):
     require: dict[str, Gate] = Field(default_factory=dict)
     predict: Predictions = ()
 
+    _is_twin_of_given_noise: bool = False
+
     @field_validator("require", mode="wrap")
     @classmethod
     def _gates_follow_the_metrics(cls, given: Any, parse: Any, info: ValidationInfo) -> Any:
@@ -227,7 +230,17 @@ class Experiment(Settings):
     @property
     def has_given_noise(self) -> bool:
         """Whether its epsilon follows from its noise, so that each paid statistic raises it."""
-        return bool(self.privacy and self.privacy.noise_multiplier)
+        return self._is_twin_of_given_noise or bool(self.privacy and self.privacy.noise_multiplier)
+
+    def model_post_init(self, context: Any) -> None:
+        self._is_twin_of_given_noise = context == _TWIN_OF_GIVEN_NOISE
+
+    def as_twin_of(self, arm: "Experiment") -> Self:
+        """The same experiment without privacy, with the default model of the `arm` it extends."""
+        if not arm.has_given_noise:
+            return self
+        given = self.model_dump(mode="json", exclude_unset=True)
+        return self.model_validate(given, context=_TWIN_OF_GIVEN_NOISE)
 
     @property
     def averages_updates(self) -> bool:

@@ -85,6 +85,9 @@ class Params(Settings):
     def _experiments_fit_their_data(self) -> Self:
         for name, experiment in self.experiments.items():
             try:
+                if (arm := self.private_arm(name)) != name:
+                    experiment = experiment.as_twin_of(self.experiments[arm])
+                    self.experiments[name] = experiment
                 dataset = self.dataset(experiment.dataset)
                 experiment.check_data(dataset)
                 experiment.check_sources(dataset, has_units=dataset.unit is not None)
@@ -93,6 +96,13 @@ class Params(Settings):
             except ValueError as error:
                 raise ValueError(f"experiments.{name}: {error}") from None
         return self
+
+    def private_arm(self, name: str) -> str:
+        """Whose defaults an experiment takes: its own, or those of the arm that a twin extends."""
+        arms = self.experiments
+        while not arms[name].privacy and (parent := arms[name].extends) and parent in arms:
+            name = parent
+        return name
 
     def dataset(self, name: str) -> BaseDataset:
         """The data set of that name."""

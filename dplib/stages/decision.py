@@ -17,7 +17,7 @@ from dplib.ledger.charges import Charge, Request
 from dplib.ledger.ledger import Ledger
 from dplib.registry import workload_from
 from dplib.results.run import RunFacts
-from dplib.stages.dependencies import private_arm, training_settings
+from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import (
     PRESENT_DEFAULTS,
     Model,
@@ -68,7 +68,7 @@ class Decision:
             return self
         earlier = replace(self, training=replace(self.training, has_earlier_defaults=True))
         first = next(iter(begun), None) if any(found) else self._found_by_facts(ledger, earlier)
-        of_arm = self._given_keys(0, private_arm(self.training.params, self.training.name))
+        of_arm = self._given_keys(0, self.training.params.private_arm(self.training.name))
         first = first or ledger.latest(self.account, of_arm, self.replaces)
         if not (first and has_earlier_defaults(ledger, self.account, first)):
             return self

@@ -56,7 +56,7 @@ def with_defaults(params: Params, name: str, is_earlier: bool = False) -> dict[s
 def with_recipe(params: Params, name: str, training: Training, units: float) -> Training:
     """An experiment's `training` with the defaults that follow from public figures."""
     experiment = params.experiments[name]
-    privacy = params.experiments[private_arm(params, name)].privacy
+    privacy = params.experiments[params.private_arm(name)].privacy
     if experiment.federated or (privacy and privacy.noise_multiplier):
         return training
     mu = USUAL_MU
@@ -65,14 +65,6 @@ def with_recipe(params: Params, name: str, training: Training, units: float) -> 
     clips = bool(experiment.privacy or experiment.training.keep_clipping)
     recipe = experiment.model_copy(update={"training": training}).recipe(units, mu)
     return recipe.fill(training, units, mu, clips)
-
-
-def private_arm(params: Params, name: str) -> str:
-    """Whose defaults an experiment takes: its own, or for a twin those of the arm it extends."""
-    arms = params.experiments
-    while not arms[name].privacy and (parent := arms[name].extends) and parent in arms:
-        name = parent
-    return name
 
 
 def are_twins(params: Params, first: str, second: str) -> bool:

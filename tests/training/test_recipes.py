@@ -87,6 +87,18 @@ def test_no_default_statistic_adds_to_the_epsilon_of_a_given_noise_multiplier(wo
     assert plan.entries == plan.mechanism.entries
 
 
+@pytest.mark.parametrize("workload", ["table", "images", "regression"])
+def test_the_twin_of_a_given_noise_multiplier_has_the_same_model(workload):
+    params = WORKLOADS[workload].params(model={})
+    (main := params["experiments"]["main"]).pop("class_counts", None)
+    params["experiments"]["twin"] = main | {"extends": "main", "privacy": "none"}
+    arm, twin = (
+        planning.Training(Params.model_validate(params), name, lambda: None)
+        for name in ("main", "twin")
+    )
+    assert (twin.unstarted.config(), twin.settings) == (arm.unstarted.config(), arm.settings)
+
+
 def test_few_homes_lower_the_rate():
     rates = [planned("diffusion", homes).settings.learning_rate for homes in (20, 100, 1000)]
     assert rates == [pytest.approx(0.001, rel=0.2), 0.01, 0.01]
