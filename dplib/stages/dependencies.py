@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from dplib.params.loading import Params
 from dplib.params.recipes import USUAL_MU
+from dplib.params.search import candidates_of, with_candidate
 from dplib.params.training import Training
 from dplib.privacy.accounting import LEAST_EPSILON, gaussian_mu
 
@@ -48,6 +49,8 @@ def with_defaults(params: Params, name: str, is_earlier: bool = False) -> dict[s
         experiment = experiment.with_earlier_defaults()
         training = experiment.training
     elif dataset.population and not dataset.is_one_series:
+        # A searched key counts as set, and so has a say in the recipe.
+        training = with_candidate(training, candidates_of(experiment.search)[0])
         training = with_recipe(params, name, training, dataset.population * dataset.training_share)
     filled = {"training": training.model_dump(mode="json"), "population": dataset.population}
     return experiment.model_dump(mode="json", exclude=_NOT_TRAINING) | filled

@@ -167,3 +167,17 @@ def test_settings_share_a_standing_key_only_if_their_recipes_agree():
 
     assert keys() & keys(momentum=0.8)  # the recipe's
     assert not keys() & keys(momentum=0.9)  # the fixed default
+
+
+def test_a_search_shares_no_standing_key_with_steps_that_it_does_not_take():
+    def searching(**training):
+        head = {"model": {"name": "pretrained"}, "search": {"training.learning_rate": [0.1, 1]}}
+        return training_of(PICTURES, False, training=training, **head)
+
+    def keys(**training):
+        return standing_keys(searching(**training).params, "main", "digest", 0)
+
+    unsearched = training_of(PICTURES, False, model={"name": "pretrained"}).settings.steps
+    assert searching().settings.steps != unsearched
+    assert not keys() & keys(steps=unsearched)
+    assert keys() & keys(steps=searching().settings.steps)
