@@ -77,7 +77,8 @@ class RegressionHead(nn.Module):
         def take_mean(total: Tensor) -> None:
             nonlocal count
             count = max(float(total[0]) * math.sqrt(2), 1.0)
-            self.centre.copy_(middle + radius * (total[1] * math.sqrt(2) / count).clamp(-1, 1))
+            mean = (total[1] * math.sqrt(2) / count).clamp(-1, 1)
+            self.centre.copy_(middle + radius * _rounded(mean))
 
         def deviations() -> Tensor:
             centre = float(self.centre)
@@ -85,7 +86,7 @@ class RegressionHead(nn.Module):
 
         def take_deviation(total: Tensor) -> None:
             deviation = math.sqrt(math.pi / 2) * total[0].clamp(min=_LEAST_TOTAL) / count
-            self.scale.copy_(radius * deviation.clamp(_LEAST_SCALE, 1))
+            self.scale.copy_(radius * _rounded(deviation.clamp(_LEAST_SCALE, 1)))
 
         both = Statistic(ones_and_means, take_mean), Statistic(deviations, take_deviation)
         return dict(zip(SHARES, both, strict=True))
@@ -140,6 +141,11 @@ class SkewedHead(RegressionHead):
         bend, skew = self.shape(torch.ones_like(straight[:, None])).unbind(1)
         # Half the spread's weights is half their noise. The bend stays short of a downward slope.
         return straight, log_spread / 2, z, (bend / 2).tanh(), skew
+
+
+def _rounded(noised: Tensor) -> Tensor:
+    """Drop the last bits of a noised float64, which can give away the sum (Mironov 2012)."""
+    return noised.float().double()
 
 
 def _bent(values: Tensor) -> Tensor:

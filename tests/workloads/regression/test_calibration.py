@@ -10,6 +10,7 @@ from scipy import stats
 from dplib.training import checkpoints
 from dplib.training.trainer import Trainer
 from dplib.workloads.regression.calibration import ERRORS, error_histograms, interval_ends
+from dplib.workloads.regression.model import RegressionHead
 from tests.support import stages
 from tests.support.workloads import OWN_MODELS
 
@@ -60,3 +61,15 @@ def test_it_is_drawn_once_after_the_last_step_and_never_again_on_resuming(tmp_pa
     assert seen == [seen[0]] * 2
     stated = stages.read(tmp_path, "release/main/statement.json")["mechanisms"]
     assert [each["steps"] for each in stated if each.get("statistic") == ERRORS] == [1]
+
+
+def test_the_last_bits_of_the_labels_noised_sums_do_not_reach_the_weights():
+    def taken(factor):
+        head = RegressionHead(torch.nn.Identity(), -1, 1)
+        mean, deviation = head.statistics(None).values()
+        mean.take(torch.tensor([100.1, 33.3 * factor], dtype=torch.float64))
+        deviation.take(torch.tensor([44.4 * factor], dtype=torch.float64))
+        return head.centre.item(), head.scale.item()
+
+    assert taken(1) == taken(1 + 1e-13)
+    assert taken(1)[0] == pytest.approx(33.3 / 100.1)
