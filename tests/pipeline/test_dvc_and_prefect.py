@@ -104,7 +104,9 @@ def assert_no_marker(folder, printed, prefect):
         written |= {f"{place}/{name}": content for name, content in files.items()}
     for marker in (MARKER_ID, MARKER_VALUE[:7]):
         assert marker in (folder / f"data/{FIRST}.csv").read_text()
-        assert [name for name, content in written.items() if marker.encode() in content] == []
+        # Not as the seconds of a time, such as 09:28:50.731824.
+        found = re.compile(rb"(?<!:\d\d:\d)" + re.escape(marker.encode()))
+        assert [name for name, content in written.items() if found.search(content)] == []
 
 
 @pytest.fixture(scope="module", autouse=True)
