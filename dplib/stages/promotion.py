@@ -156,8 +156,9 @@ class Promotion(HeldOut):
             declare_budgets(self.params, self.ledger)
             self.ledger.check_sources(incumbent)
         workload = workload_from(verdict["config"]).with_initial_weights(files.get(INITIAL))
-        with shareable_files():
-            write_release(RELEASES / self.name, *workload.export(files[WEIGHTS]), stated)
+        model_files, _ = workload.export(files[WEIGHTS])
+        with shareable_files():  # with the config as it was, which a new export might not give
+            write_release(RELEASES / self.name, model_files, verdict["config"], stated)
 
     def _compare(self) -> dict[str, Any] | None:
         if not ((incumbent := self._incumbent()) and self._serving):

@@ -189,7 +189,7 @@ def test_values_that_are_given_or_confirmed_cost_nothing_and_the_card_says_so(tm
         assert "them: population, classes, numbers" in card
 
     params = init(folder := tmp_path / "edited", file, QUICK, population=800)
-    dataset(params)["numbers"]["age"] = [0, 120]
+    dataset(params)["numbers"]["age"] = [0, 117]  # which no vote gives
     stages.run(stages.prepare(folder, params), "train", "release")
     assert verify(folder / "release/main")[0].declared == ("population", "numbers")
 
