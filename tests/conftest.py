@@ -13,6 +13,10 @@ from tests.support.site import sitecustomize
 def pytest_collection_modifyitems(items):
     """The slowest files first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.parent.name not in ("pipeline", "workspace", "text"))
+    if not os.environ.get("DPLIB_TEST_LONG"):
+        for item in items:
+            if item.get_closest_marker("slow"):
+                item.add_marker(pytest.mark.skip(reason="slow; set DPLIB_TEST_LONG=1 to run it"))
 
 
 def pytest_collection_finish():

@@ -167,7 +167,10 @@ FAULTS = {
         "training/search.py", '"steps": size * s.steps,', '"steps": s.steps,', "lists_every_sum"
     ),
     "a statistic noised again in each trial": Fault(
-        "training/trainer.py", "if name not in self.totals:", "if True:", "nothing_twice"
+        "training/trainer.py",
+        "if name not in self.totals:  # the trials",
+        "if True:  # the trials",
+        "nothing_twice",
     ),
     "a search that the held-out units do not pay for": Fault(
         "ledger/ledger.py", "cost.scores if side else None", "None", "pay_for_its_scores"

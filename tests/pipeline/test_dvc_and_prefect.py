@@ -36,6 +36,8 @@ from tests.support.postgres import new_database
 from tests.support.workloads import MARKER_ID, MARKER_VALUE
 from tests.support.workloads import WORKLOADS as ALL
 
+pytestmark = pytest.mark.slow
+
 # Each stage here starts two processes. test_markers.py takes every workload through them in one.
 WORKLOADS = {name: ALL[name] for name in ("own-model", "table")}
 FIRST = next(iter(WORKLOADS))

@@ -8,6 +8,8 @@ from ruamel.yaml import YAML
 from dplib.release.folder import verify
 from tests.support import stages
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run_recipe(real_data, tmp_path, dplib):

@@ -28,7 +28,6 @@ from tests.support import stages
 from tests.support.workloads import MARKER_ID, MARKER_VALUE, OWN_MODEL, WORKLOADS
 
 ADDED = {"MLmodel", "conda.yaml", "python_env.yaml", "requirements.txt"}
-slow = pytest.mark.skipif(not os.environ.get("DPLIB_TEST_LONG"), reason="set DPLIB_TEST_LONG=1")
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +165,7 @@ def test_a_real_server_takes_each_form_of_request(serve, dplib, tmp_path):
     assert not re.search(f"{MARKER_ID}|{MARKER_VALUE}", refusal.text)
 
 
-@slow
+@pytest.mark.slow
 @every_case
 def test_a_real_server_gives_the_commands_rows(case, serve, dplib, tmp_path):
     answer = serve(case.release)(json=as_json(case.frame(), **case.options))
@@ -174,7 +173,7 @@ def test_a_real_server_gives_the_commands_rows(case, serve, dplib, tmp_path):
     assert_same(from_json(answer.text, expected), expected)
 
 
-@slow
+@pytest.mark.slow
 def test_mlflows_command_predicts_for_a_csv_file(registry, tmp_path):
     command = [sys.executable, "-m", "mlflow", "models", "predict", "--env-manager", "local"]
     command += ["-m", "models:/table@released", "-t", "csv", "-i", "inputs/visits.csv"]

@@ -12,6 +12,8 @@ from tests.erasure.workspaces import holders
 from tests.support import stages
 from tests.workspace.habits import BILLS, MAIN, configure, copy_study, paid, shell, write_bills
 
+pytestmark = pytest.mark.slow
+
 CHEAP = {"privacy": {"epsilon": 2, "delta": 1e-6}}
 NO_TRACKER = {"MLFLOW_TRACKING_URI": "nowhere:"}  # which only warns, and spares making a database
 

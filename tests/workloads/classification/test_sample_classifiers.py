@@ -1,7 +1,5 @@
 """The classifiers of the shipped params.yaml, trained on the shipped samples."""
 
-import os
-
 import pytest
 from ruamel.yaml import YAML
 
@@ -9,10 +7,8 @@ from dplib.data.simulated import samples
 from tests.manual import ROOT
 from tests.support import stages
 
-slow = pytest.mark.skipif(not os.environ.get("DPLIB_TEST_LONG"), reason="set DPLIB_TEST_LONG=1")
 
-
-@pytest.mark.parametrize("name", ["digits", pytest.param("sorter", marks=slow)])
+@pytest.mark.parametrize("name", ["digits", pytest.param("sorter", marks=pytest.mark.slow)])
 def test_no_class_is_given_up(name, tmp_path, monkeypatch):
     shipped = YAML(typ="safe").load(ROOT / "params.yaml")
     experiment = shipped["experiments"][name]
