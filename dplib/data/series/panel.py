@@ -116,6 +116,10 @@ class Panel:
         windows[~inside] = np.nan
         return torch.from_numpy(windows).transpose(1, 2).contiguous()
 
+    def covariate_windows(self, units: Integers, starts: Integers, length: int) -> Tensor:
+        """(rows, covariates, length) known inputs, with NaN where there are none."""
+        return torch.empty(len(units), 0, length)
+
 
 def steps_of_week(monday: date, frequency: timedelta) -> range:
     """The steps of a calendar week, as a panel counts them."""

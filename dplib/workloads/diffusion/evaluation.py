@@ -156,7 +156,7 @@ def squared_errors(point: Tensor, batch: Batch, scale: Tensor) -> Tensor:
 def check_scorable(shape: WindowShape, train: Panel, test: Panel) -> None:
     """Refuse data that could be trained on but not evaluated, before any budget is spent."""
     for split, panel in (("training", train), ("held-out", test)):
-        if not panel.window_starts(shape.length, stride=1)[1].any():
+        if not shape.window_starts(panel)[1].any():
             raise InputError(
                 f"the {split} series are shorter than one window of {shape.length} steps; give "
                 "longer series, change `split`, or shorten `windows.context` and `windows.horizon`"
@@ -171,7 +171,7 @@ def scored_windows(
 
     A cluster is a unit or, in a single series, a stretch of time as long as a window.
     """
-    first, counts = panel.window_starts(shape.length, stride=1)
+    first, counts = shape.window_starts(panel)
     strata = min(count, counts.sum())
     jitter = torch.rand(strata, generator=generator, dtype=torch.float64).numpy()
     picks = np.unique(((np.arange(strata) + jitter) * counts.sum() / max(strata, 1)).astype(int))

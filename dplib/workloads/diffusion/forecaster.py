@@ -1,6 +1,6 @@
 """A series model with what it needs to answer in the data's own terms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from torch import Tensor
 from dplib.data.series.config import SeriesFormat
 from dplib.privacy.clipping import Batch
 from dplib.workloads.diffusion.config import PAPER_SAMPLES
+from dplib.workloads.diffusion.marginals import Marginals
+from dplib.workloads.diffusion.metrics import quantile
 from dplib.workloads.diffusion.windows import WindowShape, without_target
 
 _STEPS_AT_ONCE = 60_000  # hidden steps, over all samples, in one pass: it stays in cache
@@ -35,6 +37,7 @@ class Forecaster:
     format: SeriesFormat
     sampling_steps: int
     device: torch.device
+    marginals: Callable[[Batch], Marginals] | None = None  # None, if the model only samples
 
     @property
     def floor(self) -> float:
@@ -51,6 +54,17 @@ class Forecaster:
         samples, steps = self.cost_of_mean
         return replace(self, sampling_steps=steps).sample(batch, samples, generator).mean
 
+    @torch.no_grad()
+    def quantiles(
+        self, batch: Batch, levels: Sequence[float], samples: int, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Each hidden step's mean and quantiles, from `samples` draws if there are no marginals."""
+        if not self.marginals:
+            mean, draws = self.sample(batch, samples, generator)
+            return mean, torch.stack([quantile(draws, level) for level in levels], 3)
+        pieces = (self.marginals(piece) for _, piece in self._pieces(batch, len(levels)))
+        return self._joined([(each.mean, each.at(levels)) for each in pieces])
+
     def sample(self, batch: Batch, samples: int, generator: torch.Generator) -> Prediction:
         """Draw `samples` values for each hidden step."""
         return self(batch, torch.randn(*batch["wanted"].shape, samples, generator=generator))
@@ -58,12 +72,18 @@ class Forecaster:
     @torch.no_grad()
     def __call__(self, batch: Batch, noise: Tensor) -> Prediction:
         """A sample for each normal draw in `noise`. The model is not shown the truth."""
-        rows_at_once = max(_STEPS_AT_ONCE // noise[0].numel(), 1)
-        pieces = []
-        for rows in torch.arange(len(noise)).split(rows_at_once):
-            piece = {
-                key: tensor[rows].to(self.device) for key, tensor in without_target(batch).items()
-            }
-            pieces.append(self.predict(piece, noise[rows].to(self.device), self.sampling_steps))
-        whole = (torch.cat(part).cpu() for part in zip(*pieces, strict=True))
-        return Prediction(*(part.clamp(min=self.floor) for part in whole))
+        pieces = [
+            self.predict(piece, noise[rows].to(self.device), self.sampling_steps)
+            for rows, piece in self._pieces(batch, noise.shape[3])
+        ]
+        return Prediction(*self._joined(pieces))
+
+    def _pieces(self, batch: Batch, samples: int) -> Iterator[tuple[Tensor, Batch]]:
+        shown = without_target(batch)
+        rows_at_once = max(_STEPS_AT_ONCE // (batch["wanted"][0].numel() * samples), 1)
+        for rows in torch.arange(len(batch["wanted"])).split(rows_at_once):
+            yield rows, {key: tensor[rows].to(self.device) for key, tensor in shown.items()}
+
+    def _joined(self, pieces: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+        mean, rest = (torch.cat(part).cpu() for part in zip(*pieces, strict=True))
+        return mean.clamp(min=self.floor), rest.clamp(min=self.floor)

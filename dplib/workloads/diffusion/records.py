@@ -46,7 +46,7 @@ class WindowRecords:
     def by_series(cls, panel: Panel, shape: WindowShape, per_unit: int) -> Self:
         """Each series, such as a household's, is a unit with all its windows."""
         ids = np.array([unit_id(name) for name in panel.names], dtype=np.int64)
-        first, counts = panel.window_starts(shape.length, shape.stride)
+        first, counts = shape.window_starts(panel, shape.stride)
         # A unit shorter than a window gives its whole series, masked where it has not begun.
         first = np.where(counts > 0, first, panel.first_steps + panel.lengths - shape.length)
         return cls(panel, shape, per_unit, ids, np.arange(len(ids)), first, counts)
@@ -54,7 +54,7 @@ class WindowRecords:
     @classmethod
     def by_window(cls, panel: Panel, shape: WindowShape) -> Self:
         """A single series has nobody to sample, so each window is a unit, known by its start."""
-        [first], [count] = panel.window_starts(shape.length, shape.stride)
+        [first], [count] = shape.window_starts(panel, shape.stride)
         return cls.at(panel, shape, range(first, first + count * shape.stride, shape.stride), 1)
 
     @classmethod

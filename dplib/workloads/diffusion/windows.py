@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
+import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from dplib.data.series.config import SeriesFormat, steps_per_period
+from dplib.data.series.panel import Integers, Panel
 from dplib.privacy.clipping import Batch
 from dplib.workloads.diffusion.config import Windows
 
@@ -17,6 +20,8 @@ TASK_SHARES = {"forecast": 0.5, "gaps": 0.2, "scattered": 0.2, "long_gap": 0.1}
 PAPER_MASKS = ("block", "stride", "random")  # drawn equally often
 
 Preset = Literal["small", "paper"]
+# Paid models are found by their config, so a key that they lack must stay out of it.
+Later = Annotated[int, Field(exclude_if=lambda count: not count)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +34,8 @@ class WindowShape:
         channels: The number of value columns.
         period: The length of one season, such as a day.
         context, horizon: How many steps the model sees, and how many it predicts.
+        overhang: How many steps of the context may lie before a series begins.
+        covariates: The number of known inputs, such as the temperature.
 
     Example:
         >>> WindowShape(channels=1, period=24, context=168, horizon=24).length
@@ -41,6 +48,8 @@ class WindowShape:
     horizon: int
     stride: int = 1
     masks: Preset = "small"  # the paper's hide any number of steps, and ours a horizon's worth
+    overhang: Later = 0
+    covariates: Later = 0
 
     @classmethod
     def of(cls, format: SeriesFormat, windows: Windows, masks: Preset = "small") -> Self:
@@ -59,6 +68,16 @@ class WindowShape:
     def length(self) -> int:
         """All the steps of a window."""
         return self.context + self.horizon
+
+    @property
+    def least_context(self) -> int:
+        """The steps of history that a series needs."""
+        return self.context - self.overhang
+
+    def window_starts(self, panel: Panel, stride: int = 1) -> tuple[Integers, Integers]:
+        """For each unit, where its first window starts, and how many windows it has."""
+        first, counts = panel.window_starts(self.length - self.overhang, stride)
+        return first - self.overhang, counts
 
     @property
     def gap(self) -> int:
@@ -127,6 +146,16 @@ def _batch(windows: Tensor, starts: Tensor, positions: Tensor, hidden: Tensor) -
     }
 
 
+def covariate_inputs(panel: Panel, units: Integers, starts: Integers, length: int) -> Batch:
+    """The keys that a batch of these windows has for its covariates, if there are any."""
+    windows = panel.covariate_windows(units, np.asarray(starts), length)
+    if not windows.shape[1]:
+        return {}
+    known = windows.isfinite()  # (rows, covariates, length), at hidden steps too
+    return {"covariates": windows.where(known, 0.0), "known": known}
+
+
 def without_target(batch: Batch) -> Batch:
     """The part of a batch that a model may see when it predicts: all but the truth."""
-    return {key: batch[key] for key in ("values", "observed", "start", "positions", "wanted")}
+    shown = ("values", "observed", "start", "positions", "wanted", "covariates", "known")
+    return {key: batch[key] for key in shown if key in batch}

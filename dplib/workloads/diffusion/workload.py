@@ -174,7 +174,7 @@ class SeriesWorkload(Workload[SeriesModel]):
 
     def records(self, panel: Panel) -> WindowRecords:
         """The units of a panel, each with its windows."""
-        if not panel.window_starts(self.shape.length, self.shape.stride)[1].any():
+        if not self.shape.window_starts(panel, self.shape.stride)[1].any():
             window = format_duration(self.shape.length * self.data.frequency)
             raise InputError(
                 f"the series are shorter than one window of {window} ({self.shape.length} steps); "
@@ -251,7 +251,7 @@ class SeriesWorkload(Workload[SeriesModel]):
         device: torch.device,
     ) -> Evaluation:
         panel, untrained = self.panel(data), self.build()
-        if not panel.window_starts(self.shape.length, stride=1)[1].any():
+        if not self.shape.window_starts(panel)[1].any():
             context, horizon = (
                 format_duration(steps * self.data.frequency)
                 for steps in (self.shape.context, self.shape.horizon)
