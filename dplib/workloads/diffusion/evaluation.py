@@ -18,9 +18,9 @@ from dplib.params.fields import format_duration
 from dplib.privacy.clipping import Batch
 from dplib.results.evaluation import Fairness, Methods, MetricValues
 from dplib.workloads.common.series.simulated import simulated_panel
-from dplib.workloads.diffusion import features, metrics
+from dplib.workloads.diffusion import baselines, metrics
+from dplib.workloads.diffusion.baselines import Ridge, seasonal_naive
 from dplib.workloads.diffusion.config import SeriesEvaluation
-from dplib.workloads.diffusion.features import Ridge, seasonal_naive
 from dplib.workloads.diffusion.forecaster import Forecaster
 from dplib.workloads.diffusion.metrics import crps, point_errors, quantile, sample_errors
 from dplib.workloads.diffusion.results import RMSE, Fan, Fans, ForecastScores, TaskScores
@@ -202,16 +202,16 @@ def scored_windows(
 def _add_baselines(test: _TestSet, ridge: Ridge | None, period: int, scale: Tensor) -> None:
     batch, truth = test.batch, test.batch["target"] / scale
     points = {
-        "seasonal_naive": features.seasonal_naive(batch, period),
-        "mean_profile": features.mean_profile(batch, period),
-        "interpolation": features.interpolation(batch, period),
+        "seasonal_naive": baselines.seasonal_naive(batch, period),
+        "mean_profile": baselines.mean_profile(batch, period),
+        "interpolation": baselines.interpolation(batch, period),
     } | ({"ridge": ridge(batch)} if ridge else {})
     for name, point in points.items():
         test.errors[name] = point_errors(point / scale, truth)
         if test.sampling_steps:
             test.distances[name] = metrics.distances(point, batch, scale)
     # The profile's days are an ensemble, which scores far better in CRPS than their mean does.
-    days = features.same_time_on_other_days(batch, period)
+    days = baselines.same_time_on_other_days(batch, period)
     ensemble = crps(days / scale[..., None], truth, fair=False)
     profile = test.errors["mean_profile"]
     profile["crps"] = ensemble.where(ensemble.isfinite(), profile["crps"])

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from dplib.data.series.panel import Panel
 from dplib.privacy.stream import SecretStream, UnitDraws
-from dplib.workloads.diffusion.features import mean_profile
+from dplib.workloads.diffusion.baselines import mean_profile
 from dplib.workloads.diffusion.forecaster import Forecaster
 from dplib.workloads.diffusion.metrics import sample_errors
 from dplib.workloads.diffusion.records import WindowRecords

@@ -8,9 +8,9 @@ import torch
 from dplib.data.series.panel import Panel, steps_of_week
 from dplib.evaluation.bootstrap import ClusterBootstrap
 from dplib.results.evaluation import WeekScores
+from dplib.workloads.diffusion.baselines import mean_profile, seasonal_naive
 from dplib.workloads.diffusion.config import SeriesEvaluation
 from dplib.workloads.diffusion.evaluation import LEAST_OBSERVED, squared_errors
-from dplib.workloads.diffusion.features import mean_profile, seasonal_naive
 from dplib.workloads.diffusion.forecaster import Forecaster
 from dplib.workloads.diffusion.windows import hidden_positions, hide_steps
 

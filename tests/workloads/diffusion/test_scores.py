@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.stats import norm
 
-from dplib.workloads.diffusion import features
+from dplib.workloads.diffusion import baselines
 from dplib.workloads.diffusion.metrics import crps, quantile, sample_errors
 from dplib.workloads.diffusion.windows import TASK_SHARES, WindowShape, hidden_positions, hide_steps
 
@@ -20,7 +20,7 @@ def test_simple_baselines_equal_plain_loops(task):
     )
     positions = hidden_positions(task, SHAPE, torch.rand(12, SHAPE.length))
     batch = hide_steps(windows, torch.zeros(12).long(), positions)
-    methods = (features.seasonal_naive, features.mean_profile, features.interpolation)
+    methods = (baselines.seasonal_naive, baselines.mean_profile, baselines.interpolation)
     actual = torch.stack([method(batch, SHAPE.period) for method in methods], 3)
     for row, channel, hidden in np.ndindex(12, 2, 8):
         step, series = int(positions[row, hidden]), windows[row, channel].numpy()
@@ -41,8 +41,8 @@ def test_ridge_finds_a_rule_that_lies_in_its_features():
     train, test = (
         hide_steps(half, torch.zeros(300).long(), positions) for half in level.split(300)
     )
-    ridge = features.Ridge(train, 8, torch.ones(2, 1))(test)
-    others = (features.interpolation(test, 8), features.mean_profile(test, 8))
+    ridge = baselines.Ridge(train, 8, torch.ones(2, 1))(test)
+    others = (baselines.interpolation(test, 8), baselines.mean_profile(test, 8))
     fitted, best, profile = ((each - test["target"]).square().mean() for each in (ridge, *others))
     assert fitted < 1.2 * best < 0.5 * profile
 
