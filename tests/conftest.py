@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from dplib.cli import main
+from tests.support.devices import DeviceProcess
 from tests.support.site import sitecustomize
 
 
@@ -72,6 +73,28 @@ def real_data():
     if not os.environ.get("DPLIB_DATA"):
         pytest.skip("set DPLIB_DATA to a folder of the public data sets")
     return Path(os.environ["DPLIB_DATA"])
+
+
+@pytest.fixture(scope="session")
+def on_simulated():
+    """`on_simulated(function, *args)` is `function(device, *args)`, on the simulated device."""
+    with DeviceProcess("sim") as process:
+        yield process.call
+
+
+@pytest.fixture(scope="session")
+def on_gpu():
+    """The same on a GPU. Without one, the test is skipped."""
+    with DeviceProcess("cuda") as process:
+        if not process.has_device():
+            pytest.skip("there is no GPU")
+        yield process.call
+
+
+@pytest.fixture(params=["simulated", "gpu"])
+def on_device(request):
+    """Each of the two in turn."""
+    return request.getfixturevalue(f"on_{request.param}")
 
 
 @pytest.fixture

@@ -7,11 +7,14 @@ import torch
 from dplib.errors import InputError
 
 
+def best_device() -> torch.device:
+    """The device that `auto` stands for."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def resolve_device(name: str) -> torch.device:
     """The device that a `device` setting stands for."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
+    device = best_device() if name == "auto" else torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"the device is {name}, but torch finds no such GPU; use auto or cpu")
     return device
