@@ -39,6 +39,8 @@ def isolated_tools(tmp_path_factory):
             "DPLIB_HOME": str(scratch / "home"),
             # A ledger in each workspace, so that tests on the same data keep out of each other's.
             "DPLIB_LEDGER": ".dplib/ledger.db",
+            # Or every forecaster would be scored beside Chronos, and `init` would propose it.
+            "DPLIB_PRETRAINED_FORECASTER": "none",
             "DVC_SITE_CACHE_DIR": str(scratch / "dvc"),
             "PREFECT_HOME": str(scratch / "prefect"),
             "DVC_NO_ANALYTICS": "1",

@@ -1,0 +1,184 @@
+"""Zero-shot forecasts by a pretrained Chronos-Bolt or Chronos-2, which cost no privacy.
+
+The networks are called directly, since Chronos's pipelines give no gradient for an attack.
+
+Shapes: B rows, C channels, S series, T steps of history, H of the horizon, Q the network's levels.
+"""
+
+import math
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dplib.data.series.config import SeriesFormat
+from dplib.errors import InputError
+from dplib.files import read_json
+from dplib.hub import import_transformers, load_network, opening
+from dplib.privacy.clipping import Batch
+from dplib.workloads.diffusion import pretrained_files
+from dplib.workloads.diffusion.forecaster import Forecaster, Prediction
+from dplib.workloads.diffusion.marginals import LEVELS, Marginals
+from dplib.workloads.diffusion.windows import WindowShape
+
+_BOLT, _CHRONOS_2 = "ChronosBoltModelForForecasting", "Chronos2Model"
+_STEPS_AT_ONCE = 32_000  # of history, over all series, in one pass
+_MOST_DEVIATIONS = 100  # by which a covariate may differ from its history, which may be flat
+
+
+class Pretrained:
+    """A frozen forecaster. A row's answer depends on that row alone."""
+
+    def __init__(self, name: str, network: Any) -> None:
+        self.name, self.network = name, network.eval().requires_grad_(False)
+        self.takes_covariates = type(network).__name__ == _CHRONOS_2
+        self.levels = torch.tensor(network.chronos_config.quantiles)
+        # Its own scaling finds gaps by NaN, which would spoil the gradient and could reach other
+        # rows. The series are standardized here instead.
+        network.instance_norm.register_forward_pre_hook(lambda _, args: (args[0], (0.0, 1.0)))
+
+    @classmethod
+    def open(cls, name: str, folder: Path | None = None) -> Self:
+        """The model of this name on the hub, or in a folder of this name, or else in `folder`."""
+        pretrained_files.require_extra()
+        folder = folder or pretrained_files.find_folder(name)
+        import_transformers()
+        from chronos import Chronos2Model
+        from chronos.chronos_bolt import ChronosBoltModelForForecasting
+
+        classes = {_BOLT: ChronosBoltModelForForecasting, _CHRONOS_2: Chronos2Model}
+        with opening(name, pretrained_files.NAME_ONE):
+            kind = classes.get((read_json(folder / "config.json").get("architectures") or [0])[0])
+            network, missing = load_network(kind, str(folder)) if kind else (None, set())
+        if network is None or missing:
+            raise InputError(
+                f"{name!r} is not a whole Chronos-Bolt or Chronos-2 model; name one that is, like "
+                f"{pretrained_files.DEFAULT}"
+            )
+        return cls(name, network)
+
+    def marginals(self, batch: Batch, context: int) -> Marginals:
+        """Forecast each row's `positions` from its first `context` steps. See `are_forecasts`."""
+        self.network.to(batch["values"].device)
+        rows, channels, length = batch["values"].shape
+        values, known = (
+            batch["values"],
+            F.pad(batch["observed"][..., :context], (0, length - context)),
+        )
+        if self.takes_covariates and "covariates" in batch:
+            values = torch.cat([values, batch["covariates"]], 1)
+            known = torch.cat([known, batch["known"]], 1)
+        first = max(context - self.network.chronos_config.context_length, 0)
+        values, known, context = values[..., first:], known[..., first:], context - first
+        scaled, centre, deviation = _standardized(values, known, context)
+
+        run = self._chronos_2 if self.takes_covariates else self._bolt
+        size = max(_STEPS_AT_ONCE // (values.shape[1] * context), 1)
+        pieces = zip(scaled.split(size), known.split(size), strict=True)
+        own = torch.cat([run(*piece, context) for piece in pieces])[:, :channels]  # (B, C, H, Q)
+        mean, quantiles = _with_tails(own.sort().values, self.levels.to(own))
+
+        steps = (batch["positions"] - first - context).clamp(min=0)
+        index = torch.arange(rows, device=steps.device)[:, None], slice(None), steps
+        centre, deviation = centre[:, :channels], deviation[:, :channels]
+        return Marginals(
+            centre + deviation * mean[index].transpose(1, 2),
+            centre[..., None] + deviation[..., None] * quantiles[index].transpose(1, 2),
+        )
+
+    def forecaster(
+        self, shape: WindowShape, format: SeriesFormat, device: torch.device
+    ) -> Forecaster:
+        """This model alone, as a baseline for forecasts. Its samples' steps are independent."""
+
+        def marginals(batch: Batch) -> Marginals:
+            return self.marginals(batch, shape.context)
+
+        def predict(batch: Batch, noise: Tensor, sampling_steps: int) -> Prediction:
+            found = marginals(batch)
+            return Prediction(found.mean, found.values_of(noise))
+
+        return Forecaster(predict, shape, format, 0, device, marginals)
+
+    def _bolt(self, values: Tensor, known: Tensor, context: int) -> Tensor:
+        """Each channel alone. Past the network's horizon, each quantile's path is continued."""
+        horizon, levels = values.shape[2] - context, self.levels.to(values)
+        paths, mask = (each[..., :context].flatten(0, 1)[:, None] for each in (values, known))
+        blocks: list[Tensor] = []  # each (S, Q, the network's horizon)
+        while sum(block.shape[2] for block in blocks) < horizon:
+            if blocks:
+                paths = torch.cat([paths.expand(-1, len(levels), -1), blocks[-1]], 2)
+                mask = F.pad(mask, (0, blocks[-1].shape[2]), value=True).expand_as(paths)
+                limit = self.network.chronos_config.context_length
+                paths, mask = paths[..., -limit:], mask[..., -limit:]
+            scaled, centre, deviation = _standardized(paths, mask, paths.shape[2])
+            block = self.network(scaled.flatten(0, 1), mask.flatten(0, 1)).quantile_preds
+            block = centre[..., None] + deviation[..., None] * block.unflatten(0, paths.shape[:2])
+            pooled = block.flatten(1, 2)
+            blocks.append(pooled.quantile(levels, 1).transpose(0, 1) if blocks else pooled)
+        return torch.cat(blocks, 2)[..., :horizon].transpose(1, 2).unflatten(0, values.shape[:2])
+
+    def _chronos_2(self, values: Tensor, known: Tensor, context: int) -> Tensor:
+        """A row's channels and covariates attend to each other, and to no other row's."""
+        rows, series, length = values.shape
+        horizon, values, known = length - context, values.flatten(0, 1), known.flatten(0, 1)
+        quantiles = self.network(
+            context=values[:, :context],
+            context_mask=known[:, :context],
+            group_ids=torch.arange(rows, device=values.device).repeat_interleave(series),
+            future_covariates=values[:, context:],
+            future_covariates_mask=known[:, context:].to(values),
+            num_output_patches=math.ceil(horizon / self.network.chronos_config.output_patch_size),
+        ).quantile_preds
+        return quantiles[..., :horizon].transpose(1, 2).unflatten(0, (rows, series))
+
+
+def open_default() -> Pretrained | None:
+    """The zero-shot baseline, wherever the extra is installed and the weights can be had."""
+    name = pretrained_files.available_default()
+    return Pretrained.open(name) if name else None
+
+
+def are_forecasts(batch: Batch, context: int) -> Tensor:
+    """(rows,) whether a row observes nothing past its context, and wants nothing within it."""
+    is_inside = batch["wanted"] & (batch["positions"] < context)[:, None]
+    return ~(batch["observed"][..., context:].any((1, 2)) | is_inside.any((1, 2)))
+
+
+def _standardized(values: Tensor, known: Tensor, context: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each series in units of its context, with 0 where unknown; and its mean and deviation."""
+    exact, seen = values.double(), known[..., :context]  # a large square overflows in float32
+    count = seen.sum(2, keepdim=True).clamp(min=1)
+    centre = exact[..., :context].where(seen, 0).sum(2, keepdim=True) / count
+    errors = (exact - centre).where(known, 0)
+    deviation = (errors[..., :context].square().sum(2, keepdim=True) / count + 1e-30).sqrt()
+    scaled = (errors / deviation).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+    return scaled.float(), centre.float(), deviation.float()
+
+
+def _with_tails(quantiles: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean, and the quantiles at `LEVELS`, of sorted quantiles at the network's `levels`.
+
+    The tails are exponential, at the rate of the outer gaps. Bolt has only deciles, and their
+    average is well below the mean of a skewed load.
+    """
+    lowest, highest, below, above = (
+        quantiles[..., :1],
+        quantiles[..., -1:],
+        levels[0],
+        1 - levels[-1],
+    )
+    low_scale = (quantiles[..., 1:2] - lowest) / (levels[1] / below).log()
+    high_scale = (highest - quantiles[..., -2:-1]) / ((1 - levels[-2]) / above).log()
+    tails = below * (lowest - low_scale) + above * (highest + high_scale)
+    mean = torch.trapezoid(quantiles, levels) + tails[..., 0]
+
+    wanted = levels.new_tensor(LEVELS)
+    inner = wanted.clamp(levels[0], levels[-1])
+    upper = torch.searchsorted(levels, inner).clamp(min=1)
+    share = (inner - levels[upper - 1]) / (levels[upper] - levels[upper - 1])
+    found = quantiles[..., upper - 1].lerp(quantiles[..., upper], share)
+    found = found - low_scale * (below / wanted).log().clamp(min=0)
+    return mean, found + high_scale * (above / (1 - wanted)).log().clamp(min=0)
