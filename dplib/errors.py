@@ -8,6 +8,11 @@ from contextlib import contextmanager
 
 Remedies = Mapping[str, Sequence[str]]
 
+OUT_OF_MEMORY = (
+    "the GPU's memory ran out; lower `{key}`, use a smaller model or shorter inputs, or stop other "
+    "programs on that GPU"
+)
+
 
 class InputError(ValueError):
     """Bad settings, data or model. The message names the cause and the remedy.
@@ -25,10 +30,23 @@ class InputError(ValueError):
 
 
 @contextmanager
+def memory_errors() -> Iterator[None]:
+    """Turn a GPU's lack of memory into a refusal, since trying again would not mend it."""
+    try:
+        yield
+    except RuntimeError as error:
+        torch = sys.modules.get("torch")  # many commands never import it
+        if not (torch and isinstance(error, torch.OutOfMemoryError)):
+            raise
+        raise InputError(OUT_OF_MEMORY.format(key="runtime.microbatch_size")) from error
+
+
+@contextmanager
 def plain_errors() -> Iterator[None]:
     """End a command with one message where the fault is the input's, and never quote a record."""
     try:
-        yield
+        with memory_errors():
+            yield
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -2,8 +2,8 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from hashlib import sha256
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dplib.errors import InputError
+from dplib.errors import OUT_OF_MEMORY, InputError
 from dplib.evaluation.diagnostics import threshold_warnings
 from dplib.params.fields import parse
 from dplib.params.training import (
@@ -35,6 +35,7 @@ from dplib.training.weights import to_bytes, weights_bytes
 
 _SLACK = 0.5  # public rows from elsewhere may be commonplace ones
 _HASHED_AT_ONCE = 256  # rows
+_MICROBATCH_SIZE = 256  # on a CPU
 # By a statement's id, hashes of its rows and of their units. They are private, so never stored.
 _GROUPINGS: dict[str, tuple[bytes, bytes]] = {}
 
@@ -67,7 +68,7 @@ def fit(
     variance_floor: float = 0.1,
     muon: Mapping[str, Any] | None = None,
     ema: float = 0.0,
-    microbatch_size: int = 256,
+    microbatch_size: int | None = None,
     device: str = "auto",
     autocast: bool = False,
     stand_in: Batch | None = None,
@@ -83,7 +84,8 @@ def fit(
     call, so add up the cost of separate models yourself.
 
     Args:
-        model: Any module. It is clipped exactly, or refused with an `InputError`.
+        model: Any module. It is clipped exactly, or refused with an `InputError`. It is trained on
+            `device`, and comes back on the device that it was on.
         loss_fn: `loss_fn(model, batch)` returns one loss for each row.
         data: A dict of tensors with one row for each record.
         population: A round, public figure for the number of units. The exact count would leak.
@@ -126,7 +128,8 @@ def fit(
         raise InputError("fit: each of `units` is a client; remove `clients` from `federated`")
     if training.rule(public_data is not None) == "dp_lac" and public_data is None:
         raise InputError(f"fit: {needs_public_records('pass it as `public_data`')}")
-    speed = {"device": str(device), "microbatch_size": microbatch_size, "autocast": autocast}
+    speed = {"device": str(device), "autocast": autocast}
+    speed |= {} if microbatch_size is None else {"microbatch_size": microbatch_size}
     if not (population >= 1 and float(population).is_integer()):
         raise InputError(f"fit: population is {population}; give a round figure, like 1000")
 
@@ -136,7 +139,8 @@ def fit(
             f"`torchrun --standalone --nproc-per-node {processes}`, or leave `processes` out"
         )
 
-    with nullcontext(ProcessGroup()) if processes == 1 else init_distributed() as group:
+    processes_of = nullcontext(ProcessGroup()) if processes == 1 else init_distributed()
+    with _borrowing(model), processes_of as group:
         records = TensorRecords(data, units, stand_in, ragged)
         grouping = map(torch.from_numpy, (records.order, records.counts))
         group.assert_same("data", [*(data[key] for key in sorted(data)), *grouping])
@@ -153,6 +157,7 @@ def fit(
             **plan.facts(),
         )
         runtime = parse(Runtime, speed, source="fit")
+        runtime = runtime.with_defaults(microbatch_size=_MICROBATCH_SIZE)
         trainer = Trainer(objective, plan, runtime, public=public, group=group)
         _check_start(model)
         statement = chained(alone, lineage_of(model), unrelated)
@@ -172,6 +177,20 @@ def fit(
         warnings.warn(warning, stacklevel=2)
     files = {WEIGHTS: sha256(weights).hexdigest()}
     return Release(model, statement.model_copy(update={"files": files}))
+
+
+@contextmanager
+def _borrowing(model: nn.Module) -> Iterator[None]:
+    """Put the model back on its own device afterwards, also after a refusal."""
+    home = next((parameter.device for parameter in model.parameters()), None)
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        error.add_note(f"fit: {OUT_OF_MEMORY.format(key='microbatch_size')}")
+        raise
+    finally:
+        if any(parameter.device != home for parameter in model.parameters()):
+            model.to(home)
 
 
 def _check_start(model: nn.Module) -> None:

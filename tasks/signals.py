@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from dplib.errors import InputError
+from dplib.errors import InputError, memory_errors
 from dplib.files import read_json, write_json
 
 FOLDER = "DPLIB_SIGNALS"
@@ -44,7 +44,8 @@ def wait_if_elsewhere() -> bool:
 def passing_on_refusals() -> Iterator[None]:
     """Leave an InputError for the runner. Its text, unlike any other error's, quotes no record."""
     try:
-        yield
+        with memory_errors():
+            yield
     except InputError as error:
         if (folder := os.environ.get(FOLDER)) and not Path(folder, _REFUSAL).exists():
             from dplib.ledger.budget import BudgetError

@@ -7,8 +7,12 @@ from pathlib import Path
 import pytest
 
 from dplib.cli import main
-from tests.support.devices import DeviceProcess
+from tests.support.devices import DeviceProcess, hide_gpus
 from tests.support.site import sitecustomize
+
+
+def pytest_configure():
+    hide_gpus()
 
 
 def pytest_collection_modifyitems(items):

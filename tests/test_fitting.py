@@ -99,9 +99,3 @@ def test_a_sampled_unit_gives_all_its_rows_and_no_others():
 def test_bad_arguments_are_refused_by_name(change, message):
     with pytest.raises(dplib.InputError, match=message):
         dplib.fit(tied(), squared, DATA, **SETTINGS | change)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-def test_training_takes_a_gpu_when_there_is_one():
-    model, _ = dplib.fit(tied(), squared, DATA, **SETTINGS)
-    assert all(weight.is_cuda and weight.isfinite().all() for weight in model.parameters())

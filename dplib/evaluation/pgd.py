@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from dplib.privacy.clipping.gpu_guards import DifferentiableRNNs
 from dplib.results.evaluation import (
     RADIUS_MULTIPLES,
     Attack,
@@ -94,7 +96,7 @@ def pgd_attack(
             if not len(rows):
                 break
             with torch.set_grad_enabled(remaining > 0):
-                loss, value = measure(x.requires_grad_(), rows)
+                loss, value = _measured(measure, x.requires_grad_(), rows)
                 worst[rows] = worst[rows].fmax(value.detach().to(worst))
                 if not remaining:
                     break
@@ -109,13 +111,20 @@ def why_not_attackable(measure: Measure, x: Tensor) -> str | None:
     """Without a gradient the attack finds nothing, which must not pass for robustness."""
     x = x.clone().requires_grad_()
     try:
-        loss, _ = measure(x, torch.arange(len(x), device=x.device))
+        loss, _ = _measured(measure, x, torch.arange(len(x), device=x.device))
         [gradient] = torch.autograd.grad(loss.sum(), x)
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError:  # its text could quote values
         return "the model cannot be differentiated with respect to its input"
     if not gradient.nan_to_num(0, 0, 0).any():
         return "the model's gradient with respect to its input is zero or not finite"
     return None
+
+
+def _measured(measure: Measure, x: Tensor, rows: Tensor) -> AttackLoss:
+    with nullcontext() if x.is_cpu else DifferentiableRNNs():
+        return measure(x, rows)
 
 
 def _normalized(x: Tensor) -> Tensor:

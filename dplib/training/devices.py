@@ -1,10 +1,13 @@
-"""Which device a process computes on."""
+"""Which device a process computes on, and how much it is given at once."""
 
 import os
 
 import torch
 
 from dplib.errors import InputError
+
+_MEMORY_FOR_A_PIECE = 4 * 2**30  # bytes, of a GPU, for each piece of the size that suits a CPU
+_MOST_PIECES = 16
 
 
 def best_device() -> torch.device:
@@ -18,6 +21,21 @@ def resolve_device(name: str) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"the device is {name}, but torch finds no such GPU; use auto or cpu")
     return device
+
+
+def gpu_memory(device: torch.device) -> int:
+    """A GPU's whole memory, in bytes."""
+    return int(torch.cuda.get_device_properties(device).total_memory)
+
+
+def sized_for(device: torch.device, size: int) -> int:
+    """Scale the size of a piece of work from a CPU, where it stays in cache, to `device`.
+
+    A GPU would wait for the host between small pieces, so it takes more as its memory allows.
+    """
+    if device.type == "cpu":
+        return size
+    return size * min(max(round(gpu_memory(device) / _MEMORY_FOR_A_PIECE), 1), _MOST_PIECES)
 
 
 def take_own_device(name: str) -> torch.device:

@@ -1,5 +1,7 @@
 """The bounded sums over one step's units, computed in this process. Nothing here has noise yet."""
 
+import gc
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,15 +11,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dplib.params.training import Federated
+from dplib.errors import InputError
+from dplib.params.training import Federated, Runtime
 from dplib.privacy.clipping import Batch, Client, ClippedSum, Clipper, Update
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.training.adaptive_clipping.histogram import histogram_counts, preferred_threshold
+from dplib.training.devices import sized_for
 from dplib.training.federated import train_locally
 from dplib.training.objective import Records
 from dplib.training.planning import HistogramKind, Plan
 
 Positions = NDArray[np.intp]  # of the sampled units, in `Records.unit_ids`
+
+logger = logging.getLogger(__name__)
+_MOST_ROWS = 4096  # of a default micro-batch, whose units are summed in float32
+_UNITS_TRIED = 2
 
 
 def loss_streams(step: SecretStream) -> dict[str, SecretStream]:
@@ -25,14 +33,58 @@ def loss_streams(step: SecretStream) -> dict[str, SecretStream]:
     return {purpose: step.child(purpose) for purpose in ("loss", "clients", "torch")}
 
 
-@dataclass(frozen=True)
+def _can_regroup(clipper: Clipper, plan: Plan) -> bool:
+    """Whether the micro-batch size may depend on the data, as it does once memory has run out.
+
+    On the fast path, the size changes only how float32 rounds. In the loop, a model may round to
+    bfloat16, and a client's local steps magnify any rounding. There, one unit that changed the size
+    could move the other units' results, and so the sum, by more than the clip norm.
+    """
+    return clipper.path == "fast" and (plan.federated is None or plan.federated.is_one_gradient)
+
+
+def first_microbatch_size(runtime: Runtime, clipper: Clipper, plan: Plan) -> int:
+    """The size that the user set, or else a default that is larger where it can be halved again."""
+    size = runtime.microbatch_size
+    if "microbatch_size" in runtime.model_fields_set or not _can_regroup(clipper, plan):
+        return size
+    return max(size, min(sized_for(clipper.row_loss.device, size), _MOST_ROWS))
+
+
+@dataclass
 class LocalExecutor:
     """Puts the rows of the sampled units through the model."""
 
     records: Records
     plan: Plan
     clipper: Clipper
-    microbatch_size: int
+    microbatch_size: int  # in votes, where it never changes
+    rows_at_once: int  # in a clipped sum; it is halved when a GPU's memory runs out
+
+    def check_runs(self) -> None:
+        """Refuse a model that fails on the example batch and on real rows too.
+
+        Made-up rows alone prove nothing, since a model may need realistic ones. The sum is dropped.
+        """
+        if not self.clipper.failure:
+            return
+        chosen = np.arange(min(_UNITS_TRIED, len(self.records.unit_ids)))
+        try:
+            self.clipped_sum(chosen, SecretStream(), 1.0, {})
+        except (InputError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # its text could quote the rows
+            row_loss = self.clipper.row_loss
+            remedy = "correct the model or its loss"
+            if row_loss.autocast:
+                remedy += ", or turn `autocast` off"
+            if row_loss.device.type != "cpu":
+                remedy += "; every tensor that they use must be on the GPU, or `device` be cpu"
+            raise InputError(
+                f"the model cannot run, so nothing was trained or charged. It raises "
+                f"{type(error).__name__} on the data, and on made-up rows it gives "
+                f"{self.clipper.failure.rstrip('.')}. To train it, {remedy}"
+            ) from error
 
     def clipped_sum(
         self, chosen: Positions, stream: SecretStream, clip_norm: float, live: dict[str, Tensor]
@@ -69,9 +121,21 @@ class SampledBatch:
     stream: SecretStream
 
     def clipped_sum(self, clip_norm: float, live: dict[str, Tensor]) -> ClippedSum:
-        clipper = self.executor.clipper.bounded_by(clip_norm, live)
-        rows = (self.rows, self.units, self.executor.microbatch_size)
-        return sum_of_units(clipper, rows, self.executor.plan.federated, self._descend)
+        executor, clipper = self.executor, self.executor.clipper.bounded_by(clip_norm, live)
+        while True:
+            size = executor.rows_at_once
+            try:
+                rows = (self.rows, self.units, size)
+                return sum_of_units(clipper, rows, executor.plan.federated, self._descend)
+            except torch.OutOfMemoryError:
+                if size == 1 or not _can_regroup(clipper, executor.plan):
+                    raise
+            # The partial sum is dropped, and has had no noise. The same units are summed again.
+            gc.collect()
+            executor.rows_at_once = size // 2
+            logger.warning(
+                "The GPU's memory ran out, so `microbatch_size` is now %d rows.", size // 2
+            )
 
     def votes(self, kind: HistogramKind, relative_noise: float) -> Tensor:
         executor, plan = self.executor, self.executor.plan

@@ -21,7 +21,7 @@ from dplib.training.devices import resolve_device, take_own_device
 from dplib.training.diagnostics import BlockHistory, History
 from dplib.training.distributed.executor import DistributedExecutor
 from dplib.training.distributed.process_group import ProcessGroup
-from dplib.training.executor import LocalExecutor, Positions
+from dplib.training.executor import LocalExecutor, Positions, first_microbatch_size
 from dplib.training.freezing import Freezing
 from dplib.training.objective import Objective, Records
 from dplib.training.planning import Plan
@@ -76,7 +76,10 @@ class Trainer:
             self.statistics[name].take_noise(noise.noise_std)
         self.totals: dict[str, Tensor] = {}  # the noised sum of each statistic
         self.steps_taken = 0
-        local = LocalExecutor(self.records, plan, self.clipper, size)
+        rows_at_once = first_microbatch_size(runtime, self.clipper, plan)
+        local = LocalExecutor(self.records, plan, self.clipper, size, rows_at_once)
+        with self.in_float32():
+            local.check_runs()
         self.executor: LocalExecutor | DistributedExecutor = local
         if self.group.size > 1:
             opening = {name: offered[name] for name in plan.statistics if name in offered}

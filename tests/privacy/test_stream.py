@@ -8,28 +8,20 @@ import pytest
 import torch
 from scipy import stats
 
-from dplib.privacy.stream import (
-    KERNEL,
-    SecretStream,
-    UnitDraws,
-    as_words,
-    chacha_words,
-    checked_kernel,
-)
+from dplib.privacy.stream import KERNEL, SecretStream, UnitDraws, as_words, chacha_words
 
 CPU = torch.device("cpu")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
-def noise(stream, count=200_000, device="cpu"):
-    values = torch.zeros(count, device=device)
+def noise(stream, count=200_000):
+    values = torch.zeros(count)
     stream.add_noise(values, 3.0)
-    return values.cpu()
+    return values
 
 
 def test_noise_is_normal_with_the_stated_deviation():
     values = noise(SecretStream(b"test")).numpy()
-    fits = {std: stats.kstest(values, "norm", (0, std)).pvalue > 1e-3 for std in (2.9, 3.0, 3.1)}
+    fits = {std: stats.kstest(values / std, "norm").pvalue > 1e-3 for std in (2.9, 3.0, 3.1)}
     assert fits == {2.9: False, 3.0: True, 3.1: False}
 
 
@@ -89,10 +81,3 @@ def test_the_gpu_kernels_source_gives_the_words_of_chacha20(tmp_path):
     subprocess.run(["g++", "kernel.cpp", "-o", "kernel"], cwd=tmp_path, check=True)
     printed = subprocess.check_output([tmp_path / "kernel"]).split()
     assert [*map(int, printed)] == chacha_words(key, first, count, CPU).tolist()
-
-
-@needs_gpu
-def test_a_gpu_makes_the_same_noise_as_the_host_by_its_own_kernel():
-    assert checked_kernel(torch.device("cuda", 0)) is not None
-    on_gpu, on_host = (noise(SecretStream(b"test"), device=each) for each in ("cuda", "cpu"))
-    torch.testing.assert_close(on_gpu, on_host)

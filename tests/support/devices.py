@@ -5,10 +5,26 @@ returns plain values or CPU tensors for the test to assert on.
 """
 
 import multiprocessing
+import os
 import pickle
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
+
+_GPUS = "DPLIB_TEST_GPUS"  # what CUDA_VISIBLE_DEVICES was
+
+
+def hide_gpus():
+    """Make `auto` mean the CPU in all but `DeviceProcess`, so that tests pass on any machine."""
+    os.environ.setdefault(_GPUS, os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def _show_gpus(kind):
+    if kind == "cuda" and _GPUS in os.environ:
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ[_GPUS]
+        if os.environ[_GPUS] == "all":
+            del os.environ["CUDA_VISIBLE_DEVICES"]
 
 
 class DeviceProcess:
@@ -37,7 +53,8 @@ class DeviceProcess:
             raise
 
     def _submit(self, function, *args):
-        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        context = multiprocessing.get_context("spawn")
+        self._pool = self._pool or ProcessPoolExecutor(1, context, _show_gpus, (self._kind,))
         return self._pool.submit(function, *args).result()
 
     def _stop(self):

@@ -58,6 +58,7 @@ class Clipper:
     Attributes:
         path: "fast" or "loop". Both are exact.
         reason: Why the model cannot take the fast path, or None.
+        failure: The error that the model gave on the example batch even in the loop, or None.
 
     Example:
         >>> batch = {"x": torch.tensor([[3.0, 4.0], [0.0, 0.5]])}
@@ -91,6 +92,7 @@ class Clipper:
         self._warnings: set[str] = set()  # shared with the copies of `bounded_by`
         self.path: str = "fast" if validation.routes else "loop"
         self.reason: str | None = validation.reason
+        self.failure: str | None = validation.failure
         if self.reason and _WARNED.get(model) != self.reason:
             _WARNED[model] = self.reason
             logger.warning("Clipping one unit at a time, which is exact but slow: %s.", self.reason)

@@ -1,7 +1,7 @@
 """A model with its loss: the one place where the user's code is called."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dplib.errors import InputError
 from dplib.privacy.clipping.batches import Batch, Ragged, count_rows, cut
+from dplib.privacy.clipping.gpu_guards import CheckedValues, DifferentiableRNNs
 from dplib.privacy.clipping.precision import WithoutHalves, widened
 
 LossFn = Callable[[nn.Module, Batch], Tensor]
@@ -32,11 +33,16 @@ class RowLoss:
     keeps_rows: bool = False
     ragged: Ragged = field(default_factory=dict)
     live: dict[str, Tensor] = field(default_factory=dict)  # the coordinates that are not frozen
+    may_fail: bool = False  # whether the caller catches errors, and so needs a GPU to survive them
 
     @cached_property
     def parameters(self) -> dict[str, nn.Parameter]:
         """The trainable parameters; a tied one appears once."""
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    @cached_property
+    def _is_recurrent(self) -> bool:
+        return any(isinstance(module, nn.RNNBase) for module in self.model.modules())
 
     @property
     def device(self) -> torch.device:
@@ -59,7 +65,13 @@ class RowLoss:
         precision = torch.autocast(
             self.device.type, torch.bfloat16, enabled=self.autocast, cache_enabled=False
         )
-        with precision, WithoutHalves() if self.half and not self.autocast else nullcontext():
+        with precision, ExitStack() as modes:
+            if self.half and not self.autocast:
+                modes.enter_context(WithoutHalves())
+            if self.device.type != "cpu" and self._is_recurrent:
+                modes.enter_context(DifferentiableRNNs())
+            if self.device.type != "cpu" and self.may_fail:
+                modes.enter_context(CheckedValues())
             losses = self.loss_fn(self.model, batch)
         if not isinstance(losses, Tensor) or not losses.is_floating_point():
             raise InputError("loss_fn must return a floating-point tensor with one loss per row.")

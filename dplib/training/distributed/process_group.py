@@ -130,9 +130,24 @@ class ProcessGroup:
     def _connect(self, device: str) -> Any:
         """Make a group of our own, since the user's program may use torch's default one."""
         place = (dist.PrefixStore(device, self._store), self.rank, self.size)
+        patience = _FOR_AN_ANSWER if self.is_main else _FOR_PROCESS_0
         if device == "cuda":
-            return dist.ProcessGroupNCCL(*place, dist.ProcessGroupNCCL.Options())
-        return dist.ProcessGroupGloo(*place, _FOR_AN_ANSWER if self.is_main else _FOR_PROCESS_0)
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = patience
+            return dist.ProcessGroupNCCL(*place, options)
+        return dist.ProcessGroupGloo(*place, patience)
+
+    def _leave(self) -> None:
+        """Wait until every process has all that was sent to it, and then close NCCL in order.
+
+        NCCL's `wait` only orders the GPU's work. A group that is merely dropped is aborted, perhaps
+        with the final weights still on their way.
+        """
+        if nccl := self._groups.get("cuda"):
+            torch.cuda.synchronize()
+        self._call("cpu", "barrier")
+        if nccl:
+            nccl.shutdown()
 
     def _meet(self) -> None:
         self._store.set(f"here/{self.rank}", "")
@@ -195,7 +210,7 @@ def init_distributed() -> Iterator[ProcessGroup]:
     try:
         group._meet()
         yield group
-        group._call("cpu", "barrier")
+        group._leave()
     except BaseException as error:
         if isinstance(error, Stopped) or group._fails_first(error):
             raise

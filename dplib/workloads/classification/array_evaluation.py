@@ -31,6 +31,7 @@ from dplib.results.evaluation import (
     Norm,
     Robustness,
 )
+from dplib.training.devices import sized_for
 from dplib.workloads.classification import scores
 from dplib.workloads.classification.config import ArrayAttackSettings, ArrayEvaluation
 from dplib.workloads.classification.labelling import Adjustment
@@ -164,8 +165,8 @@ def _shifted(model: nn.Module, offsets: Tensor, x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _logits(model: nn.Module, inputs: Inputs, device: torch.device, table: pl.DataFrame) -> Floats:
-    pieces = [model(inputs(rows).to(device)).cpu() for rows in table.iter_slices(_ROWS_AT_ONCE)]
-    return torch.cat(pieces).double().numpy()
+    pieces = table.iter_slices(sized_for(device, _ROWS_AT_ONCE))
+    return torch.cat([model(inputs(rows).to(device)).cpu() for rows in pieces]).double().numpy()
 
 
 def logistic(
@@ -286,7 +287,7 @@ def attack(
 ) -> tuple[Robustness, Floats | None]:
     """The curves, and which records withstood l-infinity PGD at `radius`."""
     resampled, generator = ClusterBootstrap(units, seed), torch.Generator().manual_seed(seed)
-    at_once = max(_VALUES_AT_ONCE // x[0].numel(), 1)
+    at_once = max(sized_for(x.device, _VALUES_AT_ONCE) // x[0].numel(), 1)
     measure = partial(margin_loss, model, labels)
 
     def accuracy(right: Tensor) -> Estimate:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dplib.data.series.config import SeriesFormat
 from dplib.privacy.clipping import Batch
+from dplib.training.devices import sized_for
 from dplib.workloads.diffusion.config import PAPER_SAMPLES
 from dplib.workloads.diffusion.marginals import Marginals
 from dplib.workloads.diffusion.metrics import quantile
@@ -80,7 +81,8 @@ class Forecaster:
 
     def _pieces(self, batch: Batch, samples: int) -> Iterator[tuple[Tensor, Batch]]:
         shown = without_target(batch)
-        rows_at_once = max(_STEPS_AT_ONCE // (batch["wanted"][0].numel() * samples), 1)
+        steps = sized_for(self.device, _STEPS_AT_ONCE)
+        rows_at_once = max(steps // (batch["wanted"][0].numel() * samples), 1)
         for rows in torch.arange(len(batch["wanted"])).split(rows_at_once):
             yield rows, {key: tensor[rows].to(self.device) for key, tensor in shown.items()}
 

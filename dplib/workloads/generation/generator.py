@@ -15,6 +15,7 @@ from rich.progress import track
 from torch import Tensor
 
 from dplib.privacy.clipping import Batch
+from dplib.training.devices import sized_for
 from dplib.workloads.common.text.tokens import by_length, inputs_of, on_device, padded
 from dplib.workloads.generation.config import INPUT, CausalModel
 
@@ -80,7 +81,7 @@ def decode(
     """The text that follows each prompt, in the order given."""
     end, console = tokenizer.eos_token_id, Console(stderr=True)
     order = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
-    size = max(_SEQUENCES_AT_ONCE // beams, 1)
+    size = max(sized_for(network.device, _SEQUENCES_AT_ONCE) // beams, 1)
     pieces = [order[first : first + size] for first in range(0, len(order), size)]
     texts = [""] * len(prompts)
     for rows in track(pieces, "Writing", console=console, disable=not console.is_terminal):
@@ -135,7 +136,7 @@ class TextGenerator:
     def nll(self, pairs: Sequence[Pair]) -> NDArray[np.float64]:
         """Each target's mean negative log-likelihood, in nats for each token."""
         lengths, nll = [len(prompt) + len(target) for prompt, target in pairs], np.empty(len(pairs))
-        for rows in by_length(lengths, _TOKENS_AT_ONCE):
+        for rows in by_length(lengths, sized_for(self.module.device, _TOKENS_AT_ONCE)):
             batch = on_device(collate([pairs[row] for row in rows]), self.module.device)
             nll[rows] = target_nll(self.module, batch).cpu().numpy()
         return nll

@@ -73,7 +73,7 @@ class PooledStates(nn.Module):
     def forward(self, records: Sequence[Texts]) -> Tensor:
         rows, device = self.template.rows(records), self.backbone.network.device
         states = torch.empty(len(rows), self.width, device=device)
-        for numbers in in_batches(rows):
+        for numbers in in_batches(rows, device):
             states[numbers] = self.backbone(on_device(collate([rows[n] for n in numbers]), device))
         return states
 

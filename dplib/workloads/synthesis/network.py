@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dplib.privacy.clipping import Batch
+from dplib.training.devices import sized_for
 from dplib.workloads.common.series.layers import AdaLNZero, mlp, noise_levels, sinusoids, zeroed
 from dplib.workloads.synthesis.config import SynthesisModel
 from dplib.workloads.synthesis.features import (
@@ -97,7 +98,7 @@ class StyleDenoiser(nn.Module):
 
     def expected(self, usual: Tensor, traits: Tensor) -> Tensor:
         """(B, STYLE): near the home's own earlier style, if it has one."""
-        return usual.lerp(traits[:, -STYLE:], _STYLE_PERSISTENCE * traits[:, 1:2])
+        return usual.to(traits).lerp(traits[:, -STYLE:], _STYLE_PERSISTENCE * traits[:, 1:2])
 
     def forward(self, noisy: Tensor, time: Tensor, traits: Tensor) -> Tensor:
         """(B, draws, STYLE) from the same, (B, draws) times and (B, TRAITS)."""
@@ -166,14 +167,14 @@ def crowd(
     ranks = torch.randn(homes, generator=random)
     # Later weeks follow the first ones, not the latest, so habits cannot drift away over a year.
     memory = torch.zeros(homes, MEMORY, DAYS, population.period)
-    drawn = []
+    drawn, readings_at_once = [], sized_for(population.typical.device, _READINGS_AT_ONCE)
     for number in range(weeks):
         levels = population.draw_levels(ranks, torch.randn(homes, generator=random))
         known = (torch.arange(MEMORY) < number).expand(homes, -1)
         home = describe_home(memory, known, levels / typical, usual)
         noise = torch.randn(homes, DAYS, population.period, generator=random)
         styles = _styles(generator, torch.randn(homes, STYLE, generator=random), home)
-        at_once = max(_READINGS_AT_ONCE // noise[0].numel(), 1)
+        at_once = max(readings_at_once // noise[0].numel(), 1)
         pieces = zip(*(each.split(at_once) for each in (noise, styles, *home)), strict=True)
         shapes = torch.cat([_shapes(generator, *piece) for piece in pieces])
         week = population.fit(decode(shapes, levels / typical) * typical, levels)

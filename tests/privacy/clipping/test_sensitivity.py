@@ -196,17 +196,3 @@ def test_the_callers_autocast_does_not_reach_the_norms():
     with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
         computed = clipped_sum(model, squares, batch, 0.01)
     assert relative_error(computed, reference_sum(model, squares, batch, 0.01)) < 1e-5
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize(("autocast", "error"), [(False, 5e-3), (True, 0.1)])
-@pytest.mark.parametrize("name", ["GPT-2 with padding", "CNN", "MultiheadAttention"])
-def test_a_model_on_cuda_takes_a_batch_on_the_cpu(name, autocast, error):
-    path, model, batch, loss = build(name)
-    expected = reference_sum(model, loss, batch, 0.01)
-    batch = {key: x.float() if x.is_floating_point() else x for key, x in batch.items()}
-    model = model.float().cuda()
-    clipper = Clipper(model, loss, stand_in_like(batch), clip_norm=0.01, autocast=autocast)
-    assert clipper.path == ("loop" if autocast else path), clipper.reason
-    computed = {key: x.cpu() for key, x in clipper(batch, None, 4).gradients.items()}
-    assert relative_error(computed, expected) < error

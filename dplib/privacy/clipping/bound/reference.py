@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -114,20 +114,20 @@ class Client:
     def gradient(self, descent: Mapping[str, Tensor], among: Tensor | None = None) -> Update:
         """Return the gradient at W - descent, over all rows or those numbered `among`."""
         rows = self.rows if among is None else self.rows[among]
-        with self._moved(descent):
-            return Update(*mean_gradient(self.row_loss, self.batch, rows, self.microbatch_size))
+        with self._moved(descent) as row_loss:
+            return Update(*mean_gradient(row_loss, self.batch, rows, self.microbatch_size))
         return Update(torch.tensor(math.nan, device=self.row_loss.device), {})
 
     def loss(self, descent: Mapping[str, Tensor]) -> float:
         """Return the mean loss at W - descent."""
-        row_loss, pieces = self.row_loss, self.rows.split(self.microbatch_size or len(self.rows))
-        with self._moved(descent):  # with gradients, since a loss may take some of its own
+        pieces = self.rows.split(self.microbatch_size or len(self.rows))
+        with self._moved(descent) as row_loss:  # with gradients, since a loss may take its own
             losses = (row_loss.losses(row_loss.take(self.batch, each)) for each in pieces)
             return sum(float(each.detach().sum()) for each in losses) / len(self.rows)
         return math.nan
 
     @contextmanager
-    def _moved(self, descent: Mapping[str, Tensor]) -> Iterator[None]:
+    def _moved(self, descent: Mapping[str, Tensor]) -> Iterator[RowLoss]:
         """Point the model at W - descent. Its own tensors are never written to.
 
         A unit's own descent is not clipped, and may take the weights to where the loss raises an
@@ -139,7 +139,7 @@ class Client:
             for name, weight in received.items():
                 parameters[name].data = (weight - descent[name]).to(weight.dtype)
             with forgetting(self.row_loss.model):
-                yield
+                yield replace(self.row_loss, may_fail=True) if descent else self.row_loss
         except (ValueError, RuntimeError, ArithmeticError, IndexError) as error:
             if not descent or isinstance(error, InputError | torch.OutOfMemoryError):
                 raise

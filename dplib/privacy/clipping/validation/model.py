@@ -23,8 +23,8 @@ from dplib.privacy.clipping.batches import (
     stand_in_like,
 )
 from dplib.privacy.clipping.bound.gradients import Measured
-from dplib.privacy.clipping.bound.reference import measure_alone, python_backward
-from dplib.privacy.clipping.bound.state import describe, unchanged
+from dplib.privacy.clipping.bound.reference import mean_gradient, measure_alone, python_backward
+from dplib.privacy.clipping.bound.state import describe, forgetting, unchanged
 from dplib.privacy.clipping.fast.backward import Probe, measure_together
 from dplib.privacy.clipping.fast.recording import carries_rows_over, record
 from dplib.privacy.clipping.fast.routes import Route, Unsupported, is_unanimous, plan_route
@@ -38,6 +38,7 @@ _UNMOVED = [0, 2]  # the positions at which the last two sets agree
 _SHARED_ROUNDING = "{}, where a row's rounding would depend on the rows beside it"
 # A gradient that is zero in theory, like a key's bias, is all rounding; judge it by the others.
 _FLOOR = 0.01
+_FATAL = (InputError, torch.OutOfMemoryError)  # no other path or example batch would mend these
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class ValidationResult:
     routes: list[Route]  # empty for the loop
     reason: str | None  # why the model needs the loop
     keeps_rows: bool  # whether the loss was seen to return one value per row
+    failure: str | None = None  # the error that even the loop gives on the example batch
 
 
 def validate_model(row_loss: RowLoss, example_batch: Batch) -> ValidationResult:
@@ -63,14 +65,13 @@ def validate_model(row_loss: RowLoss, example_batch: Batch) -> ValidationResult:
             keeps_rows = True
             row_loss = replace(row_loss, keeps_rows=True)
             routes = [_checked_route(row_loss, example_batch)]
-        except InputError:
+        except _FATAL:
             raise
-        except Unsupported as why:
-            return ValidationResult([], str(why), keeps_rows)
         except Exception as error:  # the loop shows a model one unit at a time, checked or not
-            return ValidationResult(
-                [], f"the checks failed on the stand-in ({_summary(error)})", keeps_rows
-            )
+            reason = f"the checks failed on the stand-in ({_summary(error)})"
+            reason = str(error) if isinstance(error, Unsupported) else reason
+            failure = _loop_failure(row_loss, example_batch) if keeps_rows else _summary(error)
+            return ValidationResult([], reason, keeps_rows, failure)
 
         if routes[0].unanimous_branches:
             routes += _other_branch(row_loss, example_batch, routes[0])
@@ -100,9 +101,10 @@ def _working(row_loss: RowLoss, example_batch: Batch) -> Batch:
 
     A length of 0 is the usual cause of such a failure. A model that keeps state is refused.
     """
+    row_loss = replace(row_loss, may_fail=True)
     try:
         _refuse_state(row_loss, example_batch)
-    except InputError:
+    except _FATAL:
         raise
     except Exception:
         example_batch = {
@@ -110,6 +112,18 @@ def _working(row_loss: RowLoss, example_batch: Batch) -> Batch:
         }
         _refuse_state(row_loss, example_batch)
     return example_batch
+
+
+def _loop_failure(row_loss: RowLoss, example_batch: Batch) -> str | None:
+    """Return the error of one row's forward and backward pass, if there is one."""
+    try:
+        with forgetting(row_loss.model):
+            mean_gradient(row_loss, example_batch, torch.tensor([0]), None)
+    except _FATAL:
+        raise
+    except Exception as error:
+        return _summary(error)
+    return None
 
 
 def _refuse_state(row_loss: RowLoss, example_batch: Batch) -> None:
@@ -125,7 +139,7 @@ def _refuse_state(row_loss: RowLoss, example_batch: Batch) -> None:
 
 def _check_padding_is_ignored(row_loss: RowLoss, example_batch: Batch) -> None:
     """Refuse a loss that reads padding, since other units' lengths decide how much there is."""
-    precise = replace(row_loss, autocast=False, keeps_rows=True)
+    precise = replace(row_loss, autocast=False, keeps_rows=True, may_fail=True)
     alone = [_rows(precise, example_batch, [row]) for row in range(count_rows(example_batch))]
     for key in row_loss.ragged:
         width = example_batch[key].shape[1]
@@ -134,7 +148,7 @@ def _check_padding_is_ignored(row_loss: RowLoss, example_batch: Batch) -> None:
     try:
         padded = _losses(replace(precise, ragged={}), example_batch, [*range(len(alone))])
         bare = torch.cat([precise.losses(row).detach() for row in alone])
-    except InputError:
+    except _FATAL:
         raise
     except Exception as error:
         raise InputError(
@@ -160,7 +174,7 @@ def _other_branch(row_loss: RowLoss, example_batch: Batch, known: Route) -> list
         unpadded = [padded | whole, *(variant | whole for variant in unpadded)]
     for variant in [padded] if all(known.unanimous_branches) else unpadded:
         with suppress(Exception):  # a branch that is not checked goes to the loop
-            calls = record(row_loss, _rows(row_loss, variant, _FEW)).calls
+            calls = record(replace(row_loss, may_fail=True), _rows(row_loss, variant, _FEW)).calls
             if [call.signature for call in calls] != [step.signature for step in known.steps[:-1]]:
                 return [_checked_route(row_loss, variant)]
     return []
@@ -232,6 +246,8 @@ def _check_rows_are_independent(row_loss: RowLoss, example_batch: Batch) -> None
 
     try:
         alone = torch.cat([_losses(row_loss, example_batch, [row]) for row in _FEW])
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:
         raise InputError(
             f"The model or loss_fn fails on a batch of one row ({_summary(error)}). A unit's "

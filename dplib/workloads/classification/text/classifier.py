@@ -38,6 +38,6 @@ class Classifier(nn.Module):
     ) -> Tensor:
         """Run `body` on batches of rows of similar length, and return each row's pooled state."""
         states = torch.empty(len(rows), self.head.in_features, device=self.head.weight.device)
-        for numbers in in_batches(rows):
+        for numbers in in_batches(rows, states.device):
             states[numbers] = body(on_device(batch_of([rows[n] for n in numbers]), states.device))
         return states

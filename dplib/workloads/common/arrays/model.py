@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dplib.training.devices import sized_for
+
 BIAS_INPUT = 0.1  # an input of 1 would take half of every clipped gradient
 
 
@@ -54,7 +56,8 @@ def encode(model: ArrayModel, inputs: Tensor) -> Tensor:
     if model.encoder is None:
         return inputs
     encoder = model.encoder.to(model.device)
-    return torch.cat([encoder(some.to(model.device)).cpu() for some in inputs.split(_ROWS_AT_ONCE)])
+    pieces = inputs.split(sized_for(model.device, _ROWS_AT_ONCE))
+    return torch.cat([encoder(some.to(model.device)).cpu() for some in pieces])
 
 
 class Features:

@@ -16,6 +16,7 @@ from dplib.params.fields import Count, Seed
 from dplib.params.training import Training
 from dplib.privacy.clipping import Batch, stand_in_like
 from dplib.privacy.stream import UnitDraws
+from dplib.training.devices import sized_for
 from dplib.training.objective import UnitRows
 from dplib.training.pretraining import pretrain
 from dplib.workloads.base import Workload
@@ -125,7 +126,7 @@ class ArrayWorkload(Workload[ArrayModel]):
     @torch.no_grad()
     def outputs(self, model: ArrayModel, table: pl.DataFrame) -> Tensor:
         """The model's output for each record, on the CPU."""
-        pieces = table.iter_slices(_ROWS_AT_ONCE)
+        pieces = table.iter_slices(sized_for(model.device, _ROWS_AT_ONCE))
         return torch.cat([model(self.inputs(rows).to(model.device)).cpu() for rows in pieces])
 
     def outputs_unit_by_unit(self, model: ArrayModel, table: pl.DataFrame) -> Tensor:

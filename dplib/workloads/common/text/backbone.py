@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dplib.errors import InputError
 from dplib.privacy.clipping import Batch
+from dplib.training.devices import sized_for
 from dplib.workloads.common.text.models import open_pretrained, position_limit
 from dplib.workloads.common.text.template import Row
 from dplib.workloads.common.text.tokens import by_length, padded
@@ -86,9 +87,9 @@ def lengths_and_positions(rows: Sequence[Row]) -> Batch:
     }
 
 
-def in_batches(rows: Sequence[Row]) -> Iterator[list[int]]:
+def in_batches(rows: Sequence[Row], device: torch.device) -> Iterator[list[int]]:
     """Yield the rows' indices, in batches of the size at which a backbone runs fastest."""
-    return by_length([len(row.tokens) for row in rows], _TOKENS_AT_ONCE)
+    return by_length([len(row.tokens) for row in rows], sized_for(device, _TOKENS_AT_ONCE))
 
 
 def example_rows(network: Any) -> list[Row]:

@@ -58,7 +58,7 @@ class FrozenStates:
 
     def _compute(self, rows: list[Row], device: torch.device) -> list[bytes]:
         blobs = [b""] * len(rows)
-        for numbers in in_batches(rows):
+        for numbers in in_batches(rows, device):
             states = self._states([rows[number] for number in numbers], device).cpu().numpy()
             for number, own in zip(numbers, states, strict=True):
                 blobs[number] = own[: len(rows[number].tokens)].tobytes()

@@ -1,0 +1,114 @@
+"""Clipping and noise on a second device, and the guards that keep a GPU's process alive."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from dplib.evaluation.pgd import AttackLoss, why_not_attackable
+from dplib.privacy.clipping import Clipper, stand_in_like
+from dplib.privacy.clipping.gpu_guards import CheckedValues
+from dplib.privacy.stream import SecretStream, checked_kernel
+from tests.privacy.clipping.models import build
+from tests.privacy.clipping.reference import reference_sum, relative_error
+
+
+def error_of_the_sum(device, name, autocast):
+    path, model, batch, loss = build(name)
+    expected = reference_sum(model, loss, batch, 0.01)
+    batch = {key: x.float() if x.is_floating_point() else x for key, x in batch.items()}
+    model = model.float().to(device)
+    clipper = Clipper(model, loss, stand_in_like(batch), clip_norm=0.01, autocast=autocast)
+    assert clipper.path == ("loop" if autocast else path), clipper.reason
+    computed = {key: x.cpu() for key, x in clipper(batch, None, 4).gradients.items()}
+    return float(relative_error(computed, expected))
+
+
+@pytest.mark.parametrize(("autocast", "error"), [(False, 5e-3), (True, 0.1)])
+@pytest.mark.parametrize("name", ["GPT-2 with padding", "CNN", "MultiheadAttention"])
+def test_a_model_on_the_device_takes_a_batch_on_the_cpu(on_device, name, autocast, error):
+    assert on_device(error_of_the_sum, name, autocast) < error
+
+
+def noise_on_both(device):
+    assert checked_kernel(device) is not None
+    there, here = torch.zeros(200_000, device=device), torch.zeros(200_000)
+    for values in (there, here):
+        SecretStream(b"test").add_noise(values, 3.0)
+    return there.cpu(), here
+
+
+def test_a_gpu_makes_the_same_noise_as_the_host_by_its_own_kernel(on_gpu):
+    torch.testing.assert_close(*on_gpu(noise_on_both))
+
+
+# Each takes a (2, 3) tensor and a pair of numbers, which may be anything.
+INDEXING = {
+    "gather": lambda x, at: x.gather(1, at[:, None]),
+    "scatter_": lambda x, at: x.clone().scatter_(1, at[:, None], 1.0),
+    "index_select": lambda x, at: x.index_select(-1, at),
+    "index_fill": lambda x, at: x.index_fill(1, at, 0.0),
+    "index": lambda x, at: x[:, at],
+    "index after a mask": lambda x, at: x[x[:, 0] > -1, at],
+    "index_put_": lambda x, at: x.clone().__setitem__((slice(None), at), 1.0),
+    "take": lambda x, at: x.take(at),
+    "embedding": lambda x, at: F.embedding(at, x),
+    "embedding_bag": lambda x, at: F.embedding_bag(at[None], x),
+    "cross_entropy": lambda x, at: F.cross_entropy(x, at),
+    "cross_entropy by pixel": lambda x, at: F.cross_entropy(x[..., None], at[:, None]),
+    "binary_cross_entropy": lambda x, at: F.binary_cross_entropy(at / 2, x[:, 0]),
+    "bernoulli": lambda x, at: torch.bernoulli(at / 2),
+    "multinomial": lambda x, at: torch.multinomial(at.float(), 1),
+}
+NUMBERS = (-100, -7, -4, -3, -1, 0, 1, 2, 3, 6)
+
+
+def refused(device, name, guard):
+    numbers = []
+    for number in NUMBERS:
+        values, at = torch.zeros(2, 3, device=device), torch.tensor([0, number], device=device)
+        try:
+            with guard():
+                INDEXING[name](values, at)
+        except (RuntimeError, IndexError):
+            numbers.append(number)
+        assert values.sum() == 0  # which fails after a device-side assert
+    return numbers
+
+
+@pytest.mark.parametrize("name", INDEXING)
+def test_the_guard_refuses_what_the_cpu_refuses_and_the_device_lives_on(on_device, name):
+    on_the_cpu = refused("cpu", name, nullcontext)
+    assert on_the_cpu
+    assert on_device(refused, name, CheckedValues) == on_the_cpu
+
+
+class LikeCudnn(TorchFunctionMode):
+    """The simulated device has no cuDNN, so this adds its rule."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.rnn_tanh and not args[6]:
+            raise RuntimeError("cudnn RNN backward can only be called in training mode")
+        return func(*args, **(kwargs or {}))
+
+
+def attack_on_an_rnn(device):
+    rnn, x = nn.RNN(2, 2, 2, dropout=0.5).eval().to(device), torch.ones(3, 1, 2, device=device)
+    with torch.no_grad():
+        plain, outputs = rnn(x)[0].cpu(), []
+
+    def measure(x, rows):
+        outputs.append(rnn(x)[0])
+        return AttackLoss(*[outputs[-1].sum((1, 2))] * 2)
+
+    with LikeCudnn():
+        return why_not_attackable(measure, x), outputs[0].detach().cpu(), plain
+
+
+def test_an_rnn_in_eval_mode_can_be_attacked_and_drops_nothing(on_device):
+    reason, attacked, plain = on_device(attack_on_an_rnn)
+    assert reason is None
+    torch.testing.assert_close(attacked, plain)
