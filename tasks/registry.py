@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from importlib.metadata import PackageNotFoundError
 from importlib.metadata import version as installed_version
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
@@ -24,7 +25,6 @@ from dplib.registry import workload_from
 from dplib.release.folder import (
     CONFIG,
     MLFLOW_FILES,
-    MLMODEL,
     STATEMENT,
     altered_files,
     is_release_file,
@@ -43,10 +43,13 @@ ARTIFACT = "release"
 
 _ALIAS = "released"
 _FLOAT_OPTIONS = ("threshold", "logit_adjustment")  # whose default of None tells no type
-_LOADER = "dplib.pyfunc"
+_LOADER, _NEEDS = "dplib.pyfunc", "requirements.txt"
 # What a prediction's figures depend on. pip finds the rest from dplib's own requirements.
 _PINNED = ("mlflow", "numpy", "pandas", "pillow", "polars", "pyarrow", "safetensors", "torch")
-_PINNED_FOR_TEXT = ("tokenizers", "transformers")
+_PINNED_FOR_EXTRAS = {
+    "forecast": ("chronos-forecasting", "transformers"),
+    "text": ("tokenizers", "transformers"),
+}
 _TYPES = {pl.String: "string", pl.Float32: "float", pl.Datetime: "datetime"}
 
 
@@ -114,21 +117,29 @@ def _register(client: MlflowClient, name: str, statement: Statement, run_id: str
 
 
 def _make_loadable(client: MlflowClient, run_id: str) -> None:
-    """Put MLflow's files beside a run's release, unless they are there."""
+    """Put MLflow's files beside a run's release, unless they are there and name its extras."""
     held = {Path(each.path).name for each in client.list_artifacts(run_id, ARTIFACT)}
-    if MLMODEL in held or CONFIG not in held:
+    if CONFIG not in held:
         return
-    import mlflow.pyfunc  # slow to load, and needed once for each training
-
     # MLflow warns that there is no input example, and a real one would be a private record.
     with TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
-        config = Path(client.download_artifacts(run_id, f"{ARTIFACT}/{CONFIG}", scratch))
-        workload, folder = workload_from(read_settings(config.parent)), Path(scratch, "model")
+
+        def fetch(name: str) -> Path:
+            return Path(client.download_artifacts(run_id, f"{ARTIFACT}/{name}", scratch))
+
+        settings = read_settings(fetch(CONFIG).parent)
+        # A training keeps its run when a blend is added or removed.
+        extra = "text" if "tokenizer.json" in held else "forecast" if "blend" in settings else None
+        if {*MLFLOW_FILES} <= held and f"{_distribution(extra)}==" in fetch(_NEEDS).read_text():
+            return
+        import mlflow.pyfunc  # slow to load, and needed once for each training
+
+        workload, folder = workload_from(settings), Path(scratch, "model")
         mlflow.pyfunc.save_model(
             folder,
             loader_module=_LOADER,
             signature=_signature(workload),
-            pip_requirements=_requirements(is_text="tokenizer.json" in held),
+            pip_requirements=_requirements(extra),
             metadata={"input_columns": workload.input_columns()},
         )
         # By name, since MLflow may also copy a lock file that it finds in the workspace.
@@ -161,8 +172,17 @@ def _signature(workload: "Workload[Any]") -> "ModelSignature":
     return ModelSignature(outputs=Schema([*outputs]), params=params)
 
 
-def _requirements(is_text: bool) -> list[str]:
+def _distribution(extra: str | None) -> str:
+    return f"dplib-pipeline[{extra}]" if extra else "dplib-pipeline"
+
+
+def _requirements(extra: str | None) -> list[str]:
     """Without a build's local label, like +cpu, which only one index would have."""
-    names = ["dplib-pipeline[text]", *_PINNED_FOR_TEXT] if is_text else ["dplib-pipeline"]
-    found = {name: installed_version(name.partition("[")[0]) for name in (*names, *_PINNED)}
-    return [f"{name}=={version.partition('+')[0]}" for name, version in found.items()]
+    names = [_distribution(extra), *_PINNED_FOR_EXTRAS.get(extra or "", ())]
+    return [_pinned(name) for name in (*names, *_PINNED)]
+
+
+def _pinned(name: str) -> str:
+    with suppress(PackageNotFoundError):  # this machine may lack a release's extra
+        return f"{name}=={installed_version(name.partition('[')[0]).partition('+')[0]}"
+    return name

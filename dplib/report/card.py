@@ -268,6 +268,7 @@ class Usage(NamedTuple):
     lines: Sequence[str] = ('model, statement = dplib.load("FOLDER", model)    # in Python',)
     measured: str = "Held-out units"  # what any published metrics are of
     pretrained: str | None = None  # the model that it was tuned from
+    blend: tuple[str, float] | None = None  # the model that it is averaged with, and its weight
 
 
 def model_card(statement: Statement, usage: Usage) -> str:
@@ -275,6 +276,12 @@ def model_card(statement: Statement, usage: Usage) -> str:
     blocks = ["# A model trained under differential privacy", claim_line(statement)]
     if pretrained := usage.pretrained:
         blocks.append(f"It was tuned from {_code(pretrained)}, whose licence still applies.")
+    if blend := usage.blend:
+        blocks.append(
+            f"Its forecasts are averaged with those of {_code(blend[0])}, at a weight of "
+            f"{blend[1]:g}. That model is not in this folder, and has a licence of its own. "
+            "config.json has its hash. Forecasts need it, and the extra `dplib-pipeline[forecast]`."
+        )
     for heading, paragraphs in explain(statement, _code).items():
         blocks += [f"## {heading}", "\n".join(f"- {paragraph}" for paragraph in paragraphs)]
     if statement.metrics:

@@ -23,7 +23,7 @@ _TILING = {
     "split": {"train_start", "train_end"},
 }
 _NOT_TRAINING = {"dataset", "extends", "study", "runtime", "evaluation", "release", "require"}
-CHOICES = {"logit_adjustment"}  # keys that change what a trained model predicts
+CHOICES = {"logit_adjustment", "blend"}  # keys that change what a trained model predicts
 _NOT_TRAINING |= {"predict", *CHOICES}
 _NOT_TRAINING |= {"retrain", "warm_start"}  # which shape the next training, and call for none
 

@@ -8,7 +8,7 @@ import json
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dplib.errors import InputError
 from dplib.files import read_json, write_json
@@ -53,6 +53,9 @@ from dplib.workspace.accounts import account_of, declared_budget
 from dplib.workspace.ledgers import open_to_charge, paid_schema, remember
 from dplib.workspace.paths import RELEASES, out
 from dplib.workspace.sources import list_watched
+
+if TYPE_CHECKING:
+    from dplib.workloads.base import Workload
 
 _CHOICES = "(choices)"  # beside the published metrics in the ledger
 
@@ -200,7 +203,7 @@ def _statement(context: Promotion, run: RunRecord) -> Statement:
         public_data=context.dataset.public and run.public,
         spent_before=ledger.spent_before(charge, account, budget, schemas.keys()),
         declared=_declared_keys(context.dataset, [*schemas.values()]),
-        metrics=_present_metrics(published, workload.choices()),
+        metrics=_present_metrics(published, workload),
         not_covered=(
             *NOT_COVERED,
             *workload.caveats(),
@@ -235,18 +238,20 @@ def _publish_metrics(context: Promotion) -> Charge | None:
     return published
 
 
-def _present_metrics(published: Charge | None, choices: str) -> dict[str, Any] | None:
-    """The published metrics, without an accuracy of other labels than the release now predicts."""
+def _present_metrics(published: Charge | None, workload: "Workload[Any]") -> dict[str, Any] | None:
+    """The published metrics, without those of other answers than the release now gives."""
     if not (published and published.result):
         return None
     metrics: dict[str, Any] = json.loads(published.result)
-    if (then := metrics.pop(_CHOICES, "")) != choices and metrics.pop("accuracy", None):
+    if (then := metrics.pop(_CHOICES, "")) == workload.choices():
+        return metrics
+    if changed := [*filter(workload.is_changed_by_choices, metrics)]:
         print(
-            f"warning: {published.experiment}: its accuracy was published with "
-            f"{then or 'no adjustment'}, so the release now leaves that figure out",
+            f"warning: {published.experiment}: the release now leaves out its "
+            f"{', '.join(changed)}, published with {then or 'no adjustment'}",
             file=sys.stderr,
         )
-    return metrics
+    return {name: mean for name, mean in metrics.items() if name not in changed} or None
 
 
 def _declared_keys(dataset: BaseDataset, schemas: Sequence[Charge]) -> tuple[str, ...]:

@@ -118,6 +118,7 @@ def _lead(
     if trains or group.size > 1:
         splits, runtime = _agreed_splits(context, group), training.experiment.runtime
         job = _Job(context, training.workload, training.plan, runtime, splits, group)
+        job.workload.check_choices(experiment)
         _warn(name, [*training.plan.warnings(), *job.workload.check(training.model, job.splits)])
     models = []
     for repeat in range(experiment.repeats):

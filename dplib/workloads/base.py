@@ -93,6 +93,13 @@ class Workload(Settings, Generic[Model]):
         """Those settings in words, under which the ledger keeps noised `unit_scores`."""
         return ""
 
+    def check_choices(self, experiment: Any) -> None:
+        """Refuse those settings before a training is paid for, if they could not be applied."""
+
+    def is_changed_by_choices(self, metric: str) -> bool:
+        """Whether one of the `unit_scores` depends on those settings."""
+        return metric == "accuracy"
+
     @classmethod
     def from_experiment(cls, dataset: Any, experiment: Any) -> Self:
         """The workload of an experiment."""

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     JsonValue,
     PlainValidator,
@@ -31,12 +32,14 @@ from dplib.params.fields import (
     Positive,
     Probability,
     Settings,
+    Words,
     suggest,
 )
 from dplib.params.recipes import Recipe, batch_size_for
 from dplib.params.training import Pretraining, Privacy, Training
 from dplib.registry import is_factory
 from dplib.workloads.common.series.config import Bounds, CalibratedBounds, SeriesGroupSettings
+from dplib.workloads.diffusion.pretrained_files import DEFAULT as DEFAULT_PRETRAINED
 
 NO_METRICS = (
     "a single series has too few spans for noised metrics to mean anything, so none are "
@@ -213,6 +216,23 @@ class SeriesEvaluation(EvaluationSettings):
         return settings
 
 
+class Blend(Settings):
+    """A pretrained forecaster, whose forecasts are averaged with the model's."""
+
+    model: Words  # its name on the Hugging Face hub, or its folder
+    weight: Probability = 0.5  # its share of the average
+    revision: Words | None = None  # a commit, a tag or a branch on the hub
+
+
+def _blend(given: Any) -> Any:
+    """A model's name alone stands for the block."""
+    if isinstance(given, bool):
+        raise ValueError(f"name a pretrained model, like {DEFAULT_PRETRAINED}, or write none")
+    if isinstance(given, str):
+        return None if given.lower() == "none" else {"model": given}
+    return given
+
+
 def _check_workload(name: str) -> str:
     if not (is_factory(name) or name.lower() == "diffusion"):
         raise ValueError(f"{name!r} is not a workload of series")
@@ -230,6 +250,7 @@ class SeriesExperiment(Experiment):
     model: AnyModel = DiffusionModel()
     pretraining: Annotated[Pretraining | None, OrNone] = None
     options: dict[str, JsonValue] = Field(default_factory=dict)
+    blend: Annotated[Blend | None, BeforeValidator(_blend)] = None
     evaluation: SeriesEvaluation = SeriesEvaluation()
 
     @model_validator(mode="after")
@@ -238,6 +259,8 @@ class SeriesExperiment(Experiment):
             raise ValueError("`options` go to a factory of your own; size diffusion under `model`")
         if self.workload != "diffusion" and self.model != DiffusionModel():
             raise ValueError("`model` sizes diffusion; give your factory's arguments in `options`")
+        if self.blend and self.model.preset == "paper":
+            raise ValueError("the paper's model is scored on its own masks; remove `blend`")
         if self.model.preset == "small" and self.evaluation.samples < FEWEST_FOR_INTERVAL:
             raise ValueError(f"evaluation.samples should be at least {FEWEST_FOR_INTERVAL}")
         return self

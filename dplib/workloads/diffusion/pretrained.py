@@ -6,8 +6,10 @@ Shapes: B rows, C channels, S series, T steps of history, H of the horizon, Q th
 """
 
 import math
+from functools import lru_cache
+from hashlib import blake2b
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +27,7 @@ from dplib.workloads.diffusion.windows import WindowShape
 
 _BOLT, _CHRONOS_2 = "ChronosBoltModelForForecasting", "Chronos2Model"
 _STEPS_AT_ONCE = 32_000  # of history, over all series, in one pass
+_MOST_KEPT = 8_000_000  # numbers in the answers that are remembered
 _MOST_DEVIATIONS = 100  # by which a covariate may differ from its history, which may be flat
 
 
@@ -35,29 +38,17 @@ class Pretrained:
         self.name, self.network = name, network.eval().requires_grad_(False)
         self.takes_covariates = type(network).__name__ == _CHRONOS_2
         self.levels = torch.tensor(network.chronos_config.quantiles)
+        self._answers: dict[object, Tensor] = {}
         # Its own scaling finds gaps by NaN, which would spoil the gradient and could reach other
         # rows. The series are standardized here instead.
         network.instance_norm.register_forward_pre_hook(lambda _, args: (args[0], (0.0, 1.0)))
 
-    @classmethod
-    def open(cls, name: str, folder: Path | None = None) -> Self:
+    @staticmethod
+    def open(name: str, folder: Path | None = None) -> "Pretrained":
         """The model of this name on the hub, or in a folder of this name, or else in `folder`."""
         pretrained_files.require_extra()
         folder = folder or pretrained_files.find_folder(name)
-        import_transformers()
-        from chronos import Chronos2Model
-        from chronos.chronos_bolt import ChronosBoltModelForForecasting
-
-        classes = {_BOLT: ChronosBoltModelForForecasting, _CHRONOS_2: Chronos2Model}
-        with opening(name, pretrained_files.NAME_ONE):
-            kind = classes.get((read_json(folder / "config.json").get("architectures") or [0])[0])
-            network, missing = load_network(kind, str(folder)) if kind else (None, set())
-        if network is None or missing:
-            raise InputError(
-                f"{name!r} is not a whole Chronos-Bolt or Chronos-2 model; name one that is, like "
-                f"{pretrained_files.DEFAULT}"
-            )
-        return cls(name, network)
+        return _load(name, folder, pretrained_files.digest_of(folder))
 
     def marginals(self, batch: Batch, context: int) -> Marginals:
         """Forecast each row's `positions` from its first `context` steps. See `are_forecasts`."""
@@ -74,10 +65,8 @@ class Pretrained:
         values, known, context = values[..., first:], known[..., first:], context - first
         scaled, centre, deviation = _standardized(values, known, context)
 
-        run = self._chronos_2 if self.takes_covariates else self._bolt
-        size = max(_STEPS_AT_ONCE // (values.shape[1] * context), 1)
-        pieces = zip(scaled.split(size), known.split(size), strict=True)
-        own = torch.cat([run(*piece, context) for piece in pieces])[:, :channels]  # (B, C, H, Q)
+        run = self._run if scaled.requires_grad else self._run_new_rows
+        own = run(scaled, known, context)[:, :channels]  # (B, C, H, Q)
         mean, quantiles = _with_tails(own.sort().values, self.levels.to(own))
 
         steps = (batch["positions"] - first - context).clamp(min=0)
@@ -101,6 +90,26 @@ class Pretrained:
             return Prediction(found.mean, found.values_of(noise))
 
         return Forecaster(predict, shape, format, 0, device, marginals)
+
+    def _run_new_rows(self, values: Tensor, known: Tensor, context: int) -> Tensor:
+        """Like `_run`, but once for each history, whose quantiles and paths both ask for it."""
+        form, rows = (context, values.shape[1:], values.device), values.where(known, torch.nan)
+        keys = [(form, blake2b(row.tobytes()).digest()) for row in rows.cpu().numpy()]
+        found = {key: self._answers.get(key) for key in keys}
+        if new := {key: row for row, key in enumerate(keys) if found[key] is None}:
+            answers = self._run(values[[*new.values()]], known[[*new.values()]], context)
+            if len(self._answers) * answers[0].numel() > _MOST_KEPT:
+                self._answers.clear()
+            found |= (added := dict(zip(new, answers, strict=True)))
+            self._answers |= added
+        return torch.stack([cast(Tensor, found[key]) for key in keys])
+
+    def _run(self, values: Tensor, known: Tensor, context: int) -> Tensor:
+        """(B, S, H, Q) quantiles of standardized series."""
+        run = self._chronos_2 if self.takes_covariates else self._bolt
+        size = max(_STEPS_AT_ONCE // (values.shape[1] * context), 1)
+        pieces = zip(values.split(size), known.split(size), strict=True)
+        return torch.cat([run(*piece, context) for piece in pieces])
 
     def _bolt(self, values: Tensor, known: Tensor, context: int) -> Tensor:
         """Each channel alone. Past the network's horizon, each quantile's path is continued."""
@@ -133,6 +142,25 @@ class Pretrained:
             num_output_patches=math.ceil(horizon / self.network.chronos_config.output_patch_size),
         ).quantile_preds
         return quantiles[..., :horizon].transpose(1, 2).unflatten(0, (rows, series))
+
+
+@lru_cache(maxsize=2)
+def _load(name: str, folder: Path, digest: str) -> Pretrained:
+    """Once for the baseline and the blend. The digest only tells the cache of changed files."""
+    import_transformers()
+    from chronos import Chronos2Model
+    from chronos.chronos_bolt import ChronosBoltModelForForecasting
+
+    classes = {_BOLT: ChronosBoltModelForForecasting, _CHRONOS_2: Chronos2Model}
+    with opening(name, pretrained_files.NAME_ONE):
+        kind = classes.get((read_json(folder / "config.json").get("architectures") or [""])[0])
+        network, missing = load_network(kind, str(folder)) if kind else (None, set())
+    if network is None or missing:
+        raise InputError(
+            f"{name!r} is not a whole Chronos-Bolt or Chronos-2 model; name one that is, like "
+            f"{pretrained_files.DEFAULT}"
+        )
+    return Pretrained(name, network)
 
 
 def open_default() -> Pretrained | None:

@@ -11,7 +11,7 @@ from dplib.hub import opening
 
 DEFAULT = "amazon/chronos-bolt-tiny"
 VARIABLE = "DPLIB_PRETRAINED_FORECASTER"  # another default, by name or folder; or `none`
-INSTALL = "install the extra dplib-pipeline[forecast]"
+EXTRA = "the extra dplib-pipeline[forecast]"
 NAME_ONE = (
     f"Name a Chronos-Bolt or Chronos-2 model on the Hugging Face hub, like {DEFAULT}, or a folder "
     "with its config.json and model.safetensors. The hub is needed at first use."
@@ -26,12 +26,12 @@ def is_installed() -> bool:
     return all(map(find_spec, ("chronos", "transformers")))
 
 
-def require_extra() -> None:
+def require_extra(other_remedy: str = "") -> None:
     """Refuse to go on without the extra."""
     if not is_installed():
         raise InputError(
-            f"a pretrained forecaster needs chronos-forecasting; {INSTALL}; in dplib's checkout: "
-            "pip install '.[forecast]'"
+            f"a pretrained forecaster needs chronos-forecasting; install {EXTRA}; in dplib's "
+            f"checkout: pip install '.[forecast]'{other_remedy}"
         )
 
 

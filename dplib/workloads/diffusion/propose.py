@@ -4,6 +4,7 @@ from dplib.data.proposal.draft import Draft, Line
 from dplib.data.series.config import steps_per_period
 from dplib.data.series.propose import SeriesLength
 from dplib.params.fields import format_duration, parse_duration
+from dplib.workloads.diffusion import pretrained_files
 
 _MANY_UNITS = 100  # from which training clearly beats the untrained model
 _STEPS_A_MINUTE = 25_000  # that one core forecasts
@@ -17,12 +18,26 @@ def suits(draft: Draft) -> bool:
 def propose(draft: Draft) -> None:
     draft.experiment["workload"] = Line("diffusion", "forecasts, and fills gaps")
     _fit_windows(draft, draft.details)
+    _propose_blend(draft)
     _propose_forecasts(draft)
     if not draft.get("span") and float(draft.get("population")) < _MANY_UNITS:
         draft.warnings.append(
             "With so few units, noise outweighs most of what they could teach. Expect little "
             "more than the untrained model gives, which follows each unit's own recent days."
         )
+
+
+def _propose_blend(draft: Draft) -> None:
+    """Blend where that can be done, and otherwise say what is missing."""
+    if name := pretrained_files.available_default():
+        line = Line(name, "averages forecasts with this pretrained model's, at no cost in privacy")
+    else:
+        name = pretrained_files.default_name() or pretrained_files.DEFAULT
+        needs = "its weights, from the Hugging Face hub"
+        if not pretrained_files.is_installed():
+            needs = pretrained_files.EXTRA
+        line = Line("none", f"{name} improves forecasts, and needs {needs}")
+    draft.experiment["blend"] = line
 
 
 def _propose_forecasts(draft: Draft) -> None:

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import polars as pl
 import torch
+from pydantic import Field
 from torch import nn
 
 from dplib.data import Splits
@@ -24,6 +25,7 @@ from dplib.privacy.statement import RECURRING, span_unit
 from dplib.privacy.stream import SecretStream
 from dplib.report.card import ON_FRAME, Usage
 from dplib.results.evaluation import Evaluation
+from dplib.results.run import RunFacts
 from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
 from dplib.training.pretraining import pretrain
@@ -34,6 +36,7 @@ from dplib.workloads.common.series.config import Bounds
 from dplib.workloads.common.series.layers import part_of
 from dplib.workloads.common.series.simulated import learn_once, simulated_panel
 from dplib.workloads.diffusion import adversarial, completion, evaluation, metrics, own_model
+from dplib.workloads.diffusion.blend import CAVEAT, PinnedBlend, blended, open_pinned, pin
 from dplib.workloads.diffusion.config import (
     NO_METRICS,
     SAMPLING_STEPS,
@@ -84,6 +87,8 @@ class SeriesWorkload(Workload[SeriesModel]):
     calibration: Training | None = None
     tiles: Tiles | None = None
     code: dict[str, str] | None = None  # the hash of each module of a user's own, once trained
+    # Only a release has it, and no run.json, since it may change after the training.
+    blend: PinnedBlend | None = Field(default=None, exclude_if=lambda blend: not blend)
 
     @classmethod
     def _derived(cls, dataset: SeriesDataset, experiment: SeriesExperiment) -> dict[str, Any]:
@@ -94,7 +99,23 @@ class SeriesWorkload(Workload[SeriesModel]):
             "pretraining": experiment.public_training,
             "calibration": experiment.calibration,
             "tiles": Tiles.of(dataset),
+            "blend": None,
         }
+
+    def with_choices(self, experiment: SeriesExperiment, run: RunFacts) -> Self:
+        return self.model_copy(update={"blend": experiment.blend and pin(experiment.blend)})
+
+    def check_choices(self, experiment: SeriesExperiment) -> None:
+        if blend := experiment.blend and pin(experiment.blend):
+            open_pinned(blend.model, blend.revision, blend.sha256)
+
+    def choices(self) -> str:
+        if not (blend := self.blend):
+            return ""
+        return f"a blend of weight {blend.weight} with the model of hash {blend.sha256[:16]}"
+
+    def is_changed_by_choices(self, metric: str) -> bool:
+        return True
 
     def config(self) -> dict[str, Any]:
         # Paid models are found by their config, so a key that they lack must stay out of it.
@@ -119,10 +140,11 @@ class SeriesWorkload(Workload[SeriesModel]):
         lines = [f"dplib {verb} FOLDER FILE -o OUT.csv{own}" for verb in ("forecast", "impute")]
         trusted = "" if self.model else f', workload="{self.workload}"'
         lines.insert(1, ON_FRAME.replace('"FOLDER"', f'"FOLDER"{trusted}'))
-        return Usage(lines, "Forecasts of held-out units, in the data's own units")
+        blend = self.blend and (self.blend.model, self.blend.weight)
+        return Usage(lines, "Forecasts of held-out units, in the data's own units", blend=blend)
 
     def caveats(self) -> tuple[str, ...]:
-        return (RECURRING,) if self.tiles else ()
+        return (RECURRING,) * bool(self.tiles) + (CAVEAT,) * bool(self.blend)
 
     def statistics(self) -> dict[str, float]:
         if self.model and self.model.preset == "paper" and self.model.scaling.low:
@@ -312,7 +334,13 @@ class SeriesWorkload(Workload[SeriesModel]):
     def forecaster(
         self, model: SeriesModel, sampling_steps: int, device: torch.device
     ) -> Forecaster:
-        """The model, moved to `device` and ready to predict."""
+        """The model, moved to `device` and ready to predict, with any blend."""
+        own = self._own_forecaster(model, sampling_steps, device)
+        return blended(own, self.blend) if self.blend else own
+
+    def _own_forecaster(
+        self, model: SeriesModel, sampling_steps: int, device: torch.device
+    ) -> Forecaster:
         model.module.to(device).eval()
         return Forecaster(model.predict, self.shape, self.data, sampling_steps, device)
 
@@ -327,7 +355,8 @@ class SeriesWorkload(Workload[SeriesModel]):
         return Predictor(folder, self.model_copy(update={"workload": code}))
 
     def apply(self, model: SeriesModel, request: Request) -> pl.DataFrame:
-        forecaster = self.forecaster(model, SAMPLING_STEPS, resolve_device("auto"))
+        make = self._own_forecaster if request.options.task == "impute" else self.forecaster
+        forecaster = make(model, SAMPLING_STEPS, resolve_device("auto"))
         return completion.complete(forecaster, request)
 
     def unit_facts(self) -> dict[str, Any]:
