@@ -38,7 +38,7 @@ class Pretrained:
         self.name, self.network = name, network.eval().requires_grad_(False)
         self.takes_covariates = type(network).__name__ == _CHRONOS_2
         self.levels = torch.tensor(network.chronos_config.quantiles)
-        self._answers: dict[object, Tensor] = {}
+        self._answers: dict[Any, Tensor] = {}
         # Its own scaling finds gaps by NaN, which would spoil the gradient and could reach other
         # rows. The series are standardized here instead.
         network.instance_norm.register_forward_pre_hook(lambda _, args: (args[0], (0.0, 1.0)))

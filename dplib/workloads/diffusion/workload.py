@@ -106,7 +106,8 @@ class SeriesWorkload(Workload[SeriesModel]):
         return self.model_copy(update={"blend": experiment.blend and pin(experiment.blend)})
 
     def check_choices(self, experiment: SeriesExperiment) -> None:
-        if blend := experiment.blend and pin(experiment.blend):
+        if experiment.blend:
+            blend = pin(experiment.blend)
             open_pinned(blend.model, blend.revision, blend.sha256)
 
     def choices(self) -> str:
@@ -140,7 +141,7 @@ class SeriesWorkload(Workload[SeriesModel]):
         lines = [f"dplib {verb} FOLDER FILE -o OUT.csv{own}" for verb in ("forecast", "impute")]
         trusted = "" if self.model else f', workload="{self.workload}"'
         lines.insert(1, ON_FRAME.replace('"FOLDER"', f'"FOLDER"{trusted}'))
-        blend = self.blend and (self.blend.model, self.blend.weight)
+        blend = (self.blend.model, self.blend.weight) if self.blend else None
         return Usage(lines, "Forecasts of held-out units, in the data's own units", blend=blend)
 
     def caveats(self) -> tuple[str, ...]:
