@@ -37,6 +37,8 @@ class PyfuncModel:
         """`params` has the command's options, and under `set` a list of its KEY=VALUE."""
         options = dict(params or {})
         keys = parse_keys(options.pop("set", None))
+        if "covariates" in options | keys:  # a client must not have the server open its files
+            raise InputError("a served model takes its covariates as columns of the input")
         with self._lock:
             answers = self._release.predict(_as_frame(data), **options | keys)
         if isinstance(answers, pl.DataFrame):

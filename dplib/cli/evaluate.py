@@ -7,11 +7,13 @@ import typer
 
 from dplib.cli.output import AsJson, show
 from dplib.workloads.common.applying import (
+    CovariateFiles,
     DateOrder,
     Decimal,
     Keys,
     OwnWorkload,
     ReleaseFolder,
+    parse_covariates,
     parse_keys,
 )
 
@@ -41,6 +43,7 @@ def evaluate(
     file: Labelled,
     as_json: AsJson = False,
     labels: Labels = None,
+    covariates: CovariateFiles = None,
     date_order: DateOrder = None,
     decimal: Decimal = None,
     workload: OwnWorkload = None,
@@ -54,7 +57,8 @@ def evaluate(
     options = {"labels": labels, "date_order": date_order, "decimal": decimal}
     spelling = {key: value for key, value in options.items() if value} | parse_keys(keys)
     settings = parse_keys(evaluation, "--evaluation", "seed=1")
-    name, found = score_file(release, file, spelling, settings, workload)
+    side_files = parse_covariates(covariates) or ()
+    name, found = score_file(release, file, spelling, settings, workload, side_files)
     if as_json:
         show(found.metrics, as_json)
     else:

@@ -14,4 +14,9 @@ def show(figures: dict[str, Any], as_json: bool) -> None:
         print(json.dumps(figures, indent=2))
         return
     for name, value in figures.items():
-        print(f"{name}: {value:.10g}" if isinstance(value, float) else f"{name}: {value}")
+        if isinstance(value, dict) and all(isinstance(each, dict) for each in value.values()):
+            print(f"{name}:")
+            for key, facts in value.items():
+                print(f"  {key}:", ", ".join(f"{fact} {each}" for fact, each in facts.items()))
+        else:
+            print(f"{name}: {value:.10g}" if isinstance(value, float) else f"{name}: {value}")

@@ -67,6 +67,7 @@ IMAGE_COUNTS = RECORD_COUNTS | {
     "converted_images": "Images converted to 8 bits in the declared channels",
     "turned_images": "Images turned upright as their EXIF data says",
 }
+COVARIATE = "covariate:"  # begins the counts of `covariate_counts`, which only some data has
 DESCRIPTIONS = SERIES_COUNTS | TEXT_COUNTS | TABLE_COUNTS | IMAGE_COUNTS
 
 
@@ -77,9 +78,21 @@ def all_counts(described: Mapping[str, str], found: Mapping[str, int]) -> dict[s
     return {name: found.get(name, 0) for name in described}
 
 
+def covariate_counts(counts: Mapping[str, int]) -> dict[str, int]:
+    """By a covariate's name, the steps with a reading at which it is known; under "", all those."""
+    return {k.removeprefix(COVARIATE): n for k, n in counts.items() if k.startswith(COVARIATE)}
+
+
 def quality_warnings(counts: Mapping[str, int]) -> Iterator[str]:
     """Where the counts suggest that the files mean something else than the keys say."""
     if 2 * counts.get("rising_series", 0) > counts.get("units", 0):
         yield "most series only rise. If they are a register's readings, set `cumulative: true`"
     if counts.get("day_ends"):
         yield "some times are 24:00. Say what they mark: `time_marks: end` or `time_marks: start`"
+    known = covariate_counts(counts)
+    for name, steps in known.items():
+        if steps < 0.9 * known[""]:
+            yield (
+                f"the covariate {name!r} is known for only {steps / known['']:.0%} of the "
+                "readings. Give it for their whole period"
+            )

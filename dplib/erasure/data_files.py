@@ -104,6 +104,7 @@ class Search:
         self._taken = [path for each in params.datasets.values() for path in each.paths]
         named = {target.name for target in targets}
         self._public = [each.public_path for each in params.datasets.values() if each.public_path]
+        self._public += [path for each in params.datasets.values() for path in each.side_paths]
         self._public += [
             each.path
             for name, each in params.datasets.items()

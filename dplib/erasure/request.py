@@ -102,7 +102,8 @@ class Erasure:
     def related(self) -> list[str]:
         """The data sets that share a file or a budget with this one, itself included."""
         params, own = self.params, self.params.datasets[self.name]
-        account, files = account_of(params, self.name), {*own.paths} - {own.public_path}
+        account, files = account_of(params, self.name), {*own.paths}
+        files -= {own.public_path, *own.side_paths}
         return [
             name
             for name, other in params.datasets.items()

@@ -85,13 +85,13 @@ def _listed(given: Any) -> Any:
     return [*map(_spelt_out, given if isinstance(given, list | tuple) else [given])]
 
 
-_Chosen = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_listed)]
+Chosen = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_listed)]
 
 
 class RowRules(IdRules):
     """Which rows of a table are read: those that have a listed value in each column of `where`."""
 
-    where: dict[ClassName, _Chosen] = Field(default_factory=dict, exclude_if=lambda x: not x)
+    where: dict[ClassName, Chosen] = Field(default_factory=dict, exclude_if=lambda x: not x)
 
     @model_validator(mode="after")
     def _lists_no_ids(self) -> Self:
@@ -246,10 +246,20 @@ class BaseDataset(IdRules):
         """Whether there are records, beside those trained and tested on, that anyone may see."""
         return bool(self.public_path)
 
+    def without_covariates(self) -> Self:
+        """The data set as a model sees it that takes no covariates."""
+        return self
+
+    @property
+    def side_paths(self) -> tuple[str, ...]:
+        """The public files that hold no unit's records, such as the weather."""
+        return ()
+
     @property
     def paths(self) -> tuple[str, ...]:
         """Every place that is read."""
-        return tuple(path for path in (self.path, self.public_path, self.group_path) if path)
+        paths = (self.path, self.public_path, self.group_path, *self.side_paths)
+        return tuple(path for path in paths if path)
 
 
 class RecordDataset(BaseDataset):

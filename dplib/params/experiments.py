@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from datetime import timedelta
 from itertools import chain
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
@@ -37,6 +37,7 @@ from dplib.params.training import (
 from dplib.registry import all_workloads, find_workload
 from dplib.results.metrics import Metrics
 
+Dataset = TypeVar("Dataset", bound=BaseDataset)
 CountOrZero = Count | Literal[0]  # 0 turns an analysis off
 Several = Annotated[Count, Field(ge=2)]
 
@@ -272,6 +273,15 @@ class Experiment(Settings):
     def reads_public(self, dataset: BaseDataset) -> bool:
         """Whether the trained weights depend on the data set's public records."""
         return bool(self.privacy) and self.training.rule(dataset.has_public) == "dp_lac"
+
+    @property
+    def reads_covariates(self) -> bool:
+        """Whether the trained weights depend on the data set's covariates."""
+        return False
+
+    def sees(self, dataset: Dataset) -> Dataset:
+        """The data set without what this model never reads, so that such keys retrain nothing."""
+        return dataset if self.reads_covariates else dataset.without_covariates()
 
     def check_sources(self, dataset: BaseDataset, has_units: bool) -> None:
         """Raise `ValueError` unless the data set has the clients and public records needed."""

@@ -29,6 +29,23 @@ class Prediction(Settings):
     options: dict[str, JsonValue] = Field(default_factory=dict)
 
     @property
+    def covariates(self) -> list[Any]:
+        """The files of covariates among the options, each a path or a block of keys."""
+        given = self.options.get("covariates") or []
+        return given if isinstance(given, list) else [given]
+
+    @property
+    def side_paths(self) -> list[str]:
+        """The paths of those files."""
+        paths = (each.get("path") if isinstance(each, dict) else each for each in self.covariates)
+        return [path for path in paths if isinstance(path, str)]
+
+    @property
+    def paths(self) -> list[str]:
+        """Every place that the entry names."""
+        return [self.path, *self.side_paths]
+
+    @property
     def output_name(self) -> str:
         """By default the name of the file, or of the last folder before a wildcard, as a CSV."""
         if self.output:

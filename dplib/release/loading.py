@@ -54,7 +54,8 @@ class Release(_Pair):
             data: A polars or pandas frame that is laid out like the command's FILE, or the path
                 of such a file. Images are a column `image`, and synthesis needs no data.
             options: The command's options, like `horizon="2d"`, `keep=["case"]` or `units=100`,
-                and the keys of its `--set`. `task="impute"` has a forecaster fill gaps.
+                and the keys of its `--set`. `task="impute"` has a forecaster fill gaps, and
+                `covariates` gives it the weather, say, as a frame or a path.
 
         Returns:
             A pandas frame for a pandas frame, in which each record keeps its index. Otherwise, a

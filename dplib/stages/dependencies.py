@@ -80,9 +80,14 @@ def are_twins(params: Params, first: str, second: str) -> bool:
 def training_digest(params: Params, name: str, digests: Mapping[str, str]) -> str:
     """Combine the digests of the splits that an experiment trains on."""
     experiment = params.experiments[name]
+
+    def of(split: str) -> str:
+        known = digests.get(f"{split}_covariates") if experiment.reads_covariates else None
+        return f"{digests[split]}&{known}" if known else digests[split]
+
     if "public" in digests and experiment.reads_public(params.datasets[experiment.dataset]):
-        return f"{digests['train']}+{digests['public']}"
-    return digests["train"]
+        return f"{of('train')}+{of('public')}"
+    return of("train")
 
 
 def with_replaced(digest: str, replaced: Sequence[str] | None) -> str:

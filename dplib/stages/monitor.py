@@ -239,8 +239,11 @@ def _free(methods: Methods, version: Version) -> Methods:
 def _reads(workload: "Workload[Any]") -> object:
     """What a model takes for granted of the validated data, whatever its columns are called."""
     format = workload.data
-    shaping = format.model_dump(include={*SHAPING_THE_MODEL, "frequency", "aggregate", "width"})
-    shaping |= {key: len(getattr(format, key, ())) for key in ("values", "input")}
+    shaping = format.model_dump(include={*SHAPING_THE_MODEL, "frequency", "width"})
+    shaping["aggregates"] = getattr(format, "aggregates", ())
+    shaping |= {
+        key: len(getattr(format, key, ())) for key in ("values", "input", "covariate_names")
+    }
     return spec_of(workload.config()).name, type(format), shaping
 
 

@@ -44,13 +44,14 @@ def standing_keys(
     dataset = params.datasets[entry := params.experiments[name].dataset]
     if dataset.public:
         return frozenset()
-    given = training_settings(params, name), dataset.meaning(as_given=True)
+    seen = params.experiments[name].sees(dataset)
+    given = training_settings(params, name), seen.meaning(as_given=True)
     # Either may change, unless another data set reads the same path in the same way.
     neighbours = [each for each in params.datasets.values() if each.path == dataset.path]
     is_own = sum(each.meaning() == dataset.meaning() for each in neighbours) == 1
     places = [{"name": entry}, *[{"path": dataset.path}] * is_own]
     rest = read_stamp().scope, data_digest.partition("+")[2], repeat
-    in_full = with_defaults(params, name, is_earlier), dataset.meaning()
+    in_full = with_defaults(params, name, is_earlier), seen.meaning()
     return frozenset(
         _key("standing", training | {"repeats": None}, reading, place, *rest)
         for place in places

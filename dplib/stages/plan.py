@@ -149,7 +149,7 @@ def _predictions(params: Params) -> dict[str, Any]:
         dataset = params.datasets[experiment.dataset]
         for entry in experiment.predict:
             is_own = entry.path == dataset.path  # whose spelling may be newer than the release's
-            requests[(out("predict", name) / entry.output_name).as_posix()] = {
+            request = requests[(out("predict", name) / entry.output_name).as_posix()] = {
                 "experiment": name,
                 "path": entry.path,
                 "options": entry.options,
@@ -158,6 +158,10 @@ def _predictions(params: Params) -> dict[str, Any]:
                 "erased": _erased_digest(params, experiment.dataset),
                 "code": [experiment.workload, code_of(experiment.workload)],
             }
+            if paths := (*dataset.side_paths, *entry.side_paths):
+                files = getattr(dataset, "side_files", ())
+                request["covariates"] = [each.model_dump(mode="json") for each in files]
+                request["files"] = [*map(digest, (entry.path, *paths))]
     return requests
 
 

@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dplib.errors import InputError, describe_crash
 from dplib.files import keep_freed_memory, read_json, write_json
+from dplib.params.fields import fold
+from dplib.params.predictions import Prediction
 from dplib.registry import is_factory
 from dplib.workspace.paths import RELEASES, home, out
 
@@ -117,9 +119,18 @@ def _write(predictor: "Predictor", request: dict[str, Any], output: Path) -> Non
     params, options = planned(), request["options"]
     spelling = (request["format"].keys() - options.keys()) & {*predictor.workload.spelling_keys()}
     keys = {key: request["format"][key] for key in spelling}
+    if side_files := _side_files(request.get("covariates", ()), predictor.workload.data):
+        given = Prediction(options=options).covariates
+        options = options | {"covariates": [*side_files, *given]}
     find_files(request["path"], "`predict`")  # so that an error names this key
     with leaving_out(erased_units(params, params.experiments[request["experiment"]].dataset)):
         predictor.write(request["path"], output, keys, **options)
+
+
+def _side_files(files: list[dict[str, Any]], format: Any) -> list[dict[str, Any]]:
+    """Those of the data set's files that the release reads. It may be older than some of them."""
+    known = {*map(fold, getattr(format, "covariate_names", ()))}
+    return [each for each in files if known & {*map(fold, each["columns"] or [each["name"]])}]
 
 
 def _describe(error: Exception) -> str:

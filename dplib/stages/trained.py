@@ -126,7 +126,8 @@ class ExperimentContext(NamedExperiment):
         run = read_run(self.name)
         was_counted = not (run.population or workload_from(run.config).spacing())
         was_public = was_counted or run.simulated_clients
-        then, now = run.config["data"], self.dataset.format.model_dump(mode="json")
+        format = self.experiment.sees(self.dataset).format
+        then, now = run.config["data"], format.model_dump(mode="json")
         same = all(then.get(key) == now.get(key) for key in SHAPING_THE_MODEL)
         same &= run.data_digest == self.data_digest()
         if not same or (was_public and not self.dataset.public):

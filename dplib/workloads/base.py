@@ -104,6 +104,7 @@ class Workload(Settings, Generic[Model]):
     def from_experiment(cls, dataset: Any, experiment: Any) -> Self:
         """The workload of an experiment."""
         given = {key: value for key, value in experiment if key in cls.model_fields}
+        dataset = experiment.sees(dataset)
         return cls(**given | {"data": dataset.format} | cls._derived(dataset, experiment))
 
     @classmethod

@@ -44,7 +44,8 @@ def signatures_to_predict(params: Params) -> list[str]:
     """Hash the sizes and times of the files that each experiment names in `predict`."""
     return [
         _signature(
-            (entry.path for entry in each.predict), params.dataset(each.dataset).sibling_files
+            (path for entry in each.predict for path in entry.paths),
+            params.dataset(each.dataset).sibling_files,
         )
         for each in params.experiments.values()
     ]
@@ -95,7 +96,8 @@ def list_watched(params: Params) -> None:
     every run, or outputs, since some DVC commands delete outputs.
     """
     names = [name for name, dataset in params.datasets.items() if is_unwatched(dataset)]
-    if any(_escapes(entry.path) for each in params.experiments.values() for entry in each.predict):
+    entries = (entry for each in params.experiments.values() for entry in each.predict)
+    if any(_escapes(path) for entry in entries for path in entry.paths):
         names.append(TO_PREDICT)
     has_code = any(":" in each.workload for each in params.experiments.values())
     write_watched(names + [OWN_CODE] * has_code + [CALENDAR] * follows_calendar(params))

@@ -1,6 +1,6 @@
 """Pass a large table along in parts: make the next part early, and write each to Parquet."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -37,8 +37,13 @@ def is_among(units: pl.Series, chosen: Callable[[str], bool]) -> pl.Series:
 
 
 @contextmanager
-def parquet_writer(path: Path) -> Iterator[Callable[[pl.DataFrame], None]]:
-    """Append parts of a table of series to a file, which appears only if all goes well."""
+def parquet_writer(
+    path: Path, metadata: Mapping[str, str] | None = None
+) -> Iterator[Callable[[pl.DataFrame], None]]:
+    """Append parts of a table of series to a file, which appears only if all goes well.
+
+    The `metadata` is written last, so the caller may fill it meanwhile.
+    """
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -73,6 +78,8 @@ def parquet_writer(path: Path) -> Iterator[Callable[[pl.DataFrame], None]]:
     try:
         with ExitStack() as stack:
             yield write
+            if metadata:
+                writer.add_key_value_metadata(metadata)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

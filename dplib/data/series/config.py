@@ -1,14 +1,32 @@
 """The keys of a data set of series."""
 
 import difflib
+import re
 from datetime import timedelta
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from zoneinfo import available_timezones
 
-from pydantic import AfterValidator, Field, NaiveDatetime, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NaiveDatetime,
+    field_validator,
+    model_validator,
+)
 
-from dplib.params.datasets import BaseDataset, Column, Columns, Encoding, HashSplit, RowRules
-from dplib.params.fields import Duration, OneOrSeveral, fold
+from dplib.params.datasets import (
+    BaseDataset,
+    Chosen,
+    ClassName,
+    Column,
+    Columns,
+    Encoding,
+    HashSplit,
+    Location,
+    RowRules,
+)
+from dplib.params.fields import Duration, OneOrSeveral, Settings, fold, suggest
 
 _DECLARE_PERIOD = (
     "declare the period of training, like "
@@ -25,6 +43,80 @@ def _known_zone(name: str) -> str:
 
 
 Zone = Annotated[str, AfterValidator(_known_zone)]
+Aggregate = Literal["sum", "mean"]
+
+_FILE_NAME = re.compile(
+    r"(?i)\.(csv|tsv|txt|json|jsonl|ndjson|parquet|pq|xlsx?|ods|gz|bz2|xz|zip)$|^(\.?/|data/|~)"
+)
+_SPELLING = ("path", "time", "date_order", "decimal", "encoding")  # of a side file
+
+
+class SideFile(Settings):
+    """A public table of covariates, which is joined to every unit by time."""
+
+    path: Location | None = Field(default=None, exclude_if=lambda path: path is None)
+    time: Column | tuple[Column, Column] | None = None  # by default, the column that holds times
+    # Without any, the file lists dates, and its one covariate is 1 on those days.
+    columns: Annotated[tuple[Column, ...], OneOrSeveral] = ()
+    name: Column = "holiday"  # of that covariate
+    where: dict[ClassName, Chosen] = Field(default_factory=dict)
+    interval: Duration | None = None
+    timezone: Zone | None = None  # by default, that of the readings
+    time_marks: Literal["start", "end"] | None = None
+    date_order: Literal["day-first", "month-first"] | None = None
+    decimal: Literal["point", "comma"] | None = None
+    encoding: Encoding | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Its covariates."""
+        return self.columns or (self.name,)
+
+    @property
+    def time_columns(self) -> tuple[str, ...]:
+        return (self.time,) if isinstance(self.time, str) else self.time or ()
+
+
+def _as_entries(given: Any) -> Any:
+    """Take a name, a file's path, a block of keys, several of those, or blocks under names."""
+    if given is None or given == "none":
+        return ()
+    if isinstance(given, dict) and not given.keys() & {"path", "time", "columns"}:
+        blocks = {k: {"path": v} if isinstance(v, str) else v for k, v in given.items()}
+        if all(isinstance(each, dict) for each in blocks.values()) and not (
+            given.keys() & SideFile.model_fields.keys() or "file" in given
+        ):
+            return [b if b.get("columns") else {"name": name} | b for name, b in blocks.items()]
+    return given if isinstance(given, list | tuple) else [given]
+
+
+def _as_entry(given: Any) -> Any:
+    # Choosing here keeps the errors of the other alternative out of the message.
+    if isinstance(given, str) and _FILE_NAME.search(given):
+        return SideFile(path=given)
+    if isinstance(given, dict):
+        return SideFile.model_validate(given)
+    if not isinstance(given, SideFile) and not (isinstance(given, str) and given.strip()):
+        raise ValueError(
+            "should be a column's name, or a file like "
+            "{path: data/weather.csv, time: time, columns: [temperature]}"
+        )
+    return given
+
+
+def _as_aggregates(given: Any) -> Any:
+    words = given if isinstance(given, dict) else {"": given}
+    if not all(str(word).lower() in ("sum", "mean") for word in words.values()):
+        raise ValueError(
+            "should be sum or mean, or one of them for each column, like "
+            "{kwh: sum, temperature: mean}"
+        )
+    return {k: v.lower() for k, v in given.items()} if isinstance(given, dict) else given.lower()
+
+
+Covariates = Annotated[
+    tuple[Annotated[str | SideFile, BeforeValidator(_as_entry)], ...], BeforeValidator(_as_entries)
+]
 
 
 class SeriesFormat(RowRules):
@@ -36,7 +128,7 @@ class SeriesFormat(RowRules):
     time: Column | tuple[Column, Column]  # one column, or a date's and a clock's
     values: Columns
     frequency: Duration = timedelta(hours=1)
-    aggregate: Literal["sum", "mean"] = "sum"
+    aggregate: Annotated[Aggregate | dict[str, Aggregate], BeforeValidator(_as_aggregates)] = "sum"
     interval: Duration | None = None
     negative: Literal["keep", "mask"] | None = None
     date_order: Literal["day-first", "month-first"] | None = None
@@ -50,6 +142,8 @@ class SeriesFormat(RowRules):
     cumulative: bool = False
     # The longest gap over which a register is interpolated.
     interpolate: Duration | None = Field(default=None, exclude_if=lambda gap: gap is None)
+    # Inputs whose future is known: columns of the data, and public files.
+    covariates: Covariates = Field(default=(), exclude_if=lambda entries: not entries)
 
     @field_validator("meter")
     @classmethod
@@ -68,7 +162,7 @@ class SeriesFormat(RowRules):
     def _fits_together(self) -> Self:
         if self.interval and self.interval > self.frequency:
             raise ValueError("`interval` is longer than `frequency`; raise `frequency` to match")
-        if self.interval and self.aggregate == "sum" and self.frequency % self.interval:
+        if self.interval and self.has_sums and self.frequency % self.interval:
             raise ValueError("to sum readings, `frequency` should be a multiple of `interval`")
         columns = [name for name in (self.unit, *self.time_columns, *self.values) if name]
         if len(set(columns)) < len(columns):
@@ -88,7 +182,7 @@ class SeriesFormat(RowRules):
             raise ValueError("`interpolate` goes with `cumulative: true`; remove it")
         if self.other_columns and not self.is_wide:
             raise ValueError("`other_columns` goes with `layout: column-per-unit`; remove it")
-        if self.cumulative and (self.aggregate == "mean" or self.time_marks == "end"):
+        if self.cumulative and ("mean" in self.aggregates or self.time_marks == "end"):
             raise ValueError(
                 "a `cumulative` register is read at an instant, and its gains are summed; remove "
                 "`aggregate` and `time_marks`"
@@ -112,6 +206,75 @@ class SeriesFormat(RowRules):
             raise ValueError("a release shows `where`, so it cannot name the column of `meter`")
         return self
 
+    @model_validator(mode="after")
+    def _names_each_covariate_once(self) -> Self:
+        names = [*map(fold, self.covariate_names)]
+        unit = None if self.is_wide or self.is_by_file else self.unit
+        others = filter(None, (unit, self.meter, *self.time_columns, *self.values))
+        taken = {*map(fold, others)}
+        for name in self.covariate_names:
+            if fold(name) in taken:
+                raise ValueError(
+                    f"{name!r} is in `covariates` and in `values`, `time`, `unit` or `meter`; "
+                    "keep it in one of them"
+                )
+            if names.count(fold(name)) > 1:
+                raise ValueError(
+                    f"two covariates are called {name!r}; name each column once, and give each "
+                    "list of dates its own `name`"
+                )
+        known = [*self.values, *self.covariate_names]
+        for name in self.aggregate if isinstance(self.aggregate, dict) else ():
+            if fold(name) not in map(fold, known):
+                raise ValueError(
+                    f"`aggregate` names {name!r}, which is in neither `values` nor `covariates`; "
+                    f"{suggest(name, known)}"
+                )
+        return self
+
+    @property
+    def covariate_names(self) -> tuple[str, ...]:
+        """Every covariate, in the order in which a model takes them."""
+        names = ((each,) if isinstance(each, str) else each.names for each in self.covariates)
+        return tuple(name for each in names for name in each)
+
+    @property
+    def own_covariates(self) -> tuple[str, ...]:
+        """The covariates that are columns of the data, and so each unit's private data."""
+        return tuple(each for each in self.covariates if isinstance(each, str))
+
+    @property
+    def side_files(self) -> tuple[SideFile, ...]:
+        return tuple(each for each in self.covariates if isinstance(each, SideFile))
+
+    def aggregate_of(self, column: str) -> Aggregate:
+        """A single word is for `values`. Unless it is named, a covariate is averaged."""
+        is_value = fold(column) in map(fold, self.values)
+        if isinstance(self.aggregate, str):
+            return self.aggregate if is_value else "mean"
+        named = {fold(name): way for name, way in self.aggregate.items()}
+        return named.get(fold(column), "sum" if is_value else "mean")
+
+    @property
+    def aggregates(self) -> tuple[Aggregate, ...]:
+        """How each of `values` is aggregated."""
+        if isinstance(self.aggregate, str):
+            return (self.aggregate,) * len(self.values)
+        return tuple(map(self.aggregate_of, self.values))
+
+    @property
+    def has_sums(self) -> bool:
+        return "sum" in self.aggregates
+
+    def of_column(self, column: str) -> Self:
+        """These keys as they apply to one of `values`, or to a covariate."""
+        if column not in self.values:
+            keys = {"aggregate": self.aggregate_of(column), "negative": "keep", "cumulative": False}
+            return self.model_copy(update=keys)
+        if isinstance(self.aggregate, str):
+            return self
+        return self.model_copy(update={"aggregate": self.aggregate_of(column)})
+
     @property
     def is_wide(self) -> bool:
         return self.layout == "column-per-unit"
@@ -127,8 +290,11 @@ class SeriesFormat(RowRules):
 
     @property
     def keeps_negatives(self) -> bool:
-        """By default a negative amount (a sum) is a fault, and a negative level (a mean) is not."""
-        return self.negative == "keep" if self.negative else self.aggregate == "mean"
+        """By default a negative amount (a sum) is a fault, and a negative level (a mean) is not.
+
+        Where the columns differ, this says whether any keeps them. `of_column` tells them apart.
+        """
+        return self.negative == "keep" if self.negative else "mean" in self.aggregates
 
 
 class Split(HashSplit):
@@ -197,6 +363,37 @@ class SeriesDataset(BaseDataset, SeriesFormat):
             )
         return self
 
+    @model_validator(mode="after")
+    def _can_find_its_covariates(self) -> Self:
+        if not all(each.path for each in self.side_files):
+            raise ValueError(
+                "a file of `covariates` needs its `path`; for columns of the data itself, write "
+                "`covariates: [temperature]`"
+            )
+        return self
+
+    def meaning(self, *, as_given: bool = False) -> dict[str, Any]:
+        keys = super().meaning(as_given=as_given)
+        for entry in keys.get("covariates", ()):
+            for key in _SPELLING if isinstance(entry, dict) else ():
+                entry.pop(key, None)
+        return keys
+
+    def without_covariates(self) -> Self:
+        if not self.covariates:
+            return self
+        keys = {key: getattr(self, key) for key in self.model_fields_set - {"covariates"}}
+        if isinstance(self.aggregate, dict):
+            ways = dict(zip(self.values, self.aggregates, strict=True))
+            keys["aggregate"] = ways if len({*self.aggregates}) > 1 else self.aggregates[0]
+        if self.is_wide and self.own_covariates:  # whose columns are still no unit's
+            keys["other_columns"] = (*self.other_columns, *self.own_covariates)
+        return type(self).model_construct(**keys)
+
+    @property
+    def side_paths(self) -> tuple[str, ...]:
+        return tuple(str(each.path) for each in self.side_files)
+
     @property
     def charged_unit(self) -> str | None:
         if self.is_by_file:  # `unit` is then only a word, and a folder holds several files
@@ -232,7 +429,12 @@ class SeriesDataset(BaseDataset, SeriesFormat):
 
     @property
     def format(self) -> SeriesFormat:
-        return SeriesFormat(**{key: getattr(self, key) for key in SeriesFormat.model_fields})
+        keys = {key: getattr(self, key) for key in SeriesFormat.model_fields}
+        keys["covariates"] = [  # a release must not show where the holder keeps its files
+            each if isinstance(each, str) else each.model_copy(update={"path": None})
+            for each in self.covariates
+        ]
+        return SeriesFormat(**keys)
 
     @property
     def training_share(self) -> float:

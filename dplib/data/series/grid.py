@@ -42,10 +42,23 @@ class Grid:
     values: np.ndarray  # (channels, steps)
     seems_coarse: bool  # no two rows are within one step, but they are too few to be sure
     conflicted: list[int]  # the channels in which some time has differing readings
+    # (covariates, steps). A register's last row begins a step that only these have.
+    covariates: np.ndarray
 
     @property
     def steps(self) -> int:
         return self.values.shape[1]
+
+    def stacked(self) -> np.ndarray:
+        """The values, and under them the covariates."""
+        if not len(self.covariates):
+            return self.values
+        return np.concatenate([padded(self.values, self.covariates.shape[1]), self.covariates])
+
+
+def padded(rows: np.ndarray, steps: int) -> np.ndarray:
+    """Rows that go on with missing values, up to so many steps."""
+    return np.pad(rows, ((0, 0), (0, steps - rows.shape[1])), constant_values=np.nan)
 
 
 def microseconds(duration: timedelta) -> int:
@@ -65,9 +78,17 @@ def longest_bridged(usual_gap: float) -> int:
 
 
 def place_on_grid(
-    times: np.ndarray, channels: np.ndarray, format: SeriesFormat, counts: Counter[str]
+    times: np.ndarray,
+    channels: np.ndarray,
+    format: SeriesFormat,
+    counts: Counter[str],
+    covariates: tuple[str, ...] = (),
 ) -> Grid:
-    """Clean and resample one meter's rows, which are given in order of time."""
+    """Clean and resample one meter's rows, which are given in order of time.
+
+    The `channels` are those of `values`, and then the `covariates`. A covariate is never carried
+    into another step, so it reaches no further than a reading in its row does.
+    """
     step, first_time = microseconds(format.frequency), int(times[0])
     gaps = _gaps(times)
     refuse_stray_dates(times, gaps, step)
@@ -81,7 +102,7 @@ def place_on_grid(
         counts["interpolated_series"] += 1
     else:
         interval = _interval(gaps, format, first_time)
-        counts["unknown_intervals"] += interval is None and format.aggregate == "sum"
+        counts["unknown_intervals"] += interval is None and format.has_sums
         counts["late_starts"] += bool(interval and _starts_late(times, interval))
     if times is not exact_times:
         counts["rounded_times"] += int(np.count_nonzero(times != exact_times))
@@ -92,21 +113,29 @@ def place_on_grid(
     span = [times[0], times[-1], *(twin for _, twin in twins)]
     first_step = int((min(span) - shift) // step)
     last_step = max(first_step, (max(span) - shift - format.cumulative) // step)
-    grid = np.full((len(channels), last_step - first_step + 1), np.nan)
-    conflicted = []
-    for channel, (row, values) in enumerate(zip(grid, channels, strict=True)):
-        at, readings = drop_missing(times, values, format, counts)
-        at, readings, shared = share_repeated(at, readings, twins, format.cumulative)
+    grid = np.full((len(format.values), last_step - first_step + 1), np.nan)
+    known = np.full((len(covariates), (max(span) - shift) // step - first_step + 1), np.nan)
+
+    def fill(row: np.ndarray, values: np.ndarray, rules: SeriesFormat, counts: Counter[str]) -> int:
+        at, readings = drop_missing(times, values, rules, counts)
+        at, readings, shared = share_repeated(at, readings, twins, rules.cumulative)
         counts["repeated_times"] += shared
-        at, readings, conflicts = _merge_repeats(at, readings, counts)
-        conflicted += [channel] if conflicts else []
+        at, readings, conflicts = merge_repeats(at, readings, counts)
         at = at - (first_step * step + shift)
-        if bridged:
-            _interpolate(row, at, readings, bridged, format, counts)
+        if bridged and rules.cumulative:
+            _interpolate(row, at, readings, bridged, rules, counts)
         else:
-            _resample(row, at, readings, interval, format, counts)
+            _resample(row, at, readings, interval, rules, counts)
+        return conflicts
+
+    conflicted = []
+    for channel, name in enumerate(format.values):
+        if fill(grid[channel], channels[channel], format.of_column(name), counts):
+            conflicted.append(channel)
+    for row, values, name in zip(known, channels[len(grid) :], covariates, strict=False):
+        fill(row, values, format.of_column(name), Counter())  # the counts are those of readings
     seems_coarse = not (bridged or interval) and gaps.size > 0 and gaps.min() > step
-    return Grid(first_step, grid, seems_coarse, conflicted)
+    return Grid(first_step, grid, seems_coarse, conflicted, known)
 
 
 def _starts_late(times: np.ndarray, interval: int) -> bool:
@@ -238,7 +267,7 @@ def _interval(gaps: np.ndarray, format: SeriesFormat, time: int) -> int | None:
             raise UnitError(f"this unit's {too_coarse(format)}", time)
         if usual >= _DAY and format.timezone:
             raise UnitError("daily readings have no clock to convert. Remove `timezone`.", time)
-        if step % usual and format.aggregate == "sum":
+        if step % usual and format.has_sums:
             raise UnitError(
                 "this unit's readings cannot be summed, since their interval does not divide "
                 f"`frequency` ({format_duration(format.frequency)}). Set it to a multiple of "
@@ -263,7 +292,7 @@ def drop_missing(
     return (times, values) if present.all() else (times[present], values[present])
 
 
-def _merge_repeats(
+def merge_repeats(
     times: np.ndarray, values: np.ndarray, counts: Counter[str]
 ) -> tuple[np.ndarray, np.ndarray, int]:
     """Leave at each time the mean of the distinct readings, and count the times with several."""

@@ -34,6 +34,7 @@ class Layout:
     unit: int | None = None
     meter: int | None = None
     groups: dict[str, int] = field(default_factory=dict)  # by declared name
+    covariates: dict[str, int | None] = field(default_factory=dict)  # None if the file lacks one
     spare_clock: int | None = None  # an unused column that may hold the time of day
     # With one day per row: each value column's time of day or, if they are numbered, the time
     # from midnight to its start. The two differ on a day when the clock changes.
@@ -47,11 +48,12 @@ class Layout:
 
     @property
     def used(self) -> list[int]:
-        return sorted({*self.readings_from, *self.groups.values()})
+        covariates = (at for at in self.covariates.values() if at is not None)
+        return sorted({*self.readings_from, *self.groups.values(), *covariates})
 
     def column(self, position: int) -> str:
         """Point at a column, by its number where its name is an id."""
-        if self.ids and position not in self.time:
+        if self.ids and position not in (*self.time, *self.covariates.values()):
             return f"column {position + 1} (a unit's, unless it is in `other_columns`)"
         return f"column {self.names[position]!r}"
 
@@ -79,10 +81,18 @@ class Chunk:
 
 
 class SeriesSpec(ColumnSpec):
-    """The columns of a series, whose header may also name units or times of day."""
+    """The columns of a series, whose header may also name units or times of day.
+
+    The `covariates` are read too. If they `may_lack`, those that a file does not have are empty.
+    """
 
     def __init__(
-        self, format: SeriesFormat, groups: tuple[str, ...] = (), whole: bool = False
+        self,
+        format: SeriesFormat,
+        groups: tuple[str, ...] = (),
+        whole: bool = False,
+        covariates: tuple[str, ...] = (),
+        may_lack: bool = False,
     ) -> None:
         keys = {
             "unit": [format.unit] if format.unit and not format.is_by_file else [],
@@ -90,6 +100,7 @@ class SeriesSpec(ColumnSpec):
             "values": format.values,
             "meter": [format.meter] if format.meter else [],
             "group": groups,
+            "covariates": () if may_lack else covariates,
         }
         super().__init__(
             tuple((key, name) for key in keys for name in keys[key]),
@@ -97,14 +108,18 @@ class SeriesSpec(ColumnSpec):
             where=format.where,
         )
         self.format, self.groups = format, groups
+        self.covariates, self.may_lack = covariates, may_lack
+
+    def in_format(self, format: SeriesFormat) -> "SeriesSpec":
+        """The same columns, read with other keys."""
+        return SeriesSpec(format, self.groups, self.whole, self.covariates, self.may_lack)
 
     def absent_from(self, names: list[str]) -> list[tuple[str, str]]:
         """The (key, column) pairs that a candidate header lacks."""
         if self.format.is_wide:
             present = {*map(fold, self._with_named_time(names))} if len(names) > 1 else set()
-            return [
-                ("time", name) for name in self.format.time_columns if fold(name) not in present
-            ]
+            named = (each for each in self.columns if each[0] in ("time", "covariates"))
+            return [(key, name) for key, name in named if fold(name) not in present]
         by_day = len(self.format.values) == 1 and day_columns(names)
         absent = super().absent_from(names)
         return [(key, column) for key, column in absent if not (key == "values" and by_day)]
@@ -119,14 +134,18 @@ class SeriesSpec(ColumnSpec):
 
     def layout(self, table: Table) -> Layout:
         """Find each part of a reading in a table's header, or say which columns are missing."""
-        layout = self._layout(table.names, table.file)
-        if table.is_keyed:  # one record's keys must not decide how the others are read
-            folded = Counter(map(fold, table.names))
-            if layout.clocks or any(folded[fold(name)] > 1 for name in self.names):
-                raise InputError(
-                    f"{table.file}: has keys that are times of day, or that differ only in case "
-                    "or spacing. Write one record for each reading, with the same keys in each."
-                )
+        layout, folded = self._layout(table.names, table.file), Counter(map(fold, table.names))
+        covariates = {
+            name: find_column(name, layout.names, table.file) if folded[fold(name)] else None
+            for name in self.covariates
+        }
+        layout = replace(layout, covariates=covariates)
+        # One record's keys must not decide how the others are read.
+        if table.is_keyed and (layout.clocks or any(folded[fold(name)] > 1 for name in self.names)):
+            raise InputError(
+                f"{table.file}: has keys that are times of day, or that differ only in case "
+                "or spacing. Write one record for each reading, with the same keys in each."
+            )
         return layout
 
     def _layout(self, names: list[str], file: str) -> Layout:
@@ -174,7 +193,8 @@ class SeriesSpec(ColumnSpec):
     def _by_unit(self, names: list[str], file: str) -> Layout:
         named = self._with_named_time(names)
         time = [find_column(column, named, file) for column in self.format.time_columns]
-        others = {fold(name) for name in (*self.format.other_columns, *self.format.where)}
+        format = self.format
+        others = {*map(fold, (*format.other_columns, *format.where, *format.covariate_names))}
         columns: dict[str, int] = {}
         for position, name in enumerate(names):
             unit = unicodedata.normalize("NFC", name.strip(PADDING))
@@ -208,6 +228,8 @@ class SeriesSpec(ColumnSpec):
         absent = self.absent_from(names)
         listed = " or ".join(f"{column!r} (`{key}`)" for key, column in absent)
         found = {key for key, column in self.columns if fold(column) in map(fold, names)}
+        if self.format.is_wide and absent[0][0] == "covariates":
+            return error(f"no column {listed}. Set the key to a name in the file's header.")
         if not found or self.format.is_wide:
             # Nothing shows that this row is a header without ids, so none of it may be quoted.
             return error(

@@ -36,7 +36,7 @@ from dplib.data.series.grid import (
 )
 from dplib.data.series.header import DAY, Chunk, SeriesSpec
 from dplib.data.series.meters import UNNAMED, Meter, add_up, place_meters, split_meters
-from dplib.data.series.readings import as_names, scan_readings
+from dplib.data.series.readings import as_names, covariate_column, scan_readings
 from dplib.data.series.timestamps import repeated_times, share_repeated
 from dplib.data.series.unit_files import UnitFiles
 from dplib.errors import InputError
@@ -63,10 +63,12 @@ class Scan:
         self._files, self._with_zones = find_tables(path), with_zones
         named = FRAME if isinstance(path, pl.DataFrame) else path
         self._path = "`path`" if wanted.format.is_by_file else named  # which may hold an id
+        self._covariates = wanted.covariates
+        self._covariate_columns = [covariate_column(wanted.format, n) for n in wanted.covariates]
         clues = self._gather(wanted, scratch)
         self.doubtful_comma = clues.places.get("comma or thousands")
         if (settled := clues.settle(wanted.format)) != wanted.format:
-            self._gather(SeriesSpec(settled, wanted.groups), scratch)
+            self._gather(wanted.in_format(settled), scratch)
         self._format = settled
         self._ids = self._pile.units()
         self.counts["empty_units"] = len(self._unit_columns.difference(self._ids))
@@ -83,10 +85,10 @@ class Scan:
     def parts(self) -> Iterator[pl.DataFrame]:
         """Yield the table, some whole units at a time. It is sound only if no error follows.
 
-        It has `unit`, `time`, `value_0` and so on (null where missing), and `group:NAME` for each
-        group. It is sorted by unit and time, with a row for every step from each unit's first row
-        to its last. Adding or removing a unit never changes another's readings, and neither the
-        order of the rows nor their division into files changes a bit.
+        It has `unit`, `time`, `value_0` and so on (null where missing), any `covariate_N`, and
+        `group:NAME` for each group. It is sorted by unit and time, with a row for every step from
+        each unit's first row to its last. Adding or removing a unit never changes another's
+        readings, and neither the order of the rows nor their division into files changes a bit.
         """
         grids: list[Grid] = []
         done = rows = given = 0
@@ -102,7 +104,8 @@ class Scan:
                     "them empty. Raise `frequency`, or correct the stray dates."
                 )
             if rows - given >= PART_ROWS or done + len(grids) == self.units.height:
-                yield _assemble(grids, self.units.slice(done, len(grids)), self._format)
+                units = self.units.slice(done, len(grids))
+                yield _assemble(grids, units, self._format, self._covariate_columns)
                 done, given, grids = done + len(grids), rows, []
         if some_coarse and all_coarse:
             raise InputError(f"{self._path}: {too_coarse(self._format)}")
@@ -126,7 +129,7 @@ class Scan:
             for meter in meters:
                 for id in ids.get((unit, meter.code), ()):
                     grid = place_on_grid(meter.times, meter.channels, self._format, Counter())
-                    yield _assemble([grid], pl.DataFrame({"unit": [id]}), self._format)
+                    yield _assemble([grid], pl.DataFrame({"unit": [id]}), self._format, [])
 
     def zones(self) -> dict[str, str]:
         """Each unit's zone, if it has one: `timezone`, or else that of its latest row."""
@@ -138,7 +141,8 @@ class Scan:
     def _gather(self, wanted: SeriesSpec, scratch: SpooledTemporaryFile[bytes]) -> FormatEvidence:
         scratch.seek(0)
         meter = ["meter"] if wanted.format.meter else []  # which is sorted as a last channel
-        self._pile = ExternalSorter(scratch, len(wanted.format.values) + len(meter))
+        rest = [*self._covariate_columns, *meter]
+        self._pile = ExternalSorter(scratch, len(wanted.format.values) + len(rest))
         clues = FormatEvidence()
         self.counts: Counter[str] = Counter()
         self._labels: dict[str, list[pl.DataFrame]] = defaultdict(list)
@@ -149,7 +153,7 @@ class Scan:
         for chunk, readings in scan_readings(
             self._files, wanted, clues, self.counts, self.roster, self._unit_files
         ):
-            self._pile.add(readings.select("unit", "time", *value_columns(readings), *meter))
+            self._pile.add(readings.select("unit", "time", *value_columns(readings), *rest))
             self._unit_columns.update(chunk.layout.ids)
             if (at := chunk.layout.meter) is not None:
                 ids = chunk.column(at).gather(readings["row"])
@@ -194,13 +198,13 @@ class Scan:
         slips: dict[tuple[str, int], Conflicts] = {}
         for unit, meters in zip(self._ids, self.readings(), strict=True):
             try:
-                grids = place_meters(meters, self._format, self.counts)
+                grids = place_meters(meters, self._format, self.counts, self._covariates)
             except UnitError as error:
                 message, time = str(error), error.time
             else:
                 for meter, grid in zip(meters, grids, strict=True):
                     for channel in grid.conflicted:
-                        if found := self._conflicts(meter.times, meter.channels[channel]):
+                        if found := self._conflicts(meter, channel):
                             if found.are_grave:
                                 self._refuse_mixed_rows({(unit, meter.code): found})
                             if len(slips) < _CONFLICTED_UNITS:
@@ -213,11 +217,11 @@ class Scan:
         if slips:
             self._refuse_mixed_rows(slips)
 
-    def _conflicts(self, times: np.ndarray, values: np.ndarray) -> Conflicts | None:
+    def _conflicts(self, meter: Meter, channel: int) -> Conflicts | None:
         """By the exact times, since rounding may bring two different instants together."""
-        format = self._format
-        usable = drop_missing(times, values, format, Counter())
-        twins = repeated_times(times, format)
+        format = self._format.of_column(self._format.values[channel])
+        usable = drop_missing(meter.times, meter.channels[channel], format, Counter())
+        twins = repeated_times(meter.times, format)
         return find_conflicts(*share_repeated(*usable, twins, format.cumulative)[:2])
 
     def _refuse_mixed_rows(self, found: dict[tuple[str, int], Conflicts]) -> None:
@@ -254,7 +258,7 @@ def scan_series(
 @contextmanager
 def scan_own_series(dataset: SeriesDataset, folder: Path | None = None) -> Iterator[Scan]:
     """Scan a data set's `path`, with its groups from those files or from `group_path`."""
-    spec = SeriesSpec(dataset.format, dataset.inline_groups)
+    spec = SeriesSpec(dataset.format, dataset.inline_groups, covariates=dataset.own_covariates)
     with scan_series(dataset.path, spec, folder) as scan:
         if dataset.span_hours and not dataset.decimal and scan.doubtful_comma:
             # One day may hold all the evidence, and replacing it would change every other day.
@@ -272,9 +276,11 @@ def read_with_zones(
 ) -> tuple[pl.DataFrame, dict[str, int], dict[str, str]]:
     """Read a whole table, with the zone of each unit whose times became UTC, like +01:00.
 
-    This is for answers that go back to the user, so each id is as the files first have it.
+    This is for answers that go back to the user, so each id is as the files first have it. The
+    table has every covariate, which is empty unless the files have a column of its name.
     """
-    with scan_series(path, SeriesSpec(format), with_zones=True) as scan:
+    spec = SeriesSpec(format, covariates=format.covariate_names, may_lack=True)
+    with scan_series(path, spec, with_zones=True) as scan:
         table, zones = pl.concat(scan.parts(), rechunk=True), scan.zones()
     if format.unit and format.similar_ids == "same":
         written = scan.roster.spellings()
@@ -306,7 +312,7 @@ def summarize(parts: Iterable[pl.DataFrame]) -> dict[str, Any]:
 
 def typical_days(part: pl.DataFrame, format: SeriesFormat) -> pl.Series:
     """What each unit uses in a day, by the mean of its steps. A level counts for each hour."""
-    step = timedelta(hours=1) if format.aggregate == "mean" else format.frequency
+    step = timedelta(hours=1) if format.aggregates[0] == "mean" else format.frequency
     return part.group_by("unit").agg(pl.col("value_0").mean() * (DAY / step))["value_0"]
 
 
@@ -319,16 +325,21 @@ def _latest(labels: list[pl.DataFrame]) -> pl.DataFrame:
     return pl.concat(labels).group_by("unit", "label").agg(pl.col("time").max())
 
 
-def _assemble(grids: list[Grid], units: pl.DataFrame, format: SeriesFormat) -> pl.DataFrame:
-    step = microseconds(format.frequency)
-    steps = [np.arange(each.first_step, each.first_step + each.steps) * step for each in grids]
-    times = np.concatenate(steps)
-    values = np.concatenate([grid.values for grid in grids], axis=1)
+def _assemble(
+    grids: list[Grid], units: pl.DataFrame, format: SeriesFormat, covariates: list[str]
+) -> pl.DataFrame:
+    step, stacked = microseconds(format.frequency), [grid.stacked() for grid in grids]
+    steps = [
+        (grid.first_step + np.arange(rows.shape[1])) * step
+        for grid, rows in zip(grids, stacked, strict=True)
+    ]
+    times, values = np.concatenate(steps), np.concatenate(stacked, axis=1)
+    names = [*(f"value_{channel}" for channel in range(len(format.values))), *covariates]
     owners = pl.Series(np.repeat(np.arange(len(grids), dtype=np.uint32), [*map(len, steps)]))
     columns = {
         "unit": units["unit"].gather(owners),
         "time": pl.Series(times).cast(pl.Datetime("us")),
-        **{f"value_{i}": pl.Series(row, nan_to_null=True) for i, row in enumerate(values)},
+        **{name: pl.Series(row, nan_to_null=True) for name, row in zip(names, values, strict=True)},
         **{name: units[name].gather(owners) for name in group_columns(units)},
     }
     return pl.DataFrame(columns)

@@ -60,10 +60,12 @@ def split_meters(times: np.ndarray, columns: np.ndarray) -> list[Meter]:
     ]
 
 
-def place_meters(meters: list[Meter], format: SeriesFormat, counts: Counter[str]) -> list[Grid]:
+def place_meters(
+    meters: list[Meter], format: SeriesFormat, counts: Counter[str], covariates: tuple[str, ...]
+) -> list[Grid]:
     """Clean and resample each of one unit's meters by itself."""
     if len(meters) == 1:
-        return [place_on_grid(meters[0].times, meters[0].channels, format, counts)]
+        return [place_on_grid(meters[0].times, meters[0].channels, format, counts, covariates)]
     step = microseconds(format.frequency)
     times = np.unique(np.concatenate([meter.times for meter in meters]))
     refuse_stray_dates(times, np.diff(times), step)
@@ -76,7 +78,7 @@ def place_meters(meters: list[Meter], format: SeriesFormat, counts: Counter[str]
         )
     _refuse_unnamed_beside_named(meters)
     own: Counter[str] = Counter()
-    grids = [place_on_grid(meter.times, meter.channels, format, own) for meter in meters]
+    grids = [place_on_grid(each.times, each.channels, format, own, covariates) for each in meters]
     for name in _COUNTS_OF_UNITS:
         own[name] = min(own[name], 1)
     counts.update(own)
@@ -119,7 +121,18 @@ def add_up(meters: list[Meter], grids: list[Grid], counts: Counter[str]) -> Grid
     counts["meter_gaps"] += int(np.count_nonzero(has_value & np.isnan(total)))
     seems_coarse = any(grid.seems_coarse for grid in grids)
     seems_coarse &= all(grid.seems_coarse or grid.steps == 1 for grid in grids)
-    return Grid(first, total, seems_coarse, conflicted=[])
+    return Grid(first, total, seems_coarse, [], _mean_covariates(grids, first))
+
+
+def _mean_covariates(grids: list[Grid], first: int) -> np.ndarray:
+    """Two meters do not make it twice as warm, so each step has the mean of those that know."""
+    steps = max(grid.first_step + grid.covariates.shape[1] for grid in grids) - first
+    total, known = np.zeros((2, len(grids[0].covariates), steps))
+    for grid in grids:
+        own = slice(grid.first_step - first, grid.first_step - first + grid.covariates.shape[1])
+        total[:, own] += np.nan_to_num(grid.covariates)
+        known[:, own] += ~np.isnan(grid.covariates)
+    return np.divide(total, known, out=np.full_like(total, np.nan), where=known > 0)
 
 
 def _handovers(meters: list[Meter], grids: list[Grid]) -> list[int]:

@@ -3,7 +3,7 @@
 import os
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
 from hashlib import file_digest
 from io import BytesIO
@@ -19,12 +19,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dplib.data.io.parts import in_parts
+from dplib.data.series.covariates import COVARIATE_COLUMNS, Covariates, Timeline, own_columns
 from dplib.data.splits import unit_id
 from dplib.files import write_file
 
 Integers = NDArray[np.int64]
 
 VALUE_COLUMNS = r"^value_\d+$"
+_MEASURED = (VALUE_COLUMNS, COVARIATE_COLUMNS)
 _FORMAT_VERSION = 1
 _KEPT_UNUSED = 7 * 24 * 3600  # seconds; each change of the data leaves a store behind
 
@@ -36,15 +38,26 @@ class SeriesSplit:
     # A row for each unit: `unit`, its first `time`, any groups, and `offset` and `length`.
     units: pl.DataFrame
     readings: NDArray[np.float32]  # (all steps, channels); NaN is a missing reading
+    covariates: Covariates = field(default_factory=Covariates)
 
     @classmethod
-    def from_table(cls, table: pl.DataFrame) -> Self:
+    def from_table(cls, table: pl.DataFrame, shared: Timeline | None = None) -> Self:
         """From an ingested table: sorted by unit and time, with a row for every step."""
         length = pl.col("length")
         units = table.group_by("unit", maintain_order=True).agg(
-            pl.exclude(VALUE_COLUMNS).first(), length=pl.len().cast(pl.Int64)
+            pl.exclude(_MEASURED).first(), length=pl.len().cast(pl.Int64)
         )
-        return cls(units.with_columns(offset=length.cum_sum() - length), _readings_of(table))
+        units = _without_future(units.with_columns(offset=length.cum_sum() - length), table.lazy())
+        return cls.of_rows(units, _readings_of(table), own_columns(table.columns), shared)
+
+    @classmethod
+    def of_rows(
+        cls, units: pl.DataFrame, rows: NDArray[np.float32], own: list[int], shared: Timeline | None
+    ) -> Self:
+        """From rows whose last columns are the covariates with the numbers in `own`."""
+        channels = rows.shape[1] - len(own)
+        covariates = Covariates(shared, rows[:, channels:], own, units["offset"].to_numpy())
+        return cls(units, rows[:, :channels], covariates)
 
     def filter(self, predicate: pl.Expr) -> Self:
         """The units whose row in `units` meets the predicate."""
@@ -60,6 +73,7 @@ class Panel:
     lengths: Integers  # (units,)
     first_steps: Integers  # (units,)
     offsets: Integers  # (units,) where each unit begins in `values`
+    covariates: Covariates = field(default_factory=Covariates)
 
     @classmethod
     def from_table(cls, table: pl.DataFrame, frequency: timedelta) -> Self:
@@ -76,7 +90,13 @@ class Panel:
             lengths=units["length"].to_numpy(writable=True),
             first_steps=units["time"].dt.epoch("s").to_numpy() // int(frequency.total_seconds()),
             offsets=units["offset"].to_numpy(writable=True),
+            covariates=split.covariates,
         )
+
+    def with_covariates(self, rows: NDArray[np.float32]) -> Self:
+        """With covariates of each unit's own, as (all steps, covariates) beside `values`."""
+        own = [*range(rows.shape[1])]
+        return replace(self, covariates=Covariates(None, rows, own, np.sort(self.offsets)))
 
     def during(self, steps: range, most: int, before: int = 0) -> Self:
         """The series that reach into `steps`, cut to those steps and so many `before` them.
@@ -117,8 +137,13 @@ class Panel:
         return torch.from_numpy(windows).transpose(1, 2).contiguous()
 
     def covariate_windows(self, units: Integers, starts: Integers, length: int) -> Tensor:
-        """(rows, covariates, length) known inputs, with NaN where there are none."""
-        return torch.empty(len(units), 0, length)
+        """(rows, covariates, length) known inputs, with NaN where there are none.
+
+        They reach before a unit's first reading and past its last, as far as they are known.
+        """
+        offsets = self.offsets[units]
+        rows = offsets + starts - self.first_steps[units]
+        return torch.from_numpy(self.covariates.windows(starts, offsets, rows, length))
 
 
 def steps_of_week(monday: date, frequency: timedelta) -> range:
@@ -128,8 +153,23 @@ def steps_of_week(monday: date, frequency: timedelta) -> range:
 
 
 def _readings_of(table: pl.DataFrame) -> NDArray[np.float32]:
-    """(rows, channels), as training sees them."""
-    return table.select(pl.col(VALUE_COLUMNS).cast(pl.Float32)).to_numpy(order="c")
+    """(rows, channels and then covariates), as training sees them."""
+    return table.select(pl.col(each).cast(pl.Float32) for each in _MEASURED).to_numpy(order="c")
+
+
+def _without_future(units: pl.DataFrame, table: pl.LazyFrame) -> pl.DataFrame:
+    """Let each series end at its last reading, since the rows after that only hold covariates."""
+    if not own_columns(table.collect_schema().names()):
+        return units
+    is_read = pl.any_horizontal(pl.col(VALUE_COLUMNS).is_not_null())
+    is_known = pl.any_horizontal(pl.col(COVARIATE_COLUMNS).is_not_null())
+    rows = table.with_row_index("row").select(
+        "unit", read=pl.when(is_read).then("row"), known=pl.when(is_known).then("row")
+    )
+    lasts = rows.group_by("unit").max().collect(engine="streaming")
+    length = pl.when(pl.col("known") > pl.col("read")).then(pl.col("read") + 1 - pl.col("offset"))
+    joined = units.join(lasts, on="unit", how="left", maintain_order="left")
+    return joined.with_columns(length=length.otherwise("length")).drop("read", "known")
 
 
 def open_series(table: Path, cache: Path) -> SeriesSplit:
@@ -151,7 +191,13 @@ def open_series(table: Path, cache: Path) -> SeriesSplit:
         # The mapping outlasts the deletion of its file.
         mapped = np.asarray(np.memmap(readings, "<f4", mode="r"))
     _remove_unused(folder)
-    return SeriesSplit(units.drop("channels"), mapped.reshape(-1, units["channels"][0]))
+    own, shared = (
+        own_columns(pl.scan_parquet(table, glob=False).collect_schema()),
+        Timeline.stored_in(table),
+    )
+    rows = mapped.reshape(-1, units["channels"][0])
+    units = _without_future(units.drop("channels"), pl.scan_parquet(table, glob=False))
+    return SeriesSplit.of_rows(units, rows, own, shared)
 
 
 def _if_whole(readings: Path, listing: Path) -> pl.DataFrame | None:
@@ -171,7 +217,7 @@ def _write(table: Path, readings: Path) -> pl.DataFrame:
                 file.write(values.astype("<f4", copy=False).data)
                 heads = piece.with_columns(offset=rows + pl.int_range(pl.len()))
                 is_first = pl.col("unit").ne_missing(pl.col("unit").shift())
-                firsts.append(heads.filter(is_first).select(pl.exclude(VALUE_COLUMNS)))
+                firsts.append(heads.filter(is_first).select(pl.exclude(_MEASURED)))
                 rows, channels = rows + len(values), values.shape[1]
             file.flush()
             os.fsync(file.fileno())

@@ -1,7 +1,7 @@
 """Series as the stages see them: ingested in parts, split, and hashed for digest and identity."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import datetime, timedelta
@@ -19,9 +19,11 @@ from dplib.data.groups import with_no_groups
 from dplib.data.identity import file_hashes, id_hashes
 from dplib.data.ids import folded_ids
 from dplib.data.io.files import find_files
+from dplib.data.io.frames import Data
 from dplib.data.io.parts import in_parts, is_among, parquet_writer, prefetch
 from dplib.data.schema import NO_ROWS, ColumnSchema, enforce
 from dplib.data.series.config import SeriesDataset, SeriesFormat, Split
+from dplib.data.series.covariates import Timeline, own_columns
 from dplib.data.series.grid import microseconds
 from dplib.data.series.header import SeriesSpec
 from dplib.data.series.ingest import (
@@ -32,6 +34,8 @@ from dplib.data.series.ingest import (
     summarize,
     typical_days,
 )
+from dplib.data.series.joining import Coverage, given_timeline, own_timeline
+from dplib.data.series.readings import covariate_column
 from dplib.data.splits import is_held_out, part_public
 from dplib.errors import InputError
 
@@ -49,6 +53,7 @@ class SeriesReader(Reader[SeriesDataset]):
     def ingest(self, dataset: SeriesDataset, file: Path) -> Ingested:
         hashes: set[str] = set()
         public_hashes: set[str] = set()
+        metadata: dict[str, str] = {}
 
         def stored(scan: Scan) -> Iterator[pl.DataFrame]:
             sampled = _sampled_units(scan.units["unit"])
@@ -68,13 +73,17 @@ class SeriesReader(Reader[SeriesDataset]):
                 spellings = _spelt_meters(scan, dataset)
                 hashes.update(_meter_hashes(scan, map(_sampled_meters, spellings)))
 
-        with parquet_writer(file) as write, ThreadPoolExecutor(1) as thread:
+        with parquet_writer(file, metadata) as write, ThreadPoolExecutor(1) as thread:
             with scan_own_series(dataset, file.parent) as scan:
                 # Reading keeps every core busy, and applying the rules only one.
                 of_files = thread.submit(file_hashes, dataset.path)
-                summary = summarize(stored(scan))
+                shared = own_timeline(dataset, scan.counts)
+                metadata |= shared.as_metadata() if shared else {}
+                coverage = Coverage(dataset, shared)
+                summary = summarize(map(coverage.add, stored(scan)))
+                coverage.refuse_absent()
                 counts = {key: summary[key] for key in ("units", "rows", "missing")}
-                counts |= scan.quality
+                counts |= scan.quality | coverage.counts()
             for part in _public_parts(dataset, file.parent):
                 write(_in_split(part, "public", dataset))
                 public_hashes |= self.all_hashes(dataset, part)
@@ -84,7 +93,7 @@ class SeriesReader(Reader[SeriesDataset]):
 
     def inspect(self, dataset: SeriesDataset, path: str | None) -> dict[str, Any]:
         # Another file, such as one to forecast, need not have the group columns.
-        spec = SeriesSpec(dataset.format)
+        spec = SeriesSpec(dataset.format, covariates=dataset.own_covariates, may_lack=True)
         days: list[pl.Series] = []
 
         def noted(part: pl.DataFrame) -> pl.DataFrame:
@@ -92,32 +101,34 @@ class SeriesReader(Reader[SeriesDataset]):
             return part
 
         with scan_series(path, spec) if path else scan_own_series(dataset) as scan:
-            summary = summarize(map(noted, scan.parts()))
-            return summary | {"typical_day": pl.concat(days).median()} | scan.quality
+            coverage = Coverage(dataset, own_timeline(dataset, scan.counts))
+            summary = summarize(map(coverage.add, map(noted, scan.parts())))
+            if not path:
+                coverage.refuse_absent()
+            summary["typical_day"] = pl.concat(days).median()
+            summary |= {"covariates": coverage.figures()} if dataset.covariates else {}
+            return summary | scan.quality
 
     def split(self, dataset: SeriesDataset, file: Path, folder: Path) -> dict[str, str]:
         names = ["train", "test", "public"] if dataset.public_path else ["train", "test"]
         files = {name: folder / f"{name}.parquet" for name in names}
+        shared = Timeline.stored_in(file)
+        metadata = shared.as_metadata() if shared else None
         with ExitStack() as stack:
-            writers = {name: stack.enter_context(parquet_writer(files[name])) for name in names}
+            writers = {n: stack.enter_context(parquet_writer(files[n], metadata)) for n in names}
             for name, part in prefetch(_split_parts(dataset, pl.scan_parquet(file, glob=False))):
                 writers[name](part)
         splits = {name: pl.scan_parquet(files[name], glob=False) for name in names}
         with ThreadPoolExecutor() as threads:
             digests = dict(zip(names, threads.map(digest, splits.values()), strict=True))
+        for name in names if dataset.covariates else ():
+            digests[f"{name}_covariates"] = _covariate_digest(splits[name], shared, dataset)
         return with_group_digest(digests, dataset, splits.values())
 
     def open(self, file: Path, cache: Path) -> "SeriesSplit":
         from dplib.data.series.panel import open_series
 
         return open_series(file, cache)
-
-    def read_whole(self, dataset: SeriesDataset) -> tuple["SeriesSplit", dict[str, int]]:
-        from dplib.data.series.panel import SeriesSplit
-
-        table, quality, _ = read_with_zones(dataset.path, dataset.format)
-        validate_series(table, dataset.format)
-        return SeriesSplit.from_table(table), quality
 
     def period(self, dataset: SeriesDataset, split: "SeriesSplit") -> tuple[datetime, datetime]:
         ends = pl.col("time") + pl.col("length") * pl.lit(dataset.frequency)
@@ -144,10 +155,38 @@ class SeriesReader(Reader[SeriesDataset]):
 READER = SeriesReader()
 
 
+def read_given(
+    data: Data, format: SeriesFormat, covariates: Sequence[Any], option: str
+) -> tuple["SeriesSplit", dict[str, int], dict[str, str]]:
+    """Read what a release is applied to: the series, the quality counts, and each unit's zone.
+
+    Args:
+        data: A path or a frame. Its columns may have any of the covariates.
+        format: That of the release.
+        covariates: Files of covariates, each as a path, a frame, or a block of keys.
+        option: How the caller spells the option that gave those, for an error.
+    """
+    from dplib.data.series.panel import SeriesSplit
+
+    table, quality, zones = read_with_zones(data, format)
+    validate_series(table, format)
+    shared = given_timeline(data, covariates, format, quality)
+    coverage = Coverage(format, shared)
+    coverage.add(table)
+    if absent := coverage.absent:
+        them = "them" if absent[1:] else "it"
+        raise InputError(
+            f"this release needs {' and '.join(map(repr, absent))}, and no reading has {them}. "
+            f"Give {them} in a column of that name beside the readings or, for the period of the "
+            f"readings and the time ahead, in a file with {option}"
+        )
+    return SeriesSplit.from_table(table, shared), quality, zones
+
+
 def _public_parts(dataset: SeriesDataset, folder: Path) -> Iterator[pl.DataFrame]:
     if dataset.public_path:
         find_files(dataset.public_path, "`public_path`")  # so that an error names this key
-        spec = SeriesSpec(dataset.format)
+        spec = SeriesSpec(dataset.format, covariates=dataset.own_covariates, may_lack=True)
         # Public readings are other people's, whatever their ids.
         with leaving_out(None), scan_series(dataset.public_path, spec, folder) as scan:
             yield from (with_no_groups(part, dataset.groups) for part in scan.parts())
@@ -188,12 +227,30 @@ def digest(table: pl.DataFrame | pl.LazyFrame) -> str:
         sha.update(times.dt.epoch("us").to_numpy().astype("<i8", copy=False).data)
     for name in channels:
         for part in column(name):
-            values = part.to_numpy().astype("<f4")
-            # Zero and NaN each have several bit patterns.
-            values += 0
-            values.view("<u4")[np.isnan(values)] = 0x7FC00000
-            sha.update(values.data)
+            sha.update(_canonical(part.to_numpy()))
     return sha.hexdigest()
+
+
+def _covariate_digest(table: pl.LazyFrame, shared: Timeline | None, format: SeriesFormat) -> str:
+    """The SHA-256 of a split's covariates. A side file counts only for the split's own period."""
+    own = own_columns(table.collect_schema())
+    sha = sha256(f"covariates:{len(format.covariate_names)}:{own}:".encode())
+    for number in own:
+        for part in in_parts(table.select(f"covariate_{number}")):
+            sha.update(_canonical(part.to_series().to_numpy()))
+    step = pl.col("time").dt.epoch("us") // microseconds(format.frequency)
+    first, last = table.select(step.min(), last=step.max()).collect().row(0)
+    for track in shared.tracks.values() if shared else ():
+        sha.update(_canonical(track.at(np.arange(first, last + 1))))
+    return sha.hexdigest()
+
+
+def _canonical(numbers: np.ndarray) -> memoryview:
+    values = numbers.astype("<f4")
+    # Zero and NaN each have several bit patterns.
+    values += 0
+    values.view("<u4")[np.isnan(values)] = 0x7FC00000
+    return values.data
 
 
 def _split_units(parts: Iterable[pl.DataFrame], split: Split) -> _TrainAndTest:
@@ -308,7 +365,7 @@ def validated(parts: Iterable[pl.DataFrame], format: SeriesFormat) -> Iterator[p
     last_row: list[pl.DataFrame] = []  # so that order is checked from one part to the next
     usable = np.zeros(len(format.values), dtype=np.int64)
     for part in parts:
-        enforce(pl.concat([*last_row, part]), _schema(format), {})
+        enforce(pl.concat([*last_row, part]), _schema(format, part.columns), {})
         usable += [part[f"value_{channel}"].count() for channel in range(len(usable))]
         last_row = [part.tail(1)] if part.height else last_row
         yield part
@@ -322,7 +379,7 @@ def validated(parts: Iterable[pl.DataFrame], format: SeriesFormat) -> Iterator[p
             )
 
 
-def _schema(format: SeriesFormat) -> dict[str, ColumnSchema]:
+def _schema(format: SeriesFormat, present: list[str]) -> dict[str, ColumnSchema]:
     unit, time = pl.col("unit"), pl.col("time")
     naming = {"named": unit != ""} if format.unit else {"single_series": unit == ""}
     timing = {
@@ -333,9 +390,13 @@ def _schema(format: SeriesFormat) -> dict[str, ColumnSchema]:
         "unit": ColumnSchema(pl.String, {"sorted": unit >= unit.shift(), **naming}),
         "time": ColumnSchema(pl.Datetime("us"), timing),
     }
-    for name in (f"value_{channel}" for channel in range(len(format.values))):
+    measured = {f"value_{channel}": name for channel, name in enumerate(format.values)}
+    for column in format.covariate_names:
+        if (name := covariate_column(format, column)) in present:
+            measured[name] = column
+    for name, column in measured.items():
         rules = {"finite": pl.col(name).is_between(-_LARGEST, _LARGEST)}
-        if not format.keeps_negatives:
+        if not format.of_column(column).keeps_negatives:
             rules["not_negative"] = pl.col(name) >= 0
         columns[name] = ColumnSchema(pl.Float64, rules, nullable=True)
     return columns

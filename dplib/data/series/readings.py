@@ -34,6 +34,10 @@ from dplib.data.series.unit_files import UnitFiles
 from dplib.errors import InputError
 
 _TIME = pl.col("time")
+_FLAGS = dict.fromkeys(["true", "t", "yes", "y", "ja", "wahr", "oui", "vrai", "holiday"], "1")
+_FLAGS |= dict.fromkeys(["false", "f", "no", "n", "nein", "falsch", "non", "faux"], "0")
+_FLAGS["no holiday"] = "0"
+_NOT_MEASURED = [-999.0, -999.9, -9999.0, -9999.9]  # as weather services mark a missing value
 
 
 def scan_readings(
@@ -46,6 +50,7 @@ def scan_readings(
 ) -> Iterator[tuple[Chunk, pl.DataFrame]]:
     """Yield each chunk with its `row`, `unit`, `time`, `value_N`, any `group:NAME` and `zone`.
 
+    Each of the spec's covariates is in `covariate_N`, where N is its place among all of them.
     With the key `meter`, the column of that name has each row's code from `meter_codes`.
     """
     format = spec.format
@@ -89,6 +94,13 @@ def _readings(
     )
     note_separator(chunk.separator, chunk.text, chunk.file, evidence)
     values = _values(chunk, format.decimal, evidence)  # one column after another
+    for name, at in layout.covariates.items():
+        known = pl.lit(None, pl.Float64)
+        if at is not None:
+            known = pl.lit(read_covariate(chunk, at, format.decimal, evidence))
+        if layout.clocks and format.aggregate_of(name) == "sum":  # the amount of the whole day
+            known /= len(layout.clocks)
+        keys = keys.with_columns(known.alias(covariate_column(format, name)))
     if layout.ids:
         readings = _from_unit_columns(chunk, keys, values, counts)
     elif layout.clocks:
@@ -117,6 +129,24 @@ def _values(chunk: Chunk, decimal: str | None, evidence: FormatEvidence) -> pl.S
         return chunk.place(cell % height, positions[cell // height])
 
     return parse_numbers(pl.concat(columns, rechunk=True), place, decimal, evidence)
+
+
+def covariate_column(format: SeriesFormat, name: str) -> str:
+    """What a covariate is called in a table of series."""
+    return f"covariate_{format.covariate_names.index(name)}"
+
+
+def read_covariate(
+    chunk: Chunk, position: int, decimal: str | None, evidence: FormatEvidence
+) -> pl.Series:
+    """A column of numbers or of flags, such as yes and no. Each cell is read by itself."""
+    cells = chunk.column(position)
+    if not cells.dtype.is_numeric():
+        cells = cells.cast(pl.String)
+        words = {each: _FLAGS.get(each.strip().lower()) for each in cells.unique().drop_nulls()}
+        cells = cells.replace({word: flag for word, flag in words.items() if flag})
+    numbers = parse_numbers(cells, partial(chunk.place, position=position), decimal, evidence)
+    return numbers.set(numbers.is_in(_NOT_MEASURED).fill_null(False), None)
 
 
 def _from_unit_columns(

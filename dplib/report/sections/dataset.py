@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from dplib import clock
-from dplib.data.quality import DESCRIPTIONS
+from dplib.data.quality import COVARIATE, DESCRIPTIONS, covariate_counts
 from dplib.report.blocks import Block, Box, Heading, Plot, Table, Text, with_code
 from dplib.report.descriptions import count, describe_budget
 from dplib.report.plotting import BLUE, GREEN, GREY, ORANGE, date_axis, new_panels
@@ -38,8 +38,17 @@ def dataset_section(dataset: DatasetResult) -> Iterator[Block]:
     if checks := dataset.budget.checks:
         yield Box([_charges_table(checks)], f"{count(len(checks), 'check')} on the held-out units")
 
+    if known := covariate_counts(dataset.quality):
+        steps = max(known.pop(""), 1)
+        yield Heading("Covariates")
+        yield Table(
+            ["Covariate", "Steps with a reading that have it", "Share"],
+            [[name, f"{size:,}", f"{size / steps:.1%}"] for name, size in known.items()],
+        )
+
     yield Heading("Data quality")
-    title, counts = "What was read, and what each rule did", dataset.quality
+    title = "What was read, and what each rule did"
+    counts = {key: size for key, size in dataset.quality.items() if not key.startswith(COVARIATE)}
     if rules := [key for key in counts if counts[key] and key not in (*_SIZES, "files")]:
         yield Plot(
             partial(_quality_figure, dataset, rules),

@@ -39,6 +39,12 @@ Kept = Annotated[
 OwnWorkload = Annotated[
     str | None, typer.Option(help="For a model of your own: its package.module:factory.")
 ]
+CovariateFiles = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--covariates", metavar="FILE", help="A file of weather or holidays, if FILE lacks them."
+    ),
+]
 DateOrder = Annotated[str | None, typer.Option(help="day-first or month-first, if FILE needs it.")]
 Decimal = Annotated[str | None, typer.Option(help="point or comma, if FILE needs it.")]
 
@@ -62,6 +68,13 @@ def parse_keys(
     if not all(key.isidentifier() and value for key, value in pairs):
         raise InputError(f"{flag} takes a key and a value, like {flag} {example}")
     return {key: parse_value(value) for key, value in pairs}
+
+
+def parse_covariates(files: list[str] | None) -> list[Any] | None:
+    """Each of `--covariates`: a path, or keys in braces as params.yaml would hold them."""
+    from dplib.params.fields import parse_value
+
+    return [parse_value(each) if each[:1] == "{" else each for each in files] if files else None
 
 
 def spelling_keys(format: "Settings") -> list[str]:

@@ -1,5 +1,6 @@
 """Make of a user's frame what the readers take for a file, and give the answers back in kind."""
 
+from os import PathLike, fspath
 from typing import Any
 
 import polars as pl
@@ -38,6 +39,19 @@ def as_table(data: Any, format: Any) -> tuple[pl.DataFrame, Any]:
             update={"layout": None, "unit": format.unit if has_ids else None}
         )
     return frame, format
+
+
+def as_covariates(given: Any) -> tuple[Any, ...]:
+    """One file of covariates or several, with each frame in polars and each path as a text."""
+
+    def convert(each: Any) -> Any:
+        if is_pandas(each):
+            return from_pandas(each, ["time"], only_times=False, decimal=None)
+        if isinstance(each, pl.LazyFrame):
+            return each.collect()
+        return fspath(each) if isinstance(each, PathLike) else each
+
+    return tuple(map(convert, given if isinstance(given, list | tuple) else [given]))
 
 
 def _declared_names(names: list[Any], unnamed: list[Any], format: Any) -> list[Any]:

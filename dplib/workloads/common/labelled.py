@@ -1,12 +1,15 @@
 """Score a release on a labelled file, which needs neither a workspace nor the training data."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dplib.data import Split
 from dplib.data.kinds import parse_dataset, reader_of, settings_class
+from dplib.data.series.config import SeriesFormat
+from dplib.data.series.reader import read_given
 from dplib.errors import InputError
 from dplib.files import keep_freed_memory
 from dplib.params.fields import parse
@@ -21,7 +24,12 @@ _MOST_RECORDS = 50_000  # since the intervals take 8 kB for each
 
 
 def score_file(
-    release: Path, file: str, keys: dict[str, Any], evaluation: dict[str, Any], code: str | None
+    release: Path,
+    file: str,
+    keys: dict[str, Any],
+    evaluation: dict[str, Any],
+    code: str | None,
+    covariates: Sequence[Any] = (),
 ) -> tuple[str, Evaluation]:
     """The name of a release's workload, and its figures on `file`.
 
@@ -31,6 +39,7 @@ def score_file(
         keys: Those of a data set in which `file` differs from the training data.
         evaluation: Those of an experiment's `evaluation` that are not to have their defaults.
         code: For a model of the user's own, the `package.module:factory` that they trust.
+        covariates: For series, the files that have the covariates which `file` lacks.
     """
     statement, workload = open_workload(release)
     if workload is None:
@@ -42,7 +51,12 @@ def score_file(
     kind = workload.config().get("kind", next(iter(spec.kinds)))
     block: Any = spec.experiment_class(kind).model_fields["evaluation"].annotation
     settings = workload.scoring_defaults(parse(block, evaluation, "--evaluation"), _MOST_RECORDS)
-    data = _read(kind, workload.data, file, keys)
+    if isinstance(workload.data, SeriesFormat):
+        data = _read_series(workload.data, file, keys, covariates)
+    elif covariates:
+        raise InputError("--covariates is for a model of series; leave it out")
+    else:
+        data = _read(kind, workload.data, file, keys)
     keep_freed_memory()
     found = predictor.workload.score(predictor.model, data, settings, resolve_device("auto"))
     if (scored := found.scores.records) and scored < len(data):
@@ -51,6 +65,15 @@ def score_file(
             f"add --evaluation records={len(data)}"
         )
     return spec.name, replace(found, metrics={"epsilon": statement.epsilon} | found.metrics)
+
+
+def _read_series(
+    format: SeriesFormat, file: str, keys: dict[str, Any], covariates: Sequence[Any]
+) -> Split:
+    with with_overrides(format, keys) as format:
+        data, counts, _ = read_given(file, format, covariates, "--covariates")
+    warn_of_changes(counts)
+    return data
 
 
 def _read(kind: str, format: Any, file: str, keys: dict[str, Any]) -> Split:

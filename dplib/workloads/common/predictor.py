@@ -14,7 +14,7 @@ from dplib.data.io.frames import is_pandas
 from dplib.errors import InputError
 from dplib.params.fields import OneOrSeveral, Settings, parse, suggest
 from dplib.workloads.common.applying import check_output, with_overrides
-from dplib.workloads.common.frames import as_table
+from dplib.workloads.common.frames import as_covariates, as_table
 
 if TYPE_CHECKING:
     from dplib.workloads.base import Workload
@@ -36,6 +36,9 @@ class Request(NamedTuple):
     options: Any  # an instance of the workload's `OPTIONS`
     is_command: bool = False
     for_csv: bool = False  # whose times are text, so that each unit may keep its own zone
+    covariates: tuple[
+        Any, ...
+    ] = ()  # files of them, each a path, a polars frame or a block of keys
 
     def option(self, name: str) -> str:
         """An option as the caller spells it, for an error."""
@@ -87,6 +90,8 @@ class Predictor:
         workload = self.workload
         own, spelling = [*workload.OPTIONS.model_fields], workload.spelling_keys()
         given = {name: value for name, value in options.items() if value is not None}
+        is_series = "covariates" in type(workload.data).model_fields and workload.NEEDS_DATA
+        covariates = as_covariates(given.pop("covariates", ())) if is_series else ()
         for name in given.keys() - {*own, *spelling}:
             raise InputError(
                 f"this release has no option {name!r}; {suggest(name, [*own, *spelling])}"
@@ -94,7 +99,7 @@ class Predictor:
         keys = {name: given.pop(name) for name in spelling if name in given} | (keys or {})
         parsed = parse(workload.OPTIONS, given, "the options")
         with with_overrides(workload.data, keys, is_command) as format:
-            request = Request(data, format, parsed, is_command, for_csv)
+            request = Request(data, format, parsed, is_command, for_csv, covariates)
             if isinstance(data, str) or (data is None and not workload.NEEDS_DATA):
                 return workload.apply(self.model, request)
             return self._apply_to_frame(request)

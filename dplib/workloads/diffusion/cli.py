@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from dplib.workloads.common.applying import (
+    CovariateFiles,
     DateOrder,
     Decimal,
     Keys,
@@ -13,6 +14,7 @@ from dplib.workloads.common.applying import (
     OwnWorkload,
     ReleaseFolder,
     open_for,
+    parse_covariates,
     parse_keys,
 )
 
@@ -32,13 +34,15 @@ def forecast(
         str | None, typer.Option(help="How far ahead, like 2d; by default, as trained.")
     ] = None,
     samples: Samples = SAMPLES,
+    covariates: CovariateFiles = None,
     date_order: DateOrder = None,
     decimal: Decimal = None,
     workload: OwnWorkload = None,
     keys: Keys = None,
 ) -> None:
     """Continue each unit after its last reading."""
-    options = {"samples": samples, "date_order": date_order, "decimal": decimal}
+    options: dict[str, Any] = {"samples": samples, "date_order": date_order, "decimal": decimal}
+    options["covariates"] = parse_covariates(covariates)
     _write(release, file, output, workload, keys, horizon=horizon or None, **options)
 
 
@@ -47,13 +51,15 @@ def impute(
     file: Readings,
     output: Output,
     samples: Samples = SAMPLES,
+    covariates: CovariateFiles = None,
     date_order: DateOrder = None,
     decimal: Decimal = None,
     workload: OwnWorkload = None,
     keys: Keys = None,
 ) -> None:
     """Fill each unit's gaps."""
-    options = {"samples": samples, "date_order": date_order, "decimal": decimal}
+    options: dict[str, Any] = {"samples": samples, "date_order": date_order, "decimal": decimal}
+    options["covariates"] = parse_covariates(covariates)
     _write(release, file, output, workload, keys, task="impute", **options)
 
 

@@ -15,16 +15,13 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from dplib.data.series.ingest import read_with_zones
 from dplib.data.series.panel import Panel
-from dplib.data.series.reader import validate_series
-from dplib.data.series.timestamps import Clock
 from dplib.errors import InputError
 from dplib.params.fields import Count, Duration, Settings, format_duration
-from dplib.workloads.common.applying import warn_of_changes
 from dplib.workloads.common.predictor import Request
 from dplib.workloads.diffusion.cli import FEWEST_SAMPLES, MOST_SAMPLES, SAMPLES
 from dplib.workloads.diffusion.forecaster import Forecaster
+from dplib.workloads.diffusion.inputs import read_request, warn_of_unknown_future
 from dplib.workloads.diffusion.metrics import quantile
 from dplib.workloads.diffusion.windows import WindowShape, hide_steps
 
@@ -49,15 +46,13 @@ class Piece(NamedTuple):
 
 def complete(forecaster: Forecaster, request: Request) -> pl.DataFrame:
     """The forecasts or the filled gaps of the request's series, on their own clock."""
-    format, options = request.format, request.options
+    options = request.options
     steps = _steps_ahead(forecaster, request)
-    table, quality, zones = read_with_zones(request.data, format)
-    validate_series(table, format)
-    warn_of_changes(quality)
-    panel = Panel.from_table(table, format.frequency)
+    panel, clock = read_request(request)
     if options.task == "impute":
         rows = impute(forecaster, panel, options.samples)
     else:
+        warn_of_unknown_future(panel, request, panel.first_steps + panel.lengths, steps)
         rows = forecast(forecaster, panel, steps, options.samples)
     if unanswered := rows.filter(rows["mean"].is_null())["unit"].n_unique():
         print(
@@ -65,7 +60,7 @@ def complete(forecaster: Forecaster, request: Request) -> pl.DataFrame:
             "readings, or a week's of daily data); those rows are there, with empty figures",
             file=sys.stderr,
         )
-    return Clock(format, zones).retime(rows, as_text=request.for_csv)
+    return clock.retime(rows, as_text=request.for_csv)
 
 
 def _steps_ahead(forecaster: Forecaster, request: Request) -> int:

@@ -301,6 +301,10 @@ class SeriesExperiment(Experiment):
         learns_first = not self.init_from and (self.pretraining or self.calibration)
         return bool(learns_first and dataset.has_public) or super().reads_public(dataset)
 
+    @property
+    def reads_covariates(self) -> bool:
+        return self.model.preset != "paper"
+
     def check_data(self, dataset: SeriesDataset) -> None:
         self.windows.steps(dataset.frequency, whole_period=self.model.preset == "small")
         for key, values in self.model.scaling.given.items() if self.model.preset == "paper" else ():

@@ -129,7 +129,7 @@ class SeriesWorkload(Workload[SeriesModel]):
     def input_columns(self) -> list[str]:
         data = self.data
         ids = filter(None, (data.unit, data.meter))
-        return [*ids, *data.time_columns, *data.values, *data.where]
+        return [*ids, *data.time_columns, *data.values, *data.covariate_names, *data.where]
 
     def output_columns(self) -> Columns:
         return {"unit": pl.String, "time": pl.Datetime, "channel": pl.String} | dict.fromkeys(

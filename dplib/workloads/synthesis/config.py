@@ -67,7 +67,7 @@ class SynthesisExperiment(Experiment):
 
     def cap_for(self, data: SeriesFormat) -> float:
         """The largest reading: as declared, or else what a home's supply carries, in kWh or kW."""
-        hours = data.frequency / timedelta(hours=1) if data.aggregate == "sum" else 1
+        hours = data.frequency / timedelta(hours=1) if data.has_sums else 1
         return self.cap or _SUPPLY * hours
 
     def check_data(self, dataset: SeriesDataset) -> None:
