@@ -1,7 +1,9 @@
 """An experiment on series: its windows, its model and its evaluation."""
 
+import json
 import math
 from datetime import timedelta
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -10,6 +12,7 @@ from pydantic import (
     Field,
     JsonValue,
     PlainValidator,
+    PrivateAttr,
     SerializeAsAny,
     model_validator,
 )
@@ -55,6 +58,18 @@ _PRETRAINING = {"steps": 300, "batch_size": 32, "learning_rate": 0.01}
 _LARGEST_BATCH = 512
 _ENOUGH_SIGNAL = 32  # units times mu, from which the usual learning rate outruns the noise
 
+# The default forecaster starts well, so training has more to lose by noise than to gain by speed.
+_FINE_TUNING = {
+    "steps": 40,
+    "batch_size": 256,
+    "clip_norm": 0.3,
+    "learning_rate": 0.002,
+    "ema": 0.9,
+}
+_USUAL_SIGNAL = 400  # units times mu, for which that rate is meant
+_FURTHER_PRETRAINING = _PRETRAINING | {"learning_rate": 0.002}
+_SHIPPED_ONLY = Pretraining()  # no steps beyond those of the shipped start
+
 
 def tuned_training(experiment: Experiment, dataset: SeriesDataset, length: timedelta) -> Training:
     """Adam moves a weight as far on noise as on signal, so its rate follows their ratio."""
@@ -83,6 +98,8 @@ def _mu(privacy: Privacy, steps: int) -> float:
 
 SAMPLING_STEPS = 16  # of DDIM; with fewer, the intervals are too narrow
 FEWEST_FOR_INTERVAL = 19  # samples; fewer cannot span 90%
+START = "start-1"  # the weights that ship with dplib
+USUAL_CONTEXT, LONGEST_CONTEXT = 7, 21  # in periods
 PAPER_SAMPLES = 8  # whose mean is the point forecast of the paper's model
 
 
@@ -101,13 +118,24 @@ class Windows(Settings):
                 raise ValueError(f"windows.{key} should be a multiple of the data's frequency")
         period = steps_per_period(frequency)
         horizon = self.horizon // frequency if self.horizon else period
-        context = self.context // frequency if self.context else max(7 * period, horizon)
+        context = (
+            self.context // frequency if self.context else max(USUAL_CONTEXT * period, horizon)
+        )
         if context < max(horizon, period * whole_period):
             raise ValueError(
                 "windows.context should be at least the horizon, and at least a day "
                 "(a week, for daily data)"
             )
         return context, horizon, self.stride // frequency if self.stride else 1
+
+    def overhang(self, frequency: timedelta) -> tuple[int, int]:
+        """The context of the default forecaster, and how much of it a series may lack."""
+        context, horizon, _ = self.steps(frequency)
+        period = steps_per_period(frequency)
+        needed = min(context, max(USUAL_CONTEXT * period, horizon))
+        if not self.context and frequency >= FINEST_PRETRAINED:
+            context = max(context, LONGEST_CONTEXT * period)
+        return context, context - needed
 
 
 class _Transformer(TransformerSize):
@@ -241,6 +269,18 @@ def _check_workload(name: str) -> str:
 
 WorkloadName = Annotated[str, AfterValidator(_check_workload)]
 
+_WITH_OTHER_DEFAULTS = ("model", "training", "pretraining")
+
+
+def _has_profile_base(release: str | None) -> bool:
+    """Whether the release in `init_from` is an earlier dplib's, whose model must be kept."""
+    try:
+        return release is not None and "base" not in json.loads(
+            Path(release, "config.json").read_bytes()
+        )
+    except (OSError, ValueError):  # yet to be made; or damaged, which training reports
+        return False
+
 
 class SeriesExperiment(Experiment):
     """Forecasts and filled gaps, by diffusion or by a model of the user's own."""
@@ -252,6 +292,8 @@ class SeriesExperiment(Experiment):
     options: dict[str, JsonValue] = Field(default_factory=dict)
     blend: Annotated[Blend | None, BeforeValidator(_blend)] = None
     evaluation: SeriesEvaluation = SeriesEvaluation()
+    # The values that the defaults of the mixture of quantiles took the place of.
+    _earlier: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
     def _sizes_its_own_workload(self) -> Self:
@@ -274,9 +316,21 @@ class SeriesExperiment(Experiment):
         return self
 
     @property
+    def mixes_quantiles(self) -> bool:
+        """Whether the model is the default forecaster, and not that of an earlier dplib."""
+        return bool(self._earlier)
+
+    @property
+    def start(self) -> str | None:
+        """The shipped weights from which it starts, unless `pretraining` is none."""
+        return START if self.mixes_quantiles and self.pretraining else None
+
+    @property
     def public_training(self) -> Training | None:
         """The whole settings of the pretraining, if there is one."""
-        return self._without_noise(self.pretraining) if self.pretraining else None
+        if not self.pretraining or (self.mixes_quantiles and self.pretraining == _SHIPPED_ONLY):
+            return None
+        return self._without_noise(self.pretraining)
 
     @property
     def calibration(self) -> Training | None:
@@ -293,12 +347,15 @@ class SeriesExperiment(Experiment):
     def recipe(self, units: float, mu: float) -> Recipe:
         if self.model.preset == "paper":  # which keeps the paper's
             return Recipe()
-        rate = self.training.learning_rate * min(units * mu / _ENOUGH_SIGNAL, 1) ** 2
+        if self.mixes_quantiles:  # Adam moves a weight as far on noise as on signal
+            rate = self.training.learning_rate * min(units * mu / _USUAL_SIGNAL, 2)
+        else:
+            rate = self.training.learning_rate * min(units * mu / _ENOUGH_SIGNAL, 1) ** 2
         batch = batch_size_for(self.training, units, mu, _LARGEST_BATCH)
         return Recipe({"batch_size": batch, "learning_rate": float(f"{rate:.2g}")})
 
     def reads_public(self, dataset: BaseDataset) -> bool:
-        learns_first = not self.init_from and (self.pretraining or self.calibration)
+        learns_first = not self.init_from and (self.public_training or self.calibration)
         return bool(learns_first and dataset.has_public) or super().reads_public(dataset)
 
     @property
@@ -338,10 +395,37 @@ class SeriesExperiment(Experiment):
             )
 
     def take_defaults(self, dataset: BaseDataset) -> None:
-        if not (isinstance(dataset, SeriesDataset) and dataset.span_hours):
+        if not isinstance(dataset, SeriesDataset) or self.model.preset == "paper":
             return
-        if self.model.preset == "paper":  # which keeps the paper's
-            return
+        given = {key: getattr(self, key) for key in _WITH_OTHER_DEFAULTS}
+        if dataset.span_hours:
+            self._take_defaults_of_one_series(dataset)
+        if self.workload == "diffusion" and not _has_profile_base(self.init_from):
+            self._earlier = {key: getattr(self, key) for key in _WITH_OTHER_DEFAULTS}
+            vars(self).update(given)
+            self._take_defaults_of_mixture(dataset)
+
+    def with_earlier_defaults(self) -> Self:
+        earlier = self.model_copy()
+        vars(earlier).update(self._earlier)
+        earlier._earlier = {}
+        return earlier
+
+    def _take_defaults_of_mixture(self, dataset: SeriesDataset) -> None:
+        own = vars(self)
+        own["model"] = self.model.with_defaults(depth=0)  # a transformer adds only noise
+        if dataset.span_hours:
+            own["training"] = tuned_training(self, dataset, self._length(dataset))
+        else:
+            own["training"] = self.training.with_defaults(**_FINE_TUNING).serving(self.federated)
+        is_left_out = "pretraining" not in self.model_fields_set
+        if self.pretraining or (is_left_out and dataset.span_hours and dataset.has_public):
+            further = self.pretraining or Pretraining()
+            own["pretraining"] = further.with_defaults(**_FURTHER_PRETRAINING)
+        elif is_left_out:
+            own["pretraining"] = _SHIPPED_ONLY
+
+    def _take_defaults_of_one_series(self, dataset: SeriesDataset) -> None:
         own = vars(self)  # past pydantic, which would count these among the keys that the user set
         own["training"] = tuned_training(self, dataset, self._length(dataset))
         pretrains = False

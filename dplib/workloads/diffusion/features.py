@@ -89,7 +89,7 @@ def summarize(batch: Batch, period: int) -> Context:
     by_day, seen = z.unflatten(2, (-1, period)), observed.unflatten(2, (-1, period))
     profile = masked_mean(by_day, seen, 2)  # (B, C, 1, P)
     residuals = (by_day - profile) * seen
-    variation = _smooth(masked_mean(residuals.square(), seen, 2)[:, :, 0].sqrt(), hour)
+    variation = smooth(masked_mean(residuals.square(), seen, 2)[:, :, 0].sqrt(), hour)
     median = by_day.where(seen, math.nan).nanmedian(2).values.nan_to_num()
     profile, residuals, daily_level = profile[:, :, 0], residuals.flatten(2), residuals.mean(3)
 
@@ -114,14 +114,14 @@ def summarize(batch: Batch, period: int) -> Context:
         usual,
         base - usual,
         median.gather(2, phase) - usual,
-        _smooth(profile, hour).gather(2, phase) - usual,
+        smooth(profile, hour).gather(2, phase) - usual,
         lagged(1) + lagged(-1),
         lagged(2) + lagged(-2),
         lagged(7) + lagged(-7),
         carried(1.5),
         carried(8),
-        _local_mean(residuals, observed, before, after, 6 * hour),
-        _local_mean(residuals, observed, before, after, period),
+        local_mean(residuals, observed, before, after, 6 * hour),
+        local_mean(residuals, observed, before, after, period),
         variation.gather(2, phase),
     ]
     clock = (batch["start"][:, None] + batch["positions"]) % period
@@ -140,27 +140,27 @@ def summarize(batch: Batch, period: int) -> Context:
         base=mean + deviation * base,
         spread=deviation * spread,
         features=torch.stack(features, 3),
-        binned_residuals=_binned(residuals, period),
-        binned_observed=_binned(observed.to(z.dtype), period),
+        binned_residuals=binned(residuals, period),
+        binned_observed=binned(observed.to(z.dtype), period),
         statistics=torch.cat(statistics, 2),
         positions=positions,
         wanted=batch["wanted"],
     )
 
 
-def _binned(series: Tensor, period: int) -> Tensor:
+def binned(series: Tensor, period: int) -> Tensor:
     if period <= MOST_BINS:
         return series
     return F.adaptive_avg_pool1d(series, series.shape[2] // period * MOST_BINS)
 
 
-def _smooth(profile: Tensor, reach: int) -> Tensor:
+def smooth(profile: Tensor, reach: int) -> Tensor:
     """The moving average of a (B, C, P) profile, which wraps round at midnight."""
     wrapped = torch.cat([profile[..., -reach:], profile, profile[..., :reach]], 2)
     return wrapped.unfold(2, 2 * reach + 1, 1).mean(3)
 
 
-def _local_mean(values: Tensor, mask: Tensor, before: Tensor, after: Tensor, reach: int) -> Tensor:
+def local_mean(values: Tensor, mask: Tensor, before: Tensor, after: Tensor, reach: int) -> Tensor:
     """The mean of the observed values within `reach` steps outside each gap."""
     low, high = (before + 1 - reach).clamp(min=0), (after + reach).clamp(max=values.shape[2])
 

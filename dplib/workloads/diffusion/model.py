@@ -35,16 +35,25 @@ _TIME_FREQUENCIES = 4
 class Denoiser(nn.Module):
     """Predicts v for the hidden steps of a window. Untrained, it predicts 0."""
 
-    def __init__(self, shape: WindowShape, settings: DiffusionModel) -> None:
+    def __init__(
+        self,
+        shape: WindowShape,
+        settings: DiffusionModel,
+        features: int,
+        statistics: int,
+        pools: bool = False,
+    ) -> None:
+        """With `pools`, each step also sees the steps around it, which needs no transformer."""
         super().__init__()
         width, step_width = settings.width, settings.step_width
         condition_width = settings.condition_width
         bounds = settings.active_bounds
         self.period, self.bins = shape.period, min(shape.period, MOST_BINS)
-        self.days = math.ceil(shape.length / shape.period)
+        hour = max(shape.period // 24, 1)
+        self.reaches = (1, 2 * hour, 5 * hour, 16 * hour) if pools else ()
 
         self.time_condition = mlp(2 * _TIME_FREQUENCIES, condition_width, condition_width)
-        self.data_condition = mlp(shape.channels * STATISTICS, condition_width, condition_width)
+        self.data_condition = mlp(statistics, condition_width, condition_width)
         if settings.depth:
             self.to_tokens = nn.Linear(3 * self.bins, width)
             self.channel_code = nn.Embedding(shape.channels, width)
@@ -55,11 +64,11 @@ class Denoiser(nn.Module):
         if settings.depth:
             self.from_tokens = zeroed(nn.Linear(width, self.bins))
 
-        self.to_steps = nn.Linear(STEP_FEATURES + 4, step_width)
+        self.to_steps = nn.Linear(features + 4 + len(self.reaches), step_width)
         self.step_adaln = AdaLNZero(step_width, condition_width, bounds)
         self.step_mlp = mlp(step_width, step_width, step_width)
         self.from_steps = zeroed(nn.Linear(step_width, 1))
-        self.skip = zeroed(nn.Linear(STEP_FEATURES, 1))
+        self.skip = zeroed(nn.Linear(features, 1))
 
     def forward(self, noisy: Tensor, time: Tensor, context: Context) -> Tensor:
         """(B, C, H) v, from (B, C, H) noisy residuals at (B,) times in [0, 1]."""
@@ -70,7 +79,9 @@ class Denoiser(nn.Module):
         condition = condition + self.data_condition(context.statistics.flatten(1))
 
         hint = self._transform(evidence, condition, context) if self.blocks else 0 * evidence
-        extras = torch.broadcast_tensors(evidence, hint, signal, noise)
+        extras = torch.broadcast_tensors(
+            evidence, hint, signal, noise, *self._pooled(evidence, context)
+        )
         steps = torch.cat([context.features, torch.stack(extras, 3)], 3).flatten(1, 2)
         steps = self.step_adaln(self.to_steps(steps), condition, self.step_mlp)  # (B, C * H, w)
         # If the residual is N(mu, 1), the best v is -noise * mu: the skip estimates mu.
@@ -81,6 +92,22 @@ class Denoiser(nn.Module):
         """Whether its last layers are still 0, so that it predicts 0 whatever it is shown."""
         last = (*self.from_steps.parameters(), *self.skip.parameters())
         return not any(weight.any() for weight in last)
+
+    def _pooled(self, evidence: Tensor, context: Context) -> list[Tensor]:
+        """For each reach, the evidence of the other hidden steps within it."""
+        if not self.reaches:
+            return []
+        at, most = context.positions, self.reaches[-1]
+        length = context.binned_residuals.shape[2] // self.bins * self.period
+        spread_out = evidence.new_zeros(*at.shape[:2], length + 2 * most + 1)
+        running = spread_out.scatter_add(2, at + most + 1, evidence).cumsum(2)
+        sums = (
+            running.gather(2, at + most + 1 + reach) - running.gather(2, at + most - reach)
+            for reach in self.reaches
+        )
+        return [
+            (each - evidence) / reach**0.75 for each, reach in zip(sums, self.reaches, strict=True)
+        ]
 
     def _transform(self, evidence: Tensor, condition: Tensor, context: Context) -> Tensor:
         """(B, C, H) what the transformer has to say of each hidden step."""
@@ -101,8 +128,8 @@ class Denoiser(nn.Module):
         ]
         days = torch.cat([plane.view(rows, -1, self.bins) for plane in planes], 2)
         channel = torch.arange(channels, device=evidence.device).expand(rows, -1)
-        day = torch.arange(self.days, device=evidence.device).to(evidence.dtype)
-        tokens = self.to_tokens(days).view(rows, channels, self.days, -1)
+        day = torch.arange(days.shape[1] // channels, device=evidence.device).to(evidence.dtype)
+        tokens = self.to_tokens(days).view(rows, channels, len(day), -1)
         width = tokens.shape[3]
         day_code = sinusoids(day, math.ceil(width / 2), 0.75)[:, :width]
         return (tokens + self.channel_code(channel)[:, :, None] + day_code).flatten(1, 2)
@@ -140,7 +167,7 @@ class Diffusion(nn.Module):
     def __init__(self, shape: WindowShape, settings: DiffusionModel) -> None:
         super().__init__()
         self.shape = shape
-        self.denoiser = Denoiser(shape, settings)
+        self.denoiser = Denoiser(shape, settings, STEP_FEATURES, shape.channels * STATISTICS)
 
     def loss(self, batch: Batch) -> Tensor:
         """(rows,) mean squared error of v, over each row's own hidden readings."""
@@ -165,7 +192,7 @@ class Diffusion(nn.Module):
             mean = -self.denoiser(noise[..., 0], noise.new_ones(len(noise)), context)
 
         rows, samples = len(noise), noise.shape[3]
-        repeated = _repeat(context, samples)
+        repeated = repeat_rows(context, samples)
         x = noise.movedim(3, 1).flatten(0, 1)
         # At time 1 the network is shown nothing of x, so the first v is the mean's.
         v = -mean.repeat_interleave(samples, 0)
@@ -180,7 +207,8 @@ class Diffusion(nn.Module):
         return Prediction(context.base + context.spread * mean, values.movedim(1, 3))
 
 
-def _repeat(context: Context, times: int) -> Context:
+def repeat_rows(context: Context, times: int) -> Context:
+    """The context for so many samples of each row."""
     tensors = {field.name: getattr(context, field.name) for field in fields(context)}
     return replace(context, **{k: v.repeat_interleave(times, 0) for k, v in tensors.items()})
 

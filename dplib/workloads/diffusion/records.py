@@ -23,6 +23,7 @@ from dplib.workloads.diffusion.windows import (
     PAPER_MASKS,
     TASK_SHARES,
     WindowShape,
+    covariate_inputs,
     hidden_positions,
     hide_masked,
     hide_steps,
@@ -71,6 +72,11 @@ class WindowRecords:
         windows = self.panel.windows(self.series[units], starts, self.shape.length)
         return windows, torch.from_numpy(starts)
 
+    def covariates(self, chosen: NDArray[np.intp], starts: Tensor) -> Batch:
+        """Those of the `windows` of the chosen units."""
+        series = self.series[chosen.repeat(self.per_unit)]
+        return covariate_inputs(self.panel, series, starts.numpy(), self.shape.length)
+
     def each_units_readings(self) -> Iterator[Tensor]:
         """(channels, steps): all that lies in each unit's windows."""
         spans = np.maximum(self.counts - 1, 0) * self.shape.stride + self.shape.length
@@ -78,7 +84,8 @@ class WindowRecords:
             yield self.panel.windows(self.series[[unit]], self.first[[unit]], span)[0]
 
     def rows(self, chosen: NDArray[np.intp], draws: UnitDraws) -> tuple[Batch, Tensor]:
-        batch = _training_rows(*self.windows(chosen, draws), self.shape, draws, self.per_unit)
+        batch = training_rows(*self.windows(chosen, draws), self.shape, draws, self.per_unit)
+        batch |= self.covariates(chosen, batch["start"])
         return batch, torch.from_numpy(chosen.repeat(self.per_unit))
 
     def some_rows(self, units: int = 256) -> Batch:
@@ -89,10 +96,14 @@ class WindowRecords:
     def example_batch(self) -> Batch:
         draws = UnitDraws(SecretStream(b"stand-in"), np.arange(6))
         windows = draws.uniform("values", self.shape.channels, self.shape.length).float()
-        return _training_rows(windows, torch.arange(len(windows)), self.shape, draws, per_unit=1)
+        batch = training_rows(windows, torch.arange(len(windows)), self.shape, draws, per_unit=1)
+        if self.shape.covariates:
+            known = draws.uniform("covariates", self.shape.covariates, self.shape.length).float()
+            batch |= {"covariates": known, "known": known.isfinite()}
+        return batch
 
 
-def _training_rows(
+def training_rows(
     windows: Tensor, starts: Tensor, shape: WindowShape, draws: UnitDraws, per_unit: int
 ) -> Batch:
     """Hide the steps of a random task in each window, and draw its diffusion time and noise."""

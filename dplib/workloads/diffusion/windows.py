@@ -1,7 +1,7 @@
 """Windows of a series: their shape, which steps are hidden, and the batch that a model reads."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -73,6 +73,11 @@ class WindowShape:
     def least_context(self) -> int:
         """The steps of history that a series needs."""
         return self.context - self.overhang
+
+    @property
+    def shortest(self) -> Self:
+        """The same with only the history that a series needs."""
+        return replace(self, context=self.least_context, overhang=0)
 
     def window_starts(self, panel: Panel, stride: int = 1) -> tuple[Integers, Integers]:
         """For each unit, where its first window starts, and how many windows it has."""

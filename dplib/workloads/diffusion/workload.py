@@ -1,10 +1,10 @@
 """The series workload as the pipeline sees it: from settings to a model, its data and its facts."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import polars as pl
 import torch
@@ -19,7 +19,7 @@ from dplib.evaluation import fairness, membership, pgd
 from dplib.evaluation.bootstrap import Floats
 from dplib.params.fields import Count, Seed, format_duration
 from dplib.params.training import Training
-from dplib.privacy.clipping import LossFn
+from dplib.privacy.clipping import Batch, LossFn
 from dplib.privacy.mechanism import Spacing
 from dplib.privacy.statement import RECURRING, span_unit
 from dplib.privacy.stream import SecretStream
@@ -46,10 +46,13 @@ from dplib.workloads.diffusion.config import (
     WorkloadName,
 )
 from dplib.workloads.diffusion.forecaster import Forecaster, Predict
+from dplib.workloads.diffusion.marginals import Marginals
+from dplib.workloads.diffusion.mixture import MixtureDiffusion
 from dplib.workloads.diffusion.model import Diffusion, activity, blocks, calibrate, magnitudes
 from dplib.workloads.diffusion.paper import STATISTIC, Scaler, StepDiffusion
 from dplib.workloads.diffusion.records import Tiles, WindowRecords
 from dplib.workloads.diffusion.results import RMSE
+from dplib.workloads.diffusion.start import load_start
 from dplib.workloads.diffusion.unit_scores import latest_losses, unit_scores
 from dplib.workloads.diffusion.weekly import score_week
 from dplib.workloads.diffusion.windows import WindowShape
@@ -65,6 +68,7 @@ class SeriesModel:
     loss_fn: LossFn
     predict: Predict
     part_of: Callable[[str], str] = Objective.part_of
+    marginals: Callable[[Batch], Marginals] | None = None
 
 
 def _of_own(module: nn.Module) -> SeriesModel:
@@ -83,6 +87,8 @@ class SeriesWorkload(Workload[SeriesModel]):
     seed: Seed
     model: AnyModel | None
     options: dict[str, Any]
+    base: Literal["quantiles"] | None = None  # None, in earlier releases, is the mean profile
+    start: str | None = None  # the name of shipped weights
     pretraining: Training | None = None
     calibration: Training | None = None
     tiles: Tiles | None = None
@@ -92,8 +98,14 @@ class SeriesWorkload(Workload[SeriesModel]):
 
     @classmethod
     def _derived(cls, dataset: SeriesDataset, experiment: SeriesExperiment) -> dict[str, Any]:
+        shape = WindowShape.of(dataset.format, experiment.windows, experiment.model.preset)
+        if experiment.mixes_quantiles:
+            context, overhang = experiment.windows.overhang(dataset.frequency)
+            shape = replace(shape, context=context, overhang=overhang)
         return {
-            "shape": WindowShape.of(dataset.format, experiment.windows, experiment.model.preset),
+            "shape": shape,
+            "base": "quantiles" if experiment.mixes_quantiles else None,
+            "start": experiment.start,
             "windows_per_unit": experiment.windows.per_unit,
             "model": experiment.model if experiment.workload == "diffusion" else None,
             "pretraining": experiment.public_training,
@@ -120,11 +132,20 @@ class SeriesWorkload(Workload[SeriesModel]):
 
     def config(self) -> dict[str, Any]:
         # Paid models are found by their config, so a key that they lack must stay out of it.
-        absent = {key for key in ("tiles", "code") if not getattr(self, key)}
+        absent = {key for key in ("tiles", "code", "base", "start") if not getattr(self, key)}
         return self.model_dump(mode="json", exclude=absent)
 
+    def form(self) -> dict[str, Any]:
+        return super().form() | {"base": self.base, "covariates": self.shape.covariates}
+
+    @property
+    def training_shape(self) -> WindowShape:
+        """A single series trains on short windows, since it has room for more of them."""
+        return self.shape if self.data.unit else self.shape.shortest
+
     def spacing(self) -> Spacing | None:
-        return self.tiles.spacing(self.shape.length, self.data.frequency) if self.tiles else None
+        length = self.training_shape.length
+        return self.tiles.spacing(length, self.data.frequency) if self.tiles else None
 
     def input_columns(self) -> list[str]:
         data = self.data
@@ -155,6 +176,12 @@ class SeriesWorkload(Workload[SeriesModel]):
     def _new_model(self) -> SeriesModel:
         if not self.model:
             return _of_own(call_factory(self.workload, self.shape, self.options))
+        if self.base and self.model.preset == "small":
+            mixture = MixtureDiffusion(self.shape, self.model)
+            if self.start:
+                load_start(mixture, self.start)
+            loss: Any = MixtureDiffusion.loss
+            return SeriesModel(mixture, loss, mixture.predict, part_of, mixture.marginals)
         kind: Any = StepDiffusion if self.model.preset == "paper" else Diffusion
         diffusion = kind(self.shape, self.model)
         return SeriesModel(diffusion, kind.loss, diffusion.predict, part_of)
@@ -198,14 +225,15 @@ class SeriesWorkload(Workload[SeriesModel]):
     def records(self, panel: Panel) -> WindowRecords:
         """The units of a panel, each with its windows."""
         if not self.shape.window_starts(panel, self.shape.stride)[1].any():
-            window = format_duration(self.shape.length * self.data.frequency)
+            length = self.shape.shortest.length
+            window = format_duration(length * self.data.frequency)
             raise InputError(
-                f"the series are shorter than one window of {window} ({self.shape.length} steps); "
+                f"the series are shorter than one window of {window} ({length} steps); "
                 "give longer series, or shorten `windows.context` and `windows.horizon`"
             )
         if self.data.unit:
             return WindowRecords.by_series(panel, self.shape, self.windows_per_unit)
-        return WindowRecords.by_window(panel, self.shape)
+        return WindowRecords.by_window(panel, self.training_shape)
 
     def panel(self, table: SeriesSplit) -> Panel:
         """The series of a split, on the calendar of these settings."""
@@ -221,7 +249,7 @@ class SeriesWorkload(Workload[SeriesModel]):
         if not (spacing := self.spacing()):
             return self.objective(model, table)
         panel = self.panel(table)
-        tiles = WindowRecords.at(panel, self.shape, spacing.starts, self.windows_per_unit)
+        tiles = WindowRecords.at(panel, self.training_shape, spacing.starts, self.windows_per_unit)
         return Objective(model.module, model.loss_fn, tiles, model.part_of)
 
     def check(self, model: SeriesModel, splits: Splits) -> list[str]:
@@ -277,7 +305,7 @@ class SeriesWorkload(Workload[SeriesModel]):
         if not self.shape.window_starts(panel)[1].any():
             context, horizon = (
                 format_duration(steps * self.data.frequency)
-                for steps in (self.shape.context, self.shape.horizon)
+                for steps in (self.shape.least_context, self.shape.horizon)
             )
             raise InputError(
                 f"no series is long enough to score: the model reads {context} and forecasts "
@@ -325,7 +353,7 @@ class SeriesWorkload(Workload[SeriesModel]):
         return latest_losses(self.forecaster(model, SAMPLING_STEPS, device), self.panel(test))
 
     def task(self) -> object:
-        return super().task(), self.shape.context, self.shape.horizon
+        return super().task(), self.shape.least_context, self.shape.horizon
 
     def noised_gates(self, settings: SeriesEvaluation) -> set[str]:
         # A standardized error is divided by an exact figure of the training units.
@@ -343,7 +371,9 @@ class SeriesWorkload(Workload[SeriesModel]):
         self, model: SeriesModel, sampling_steps: int, device: torch.device
     ) -> Forecaster:
         model.module.to(device).eval()
-        return Forecaster(model.predict, self.shape, self.data, sampling_steps, device)
+        return Forecaster(
+            model.predict, self.shape, self.data, sampling_steps, device, model.marginals
+        )
 
     def predictor(
         self, folder: Path, code: str | None = None, module: nn.Module | None = None
@@ -366,4 +396,4 @@ class SeriesWorkload(Workload[SeriesModel]):
         if self.tiles:
             hours = self.tiles.span_hours
             return {"unit": span_unit(hours), "adjacency": "replace_span", "span_hours": hours}
-        return {"unit": "window", "windows_per_reading": self.shape.windows_per_reading}
+        return {"unit": "window", "windows_per_reading": self.training_shape.windows_per_reading}
