@@ -209,7 +209,8 @@ def _quantiles(
         shares = weights.gather(3, order)
         middles = shares.cumsum(3) - shares / 2
         asked = values.new_tensor(LEVELS) * weights.sum(3, keepdim=True)
-        above = torch.searchsorted(middles, asked)
+        # Counted, since `searchsorted` would take the model off the fast path of clipping.
+        above = (middles[..., None, :] < asked[..., None]).sum(4, dtype=torch.int16).long()
         low, high = (above - 1).clamp(min=0).minimum(last), above.minimum(last)
         start, end = middles.gather(3, low), middles.gather(3, high)
         part = ((asked - start) / (end - start).clamp(min=1e-12)).clamp(0, 1)
