@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from dplib.imports import speed_up_imports
+
 OLD_WORKSPACE = "this workspace was made by an earlier dplib; run `dplib upgrade` in it"
 
 _PRIVATE = 0o077
@@ -20,10 +22,38 @@ def tune_process() -> None:
     # the way in and again at exit, takes a third of a short command's time.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    speed_up_imports()
+    # pydantic would search every installed package for plugins, and show them what it validates.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     # Threads that spin while they wait make training three times slower on a busy machine.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Nearly all that is written from here on is private data, or exact figures of it.
     os.environ.setdefault(_UMASK, f"{os.umask(_PRIVATE):03o}")
+
+
+@contextmanager
+def quick_exit() -> Iterator[None]:
+    """If the block succeeds, end the process without freeing its modules one by one.
+
+    Threads are still awaited, and exit handlers that were registered within the block still run.
+    """
+    atexit.register(_exit_now)
+    try:
+        yield
+    except BaseException:
+        cancel_quick_exit()
+        raise
+
+
+def cancel_quick_exit() -> None:
+    """Call before running code that may leave a file open, for Python to close at the end."""
+    atexit.unregister(_exit_now)
+
+
+def _exit_now() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
 
 
 @contextmanager

@@ -31,6 +31,7 @@ from dplib.stages.schedule import Lineage
 from dplib.stages.trained import RUN, parse_run, receipt_path, release_settings
 from dplib.workspace.accounts import LOCAL, account_of
 from dplib.workspace.dvc import DvcStore, StoredTraining, dvc_hash, git_output, run_git
+from dplib.workspace.format import FORMAT_VERSION, STAMP, has_copied_code
 from dplib.workspace.layout import POINTERS, add_pointers, version_data_after_plan
 from dplib.workspace.ledgers import (
     NOTE,
@@ -43,7 +44,7 @@ from dplib.workspace.ledgers import (
 )
 from dplib.workspace.paths import DATA, RELEASES, close_private_files, out, state_path, template
 from dplib.workspace.sources import WATCHED, write_watched
-from dplib.workspace.stamp import FORMAT_VERSION, STAMP, Stamp, has_copied_code, read_stamp
+from dplib.workspace.stamp import Stamp, read_stamp
 
 _BACKUP = Path("before-upgrade")
 _GRAPH, _PACKAGES = "dvc.yaml", ("flows", "tasks")

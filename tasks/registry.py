@@ -14,14 +14,13 @@ from importlib.metadata import version as installed_version
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
-import polars as pl
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from dplib.errors import InputError
 from dplib.privacy.statement import Statement
-from dplib.registry import workload_from
 from dplib.release.folder import (
     CONFIG,
     MLFLOW_FILES,
@@ -31,17 +30,17 @@ from dplib.release.folder import (
     read_settings,
     read_statement,
 )
-from dplib.workspace.paths import RELEASES, home
+from dplib.release.interface import Interface, interface_of
+from dplib.workspace.paths import RELEASES, cache_path, home
 from tasks.tracker import Tracker, create_once
 
 if TYPE_CHECKING:
     from mlflow.models import ModelSignature
 
-    from dplib.workloads.base import Workload
-
 ARTIFACT = "release"
 
 _ALIAS = "released"
+_COMPARES_VERSIONS = "mlflow.utils.environment.warn_dependency_requirement_mismatches"
 _FLOAT_OPTIONS = ("threshold", "logit_adjustment")  # whose default of None tells no type
 _LOADER, _NEEDS = "dplib.pyfunc", "requirements.txt"
 # What a prediction's figures depend on. pip finds the rest from dplib's own requirements.
@@ -50,7 +49,7 @@ _PINNED_FOR_EXTRAS = {
     "forecast": ("chronos-forecasting", "transformers"),
     "text": ("tokenizers", "transformers"),
 }
-_TYPES = {pl.String: "string", pl.Float32: "float", pl.Datetime: "datetime"}
+_TYPES = {"String": "string", "Float32": "float", "Datetime": "datetime"}
 
 
 def register_releases(tracker: Tracker, names: Iterable[str], runs: Mapping[str, str]) -> None:
@@ -134,20 +133,22 @@ def _make_loadable(client: MlflowClient, run_id: str) -> None:
             return
         import mlflow.pyfunc  # slow to load, and needed once for each training
 
-        workload, folder = workload_from(settings), Path(scratch, "model")
-        mlflow.pyfunc.save_model(
-            folder,
-            loader_module=_LOADER,
-            signature=_signature(workload),
-            pip_requirements=_requirements(extra),
-            metadata={"input_columns": workload.input_columns()},
-        )
+        interface, folder = interface_of(settings, cache_path()), Path(scratch, "model")
+        # The requirements are the installed versions, yet MLflow would list every installed file.
+        with mock.patch(_COMPARES_VERSIONS, create=True):
+            mlflow.pyfunc.save_model(
+                folder,
+                loader_module=_LOADER,
+                signature=_signature(interface),
+                pip_requirements=_requirements(extra),
+                metadata={"input_columns": interface.inputs},
+            )
         # By name, since MLflow may also copy a lock file that it finds in the workspace.
         for name in MLFLOW_FILES:
             client.log_artifact(run_id, str(folder / name), ARTIFACT)
 
 
-def _signature(workload: "Workload[Any]") -> "ModelSignature":
+def _signature(interface: Interface) -> "ModelSignature":
     """The columns of the answers, and the options. dplib checks the input itself.
 
     With a schema of inputs, MLflow would drop each column that the config cannot name, such as
@@ -157,18 +158,16 @@ def _signature(workload: "Workload[Any]") -> "ModelSignature":
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
     def param(name: str, default: Any) -> ParamSpec:
-        if isinstance(default, tuple):
-            return ParamSpec(name, "string", [*default], shape=(-1,))
+        if isinstance(default, list):
+            return ParamSpec(name, "string", default, shape=(-1,))
         if name in _FLOAT_OPTIONS:
             return ParamSpec(name, "double", default)
         return ParamSpec(name, "long" if isinstance(default, int) else "string", default)
 
-    columns = workload.output_columns()
-    outputs = [ColSpec(_TYPES[kind], name) for name, kind in columns.items()]
-    if workload.data.unit in workload.input_columns() and "unit" not in columns:
+    outputs = [ColSpec(_TYPES[kind], name) for name, kind in interface.outputs.items()]
+    if interface.adds_unit:
         outputs.append(ColSpec("string", "unit", required=False))
-    defaults = dict(workload.OPTIONS()) | ({"set": ()} if workload.spelling_keys() else {})
-    params = ParamSchema([param(name, default) for name, default in defaults.items()])
+    params = ParamSchema([param(name, default) for name, default in interface.options.items()])
     return ModelSignature(outputs=Schema([*outputs]), params=params)
 
 

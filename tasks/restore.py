@@ -1,5 +1,5 @@
 """Put back any release that was removed or changed."""
 
-from dplib.stages.release import restore
+from dplib.stages.restore import restore
 
 main = restore

@@ -1,5 +1,5 @@
 """Make what the `plan` and `restore` stages depend on."""
 
-from dplib.stages.plan import setup
+from dplib.stages.setup import setup
 
 main = setup

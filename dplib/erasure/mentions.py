@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dplib.data.io.files import READ_ERRORS
-from dplib.workspace.stamp import STAMP
+from dplib.workspace.format import STAMP
 
 _LEAST_LENGTH = 6
 _BLOCK_BYTES, _OVERLAP = 4_000_000, 1024

@@ -15,8 +15,8 @@ from dplib.release.folder import STATEMENT, read_statement
 from dplib.report.descriptions import count
 from dplib.workspace.accounts import account_of
 from dplib.workspace.dvc import run_dvc
+from dplib.workspace.format import STAMP
 from dplib.workspace.paths import RELEASES
-from dplib.workspace.stamp import STAMP
 
 _MOST_NAMED = 20
 

@@ -131,6 +131,12 @@ class Ledger:
         with self.store.transaction(commit=False) as database:
             return _with_keys(database, open_account(database, account).number, keys)
 
+    def has_no_keys(self, account: Account) -> bool:
+        """Whether the account has no charge that any key could find."""
+        with self.store.transaction(commit=False) as database:
+            condition = "account = ? AND id IN (SELECT charge FROM keys)"
+            return not read_charges(database, condition, open_account(database, account).number)
+
     def add_keys(self, charge: Charge, keys: Iterable[str], fingerprint: str | None = None) -> None:
         """Let a training be found by more keys, and be continued under another fingerprint."""
         with self.store.transaction() as database:

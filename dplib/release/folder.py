@@ -7,7 +7,6 @@ from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors
 
 from dplib.errors import InputError
@@ -242,6 +241,8 @@ _BITS = {
 
 def not_finite(weights: bytes) -> list[str]:
     """The names of the tensors with NaN or infinity, but for masks, which are 0 and -inf."""
+    import numpy as np  # slow to load, and most stages only read statements
+
     try:
         tensors = safetensors.deserialize(weights)
     except safetensors.SafetensorError:

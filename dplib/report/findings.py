@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from scipy.special import betaincinv
-
 from dplib.data.quality import quality_warnings
 from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment
@@ -202,8 +200,13 @@ def _leak(result: Result) -> Iterator[Finding]:
     if (attack := result.membership) and (guarantee := result.run.guarantee):
         # Among few held-out units the true rate may be far above the one seen (Clopper-Pearson).
         accused = int(FALSE_POSITIVE_RATE * attack.others)
+        found = attack.true_positive_rate.low or 0
+        if found <= attack_ceiling(accused / max(attack.others, 1), *guarantee):
+            return
+        from scipy.special import betaincinv  # slow to load, and seldom needed
+
         most = attack_ceiling(betaincinv(accused + 1, attack.others - accused, 0.975), *guarantee)
-        if (attack.true_positive_rate.low or 0) > most:
+        if found > most:
             share = f"it finds {attack.true_positive_rate.value:.1%} of the training units"
             yield Finding(LEAK, f"{share}, and epsilon allows {most:.1%}")
 

@@ -10,10 +10,10 @@ from dplib.data.quality import quality_warnings
 from dplib.files import write_json
 from dplib.params.datasets import BaseDataset
 from dplib.stages.plan import planned, retry_note
+from dplib.stages.setup import link_data
 from dplib.stages.unreadable import NOTE, file_hashes_of, noting_refusal, why_unreadable
 from dplib.workspace.erasures import erased_units, note_column
 from dplib.workspace.paths import out
-from dplib.workspace.sources import link_data
 
 
 def ingest(name: str) -> None:

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from dplib import clock
-from dplib.files import read_json, write_file, write_json
+from dplib.files import read_json, write_json
 from dplib.own_code import code_of
 from dplib.params.loading import Params, load_params
 from dplib.stages.dependencies import CHOICES, given, in_order, training_settings
 from dplib.stages.predict import PREDICT_PLAN
 from dplib.stages.trained import keep_training
-from dplib.startup import shareable_files
-from dplib.workspace.paths import RELEASES, close_private_files, out
+from dplib.workspace.paths import close_private_files, out
 from dplib.workspace.sources import (
     CALENDAR,
     OWN_CODE,
@@ -25,7 +24,6 @@ from dplib.workspace.sources import (
     content_digest,
     follows_calendar,
     is_unwatched,
-    link_data,
     list_watched,
     signature,
     signatures_to_predict,
@@ -38,14 +36,6 @@ _AFTER_READING = {"split", "public", "public_records", "keep", "padding", "rotat
 _FOR_RELEASE = {"unconfirmed", "paid_schema"}
 _SCHEDULING = {"retrain", "warm_start", "release"}
 _NOT_READING = {"extends", "population", "budget", "span", *_FOR_RELEASE}
-
-
-def setup() -> None:
-    """Make what `plan` and `restore` depend on, which DVC wants to find before it runs them."""
-    link_data()
-    with shareable_files():
-        write_file(RELEASES / ".keep", b"")
-    write_json(out("watch") / "setup", "done")
 
 
 def watch(name: str) -> None:

@@ -15,8 +15,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dplib.errors import InputError, describe_crash
 from dplib.files import keep_freed_memory, read_json, write_json
-from dplib.params.fields import fold
-from dplib.params.predictions import Prediction
 from dplib.registry import is_factory
 from dplib.workspace.paths import RELEASES, home, out
 
@@ -113,6 +111,7 @@ def _open(name: str) -> "Predictor":
 def _write(predictor: "Predictor", request: dict[str, Any], output: Path) -> None:
     from dplib.data.erased import leaving_out
     from dplib.data.io.files import find_files
+    from dplib.params.predictions import Prediction
     from dplib.stages.plan import planned
     from dplib.workspace.erasures import erased_units
 
@@ -129,6 +128,8 @@ def _write(predictor: "Predictor", request: dict[str, Any], output: Path) -> Non
 
 def _side_files(files: list[dict[str, Any]], format: Any) -> list[dict[str, Any]]:
     """Those of the data set's files that the release reads. It may be older than some of them."""
+    from dplib.params.fields import fold
+
     known = {*map(fold, getattr(format, "covariate_names", ()))}
     return [each for each in files if known & {*map(fold, each["columns"] or [each["name"]])}]
 

@@ -6,8 +6,7 @@ DVC knows of is a receipt, and release/ is beyond its reach.
 
 import json
 import sys
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from dplib.errors import InputError
@@ -28,13 +27,14 @@ from dplib.privacy.statement import (
     chained,
 )
 from dplib.registry import is_factory
-from dplib.release.folder import STATEMENT, altered_files, not_finite, read_statement, write_release
+from dplib.release.folder import not_finite, write_release
 from dplib.results.run import GateResults, Receipt, RunRecord
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import deposit, files_in, released_key
 from dplib.stages.plan import planned
 from dplib.stages.promotion import Promotion, exact_failures
 from dplib.stages.public import declare_budgets
+from dplib.stages.restore import is_in_place
 from dplib.stages.schedule import Lineage
 from dplib.stages.trained import (
     INITIAL,
@@ -136,9 +136,7 @@ def _left_alone(name: str, new: Receipt) -> Statement | None:
     """The release in place, if only the data is new. Writing it again would show that it is."""
     old = read_receipt(name) if receipt_path(name).is_file() else new
     is_same = (old.id, old.settings) == (new.id, new.settings)
-    return (
-        old.statement if is_same and old.statement and _is_in_place(name, old.statement) else None
-    )
+    return old.statement if is_same and old.statement and is_in_place(name, old.statement) else None
 
 
 def _take_level(context: ExperimentContext, ledger: Ledger, account: Account) -> None:
@@ -148,26 +146,6 @@ def _take_level(context: ExperimentContext, ledger: Ledger, account: Account) ->
         staleness = Lineage(context.params, context.name, ledger, account, digests).staleness()
         if staleness and staleness.is_due():
             staleness.check()
-
-
-def restore(but: Collection[str] = ()) -> None:
-    """Put back each release that is not what its receipt says, as when it was deleted."""
-    RELEASES.mkdir(exist_ok=True)
-    for name in planned().experiments:
-        if name in but or not receipt_path(name).is_file():
-            continue
-        receipt = read_receipt(name)
-        is_lost = receipt.not_promoted and not (RELEASES / name / STATEMENT).exists()
-        if is_lost or (receipt.statement and not _is_in_place(name, receipt.statement)):
-            print(f"Putting back {RELEASES / name}, which was removed or changed", file=sys.stderr)
-            release(name)
-
-
-def _is_in_place(name: str, stated: Statement) -> bool:
-    with suppress(InputError):
-        statement = read_statement(RELEASES / name)
-        return statement == stated and not altered_files(RELEASES / name, statement)
-    return False
 
 
 def _statement(context: Promotion, run: RunRecord) -> Statement:

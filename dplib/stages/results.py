@@ -30,7 +30,7 @@ from dplib.results.evaluation import Fairness, Membership, Robustness
 from dplib.stages.monitor import monitor, read_history, read_services
 from dplib.stages.plan import planned
 from dplib.stages.predict import outcomes
-from dplib.stages.release import restore
+from dplib.stages.restore import restore
 from dplib.stages.trained import read_receipt, read_run
 from dplib.stages.unreadable import unreadable_datasets, why_held_back
 from dplib.workspace.accounts import account_of

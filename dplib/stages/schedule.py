@@ -215,7 +215,9 @@ class Lineage(NamedExperiment):
 
     def _trainings(self, repeat: int) -> list[Charge]:
         if repeat not in self._found:
-            self._found[repeat] = self.ledger.trainings(self.account, self._keys(repeat))
+            # Spelling out the defaults loads SciPy, which a first run can do without.
+            keys = frozenset() if self.ledger.has_no_keys(self.account) else self._keys(repeat)
+            self._found[repeat] = self.ledger.trainings(self.account, keys)
         return self._found[repeat]
 
     def _keys(self, repeat: int, is_earlier: bool = False) -> frozenset[str]:

@@ -16,8 +16,9 @@ from dplib.params.datasets import BaseDataset
 from dplib.params.fields import fold
 from dplib.params.loading import Params
 from dplib.workspace.accounts import account_of
+from dplib.workspace.format import STAMP
 from dplib.workspace.ledgers import earlier_ledgers, named_ledger, open_ledger, read_note
-from dplib.workspace.stamp import STAMP, read_stamp
+from dplib.workspace.stamp import read_stamp
 
 _EVERYWHERE = "column"
 

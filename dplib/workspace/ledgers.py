@@ -31,8 +31,9 @@ from dplib.params.loading import Params
 from dplib.release.folder import STATEMENT, read_statement
 from dplib.startup import OLD_WORKSPACE
 from dplib.workspace.accounts import Identify, account_of, ingested_identifiers, is_sample
+from dplib.workspace.format import STAMP
 from dplib.workspace.paths import RELEASES, home, state_path, user_home
-from dplib.workspace.stamp import STAMP, Stamp, read_stamp
+from dplib.workspace.stamp import Stamp, read_stamp
 
 NOTE = ".dplib/last-ledger"
 OLD_LEDGER = ".dplib/ledger.db"  # where a workspace of format 1 had its own

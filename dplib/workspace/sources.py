@@ -2,7 +2,6 @@
 
 import glob
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 from hashlib import file_digest, sha256
 from pathlib import Path
@@ -12,10 +11,9 @@ from dplib.files import json_bytes, write_file
 from dplib.params.datasets import BaseDataset
 from dplib.params.loading import Params
 from dplib.startup import shareable_files
-from dplib.workspace.paths import DATA, out
+from dplib.workspace.paths import DATA
 
 WATCHED = Path(".watched.yaml")
-DATA_LINK = out(".data")  # hidden, since `rm -r out/*/` would follow it
 OWN_CODE = "_own_code"  # listed among the data sets, whose names cannot start with `_`
 TO_PREDICT = "_predict"  # likewise, for the files that experiments name in `predict`
 CALENDAR = "_calendar"
@@ -115,19 +113,6 @@ def write_watched(names: list[str]) -> None:
     if not WATCHED.is_file() or WATCHED.read_bytes() != content:
         with shareable_files():
             write_file(WATCHED, content)
-
-
-def link_data() -> None:
-    """Give data/ a second name, by which `plan` depends on it and yet runs before data.dvc."""
-    if DATA_LINK.is_symlink():
-        return
-    if DATA_LINK.exists():  # a copy of the workspace may have followed the link
-        shutil.rmtree(DATA_LINK)
-    DATA_LINK.parent.mkdir(exist_ok=True)
-    if DATA.exists():
-        DATA_LINK.symlink_to(".." / DATA)
-    else:  # `dvc repro --pull` is about to fetch data/
-        DATA_LINK.mkdir()
 
 
 def _files(path: str, siblings: str | None) -> Iterator[Path]:

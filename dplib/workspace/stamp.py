@@ -1,20 +1,16 @@
 """dplib.json: a workspace's format and identity. It is in git, so a clone or a copy has it too."""
 
-import json
 from datetime import date
 from hashlib import sha256
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dplib.errors import InputError
 from dplib.files import write_json
-from dplib.startup import OLD_WORKSPACE
+from dplib.workspace.format import DAMAGED, FORMAT_VERSION, STAMP, check_format
 from dplib.workspace.paths import state_path
-
-FORMAT_VERSION = 3  # 1 had no stamp, and a copy of the code; 2 had another graph
-STAMP = Path("dplib.json")
 
 _Id = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
@@ -47,31 +43,8 @@ class Stamp(BaseModel):
 
 
 def read_stamp(folder: Path = Path(), oldest: int = FORMAT_VERSION) -> Stamp:
-    """Read dplib.json, and refuse another format. A folder without `tasks` needs no stamp."""
-    path = folder / STAMP
-    if not path.exists():
-        if has_copied_code(folder):
-            raise InputError(OLD_WORKSPACE)
-        if (folder / "tasks/__init__.py").exists():
-            raise InputError(f"{STAMP} is missing; bring it back with `git checkout HEAD {STAMP}`")
-        return Stamp()
+    """Read dplib.json, and refuse another format."""
     try:
-        content = json.loads(path.read_bytes())
-        if oldest <= content["format_version"] <= FORMAT_VERSION:
-            return Stamp.model_validate(content)
-        is_newer = content["format_version"] > FORMAT_VERSION
-    except (ValueError, KeyError, TypeError):
-        raise InputError(
-            f"{STAMP} is damaged; bring it back with `git checkout HEAD {STAMP}`"
-        ) from None
-    raise InputError(
-        "this workspace was made by a newer dplib; in an up-to-date clone of dplib, run "
-        "`pip install --upgrade .`"
-        if is_newer
-        else OLD_WORKSPACE
-    )
-
-
-def has_copied_code(folder: Path = Path()) -> bool:
-    """Whether a folder has the stages' code: a workspace of format 1, or a clone of dplib."""
-    return (folder / "tasks/__main__.py").exists()
+        return Stamp.model_validate(check_format(folder, oldest))
+    except ValidationError:
+        raise InputError(DAMAGED) from None

@@ -16,9 +16,9 @@ from prefect.states import Cancelled, Crashed, State
 
 from dplib.stages.plan import planned
 from dplib.workspace.accounts import account_of
+from dplib.workspace.format import STAMP
 from dplib.workspace.ledgers import open_to_charge
 from dplib.workspace.paths import out
-from dplib.workspace.stamp import STAMP
 from flows.remote.file_transfer import download, upload
 from flows.remote.heartbeat import INTERVAL, Heartbeat, Watchdog
 from tasks.signals import OVER_BUDGET, REFUSED, Failure

@@ -15,7 +15,7 @@ from ruamel.yaml import YAML
 
 from dplib import clock
 from dplib.release.folder import verify
-from dplib.workspace.stamp import FORMAT_VERSION
+from dplib.workspace.format import FORMAT_VERSION
 from tests.manual import ROOT
 from tests.support import stages
 from tests.workspace.habits import copy_study, paid, shell

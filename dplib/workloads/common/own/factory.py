@@ -10,10 +10,12 @@ from torch import nn
 
 from dplib.errors import InputError
 from dplib.own_code import Code, changed_modules
+from dplib.startup import cancel_quick_exit
 
 
 def call_factory(name: str, shape: object, options: dict[str, Any]) -> nn.Module:
     """Call `factory(shape, **options)`, looking for its module in the current folder first."""
+    cancel_quick_exit()
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
     try:
