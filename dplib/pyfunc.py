@@ -17,6 +17,7 @@ from dplib.registry import is_factory
 from dplib.release.folder import read_settings
 from dplib.release.loading import load
 from dplib.workloads.common.applying import parse_keys
+from dplib.workloads.common.predictor import FILE_OPTIONS
 
 _TRUSTED = "DPLIB_WORKLOAD"
 
@@ -37,8 +38,10 @@ class PyfuncModel:
         """`params` has the command's options, and under `set` a list of its KEY=VALUE."""
         options = dict(params or {})
         keys = parse_keys(options.pop("set", None))
-        if "covariates" in options | keys:  # a client must not have the server open its files
-            raise InputError("a served model takes its covariates as columns of the input")
+        if (options | keys).keys() & FILE_OPTIONS:  # a client must not have the server open files
+            raise InputError(
+                "a served model takes its covariates and its groups as columns of the input"
+            )
         with self._lock:
             answers = self._release.predict(_as_frame(data), **options | keys)
         if isinstance(answers, pl.DataFrame):

@@ -157,9 +157,14 @@ def _signature(interface: Interface) -> "ModelSignature":
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
+    from dplib.workloads.common.predictor import FILE_OPTIONS
+
     def param(name: str, default: Any) -> ParamSpec:
         if isinstance(default, list):
-            return ParamSpec(name, "string", default, shape=(-1,))
+            kind = "double" if default and isinstance(default[0], float) else "string"
+            return ParamSpec(name, kind, default, shape=(-1,))
+        if isinstance(default, bool):
+            return ParamSpec(name, "boolean", default)
         if name in _FLOAT_OPTIONS:
             return ParamSpec(name, "double", default)
         return ParamSpec(name, "long" if isinstance(default, int) else "string", default)
@@ -167,7 +172,8 @@ def _signature(interface: Interface) -> "ModelSignature":
     outputs = [ColSpec(_TYPES[kind], name) for name, kind in interface.outputs.items()]
     if interface.adds_unit:
         outputs.append(ColSpec("string", "unit", required=False))
-    params = ParamSchema([param(name, default) for name, default in interface.options.items()])
+    served = (each for each in interface.options.items() if each[0] not in FILE_OPTIONS)
+    params = ParamSchema([param(name, default) for name, default in served])
     return ModelSignature(outputs=Schema([*outputs]), params=params)
 
 

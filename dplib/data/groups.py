@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import polars as pl
 
 from dplib.data.ids import Roster
-from dplib.data.io.files import find_files
+from dplib.data.io.frames import Data, Tables, find_tables
 from dplib.data.io.numbers import MISSING
 from dplib.data.io.reader import read_records
 from dplib.data.io.table import ColumnSpec, Dialect
@@ -16,6 +17,15 @@ from dplib.params.datasets import BaseDataset
 GROUP_PREFIX = "group:"
 # "None" is an answer, as for a disability or a tariff, more often than it is a gap.
 _UNKNOWN = ["", *(word for word in MISSING if word != "none")]
+
+
+class Grouping(NamedTuple):
+    """The column by which units are to be summed, and how the caller spells it, for an error."""
+
+    column: str
+    table: Data | None  # of units, unless the readings have the column
+    option: str
+    table_option: str
 
 
 def group_column(name: str) -> str:
@@ -57,20 +67,22 @@ def join_groups(
     if not (dataset.group_path and dataset.unit):
         return table
     dialect = Dialect(getattr(dataset, "encoding", None))
-    listed = _read_group_file(dataset.group_path, dataset.unit, dataset.groups, dialect, roster)
-    roster.check()
-    listed = with_one_spelling(listed)
+    spec = ColumnSpec((("unit", dataset.unit),)).plus("group", dataset.groups)
+    listed = read_groups(find_tables(dataset.group_path, "`group_path`"), spec, dialect, roster)
     units = table.select("unit").unique()
     counts["unlisted_units"] = units.join(listed, on="unit", how="anti").height
+    return with_groups(table, listed)
+
+
+def with_groups(table: pl.DataFrame, listed: pl.DataFrame) -> pl.DataFrame:
+    """Give each row the groups that are listed for its unit, or else empty ones."""
     joined = table.join(listed, on="unit", how="left", maintain_order="left")
     return joined.with_columns(joined[name].fill_null("") for name in group_columns(listed))
 
 
-def _read_group_file(
-    path: str, unit: str, names: tuple[str, ...], dialect: Dialect, roster: Roster
-) -> pl.DataFrame:
-    spec = ColumnSpec((("unit", unit),)).plus("group", names)
-    tables = read_records(find_files(path, "`group_path`"), spec, dialect, Counter())
+def read_groups(files: Tables, spec: ColumnSpec, dialect: Dialect, roster: Roster) -> pl.DataFrame:
+    """Each unit of a table, with its groups. `spec` names the ids' column, and then theirs."""
+    names, tables = spec.names[1:], read_records(files, spec, dialect, Counter())
     rows = pl.concat(
         pl.DataFrame(
             {
@@ -85,7 +97,8 @@ def _read_group_file(
     units = rows.select("unit").unique()
     for name in names:
         units = units.join(_one_for_each_unit(rows, name), on="unit", how="left")
-    return units
+    roster.check()
+    return with_one_spelling(units)
 
 
 def _one_for_each_unit(rows: pl.DataFrame, name: str) -> pl.DataFrame:

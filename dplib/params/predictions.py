@@ -2,14 +2,15 @@
 
 import glob
 import re
+from datetime import date
 from itertools import takewhile
 from pathlib import PurePath
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
-from dplib.params.datasets import Location
-from dplib.params.fields import Settings
+from dplib.params.datasets import BaseDataset, Location
+from dplib.params.fields import Settings, fold
 
 
 def _check_output(name: str) -> str:
@@ -21,12 +22,19 @@ def _check_output(name: str) -> str:
     return name
 
 
+def _as_typed(given: Any) -> Any:
+    """YAML makes a date of an `origin` that has no quotes."""
+    return str(given) if isinstance(given, date) else given
+
+
 class Prediction(Settings):
     """A file, a folder or a glob, and the options of the command that applies a release to it."""
 
     path: Location = ""  # by default, that of the data set
     output: Annotated[str, AfterValidator(_check_output)] | None = None
-    options: dict[str, JsonValue] = Field(default_factory=dict)
+    options: dict[str, Annotated[JsonValue, BeforeValidator(_as_typed)]] = Field(
+        default_factory=dict
+    )
 
     @property
     def covariates(self) -> list[Any]:
@@ -36,14 +44,23 @@ class Prediction(Settings):
 
     @property
     def side_paths(self) -> list[str]:
-        """The paths of those files."""
+        """The paths of those files, and of any table of groups."""
         paths = (each.get("path") if isinstance(each, dict) else each for each in self.covariates)
-        return [path for path in paths if isinstance(path, str)]
+        return [path for path in (*paths, self.options.get("group_path")) if isinstance(path, str)]
 
     @property
     def paths(self) -> list[str]:
         """Every place that the entry names."""
         return [self.path, *self.side_paths]
+
+    def with_groups_of(self, dataset: BaseDataset) -> Self:
+        """With the data set's `group_path`, if this sums by one of the groups in that table."""
+        is_listed = fold(str(self.options.get("sum_by"))) in map(fold, dataset.groups)
+        if not (dataset.group_path and is_listed):
+            return self
+        return self.model_copy(
+            update={"options": {"group_path": dataset.group_path} | self.options}
+        )
 
     @property
     def output_name(self) -> str:

@@ -137,7 +137,7 @@ def _predictions(params: Params) -> dict[str, Any]:
     digest, requests = cache(content_digest), {}
     for name, experiment in params.experiments.items():
         dataset = params.datasets[experiment.dataset]
-        for entry in experiment.predict:
+        for entry in (each.with_groups_of(dataset) for each in experiment.predict):
             is_own = entry.path == dataset.path  # whose spelling may be newer than the release's
             request = requests[(out("predict", name) / entry.output_name).as_posix()] = {
                 "experiment": name,

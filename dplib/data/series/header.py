@@ -84,6 +84,7 @@ class SeriesSpec(ColumnSpec):
     """The columns of a series, whose header may also name units or times of day.
 
     The `covariates` are read too. If they `may_lack`, those that a file does not have are empty.
+    `group_remedy` is what to tell a user whose file lacks a group, if no key has named it.
     """
 
     def __init__(
@@ -93,6 +94,7 @@ class SeriesSpec(ColumnSpec):
         whole: bool = False,
         covariates: tuple[str, ...] = (),
         may_lack: bool = False,
+        group_remedy: str = "",
     ) -> None:
         keys = {
             "unit": [format.unit] if format.unit and not format.is_by_file else [],
@@ -107,7 +109,7 @@ class SeriesSpec(ColumnSpec):
             whole=whole,
             where=format.where,
         )
-        self.format, self.groups = format, groups
+        self.format, self.groups, self.group_remedy = format, groups, group_remedy
         self.covariates, self.may_lack = covariates, may_lack
 
     def in_format(self, format: SeriesFormat) -> "SeriesSpec":
@@ -226,6 +228,8 @@ class SeriesSpec(ColumnSpec):
             return InputError(f"{file}: {problem}", remedies)
 
         absent = self.absent_from(names)
+        if self.group_remedy and absent[0][0] == "group":
+            return error(f"no column {absent[0][1]!r}. {self.group_remedy}")
         listed = " or ".join(f"{column!r} (`{key}`)" for key, column in absent)
         found = {key for key, column in self.columns if fold(column) in map(fold, names)}
         if self.format.is_wide and absent[0][0] == "covariates":

@@ -12,11 +12,20 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from dplib.data.groups import folded, group_columns, join_groups, with_one_spelling
+from dplib.data.groups import (
+    Grouping,
+    folded,
+    group_columns,
+    join_groups,
+    read_groups,
+    with_groups,
+    with_one_spelling,
+)
 from dplib.data.ids import Roster
 from dplib.data.io.evidence import FormatEvidence
 from dplib.data.io.frames import FRAME, Data, find_tables
 from dplib.data.io.parts import PART_ROWS
+from dplib.data.io.table import ColumnSpec, Dialect
 from dplib.data.quality import SERIES_COUNTS, all_counts
 from dplib.data.series.config import SeriesDataset, SeriesFormat
 from dplib.data.series.conflicts import (
@@ -36,6 +45,7 @@ from dplib.data.series.grid import (
 )
 from dplib.data.series.header import DAY, Chunk, SeriesSpec
 from dplib.data.series.meters import UNNAMED, Meter, add_up, place_meters, split_meters
+from dplib.data.series.origin import Origin
 from dplib.data.series.readings import as_names, covariate_column, scan_readings
 from dplib.data.series.timestamps import repeated_times, share_repeated
 from dplib.data.series.unit_files import UnitFiles
@@ -59,8 +69,9 @@ class Scan:
         wanted: SeriesSpec,
         scratch: SpooledTemporaryFile[bytes],
         with_zones: bool = False,
+        origin: Origin | None = None,
     ) -> None:
-        self._files, self._with_zones = find_tables(path), with_zones
+        self._files, self._with_zones, self._origin = find_tables(path), with_zones, origin
         named = FRAME if isinstance(path, pl.DataFrame) else path
         self._path = "`path`" if wanted.format.is_by_file else named  # which may hold an id
         self._covariates = wanted.covariates
@@ -72,6 +83,8 @@ class Scan:
         self._format = settled
         self._ids = self._pile.units()
         self.counts["empty_units"] = len(self._unit_columns.difference(self._ids))
+        if self._ids.is_empty() and origin:
+            raise origin.nothing_before()
         if self._ids.is_empty():
             raise InputError(f"{self._path}: has no reading at all. Export it again.")
         self.roster.check()
@@ -150,9 +163,10 @@ class Scan:
         self._unit_columns: set[str] = set()
         self.roster = Roster(wanted.format)
         self._unit_files = self._owners_of_files(wanted.format, self.roster)
-        for chunk, readings in scan_readings(
+        for chunk, rows in scan_readings(
             self._files, wanted, clues, self.counts, self.roster, self._unit_files
         ):
+            readings = self._origin.cut(rows) if self._origin else rows
             self._pile.add(readings.select("unit", "time", *value_columns(readings), *rest))
             self._unit_columns.update(chunk.layout.ids)
             if (at := chunk.layout.meter) is not None:
@@ -247,12 +261,16 @@ class Scan:
 
 @contextmanager
 def scan_series(
-    path: Data, wanted: SeriesSpec, folder: Path | None = None, with_zones: bool = False
+    path: Data,
+    wanted: SeriesSpec,
+    folder: Path | None = None,
+    with_zones: bool = False,
+    origin: Origin | None = None,
 ) -> Iterator[Scan]:
     """Large data waits in a file without a name, in `folder` or else among temporary files."""
     most = 0 if isinstance(path, pl.DataFrame) else _IN_MEMORY_BYTES  # 0 keeps all in memory
     with SpooledTemporaryFile(most, dir=str(folder) if folder else None) as scratch:
-        yield Scan(path, wanted, scratch, with_zones)
+        yield Scan(path, wanted, scratch, with_zones, origin)
 
 
 @contextmanager
@@ -272,21 +290,45 @@ def scan_own_series(dataset: SeriesDataset, folder: Path | None = None) -> Itera
 
 
 def read_with_zones(
-    path: Data, format: SeriesFormat
+    path: Data, format: SeriesFormat, origin: Origin | None = None, grouping: Grouping | None = None
 ) -> tuple[pl.DataFrame, dict[str, int], dict[str, str]]:
     """Read a whole table, with the zone of each unit whose times became UTC, like +01:00.
 
     This is for answers that go back to the user, so each id is as the files first have it. The
-    table has every covariate, which is empty unless the files have a column of its name.
+    table has every covariate, which is empty unless the files have a column of its name. It has
+    no reading from `origin` on, and it has the group of any `grouping`.
     """
-    spec = SeriesSpec(format, covariates=format.covariate_names, may_lack=True)
-    with scan_series(path, spec, with_zones=True) as scan:
+    groups, remedy = _own_group(format, grouping)
+    spec = SeriesSpec(
+        format, groups, covariates=format.covariate_names, may_lack=True, group_remedy=remedy
+    )
+    with scan_series(path, spec, with_zones=True, origin=origin) as scan:
+        if grouping and grouping.table is not None:
+            columns = ColumnSpec((("unit", str(format.unit)), ("sum_by", grouping.column)))
+            files = find_tables(grouping.table, grouping.table_option)
+            listed = read_groups(files, columns, Dialect(format.encoding), scan.roster)
+            scan.units = with_groups(scan.units, listed)
         table, zones = pl.concat(scan.parts(), rechunk=True), scan.zones()
     if format.unit and format.similar_ids == "same":
         written = scan.roster.spellings()
         table = table.with_columns(pl.col("unit").replace_strict(written)).sort("unit", "time")
         zones = {written[unit]: zone for unit, zone in zones.items()}
     return table, scan.quality, zones
+
+
+def _own_group(format: SeriesFormat, grouping: Grouping | None) -> tuple[tuple[str, ...], str]:
+    """The column that the readings need for a grouping, if any, and the remedy if they lack it."""
+    if grouping and not format.unit:
+        raise InputError(f"a single series has no units to group; leave out {grouping.option}")
+    if not grouping or grouping.table is not None:
+        return (), ""
+    table = f"a table of units that has it in {grouping.table_option}"
+    if format.is_wide:
+        raise InputError(
+            f"with a column for each unit, no column has the {grouping.column!r} of "
+            f"{grouping.option}; give {table}"
+        )
+    return (grouping.column,), f"Correct {grouping.option}, or give {table}."
 
 
 def summarize(parts: Iterable[pl.DataFrame]) -> dict[str, Any]:

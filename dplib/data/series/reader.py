@@ -15,7 +15,7 @@ import polars as pl
 
 from dplib.data.base import Ingested, Reader, UnitFilter, with_group_digest
 from dplib.data.erased import leaving_out
-from dplib.data.groups import with_no_groups
+from dplib.data.groups import Grouping, with_no_groups
 from dplib.data.identity import file_hashes, id_hashes
 from dplib.data.ids import folded_ids
 from dplib.data.io.files import find_files
@@ -33,8 +33,10 @@ from dplib.data.series.ingest import (
     scan_series,
     summarize,
     typical_days,
+    value_columns,
 )
 from dplib.data.series.joining import Coverage, given_timeline, own_timeline
+from dplib.data.series.origin import Origin
 from dplib.data.series.readings import covariate_column
 from dplib.data.splits import is_held_out, part_public
 from dplib.errors import InputError
@@ -156,7 +158,12 @@ READER = SeriesReader()
 
 
 def read_given(
-    data: Data, format: SeriesFormat, covariates: Sequence[Any], option: str
+    data: Data,
+    format: SeriesFormat,
+    covariates: Sequence[Any],
+    option: str,
+    origin: Origin | None = None,
+    grouping: Grouping | None = None,
 ) -> tuple["SeriesSplit", dict[str, int], dict[str, str]]:
     """Read what a release is applied to: the series, the quality counts, and each unit's zone.
 
@@ -165,10 +172,14 @@ def read_given(
         format: That of the release.
         covariates: Files of covariates, each as a path, a frame, or a block of keys.
         option: How the caller spells the option that gave those, for an error.
+        origin: The time from which on only covariates are read.
+        grouping: A group to read for each unit.
     """
     from dplib.data.series.panel import SeriesSplit
 
-    table, quality, zones = read_with_zones(data, format)
+    table, quality, zones = read_with_zones(data, format, origin, grouping)
+    if origin and not any(table[name].count() for name in value_columns(table)):
+        raise origin.nothing_before()
     validate_series(table, format)
     shared = given_timeline(data, covariates, format, quality)
     coverage = Coverage(format, shared)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from dplib.workloads.base import Workload
 
 _ROW = "dplib:row"
+FILE_OPTIONS = ("covariates", "group_path")  # which name further files to read
 
 
 class RecordOptions(Settings):
@@ -74,7 +75,9 @@ class Predictor:
         """
         check_output(self.folder, file, output)
         table = self._apply(file, options, keys, is_command=True, for_csv=not is_parquet(output))
-        if (are_erased := LEFT_OUT.get()) and "unit" in table:  # a table's reader skips no record
+        # A table's reader skips no record. That of series does, and a sum's name is no unit's id.
+        is_by_record = issubclass(self.workload.OPTIONS, RecordOptions)
+        if (are_erased := LEFT_OUT.get()) and is_by_record and "unit" in table:
             table = table.filter(~are_erased(table["unit"].cast(pl.String)))
         write_table(table, output)
         return table

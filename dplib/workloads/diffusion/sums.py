@@ -34,6 +34,14 @@ _WIDENING = 1.05  # since a width that is estimated from a few days is often too
 _UNITS_AT_ONCE = 512
 
 
+class Counts(NamedTuple):
+    """The units of a sum that lack the readings for an ordinary forecast."""
+
+    late: int  # they end early, and are forecast from the readings that they have
+    guessed: int  # they have too little history, and count by their size beside the others
+    left_out: int  # they have no reading in the `history`
+
+
 class Sum(NamedTuple):
     """A sum's distribution: lognormal, or normal where readings may be negative.
 
@@ -44,8 +52,7 @@ class Sum(NamedTuple):
     deviation: Tensor  # (C, S)
     errors: Tensor  # (K, C, S) of the backtests, weighted, which say how the steps go together
     is_positive: bool
-    guessed: int  # units with too little history, which count by their share of the others' load
-    left_out: int  # units with no reading in the `history`
+    counts: Counts
 
     def at(self, levels: Sequence[float]) -> Tensor:
         """(C, S, levels) quantiles."""
@@ -118,8 +125,7 @@ class _Past(NamedTuple):
     total: Tensor  # (C, T) of the units with a forecast, as if all had been read throughout
     variance: Tensor  # (C, 1) the sum of those units' variances
     others: Tensor  # (C, 1) the load of the units without a forecast, over that of those with one
-    guessed: int
-    left_out: int
+    counts: Counts
 
 
 def _sum_of(
@@ -143,7 +149,7 @@ def _sum_of(
     variance = variance * (1 + past.others).square() + (past.others * level / 2).square()
     errors = errors / (weights.sum(0) + _PRIOR_WEIGHT).sqrt()
     figures = mean * (1 + past.others), _WIDENING * variance.sqrt(), errors
-    return Sum(*figures, forecaster.floor == 0, past.guessed, past.left_out)
+    return Sum(*figures, forecaster.floor == 0, past.counts)
 
 
 def _variance(squares: Tensor, weights: Tensor, prior: Tensor, period: int) -> Tensor:
@@ -178,14 +184,14 @@ def _read_past(
     # The units' profiles, their departures from them, and the sizes of those that were read.
     usual, strayed, read = torch.zeros(3, shape.channels, length)
     size, variance = torch.zeros(2, shape.channels, 1)
-    others, guessed, left_out = [], 0, 0
+    others, counts = [], torch.zeros(3, dtype=torch.int64)
     for rows in torch.arange(len(members)).split(_UNITS_AT_ONCE):
         starts = np.full(len(rows), origin - length)
         windows = panel.windows(members[rows.numpy()], starts, length)
         is_read, is_counted = windows.isfinite(), is_forecast[rows]
         is_guessed = is_read.any(2, keepdim=True) & ~is_counted
-        guessed += int(is_guessed.any(1).sum())
-        left_out += int((~is_read.any(2)).any(1).sum())
+        kinds = [is_counted & ~is_read[..., -1:], is_guessed, ~is_read.any(2, keepdim=True)]
+        counts += torch.cat(kinds, 2).any(1).sum(0)
         others += [windows.where(is_guessed, torch.nan)[is_guessed.any(1)[:, 0]]]
         windows = windows.where(is_counted, torch.nan)
         mean = windows.nanmean(2, keepdim=True).nan_to_num()
@@ -199,7 +205,7 @@ def _read_past(
         read += (sizes * is_read).sum(0)
         size, variance = size + sizes.sum(0), variance + own.sum(0)
     total = (usual + strayed * size / read).where(read >= size / 3, torch.nan)
-    return _Past(total, variance, _share(torch.cat(others), total), guessed, left_out)
+    return _Past(total, variance, _share(torch.cat(others), total), Counts(*counts.tolist()))
 
 
 def _share(windows: Tensor, total: Tensor) -> Tensor:

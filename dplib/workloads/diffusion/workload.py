@@ -154,7 +154,7 @@ class SeriesWorkload(Workload[SeriesModel]):
 
     def output_columns(self) -> Columns:
         return {"unit": pl.String, "time": pl.Datetime, "channel": pl.String} | dict.fromkeys(
-            completion.FIGURES, pl.Float32
+            completion.Output().figures, pl.Float32
         )
 
     def usage(self) -> Usage:

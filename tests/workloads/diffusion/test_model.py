@@ -14,6 +14,7 @@ from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.training.planning import plan_training
 from dplib.training.trainer import Trainer
 from dplib.workloads.diffusion import completion
+from dplib.workloads.diffusion.completion import Output
 from dplib.workloads.diffusion.config import SeriesExperiment
 from dplib.workloads.diffusion.evaluation import Evaluator, check_scorable, headline
 from dplib.workloads.diffusion.features import summarize
@@ -115,7 +116,7 @@ def test_a_missing_reading_is_neither_shown_nor_scored_and_the_truth_is_never_sh
 def test_predictions_follow_the_units_of_the_data():
     forecaster, _ = perturbed(workload_of()[0])
     kwh, wh = (
-        completion.forecast(forecaster, panel_of({"a": homes(1)["0-0"] * scale}), 24, 20)
+        completion.forecast(forecaster, panel_of({"a": homes(1)["0-0"] * scale}), 24, Output(20))
         for scale in (1, 1000)
     )
     np.testing.assert_allclose(wh["mean"], 1000 * kwh["mean"], rtol=1e-3)
@@ -160,7 +161,7 @@ def test_several_channels_train_and_forecast_at_any_frequency(frequency, days):
     trainer.run()
     assert trainer.clipper.path == "fast"
     assert trainer.history.columns()["norm/conditioning"][-8:].min() > 0
-    table = completion.forecast(workload.forecaster(model, 2, CPU), panel, 10, 19)
+    table = completion.forecast(workload.forecaster(model, 2, CPU), panel, 10, Output(19))
     assert (table.height, table["mean"].null_count()) == (8 * 3 * 10, 0)
     assert table["time"].min() == datetime(2024, 1, 1) + timedelta(days=days)
 
@@ -173,7 +174,7 @@ def test_every_gap_is_filled_near_the_truth_however_long_and_wherever_it_lies():
     holed[:200], holed[300:303], holed[420:700], holed[-5:] = np.nan, np.nan, np.nan, np.nan
     holed[800:830, 1] = np.nan
     forecaster = workload.forecaster(workload.build(), 2, CPU)
-    filled = completion.impute(forecaster, panel_of({"a": holed, "whole": truth}), 19)
+    filled = completion.impute(forecaster, panel_of({"a": holed, "whole": truth}), Output(19))
     steps, channels = np.isnan(holed).nonzero()
     assert filled["time"].to_list() == [datetime(2024, 1, 1) + HOUR * int(step) for step in steps]
     assert filled["channel"].to_list() == ["ab"[channel] for channel in channels]
