@@ -2,7 +2,6 @@
 
 import glob
 import re
-from datetime import date
 from itertools import takewhile
 from pathlib import PurePath
 from typing import Annotated, Any, Self
@@ -22,19 +21,12 @@ def _check_output(name: str) -> str:
     return name
 
 
-def _as_typed(given: Any) -> Any:
-    """YAML makes a date of an `origin` that has no quotes."""
-    return str(given) if isinstance(given, date) else given
-
-
 class Prediction(Settings):
     """A file, a folder or a glob, and the options of the command that applies a release to it."""
 
     path: Location = ""  # by default, that of the data set
     output: Annotated[str, AfterValidator(_check_output)] | None = None
-    options: dict[str, Annotated[JsonValue, BeforeValidator(_as_typed)]] = Field(
-        default_factory=dict
-    )
+    options: dict[str, JsonValue] = Field(default_factory=dict)
 
     @property
     def covariates(self) -> list[Any]:

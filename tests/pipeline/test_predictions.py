@@ -202,3 +202,18 @@ def test_a_mistake_is_refused_before_anything_runs(tmp_path, keys, message):
     (tmp_path / "params.yaml").write_text(json.dumps(params))
     with chdir(tmp_path), pytest.raises(InputError, match=message):
         load_params()
+
+
+def test_sums_follow_the_data_sets_table_of_groups(study, monkeypatch):
+    erased = ErasedUnits({"key": id_hashes("key", ["7"])})  # whose id is also a feeder's name
+    monkeypatch.setattr(erasures, "erased_units", lambda *_: erased)
+    options = {"sum_by": "feeder", "origin": "2024-01-09", "quantiles": [0.1, 0.9]}
+    params = CASE.params(predict={"path": "inbox/a.csv", "options": options})
+    params["datasets"]["records"] |= {"group": ["feeder"], "group_path": "units.csv"}
+    (study / "params.yaml").write_text(json.dumps(params))
+    for feeder in (7, 8):
+        (study / "units.csv").write_text(f"meter,feeder\n{MARKER_ID}-0,1\n{MARKER_ID}-1,{feeder}\n")
+        stages.run(study, "plan", "predict")
+        rows = pl.read_csv("out/predict/main/a.csv")
+        assert rows["unit"].to_list() == [1] * 24 + [feeder] * 24
+        assert (rows["time"][0], rows.columns[4:]) == ("2024-01-09 00:00:00", ["q10", "q90"])

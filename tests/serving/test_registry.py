@@ -82,6 +82,16 @@ def test_a_version_gives_the_commands_rows_as_its_signature_says(case, registry,
     assert model.metadata.saved_input_example_info is None
 
 
+def test_a_version_forecasts_sums_and_opens_no_file_for_a_client(registry):
+    model, frame = mlflow.pyfunc.load_model("models:/diffusion@released"), CASES[0].frame()
+    release = api.load("release/diffusion")
+    for options in ({"sum": True, "quantiles": [0.1]}, {"origin": "2024-01-09", "paths": True}):
+        answers = model.predict(frame, params=SHORT | options)
+        pd.testing.assert_frame_equal(answers, release.predict(frame, **SHORT | options))
+    with pytest.raises(api.InputError, match="as columns of the input"):
+        model.predict(frame, params={"sum_by": "a", "set": ["group_path=inputs/meters.csv"]})
+
+
 @pytest.mark.parametrize("name", ["table", "generation"])
 def test_a_downloaded_version_is_the_release_and_names_nothing_of_this_host(
     name, registry, registered, dplib, tmp_path
