@@ -13,11 +13,11 @@ import pandas as pd
 import polars as pl
 
 from dplib.errors import InputError
+from dplib.params.predictions import FILE_OPTIONS
 from dplib.registry import is_factory
 from dplib.release.folder import read_settings
 from dplib.release.loading import load
 from dplib.workloads.common.applying import parse_keys
-from dplib.workloads.common.predictor import FILE_OPTIONS
 
 _TRUSTED = "DPLIB_WORKLOAD"
 

@@ -20,6 +20,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from dplib.errors import InputError
+from dplib.params.predictions import FILE_OPTIONS
 from dplib.privacy.statement import Statement
 from dplib.release.folder import (
     CONFIG,
@@ -156,8 +157,6 @@ def _signature(interface: Interface) -> "ModelSignature":
     """
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
-
-    from dplib.workloads.common.predictor import FILE_OPTIONS
 
     def param(name: str, default: Any) -> ParamSpec:
         if isinstance(default, list):

@@ -11,6 +11,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 from dplib.params.datasets import BaseDataset, Location
 from dplib.params.fields import Settings, fold
 
+FILE_OPTIONS = ("covariates", "group_path")  # which name further files to read
+
 
 def _check_output(name: str) -> str:
     if not re.fullmatch(r"\w[\w.-]{0,99}\.(csv|parquet)", name):

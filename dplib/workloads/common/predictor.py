@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from dplib.workloads.base import Workload
 
 _ROW = "dplib:row"
-FILE_OPTIONS = ("covariates", "group_path")  # which name further files to read
 
 
 class RecordOptions(Settings):

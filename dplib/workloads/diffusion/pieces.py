@@ -7,7 +7,7 @@ the whole stretch and not a row of separate guesses.
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -35,8 +35,8 @@ class Pieces(NamedTuple):
     depths: Integers  # how many pieces of its chain come before each
     ends: Integers  # no reading at or after this step is used
 
-    def take(self, rows: slice | Integers) -> Self:
-        return self._make(each[rows] for each in self)
+    def take(self, rows: slice | Integers) -> "Pieces":
+        return Pieces(*(each[rows] for each in self))
 
     @property
     def positions(self) -> Tensor:
@@ -55,7 +55,7 @@ class Answers(NamedTuple):
 def last_readings(panel: Panel) -> Integers:
     """For each unit, the step after its last reading, or after its last row if it has none."""
     lengths = panel.lengths.copy()
-    for unit in np.flatnonzero(np.isnan(panel.values[panel.offsets + lengths - 1]).all(1)):
+    for unit in np.flatnonzero(np.isnan(panel.values[panel.offsets + lengths - 1]).all(1)).tolist():
         read = np.flatnonzero(np.isfinite(_series(panel, unit)).any(1))
         lengths[unit] = read[-1] + 1 if len(read) else lengths[unit]
     return panel.first_steps + lengths
