@@ -13,7 +13,7 @@ import typer
 
 from dplib.cli.output import AsJson, show
 from dplib.errors import InputError
-from dplib.workloads.common.applying import parse_keys
+from dplib.workloads.common.applying import parse_covariates, parse_keys
 
 _STATES = {
     "new": "would be trained",
@@ -43,6 +43,10 @@ def init(
     workload: Annotated[
         str | None, typer.Option(help="With --data: what to train, like regression.")
     ] = None,
+    covariates: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="With --data: a public file of weather or holidays."),
+    ] = None,
     keys: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="With --data: any key of a data set."),
@@ -56,6 +60,10 @@ def init(
 
     flags = {"unit": unit, "label": label, "target": target, "workload": workload}
     given = parse_keys(keys) | {k: v for k, v in flags.items() if v}
+    if files := parse_covariates(covariates):
+        named = given.get("covariates") or []
+        blocks = [{"path": each} if isinstance(each, str) else each for each in files]
+        given["covariates"] = [*(named if isinstance(named, list) else [named]), *blocks]
     own = None
     if data is not None:
         from dplib.workspace.proposal import add_own_data

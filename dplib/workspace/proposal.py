@@ -171,6 +171,10 @@ def add_own_data(
     for key, (files, inner) in sources.items():
         place = _copy(files, str(draft.get(key)), folder, "" if key == "path" else key)
         draft.dataset[key] = draft.dataset[key]._replace(value=(place / inner).as_posix())
+    for number, block in enumerate(draft.proposer.side_files(draft), 1):
+        files, _ = draft.proposer.files("covariates", block["path"])
+        within = f"covariates_{number}" if number > 1 else "covariates"  # two may share a name
+        block["path"] = _copy(files, block["path"], folder, within).as_posix()
     (folder / PARAMS).write_text(params_text(draft, confirmed), encoding="utf-8")
     load_params(folder / PARAMS)
     return _note(draft, folder / PARAMS, confirmed)

@@ -61,6 +61,10 @@ class Proposer(ABC):
     def propose(self, draft: "Draft") -> None:
         """Fill in the data set's keys, and check that the reader accepts them."""
 
+    def side_files(self, draft: "Draft") -> list[dict[str, Any]]:
+        """The blocks of keys within the draft that each have a `path` of their own."""
+        return []
+
     def files(self, key: str, path: str) -> tuple[list[Path], str]:
         """The files that one of `path_keys` names, and the rest of a path within an archive."""
         return find_files(path, f"`{key}`"), ""

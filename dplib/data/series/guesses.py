@@ -362,7 +362,7 @@ def find_values(draft: Draft, columns: list[Column], unit: Column | None) -> lis
 def _amounts(columns: list[Column]) -> list[Column]:
     """The columns named as amounts, without any power or register that stands beside energy.
 
-    All channels share `aggregate` and `cumulative`, so one of the two kinds would be misread.
+    Those only repeat the energy, and since all channels share `cumulative`, one would be misread.
     """
     named = [each for each in columns if AMOUNT.search(each.words)]
     used = [each for each in named if not (is_level(each) or _REGISTER.search(each.words))]

@@ -233,7 +233,11 @@ def is_level(column: Column) -> bool:
 def set_aggregate(draft: Draft, values: list[Column], others: list[Column]) -> bool:
     """Set `aggregate`, and return whether anything in the file says which is right."""
     is_named = any(is_level(each) or AMOUNT.search(each.words) for each in values)
-    if any(map(is_level, values)):
+    amounts = [each for each in values if AMOUNT.search(each.words) and not is_level(each)]
+    if amounts and any(map(is_level, values)) and draft.get("layout") != "column-per-unit":
+        ways = {each.name: "sum" if each in amounts else "mean" for each in values}
+        draft.guess("aggregate", ways, "by each name: sum for an amount, and mean for a level")
+    elif any(map(is_level, values)):
         draft.guess("aggregate", "mean", "a name is that of a level, like power; sum for energy")
     elif is_named:
         draft.guess("aggregate", "sum", "the name is that of an amount; mean for power")

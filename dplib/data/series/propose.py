@@ -12,7 +12,7 @@ from dplib.data.proposal.roles import last_label
 from dplib.data.proposal.units import find_unit, warn_of_no_unit
 from dplib.data.proposal.votes import SchemaVotes
 from dplib.data.quality import quality_warnings
-from dplib.data.series import guesses, meaning
+from dplib.data.series import guesses, meaning, propose_covariates
 from dplib.data.series.config import SeriesDataset, steps_per_period
 from dplib.data.series.conflicts import MixedRowsError
 from dplib.data.series.grid import longest_bridged
@@ -47,7 +47,7 @@ class SeriesProposer(Proposer):
     dataset_name = "readings"
 
     def claim_columns(self, draft: Draft, columns: list[Column]) -> Claim:
-        if "time" in draft.given or guesses.hour_columns(columns):
+        if draft.given.keys() & {"time", "covariates"} or guesses.hour_columns(columns):
             return Claim(3, "the file has readings over time")
         has_label = "label" in draft.given or any(each.is_named_as_label for each in columns)
         if any(each.is_measure for each in columns) and not has_label:
@@ -83,6 +83,11 @@ class SeriesProposer(Proposer):
                 meaning.ask_which_rows(draft, mixed)
         if first.is_keyed and "values" in draft.dataset:  # one record may have brought a name
             draft.doubt("values")
+        if first.is_keyed and draft.get("covariates"):
+            draft.doubt("covariates")
+
+    def side_files(self, draft: Draft) -> list[dict[str, Any]]:
+        return [each for each in draft.get("covariates") or () if isinstance(each, dict)]
 
 
 PROPOSER = SeriesProposer()
@@ -97,7 +102,9 @@ def _propose(draft: Draft, columns: list[Column], parting: str) -> None:
     is_by_file = str(draft.get("layout")).lower() in meaning.BY_FILE
     if not (hours or is_by_file) and guesses.is_wide_file(draft, spare, time):
         chosen = [*map(fold, draft.where)]
-        values = guesses.propose_wide(draft, [c for c in spare if fold(c.name) not in chosen])
+        known = propose_covariates.set_aside_in_wide(draft, spare)
+        meters = [each for each in spare if fold(each.name) not in chosen and each not in known]
+        values = guesses.propose_wide(draft, meters)
     else:
         if is_by_file:
             _name_the_files(draft)
@@ -105,10 +112,14 @@ def _propose(draft: Draft, columns: list[Column], parting: str) -> None:
             unit = find_unit(draft, spare, [c for c in spare if guesses.may_be_unit(c, time)])
         meter = meaning.find_meter(draft, spare, unit, parting)
         spare = [each for each in spare if each is not meter]
+        rest = [each for each in spare if each is not unit]
+        known = propose_covariates.set_aside(draft, rest, has_other_values=bool(hours))
         if hours:
             draft.guess("values", ["value"], "a row holds a day, so this only names the channel")
         else:
-            values = guesses.find_values(draft, [each for each in spare if each is not unit], unit)
+            values = guesses.find_values(draft, [each for each in rest if each not in known], unit)
+    propose_covariates.propose(draft, known, may_be_ids=unit is None)
+    spare = [each for each in spare if each not in known]
     series = unit
     if meter:
         series = Column(meter.name, unit.cells + "\n" + meter.cells) if unit else meter

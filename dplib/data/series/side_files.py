@@ -5,10 +5,10 @@ No unit's data is seen here. A file may therefore be judged as a whole, and its 
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import polars as pl
@@ -29,6 +29,8 @@ from dplib.data.series.readings import read_covariate
 from dplib.data.series.timestamps import day_start, parse_times, to_utc
 from dplib.errors import InputError
 from dplib.params.fields import fold, parse
+
+Result = TypeVar("Result")
 
 HOLIDAY = re.compile(r"holiday|feiertag|ferien|f[eé]ri[eé]|festivo|feestdag|vacation", re.I)
 _KEY = "`covariates`"
@@ -137,8 +139,22 @@ def is_flag(column: Column) -> bool:
     return column.mostly(r"(?i)^([01]([.,]0+)?|true|false|yes|no|[ynft]|ja|nein|(no )?holiday)$")
 
 
+def _in_any_encoding(read: Callable[[Source], Result], source: Source) -> Result:
+    """Only dates and numbers are read, so the encoding of a holiday's name need not be right."""
+    try:
+        return read(source)
+    except InputError as error:
+        if source.keys.encoding or "encoding" not in error.remedies:
+            raise
+    return read(source._replace(keys=source.keys.model_copy(update={"encoding": "cp1252"})))
+
+
 def preview(source: Source) -> Preview:
     """The first rows of a side file, which may have a single column and no header."""
+    return _in_any_encoding(_preview, source)
+
+
+def _preview(source: Source) -> Preview:
     data, encoding = source.data, source.keys.encoding
     if isinstance(data, pl.DataFrame):
         simple = (each for each in data.head(_PREVIEWED_ROWS) if not each.dtype.is_nested())
@@ -198,10 +214,15 @@ def _read(source: Source, format: SeriesFormat) -> pl.DataFrame:
     spec = spec.plus("covariates: time", keys.time_columns).plus(
         "covariates: columns", keys.columns
     )
+
+    def read(source: Source) -> pl.DataFrame:
+        rows = _rows(source.data, spec, source.keys, format, evidence := FormatEvidence())
+        if (settled := evidence.settle(source.keys)) != source.keys:
+            return _rows(source.data, spec, settled, format, FormatEvidence())
+        return rows
+
     try:
-        rows = _rows(source.data, spec, keys, format, evidence := FormatEvidence())
-        if (settled := evidence.settle(keys)) != keys:
-            rows = _rows(source.data, spec, settled, format, FormatEvidence())
+        rows = _in_any_encoding(read, source._replace(keys=keys))
     except InputError as error:
         if not error.remedies:
             raise
@@ -268,8 +289,8 @@ def _refuse_other_clock(
     if not is_utc and (source.keys.timezone or not rows["is_local"].all()):
         raise InputError(
             f"{source.name}: its times have a zone, and those of the readings have none. Give the "
-            "readings' zone, like `timezone: Europe/London` or `timezone: UTC`.",
-            {"timezone": ["UTC"]},
+            "readings' zone, like `timezone: Europe/London` or `timezone: UTC`. A command takes "
+            "it as --set timezone=ZONE."
         )
 
 
