@@ -139,7 +139,8 @@ def test_sums_beside_the_meters_are_left_out_or_warned_of(init, file):
     assert "named unlike the rest" in " ".join(init.note.split())
     assert "than meters: 3 of the columns" in " ".join(init.note.split())
     dataset = init(write(file, [*names[:-3], "outdoortemp", "Power Station", "M9"], rows))
-    assert (dataset.other_columns, dataset.aggregate) == (("TotalFeeder1", "outdoortemp"), "sum")
+    assert (dataset.other_columns, dataset.aggregate) == (("TotalFeeder1",), "sum")
+    assert dataset.covariates == ("outdoortemp",)
 
 
 @pytest.mark.parametrize(("name", "first"), [("Okafor", 12_000_001), ("House", 0.25)])

@@ -36,9 +36,7 @@ class Request(NamedTuple):
     options: Any  # an instance of the workload's `OPTIONS`
     is_command: bool = False
     for_csv: bool = False  # whose times are text, so that each unit may keep its own zone
-    covariates: tuple[
-        Any, ...
-    ] = ()  # files of them, each a path, a polars frame or a block of keys
+    covariates: tuple[Any, ...] = ()  # each a path, a polars frame or a block of keys
 
     def option(self, name: str) -> str:
         """An option as the caller spells it, for an error."""
