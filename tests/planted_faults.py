@@ -13,9 +13,10 @@ TESTS = ["tests/pipeline/test_guarantee.py", "tests/training/test_guarantee_of_r
 TESTS += ["tests/pipeline/test_one_series.py", "tests/workloads/diffusion/test_tiles.py"]
 TESTS += ["tests/pipeline/test_schema.py", "tests/privacy/test_votes.py"]
 TESTS += ["tests/ledger/test_sides.py", "tests/pipeline/test_search.py"]
+TESTS += ["tests/data/test_covariates.py"]
 QUICK = (
     "(diffusion or of_rules or one_series or test_tiles or test_votes or test_sides"
-    " or test_search or (raw_file and table))"
+    " or test_search or covariates_of_another or (raw_file and table))"
 )
 
 
@@ -174,6 +175,9 @@ FAULTS = {
     ),
     "a search that the held-out units do not pay for": Fault(
         "ledger/ledger.py", "cost.scores if side else None", "None", "pay_for_its_scores"
+    ),
+    "covariates that run on into the next unit's": Fault(
+        "data/series/covariates.py", "bounds[units + 1]", "bounds[-1]", "covariates_of_another"
     ),
 }
 

@@ -30,7 +30,7 @@ def write_weather(path, days):
 
 
 def params_with(covariates):
-    params = CASE.params(predict="inbox.csv")
+    params = CASE.params(predict="inbox.csv", windows={"context": "7d"})
     params["datasets"]["records"]["covariates"] = covariates
     params["experiments"]["homes"] = WORKLOADS["synthesis"].params()["experiments"]["main"]
     return params
@@ -103,6 +103,8 @@ def test_a_release_has_no_path_and_takes_weather_as_a_column_or_a_file(study):
 
     answers = release.predict(readings, covariates="ahead.csv")
     assert answers["time"].min() == datetime(2024, 1, 11)
+    other = pl.read_csv("ahead.csv").with_columns(pl.col("temperature").shuffle(0))
+    assert not answers.equals(release.predict(readings, covariates=other))
     assert answers.equals(served.predict(joined))
     with pytest.raises(InputError, match=r"needs 'temperature'.* with `covariates`"):
         release.predict(readings)

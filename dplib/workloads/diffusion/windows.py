@@ -62,6 +62,7 @@ class WindowShape:
             horizon=horizon,
             stride=stride,
             masks=masks,
+            covariates=len(format.covariate_names),
         )
 
     @property

@@ -13,6 +13,7 @@ from torch import nn
 
 from dplib.data import Splits
 from dplib.data.series.config import SeriesDataset, SeriesFormat
+from dplib.data.series.covariates import Covariates
 from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.errors import InputError
 from dplib.evaluation import fairness, membership, pgd
@@ -237,7 +238,8 @@ class SeriesWorkload(Workload[SeriesModel]):
 
     def panel(self, table: SeriesSplit) -> Panel:
         """The series of a split, on the calendar of these settings."""
-        return Panel.of(table, self.data.frequency)
+        panel = Panel.of(table, self.data.frequency)
+        return panel if self.shape.covariates else replace(panel, covariates=Covariates())
 
     def objective(self, model: SeriesModel, table: SeriesSplit) -> Objective:
         records = self.records(self.panel(table))
