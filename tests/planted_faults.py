@@ -31,8 +31,8 @@ NOISE = "self.noise_multiplier * self.bound"
 FAULTS = {
     "halved noise": Fault(
         "privacy/mechanism.py",
-        "(mean, self.noise_std)",
-        "(mean, self.noise_std / 2)",
+        "(means, self.noise_std)",
+        "(means, self.noise_std / 2)",
         "gets_the_noise",
     ),
     "no clipping": Fault(

@@ -114,11 +114,17 @@ class AdamBC(Optimizer):
         self.phi.mul_(SECOND_BETA).add_((1 - SECOND_BETA) * noise_std**2)
         m_share, v_share = (1 - beta ** int(self.steps) for beta in (self.beta, SECOND_BETA))
         phi = float(self.phi) / v_share
-        for name, weight in self.weights.items():
-            m = self.m[name].lerp_(gradients[name], 1 - self.beta)
-            v = self.v[name].lerp_(gradients[name].square(), 1 - SECOND_BETA)
-            scale = (v / v_share).sub_(phi).clamp_(min=self.floor * phi).sqrt_()
-            weight.addcdiv_(m, scale if phi else scale.add_(_ADAM_EPSILON), value=-lr / m_share)
+        m, v = [*self.m.values()], [*self.v.values()]
+        ordered = [gradients[name] for name in self.weights]
+        torch._foreach_lerp_(m, ordered, 1 - self.beta)
+        torch._foreach_lerp_(v, torch._foreach_mul(ordered, ordered), 1 - SECOND_BETA)
+        scales = torch._foreach_div(v, v_share)
+        torch._foreach_sub_(scales, phi)
+        torch._foreach_clamp_min_(scales, self.floor * phi)
+        torch._foreach_sqrt_(scales)
+        if not phi:
+            torch._foreach_add_(scales, _ADAM_EPSILON)
+        torch._foreach_addcdiv_([*self.weights.values()], m, scales, -lr / m_share)
 
     def state_dict(self) -> dict[str, Tensor]:
         counters = {"phi": self.phi, "steps": self.steps}

@@ -45,13 +45,12 @@ class ScheduledOptimizer:
         for optimizer, peak_lr in self.optimizers.values():
             lr = peak_lr * lr_factor(step, self.training.steps, self.training.schedule)
             if decay := self.training.weight_decay:
-                for weight in optimizer.weights.values():
-                    weight.mul_(1 - lr * decay)
+                torch._foreach_mul_([*optimizer.weights.values()], 1 - lr * decay)
             optimizer.step(gradients, lr, noise_std)
         # Debiased as in Adam, so that a short run does not keep a share of the initial weights.
-        ema = self.training.ema
-        for name, average in self.averages.items():
-            average.lerp_(self.weights[name], (1 - ema) / (1 - ema ** (step + 1)))
+        if ema := self.training.ema:
+            share = (1 - ema) / (1 - ema ** (step + 1))
+            torch._foreach_lerp_([*self.averages.values()], [*self.weights.values()], share)
 
     @torch.no_grad()
     def finish(self) -> None:

@@ -38,10 +38,10 @@ class GaussianSum:
     def privatize(self, clipped_sum: dict[str, Tensor], stream: SecretStream) -> dict[str, Tensor]:
         """Return (clipped_sum + noise) / expected_batch_size, overwriting `clipped_sum`."""
         means = {name: total.contiguous() for name, total in clipped_sum.items()}
-        for name, mean in means.items():
-            if self.noise_multiplier:
-                stream.child(name).add_noise(mean, self.noise_std)
-            mean /= self.expected_batch_size  # never the drawn size, which is private
+        if self.noise_multiplier:
+            stream.add_noise_by_name(means, self.noise_std)
+        if means:  # the divisor is never the drawn size, which is private
+            torch._foreach_div_([*means.values()], self.expected_batch_size)
         return means
 
     def privatize_scalars(self, name: str, by_unit: Tensor, stream: SecretStream) -> float:

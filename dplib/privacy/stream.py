@@ -12,17 +12,19 @@ import hmac
 import logging
 import math
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 from torch import Tensor
+
+from dplib.privacy.transfers import grouped, to_device
 
 logger = logging.getLogger(__name__)
 
@@ -66,12 +68,14 @@ class SecretStream:
 
     def add_noise(self, tensor: Tensor, std: float) -> None:
         """Add N(0, std^2) to each entry of a contiguous tensor, in place."""
-        flat, size = tensor.view(-1), _CPU_PIECE if tensor.is_cpu else _GPU_PIECE
-        for first in range(0, len(flat), size):
-            piece = flat[first : first + size]
-            words = chacha_words(self._key, first, len(piece), piece.device)
-            # Summed in float64 and rounded once, so that rounding is post-processing.
-            piece.copy_(_normal(words).mul_(std).add_(piece))
+        _add_noise([(self._key, tensor)], std)
+
+    def add_noise_by_name(self, tensors: Mapping[str, Tensor], std: float) -> None:
+        """Do `child(name).add_noise` for each tensor, but on flat buffers that hold several.
+
+        A tensor's noise depends on its name alone, so paired trainings of unlike models share it.
+        """
+        _add_noise([(self.child(name)._key, tensor) for name, tensor in tensors.items()], std)
 
     def unit_uniforms(self, unit_ids: UnitIds, count: int) -> Tensor:
         """(units, count) uniforms. A unit's row depends on its id, and on no other unit."""
@@ -126,6 +130,43 @@ class UnitDraws:
         return torch.special.ndtri(self.uniform(purpose, *shape))
 
 
+class Run(NamedTuple):
+    """`size` words of a key's stream, from word `first`, which is a multiple of WORDS_PER_BLOCK."""
+
+    key: bytes
+    first: int
+    size: int
+
+
+def _add_noise(keyed: list[tuple[bytes, Tensor]], std: float) -> None:
+    for alike in grouped(keyed, lambda each: (each[1].device, each[1].dtype)):
+        for runs, parts in _pieces(alike):
+            flat = torch.cat(parts) if len(parts) > 1 else parts[0]
+            # Summed in float64 and rounded once, so that rounding is post-processing.
+            flat.copy_(_normal(chacha_words(runs, flat.device)).mul_(std).add_(flat))
+            if len(parts) > 1:
+                torch._foreach_copy_(parts, flat.split([run.size for run in runs]))
+
+
+def _pieces(keyed: list[tuple[bytes, Tensor]]) -> Iterator[tuple[list[Run], list[Tensor]]]:
+    """Cut large tensors up and put small ones together, each part with the words that it takes."""
+    most = _CPU_PIECE if keyed[0][1].is_cpu else _GPU_PIECE
+    runs: list[Run] = []
+    parts: list[Tensor] = []
+    room = most
+    for key, tensor in keyed:
+        for first in range(0, tensor.numel(), most):
+            part = tensor.view(-1)[first : first + most]
+            if part.numel() > room:
+                yield runs, parts
+                runs, parts, room = [], [], most
+            runs.append(Run(key, first, part.numel()))
+            parts.append(part)
+            room -= part.numel()
+    if runs:
+        yield runs, parts
+
+
 def _normal(words: Tensor) -> Tensor:
     """The sign from one bit and the size from 63, so that the tails reach 9.1 deviations."""
     tail = (words & (2**63 - 1)).double().add_(0.5).mul_(2.0**-64)
@@ -170,13 +211,20 @@ template <typename T> T chacha20_word(T index, T key0, T key1, T key2, T key3) {
 """
 
 
-def chacha_words(key: bytes, first: int, count: int, device: torch.device) -> Tensor:
-    """`count` int64 words of the stream from word `first`, a multiple of WORDS_PER_BLOCK."""
-    if device.type == "cuda" and (kernel := checked_kernel(device)):
-        return _on_device(kernel, key, first, count, device)
-    counter = (first // WORDS_PER_BLOCK).to_bytes(16, "little")
-    cipher = Cipher(algorithms.ChaCha20(key, counter), mode=None).encryptor()
-    return as_words(cipher.update(bytes(8 * count))).to(device)
+def chacha_words(runs: Sequence[Run], device: torch.device) -> Tensor:
+    """The int64 words of the runs, end to end."""
+    if kernel := checked_kernel(device):
+        return _on_device(kernel, runs, device)
+    return to_device(_on_host(runs), device)
+
+
+def _on_host(runs: Sequence[Run]) -> Tensor:
+    streams = []
+    for key, first, size in runs:
+        counter = (first // WORDS_PER_BLOCK).to_bytes(16, "little")
+        cipher = Cipher(algorithms.ChaCha20(key, counter), mode=None).encryptor()
+        streams.append(cipher.update(bytes(8 * size)))
+    return as_words(b"".join(streams))
 
 
 def as_words(data: bytes) -> Tensor:
@@ -186,14 +234,16 @@ def as_words(data: bytes) -> Tensor:
 
 @cache
 def checked_kernel(device: torch.device) -> Callable[..., Tensor] | None:
-    """The compiled kernel, if it gives the host's words under a random key."""
-    key, first, count = secrets.token_bytes(32), 2**33, 2**16 + 3
+    """The compiled kernel, if the device is a GPU and it gives the host's words for random keys."""
+    if device.type != "cuda":
+        return None
+    spans = [(0, 5), (2**33, 2**16 + 3), (8, 16)]
+    runs = [Run(secrets.token_bytes(32), first, size) for first, size in spans]
     try:
         from torch.cuda.jiterator import _create_jit_fn  # which a later torch may not have
 
         kernel = _create_jit_fn(KERNEL)
-        made = _on_device(kernel, key, first, count, device).cpu()
-        if torch.equal(made, chacha_words(key, first, count, torch.device("cpu"))):
+        if torch.equal(_on_device(kernel, runs, device).cpu(), _on_host(runs)):
             return kernel
         reason = "its words differ"
     except (ImportError, RuntimeError) as error:
@@ -202,8 +252,19 @@ def checked_kernel(device: torch.device) -> Callable[..., Tensor] | None:
     return None
 
 
-def _on_device(
-    kernel: Callable[..., Tensor], key: bytes, first: int, count: int, device: torch.device
-) -> Tensor:
-    indices = torch.arange(first, first + count, device=device)
-    return kernel(indices, *as_words(key).to(device, non_blocking=True).split(1))
+def _on_device(kernel: Callable[..., Tensor], runs: Sequence[Run], device: torch.device) -> Tensor:
+    """Call the kernel once, on whole blocks, each of which looks up the key of its run."""
+    keys, firsts, sizes = zip(*runs, strict=True)
+    blocks = -(-np.array(sizes) // WORDS_PER_BLOCK)
+    ends = blocks.cumsum()
+    starts = (ends - blocks) * WORDS_PER_BLOCK  # of each run, among the words that are made
+    key_words = as_words(b"".join(keys)).view(-1, 4).numpy()
+    columns = np.vstack([ends, firsts - starts, key_words.T])
+    table = to_device(torch.from_numpy(columns).contiguous(), device)
+
+    places = torch.arange(ends[-1] * WORDS_PER_BLOCK, device=device).view(-1, WORDS_PER_BLOCK)
+    run_of_block = torch.bucketize(torch.arange(ends[-1], device=device), table[0], right=True)
+    shift, *key = table[1:].index_select(1, run_of_block)[:, :, None].unbind()
+    words = kernel(places.add_(shift), *key).reshape(-1)
+    parts = [words[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dplib.optim.muon import MuonOptimizer
 from dplib.privacy.clipping import Blocks, ClippedSum
-from dplib.privacy.clipping.bound.gradients import row_norms
+from dplib.privacy.clipping.bound.gradients import tensor_norms
 
 
 @dataclass
@@ -25,10 +25,10 @@ class History:
 
     def record(self, step: int, clipped: ClippedSum) -> None:
         """Add the units of one step."""
-        norms = clipped.norms.cpu().double()  # (units, parameters)
+        norms = clipped.norms.double()  # (units, parameters)
         parts = [self.part_of(name) for name in clipped.gradients]
-        columns = {"step": torch.full((len(norms),), step), "loss": clipped.losses.cpu().double()}
-        before, after = norms.norm(dim=1), (norms * clipped.weights.cpu()).norm(dim=1)
+        columns = {"step": torch.full((len(norms),), step), "loss": clipped.losses.double()}
+        before, after = norms.norm(dim=1), (norms * clipped.weights).norm(dim=1)
         columns["kept"] = torch.where(before == 0, 1, after / before)
         for part in dict.fromkeys(parts):
             members = torch.tensor([each == part for each in parts])
@@ -68,18 +68,16 @@ class BlockHistory:
         if step < self._first_step:
             return
         finite = clipped.norms.isfinite().all(1)
-        norms = self.blocks.norms(clipped.norms[finite].cpu())  # (units, blocks)
+        norms = self.blocks.norms(clipped.norms[finite])  # (units, blocks)
         bins = torch.bucketize(norms.T.contiguous(), _EDGES)
         self.totals["counts"].scatter_add_(1, bins, torch.ones_like(bins))
         if not sum_noise_std:
             return
-        shrunk = self.blocks.norms((clipped.weights[finite].cpu() < 1).double()) > 0
+        shrunk = self.blocks.norms((clipped.weights[finite] < 1).double()) > 0
         self.totals["clipped"] += shrunk.sum(0)
 
         sums = clipped.gradients.values()
-        signal = self.blocks.norms(
-            torch.stack([row_norms(x.flatten()[None]) for x in sums], 1).cpu()
-        )
+        signal = self.blocks.norms(tensor_norms(clipped.gradients)[None])
         sizes = torch.tensor([x.numel() for x in sums], dtype=torch.float64)
         noise = sum_noise_std * _mean_normal_norm(self.blocks.of_parameter.bincount(sizes))
         self.totals["signal_to_noise"] += signal[0] / noise

@@ -157,7 +157,7 @@ class Trainer:
 
         observed = math.nan
         if feedback:
-            values = threshold.rule.unit_values(clipped.norms.cpu(), clipped.losses.cpu())
+            values = threshold.rule.unit_values(clipped.norms, clipped.losses)
             observed = feedback.privatize_scalars("poll", values, stream.child("poll"))
         threshold.advance(updates + 1, observed)
 

@@ -30,8 +30,8 @@ def test_the_real_loop_leaks_much_of_its_claim_and_no_more(style):
 
 @every_style
 def test_halved_noise_is_caught(style, monkeypatch):
-    add_noise = SecretStream.add_noise
-    monkeypatch.setattr(SecretStream, "add_noise", lambda self, x, std: add_noise(self, x, std / 2))
+    add = SecretStream.add_noise_by_name
+    monkeypatch.setattr(SecretStream, "add_noise_by_name", lambda own, x, std: add(own, x, std / 2))
     assert audit(CLAIM, 10_000, style, key=b"test").verdict == "violated"
 
 

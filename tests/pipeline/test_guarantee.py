@@ -203,7 +203,7 @@ def test_each_unit_joins_each_step_by_a_coin_of_its_own(case, tmp_path, monkeypa
 
     monkeypatch.setattr(Clipper, "__call__", listen)
     # Only the draws matter here, and these two would take half of the time.
-    monkeypatch.setattr(SecretStream, "add_noise", lambda *_: None)
+    monkeypatch.setattr(SecretStream, "add_noise_by_name", lambda *_: None)
     monkeypatch.setattr(ScheduledOptimizer, "step", lambda *_: None)
     record(stages.lay_out(tmp_path, case, case.params(training={"steps": 300, "batch_size": 8})))
     stated, *_ = stages.read(tmp_path, "release/main/statement.json")["mechanisms"]

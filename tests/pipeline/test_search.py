@@ -201,21 +201,16 @@ def test_one_held_out_unit_moves_each_score_by_at_most_a_half(tmp_path, monkeypa
 
 def test_the_noised_scores_choose_and_not_the_exact_ones(tmp_path, monkeypatch):
     """The first candidate is far the best, and the noise of the second's score says otherwise."""
-    losses, pushes, add_noise = iter([0.0, 1.0, 1.0]), iter([0, -1e3, 0]), SecretStream.add_noise
+    losses, pushes = iter([0.0, 1.0, 1.0]), iter([0, -1e3, 0])
     monkeypatch.setattr(TableWorkload, "service_losses", lambda *_: np.full(8, next(losses)))
-    child = SecretStream.child
+    add_noise = SecretStream.add_noise_by_name
 
-    def named(stream, name):
-        (own := child(stream, name)).name = name
-        return own
+    def push(stream, tensors, deviation):
+        add_noise(stream, tensors, deviation)
+        if "score" in tensors:
+            tensors["score"] += deviation * next(pushes)
 
-    def push(stream, tensor, deviation):
-        add_noise(stream, tensor, deviation)
-        if stream.name == "score":
-            tensor += deviation * next(pushes)
-
-    monkeypatch.setattr(SecretStream, "child", named)
-    monkeypatch.setattr(SecretStream, "add_noise", push)
+    monkeypatch.setattr(SecretStream, "add_noise_by_name", push)
     stages.run(lay_out(tmp_path), "train")
     assert stages.read(tmp_path, "out/train/main/run.json")["training"]["learning_rate"] == RATES[1]
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy import stats
 
-from dplib.privacy.stream import KERNEL, SecretStream, UnitDraws, as_words, chacha_words
+from dplib.privacy.stream import KERNEL, Run, SecretStream, UnitDraws, as_words, chacha_words
 
 CPU = torch.device("cpu")
 
@@ -29,6 +29,17 @@ def test_no_piece_of_a_large_tensor_repeats_another():
     values = torch.zeros(300_000, dtype=torch.float64)
     SecretStream(b"test").add_noise(values, 1.0)
     assert len(values.unique()) == len(values)
+
+
+def test_tensors_noised_together_get_the_noise_of_their_own_names():
+    sizes = {"a": 5, "large": 150_001, "b": 40_000, "empty": 0, "c": 40_000, "wide": 3}
+    sums = {name: torch.randn(size) for name, size in sizes.items()}
+    sums["wide"] = sums["wide"].double()
+    stream, alone = SecretStream(b"test"), copy.deepcopy(sums)
+    stream.add_noise_by_name(sums, 3.0)
+    for name, total in alone.items():
+        stream.child(name).add_noise(total, 3.0)
+    torch.testing.assert_close(sums, alone, rtol=0, atol=0)
 
 
 def test_streams_are_independent_and_ignore_torchs_seed():
@@ -80,4 +91,4 @@ def test_the_gpu_kernels_source_gives_the_words_of_chacha20(tmp_path):
     )
     subprocess.run(["g++", "kernel.cpp", "-o", "kernel"], cwd=tmp_path, check=True)
     printed = subprocess.check_output([tmp_path / "kernel"]).split()
-    assert [*map(int, printed)] == chacha_words(key, first, count, CPU).tolist()
+    assert [*map(int, printed)] == chacha_words([Run(key, first, count)], CPU).tolist()

@@ -12,6 +12,7 @@ from dplib.errors import InputError
 from dplib.privacy.clipping.batches import Batch, Ragged, count_rows, cut
 from dplib.privacy.clipping.gpu_guards import CheckedValues, DifferentiableRNNs
 from dplib.privacy.clipping.precision import WithoutHalves, widened
+from dplib.privacy.transfers import to_device
 
 LossFn = Callable[[nn.Module, Batch], Tensor]
 
@@ -55,7 +56,7 @@ class RowLoss:
     def take(self, batch: Batch, rows: Tensor) -> Batch:
         """A copy of some rows on the model's device, which the loss is free to overwrite."""
         return {
-            key: widened(values.detach()[rows.to(values.device)].to(self.device))
+            key: widened(to_device(values.detach()[to_device(rows, values.device)], self.device))
             for key, values in cut(batch, self.ragged, rows).items()
         }
 

@@ -1,7 +1,9 @@
 """How each unit's gradient is scaled to the bound, and the running sum of the results."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, get_args
 
 import torch
@@ -12,6 +14,7 @@ from dplib.privacy.clipping.bound.blocks import Blocks
 from dplib.privacy.clipping.bound.gradients import Measured, round_down, row_norms
 from dplib.privacy.clipping.precision import full_precision
 from dplib.privacy.clipping.row_loss import RowLoss, working_dtype
+from dplib.privacy.transfers import grouped, to_device
 
 Style = Literal["flat", "per_matrix", "automatic"]
 
@@ -57,6 +60,8 @@ _MOST_UNITS = 256
 class ClippedSum:
     """What a `Clipper` returns. It is private, since nothing in it has noise yet.
 
+    The gradients are on the model's device, and the rest is on the CPU.
+
     Attributes:
         gradients: The sum for every trainable parameter, in float32 or float64.
         norms: (units, parameters), before clipping. They are not finite where a unit counted as 0.
@@ -71,55 +76,86 @@ class ClippedSum:
 
 
 class ClippedSumAccumulator:
-    """The running sum of clip(scale * gradient)."""
+    """The running sum of clip(scale * gradient). Its weights are decided on the host."""
 
     def __init__(self, row_loss: RowLoss, bound: Bound, units: int, scale: float = 1.0) -> None:
-        self._parameters, self._bound, self._scale = row_loss.parameters, bound, scale
-        self._dtypes = {working_dtype(parameter) for parameter in self._parameters.values()}
-        self._sums: dict[str, Tensor] = {}
-        self._carried: dict[str, Tensor] = {}
+        self._row_loss, self._bound, self._scale = row_loss, bound, scale
+        self._columns = {name: column for column, name in enumerate(row_loss.parameters)}
         self._units_in_sums = 0
-        shape = (units, len(self._parameters))
-        self._norms = torch.zeros(shape, dtype=torch.float64, device=row_loss.device)
+        self._norms = torch.zeros(units, len(self._columns), dtype=torch.float64, device="cpu")
         self._losses = self._norms.new_zeros(units)
+
+    @cached_property
+    def _sums(self) -> "_Sums":
+        """The sums are made on first use, after a backward pass has freed its activations."""
+        return _Sums(self._row_loss.parameters)
 
     def add(self, measured: Measured) -> None:
         """Add some units. This empties `measured.gradients`, so that their memory is reused."""
-        gradients, unused = measured.gradients, self._norms.new_zeros(len(measured.units))
-        columns = [gradients[n].norms if n in gradients else unused for n in self._parameters]
-        norms = self._scale * torch.stack(columns, 1)
+        columns = self._norms.new_tensor(
+            [self._columns[n] for n in measured.names], dtype=torch.long
+        )
+        norms = self._norms.new_zeros(len(measured.units), len(self._columns))
+        norms[:, columns] = self._scale * measured.norms.T
         norms.masked_fill_(~measured.losses.isfinite()[:, None], math.nan)
         self._norms[measured.units] = norms
-        self._losses[measured.units] = measured.losses.double()
+        self._losses[measured.units] = measured.losses
 
         if self._units_in_sums >= _MOST_UNITS:
-            self._carry_over()
+            self._sums.carry_over()
+            self._units_in_sums = 0
         self._units_in_sums += len(measured.units)
-        exact = (self._scale * self._bound.weights(norms)).T.contiguous()
-        weights = {dtype: round_down(exact, dtype).unbind() for dtype in self._dtypes}
+        exact = (self._scale * self._bound.weights(norms)).T[columns].contiguous()
+        # A weight of zero would not drop a unit whose values are not finite.
+        finite = norms.isfinite().all(1)
+        kept = None if finite.all() else finite
+        sizes, device = [len(each.names) for each in measured.gradients], self._row_loss.device
+        weights = {
+            dtype: to_device(round_down(exact, dtype), device).split(sizes)
+            for dtype in self._sums.dtypes
+        }
         with full_precision():
-            for column, name in enumerate(self._parameters):
-                if name in gradients:
-                    total = self._sum(name)
-                    gradients.pop(name).add_to(total, weights[total.dtype][column])
+            while measured.gradients:
+                gradients = measured.gradients.pop()
+                totals = [self._sums.by_name[name] for name in gradients.names]
+                gradients.add_to(totals, weights[totals[0].dtype][len(measured.gradients)], kept)
 
     def result(self) -> ClippedSum:
-        sums = {name: self._sum(name) for name in self._parameters}
-        while self._carried:
-            name, carried = self._carried.popitem()
-            sums[name].copy_(carried.add_(sums[name]))
+        sums = self._sums.finish()
         return ClippedSum(sums, self._norms, self._losses, self._bound.weights(self._norms))
 
-    def _carry_over(self) -> None:
-        for name, total in self._sums.items():
-            if name not in self._carried:
-                self._carried[name] = torch.zeros_like(total, dtype=torch.float64)
-            self._carried[name] += total
-            total.zero_()
-        self._units_in_sums = 0
 
-    def _sum(self, name: str) -> Tensor:
-        if name not in self._sums:
-            parameter = self._parameters[name]
-            self._sums[name] = parameter.new_zeros(parameter.shape, dtype=working_dtype(parameter))
-        return self._sums[name]
+_ALIGNMENT = 16  # values; a GPU's fastest products need aligned outputs
+_PIECE = 2**22  # values carried over at once, since a CPU first copies them to float64
+
+
+class _Sums:
+    """A sum for each parameter. Those of one dtype are views of one flat buffer."""
+
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        self.dtypes: list[torch.dtype] = []
+        self._pieces: list[Tensor] = []
+        self._carried: list[Tensor] = []
+        views = {}
+        for names in grouped(parameters, lambda name: working_dtype(parameters[name])):
+            alike = [parameters[name] for name in names]
+            sizes = [-(-each.numel() // _ALIGNMENT) * _ALIGNMENT for each in alike]
+            flat = alike[0].new_zeros(sum(sizes), dtype=working_dtype(alike[0]))
+            self.dtypes.append(flat.dtype)
+            self._pieces += flat.split(_PIECE)
+            for name, parameter, part in zip(names, alike, flat.split(sizes), strict=True):
+                views[name] = part[: parameter.numel()].view(parameter.shape)
+        self.by_name = {name: views[name] for name in parameters}
+
+    def carry_over(self) -> None:
+        if not self._carried:
+            self._carried = [torch.zeros_like(each, dtype=torch.float64) for each in self._pieces]
+        for carried, piece in zip(self._carried, self._pieces, strict=True):
+            carried.add_(piece)
+        torch._foreach_zero_(self._pieces)
+
+    def finish(self) -> dict[str, Tensor]:
+        for carried, piece in zip(self._carried, self._pieces, strict=False):
+            piece.copy_(carried.add_(piece))
+        self._carried = []
+        return self.by_name

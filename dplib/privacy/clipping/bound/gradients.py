@@ -1,31 +1,58 @@
-"""Units' gradients as both paths hand them over, and norms that do not overflow or drift."""
+"""Units' gradients as both paths hand them over, and norms that do not overflow or drift.
 
+The device computes the norms without a branch, and marks with NaN those that it cannot vouch for.
+The host reads them all at once, and has only the marked ones measured again.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from dplib.privacy.transfers import grouped, to_device, to_host
+
 # One long float32 sum stops growing once its terms are small beside it, which underestimates.
 _BLOCK = 1024
-# Below this many values, widening to float64 is cheaper than looking out for overflow.
-_FEW = 2**14
+# Up to this many values, widening to float64 is cheaper than looking out for overflow.
+_FEW_ON_CPU, _FEW_ON_GPU = 2**14, 2**20
+MOST_STACKED = 32  # small tensors that are handled as one, which bounds their copy
 
 
 def row_norms(values: Tensor) -> Tensor:
     """The norm of each row of a matrix, in float64. It is finite if the row's values are."""
-    if values.dtype != torch.float64 and values.numel() <= _FEW:
+    norms = _estimated_norms(values, _has_few(values))
+    if (doubtful := norms.isnan()).any():
+        norms[doubtful] = scaled_norms(values[doubtful])
+    return norms
+
+
+def scaled_norms(values: Tensor) -> Tensor:
+    """The same as `row_norms`, with more arithmetic and no wait."""
+    scale = largest(values).clamp(min=torch.finfo(values.dtype).tiny)
+    return scale * _blockwise_norms(values / scale[:, None])
+
+
+def largest(values: Tensor) -> Tensor:
+    """The greatest absolute value in each row, or NaN if the row has one."""
+    dims = tuple(range(1, values.dim()))
+    return torch.maximum(values.amax(dims), -values.amin(dims))
+
+
+def _has_few(values: Tensor) -> bool:
+    return values.numel() <= (_FEW_ON_CPU if values.is_cpu else _FEW_ON_GPU)
+
+
+def _estimated_norms(values: Tensor, widen: bool) -> Tensor:
+    """The norm of each row, or NaN where its squares may have overflowed or underflowed."""
+    if not values.shape[1] or (widen and values.dtype != torch.float64):
         return vector_norm(values, dim=1, dtype=torch.float64)
     norms = _blockwise_norms(values)
     limits = torch.finfo(values.dtype)
     least = (values.shape[1] * limits.tiny / limits.eps) ** 0.5
-    out_of_range = norms.clamp(least, limits.max) != norms
-    if out_of_range.any():
-        extreme = values[out_of_range]
-        scale = extreme.abs().amax(1).clamp(min=limits.tiny)
-        norms[out_of_range] = scale * _blockwise_norms(extreme.div_(scale[:, None]))
-    return norms
+    return norms.masked_fill_(norms.clamp(least, limits.max) != norms, torch.nan)
 
 
 def _blockwise_norms(values: Tensor) -> Tensor:
@@ -42,37 +69,143 @@ def _blockwise_norms(values: Tensor) -> Tensor:
 
 
 class UnitGradients(Protocol):
-    """One parameter's gradient for each of several units."""
+    """The gradients of one or more parameters, for each of several units.
 
-    @property
-    def norms(self) -> Tensor:
-        """(units,) in float64; never below the norm of what `add_to` adds with a weight of one."""
+    No method makes the host wait. Masks are on the host, and all other tensors on the device.
 
-    def add_to(self, total: Tensor, weights: Tensor) -> None:
-        """total += sum of weight * gradient. A zero weight drops its unit, even a NaN one."""
+    Attributes:
+        names: The parameters, which share a dtype.
+        estimates: (parameters, units) norms in float64, with NaN where one must be measured again.
+            A norm is never below that of what `add_to` adds with a weight of one.
+    """
+
+    names: list[str]
+    estimates: Tensor
+
+    def are_zero(self) -> Tensor:
+        """(parameters, units): whether each gradient is known to be exactly zero."""
+
+    def remeasure(self, doubtful: Tensor, wanted: Tensor) -> list[Tensor]:
+        """Return the `wanted` norms, in order and in pieces.
+
+        Of the `doubtful` gradients, `add_to` may then leave out all but these.
+        """
+
+    def add_to(self, totals: Sequence[Tensor], weights: Tensor, kept: Tensor | None) -> None:
+        """Add weight * gradient to each parameter's total, over all units or the `kept` ones."""
 
 
-@dataclass(frozen=True)
-class Measured:
+class Instantiated:
+    """Gradients held in full, shaped (parameters, units, values)."""
+
+    def __init__(self, names: list[str], values: Tensor) -> None:
+        self.names, self._values = names, values
+        estimates = _estimated_norms(values.flatten(0, 1), _has_few(values[0]))
+        self.estimates = estimates.view(values.shape[:2])
+
+    def are_zero(self) -> Tensor:
+        return (largest(self._values.flatten(0, 1)) == 0).view(self.estimates.shape)
+
+    def remeasure(self, doubtful: Tensor, wanted: Tensor) -> list[Tensor]:
+        rows = self._values.flatten(0, 1)
+        return [scaled_norms(rows[indices_of(wanted, rows.device)])] if wanted.any() else []
+
+    def add_to(self, totals: Sequence[Tensor], weights: Tensor, kept: Tensor | None) -> None:
+        values = self._values
+        if kept is not None:
+            units = indices_of(kept, values.device)
+            values, weights = values[:, units], weights[:, units]
+        if len(totals) == 1:
+            totals[0].view(-1).addmv_(values[0].T, weights[0])
+        else:
+            sums = torch.bmm(weights[:, None], values).view(len(totals), *totals[0].shape)
+            torch._foreach_add_(list(totals), sums.unbind())
+
+
+def instantiated(gradients: Mapping[str, Tensor]) -> list[UnitGradients]:
+    """Wrap (units, *parameter.shape) tensors. Small ones of a shape, like biases, go together."""
+
+    def kind(name: str) -> object:
+        values = gradients[name]
+        return (values.shape, values.dtype) if _has_few(values) else name
+
+    wrapped: list[UnitGradients] = []
+    for alike in grouped(gradients, kind):
+        for first in range(0, len(alike), MOST_STACKED):
+            names = alike[first : first + MOST_STACKED]
+            parts = [gradients[name] for name in names]
+            values = torch.stack(parts) if len(parts) > 1 else parts[0]
+            wrapped.append(Instantiated(names, values.reshape(len(parts), len(parts[0]), -1)))
+    return wrapped
+
+
+def indices_of(mask: Tensor, device: torch.device) -> Tensor:
+    """Where a flattened mask of the host is true. A device would make the host wait for this."""
+    return to_device(mask.flatten().nonzero()[:, 0], device)
+
+
+class Unmeasured(NamedTuple):
     """Some units' losses and gradients. A parameter that the units did not use is left out."""
 
     units: Tensor
     losses: Tensor
-    gradients: dict[str, UnitGradients]
+    gradients: list[UnitGradients]
 
 
-class Instantiated:
-    """Gradients held in full, shaped (units, *parameter.shape)."""
+@dataclass(frozen=True)
+class Measured:
+    """The same, with the losses and the (parameters, units) norms on the host, in float64."""
 
-    def __init__(self, values: Tensor) -> None:
-        self._values = values.reshape(len(values), -1)
-        self.norms = row_norms(self._values)
+    units: Tensor
+    losses: Tensor
+    gradients: list[UnitGradients]
+    names: list[str]  # of all the `gradients`, in order
+    norms: Tensor
 
-    def add_to(self, total: Tensor, weights: Tensor) -> None:
-        values = self._values
-        if not weights.all():
-            values, weights = values[weights > 0], weights[weights > 0]
-        total.view(-1).addmv_(values.T, weights)
+
+def measure(sets: Sequence[Unmeasured]) -> list[Measured]:
+    """Read the norms of one micro-batch. The host waits once, and twice more at most."""
+    tables = to_host(
+        [
+            torch.cat([each.losses.double()[None], *(own.estimates for own in each.gradients)])
+            for each in sets
+        ]
+    )
+    measured, in_doubt = [], []
+    for (units, _, gradients), table in zip(sets, tables, strict=True):
+        losses, norms = table[0], table[1:]
+        names = [name for own in gradients for name in own.names]
+        measured.append(Measured(units, losses, gradients, names, norms))
+        if norms.isnan().any():
+            parts = zip(gradients, norms.split([len(own.names) for own in gradients]), strict=True)
+            in_doubt += [(own, part) for own, part in parts if part.isnan().any()]
+    if in_doubt:
+        _settle(in_doubt)
+    return measured
+
+
+def tensor_norms(tensors: Mapping[str, Tensor]) -> Tensor:
+    """The norm of each of one device's tensors, in order, as a float64 vector on the host."""
+    gradients = instantiated({name: x[None] for name, x in tensors.items()})
+    loss = gradients[0].estimates.new_zeros(1)
+    [measured] = measure([Unmeasured(torch.arange(1), loss, gradients)])
+    rows = {name: row for row, name in enumerate(measured.names)}
+    return measured.norms[[rows[name] for name in tensors], 0]
+
+
+def _settle(in_doubt: list[tuple[UnitGradients, Tensor]]) -> None:
+    """Replace each NaN among the norms, in place. It stays if the gradient is not finite."""
+    # Zero-initialised gates make exact zeros, which look like underflow but need no work.
+    zeros = to_host([gradients.are_zero() for gradients, _ in in_doubt])
+    places, remeasured = [], []
+    for (gradients, norms), zero in zip(in_doubt, zeros, strict=True):
+        doubtful = norms.isnan()
+        norms.masked_fill_(doubtful & zero, 0)
+        if pieces := gradients.remeasure(doubtful, wanted := doubtful & ~zero):
+            places.append((norms, wanted))
+            remeasured.append(torch.cat(pieces))
+    for (norms, wanted), values in zip(places, to_host(remeasured), strict=True):
+        norms[wanted] = values
 
 
 def round_down(weights: Tensor, dtype: torch.dtype) -> Tensor:

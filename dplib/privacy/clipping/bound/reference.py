@@ -12,9 +12,10 @@ from torch.autograd.function import BackwardCFunction
 
 from dplib.errors import InputError
 from dplib.privacy.clipping.batches import Batch, Microbatch
-from dplib.privacy.clipping.bound.gradients import Instantiated, Measured
+from dplib.privacy.clipping.bound.gradients import Measured, Unmeasured, instantiated, measure
 from dplib.privacy.clipping.bound.state import forgetting
 from dplib.privacy.clipping.row_loss import RowLoss, working_dtype
+from dplib.privacy.transfers import to_device
 
 
 def measure_alone(
@@ -26,7 +27,9 @@ def measure_alone(
 
 def as_measured(unit: Tensor, loss: Tensor, tensors: dict[str, Tensor]) -> Measured:
     """One unit's loss and tensors, ready to be clipped."""
-    return Measured(unit, loss[None], {name: Instantiated(x[None]) for name, x in tensors.items()})
+    gradients = instantiated({name: x[None] for name, x in tensors.items()})
+    loss = to_device(loss, gradients[0].estimates.device) if gradients else loss
+    return measure([Unmeasured(unit, loss.detach()[None], gradients)])[0]
 
 
 def mean_gradient(

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
+from operator import is_
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from dplib.errors import InputError
+from dplib.privacy.transfers import to_host
 
 RESCALES_ROWS = "rescales the rows that it looks up, and so records them. Set max_norm=None."
 
@@ -49,14 +52,12 @@ def forgetting(model: nn.Module) -> Iterator[None]:
     Floats, buffers and tensors written in place are refused: they are statistics, not caches.
     `unchanged` would miss one that a later unit happens to set back.
     """
-    saved = [
-        (name, module, dict(vars(module)), _buffers(module))
-        for name, module in model.named_modules()
-    ]
+    saved = [(module, vars(module).copy(), _buffers(module)) for module in model.modules()]
     versions = [
-        (f"{kind} {key!r} of {describe(name, module)}", x, x._version)
-        for name, module, attributes, buffers in saved
+        (module, kind, key, x, x._version)
+        for module, attributes, buffers in saved
         for kind, held in (("attribute", attributes), ("buffer", buffers))
+        if _has_tensor_type(tuple(map(type, held.values())))
         for key, x in held.items()
         if isinstance(x, Tensor) and not x.is_inference()  # those cannot be written to
     ]
@@ -64,16 +65,28 @@ def forgetting(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for name, module, before, buffers in saved:
-            for key, x in vars(module).items():
-                if isinstance(x, float) and x is not before.get(key) and x != before.get(key):
-                    changed.append(f"attribute {key!r} of {describe(name, module)}")
+        for module, before, buffers in saved:
             for key, buffer in module._buffers.items():
                 if buffer is not buffers.get(key) and not _same(buffer, buffers.get(key)):
-                    changed.append(f"buffer {key!r} of {describe(name, module)}")
-            vars(module).clear()
-            vars(module).update(before)
-    _refuse_changes(changed + [what for what, x, version in versions if x._version != version])
+                    changed.append((module, "buffer", key))
+            now = vars(module)
+            if now.keys() == before.keys() and all(map(is_, map(now.get, before), before.values())):
+                continue
+            for key, x in now.items():
+                if isinstance(x, float) and x is not before.get(key) and x != before.get(key):
+                    changed.append((module, "attribute", key))
+            now.clear()
+            now.update(before)
+    changed += [(module, kind, key) for module, kind, key, x, was in versions if x._version != was]
+    if changed:
+        module, kind, key = changed[0]
+        name = next((name for name, each in model.named_modules() if each is module), "")
+        _refuse_changes([f"{kind} {key!r} of {describe(name, module)}"])
+
+
+@lru_cache(maxsize=1024)
+def _has_tensor_type(types: tuple[type, ...]) -> bool:
+    return any(issubclass(each, Tensor) for each in types)
 
 
 @contextmanager
@@ -88,12 +101,13 @@ def unchanged(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        equal = _equal_copies([(module, values) for _, module, _, values in saved])
         changed = [
             f"buffer {key!r} of {describe(name, module)}"
             for name, module, buffers, values in saved
-            for key in _restore(module, buffers, values)
+            for key in _restore(module, buffers, values, equal)
         ]
-    changed += [f"parameter {name}" for name, _ in _checksums(model).items() - checksums.items()]
+    changed += [f"parameter {name}" for name in _changed_parameters(model, checksums)]
     changed += [f"attribute {name}" for name, _ in _numbers(model).items() - numbers.items()]
     _refuse_changes(changed)
 
@@ -108,13 +122,21 @@ def _refuse_changes(changed: list[str]) -> None:
         )
 
 
-def _checksums(model: nn.Module) -> dict[str, int]:
+def _checksums(model: nn.Module) -> dict[str, Tensor]:
     """The wrapping sum of each parameter's bits, which needs no copy of a large model."""
     sums = {}
     for name, parameter in model.named_parameters():
         integer = _INTEGERS[min(parameter.element_size(), 8)]
         sums[name] = parameter.detach().view(integer).sum(dtype=integer)
-    return {name: int(checksum) for name, checksum in sums.items()}
+    return sums
+
+
+def _changed_parameters(model: nn.Module, before: dict[str, Tensor]) -> list[str]:
+    """Compare with earlier checksums. The host reads both sets at once."""
+    after = _checksums(model)
+    read = [int(checksum) for checksum in to_host([*before.values(), *after.values()])]
+    was, now = dict(zip(before, read, strict=False)), read[len(before) :]
+    return [name for name, checksum in zip(after, now, strict=True) if was.get(name) != checksum]
 
 
 def _numbers(model: nn.Module) -> dict[str, float]:
@@ -135,12 +157,29 @@ def _copies(buffers: dict[str, Tensor | None]) -> dict[str, Tensor]:
     return {key: buffer.detach().clone() for key, buffer in buffers.items() if buffer is not None}
 
 
+def _equal_copies(saved: list[tuple[nn.Module, dict[str, Tensor]]]) -> set[int]:
+    """The ids of the copies that plainly equal their buffers still. The host waits once."""
+    differs = {
+        id(copy): (buffer != copy).any()
+        for module, copies in saved
+        for key, copy in copies.items()
+        if key in module._buffers and (buffer := module._buffers[key]) is not None
+        if _form(buffer) == _form(copy) and buffer.layout == copy.layout == torch.strided
+    }
+    answers = to_host(list(differs.values()))
+    return {copy for copy, answer in zip(differs, answers, strict=True) if not answer}
+
+
 def _restore(
-    module: nn.Module, buffers: dict[str, Tensor | None], values: dict[str, Tensor]
+    module: nn.Module, buffers: dict[str, Tensor | None], values: dict[str, Tensor], equal: set[int]
 ) -> list[str]:
     """Put a module's buffers back, and return the keys of those that had changed."""
     now = _buffers(module)
-    changed = [key for key in now | buffers if not _same(now.get(key), values.get(key))]
+    changed = [
+        key
+        for key in now | buffers
+        if id(values.get(key)) not in equal and not _same(now.get(key), values.get(key))
+    ]
     for key in changed:
         if key not in buffers:
             del module._buffers[key]
@@ -151,10 +190,14 @@ def _restore(
     return changed
 
 
+def _form(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
 def _same(now: Tensor | None, before: Tensor | None) -> bool:
     if now is None or before is None:
         return now is before
-    if (now.shape, now.dtype, now.device) != (before.shape, before.dtype, before.device):
+    if _form(now) != _form(before):
         return False
     now, before = now.to_dense(), before.to_dense()
     return torch.equal(now, before) or torch.allclose(now, before, 0, 0, equal_nan=True)

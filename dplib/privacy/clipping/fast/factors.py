@@ -3,7 +3,6 @@
 Shapes: U units, T positions in a unit, and a weight of M rows and N columns.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -13,13 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dplib.privacy.clipping.bound.gradients import row_norms
 from dplib.privacy.clipping.row_loss import working_dtype
-
-# A squared ghost norm below 1/16 of its diagonal terms has lost too many digits to be trusted.
-_MOST_CANCELLATION = 16
-# How many values of doubtful gradients to form at once.
-_CHUNK = 2**22
 
 
 @dataclass
@@ -35,7 +28,7 @@ class Factors:
     def one_hot(self) -> bool:
         return not self.left.is_floating_point()
 
-    def __getitem__(self, units: Tensor) -> "Factors":
+    def __getitem__(self, units: Tensor | slice) -> "Factors":
         return Factors(self.left[units], self.right[units], self.height)
 
     def to(self, dtype: torch.dtype) -> "Factors":
@@ -53,26 +46,39 @@ class Factors:
             self._own_terms = right.mul_(left).sum(2), lengths
         return self._own_terms
 
+    def cross_terms(self, other: "Factors") -> Tensor:
+        """The (U, T) terms of the inner product of two uses. Only `other` may be one-hot."""
+        return _gram(self.right, other.right).mul_(_left_gram(self, other)).sum(2)
+
     def instantiate(self) -> Tensor:
         """Return the gradients in full, shaped (U, M, N)."""
         if not self.one_hot:
-            return self.left.mT @ self.right
+            return torch.bmm(self.left.mT, self.right)
         units, _, width = self.right.shape
         offsets = self.height * torch.arange(units, device=self.left.device)[:, None]
         table = self.right.new_zeros(units * self.height, width)
         table.index_add_(0, (self.left + offsets).flatten(), self.right.flatten(0, 1))
         return table.view(units, self.height, width)
 
+    def weighted(self, weights: Tensor) -> "Factors":
+        """Multiply each unit's gradient by its weight, through the narrower factor."""
+        weights = weights.view(-1, 1, 1)
+        if not self.one_hot and self.height < self.right.shape[2]:
+            return Factors(weights * self.left, self.right, self.height)
+        return Factors(self.left, weights * self.right, self.height)
+
+    def regrouped(self, units: int) -> "Factors":
+        """Join runs of dense units into this many, whose gradients are then the runs' sums."""
+        left, right = (x.reshape(units, -1, x.shape[2]) for x in (self.left, self.right))
+        return Factors(left, right, self.height)
+
     def add_to(self, total: Tensor, weights: Tensor) -> None:
-        left, right, weights = self.left, self.right, weights[:, None, None]
+        weighted = self.weighted(weights)
+        left, right = weighted.left.flatten(0, 1), weighted.right.flatten(0, 1)
         if self.one_hot:
-            total.index_add_(0, left.flatten(), (weights * right).flatten(0, 1))
-            return
-        if self.height < right.shape[2]:
-            left = weights * left
+            total.index_add_(0, left, right)
         else:
-            right = weights * right
-        total.view(self.height, -1).addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
+            total.view(self.height, -1).addmm_(left.T, right)
 
 
 # One use of an operand. A tensor holds (units, *operand.shape) values; a function forms them later.
@@ -87,82 +93,8 @@ def ghost_is_cheaper(positions: int, height: int, width: int, one_hot: bool) -> 
     return positions**2 * (height + width) < 20 * size or (size > 2**18 and 2 * positions**2 < size)
 
 
-class Ghost:
-    """Gradients kept as factors: |G|^2 = sum over s, t of <left_s, left_t> <right_s, right_t>.
-
-    That sum can cancel, overflow or underflow where the gradient does not. Wherever it may have,
-    the unit's gradient is formed in float64, and the very tensor that was measured is added.
-    """
-
-    def __init__(self, uses: list[Factors]) -> None:
-        kinds = ([use for use in uses if use.one_hot == kind] for kind in (False, True))
-        self._uses = uses = [_concatenate(alike) for alike in kinds if alike]
-        self._dtype = working_dtype(uses[0].right)
-        self.norms, self._trusted = _ghost_norms(uses, self._dtype)
-        self._doubtful: list[Tensor] = []  # in chunks
-        if self._trusted.all():
-            return
-        self.norms[~self._trusted] = 0
-        # Zero-initialised gates make exact zeros, which look like underflow but need no work.
-        zero = torch.stack([_is_zero(use) for use in uses]).all(0)
-        doubtful = (~self._trusted & ~zero).nonzero()[:, 0]
-        if len(doubtful):
-            size = uses[0].height * uses[0].right.shape[2]
-            self._doubtful = list(doubtful.split(max(1, _CHUNK // size)))
-        for units in self._doubtful:
-            self.norms[units] = row_norms(self._formed(units))
-
-    def add_to(self, total: Tensor, weights: Tensor) -> None:
-        factored = self._trusted & (weights > 0)
-        if factored.all():
-            for use in self._uses:
-                use.to(self._dtype).add_to(total, weights)
-            return
-        for use in self._uses:
-            use[factored].to(self._dtype).add_to(total, weights[factored])
-        for units in self._doubtful:
-            kept = weights[units] > 0
-            total.view(1, -1).addmm_(weights[units][None, kept], self._formed(units)[kept])
-
-    def _formed(self, units: Tensor) -> Tensor:
-        first, *others = self._uses
-        gradients = first[units].to(torch.float64).instantiate()
-        for use in others:
-            gradients += use[units].to(torch.float64).instantiate()
-        return gradients.flatten(1).to(self._dtype)
-
-
-def _concatenate(uses: list[Factors]) -> Factors:
-    """A weight used twice is a weight used once, at twice the positions."""
-    if len(uses) == 1:
-        return uses[0]
-    left, right = [use.left for use in uses], [use.right for use in uses]
-    return Factors(torch.cat(left, 1), torch.cat(right, 1), uses[0].height)
-
-
-def _ghost_norms(uses: list[Factors], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Each unit's norm, rounded up by its likely error, and whether that can be trusted."""
-    limits = torch.finfo(dtype)
-    terms, lengths = uses[0].own_terms()
-    if len(uses) == 2:  # a table that is also a linear layer's weight
-        linear, lookup = (use.to(dtype) for use in uses)
-        cross = _gram(linear.right, lookup.right).mul_(_left_gram(linear, lookup)).sum(2)
-        lookup_terms, lookup_lengths = uses[1].own_terms()
-        terms = torch.cat([terms, 2 * cross, lookup_terms], 1)
-        lengths = torch.cat([lengths, lookup_lengths], 2)
-    squared, lengths = terms.sum(1, dtype=torch.float64), lengths.double()
-
-    diagonal = lengths.prod(0)
-    rounded_up = squared.add(diagonal.sqrt().sum(1).square(), alpha=2 * limits.eps)
-    # Each product inside a Gram entry may have lost up to `tiny`, times the other side's entry.
-    products = lengths.shape[2] * (uses[0].height + uses[0].right.shape[2])
-    underflow = (lengths + 1).sum((0, 2)) * (products * limits.tiny / limits.eps)
-    least = torch.maximum(diagonal.sum(1) / _MOST_CANCELLATION, underflow)
-    return rounded_up.sqrt(), (squared >= least) & (rounded_up < math.inf)
-
-
 def _gram(first: Tensor, second: Tensor) -> Tensor:
-    return first @ second.mT
+    return torch.bmm(first, second.mT)
 
 
 def _left_gram(first: Factors, second: Factors) -> Tensor:
@@ -172,17 +104,6 @@ def _left_gram(first: Factors, second: Factors) -> Tensor:
     if second.one_hot:
         return first.left.gather(2, second.left[:, None].expand(-1, first.left.shape[1], -1))
     return _gram(first.left, second.left)
-
-
-def _is_zero(use: Factors) -> Tensor:
-    """Whether a unit's gradient is exactly zero: one factor is, and the other is finite."""
-    left, right = _largest(use.left) + use.one_hot, _largest(use.right)
-    return ((left == 0) & right.isfinite()) | ((right == 0) & left.isfinite())
-
-
-def _largest(values: Tensor) -> Tensor:
-    dims = tuple(range(1, values.dim()))
-    return torch.maximum(values.amax(dims), -values.amin(dims))
 
 
 # How many values of patches to hold at once: a CPU's cache, or enough to keep a GPU busy.

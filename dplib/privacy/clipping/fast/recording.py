@@ -39,6 +39,7 @@ READS = frozenset(
 # Calls that take only the shape, dtype or device of their first, or of their later, tensors.
 _FIRST_IS_A_TEMPLATE = ("new_", "zeros_like", "ones_like", "full_like", "empty_like")
 _REST_ARE_TEMPLATES = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
+_DESCRIPTIONS = (torch.Size, int, torch.dtype, torch.device)  # of a tensor; they hold none
 
 
 class Signature(NamedTuple):
@@ -55,9 +56,11 @@ def signature(function: Callable[..., Any], result: Any) -> Signature | None:
     name = name_of(function)
     if name in READS:
         return Signature(function, result if isinstance(result, bool) else None)
-    if name in ("__setitem__", "register_hook") or next(tensors_in(result), None) is not None:
+    if name in ("__setitem__", "register_hook"):
         return Signature(function, None)
-    return None
+    if isinstance(result, _DESCRIPTIONS) or next(tensors_in(result), None) is None:
+        return None
+    return Signature(function, None)
 
 
 def name_of(function: Callable[..., Any]) -> str:

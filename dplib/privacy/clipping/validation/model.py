@@ -340,8 +340,8 @@ def _check_gradients_stay_in_their_row(row_loss: RowLoss, route: Route, batch: B
     # In a wrong layout one row can land in its own place by chance, but not both 1 and 3.
     for row in (1, 3, 2):
         [measured] = measure_together(row_loss, [route], batch, microbatch, Probe(row, moved))
-        for name, gradients in measured.gradients.items():
-            if gradients.norms[torch.arange(4) != row].any():
+        for name, norms in zip(measured.names, measured.norms, strict=True):
+            if norms[torch.arange(4) != row].any():
                 raise Unsupported(f"one row's gradient of {name} is not kept apart from the rest")
         del measured
         if row != 1 and all(moved.values()):
@@ -359,13 +359,16 @@ class _Digest:
         self.sketches = {name: torch.zeros((), dtype=torch.float64) for name in self._parameters}
 
     def add(self, measured: Measured) -> None:
+        columns = {name: column for column, name in enumerate(self._parameters)}
+        for name, norms in zip(measured.names, measured.norms, strict=True):
+            self.norms[measured.units, columns[name]] = norms
         weights = 1 / (1 + measured.units.double())
-        for column, (name, parameter) in enumerate(self._parameters.items()):
-            if gradients := measured.gradients.get(name):
-                self.norms[measured.units, column] = gradients.norms.cpu()
-                total = parameter.new_zeros(parameter.shape, dtype=working_dtype(parameter))
-                with full_precision():
-                    gradients.add_to(total, weights.to(total))
+        for gradients in measured.gradients:
+            parameters = [self._parameters[name] for name in gradients.names]
+            totals = [each.new_zeros(each.shape, dtype=working_dtype(each)) for each in parameters]
+            with full_precision():
+                gradients.add_to(totals, weights.to(totals[0]).repeat(len(totals), 1), None)
+                for name, total in zip(gradients.names, totals, strict=True):
                     self.sketches[name] = self.sketches[name] + _project(total).cpu()
 
 

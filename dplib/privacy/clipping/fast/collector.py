@@ -1,0 +1,232 @@
+"""Turns what the taps of one backward pass report into each unit's gradients.
+
+A model repeats its layers, and a small layer costs the host more than it costs the device. So small
+calls of one kind are stacked, and their rule runs once, as if each call had units of its own.
+"""
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dplib.privacy.clipping.batches import Microbatch
+from dplib.privacy.clipping.bound.gradients import (
+    MOST_STACKED,
+    Instantiated,
+    UnitGradients,
+    instantiated,
+)
+from dplib.privacy.clipping.fast.factors import Factors, Piece, ghost_is_cheaper
+from dplib.privacy.clipping.fast.ghosts import ghosts
+from dplib.privacy.clipping.fast.layers import Arguments, LayerRule
+from dplib.privacy.clipping.fast.routes import Step
+from dplib.privacy.clipping.row_loss import RowLoss, working_dtype
+from dplib.privacy.transfers import grouped
+
+# A call is stacked if none of its tensors has more values. Above that, the copy would cost more.
+_SMALL_ON_CPU, _SMALL_ON_GPU = 2**15, 2**23
+
+
+class Report(NamedTuple):
+    """One tapped call, as the backward pass found it."""
+
+    rule: LayerRule
+    call: Arguments  # all but the rows' arguments
+    step: Step
+    grad: Tensor  # of the output
+    data: tuple[Tensor, ...]  # the rows' arguments, if the rule reads them
+
+    def kind(self) -> Hashable:
+        """What two calls must share for one run of the rule to serve both."""
+        arguments = [
+            (key, x.shape, x.dtype)
+            if key in self.step.operands
+            else (key, id(x) if isinstance(x, Tensor) else repr(x))
+            for key, x in self.call.items()
+        ]
+        tensors = [(x.shape, x.dtype) for x in (self.grad, *self.data)]
+        return self.step, *arguments, *tensors
+
+
+class Collector:
+    """Collects the gradients of one micro-batch."""
+
+    def __init__(self, row_loss: RowLoss, microbatch: Microbatch) -> None:
+        self.rows, self._row_loss = len(microbatch.rows), row_loss
+        self._names = {id(p): name for name, p in row_loss.parameters.items()}
+        self.size_groups = [
+            SizeGroup(row_loss, self._names, rows, units)
+            for rows, units in microbatch.size_groups()
+        ]
+        self._small = _SMALL_ON_CPU if row_loss.device.type == "cpu" else _SMALL_ON_GPU
+        self._waiting: list[Report] = []
+
+    def add(self, report: Report) -> None:
+        """Apply a large call's rule now, while its tensors are in the cache."""
+        operands = [report.call[key] for key in report.step.operands]
+        is_small = max(map(Tensor.numel, (report.grad, *report.data, *operands))) <= self._small
+        if is_small and all(id(operand) in self._names for operand in operands):
+            self._waiting.append(report)
+        else:
+            self._apply(report)
+
+    def gradients(self) -> list[list[UnitGradients]]:
+        """Return the gradients of each size group."""
+        waiting, self._waiting = self._waiting, []
+        uses = Counter(name for report in waiting for name in self._parameters_of(report))
+        # A parameter with several uses, or with a mask, needs a gradient of its own.
+        apart = {name for name, count in uses.items() if count > 1}
+        apart |= self.size_groups[0].used | self._row_loss.live.keys()
+        kinds = grouped(
+            waiting, lambda x: x.kind() if apart.isdisjoint(self._parameters_of(x)) else id(x)
+        )
+        del waiting
+        while kinds:
+            alike = kinds.pop()
+            while alike:
+                stack, alike = alike[:MOST_STACKED], alike[MOST_STACKED:]
+                self._apply_stacked(stack) if len(stack) > 1 else self._apply(stack[0])
+        return [size_group.gradients() for size_group in self.size_groups]
+
+    def _parameters_of(self, report: Report) -> list[str]:
+        return [self._names[id(report.call[key])] for key in report.step.operands]
+
+    def _apply(self, report: Report) -> None:
+        rule, call, step, *_ = report
+        for size_group in self.size_groups:
+            grad, *data = (self._share(x, 0, size_group) for x in (report.grad, *report.data))
+            arguments = call | dict(zip(step.data, data, strict=False))
+            for key in step.operands:
+                size_group.add(call[key], rule.piece(arguments, key, grad, size_group.units))
+
+    def _apply_stacked(self, reports: list[Report]) -> None:
+        rule, call, step, *_ = reports[0]
+        stacks = [torch.stack(x) for x in zip(*((x.grad, *x.data) for x in reports), strict=True)]
+        for size_group in self.size_groups:
+            grad, *data = (self._share(x, 1, size_group).flatten(0, 1) for x in stacks)
+            arguments = call | dict(zip(step.data, data, strict=False))
+            for key in step.operands:
+                piece = rule.piece(arguments, key, grad, len(reports) * size_group.units)
+                size_group.add_stack([self._names[id(x.call[key])] for x in reports], piece)
+
+    def _share(self, values: Tensor, dim: int, size_group: "SizeGroup") -> Tensor:
+        """The part that belongs to a size group, along the dimension that the rows share."""
+        if len(self.size_groups) == 1:
+            return values
+        each, rows = values.shape[dim] // self.rows, size_group.rows
+        return values.narrow(dim, rows.start * each, (rows.stop - rows.start) * each)
+
+
+class SizeGroup:
+    """The gradients of units that have equally many rows."""
+
+    def __init__(self, row_loss: RowLoss, names: dict[int, str], rows: slice, units: int) -> None:
+        self.rows, self.units = rows, units
+        self.used: set[str] = set()  # the parameters that `add` has reached
+        self._row_loss, self._parameters, self._names = row_loss, row_loss.parameters, names
+        self._formed: dict[str, Tensor] = {}
+        self._factored: dict[str, list[Factors]] = {}
+        self._postponed: list[tuple[str, Piece]] = []
+        self._formed_stacks: list[UnitGradients] = []
+        self._factored_stacks: list[tuple[list[str], list[Factors]]] = []
+
+    def add(self, operand: Tensor, piece: Piece) -> None:
+        """Add one use of a parameter, or of a tensor that is computed from parameters alone."""
+        name = self._names.get(id(operand))
+        if name is None:
+            return self._pull_back(operand, self._values(operand, piece, self.units))
+        self.used.add(name)
+        if isinstance(piece, Factors) and _stays_factored([piece]):
+            if name not in self._factored:
+                piece.own_terms()  # now, while the gradient is still in the cache
+            self._factored.setdefault(name, []).append(piece)
+        elif callable(piece):
+            self._postponed.append((name, piece))
+        else:
+            self._form(name, piece)
+
+    def add_stack(self, names: list[str], piece: Piece) -> None:
+        """Add the only use of each of these parameters. The piece has each one's units in turn."""
+        if isinstance(piece, Factors) and _stays_factored([piece]):
+            self._factored_stacks.append((names, [piece]))
+        else:
+            values = self._values(self._parameters[names[0]], piece, len(names) * self.units)
+            self._formed_stacks.append(
+                Instantiated(names, values.reshape(len(names), self.units, -1))
+            )
+
+    def gradients(self) -> list[UnitGradients]:
+        """Hand over the gradients, and keep no reference to them."""
+        while self._postponed:
+            self._form(*self._postponed.pop())
+        factored, self._factored_stacks = self._factored_stacks, []
+        live = self._row_loss.live
+        while self._factored:
+            name, uses = self._factored.popitem()
+            # A mask does not factor, so a weight with one is formed.
+            if name not in self._formed and name not in live and _stays_factored(uses):
+                factored.append(([name], uses))
+                continue
+            for use in uses:
+                self._form(name, use)
+        formed = {name: self._row_loss.unfrozen(name, x) for name, x in self._formed.items()}
+        stacks, self._formed, self._formed_stacks = self._formed_stacks, {}, []
+        return ghosts(factored) + instantiated(formed) + stacks
+
+    def _form(self, name: str, piece: Piece) -> None:
+        values = self._values(self._parameters[name], piece, self.units)
+        self._formed[name] = self._formed[name] + values if name in self._formed else values
+
+    @staticmethod
+    def _values(operand: Tensor, piece: Piece, units: int) -> Tensor:
+        values = (piece() if callable(piece) else piece).to(working_dtype(operand))
+        if isinstance(values, Factors):
+            values = values.instantiate()
+        return values.reshape(units, *operand.shape)
+
+    def _pull_back(self, operand: Tensor, values: Tensor) -> None:
+        """Carry a gradient back from an operand that is computed from parameters alone."""
+        if (lookup := _as_lookup(operand)) and id(lookup.table) in self._names:
+            return self.add(lookup.table, lookup.factors(values))
+        gradients = torch.autograd.grad(
+            operand,
+            list(self._parameters.values()),
+            values.to(operand.dtype),
+            retain_graph=True,
+            allow_unused=True,
+            is_grads_batched=True,
+        )
+        for parameter, gradient in zip(self._parameters.values(), gradients, strict=True):
+            if gradient is not None:
+                self.add(parameter, gradient)
+
+
+class _Lookup(NamedTuple):
+    """Rows of a table that all units share, such as GPT-2's position embeddings."""
+
+    table: Tensor
+    ids: Tensor
+
+    def factors(self, gradients: Tensor) -> Factors:
+        ids = self.ids.reshape(1, -1).long().expand(len(gradients), -1)
+        return Factors(ids, gradients.reshape(*ids.shape, -1), len(self.table))
+
+
+def _as_lookup(operand: Tensor) -> _Lookup | None:
+    """Recognise a plain lookup, which spares each unit a backward pass through the whole table."""
+    node: Any = operand.grad_fn
+    if node is None or node.name() != "EmbeddingBackward0" or node._saved_scale_grad_by_freq:
+        return None
+    table = getattr(node.next_functions[0][0], "variable", None)
+    # No padding index is saved as -1, which torch may return unsigned.
+    if table is None or 0 <= node._saved_padding_idx < len(table):
+        return None
+    return _Lookup(table, node._saved_indices)
+
+
+def _stays_factored(uses: list[Factors]) -> bool:
+    positions = sum(use.right.shape[1] for use in uses)
+    one_hot = all(use.one_hot for use in uses)
+    return ghost_is_cheaper(positions, uses[0].height, uses[0].right.shape[2], one_hot)
