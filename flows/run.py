@@ -313,7 +313,8 @@ def _results(params: Params, name: str) -> list[str]:
     values, receipt = read_json(out("evaluate", name) / "metrics.json"), read_receipt(name)
     metrics = params.experiments[name].metrics
     metrics = metrics.led_by(read_json(out("evaluate", name) / "scores.json").get("headline"))
-    figures = [f"{each.label} {each.format(values[each.key])}" for each in metrics.main]
+    shown = [each for each in metrics.main if each.key in values]
+    figures = [f"{each.label} {each.format(values[each.key])}" for each in shown]
     epsilon = receipt.statement.epsilon if receipt.statement else values["epsilon"]
     outcome = "released" if receipt.statement else "not for release"
     if failed := receipt.gates.failed:

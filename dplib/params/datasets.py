@@ -185,6 +185,11 @@ class BaseDataset(IdRules):
         return False
 
     @property
+    def has_fixed_dates(self) -> bool:
+        """Whether training ends at a declared date, so that later readings add nothing to it."""
+        return False
+
+    @property
     def unit_problem(self) -> str | None:
         """Why a new training would protect too little of this data, and the remedy."""
         return None

@@ -264,8 +264,8 @@ class Experiment(Settings):
 
     def retraining(self, dataset: BaseDataset) -> timedelta | Literal["stale", "never"]:
         """When a model of private data is replaced, if no setting changes."""
-        if self.retrain == "never" or (not self.retrain and dataset.is_one_series):
-            return "never"  # a single series is trained on fixed dates, so time adds nothing
+        if self.retrain == "never" or (not self.retrain and dataset.has_fixed_dates):
+            return "never"
         if self.retrain == "stale":  # an arm without privacy has no release to check
             return "stale" if self.privacy else DEFAULT_PERIOD
         return parse_duration(self.retrain) if self.retrain else DEFAULT_PERIOD

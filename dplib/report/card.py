@@ -269,6 +269,7 @@ class Usage(NamedTuple):
     measured: str = "Held-out units"  # what any published metrics are of
     pretrained: str | None = None  # the model that it was tuned from
     blend: tuple[str, float] | None = None  # the model that it is averaged with, and its weight
+    quality: Callable[[Statement], Sequence[str]] | None = None  # what its metrics come to
 
 
 def model_card(statement: Statement, usage: Usage) -> str:
@@ -284,6 +285,10 @@ def model_card(statement: Statement, usage: Usage) -> str:
         )
     for heading, paragraphs in explain(statement, _code).items():
         blocks += [f"## {heading}", "\n".join(f"- {paragraph}" for paragraph in paragraphs)]
+    if statement.metrics or usage.quality:
+        blocks.append("## Quality")
+    if usage.quality:
+        blocks.append("\n".join(f"- {paragraph}" for paragraph in usage.quality(statement)))
     if statement.metrics:
         rows = [
             f"| {name} | {format_number(mean.value)} | {format_number(mean.margin)} "
@@ -291,7 +296,6 @@ def model_card(statement: Statement, usage: Usage) -> str:
             for name, mean in statement.metrics.items()
         ]
         blocks += [
-            "## Quality",
             f"{usage.measured}: the mean of each unit's figure, cut off at the cap, with noise. "
             "The noise is within about the margin 19 times in 20.",
             "\n".join(["| Metric | Value | Margin | Cap |", "|---|---|---|---|", *rows]),

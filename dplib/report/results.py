@@ -152,7 +152,7 @@ class Service:
     @property
     def metric(self) -> Metric:
         """The one that is followed over time."""
-        metrics, key = self._report.METRICS, self.version.headline or self._report.MONITORED
+        metrics, key = self._report.METRICS, self._report.MONITORED or self.version.headline
         return metrics[key] if key else metrics.headline
 
     @property

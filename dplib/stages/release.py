@@ -200,8 +200,8 @@ def _publish_metrics(context: Promotion) -> Charge | None:
     from dplib.privacy.statistics import noisy_means
 
     workload, device = context.workload(), context.device
-    model, test = workload.from_weights(context.weights()), context.splits()["test"]
-    scores = workload.unit_scores(model, test, device, settings.metrics_cap)
+    model = workload.from_weights(context.weights())
+    scores = workload.published_scores(model, context.splits(), device, settings.metrics_cap)
     exact = {metric: each.values for metric, each in scores.items()}
     caps = {metric: each.cap for metric, each in scores.items()}
 

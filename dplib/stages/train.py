@@ -179,7 +179,8 @@ def _train_once(
     facts = {"id": leased.id, "repeats": experiment.repeats, "began": began, "ended": time.time()}
     facts |= {"device": str(trainer.device), "clipping_path": trainer.clipper.path}
     facts |= {"code": code} if code else {}
-    if period := reader_of(context.dataset).period(context.dataset, job.splits["train"]):
+    trained_on = workload.trained_part(job.splits["train"])
+    if period := reader_of(context.dataset).period(context.dataset, trained_on):
         facts["period"] = [each.isoformat() for each in period]
     files = {
         WEIGHTS: weights,

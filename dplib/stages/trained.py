@@ -142,6 +142,7 @@ class ExperimentContext(NamedExperiment):
         code = {"code": run.code} if run.code else {}
         workload = workload_from(run.config | {"data": now} | code).with_cache(cache_path())
         workload = workload.with_spent(run.guarantee).with_choices(self.experiment, run)
+        workload = workload.with_dataset(self.dataset)
         initial = out("train", self.name) / INITIAL
         return workload.with_initial_weights(initial.read_bytes() if initial.exists() else None)
 

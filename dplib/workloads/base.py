@@ -89,6 +89,10 @@ class Workload(Settings, Generic[Model]):
         """A trained workload with those settings of its experiment that need no new training."""
         return self
 
+    def with_dataset(self, dataset: Any) -> Self:
+        """The same workload, with those settings of its data set that shape only its scores."""
+        return self
+
     def choices(self) -> str:
         """Those settings in words, under which the ledger keeps noised `unit_scores`."""
         return ""
@@ -105,7 +109,8 @@ class Workload(Settings, Generic[Model]):
         """The workload of an experiment."""
         given = {key: value for key, value in experiment if key in cls.model_fields}
         dataset = experiment.sees(dataset)
-        return cls(**given | {"data": dataset.format} | cls._derived(dataset, experiment))
+        workload = cls(**given | {"data": dataset.format} | cls._derived(dataset, experiment))
+        return workload.with_dataset(dataset)
 
     @classmethod
     def _derived(cls, dataset: Any, experiment: Any) -> dict[str, Any]:
@@ -169,6 +174,10 @@ class Workload(Settings, Generic[Model]):
         """The same for the split that the mechanism reads."""
         return self.objective(model, table)
 
+    def trained_part(self, table: Split) -> Split:
+        """What `training_objective` reads of the training split."""
+        return table
+
     def check(self, model: Model, splits: Splits) -> list[str]:
         """Refuse data on which a training would be wasted, and return any warnings."""
         return []
@@ -214,6 +223,12 @@ class Workload(Settings, Generic[Model]):
         self, model: Model, test: Split, device: torch.device, cap: float
     ) -> dict[str, UnitScores]:
         """The metrics that may be published, once they are clipped and noised."""
+
+    def published_scores(
+        self, model: Model, splits: Splits, device: torch.device, cap: float
+    ) -> dict[str, UnitScores]:
+        """The `unit_scores` of the model card, which may also compare the model with others."""
+        return self.unit_scores(model, splits["test"], device, cap)
 
     @abstractmethod
     def service_losses(

@@ -81,6 +81,13 @@ def test_a_single_series_is_cut_by_time(split, train_days, test_days):
     assert [side["time"].dt.day().to_list() for side in splits] == [train_days, test_days]
 
 
+def test_with_units_too_training_keeps_to_the_dates_and_held_out_units_keep_their_history():
+    dates = {"train_start": "2024-01-02", "train_end": "2024-01-04", "test_end": "2024-01-06"}
+    train, test = splits_of(dataset("id", **dates), meters(range(30), days=7)).values()
+    assert [{*side["time"].dt.day()} for side in (train, test)] == [{2, 3}, {1, 2, 3, 4, 5}]
+    assert {*test["unit"]} == held_out(range(30)) == {*map(str, range(30))} - {*train["unit"]}
+
+
 @pytest.mark.parametrize(
     ("units", "settings", "remedy"),
     [
@@ -88,6 +95,8 @@ def test_a_single_series_is_cut_by_time(split, train_days, test_days):
         (["a", "b"], dataset("id", test_fraction=1e-9), "test on. Raise `split.test_fraction`"),
         (["a", "b"], dataset("id", test_fraction=1 - 1e-9), "train on. Lower"),
         ([""], dataset(train_end="2020-01-01"), "train on. Move the dates"),
+        (range(30), dataset("id", train_end="2020-01-01"), "train on. Move the dates"),
+        (range(30), dataset("id", train_end="2030-01-01"), "test on. Move the dates"),
         ([""], dataset(train_end="2030-01-01"), "test on. Move the dates"),
     ],
 )

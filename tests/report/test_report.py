@@ -51,7 +51,8 @@ def test_the_page_has_the_figures_of_the_stages(report):
         "Mean profile",
         "Linear interpolation",
         "Ridge",
-        "Untrained",
+        "Its start",
+        "Boosted trees",
     ):
         assert baseline in page
     assert stages.read(folder, "out/evaluate/twin/metrics.json")["epsilon"] is None

@@ -298,7 +298,7 @@ class SeriesFormat(RowRules):
 
 
 class Split(HashSplit):
-    """What is held out: a share of the units or, for a single series, the time after a date."""
+    """What is held out: a share of the units, the time after a date, or both."""
 
     train_start: NaiveDatetime | None = None
     train_end: NaiveDatetime | None = None
@@ -332,8 +332,6 @@ class SeriesDataset(BaseDataset, SeriesFormat):
             raise ValueError("with a column for each unit, give the groups in `group_path`")
         if self.meter and fold(self.meter) in map(fold, self.groups):
             raise ValueError("a report shows each `group`, so it cannot be the column of `meter`")
-        if self.unit and self.split.train_end:
-            raise ValueError("data with a `unit` is split by unit; remove the dates from `split`")
         # Settings without a start still open the models that were paid for with a window as unit.
         has_period = self.split.train_start or (self.split.train_end and self.population)
         if not (self.unit or self.public or has_period):
@@ -345,7 +343,7 @@ class SeriesDataset(BaseDataset, SeriesFormat):
 
     @model_validator(mode="after")
     def _keeps_a_span_to_itself(self) -> Self:
-        if not self.split.train_start:
+        if self.unit or not self.split.train_start:
             if "span" in self.model_fields_set:
                 raise ValueError(f"`span` is for a single series; remove it, or {_DECLARE_PERIOD}")
             return self
@@ -409,6 +407,10 @@ class SeriesDataset(BaseDataset, SeriesFormat):
         return not self.unit
 
     @property
+    def has_fixed_dates(self) -> bool:
+        return self.is_one_series or bool(self.split.train_end)
+
+    @property
     def unit_problem(self) -> str | None:
         if self.unit or self.public or self.span_hours:
             return None
@@ -420,12 +422,15 @@ class SeriesDataset(BaseDataset, SeriesFormat):
     @property
     def span_hours(self) -> int | None:
         """A single series protects a span of time once its training period is declared."""
-        return self.span // timedelta(hours=1) if self.split.train_start else None
+        is_declared = self.split.train_start and not self.unit
+        return self.span // timedelta(hours=1) if is_declared else None
 
     @property
     def protected_units(self) -> int | None:
         start, end = self.split.train_start, self.split.train_end
-        return max((end - start) // self.span, 1) if start and end else self.population
+        if self.unit or not (start and end):
+            return self.population
+        return max((end - start) // self.span, 1)
 
     @property
     def format(self) -> SeriesFormat:

@@ -265,12 +265,18 @@ def _canonical(numbers: np.ndarray) -> memoryview:
 
 
 def _split_units(parts: Iterable[pl.DataFrame], split: Split) -> _TrainAndTest:
+    """Held-out units keep their readings from before any dates, which forecasts start from."""
     held_out: dict[str, bool] = {}
+    trained = tested = 0
     for part in parts:
         is_test = is_among(
             part["unit"], lambda unit: held_out.setdefault(unit, is_held_out(unit, split))
         )
-        yield part.filter(~is_test), part.filter(is_test)
+        train = _between(part.filter(~is_test), split.train_start, split.train_end)
+        test = _between(part.filter(is_test), None, split.test_end)
+        trained += train.height
+        tested += _between(test, split.test_start or split.train_end, None).height
+        yield train, test
     if len(held_out) == 1:
         raise InputError(
             "The data has only one unit, so none can be held out. Add more, or remove `unit` to "
@@ -282,24 +288,30 @@ def _split_units(parts: Iterable[pl.DataFrame], split: Split) -> _TrainAndTest:
             f"The split leaves no unit to {purpose}. {change} `split.test_fraction`, change "
             "`split.seed`, or add units."
         )
+    _check_time_is_left(trained, tested, split)
 
 
 def _split_time(parts: Iterable[pl.DataFrame], rows: int, split: Split) -> _TrainAndTest:
-    time, trained, tested = pl.col("time"), 0, 0
+    trained = tested = 0
     for part in parts:
         if split.train_end is None:
             # The settings allow this for public data only, since the cut depends on the length.
             cut = rows - round(split.test_fraction * rows) - trained
             train, test = part[:cut], part[cut:]
         else:
-            train = part.filter(time < split.train_end)
-            if split.train_start:
-                train = train.filter(time >= split.train_start)
-            test = part.filter(time >= (split.test_start or split.train_end))
-            if split.test_end:
-                test = test.filter(time < split.test_end)
+            train = _between(part, split.train_start, split.train_end)
+            test = _between(part, split.test_start or split.train_end, split.test_end)
         trained, tested = trained + train.height, tested + test.height
         yield train, test
+    _check_time_is_left(trained, tested, split)
+
+
+def _between(part: pl.DataFrame, start: datetime | None, end: datetime | None) -> pl.DataFrame:
+    part = part.filter(pl.col("time") >= start) if start else part
+    return part.filter(pl.col("time") < end) if end else part
+
+
+def _check_time_is_left(trained: int, tested: int, split: Split) -> None:
     remedy = (
         "Move the dates in `split` inside the span that `dplib inspect` shows."
         if split.train_end

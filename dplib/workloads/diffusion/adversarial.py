@@ -12,8 +12,9 @@ from dplib.evaluation.bootstrap import ClusterBootstrap
 from dplib.evaluation.pgd import AttackLoss, Ball, curve, pgd_attack, why_not_attackable
 from dplib.privacy.clipping import Batch
 from dplib.results.evaluation import RADIUS_MULTIPLES, Estimate, Robustness
+from dplib.workloads.diffusion.backtests import SCORABLE_AMONG, spread_windows
 from dplib.workloads.diffusion.config import HistoryAttackSettings, SeriesEvaluation
-from dplib.workloads.diffusion.evaluation import SCORABLE_AMONG, scored_windows, squared_errors
+from dplib.workloads.diffusion.evaluation import squared_errors
 from dplib.workloads.diffusion.features import window_scale
 from dplib.workloads.diffusion.forecaster import Forecaster
 from dplib.workloads.diffusion.results import RMSE
@@ -58,7 +59,11 @@ class HistoryAttack:
 
 
 def attack(
-    forecaster: Forecaster, test: Panel, scale: Tensor, settings: SeriesEvaluation
+    forecaster: Forecaster,
+    test: Panel,
+    scale: Tensor,
+    settings: SeriesEvaluation,
+    since: int | None = None,
 ) -> Robustness | None:
     """The RMSE under the worst change that PGD finds, and under a random one of the same size."""
     limits, device = settings.robustness, forecaster.device
@@ -67,7 +72,7 @@ def attack(
     generator, scale = torch.Generator().manual_seed(settings.seed), scale.to(device)
     # More are drawn than are attacked, since those with few readings are dropped.
     drawn = max(limits.records, SCORABLE_AMONG)
-    batch, clusters = scored_windows(test, forecaster.shape, "forecast", drawn, generator)
+    batch, _, clusters = spread_windows(test, forecaster.shape, "forecast", drawn, generator, since)
     samples, _ = forecaster.cost_of_mean
     batch["noise"] = torch.randn(*batch["wanted"].shape, samples, generator=generator)
     chosen = torch.randperm(len(clusters), generator=generator)[: limits.records]

@@ -11,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     JsonValue,
+    PlainSerializer,
     PlainValidator,
     PrivateAttr,
     SerializeAsAny,
@@ -36,6 +37,8 @@ from dplib.params.fields import (
     Probability,
     Settings,
     Words,
+    format_duration,
+    parse_duration,
     suggest,
 )
 from dplib.params.recipes import Recipe, batch_size_for
@@ -103,6 +106,24 @@ USUAL_CONTEXT, LONGEST_CONTEXT = 7, 21  # in periods
 PAPER_SAMPLES = 8  # whose mean is the point forecast of the paper's model
 
 
+HELD_OUT = timedelta(weeks=2)  # of each unit's series, by default
+
+
+def _held_out(given: Any) -> timedelta | str | None:
+    return given if given in (None, "none") else parse_duration(given)
+
+
+# "none" must stay in the dumps by which paid models are found, and a key left out must not.
+HeldOut = Annotated[
+    timedelta | Literal["none"] | None,
+    PlainValidator(_held_out),
+    PlainSerializer(
+        lambda value: format_duration(value) if isinstance(value, timedelta) else value
+    ),
+    Field(exclude_if=lambda value: value is None),
+]
+
+
 class Windows(Settings):
     """How a series is cut into training rows. Lengths left out follow from the frequency."""
 
@@ -110,6 +131,11 @@ class Windows(Settings):
     horizon: Duration | None = None
     stride: Duration | None = None
     per_unit: Count = 4
+    held_out: HeldOut = None  # the end of each unit's series, which training leaves out
+
+    def held_out_steps(self, frequency: timedelta) -> int:
+        """`held_out`, rounded up to whole steps."""
+        return -(-self.held_out // frequency) if isinstance(self.held_out, timedelta) else 0
 
     def steps(self, frequency: timedelta, whole_period: bool = True) -> tuple[int, int, int]:
         """Context, horizon and stride, in steps: by default 7 periods, 1 period and 1 step."""
@@ -369,6 +395,18 @@ class SeriesExperiment(Experiment):
                 raise ValueError(f"model.scaling.{key} should have a number for each of `values`")
         if dataset.span_hours:
             self._check_one_series(dataset)
+        if steps := self.windows.held_out_steps(dataset.frequency):
+            if dataset.has_fixed_dates:
+                raise ValueError(
+                    "the data set's `split` already holds out later time; remove `windows.held_out`"
+                )
+            if steps < self.windows.steps(dataset.frequency, whole_period=False)[1]:
+                raise ValueError("windows.held_out should be at least the horizon, or none")
+
+    def _hold_out_later_time(self, dataset: SeriesDataset) -> None:
+        if not dataset.has_fixed_dates:
+            horizon = self.windows.steps(dataset.frequency)[1] * dataset.frequency
+            vars(self)["windows"] = self.windows.with_defaults(held_out=max(HELD_OUT, 2 * horizon))
 
     def _check_one_series(self, dataset: SeriesDataset) -> None:
         if self.release.metrics_epsilon:
@@ -397,6 +435,7 @@ class SeriesExperiment(Experiment):
     def take_defaults(self, dataset: BaseDataset) -> None:
         if not isinstance(dataset, SeriesDataset) or self.model.preset == "paper":
             return
+        self._hold_out_later_time(dataset)
         given = {key: getattr(self, key) for key in _WITH_OTHER_DEFAULTS}
         if dataset.span_hours:
             self._take_defaults_of_one_series(dataset)
@@ -407,7 +446,7 @@ class SeriesExperiment(Experiment):
 
     def with_earlier_defaults(self) -> Self:
         earlier = self.model_copy()
-        vars(earlier).update(self._earlier)
+        vars(earlier).update(self._earlier, windows=self.windows.with_defaults(held_out=None))
         earlier._earlier = {}
         return earlier
 

@@ -1,6 +1,7 @@
 """Errors of predictions, reading by reading, and distances between their distributions."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,6 +12,9 @@ from dplib.privacy.clipping import Batch
 from dplib.workloads.diffusion.config import FEWEST_FOR_INTERVAL
 from dplib.workloads.diffusion.features import masked_mean
 from dplib.workloads.diffusion.results import DISTANCES
+
+SCORED_LEVELS = tuple(step / 20 for step in range(1, 20))
+DECILES = SCORED_LEVELS[1::2]
 
 
 def quantile(samples: Tensor, level: float) -> Tensor:
@@ -23,6 +27,21 @@ def quantile(samples: Tensor, level: float) -> Tensor:
     rank = min(max(level * (count + 1) - 1, 0), count - 1)
     ordered = samples.sort(-1).values
     return ordered[..., math.floor(rank)].lerp(ordered[..., math.ceil(rank)], rank % 1)
+
+
+def empirical_quantiles(samples: Tensor, levels: Sequence[float]) -> Tensor:
+    """Like `quantile` at each of the levels, without the NaN samples. The last axis is theirs."""
+    ordered = torch.from_numpy(np.sort(samples.numpy()))  # far faster than torch's; NaN sorts last
+    count = ordered.isfinite().sum(-1, keepdim=True)
+    ranks = ((count + 1) * torch.tensor(levels) - 1).minimum(count - 1).clamp(min=0)
+    low, high = (ordered.gather(-1, each.long()) for each in (ranks.floor(), ranks.ceil()))
+    return low.lerp(high, (ranks % 1).to(low))
+
+
+def pinball(quantiles: Tensor, truth: Tensor, levels: Sequence[float]) -> Tensor:
+    """The pinball loss, as a mean over the levels."""
+    errors, weights = truth[..., None] - quantiles, torch.tensor(levels)
+    return torch.maximum(weights * errors, (weights - 1) * errors).mean(-1)
 
 
 def crps(samples: Tensor, truth: Tensor, fair: bool) -> Tensor:
@@ -42,19 +61,37 @@ def crps(samples: Tensor, truth: Tensor, fair: bool) -> Tensor:
 def point_errors(point: Tensor, truth: Tensor) -> dict[str, Tensor]:
     """Each metric's term for a single guess, whose CRPS is its absolute error."""
     error = point - truth
-    return {"rmse": error.square(), "mae": error.abs(), "crps": error.abs()}
+    absolute = error.abs()
+    return {"rmse": error.square(), "mae": absolute, "crps": absolute, "pinball": absolute / 2}
+
+
+def quantile_errors(mean: Tensor, quantiles: Tensor, truth: Tensor) -> dict[str, Tensor]:
+    """Each metric's term for a distribution that is given by its quantiles at `SCORED_LEVELS`."""
+    low, median, high = (quantiles[..., SCORED_LEVELS.index(each)] for each in (0.05, 0.5, 0.95))
+    count = len(SCORED_LEVELS)
+    return {
+        "rmse": (mean - truth).square(),
+        "mae": (median - truth).abs(),
+        # Twice the pinball loss's integral over the levels, by the trapezoid rule.
+        "crps": 2 * pinball(quantiles, truth, SCORED_LEVELS) * count / (count + 1),
+        "pinball": pinball(quantiles[..., 1::2], truth, DECILES),
+        "coverage": ((low <= truth) & (truth <= high)).to(truth.dtype),
+    }
 
 
 def sample_errors(mean: Tensor, samples: Tensor, truth: Tensor) -> dict[str, Tensor]:
     """Each metric's term for a distribution: RMSE scores its mean, and MAE its median."""
-    covered = (quantile(samples, 0.05) <= truth) & (truth <= quantile(samples, 0.95))
-    errors = {
-        "rmse": (mean - truth).square(),
-        "mae": (quantile(samples, 0.5) - truth).abs(),
-        "crps": crps(samples, truth, fair=True),
+    samples = samples.where(samples.isfinite().all(-1, keepdim=True), math.nan)  # it diverged
+    quantiles = empirical_quantiles(samples, SCORED_LEVELS)
+    errors = quantile_errors(mean, quantiles, truth) | {"crps": crps(samples, truth, fair=True)}
+    if samples.shape[-1] < FEWEST_FOR_INTERVAL:
+        return errors | {"coverage": math.nan * errors["coverage"]}
+    # The deciles of 20 samples lose about 4% to the distribution's own, and those of each half lose
+    # twice as much. Taking off the difference lets samples be compared with exact quantiles.
+    halves = (empirical_quantiles(each, DECILES) for each in samples.chunk(2, -1))
+    return errors | {
+        "pinball": 2 * errors["pinball"] - sum(pinball(h, truth, DECILES) for h in halves) / 2
     }
-    has_interval = samples.shape[-1] >= FEWEST_FOR_INTERVAL
-    return errors | {"coverage": covered.to(truth.dtype) * (1 if has_interval else math.nan)}
 
 
 NAMES = [metric.key for metric in DISTANCES]

@@ -6,6 +6,7 @@ Shapes: B rows, C channels, S series, T steps of history, H of the horizon, Q th
 """
 
 import math
+from contextlib import suppress
 from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
@@ -165,8 +166,10 @@ def _load(name: str, folder: Path, digest: str) -> Pretrained:
 
 def open_default() -> Pretrained | None:
     """The zero-shot baseline, wherever the extra is installed and the weights can be had."""
-    name = pretrained_files.available_default()
-    return Pretrained.open(name) if name else None
+    if name := pretrained_files.available_default():
+        with suppress(InputError):  # damaged files must not cost an evaluation
+            return Pretrained.open(name)
+    return None
 
 
 def are_forecasts(batch: Batch, context: int) -> Tensor:

@@ -111,7 +111,7 @@ def forecast_sums(
     means = torch.cat([a.mean for _, a in predict_pieces(forecaster, panel, pieces, (), samples)])
     means = means.unflatten(0, (len(units), -1)).transpose(1, 2).flatten(2)[..., :steps]
     for members in groups:
-        yield _sum_of(forecaster, panel, members, means[members], origin)
+        yield sum_of(forecaster, panel, members, means[members], origin)
 
 
 def history(forecaster: Forecaster) -> int:
@@ -128,9 +128,10 @@ class _Past(NamedTuple):
     counts: Counts
 
 
-def _sum_of(
+def sum_of(
     forecaster: Forecaster, panel: Panel, members: Integers, means: Tensor, origin: int
 ) -> Sum:
+    """The sum of the units `members`, given their (units, C, S) `means` from `origin` on."""
     is_forecast = means.isfinite().all(2, keepdim=True)
     past = _read_past(forecaster, panel, members, is_forecast, origin)
     means = means.where(is_forecast, 0).double()

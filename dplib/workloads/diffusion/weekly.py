@@ -8,11 +8,13 @@ import torch
 from dplib.data.series.panel import Panel, steps_of_week
 from dplib.evaluation.bootstrap import ClusterBootstrap
 from dplib.results.evaluation import WeekScores
+from dplib.workloads.diffusion.backtests import LEAST_OBSERVED
 from dplib.workloads.diffusion.baselines import mean_profile, seasonal_naive
 from dplib.workloads.diffusion.config import SeriesEvaluation
-from dplib.workloads.diffusion.evaluation import LEAST_OBSERVED, squared_errors
+from dplib.workloads.diffusion.evaluation import squared_errors
 from dplib.workloads.diffusion.forecaster import Forecaster
-from dplib.workloads.diffusion.windows import hidden_positions, hide_steps
+from dplib.workloads.diffusion.results import unit_of
+from dplib.workloads.diffusion.windows import covariate_inputs, hidden_positions, hide_steps
 
 _SHARE_OF_READINGS = 1 / 6  # of `evaluation.readings`, that one week may score
 _MOST_FORECASTS = 168  # of one series in a week
@@ -41,18 +43,19 @@ def score_week(
     windows = panel.windows(units, starts, shape.length)
     positions = hidden_positions("forecast", shape, torch.empty(len(units), 0))
     batch = hide_steps(windows, torch.from_numpy(starts), positions)
-    has_history = batch["observed"].sum(2).amin(1) >= LEAST_OBSERVED * shape.context
+    batch |= covariate_inputs(panel, units, starts, shape.length)
+    has_history = batch["observed"].sum(2).amin(1) >= LEAST_OBSERVED * shape.least_context
     usable = has_history & batch["wanted"].flatten(1).any(1)
     if not usable.any():
         return None
     batch, units = {key: each[usable] for key, each in batch.items()}, units[usable.numpy()]
 
-    scale, unit = torch.ones(shape.channels, 1), " and ".join(forecaster.format.values)
-    if settings.standardizes(shape.channels):
+    scale, standardizes = torch.ones(shape.channels, 1), settings.standardizes(shape.channels)
+    unit = unit_of(forecaster.format.values, standardizes)
+    if standardizes:
         # By these windows alone, so that the figure does not depend on how long the export is.
         deviations = np.nanstd(windows[usable].numpy(), axis=(0, 2), dtype=np.float64)
         scale = torch.from_numpy(np.where(deviations > 0, deviations, 1.0))[:, None]
-        unit = "standard deviations"
     points = {
         "model": forecaster.means(batch, torch.Generator().manual_seed(settings.seed)),
         "seasonal_naive": seasonal_naive(batch, shape.period),

@@ -80,10 +80,19 @@ class WindowShape:
         """The same with only the history that a series needs."""
         return replace(self, context=self.least_context, overhang=0)
 
-    def window_starts(self, panel: Panel, stride: int = 1) -> tuple[Integers, Integers]:
-        """For each unit, where its first window starts, and how many windows it has."""
+    def window_starts(
+        self, panel: Panel, stride: int = 1, since: int | Integers | None = None
+    ) -> tuple[Integers, Integers]:
+        """For each unit, where its first window starts, and how many windows it has.
+
+        With `since`, only those windows count whose horizon begins at that step or later.
+        """
         first, counts = panel.window_starts(self.length - self.overhang, stride)
-        return first - self.overhang, counts
+        first = first - self.overhang
+        if since is None:
+            return first, counts
+        skipped = np.maximum(-((first + self.context - since) // stride), 0)
+        return first + skipped * stride, np.maximum(counts - skipped, 0)
 
     @property
     def gap(self) -> int:

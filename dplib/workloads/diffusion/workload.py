@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import nn
 
 from dplib.data import Splits
-from dplib.data.series.config import SeriesDataset, SeriesFormat
+from dplib.data.series.config import SeriesDataset, SeriesFormat, Split
 from dplib.data.series.covariates import Covariates
 from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.errors import InputError
@@ -25,7 +25,7 @@ from dplib.privacy.mechanism import Spacing
 from dplib.privacy.statement import RECURRING, span_unit
 from dplib.privacy.stream import SecretStream
 from dplib.report.card import ON_FRAME, Usage
-from dplib.results.evaluation import Evaluation
+from dplib.results.evaluation import Evaluation, Membership
 from dplib.results.run import RunFacts
 from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
@@ -36,8 +36,17 @@ from dplib.workloads.common.predictor import Predictor, Request
 from dplib.workloads.common.series.config import Bounds
 from dplib.workloads.common.series.layers import part_of
 from dplib.workloads.common.series.simulated import learn_once, simulated_panel
-from dplib.workloads.diffusion import adversarial, completion, evaluation, metrics, own_model
+from dplib.workloads.diffusion import (
+    adversarial,
+    completion,
+    evaluation,
+    metrics,
+    own_model,
+    pretrained_files,
+)
+from dplib.workloads.diffusion.backtests import check_scorable
 from dplib.workloads.diffusion.blend import CAVEAT, PinnedBlend, blended, open_pinned, pin
+from dplib.workloads.diffusion.card import describe_quality
 from dplib.workloads.diffusion.config import (
     NO_METRICS,
     SAMPLING_STEPS,
@@ -46,17 +55,20 @@ from dplib.workloads.diffusion.config import (
     SeriesExperiment,
     WorkloadName,
 )
+from dplib.workloads.diffusion.fans import fans
 from dplib.workloads.diffusion.forecaster import Forecaster, Predict
+from dplib.workloads.diffusion.holdout import Holdout
 from dplib.workloads.diffusion.marginals import Marginals
 from dplib.workloads.diffusion.mixture import MixtureDiffusion
 from dplib.workloads.diffusion.model import Diffusion, activity, blocks, calibrate, magnitudes
 from dplib.workloads.diffusion.paper import STATISTIC, Scaler, StepDiffusion
+from dplib.workloads.diffusion.pretrained import open_default
 from dplib.workloads.diffusion.records import Tiles, WindowRecords
 from dplib.workloads.diffusion.results import RMSE
 from dplib.workloads.diffusion.start import load_start
-from dplib.workloads.diffusion.unit_scores import latest_losses, unit_scores
+from dplib.workloads.diffusion.unit_scores import ERRORS, latest_losses, unit_scores
 from dplib.workloads.diffusion.weekly import score_week
-from dplib.workloads.diffusion.windows import WindowShape
+from dplib.workloads.diffusion.windows import Later, WindowShape
 
 _HOMES, _SPARE_DAYS = 4000, 21  # simulated, and how much longer than a window each one's series is
 
@@ -74,6 +86,12 @@ class SeriesModel:
 
 def _of_own(module: nn.Module) -> SeriesModel:
     return SeriesModel(module, own_model.loss, partial(own_model.predict, module))
+
+
+def _with_scaler_of(trained: SeriesModel, model: SeriesModel) -> SeriesModel:
+    if isinstance(trained.module, StepDiffusion):  # whose scaling may have been paid for
+        model.module.scaler = trained.module.scaler
+    return model
 
 
 class SeriesWorkload(Workload[SeriesModel]):
@@ -96,6 +114,9 @@ class SeriesWorkload(Workload[SeriesModel]):
     code: dict[str, str] | None = None  # the hash of each module of a user's own, once trained
     # Only a release has it, and no run.json, since it may change after the training.
     blend: PinnedBlend | None = Field(default=None, exclude_if=lambda blend: not blend)
+    held_out: Later = 0  # the steps at the end of each unit's series that training leaves out
+
+    _dates: Split | None = None  # those that a data set of several units declares
 
     @classmethod
     def _derived(cls, dataset: SeriesDataset, experiment: SeriesExperiment) -> dict[str, Any]:
@@ -113,6 +134,7 @@ class SeriesWorkload(Workload[SeriesModel]):
             "calibration": experiment.calibration,
             "tiles": Tiles.of(dataset),
             "blend": None,
+            "held_out": experiment.windows.held_out_steps(dataset.frequency),
         }
 
     def with_choices(self, experiment: SeriesExperiment, run: RunFacts) -> Self:
@@ -130,6 +152,19 @@ class SeriesWorkload(Workload[SeriesModel]):
 
     def is_changed_by_choices(self, metric: str) -> bool:
         return True
+
+    def with_dataset(self, dataset: SeriesDataset) -> Self:
+        copy = self.model_copy()
+        copy._dates = dataset.split if dataset.unit and dataset.split.train_end else None
+        return copy
+
+    @property
+    def holdout(self) -> Holdout:
+        """Which time is trained on, and which is scored."""
+        return Holdout(self.shape, self.data.frequency, self.held_out, self._dates)
+
+    def trained_part(self, table: SeriesSplit) -> SeriesSplit:
+        return self.holdout.trained_part(table)
 
     def config(self) -> dict[str, Any]:
         # Paid models are found by their config, so a key that they lack must stay out of it.
@@ -164,7 +199,10 @@ class SeriesWorkload(Workload[SeriesModel]):
         trusted = "" if self.model else f', workload="{self.workload}"'
         lines.insert(1, ON_FRAME.replace('"FOLDER"', f'"FOLDER"{trusted}'))
         blend = (self.blend.model, self.blend.weight) if self.blend else None
-        return Usage(lines, "Forecasts of held-out units, in the data's own units", blend=blend)
+        measured = "Forecasts of held-out units, in the data's own units"
+        return Usage(
+            lines, measured, blend=blend, quality=partial(describe_quality, bool(self.data.unit))
+        )
 
     def caveats(self) -> tuple[str, ...]:
         return (RECURRING,) * bool(self.tiles) + (CAVEAT,) * bool(self.blend)
@@ -249,15 +287,16 @@ class SeriesWorkload(Workload[SeriesModel]):
 
     def training_objective(self, model: SeriesModel, table: SeriesSplit) -> Objective:
         if not (spacing := self.spacing()):
-            return self.objective(model, table)
+            return self.objective(model, self.trained_part(table))
         panel = self.panel(table)
         tiles = WindowRecords.at(panel, self.training_shape, spacing.starts, self.windows_per_unit)
         return Objective(model.module, model.loss_fn, tiles, model.part_of)
 
     def check(self, model: SeriesModel, splits: Splits) -> list[str]:
-        train, test = self.panel(splits["train"]), self.panel(splits["test"])
+        train, test = self.panel(self.trained_part(splits["train"])), self.panel(splits["test"])
         self.records(train)  # which refuses series shorter than a window
-        evaluation.check_scorable(self.shape, train, test)
+        since = self.holdout.first_origin(self.panel(splits["train"]), test)
+        check_scorable(self.shape, train, test, since)
         return []
 
     def evaluate(
@@ -268,33 +307,77 @@ class SeriesWorkload(Workload[SeriesModel]):
         device: torch.device,
         public: bool,
     ) -> Iterator[Evaluation]:
-        train, test = self.panel(splits["train"]), self.panel(splits["test"])
-        untrained, evaluator = self.build(), None
+        whole, test = self.panel(splits["train"]), self.panel(splits["test"])
+        train = self.panel(self.trained_part(splits["train"]))
+        since, evaluator = self.holdout.first_origin(whole, test), None
         for model in models:
             if evaluator is None:
-                if isinstance(model.module, StepDiffusion):  # its scaling may have been paid for
-                    untrained.module.scaler = model.module.scaler
-                baseline = self.forecaster(untrained, settings.sampling_steps, device)
-                evaluator = evaluation.Evaluator(baseline, train, test, settings)
+                start = self._start(model, splits)
+                evaluator = self._evaluator(model, start, train, test, settings, device, since)
             forecaster = self.forecaster(model, settings.sampling_steps, device)
             scores = evaluator.scores(forecaster)
+            if self.data.unit:
+                origins = evaluator.forecasts.batch["start"].numpy() + self.shape.context
+                scores.time = self.holdout.describe(origins, whole, since is not None)
             if self.model:
                 rows = {k: v.to(device) for k, v in self.records(train).some_rows().items()}
                 run = partial(model.loss_fn, model.module, rows)
                 scores.bounds = activity(model.module, run)
-            attack = None
-            if not self.tiles:  # whose epsilon says nothing of whether a whole window was seen
-                objectives = (self.objective(model, splits[split]) for split in ("train", "test"))
-                members, others = (
-                    membership.unit_scores(each, untrained.module, device) for each in objectives
-                )
-                attack = membership.attack(members, others)
-            scores.examples = evaluation.fans(forecaster, test if public else None)
-            groups = evaluation.by_group(forecaster, splits, test, evaluator.scale, settings)
-            attacked = adversarial.attack(forecaster, test, evaluator.scale, settings)
+            attack = self._membership(model, start, splits, device)
+            scores.examples = fans(forecaster, test if public else None, since)
+            groups = evaluator.by_group(forecaster, splits)
+            attacked = adversarial.attack(forecaster, test, evaluator.scale, settings, since)
             metrics = evaluation.headline(scores)
             metrics |= fairness.headline(groups, RMSE) | pgd.headline(attacked, RMSE)
             yield Evaluation(metrics, scores, attack, groups, attacked)
+
+    @property
+    def _starts_as_built(self) -> bool:
+        return not (self.pretraining or self._initial)
+
+    def _start(self, trained: SeriesModel, splits: Splits) -> SeriesModel:
+        """The model as it was when the private training began."""
+        start = self.build() if self._starts_as_built else self.initial_model(splits.get("public"))
+        return _with_scaler_of(trained, start)
+
+    def _zero_shot(self, device: torch.device) -> tuple[str | None, Forecaster | None]:
+        """The pretrained baseline and its name, wherever one is installed."""
+        if self.shape.masks == "paper" or not (found := open_default()):
+            return None, None
+        return found.name, found.forecaster(self.shape, self.data, device)
+
+    def _evaluator(
+        self,
+        trained: SeriesModel,
+        start: SeriesModel | None,
+        train: Panel | None,
+        test: Panel,
+        settings: SeriesEvaluation,
+        device: torch.device,
+        since: int | None = None,
+    ) -> evaluation.Evaluator:
+        ready = partial(self.forecaster, sampling_steps=settings.sampling_steps, device=device)
+        untrained = ready(_with_scaler_of(trained, self.build()))
+        begun = (untrained if self._starts_as_built else ready(start)) if start else None
+        name, zero_shot = self._zero_shot(device)
+        evaluator = evaluation.Evaluator(untrained, train, test, settings, since, begun, zero_shot)
+        evaluator.facts |= {"pretrained": name, "is_blended": bool(self.blend)}
+        return evaluator
+
+    def _membership(
+        self, model: SeriesModel, start: SeriesModel, splits: Splits, device: torch.device
+    ) -> Membership | None:
+        """Held-out units are cut like the training units, or the season would tell them apart."""
+        parts = [self.trained_part(splits[split]) for split in ("train", "test")]
+        has_others = self.shape.window_starts(self.panel(parts[1]), self.shape.stride)[1].any()
+        # The epsilon of tiles says nothing of whether a whole window was seen.
+        if self.tiles or not has_others:
+            return None
+        members, others = (
+            membership.unit_scores(self.objective(model, part), start.module, device)
+            for part in parts
+        )
+        return membership.attack(members, others)
 
     def score(
         self,
@@ -303,21 +386,20 @@ class SeriesWorkload(Workload[SeriesModel]):
         settings: SeriesEvaluation,
         device: torch.device,
     ) -> Evaluation:
-        panel, untrained = self.panel(data), self.build()
+        panel = self.panel(data)
         if not self.shape.window_starts(panel)[1].any():
             context, horizon = (
                 format_duration(steps * self.data.frequency)
                 for steps in (self.shape.least_context, self.shape.horizon)
             )
             raise InputError(
-                f"no series is long enough to score: the model reads {context} and forecasts "
+                f"no series is long enough to score: the model needs {context} and forecasts "
                 f"{horizon}; give a file with the earlier readings too"
             )
-        if isinstance(model.module, StepDiffusion):
-            untrained.module.scaler = model.module.scaler
-        baseline = self.forecaster(untrained, settings.sampling_steps, device)
         forecaster = self.forecaster(model, settings.sampling_steps, device)
-        scores = evaluation.Evaluator(baseline, None, panel, settings).scores(forecaster)
+        # Any further pre-training may have read public series, which a release does not have.
+        start = None if self.pretraining else self.build()
+        scores = self._evaluator(model, start, None, panel, settings, device).scores(forecaster)
         return Evaluation(evaluation.headline(scores), scores)
 
     def scoring_defaults(self, settings: SeriesEvaluation, most_records: int) -> SeriesEvaluation:
@@ -335,6 +417,13 @@ class SeriesWorkload(Workload[SeriesModel]):
 
     def metric_names(self, dataset: SeriesDataset, settings: SeriesEvaluation) -> set[str]:
         names = {*evaluation.HEADLINE, *metrics.NAMES}
+        is_paper = self.shape.masks == "paper"
+        if dataset.unit and not is_paper:
+            names |= {*evaluation.OF_SUMS}
+        if is_paper or not (pretrained_files.default_name() and pretrained_files.is_installed()):
+            names.remove("pinball_vs_pretrained")
+        if is_paper:
+            names.remove("pinball_vs_trees")
         if settings.robustness.records:
             names |= pgd.metric_names(RMSE, ["linf"])
         return names | fairness.metric_names(RMSE, bool(dataset.groups and dataset.unit))
@@ -342,12 +431,31 @@ class SeriesWorkload(Workload[SeriesModel]):
     def unit_scores(
         self, model: SeriesModel, test: SeriesSplit, device: torch.device, cap: float
     ) -> dict[str, UnitScores]:
+        return self._unit_scores(model, test, device, cap, {})
+
+    def published_scores(
+        self, model: SeriesModel, splits: Splits, device: torch.device, cap: float
+    ) -> dict[str, UnitScores]:
+        rivals = {"start": self.forecaster(self._start(model, splits), SAMPLING_STEPS, device)}
+        if zero_shot := self._zero_shot(device)[1]:
+            rivals["pretrained"] = zero_shot
+        return self._unit_scores(model, splits["test"], device, cap, rivals)
+
+    def _unit_scores(
+        self,
+        model: SeriesModel,
+        test: SeriesSplit,
+        device: torch.device,
+        cap: float,
+        rivals: dict[str, Forecaster],
+    ) -> dict[str, UnitScores]:
         if self.tiles:
             raise InputError(NO_METRICS)
         forecaster = self.forecaster(model, SAMPLING_STEPS, device)
-        exact = unit_scores(forecaster, self.records(self.panel(test)), SecretStream())
+        records = self.holdout.later_windows(self.records(self.panel(test)))
+        exact = unit_scores(forecaster, records, SecretStream(), rivals)
         return {
-            metric: UnitScores(values, 1.0 if metric == "coverage" else cap)
+            metric: UnitScores(values, cap if metric in ERRORS else 1.0)
             for metric, values in exact.items()
         }
 
@@ -360,7 +468,7 @@ class SeriesWorkload(Workload[SeriesModel]):
     def noised_gates(self, settings: SeriesEvaluation) -> set[str]:
         # A standardized error is divided by an exact figure of the training units.
         is_scaled = settings.standardizes(self.shape.channels)
-        return {"coverage"} if is_scaled else {"coverage", "rmse", "mae", "crps"}
+        return {"coverage"} if is_scaled else {"coverage", *ERRORS}
 
     def forecaster(
         self, model: SeriesModel, sampling_steps: int, device: torch.device

@@ -10,7 +10,7 @@ from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.evaluation.pgd import headline
 from dplib.workloads.diffusion import adversarial
 from dplib.workloads.diffusion.config import SeriesEvaluation
-from dplib.workloads.diffusion.evaluation import by_group
+from dplib.workloads.diffusion.evaluation import Evaluator
 from dplib.workloads.diffusion.forecaster import Forecaster, Prediction
 from dplib.workloads.diffusion.results import RMSE
 from dplib.workloads.diffusion.windows import WindowShape
@@ -49,9 +49,8 @@ def test_each_groups_rmse_is_that_of_its_own_homes():
         "train": SeriesSplit.from_table(TABLE[: 48 * 4]),
         "test": SeriesSplit.from_table(TABLE),
     }
-    found = by_group(
-        forecaster(lambda history: history / 2), splits, PANEL, SCALE, SeriesEvaluation()
-    )
+    halving = forecaster(lambda history: history / 2)
+    found = Evaluator(halving, None, PANEL, SeriesEvaluation()).by_group(halving, splits)
     grouping = found.groupings["group:size"]
     assert grouping.worst == "large"
     for group, load in zip(grouping.groups, (LOAD[LARGE], LOAD[~LARGE]), strict=True):

@@ -14,9 +14,10 @@ from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.training.planning import plan_training
 from dplib.training.trainer import Trainer
 from dplib.workloads.diffusion import completion
+from dplib.workloads.diffusion.backtests import check_scorable
 from dplib.workloads.diffusion.completion import Output
 from dplib.workloads.diffusion.config import SeriesExperiment
-from dplib.workloads.diffusion.evaluation import Evaluator, check_scorable, headline
+from dplib.workloads.diffusion.evaluation import Evaluator, headline
 from dplib.workloads.diffusion.features import summarize
 from dplib.workloads.diffusion.unit_scores import unit_scores
 from dplib.workloads.diffusion.windows import TASK_SHARES, WindowShape, hidden_positions
