@@ -67,6 +67,12 @@ def shareable_files() -> Iterator[None]:
         os.umask(before)
 
 
+def refuse_windows() -> None:
+    """Stop before the pipeline needs links, signals or file modes that Windows lacks."""
+    if sys.platform == "win32":
+        sys.exit("error: dplib's pipeline does not run on Windows itself; run it inside WSL")
+
+
 def refuse_copied_code() -> None:
     """Stop the stages that a workspace of format 1 holds, which check no stamp themselves."""
     tasks = sys.modules.get("tasks")

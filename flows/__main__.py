@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from dplib.errors import plain_errors
-from dplib.startup import tune_process
+from dplib.startup import refuse_windows, tune_process
 from flows.deploy import check_prefect
 from flows.temporary import temporary_server
 
@@ -31,6 +31,7 @@ def _server_settings() -> dict[Any, str]:
 
 
 def main() -> None:
+    refuse_windows()
     tune_process()
     parser = ArgumentParser("python -m flows", description="Run the pipeline once, on this host.")
     parser.add_argument("experiments", nargs="*", metavar="EXPERIMENT", help="only these")

@@ -12,7 +12,7 @@ import httpx
 
 from dplib.errors import InputError, plain_errors
 from dplib.params.loading import load_params
-from dplib.startup import tune_process
+from dplib.startup import refuse_windows, tune_process
 from dplib.workspace.paths import home
 from flows.deploy import deploy
 from flows.pools import pools
@@ -132,6 +132,7 @@ def _end_abandoned_runs() -> None:
 
 
 def main() -> None:
+    refuse_windows()
     tune_process()
     parser = ArgumentParser("python -m flows.serve", description=__doc__.partition(": ")[2])
     parser.add_argument("--prefect-port", type=int, default=PORTS["prefect"], metavar="PORT")

@@ -11,13 +11,14 @@ def main() -> None:
     if not (find_spec("dplib") and find_spec("polars")):
         sys.exit(f"error: {sys.executable} has no dplib; activate the environment that has it")
     from dplib.errors import plain_errors
-    from dplib.startup import cancel_quick_exit, quick_exit, tune_process
+    from dplib.startup import cancel_quick_exit, quick_exit, refuse_windows, tune_process
     from dplib.workspace.format import check_format
     from tasks.signals import passing_on_refusals, wait_if_elsewhere
 
     stage, *arguments = sys.argv[1:] or [""]
     if not (stage.isidentifier() and find_spec(f"tasks.{stage}")):
         sys.exit("usage: python -m tasks STAGE [NAME], with a stage of dvc.yaml")
+    refuse_windows()
     tune_process()
     with quick_exit(), plain_errors(), passing_on_refusals(), ExitStack() as stack:
         if "TORCHELASTIC_RUN_ID" in os.environ:

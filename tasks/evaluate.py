@@ -1,5 +1,9 @@
 """Score a trained model."""
 
 from dplib.stages.evaluate import evaluate
+from tasks.signals import lacks_gpu
 
-main = evaluate
+
+def main(name: str) -> None:
+    lacks_gpu()
+    evaluate(name)

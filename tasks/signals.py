@@ -17,9 +17,16 @@ FOLDER = "DPLIB_SIGNALS"
 ELSEWHERE = "elsewhere"  # from the runner: do not run here, but wait for the outputs
 WAITING = "waiting"  # from the stage: DVC has found no outputs to reuse
 DELIVERED = "delivered\n"  # from the runner, on standard input
+WANTS_GPU = "wants-gpu"  # from the runner: this is a worker of the `gpu` pool
+NO_GPU = "no-gpu"  # from the stage: torch finds none here
 _REFUSAL = "refusal.json"
 
 REFUSED, OVER_BUDGET = "Refused", "OverBudget"
+RAN_ON_CPU = "RanOnCpu"  # the name of a completed state
+NO_GPU_WARNING = (
+    "the GPU worker's torch finds no GPU, so the stage runs on its CPU. Check the worker's driver, "
+    "its build of torch and CUDA_VISIBLE_DEVICES, or set `runtime.device: cpu`"
+)
 
 
 class Failure(NamedTuple):
@@ -37,6 +44,20 @@ def wait_if_elsewhere() -> bool:
     Path(folder, WAITING).touch()
     if sys.stdin.readline() != DELIVERED:
         sys.exit(1)
+    return True
+
+
+def lacks_gpu() -> bool:
+    """Whether the stage is on a GPU worker that has no GPU. If so, the runner is told."""
+    folder = os.environ.get(FOLDER)
+    if not (folder and Path(folder, WANTS_GPU).exists()):
+        return False
+    from dplib.training.devices import best_device
+
+    if best_device().type != "cpu":
+        return False
+    Path(folder, NO_GPU).touch()
+    print(f"warning: {NO_GPU_WARNING}", file=sys.stderr)
     return True
 
 

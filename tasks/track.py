@@ -111,6 +111,9 @@ def _record_run(
         "data_dvc_md5": facts.data_md5,
         "data_digest": facts.data_digest,
         "data_period": facts.period and " to ".join(map(str, days_of(facts.period))),
+        "device": facts.device,
+        "gpu_name": facts.gpu_name,
+        "lacked_gpu": facts.lacked_gpu or None,
         "mlflow.source.git.commit": facts.git_commit,
     }
     required, failed = result.gates.required, result.gates.failed

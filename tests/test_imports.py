@@ -1,10 +1,17 @@
+import re
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
+from itertools import chain
 from textwrap import dedent
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from dplib.privacy.accounting import GaussianSteps, account
+from tests.manual import ROOT
 
 
 @pytest.mark.parametrize(
@@ -81,3 +88,27 @@ def test_a_file_that_a_users_factory_leaves_open_is_still_written(tmp_path):
         tmp_path,
     )
     assert (tmp_path / "log").read_text() == "built"
+
+
+def test_every_library_that_the_source_imports_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [each for name, each in project["optional-dependencies"].items() if name != "dev"]
+    requirements = chain(project["dependencies"], *extras)
+    declared = {canonicalize_name(Requirement(each).name) for each in requirements}
+    ours = {"dplib", "tasks", "flows"}
+    source = "".join(file.read_text() for name in ours for file in (ROOT / name).rglob("*.py"))
+    statement = r"^ *(?:from (\w+)[\w.]* import |import (\w+)[\w.]*(?: as \w+)?(?:$|  #))"
+    imported = {*map("".join, re.findall(statement, source, re.MULTILINE))}
+    providers = packages_distributions()
+    assert "dvc_data" in imported
+    for module in imported & providers.keys() - ours - sys.stdlib_module_names:
+        assert declared & {*map(canonicalize_name, providers[module])}, module
+
+
+def test_on_windows_a_stage_names_wsl_before_it_writes_anything(tmp_path):
+    run = "import runpy, shutil, sys, dplib.workspace.format, tasks.signals; sys.platform = 'win32'"
+    run += "; runpy.run_module('tasks', run_name='__main__')"
+    command = [sys.executable, "-c", run, "setup"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "inside WSL" in done.stderr) == (1, True)
+    assert not [*tmp_path.iterdir()]

@@ -106,10 +106,12 @@ def _how_it_was_trained(result: Result) -> str:
         work = count(clients.local_steps, "local step") if clients.local_steps else work
         local = f"Each client takes {work} of SGD at {clients.local_learning_rate:g}."
     optimiser = "server's optimiser" if clients else "optimiser"
+    why = ", because its GPU worker found no GPU" if run.lacked_gpu else ""
     return sentences(
         f"Trained on {result.dataset} with {describe_training(run)}.",
         f"The {optimiser} is {describe_optimizer(run.training)}.",
         local,
+        run.device and f"The training ran on {run.device_name}{why}.",
         result.scores.has_newer_data
         and "The data has changed since. The scores below are of the present held-out units, and "
         "the baselines that are fitted have the present training units.",

@@ -102,7 +102,22 @@ class RunFacts(BaseModel):
         return "automatic" if (rule, self.training.clipping) == ("fixed", "automatic") else rule
 
 
-class RunRecord(RunFacts):
+class Hardware(BaseModel):
+    """The part of run.json that says what the training ran on. A resumed one names its last."""
+
+    device: str | None = None  # as torch names it
+    gpu_name: str | None = None
+    lacked_gpu: bool = False  # whether it was sent to a GPU worker that found no GPU
+
+    @property
+    def device_name(self) -> str | None:
+        """The device in words, like `the CPU` or `cuda:0 (NVIDIA H100)`."""
+        if self.gpu_name:
+            return f"{self.device} ({self.gpu_name})"
+        return "the CPU" if self.device == "cpu" else self.device
+
+
+class RunRecord(RunFacts, Hardware):
     """run.json: a finished training."""
 
     model_config = ConfigDict(populate_by_name=True)

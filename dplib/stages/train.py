@@ -24,6 +24,7 @@ from dplib.params.search import candidates_of
 from dplib.params.training import Runtime
 from dplib.privacy.stream import SecretStream
 from dplib.report.descriptions import describe_candidate, describe_training
+from dplib.results.run import Hardware
 from dplib.stages.decision import Decision
 from dplib.stages.dependencies import training_settings
 from dplib.stages.paid import Model, join_repeats, store_model
@@ -43,6 +44,7 @@ from dplib.stages.trained import (
 )
 from dplib.stages.unreadable import NOTE, why_held_back
 from dplib.training.checkpoints import train_reserved
+from dplib.training.devices import gpu_name, resolve_device
 from dplib.training.diagnostics import History
 from dplib.training.distributed.process_group import (
     ProcessGroup,
@@ -72,8 +74,11 @@ def _unwatched(*_: object) -> AbstractContextManager[Callable[[History], None]]:
     return nullcontext(lambda history: None)
 
 
-def train(name: str, watch: Watch = _unwatched) -> None:
-    """Write out/train/NAME. A model that is paid for already is not trained again."""
+def train(name: str, watch: Watch = _unwatched, lacks_gpu: bool = False) -> None:
+    """Write out/train/NAME. A model that is paid for already is not trained again.
+
+    `lacks_gpu` says that this is a GPU worker without a GPU, which run.json then records.
+    """
     if why := why_held_back(name):
         put_back(name)
         write_json(out("train", name) / NOTE, why)
@@ -87,13 +92,17 @@ def train(name: str, watch: Watch = _unwatched) -> None:
         if processes > 1 and not torchrun_size():
             launch(processes, ["-m", "tasks", "train", name])
         elif group.is_main:
-            _lead(context, training, group, watch)
+            _lead(context, training, group, watch, lacks_gpu)
         else:
             _follow(context, training, group)
 
 
 def _lead(
-    context: ExperimentContext, training: Training, group: ProcessGroup, watch: Watch
+    context: ExperimentContext,
+    training: Training,
+    group: ProcessGroup,
+    watch: Watch,
+    lacks_gpu: bool,
 ) -> None:
     """All that touches the ledger, the checkpoints or the outputs."""
     params, name, experiment = context.params, context.name, context.experiment
@@ -117,7 +126,7 @@ def _lead(
     job = None
     if trains or group.size > 1:
         splits, runtime = _agreed_splits(context, group), training.experiment.runtime
-        job = _Job(context, training.workload, training.plan, runtime, splits, group)
+        job = _Job(context, training.workload, training.plan, runtime, splits, group, lacks_gpu)
         job.workload.check_choices(experiment)
         _warn(name, [*training.plan.warnings(), *job.workload.check(training.model, job.splits)])
     models = []
@@ -159,10 +168,13 @@ def _train_once(
         trainer = job.trainer(model, key)
     leased, began = decision.reserve(ledger, repeat), time.time()
     remember(ledger)
+    device = resolve_device(job.runtime.device) if search else trainer.device
+    hardware = Hardware(device=str(device), gpu_name=gpu_name(device), lacked_gpu=job.lacks_gpu)
     spread = f", in {group.size} processes" if group.size > 1 else ""
     resumed = ", continuing from its checkpoint" if leased.checkpoint else ""
     print(
-        f"{_label(context, repeat)}: {describe_training(training.run)}{spread}{resumed}",
+        f"{_label(context, repeat)}: {describe_training(training.run)}, "
+        f"on {hardware.device_name}{spread}{resumed}",
         file=sys.stderr,
     )
     # A run in MLflow is of the first repeat.
@@ -177,7 +189,7 @@ def _train_once(
     _warn(name, threshold_warnings(threshold))
 
     facts = {"id": leased.id, "repeats": experiment.repeats, "began": began, "ended": time.time()}
-    facts |= {"device": str(trainer.device), "clipping_path": trainer.clipper.path}
+    facts |= hardware.model_dump(exclude_defaults=True) | {"clipping_path": trainer.clipper.path}
     facts |= {"code": code} if code else {}
     trained_on = workload.trained_part(job.splits["train"])
     if period := reader_of(context.dataset).period(context.dataset, trained_on):
@@ -228,6 +240,7 @@ class _Job:
     runtime: Runtime  # whose defaults suit the model that is trained
     splits: Splits
     group: ProcessGroup
+    lacks_gpu: bool = False
 
     def trainer(self, model: Any, key: bytes | None = None) -> Trainer:
         experiment, plan, splits = self.context.experiment, self.plan, self.splits

@@ -23,6 +23,11 @@ def resolve_device(name: str) -> torch.device:
     return device
 
 
+def gpu_name(device: torch.device) -> str | None:
+    """The model of a GPU, such as NVIDIA H100. Other devices have none."""
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else None
+
+
 def gpu_memory(device: torch.device) -> int:
     """A GPU's whole memory, in bytes."""
     return int(torch.cuda.get_device_properties(device).total_memory)

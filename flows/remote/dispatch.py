@@ -21,7 +21,7 @@ from dplib.workspace.ledgers import open_to_charge
 from dplib.workspace.paths import out
 from flows.remote.file_transfer import download, upload
 from flows.remote.heartbeat import INTERVAL, Heartbeat, Watchdog
-from tasks.signals import OVER_BUDGET, REFUSED, Failure
+from tasks.signals import NO_GPU_WARNING, OVER_BUDGET, RAN_ON_CPU, REFUSED, Failure
 
 NO_WORKER, CRASHED = "NoWorker", "Crashed"
 
@@ -83,6 +83,8 @@ class GpuPool:
             state = run.state
             assert state
             if state.is_completed():
+                if state.name == RAN_ON_CPU:
+                    get_run_logger().warning("%s: %s", run.name, NO_GPU_WARNING)
                 download(json.loads(state.message or ""), Path(), self.remote)
                 return None
             if state.is_final():

@@ -16,7 +16,7 @@ from uuid import UUID
 
 import httpx
 from filelock import FileLock, Timeout
-from prefect import flow, get_client
+from prefect import flow, get_client, get_run_logger
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed, State
 
@@ -48,17 +48,31 @@ def one_stage(
             if beat in (first, None):
                 return Failed(message=_ABANDONED)
             env = {"DVC_ROOT": str(Path.cwd()), signals.FOLDER: str(scratch)}
+            (scratch / signals.WANTS_GPU).touch()
+            on_cpu = False
             with running(["tasks", kind, name], env, cwd=folder) as process:
                 while not ends_within(process, INTERVAL):
+                    on_cpu = on_cpu or _warn_of_no_gpu(stage, scratch)
                     if (beat := heartbeat.read()) is None or watchdog.silence(beat) > patience:
                         return Failed(message=_ABANDONED)
+            on_cpu = on_cpu or _warn_of_no_gpu(stage, scratch)
             if not process.returncode:
-                return Completed(message=json.dumps(upload([out(kind, name)], folder, remote)))
+                outputs = json.dumps(upload([out(kind, name)], folder, remote))
+                return Completed(
+                    name=signals.RAN_ON_CPU if on_cpu else "Completed", message=outputs
+                )
             if refusal := signals.refusal_in(scratch):
                 return Failed(name=refusal.kind, message=refusal.message)
     except InputError as error:
         return Failed(name=signals.REFUSED, message=f"on the GPU worker, {error}")
     return Failed(message="it crashed; the GPU worker's output has the cause")
+
+
+def _warn_of_no_gpu(stage: str, scratch: Path) -> bool:
+    """Whether the stage has found no GPU. If so, the run's log says it."""
+    if is_missing := (scratch / signals.NO_GPU).exists():
+        get_run_logger().warning("%s: %s", stage, signals.NO_GPU_WARNING)
+    return is_missing
 
 
 def _first_beat(heartbeat: Heartbeat) -> bytes:

@@ -196,6 +196,17 @@ def test_the_schedule_trains_in_the_gpu_pool_and_runs_never_overlap(served):
     assert not any(map(served.tasks, overlapping))
 
 
+def test_a_gpu_worker_without_a_gpu_says_so_in_both_runs(served):
+    if stages.read(served.folder, f"out/train/{FIRST}/run.json")["device"] != "cpu":
+        pytest.skip("there is a GPU")
+    sent = served.runs("gpu", "COMPLETED")
+    assert {run["state_name"] for run in sent} == {"RanOnCpu"}
+    for run in (served.run, *sent):
+        warnings = {"flow_run_id": {"any_": [run["id"]]}, "level": {"ge_": 30}}
+        logs = served.post("logs/filter", {"logs": warnings})
+        assert any("finds no GPU" in each["message"] for each in logs)
+
+
 def test_the_schedule_writes_tomorrows_forecasts_and_names_them(served):
     readings = pl.read_csv(served.folder / f"data/{FIRST}.csv", try_parse_dates=True)
     forecasts = pl.read_csv(served.folder / FORECASTS, try_parse_dates=True)

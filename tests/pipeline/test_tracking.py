@@ -14,8 +14,9 @@ from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 import dplib
 from dplib.release.folder import verify
+from dplib.training import devices
 from dplib.training.diagnostics import History
-from tasks import live, track
+from tasks import live, signals, track
 from tasks.tracker import open_tracker, ui_address
 from tests.pipeline.servers import free_ports, until
 from tests.support import stages
@@ -66,6 +67,33 @@ def test_a_study_is_the_parent_of_its_arms(recorded):
     parent = runs.pop("arms").info.run_id
     parents = {name: run.data.tags["mlflow.parentRunId"] for name, run in runs.items()}
     assert parents == dict.fromkeys(["main", "plain", "gated"], parent)
+
+
+def test_the_device_that_trained_is_in_the_report_and_in_mlflow(recorded):
+    tags = runs_in(recorded)[1]["main"].data.tags
+    assert tags["device"] == stages.read(recorded, "out/train/main/run.json")["device"]
+    assert "lacked_gpu" not in tags
+    page = (recorded / "out/report/index.html").read_text()
+    assert f"The training ran on {tags['device'].replace('cpu', 'the CPU')}" in page
+    assert "found no GPU" not in page
+
+
+def test_a_gpu_worker_without_a_gpu_says_so_everywhere(tmp_path, monkeypatch, capsys):
+    folder = stages.lay_out(tmp_path / "study", CASE)
+    monkeypatch.setattr(devices, "best_device", lambda: torch.device("cpu"))
+    monkeypatch.setenv(signals.FOLDER, str(tmp_path))
+    (tmp_path / signals.WANTS_GPU).touch()
+    stages.run(folder, "train")
+    printed = capsys.readouterr().err
+    assert "finds no GPU" in printed
+    assert ", on the CPU\n" in printed
+    assert (tmp_path / signals.NO_GPU).exists()  # from which the worker warns in its run
+
+    stages.run(folder, *AFTER_TRAINING, "report")
+    page = (folder / "out/report/index.html").read_text()
+    assert "The training ran on the CPU, because its GPU worker found no GPU." in page
+    tags = runs_in(folder)[1]["main"].data.tags
+    assert (tags["device"], tags["lacked_gpu"]) == ("cpu", "True")
 
 
 def test_only_a_release_is_registered_and_it_loads_by_its_alias(recorded, tmp_path):
