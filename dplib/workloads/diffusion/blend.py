@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dplib.errors import InputError
+from dplib.params.fields import Probability
 from dplib.privacy.clipping import Batch
 from dplib.workloads.diffusion import pretrained_files as files
 from dplib.workloads.diffusion.config import Blend
@@ -23,12 +24,15 @@ CAVEAT = (
     "Whatever the pretrained forecaster of the blend had learnt, also from these same series. It "
     "took no part in the training."
 )
+# The best on London's training homes. Our model is better than Bolt, and worse than Chronos-2.
+_WEIGHTS = {files.BOLT: 0.3, files.CHRONOS_2: 0.7}
 _OR_REMOVE = "Or remove `blend` from params.yaml, which trains nothing again."
 
 
 class PinnedBlend(Blend):
     """A blend in a release, with the hash of the pretrained model's files."""
 
+    weight: Probability
     sha256: str
 
 
@@ -36,8 +40,13 @@ def pin(blend: Blend) -> PinnedBlend:
     """The blend with the weights that its name means now. The hub's model gets its commit."""
     files.require_extra(f". {_OR_REMOVE}")
     folder = files.find_folder(blend.model, blend.revision, f"{files.NAME_ONE} {_OR_REMOVE}")
-    revision = None if Path(blend.model).expanduser().is_dir() else folder.name
-    return PinnedBlend(**dict(blend) | {"revision": revision}, sha256=files.digest_of(folder))
+    usual = _WEIGHTS[files.architecture(blend.model, folder)]
+    return PinnedBlend(
+        model=blend.model,
+        weight=blend.weight or usual,
+        revision=None if Path(blend.model).expanduser().is_dir() else folder.name,
+        sha256=files.digest_of(folder),
+    )
 
 
 def blended(own: Forecaster, blend: PinnedBlend) -> Forecaster:

@@ -234,6 +234,7 @@ AnyModel = Annotated[DiffusionModel | PaperModel, PlainValidator(_model), Serial
 _PAPER_TRAINING = {"steps": 20_000, "batch_size": 96, "clip_norm": 1.0, "learning_rate": 7e-4}
 _PAPER_TRAINING |= {"weight_decay": 2e-5, "ema": 0.999}
 _MOST_CALIBRATION_STEPS = 2000
+_ATTACKED_STEPS, _FEWEST_ATTACKED = 53_000, 10  # by default with a blend: steps, and windows
 
 
 class HistoryAttackSettings(AttackSettings):
@@ -274,7 +275,7 @@ class Blend(Settings):
     """A pretrained forecaster, whose forecasts are averaged with the model's."""
 
     model: Words  # its name on the Hugging Face hub, or its folder
-    weight: Probability = 0.5  # its share of the average
+    weight: Probability | None = None  # its share of the average; by default it suits the model
     revision: Words | None = None  # a commit, a tag or a branch on the hub
 
 
@@ -433,6 +434,8 @@ class SeriesExperiment(Experiment):
             )
 
     def take_defaults(self, dataset: BaseDataset) -> None:
+        if self.blend and isinstance(dataset, SeriesDataset):
+            self._shorten_attack(self._length(dataset) // dataset.frequency)
         if not isinstance(dataset, SeriesDataset) or self.model.preset == "paper":
             return
         self._hold_out_later_time(dataset)
@@ -474,6 +477,14 @@ class SeriesExperiment(Experiment):
             pretrains = is_left_out and dataset.frequency >= FINEST_PRETRAINED
         if self.pretraining or pretrains:  # the sizes of the private training are far too small
             own["pretraining"] = (self.pretraining or Pretraining()).with_defaults(**_PRETRAINING)
+
+    def _shorten_attack(self, steps: int) -> None:
+        """An attack through the pretrained model takes a minute at hourly data's usual size."""
+        usual = self.evaluation.robustness
+        records = min(usual.records, max(_ATTACKED_STEPS // steps, _FEWEST_ATTACKED))
+        evaluation = self.evaluation.model_copy()
+        vars(evaluation)["robustness"] = usual.with_defaults(records=records)
+        vars(self)["evaluation"] = evaluation
 
     def _length(self, dataset: SeriesDataset) -> timedelta:
         context, horizon, _ = self.windows.steps(dataset.frequency, whole_period=False)

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from dplib.data.series.config import SeriesFormat
 from dplib.errors import InputError
-from dplib.files import read_json
 from dplib.hub import import_transformers, load_network, opening
 from dplib.privacy.clipping import Batch
 from dplib.workloads.diffusion import pretrained_files
@@ -26,7 +25,6 @@ from dplib.workloads.diffusion.forecaster import Forecaster, Prediction
 from dplib.workloads.diffusion.marginals import LEVELS, Marginals
 from dplib.workloads.diffusion.windows import WindowShape
 
-_BOLT, _CHRONOS_2 = "ChronosBoltModelForForecasting", "Chronos2Model"
 _STEPS_AT_ONCE = 32_000  # of history, over all series, in one pass
 _MOST_KEPT = 8_000_000  # numbers in the answers that are remembered
 _MOST_DEVIATIONS = 100  # by which a covariate may differ from its history, which may be flat
@@ -37,7 +35,7 @@ class Pretrained:
 
     def __init__(self, name: str, network: Any) -> None:
         self.name, self.network = name, network.eval().requires_grad_(False)
-        self.takes_covariates = type(network).__name__ == _CHRONOS_2
+        self.takes_covariates = type(network).__name__ == pretrained_files.CHRONOS_2
         self.levels = torch.tensor(network.chronos_config.quantiles)
         self._answers: dict[Any, Tensor] = {}
         # Its own scaling finds gaps by NaN, which would spoil the gradient and could reach other
@@ -113,22 +111,16 @@ class Pretrained:
         return torch.cat([run(*piece, context) for piece in pieces])
 
     def _bolt(self, values: Tensor, known: Tensor, context: int) -> Tensor:
-        """Each channel alone. Past the network's horizon, each quantile's path is continued."""
-        horizon, levels = values.shape[2] - context, self.levels.to(values)
-        paths, mask = (each[..., :context].flatten(0, 1)[:, None] for each in (values, known))
-        blocks: list[Tensor] = []  # each (S, Q, the network's horizon)
-        while sum(block.shape[2] for block in blocks) < horizon:
-            if blocks:
-                paths = torch.cat([paths.expand(-1, len(levels), -1), blocks[-1]], 2)
-                mask = F.pad(mask, (0, blocks[-1].shape[2]), value=True).expand_as(paths)
-                limit = self.network.chronos_config.context_length
-                paths, mask = paths[..., -limit:], mask[..., -limit:]
-            scaled, centre, deviation = _standardized(paths, mask, paths.shape[2])
-            block = self.network(scaled.flatten(0, 1), mask.flatten(0, 1)).quantile_preds
-            block = centre[..., None] + deviation[..., None] * block.unflatten(0, paths.shape[:2])
-            pooled = block.flatten(1, 2)
-            blocks.append(pooled.quantile(levels, 1).transpose(0, 1) if blocks else pooled)
-        return torch.cat(blocks, 2)[..., :horizon].transpose(1, 2).unflatten(0, values.shape[:2])
+        """Each channel alone. Steps past the network's horizon are forecast across a gap.
+
+        Chronos's pipeline feeds each quantile back in instead, which takes nine times as long and
+        makes the intervals too narrow.
+        """
+        series, mask = values.flatten(0, 1), known.flatten(0, 1)
+        ends = range(context, values.shape[2], self.network.chronos_config.prediction_length)
+        blocks = [self.network(series[:, :end], mask[:, :end]).quantile_preds for end in ends]
+        quantiles = torch.cat(blocks, 2)[..., : values.shape[2] - context]
+        return quantiles.transpose(1, 2).unflatten(0, values.shape[:2])
 
     def _chronos_2(self, values: Tensor, known: Tensor, context: int) -> Tensor:
         """A row's channels and covariates attend to each other, and to no other row's."""
@@ -148,19 +140,16 @@ class Pretrained:
 @lru_cache(maxsize=2)
 def _load(name: str, folder: Path, digest: str) -> Pretrained:
     """Once for the baseline and the blend. The digest only tells the cache of changed files."""
+    is_bolt = pretrained_files.architecture(name, folder) == pretrained_files.BOLT
     import_transformers()
     from chronos import Chronos2Model
     from chronos.chronos_bolt import ChronosBoltModelForForecasting
 
-    classes = {_BOLT: ChronosBoltModelForForecasting, _CHRONOS_2: Chronos2Model}
     with opening(name, pretrained_files.NAME_ONE):
-        kind = classes.get((read_json(folder / "config.json").get("architectures") or [""])[0])
-        network, missing = load_network(kind, str(folder)) if kind else (None, set())
-    if network is None or missing:
-        raise InputError(
-            f"{name!r} is not a whole Chronos-Bolt or Chronos-2 model; name one that is, like "
-            f"{pretrained_files.DEFAULT}"
-        )
+        kind = ChronosBoltModelForForecasting if is_bolt else Chronos2Model
+        network, missing = load_network(kind, str(folder))
+    if missing:
+        raise InputError(f"the model {name!r} lacks some of its weights; get its files again")
     return Pretrained(name, network)
 
 

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from dplib.errors import InputError
+from dplib.files import read_json
 from dplib.hub import opening
 
 DEFAULT = "amazon/chronos-bolt-tiny"
@@ -16,6 +17,7 @@ NAME_ONE = (
     f"Name a Chronos-Bolt or Chronos-2 model on the Hugging Face hub, like {DEFAULT}, or a folder "
     "with its config.json and model.safetensors. The hub is needed at first use."
 )
+BOLT, CHRONOS_2 = "ChronosBoltModelForForecasting", "Chronos2Model"
 
 _FILES = ("config.json", "model.safetensors")
 _HUB_SECONDS = 10
@@ -45,7 +47,7 @@ def available_default() -> str | None:
     """The default model, if the extra is installed and the model's files can be had."""
     if (name := default_name()) and is_installed():
         with suppress(InputError):
-            find_folder(name)
+            architecture(name, find_folder(name))
             return name
     return None
 
@@ -74,6 +76,17 @@ def _from_hub(name: str, revision: str | None) -> Path:
         get_hf_file_metadata(hf_hub_url(name, _FILES[0], revision=revision), timeout=_HUB_SECONDS)
         paths = [hf_hub_download(name, file, revision=revision) for file in _FILES]
     return Path(str(paths[0])).parent
+
+
+def architecture(name: str, folder: Path) -> str:
+    """`BOLT` or `CHRONOS_2`. Any other model is refused."""
+    with opening(name, NAME_ONE):
+        found = (read_json(folder / _FILES[0]).get("architectures") or [None])[0]
+    if found not in (BOLT, CHRONOS_2):
+        raise InputError(
+            f"{name!r} is not a Chronos-Bolt or Chronos-2 model; name one that is, like {DEFAULT}"
+        )
+    return str(found)
 
 
 def digest_of(folder: Path) -> str:

@@ -12,19 +12,20 @@ from torch.testing import assert_close
 import dplib as api
 from dplib.errors import InputError
 from dplib.params.fields import parse
-from dplib.params.loading import load_params
+from dplib.params.loading import Params, load_params
 from dplib.release.folder import verify
 from dplib.workloads.diffusion import pretrained_files
-from dplib.workloads.diffusion.blend import CAVEAT, Average
-from dplib.workloads.diffusion.config import SeriesExperiment
+from dplib.workloads.diffusion.blend import CAVEAT, Average, open_pinned, pin
+from dplib.workloads.diffusion.config import Blend, SeriesExperiment
 from dplib.workloads.diffusion.forecaster import Forecaster, Prediction
 from dplib.workloads.diffusion.marginals import SCORES, Marginals
+from dplib.workloads.diffusion.pretrained import Pretrained
 from dplib.workloads.diffusion.windows import WindowShape, hide_steps
 from dplib.workspace.proposal import params_text, propose
 from tasks.registry import register_releases
 from tasks.tracker import open_tracker
 from tests.support import stages
-from tests.support.chronos import save_bolt
+from tests.support.chronos import save_bolt, save_chronos_2
 from tests.support.workloads import QUICK, WORKLOADS, write_meters
 
 SHAPE = WindowShape(channels=1, period=4, context=8, horizon=4)
@@ -100,6 +101,23 @@ def test_a_blend_that_means_nothing_is_refused(keys, message):
         parse(SeriesExperiment, QUICK | {"workload": "diffusion"} | keys, "params.yaml")
 
 
+@pytest.mark.parametrize(("save", "weight"), [(save_bolt, 0.3), (save_chronos_2, 0.7)])
+def test_the_default_weight_follows_the_kind_of_model(save, weight, tmp_path):
+    assert pin(Blend(model=str(save(tmp_path)))).weight == weight
+    assert pin(Blend(model=str(tmp_path), weight=0.5)).weight == 0.5
+
+
+@pytest.mark.parametrize(
+    ("frequency", "given", "attacked"),
+    [("1h", {}, 100), ("15min", {}, 25), ("15min", {"records": 90}, 90)],
+)
+def test_a_blend_attacks_fewer_long_windows_by_default(frequency, given, attacked):
+    params = WORKLOADS["diffusion"].params(blend="m", evaluation={"robustness": given})
+    params["datasets"]["records"]["frequency"] = frequency
+    experiment = parse(Params, params, "params.yaml").experiments["main"]
+    assert experiment.evaluation.robustness.records == attacked
+
+
 CASE, FILE = WORKLOADS["diffusion"], "data/records.csv"
 PUBLISHED = {"release": {"metrics_epsilon": 1}}
 
@@ -160,8 +178,6 @@ def test_the_evaluation_and_the_attack_are_of_the_blend(workspaces):
 def test_a_release_forecasts_the_weighted_mean_and_fills_gaps_alone(
     workspaces, readings, monkeypatch
 ):
-    from dplib.workloads.diffusion.pretrained import Pretrained
-
     monkeypatch.chdir(workspaces[1])
     plain, blended = (api.load(each / "release/main") for each in workspaces)
     last = readings.tail(240)
@@ -196,9 +212,6 @@ def test_a_release_takes_only_the_weights_that_it_pinned(
 
 def test_a_model_of_the_hub_is_pinned_by_its_commit(workspaces, tmp_path, monkeypatch):
     from huggingface_hub import constants
-
-    from dplib.workloads.diffusion.blend import open_pinned, pin
-    from dplib.workloads.diffusion.config import Blend
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import torch.nn.functional as F
 from scipy import stats
 from torch.testing import assert_close
 
@@ -42,15 +43,18 @@ def forecasts(windows, context=100):
     return hide_steps(windows, torch.zeros(len(windows), dtype=torch.long), positions)
 
 
-@pytest.mark.filterwarnings("ignore:We recommend")
-@pytest.mark.parametrize(("context", "horizon"), [(100, 24), (300, 24), (250, 70)])
+@pytest.mark.parametrize(("context", "horizon"), [(100, 24), (300, 24), (150, 70)])
 def test_bolt_gives_the_deciles_of_its_own_pipeline(folders, context, horizon):
     from chronos import ChronosBoltPipeline
 
     windows = windows_of(context, horizon)
     found = Pretrained.open(folders["bolt"]).marginals(forecasts(windows, context), context)
     pipeline = ChronosBoltPipeline.from_pretrained(folders["bolt"])
-    expected = pipeline.predict(windows[..., :context].flatten(0, 1), horizon).mT.sort().values
+    history = windows[..., :context].flatten(0, 1)
+    # Past its horizon of 32, the earlier steps of the forecast count as a gap.
+    gapped = [F.pad(history, (0, gap), value=torch.nan) for gap in range(0, horizon, 32)]
+    expected = torch.cat([pipeline.predict(each) for each in gapped], 2)[..., :horizon]
+    expected = expected.mT.sort().values
     assert_close(found.quantiles[..., DECILES].flatten(0, 1), expected, atol=1e-4, rtol=1e-4)
 
 
@@ -119,7 +123,7 @@ def test_only_rows_that_hide_their_end_are_forecasts():
 def test_another_kind_of_model_or_a_missing_file_is_refused(folders, tmp_path):
     folder = shutil.copytree(folders["bolt"], tmp_path / "model")
     (folder / "config.json").write_text(json.dumps({"architectures": ["GPT2LMHeadModel"]}))
-    with pytest.raises(InputError, match="not a whole Chronos-Bolt or Chronos-2"):
+    with pytest.raises(InputError, match="not a Chronos-Bolt or Chronos-2"):
         Pretrained.open(str(folder))
     (folder / "model.safetensors").unlink()
     with pytest.raises(InputError, match=r"or a folder with its config\.json"):
