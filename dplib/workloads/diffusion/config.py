@@ -234,7 +234,7 @@ AnyModel = Annotated[DiffusionModel | PaperModel, PlainValidator(_model), Serial
 _PAPER_TRAINING = {"steps": 20_000, "batch_size": 96, "clip_norm": 1.0, "learning_rate": 7e-4}
 _PAPER_TRAINING |= {"weight_decay": 2e-5, "ema": 0.999}
 _MOST_CALIBRATION_STEPS = 2000
-_ATTACKED_STEPS, _FEWEST_ATTACKED = 53_000, 10  # by default with a blend: steps, and windows
+_ATTACKED_STEPS, _FEWEST_ATTACKED = 51_000, 10  # by default with a blend: steps, and windows
 
 
 class HistoryAttackSettings(AttackSettings):
@@ -435,7 +435,7 @@ class SeriesExperiment(Experiment):
 
     def take_defaults(self, dataset: BaseDataset) -> None:
         if self.blend and isinstance(dataset, SeriesDataset):
-            self._shorten_attack(self._length(dataset) // dataset.frequency)
+            self._shorten_attack(self.windows.overhang(dataset.frequency)[0])
         if not isinstance(dataset, SeriesDataset) or self.model.preset == "paper":
             return
         self._hold_out_later_time(dataset)
@@ -478,10 +478,10 @@ class SeriesExperiment(Experiment):
         if self.pretraining or pretrains:  # the sizes of the private training are far too small
             own["pretraining"] = (self.pretraining or Pretraining()).with_defaults(**_PRETRAINING)
 
-    def _shorten_attack(self, steps: int) -> None:
+    def _shorten_attack(self, context: int) -> None:
         """An attack through the pretrained model takes a minute at hourly data's usual size."""
         usual = self.evaluation.robustness
-        records = min(usual.records, max(_ATTACKED_STEPS // steps, _FEWEST_ATTACKED))
+        records = min(usual.records, max(_ATTACKED_STEPS // context, _FEWEST_ATTACKED))
         evaluation = self.evaluation.model_copy()
         vars(evaluation)["robustness"] = usual.with_defaults(records=records)
         vars(self)["evaluation"] = evaluation
