@@ -53,7 +53,8 @@ def blended(own: Forecaster, blend: PinnedBlend) -> Forecaster:
     """The forecaster whose forecasts are the weighted average of the two models'."""
     pretrained = open_pinned(blend.model, blend.revision, blend.sha256)
     average = Average(own, pretrained, blend.weight)
-    return replace(own, predict=average.predict, marginals=own.marginals and average.marginals)
+    marginals = average.marginals if own.marginals else None
+    return replace(own, predict=average.predict, marginals=marginals, unblended=own)
 
 
 def open_pinned(name: str, revision: str | None, sha256: str) -> Pretrained:

@@ -131,7 +131,10 @@ class Evaluator:
         """For each task and method, each metric and the model's ratio to it, with 95% intervals."""
         tasks, sums = {}, None
         for name, task in self._tasks.items():
-            answers = {"model": self._ask(trained, task)} | task.answers
+            answers = {"model": self._ask(trained, task)}
+            if name == "forecast" and trained.unblended:
+                answers["unblended"] = self._ask(trained.unblended, task)
+            answers |= task.answers
             tasks[name] = TaskScores(
                 methods=_figures(answers, task),
                 distances={method: each.distances for method, each in answers.items()},

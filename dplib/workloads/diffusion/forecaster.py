@@ -39,6 +39,7 @@ class Forecaster:
     sampling_steps: int
     device: torch.device
     marginals: Callable[[Batch], Marginals] | None = None  # None, if the model only samples
+    unblended: "Forecaster | None" = None  # of a blend, the trained model alone
 
     @property
     def floor(self) -> float:

@@ -63,6 +63,7 @@ class ForecastReport(WorkloadReport[ForecastScores]):
 
     METRICS, SCORES = METRICS, ForecastScores
     BASELINES: ClassVar = {
+        "unblended": "Without the blend",
         "start": "Its start, before training",
         "untrained": "Untrained model",
         "pretrained": "Pretrained, zero-shot",
@@ -169,7 +170,8 @@ class ForecastReport(WorkloadReport[ForecastScores]):
         return {"mean_profile": Score(1.0, 1.0, 1.0)}
 
     def best_baseline(self, result: Forecasts) -> Comparison | None:
-        others = [name for name in _shown(result.scores.methods) if name != "model"]
+        own = ("model", "unblended")
+        others = [name for name in _shown(result.scores.methods) if name not in own]
         return self._best(result, [name for name in others if name not in self.YARDSTICKS])
 
     def best_yardstick(self, result: Forecasts) -> Comparison | None:

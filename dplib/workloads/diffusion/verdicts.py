@@ -76,6 +76,8 @@ def verdicts(result: Forecasts) -> dict[str, str]:
         title = "Private training." if result.is_private else "Training."
         said[title] = _of_training(result)
         said["A free pretrained forecaster."] = _of_pretrained(result)
+        if "unblended" in scores.methods:
+            said["The blend."] = _compared(result, "unblended", "itself without the blend")
         if "trees" in scores.methods:
             said["Without privacy."] = _compared(result, "trees", "boosted trees")
     if sums := _sums(scores):

@@ -170,6 +170,10 @@ def test_adding_a_blend_makes_a_new_release_of_the_same_paid_model(workspaces):
 def test_the_evaluation_and_the_attack_are_of_the_blend(workspaces):
     before, after = (stages.read(each, "out/evaluate/main/metrics.json") for each in workspaces)
     assert before["rmse"] != after["rmse"]
+    scores = stages.read(workspaces[1], "out/evaluate/main/scores.json")
+    alone = scores["tasks"]["forecast"]["methods"]["unblended"]
+    assert alone["pinball"]["value"] == pytest.approx(before["pinball"])
+    assert before["gaps_rmse"] == after["gaps_rmse"]
     [before], [after] = (stages.read(x, "out/evaluate/main/robustness.json") for x in workspaces)
     assert after["clean"]["value"] != before["clean"]["value"]
     assert not after["reason"]
