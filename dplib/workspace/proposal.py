@@ -124,10 +124,13 @@ def params_text(draft: Draft, confirmed: bool) -> str:
 def entry_lines(entry: dict[str, Line]) -> Iterator[str]:
     for key, (value, reason) in entry.items():
         is_block = isinstance(value, dict) and {*map(type, value.values())} == {list}
-        line = f"    {key}:" if is_block else f"    {key}: {_flow(value)}"
+        is_list = isinstance(value, list) and dict in map(type, value)
+        line = f"    {key}:" if is_block or is_list else f"    {key}: {_flow(value)}"
         yield f"{line:{_COMMENT_COLUMN - 2}}  # {reason}" if reason else line
         if is_block:
             yield from (f"      {_flow(str(name))}: {_flow(each)}" for name, each in value.items())
+        elif is_list:
+            yield from (f"      - {_flow(each)}" for each in value)
 
 
 def _paragraph(text: str, indent: str) -> list[str]:
@@ -171,9 +174,11 @@ def add_own_data(
     for key, (files, inner) in sources.items():
         place = _copy(files, str(draft.get(key)), folder, "" if key == "path" else key)
         draft.dataset[key] = draft.dataset[key]._replace(value=(place / inner).as_posix())
-    for number, block in enumerate(draft.proposer.side_files(draft), 1):
-        files, _ = draft.proposer.files("covariates", block["path"])
-        within = f"covariates_{number}" if number > 1 else "covariates"  # two may share a name
+    blocks = draft.proposer.side_files(draft)
+    sides = [draft.proposer.files("covariates", block["path"])[0] for block in blocks]
+    are_single = len({files[0].name for files in sides if not files[1:]}) == len(sides)
+    for number, (block, files) in enumerate(zip(blocks, sides, strict=True), 1):
+        within = "covariates" if are_single else f"covariates/{number}"  # or names might clash
         block["path"] = _copy(files, block["path"], folder, within).as_posix()
     (folder / PARAMS).write_text(params_text(draft, confirmed), encoding="utf-8")
     load_params(folder / PARAMS)

@@ -217,6 +217,8 @@ def test_finer_and_coarser_files_keep_their_means_and_totals(hours, keys, expect
     [
         (None, [["2024-03-29"], ["2024-12-25"]], {}),
         ("date", [["29/03/2024"]], {}),
+        ("Holidays of England\n\ndate", [["2024-03-29"], ["2024-12-25"]], {}),
+        ("date,", [["2024-03-29", None], ["2024-12-25", None]], {}),
         ("Bank holidays,Type", [["2024-12-25", "Christmas"], ["2024-03-29", "Good Friday"]], {}),
         ("date,holiday", [["2024-03-29", "Good Friday"], ["2024-12-25", "Christmas"]], {}),
         ("date,holiday", [["2024-03-29", 1], ["2024-12-25", 1]], {"columns": "holiday"}),
@@ -271,6 +273,7 @@ def test_zones_are_joined_by_the_instant_and_a_holiday_by_its_local_day():
         ("time,temp", [[at(24 * d), d] for d in range(9)], "weather.csv", "Name the columns"),
         ("date", [["2024-03-29"]] * 20 + [["2024-02-31"]], "weather.csv", "line 22"),
         ("time,temp", [], WEATHER | {"path": "homes.csv"}, "in both `path` and `covariates`"),
+        ("time,temp", [], "weather.csv", "a header but no rows"),
         ("time,temp", [], ["temp"], "no column 'temp'"),
     ],
 )

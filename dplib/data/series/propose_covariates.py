@@ -87,7 +87,8 @@ def propose(draft: Draft, aside: list[Column], may_be_ids: bool) -> None:
     aside = [each for each in aside if bool(HOLIDAY.search(each.words)) not in kinds]
     own = _chosen([each for each in aside if _can_be_read(each)])
     if entries or aside:
-        reason = "inputs whose future is known; forecasts need them for the time ahead"
+        reason = "known inputs; give their future too, to forecast with them"
+        draft.dataset.pop("covariates", None)  # so that it follows `values`
         draft.dataset["covariates"] = Line([*(each.name for each in own), *entries], reason)
     # Whether a column holds numbers or flags is read from the first rows.
     if (own != _chosen(aside) or (own and may_be_ids)) and "covariates" not in draft.facts:

@@ -6,7 +6,7 @@ No unit's data is seen here. A file may therefore be judged as a whole, and its 
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -161,15 +161,28 @@ def _preview(source: Source) -> Preview:
         kept = (each for each in simple if each.dtype != pl.Object)
         return Preview([Column(each.name, each.cast(pl.String).fill_null("")) for each in kept])
     files = find_tables(data, _KEY)
-    with suppress(InputError):  # it has one column, or the reader will say what is wrong with it
+    try:
         first = peek(str(data), encoding)
-        return Preview(Column.all_of(first.names, first.cells), first.has_header)
-    lone = ColumnSpec((("time", "column_1"),), headerless=(("column_1",),))
-    with closing(open_tables(files, lone, Dialect(encoding), Counter())) as tables:
-        cells = [str(row[0] or "").strip() for _, row in next(tables).rows()]
-    if cells and not Column.all_of(["date"], [cells[:1]])[0].is_time:
-        return Preview(Column.all_of(cells[:1], [cells[1:]]))
-    return Preview(Column.all_of(["column_1"], [cells]), has_header=False)
+        seen = Preview(Column.all_of(first.names, first.cells), first.has_header)
+    except InputError:  # it has one column, or the reader will say what is wrong with it
+        lone = ColumnSpec((("time", "column_1"),), headerless=(("column_1",),))
+        with closing(open_tables(files, lone, Dialect(encoding), Counter())) as tables:
+            cells = [str(row[0] or "").strip() for _, row in next(tables).rows()]
+        seen = Preview(Column.all_of(["column_1"], [cells]), has_header=False)
+    if not seen.has_header and sum(bool(each.distinct) for each in seen.columns) == 1:
+        seen = _under_last_title(seen)
+    if not any(each.distinct for each in seen.columns):
+        raise InputError(f"{source.name}: has a header but no rows. Export it again.")
+    return seen
+
+
+def _under_last_title(seen: Preview) -> Preview:
+    """The header of a lone column of dates is the last line above them, if there is one."""
+    cells = seen.columns[0].cells
+    is_date = times_of(cells, "day-first").is_not_null() | cells.str.contains(r"^\d")
+    above = cells.head(is_date.arg_max() if is_date.any() else len(cells))
+    titles = above.filter(above != "")
+    return Preview([Column(titles[-1], cells[len(above) :])]) if len(titles) else seen
 
 
 def read_timeline(sources: Iterable[Source], format: SeriesFormat, is_utc: bool) -> Timeline:
