@@ -53,6 +53,11 @@ class Settings(BaseModel):
         return copy
 
 
+def unless_set(default: Any) -> Any:
+    """A field that a config leaves out at its default, as the configs from before it do."""
+    return Field(default=default, exclude_if=lambda given: given == default)
+
+
 def _as_choice(given: Any, annotation: Any) -> Any:
     """A key's fixed choices may be typed in any letter case."""
     literals = [each for each in (annotation, *get_args(annotation)) if get_origin(each) is Literal]

@@ -8,12 +8,11 @@ import numpy as np
 import polars as pl
 import safetensors.torch
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from dplib.errors import InputError
 from dplib.evaluation.bootstrap import Floats
-from dplib.params.fields import Number, Settings
+from dplib.params.fields import Number, Settings, unless_set
 from dplib.results.run import RunFacts
 from dplib.training.objective import Objective, Statistic
 from dplib.training.weights import metadata_of
@@ -35,11 +34,6 @@ _NO_COUNTS = (
     "{} needs class counts, and this model was trained without them; leave it out, or pay for a "
     "new model with `dplib retrain`"
 )
-
-
-def unless_set(default: Any) -> Any:
-    """A field that a config leaves out at its default, as the configs from before it do."""
-    return Field(default=default, exclude_if=lambda given: given == default)
 
 
 class ClassifierWorkload(Workload[Model], Generic[Model]):

@@ -19,6 +19,7 @@ from dplib.data.two_patch.config import TwoPatchFormat
 from dplib.errors import InputError
 from dplib.evaluation.bootstrap import Floats
 from dplib.evaluation.pgd import Box
+from dplib.params.fields import unless_set
 from dplib.report.card import ON_FRAME, PREDICT, Usage
 from dplib.training.objective import Objective
 from dplib.workloads.base import Columns
@@ -38,7 +39,6 @@ from dplib.workloads.classification.images.networks import (
     with_new_noise,
 )
 from dplib.workloads.classification.scores import labels_of, probe_logits
-from dplib.workloads.classification.workload import unless_set
 from dplib.workloads.common.applying import Given
 from dplib.workloads.common.arrays.config import ArrayExperiment
 from dplib.workloads.common.arrays.model import ArrayModel, LinearHead, encode

@@ -12,6 +12,7 @@ import torch
 from dplib.data import Splits
 from dplib.data.text.config import TextDataset, TextFormat
 from dplib.evaluation.bootstrap import Floats, Integers
+from dplib.params.fields import unless_set
 from dplib.report.card import ON_FRAME, PREDICT, Usage
 from dplib.results.evaluation import Evaluation
 from dplib.training.devices import resolve_device
@@ -29,7 +30,7 @@ from dplib.workloads.classification.text.config import (
     in_words,
 )
 from dplib.workloads.classification.text.tuning import FrozenRecords, Tuning, label_nll
-from dplib.workloads.classification.workload import ClassifierWorkload, unless_set
+from dplib.workloads.classification.workload import ClassifierWorkload
 from dplib.workloads.common.applying import beside, read_texts, warn_of_cuts
 from dplib.workloads.common.head import MOST_FITTED, SHARES, Centring, StandardizedHead
 from dplib.workloads.common.predictor import Request
