@@ -24,13 +24,13 @@ from dplib.workloads.common.series.config import QUANTITIES
 from dplib.workloads.diffusion.paper import STATISTIC
 from dplib.workloads.regression.calibration import ERRORS
 from dplib.workloads.regression.model import SHARES as LABEL_SHARES
-from dplib.workloads.synthesis.population import SHARES
+from dplib.workloads.synthesis.population import TEXTURED_SHARES
 from tests.support import stages
 from tests.support.workloads import OWN_MODELS, PAPER, PAPER_MODEL, WORKLOADS, Case, every_workload
 
 CLIP_NORM = 0.5
 STYLES = ["flat", "per_matrix", "automatic"]
-STATISTICS = {CENTRE, STATISTIC, COUNTS, HISTOGRAMS, *SHARES, *LABEL_SHARES, ERRORS}
+STATISTICS = {CENTRE, STATISTIC, COUNTS, HISTOGRAMS, *TEXTURED_SHARES, *LABEL_SHARES, ERRORS}
 FIXED_BOUNDS = {"bounds": dict.fromkeys(QUANTITIES, 1)}
 MODELS = WORKLOADS | {"paper": Case(PAPER | {"model": PAPER_MODEL | FIXED_BOUNDS})}
 MODELS |= {"own-text": OWN_MODELS["text-amounts"]}

@@ -1,7 +1,7 @@
 """An experiment that makes synthetic households: its cap, its model and its evaluation."""
 
 from datetime import timedelta
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -45,6 +45,8 @@ class SynthesisExperiment(Experiment):
     pretraining: Annotated[Pretraining | None, OrNone] = Pretraining()
     evaluation: SynthesisEvaluation = SynthesisEvaluation()
 
+    _is_earlier: bool = False
+
     @model_validator(mode="after")
     def _has_limits(self) -> Self:
         if self.model.bounds.is_calibrated:
@@ -61,6 +63,19 @@ class SynthesisExperiment(Experiment):
         """The whole settings of the training on simulated homes, if there is one."""
         defaults = Training(steps=2000, batch_size=32, learning_rate=0.01)
         return self.pretraining.like(defaults) if self.pretraining else None
+
+    @property
+    def design(self) -> dict[str, Any]:
+        """The workload's keys that differ between versions. params.yaml does not set them."""
+        if self._is_earlier:
+            return {}
+        # More statistics would raise the epsilon of a given noise multiplier.
+        return {"simulator": "towns", "paid_texture": not self.has_given_noise}
+
+    def with_earlier_defaults(self) -> Self:
+        earlier = super().with_earlier_defaults().model_copy()
+        earlier._is_earlier = True
+        return earlier
 
     def recipe(self, units: float, mu: float) -> Recipe:
         return Recipe({"batch_size": batch_size_for(self.training, units, mu, _LARGEST_BATCH)})

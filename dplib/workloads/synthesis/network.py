@@ -110,9 +110,11 @@ class StyleDenoiser(nn.Module):
 class Generator(nn.Module):
     """All that a release holds."""
 
-    def __init__(self, settings: SynthesisModel, period: int, cap: float) -> None:
+    def __init__(
+        self, settings: SynthesisModel, period: int, cap: float, has_texture: bool
+    ) -> None:
         super().__init__()
-        self.population = Population(period, cap)
+        self.population = Population(period, cap, has_texture)
         self.stylist = StyleDenoiser(settings.width)
         self.denoiser = Denoiser(settings)
 
@@ -180,7 +182,7 @@ def crowd(
         week = population.fit(decode(shapes, levels / typical) * typical, levels)
         if number < MEMORY:
             memory[:, number] = week / typical
-        drawn.append(week[:keep].clone())
+        drawn.append(population.metered(week[:keep]).clone())
     return torch.stack(drawn, 1)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dplib.training.objective import Statistic
+from dplib.workloads.synthesis.measures import autocorrelation
 from dplib.workloads.synthesis.weeks import MOST_BINS, AnyWeeks, Weeks, binned, unbinned
 
 GRID = torch.linspace(-6, 5, 551, dtype=torch.float64)
@@ -72,6 +73,16 @@ SHARES = {
     "mean daily profile": 0.15,
     "daily peaks of small and of large homes": 0.03,
 }
+# The same under the config's `paid_texture`. The levels, the profile and the peaks gain more from
+# larger shares than the training loses.
+TEXTURED_SHARES = SHARES | {
+    "spread of weekly levels": 0.2,
+    "mean daily profile": 0.18,
+    "daily peaks of small and of large homes": 0.1,
+    "correlation of a reading with the next": 0.015,
+    "resolution of the meters": 0.005,
+}
+TEXTURE = ("correlation", "resolution")  # the buffers that only `paid_texture` has
 
 _SPAN = 5.0  # the typical level is sought from exp(-2 * _SPAN) of the cap up to the cap
 _SWING_SPAN = 1.5  # a swing counts from exp(-1 - _SWING_SPAN) to exp(-1 + _SWING_SPAN) of its level
@@ -79,6 +90,8 @@ _RADIUS = 3.5  # typical swings, beyond which a week's profile is scaled down
 _FEW = 30.0  # units; about as many as the noise of a usual budget drowns
 _FITTING_ROUNDS = 3
 _DAMPING = 0.05  # small and large homes overlap, so the noise would swing the two apart
+_CARRIED = torch.linspace(0, 0.3, 16)  # shares of a reading that may run on into the next step
+_RESOLUTIONS = 4  # powers of ten that are tried, below a third of the typical level
 
 
 class Population(nn.Module):
@@ -91,10 +104,12 @@ class Population(nn.Module):
     change: Tensor  # the mean distance between the log levels of one week and the next
     profile: Tensor  # the mean of `_deviations`
     peaks: Tensor  # the mean of `_peakedness`
+    correlation: Tensor  # the mean of `_correlations`
+    resolution: Tensor  # the power of ten in which most meters count, or 0 if there is none
 
-    def __init__(self, period: int, cap: float) -> None:
+    def __init__(self, period: int, cap: float, has_texture: bool = False) -> None:
         super().__init__()
-        self.period, self.cap = period, cap
+        self.period, self.cap, self.has_texture = period, cap, has_texture
         initial = {
             "count": 0.0,
             "typical": cap * math.exp(-_SPAN),
@@ -104,21 +119,26 @@ class Population(nn.Module):
             "profile": torch.zeros(min(period, MOST_BINS)),
             "peaks": torch.zeros(2),
         }
+        initial |= dict.fromkeys(TEXTURE if has_texture else (), 0.0)
         for name, value in initial.items():
             self.register_buffer(name, torch.as_tensor(value, dtype=torch.float32))
 
     def statistics(self, weeks: AnyWeeks) -> dict[str, Statistic]:
-        """How each of SHARES is computed from weeks that are capped, and put to use."""
-        steps = (
+        """How each statistic is computed from weeks that are capped, and put to use."""
+        steps = [
             (self._scale, self._take_scale),
             (self._spread, self._take_spread),
             (self._change, self._take_change),
             (self._profile, self._take_profile),
             (self._peaks, self._take_peaks),
-        )
+        ]
+        if self.has_texture:
+            steps += [(self._correlation, self._take_correlation)]
+            steps += [(self._resolution, self._take_resolution)]
+        names = TEXTURED_SHARES if self.has_texture else SHARES
         return {
             name: Statistic(partial(weeks.gather, by_unit), take)
-            for name, (by_unit, take) in zip(SHARES, steps, strict=True)
+            for name, (by_unit, take) in zip(names, steps, strict=True)
         }
 
     def usual(self) -> Tensor:
@@ -146,6 +166,7 @@ class Population(nn.Module):
         The peaks are met by a power of the readings, and the profile by scaling what lies above
         standby. Each moves the other a little, so they take turns.
         """
+        loads = self._smoothed(loads) if self.has_texture else loads
         loads, paid = self._at_levels(loads, wanted), self.profile.cpu()
         target = self._deviations(loads).mean(0).lerp(paid, self._trust)
         peaks = self._peakedness(loads).mean(0).lerp(self.peaks.cpu(), self._trust)
@@ -159,6 +180,28 @@ class Population(nn.Module):
             gain = (1 + lacking / above.clamp(min=1e-6)).clamp(2 / 3, 3 / 2)
             loads = self._at_levels(floor + (loads - floor) * unbinned(gain, self.period), wanted)
         return loads
+
+    def metered(self, loads: Tensor) -> Tensor:
+        """(homes, DAYS, period) readings as the population's meters would show them.
+
+        A meter rounds its running total, so no energy is lost however coarsely it counts.
+        """
+        if not (self.has_texture and self.resolution > 0):
+            return loads
+        step = 10.0 ** round(math.log10(self.resolution))  # which the buffer holds inexactly
+        counts = (loads.flatten(1).double().cumsum(1) / step).round()
+        readings = counts.diff(dim=1, prepend=torch.zeros_like(counts[:, :1])) * step
+        return readings.to(loads).view_as(loads).clamp(max=self.cap)
+
+    def _smoothed(self, loads: Tensor) -> Tensor:
+        """Carry part of each reading into the next, if real ones are more correlated than these.
+
+        Real loads rise at once and die away slowly, which a small denoiser does not learn well.
+        """
+        before = loads.flatten(1).roll(1, 1).view_as(loads)
+        found = torch.stack([self._correlations(loads.lerp(before, k)).mean() for k in _CARRIED])
+        target = found[0].lerp(self.correlation.cpu(), self._trust)
+        return loads.lerp(before, _CARRIED[(found - target).abs().argmin()])
 
     def _powers(self, loads: Tensor, peaks: Tensor) -> Tensor:
         """One step of Newton's method: a peak's log ratio grows about as the power does."""
@@ -203,6 +246,15 @@ class Population(nn.Module):
     def _peakedness(self, loads: Tensor) -> Tensor:
         """(weeks, 2) of norm at most 1."""
         return self._sizes(loads) * (self._heights(loads).clamp(max=2) - 1)[:, None]
+
+    def _correlations(self, loads: Tensor) -> Tensor:
+        """(weeks,) each one's autocorrelation after a step, with 0 to 1 stretched to -1 to 1."""
+        return (2 * autocorrelation(loads, 1) - 1).nan_to_num(0).clamp(-1, 1).float()
+
+    def _powers_of_ten(self) -> Tensor:
+        """The resolutions that are tried, from the coarsest."""
+        coarsest = math.floor(math.log10(float(self.typical) / 3))
+        return 10.0 ** (coarsest - torch.arange(_RESOLUTIONS, dtype=torch.float64))
 
     def _scale(self, weeks: Weeks) -> Tensor:
         level = weeks.levels.clamp(min=self.cap * math.exp(-2 * _SPAN))
@@ -252,3 +304,29 @@ class Population(nn.Module):
 
     def _take_peaks(self, total: Tensor) -> None:
         self.peaks.copy_((total / float(self.count)).clamp(-1, 1))
+
+    def _correlation(self, weeks: Weeks) -> Tensor:
+        return weeks.by_unit(self._correlations(weeks.loads)[:, None])
+
+    def _take_correlation(self, total: Tensor) -> None:
+        self.correlation.fill_(float((total[0] / float(self.count)).clamp(-1, 1)))
+
+    def _resolution(self, weeks: Weeks) -> Tensor:
+        """A unit's one vote: for the coarsest resolution that fits its readings, or for none."""
+        loads = weeks.loads.flatten(1).double()
+        counted = weeks.observed.flatten(1) & (loads > 0) & (loads < self.cap)
+        columns = [counted.sum(1)]
+        for step in self._powers_of_ten():
+            counts = loads / step
+            columns.append((counted & ((counts - counts.round().clamp(min=1)).abs() < 0.05)).sum(1))
+        means = weeks.by_unit(torch.stack(columns, 1).double())
+        fits = means[:, 1:] > 0.9 * means[:, :1]
+        fits = torch.cat([fits, fits.new_ones(len(fits), 1)], 1)
+        return (fits & (fits.cumsum(1) == 1)).float()
+
+    def _take_resolution(self, total: Tensor) -> None:
+        # A coarse meter's readings fit the finer resolutions too. Noise alone must not win a vote.
+        votes = total[:_RESOLUTIONS].cpu()
+        has_won = (votes.cumsum(0) > float(self.count) / 2) & (votes > 3 * _FEW)
+        winners = self._powers_of_ten()[has_won]
+        self.resolution.fill_(float(winners[0]) if len(winners) else 0.0)

@@ -1,34 +1,39 @@
 """Simulated towns to learn from before any private record is read.
 
-The simulator's homes are much alike. Each town here differs in its hours and its heating, and each
-home in its standby, timers and regularity, so that the network learns to follow a home's own past
-and its town's profile. The rules are broad on purpose, and none is fitted to anyone's readings.
+Towns differ in their hours and their heating, so that the network learns to follow a home's own
+past and its town's profile. They come from `simulate_homes`. Trainings that were paid for with the
+earlier simulator keep their start, so the rules that made towns of its homes are here too.
 """
 
 from datetime import timedelta
+from typing import Literal
 
 import numpy as np
 import torch
 
 from dplib.data.simulated.homes import simulate_load
+from dplib.data.simulated.towns import TOWN, simulate_homes
 from dplib.evaluation.bootstrap import Floats
 from dplib.workloads.synthesis.features import MEMORY
 from dplib.workloads.synthesis.population import Population
 from dplib.workloads.synthesis.records import WeekRecords
 from dplib.workloads.synthesis.weeks import DAYS, Weeks
 
+Simulator = Literal["homes", "towns"]  # the modules of `dplib.data.simulated`
+
 _WEEKS = MEMORY + 3
-_HOMES = 64  # in a town
+_HOMES = TOWN
 _MOST_READINGS = 6_000_000  # of all towns together
 _CAP = 100.0  # kW
 
 
-def simulated_records(period: int, rows: int, seed: int) -> WeekRecords:
+def simulated_records(period: int, rows: int, seed: int, simulator: Simulator) -> WeekRecords:
     """Enough towns for a training on so many rows, each scaled to its own typical level."""
     most = _MOST_READINGS // (_WEEKS * DAYS * period)
+    simulate = _town if simulator == "towns" else _earlier_town
     homes, profiles = [], []
     for number in range(max(min(rows // _WEEKS, most) // _HOMES, 1)):
-        town = torch.from_numpy(_town(period, np.random.default_rng([seed, number]))).float()
+        town = torch.from_numpy(simulate(period, np.random.default_rng([seed, number]))).float()
         town = town.clamp(max=_CAP).view(_HOMES, _WEEKS, DAYS, period)
         population = Population(period, _CAP)
         for statistic in population.statistics(Weeks.made(town)).values():
@@ -41,6 +46,13 @@ def simulated_records(period: int, rows: int, seed: int) -> WeekRecords:
 
 def _town(period: int, random: np.random.Generator) -> Floats:
     """(homes, days, period) in kW."""
+    frequency, seed = timedelta(days=1) / period, int(random.integers(2**32))
+    load = simulate_homes(_HOMES, _WEEKS * DAYS, frequency, seed).load
+    return load.reshape(_HOMES, -1, period).astype(float) * period / 24
+
+
+def _earlier_town(period: int, random: np.random.Generator) -> Floats:
+    """The same from `simulate_load`, whose homes are much alike until these rules vary them."""
     days, each = _WEEKS * DAYS, (_HOMES, 1, 1)
     load = simulate_load(_HOMES, days, timedelta(days=1) / period, int(random.integers(2**32)))
     late = random.normal(0, 1) + random.standard_t(4, _HOMES) * 0.8  # hours

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 import polars as pl
+import safetensors.torch
 import torch
 
 from dplib.data import Splits
@@ -14,7 +15,7 @@ from dplib.data.series.panel import Panel, SeriesSplit
 from dplib.errors import InputError
 from dplib.evaluation import fairness, membership
 from dplib.evaluation.bootstrap import Floats
-from dplib.params.fields import Count, Positive, Seed
+from dplib.params.fields import Count, Positive, Seed, unless_set
 from dplib.params.training import Training
 from dplib.privacy.stream import SecretStream
 from dplib.report.card import Usage
@@ -22,6 +23,7 @@ from dplib.results.evaluation import Evaluation, Scores
 from dplib.training.devices import resolve_device
 from dplib.training.objective import Objective
 from dplib.training.pretraining import pretrain_rows
+from dplib.training.weights import to_bytes
 from dplib.workloads.base import Columns, UnitScores, WeekScorer, Workload
 from dplib.workloads.common.predictor import Request
 from dplib.workloads.common.series.layers import part_of
@@ -35,10 +37,10 @@ from dplib.workloads.synthesis.config import (
 from dplib.workloads.synthesis.drawing import SynthesisOptions, draw
 from dplib.workloads.synthesis.evaluation import gaussian_homes
 from dplib.workloads.synthesis.network import CROWD, Generator, households, loss
-from dplib.workloads.synthesis.population import SHARES
+from dplib.workloads.synthesis.population import SHARES, TEXTURE, TEXTURED_SHARES
 from dplib.workloads.synthesis.records import WeekRecords
 from dplib.workloads.synthesis.results import DENOISING_LOSS, HouseholdCounts, SynthesisScores
-from dplib.workloads.synthesis.simulated import simulated_records
+from dplib.workloads.synthesis.simulated import Simulator, simulated_records
 from dplib.workloads.synthesis.weeks import LEAST_OBSERVED, PanelWeeks, Weeks
 
 _FEWEST_HOMES = 2  # in each split, for the evaluation
@@ -56,11 +58,13 @@ class SynthesisWorkload(Workload[Generator]):
     weeks_per_unit: Count
     seed: Seed
     pretraining: Training | None
+    simulator: Simulator = unless_set("homes")
+    paid_texture: bool = unless_set(False)
 
     @classmethod
     def _derived(cls, dataset: SeriesDataset, experiment: SynthesisExperiment) -> dict[str, Any]:
         cap = experiment.cap_for(dataset.format)
-        return {"cap": cap, "pretraining": experiment.simulated_training}
+        return {"cap": cap, "pretraining": experiment.simulated_training} | experiment.design
 
     @property
     def period(self) -> int:
@@ -85,20 +89,28 @@ class SynthesisWorkload(Workload[Generator]):
         return Usage(lines, measured)
 
     def statistics(self) -> dict[str, float]:
-        return SHARES
+        return TEXTURED_SHARES if self.paid_texture else SHARES
 
     def _new_model(self) -> Generator:
-        return Generator(self.model, self.period, self.cap)
+        return Generator(self.model, self.period, self.cap, self.paid_texture)
+
+    def from_weights(self, weights: bytes) -> Generator:
+        """A training may start from a model with other statistics, as it takes its own anew."""
+        stored, keys = safetensors.torch.load(weights), [f"population.{name}" for name in TEXTURE]
+        texture = {key: stored.pop(key, torch.zeros(())) for key in keys}
+        return super().from_weights(to_bytes(stored | texture if self.paid_texture else stored))
 
     def pretrain(self, model: Generator, public: SeriesSplit | None) -> None:
         if not (training := self.pretraining):
             return
 
         def learn() -> None:
-            towns = simulated_records(self.period, training.steps * training.batch_size, self.seed)
+            rows = training.steps * training.batch_size
+            towns = simulated_records(self.period, rows, self.seed, self.simulator)
             pretrain_rows(Objective(model, loss, towns), training, self.seed)
 
-        settings = self.model_dump(mode="json", include={"model", "seed", "pretraining"})
+        keys = {"model", "seed", "pretraining", "simulator"}
+        settings = self.model_dump(mode="json", include=keys)
         learn_once(model, learn, [self.period, settings], self._cache)
 
     def objective(self, model: Generator, table: SeriesSplit) -> Objective:

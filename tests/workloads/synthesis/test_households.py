@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from dplib.data.simulated.homes import simulate_load
-from dplib.workloads.synthesis.population import SHARES
+from dplib.workloads.synthesis.population import TEXTURED_SHARES
 from tests.support import stages
 from tests.support.workloads import METERS, WORKLOADS, Case
 
@@ -64,7 +64,7 @@ def synthesize(workspace, dplib, tmp_path):
 
 def test_the_statement_lists_each_statistic(workspace, dplib):
     statement = stages.read(workspace, "release/main/statement.json")
-    assert [each["statistic"] for each in statement["mechanisms"]] == [None, *SHARES]
+    assert [each["statistic"] for each in statement["mechanisms"]] == [None, *TEXTURED_SHARES]
     assert 19.8 < statement["epsilon"] <= 20
     dplib("verify", workspace / "release/main")
 
@@ -75,6 +75,7 @@ def test_homes_use_as_much_and_as_late_as_the_real_ones_and_keep_their_ways(synt
     assert np.abs(made.mean((0, 1, 2)) - real).mean() < 0.15 * real.mean()
     assert made.mean() == pytest.approx(real.mean(), rel=0.08)
     assert made.min() >= 0
+    np.testing.assert_allclose(made, made.round(3), atol=1e-5)  # as the file had them
     assert np.corrcoef(np.log(made.mean((2, 3))).T)[0, 1] > 0.9
     shapes = made.mean(2) / made.mean((2, 3))[..., None]
     habits = shapes - shapes.mean(0)

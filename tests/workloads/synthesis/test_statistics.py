@@ -1,6 +1,7 @@
 """Weeks, the paid statistics and the measures, against closed forms and slow obvious versions."""
 
 import math
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -29,7 +30,7 @@ def town(homes=400, weeks=3, level=0.4, spread=0.6, seed=0):
 
 
 def measured(weeks, cap=50.0, change=lambda total: total):
-    population = Population(24, cap)
+    population = Population(24, cap, has_texture=True)
     for statistic in population.statistics(weeks.capped(cap)).values():
         rows = statistic.by_unit().double()
         assert rows.norm(dim=1).max() <= 1 + 1e-6  # so the clipping that follows biases nothing
@@ -67,7 +68,7 @@ def test_any_noise_leaves_a_population_that_can_be_drawn_from(noise):
 
     population = measured(town(20), change=drowned)
     levels = population.draw_levels(torch.randn(20), torch.randn(20))
-    loads = population.fit(town(20, 1).loads, levels)
+    loads = population.metered(population.fit(town(20, 1).loads, levels))
     assert ((loads >= 0) & (loads <= 50)).all()
 
 
@@ -123,3 +124,32 @@ def test_a_crowd_that_is_too_flat_or_too_peaked_gets_the_real_peaks(power):
     errors = [measures.errors(Weeks.made(each[:, None]), real) for each in (before, after)]
     assert errors[0]["peak_error"] > 0.1
     assert errors[1]["peak_error"] < 0.03
+
+
+def rounded(weeks, step):
+    return replace(weeks, loads=((weeks.loads.double() / step).round() * step).float())
+
+
+@pytest.mark.parametrize(("level", "step"), [(0.4, 0.001), (0.4, 0.1), (400, 1), (3, 0.01)])
+def test_homes_are_rounded_as_the_real_meters_are_and_keep_their_totals(level, step):
+    population = measured(rounded(town(level=level), step), cap=100 * level)
+    loads = town(20, 1, level, seed=1).loads
+    counts = population.metered(loads).double() / step
+    assert (counts - counts.round()).abs().max() < 0.01
+    assert (counts.round() % 10 != 0).any()
+    assert (counts.sum((1, 2)) - loads.double().sum((1, 2)) / step).abs().max() < 0.51
+
+
+@pytest.mark.parametrize("coarse_homes", [0, 150])
+def test_homes_are_not_rounded_unless_most_meters_are(coarse_homes):
+    real, loads = town(weeks=1), town(20, 1, seed=1).loads
+    real.loads[:coarse_homes] = rounded(real, 0.1).loads[:coarse_homes]
+    assert measured(real).metered(loads).equal(loads)
+
+
+@pytest.mark.parametrize("carried", [0, 0.2])
+def test_a_crowd_that_is_too_rough_gets_the_real_autocorrelation(carried):
+    real, rough = town(weeks=1), town(weeks=1, seed=1).loads
+    real = replace(real, loads=(1 - carried) * real.loads + carried * real.loads.roll(1, 2))
+    found = measures.autocorrelation(measured(real).fit(rough, real.levels), 1).mean()
+    assert abs(found - measures.autocorrelation(real.loads, 1).mean()) < 0.02
