@@ -21,6 +21,7 @@ from dplib.workspace.sources import (
     OWN_CODE,
     TO_PREDICT,
     check_links,
+    check_side_files,
     content_digest,
     follows_calendar,
     is_unwatched,
@@ -57,6 +58,7 @@ def plan() -> None:
     """Run before DVC versions data/, or clears the folder of any training."""
     params = load_params()
     check_links(params)
+    check_side_files(params)
     close_private_files()
     list_watched(params)
     write_json(_CHECKED, given(params))

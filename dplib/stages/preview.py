@@ -43,7 +43,7 @@ from dplib.workspace.dvc import DvcStore
 from dplib.workspace.erasures import erased_units
 from dplib.workspace.ledgers import open_ledger, paid_schema
 from dplib.workspace.paths import RELEASES, out
-from dplib.workspace.sources import check_links
+from dplib.workspace.sources import check_links, check_side_files
 from dplib.workspace.stamp import read_stamp
 
 
@@ -273,6 +273,7 @@ def preview(stored: DvcLookup, wanted: timedelta | None = None) -> list[Preview]
     """
     params, previews = stored.params, []
     check_links(params)
+    check_side_files(params)
     scratch = open_ledger(params, stored.marks).dry_run()
     held = held_back(params, stored.unreadable(), stored.marks)
     real = {charge.id for charge in scratch.charges()}

@@ -87,6 +87,23 @@ def check_links(params: Params) -> None:
                 )
 
 
+def check_side_files(params: Params) -> None:
+    """Refuse a file of covariates, which is read without noise, that a private data set reads."""
+    sides = [path for each in params.datasets.values() for path in each.side_paths]
+    for name, dataset in params.datasets.items():
+        if not sides or dataset.public:
+            continue
+        own = {*dataset.paths} - {dataset.public_path, *dataset.side_paths}
+        private = {file.resolve() for path in own for file in _files(path, None)}
+        for path in sides:
+            if private.intersection(file.resolve() for file in _files(path, None)):
+                raise InputError(
+                    f"{path} is in `covariates`, which are public, and is also read as the private "
+                    f"data set {name}. Keep weather and holidays in files of their own, outside "
+                    "that data set's `path`"
+                )
+
+
 def list_watched(params: Params) -> None:
     """List in .watched.yaml the data sets and code that need a `watch` stage.
 

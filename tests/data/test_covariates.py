@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from dplib.data.kinds import parse_dataset, reader_of
@@ -16,6 +17,7 @@ from dplib.data.series.panel import Panel
 from dplib.data.series.reader import read_given
 from dplib.errors import InputError
 from dplib.workloads.common.frames import as_covariates
+from dplib.workloads.diffusion.forecaster import Forecaster
 from dplib.workloads.diffusion.records import reach
 
 START, HOUR = datetime(2024, 3, 28), timedelta(hours=1)  # Europe's clocks go forward on the 31st
@@ -123,10 +125,13 @@ def test_each_column_is_aggregated_in_its_own_way():
     )
     write("homes.csv", "home,time,kwh,kw,temp,rain,holiday", rows)
     keys = {"values": ["kwh", "kw"], "covariates": ["temp", "rain", "holiday"]}
-    panel = through_stages(settings(aggregate={"kw": "mean", "Rain": "sum"}, **keys))[0]
+    mixed = settings(aggregate={"kw": "mean", "Rain": "sum"}, **keys)
+    panel = through_stages(mixed)[0]
 
     assert_array_equal(panel.values[:2], [[2, -0.5], [2, -2.5]])  # a level may be negative
     assert_array_equal(known(panel, 0, 2), [[0.5, 2.5], [4, 4], [1, 0]])
+    forecaster = Forecaster(None, None, mixed.format, 0, None)
+    assert forecaster.floored(torch.full((1, 2, 1), -1.0)).flatten().tolist() == [0, -1]
     one_word = through_stages(settings(aggregate="sum", covariates=["temp"]))[0]
     assert_array_equal(known(one_word, 0, 2), [[0.5, 2.5]])
 

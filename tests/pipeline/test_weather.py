@@ -92,6 +92,13 @@ def test_covariates_call_for_another_forecaster_on_the_same_budget(study):
     assert keys.isdisjoint(before["main"][2])
 
 
+def test_a_private_data_set_is_no_side_file(study):
+    params = params_with(WEATHER)
+    params["datasets"]["rooms"] = CASE.dataset | {"path": "data/secret-*.csv"}
+    with pytest.raises(InputError, match="also read as the private data set rooms"):
+        stages.prepare(study, params)
+
+
 def test_a_release_has_no_path_and_takes_weather_as_a_column_or_a_file(study):
     assert not any(b"secret-place" in each for each in stages.contents(study / "release").values())
     assert "temperature" in json.dumps(stages.read(study, "release/main/config.json"))

@@ -284,7 +284,8 @@ def _refuse_readings(table: Table, keys: SideFile, format: SeriesFormat) -> None
         raise InputError(
             f"{table.file}: has the column {format.unit if has_ids else format.values[0]!r} of the "
             "readings, but a file of `covariates` is public and the same for every unit. Put a "
-            "unit's own covariates in its rows of `path`, and write `covariates: [temperature]`."
+            "unit's own covariates in its rows of `path`, and write `covariates: [temperature]`. "
+            "If this column is something else, rename it."
         )
 
 

@@ -46,6 +46,15 @@ class Forecaster:
         """The least value that a reading can have."""
         return -torch.inf if self.format.keeps_negatives else 0.0
 
+    def floored(self, values: Tensor) -> Tensor:
+        """(rows, channels, ...) figures, with none below zero in a channel that is never so."""
+        format = self.format
+        signed = [format.of_column(name).keeps_negatives for name in format.values]
+        if all(signed) or not any(signed):
+            return values.clamp(min=self.floor)
+        pairs = zip(values.unbind(1), signed, strict=True)
+        return torch.stack([each if may_be else each.clamp(min=0) for each, may_be in pairs], 1)
+
     @property
     def cost_of_mean(self) -> tuple[int, int]:
         """The samples and sampling steps behind a mean. Only the paper's model needs any."""
@@ -89,4 +98,4 @@ class Forecaster:
 
     def _joined(self, pieces: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         mean, rest = (torch.cat(part).cpu() for part in zip(*pieces, strict=True))
-        return mean.clamp(min=self.floor), rest.clamp(min=self.floor)
+        return self.floored(mean), self.floored(rest)

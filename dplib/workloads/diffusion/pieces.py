@@ -233,7 +233,7 @@ class _Chains:
             mean = forecaster.means(batch, torch.Generator())
             quantiles = torch.empty(*wanted.shape, 0)
         mean = mean.unflatten(0, (-1, copies)).mean(1)
-        return mean, quantiles.clamp(min=forecaster.floor), paths
+        return mean, forecaster.floored(quantiles), paths
 
     def _batch(self, pieces: Pieces, windows: Tensor, wanted: Tensor) -> Batch:
         starts = torch.from_numpy(pieces.starts)

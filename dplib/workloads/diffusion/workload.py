@@ -198,6 +198,9 @@ class SeriesWorkload(Workload[SeriesModel]):
         lines = [f"dplib {verb} FOLDER FILE -o OUT.csv{own}" for verb in ("forecast", "impute")]
         trusted = "" if self.model else f', workload="{self.workload}"'
         lines.insert(1, ON_FRAME.replace('"FOLDER"', f'"FOLDER"{trusted}'))
+        if names := ", ".join(" ".join(name.split()) for name in self.data.covariate_names):
+            lines.append(f"# It needs {names}, for the past and the time ahead:")
+            lines.append("# as columns of FILE, or in a table by time with --covariates TABLE.")
         blend = (self.blend.model, self.blend.weight) if self.blend else None
         measured = "Forecasts of held-out units, in the data's own units"
         return Usage(
