@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dplib.errors import InputError
@@ -15,6 +17,7 @@ Ragged = Mapping[str, str]  # a padded key of the batch, and the key that has ea
 _LEAST_WIDTH = 2  # a dimension of 1 broadcasts, so routes treat it apart
 Batch = dict[str, Tensor]
 ROWS = 3
+_Integers = NDArray[np.int64]
 
 
 def check_ragged(batch: Mapping[str, Tensor], ragged: Ragged) -> None:
@@ -157,9 +160,8 @@ def pack(
     else:
         longest = lengths.new_zeros(len(counts), lengths.shape[1])
         longest.scatter_reduce_(0, unit_of_row[:, None].expand_as(lengths), lengths, "amax")
-        groups = _by_length(
-            torch.arange(len(counts)), counts, longest.double(), microbatch_size or rows
-        )
+        arrays = np.arange(len(counts)), counts.numpy(), longest.numpy()
+        groups = [*map(torch.from_numpy, _by_length(*arrays, microbatch_size or rows))]
     sizes = [counts[group].tolist() for group in groups]
     row_order = torch.cat(groups).argsort()[unit_of_row].argsort(stable=True)
     row_groups = row_order.split([sum(each) for each in sizes])
@@ -180,17 +182,17 @@ def _by_size(counts: Tensor, microbatch_size: int) -> list[Tensor]:
 
 
 def _by_length(
-    units: Tensor, counts: Tensor, lengths: Tensor, microbatch_size: int
-) -> list[Tensor]:
+    units: _Integers, counts: _Integers, lengths: _Integers, microbatch_size: int
+) -> list[_Integers]:
     """Halve the units along whichever length varies most, as a k-d tree does.
 
     With two lengths, sorting by one of them or by their sum would leave the other uneven.
     """
     rows = int(counts[units].sum())
     if rows <= microbatch_size or len(units) == 1:
-        return [units[counts[units].argsort(stable=True)]]
+        return [units[counts[units].argsort(kind="stable")]]
     own = lengths[units]
-    units = units[own[:, own.var(0).argmax()].argsort(stable=True)]
+    units = units[own[:, own.var(0).argmax()].argsort(kind="stable")]
     # Whole micro-batches, so that few run short.
     first_rows = math.ceil(rows / microbatch_size) // 2 * microbatch_size
     middle = max(int((counts[units].cumsum(0) <= first_rows).sum()), 1)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -92,9 +93,7 @@ class ClippedSumAccumulator:
 
     def add(self, measured: Measured) -> None:
         """Add some units. This empties `measured.gradients`, so that their memory is reused."""
-        columns = self._norms.new_tensor(
-            [self._columns[n] for n in measured.names], dtype=torch.long
-        )
+        columns = torch.from_numpy(np.array([self._columns[n] for n in measured.names], np.int64))
         norms = self._norms.new_zeros(len(measured.units), len(self._columns))
         norms[:, columns] = self._scale * measured.norms.T
         norms.masked_fill_(~measured.losses.isfinite()[:, None], math.nan)

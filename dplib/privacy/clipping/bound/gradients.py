@@ -41,8 +41,8 @@ def largest(values: Tensor) -> Tensor:
     return torch.maximum(values.amax(dims), -values.amin(dims))
 
 
-def _has_few(values: Tensor) -> bool:
-    return values.numel() <= (_FEW_ON_CPU if values.is_cpu else _FEW_ON_GPU)
+def _has_few(values: Tensor, stacked: int = 1) -> bool:
+    return values.numel() <= stacked * (_FEW_ON_CPU if values.is_cpu else _FEW_ON_GPU)
 
 
 def _estimated_norms(values: Tensor, widen: bool) -> Tensor:
@@ -100,7 +100,7 @@ class Instantiated:
 
     def __init__(self, names: list[str], values: Tensor) -> None:
         self.names, self._values = names, values
-        estimates = _estimated_norms(values.flatten(0, 1), _has_few(values[0]))
+        estimates = _estimated_norms(values.flatten(0, 1), _has_few(values, len(names)))
         self.estimates = estimates.view(values.shape[:2])
 
     def are_zero(self) -> Tensor:
@@ -118,7 +118,7 @@ class Instantiated:
         if len(totals) == 1:
             totals[0].view(-1).addmv_(values[0].T, weights[0])
         else:
-            sums = torch.bmm(weights[:, None], values).view(len(totals), *totals[0].shape)
+            sums = torch.bmm(weights.unsqueeze(1), values).view(len(totals), *totals[0].shape)
             torch._foreach_add_(list(totals), sums.unbind())
 
 
@@ -135,7 +135,7 @@ def instantiated(gradients: Mapping[str, Tensor]) -> list[UnitGradients]:
             names = alike[first : first + MOST_STACKED]
             parts = [gradients[name] for name in names]
             values = torch.stack(parts) if len(parts) > 1 else parts[0]
-            wrapped.append(Instantiated(names, values.reshape(len(parts), len(parts[0]), -1)))
+            wrapped.append(Instantiated(names, values.reshape(len(parts), parts[0].shape[0], -1)))
     return wrapped
 
 

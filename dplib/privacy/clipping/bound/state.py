@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from itertools import chain
 from operator import is_
 
 import torch
@@ -37,12 +37,24 @@ def refuse_leaky_layers(model: nn.Module) -> None:
 
 def has_backward_hooks(model: nn.Module) -> bool:
     """Whether code of the user's would see a whole batch's gradient."""
-    return any(
-        module._backward_hooks
-        or module._backward_pre_hooks
-        or any(p is not None and p._backward_hooks for p in module._parameters.values())
-        for module in model.modules()
-    )
+    for module in _modules(model):
+        if module._backward_hooks or module._backward_pre_hooks:
+            return True
+        for parameter in module._parameters.values():
+            if parameter is not None and parameter._backward_hooks:
+                return True
+    return False
+
+
+def _modules(model: nn.Module) -> list[nn.Module]:
+    """The same modules as `model.modules()`, which spends most of its time on their names."""
+    found, seen = [model], {id(model)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen and child is not None:
+                seen.add(id(child))
+                found.append(child)
+    return found
 
 
 @contextmanager
@@ -52,12 +64,14 @@ def forgetting(model: nn.Module) -> Iterator[None]:
     Floats, buffers and tensors written in place are refused: they are statistics, not caches.
     `unchanged` would miss one that a later unit happens to set back.
     """
-    saved = [(module, vars(module).copy(), _buffers(module)) for module in model.modules()]
+    saved = [(module, vars(module).copy(), _buffers(module)) for module in _modules(model)]
+    types = set(map(type, chain.from_iterable([attributes.values() for _, attributes, _ in saved])))
+    has_tensors = any(issubclass(each, Tensor) for each in types)
     versions = [
         (module, kind, key, x, x._version)
         for module, attributes, buffers in saved
+        if buffers or has_tensors
         for kind, held in (("attribute", attributes), ("buffer", buffers))
-        if _has_tensor_type(tuple(map(type, held.values())))
         for key, x in held.items()
         if isinstance(x, Tensor) and not x.is_inference()  # those cannot be written to
     ]
@@ -70,11 +84,9 @@ def forgetting(model: nn.Module) -> Iterator[None]:
                 if buffer is not buffers.get(key) and not _same(buffer, buffers.get(key)):
                     changed.append((module, "buffer", key))
             now = vars(module)
-            if now.keys() == before.keys() and all(map(is_, map(now.get, before), before.values())):
-                continue
-            for key, x in now.items():
-                if isinstance(x, float) and x is not before.get(key) and x != before.get(key):
-                    changed.append((module, "attribute", key))
+            # Most passes assign nothing, and leave the very same objects in the same order.
+            if len(now) != len(before) or not all(map(is_, now.values(), before.values())):
+                changed += [(module, "attribute", key) for key in _new_floats(now, before)]
             now.clear()
             now.update(before)
     changed += [(module, kind, key) for module, kind, key, x, was in versions if x._version != was]
@@ -84,9 +96,12 @@ def forgetting(model: nn.Module) -> Iterator[None]:
         _refuse_changes([f"{kind} {key!r} of {describe(name, module)}"])
 
 
-@lru_cache(maxsize=1024)
-def _has_tensor_type(types: tuple[type, ...]) -> bool:
-    return any(issubclass(each, Tensor) for each in types)
+def _new_floats(now: dict[str, object], before: dict[str, object]) -> list[str]:
+    return [
+        key
+        for key, x in now.items()
+        if isinstance(x, float) and x is not before.get(key) and x != before.get(key)
+    ]
 
 
 @contextmanager

@@ -23,6 +23,11 @@ from dplib.privacy.clipping.precision import full_precision
 from dplib.privacy.clipping.row_loss import RowLoss
 
 _UNSEEN_BRANCH = "the model took a branch that it did not take on the stand-in"
+# Half of a transformer's calls ask about a tensor's form, and so are no step of a route.
+_QUERIES = frozenset(
+    [Tensor.size, Tensor.dim, Tensor.__len__]
+    + [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")]
+)
 _Callback = Callable[[Tensor, tuple[Tensor, ...]], None]  # takes a gradient and the saved data
 
 
@@ -100,6 +105,8 @@ class _Tapper(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Arguments | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func in _QUERIES:
+            return func(*args, **kwargs)
         step, place = None, self._position
         for route in self._routes:
             if route.steps[place].signature.function == func:
@@ -109,13 +116,17 @@ class _Tapper(TorchFunctionMode):
             result = self._tap(func, args, kwargs, step)
         else:
             result = func(*args, **kwargs)
-        if seen := signature(func, result):
-            self._position += 1
-            if len(self._routes) != 1 or step is None or step.signature != seen:
-                taken = step._replace(signature=seen) if step else None
-                self._routes = [route for route in self._routes if route.steps[place] == taken]
-                if not self._routes:
-                    raise Unsupported(_UNSEEN_BRANCH)
+        if step and step.signature.answer is None and isinstance(result, Tensor):
+            taken: Step | None = step  # the usual case, without building its signature
+        elif seen := signature(func, result):
+            taken = step._replace(signature=seen) if step else None
+        else:
+            return result
+        self._position += 1
+        if taken is not step or step is None or len(self._routes) > 1:
+            self._routes = [route for route in self._routes if route.steps[place] == taken]
+            if not self._routes:
+                raise Unsupported(_UNSEEN_BRANCH)
         return result
 
     def _tap(self, function: Any, args: Any, kwargs: Arguments, step: Step) -> Tensor:

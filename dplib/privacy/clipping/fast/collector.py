@@ -61,62 +61,57 @@ class Collector:
             for rows, units in microbatch.size_groups()
         ]
         self._small = _SMALL_ON_CPU if row_loss.device.type == "cpu" else _SMALL_ON_GPU
-        self._waiting: list[Report] = []
+        self._waiting: list[tuple[Report, list[str]]] = []  # each with its parameters
 
     def add(self, report: Report) -> None:
         """Apply a large call's rule now, while its tensors are in the cache."""
         operands = [report.call[key] for key in report.step.operands]
+        names = [self._names[id(operand)] for operand in operands if id(operand) in self._names]
         is_small = max(map(Tensor.numel, (report.grad, *report.data, *operands))) <= self._small
-        if is_small and all(id(operand) in self._names for operand in operands):
-            self._waiting.append(report)
+        if is_small and len(names) == len(operands):
+            self._waiting.append((report, names))
         else:
             self._apply(report)
 
     def gradients(self) -> list[list[UnitGradients]]:
         """Return the gradients of each size group."""
         waiting, self._waiting = self._waiting, []
-        uses = Counter(name for report in waiting for name in self._parameters_of(report))
+        uses = Counter(name for _, names in waiting for name in names)
         # A parameter with several uses, or with a mask, needs a gradient of its own.
         apart = {name for name, count in uses.items() if count > 1}
         apart |= self.size_groups[0].used | self._row_loss.live.keys()
-        kinds = grouped(
-            waiting, lambda x: x.kind() if apart.isdisjoint(self._parameters_of(x)) else id(x)
-        )
+        kinds = grouped(waiting, lambda x: x[0].kind() if apart.isdisjoint(x[1]) else id(x))
         del waiting
         while kinds:
-            alike = kinds.pop()
+            alike = [report for report, _ in kinds.pop()]
             while alike:
                 stack, alike = alike[:MOST_STACKED], alike[MOST_STACKED:]
                 self._apply_stacked(stack) if len(stack) > 1 else self._apply(stack[0])
         return [size_group.gradients() for size_group in self.size_groups]
 
-    def _parameters_of(self, report: Report) -> list[str]:
-        return [self._names[id(report.call[key])] for key in report.step.operands]
-
     def _apply(self, report: Report) -> None:
         rule, call, step, *_ = report
         for size_group in self.size_groups:
-            grad, *data = (self._share(x, 0, size_group) for x in (report.grad, *report.data))
+            grad, *data = (self._share(x, 1, size_group) for x in (report.grad, *report.data))
             arguments = call | dict(zip(step.data, data, strict=False))
             for key in step.operands:
                 size_group.add(call[key], rule.piece(arguments, key, grad, size_group.units))
 
     def _apply_stacked(self, reports: list[Report]) -> None:
         rule, call, step, *_ = reports[0]
-        stacks = [torch.stack(x) for x in zip(*((x.grad, *x.data) for x in reports), strict=True)]
+        stacks = [torch.cat(x) for x in zip(*((x.grad, *x.data) for x in reports), strict=True)]
         for size_group in self.size_groups:
-            grad, *data = (self._share(x, 1, size_group).flatten(0, 1) for x in stacks)
+            grad, *data = (self._share(x, len(reports), size_group) for x in stacks)
             arguments = call | dict(zip(step.data, data, strict=False))
             for key in step.operands:
                 piece = rule.piece(arguments, key, grad, len(reports) * size_group.units)
                 size_group.add_stack([self._names[id(x.call[key])] for x in reports], piece)
 
-    def _share(self, values: Tensor, dim: int, size_group: "SizeGroup") -> Tensor:
-        """The part that belongs to a size group, along the dimension that the rows share."""
+    def _share(self, values: Tensor, calls: int, size_group: "SizeGroup") -> Tensor:
+        """The rows of one size group, from a tensor that has all the rows of each call in turn."""
         if len(self.size_groups) == 1:
             return values
-        each, rows = values.shape[dim] // self.rows, size_group.rows
-        return values.narrow(dim, rows.start * each, (rows.stop - rows.start) * each)
+        return values.unflatten(0, (calls, self.rows, -1))[:, size_group.rows].flatten(0, 2)
 
 
 class SizeGroup:

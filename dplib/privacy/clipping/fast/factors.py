@@ -62,7 +62,7 @@ class Factors:
 
     def weighted(self, weights: Tensor) -> "Factors":
         """Multiply each unit's gradient by its weight, through the narrower factor."""
-        weights = weights.view(-1, 1, 1)
+        weights = weights.reshape(-1, 1, 1)
         if not self.one_hot and self.height < self.right.shape[2]:
             return Factors(weights * self.left, self.right, self.height)
         return Factors(self.left, weights * self.right, self.height)
@@ -90,7 +90,10 @@ def ghost_is_cheaper(positions: int, height: int, width: int, one_hot: bool) -> 
     size = height * width
     if one_hot:
         return 2 * positions < height and positions**2 < size
-    return positions**2 * (height + width) < 20 * size or (size > 2**18 and 2 * positions**2 < size)
+    # How many of a Gram matrix's products cost as much as one formed value. Long ones run faster.
+    price = min(max(positions / 2, 16), 32)
+    is_large = size > 2**18 and 2 * positions**2 < size
+    return is_large or positions**2 * (height + width) < price * size
 
 
 def _gram(first: Tensor, second: Tensor) -> Tensor:

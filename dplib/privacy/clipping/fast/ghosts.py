@@ -103,12 +103,9 @@ class GhostStack:
 
     def add_to(self, totals: Sequence[Tensor], weights: Tensor, kept: Tensor | None) -> None:
         if self._is_trusted and kept is None and not self._factors.one_hot:
-            sums = (
-                self._factors.to(weights.dtype).weighted(weights.flatten()).regrouped(len(totals))
-            )
-            torch._foreach_add_(
-                list(totals), sums.instantiate().view(-1, *totals[0].shape).unbind()
-            )
+            weighted = self._factors.to(weights.dtype).weighted(weights)
+            sums = weighted.regrouped(len(totals)).instantiate().view(-1, *totals[0].shape)
+            torch._foreach_add_(list(totals), sums.unbind())
         else:
             for member, total, own in zip(self._members, totals, weights.split(1), strict=True):
                 member.add_to([total], own, kept)

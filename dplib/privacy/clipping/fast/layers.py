@@ -48,7 +48,8 @@ def _positions(values: Tensor, units: int, trailing: int = 1) -> Tensor:
 
 def _sum_to(values: Tensor, operand: Tensor, units: int) -> Tensor:
     """Undo the broadcast of an operand, within each unit."""
-    values = values.unflatten(0, (units, -1))
+    rows, *rest = values.shape
+    values = values.view(units, rows // units, *rest)
     ones = [1] * (values.dim() - 1 - operand.dim())
     return values.sum_to_size(units, *ones, *operand.shape)
 
@@ -153,6 +154,6 @@ RULES: dict[Callable[..., Any], LayerRule] = {
 def rule_for(function: Callable[..., Any], kwargs: Arguments) -> LayerRule | None:
     """The function's rule, unless the call has an option that the rules leave out."""
     by_batch = kwargs.get("scale_grad_by_freq") or kwargs.get("training")
-    if by_batch or {"alpha", "beta", "out"} & kwargs.keys():
+    if by_batch or "alpha" in kwargs or "beta" in kwargs or "out" in kwargs:
         return None
     return RULES.get(function)
