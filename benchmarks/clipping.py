@@ -22,8 +22,8 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from benchmarks.contenders import CONTENDERS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.contenders import BY_DEFAULT, CONTENDERS
+from benchmarks.workloads import FOR_A_CPU, WORKLOADS
 from dplib.files import keep_freed_memory
 
 _TURN_SECONDS = 0.1
@@ -33,8 +33,8 @@ _WARM_UP_STEPS = 1
 def main() -> None:
     parser = argparse.ArgumentParser(description="Compare clipping with its peers.")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=FOR_A_CPU)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=BY_DEFAULT)
     parser.add_argument("--allocator", choices=["default", "keep"], default="default")
     parser.add_argument("--steps", type=int, default=3, help="least timed steps for a contender")
     parser.add_argument("--seconds", type=float, default=20, help="least time for a workload")
@@ -48,7 +48,7 @@ def main() -> None:
         baseline, *_ = runners = _race(workload, options)
         for runner in runners:
             print(
-                f"| {workload} | {runner.name} | {len(runner.timed)} | {1e3 * runner.median:.0f} "
+                f"| {workload} | {runner.name} | {len(runner.timed)} | {1e3 * runner.median:.2f} "
                 f"| {runner.median / baseline.median:.2f} | {runner.peak / 2**20:.0f} "
                 f"| {runner.peak / baseline.peak:.2f} |",
                 flush=True,
@@ -118,8 +118,9 @@ def _race(workload: str, options: argparse.Namespace) -> list[_Runner]:
 def _serve(pipe: Connection, contender: str, name: str, options: argparse.Namespace) -> None:
     # Imports are not part of anyone's peak, and an optimizer's first step makes some.
     torch.optim.SGD([torch.zeros(1)]).step()
-    if name == "distilgpt2":
+    if name in ("distilgpt2", "gpt2", "llama"):
         import transformers.models.gpt2.modeling_gpt2
+        import transformers.models.llama.modeling_llama
 
         transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", "Full backward hook")

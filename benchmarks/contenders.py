@@ -11,10 +11,12 @@ from opacus.grad_sample import (
 )
 from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
 from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
-from torch import nn
+from torch import Tensor, nn
 
 from benchmarks.workloads import Workload
-from dplib.privacy.clipping import Clipper, stand_in_like
+from dplib.privacy.clipping import Clipper, clipped_sum, stand_in_like
+from dplib.privacy.mechanism import GaussianSum
+from dplib.privacy.stream import SecretStream
 
 Step = Callable[[], None]
 
@@ -36,16 +38,28 @@ def non_private(workload: Workload) -> Step:
 
 
 def dplib(workload: Workload) -> Step:
+    """A kept `Clipper`, and the secret noise that a real training adds."""
     model, batch = workload.model, workload.batch
     clipper = Clipper(model, workload.loss_fn, stand_in_like(batch), clip_norm=_CLIP_NORM)
-    optimizer = torch.optim.SGD(model.parameters(), _LEARNING_RATE)
+    return _private(workload, lambda: clipper(batch).gradients)
+
+
+def dplib_clipped_sum(workload: Workload) -> Step:
+    """The same through `clipped_sum`, which checks the model on every call."""
+    model, batch = workload.model, workload.batch
+    return _private(workload, lambda: clipped_sum(model, workload.loss_fn, batch, _CLIP_NORM))
+
+
+def _private(workload: Workload, summed: Callable[[], dict[str, Tensor]]) -> Step:
+    optimizer = torch.optim.SGD(workload.model.parameters(), _LEARNING_RATE)
+    noise = GaussianSum(_CLIP_NORM, _NOISE_MULTIPLIER, workload.rows)
 
     def step() -> None:
-        result = clipper(batch)
+        total = summed()
         if workload.updates:
-            for name, parameter in model.named_parameters():
-                noise = torch.randn_like(parameter).mul_(_NOISE_MULTIPLIER * _CLIP_NORM)
-                parameter.grad = noise.add_(result.gradients[name]).div_(len(result.losses))
+            gradients = noise.privatize(total, SecretStream())
+            for name, parameter in workload.model.named_parameters():
+                parameter.grad = gradients[name]
             optimizer.step()
             optimizer.zero_grad()
 
@@ -66,7 +80,7 @@ def opacus(mode: str, workload: Workload) -> Step:
         torch.optim.SGD(model.parameters(), _LEARNING_RATE),
         noise_multiplier=_NOISE_MULTIPLIER,
         max_grad_norm=_CLIP_NORM,
-        expected_batch_size=len(next(iter(workload.batch.values()))),
+        expected_batch_size=workload.rows,
     )
 
     def step() -> None:
@@ -109,5 +123,7 @@ def _untie(model: nn.Module) -> None:
 CONTENDERS: dict[str, Callable[[Workload], Step]] = {
     "non-private": non_private,
     "dplib": dplib,
+    "clipped_sum": dplib_clipped_sum,
     **{f"opacus-{mode}": partial(opacus, mode) for mode in ("hooks", "ew", "ghost")},
 }
+BY_DEFAULT = [name for name in CONTENDERS if name != "clipped_sum"]

@@ -34,7 +34,8 @@ def main(device: str = "cpu") -> None:
 
     noise = median_seconds(lambda: mechanism.privatize(gradients, SecretStream()), device)
     clipping = median_seconds(lambda: clipper(batch), device) * EXAMPLES / rows
-    print(f"noise {noise:.3f} s, gradients {clipping:.3f} s: {noise / (noise + clipping):.2%}")
+    share = noise / (noise + clipping)
+    print(f"noise {1e3 * noise:.2f} ms, gradients {1e3 * clipping:.2f} ms: {share:.2%}")
 
 
 def _loss(model: Any, batch: Batch) -> torch.Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,10 @@ class Workload:
     batch: Batch
     # A large model sums many micro-batches for each update, so its noise and update are left out.
     updates: bool = True
+
+    @property
+    def rows(self) -> int:
+        return len(next(iter(self.batch.values())))
 
 
 class DiTBlock(nn.Module):
@@ -118,17 +123,44 @@ def distilgpt2(rows: int = 8, length: int = 82) -> Workload:
         "labels": ids.roll(-1, 1).masked_fill(padding, -100),
     }
 
-    def loss_fn(model: nn.Module, batch: Batch) -> Tensor:
-        logits, labels = model(batch["ids"]), batch["labels"]
-        losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
-        return losses.view_as(labels).sum(1) / (labels != -100).sum(1)
+    return Workload(Logits(model).train(), _next_token_loss, batch, updates=False)
 
-    return Workload(Logits(model).train(), loss_fn, batch, updates=False)
+
+def llama(rows: int = 32, length: int = 64) -> Workload:
+    """Three layers of width 256, with random weights and tokens."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes: dict[str, Any] = {"hidden_size": 256, "intermediate_size": 688, "vocab_size": 2048}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=3, num_attention_heads=4, **sizes))
+    return _on_random_tokens(model, rows, length, updates=False)
+
+
+def gpt2(rows: int = 32, length: int = 128) -> Workload:
+    """All 12 layers, with random weights and tokens, and dropout off. It is sized for a GPU."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+    return _on_random_tokens(GPT2LMHeadModel(config), rows, length, updates=True)
+
+
+def _on_random_tokens(model: Any, rows: int, length: int, updates: bool) -> Workload:
+    ids = torch.randint(model.config.vocab_size, (rows, length))
+    batch = {"ids": ids, "labels": ids.roll(-1, 1)}
+    return Workload(Logits(model).train(), _next_token_loss, batch, updates)
+
+
+def _next_token_loss(model: nn.Module, batch: Batch) -> Tensor:
+    logits, labels = model(batch["ids"]), batch["labels"]
+    losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+    return losses.view_as(labels).sum(1) / (labels != -100).sum(1)
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "dit-64": partial(dit, width=64, tokens=24, rows=256),
     "dit-128": partial(dit, width=128, tokens=168, rows=64),
     "cnn": mnist_cnn,
+    "llama": llama,
     "distilgpt2": distilgpt2,
+    "gpt2": gpt2,
 }
+FOR_A_CPU = [name for name in WORKLOADS if name != "gpt2"]
