@@ -4,8 +4,11 @@ export DVC_NO_ANALYTICS := 1
 # Each stage is a new process, which would compile dplib again.
 unexport PYTHONDONTWRITEBYTECODE
 READY := .venv/.ready
+PACK := build/gpu-pack.tar.xz
+# A host that was given the pack and has no .venv uses its own Python, and installs nothing.
+OFFLINE := $(if $(wildcard $(READY)),,$(wildcard $(PACK)))
 
-.PHONY: run test lint faults
+.PHONY: run test lint faults gpu-check gpu-pack
 
 # The report stage prints the summary, unless it has nothing to do.
 run: $(READY) | data
@@ -27,6 +30,13 @@ lint: $(READY)
 # Plants each known privacy fault in a copy of the code, and fails unless the tests catch it.
 faults: $(READY)
 	.venv/bin/python -m tests.planted_faults
+
+# Tests and measures dplib on a GPU, and writes build/gpu-check.md. To rehearse: ARGS='--device cpu'
+gpu-check: $(if $(OFFLINE),,$(READY))
+	$(if $(OFFLINE),$(PYTHON),.venv/bin/python) -m benchmarks.gpu_check $(OFFLINE:%=--pack %) $(ARGS)
+
+gpu-pack: $(READY)
+	.venv/bin/python -m benchmarks.gpu_pack --output $(PACK) $(ARGS)
 
 data: | $(READY)
 	.venv/bin/python -m tasks samples

@@ -97,7 +97,7 @@ def on_gpu():
         yield process.call
 
 
-@pytest.fixture(params=["simulated", "gpu"])
+@pytest.fixture(params=["simulated", pytest.param("gpu", marks=pytest.mark.gpu)])
 def on_device(request):
     """Each of the two in turn."""
     return request.getfixturevalue(f"on_{request.param}")

@@ -41,6 +41,7 @@ def noise_on_both(device):
     return there.cpu(), here
 
 
+@pytest.mark.gpu
 def test_a_gpu_makes_the_same_noise_as_the_host_by_its_own_kernel(on_gpu):
     torch.testing.assert_close(*on_gpu(noise_on_both))
 
