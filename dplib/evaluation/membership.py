@@ -29,7 +29,7 @@ def unit_scores(objective: Objective, untrained: nn.Module, device: torch.device
     The loss before training takes out how hard each unit is, which would drown the signal.
     """
     records, stream = objective.records, SecretStream(b"membership")
-    count = len(records.unit_ids)
+    count, models = len(records.unit_ids), (untrained.to(device), objective.model.to(device))
     chosen = np.unique(np.linspace(0, count - 1, min(count, _MOST_UNITS)).astype(np.intp))
     losses = torch.zeros(2, count, dtype=torch.float64)
     work = 0
@@ -38,7 +38,7 @@ def unit_scores(objective: Objective, untrained: nn.Module, device: torch.device
             draws = UnitDraws(stream.child(number), records.unit_ids[piece])
             batch, units = records.rows(piece, draws)
             batch = {key: tensor.to(device) for key, tensor in batch.items()}
-            for split, model in enumerate((untrained, objective.model)):
+            for split, model in enumerate(models):
                 by_row = objective.loss_fn(model, batch).reshape(len(units), -1).mean(1)
                 losses[split].index_add_(0, units, by_row.cpu().double())
             work += sum(tensor.numel() for tensor in batch.values())

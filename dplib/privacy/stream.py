@@ -90,13 +90,12 @@ class SecretStream:
     def seeding_torch(self, device: torch.device) -> Iterator[None]:
         """Seed torch's global generators in secret, for dropout and for a loss's own draws."""
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            words = (self.unit_uniforms(np.zeros(1, np.int64), 626)[0] * 2**32).long()
+            words = (self.unit_uniforms(np.zeros(1, np.int64), 628)[0] * 2**32).long()
             state = torch.Generator().manual_seed(0).get_state()
             state.view(torch.int64)[_MERSENNE_WORDS] = words[:624]
             torch.set_rng_state(state)
             if device.type == "cuda":
-                with torch.cuda.device(device):
-                    torch.cuda.manual_seed(int(words[624]) << 32 | int(words[625]))
+                _seed_philox(_gpu_generator(device), *words[624:].tolist())
             yield
 
     def _unit_words(self, unit_ids: UnitIds, count: int) -> Tensor:
@@ -165,6 +164,17 @@ def _pieces(keyed: list[tuple[bytes, Tensor]]) -> Iterator[tuple[list[Run], list
             room -= part.numel()
     if runs:
         yield runs, parts
+
+
+def _gpu_generator(device: torch.device) -> torch.Generator:
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.cuda.default_generators[index]
+
+
+def _seed_philox(generator: torch.Generator, *words: int) -> None:
+    """Its seed has only 64 bits, so its offset, a multiple of 4, is drawn in secret too."""
+    generator.manual_seed(words[0] << 32 | words[1])
+    generator.set_offset((words[2] << 32 | words[3]) >> 4 << 2)
 
 
 def _normal(words: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Clipping and noise on a second device, and the guards that keep a GPU's process alive."""
 
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -44,6 +45,38 @@ def noise_on_both(device):
 @pytest.mark.gpu
 def test_a_gpu_makes_the_same_noise_as_the_host_by_its_own_kernel(on_gpu):
     torch.testing.assert_close(*on_gpu(noise_on_both))
+
+
+def test_a_gpus_generator_gets_a_secret_seed_and_a_secret_offset(monkeypatch):
+    generator = Mock()
+    monkeypatch.setattr(torch.cuda, "default_generators", [None, generator])
+    monkeypatch.setattr(torch.random, "fork_rng", lambda devices: nullcontext())
+    for step in range(200):
+        with SecretStream(b"test").child(step).seeding_torch(torch.device("cuda", 1)):
+            pass
+    seeds, offsets = (
+        {call.args[0] for call in each.call_args_list}
+        for each in (generator.manual_seed, generator.set_offset)
+    )
+    assert len(seeds) == len(offsets) == 200
+    assert (max(seeds).bit_length(), max(offsets).bit_length()) == (64, 62)
+    assert {offset % 4 for offset in offsets} == {0}  # which torch requires
+
+
+def dropout_under_keys(device):
+    masks, before = [], torch.cuda.get_rng_state(device)
+    for key in (b"one", b"one", b"other"):
+        with SecretStream(key).seeding_torch(device):
+            masks.append(F.dropout(torch.ones(10_000, device=device)).cpu())
+    assert torch.equal(before, torch.cuda.get_rng_state(device))
+    return masks
+
+
+@pytest.mark.gpu
+def test_dropout_on_a_gpu_follows_the_key(on_gpu):
+    one, again, other = on_gpu(dropout_under_keys)
+    assert torch.equal(one, again)
+    assert 0.45 < (one == other).float().mean() < 0.55
 
 
 # Each takes a (2, 3) tensor and a pair of numbers, which may be anything.
