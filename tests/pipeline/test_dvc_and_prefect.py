@@ -245,8 +245,9 @@ def test_the_summary_has_epsilon_the_metrics_and_a_link_to_each_run(served):
     [run] = [run for run in runs if run.info.run_name == FIRST]
     metrics = stages.read(served.folder, f"out/evaluate/{FIRST}/metrics.json")
     page = f"{served.mlflow.partition('?')[0]}/{run.info.run_id}"
-    shown = "Forecast RMSE {rmse:#.3g}, RMSE over the mean profile's {rmse_vs_mean_profile:#.3g}"
-    figures = f"{{epsilon:g}} | {shown}, CRPS {{crps:#.3g}}".format(**metrics)
+    of_sum = "Sum's RMSE over seasonal naive's {sum_rmse_vs_seasonal_naive:#.3g}"
+    shown = f"Pinball loss {{pinball:#.3g}}, {of_sum}, Forecast RMSE {{rmse:#.3g}}"
+    figures = f"{{epsilon:g}} | {shown}".format(**metrics)
     row = f"| {FIRST} | {figures} | released | "
     [line] = [line for line in served.summary(served.run).splitlines() if line.startswith(row)]
     in_service, link = line.removeprefix(row).split(" | ")

@@ -84,7 +84,7 @@ class Evaluator:
     """Scores each repeat of a training on the same windows.
 
     Args:
-        untrained: The model as it is built, before any pre-training of its own.
+        untrained: The model with no training of any kind.
         train: What training read. Without it, no baseline is fitted.
         test: The held-out series.
         settings: The experiment's `evaluation`.

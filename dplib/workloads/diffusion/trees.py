@@ -23,7 +23,8 @@ from dplib.workloads.diffusion.windows import WindowShape
 
 _FITTED = (0.05, 0.2, 0.5, 0.8, 0.95)  # the levels whose corrections are learnt
 _KEPT = 1 / 3  # of a window's hidden steps, which are much alike
-_ROWS_PER_ROUND, _MOST_ROUNDS = 600, 60
+_ROWS_PER_ROUND, _MOST_ROUNDS = 300, 60
+_BINS = 63
 _OF_MEAN = {"learning_rate": 0.1, "max_leaf_nodes": 15}  # squared errors are the easier to overfit
 _OF_QUANTILES = {"loss": "quantile", "learning_rate": 0.15, "max_leaf_nodes": 31}
 _VALUES_AT_ONCE = 250_000  # of the windows
@@ -56,7 +57,7 @@ class Trees:
         rows = rows[: math.ceil(_KEPT * len(rows))]
         inputs, residuals = design.features.flatten(0, 2)[rows], residuals.flatten()[rows]
         self.known = inputs.isfinite().any(0)
-        inputs = inputs[:, self.known].double()
+        inputs = _coarsened(inputs[:, self.known].double())
         rounds = int(np.clip(len(rows) // _ROWS_PER_ROUND, 1, _MOST_ROUNDS))
 
         def fit(targets: Tensor, weights: Any, **settings: Any) -> Any:
@@ -64,7 +65,7 @@ class Trees:
                 max_iter=rounds,
                 min_samples_leaf=100,
                 max_features=0.3,
-                max_bins=63,
+                max_bins=_BINS,
                 early_stopping=False,
                 random_state=0,
                 **settings,
@@ -102,6 +103,17 @@ class Trees:
             for rows in torch.arange(len(batch["values"])).split(size)
         ]
         return _Design(*map(torch.cat, zip(*pieces, strict=True)))
+
+
+def _coarsened(inputs: Tensor) -> Tensor:
+    """Each (rows, F) input as the nearest of its column's quantiles, so that it needs no binning.
+
+    With weights, scikit-learn takes seconds to bin even a few rows.
+    """
+    columns = inputs.T.contiguous()
+    points = empirical_quantiles(columns, [(each + 0.5) / _BINS for each in range(_BINS)])
+    nearest = torch.searchsorted((points[:, 1:] + points[:, :-1]) / 2, columns)
+    return points.gather(1, nearest).where(columns.isfinite(), math.nan).T
 
 
 def _design(batch: Batch, shape: WindowShape, steps_per_day: int) -> _Design:

@@ -334,13 +334,11 @@ class SeriesWorkload(Workload[SeriesModel]):
             metrics |= fairness.headline(groups, RMSE) | pgd.headline(attacked, RMSE)
             yield Evaluation(metrics, scores, attack, groups, attacked)
 
-    @property
-    def _starts_as_built(self) -> bool:
-        return not (self.pretraining or self._initial)
-
     def _start(self, trained: SeriesModel, splits: Splits) -> SeriesModel:
         """The model as it was when the private training began."""
-        start = self.build() if self._starts_as_built else self.initial_model(splits.get("public"))
+        # Calibrated bounds, which are slow to find, do not act on blocks that are still blank.
+        has_learnt = self.pretraining or self._initial
+        start = self.initial_model(splits.get("public")) if has_learnt else self.build()
         return _with_scaler_of(trained, start)
 
     def _zero_shot(self, device: torch.device) -> tuple[str | None, Forecaster | None]:
@@ -360,8 +358,10 @@ class SeriesWorkload(Workload[SeriesModel]):
         since: int | None = None,
     ) -> evaluation.Evaluator:
         ready = partial(self.forecaster, sampling_steps=settings.sampling_steps, device=device)
-        untrained = ready(_with_scaler_of(trained, self.build()))
-        begun = (untrained if self._starts_as_built else ready(start)) if start else None
+        blank = self.model_copy(update={"start": None}).build()
+        untrained = ready(_with_scaler_of(trained, blank))
+        is_blank = not (self.start or self.pretraining or self._initial)
+        begun = (untrained if is_blank else ready(start)) if start else None
         name, zero_shot = self._zero_shot(device)
         evaluator = evaluation.Evaluator(untrained, train, test, settings, since, begun, zero_shot)
         evaluator.facts |= {"pretrained": name, "is_blended": bool(self.blend)}
