@@ -234,7 +234,7 @@ AnyModel = Annotated[DiffusionModel | PaperModel, PlainValidator(_model), Serial
 _PAPER_TRAINING = {"steps": 20_000, "batch_size": 96, "clip_norm": 1.0, "learning_rate": 7e-4}
 _PAPER_TRAINING |= {"weight_decay": 2e-5, "ema": 0.999}
 _MOST_CALIBRATION_STEPS = 2000
-_ATTACKED_STEPS, _FEWEST_ATTACKED = 51_000, 10  # by default with a blend: steps, and windows
+_ATTACKED_STEPS, _FEWEST_ATTACKED = 15_200, 10  # by default with a blend: steps, and windows
 
 
 class HistoryAttackSettings(AttackSettings):

@@ -28,7 +28,7 @@ from dplib.workloads.diffusion.windows import PAPER_MASKS
 
 # Each task, and its share of `evaluation.sampled_readings`.
 _TASKS = {"forecast": 1.0, "gaps": 0.5, "scattered": 0.25}
-_MOST_SERIES = 4800  # windows times channels in a task, unless `evaluation.readings` is set
+_MOST_SERIES = 3600  # windows times channels in a task, unless `evaluation.readings` is set
 _FEWEST_FITTED, _MOST_FITTED = 6000, 180_000  # the hidden readings that a baseline is fitted on
 _OVERLAP = 3  # how many of those windows may hide the same reading
 

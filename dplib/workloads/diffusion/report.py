@@ -48,7 +48,7 @@ from dplib.workloads.diffusion.results import (
 Forecasts = ExperimentResult[ForecastScores]
 
 _RMSE_COLUMNS = (RMSE.variant("rmse", "RMSE"), Metric("rmse_ratio", "RMSE ratio"))
-_PINBALL_COLUMNS = (PINBALL, Metric("pinball_ratio", "Pinball ratio"))
+_PINBALL_COLUMNS = (PINBALL, Metric("pinball_ratio", "Pinball ratio", decimals=3))
 _SUM_COLUMNS = (
     SUM_ERROR,
     SUM_RATIO.variant(SUM_RATIO.key, "RMSE over seasonal naive's"),
@@ -170,7 +170,7 @@ class ForecastReport(WorkloadReport[ForecastScores]):
         return {"mean_profile": Score(1.0, 1.0, 1.0)}
 
     def best_baseline(self, result: Forecasts) -> Comparison | None:
-        own = ("model", "unblended")
+        own = ("model", "unblended", "start")  # the start has a finding of its own
         others = [name for name in _shown(result.scores.methods) if name not in own]
         return self._best(result, [name for name in others if name not in self.YARDSTICKS])
 

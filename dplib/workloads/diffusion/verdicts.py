@@ -20,6 +20,13 @@ from dplib.workloads.diffusion.results import (
 
 Forecasts = ExperimentResult[ForecastScores]
 
+NO_GAIN = Kind(
+    "Training added nothing clear to the model that it began from",
+    "covariates",
+    "The model may still be good, but this data has not improved it. What private data teaches "
+    "best is the response to weather: name it in the data set's `covariates`. Otherwise "
+    "`retrain: never` saves the budget.",
+)
 POOR_SUM = Kind(
     "The summed forecast is no better than the day before",
     "covariates",
@@ -36,6 +43,7 @@ _FEWEST_SUMMED = 10  # units, below which a sum is little more than its noisiest
 _LITTLE_OVERLAP = 0.005
 _TASKS = {"forecast": "forecasts", "gaps": "gaps", "scattered": "scattered steps"}
 _VERBS = {"better": "beats", "worse": "loses to", "no clear gap": "is within the spread of"}
+_RATIO = Metric("ratio", "Ratio", decimals=3)
 _ONE = Score(1.0, 1.0, 1.0)
 
 
@@ -79,7 +87,7 @@ def verdicts(result: Forecasts) -> dict[str, str]:
         if "unblended" in scores.methods:
             said["The blend."] = _compared(result, "unblended", "itself without the blend")
         if "trees" in scores.methods:
-            said["Without privacy."] = _compared(result, "trees", "boosted trees")
+            said["A model without privacy."] = _compared(result, "trees", "boosted trees")
     if sums := _sums(scores):
         said[f"The sum of {sums.units} units."] = _of_sums(sums)
     if result.run.unit_column:
@@ -88,8 +96,13 @@ def verdicts(result: Forecasts) -> dict[str, str]:
 
 
 def findings(result: Forecasts) -> Iterator[Finding]:
-    """A sum that seasonal naive forecasts as well, and intervals that clearly miss their level."""
+    """A training that added nothing, a poor sum, and intervals that clearly miss their level."""
     scores = result.scores
+    if "start" in scores.methods and standing_against(result, PINBALL, "start") != "better":
+        ratio = scores.methods["start"]["pinball_ratio"]
+        yield Finding(
+            NO_GAIN, f"its pinball loss is {_RATIO.format_estimate(ratio)} of its start's"
+        )
     if (sums := scores.sums) and sums.units >= _FEWEST_SUMMED:
         ratio = sums.methods["model"][SUM_RATIO.key]
         if (ratio.value or 0) >= 1:

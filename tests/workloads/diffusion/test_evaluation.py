@@ -116,11 +116,12 @@ def test_the_report_says_what_training_added_and_that_a_free_model_wins(scores):
     assert verdicts.POOR_SUM in [each.kind for each in report.findings(result)]
 
 
-def test_an_interval_that_misses_its_level_is_a_finding(evaluator, scores):
+def test_no_gain_over_the_start_and_an_interval_that_misses_are_findings(evaluator, scores):
     def kinds(scores):
         return {each.kind for each in verdicts.findings(result_of(scores))}
 
-    assert verdicts.POOR_INTERVAL in kinds(evaluator.scores(constant(6))) - kinds(scores)
+    further = kinds(evaluator.scores(constant(6))) - kinds(scores)
+    assert further == {verdicts.NO_GAIN, verdicts.POOR_INTERVAL}
 
 
 def test_a_stored_evaluation_without_pinball_loss_is_led_by_rmse_and_owns_to_its_dates(scores):
