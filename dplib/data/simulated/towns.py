@@ -36,10 +36,11 @@ class Homes(NamedTuple):
 
 
 def simulate_homes(
-    homes: int, days: int, frequency: timedelta, seed: int, *, net: bool = False
+    homes: int, days: int, frequency: timedelta, seed: int, *, net: bool = False, cold: float = 0.0
 ) -> Homes:
     """Simulate homes from a Monday at 00:00. With `net`, exported solar power is negative load.
 
+    `cold` is the share of the towns that heat by electricity, in a cold season that is changing.
     Each run of TOWN homes has its own random stream, so asking for more homes leaves the first
     ones as they were.
     """
@@ -48,7 +49,8 @@ def simulate_homes(
     period = _DAY // frequency
     found = np.empty((len(Homes._fields), homes, days * period), np.float32)
     for first in range(0, homes, TOWN):
-        town = _Town(np.random.default_rng([seed, first // TOWN]), days)
+        rng = np.random.default_rng([seed, first // TOWN])
+        town = _Town(rng, days, is_cold=bool(cold and rng.random() < cold))
         drivers = (town.temperature, town.sunshine, _all_day(town.holiday))
         series = [
             town.readings(period, net),
@@ -62,8 +64,8 @@ def simulate_homes(
 class _Town:
     """One town's draws. It begins a day early, so that Sunday's loads run on into Monday."""
 
-    def __init__(self, rng: np.random.Generator, days: int) -> None:
-        self.rng, self.days = rng, days + 1
+    def __init__(self, rng: np.random.Generator, days: int, is_cold: bool = False) -> None:
+        self.rng, self.days, self.is_cold = rng, days + 1, is_cold
         self.each, self.daily = (TOWN, 1), (TOWN, self.days)
         self.weekday = (np.arange(self.days) - 1) % 7
         self.slots = self.days * _SLOTS
@@ -71,6 +73,8 @@ class _Town:
         self.size = self._lognormal(0, 0.55)
         self.off_peak = 0.5 * np.round(rng.normal(0, 2) + self._normal(0, 1))
         self.temperature, self.sunshine = self._weather()
+        if is_cold:
+            self.temperature = self.temperature + self._changing_season()
         self.holiday = self._spells(0.025, 1.4)
         self.is_free = (self.weekday >= 5) | (self.holiday > 0)
         self.present = self._presence()
@@ -90,7 +94,7 @@ class _Town:
             (0.08, _Town._direct_heating),
             (0.3, _Town._spare_heater),
         ):
-            owners = self._owns(share) & ~is_heated
+            owners = self._owns(3 * share if self.is_cold else share) & ~is_heated
             self._add(power, owners, heating)
             is_heated |= owners
         for share, device in ((0.35, _Town._cooling), (0.25, _Town._boiler), (0.1, _Town._car)):
@@ -126,6 +130,12 @@ class _Town:
         swing = self._uniform(2.5, 7) * _lagged(clear, 6) * (1 + 0.6 * tilt)
         cycle = swing * np.cos(2 * np.pi * (self.clock - 15) / 24)
         return mean + cycle + 0.7 * self._drift(self.slots, 12), height.clip(min=0) * clear
+
+    def _changing_season(self) -> Floats:
+        """(H, T) degrees that make each home's weather cold, and getting colder or warmer."""
+        weeks = (np.arange(self.days) - self.days / 2) / 7
+        trend = (self._normal(0, 1.8) * weeks).clip(-9, 9)
+        return _gliding(trend + self._normal(6, 3)) - self.temperature.mean(1, keepdims=True)
 
     def _presence(self) -> Floats:
         """(H, D): 0 on the days of a trip, and while a home stands empty."""

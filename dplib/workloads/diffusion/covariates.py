@@ -19,7 +19,7 @@ from dplib.workloads.diffusion.features import masked_mean
 ANOMALIES = 5  # for each covariate
 
 _PENALTY_DAYS = 2.0  # the ridge's penalty, as days on which a covariate had no effect
-_CHANCE_DAYS = 1.0  # a fit by chance explains about this much, over the days of history
+_BY_CHANCE = 3.0  # for each input, the squared t-statistic at which a fit is half trusted
 _LARGEST_ANOMALY = 5.0  # in standard deviations of the covariate
 
 
@@ -28,7 +28,7 @@ class Response:
     """All is 0 for a covariate that is mostly unknown in the history or at the hidden steps."""
 
     effect: Tensor  # (B, C, D * P) of the covariates on each step, by the unit's own history
-    explained: Tensor  # (B, C, 1) the share of the residuals' variance that this accounts for
+    trust: Tensor  # (B, C, 1) from 0, for a fit that chance could give, to 1
     changes: Tensor  # (B, C, H, K, 4) of each covariate, from the history to each hidden step
 
     def anomalies(self, height: Tensor, like_a_weekend: Tensor) -> Tensor:
@@ -53,16 +53,16 @@ def response(
 
     hourly, daily = less_usual(hourly, read), less_usual(daily, read)
     residuals = less_usual(z, observed)
-    shape = (z - residuals - zero).clamp(min=0)  # heating acts at the hours when it is on
+    shape = (z - residuals - zero).clamp(min=0.01).sqrt()  # heating acts most when use is high
     shape = shape / shape.mean(2, keepdim=True).clamp(min=1e-6)
     inputs = torch.cat([hourly, daily], 1).mT[:, None] * shape[..., None]  # (B, C, T, 2K)
-    effect, explained = _ridge(inputs, residuals * observed, observed, period)
+    effect, trust = _ridge(inputs, residuals * observed, observed, period)
 
     index = hidden.expand(-1, hourly.shape[1], -1)
     now, today = hourly.gather(2, index), daily.gather(2, index)
     past = [_nearby_days(daily, read, index, period, rate) for rate in (0.2, 0.8)]
     changes = torch.stack([now, today, *(today - each for each in past)], 3).transpose(1, 2)
-    return Response(effect, explained, changes[:, None].expand(-1, z.shape[1], -1, -1, -1))
+    return Response(effect, trust, changes[:, None].expand(-1, z.shape[1], -1, -1, -1))
 
 
 def _standardised(batch: Batch, read: Tensor, hidden: Tensor, period: int) -> tuple[Tensor, Tensor]:
@@ -97,11 +97,16 @@ def _ridge(inputs: Tensor, target: Tensor, observed: Tensor, period: int) -> tup
         gram = seen.mT @ seen + _PENALTY_DAYS * per_day * identity
         # Without the check, which would wait for the device.
         fit = (inputs @ torch.linalg.solve_ex(gram, seen.mT @ target[..., None]).result)[..., 0]
-    left = (target - fit * observed).square().sum(2, keepdim=True)
-    explained = (1 - (left + 1e-6) / (target.square().sum(2, keepdim=True) + 1e-6)).clamp(min=0)
-    days = observed.sum(2, keepdim=True).clamp(min=1) / per_day
-    chance = _CHANCE_DAYS * inputs.shape[3] / 2 / days
-    return fit * explained / (explained + chance), explained
+    # Its squared t-statistic, with each day as one observation, since a day's errors go together.
+    shown = fit * observed
+    by_day = (shown * (target - shown)).unflatten(2, (-1, per_day)).sum(3)
+    days = observed.sum(2, keepdim=True) / per_day
+    evidence = shown.square().sum(2, keepdim=True).square() * (1 - 4 / days.clamp(min=1)).clamp(
+        min=0
+    )
+    evidence = (evidence / (by_day.square().sum(2, keepdim=True) + 1e-6)).clamp(max=1e4)
+    trust = evidence.square() / (evidence.square() + (_BY_CHANCE * inputs.shape[3]) ** 2)
+    return fit * trust, trust
 
 
 def _nearby_days(series: Tensor, read: Tensor, index: Tensor, period: int, rate: float) -> Tensor:

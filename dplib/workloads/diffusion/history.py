@@ -238,7 +238,7 @@ def _statistics(
         *(_size_of_changes(residuals, observed, lag) / size - 1 for lag in lags),
         ((observed.sum(2, keepdim=True) / period).clamp(1, 28) / 10).log().to(z.dtype),
         torch.full_like(size, min(math.log(period / 24), 1.5)),
-        known.explained,
+        known.trust,
     ]
     return torch.cat(figures, 2)
 

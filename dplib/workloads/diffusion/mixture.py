@@ -33,13 +33,12 @@ from dplib.workloads.diffusion.windows import WindowShape
 _WIDTH, _CONDITION_WIDTH = 48, 12
 _MEDIAN, _GAPS = LEVELS.index(0.5), len(LEVELS) - 1
 _OUTPUTS = (SETS, SETS, 2, 3, _GAPS)
-_COVARIATE_GAIN = 1.0
 _PATH_FEATURES = 6  # the first of the history's `others`
 
 _LARGEST_TARGET = 30.0  # in deviations; a home that stood empty and then fills is thousands away
 _SQUARED_UP_TO = 6.0  # deviations; a lower limit would pull the mean down to the median
 _LARGEST_SCORE = 3.5
-_MEAN_WEIGHT, _PATH_WEIGHT = 0.2, 0.05  # in the loss, beside the pinball's 1
+_MEAN_WEIGHT, _PATH_WEIGHT = 0.3, 0.05  # in the loss, beside the pinball's 1
 
 
 class QuantileMixture(nn.Module):
@@ -79,7 +78,6 @@ class QuantileMixture(nn.Module):
         quantiles = mixed[..., median] + shifts[..., 1:] + rising - rising[..., median]
         if history.anomalies.shape[3]:
             effect = self.from_covariates(history.anomalies.flatten(1, 2)).unflatten(1, steps)
-            effect = _COVARIATE_GAIN * effect
             mean, quantiles = mean + effect[..., 0], quantiles + effect
         return Marginals(mean, quantiles)
 

@@ -87,7 +87,7 @@ def _series(lesson: Lesson, seed: int) -> tuple[Tensor, Tensor]:
     shape, rng = _shape(lesson), np.random.default_rng(seed)
     days = ((shape.length + _SPARE_PERIODS * shape.period) * lesson.frequency).days
     count = lesson.windows // _WINDOWS_OF_A_HOME
-    homes = simulate_homes(count, days, lesson.frequency, seed, net=bool(seed % 2))
+    homes = simulate_homes(count, days, lesson.frequency, seed, net=bool(seed % 2), cold=0.25)
     readings = homes.load.copy()
     for row in range(0, count, 10):
         chill = (15 - homes.temperature[row]).clip(min=0) * rng.uniform(0, 0.08)
