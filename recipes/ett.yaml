@@ -32,7 +32,7 @@ experiments:
     dataset: etth1
     workload: diffusion
     privacy: {epsilon: 8, delta: 1.0e-5}
-    training: {steps: 300, batch_size: 128, clip_norm: 2}
+    training: {batch_size: 256}
     evaluation: {sampled_readings: 12000}
   any-day:
     dataset: etth1-days
@@ -43,5 +43,5 @@ experiments:
     dataset: ettm1
     workload: diffusion
     privacy: {epsilon: 8, delta: 1.0e-5}
-    training: {steps: 100, batch_size: 32, clip_norm: 2}
+    training: {batch_size: 64}
     evaluation: {readings: 120000, sampled_readings: 6000}

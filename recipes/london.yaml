@@ -22,8 +22,3 @@ experiments:
     privacy: {epsilon: 3, delta: 1.0e-6}
     study: cost-of-privacy
   non-private: {extends: main, privacy: none}    # to show what each group lost; never released
-  pretrained:                     # the most accurate that we found; it spends epsilon 3 again
-    extends: main
-    windows: {context: 14d}
-    model: {depth: 0}
-    pretraining: {steps: 600, batch_size: 64}

@@ -51,7 +51,7 @@ NO_METRICS = (
     "a single series has too few spans for noised metrics to mean anything, so none are "
     "published; remove `release.metrics_epsilon`"
 )
-FINEST_PRETRAINED = timedelta(minutes=15)  # by default; the time grows with a window's steps
+FINEST_USUAL = timedelta(minutes=15)  # finer data gets cheaper defaults, as its windows are long
 
 # Every step reads the whole period, so more steps only share out the same signal.
 _TRAINING = {"steps": 40, "clip_norm": 1.0, "ema": 0.8}
@@ -62,13 +62,8 @@ _LARGEST_BATCH = 512
 _ENOUGH_SIGNAL = 32  # units times mu, from which the usual learning rate outruns the noise
 
 # The default forecaster starts well, so training has more to lose by noise than to gain by speed.
-_FINE_TUNING = {
-    "steps": 40,
-    "batch_size": 256,
-    "clip_norm": 0.3,
-    "learning_rate": 0.002,
-    "ema": 0.9,
-}
+_FINE_TUNING = {"clip_norm": 0.3, "ema": 0.9}
+_FINE_STEPS, _FINE_RATE = 40, 0.003
 _USUAL_SIGNAL = 400  # units times mu, for which that rate is meant
 _FURTHER_PRETRAINING = _PRETRAINING | {"learning_rate": 0.002}
 _SHIPPED_ONLY = Pretraining()  # no steps beyond those of the shipped start
@@ -79,11 +74,20 @@ def tuned_training(experiment: Experiment, dataset: SeriesDataset, length: timed
     training = experiment.training.with_defaults(**_TRAINING)
     if experiment.privacy is None:
         return training
-    tiles = (_period(dataset) - length + dataset.frequency) / (length + dataset.span)
-    signal = tiles * _mu(experiment.privacy, training.steps)
+    signal = _tiles(dataset, length) * _mu(experiment.privacy, training.steps)
     rate = min(_RATE_PER_SIGNAL * signal, _HIGHEST_RATE)
     rate *= math.sqrt(_TRAINING["steps"] / training.steps)
     return training.with_defaults(learning_rate=float(f"{rate:.2g}"))
+
+
+def _fine_tuning_rate(signal: float, steps: int) -> float:
+    """What the noise costs grows with the square of the rate, and what is gained with the rate."""
+    rate = _FINE_RATE * min(signal / _USUAL_SIGNAL, 2) * math.sqrt(_FINE_STEPS / steps)
+    return float(f"{rate:.2g}")
+
+
+def _tiles(dataset: SeriesDataset, length: timedelta) -> float:
+    return (_period(dataset) - length + dataset.frequency) / (length + dataset.span)
 
 
 def _period(dataset: SeriesDataset) -> timedelta:
@@ -159,7 +163,7 @@ class Windows(Settings):
         context, horizon, _ = self.steps(frequency)
         period = steps_per_period(frequency)
         needed = min(context, max(USUAL_CONTEXT * period, horizon))
-        if not self.context and frequency >= FINEST_PRETRAINED:
+        if not self.context and frequency >= FINEST_USUAL:
             context = max(context, LONGEST_CONTEXT * period)
         return context, context - needed
 
@@ -374,10 +378,12 @@ class SeriesExperiment(Experiment):
     def recipe(self, units: float, mu: float) -> Recipe:
         if self.model.preset == "paper":  # which keeps the paper's
             return Recipe()
-        if self.mixes_quantiles:  # Adam moves a weight as far on noise as on signal
-            rate = self.training.learning_rate * min(units * mu / _USUAL_SIGNAL, 2)
-        else:
-            rate = self.training.learning_rate * min(units * mu / _ENOUGH_SIGNAL, 1) ** 2
+        if self.start:
+            training = self.training.with_defaults(steps=_FINE_STEPS)
+            rate = _fine_tuning_rate(units * mu, training.steps)
+            batch = batch_size_for(training, units, mu, _LARGEST_BATCH)
+            return Recipe({"steps": training.steps, "batch_size": batch, "learning_rate": rate})
+        rate = self.training.learning_rate * min(units * mu / _ENOUGH_SIGNAL, 1) ** 2
         batch = batch_size_for(self.training, units, mu, _LARGEST_BATCH)
         return Recipe({"batch_size": batch, "learning_rate": float(f"{rate:.2g}")})
 
@@ -456,16 +462,23 @@ class SeriesExperiment(Experiment):
     def _take_defaults_of_mixture(self, dataset: SeriesDataset) -> None:
         own = vars(self)
         own["model"] = self.model.with_defaults(depth=0)  # a transformer adds only noise
-        if dataset.span_hours:
-            own["training"] = tuned_training(self, dataset, self._length(dataset))
-        else:
-            own["training"] = self.training.with_defaults(**_FINE_TUNING).serving(self.federated)
         is_left_out = "pretraining" not in self.model_fields_set
         if self.pretraining or (is_left_out and dataset.span_hours and dataset.has_public):
             further = self.pretraining or Pretraining()
             own["pretraining"] = further.with_defaults(**_FURTHER_PRETRAINING)
         elif is_left_out:
             own["pretraining"] = _SHIPPED_ONLY
+        training, signal = self.training, float(_USUAL_SIGNAL)
+        if dataset.span_hours:
+            training = training.with_defaults(steps=_FINE_STEPS)
+            if self.privacy:
+                signal = _tiles(dataset, self._length(dataset)) * _mu(self.privacy, training.steps)
+        if self.start:  # whose steps and batch are left to the recipe, which a given noise has not
+            rate = _fine_tuning_rate(signal, training.steps)
+            training = training.with_defaults(**_FINE_TUNING, learning_rate=rate)
+            own["training"] = training.serving(self.federated)
+        else:
+            own["training"] = self._earlier["training"]
 
     def _take_defaults_of_one_series(self, dataset: SeriesDataset) -> None:
         own = vars(self)  # past pydantic, which would count these among the keys that the user set
@@ -474,7 +487,7 @@ class SeriesExperiment(Experiment):
         if self.workload == "diffusion":
             own["model"] = self.model.with_defaults(depth=0)  # fewer weights take less noise
             is_left_out = "pretraining" not in self.model_fields_set
-            pretrains = is_left_out and dataset.frequency >= FINEST_PRETRAINED
+            pretrains = is_left_out and dataset.frequency >= FINEST_USUAL
         if self.pretraining or pretrains:  # the sizes of the private training are far too small
             own["pretraining"] = (self.pretraining or Pretraining()).with_defaults(**_PRETRAINING)
 

@@ -261,7 +261,8 @@ class SeriesWorkload(Workload[SeriesModel]):
             return self.records(self.panel(public))
         shape, frequency = self.shape, self.data.frequency
         days = (shape.length * frequency).days + _SPARE_DAYS
-        panel = simulated_panel(-(-homes // shape.channels), days, shape.channels, frequency, 0)
+        series = -(-homes // shape.channels)
+        panel = simulated_panel(series, days, shape.channels, frequency, 0, bool(self.base))
         return WindowRecords.by_series(panel, shape, self.windows_per_unit if self.data.unit else 1)
 
     def records(self, panel: Panel) -> WindowRecords:

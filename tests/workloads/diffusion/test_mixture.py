@@ -253,3 +253,18 @@ def test_an_earlier_release_in_init_from_keeps_its_model(tmp_path):
         config = training_of(is_earlier=is_earlier).unstarted.config()
         (tmp_path / "config.json").write_text(json.dumps(config))
         assert training_of(init_from=str(tmp_path)).unstarted.config() == config
+
+
+def test_a_given_noise_multiplier_keeps_its_steps_and_batch_and_so_its_epsilon():
+    privacy = {"noise_multiplier": 1.5, "delta": 1e-6}
+    present, earlier = (training_of(METERS, each, privacy=privacy) for each in (False, True))
+    assert present.charged() == earlier.charged()
+
+
+def test_the_rate_falls_with_the_signal_and_with_more_steps():
+    def rate(dataset, **keys):
+        return training_of(dataset, **keys).settings.learning_rate
+
+    many, few = (METERS | {"population": each} for each in (1000, 100))
+    assert rate(ONE_SERIES) < rate(few) < rate(many) < rate(many, pretraining="none")
+    assert rate(many, training={"steps": 160}) == pytest.approx(rate(many) / 2, rel=0.05)

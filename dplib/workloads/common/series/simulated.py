@@ -13,15 +13,19 @@ from torch import nn
 from dplib.cache import Cache
 from dplib.data.series.panel import Panel
 from dplib.data.simulated.homes import simulate_load
+from dplib.data.simulated.towns import simulate_homes
 from dplib.files import json_bytes
 from dplib.training.weights import load_weights, weights_bytes
 
 MONDAY = 4  # days from 1970-01-01 to the Monday on which simulated homes begin
 
 
-def simulated_panel(homes: int, days: int, channels: int, frequency: timedelta, seed: int) -> Panel:
+def simulated_panel(
+    homes: int, days: int, channels: int, frequency: timedelta, seed: int, of_towns: bool = False
+) -> Panel:
     """In kWh for each step. Each channel is a home of its own."""
-    load = simulate_load(homes * channels, days, frequency, seed)
+    size = homes * channels, days, frequency, seed
+    load = simulate_homes(*size).load if of_towns else simulate_load(*size)
     lengths = np.full(homes, load.shape[1])
     return Panel(
         names=[str(number) for number in range(homes)],
