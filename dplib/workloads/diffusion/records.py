@@ -75,7 +75,11 @@ class WindowRecords:
     def covariates(self, chosen: NDArray[np.intp], starts: Tensor) -> Batch:
         """Those of the `windows` of the chosen units."""
         series = self.series[chosen.repeat(self.per_unit)]
-        return covariate_inputs(self.panel, series, starts.numpy(), self.shape.length)
+        found = covariate_inputs(self.panel, series, starts.numpy(), self.shape.length)
+        if found or not self.shape.covariates:
+            return found
+        unknown = torch.zeros(len(series), self.shape.covariates, self.shape.length)
+        return {"covariates": unknown, "known": unknown.bool()}  # as for simulated homes
 
     def each_units_readings(self) -> Iterator[Tensor]:
         """(channels, steps): all that lies in each unit's windows."""
