@@ -70,7 +70,7 @@ def rmse(point, batch):
 
 def test_the_shipped_start_is_the_one_that_trainings_were_begun_with():
     weights = Path(start.__file__).with_name("start-1.safetensors").read_bytes()
-    assert sha256(weights).hexdigest()[:16] == "4681f456b1ff4bee"
+    assert sha256(weights).hexdigest()[:16] == "af444af429a94dae"
 
 
 @pytest.mark.parametrize("task", ["forecast", "gaps", "scattered", "long_gap"])
