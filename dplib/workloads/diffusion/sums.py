@@ -27,10 +27,11 @@ from dplib.workloads.diffusion.pieces import (
 from dplib.workloads.diffusion.windows import covariate_inputs, hide_steps
 
 BACKTESTS = 21  # earlier origins, one period apart
-_DECAY = 0.93  # of an error's weight, with each period of its age
-_PRIOR_WEIGHT = 1.0  # in backtests
-_PRIOR_SHARED = 0.12  # the error that units share until backtests say otherwise, over their level
-_WIDENING = 1.05  # since a width that is estimated from a few days is often too small
+_DECAY = 0.88  # of an error's weight, with each period of its age
+_PRIOR_WEIGHT = 0.5  # in backtests
+_PRIOR_SHARED = 0.15  # the error that units share until backtests say otherwise, over their level
+_PRIOR_OWN = 0.6  # the share of a unit's variance that is taken to be unpredictable
+_DISAGREEMENT = 0.75  # how much of the squared distance between two forecasts is error
 _UNITS_AT_ONCE = 512
 
 
@@ -141,15 +142,16 @@ def sum_of(
 
     period, tiny = forecaster.shape.period, torch.finfo(torch.float32).tiny
     usual = level.mean(1, keepdim=True).clamp(min=tiny)
-    prior = past.variance * (level / usual + 0.25) / 1.25 + (_PRIOR_SHARED * level).square()
+    prior = _PRIOR_OWN * past.variance * (0.2 + 0.8 * level / usual)
+    prior += (_PRIOR_SHARED * level).square()
     weights = _DECAY ** torch.arange(BACKTESTS)[:, None, None] * errors.isfinite()
     errors = (errors * weights.sqrt()).nan_to_num(0, 0, 0)
     variance = _variance(errors.square().sum(0), weights.sum(0), prior.clamp(min=tiny), period)
     # The backtests judge the forecast of the summed series, from which the mean differs.
-    variance += _smooth((mean - direct).square().nan_to_num(0, 0, 0), period)
+    variance += _DISAGREEMENT * _smooth((mean - direct).square().nan_to_num(0, 0, 0), period)
     variance = variance * (1 + past.others).square() + (past.others * level / 2).square()
     errors = errors / (weights.sum(0) + _PRIOR_WEIGHT).sqrt()
-    figures = mean * (1 + past.others), _WIDENING * variance.sqrt(), errors
+    figures = mean * (1 + past.others), variance.sqrt(), errors
     return Sum(*figures, forecaster.floor == 0, past.counts)
 
 
