@@ -136,11 +136,11 @@ def test_a_covariate_that_is_not_known_changes_nothing(homes, unknown):
 
 def test_the_sum_of_heated_homes_keeps_up_with_a_cooling_autumn():
     load, _ = heated_village(40, 42, seed=0)
-    days = [load[:, start : start + 528] for start in range(0, 20 * 24, 25)]
+    days = [load[:, first : first + 528] for first in range(0, 20 * 24, 25)]
     errors = np.zeros(2)
-    for start, window in enumerate(days):
+    for number, window in enumerate(days):
         batch = windows_of(window)
-        batch["start"] += 25 * start
+        batch["start"] += 25 * number
         points = started().marginals(batch).mean, seasonal_naive(batch, 24)
         errors += [float((each - batch["target"]).sum(0).square().mean()) for each in points]
     assert errors[0] < errors[1]
