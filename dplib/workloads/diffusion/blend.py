@@ -93,6 +93,9 @@ class Average:
         return self._averaged(batch, self._own_marginals(batch))
 
     def predict(self, batch: Batch, noise: Tensor, sampling_steps: int) -> Prediction:
+        if self.own.marginals and not sampling_steps:  # as for a mean, which needs no paths
+            found = self.marginals(batch)
+            return Prediction(found.mean, found.values_of(noise))
         mean, samples = self.own.predict(batch, noise, sampling_steps)
         if not len(rows := self._forecasts(batch)):
             return Prediction(mean, samples)

@@ -492,7 +492,7 @@ class SeriesExperiment(Experiment):
             own["pretraining"] = (self.pretraining or Pretraining()).with_defaults(**_PRETRAINING)
 
     def _shorten_attack(self, context: int) -> None:
-        """An attack through the pretrained model takes a minute at hourly data's usual size."""
+        """An attack through the pretrained model takes a second for each hourly window."""
         usual = self.evaluation.robustness
         records = min(usual.records, max(_ATTACKED_STEPS // context, _FEWEST_ATTACKED))
         evaluation = self.evaluation.model_copy()

@@ -61,6 +61,7 @@ def test_forecasts_are_averaged_with_their_paths_and_gaps_are_left_alone():
     found, (mean, paths) = average.marginals(BATCH), average.predict(BATCH, NOISE, 1)
     assert mean[:, 0, 0].tolist() == found.mean[:, 0, 0].tolist() == [4, 2]
     assert_close(found.quantiles[:, 0, 0], torch.stack([4 + 2 * SCORES, 2 + SCORES]))
+    assert_close(average.predict(BATCH, NOISE, 0).mean, mean)
     assert_close(paths, torch.stack([4 + 2 * scores[0], 2 + scores[1]]))
 
 
@@ -109,7 +110,7 @@ def test_the_default_weight_follows_the_kind_of_model(save, weight, tmp_path):
 
 @pytest.mark.parametrize(
     ("frequency", "given", "attacked"),
-    [("1h", {}, 100), ("15min", {}, 25), ("15min", {"records": 90}, 90)],
+    [("1h", {}, 30), ("15min", {}, 10), ("15min", {"records": 90}, 90)],
 )
 def test_a_blend_attacks_fewer_long_windows_by_default(frequency, given, attacked):
     params = WORKLOADS["diffusion"].params(blend="m", evaluation={"robustness": given})
