@@ -1,7 +1,8 @@
 """Simulated towns: homes with people, heating, cars and solar panels, each in its own weather.
 
 The rules are broad on purpose, so that a model which is pre-trained on them meets many kinds of
-homes. No figure here is fitted to anyone's readings.
+homes. No figure here is fitted to anyone's readings. Paid models start from these homes, so a
+change to the rules or to the order of the draws needs a new name in their configs.
 
 Shapes: H homes of a town, D days, T half hours of all the days. Power is in kW, and time in hours.
 """
@@ -102,7 +103,7 @@ class _Town:
         solar = self._owns(0.08)[:, None] * self._lognormal(1.2, 0.5) * self.sunshine
         resolution = rng.choice([*_METER_STEPS], self.each, p=[*_METER_STEPS.values()])
 
-        parts = math.ceil(period / _SLOTS)
+        parts = math.lcm(period, _SLOTS) // _SLOTS if period > _SLOTS else 1
         if parts > 1:  # what is switched on and off fills only some of its half hour
             shares = rng.lognormal(0, 0.7, (*power.shape, parts))
             shares /= shares.mean(2, keepdims=True)
