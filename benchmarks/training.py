@@ -5,6 +5,7 @@ python -m benchmarks.training [--device cuda]
 
 import sys
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,14 +25,15 @@ def main(device: str = "cpu", steps: int = 200) -> None:
     pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
     images = pixels.float().view(-1, 1, 8, 8) / 8 - 1
     data = {"image": images[:_TRAINED_ON], "label": labels[:_TRAINED_ON]}
-    budget = {"population": _TRAINED_ON, "epsilon": 8, "delta": 1e-5}
+    budget: dict[str, Any] = {"population": _TRAINED_ON, "epsilon": 8, "delta": 1e-5}
     print("| Digits at epsilon 8 | Steps | Seconds | Held-out accuracy |\n|---|---|---|---|")
     accuracy = {}
     for place in dict.fromkeys([device, "cpu"]):
-        fit = partial(dplib.fit, loss_fn=_loss, data=data, device=place, progress=False, **budget)
-        fit(_network(), steps=1)  # which loads the libraries and compiles the noise kernel
+        keys = budget | {"device": place, "batch_size": 256, "learning_rate": 0.01}
+        dplib.fit(_network(), _loss, data, steps=1, progress=False, **keys)  # to warm up
         model = _network()
-        took = seconds(partial(fit, model, steps=steps, batch_size=256, learning_rate=0.01), place)
+        fit = partial(dplib.fit, model, _loss, data, steps=steps, progress=False, **keys)
+        took = seconds(fit, place)
         guesses = model(images[_TRAINED_ON:]).argmax(1)
         accuracy[place] = float((guesses == labels[_TRAINED_ON:]).float().mean())
         print(f"| {place} | {steps} | {took:.1f} | {accuracy[place]:.3f} |", flush=True)
