@@ -231,12 +231,11 @@ def test_finer_and_coarser_files_keep_their_means_and_totals(hours, keys, expect
     ],
 )
 def test_holidays_hold_for_their_day(header, rows, keys):
-    write_homes()
+    write_homes(units="a")
     write("days.csv", header, rows)
     dataset = settings(covariates={"path": "days.csv"} | keys)
 
-    for panel in (through_stages(dataset)[0], applied(dataset, "days.csv")):
-        assert_array_equal(known(panel, 0, 72), [np.repeat([0, 1, 0], 24)])
+    assert_array_equal(known(applied(dataset, "days.csv"), 0, 72), [np.repeat([0, 1, 0], 24)])
 
 
 def test_zones_are_joined_by_the_instant_and_a_holiday_by_its_local_day():

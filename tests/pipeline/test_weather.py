@@ -30,7 +30,7 @@ def write_weather(path, days):
 
 
 def params_with(covariates):
-    params = CASE.params(predict="inbox.csv", windows={"context": "7d"})
+    params = CASE.params(predict="inbox.csv", windows={"context": "2d"})
     params["datasets"]["records"]["covariates"] = covariates
     params["experiments"]["homes"] = WORKLOADS["synthesis"].params()["experiments"]["main"]
     return params

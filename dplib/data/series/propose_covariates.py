@@ -7,7 +7,6 @@ from dplib.data.proposal.draft import Draft, Line
 from dplib.data.proposal.preview import Column
 from dplib.data.series import side_files
 from dplib.data.series.config import Covariates, SideFile
-from dplib.data.series.guesses import time_columns
 from dplib.data.series.side_files import HOLIDAY, Source, is_flag
 from dplib.errors import InputError
 from dplib.params.fields import Settings, fold, parse
@@ -111,12 +110,12 @@ def _completed(file: SideFile, taken: list[str]) -> SideFile:
         return file  # which the data set's settings refuse
     seen = side_files.preview(Source(file, file.path))
     keys: dict[str, Any] = {}
-    time = [each.name for each in time_columns(seen.columns)]
+    time = [each.name for each in seen.time]
     if not file.time and seen.has_header and time and all(time):
         keys["time"] = tuple(time) if time[1:] else time[0]
     if file.columns:
         return file.model_copy(update=keys)
-    if side_files.seems_a_list(seen):
+    if seen.seems_a_list:
         lists = sum(name.startswith(file.name) for name in taken)
         return file.model_copy(
             update=keys | ({"name": f"{file.name}_{lists + 1}"} if lists else {})

@@ -7,7 +7,9 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -42,18 +44,8 @@ _LONGEST_HOLIDAYS = 100  # days; a list that goes on for longer with hardly a ga
 _PREVIEWED_ROWS = 2000
 
 
-class Source(NamedTuple):
-    """A side file's keys, and the path or the frame that has its rows."""
-
-    keys: SideFile
-    data: Data
-
-    @property
-    def name(self) -> str:
-        return FRAME if isinstance(self.data, pl.DataFrame) else str(self.data)
-
-
-class Preview(NamedTuple):
+@dataclass(frozen=True)
+class Preview:
     """A side file's first rows. Without a header, the names are made up."""
 
     columns: list[Column]
@@ -61,6 +53,37 @@ class Preview(NamedTuple):
 
     def has(self, name: str) -> bool:
         return any(fold(column.name) == fold(name) for column in self.columns)
+
+    @cached_property
+    def time(self) -> list[Column]:
+        """The column that seems to hold the times, and any other that holds their clocks."""
+        return time_columns(self.columns)
+
+    @cached_property
+    def seems_a_list(self) -> bool:
+        """Whether the rows are of chosen days. A table has clocks, or values for day after day."""
+        if len(self.time) != 1:
+            return not self.time  # the reader will say that no column has dates
+        orders = ("day-first", "month-first")
+        ways = (times_of(self.time[0].filled, order).drop_nulls() for order in orders)
+        times = min(ways, key=lambda way: (-len(way), way.dt.epoch("s").std() or 0)).unique().sort()
+        if (times != times.dt.truncate("1d")).any():
+            return False
+        is_daily = len(times) > 0.8 * ((times[-1] - times[0]).days + 1)
+        has_values = any(each.is_measure or is_flag(each) for each in self.columns)
+        return not (is_daily and (has_values or len(times) > _LONGEST_HOLIDAYS))
+
+
+class Source(NamedTuple):
+    """A side file's keys, and the path or the frame that has its rows."""
+
+    keys: SideFile
+    data: Data
+    seen: Preview | None = None  # its first rows, if they have been looked at
+
+    @property
+    def name(self) -> str:
+        return FRAME if isinstance(self.data, pl.DataFrame) else str(self.data)
 
 
 def own_sources(format: SeriesFormat) -> list[Source]:
@@ -84,7 +107,7 @@ def given_sources(given: Sequence[Any], format: SeriesFormat) -> list[Source]:
             )
         source = Source(keys, data)
         found = _with_named_columns(source, seen := preview(source), format)
-        if not (found or keys.columns) and lists and seems_a_list(seen):
+        if not (found or keys.columns) and lists and seen.seems_a_list:
             lists.remove(known := next((x for x in lists if x.name == keys.name), lists[0]))
             found = [_as_released(source, seen, known, ())]
         if not found:
@@ -99,20 +122,6 @@ def given_sources(given: Sequence[Any], format: SeriesFormat) -> list[Source]:
 
 def _set(keys: SideFile) -> dict[str, Any]:
     return {key: getattr(keys, key) for key in keys.model_fields_set - {"path", "columns"}}
-
-
-def seems_a_list(seen: Preview) -> bool:
-    """Whether the rows are of chosen days. A table has clocks, or values for day after day."""
-    time = time_columns(seen.columns)
-    if len(time) != 1:
-        return not time  # the reader will say that no column has dates
-    ways = (times_of(time[0].filled, order).drop_nulls() for order in ("day-first", "month-first"))
-    times = min(ways, key=lambda way: (-len(way), way.dt.epoch("s").std() or 0)).unique().sort()
-    if (times != times.dt.truncate("1d")).any():
-        return False
-    is_daily = len(times) > 0.8 * ((times[-1] - times[0]).days + 1)
-    has_values = any(each.is_measure or is_flag(each) for each in seen.columns)
-    return not (is_daily and (has_values or len(times) > _LONGEST_HOLIDAYS))
 
 
 def _with_named_columns(source: Source, seen: Preview, format: SeriesFormat) -> list[Source]:
@@ -132,7 +141,7 @@ def _as_released(source: Source, seen: Preview, known: SideFile, columns: Iterab
     keys["where"] = {name: each for name, each in known.where.items() if seen.has(name)}
     if not all(map(seen.has, known.time_columns)):
         keys["time"] = None
-    return Source(known.model_copy(update=keys | _set(source.keys)), source.data)
+    return Source(known.model_copy(update=keys | _set(source.keys)), source.data, seen)
 
 
 def is_flag(column: Column) -> bool:
@@ -151,7 +160,7 @@ def _in_any_encoding(read: Callable[[Source], Result], source: Source) -> Result
 
 def preview(source: Source) -> Preview:
     """The first rows of a side file, which may have a single column and no header."""
-    return _in_any_encoding(_preview, source)
+    return source.seen or _in_any_encoding(_preview, source)
 
 
 def _preview(source: Source) -> Preview:
@@ -208,7 +217,9 @@ def _read(source: Source, format: SeriesFormat) -> pl.DataFrame:
     """`time` as written unless it has a zone, `is_local`, and each column under its position."""
     keys = source.keys
     headerless: tuple[tuple[str, ...], ...] = ()
-    if not (keys.columns or seems_a_list(preview(source))):
+    if not (keys.columns and keys.time):
+        source = source._replace(seen=preview(source))
+    if not (keys.columns or preview(source).seems_a_list):
         raise InputError(
             f"{source.name}: is no list of holidays, since it has times of day or a row for every "
             f"day. Name the columns to read, like {{path: {source.name}, columns: [temperature]}}."
@@ -216,7 +227,7 @@ def _read(source: Source, format: SeriesFormat) -> pl.DataFrame:
     if not keys.time:
         seen = preview(source)
         names = tuple(column.name for column in seen.columns)
-        if not (time := time_columns(seen.columns)):
+        if not (time := seen.time):
             raise InputError(
                 f"{source.name}: no column holds dates and times that dplib can read. Write them "
                 f"as YYYY-MM-DD HH:MM:SS, or name their column in `time` under {_KEY}."
