@@ -3,7 +3,7 @@
 import difflib
 import re
 from datetime import timedelta
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 from zoneinfo import available_timezones
 
 from pydantic import (
@@ -386,7 +386,7 @@ class SeriesDataset(BaseDataset, SeriesFormat):
             keys["aggregate"] = ways if len({*self.aggregates}) > 1 else self.aggregates[0]
         if self.is_wide and self.own_covariates:  # whose columns are still no unit's
             keys["other_columns"] = (*self.other_columns, *self.own_covariates)
-        return type(self).model_construct(**keys)
+        return cast(Self, self.model_construct(**keys))
 
     @property
     def side_paths(self) -> tuple[str, ...]:

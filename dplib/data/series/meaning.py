@@ -235,8 +235,8 @@ def set_aggregate(draft: Draft, values: list[Column], others: list[Column]) -> b
     is_named = any(is_level(each) or AMOUNT.search(each.words) for each in values)
     amounts = [each for each in values if AMOUNT.search(each.words) and not is_level(each)]
     if amounts and any(map(is_level, values)) and draft.get("layout") != "column-per-unit":
-        ways = {each.name: "sum" if each in amounts else "mean" for each in values}
-        draft.guess("aggregate", ways, "by each name: sum for an amount, and mean for a level")
+        by_name = {each.name: "sum" if each in amounts else "mean" for each in values}
+        draft.guess("aggregate", by_name, "by each name: sum for an amount, and mean for a level")
     elif any(map(is_level, values)):
         draft.guess("aggregate", "mean", "a name is that of a level, like power; sum for energy")
     elif is_named:

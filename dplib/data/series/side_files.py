@@ -189,7 +189,7 @@ def _under_last_title(seen: Preview) -> Preview:
     """The header of a lone column of dates is the last line above them, if there is one."""
     cells = seen.columns[0].cells
     is_date = times_of(cells, "day-first").is_not_null() | cells.str.contains(r"^\d")
-    above = cells.head(is_date.arg_max() if is_date.any() else len(cells))
+    above = cells.filter(~is_date.cum_max())
     titles = above.filter(above != "")
     return Preview([Column(titles[-1], cells[len(above) :])]) if len(titles) else seen
 
