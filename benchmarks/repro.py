@@ -8,6 +8,7 @@ and a new ledger, so it also creates MLflow's database. Nearly all of its time i
 """
 
 import compileall
+import ctypes
 import os
 import re
 import statistics
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -23,6 +25,7 @@ import numpy as np
 import polars as pl
 import typer
 
+_ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER, on Linux
 _INIT = [sys.executable, "-c", "from dplib.cli import main; main()", "init"]
 
 
@@ -33,6 +36,8 @@ class Timing(NamedTuple):
 
 
 def main(earlier: Path, rows: int = 5000, repeats: int = 3) -> None:
+    # The stages' fork server outlives its parent. Adopted, it counts among this process's children.
+    ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1)
     versions = {"earlier": earlier.resolve(), "this": Path(__file__).resolve().parents[1]}
     for code in versions.values():
         for package in ("dplib", "tasks"):
@@ -71,6 +76,7 @@ def first_repro(code: Path, folder: Path, rows: int) -> Timing:
     subprocess.run(init, cwd=folder, env=environment, check=True, capture_output=True)
 
     stage, stages, lines = "dvc", defaultdict[str, float](float), []
+    cpu_before = _cpu_of_children()
     began = last = time.perf_counter()
     process = subprocess.Popen(
         ["dvc", "repro"],
@@ -86,11 +92,18 @@ def first_repro(code: Path, folder: Path, rows: int) -> Timing:
         last = now
         if started := re.match(r"> python -m tasks (\w+)", line):
             stage = started[1]
-    _, status, usage = os.wait4(process.pid, 0)
-    wall = time.perf_counter() - began
+    status, wall = process.wait(), time.perf_counter() - began
+    with suppress(ChildProcessError):
+        while os.wait():
+            pass
     if status or not (folder / "workspace/mlflow.db").exists():
         sys.exit("".join(lines))
-    return Timing(wall, usage.ru_utime + usage.ru_stime, stages)
+    return Timing(wall, _cpu_of_children() - cpu_before, stages)
+
+
+def _cpu_of_children() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def patients(rows: int) -> pl.DataFrame:
