@@ -110,7 +110,7 @@ def test_a_new_week_is_scored_by_forecasts_from_the_days_before(homes, readings,
     rows = page.partition("In its training period")[2]
     assert f"2024-01-15 v1 {scored['model']:.3f}" in rows
     assert [word for word in rows.split() if word in ("yes", "no")][:3] == ["no", "yes", "yes"]
-    assert "on the readings of 2024-01-01 to 2024-01-14" in page
+    assert "on the readings of 2024-01-01 to 2024-01-11" in page  # three days were held out
     assert b"2024-01" not in b"".join(stages.contents(homes / "release").values())
     assert MARKER_ID not in (homes / ".dplib/history/main.json").read_text()
 
