@@ -48,11 +48,13 @@ def write_homes(path: Path, homes: int, days: int, format: SeriesFormat) -> int:
         start, start + timedelta(days), format.frequency, closed="left", eager=True
     )
     home, step = np.divmod(np.arange(homes * len(times)), len(times))
+    # No two homes are alike, since a blend forecasts equal series only once.
+    jitter = np.random.default_rng(0).uniform(0.8, 1.2, len(home))
     columns = {
         "meter": home,
         "feeder": home // _ON_A_FEEDER,
         "time": times.dt.strftime("%F %T")[step],
-        format.values[0]: load[home % len(load), step],
+        format.values[0]: load[home % len(load), step] * jitter,
     }
     pl.DataFrame(columns).write_csv(path, float_precision=3)
     return len(home)

@@ -23,6 +23,7 @@ from dplib.workloads.diffusion.windows import WindowShape, covariate_inputs, hid
 
 _PIECES_AT_ONCE = 512
 _READINGS_AT_ONCE = 1_000_000  # in the windows of all the paths that are continued together
+_WHOLE_BLOCK = 16  # rows; matrix products round those that are left over in another way
 _STRATA = 16  # values that stand for one path's distribution, in the mixture over all paths
 
 
@@ -188,6 +189,8 @@ class _Chains:
         kept = wanted.flatten(1).any(1).nonzero()[:, 0].numpy()
         if not len(kept):
             return
+        if self.forecaster.marginals and not (depth or draws):
+            kept = np.resize(kept, len(kept) + -len(kept) % _WHOLE_BLOCK)
         rows, pieces, windows, wanted = rows[kept], pieces.take(kept), windows[kept], wanted[kept]
         mean, quantiles, paths = self._predict(pieces, windows, wanted, draws)
         self.mean[rows] = mean.where(wanted, torch.nan)

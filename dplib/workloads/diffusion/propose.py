@@ -7,7 +7,7 @@ from dplib.params.fields import format_duration, parse_duration
 from dplib.workloads.diffusion import pretrained_files
 
 _MANY_UNITS = 100  # from which training clearly beats the untrained model
-_STEPS_A_MINUTE = 25_000  # that one core forecasts
+_STEPS_A_MINUTE, _BLENDED_STEPS_A_MINUTE = 1_000_000, 220_000  # that one core forecasts
 _MOST_MINUTES = 10  # of forecasting on every run, for it to be proposed
 
 
@@ -43,7 +43,9 @@ def _propose_blend(draft: Draft) -> None:
 def _propose_forecasts(draft: Draft) -> None:
     """Have each run forecast from the data set's own files, unless that would take long."""
     units = 1 if draft.get("span") else int(float(draft.get("population")))
-    minutes = units * steps_per_period(parse_duration(draft.get("frequency"))) / _STEPS_A_MINUTE
+    is_blended = draft.experiment["blend"].value != "none"
+    speed = _BLENDED_STEPS_A_MINUTE if is_blended else _STEPS_A_MINUTE
+    minutes = units * steps_per_period(parse_duration(draft.get("frequency"))) / speed
     if minutes <= _MOST_MINUTES:
         line = Line(True, "each run forecasts past the data's end, into out/predict/")
     else:
