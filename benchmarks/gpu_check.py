@@ -70,7 +70,12 @@ def parts(device: str) -> list[Part]:
         length = ["--seconds", "4"] if on_gpu else ["--seconds", "1", "--steps", "1"]
         return Part(workload, benchmark("clipping", "--workloads", workload, *length), seconds)
 
-    tests = ["tests/device", "-m", "gpu" if on_gpu else "not gpu", "-q", "--tb=short"]
+    tests = [
+        "tests/device",
+        "-q",
+        "--tb=short",
+        *(["-m", "gpu"] if on_gpu else ["-k", "simulated"]),
+    ]
     large = [clipping("gpt2", 90), clipping("dit-64", 45)] if on_gpu else []
     return [
         Part("bound", benchmark("bound", "--rows", "1023" if on_gpu else "63"), 45),

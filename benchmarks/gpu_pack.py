@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu_pack [--python-version 3.12]
 
-The host brings torch, transformers, scikit-learn, pandas and Pillow, with what those depend on.
+The host brings torch, transformers, scikit-learn, pandas, pyarrow and Pillow, and what those need.
 """
 
 import argparse
@@ -26,10 +26,11 @@ _WHEELS = [
     *("fairlearn", "narwhals"),
     *("pytest", "pluggy", "iniconfig"),
     *("sacrebleu", "colorama", "lxml", "portalocker", "tabulate"),
-    *("nltk", "absl-py"),
-    *("platformdirs", "psutil", "ruamel.yaml"),
+    *("nltk", "absl-py", "six"),
+    *("peft", "accelerate"),
+    *("platformdirs", "psutil", "python-calamine", "ruamel.yaml"),
 ]
-_PURE_SOURCES = ["rouge-score"]  # published without a wheel
+_PURE_SOURCES = ["liac-arff", "rouge-score"]  # published without a wheel
 _PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{n}_x86_64" for n in range(17, 29))]
 # Most of the pack is the machine code of polars, which as a wheel would take 50 MiB alone.
 _FILTERS = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 1}]

@@ -25,11 +25,12 @@ def main(device: str = "cpu", steps: int = 200) -> None:
     pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
     images = pixels.float().view(-1, 1, 8, 8) / 8 - 1
     data = {"image": images[:_TRAINED_ON], "label": labels[:_TRAINED_ON]}
-    budget: dict[str, Any] = {"population": _TRAINED_ON, "epsilon": 8, "delta": 1e-5}
+    keys: dict[str, Any] = {"population": _TRAINED_ON, "epsilon": 8, "delta": 1e-5}
+    keys |= {"batch_size": 256, "learning_rate": 0.01}
     print("| Digits at epsilon 8 | Steps | Seconds | Held-out accuracy |\n|---|---|---|---|")
     accuracy = {}
     for place in dict.fromkeys([device, "cpu"]):
-        keys = budget | {"device": place, "batch_size": 256, "learning_rate": 0.01}
+        keys["device"] = place
         dplib.fit(_network(), _loss, data, steps=1, progress=False, **keys)  # to warm up
         model = _network()
         fit = partial(dplib.fit, model, _loss, data, steps=steps, progress=False, **keys)
