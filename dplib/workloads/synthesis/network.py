@@ -146,6 +146,8 @@ CROWD = 500  # homes that are drawn together, and whose levels and profile are t
 _STEPS = 12
 _POWER = 1.4  # steps shorten towards the end, where a home's standby is resolved
 _READINGS_AT_ONCE = 20_000  # so that a pass stays in cache
+_SKIPPED = 2  # last steps, whose detail the denoiser cannot tell from noise
+_STANDBY_GAIN, _STANDBY_SHIFT = 1.4, -0.3  # about undo the denoiser's pull on those two figures
 
 
 def households(generator: Generator, count: int, weeks: int, seed: int) -> Iterator[Tensor]:
@@ -194,15 +196,30 @@ def _styles(generator: Generator, noise: Tensor, home: Home) -> Tensor:
 
 def _shapes(generator: Generator, *inputs: Tensor) -> Tensor:
     noise, styles, *known = (each.to(generator.population.count.device) for each in inputs)
-    home = Home(*known)
-    return _denoised(lambda x, t: generator.denoiser(*describe(x, t, home, styles)), noise).cpu()
+    home, skipped = Home(*known), 0
+    if generator.population.has_texture:
+        # The denoiser makes a standby rougher than its style asks, and more like other homes'.
+        standby = (_STANDBY_GAIN * styles[:, -2:] + _STANDBY_SHIFT).clamp(-4, 4)
+        styles, skipped = torch.cat([styles[:, :-2], standby], 1), _SKIPPED
+
+    def velocity(x: Tensor, time: Tensor) -> Tensor:
+        return generator.denoiser(*describe(x, time, home, styles))
+
+    return _denoised(velocity, noise, skipped).cpu()
 
 
-def _denoised(velocity: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
-    """Follow dx/dt = v pi / 2 from pure noise, by second-order Adams-Bashforth steps."""
+def _denoised(velocity: Callable[[Tensor, Tensor], Tensor], x: Tensor, skipped: int = 0) -> Tensor:
+    """Follow dx/dt = v pi / 2 from pure noise, by second-order Adams-Bashforth steps.
+
+    In place of any `skipped` last steps, it takes the mean of what they could lead to.
+    """
+    times = (torch.linspace(1, 0, _STEPS + 1) ** _POWER).tolist()[: _STEPS + 1 - skipped]
     earlier, earlier_length = None, 1.0
-    for now, then in pairwise((torch.linspace(1, 0, _STEPS + 1) ** _POWER).tolist()):
+    for now, then in pairwise(times):
         v, length = velocity(x, x.new_full((len(x),), now)), now - then
         slope = v if earlier is None else v + (v - earlier) * length / (2 * earlier_length)
         x, earlier, earlier_length = x - math.pi / 2 * length * slope, v, length
-    return x
+    if not skipped:
+        return x
+    angle = math.pi / 2 * times[-1]
+    return math.cos(angle) * x - math.sin(angle) * velocity(x, x.new_full((len(x),), times[-1]))
