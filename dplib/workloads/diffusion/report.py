@@ -142,7 +142,11 @@ class ForecastReport(WorkloadReport[ForecastScores]):
         where = f"over {task.windows:,} held-out windows in {task.clusters} {clusters}"
         over = f"RMSE is {where}, and the rest over {task.sampled_windows:,}"
         over = f"All are {where}" if task.windows == task.sampled_windows else over
-        yield Text(f"A ratio is this model's error over the method's. {over}.", "reading")
+        points = self.METRICS.headline == PINBALL and (
+            "Seasonal naive, interpolation and ridge give no quantiles, so judge them by RMSE."
+        )
+        ratio = "A ratio is this model's error over the method's."
+        yield Text(sentences(ratio, f"{over}.", points), "reading")
         distances = {
             method: {key: Estimate(value=value) for key, value in values.items()}
             for method, values in task.distances.items()

@@ -18,6 +18,7 @@ from dplib.workloads.diffusion.windows import covariate_inputs, hidden_positions
 
 _SHARE_OF_READINGS = 1 / 6  # of `evaluation.readings`, that one week may score
 _MOST_FORECASTS = 168  # of one series in a week
+_MOST_BLENDED = 280  # windows times channels by default, since a pretrained model is slow
 _MOST_VALUES = 8_000_000  # in all of a week's windows
 
 
@@ -34,6 +35,8 @@ def score_week(
         int(_SHARE_OF_READINGS * settings.readings) // readings,
         _MOST_VALUES // (len(origins) * shape.channels * shape.length),
     )
+    if forecaster.unblended and "readings" not in settings.model_fields_set:
+        most = min(most, _MOST_BLENDED // (len(origins) * shape.channels))
     panel = panel.during(week, max(most, 1), before=shape.context)
     if not panel.names:
         return None
