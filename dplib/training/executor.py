@@ -24,7 +24,7 @@ from dplib.training.planning import HistogramKind, Plan
 Positions = NDArray[np.intp]  # of the sampled units, in `Records.unit_ids`
 
 logger = logging.getLogger(__name__)
-_MOST_ROWS = 4096  # of a default micro-batch, whose units are summed in float32
+_MOST_ROWS = 4096  # of a default micro-batch
 _UNITS_TRIED = 2
 
 

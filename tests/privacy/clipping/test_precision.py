@@ -56,6 +56,21 @@ def test_a_long_sum_does_not_drift_when_one_row_changes_its_order():
     assert distance(beside, without) < 0.005 * CLIP_NORM
 
 
+@pytest.mark.parametrize("cause", ["a halved micro-batch", "the loop"])
+def test_a_large_microbatch_does_not_drift_when_one_row_regroups_the_others(cause):
+    def looked_up(model, batch):
+        ids = batch["ids"]
+        return model(ids if (ids < 50).all() else ids.clamp(max=49)).sin().sum((1, 2))
+
+    model, alike = nn.Embedding(50, 2), torch.ones(2048, 1, dtype=torch.long)
+    clipper = Clipper(model, looked_up, {"ids": torch.arange(3)[:, None]}, clip_norm=CLIP_NORM)
+    assert clipper.path == "fast"
+    without = clipper({"ids": alike}, None, 4096).gradients
+    row, size = (99 * alike[:1], 4096) if cause == "the loop" else (2 * alike[:1], 1024)
+    beside = clipper({"ids": torch.cat([alike, row])}, None, size).gradients
+    assert (beside["weight"] - without["weight"])[1].norm() < 0.005 * CLIP_NORM
+
+
 def test_a_float32_model_that_rounds_to_half_precision_sees_one_unit_at_a_time():
     def rounding(model, batch):
         return squares(model[1:], {"x": model[0](batch["x"]).half().float()})

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from dplib.privacy.clipping import Clipper, stand_in_like
+from dplib.privacy.clipping.bound import accumulator
 from dplib.privacy.clipping.fast import collector
 from tests.privacy.clipping.models import Net, squares
 from tests.privacy.clipping.reference import (
@@ -132,3 +133,16 @@ def test_a_unit_that_is_extreme_in_one_layer_keeps_the_bound(harm, tokens, style
     counted = without(batch, 2) if harm in ("nan", "inf") else batch
     assert distance(whole, rest) <= 1 + 1e-5
     assert relative_error(whole, reference_sum(model, side_by_side, counted, style=style)) < 1e-3
+
+
+@pytest.mark.parametrize("tokens", [2, 40], ids=["ghost", "instantiated"])
+@pytest.mark.parametrize("harm", [None, "cancellation", "nan"])
+def test_a_microbatch_that_is_summed_in_runs_counts_each_unit_once(harm, tokens, monkeypatch):
+    monkeypatch.setattr(accumulator, "_MOST_UNITS", 3)
+    model = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+    batch = {key: torch.randn(8, 3, tokens, WIDTH) for key in "xg"}
+    for unit in (2, 3) if harm else ():
+        HARMS[harm](batch["x"][unit, 1], batch["g"][unit, 1])
+    computed = fast_clipper(model, side_by_side, batch, clip_norm=1.0)(batch).gradients
+    counted = without(batch, [2, 3]) if harm == "nan" else batch
+    assert relative_error(computed, reference_sum(model, side_by_side, counted)) < 1e-3

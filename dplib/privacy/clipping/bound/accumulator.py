@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dplib.errors import InputError
 from dplib.privacy.clipping.bound.blocks import Blocks
-from dplib.privacy.clipping.bound.gradients import Measured, round_down, row_norms
+from dplib.privacy.clipping.bound.gradients import Kept, Measured, mask_of, round_down, row_norms
 from dplib.privacy.clipping.precision import full_precision
 from dplib.privacy.clipping.row_loss import RowLoss, working_dtype
 from dplib.privacy.transfers import grouped, to_device
@@ -100,28 +100,43 @@ class ClippedSumAccumulator:
         self._norms[measured.units] = norms
         self._losses[measured.units] = measured.losses
 
-        if self._units_in_sums >= _MOST_UNITS:
-            self._sums.carry_over()
-            self._units_in_sums = 0
-        self._units_in_sums += len(measured.units)
         exact = (self._scale * self._bound.weights(norms)).T[columns].contiguous()
-        # A weight of zero would not drop a unit whose values are not finite.
-        finite = norms.isfinite().all(1)
-        kept = None if finite.all() else finite
         sizes, device = [len(each.names) for each in measured.gradients], self._row_loss.device
         weights = {
             dtype: to_device(round_down(exact, dtype), device).split(sizes)
             for dtype in self._sums.dtypes
         }
+        runs = _runs(norms.isfinite().all(1))
         with full_precision():
-            while measured.gradients:
-                gradients = measured.gradients.pop()
-                totals = [self._sums.by_name[name] for name in gradients.names]
-                gradients.add_to(totals, weights[totals[0].dtype][len(measured.gradients)], kept)
+            while runs:
+                count, kept = runs.pop(0)
+                if self._units_in_sums >= _MOST_UNITS:
+                    self._sums.carry_over()
+                    self._units_in_sums = 0
+                self._units_in_sums += count
+                waiting = measured.gradients.copy() if runs else measured.gradients
+                while waiting:
+                    gradients = waiting.pop()
+                    totals = [self._sums.by_name[name] for name in gradients.names]
+                    gradients.add_to(totals, weights[totals[0].dtype][len(waiting)], kept)
 
     def result(self) -> ClippedSum:
         sums = self._sums.finish()
         return ClippedSum(sums, self._norms, self._losses, self._bound.weights(self._norms))
+
+
+def _runs(finite: Tensor) -> list[tuple[int, Kept]]:
+    """Cut a micro-batch into runs that float32 can sum, each as its length and its finite units.
+
+    A weight of zero would not drop a unit whose values are not finite.
+    """
+    units, are_finite = len(finite), bool(finite.all())
+    if units <= _MOST_UNITS:
+        return [(units, None if are_finite else finite)]
+    runs = [slice(at, min(at + _MOST_UNITS, units)) for at in range(0, units, _MOST_UNITS)]
+    return [
+        (run.stop - run.start, run if are_finite else finite & mask_of(run, units)) for run in runs
+    ]
 
 
 _ALIGNMENT = 16  # values; a GPU's fastest products need aligned outputs

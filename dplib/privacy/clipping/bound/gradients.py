@@ -20,6 +20,8 @@ _BLOCK = 1024
 _FEW_ON_CPU, _FEW_ON_GPU = 2**14, 2**20
 MOST_STACKED = 32  # small tensors that are handled as one, which bounds their copy
 
+Kept = Tensor | slice | None  # some units, as a mask on the host or as a run; None is all of them
+
 
 def row_norms(values: Tensor) -> Tensor:
     """The norm of each row of a matrix, in float64. It is finite if the row's values are."""
@@ -91,7 +93,7 @@ class UnitGradients(Protocol):
         Of the `doubtful` gradients, `add_to` may then leave out all but these.
         """
 
-    def add_to(self, totals: Sequence[Tensor], weights: Tensor, kept: Tensor | None) -> None:
+    def add_to(self, totals: Sequence[Tensor], weights: Tensor, kept: Kept) -> None:
         """Add weight * gradient to each parameter's total, over all units or the `kept` ones."""
 
 
@@ -110,10 +112,10 @@ class Instantiated:
         rows = self._values.flatten(0, 1)
         return [scaled_norms(rows[indices_of(wanted, rows.device)])] if wanted.any() else []
 
-    def add_to(self, totals: Sequence[Tensor], weights: Tensor, kept: Tensor | None) -> None:
+    def add_to(self, totals: Sequence[Tensor], weights: Tensor, kept: Kept) -> None:
         values = self._values
         if kept is not None:
-            units = indices_of(kept, values.device)
+            units = kept if isinstance(kept, slice) else indices_of(kept, values.device)
             values, weights = values[:, units], weights[:, units]
         if len(totals) == 1:
             totals[0].view(-1).addmv_(values[0].T, weights[0])
@@ -142,6 +144,13 @@ def instantiated(gradients: Mapping[str, Tensor]) -> list[UnitGradients]:
 def indices_of(mask: Tensor, device: torch.device) -> Tensor:
     """Where a flattened mask of the host is true. A device would make the host wait for this."""
     return to_device(mask.flatten().nonzero()[:, 0], device)
+
+
+def mask_of(kept: Kept, units: int) -> Tensor:
+    """The `kept` ones among so many units, as a mask on the host."""
+    mask = torch.zeros(units, dtype=torch.bool, device="cpu")
+    mask[slice(None) if kept is None else kept] = True
+    return mask
 
 
 class Unmeasured(NamedTuple):

@@ -14,7 +14,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dplib.privacy.clipping.bound.gradients import UnitGradients, indices_of, largest, scaled_norms
+from dplib.privacy.clipping.bound.gradients import (
+    Kept,
+    UnitGradients,
+    indices_of,
+    largest,
+    mask_of,
+    scaled_norms,
+)
 from dplib.privacy.clipping.fast.factors import Factors
 from dplib.privacy.clipping.row_loss import working_dtype
 from dplib.privacy.transfers import grouped, to_device
@@ -60,13 +67,14 @@ class Ghost:
             self._remeasured = list(wanted[0].nonzero()[:, 0].split(max(1, _CHUNK // size)))
         return [scaled_norms(self._formed(units)) for units in self._remeasured]
 
-    def add_to(self, totals: Sequence[Tensor], weights: Tensor, kept: Tensor | None) -> None:
+    def add_to(self, totals: Sequence[Tensor], weights: Tensor, kept: Kept) -> None:
         [total], weights, trusted = totals, weights[0], self._trusted
-        if trusted is None and kept is None:
+        if trusted is None and not isinstance(kept, Tensor):
             for use in self._uses:
-                use.to(self._dtype).add_to(total, weights)
+                some, own = (use, weights) if kept is None else (use[kept], weights[kept])
+                some.to(self._dtype).add_to(total, own)
             return
-        kept = torch.ones(len(weights), dtype=torch.bool, device="cpu") if kept is None else kept
+        kept = mask_of(kept, len(weights))
         factored = indices_of(kept if trusted is None else kept & trusted, total.device)
         for use in self._uses:
             use[factored].to(self._dtype).add_to(total, weights[factored])
@@ -101,9 +109,14 @@ class GhostStack:
         parts = zip(self._members, doubtful.split(1), wanted.split(1), strict=True)
         return [piece for member, *masks in parts for piece in member.remeasure(*masks)]
 
-    def add_to(self, totals: Sequence[Tensor], weights: Tensor, kept: Tensor | None) -> None:
-        if self._is_trusted and kept is None and not self._factors.one_hot:
-            weighted = self._factors.to(weights.dtype).weighted(weights)
+    def add_to(self, totals: Sequence[Tensor], weights: Tensor, kept: Kept) -> None:
+        factors = self._factors
+        if self._is_trusted and not isinstance(kept, Tensor) and not factors.one_hot:
+            if kept is not None:
+                sides = (x.unflatten(0, weights.shape) for x in (factors.left, factors.right))
+                left, right = (x[:, kept].flatten(0, 1) for x in sides)
+                factors, weights = Factors(left, right, factors.height), weights[:, kept]
+            weighted = factors.to(weights.dtype).weighted(weights)
             sums = weighted.regrouped(len(totals)).instantiate().view(-1, *totals[0].shape)
             torch._foreach_add_(list(totals), sums.unbind())
         else:
