@@ -128,7 +128,8 @@ def distilgpt2(rows: int = 8, length: int = 82) -> Workload:
 
 def llama(rows: int = 32, length: int = 64) -> Workload:
     """Three layers of width 256, with random weights and tokens."""
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers.models.llama.configuration_llama import LlamaConfig
+    from transformers.models.llama.modeling_llama import LlamaForCausalLM
 
     sizes: dict[str, Any] = {"hidden_size": 256, "intermediate_size": 688, "vocab_size": 2048}
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=3, num_attention_heads=4, **sizes))
