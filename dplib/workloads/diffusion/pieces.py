@@ -166,6 +166,8 @@ class _Chains:
         self.mean = torch.full(size, torch.nan)
         self.quantiles = torch.full((*size, len(levels)), torch.nan)
         self.paths = torch.full((*size, samples), torch.nan)
+        self._common: list[Tensor] = []
+        self._generator = torch.Generator().manual_seed(0)
 
     def answers(self, with_paths: bool) -> Answers:
         depths = self.pieces.depths
@@ -191,8 +193,8 @@ class _Chains:
             return
         if self.forecaster.marginals and not (depth or draws):
             kept = np.resize(kept, len(kept) + -len(kept) % _WHOLE_BLOCK)
-        rows, pieces, windows, wanted = rows[kept], pieces.take(kept), windows[kept], wanted[kept]
-        mean, quantiles, paths = self._predict(pieces, windows, wanted, draws)
+        rows, windows, wanted = rows[kept], windows[kept], wanted[kept]
+        mean, quantiles, paths = self._predict(rows, windows, wanted, draws)
         self.mean[rows] = mean.where(wanted, torch.nan)
         self.quantiles[rows] = quantiles.where(wanted[..., None], torch.nan)
         if paths is not None:
@@ -218,18 +220,18 @@ class _Chains:
         return windows
 
     def _predict(
-        self, pieces: Pieces, windows: Tensor, wanted: Tensor, draws: bool
+        self, rows: Integers, windows: Tensor, wanted: Tensor, draws: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The mean, the quantiles, and paths if they are needed, over all of a piece's windows."""
         forecaster, levels, copies = self.forecaster, self.levels, windows.shape[1]
-        batch, paths = self._batch(pieces, windows, wanted), None
+        batch, paths = self._batch(self.pieces.take(rows), windows, wanted), None
         if forecaster.marginals:
             mean, quantiles = forecaster.quantiles(batch, LEVELS, 0, torch.Generator())
             quantiles = _mixture(Marginals(mean, quantiles), copies, levels)
             if draws:
-                paths = self._draw(pieces, batch)[1]
+                paths = self._draw(rows, batch)[1]
         elif draws or levels or forecaster.cost_of_mean[1]:
-            mean, paths = self._draw(pieces, batch)
+            mean, paths = self._draw(rows, batch)
             each = [quantile(paths, level)[..., None] for level in levels]
             quantiles = torch.cat([paths[..., :0], *each], 3)
         else:
@@ -246,14 +248,25 @@ class _Chains:
         windows = windows.flatten(0, 1)  # channels that were read at these steps stay observed
         return batch | {"values": windows.nan_to_num(), "observed": windows.isfinite()}
 
-    def _draw(self, pieces: Pieces, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _draw(self, rows: Integers, batch: Batch) -> tuple[Tensor, Tensor]:
         """The mean for each window, and (pieces, channels, horizon, samples) paths."""
-        size = (self.samples, self.shape.channels, self.shape.horizon)
-        seeds = zip(pieces.units, pieces.steps[:, 0], strict=True)
-        noise = torch.stack([normal_draws(self.panel.names[n], step, *size) for n, step in seeds])
-        by_window = noise.view(len(batch["wanted"]), -1, *size[1:])
+        noise = torch.stack([self._noise(row) for row in rows.tolist()])
+        by_window = noise.view(len(batch["wanted"]), -1, *noise.shape[2:])
         mean, paths = self.forecaster(batch, by_window.movedim(1, 3))
         return mean, paths.movedim(3, 1).reshape(noise.shape).movedim(1, 3)
+
+    def _noise(self, row: int) -> Tensor:
+        """(samples, channels, horizon) normal draws for a piece."""
+        name, depth = self.panel.names[self.pieces.units[row]], self.pieces.depths[row]
+        size = (self.samples, self.shape.channels, self.shape.horizon)
+        if self.forecaster.marginals:
+            return normal_draws(name, self.pieces.steps[row, 0], *size)
+        # A release's sampled quantiles must stay as they were, so all chains have the same draws.
+        # Each takes them in its own order, which keeps two units' paths apart.
+        while len(self._common) <= depth:
+            self._common.append(torch.randn(size, generator=self._generator))
+        order = normal_draws(name, self.pieces.steps[row - depth, 0], self.samples).argsort()
+        return self._common[depth][order]
 
 
 def _mixture(marginals: Marginals, copies: int, levels: Sequence[float]) -> Tensor:

@@ -49,8 +49,8 @@ PROFILE = Forecaster(profile, SHAPE, NET.model_copy(update={"negative": None}), 
 @pytest.mark.parametrize("marginals", [walk_marginals, None])
 def test_a_random_walks_interval_grows_as_it_should_over_several_horizons(marginals):
     forecaster = replace(WALK, marginals=marginals)
-    rows = forecast(forecaster, panel_of(np.zeros((4, 80))), 60, Output(500))
-    widths = (rows["q95"] - rows["q05"]).to_numpy().reshape(4, 60).mean(0)
+    rows = forecast(forecaster, panel_of(np.zeros((1, 80))), 60, Output(2000))
+    widths = (rows["q95"] - rows["q05"]).to_numpy()
     np.testing.assert_allclose(widths, 2 * norm.ppf(0.95) * np.arange(1, 61) ** 0.5, rtol=0.08)
 
 
