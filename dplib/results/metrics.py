@@ -58,7 +58,8 @@ class Metric:
         """The ends of a spread. A deviation may reach past 0 or 100%, where no share can lie."""
         if self.is_share:
             return f"{100 * max(low, 0):.1f}\N{EN DASH}{100 * min(high, 1):.1f}"
-        return f"{self.format(low)}\N{EN DASH}{self.format(high)}"
+        between = " to " if low < 0 else "\N{EN DASH}"  # a dash would read as a minus sign
+        return f"{self.format(low)}{between}{self.format(high)}"
 
     def format_estimate(self, figure: Estimate) -> str:
         """A value, with its interval in brackets if it has one."""

@@ -15,7 +15,8 @@ from dplib.registry import workload_of as workload_of_experiment
 from dplib.stages.dependencies import training_settings, with_defaults
 from dplib.workloads.diffusion.backtests import rolling_origins, spread_windows
 from dplib.workloads.diffusion.windows import WindowShape
-from tests.support.workloads import METERS, QUICK
+from tests.support import stages
+from tests.support.workloads import METERS, QUICK, WORKLOADS
 from tests.workloads.diffusion.test_model import HOUR, panel_of, table_of, workload_of
 
 START = (datetime(2024, 1, 1) - datetime(1970, 1, 1)) // HOUR
@@ -170,3 +171,14 @@ def test_the_share_of_training_units_that_saw_the_scored_dates(held_out, overlap
     assert since == (START + 24 * 15 if held_out == "2w" else None)
     found = workload.holdout.describe(np.array([START + 24 * 16]), train, bool(since))
     assert (found.start, found.overlap) == (datetime(2024, 1, 17), overlap)
+
+
+def test_declared_dates_reach_the_training_the_scores_and_a_gate(tmp_path):
+    case, evaluation = WORKLOADS["diffusion"], QUICK["evaluation"] | {"robustness": {"records": 0}}
+    params = case.params(windows={"context": "2d"}, evaluation=evaluation, require={"pinball": 9})
+    params["datasets"]["records"]["split"] = {"train_end": "2024-01-06", "test_start": "2024-01-08"}
+    stages.run(stages.lay_out(tmp_path, case, params), "train", "evaluate", "release")
+    assert stages.read(tmp_path, "out/train/main/run.json")["period"][1] == "2024-01-06T00:00:00"
+    scored = stages.read(tmp_path, "out/evaluate/main/scores.json")["time"]
+    assert (scored["start"] >= "2024-01-08", scored["overlap"]) == (True, 0)
+    assert stages.read(tmp_path, "release/main/statement.json")["unit"] == "meter"
