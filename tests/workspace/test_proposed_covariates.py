@@ -48,6 +48,23 @@ def test_a_choice_that_cells_decided_has_to_be_confirmed(tmp_path):
     assert (draft.get("covariates"), "covariates" in draft.facts) == ([], True)
 
 
+@pytest.mark.parametrize(
+    ("name", "is_shared"),
+    [
+        ("Outdoor temperature (°C)", True),
+        ("is_bank_holiday", True),
+        ("Temp Office", False),
+        ("smith_temp", False),
+        ("Holiday Inn", False),
+    ],
+)
+def test_a_meter_that_is_named_like_a_covariate_reaches_no_other_unit(tmp_path, name, is_shared):
+    header = ["time", *(f"meter_{unit}" for unit in range(8)), name]
+    rows = [[str(time), *[f"{n * 7 % 11}.5"] * 8, str(n % 2)] for n, time in enumerate(TIMES)]
+    draft = propose(str(write(tmp_path / "a.csv", header, rows)), {"split": {"seed": 1}})
+    assert draft.get("covariates") == ([name] if is_shared else None)
+
+
 def test_values_of_both_kinds_are_each_aggregated_in_their_own_way(tmp_path):
     given = {"values": ["kwh", "temperature"], "split": {"seed": 1}}
     draft = propose(export(tmp_path / "a.csv", "kwh", "temperature"), given)

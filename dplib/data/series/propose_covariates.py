@@ -21,6 +21,10 @@ _NOT_WEATHER = re.compile(
     r"|battery|meter|status|quality|flag|units?|id|time)\b"
 )
 _SECOND_CHOICE = re.compile(r"apparent|feels|dew|wet|soil|min|max|low|high")
+_QUALIFIER = re.compile(
+    r"air|out(side|door)?|ambient|mean|avg|average|deg(rees?)?|(deg)?[cfk]|celsius|fahrenheit"
+    r"|is|public|bank|school"
+)
 _MOST_LISTED = 30
 
 
@@ -60,10 +64,17 @@ def set_aside(draft: Draft, columns: list[Column], has_other_values: bool) -> li
 def set_aside_in_wide(draft: Draft, columns: list[Column]) -> list[Column]:
     """With a column for each unit, the covariates. Like columns go into `other_columns`."""
     given = {fold(each) for each in _given(draft) if isinstance(each, str)}
-    # A meter's name may have such a word too, like "Holiday Inn" or "Temp 7".
-    named = [c for c in by_name(columns) if _can_be_read(c) and not re.search(r"\d", c.name)]
+    named = [each for each in by_name(columns) if _can_be_read(each) and _names_no_meter(each)]
     chosen = () if "covariates" in draft.given else _chosen(named)
     return [each for each in columns if each in chosen or fold(each.name) in given]
+
+
+def _names_no_meter(column: Column) -> bool:
+    """A meter such as "Temp Office" or "Holiday Inn" would reach every other unit's rows."""
+    words = column.words.replace("dry bulb", "drybulb").split()
+    kinds = (_TEMPERATURE.fullmatch, HOLIDAY.match, _QUALIFIER.fullmatch)
+    has_digits = any(map(str.isdigit, column.name))
+    return not has_digits and all(any(is_of(word) for is_of in kinds) for word in words)
 
 
 def propose(draft: Draft, aside: list[Column], may_be_ids: bool) -> None:
