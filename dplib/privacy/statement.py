@@ -29,6 +29,7 @@ NOT_COVERED = (
 
 SIMULATED_CLIENT = {"unit": "client"}  # who is protected, where public records were dealt out
 PUBLIC_RECORDS = "The records that were declared public, which the training read without noise."
+SHARED_COVARIATES = "The covariates that all units share, which the training read without noise."
 VALIDATED = (
     "That the data passed validation, and whether it differed from the last training's when its "
     "settings were changed, or when this model was first judged."

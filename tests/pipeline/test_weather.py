@@ -10,10 +10,13 @@ import pytest
 
 import dplib
 from dplib.errors import InputError
+from dplib.params.loading import Params
+from dplib.privacy.statement import SHARED_COVARIATES
 from dplib.pyfunc import PyfuncModel
 from dplib.stages.dependencies import training_digest
 from dplib.stages.paid import standing_keys
 from dplib.stages.plan import planned
+from dplib.stages.planning import Training
 from dplib.workspace.accounts import account_of
 from tests.support import stages
 from tests.support.workloads import WORKLOADS, write_csv, write_meters
@@ -90,6 +93,14 @@ def test_covariates_call_for_another_forecaster_on_the_same_budget(study):
     digest, _, keys = training_of(study, "main")
     assert digest != before["main"][0]
     assert keys.isdisjoint(before["main"][2])
+
+
+def test_the_statement_says_which_covariates_it_does_not_protect(released):
+    assert SHARED_COVARIATES in stages.read(released, "release/main/statement.json")["not_covered"]
+    for layout, caveats in ((None, ()), ("column-per-unit", (SHARED_COVARIATES,))):
+        params = params_with(["temperature"])
+        params["datasets"]["records"]["layout"] = layout
+        assert Training(Params.model_validate(params), "main", list).unstarted.caveats() == caveats
 
 
 def test_a_private_data_set_is_no_side_file(study):

@@ -22,7 +22,7 @@ from dplib.params.fields import Count, Seed, format_duration
 from dplib.params.training import Training
 from dplib.privacy.clipping import Batch, LossFn
 from dplib.privacy.mechanism import Spacing
-from dplib.privacy.statement import RECURRING, span_unit
+from dplib.privacy.statement import RECURRING, SHARED_COVARIATES, span_unit
 from dplib.privacy.stream import SecretStream
 from dplib.report.card import ON_FRAME, Usage
 from dplib.results.evaluation import Evaluation, Membership
@@ -208,7 +208,9 @@ class SeriesWorkload(Workload[SeriesModel]):
         )
 
     def caveats(self) -> tuple[str, ...]:
-        return (RECURRING,) * bool(self.tiles) + (CAVEAT,) * bool(self.blend)
+        shared = self.data.side_files or (self.data.is_wide and self.data.covariates)
+        applies = {RECURRING: self.tiles, SHARED_COVARIATES: shared, CAVEAT: self.blend}
+        return tuple(each for each in applies if applies[each])
 
     def statistics(self) -> dict[str, float]:
         if self.model and self.model.preset == "paper" and self.model.scaling.low:
