@@ -42,7 +42,8 @@ def pin(blend: Blend) -> PinnedBlend:
     folder = files.find_folder(blend.model, blend.revision, f"{files.NAME_ONE} {_OR_REMOVE}")
     usual = _WEIGHTS[files.architecture(blend.model, folder)]
     return PinnedBlend(
-        model=blend.model,
+        # The machine's default is found by its hash, so a release need not show where it lies.
+        model=folder.name if files.is_default_folder(blend.model) else blend.model,
         weight=blend.weight or usual,
         revision=None if Path(blend.model).expanduser().is_dir() else folder.name,
         sha256=files.digest_of(folder),

@@ -43,6 +43,12 @@ def default_name() -> str | None:
     return None if name.lower() == "none" else name
 
 
+def is_default_folder(name: str) -> bool:
+    """Whether a name is that of a folder, and the default model is in that folder."""
+    folder, default = (Path(each or "").expanduser() for each in (name, default_name()))
+    return bool(default_name()) and folder.is_dir() and folder.resolve() == default.resolve()
+
+
 def available_default() -> str | None:
     """The default model, if the extra is installed and the model's files can be had."""
     if (name := default_name()) and is_installed():

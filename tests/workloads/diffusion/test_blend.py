@@ -215,6 +215,13 @@ def test_a_release_takes_only_the_weights_that_it_pinned(
     assert release.predict(readings)["mean"].is_not_null().sum() == 48
 
 
+def test_a_release_does_not_show_where_the_machines_default_model_lies(workspaces, monkeypatch):
+    monkeypatch.setenv(pretrained_files.VARIABLE, folder := str(workspaces[0] / "bolt"))
+    pinned = pin(Blend(model=folder))
+    assert "/" not in pinned.model_dump_json()
+    assert open_pinned(pinned.model, pinned.revision, pinned.sha256).name == "bolt"
+
+
 def test_a_model_of_the_hub_is_pinned_by_its_commit(workspaces, tmp_path, monkeypatch):
     from huggingface_hub import constants
 
