@@ -30,6 +30,7 @@ from dplib.workloads.diffusion.marginals import LEVELS, SCORES
 SETS, LEVEL_FEATURES, OTHER_FEATURES, STATISTICS = 7, 22, 14, 13
 
 _LEAST_SPREAD = 0.15  # in standard deviations of the window
+_UNSEEN_SPREAD = 0.5  # for a time that was read on one day alone, which shows no variation
 _LARGEST_FEATURE = 6.0
 _SLOW, _FAST = 0.9, 0.55  # what is left of a reading's weight after each day
 _THURSDAY = 3  # the weekday of 1970-01-01
@@ -67,6 +68,7 @@ def read_history(batch: Batch, period: int) -> History:
     usual, height = days.average(days.slow), (days.average(days.slow) - zero).clamp(min=0.05)
     residuals, flat = days.residuals.flatten(2), days.profile.gather(2, days.phase)
     spread = smooth(days.variation, hour).gather(2, days.phase) + _LEAST_SPREAD
+    spread = spread + _UNSEEN_SPREAD / days.present.sum(3).clamp(min=1).square()
 
     before, after, since, until = neighbours(values, observed, positions)
     line = interpolate(z.gather(2, before), z.gather(2, after), since, until)

@@ -109,7 +109,8 @@ def _rows(lesson: Lesson, readings: Tensor, covariates: Tensor, rows: Tensor) ->
     windows, known = (
         each[series].take_along_dim(index[:, None], 2) for each in (readings, covariates)
     )
-    missing = (is_late < 0.35) & (steps < history * (shape.context - shape.period))
+    days = (1.1 * history**1.5 * LONGEST_CONTEXT).clamp(min=1)  # of which many are only one
+    missing = (is_late < 0.35) & (steps < shape.context - days * shape.period)
     missing |= (has_gap < 0.15) & ((steps - gap * shape.context).abs() < 2 * size**2 * shape.period)
     starts = index[:, 0] + timedelta(days=MONDAY) // lesson.frequency
     windows = windows.where(~missing[:, None], torch.nan)

@@ -82,6 +82,15 @@ def test_the_start_beats_the_mean_profile_and_its_intervals_hold(homes, task):
     assert 0.87 < ((low <= batch["target"]) & (batch["target"] <= high)).float().mean() < 0.94
 
 
+@pytest.mark.parametrize("days", [1, 2, 5])
+def test_intervals_hold_with_a_short_history(homes, days):
+    load = homes.copy()
+    load[:, : 504 - 24 * days] = np.nan
+    batch = windows_of(load)
+    low, high = started().marginals(batch).at([0.05, 0.95]).unbind(3)
+    assert 0.86 < ((low <= batch["target"]) & (batch["target"] <= high)).float().mean() < 0.95
+
+
 def test_steps_before_a_series_begins_count_for_nothing(homes):
     load = homes[:8].copy()
     load[:, : 24 * 12] = np.nan
