@@ -15,9 +15,11 @@ from pydantic import BaseModel
 import dplib
 from dplib.cli import app
 from dplib.data.kinds import KINDS, settings_class
+from dplib.params.loading import Params
 from dplib.registry import all_workloads
 from tests.manual import PAGES, ROOT, anchors, listed, prose, quoted, read, rows
 from tests.planted_faults import FAULTS
+from tests.support.workloads import METERS
 
 DATA_PAGES = [ROOT / "docs/reference/datasets.md", *ROOT.glob("docs/reference/*-data.md")]
 SPECS = [each for s in all_workloads() for each in (s, replace(s, kinds=s.own_models))]
@@ -57,10 +59,18 @@ def test_every_key_is_listed_and_no_other(settings, pages):
     assert documented - known.keys() == set()
 
 
+def forecasters_defaults():
+    """Those that it takes once its data set is known, in place of the fields' own."""
+    main = {"dataset": "homes", "workload": "diffusion", "privacy": "none", "pretraining": {}}
+    params = Params.model_validate({"datasets": {"homes": METERS}, "experiments": {"main": main}})
+    blocks = params.experiments["main"].model, params.experiments["main"].pretraining
+    return {type(block).model_fields[name]: value for block in blocks for name, value in block}
+
+
 def test_a_default_that_is_listed_as_a_number_is_one_of_the_code():
-    defaults, checked = defaultdict(list), 0
+    defaults, checked, taken = defaultdict(list), 0, forecasters_defaults()
     for key, field in fields(EXPERIMENTS):
-        defaults[key].append(field.default)
+        defaults[key].append(taken.get(field, field.default))
     for keys, given, _ in rows("docs/reference/params.md", "Key"):
         numbers = given.partition(";")[0].split(", ")
         if all(re.fullmatch(r"[\d.]+", number) for number in numbers):
