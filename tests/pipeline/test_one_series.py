@@ -5,6 +5,7 @@ import math
 import shutil
 from contextlib import chdir
 from datetime import datetime, timedelta
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,8 +17,10 @@ from dplib.errors import InputError
 from dplib.params.fields import parse
 from dplib.params.loading import Params
 from dplib.release.folder import verify
+from dplib.stages import train
 from dplib.stages.decision import Decision
 from dplib.stages.plan import planned
+from dplib.stages.planning import Training
 from dplib.workspace.ledgers import open_ledger
 from tests.pipeline.test_guarantee import flat, record
 from tests.support import stages
@@ -172,6 +175,7 @@ def test_a_model_that_was_paid_for_on_windows_is_kept_but_no_other_is_trained(tm
     stages.lay_out(tmp_path, CASE, old)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Decision, "_refuse_windows", lambda *_: None)
+        patch.setattr(train, "Training", partial(Training, has_earlier_defaults=True))
         stages.run(tmp_path, "train")
     run = stages.read(tmp_path, "out/train/main/run.json")
     assert "tiles" not in run["config"]
