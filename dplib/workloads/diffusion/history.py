@@ -31,6 +31,7 @@ SETS, LEVEL_FEATURES, OTHER_FEATURES, STATISTICS = 7, 22, 14, 13
 
 _LEAST_SPREAD = 0.15  # in standard deviations of the window
 _UNSEEN_SPREAD = 0.5  # for a time that was read on one day alone, which shows no variation
+_ROUNDING = 1e-3  # in standard deviations of a flat window, which are 1% of its level
 _LARGEST_FEATURE = 6.0
 _SLOW, _FAST = 0.9, 0.55  # what is left of a reading's weight after each day
 _THURSDAY = 3  # the weekday of 1970-01-01
@@ -42,6 +43,7 @@ class History:
 
     mean: Tensor  # (B, C, 1)
     deviation: Tensor  # (B, C, 1)
+    varies: Tensor  # (B, C, 1) False where all the readings are the same
     quantiles: Tensor  # (B, C, H, SETS, LEVELS)
     means: Tensor  # (B, C, H, SETS)
     spread: Tensor  # (B, C, H)
@@ -60,6 +62,7 @@ def read_history(batch: Batch, period: int) -> History:
     mean, deviation = window_scale(values, observed)
     z = (values - mean) / deviation * observed
     lowest = z.amin(2, keepdim=True)
+    varies = z.abs().amax(2, keepdim=True) > _ROUNDING
     zero = (-mean / deviation).clamp(lowest - 1, lowest) - 0.05
 
     known = response(batch, z, observed, positions, zero, period)
@@ -117,6 +120,7 @@ def read_history(batch: Batch, period: int) -> History:
     return History(
         mean=mean,
         deviation=deviation,
+        varies=varies,
         quantiles=torch.stack(quantiles, 3) + effect[..., None, None],
         means=torch.stack(means, 3) + effect[..., None],
         spread=spread,

@@ -65,6 +65,7 @@ class QuantileMixture(nn.Module):
         outputs = self.from_steps(F.silu(x)).unflatten(1, steps).to(spread.dtype)
         of_means, of_quantiles, shifts, widths, extra = outputs.split(_OUTPUTS, 3)
         shifts = spread * (shifts + self.skip(history.levels.flatten(1, 2)).unflatten(1, steps))
+        shifts = shifts * history.varies[..., None]  # a constant is forecast as that constant
 
         mean = (of_means.softmax(3) * history.means).sum(3) + shifts[..., 0]
         mixed = (of_quantiles.softmax(3)[..., None] * history.quantiles).sum(3)

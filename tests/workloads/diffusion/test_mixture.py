@@ -70,7 +70,7 @@ def rmse(point, batch):
 
 def test_the_shipped_start_is_the_one_that_trainings_were_begun_with():
     weights = Path(start.__file__).with_name("start-1.safetensors").read_bytes()
-    assert sha256(weights).hexdigest()[:16] == "af444af429a94dae"
+    assert sha256(weights).hexdigest()[:16] == "ee3e70317feed458"
 
 
 @pytest.mark.parametrize("task", ["forecast", "gaps", "scattered", "long_gap"])
@@ -114,23 +114,29 @@ def test_forecasts_follow_the_units_of_the_readings_and_of_the_covariates(homes)
     torch.testing.assert_close(wh.quantiles / 1000, kwh.quantiles, atol=2e-3, rtol=2e-3)
 
 
-def heated(homes):
-    """Homes whose heating follows the cold, and a last day that is five degrees colder."""
+def heated(homes, cold_days=1):
+    """Homes whose heating follows the cold. The last days are 5 degrees colder: 0.5 kWh more."""
     rng = np.random.default_rng(0)
     by_day = rng.normal(size=(len(homes), 23)).cumsum(1)
-    by_day[:, -1] = by_day[:, -2] = by_day[:, -3] - 5
+    by_day[:, -cold_days:] = by_day[:, -cold_days - 1, None] - 5
     temperature = np.array([np.interp(np.arange(528), np.arange(23) * 24 - 12, d) for d in by_day])
     return homes + 0.1 * (20 - temperature).clip(min=0), temperature[:, None]
 
 
 def test_a_known_cold_day_raises_the_forecast_of_a_heated_home(homes):
-    load, temperature = heated(homes[:100])
+    load, temperature = heated(homes)
     blind, told = windows_of(load), windows_of(load, covariates=temperature)
     errors = [
         abs(float((point - told["target"]).mean()))
         for point in (started(1).marginals(told).mean, started().marginals(blind).mean)
     ]
-    assert errors[0] < 0.5 * errors[1]
+    assert errors[0] < 0.25 * errors[1]
+
+
+def test_cold_that_the_history_already_shows_is_not_counted_twice(homes):
+    load, temperature = heated(homes, cold_days=2)
+    batch = windows_of(load, covariates=temperature)
+    assert abs((started(1).marginals(batch).mean - batch["target"]).mean()) < 0.25 * 0.5
 
 
 @pytest.mark.parametrize("unknown", [slice(504, None), slice(None)], ids=["future", "all"])
@@ -170,7 +176,7 @@ def test_a_flat_history_and_a_single_reading_give_finite_figures(level):
     load[1, :500] = load[1, 501:504] = np.nan
     found = started(1).marginals(windows_of(load, covariates=np.ones((2, 1, 528))))
     assert (found.quantiles.diff(dim=3) >= 0).all()
-    assert (found.mean - level).abs().max() <= 0.02 * abs(level) + 1e-4
+    assert (found.mean - level).abs().max() <= 1e-5 * abs(level) + 1e-6
 
 
 def test_weighted_quantiles_are_those_of_readings_repeated_by_their_weights():
