@@ -120,6 +120,16 @@ def test_the_guard_refuses_what_the_cpu_refuses_and_the_device_lives_on(on_devic
     assert on_device(refused, name, CheckedValues) == on_the_cpu
 
 
+def mask_in_used_memory(device, rate):
+    with CheckedValues():
+        return torch.full((64,), 7.0, device=device).bernoulli_(rate).unique().tolist()
+
+
+@pytest.mark.parametrize("rate", [0.5, 0.4])
+def test_the_guard_ignores_what_another_unit_left_where_dropout_draws_its_mask(on_device, rate):
+    assert on_device(mask_in_used_memory, rate) == [0, 1]
+
+
 class LikeCudnn(TorchFunctionMode):
     """The simulated device has no cuDNN, so this adds its rule."""
 

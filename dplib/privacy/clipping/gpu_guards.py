@@ -41,8 +41,9 @@ class CheckedValues(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__.removesuffix("_")
-        names = (argument.name for argument in func._schema.arguments)
-        if not _is_valid(name, dict(zip(names, args, strict=False)) | kwargs):
+        # torch leaves out an argument that equals its default, such as a dropout rate of 0.5.
+        defaults = {argument.name: argument.default_value for argument in func._schema.arguments}
+        if not _is_valid(name, defaults | dict(zip(defaults, args, strict=False)) | kwargs):
             raise RuntimeError(f"{name} was given an index or a probability that is out of range")
         return func(*args, **kwargs)
 
