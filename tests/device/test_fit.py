@@ -200,6 +200,26 @@ def test_where_halving_could_change_other_units_the_error_names_the_key(keys):
     assert loss.seen == [2, 2]
 
 
+@pytest.mark.parametrize("kind", ["parameter", "buffer", "attribute"])
+def test_a_lack_of_memory_does_not_hide_that_the_model_stored_a_row(kind):
+    model, peak = mlp(), torch.tensor(50.0)
+    if kind == "buffer":
+        model.register_buffer("peak", peak)
+    else:
+        model.peak = nn.Parameter(peak, requires_grad=False) if kind == "parameter" else peak
+    tries = []
+
+    def loss(model, batch):
+        with torch._C.DisableTorchFunction():
+            if batch["x"].max() > 100 and not tries:
+                tries.append(model.peak.copy_(batch["x"].max()))
+                raise torch.OutOfMemoryError
+        return cross_entropy(model, batch)
+
+    with pytest.raises(dplib.InputError, match=f"changes {kind} '?peak"):
+        fitted("cpu", model, loss, DATA | {"x": 1000 * DATA["x"]})
+
+
 def test_halving_ends_at_one_row():
     with pytest.raises(torch.OutOfMemoryError, match="lower `microbatch_size`"):
         fitted("cpu", mlp(), SmallMemory(rows=0), microbatch_size=4)

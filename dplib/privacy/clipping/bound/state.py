@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from operator import is_
+from traceback import clear_frames
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dplib.errors import InputError
+from dplib.errors import InputError, memory_errors
 from dplib.privacy.transfers import to_host
 
 RESCALES_ROWS = "rescales the rows that it looks up, and so records them. Set max_norm=None."
@@ -62,7 +63,8 @@ def forgetting(model: nn.Module) -> Iterator[None]:
     """Undo what one pass assigns to the modules' attributes, so that no later pass can read it.
 
     Floats, buffers and tensors written in place are refused: they are statistics, not caches.
-    `unchanged` would miss one that a later unit happens to set back.
+    `unchanged` would miss one that a later unit happens to set back. What cannot be undone is
+    refused after an error too, since the caller may catch that and go on.
     """
     saved = [(module, vars(module).copy(), _buffers(module)) for module in _modules(model)]
     types = set(map(type, chain.from_iterable([attributes.values() for _, attributes, _ in saved])))
@@ -75,10 +77,12 @@ def forgetting(model: nn.Module) -> Iterator[None]:
         for key, x in held.items()
         if isinstance(x, Tensor) and not x.is_inference()  # those cannot be written to
     ]
-    changed = []
+    has_ended = False
     try:
         yield
+        has_ended = True
     finally:
+        changed = []
         for module, before, buffers in saved:
             for key, buffer in module._buffers.items():
                 if buffer is not buffers.get(key) and not _same(buffer, buffers.get(key)):
@@ -86,14 +90,15 @@ def forgetting(model: nn.Module) -> Iterator[None]:
             now = vars(module)
             # Most passes assign nothing, and leave the very same objects in the same order.
             if len(now) != len(before) or not all(map(is_, now.values(), before.values())):
-                changed += [(module, "attribute", key) for key in _new_floats(now, before)]
+                floats = _new_floats(now, before) if has_ended else []
+                changed += [(module, "attribute", key) for key in floats]
             now.clear()
             now.update(before)
-    changed += [(module, kind, key) for module, kind, key, x, was in versions if x._version != was]
-    if changed:
-        module, kind, key = changed[0]
-        name = next((name for name, each in model.named_modules() if each is module), "")
-        _refuse_changes([f"{kind} {key!r} of {describe(name, module)}"])
+        changed += [(each, kind, key) for each, kind, key, x, was in versions if x._version != was]
+        if changed:
+            module, kind, key = changed[0]
+            name = next((name for name, each in model.named_modules() if each is module), "")
+            _refuse_changes([f"{kind} {key!r} of {describe(name, module)}"])
 
 
 def _new_floats(now: dict[str, object], before: dict[str, object]) -> list[str]:
@@ -106,25 +111,42 @@ def _new_floats(now: dict[str, object], before: dict[str, object]) -> list[str]:
 
 @contextmanager
 def unchanged(model: nn.Module) -> Iterator[None]:
-    """Refuse a model whose state changes inside the block. Its buffers are put back."""
+    """Refuse a model whose state changes inside the block. Its buffers are put back.
+
+    That holds when memory runs out too: a second try would take the changed state for granted.
+    """
     # Values are compared, since a write through `.data` leaves no trace in a version counter.
     checksums, numbers = _checksums(model), _numbers(model)
     saved = [
         (name, module, _buffers(module), _copies(_buffers(module)))
         for name, module in model.named_modules()
     ]
-    try:
-        yield
-    finally:
+
+    def restore_buffers() -> list[str]:
         equal = _equal_copies([(module, values) for _, module, _, values in saved])
-        changed = [
+        return [
             f"buffer {key!r} of {describe(name, module)}"
             for name, module, buffers, values in saved
             for key in _restore(module, buffers, values, equal)
         ]
-    changed += [f"parameter {name}" for name in _changed_parameters(model, checksums)]
-    changed += [f"attribute {name}" for name, _ in _numbers(model).items() - numbers.items()]
-    _refuse_changes(changed)
+
+    @memory_errors()  # so that nothing is tried again if the check itself lacks memory
+    def check() -> None:
+        changed = restore_buffers()
+        changed += [f"parameter {name}" for name in _changed_parameters(model, checksums)]
+        changed += [f"attribute {name}" for name, _ in _numbers(model).items() - numbers.items()]
+        _refuse_changes(changed)
+
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        clear_frames(error.__traceback__)  # which hold the activations
+        check()
+        raise
+    except BaseException:
+        restore_buffers()
+        raise
+    check()
 
 
 def _refuse_changes(changed: list[str]) -> None:
@@ -209,6 +231,7 @@ def _form(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
     return tensor.shape, tensor.dtype, tensor.device
 
 
+@memory_errors()  # or a sum would be tried again with this unchecked
 def _same(now: Tensor | None, before: Tensor | None) -> bool:
     if now is None or before is None:
         return now is before
