@@ -56,6 +56,10 @@ def test_a_choice_that_cells_decided_has_to_be_confirmed(tmp_path):
         ("Temp Office", False),
         ("smith_temp", False),
         ("Holiday Inn", False),
+        ("Feiertage", True),
+        ("Ferienhaus", False),
+        ("holidayhome", False),
+        ("Temp School", False),
     ],
 )
 def test_a_meter_that_is_named_like_a_covariate_reaches_no_other_unit(tmp_path, name, is_shared):

@@ -21,10 +21,12 @@ _NOT_WEATHER = re.compile(
     r"|battery|meter|status|quality|flag|units?|id|time)\b"
 )
 _SECOND_CHOICE = re.compile(r"apparent|feels|dew|wet|soil|min|max|low|high")
-_QUALIFIER = re.compile(
-    r"air|out(side|door)?|ambient|mean|avg|average|deg(rees?)?|(deg)?[cfk]|celsius|fahrenheit"
-    r"|is|public|bank|school"
+# The whole words that the name of a shared covariate may consist of.
+_OF_A_TEMPERATURE = re.compile(
+    rf"{_TEMPERATURE.pattern}|air|out(side|door)?|ambient|mean|avg|average|deg(rees?)?|(deg)?[cfk]"
+    r"|celsius|fahrenheit"
 )
+_OF_A_HOLIDAY = re.compile(rf"({HOLIDAY.pattern})(s|e|en)?|is|public|bank|school")
 _MOST_LISTED = 30
 
 
@@ -72,9 +74,9 @@ def set_aside_in_wide(draft: Draft, columns: list[Column]) -> list[Column]:
 def _names_no_meter(column: Column) -> bool:
     """A meter such as "Temp Office" or "Holiday Inn" would reach every other unit's rows."""
     words = column.words.replace("dry bulb", "drybulb").split()
-    kinds = (_TEMPERATURE.fullmatch, HOLIDAY.match, _QUALIFIER.fullmatch)
+    kinds = (_OF_A_TEMPERATURE, _OF_A_HOLIDAY)
     has_digits = any(map(str.isdigit, column.name))
-    return not has_digits and all(any(is_of(word) for is_of in kinds) for word in words)
+    return not has_digits and any(all(map(kind.fullmatch, words)) for kind in kinds)
 
 
 def propose(draft: Draft, aside: list[Column], may_be_ids: bool) -> None:
