@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 import subprocess
 from contextlib import chdir
@@ -123,7 +124,10 @@ def test_metrics_reach_the_card_only_when_paid_for_and_are_paid_for_once(case, t
     stages.run(stages.lay_out(tmp_path, case), "train", "release")
     bare, _ = verify(tmp_path / "release/main")
     assert bare.metrics is None
-    assert "Quality" not in (tmp_path / "release/main/README.md").read_text()
+    card = (tmp_path / "release/main/README.md").read_text()
+    quality = card.partition("## Quality")[2].partition("\n## ")[0]  # what is not published
+    assert not re.search(r"[\d|]", quality)
+    assert "| Metric |" not in card
 
     published = []
     for epsilon in (0.5, 0.5, 2):
