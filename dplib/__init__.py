@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dplib.privacy.clipping import clipped_sum
     from dplib.privacy.statement import Statement
     from dplib.release.loading import Release, load
+    from dplib.training.sample_losses import per_sample_loss
     from dplib.workloads.common.own.shapes import ImageShape, TableShape, TextShape
     from dplib.workloads.common.series.config import Bounds
     from dplib.workloads.common.series.layers import AdaLNZero
@@ -29,6 +30,7 @@ __all__ = [
     "clipped_sum",
     "fit",
     "load",
+    "per_sample_loss",
 ]
 
 # Imported on first use, since torch takes seconds and most commands do without it.
@@ -44,6 +46,7 @@ _HOMES = {
     "clipped_sum": "dplib.privacy.clipping",
     "fit": "dplib.fitting",
     "load": "dplib.release.loading",
+    "per_sample_loss": "dplib.training.sample_losses",
     "use_installed": "dplib.workspace.paths",  # for a workspace's `tasks` and `flows` alone
 }
 

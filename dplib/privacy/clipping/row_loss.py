@@ -79,6 +79,7 @@ class RowLoss:
         if losses.shape[:1] != (rows,) and not (self.keeps_rows and rows == 1 == losses.numel()):
             raise InputError(
                 "loss_fn must return one loss per row, in a tensor whose first dimension is the "
-                'batch. Use reduction="none" and average within each row only.'
+                'batch. Use reduction="none" and average within each row only. For a model that '
+                "returns its own mean loss, as in transformers, pass dplib.per_sample_loss."
             )
         return losses.reshape(rows, -1).mean(1, dtype=working_dtype(losses))
