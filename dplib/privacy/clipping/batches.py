@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
@@ -16,6 +16,7 @@ Ragged = Mapping[str, str]  # a padded key of the batch, and the key that has ea
 
 _LEAST_WIDTH = 2  # a dimension of 1 broadcasts, so routes treat it apart
 Batch = dict[str, Tensor]
+Batches = Batch | list[Batch]  # rows that differ in shape come in several batches, end to end
 ROWS = 3
 _Integers = NDArray[np.int64]
 
@@ -55,7 +56,7 @@ def is_padding(values: Tensor, lengths: Tensor) -> Tensor:
 
 def count_rows(batch: Batch) -> int:
     """The leading dimension that every tensor of the batch shares."""
-    if not batch:
+    if not (isinstance(batch, Mapping) and batch):
         raise InputError(
             "The batch has no tensors; pass a dict of tensors with one row per record."
         )
@@ -135,6 +136,31 @@ class Microbatch:
             yield Microbatch(rows, self.units[index : index + 1], [len(rows)])
 
 
+def pack_batches(
+    batches: Batches, units: Tensor | None, microbatch_size: int | None, ragged: Ragged
+) -> list[tuple[Batch, Tensor, Microbatch]]:
+    """Each micro-batch, after the batch that it comes from and the units of that batch's rows."""
+    batches = batches if isinstance(batches, list) else [batches]
+    counts = [*map(count_rows, batches)]
+    ids = _ids(units, sum(counts))
+    everyone, packed = ids.unique(), []
+    for batch, owners in zip(batches, ids.split(counts), strict=True):
+        check_ragged(batch, ragged)
+        places = torch.searchsorted(everyone, owners.unique())
+        for each in pack(owners, len(owners), microbatch_size, lengths_of(batch, ragged)):
+            packed.append((batch, owners, replace(each, units=places[each.units])))
+    if sum(len(each.sizes) for _, _, each in packed) != len(everyone):
+        raise InputError("A unit has rows in two batches, and would count twice; put them in one.")
+    return packed
+
+
+def _ids(units: Tensor | None, rows: int) -> Tensor:
+    ids = torch.arange(rows) if units is None else torch.as_tensor(units).cpu()
+    if ids.shape != (rows,) or (rows and (ids.is_floating_point() or ids.is_complex())):
+        raise InputError("units must be a one-dimensional integer tensor with one id per row.")
+    return ids.long()
+
+
 def pack(
     units: Tensor | None, rows: int, microbatch_size: int | None, lengths: Tensor | None = None
 ) -> list[Microbatch]:
@@ -148,9 +174,7 @@ def pack(
         raise InputError(
             f"microbatch_size is {microbatch_size}; pass a positive number of rows, or None."
         )
-    ids = torch.arange(rows) if units is None else torch.as_tensor(units).cpu()
-    if ids.shape != (rows,) or (rows and (ids.is_floating_point() or ids.is_complex())):
-        raise InputError("units must be a one-dimensional integer tensor with one id per row.")
+    ids = _ids(units, rows)
     if not rows:
         return []
 

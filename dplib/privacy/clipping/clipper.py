@@ -15,12 +15,11 @@ from torch import Tensor, nn
 from dplib.errors import InputError
 from dplib.privacy.clipping.batches import (
     Batch,
+    Batches,
     Microbatch,
     Ragged,
-    check_ragged,
     count_rows,
-    lengths_of,
-    pack,
+    pack_batches,
     stand_in_like,
 )
 from dplib.privacy.clipping.bound.accumulator import Bound, ClippedSum, ClippedSumAccumulator, Style
@@ -109,7 +108,7 @@ class Clipper:
 
     def __call__(
         self,
-        batch: Batch,
+        batch: Batches,
         units: Tensor | None = None,
         microbatch_size: int | None = None,
         scale: float = 1.0,
@@ -117,22 +116,23 @@ class Clipper:
         """Average each unit's rows, clip, and sum. A non-finite loss or gradient counts as zero.
 
         Args:
-            batch: A dict of tensors with one leading dimension.
+            batch: A dict of tensors with one leading dimension, or a list of such dicts whose
+                shapes differ. All of a unit's rows must be in one of them.
             units: An integer id for each row. Without it, each row is a unit.
             microbatch_size: The most rows that the model sees at once. The result is the same.
             scale: Multiplies the gradients before they are clipped, as a step of SGD would.
         """
         with self._packed(batch, units, microbatch_size) as microbatches:
-            count = sum(len(each.sizes) for each in microbatches)
+            count = sum(len(each.sizes) for _, _, each in microbatches)
             accumulator = ClippedSumAccumulator(self.row_loss, self._bound, count, scale)
-            for microbatch in microbatches:
-                for measured in self._measure(batch, microbatch, microbatch_size):
+            for rows, _, microbatch in microbatches:
+                for measured in self._measure(rows, microbatch, microbatch_size):
                     accumulator.add(measured)
         return accumulator.result()
 
     def sum_updates(
         self,
-        batch: Batch,
+        batch: Batches,
         units: Tensor,
         microbatch_size: int | None,
         train: Callable[[Client], Update],
@@ -140,23 +140,21 @@ class Clipper:
         """Clip and sum the update that `train` returns for each unit, holding one at a time."""
         with self._packed(batch, units, 1) as microbatches:
             accumulator = ClippedSumAccumulator(self.row_loss, self._bound, len(microbatches))
-            for unit in microbatches:
-                update = train(self._client(batch, units, unit, microbatch_size))
+            for rows, owners, unit in microbatches:
+                update = train(self._client(rows, owners, unit, microbatch_size))
                 accumulator.add(as_measured(unit.units, *update))
         return accumulator.result()
 
     def ask(
         self,
-        batch: Batch,
+        batch: Batches,
         units: Tensor,
         microbatch_size: int | None,
         question: Callable[[Client], float],
     ) -> list[float]:
         """Return what `question` gives for each unit, in no set order. The caller bounds it."""
         with self._packed(batch, units, 1) as microbatches:
-            return [
-                question(self._client(batch, units, unit, microbatch_size)) for unit in microbatches
-            ]
+            return [question(self._client(*each, microbatch_size)) for each in microbatches]
 
     def _client(
         self, batch: Batch, units: Tensor, unit: Microbatch, microbatch_size: int | None
@@ -165,16 +163,15 @@ class Clipper:
 
     @contextmanager
     def _packed(
-        self, batch: Batch, units: Tensor | None, microbatch_size: int | None
-    ) -> Iterator[list[Microbatch]]:
+        self, batch: Batches, units: Tensor | None, microbatch_size: int | None
+    ) -> Iterator[list[tuple[Batch, Tensor, Microbatch]]]:
         """Pack the batch into micro-batches, and refuse a model that changes inside the block."""
         row_loss = self.row_loss
         refuse_leaky_layers(row_loss.model)  # `train()` may have been called since
         trainable = [id(p) for p in row_loss.model.parameters() if p.requires_grad]
         if trainable != [id(p) for p in row_loss.parameters.values()]:
             raise InputError("The model's trainable parameters have changed; make a new Clipper.")
-        rows = count_rows(batch)
-        check_ragged(batch, row_loss.ragged)
+        microbatches = pack_batches(batch, units, microbatch_size, row_loss.ragged)
         with (
             Float32Copies(row_loss.model).in_use(),
             unchanged(row_loss.model),
@@ -182,7 +179,7 @@ class Clipper:
             torch.enable_grad(),
             torch.autocast(row_loss.device.type, enabled=False),
         ):
-            yield pack(units, rows, microbatch_size, lengths_of(batch, row_loss.ragged))
+            yield microbatches
 
     def _measure(
         self, batch: Batch, microbatch: Microbatch, microbatch_size: int | None
