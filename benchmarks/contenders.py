@@ -11,6 +11,7 @@ from opacus.grad_sample import (
 )
 from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
 from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
+from opacus.validators import ModuleValidator
 from torch import Tensor, nn
 
 from benchmarks.workloads import Workload
@@ -68,6 +69,8 @@ def _private(workload: Workload, summed: Callable[[], dict[str, Tensor]]) -> Ste
 
 def opacus(mode: str, workload: Workload) -> Step:
     model = workload.model
+    if not ModuleValidator.is_valid(model):  # it has layers of its own for attention and RNNs
+        model = ModuleValidator.fix(model)
     _replace_conv1d_by_linear(model)
     if mode == "ghost":
         _untie(model)
