@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from dplib.errors import InputError
 from dplib.privacy.clipping.batches import Batch, count_rows
+from dplib.privacy.clipping.row_loss import eager
 
 _OF_CLASSES = (functional.cross_entropy, functional.nll_loss)
 _ELEMENTWISE = (
@@ -76,7 +77,8 @@ def _lone_loss(model: nn.Module, row: Batch) -> Tensor:
 
 
 def _loss_of(model: nn.Module, batch: Batch) -> Tensor:
-    output = model(**batch)
+    with eager():
+        output = model(**batch)
     if isinstance(output, Mapping):
         loss = output.get("loss")
     elif hasattr(output, "loss"):
@@ -84,7 +86,7 @@ def _loss_of(model: nn.Module, batch: Batch) -> Tensor:
     else:
         loss = output[0] if isinstance(output, tuple | list) and output else output
         # Without a name, only its lack of dimensions tells a loss from a prediction.
-        if count_rows(batch) == 1 and getattr(loss, "ndim", 0):
+        if count_rows(batch) == 1 and isinstance(loss, Tensor) and loss.dim():
             loss = None
     if not isinstance(loss, Tensor):
         raise _no_loss(batch)
@@ -167,8 +169,8 @@ class _WithinRows(TorchFunctionMode):
         if self._losses and any(map(self.is_loss, _arguments(args, kwargs))):
             return self._on_losses(func, args, kwargs)
         result = func(*args, **kwargs)
-        is_derived = args and id(args[0]) in self._in_order and isinstance(result, Tensor)
-        if is_derived and self._keeps_order(getattr(func, "__name__", ""), args, result):
+        name = getattr(func, "__name__", "")
+        if args and isinstance(result, Tensor) and self._keeps_order(name, args, result):
             self._in_order[id(result)] = result
         return result
 
@@ -201,6 +203,11 @@ class _WithinRows(TorchFunctionMode):
 
     def _keeps_order(self, name: str, args: Any, result: Tensor) -> bool:
         source = args[0]
+        if name == "cat":  # as prompt tuning lengthens the labels; no row may have been added
+            is_known = any(id(part) in self._in_order for part in source)
+            return is_known and {len(part) for part in (*source, result)} == {self._rows}
+        if id(source) not in self._in_order:
+            return False
         if name in _KEEPING_ORDER:
             return bool(result.numel() == source.numel())
         if name == "__getitem__" and isinstance(index := args[1], tuple):

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import dplib
 from dplib.privacy.clipping import Clipper, stand_in_like
 from dplib.privacy.clipping.batches import count_rows
-from tests.training.tiny_transformers import labelled, tiny, with_lora
+from tests.training.tiny_transformers import labelled, tiny, with_lora, with_prompt
 
 THREE = {"num_labels": 3}
 HEADS = {
@@ -78,6 +78,14 @@ def test_a_row_without_labels_counts_as_zero_in_a_batch_and_alone():
     batch["labels"][1] = -100
     assert_close(dplib.per_sample_loss(model, batch), one_by_one(model, batch).nan_to_num(0))
     assert dplib.per_sample_loss(model, {key: x[1:2] for key, x in batch.items()}).tolist() == [0]
+
+
+def test_labels_that_a_learnt_prompt_lengthens_take_one_pass():
+    model, batch, calls = with_prompt(tiny("gpt2", "CausalLM")), labelled("tokens"), []
+    expected = one_by_one(model, batch)
+    model.register_forward_hook(lambda *_: calls.append(1))
+    assert_close(dplib.per_sample_loss(model, batch), expected)
+    assert calls == [1]
 
 
 def test_a_routers_loss_over_the_batch_is_taken_for_each_row_alone():

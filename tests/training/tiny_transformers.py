@@ -40,6 +40,11 @@ def with_lora(model, task, **settings):
     return peft.get_peft_model(model, config).eval()
 
 
+def with_prompt(model):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    return peft.get_peft_model(model, config).eval()
+
+
 def texts(rows=ROWS):
     """Rows of different lengths, padded on the right."""
     generator = torch.Generator().manual_seed(1)

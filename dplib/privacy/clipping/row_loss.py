@@ -1,7 +1,8 @@
 """A model with its loss: the one place where the user's code is called."""
 
+import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -20,6 +21,13 @@ LossFn = Callable[[nn.Module, Batch], Tensor]
 def working_dtype(tensor: Tensor) -> torch.dtype:
     """Return float32 or wider, since half precision could round a gradient past its bound."""
     return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def eager() -> AbstractContextManager[object]:
+    """Run compiled modules and functions as they were written, since clipping follows each call."""
+    if "torch._dynamo" not in sys.modules:  # nothing is compiled, and it takes a second to import
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")
 
 
 @dataclass(frozen=True)
@@ -66,7 +74,7 @@ class RowLoss:
         precision = torch.autocast(
             self.device.type, torch.bfloat16, enabled=self.autocast, cache_enabled=False
         )
-        with precision, ExitStack() as modes:
+        with precision, eager(), ExitStack() as modes:
             if self.half and not self.autocast:
                 modes.enter_context(WithoutHalves())
             if self.device.type != "cpu" and self._is_recurrent:
