@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dplib.privacy.clipping import clipped_sum
     from dplib.privacy.statement import Statement
     from dplib.release.loading import Release, load
+    from dplib.training.batch_norm import replace_batch_norm
     from dplib.training.sample_losses import per_sample_loss
     from dplib.workloads.common.own.shapes import ImageShape, TableShape, TextShape
     from dplib.workloads.common.series.config import Bounds
@@ -31,6 +32,7 @@ __all__ = [
     "fit",
     "load",
     "per_sample_loss",
+    "replace_batch_norm",
 ]
 
 # Imported on first use, since torch takes seconds and most commands do without it.
@@ -47,6 +49,7 @@ _HOMES = {
     "fit": "dplib.fitting",
     "load": "dplib.release.loading",
     "per_sample_loss": "dplib.training.sample_losses",
+    "replace_batch_norm": "dplib.training.batch_norm",
     "use_installed": "dplib.workspace.paths",  # for a workspace's `tasks` and `flows` alone
 }
 
