@@ -22,7 +22,7 @@ def loss_fn(model, batch):
 
 def test_a_refused_model_is_then_clipped_and_computes_what_opacus_would():
     model, batch = convolutional(), {"x": torch.randn(4, 1, 4, 4)}
-    with pytest.raises(dplib.InputError, match="BatchNorm"):
+    with pytest.raises(dplib.InputError, match=r"dplib\.replace_batch_norm"):
         dplib.clipped_sum(model, loss_fn, batch)
     assert dplib.replace_batch_norm(model) is model
     assert_close(model(batch["x"]), ModuleValidator.fix(convolutional())(batch["x"]))

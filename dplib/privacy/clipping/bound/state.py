@@ -30,7 +30,7 @@ def refuse_leaky_layers(model: nn.Module) -> None:
             raise InputError(
                 f"Layer {describe(name, module)} normalises by statistics of the batch, so one row "
                 "changes the others. Use GroupNorm or LayerNorm, or keep its running statistics "
-                "fixed with .eval()."
+                "fixed with .eval(). dplib.replace_batch_norm(model) puts in GroupNorm for you."
             )
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise InputError(f"Layer {describe(name, module)} {RESCALES_ROWS}")
