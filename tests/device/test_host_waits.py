@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 
 from dplib.params.training import Privacy, Runtime, Training
 from dplib.privacy.clipping import Clipper, stand_in_like
@@ -16,6 +17,7 @@ from dplib.privacy.stream import SecretStream
 from dplib.training.objective import Objective, TensorRecords
 from dplib.training.planning import plan_training
 from dplib.training.trainer import Trainer
+from tests.privacy.clipping.reference import reference_sum, relative_error
 from tests.support import simulated_device
 
 UNITS = 4
@@ -76,6 +78,29 @@ def test_the_cost_of_a_gpt2_step(on_simulated, layers, lora, more_operations, op
     assert private.operations <= 2.2 * plain.operations
     # One wait checks that the model is unchanged, and one reads the sums' norms for the report.
     assert once_a_step == Cost(operations_once, 2)
+
+
+def waits_of_a_packed_rnn(device):
+    """The waits of each further micro-batch, and the error of the sum."""
+
+    def loss(rnn, batch):
+        rows = pack_padded_sequence(batch["x"], batch["length"].cpu(), True, False)
+        return rnn(rows)[1].square().sum((0, 2))
+
+    torch.manual_seed(0)
+    rnn = nn.RNN(3, 4, 2, bidirectional=True)
+    batch = {"x": torch.randn(UNITS, 9, 3), "length": torch.tensor([4, 9, 1, 6])}
+    expected = reference_sum(rnn, loss, batch, 0.1)
+    clipper = Clipper(rnn.to(device), loss, stand_in_like(batch), clip_norm=0.1)
+    one, two = (cost(lambda n=n: clipper(batch, None, UNITS // n)) for n in (1, 2))
+    computed = {name: x.cpu() for name, x in clipper(batch).gradients.items()}
+    return (two - one).waits, relative_error(computed, expected)
+
+
+def test_unrolling_a_recurrent_layer_adds_no_wait(on_simulated):
+    waits, error = on_simulated(waits_of_a_packed_rnn)
+    assert waits == 1 + 2  # the norms, and then the loss's lengths and the order that torch copies
+    assert error < 1e-5
 
 
 def with_doubts(device, layers):

@@ -31,7 +31,7 @@ from dplib.privacy.clipping.fast.backward import measure_together
 from dplib.privacy.clipping.fast.routes import Unsupported
 from dplib.privacy.clipping.precision import Float32Copies, full_precision, widened
 from dplib.privacy.clipping.row_loss import LossFn, RowLoss
-from dplib.privacy.clipping.validation.model import validate_model
+from dplib.privacy.clipping.validation.packing import validate_with_packing
 
 logger = logging.getLogger(__name__)
 _WARNED = WeakKeyDictionary[nn.Module, str]()  # so that a loop over `clipped_sum` warns once
@@ -85,7 +85,8 @@ class Clipper:
         copies = Float32Copies(model)
         row_loss = replace(row_loss, half=bool(copies))
         with copies.in_use():
-            validation = validate_model(row_loss, {key: widened(x) for key, x in stand_in.items()})
+            stand_in = {key: widened(x) for key, x in stand_in.items()}
+            validation = validate_with_packing(row_loss, stand_in)
         self.row_loss = replace(row_loss, keeps_rows=validation.keeps_rows)
         self._routes = validation.routes
         self._warnings: set[str] = set()  # shared with the copies of `bounded_by`
@@ -184,21 +185,30 @@ class Clipper:
     def _measure(
         self, batch: Batch, microbatch: Microbatch, microbatch_size: int | None
     ) -> Iterator[Measured]:
+        alone = microbatch.one_by_one()
         if self._routes and len(microbatch.sizes) > 1:
             try:
                 with forgetting(self.row_loss.model):
                     size_groups = measure_together(self.row_loss, self._routes, batch, microbatch)
                 yield from size_groups
-                return
+                if not self.row_loss._is_recurrent:
+                    return
+                # Steps that magnify rounding give a NaN. Alone, no other unit sways the rounding.
+                doubtful = {unit for each in size_groups for unit in _not_finite(each)}
+                alone = (unit for unit in microbatch.one_by_one() if int(unit.units) in doubtful)
             except Unsupported as why:
                 # The loop gives the same sum up to rounding; an error would reveal the rows.
                 if not self._warnings:
                     logger.warning("Clipping some batches one unit at a time: %s.", why)
                     self._warnings.add(str(why))
-        for unit in microbatch.one_by_one():
+        for unit in alone:
             with forgetting(self.row_loss.model):
                 measured = measure_alone(self.row_loss, batch, unit, microbatch_size)
             yield measured
+
+
+def _not_finite(measured: Measured) -> list[int]:
+    return measured.units[~(measured.losses.isfinite() & measured.norms.isfinite().all(0))].tolist()
 
 
 def clipped_sum(

@@ -190,8 +190,9 @@ CASES = {
     ),
     "Opacus's attention": case("loop", opacus_attention),
     "LSTM": case(
-        "loop", lambda: Net(lambda m, x: m.a(x)[0], a=nn.LSTM(WIDTH, 4, batch_first=True))
+        "fast", lambda: Net(lambda m, x: m.a(x)[0], a=nn.LSTM(WIDTH, 4, batch_first=True))
     ),
+    "Bilinear": case("loop", lambda: Net(lambda m, x: m.a(x, x), a=nn.Bilinear(WIDTH, WIDTH, 4))),
     "bare parameter on a root with two inputs": case(
         "fast",
         lambda: Net(lambda m, x, c: m.a(x + m.p[:, :TOKENS]) * c, a=linear(), p=bare(1, 9, WIDTH)),

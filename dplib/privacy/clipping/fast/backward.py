@@ -19,6 +19,7 @@ from dplib.privacy.clipping.fast.collector import Collector, Report
 from dplib.privacy.clipping.fast.layers import Arguments, LayerRule, rule_for
 from dplib.privacy.clipping.fast.recording import signature
 from dplib.privacy.clipping.fast.routes import END, Route, Step, Unsupported
+from dplib.privacy.clipping.fast.unrolling import unrolling
 from dplib.privacy.clipping.precision import full_precision
 from dplib.privacy.clipping.row_loss import RowLoss
 
@@ -51,7 +52,7 @@ def measure_together(
     collector = Collector(row_loss, microbatch)
     rows = row_loss.take(batch, microbatch.rows)
     tapper = _Tapper([route for route in routes if route.fits(rows)], collector, probe)
-    with tapper:
+    with tapper, unrolling(row_loss):
         losses = row_loss.losses(rows)
     if not tapper.arrived():
         raise Unsupported(_UNSEEN_BRANCH)

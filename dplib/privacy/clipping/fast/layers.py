@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dplib.privacy.clipping.fast.factors import Convolution, Factors, Piece
+from dplib.privacy.clipping.fast.recurrent import slot
 
 Arguments = dict[str, Any]
 
@@ -134,7 +135,7 @@ _ADD = LayerRule(_PAIR, frozenset(_PAIR), _shift, elementwise=True, reads_data=F
 _MUL = LayerRule(_PAIR, frozenset(_PAIR), _scale, elementwise=True)
 
 RULES: dict[Callable[..., Any], LayerRule] = {
-    F.linear: LayerRule(("input", "weight", "bias"), _AFFINE, _linear),
+    **dict.fromkeys((F.linear, slot), LayerRule(("input", "weight", "bias"), _AFFINE, _linear)),
     F.embedding: LayerRule(("input", "weight"), _WEIGHT, _embedding),
     F.layer_norm: LayerRule(("input", "normalized_shape"), _AFFINE, _layer_norm),
     F.rms_norm: LayerRule(("input", "normalized_shape"), _WEIGHT, _rms_norm),

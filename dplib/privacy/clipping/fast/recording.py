@@ -16,6 +16,7 @@ from dplib.errors import InputError
 from dplib.privacy.clipping.batches import Batch
 from dplib.privacy.clipping.bound.state import RESCALES_ROWS
 from dplib.privacy.clipping.fast.layers import Arguments, rule_for
+from dplib.privacy.clipping.fast.unrolling import unrolling
 from dplib.privacy.clipping.row_loss import RowLoss
 
 # Calls that hand a tensor's values to Python, where they can steer the pass.
@@ -105,7 +106,7 @@ class Recording:
 def record(row_loss: RowLoss, batch: Batch) -> Recording:
     recorder = _Recorder(row_loss)
     numbers = [recorder.number(values) for values in batch.values()]
-    with recorder:
+    with recorder, unrolling(row_loss):
         losses = row_loss.losses(batch)
     return Recording(len(losses), recorder.values, recorder.calls, numbers, recorder.number(losses))
 
