@@ -22,10 +22,18 @@ from dplib.privacy.statement import (
     worse_side,
 )
 from dplib.registry import workload_from
+from dplib.release.hub_config import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    adapters_with_trainings,
+    with_trainings,
+)
 from dplib.report.card import Usage, claim_line, model_card
 
 WEIGHTS, CONFIG, STATEMENT, CARD = "model.safetensors", "config.json", "statement.json", "README.md"
 CONFIG_VERSION = 1
+GENERATION_CONFIG = "generation_config.json"
+ADDED_WEIGHTS = "peft_state.safetensors"  # all that a peft model holds besides its base
 # What the registry keeps beside a release. MLflow looks for the last, so that is written last.
 MLMODEL = "MLmodel"
 MLFLOW_FILES = ("requirements.txt", "python_env.yaml", "conda.yaml", MLMODEL)
@@ -35,27 +43,36 @@ _REQUIRED = (WEIGHTS, CONFIG, CARD)
 _ALLOWED = (
     *_REQUIRED,
     "chat_template.jinja",
-    "generation_config.json",
+    GENERATION_CONFIG,
     "head.safetensors",
     "tokenizer.json",
     "tokenizer_config.json",
-    "adapter/adapter_config.json",
-    "adapter/adapter_model.safetensors",
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    ADDED_WEIGHTS,
+    f"adapter/{ADAPTER_CONFIG}",
+    f"adapter/{ADAPTER_WEIGHTS}",
 )
 _ROUNDING = 1e-4  # the last of epsilon's five digits, which another SciPy may round otherwise
 
 
 def write_release(
-    folder: Path, model_files: Mapping[str, bytes], config: dict[str, Any], claim: Statement
+    folder: Path,
+    model_files: Mapping[str, bytes],
+    config: dict[str, Any],
+    claim: Statement,
+    usage: Usage | None = None,
 ) -> Statement:
     """Replace `folder` in one step with the model, its config, the card and the statement.
 
-    Of `model_files`, only those on the allow-list are written.
+    Of `model_files`, only those on the allow-list are written. Without `usage`, the card gives
+    the workload's.
     """
     offered = {
         **model_files,
-        CONFIG: json_bytes({"format_version": CONFIG_VERSION} | config),
-        CARD: model_card(claim, _usage(_settings(config))).encode(),
+        **adapters_with_trainings(model_files, claim),
+        CONFIG: json_bytes({"format_version": CONFIG_VERSION} | with_trainings(config, claim)),
+        CARD: model_card(claim, usage or _usage(_settings(config))).encode(),
     }
     files = {name: offered[name] for name in _ALLOWED if name in offered}
     if problems := _broken_weights(files, files.__getitem__):

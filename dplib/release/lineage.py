@@ -2,7 +2,8 @@
 
 There are two records, since each misses what the other sees. This process keeps a hash of each
 trained tensor, which finds its values in any model. Each module also keeps a tag, which outlasts
-changes to the values, and goes along in a deep copy or a pickle.
+changes to the values, and goes along in a deep copy or a pickle. A model from
+`from_pretrained` has neither, but its config has the trainings of the release that it came from.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from dplib.privacy.statement import Statement
+from dplib.release.hub_config import trainings_in
 
 # Each training's statement as JSON, oldest first, so that a pickled model opens without dplib.
 _Lineage = tuple[str, ...]
@@ -64,7 +66,8 @@ def lineage_of(model: nn.Module) -> list[Statement]:
     for module in model.modules():  # a parametrization or pruning renames a weight
         for name, tag in _tags(module).items():
             found += tag[_ANY_OTHER] if _Slot(module, name) not in held else ()
-    statements = map(Statement.model_validate_json, dict.fromkeys(found))
+    statements = [*map(Statement.model_validate_json, dict.fromkeys(found))]
+    statements += trainings_in(map(vars, model.modules()))
     # A release may be written again with published metrics, under the same id.
     dearest = {each.id: each for each in sorted(statements, key=lambda each: each.epsilon)}
     return sorted(dearest.values(), key=lambda each: each.created)

@@ -11,6 +11,7 @@ from dplib.errors import InputError
 from dplib.privacy.statement import Statement
 from dplib.registry import WORKLOADS, is_factory, workload_from
 from dplib.release.folder import (
+    ADDED_WEIGHTS,
     CONFIG,
     WEIGHTS,
     added_files,
@@ -20,7 +21,8 @@ from dplib.release.folder import (
     write_release,
 )
 from dplib.release.lineage import loading_into, note_loaded
-from dplib.training.weights import load_weights, weights_bytes
+from dplib.release.pretrained import export_pretrained, stored_tensors
+from dplib.training.weights import load_tensors, load_weights, weights_bytes
 
 if TYPE_CHECKING:
     from dplib.workloads.base import Workload
@@ -70,6 +72,8 @@ class Release(_Pair):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a release that `dplib verify` accepts. It refuses weights that changed after `fit`.
 
+        A model of transformers or peft is written so that `from_pretrained` opens it too.
+
         Args:
             folder: A new or empty folder.
         """
@@ -86,7 +90,11 @@ class Release(_Pair):
                 "save the release before you change the model"
             )
         config = {"workload": _OWN_MODEL}
-        write_release(folder.absolute(), {WEIGHTS: weights}, config, self.statement)
+        if export := export_pretrained(self.model, weights):
+            whole = export.config | {"dplib": config}
+            write_release(folder.absolute(), export.files, whole, self.statement, export.usage)
+        else:
+            write_release(folder.absolute(), {WEIGHTS: weights}, config, self.statement)
 
 
 def load(
@@ -117,7 +125,10 @@ def load(
     if model is not None:
         model = trained.around(model) if trained else model
         with loading_into(model, statement):
-            load_weights(model, (folder / WEIGHTS).read_bytes())
+            if ADDED_WEIGHTS in statement.files:
+                load_tensors(model, stored_tensors(folder, model))
+            else:
+                load_weights(model, (folder / WEIGHTS).read_bytes())
         release = Release(model.eval(), statement)
         release._predictor = trained.predictor(folder, module=model) if trained else None
         return release

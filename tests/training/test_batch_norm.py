@@ -33,7 +33,9 @@ def test_a_refused_model_is_then_clipped_and_computes_what_opacus_would():
 @pytest.mark.parametrize("rows", [1, 5])
 def test_flat_features_are_normalised_together_and_not_erased(kind, rows):
     x = torch.randn(rows, 32, generator=torch.Generator().manual_seed(0))
-    assert_close(dplib.replace_batch_norm(kind(32, affine=rows > 1))(x), functional.layer_norm(x, [32]))
+    assert_close(
+        dplib.replace_batch_norm(kind(32, affine=rows > 1))(x), functional.layer_norm(x, [32])
+    )
 
 
 def test_too_few_flat_features_get_a_warning():
