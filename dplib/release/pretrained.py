@@ -77,17 +77,29 @@ def _export(model: Any, weights: bytes) -> Export:
     base, added = _split(state, rebuilt)
     _check_same_form(base, {} if has_adapters else added, network, rebuilt)
 
-    files, opening = {WEIGHTS: weights}, f'{type(network).__name__}.from_pretrained("FOLDER")'
+    files, openers = {WEIGHTS: weights}, [f'{type(network).__name__}.from_pretrained("FOLDER")']
     if has_adapters:
-        files = {WEIGHTS: to_bytes(base), ADDED_WEIGHTS: to_bytes(added)} | _adapter_files(model)
+        adapter_files, stands_alone = _adapter_files(model)
+        files = {WEIGHTS: to_bytes(base), ADDED_WEIGHTS: to_bytes(added)} | adapter_files
         if _adapter_of(model)[1].is_prompt_learning:  # which transformers alone does not open
-            opening = 'PeftModel.from_pretrained(base_model, "FOLDER")'
+            openers = []
+        if stands_alone:
+            openers.append('PeftModel.from_pretrained(base_model, "FOLDER")')
+        elif not openers:
+            raise ValueError("both a prompt and its base were trained")
+        else:
+            warnings.warn(
+                "the base model has changed too, so the adapter alone is not the trained model; "
+                "open the release with an AutoModel class of transformers, and not with PeftModel",
+                stacklevel=4,
+            )
     if network.can_generate():
         generation = json.loads(network.generation_config.to_json_string())
         files[GENERATION_CONFIG] = json_bytes(_without_paths(generation))
-    lines = [*Usage().lines, f"model = {opening}    # or without dplib"]
+    lines = [*Usage().lines, *(f"model = {each}    # or without dplib" for each in openers)]
     source = network.name_or_path if _is_on_hub(network.name_or_path) else None
     settings = _without_paths(json.loads(config.to_json_string()))
+    settings.pop("format_version", None)  # of the release that the model came from
     return Export(files, settings, Usage(lines, pretrained=source))
 
 
@@ -143,7 +155,8 @@ def _adapter_of(model: Any) -> tuple[str, Any]:
     return name, model.peft_config[name]
 
 
-def _adapter_files(model: Any) -> dict[str, bytes]:
+def _adapter_files(model: Any) -> tuple[dict[str, bytes], bool]:
+    """peft's own two files, and whether they give the trained model on the base as it came."""
     from peft import get_peft_model_state_dict
 
     (name, adapter), network = _adapter_of(model), _base_of(model)
@@ -152,34 +165,28 @@ def _adapter_files(model: Any) -> dict[str, bytes]:
     prefix = "base_model.model." if network is model else ""
     config = json.loads(json.dumps(adapter.to_dict(), default=sorted))  # sets, in a fixed order
     config["inference_mode"] = True
-    config["base_model_name_or_path"] = network.name_or_path
     config["auto_mapping"] = {
         "base_model_class": type(network).__name__,
         "parent_library": type(network).__module__,
     }
 
     held = {tensor.data_ptr() for tensor in state.values()}
-    is_whole = all(
+    stands_alone = all(
         not weight.requires_grad or weight.data_ptr() in held
         for key, weight in network.named_parameters()
         if name not in key.split(".")  # peft gives the adapter's own in whatever form it needs
     )
     if str(config.get("init_lora_weights")).startswith(_CHANGING_BASE):
-        config["init_lora_weights"], is_whole = True, False
-    if not is_whole:
-        config["base_model_name_or_path"] = _NOT_ON_HUB
-        warnings.warn(
-            "the base model has changed too, so the adapter alone is not the trained model; open "
-            "the release with an AutoModel class of transformers, and not with PeftModel",
-            stacklevel=5,
-        )
+        config["init_lora_weights"], stands_alone = True, False
+    config["base_model_name_or_path"] = network.name_or_path if stands_alone else _NOT_ON_HUB
     # peft reads DoRA's magnitudes under either name, and transformers only under the longer.
     suffixes = {key: ".weight" * key.endswith("lora_magnitude_vector") for key in state}
     tensors = {prefix + plain_name(key) + suffixes[key]: x for key, x in state.items()}
-    return {
+    files = {
         ADAPTER_CONFIG: json_bytes(_without_paths(config)),
         ADAPTER_WEIGHTS: to_bytes(tensors),
     }
+    return files, stands_alone
 
 
 def _without_paths(value: Any, key: str = "") -> Any:
