@@ -17,7 +17,8 @@ from dplib import hub
 from dplib.data.simulated.samples import write_samples
 from dplib.errors import InputError
 from dplib.params.loading import load_params
-from dplib.release.folder import verify
+from dplib.release import lineage
+from dplib.release.folder import read_statement, verify
 from dplib.stages.plan import planned
 from dplib.stages.trained import ExperimentContext
 from dplib.workloads.generation.config import GenerationExperiment
@@ -98,6 +99,22 @@ def test_plain_transformers_and_peft_give_the_same_logits_in_a_new_process(finis
         assert torch.allclose(torch.tensor(theirs), logits(tuned.module), atol=1e-4)
         assert not torch.allclose(torch.tensor(theirs), logits(untuned.module), atol=1e-3)
     assert ids == tuned.tokenizer("oven \u00a3")["input_ids"]
+
+
+def test_a_release_that_transformers_or_peft_opens_remembers_its_cost(finished, monkeypatch):
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    monkeypatch.setattr(lineage, "_BY_VALUE", {})
+    folder, base = (
+        finished / "release/main",
+        AutoModelForCausalLM.from_pretrained(finished / "base"),
+    )
+    statement, whole = read_statement(folder), AutoModelForCausalLM.from_pretrained(folder)
+    assert not lineage.lineage_of(base)
+    for model in (whole, PeftModel.from_pretrained(base, folder / "adapter")):
+        [training] = lineage.lineage_of(model)
+        assert (training.id, training.epsilon) == (statement.id, statement.epsilon)
 
 
 def test_a_release_needs_neither_the_workspace_nor_the_model_it_began_from(copy, dplib):
