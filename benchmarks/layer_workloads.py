@@ -115,7 +115,7 @@ def swin() -> Workload:
 def checkpointed_llama() -> Workload:
     workload = llama()
     inner: Any = workload.model.inner
-    inner.gradient_checkpointing_enable()
+    inner.activation_checkpointing_enable()
     return Workload(workload.model, workload.loss_fn, workload.batch)
 
 

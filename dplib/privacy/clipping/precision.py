@@ -10,7 +10,8 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+
+from dplib.privacy.clipping.recomputation import RecomputedMode
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -55,12 +56,13 @@ class Float32Copies:
                 tensor.data = original
 
 
-class WithoutHalves(TorchFunctionMode):
+class WithoutHalves(RecomputedMode):
     """Turns casts to half precision into casts to float32."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        self.follow_checkpoint()
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name in ("half", "bfloat16"):
             func = Tensor.float
@@ -87,13 +89,20 @@ def in_float32(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Keep TF32, which is cuDNN's default, and bfloat16 out of float32 products."""
+    """Keep TF32, which is cuDNN's default, and bfloat16 out of float32 products.
+
+    The inference kernels of torch's transformer layers are turned off too. A frozen encoder would
+    use them in the loop alone, and they give other values at padded positions.
+    """
     cuda, cudnn, mkldnn = cast(
         Any, (torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn)
     )
     backends = (cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)
     before = [backend.fp32_precision for backend in backends]
     with ExitStack() as undo:
+        fused = torch.backends.mha
+        undo.callback(fused.set_fastpath_enabled, fused.get_fastpath_enabled())
+        fused.set_fastpath_enabled(False)
         if "tf32" in before or "bf16" in before:
             for backend, precision in zip(backends, before, strict=True):
                 undo.callback(setattr, backend, "fp32_precision", precision)

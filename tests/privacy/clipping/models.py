@@ -183,12 +183,12 @@ CASES = {
         "loop", lambda: nn.Embedding(VOCABULARY, WIDTH, scale_grad_by_freq=True), ids
     ),
     "MultiheadAttention": case(
-        "loop",
+        "fast",
         lambda: Net(
             lambda m, x: m.a(x, x, x)[0], a=nn.MultiheadAttention(WIDTH, 2, batch_first=True)
         ),
     ),
-    "Opacus's attention": case("loop", opacus_attention),
+    "Opacus's attention": case("fast", opacus_attention),
     "LSTM": case(
         "fast", lambda: Net(lambda m, x: m.a(x)[0], a=nn.LSTM(WIDTH, 4, batch_first=True))
     ),
@@ -272,7 +272,7 @@ CASES = {
         "fast", lambda: nn.Sequential(linear(), nn.BatchNorm1d(TOKENS)).eval()
     ),
     "checkpointing": case(
-        "loop",
+        "fast",
         lambda: Net(
             lambda m, x: torch.utils.checkpoint.checkpoint(m.a, x, use_reentrant=False),
             a=nn.Sequential(linear(), nn.Tanh(), linear()),
@@ -282,10 +282,14 @@ CASES = {
 
 
 def build(name):
-    path, model, batch, loss = CASES[name]
+    path, *parts = CASES[name]
+    return path, *built(*parts)
+
+
+def built(model, batch, loss):
     torch.manual_seed(0)
     model = model().double()
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
-    return path, model, batch(), loss
+    return model, batch(), loss

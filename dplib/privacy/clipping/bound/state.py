@@ -159,13 +159,14 @@ def _refuse_changes(changed: list[str]) -> None:
         )
 
 
+def checksum(tensor: Tensor) -> Tensor:
+    """The wrapping sum of a tensor's bits, which needs no copy of a large model."""
+    integer = _INTEGERS[min(tensor.element_size(), 8)]
+    return tensor.detach().view(integer).sum(dtype=integer)
+
+
 def _checksums(model: nn.Module) -> dict[str, Tensor]:
-    """The wrapping sum of each parameter's bits, which needs no copy of a large model."""
-    sums = {}
-    for name, parameter in model.named_parameters():
-        integer = _INTEGERS[min(parameter.element_size(), 8)]
-        sums[name] = parameter.detach().view(integer).sum(dtype=integer)
-    return sums
+    return {name: checksum(parameter) for name, parameter in model.named_parameters()}
 
 
 def _changed_parameters(model: nn.Module, before: dict[str, Tensor]) -> list[str]:

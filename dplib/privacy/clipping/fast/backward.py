@@ -5,22 +5,25 @@ backward pass then skips the summed weight gradient, and hands each tap what its
 """
 
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.autograd.graph import saved_tensors_hooks
 
 from dplib.privacy.clipping.batches import Batch, Microbatch
 from dplib.privacy.clipping.bound.gradients import Measured, Unmeasured, measure
 from dplib.privacy.clipping.bound.state import has_backward_hooks
 from dplib.privacy.clipping.fast.collector import Collector, Report
+from dplib.privacy.clipping.fast.decompositions import decomposition_of
 from dplib.privacy.clipping.fast.layers import Arguments, LayerRule, rule_for
 from dplib.privacy.clipping.fast.recording import signature
 from dplib.privacy.clipping.fast.routes import END, Route, Step, Unsupported
 from dplib.privacy.clipping.fast.unrolling import unrolling
 from dplib.privacy.clipping.precision import full_precision
+from dplib.privacy.clipping.recomputation import RecomputedMode
 from dplib.privacy.clipping.row_loss import RowLoss
 
 _UNSEEN_BRANCH = "the model took a branch that it did not take on the stand-in"
@@ -89,7 +92,7 @@ class _Tap(torch.autograd.Function):
         return grad, None, None, None
 
 
-class _Tapper(TorchFunctionMode):
+class _Tapper(RecomputedMode):
     """Follows a forward pass along the checked routes, and taps the calls that they mark."""
 
     def __init__(self, routes: list[Route], collector: Collector, probe: Probe | None) -> None:
@@ -97,10 +100,16 @@ class _Tapper(TorchFunctionMode):
         # Makes a first layer's output need a gradient, now that its weight does not.
         self.anchor = torch.zeros((), requires_grad=True)
         self._routes, self._collector, self._position = routes, collector, 0
-        self._probe = probe
+        self._probe, self._recomputes = probe, False
 
     def arrived(self) -> bool:
         return any(route.steps[self._position] is END for route in self._routes)
+
+    def resumed(self) -> Callable[[], "_Tapper"]:
+        """A recomputation must take the same steps, so that it saves what the taps did."""
+        start = copy(self)
+        start._recomputes = True
+        return partial(copy, start)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Arguments | None = None
@@ -108,13 +117,23 @@ class _Tapper(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _QUERIES:
             return func(*args, **kwargs)
+        in_checkpoint = self.follow_checkpoint() or self._recomputes
+        if spelt_out := decomposition_of(func, args, kwargs):
+            with self:
+                return spelt_out(*args, **kwargs)
         step, place = None, self._position
         for route in self._routes:
             if route.steps[place].signature.function == func:
                 step = route.steps[place]
                 break
+        if step is None and self._recomputes and func is Tensor.detach:
+            return func(*args)  # torch does this to the inputs of a nested checkpoint
         if step and step.operands:
             result = self._tap(func, args, kwargs, step)
+        elif step and step.derives and in_checkpoint:
+            # Each backward pass through a shared tensor would otherwise recompute all the rows.
+            with saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                result = func(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
         if step and step.signature.answer is None and isinstance(result, Tensor):
@@ -144,7 +163,7 @@ class _Tapper(TorchFunctionMode):
             **{key: detached.get(id(value), value) for key, value in kwargs.items()},
         )
         shape = output.shape
-        if not shape or shape[0] % self._collector.rows:
+        if len(shape) <= step.axis or shape[step.axis] % self._collector.rows:
             raise self._derail()
         if 0 in shape or not torch.is_grad_enabled():
             return output
@@ -176,4 +195,6 @@ def _report(
     grad: Tensor,
     data: tuple[Tensor, ...],
 ) -> None:
+    if step.axis:
+        grad, data = grad.movedim(step.axis, 0), tuple(x.movedim(step.axis, 0) for x in data)
     collector.add(Report(rule, call, step, grad, data))

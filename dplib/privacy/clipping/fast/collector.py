@@ -6,9 +6,10 @@ calls of one kind are stacked, and their rule runs once, as if each call had uni
 
 from collections import Counter
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dplib.privacy.clipping.batches import Microbatch
@@ -18,9 +19,11 @@ from dplib.privacy.clipping.bound.gradients import (
     UnitGradients,
     instantiated,
 )
-from dplib.privacy.clipping.fast.factors import Factors, Piece, ghost_is_cheaper
+from dplib.privacy.clipping.fast.bags import Bags
+from dplib.privacy.clipping.fast.factors import Factors, Piece, are_disjoint, ghost_is_cheaper
 from dplib.privacy.clipping.fast.ghosts import ghosts
 from dplib.privacy.clipping.fast.layers import Arguments, LayerRule
+from dplib.privacy.clipping.fast.operands import as_lookup, as_rows
 from dplib.privacy.clipping.fast.routes import Step
 from dplib.privacy.clipping.row_loss import RowLoss, working_dtype
 from dplib.privacy.transfers import grouped
@@ -37,6 +40,16 @@ class Report(NamedTuple):
     step: Step
     grad: Tensor  # of the output
     data: tuple[Tensor, ...]  # the rows' arguments, if the rule reads them
+
+    def arguments(self, data: list[Tensor]) -> Arguments:
+        """The whole call, with the axes in the order of `grad`, whose rows come first."""
+        call, axis, rank = self.call, self.step.axis, self.grad.dim()
+        if axis and self.rule.elementwise:
+            shared = {key: x.detach() for key, x in call.items() if isinstance(x, Tensor)}
+            call = call | {
+                key: x[(None,) * (rank - x.dim())].movedim(axis, 0) for key, x in shared.items()
+            }
+        return call | dict(zip(self.step.data, data, strict=False))
 
     def kind(self) -> Hashable:
         """What two calls must share for one run of the rule to serve both."""
@@ -93,16 +106,16 @@ class Collector:
         rule, call, step, *_ = report
         for size_group in self.size_groups:
             grad, *data = (self._share(x, 1, size_group) for x in (report.grad, *report.data))
-            arguments = call | dict(zip(step.data, data, strict=False))
+            arguments = report.arguments(data)
             for key in step.operands:
                 size_group.add(call[key], rule.piece(arguments, key, grad, size_group.units))
 
     def _apply_stacked(self, reports: list[Report]) -> None:
-        rule, call, step, *_ = reports[0]
+        rule, _, step, *_ = reports[0]
         stacks = [torch.cat(x) for x in zip(*((x.grad, *x.data) for x in reports), strict=True)]
         for size_group in self.size_groups:
             grad, *data = (self._share(x, len(reports), size_group) for x in stacks)
-            arguments = call | dict(zip(step.data, data, strict=False))
+            arguments = reports[0].arguments(data)
             for key in step.operands:
                 piece = rule.piece(arguments, key, grad, len(reports) * size_group.units)
                 size_group.add_stack([self._names[id(x.call[key])] for x in reports], piece)
@@ -131,7 +144,7 @@ class SizeGroup:
         """Add one use of a parameter, or of a tensor that is computed from parameters alone."""
         name = self._names.get(id(operand))
         if name is None:
-            return self._pull_back(operand, self._values(operand, piece, self.units))
+            return self._add_derived(operand, piece)
         self.used.add(name)
         if isinstance(piece, Factors) and _stays_factored([piece]):
             if name not in self._factored:
@@ -181,9 +194,16 @@ class SizeGroup:
             values = values.instantiate()
         return values.reshape(units, *operand.shape)
 
-    def _pull_back(self, operand: Tensor, values: Tensor) -> None:
+    def _add_derived(self, operand: Tensor, piece: Piece) -> None:
         """Carry a gradient back from an operand that is computed from parameters alone."""
-        if (lookup := _as_lookup(operand)) and id(lookup.table) in self._names:
+        if (rows := as_rows(operand)) and id(rows.whole) in self._names:
+            whole, start = rows
+            if isinstance(piece, Factors):
+                return self.add(whole, piece.within(start, len(whole)))
+            margins = (0, 0) * (whole.dim() - 1) + (start, len(whole) - start - len(operand))
+            return self.add(whole, F.pad(self._values(operand, piece, self.units), margins))
+        values = self._values(operand, piece, self.units)
+        if (lookup := as_lookup(operand)) and id(lookup.table) in self._names:
             return self.add(lookup.table, lookup.factors(values))
         gradients = torch.autograd.grad(
             operand,
@@ -198,30 +218,11 @@ class SizeGroup:
                 self.add(parameter, gradient)
 
 
-class _Lookup(NamedTuple):
-    """Rows of a table that all units share, such as GPT-2's position embeddings."""
-
-    table: Tensor
-    ids: Tensor
-
-    def factors(self, gradients: Tensor) -> Factors:
-        ids = self.ids.reshape(1, -1).long().expand(len(gradients), -1)
-        return Factors(ids, gradients.reshape(*ids.shape, -1), len(self.table))
-
-
-def _as_lookup(operand: Tensor) -> _Lookup | None:
-    """Recognise a plain lookup, which spares each unit a backward pass through the whole table."""
-    node: Any = operand.grad_fn
-    if node is None or node.name() != "EmbeddingBackward0" or node._saved_scale_grad_by_freq:
-        return None
-    table = getattr(node.next_functions[0][0], "variable", None)
-    # No padding index is saved as -1, which torch may return unsigned.
-    if table is None or 0 <= node._saved_padding_idx < len(table):
-        return None
-    return _Lookup(table, node._saved_indices)
-
-
 def _stays_factored(uses: list[Factors]) -> bool:
-    positions = sum(use.right.shape[1] for use in uses)
+    if len(uses) > 1 and are_disjoint(uses):
+        return all(_stays_factored([use]) for use in uses)
+    if len(uses) == 1 and isinstance(uses[0], Bags):
+        return uses[0].is_smaller_than_the_table()
+    positions = sum(use.left.shape[1] for use in uses)
     one_hot = all(use.one_hot for use in uses)
     return ghost_is_cheaper(positions, uses[0].height, uses[0].right.shape[2], one_hot)

@@ -4,8 +4,9 @@ Shapes: U units, T positions in a unit, and a weight of M rows and N columns.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ class Factors:
     left: Tensor  # (U, T, M), or (U, T) integers that stand for one-hot vectors
     right: Tensor  # (U, T, N)
     height: int  # M
+    start: int = 0  # a dense `left` may be narrower than M, and then covers the rows from here on
     _own_terms: tuple[Tensor, Tensor] | None = field(default=None, init=False)
 
     @property
@@ -29,22 +31,44 @@ class Factors:
         return not self.left.is_floating_point()
 
     def __getitem__(self, units: Tensor | slice) -> "Factors":
-        return Factors(self.left[units], self.right[units], self.height)
+        return replace(self, left=self.left[units], right=self.right[units])
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The first of the weight's rows that may have a gradient, and their number."""
+        return self.start, self.height if self.one_hot else self.left.shape[2]
+
+    def within(self, start: int, height: int) -> "Factors":
+        """The same gradients, as the rows from `start` on of a taller weight."""
+        if self.one_hot:
+            return replace(self, left=self.left + start, height=height)
+        return replace(self, height=height, start=start)
+
+    def plain(self) -> "Factors":
+        """The same gradients in the form that can be joined with any other use of the weight."""
+        start, rows = self.span
+        if rows == self.height:
+            return self
+        left = F.pad(self.left, (start, self.height - start - rows))
+        return Factors(left, self.right, self.height)
 
     def to(self, dtype: torch.dtype) -> "Factors":
         if self.right.dtype == dtype and (self.one_hot or self.left.dtype == dtype):
             return self
         left = self.left if self.one_hot else self.left.to(dtype)
-        return Factors(left, self.right.to(dtype), self.height)
+        return replace(self, left=left, right=self.right.to(dtype))
 
     def own_terms(self) -> tuple[Tensor, Tensor]:
         """The (U, T) terms of the squared norm, and both sides' (2, U, T) squared lengths."""
         if self._own_terms is None:
             wide = self.to(working_dtype(self.right))
-            left, right = _left_gram(wide, wide), _gram(wide.right, wide.right)
+            left, right = wide.left_gram(), _gram(wide.right, wide.right)
             lengths = torch.stack([left.diagonal(0, 1, 2), right.diagonal(0, 1, 2)])
             self._own_terms = right.mul_(left).sum(2), lengths
         return self._own_terms
+
+    def left_gram(self) -> Tensor:
+        return _left_gram(self, self)
 
     def cross_terms(self, other: "Factors") -> Tensor:
         """The (U, T) terms of the inner product of two uses. Only `other` may be one-hot."""
@@ -53,7 +77,9 @@ class Factors:
     def instantiate(self) -> Tensor:
         """Return the gradients in full, shaped (U, M, N)."""
         if not self.one_hot:
-            return torch.bmm(self.left.mT, self.right)
+            formed, (start, rows) = torch.bmm(self.left.mT, self.right), self.span
+            below = self.height - start - rows
+            return F.pad(formed, (0, 0, start, below)) if rows < self.height else formed
         units, _, width = self.right.shape
         offsets = self.height * torch.arange(units, device=self.left.device)[:, None]
         table = self.right.new_zeros(units * self.height, width)
@@ -63,9 +89,9 @@ class Factors:
     def weighted(self, weights: Tensor) -> "Factors":
         """Multiply each unit's gradient by its weight, through the narrower factor."""
         weights = weights.reshape(-1, 1, 1)
-        if not self.one_hot and self.height < self.right.shape[2]:
-            return Factors(weights * self.left, self.right, self.height)
-        return Factors(self.left, weights * self.right, self.height)
+        if not self.one_hot and self.left.shape[2] < self.right.shape[2]:
+            return replace(self, left=weights * self.left)
+        return replace(self, right=weights * self.right)
 
     def regrouped(self, units: int) -> "Factors":
         """Join runs of dense units into this many, whose gradients are then the runs' sums."""
@@ -78,7 +104,14 @@ class Factors:
         if self.one_hot:
             total.index_add_(0, left, right)
         else:
-            total.view(self.height, -1).addmm_(left.T, right)
+            total, (start, rows) = total.view(self.height, -1), self.span
+            (total[start : start + rows] if rows < self.height else total).addmm_(left.T, right)
+
+
+def are_disjoint(uses: Sequence[Factors]) -> bool:
+    """Whether no two uses share a row of the weight, so that their gradients are orthogonal."""
+    spans = sorted(use.span for use in uses)
+    return all(start + rows <= later for (start, rows), (later, _) in pairwise(spans))
 
 
 # One use of an operand. A tensor holds (units, *operand.shape) values; a function forms them later.
@@ -138,6 +171,7 @@ class Convolution:
 
     def kernel_gradients(self, grad: Tensor, units: int) -> Piece:
         height, width = len(self._weight), self._weight[0].numel()
+        self._places = grad.shape[2:]
         positions = grad.numel() // (units * height)
         if self._groups == 1 and ghost_is_cheaper(positions, height, width, one_hot=False):
             left = grad.movedim(1, -1).reshape(units, positions, height)
@@ -169,4 +203,6 @@ class Convolution:
         index = torch.arange(shape.numel(), device=self._input.device).view(shape)
         for axis, span in enumerate(self._spans):
             index = index.unfold(1 + axis, span, self._strides[axis])[..., :: self._dilations[axis]]
+            # A transposed convolution's output padding may leave room for more places.
+            index = index.narrow(1 + axis, 0, self._places[axis])
         return index.movedim(0, len(self._spans)).flatten()

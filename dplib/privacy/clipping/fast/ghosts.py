@@ -22,7 +22,7 @@ from dplib.privacy.clipping.bound.gradients import (
     mask_of,
     scaled_norms,
 )
-from dplib.privacy.clipping.fast.factors import Factors
+from dplib.privacy.clipping.fast.factors import Factors, are_disjoint
 from dplib.privacy.clipping.row_loss import working_dtype
 from dplib.privacy.transfers import grouped, to_device
 
@@ -136,13 +136,17 @@ class _Terms(NamedTuple):
     """What the ghost norms of a weight or a stack are computed from."""
 
     names: list[str]
-    uses: list[Factors]  # the dense ones joined, and then the one-hot ones
+    uses: list[Factors]  # disjoint ones; or the dense ones joined, and then the one-hot ones
     terms: Tensor  # (K * U, any number), which sum to the squared norm
     lengths: Tensor  # (2, K * U, T), squared
 
 
 def _terms(names: list[str], uses: list[Factors]) -> _Terms:
+    if len(uses) > 1 and are_disjoint(uses):
+        parts, lengths_of_parts = zip(*(use.own_terms() for use in uses), strict=True)
+        return _Terms(names, uses, torch.cat(parts, 1), torch.cat(lengths_of_parts, 2))
     if len(uses) > 1:
+        uses = [use.plain() for use in uses]
         kinds = ([use for use in uses if use.one_hot == kind] for kind in (False, True))
         uses = [_concatenate(alike) for alike in kinds if alike]
     terms, lengths = uses[0].own_terms()

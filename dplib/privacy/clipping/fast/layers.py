@@ -16,10 +16,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dplib.privacy.clipping.fast.bags import Bags
 from dplib.privacy.clipping.fast.factors import Convolution, Factors, Piece
 from dplib.privacy.clipping.fast.recurrent import slot
 
 Arguments = dict[str, Any]
+
+_SCALES = "per_sample_weights"
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,24 @@ class LayerRule:
     def bind(self, args: Sequence[Any], kwargs: Arguments) -> Arguments:
         return dict(zip(self.signature, args, strict=False)) | kwargs
 
-    def takes(self, shapes: dict[str, torch.Size], data: tuple[str, ...], rank: int) -> bool:
-        """Whether the rows, in the arguments named by `data`, lead an output of this rank."""
+    def takes(
+        self, shapes: dict[str, torch.Size], data: tuple[str, ...], rank: int, axis: int
+    ) -> bool:
+        """Whether the rows may lie along `axis` of the `data` and of an output of this rank."""
         if self.elementwise:
             return all(len(shapes[key]) == rank for key in data)
         if self.piece in (_linear, _matmul) and (len(shapes["weight"]) != 2 or rank < 2):
             return False
+        if axis and not self._ignores_the_order_of_axes(shapes):
+            return False
+        if self.piece is _embedding_bag:
+            return len(shapes["input"]) == 2 and data in (("input",), ("input", _SCALES))
         return data == ("input",)
+
+    def _ignores_the_order_of_axes(self, shapes: dict[str, torch.Size]) -> bool:
+        if self.piece is _prelu:
+            return shapes["weight"].numel() == 1
+        return self.piece in (_linear, _matmul, _embedding, _layer_norm, _rms_norm)
 
 
 def _positions(values: Tensor, units: int, trailing: int = 1) -> Tensor:
@@ -78,6 +92,18 @@ def _embedding(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece
     return Factors(ids, grad, height)
 
 
+def _embedding_bag(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
+    ids, grad = _positions(call["input"], units).long(), _positions(grad, units)
+    height, padding = len(call["weight"]), call["padding_idx"]
+    counted = ids != (-1 if padding is None else padding % height)
+    if call[_SCALES] is not None:
+        scales = _positions(call[_SCALES], units).where(counted, 0)
+    else:
+        scales = counted.to(grad.dtype)
+        scales /= scales.sum(2, keepdim=True).clamp(min=1) if call["mode"] == "mean" else 1
+    return Bags.of(ids, scales, grad.where(counted.any(2, keepdim=True), 0), height)
+
+
 def _layer_norm(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
     if operand == "weight":
         grad = F.layer_norm(call["input"], call["normalized_shape"], eps=call["eps"]).mul_(grad)
@@ -103,6 +129,19 @@ def _batch_norm(call: Arguments, operand: str, grad: Tensor, units: int) -> Piec
     return _channel_sums(grad, units)
 
 
+def _instance_norm(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
+    if not call["use_input_stats"]:
+        return _batch_norm(call, operand, grad, units)
+    return _group_norm(call | {"num_groups": grad.shape[1]}, operand, grad, units)
+
+
+def _prelu(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
+    products = call["input"].clamp(max=0).mul_(grad)
+    if call["weight"].numel() == 1:
+        return products.reshape(units, -1).sum(1)
+    return _channel_sums(products, units)
+
+
 def _channel_sums(values: Tensor, units: int) -> Tensor:
     rows, channels = values.shape[:2]
     return values.reshape(units, rows // units, channels, -1).sum((1, 3))
@@ -112,6 +151,18 @@ def _convolution(call: Arguments, operand: str, grad: Tensor, units: int) -> Pie
     if operand == "bias":
         return _channel_sums(grad, units)
     return Convolution(call).kernel_gradients(grad, units)
+
+
+def _transposed_convolution(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
+    """Its kernel has the gradient of a convolution from the output back to the input."""
+    if operand == "bias":
+        return _channel_sums(grad, units)
+    return Convolution(call | {"input": grad}).kernel_gradients(call["input"], units)
+
+
+def _choice(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
+    chosen = call["condition"] if operand == "input" else ~call["condition"]
+    return _sum_to(grad.where(chosen, 0), call[operand], units)
 
 
 def _shift(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
@@ -129,6 +180,11 @@ _PAIR = ("input", "other")
 _CONVOLUTION = LayerRule(
     ("input", "weight", "bias", "stride", "padding", "dilation", "groups"), _AFFINE, _convolution
 )
+_TRANSPOSED_CONVOLUTION = LayerRule(
+    ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation"),
+    _AFFINE,
+    _transposed_convolution,
+)
 _ADDMM = LayerRule(("bias", "input", "weight"), _AFFINE, _matmul)
 _MATMUL = LayerRule(("input", "weight"), _WEIGHT, _matmul)
 _ADD = LayerRule(_PAIR, frozenset(_PAIR), _shift, elementwise=True, reads_data=False)
@@ -141,10 +197,20 @@ RULES: dict[Callable[..., Any], LayerRule] = {
     F.rms_norm: LayerRule(("input", "normalized_shape"), _WEIGHT, _rms_norm),
     F.group_norm: LayerRule(("input", "num_groups"), _AFFINE, _group_norm),
     F.batch_norm: LayerRule(("input", "running_mean", "running_var"), _AFFINE, _batch_norm),
+    F.instance_norm: LayerRule(("input",), _AFFINE, _instance_norm),
+    F.embedding_bag: LayerRule(("input", "weight"), _WEIGHT, _embedding_bag),
+    torch.where: LayerRule(("condition", *_PAIR), frozenset(_PAIR), _choice, elementwise=True),
+    Tensor.where: LayerRule(
+        ("input", "condition", "other"), frozenset(_PAIR), _choice, elementwise=True
+    ),
     Tensor.expand: LayerRule(
         ("input",), frozenset({"input"}), _shift, elementwise=True, reads_data=False
     ),
     **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), _CONVOLUTION),
+    **dict.fromkeys(
+        (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d), _TRANSPOSED_CONVOLUTION
+    ),
+    **dict.fromkeys((F.prelu, Tensor.prelu), LayerRule(("input", "weight"), _WEIGHT, _prelu)),
     **dict.fromkeys((torch.addmm, Tensor.addmm), _ADDMM),
     **dict.fromkeys((torch.matmul, Tensor.matmul), _MATMUL),
     **dict.fromkeys((torch.add, Tensor.add), _ADD),

@@ -15,7 +15,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dplib.errors import InputError
 from dplib.privacy.clipping.batches import Batch
 from dplib.privacy.clipping.bound.state import RESCALES_ROWS
+from dplib.privacy.clipping.fast.decompositions import decomposition_of
 from dplib.privacy.clipping.fast.layers import Arguments, rule_for
+from dplib.privacy.clipping.fast.operands import as_rows
 from dplib.privacy.clipping.fast.unrolling import unrolling
 from dplib.privacy.clipping.row_loss import RowLoss
 
@@ -77,6 +79,7 @@ class Value:
     coarse: bool  # of less precision than float32
     needs_gradient: bool
     parameter: str | None
+    is_rows: bool  # whether it is a run of a parameter's rows
 
 
 @dataclass(frozen=True)
@@ -141,7 +144,10 @@ class _Recorder(TorchFunctionMode):
         self._numbers[tensor] = len(self.values)
         floating = tensor.is_floating_point()
         coarse = floating and tensor.element_size() < 4
-        self.values.append(Value(tensor.shape, floating, coarse, tensor.requires_grad, name))
+        is_rows = (rows := as_rows(tensor)) is not None and id(rows.whole) in self._names
+        self.values.append(
+            Value(tensor.shape, floating, coarse, tensor.requires_grad, name, is_rows)
+        )
         return len(self.values) - 1
 
     def __torch_function__(
@@ -150,6 +156,9 @@ class _Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         if kwargs.get("max_norm") is not None and name_of(func).startswith("embedding"):
             raise InputError(f"An embedding {RESCALES_ROWS}")
+        if spelt_out := decomposition_of(func, args, kwargs):
+            with self:
+                return spelt_out(*args, **kwargs)
         result = func(*args, **kwargs)
         if not (seen := signature(func, result)):
             return result
@@ -239,6 +248,8 @@ def picks(name: str, args: Any, kwargs: Arguments) -> list[tuple[int, Tensor]]:
         fills_a_mask = name == "__setitem__" and not isinstance(args[2], Tensor)
         found = _indexed_dims(args[0], args[1])
         return [(dim, x) for dim, x in found if not (fills_a_mask and x.dtype == torch.bool)]
+    if name == "embedding_bag":
+        return [(0, offsets) for offsets in tensors_in(kwargs.get("offsets"))]
     name, tensors = name.removesuffix("_"), list(tensors_in((args, kwargs)))
     if name not in _INDEXING_ALONG_A_DIM | _INDEXING_ANYWHERE:
         return []

@@ -31,6 +31,8 @@ class Step(NamedTuple):
     signature: Signature
     operands: tuple[str, ...] = ()  # the shared arguments to take each unit's gradient of
     data: tuple[str, ...] = ()  # the arguments that belong to the rows
+    axis: int = 0  # along which the rows lie, in those arguments and in the output
+    derives: bool = False  # whether the call computes a shared tensor from parameters
 
 
 END = Step(Signature(lambda: None, None))  # closes every route, and matches no call
@@ -98,7 +100,7 @@ class _Flow:
         if all(self.is_shared(n) for n in outputs):
             largest = max((self._source[n] for n in shared), key=lambda v: v.shape.numel())
             self._source |= dict.fromkeys(outputs, largest)
-            return Step(call.signature)
+            return Step(call.signature, derives=True)
         return self._tap(call, shared)
 
     def _refuse_what_cannot_be_followed(self, call: Call) -> None:
@@ -162,17 +164,21 @@ class _Flow:
         [output] = call.outputs
         data = tuple(key for key, n in arguments.items() if not self.is_shared(n))
         rank = len(self._values[output].shape)
-        leading = [output, *(arguments[key] for key in data)]
-        if not all(map(self._leads_with_rows, leading)) or not RULES[function].takes(
-            {key: self._values[n].shape for key, n in arguments.items()}, data, rank
+        axis, of_rows = (
+            min(self._row_dims(output), default=0),
+            [output, *(arguments[key] for key in data)],
+        )
+        if not all(self._has_rows_along(axis, n) for n in of_rows) or not RULES[function].takes(
+            {key: self._values[n].shape for key, n in arguments.items()}, data, rank, axis
         ):
             raise Unsupported(f"{source} meets a tensor whose first dimension is not the batch")
         for n in shared:
-            derived = self._values[n].parameter is None
+            is_factored = self._values[n].is_rows and function is torch.nn.functional.linear
+            derived = self._values[n].parameter is None and not is_factored
             size = max(self._source[n].shape.numel(), self._values[n].shape.numel())
             if derived and size > _LARGEST_PULL_BACK:
                 raise Unsupported(f"{self._source[n].parameter} is large and is not used as it is")
-        return Step(call.signature, operands, data)
+        return Step(call.signature, operands, data, axis)
 
     def is_shared(self, n: int) -> bool:
         return self._few.values[n].shape == self._more.values[n].shape
@@ -185,6 +191,6 @@ class _Flow:
         few, more = self._few.values[n].shape, self._more.values[n].shape
         return few.numel() * self._more.rows == more.numel() * self._few.rows
 
-    def _leads_with_rows(self, n: int) -> bool:
-        few, more = self._few.values[n].shape, self._more.values[n].shape
-        return self._is_per_row(n) and not self.is_shared(n) and few[1:] == more[1:]
+    def _has_rows_along(self, axis: int, n: int) -> bool:
+        same_rank = len(self._few.values[n].shape) == len(self._more.values[n].shape)
+        return same_rank and self._is_per_row(n) and self._row_dims(n) == {axis}

@@ -24,6 +24,7 @@ from dplib.privacy.clipping.batches import (
 )
 from dplib.privacy.clipping.bound.gradients import Measured
 from dplib.privacy.clipping.bound.reference import mean_gradient, measure_alone, python_backward
+from dplib.privacy.clipping.bound.spectral import fixed_spectral_norms
 from dplib.privacy.clipping.bound.state import describe, forgetting, unchanged
 from dplib.privacy.clipping.fast.backward import Probe, measure_together
 from dplib.privacy.clipping.fast.recording import carries_rows_over, record
@@ -64,6 +65,7 @@ def validate_model(row_loss: RowLoss, example_batch: Batch) -> ValidationResult:
             example_batch = _working(row_loss, example_batch)
             keeps_rows = True
             row_loss = replace(row_loss, keeps_rows=True)
+            example_batch = _with_masks_the_right_way(row_loss, example_batch)
             routes = [_checked_route(row_loss, example_batch)]
         except _FATAL:
             raise
@@ -85,6 +87,7 @@ def _dry_run(row_loss: RowLoss) -> Iterator[None]:
         generators.seed(0)
         with (
             perturbed(row_loss.parameters.values()),
+            fixed_spectral_norms(row_loss.model, dry_run=True),
             unchanged(row_loss.model),
             full_precision(),
             torch.enable_grad(),
@@ -111,6 +114,22 @@ def _working(row_loss: RowLoss, example_batch: Batch) -> Batch:
             k: x if x.is_floating_point() else torch.ones_like(x) for k, x in example_batch.items()
         }
         _refuse_state(row_loss, example_batch)
+    return example_batch
+
+
+def _with_masks_the_right_way(row_loss: RowLoss, example_batch: Batch) -> Batch:
+    """Invert the boolean masks, or one of them, if that is what makes the loss finite.
+
+    torch's attention takes masks that are true at the padding, so a row of trues has no keys.
+    """
+    masks = {k: ~x for k, x in example_batch.items() if x.dtype == torch.bool and x.dim() > 1}
+    if not masks:
+        return example_batch
+    for inverted in ({}, masks, *({key: x} for key, x in masks.items())):
+        with suppress(Exception):
+            variant = example_batch | inverted
+            if _losses(replace(row_loss, may_fail=True), variant, _FEW).isfinite().all():
+                return variant
     return example_batch
 
 
