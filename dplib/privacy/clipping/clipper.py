@@ -26,6 +26,7 @@ from dplib.privacy.clipping.bound.accumulator import Bound, ClippedSum, ClippedS
 from dplib.privacy.clipping.bound.blocks import Blocks
 from dplib.privacy.clipping.bound.gradients import Measured
 from dplib.privacy.clipping.bound.reference import Client, Update, as_measured, measure_alone
+from dplib.privacy.clipping.bound.spectral import fixed_spectral_norms, power_iterate
 from dplib.privacy.clipping.bound.state import forgetting, refuse_leaky_layers, unchanged
 from dplib.privacy.clipping.fast.backward import measure_together
 from dplib.privacy.clipping.fast.routes import Unsupported
@@ -174,6 +175,7 @@ class Clipper:
             raise InputError("The model's trainable parameters have changed; make a new Clipper.")
         microbatches = pack_batches(batch, units, microbatch_size, row_loss.ragged)
         with (
+            fixed_spectral_norms(row_loss.model),
             Float32Copies(row_loss.model).in_use(),
             unchanged(row_loss.model),
             full_precision(),
@@ -244,6 +246,7 @@ def clipped_sum(
         raise InputError(f"clip_norm is {clip_norm}, which bounds nothing; pick a positive number.")
     if count_rows(batch) == 0:
         row_loss, bound = _row_loss(model, loss_fn), Bound(clip_norm, style, Blocks.of(model))
+        power_iterate(model)  # or its buffers would show that the batch was empty
         return ClippedSumAccumulator(row_loss, bound, 0).result().gradients
     stand_in = stand_in_like(batch) if stand_in is None else stand_in
     clipper = Clipper(model, loss_fn, stand_in, clip_norm=clip_norm, style=style)

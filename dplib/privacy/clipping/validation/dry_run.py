@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from dplib.privacy.clipping.fast.layers import Arguments
 from dplib.privacy.clipping.fast.recording import _BERNOULLI, _DRAWS, _INTEGER, _UNIFORM
+from dplib.privacy.clipping.recomputation import RecomputedMode
 
 _FUSED_DROPOUT = frozenset(
     [
@@ -68,7 +68,7 @@ class Generators:
             generator.manual_seed(seed)
 
 
-class DeterministicMode(TorchFunctionMode):
+class DeterministicMode(RecomputedMode):
     """Turns dropout off, and gives every row the same draws whichever rows are beside it.
 
     `model.eval()` would also skip whatever else the model does only in training.
@@ -81,6 +81,7 @@ class DeterministicMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Arguments | None = None
     ) -> Any:
+        self.follow_checkpoint()
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if "dropout" in name or name in _FUSED_DROPOUT:
             args = [0.0 if isinstance(value, float) else value for value in args]
