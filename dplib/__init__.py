@@ -7,7 +7,9 @@ from dplib.errors import InputError
 from dplib.startup import refuse_copied_code
 
 if TYPE_CHECKING:
-    from dplib.fitting import fit
+    from dplib.fitting.accounts import Account
+    from dplib.fitting.fit import fit
+    from dplib.fitting.loop import PrivateLoop
     from dplib.privacy.clipping import clipped_sum
     from dplib.privacy.statement import Statement
     from dplib.release.loading import Release, load
@@ -19,10 +21,12 @@ if TYPE_CHECKING:
     from dplib.workloads.diffusion.windows import WindowShape
 
 __all__ = [
+    "Account",
     "AdaLNZero",
     "Bounds",
     "ImageShape",
     "InputError",
+    "PrivateLoop",
     "Release",
     "Statement",
     "TableShape",
@@ -37,16 +41,18 @@ __all__ = [
 
 # Imported on first use, since torch takes seconds and most commands do without it.
 _HOMES = {
+    "Account": "dplib.fitting.accounts",
     "AdaLNZero": "dplib.workloads.common.series.layers",
     "Bounds": "dplib.workloads.common.series.config",
     "ImageShape": "dplib.workloads.common.own.shapes",
+    "PrivateLoop": "dplib.fitting.loop",
     "Release": "dplib.release.loading",
     "Statement": "dplib.privacy.statement",
     "TableShape": "dplib.workloads.common.own.shapes",
     "TextShape": "dplib.workloads.common.own.shapes",
     "WindowShape": "dplib.workloads.diffusion.windows",
     "clipped_sum": "dplib.privacy.clipping",
-    "fit": "dplib.fitting",
+    "fit": "dplib.fitting.fit",
     "load": "dplib.release.loading",
     "per_sample_loss": "dplib.training.sample_losses",
     "replace_batch_norm": "dplib.training.batch_norm",

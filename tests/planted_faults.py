@@ -43,7 +43,7 @@ FAULTS = {
     ),
     "shuffling accounted as Poisson": Fault(
         "training/trainer.py",
-        'self.mechanism.sample(unit_ids, stream.child("sampling"))',
+        "self.mechanism.sample(self.records.unit_ids, coins)",
         "np.array_split(np.random.default_rng(step // (k := round(1 / self.mechanism.sample_rate)))"
         ".permutation(len(self.records.unit_ids)), k)[step % k]",
         "coin_of_its_own",

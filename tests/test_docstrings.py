@@ -9,7 +9,7 @@ import dplib
 from dplib.privacy import clipping
 
 NAMES = ["fit", "load", "Statement", "clipped_sum", "AdaLNZero", "Bounds", "WindowShape"]
-NAMES += ["per_sample_loss", "replace_batch_norm"]
+NAMES += ["Account", "PrivateLoop", "per_sample_loss", "replace_batch_norm"]
 CLIPPING = ["Clipper", "Client", "Blocks", "hidden_matrices", "stand_in_like"]
 
 

@@ -26,6 +26,7 @@ class Account:
     budget: Budget | None
     unit: str
     split: str | None = None  # names the hash that holds units out, where one does
+    in_workspace: bool = True  # or else Python declares it, and no command can change it
 
     def side(self, is_held_out: bool) -> Side | None:
         """Its held-out units or its training units, if no unit can be among both."""

@@ -6,8 +6,9 @@ yields one model: only the latest process to claim it may save to it, and it clo
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
+from typing import Self
 from uuid import uuid4
 
 from dplib.errors import InputError
@@ -72,6 +73,10 @@ class Ledger:
         with self.store.transaction(commit=create) as database:
             return str(database.execute("SELECT id FROM identity").fetchone()[0])
 
+    def with_store(self, store: Store) -> Self:
+        """This ledger, read and written through another store."""
+        return replace(self, store=store)
+
     def dry_run(self) -> "Ledger":
         """Return a copy of this ledger in memory, whose changes are thrown away."""
         return Ledger(DryRunStore(self.store))
@@ -130,6 +135,10 @@ class Ledger:
         """The account's trainings with any of these keys, oldest first."""
         with self.store.transaction(commit=False) as database:
             return _with_keys(database, open_account(database, account).number, keys)
+
+    def knows_key(self, key: str) -> bool:
+        """Whether a training of any account has this key."""
+        return bool(self._read("id IN (SELECT charge FROM keys WHERE key = ?)", key))
 
     def has_no_keys(self, account: Account) -> bool:
         """Whether the account has no charge that any key could find."""
@@ -487,9 +496,11 @@ def _admit_scores(limit: Limit, earlier: list[Cost], scores: Cost, metrics: floa
 
 
 def _way_to_more(opened: OpenAccount, account: Account) -> str:
-    command = f"`dplib raise-budget {account.name}`"
+    place, command = "params.yaml", f"`dplib raise-budget {account.name}`"
+    if not account.in_workspace:
+        place, command = "the `Account`", "its `raise_budget()`"
     if not opened.rules:
-        return "No run has drawn on this `budget` yet, so you can still change it in params.yaml."
+        return f"No run has drawn on this `budget` yet, so you can still change it in {place}."
     if opened.budget != account.budget:
-        return f"params.yaml has a higher `budget`, but the recorded one binds until {command}."
-    return f"To spend more, raise `budget` in params.yaml, and then run {command}."
+        return f"The `budget` in {place} is higher, but the recorded one binds until {command}."
+    return f"To spend more, raise `budget` in {place}, and then run {command}."

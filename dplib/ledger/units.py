@@ -34,6 +34,8 @@ class Units:
                 f"If each {new} holds several, run `{command} --contains`. "
                 * (account.unit != RECORD),
             ]
+            if not account.in_workspace:
+                ways = ["If those are one under two names, pass the earlier `unit_name`. "]
             raise BudgetError(
                 f"this data's budget has been spent on protecting each {describe(others[0])}, and "
                 f"this would protect each {new}. {''.join(ways)}Otherwise go back to the earlier "

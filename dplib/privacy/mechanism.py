@@ -16,6 +16,7 @@ from dplib.privacy.statement import Gaussian
 from dplib.privacy.stream import SecretStream, UnitIds
 
 _UNITS_AT_ONCE = 2048  # of a statistic, whose copies in float64 would otherwise fill the memory
+_COINS_AT_ONCE = 2**16  # each takes some 60 bytes while it is drawn
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,9 @@ class SampledGaussian:
 
     def sample(self, unit_ids: UnitIds, stream: SecretStream) -> NDArray[np.intp]:
         """Return the positions of one step's units. Each unit joins by a coin of its own."""
-        return np.flatnonzero(stream.unit_coins(unit_ids, self.sample_rate))
+        pieces = np.split(unit_ids, range(_COINS_AT_ONCE, len(unit_ids), _COINS_AT_ONCE))
+        coins = [stream.unit_coins(each, self.sample_rate) for each in pieces]
+        return np.flatnonzero(np.concatenate(coins))
 
     def sum_at(self, step: int, bound: float) -> GaussianSum:
         """Return the one sum that this step pays for. To noise two, `split` it."""

@@ -6,7 +6,7 @@ changes to the values, and goes along in a deep copy or a pickle. A model from
 `from_pretrained` has neither, but its config has the trainings of the release that it came from.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dplib.errors import InputError
 from dplib.privacy.statement import Statement
 from dplib.release.hub_config import trainings_in
 
@@ -22,6 +23,7 @@ _Lineage = tuple[str, ...]
 
 _TAG = "_dplib_lineage"
 _ANY_OTHER = b""  # in a tag, the key of all values whose hash it does not have
+_NO_PRIVACY = "null"  # in a lineage, a training that had no statement
 _HALVES = (torch.bfloat16, torch.float16)
 _FEW = 4  # fewer values than this, in half precision, could be another tensor's by chance
 _BY_VALUE: dict[bytes, _Lineage] = {}
@@ -66,6 +68,11 @@ def lineage_of(model: nn.Module) -> list[Statement]:
     for module in model.modules():  # a parametrization or pruning renames a weight
         for name, tag in _tags(module).items():
             found += tag[_ANY_OTHER] if _Slot(module, name) not in held else ()
+    if _NO_PRIVACY in found:
+        raise InputError(
+            "these weights were trained with `private=False`, so no epsilon can cover them; build "
+            "a new model"
+        )
     statements = [*map(Statement.model_validate_json, dict.fromkeys(found))]
     statements += trainings_in(map(vars, model.modules()))
     # A release may be written again with published metrics, under the same id.
@@ -74,18 +81,26 @@ def lineage_of(model: nn.Module) -> list[Statement]:
 
 
 @contextmanager
-def training_of(model: nn.Module, statement: Statement) -> Iterator[None]:
-    """Tag the weights around a training. One that stops early counts in full."""
-    lineage = _texts(statement)
+def training_of(model: nn.Module, statement: Statement | None) -> Iterator[Callable[[], None]]:
+    """Tag the weights around a training. One that stops early counts in full.
+
+    Without a `statement`, it has no privacy. It yields a function that notes the values so far.
+    """
+    lineage = _texts(statement) if statement else (_NO_PRIVACY,)
     before = {slot: _hashes(slot.tensor) for slot in _slots(model) if slot.is_parameter}
     for slot, keys in before.items():  # frozen ones too: an adapter may be merged into them
         slot.tag(lineage, keys)
+    trained = {slot: slot.tensor for slot in before if slot.tensor.requires_grad}
+
+    def note_values() -> None:
+        for slot, tensor in trained.items():
+            meanwhile = _tags(slot.module)[slot.name][_ANY_OTHER]  # another training may have begun
+            _note_values(tensor, (*lineage, *meanwhile), before[slot])
+
     try:
-        yield
+        yield note_values
     finally:
-        for slot, keys in before.items():
-            if slot.tensor.requires_grad:
-                _note_values(slot.tensor, lineage, keys)
+        note_values()
 
 
 @contextmanager

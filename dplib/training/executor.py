@@ -13,7 +13,8 @@ from torch import Tensor
 
 from dplib.errors import InputError
 from dplib.params.training import Federated, Runtime
-from dplib.privacy.clipping import Batch, Client, ClippedSum, Clipper, Update
+from dplib.privacy.clipping import Client, ClippedSum, Clipper, Update
+from dplib.privacy.clipping.batches import Batches
 from dplib.privacy.stream import SecretStream, UnitDraws
 from dplib.training.adaptive_clipping.histogram import histogram_counts, preferred_threshold
 from dplib.training.devices import sized_for
@@ -116,7 +117,7 @@ class SampledBatch:
     """The rows of one step, with the two sums that `LocalExecutor` takes over them."""
 
     executor: LocalExecutor
-    rows: Batch
+    rows: Batches
     units: Tensor  # each row's unit, as a position in `Records.unit_ids`
     stream: SecretStream
 
@@ -161,7 +162,7 @@ class SampledBatch:
 
 def sum_of_units(
     clipper: Clipper,
-    rows: tuple[Batch, Tensor, int],  # the batch, each row's unit, and the size of a micro-batch
+    rows: tuple[Batches, Tensor, int],  # the rows, each row's unit, and the size of a micro-batch
     federated: Federated | None,
     descend: Callable[[Client], Update],
 ) -> ClippedSum:

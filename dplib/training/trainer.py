@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import track
-from torch import Tensor
+from torch import Tensor, nn
 
 from dplib.errors import InputError
-from dplib.optim.scheduled import ScheduledOptimizer
-from dplib.params.training import Runtime
+from dplib.optim.scheduled import ScheduledOptimizer, Updater
+from dplib.params.training import Runtime, Training
 from dplib.privacy.clipping import Clipper
 from dplib.privacy.clipping.precision import Float32Copies, full_precision
 from dplib.privacy.stream import SecretStream
@@ -43,10 +43,12 @@ class Trainer:
         stream: SecretStream | None = None,
         public: Records | None = None,
         group: ProcessGroup | None = None,
+        updater: Callable[[nn.Module, Training], Updater] = ScheduledOptimizer,
     ) -> None:
         self.records, self.runtime = objective.records, runtime
         self.plan, self.mechanism = plan, plan.mechanism
-        if len(np.unique(self.records.unit_ids)) != len(self.records.unit_ids):
+        ids = self.records.unit_ids
+        if not (ids[1:] > ids[:-1]).all() and len(np.unique(ids)) != len(ids):
             # Two units with one id would share a coin, and the sampling would not be Poisson.
             raise InputError("two units have the same id; give each unit an id of its own")
         self.stream, self.group = stream or SecretStream(), group or ProcessGroup()
@@ -66,7 +68,7 @@ class Trainer:
         self._copies = Float32Copies(self.model)
         with self.in_float32():
             self.threshold = ClipNormController(plan, public_loss)
-            self.optimizer = ScheduledOptimizer(self.model, training)
+            self.optimizer = updater(self.model, training)
         self.freezing = Freezing(self.optimizer.weights, training)
         self.history = History(objective.part_of)
         self.block_history = BlockHistory(self.clipper.blocks, training.steps, self.optimizer.muon)
@@ -119,6 +121,11 @@ class Trainer:
                     self.totals[name] = noise.privatize_vectors(name, by_unit, stream)
                 self._closing[name].take(self.totals[name])
 
+    def sample(self, step: int) -> Positions:
+        """The units of a step. They are secret, and the same however often they are asked for."""
+        coins = self.stream.child(step).child("sampling")
+        return self.mechanism.sample(self.records.unit_ids, coins)
+
     def step(self) -> None:
         """Take one step. An empty batch still gets its noise, and counts as a step."""
         step = self.steps_taken
@@ -128,11 +135,11 @@ class Trainer:
             raise RuntimeError("every step that the mechanism accounts for has been taken")
         self.steps_taken += 1  # first, so that the noise of a step that fails is never used again
         # A paired training has a known key, so renaming a stream would change its weights.
-        stream, unit_ids = self.stream.child(step), self.records.unit_ids
+        stream = self.stream.child(step)
         with self.in_float32():
             if step == 0:
                 self._noise_statistics(stream.child("census"))
-            chosen = self.mechanism.sample(unit_ids, stream.child("sampling"))
+            chosen = self.sample(step)
             if step < len(self.plan.histograms):
                 self._noise_histogram(step, chosen, stream)
             else:

@@ -143,6 +143,13 @@ def open_to_charge(params: Params, found: Identify = ingested_identifiers) -> Le
     return _Pointed(ledger.store, private)
 
 
+def open_by_name(account: Account) -> Ledger:
+    """The named ledger, for an account that no workspace declares."""
+    ledger = named_ledger()
+    keep_to_one_ledger(ledger, account.name, account.identifiers)
+    return _Pointed(ledger.store, [account.name])
+
+
 def keep_to_one_ledger(named: Ledger, name: str, identifiers: Collection[str]) -> None:
     """Refuse data that the user has charged elsewhere. Call it before a charge, and after.
 

@@ -1,0 +1,1 @@
+"""Private training of any PyTorch model, from Python: `fit`, or `PrivateLoop` in your loop."""
