@@ -26,7 +26,10 @@ from tests.manual import ROOT
         ("tasks.restore", "numpy polars"),
         ("dplib.privacy.accountants", "torch opacus scipy.signal"),
         ("dplib.privacy.accountants.prv, tasks.report", "torch opacus"),
-        ("dplib.training.checkpoints, dplib.fitting.fit, dplib.fitting.loop", "polars pandera transformers opacus"),
+        (
+            "dplib.training.checkpoints, dplib.fitting.fit, dplib.fitting.loop",
+            "polars pandera transformers opacus",
+        ),
     ],
 )
 def test_light_parts_load_without_the_heavy_libraries(modules, heavy):

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, default_collate
 
 from dplib.errors import InputError
 from dplib.fitting.collation import collate_rows, flatten, unflatten
@@ -28,6 +29,7 @@ Units = Tensor | NDArray[Any] | Sequence[int] | Sequence[str] | str
 
 _SLACK = 0.5  # public rows from elsewhere may be commonplace ones
 _HASHED_AT_ONCE = 256  # rows
+_INTEGERS = (torch.int32, torch.int64)
 _WHAT_TO_PASS = (
     "pass a dict of tensors with one row for each record, a map-style `Dataset`, a Hugging Face "
     "data set, or a `DataLoader`"
@@ -165,15 +167,27 @@ def read_data(
     lengths = {str(key): str(length) for key, length in (ragged or {}).items()}
     largest = max(lazy.first_items, key=lambda item: sum(each.numel() for each in item.values()))
     check_ragged(largest, lengths)
-    if collate_fn or lengths:  # torch's own stacks rows of one shape, which gain nothing
+    if collate_fn not in (None, default_collate) or lengths:  # or else rows have one shape
         lazy.padding = Padding.of(model, flat_loss, largest, lengths)
     if stand_in is None:
-        lazy.stand_in = stand_in_like(lazy.padding(largest) if lazy.padding else largest, lengths)
+        like = lazy.padding(largest) if lazy.padding else largest
+        lazy.stand_in = stand_in_like(like, lengths or _likely_lengths(lazy.first_items))
     elif (given := flatten(stand_in)[0]).keys() == largest.keys():
         lazy.stand_in = given
     else:
         raise InputError("`stand_in` should have the form of a batch from the collate function")
     return LazyData(Objective(model, flat_loss, lazy), lazy, owners)
+
+
+def _likely_lengths(items: list[Batch]) -> dict[str, str]:
+    """Pair each sequence with the key that holds its length, so that made-up rows make sense."""
+    first = items[0]
+    numbers = [key for key, x in first.items() if x.dim() == 1 and x.dtype in _INTEGERS]
+    return {
+        key: length
+        for key, length in product((key for key in first if first[key].dim() > 1), numbers)
+        if all(item[length] == item[key].shape[1] for item in items)
+    }
 
 
 def _unwrapped(loader: DataLoader[Any], collate_fn: Collate | None) -> tuple[Any, Collate | None]:

@@ -149,7 +149,8 @@ class DatasetRecords:
             self._has_noted_shapes = True
             logger.warning(
                 "Only rows of one shape go through the model together, which is exact but slow "
-                "here. If the loss ignores zeros past a row's length, name the lengths in `ragged`."
+                "here. Have the loss ignore zeros past a row's length. If only some of a batch's "
+                "tensors are padded, name those in `ragged`."
             )
 
 

@@ -34,17 +34,16 @@ def round_length(length: int) -> int:
 class Padding:
     """Pads the keys of `fills` on the right of dimension 1. `like` gives the other keys' shapes."""
 
-    def __init__(
-        self, row_loss: RowLoss, like: Batch, fills: Mapping[str, int], ragged: Ragged
-    ) -> None:
-        self._row_loss, self._like, self._fills, self._ragged = row_loss, like, fills, ragged
+    def __init__(self, row_loss: RowLoss, like: Batch, fills: Mapping[str, int]) -> None:
+        self._row_loss, self._like, self._fills = row_loss, like, fills
         self._runs: dict[tuple[int, ...], bool] = {}
 
     @classmethod
     def of(cls, model: nn.Module, loss_fn: LossFn, like: Batch, ragged: Ragged) -> Self | None:
-        """The padding of the `ragged` keys, or of a tokenizer's, if it leaves the loss as it is."""
-        fills = dict.fromkeys(ragged, 0) or _tokenizer_fills(model, like)
-        padding = cls(RowLoss(model, loss_fn, may_fail=True), like, fills, ragged)
+        """Pad the `ragged` keys, or else all sequences, if that leaves the loss as it is."""
+        zeros = dict.fromkeys(ragged or [key for key in like if like[key].dim() > 1], 0)
+        fills = zeros if ragged else _tokenizer_fills(model, like) or zeros
+        padding = cls(RowLoss(model, loss_fn, may_fail=True), like, fills)
         return padding if fills and padding._is_ignored() else None
 
     def __call__(self, rows: Batch) -> Batch:
@@ -64,11 +63,12 @@ class Padding:
         return resized
 
     def _made_up(self, lengths: tuple[int, ...]) -> Batch:
-        return stand_in_like(self._resized(self._like, lengths), self._ragged)
+        """Integers are 1, which is a token, a length, a class or a mask, and is no zero."""
+        rows = stand_in_like(self._resized(self._like, lengths))
+        return {key: x if x.is_floating_point() else torch.ones_like(x) for key, x in rows.items()}
 
     def _is_ignored(self) -> bool:
         rows = self._made_up((_TRIED,) * len(self._fills))
-        rows |= {key: torch.ones_like(rows[key]) for key in rows if key.endswith("attention_mask")}
         padded = self._resized(rows, (round_length(_TRIED),) * len(self._fills))
         before, after = self._losses(rows), self._losses(padded)
         if before is None or after is None:

@@ -1,0 +1,136 @@
+import gc
+from copy import deepcopy
+
+import pytest
+import torch
+from torch import nn
+
+import dplib
+from dplib.privacy.stream import SecretStream
+from tests.fitting.ways import WAYS, WIDTH, network
+
+DATA = {"x": torch.randn(40, WIDTH, generator=torch.Generator().manual_seed(0))}
+PRIVATE = {"population": 40, "epsilon": 1, "delta": 1e-5, "batch_size": 16}
+
+
+def squared(model, batch):
+    return model(batch["x"]).square()
+
+
+def new_loop(model=None, **options):
+    return dplib.PrivateLoop(model or network(), squared, DATA, **PRIVATE | {"epochs": 2} | options)
+
+
+def finish_epoch(loop):
+    return [loop.backward(batch) for batch in loop]
+
+
+def test_it_takes_the_same_steps_as_fit(monkeypatch):
+    monkeypatch.setattr("dplib.training.trainer.SecretStream", lambda: SecretStream(b"same"))
+    first, second = (
+        train(network(), squared, DATA, epochs=2, **PRIVATE) for train in WAYS.values()
+    )
+    torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
+    assert first.statement.mechanisms == second.statement.mechanisms
+
+
+def test_the_gradient_and_the_loss_are_those_of_the_rows_that_the_batch_shows():
+    model = network()
+    plain, loop = deepcopy(model), new_loop(model, private=False, units=torch.arange(40) // 2)
+    for _, batch in zip(range(2), loop, strict=False):  # gradients add up, as in PyTorch
+        expected = squared(plain, batch.rows())
+        (expected.sum() / 2 / 16).backward()
+        assert loop.backward(batch) == pytest.approx(expected.mean().item())
+    torch.testing.assert_close(model[0].weight.grad, plain[0].weight.grad)
+
+
+def test_a_batch_of_another_source_or_one_that_was_used_is_refused():
+    loop = new_loop()
+    batch = next(iter(loop))
+    for foreign in (DATA, batch.rows(), next(iter(new_loop()))):
+        with pytest.raises(dplib.InputError, match="did not draw"):
+            loop.backward(foreign)
+    loop.backward(batch)
+    with pytest.raises(dplib.InputError, match="has been used"):
+        loop.backward(batch)
+
+
+def test_an_epoch_comes_from_the_population_and_none_follows_the_plan():
+    loop = new_loop(population=70)
+    assert (len(loop), loop.steps, loop.statement.mechanisms[0].steps) == (5, 10, 10)
+    assert [len(finish_epoch(loop)) for _ in range(2)] == [5, 5]
+    with pytest.raises(dplib.InputError, match="all 10 steps"):
+        finish_epoch(loop)
+
+
+def test_a_batch_may_be_looked_at_but_not_skipped():
+    loop = new_loop()
+    assert next(iter(loop)) is next(iter(loop))
+    with pytest.raises(dplib.InputError, match="was skipped"):
+        list(loop)
+    assert len(finish_epoch(loop)) == 3
+    with pytest.raises(dplib.InputError, match="whole to the loop's `backward`"):
+        _x, _y = next(iter(loop))
+
+
+def test_no_gradient_without_noise_is_left_or_let_in_until_the_loop_ends():
+    model = network()
+    squared(model, DATA).mean().backward()
+    loop = new_loop(model)
+    assert model[0].weight.grad is None
+    with pytest.raises(dplib.InputError, match="without noise"):
+        squared(model, DATA).mean().backward()
+    assert all(each.grad is None for each in model.parameters())
+    del loop
+    gc.collect()
+    squared(model, DATA).mean().backward()
+    assert model[0].weight.grad is not None
+
+
+def test_statistics_that_the_callers_own_pass_takes_in_are_never_released():
+    model = nn.Sequential(nn.BatchNorm1d(WIDTH), network()).eval()
+    loop = new_loop(model)
+    finish_epoch(loop)
+    model.train()(DATA["x"])
+    with pytest.raises(dplib.InputError, match="running_mean"):
+        loop.release()
+    assert not loop.release().model[0].running_mean.any()
+
+
+def test_stopping_early_states_the_whole_plan_and_ends_the_loop(tmp_path):
+    loop = new_loop()
+    batch = next(iter(loop))
+    assert loop.release().statement.mechanisms[0].steps == 6
+    with pytest.raises(dplib.InputError, match="has made its release"):
+        loop.backward(batch)
+    nn.init.ones_(loop.release().model[0].weight)
+    with pytest.raises(dplib.InputError, match="weights have changed"):
+        loop.release().save(tmp_path / "release")
+
+
+@pytest.mark.filterwarnings("ignore:these weights were trained before")
+def test_two_loops_on_one_model_each_state_both():
+    model = network()
+    loops = new_loop(model), new_loop(model)
+    for loop in loops[::-1]:
+        finish_epoch(loop)
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert [round(loop.release().statement.epsilon) for loop in loops] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epochs": None}, "`epochs` or `steps`"),
+        ({"steps": 4}, "not both"),
+        ({"epochs": 0}, "positive"),
+        ({"population": None}, "round, public figure"),
+        ({"delta": None}, "delta"),
+        ({"private": None}, "True, or False"),
+        ({"clip_norm": "auto"}, "a number"),
+        ({"model": network().bfloat16()}, r"model\.float"),
+    ],
+)
+def test_bad_arguments_are_refused_by_name(options, message):
+    with pytest.raises(dplib.InputError, match=message):
+        new_loop(**options)
