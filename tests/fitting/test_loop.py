@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 import dplib
-from dplib.privacy.stream import SecretStream
 from tests.fitting.ways import WAYS, WIDTH, network
 
 DATA = {"x": torch.randn(40, WIDTH, generator=torch.Generator().manual_seed(0))}
@@ -25,8 +24,7 @@ def finish_epoch(loop):
     return [loop.backward(batch) for batch in loop]
 
 
-def test_it_takes_the_same_steps_as_fit(monkeypatch):
-    monkeypatch.setattr("dplib.training.trainer.SecretStream", lambda: SecretStream(b"same"))
+def test_it_takes_the_same_steps_as_fit(fixed_key):
     first, second = (
         train(network(), squared, DATA, epochs=2, **PRIVATE) for train in WAYS.values()
     )

@@ -9,7 +9,6 @@ import torch
 from torch.optim import lr_scheduler
 
 import dplib
-from dplib.privacy.stream import SecretStream
 from tests.fitting.ways import WAYS, WIDTH, network
 from tests.support import stages
 from tests.support.workloads import WORKLOADS
@@ -75,8 +74,7 @@ def test_the_callback_follows_each_epoch_and_a_scheduler_may_too():
     assert seen == [(2, 5, 1, 0.1, True), (4, 5, 2, 0.05, True), (5, 5, 2.5, 0.05, True)]
 
 
-def test_weights_that_the_optimiser_leaves_alone_take_no_part_of_the_clip_norm(monkeypatch):
-    monkeypatch.setattr("dplib.training.trainer.SecretStream", lambda: SecretStream(b"same"))
+def test_weights_that_the_optimiser_leaves_alone_take_no_part_of_the_clip_norm(fixed_key):
     idle, frozen = network(), network()
     frozen[0].requires_grad_(False)
     for model in (idle, frozen):
@@ -139,9 +137,8 @@ def stop_at(step):
 @pytest.mark.parametrize("options", [with_adamw, lambda _: {"optimizer": "adam_bc", "ema": 0.5}])
 @pytest.mark.parametrize("is_same_model", [True, False])
 def test_a_continued_training_ends_where_an_unbroken_one_does(
-    options, is_same_model, tmp_path, monkeypatch
+    options, is_same_model, tmp_path, fixed_key
 ):
-    monkeypatch.setattr("dplib.training.trainer.SecretStream", lambda: SecretStream(b"same"))
     whole, model = network(), network()
     own = options(model)
     with pytest.raises(KeyboardInterrupt):
