@@ -27,7 +27,7 @@ model = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", target_modules="all
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.003)
 scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, total_iters=30)
 loader = DataLoader(read("reviews-train.csv"), batch_size=200, shuffle=True, collate_fn=collate)
-plan = {"population": 2000, "epsilon": 3, "delta": 1e-5, "epochs": 3}
+plan: Any = {"population": 2000, "epsilon": 3, "delta": 1e-5, "epochs": 3}
 loader = dplib.PrivateLoop(model, dplib.per_sample_loss, loader, **plan)
 
 for _ in range(3):

@@ -2,6 +2,7 @@
 
 import csv
 from pathlib import Path
+from typing import Any
 from zlib import crc32
 
 import torch
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader
 WORDS = 512
 
 
-def read(path: str) -> list[tuple[Tensor, int]]:
+def read(path: str) -> Any:
     rows = [*csv.DictReader(Path(path).read_text(encoding="utf-8").splitlines())]
     # Hashed, since a vocabulary that was built from the texts would give their words away.
     words = [[crc32(word.encode()) % WORDS for word in row["text"].split()] for row in rows]

@@ -39,13 +39,13 @@ def save_tiny_bert(folder):
 def test_both_learn_and_the_private_one_verifies(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [name, "tiny"])
-    runpy.run_path(PORTED / "sample_data.py")
+    runpy.run_path(str(PORTED / "sample_data.py"))
     torch.manual_seed(0)
     save_tiny_bert(tmp_path)
     accuracies = []
     for end in ("", "_private"):
         torch.manual_seed(0)
-        runpy.run_path(PORTED / f"{name}{end}.py")
+        runpy.run_path(str(PORTED / f"{name}{end}.py"))
         accuracies.append(float(capsys.readouterr().out.split()[-1]))
     print(accuracies, file=sys.__stderr__)
     assert min(accuracies) > 0.65
