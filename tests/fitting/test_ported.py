@@ -7,8 +7,10 @@ import sys
 import pytest
 import torch
 import transformers
+from torch.utils.data import DataLoader
 
 from dplib.release.folder import read_statement, verify
+from tests.manual import blocks
 from tests.support.workloads import EXAMPLES
 
 PORTED = EXAMPLES / "ported"
@@ -23,7 +25,8 @@ def test_the_port_adds_or_changes_at_most_five_lines(name):
     assert 0 < sum(max(b - a, d - c) for kind, a, b, c, d in edits if kind != "equal") <= 5
 
 
-def save_tiny_bert(folder):
+def save_tiny_bert(folder, verdicts):
+    """In place of pre-training, words of praise and of blame point opposite ways."""
     words = {word for line in (folder / "reviews-train.csv").open() for word in line[:-3].split()}
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(words)]
     tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(vocabulary)})
@@ -31,17 +34,21 @@ def save_tiny_bert(folder):
     config = transformers.BertConfig(
         vocab_size=len(vocabulary), num_hidden_layers=1, initializer_range=0.1, **sizes
     )
-    for part in (tokenizer, transformers.BertModel(config)):
+    model, direction = transformers.BertModel(config), torch.randn(32)
+    for sign, alike in zip((-1, 1), verdicts, strict=True):
+        ids = tokenizer.convert_tokens_to_ids(alike)
+        model.embeddings.word_embeddings.weight.data[ids] = sign * direction
+    for part in (tokenizer, model):
         part.save_pretrained(folder / "tiny")
 
 
 @pytest.mark.parametrize("name", RELEASES)
-def test_both_learn_and_the_private_one_verifies(name, tmp_path, monkeypatch, capsys):
+def test_both_learn_and_the_private_one_verifies(name, tmp_path, monkeypatch, capsys, fixed_key):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [name, "tiny"])
-    runpy.run_path(str(PORTED / "sample_data.py"))
+    sample_data = runpy.run_path(str(PORTED / "sample_data.py"))
     torch.manual_seed(0)
-    save_tiny_bert(tmp_path)
+    save_tiny_bert(tmp_path, sample_data["VERDICTS"])
     accuracies = []
     for end in ("", "_private"):
         torch.manual_seed(0)
@@ -51,3 +58,19 @@ def test_both_learn_and_the_private_one_verifies(name, tmp_path, monkeypatch, ca
     assert min(accuracies) > 0.65
     verify(tmp_path / RELEASES[name])
     assert read_statement(tmp_path / RELEASES[name]).epsilon == pytest.approx(3, abs=0.01)
+
+
+def test_the_python_guide_runs_and_so_does_its_port_from_opacus(tmp_path, monkeypatch, user_home):
+    monkeypatch.chdir(tmp_path)
+    names = {"cross_entropy": torch.nn.functional.cross_entropy}
+    exec("\n".join(blocks("docs/guides/python.md", "python")), names)
+    assert names["account"].spent().runs == 1
+    verify((tmp_path / "my-release").rename("first"))
+
+    model, data = names["build"](), names["data"]
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    names |= {"model": model, "optimizer": optimizer, "loader": DataLoader(data, batch_size=200)}
+    exec(blocks("docs/guides/from-opacus.md", "python")[-1], names)
+    x, y = data.tensors
+    assert (model(x).argmax(1) == y).float().mean() > 0.9
+    verify(tmp_path / "my-release")
