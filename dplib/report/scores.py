@@ -4,6 +4,7 @@ Each figure has a spread, and a difference counts as a win only where the spread
 """
 
 from collections.abc import Sequence
+from decimal import Decimal
 from statistics import fmean, stdev
 from typing import Literal, NamedTuple
 
@@ -103,7 +104,8 @@ def format_deviation(result: Result, metric: Metric) -> str | None:
     """Like `± 0.4 in 3`, where the training was repeated. That of a share is in points."""
     if (deviation := result.metrics.get(f"{metric.key}_sd")) is None:
         return None
-    size = f"{100 * deviation:.1f}" if metric.is_share else f"{deviation:.2g}"
+    plain = f"{Decimal(f'{deviation:.2g}'):f}"  # never with an exponent
+    size = f"{100 * deviation:.1f}" if metric.is_share else plain
     return f"± {size} in {result.metrics['repeats']:g}"
 
 

@@ -48,15 +48,20 @@ _ONE = Score(1.0, 1.0, 1.0)
 
 
 def standing_against(result: Forecasts, metric: Metric, method: str) -> Standing:
-    """Both are scored on the same windows, so how much the held-out units differ is left out."""
+    """Both are scored on the same windows, so how much the held-out units differ is left out.
+
+    Repeats must agree with that. They hardly differ, so alone they would make any gap a clear one.
+    """
     figures = result.scores.methods[method]
     paired = as_score(figures[f"{metric.key}_ratio"])
     other = figures[metric.key].value or 0.0
     if not other:
         return standing(metric, score_of(result, metric), Score(0.0, 0.0, 0.0))
+    found = standing(metric, paired, _ONE)
     if not format_deviation(result, metric):
-        return standing(metric, paired, _ONE)
-    return standing(metric, score_of(result, metric), Score(other, other, other))
+        return found
+    repeated = standing(metric, score_of(result, metric), Score(other, other, other))
+    return found if found == repeated else "no clear gap"
 
 
 def summary(result: Forecasts) -> str:

@@ -12,6 +12,7 @@ from sklearn.metrics import mean_pinball_loss
 from dplib.data.series.config import SeriesFormat
 from dplib.privacy.statement import NoisyMean
 from dplib.privacy.stream import SecretStream
+from dplib.report.scores import format_deviation
 from dplib.workloads.diffusion import verdicts
 from dplib.workloads.diffusion.card import describe_quality
 from dplib.workloads.diffusion.config import SeriesEvaluation
@@ -22,7 +23,7 @@ from dplib.workloads.diffusion.marginals import SCORES, Marginals, normal_scores
 from dplib.workloads.diffusion.metrics import DECILES, SCORED_LEVELS, quantile_errors, sample_errors
 from dplib.workloads.diffusion.records import WindowRecords
 from dplib.workloads.diffusion.report import ForecastReport
-from dplib.workloads.diffusion.results import ForecastScores, unit_of
+from dplib.workloads.diffusion.results import PINBALL, ForecastScores, unit_of
 from dplib.workloads.diffusion.trees import Trees
 from dplib.workloads.diffusion.unit_scores import unit_scores
 from dplib.workloads.diffusion.windows import WindowShape, hidden_positions, hide_steps
@@ -122,6 +123,23 @@ def test_no_gain_over_the_start_and_an_interval_that_misses_are_findings(evaluat
 
     further = kinds(evaluator.scores(constant(6))) - kinds(scores)
     assert further == {verdicts.NO_GAIN, verdicts.POOR_INTERVAL}
+
+
+@pytest.mark.parametrize(
+    ("level", "deviation", "expected"),
+    [(5.5, 3.4e-5, "better"), (5.5, 1.0, "no clear gap"), (4.0, 3.4e-5, "no clear gap")],
+    ids=["both-agree", "repeats-differ", "as-far-off-as-the-start"],
+)
+def test_a_repeated_training_wins_only_beyond_both_spreads(evaluator, level, deviation, expected):
+    result = result_of(evaluator.scores(constant(level)))
+    result.metrics |= {"pinball_mean": result.metrics["pinball"], "pinball_sd": deviation}
+    result.metrics["repeats"] = 3
+    assert verdicts.standing_against(result, PINBALL, "start") == expected
+
+
+def test_a_small_deviation_is_written_without_an_exponent():
+    result = SimpleNamespace(metrics={"pinball_sd": 3.41e-5, "repeats": 3})
+    assert format_deviation(result, PINBALL) == "± 0.000034 in 3"
 
 
 def test_a_stored_evaluation_without_pinball_loss_is_led_by_rmse_and_owns_to_its_dates(scores):
