@@ -54,7 +54,6 @@ def test_both_learn_and_the_private_one_verifies(name, tmp_path, monkeypatch, ca
         torch.manual_seed(0)
         runpy.run_path(str(PORTED / f"{name}{end}.py"))
         accuracies.append(float(capsys.readouterr().out.split()[-1]))
-    print(accuracies, file=sys.__stderr__)
     assert min(accuracies) > 0.65
     verify(tmp_path / RELEASES[name])
     assert read_statement(tmp_path / RELEASES[name]).epsilon == pytest.approx(3, abs=0.01)
