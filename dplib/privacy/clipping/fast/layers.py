@@ -18,7 +18,7 @@ from torch import Tensor
 
 from dplib.privacy.clipping.fast.bags import Bags
 from dplib.privacy.clipping.fast.factors import Convolution, Factors, Piece
-from dplib.privacy.clipping.fast.recurrent import slot
+from dplib.privacy.clipping.fast.recurrent import StepFactors, slot
 
 Arguments = dict[str, Any]
 
@@ -74,6 +74,13 @@ def _linear(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
         return _sum_to(grad, call["bias"], units)
     height, _ = call["weight"].shape
     return Factors(_positions(grad, units), _positions(call["input"], units), height)
+
+
+def _steps(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
+    piece = _linear(call, operand, grad, units)
+    return (
+        StepFactors(piece.left, piece.right, piece.height) if isinstance(piece, Factors) else piece
+    )
 
 
 def _matmul(call: Arguments, operand: str, grad: Tensor, units: int) -> Piece:
@@ -191,7 +198,8 @@ _ADD = LayerRule(_PAIR, frozenset(_PAIR), _shift, elementwise=True, reads_data=F
 _MUL = LayerRule(_PAIR, frozenset(_PAIR), _scale, elementwise=True)
 
 RULES: dict[Callable[..., Any], LayerRule] = {
-    **dict.fromkeys((F.linear, slot), LayerRule(("input", "weight", "bias"), _AFFINE, _linear)),
+    F.linear: LayerRule(("input", "weight", "bias"), _AFFINE, _linear),
+    slot: LayerRule(("input", "weight", "bias"), _AFFINE, _steps),
     F.embedding: LayerRule(("input", "weight"), _WEIGHT, _embedding),
     F.layer_norm: LayerRule(("input", "normalized_shape"), _AFFINE, _layer_norm),
     F.rms_norm: LayerRule(("input", "normalized_shape"), _WEIGHT, _rms_norm),

@@ -9,49 +9,27 @@ Shapes: B rows and T steps.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.overrides import handle_torch_function, has_torch_function
 
 from dplib.privacy.clipping.bound.gradients import largest
+from dplib.privacy.clipping.fast.cells import Cell, State
+from dplib.privacy.clipping.fast.factors import Factors
 
-State = tuple[Tensor, ...]  # the hidden state, and then an LSTM's cell state
-Cell = Callable[[Tensor, Tensor, State], State]  # takes the products of the input and of the state
-
-# How much larger a row's gradient may grow on its way back through the steps.
-_MOST_GROWTH = 32
+_MOST_GROWTH = 32  # of a row's gradient, on its way back through the steps
 _LARGE_PRODUCT = 2**21  # multiplications
-
-
-def lstm(from_input: Tensor, from_state: Tensor, state: State) -> State:
-    write, keep, candidate, read = (from_input + from_state).chunk(4, 1)
-    cell = torch.addcmul(keep.sigmoid() * state[1], write.sigmoid(), candidate.contiguous().tanh())
-    return read.sigmoid() * cell.tanh(), cell
-
-
-def gru(from_input: Tensor, from_state: Tensor, state: State) -> State:
-    sizes = [2 * state[0].shape[1], state[0].shape[1]]
-    (gates, new), (own_gates, own_new) = from_input.split(sizes, 1), from_state.split(sizes, 1)
-    reset, keep = (gates + own_gates).sigmoid().chunk(2, 1)
-    candidate = torch.addcmul(new, reset, own_new).tanh()
-    return (torch.addcmul(candidate, keep, state[0] - candidate),)
-
-
-def rnn_tanh(from_input: Tensor, from_state: Tensor, state: State) -> State:
-    return ((from_input + from_state).tanh(),)
-
-
-def rnn_relu(from_input: Tensor, from_state: Tensor, state: State) -> State:
-    return ((from_input + from_state).relu(),)
 
 
 class Affine(NamedTuple):
     weight: Tensor
-    bias: Tensor | None
+    bias: Tensor | None = None
 
 
 def unrolled(cell: Cell, inputs: Tensor, state: State, maps: Sequence[Affine]) -> State:
@@ -67,7 +45,7 @@ def unrolled(cell: Cell, inputs: Tensor, state: State, maps: Sequence[Affine]) -
     pending = [inputs.new_empty(*inputs.shape[:2], each.weight.shape[1]) for each in maps[1:]]
     slots = [slot(x, *each) for x, each in zip([inputs, *pending], maps, strict=True)]
     fixed = [Affine(weight.detach(), b if b is None else b.detach()) for weight, b in maps]
-    return scan(cell, inputs, state, fixed, slots, pending)
+    return scan(cell, fixed, pending, inputs, *slots, *state)
 
 
 def slot(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -79,84 +57,104 @@ def slot(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return zero.expand(*input.shape[:-1], len(weight))
 
 
-def scan(
-    cell: Cell,
-    inputs: Tensor,
-    state: State,
-    maps: Sequence[Affine],
-    slots: Sequence[Tensor],
-    pending: Sequence[Tensor],
-) -> State:
-    """Run the steps, and fill `pending` with the inputs of the maps after the first."""
-    if has_torch_function((inputs,)):
-        return handle_torch_function(scan, (inputs,), cell, inputs, state, maps, slots, pending)
-    growth = _Growth()
-    products = [_Product.apply(inputs, slots[0], maps[0]), *slots[1:]]
-    growth.watch_products(products)
-    states, seen = [], []
-    for from_input, own_slot, *projection_slot in zip(
-        *(x.unbind(1) for x in products), strict=True
-    ):
-        previous = state[0]
-        state = cell(from_input, _Product.apply(previous, own_slot, maps[1]), state)
-        seen.append((previous, state[0]))
-        if projection_slot:
-            state = (_Product.apply(state[0], *projection_slot, maps[2]), *state[1:])
-        states.append(state)
-    with torch.no_grad():
-        for buffer, steps in zip(pending, zip(*seen, strict=True), strict=False):
-            torch.stack(steps, 1, out=buffer.data)  # `data`, since the tap has saved the buffer
-    outputs = tuple(torch.stack(steps, 1) for steps in zip(*states, strict=True))
-    growth.watch_outputs(outputs)
-    return outputs
+def scan(cell: Cell, maps: Sequence[Affine], pending: Sequence[Tensor], *tensors: Tensor) -> State:
+    """Run the steps on the inputs, slots and state, and fill `pending` for the later maps."""
+    if has_torch_function(tensors):
+        return handle_torch_function(scan, tensors, cell, maps, pending, *tensors)
+    return _Scan.apply(cell, maps, pending, *tensors)
 
 
-class _Product(torch.autograd.Function):
-    """A fixed affine map, whose output's gradient also goes to a slot."""
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, cell: Cell, maps: list[Affine], pending: list[Tensor], inputs: Tensor, *rest: Any
+    ) -> tuple[Tensor, ...]:
+        state: State = rest[len(maps) :]
+        states, later_inputs, saved = [], [], list[Tensor]()
+        for from_input in _linear(inputs, *maps[0]).unbind(1):
+            previous = state[0]
+            state, needed = cell.forward(from_input, _linear(previous, *maps[1]), state)
+            later_inputs.append((previous, state[0]))
+            if len(maps) > 2:
+                state = [_linear(state[0], *maps[2]), *state[1:]]
+            states.append(state)
+            saved += needed
+        for buffer, steps in zip(pending, zip(*later_inputs, strict=True), strict=False):
+            torch.stack(steps, 1, out=buffer.data)  # `data`, since a tap has saved the buffer
+        ctx.cell, ctx.weights = cell, [each.weight for each in maps]
+        ctx.save_for_backward(*saved)
+        return tuple(torch.stack(steps, 1) for steps in zip(*states, strict=True))
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, slot: Tensor, affine: Affine) -> Tensor:
-        ctx.weight = affine.weight
-        return _linear(inputs, *affine)
+    @once_differentiable
+    def backward(ctx: Any, *received: Tensor) -> tuple[Tensor | None, ...]:
+        cell, saved, (rows, steps, _) = ctx.cell, ctx.saved_tensors, received[0].shape
+        of_input, of_state, *projection = (weight.T for weight in ctx.weights)
+        products = [
+            received[0].new_empty(rows, steps, of_input.shape[1]) for _ in range(2 - cell.adds)
+        ]
+        projected = [torch.empty_like(received[0]) for _ in projection]
+        carried, size = [torch.zeros_like(each[:, 0]) for each in received], len(saved) // steps
+        for step in reversed(range(steps)):
+            grads = [own.add_(each[:, step]) for own, each in zip(carried, received, strict=True)]
+            if projection:
+                projected[0][:, step] = grads[0]
+                grads[0] = _linear(grads[0], *projection)
+            of_products, (direct, *others) = cell.backward(saved[step * size : (step + 1) * size], grads)
+            for every_step, grad in zip(products, of_products, strict=True):
+                every_step[:, step] = grad
+            hidden = _linear(of_products[-1], of_state)
+            carried = [hidden if direct is None else hidden.add_(direct), *others]
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _linear(grad, ctx.weight.T, None) if ctx.needs_input_grad[0] else None, grad, None
+        slots = [products[0], products[-1], *projected]
+        _mark_growth(slots, received)
+        inputs = _linear(products[0], of_input) if ctx.needs_input_grad[3] else None
+        return None, None, None, inputs, *slots, *carried
 
 
-def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, by oneDNN where torch's own LSTM uses it. On some CPUs it is twice as fast."""
-    suits = inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32
-    is_large = inputs.numel() * len(weight) >= _LARGE_PRODUCT
-    if (
-        suits
-        and is_large
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
-    ):
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    return F.linear(inputs, weight, bias)
-
-
-class _Growth:
-    """Gives a NaN gradient to each row whose steps magnify small changes.
+def _mark_growth(slots: Sequence[Tensor], received: Sequence[Tensor]) -> None:
+    """Put a NaN into the gradients of each row whose steps magnify small changes.
 
     Such steps magnify rounding too, and how a row is rounded depends on the rows beside it. The
     clipper measures a unit with a NaN again, alone.
     """
+    grown = largest(slots[0]) > _MOST_GROWTH * torch.stack([*map(largest, received)]).amax(0)
+    for grads in slots:
+        grads[:, 0, 0].masked_fill_(grown, math.nan)
 
-    def __init__(self) -> None:
-        self._received: list[Tensor] = []  # (B,) for each output, the largest value of its gradient
 
-    def watch_outputs(self, outputs: Sequence[Tensor]) -> None:
-        for output in outputs:
-            if output.requires_grad:
-                output.register_hook(lambda grad: self._received.append(largest(grad)))
+def _suits_onednn(values: Tensor, multiplications: int) -> bool:
+    """torch's own LSTM multiplies with oneDNN, which some CPUs run twice as fast as `matmul`."""
+    is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    is_plain = values.is_cpu and values.dtype == torch.float32
+    return multiplications >= _LARGE_PRODUCT and is_plain and bool(is_on)
 
-    def watch_products(self, products: Sequence[Tensor]) -> None:
-        for product in [each for each in products if each.requires_grad][:1]:
-            product.register_hook(self._mark)
 
-    def _mark(self, grad: Tensor) -> None:
-        grown = largest(grad) > _MOST_GROWTH * torch.stack(self._received).amax(0)
-        grad[:, 0, 0].masked_fill_(grown, math.nan)  # in place, as `unbind` has just stacked it
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if _suits_onednn(inputs, inputs.numel() * len(weight)):
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return F.linear(inputs, weight, bias)
+
+
+@dataclass
+class StepFactors(Factors):
+    """The gradients of a slot's weight, with the same choice of kernel as its steps."""
+
+    def instantiate(self) -> Tensor:
+        if not self._suits_onednn(units=1):
+            return super().instantiate()
+        formed = self.right.new_empty(len(self.right), self.height, self.right.shape[2])
+        for out, left, right in zip(formed, self.left, self.right, strict=True):
+            out.copy_(_linear(left.T, right.T))
+        return formed
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        if not self._suits_onednn(units=len(self.right)):
+            return super().add_to(total, weights)
+        weighted = self.weighted(weights)
+        total.add_(_linear(weighted.right.flatten(0, 1).T, weighted.left.flatten(0, 1).T).T)
+
+    def _suits_onednn(self, units: int) -> bool:
+        _, steps, width = self.right.shape
+        is_whole = self.left.shape[2] == self.height
+        return is_whole and _suits_onednn(self.right, units * steps * width * self.height)

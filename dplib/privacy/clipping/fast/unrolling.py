@@ -19,17 +19,10 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dplib.privacy.clipping.fast import recurrent
-from dplib.privacy.clipping.fast.recurrent import Affine, Cell, State
+from dplib.privacy.clipping.fast.cells import CELLS, Cell, State
+from dplib.privacy.clipping.fast.recurrent import Affine, unrolled
 from dplib.privacy.clipping.row_loss import RowLoss
 from dplib.privacy.transfers import to_device
-
-_CELLS: dict[Any, Cell] = {
-    torch.lstm: recurrent.lstm,
-    torch.gru: recurrent.gru,
-    torch.rnn_tanh: recurrent.rnn_tanh,
-    torch.rnn_relu: recurrent.rnn_relu,
-}
 
 
 def unrolling(row_loss: RowLoss) -> AbstractContextManager[object]:
@@ -49,13 +42,13 @@ class _Unrolling(TorchFunctionMode):
             return self._pack(*args)
         if func is torch._pad_packed_sequence and args[1] in self._lengths:
             return self._pad(*args)
-        if func in _CELLS and not kwargs:
+        if func in CELLS and not kwargs:
             if isinstance(args[3], bool):
                 tensors = [args[0], *_parts(args[1]), *args[2]]
                 if any(each.requires_grad for each in tensors):
-                    return _padded_layers(_CELLS[func], *args)
+                    return _padded_layers(CELLS[func], *args)
             elif args[1] in self._lengths:
-                return self._packed_layers(_CELLS[func], *args)
+                return self._packed_layers(CELLS[func], *args)
         return func(*args, **(kwargs or {}))
 
     def _pack(self, inputs: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
@@ -123,7 +116,7 @@ def _layers(
         outputs = []
         for backwards in (False, True)[:directions]:
             steps = _reversed(inputs, lengths) if backwards else inputs
-            states = recurrent.unrolled(cell, steps, *next(passes))
+            states = unrolled(cell, steps, *next(passes))
             last_states.append(tuple(_last(part, lengths) for part in states))
             outputs.append(_reversed(states[0], lengths) if backwards else states[0])
         inputs = torch.cat(outputs, 2) if bidirectional else outputs[0]
@@ -140,10 +133,7 @@ def _maps(weights: Sequence[Tensor], passes: int, has_biases: bool) -> Iterator[
     for first in range(0, len(weights), each):
         of_input, of_state, *rest = weights[first : first + each]
         biases, projection = (rest[:2], rest[2:]) if has_biases else ([None, None], rest)
-        yield [
-            *map(Affine, (of_input, of_state), biases),
-            *(Affine(weight, None) for weight in projection),
-        ]
+        yield [*map(Affine, (of_input, of_state), biases), *map(Affine, projection)]
 
 
 def _filled(rows: Tensor, lengths: Tensor, value: float) -> Tensor:
