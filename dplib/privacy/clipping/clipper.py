@@ -32,6 +32,7 @@ from dplib.privacy.clipping.fast.backward import measure_together
 from dplib.privacy.clipping.fast.routes import Unsupported
 from dplib.privacy.clipping.precision import Float32Copies, full_precision, widened
 from dplib.privacy.clipping.row_loss import LossFn, RowLoss
+from dplib.privacy.clipping.validation.explanation import explain
 from dplib.privacy.clipping.validation.packing import validate_with_packing
 
 logger = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class Clipper:
 
     Attributes:
         path: "fast" or "loop". Both are exact.
-        reason: Why the model cannot take the fast path, or None.
+        reason: Which layer keeps the model off the fast path, why, and the remedy; or None.
         failure: The error that the model gave on the example batch even in the loop, or None.
 
     Example:
@@ -96,7 +97,7 @@ class Clipper:
         self.failure: str | None = validation.failure
         if self.reason and _WARNED.get(model) != self.reason:
             _WARNED[model] = self.reason
-            logger.warning("Clipping one unit at a time, which is exact but slow: %s.", self.reason)
+            logger.warning("Clipping one unit at a time, which is exact but slow. %s", self.reason)
 
     def bounded_by(self, clip_norm: float, live: dict[str, Tensor] | None = None) -> Self:
         """Return this clipper with another clip norm, without checking the model again.
@@ -201,7 +202,8 @@ class Clipper:
             except Unsupported as why:
                 # The loop gives the same sum up to rounding; an error would reveal the rows.
                 if not self._warnings:
-                    logger.warning("Clipping some batches one unit at a time: %s.", why)
+                    reason = explain(self.row_loss, why)
+                    logger.warning("Clipping some batches one unit at a time. %s", reason)
                     self._warnings.add(str(why))
         for unit in alone:
             with forgetting(self.row_loss.model):

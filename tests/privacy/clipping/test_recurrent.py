@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils.checkpoint import checkpoint
 
 from dplib.privacy.clipping import Clipper, stand_in_like
 from dplib.privacy.stream import SecretStream
-from tests.privacy.clipping.models import ROWS, TOKENS, WIDTH, Net, sequences, squares
+from tests.privacy.clipping.models import ROWS, TOKENS, WIDTH, Net, bare, sequences, squares
 from tests.privacy.clipping.reference import distance, reference_sum, relative_error, without
 
 LENGTHS = torch.tensor([2, 5, 1, 4, 5, 3])
@@ -100,6 +101,15 @@ def test_a_packed_decoder_starts_from_a_packed_encoders_state():
     x = torch.randint(1, 9, (ROWS, TOKENS)) * (torch.arange(TOKENS) < LENGTHS[:, None])
     batch = {"x": x, "y": torch.randint(9, (ROWS, 3)), "words": torch.tensor([3, 1, 2, 2, 1, 3])}
     assert_exact_in_one_pass(model, translation, batch)
+
+
+def test_a_learnt_first_state_and_a_checkpoint_stay_on_the_fast_path():
+    def forward(m, x):
+        first = m.first.expand(-1, len(x), -1).contiguous()
+        return checkpoint(lambda *inputs: m.a(*inputs)[0], x, first, use_reentrant=False)
+
+    model = Net(forward, a=nn.GRU(WIDTH, 4, 2, batch_first=True), first=bare(2, 1, 4))
+    assert_exact_in_one_pass(model.double(), squares, sequences(), UNITS)
 
 
 def test_another_number_of_steps_keeps_the_route(caplog):

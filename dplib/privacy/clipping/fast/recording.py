@@ -4,11 +4,12 @@ It notes the calls that draw random numbers, or that can let one row reach anoth
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -16,6 +17,7 @@ from dplib.errors import InputError
 from dplib.privacy.clipping.batches import Batch
 from dplib.privacy.clipping.bound.state import RESCALES_ROWS
 from dplib.privacy.clipping.fast.decompositions import decomposition_of
+from dplib.privacy.clipping.fast.frames import running_layer
 from dplib.privacy.clipping.fast.layers import Arguments, rule_for
 from dplib.privacy.clipping.fast.operands import as_rows
 from dplib.privacy.clipping.fast.unrolling import unrolling
@@ -95,6 +97,7 @@ class Call:
     sizers: tuple[int, ...]  # the inputs whose values decide the outputs' shapes
     in_place: bool
     random: bool
+    layer: nn.Module | None = field(compare=False)  # that made the call, if one of the model did
 
 
 @dataclass(frozen=True)
@@ -135,6 +138,7 @@ class _Recorder(TorchFunctionMode):
         self.calls: list[Call] = []
         self._numbers = WeakIdKeyDictionary()
         self._names = {id(p): name for name, p in row_loss.parameters.items()}
+        self._layers = set(row_loss.model.modules())
 
     def number(self, tensor: Tensor) -> int:
         return self._numbers[tensor] if tensor in self._numbers else self._renumber(tensor)
@@ -181,8 +185,9 @@ class _Recorder(TorchFunctionMode):
             map(self._renumber, tensors_in(args[0] if name == "__setitem__" else result))
         )
         along, random = mixed_dims(name, args, kwargs), is_random(name, kwargs)
+        layer = running_layer(walk_stack(None), self._layers)
         self.calls.append(
-            Call(seen, inputs, outputs, arguments, picked, along, sizing, in_place, random)
+            Call(seen, inputs, outputs, arguments, picked, along, sizing, in_place, random, layer)
         )
         return result
 

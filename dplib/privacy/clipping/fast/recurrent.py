@@ -100,7 +100,9 @@ class _Scan(torch.autograd.Function):
             if projection:
                 projected[0][:, step] = grads[0]
                 grads[0] = _linear(grads[0], *projection)
-            of_products, (direct, *others) = cell.backward(saved[step * size : (step + 1) * size], grads)
+            of_products, (direct, *others) = cell.backward(
+                saved[step * size : (step + 1) * size], grads
+            )
             for every_step, grad in zip(products, of_products, strict=True):
                 every_step[:, step] = grad
             hidden = _linear(of_products[-1], of_state)

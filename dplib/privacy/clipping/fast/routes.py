@@ -26,6 +26,10 @@ _QUESTIONS = {
 class Unsupported(Exception):
     """The fast path cannot vouch for this pass; the message says why."""
 
+    def __init__(self, why: str, call: Call | None = None) -> None:
+        super().__init__(why)
+        self.call = call  # the recorded call at fault, where one is known
+
 
 class Step(NamedTuple):
     signature: Signature
@@ -58,14 +62,16 @@ def layout_of(batch: Batch) -> dict[str, tuple[torch.dtype, tuple[bool, ...]]]:
 def plan_route(few: Recording, more: Recording, example_batch: Batch) -> Route:
     """The route that both recordings took. Raises `Unsupported` if the fast path cannot take it."""
     if few.calls != more.calls:
-        raise Unsupported("the model's operations change with the number of rows")
+        changed = (b for a, b in zip(few.calls, more.calls, strict=False) if a != b)
+        why = "the model's operations change with the number of rows"
+        raise Unsupported(why, next(changed, None))
     flow = _Flow(few, more)
     seen = {*few.batch, *(n for call in few.calls for n in call.outputs)}
     if any(n not in seen and not flow.is_shared(n) for n in range(len(few.values))):
         raise Unsupported("rows pass through code that cannot be followed, such as TorchScript")
     steps = (*map(flow.step, few.calls), END)
     if few.losses in flow.mixed:
-        raise Unsupported(flow.mixed[few.losses])
+        raise flow.mixed[few.losses]
     return Route(steps, layout_of(example_batch), tuple(flow.unanimous_branches))
 
 
@@ -85,11 +91,18 @@ class _Flow:
         self._private = set(few.batch)
         self._unanimous_answers: dict[int, bool] = {}
         self.unanimous_branches: list[bool] = []
-        self.mixed: dict[int, str] = {}  # what several rows may have gone into, and why
+        self.mixed: dict[int, Unsupported] = {}  # what several rows may have gone into, and why
         # The largest parameter behind each shared value that needs a gradient.
         self._source = {n: value for n, value in enumerate(few.values) if value.parameter}
 
     def step(self, call: Call) -> Step:
+        try:
+            return self._step(call)
+        except Unsupported as error:
+            error.call = error.call or call
+            raise
+
+    def _step(self, call: Call) -> Step:
         self._refuse_what_cannot_be_followed(call)
         self.follow_branches(call)
         self._follow_mixing(call)
@@ -134,7 +147,8 @@ class _Flow:
     def _follow_mixing(self, call: Call) -> None:
         name = name_of(call.signature.function)
         private = not self._private.isdisjoint(call.inputs)
-        why = next((self.mixed[n] for n in call.inputs if n in self.mixed), None)
+        earlier = next((self.mixed[n] for n in call.inputs if n in self.mixed), None)
+        why = str(earlier) if earlier else None
         if why is None and not all(map(self._is_per_row, call.outputs)):
             if private:
                 why = f"{name} gives a result that is not one part per row"
@@ -148,10 +162,10 @@ class _Flow:
                 why = f"{name} runs along the batch"
         if why is None:
             return
-        self.mixed |= dict.fromkeys(call.outputs, why)
+        self.mixed |= dict.fromkeys(call.outputs, cause := earlier or Unsupported(why, call))
         # A write through a view reaches tensors that the recording cannot follow.
         if call.in_place and any(map(self._is_per_row, call.outputs)):
-            raise Unsupported(why)
+            raise cause
 
     def _tap(self, call: Call, shared: list[int]) -> Step:
         function, name = call.signature.function, name_of(call.signature.function)

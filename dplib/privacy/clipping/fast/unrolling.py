@@ -16,11 +16,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dplib.privacy.clipping.fast.cells import CELLS, Cell, State
 from dplib.privacy.clipping.fast.recurrent import Affine, unrolled
+from dplib.privacy.clipping.recomputation import RecomputedMode
 from dplib.privacy.clipping.row_loss import RowLoss
 from dplib.privacy.transfers import to_device
 
@@ -30,12 +30,13 @@ def unrolling(row_loss: RowLoss) -> AbstractContextManager[object]:
     return _Unrolling() if row_loss._is_recurrent else nullcontext()
 
 
-class _Unrolling(TorchFunctionMode):
+class _Unrolling(RecomputedMode):
     def __init__(self) -> None:
         super().__init__()
         self._lengths = WeakIdKeyDictionary()  # of each packed sequence, by its `batch_sizes`
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.follow_checkpoint()
         if func is torch.sort and _is_packing():
             return args[0], torch.arange(len(args[0]))
         if func is torch._pack_padded_sequence:

@@ -32,6 +32,7 @@ from dplib.privacy.clipping.fast.routes import Route, Unsupported, is_unanimous,
 from dplib.privacy.clipping.precision import full_precision
 from dplib.privacy.clipping.row_loss import RowLoss, working_dtype
 from dplib.privacy.clipping.validation.dry_run import DeterministicMode, Generators, perturbed
+from dplib.privacy.clipping.validation.explanation import explain
 
 # Rows of the example batch. All three sets hold the same rows, so they take the same branches.
 _FEW, _MORE, _OTHER_ROWS = [0, 1, 2], [0, 1, 2, 0], [0, 2, 2, 1]
@@ -70,8 +71,7 @@ def validate_model(row_loss: RowLoss, example_batch: Batch) -> ValidationResult:
         except _FATAL:
             raise
         except Exception as error:  # the loop shows a model one unit at a time, checked or not
-            reason = f"the checks failed on the stand-in ({_summary(error)})"
-            reason = str(error) if isinstance(error, Unsupported) else reason
+            reason = explain(row_loss, error, example_batch)
             failure = _loop_failure(row_loss, example_batch) if keeps_rows else _summary(error)
             return ValidationResult([], reason, keeps_rows, failure)
 

@@ -11,7 +11,9 @@ from torch.overrides import TorchFunctionMode
 from dplib.errors import InputError
 from dplib.privacy.clipping.batches import Batch, check_ragged, count_rows
 from dplib.privacy.clipping.bound.state import forgetting
+from dplib.privacy.clipping.fast.routes import Unsupported
 from dplib.privacy.clipping.row_loss import RowLoss
+from dplib.privacy.clipping.validation.explanation import explain
 from dplib.privacy.clipping.validation.model import (
     _MORE,
     ValidationResult,
@@ -47,7 +49,7 @@ def validate_with_packing(row_loss: RowLoss, example_batch: Batch) -> Validation
         result, why = validate_model(row_loss, example_batch), _READS_PADDING
     else:
         why = next(filter(None, (each.fault() for each in packs)), "")
-    return replace(result, routes=[], reason=why) if why else result
+    return replace(result, routes=[], reason=explain(row_loss, Unsupported(why))) if why else result
 
 
 class _Pack(NamedTuple):
