@@ -25,7 +25,7 @@ from dplib.privacy.clipping.batches import (
 from dplib.privacy.clipping.bound.gradients import Measured
 from dplib.privacy.clipping.bound.reference import mean_gradient, measure_alone, python_backward
 from dplib.privacy.clipping.bound.spectral import fixed_spectral_norms
-from dplib.privacy.clipping.bound.state import describe, forgetting, unchanged
+from dplib.privacy.clipping.bound.state import describe, forgetting, has_backward_hooks, unchanged
 from dplib.privacy.clipping.fast.backward import Probe, measure_together
 from dplib.privacy.clipping.fast.recording import carries_rows_over, record
 from dplib.privacy.clipping.fast.routes import Route, Unsupported, is_unanimous, plan_route
@@ -205,7 +205,7 @@ def _checked_route(row_loss: RowLoss, example_batch: Batch) -> Route:
     _check_rows_are_independent(precise, example_batch)
     if row_loss.autocast:
         raise Unsupported(_SHARED_ROUNDING.format("autocast computes in bfloat16"))
-    if own_backward:
+    if own_backward and not has_backward_hooks(row_loss.model):  # those are named further on
         raise Unsupported(f"{own_backward} is written in Python, and could mix the rows")
     route = _route(precise, example_batch)
     # Where the rows disagree on a branch, some would take the other branch if they were alone.
