@@ -113,11 +113,9 @@ class DatasetRecords:
 
     def _try_first_items(self) -> tuple[list[Batch], Any]:
         singles = [[item] for item in range(min(_ITEMS_TRIED, len(self.dataset)))]
-        whole = (
-            []
-            if self._owners is None
-            else [self.items_of(self._counts.argmax(keepdims=True)).tolist()]
-        )
+        whole = []
+        if self._owners is not None:
+            whole.append(self.items_of(np.array([self._counts.argmax()])).tolist())
         tried: list[Batch] = []
         with _keeping_generators():
             for items in [*singles, *singles, *whole]:
