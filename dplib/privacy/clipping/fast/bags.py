@@ -6,7 +6,6 @@ Shapes: U units, T bags in a unit, L members in a bag, and a table of M rows and
 from dataclasses import dataclass, field, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dplib.privacy.clipping.fast.factors import Factors
@@ -52,16 +51,13 @@ class Bags(Factors):
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         weighted = replace(self, right=weights.reshape(-1, 1, 1) * self.right)
-        if self.right.shape[1] > 1:
+        # On a GPU, a sparse product would make the host wait.
+        if self.right.shape[1] > 1 or not total.is_cpu:
             total.index_add_(0, self.left.flatten(), weighted.plain().right.flatten(0, 1))
             return
-        # With one bag to a unit, each row of the table is in turn a bag of the units that use it.
-        ids, order = self.left.flatten().sort()
-        starts = torch.searchsorted(ids, torch.arange(self.height, device=ids.device))
-        total += F.embedding_bag(
-            order // self.left.shape[1],
-            weighted.right[:, 0],
-            starts,
-            mode="sum",
-            per_sample_weights=self.scales.flatten()[order],
+        units = torch.arange(len(self.left), device="cpu")[:, None].expand_as(self.left)
+        places, shape = torch.stack([self.left, units]).flatten(1), (self.height, len(units))
+        scales = torch.sparse_coo_tensor(
+            places, self.scales.flatten(), shape, check_invariants=False
         )
+        total.addmm_(scales, weighted.right[:, 0])

@@ -23,7 +23,7 @@ from dplib.privacy.clipping.fast.bags import Bags
 from dplib.privacy.clipping.fast.factors import Factors, Piece, are_disjoint, ghost_is_cheaper
 from dplib.privacy.clipping.fast.ghosts import ghosts
 from dplib.privacy.clipping.fast.layers import Arguments, LayerRule
-from dplib.privacy.clipping.fast.operands import as_lookup, as_rows
+from dplib.privacy.clipping.fast.operands import as_lookup, as_normalised, as_rows
 from dplib.privacy.clipping.fast.routes import Step
 from dplib.privacy.clipping.row_loss import RowLoss, working_dtype
 from dplib.privacy.transfers import grouped
@@ -202,6 +202,10 @@ class SizeGroup:
                 return self.add(whole, piece.within(start, len(whole)))
             margins = (0, 0) * (whole.dim() - 1) + (start, len(whole) - start - len(operand))
             return self.add(whole, F.pad(self._values(operand, piece, self.units), margins))
+        if (norm := as_normalised(operand)) and id(norm.weight) in self._names:
+            if isinstance(piece, Factors) and not piece.one_hot and _stays_factored([piece]):
+                return self.add(norm.weight, norm.of_factors(piece))
+            return self.add(norm.weight, norm.of_values(self._values(operand, piece, self.units)))
         values = self._values(operand, piece, self.units)
         if (lookup := as_lookup(operand)) and id(lookup.table) in self._names:
             return self.add(lookup.table, lookup.factors(values))

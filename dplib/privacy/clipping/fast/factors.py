@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dplib.privacy.clipping.fast.products import add_outer_products, matmul_into
 from dplib.privacy.clipping.row_loss import working_dtype
 
 
@@ -105,7 +106,9 @@ class Factors:
             total.index_add_(0, left, right)
         else:
             total, (start, rows) = total.view(self.height, -1), self.span
-            (total[start : start + rows] if rows < self.height else total).addmm_(left.T, right)
+            add_outer_products(
+                total[start : start + rows] if rows < self.height else total, left, right
+            )
 
 
 def are_disjoint(uses: Sequence[Factors]) -> bool:
@@ -189,7 +192,7 @@ class Convolution:
         for inputs, grads, out in zip(*chunks, formed.split(step), strict=True):
             left = grads.transpose(1, 2).reshape(len(out), groups, -1, positions)
             right = self._patches(inputs.flatten(0, 1)).view(len(out), positions, groups, width)
-            torch.matmul(left.to(dtype), right.transpose(1, 2).to(dtype), out=out)
+            matmul_into(out, left.to(dtype), right.transpose(1, 2).to(dtype))
         return formed
 
     def _patches(self, inputs: Tensor) -> Tensor:

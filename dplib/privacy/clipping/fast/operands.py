@@ -2,8 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from dplib.privacy.clipping.fast import products
 from dplib.privacy.clipping.fast.factors import Factors
 
 
@@ -47,3 +49,59 @@ def as_lookup(operand: Tensor) -> Lookup | None:
     if table is None or 0 <= node._saved_padding_idx < len(table):
         return None
     return Lookup(table, node._saved_indices)
+
+
+class Normalised(NamedTuple):
+    """weight / sigma, where sigma = u @ weight @ v for fixed u and v: a spectral norm."""
+
+    weight: Tensor
+    sigma: Tensor
+    u: Tensor
+    v: Tensor
+
+    def of_values(self, gradients: Tensor) -> Tensor:
+        """From the quotient's gradients G, give the weight's: (G - <G, quotient> u v) / sigma."""
+        flat = gradients.flatten(1)
+        along = flat @ self._quotient().flatten()
+        return flat.addr(along, self.u.outer(self.v).flatten(), alpha=-1).div_(self.sigma)
+
+    def of_factors(self, factors: Factors) -> Factors:
+        """The same for dense factors, where the second term is one more position."""
+        left, right = factors.left, factors.right
+        along = products.linear(right, self._quotient()).mul_(left).sum((1, 2), keepdim=True)
+        left = torch.cat([left, -along * self.u], 1).div_(self.sigma)
+        right = torch.cat([right, self.v.expand(len(right), 1, -1)], 1)
+        return Factors(left, right, factors.height)
+
+    def _quotient(self) -> Tensor:
+        return self.weight.detach().flatten(1) / self.sigma
+
+
+def as_normalised(operand: Tensor) -> Normalised | None:
+    """Recognise the graph of either of torch's spectral norms, along a weight's first axis."""
+    match _graph(operand.grad_fn, depth=5):
+        case (
+            "DivBackward0",
+            division,
+            [
+                Tensor() as weight,
+                (
+                    "DotBackward0" | "VdotBackward0",
+                    dot,
+                    [None, ("MvBackward0", product, [matrix, None])],
+                ),
+            ],
+        ):
+            is_a_view = isinstance(matrix, tuple) and matrix[0] == "ViewBackward0"
+            source = matrix[2][0] if is_a_view else matrix
+            if source is weight and weight.dim() > 1 and len(dot._saved_self) == len(weight):
+                sigma = division._saved_other.detach()
+                return Normalised(weight, sigma, dot._saved_self, product._saved_vec)
+    return None
+
+
+def _graph(node: Any, depth: int) -> Any:
+    """A node as (name, node, inputs), a leaf as its tensor, and a constant as None."""
+    if node is None or not depth or hasattr(node, "variable"):
+        return getattr(node, "variable", node)
+    return node.name(), node, [_graph(earlier, depth - 1) for earlier, _ in node.next_functions]
