@@ -18,6 +18,7 @@ from dplib.fitting.settings import Settings
 from dplib.ledger.budget import Cost
 from dplib.optim.scheduled import Updater
 from dplib.params.training import Training
+from dplib.privacy.clipping.bound.spectral import paused_power_iteration, singular_vectors
 from dplib.privacy.statement import NOT_COVERED, PUBLIC_RECORDS, Statement, chained, check_delta
 from dplib.release.folder import WEIGHTS, not_finite
 from dplib.release.lineage import lineage_of, training_of
@@ -28,7 +29,6 @@ from dplib.training.weights import to_bytes, weights_bytes
 
 # By a statement's id, hashes of its rows and of their units. They are private, so never stored.
 _GROUPINGS: dict[str, tuple[bytes, bytes]] = {}
-_POWER_ITERATION = ("_u", "_v")  # the buffers of `spectral_norm`, which follow from the weights
 
 
 class _NoRelease(Release):
@@ -121,7 +121,11 @@ class Run:
             self.statement = reservation.stated(self.statement) if reservation else self.statement
             _GROUPINGS[self.statement.id] = self._grouping
         self.model.zero_grad()  # an earlier gradient may have had no noise
-        with training_of(self.model, self.statement) as note_values:
+        # How many passes the caller makes may depend on the rows, so those must leave no trace.
+        with (
+            paused_power_iteration(self.model),
+            training_of(self.model, self.statement) as note_values,
+        ):
             yield note_values
 
     def take_losses(self) -> Tensor:
@@ -141,14 +145,15 @@ class Run:
 
     def check_buffers(self) -> None:
         """Refuse buffers that the caller's own passes have changed, and put them back."""
+        iterated = singular_vectors(self.model)  # by the private steps, from the weights alone
         changed = [
             name
             for name, now in self.buffers().items()
-            if not name.endswith(_POWER_ITERATION)
+            if name not in iterated
             and not now.isclose(self._buffers[name], 0, 0, equal_nan=True).all()
         ]
         if changed:
-            self.keep_buffers(self._buffers)
+            self.keep_buffers(self._buffers | iterated)
             raise InputError(
                 f"the buffer {changed[0]!r} changed between the private steps, where it could take "
                 "in rows without noise, so it was put back; keep its layer in `eval()` mode"

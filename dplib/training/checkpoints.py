@@ -17,6 +17,7 @@ from dplib.errors import InputError
 from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import LeaseError, Ledger
 from dplib.optim.optimizers import prefixed, section
+from dplib.privacy.clipping.bound.spectral import singular_vectors
 from dplib.training.diagnostics import History
 from dplib.training.trainer import Trainer
 from dplib.training.weights import to_bytes
@@ -35,6 +36,8 @@ def state_dict(trainer: Trainer) -> dict[str, Tensor]:
     """
     with trainer.in_float32():
         state = prefixed("updater", trainer.optimizer.state_dict())
+        vectors = singular_vectors(trainer.model)
+        state |= prefixed("spectral", {name: each.clone() for name, each in vectors.items()})
     state |= prefixed("threshold", trainer.threshold.state_dict())
     state |= prefixed("live", trainer.freezing.live)
     state |= prefixed("history", trainer.history.columns())
@@ -54,6 +57,8 @@ def load_state_dict(trainer: Trainer, state: dict[str, Tensor]) -> None:
     trainer.totals.update(section(state, "statistics"))  # they are noised once, and never again
     with trainer.in_float32():
         trainer.optimizer.load_state_dict(section(state, "updater"))
+        for name, vector in section(state, "spectral").items():
+            trainer.model.get_buffer(name).copy_(vector)
         for name, statistic in trainer.statistics.items():
             if name in trainer.totals:  # a closing one is only in the last checkpoint
                 statistic.take(trainer.totals[name])

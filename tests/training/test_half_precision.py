@@ -55,10 +55,17 @@ def test_both_halves_learn_as_float32_does_at_a_small_rate():
         assert loss == pytest.approx(expected, abs=0.05 * min(expected, start - expected))
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "muon"])
-def test_a_checkpoint_keeps_the_digits_that_the_model_cannot(optimizer):
+def with_a_spectral_norm():
+    nn.utils.spectral_norm((model := network())[0])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "optimizer"), [(network, "adam"), (network, "muon"), (with_a_spectral_norm, "adam")]
+)
+def test_a_checkpoint_keeps_the_digits_that_the_model_cannot(build, optimizer):
     whole, first, second = (
-        trainer_of(network().bfloat16(), steps=8, ema=0.5, optimizer=optimizer) for _ in range(3)
+        trainer_of(build().bfloat16(), steps=8, ema=0.5, optimizer=optimizer) for _ in range(3)
     )
     whole.run()
     for _ in range(4):

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from dplib.optim.optimizers import prefixed, section
 from dplib.privacy.clipping import ClippedSum
+from dplib.privacy.clipping.bound.spectral import singular_vectors
 from dplib.privacy.stream import SecretStream, UnitIds
 from dplib.training.distributed.process_group import Message, ProcessGroup, as_bytes, as_tensor
 from dplib.training.executor import LocalExecutor, Positions, SampledBatch, loss_streams
@@ -80,14 +81,14 @@ class DistributedExecutor:
     def finish(self) -> None:
         """Give the other processes the final weights, and end their `serve`."""
         self._group.send([{}] * (self._group.size - 1))
-        self._group.broadcast(self._weights.values())
+        self._broadcast_the_model()
 
     def serve(self) -> None:
         """Answer the requests of process 0 until it finishes."""
         pending = dict(self._statistics)
         while True:
             request = self._group.recv()
-            self._group.broadcast(self._weights.values())
+            self._broadcast_the_model()
             if not request:
                 return
             for name in [*pending]:
@@ -113,8 +114,13 @@ class DistributedExecutor:
             own = {"chosen": torch.from_numpy(chosen[owners == rank])}
             messages.append(own | prefixed("key", keys) | prefixed("total", self._totals) | request)
         self._group.send(messages[1:])
-        self._group.broadcast(self._weights.values())
+        self._broadcast_the_model()
         return messages[0]
+
+    def _broadcast_the_model(self) -> None:
+        """Only process 0 reads a checkpoint, so the others need its spectral norms' vectors too."""
+        vectors = singular_vectors(self._row_loss.model)
+        self._group.broadcast([*self._weights.values(), *vectors.values()])
 
     def _load(self, request: Message) -> AbstractContextManager[SampledBatch]:
         keys = section(request, "key")

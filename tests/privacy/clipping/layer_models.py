@@ -1,5 +1,6 @@
 """Small float64 models for the layers that need more than a rule for one plain function."""
 
+import warnings
 from functools import partial
 
 import torch
@@ -117,6 +118,12 @@ def swin_loss(model, batch):
 
 def checkpointing(model):
     model.activation_checkpointing_enable()
+    return model.train()
+
+
+def checkpointing_by_its_older_name(model):
+    with warnings.catch_warnings(action="ignore"):
+        model.gradient_checkpointing_enable()
     return model.train()
 
 
@@ -264,5 +271,5 @@ LAYERS = {
         )
     ),
     "checkpointed LoRA": case(lambda: checkpointing(models.lora()), text, models.next_token),
-    "checkpointed T5": case(lambda: checkpointing(t5()), text, t5_loss),
+    "checkpointed T5": case(lambda: checkpointing_by_its_older_name(t5()), text, t5_loss),
 }
