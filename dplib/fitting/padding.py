@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from dplib.privacy.clipping import Batch, LossFn, Ragged, stand_in_like
 from dplib.privacy.clipping.batches import count_rows
-from dplib.privacy.clipping.bound.state import forgetting
+from dplib.privacy.clipping.bound.state import forgetting, unchanged
 from dplib.privacy.clipping.precision import full_precision, in_float32
 from dplib.privacy.clipping.row_loss import RowLoss
 
@@ -41,6 +41,8 @@ class Padding:
     @classmethod
     def of(cls, model: nn.Module, loss_fn: LossFn, like: Batch, ragged: Ragged) -> Self | None:
         """Pad the `ragged` keys, or else all sequences, if that leaves the loss as it is."""
+        if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+            return None  # it would take its shape from the made-up rows, and is refused anyway
         zeros = dict.fromkeys(ragged or [key for key in like if like[key].dim() > 1], 0)
         fills = zeros if ragged else _tokenizer_fills(model, like) or zeros
         padding = cls(RowLoss(model, loss_fn, may_fail=True), like, fills)
@@ -76,14 +78,17 @@ class Padding:
         return bool((after - before).abs().max() <= _TOLERANCE * before.abs().max())
 
     def _losses(self, rows: Batch) -> Tensor | None:
+        """None if the model fails. The length may be a unit's, so the model must not keep it."""
         row_loss, model = self._row_loss, self._row_loss.model
-        try:
-            with _evaluating(model), forgetting(model), in_float32(model), full_precision():
-                return row_loss.losses(row_loss.take(rows, torch.arange(count_rows(rows))))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # such as a length past the model's last position
-            return None
+        with _evaluating(model), in_float32(model), full_precision(), unchanged(model):
+            try:
+                # This one puts the buffers back, and the one above refuses what is left changed.
+                with unchanged(model), forgetting(model):
+                    return row_loss.losses(row_loss.take(rows, torch.arange(count_rows(rows))))
+            except torch.OutOfMemoryError:
+                raise
+            except Exception:  # such as a length past the model's last position
+                return None
 
 
 def _tokenizer_fills(model: nn.Module, like: Batch) -> dict[str, int]:

@@ -45,6 +45,10 @@ def of_dict(model, batch):
     return (model(batch["x"]) - batch["y"]).square()
 
 
+def stack(items):
+    return [*map(torch.stack, zip(*items, strict=True))]
+
+
 def assert_takes_the_plain_step(model, loss_fn, data, plain_loss, **options):
     plain = deepcopy(model)
     plain_loss(plain).backward()
@@ -99,6 +103,42 @@ def test_rows_share_a_few_lengths_only_where_the_loss_ignores_padding():
     assert shapes_of_a_step(network(), unmasked, items, pad_to_longest) == sorted(
         {*map(len, items)}
     )
+
+
+class GrowingTable(nn.Linear):
+    """It lengthens a table of positions for a longer input, as some transformers do."""
+
+    def __init__(self, kind):
+        super().__init__(WIDTH, 1)
+        self.kind = kind
+        self.grow(16)
+
+    def grow(self, length):
+        table = torch.arange(float(length))[:, None]
+        if self.kind == "buffer":
+            self.register_buffer("table", table)
+        else:
+            self.table = nn.Parameter(table, requires_grad=False)
+
+    def forward(self, x):
+        if x.shape[1] > len(self.table):
+            self.grow(x.shape[1])
+        return super().forward(x) + self.table[: x.shape[1]]
+
+
+@pytest.mark.parametrize("kind", ["buffer", "parameter"])
+def test_trying_a_padded_length_leaves_no_trace_of_it_in_a_release(kind):
+    items = [*sequences(23, longest=8), torch.ones(90, WIDTH)]
+    settings = PRIVATE | {"batch_size": 24, "collate_fn": pad_to_longest}
+    with pytest.raises(dplib.InputError, match=f"changes {kind} '?table"):
+        by_fit(GrowingTable(kind), masked, items, **settings)
+
+
+def test_a_lazy_layer_takes_no_shape_from_the_rows_that_try_the_padding():
+    model = nn.LazyLinear(1)
+    with pytest.raises(dplib.InputError, match="has no shape yet"):
+        dplib.fit(model, of_pair, [*zip(X, Y, strict=True)], collate_fn=stack, **PRIVATE)
+    assert model.has_uninitialized_params()
 
 
 def test_ragged_names_the_padded_tensors_among_others():
