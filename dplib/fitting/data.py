@@ -13,7 +13,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, default_collate
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
 
 from dplib.errors import InputError
 from dplib.fitting.collation import collate_rows, flatten, unflatten
@@ -159,6 +166,8 @@ def read_data(
     owners = None if units is None else _owners(data, units)
     if isinstance(units, str) and hasattr(data, "remove_columns"):
         data = data.remove_columns(units)  # a tokenizer cannot pad ids that are text
+    if type(data) is list:
+        data = data.copy()  # the caller may shuffle theirs, which would part rows from their owners
     lazy = DatasetRecords(data, collate_fn or collate_rows, owners)
 
     def flat_loss(model: nn.Module, batch: Batch) -> Tensor:
@@ -196,13 +205,21 @@ def _unwrapped(loader: DataLoader[Any], collate_fn: Collate | None) -> tuple[Any
             "the `DataLoader` does no batching of its own, so its items may be whole batches; pass "
             "a data set with one record in each item"
         )
-    if isinstance(loader.sampler, SubsetRandomSampler):
+    if not isinstance(loader.dataset, IterableDataset) and not _takes_all_alike(loader):
         warnings.warn(
-            "a `DataLoader`'s sampler is never used, so this trains on its whole data set; to "
-            "train on a part, pass `torch.utils.data.Subset(dataset, indices)`",
+            "a `DataLoader`'s sampler is never used, so this trains on all of its data set alike; "
+            "to train on a part, pass `torch.utils.data.Subset(dataset, indices)`, and put any "
+            "weights into `loss_fn`",
             stacklevel=5,
         )
     return loader.dataset, collate_fn or loader.collate_fn
+
+
+def _takes_all_alike(loader: DataLoader[Any]) -> bool:
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    if isinstance(sampler, RandomSampler | SequentialSampler):
+        return len(sampler.data_source) == len(loader.dataset)  # type: ignore[arg-type]
+    return isinstance(sampler, DistributedSampler)
 
 
 def _check_is_dataset(data: Any, collate_fn: Collate | None) -> None:
@@ -231,8 +248,11 @@ def _owners(data: Any, units: Units) -> NDArray[np.intp]:
                 "item's owner, in a list or a tensor"
             )
         units = data[units]
-    ids = units.cpu().numpy() if isinstance(units, Tensor) else np.asarray([*units])
-    if ids.shape != (len(data),) or ids.dtype.kind not in "iuU":
+    given = units.cpu().numpy() if isinstance(units, Tensor) else [*units]
+    ids = np.asarray(given)
+    # Among texts, NumPy would make a missing id the text "nan".
+    is_text = ids.dtype.kind == "U" and all(isinstance(each, str) for each in given)
+    if ids.shape != (len(data),) or not (is_text or ids.dtype.kind in "iu"):
         raise InputError("units should be one integer or text for each item, with none missing")
     return np.unique(ids, return_inverse=True)[1]
 

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 Collate = Callable[[list[Any]], Any]
 
 _ITEMS_TRIED = 4  # at the start, so that a mistake in the data set is refused before any charge
+_ROUNDS = 12  # of that, since an augmentation may leave most items as they are
 _FEWEST_TO_JUDGE = 8  # units of a step, from which its failures or shapes tell of the data set
 _MOST_WARNINGS = 3
 
@@ -66,6 +67,7 @@ class DatasetRecords:
         seeds = (draws.uniform("items", 3) * 2**32).long().tolist()
         loaded = {}
         with _keeping_generators():
+            self._check_order()
             for unit, own in zip(chosen.tolist(), seeds, strict=True):
                 if (rows := self._read_unit(unit, own)) is not None:
                     loaded[unit] = rows
@@ -113,33 +115,51 @@ class DatasetRecords:
 
     def _try_first_items(self) -> tuple[list[Batch], Any]:
         singles = [[item] for item in range(min(_ITEMS_TRIED, len(self.dataset)))]
-        whole = []
-        if self._owners is not None:
-            whole.append(self.items_of(np.array([self._counts.argmax()])).tolist())
-        tried: list[Batch] = []
         with _keeping_generators():
-            for items in [*singles, *singles, *whole]:
-                try:
-                    rows, structure = self._read(items, [0, 0, 0])
-                except InputError:
-                    raise
-                except Exception as error:
-                    what = "" if len(items) == 1 else ", with the other items of its unit,"
+            tried = [self._try(items, 0) for items in singles]
+            first = [_with_keys_of(tried[0][0], rows) for rows, _ in tried]
+            if self._owners is not None:
+                largest = self.items_of(self._counts.argmax(keepdims=True)).tolist()
+                _with_keys_of(first[0], self._try(largest, 0)[0])
+            for seed in range(_ROUNDS):
+                once = [self._try(items, seed)[0] for items in singles] if seed else first
+                if not all(map(_is_same, once, (self._try(items, seed)[0] for items in singles))):
                     raise InputError(
-                        f"item {items[0]} of the data set{what} cannot be read and collated: it "
-                        f"raises {type(error).__name__}, as shown above. Have each item be tensors "
-                        "in a dict or a tuple, or pass a `collate_fn` that makes them, and pads "
-                        "any that differ in length"
-                    ) from error
-                tried.append(_with_keys_of(tried[0], rows) if tried else rows)
-        for once, again in zip(tried[: len(singles)], tried[len(singles) :], strict=False):
-            if not all(_is_same(once[key], again[key]) for key in once):
+                        "the data set or its collate function keeps state or a random generator "
+                        "of its own, through which one unit would change the others; draw from "
+                        "the global generators of torch, numpy or random, which dplib seeds for "
+                        "each unit, and give a collator no `seed`"
+                    )
+        return first, tried[0][1]
+
+    def _try(self, items: list[int], seed: int) -> tuple[Batch, Any]:
+        try:
+            return self._read(items, [seed] * 3)
+        except InputError:
+            raise
+        except Exception as error:
+            what = "" if len(items) == 1 else ", with the other items of its unit,"
+            raise InputError(
+                f"item {items[0]} of the data set{what} cannot be read and collated: it raises "
+                f"{type(error).__name__}, as shown above. Have each item be tensors in a dict or a "
+                "tuple, or pass a `collate_fn` that makes them, and pads any that differ in length"
+            ) from error
+
+    def _check_order(self) -> None:
+        """After a shuffle, one person's rows would lie in several units, and count as many."""
+        if len(self.unit_ids) == len(self.dataset):
+            return
+        for item, first in enumerate(self.first_items):
+            try:
+                now, _ = self._read([item], [0, 0, 0])
+            except Exception:  # its unit will count as zero
+                continue
+            if not _is_same(first, now):
                 raise InputError(
-                    "the data set or its collate function keeps state or a random generator of its "
-                    "own, through which one unit would change the others; draw from the global "
-                    "generators of torch, numpy or random, which dplib seeds for each unit"
+                    "the data set's first items have changed, so `units` may no longer name each "
+                    "row's owner; keep its order and its transforms while it is trained on, and "
+                    "leave the shuffling to dplib"
                 )
-        return tried[: len(singles)], structure
 
     def _note_shapes(self, shapes: int, units: int) -> None:
         is_slow = not self.padding and units >= _FEWEST_TO_JUDGE and shapes > units / 4
@@ -161,7 +181,11 @@ def _with_keys_of(first: Batch, rows: Batch) -> Batch:
     return {key: rows[key] for key in first}
 
 
-def _is_same(first: Tensor, second: Tensor) -> bool:
+def _is_same(first: Batch, second: Batch) -> bool:
+    return first.keys() == second.keys() and all(_is_equal(first[k], second[k]) for k in first)
+
+
+def _is_equal(first: Tensor, second: Tensor) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     return bool(((first == second) | (first.isnan() & second.isnan())).all())

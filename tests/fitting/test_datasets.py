@@ -1,6 +1,7 @@
 import logging
 import random
 import tracemalloc
+import warnings
 from copy import deepcopy
 from typing import NamedTuple
 
@@ -13,11 +14,15 @@ import transformers
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
     Dataset,
     IterableDataset,
+    SequentialSampler,
+    Subset,
     SubsetRandomSampler,
     TensorDataset,
+    WeightedRandomSampler,
 )
 
 import dplib
@@ -244,10 +249,54 @@ def test_the_callers_generators_are_left_as_they_were():
     assert states() == before
 
 
-def test_a_sampler_that_picks_a_part_is_pointed_out():
-    loader = DataLoader(TensorDataset(X, Y), sampler=SubsetRandomSampler(range(5)))
+SAMPLERS = {
+    "subset": {"sampler": SubsetRandomSampler(range(5))},
+    "list": {"sampler": [1, 2, 3]},
+    "first few": {"sampler": SequentialSampler(range(5))},
+    "weighted": {"sampler": WeightedRandomSampler([1.0] * 24, 24)},
+    "batches": {"batch_sampler": BatchSampler(SubsetRandomSampler(range(5)), 2, False)},
+}
+
+
+@pytest.mark.parametrize("options", SAMPLERS.values(), ids=SAMPLERS)
+def test_a_sampler_that_picks_or_weighs_rows_is_pointed_out(options):
     with pytest.warns(UserWarning, match="Subset"):
-        by_fit(network(), of_pair, loader, **PRIVATE)
+        by_fit(network(), of_pair, DataLoader(TensorDataset(X, Y), **options), **PRIVATE)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_sampler_of_all_rows_is_not(shuffle):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*sampler")
+        by_fit(network(), of_pair, DataLoader(TensorDataset(X, Y), shuffle=shuffle), **PRIVATE)
+
+
+def test_a_list_that_is_shuffled_between_steps_keeps_each_row_with_its_owner():
+    items = [*zip(X, Y, strict=True)]
+    loop = dplib.PrivateLoop(network(), of_pair, items, units=np.arange(24) // 3, **PRIVATE)
+    random.Random(0).shuffle(items)
+    for batch in loop:
+        assert not batch.indices or torch.equal(batch.rows()[0], X[batch.indices])
+        loop.backward(batch)
+
+
+def test_a_data_set_that_is_shuffled_under_its_units_is_refused():
+    data = Subset(TensorDataset(X, Y), [*range(24)])
+    with pytest.raises(dplib.InputError, match="keep its order"):
+        by_fit(network(), of_pair, data, None, data.indices.reverse, units=[0, 1] * 12, **PRIVATE)
+    by_fit(network(), of_pair, data, None, data.indices.reverse, **PRIVATE)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_generator_of_its_own_is_found_even_if_it_seldom_changes_an_item(seed):
+    generator = np.random.default_rng(seed)
+
+    def collate_fn(items):
+        x, y = stack(items)
+        return -x if generator.random() < 0.1 else x, y
+
+    with pytest.raises(dplib.InputError, match="generator of its own"):
+        by_fit(network(), of_pair, Counted(24), collate_fn=collate_fn, **PRIVATE)
 
 
 class Stream(IterableDataset):
@@ -282,6 +331,7 @@ REFUSALS = {
     "no padding": ([{"x": x} for x in sequences(9)], {"units": [0] * 9}, "pads"),
     "few units": (Counted(24), {"units": [1, 2]}, "for each item"),
     "missing unit": (Counted(2), {"units": ["ann", None]}, "none missing"),
+    "missing text": (Counted(2), {"units": pd.Series(["ann", np.nan])}, "none missing"),
     "no column": (Counted(24), {"units": "author"}, "no such column"),
     "stand-in": (Counted(24), {"stand_in": {"x": X}}, "form of a batch"),
 }
