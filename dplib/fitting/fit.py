@@ -211,7 +211,9 @@ class _Watch:
         self._total, self._units = 0.0, 0
         with keeping_modes(run.model):
             self._callback(Progress(step, steps, step / run.settings.steps_per_epoch, loss))
-        run.check_buffers()
+        run.watch.check_buffers()
+        if step < steps:
+            run.watch.check_trainable()
 
 
 def _check_options(arguments: Mapping[str, Any]) -> None:

@@ -24,7 +24,7 @@ def fingerprint(run: Run) -> str:
     ]
     parts: list[object] = [run.data.fingerprint(), run.unit, run.settings.population, earlier]
     parts += [each and each.model_dump_json() for each in (plan.training, plan.federated)]
-    parts += [(name, each.shape) for name, each in run.buffers().items()]
+    parts += [(name, each.shape) for name, each in run.watch.buffers().items()]
     for name, weight in run.model.named_parameters():
         parts += [name, weight.shape if weight.requires_grad else weight]
     if isinstance(updater, TorchUpdater):
@@ -44,7 +44,7 @@ def resuming(run: Run, reservation: Reservation | None) -> Iterator[Checkpoints 
         yield None
         return
     checkpoints = reservation.checkpoints(
-        lambda: state_dict(run.trainer) | prefixed("buffers", run.buffers())
+        lambda: state_dict(run.trainer) | prefixed("buffers", run.watch.buffers())
     )
     if state := checkpoints.load():
         _load(run, state)
@@ -65,4 +65,4 @@ def resuming(run: Run, reservation: Reservation | None) -> Iterator[Checkpoints 
 
 def _load(run: Run, state: dict[str, Tensor]) -> None:
     load_state_dict(run.trainer, state)
-    run.keep_buffers(section(state, "buffers"))
+    run.watch.keep_buffers(section(state, "buffers"))

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from dplib.errors import InputError
 from dplib.evaluation.diagnostics import threshold_warnings
 from dplib.fitting.accounts import open_account
+from dplib.fitting.between_steps import ModelWatch
 from dplib.fitting.data import read_data
 from dplib.fitting.reservation import Reservation, charge
 from dplib.fitting.settings import Settings
 from dplib.ledger.budget import Cost
 from dplib.optim.scheduled import Updater
 from dplib.params.training import Training
-from dplib.privacy.clipping.bound.spectral import paused_power_iteration, singular_vectors
+from dplib.privacy.clipping.bound.spectral import paused_power_iteration
 from dplib.privacy.statement import NOT_COVERED, PUBLIC_RECORDS, Statement, chained, check_delta
 from dplib.release.folder import WEIGHTS, not_finite
 from dplib.release.lineage import lineage_of, training_of
@@ -78,7 +79,7 @@ class Run:
         )
         self.statement: Statement | None = None
         self.reservation: Reservation | None = None
-        self._buffers = {name: each.clone() for name, each in self.buffers().items()}
+        self.watch = ModelWatch(self.model)
 
     def state(self, resumed: str | None = None) -> None:
         """Write the statement. The weights may have begun the `resumed` training already."""
@@ -132,32 +133,6 @@ class Run:
         """The exact loss of each unit since the last call. No other diagnostics are kept."""
         pieces, self.trainer.history.pieces = self.trainer.history.pieces, {}
         return torch.cat(pieces.get("loss", [torch.zeros(0)]))
-
-    def buffers(self) -> dict[str, Tensor]:
-        """The buffers that a release holds."""
-        released = self.model.state_dict().keys()
-        return {name: each for name, each in self.model.named_buffers() if name in released}
-
-    def keep_buffers(self, values: Mapping[str, Tensor]) -> None:
-        """Give the buffers these values, which `check_buffers` then expects."""
-        for name, buffer in self.buffers().items():
-            self._buffers[name].copy_(buffer.copy_(values[name]))
-
-    def check_buffers(self) -> None:
-        """Refuse buffers that the caller's own passes have changed, and put them back."""
-        iterated = singular_vectors(self.model)  # by the private steps, from the weights alone
-        changed = [
-            name
-            for name, now in self.buffers().items()
-            if name not in iterated
-            and not now.isclose(self._buffers[name], 0, 0, equal_nan=True).all()
-        ]
-        if changed:
-            self.keep_buffers(self._buffers | iterated)
-            raise InputError(
-                f"the buffer {changed[0]!r} changed between the private steps, where it could take "
-                "in rows without noise, so it was put back; keep its layer in `eval()` mode"
-            )
 
     def release(self, weights: bytes | None = None) -> Release:
         """Close the reservation, unless a checkpoint did so with these `weights`."""

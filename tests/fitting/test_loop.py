@@ -1,5 +1,6 @@
 import gc
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
@@ -93,6 +94,51 @@ def test_statistics_that_the_callers_own_pass_takes_in_are_never_released():
     with pytest.raises(dplib.InputError, match="running_mean"):
         loop.release()
     assert not loop.release().model[0].running_mean.any()
+
+
+def with_buffer():
+    model = network()
+    model.register_buffer("table", torch.linspace(0.1, 0.9, 3))
+    return model
+
+
+def test_a_buffer_of_another_shape_is_put_back_too():
+    loop = new_loop(model := with_buffer())
+    model.table = DATA["x"][0].clone()
+    with pytest.raises(dplib.InputError, match="was put back"):
+        loop.release()
+    assert torch.equal(loop.release().model.table, with_buffer().table)
+
+
+def test_a_buffer_may_be_cast_or_renamed_but_not_added():
+    loop = new_loop(model := with_buffer())
+    model.half().register_buffer("mean", DATA["x"].mean(0))
+    with pytest.raises(dplib.InputError, match="'mean' was added"):
+        loop.release()
+    model.mean = model.table
+    del model.table
+    assert loop.release().model.mean.dtype == torch.float16
+
+
+def test_a_callback_may_watch_a_model_with_buffers_in_half_precision():
+    steps, model = [], with_buffer().bfloat16()
+    WAYS["fit"](model, squared, DATA, after_step=lambda: steps.append(1), steps=2, **PRIVATE)
+    assert len(steps) == 2
+    assert torch.equal(model.table, with_buffer().table.bfloat16())
+
+
+@pytest.mark.parametrize("train", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("was_trained", [False, True])
+def test_weights_are_neither_frozen_nor_unfrozen_before_the_last_step(train, was_trained):
+    def trained(steps):
+        model = network()
+        layer = model[0].requires_grad_(was_trained)
+        switch = partial(layer.requires_grad_, not was_trained)
+        return train(model, squared, DATA, after_step=switch, steps=steps, **PRIVATE)
+
+    with pytest.raises(dplib.InputError, match="frozen, unfrozen or replaced"):
+        trained(steps=2)
+    assert trained(steps=1).statement.epsilon <= 1
 
 
 def test_stopping_early_states_the_whole_plan_and_ends_the_loop(tmp_path):
