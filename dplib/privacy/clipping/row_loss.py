@@ -51,7 +51,7 @@ class RowLoss:
 
     @cached_property
     def _is_recurrent(self) -> bool:
-        return any(isinstance(module, nn.RNNBase) for module in self.model.modules())
+        return any(isinstance(each, nn.RNNBase | nn.RNNCellBase) for each in self.model.modules())
 
     @property
     def device(self) -> torch.device:

@@ -112,6 +112,55 @@ def test_a_learnt_first_state_and_a_checkpoint_stay_on_the_fast_path():
     assert_exact_in_one_pass(model.double(), squares, sequences(), UNITS)
 
 
+def stepwise(m, x):
+    state, outputs = None, []
+    for step in x.unbind(1):
+        state = m.a(step, state)
+        outputs.append(torch.cat(state, 1) if isinstance(state, tuple) else state)
+    return torch.stack(outputs, 1)
+
+
+CELLS = {
+    "LSTM": lambda: nn.LSTMCell(WIDTH, 4),
+    "wide GRU": lambda: nn.GRUCell(WIDTH, 48),
+    "tanh RNN without biases": lambda: nn.RNNCell(WIDTH, 4, bias=False),
+    "ReLU RNN": lambda: nn.RNNCell(WIDTH, 8, nonlinearity="relu"),
+}
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_every_kind_of_cell_equals_the_loop(name):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), Net(stepwise, a=CELLS[name]()))
+    assert_exact_in_one_pass(model.double(), squares, sequences(), UNITS)
+
+
+def test_cells_that_read_their_own_output_from_a_given_state_equal_the_loop():
+    def decode(m, x):
+        lower, upper, guess = (x[:, 0], x[:, 1]), m.first.expand(len(x), -1), x[:, 2]
+        for _ in range(3):
+            lower = m.a(guess, lower)
+            upper = checkpoint(m.b, lower[0], upper, use_reentrant=False)
+            guess = m.head(upper).softmax(1)
+        return guess
+
+    cells = {"a": nn.LSTMCell(WIDTH, WIDTH), "b": nn.GRUCell(WIDTH, 4).requires_grad_(False)}
+    model = Net(decode, first=bare(4), head=nn.Linear(4, WIDTH), **cells)
+    assert_exact_in_one_pass(model.double(), squares, sequences(), UNITS)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_row_may_bring_its_own_first_state(name):
+    def loss(rnn, batch):
+        layers = rnn.num_layers * (1 + rnn.bidirectional)
+        first = batch["x"][:, :layers, :1].transpose(0, 1).sin()
+        hidden = first.repeat(1, 1, rnn.proj_size or rnn.hidden_size)
+        cell = first.cos().repeat(1, 1, rnn.hidden_size)
+        outputs, last = rnn(pack(rnn, batch), (hidden, cell) if rnn.mode == "LSTM" else hidden)
+        return loss_of(pad_packed_sequence(outputs, batch_first=True)[0], last)
+
+    assert_exact_in_one_pass(LAYERS[name]().double(), loss, uneven(), UNITS)
+
+
 def test_another_number_of_steps_keeps_the_route(caplog):
     rnn, batch = LAYERS["projected LSTM"]().double(), uneven()
     ragged = {"x": "length"}
@@ -180,6 +229,15 @@ def test_steps_that_magnify_rounding_keep_the_bound(kind, gain):
     assert clipper.path == "fast"
     model.a.weight_hh_l0.data *= gain  # as a training might
     # Without the fourth unit, the third is alone in its micro-batch, and is rounded otherwise.
+    sums = [clipper(rows, None, 2).gradients for rows in (batch, without(batch, 3))]
+    assert distance(*sums) == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize(("kind", "gain"), [(nn.RNNCell, 4), (nn.GRUCell, 9), (nn.LSTMCell, 12)])
+def test_cells_that_magnify_rounding_keep_the_bound(kind, gain):
+    model, batch = Net(stepwise, a=kind(4, 64)), {"x": torch.randn(4, 100, 4)}
+    clipper = clipper_for(model, squares, batch, clip_norm=0.01)
+    model.a.weight_hh.data *= gain
     sums = [clipper(rows, None, 2).gradients for rows in (batch, without(batch, 3))]
     assert distance(*sums) == pytest.approx(0.01, rel=1e-3)
 

@@ -18,6 +18,7 @@ from dplib.privacy.clipping.bound.gradients import Measured, Unmeasured, measure
 from dplib.privacy.clipping.bound.state import has_backward_hooks
 from dplib.privacy.clipping.fast.collector import Collector, Report
 from dplib.privacy.clipping.fast.decompositions import decomposition_of
+from dplib.privacy.clipping.fast.general import general_rule
 from dplib.privacy.clipping.fast.layers import Arguments, LayerRule, rule_for
 from dplib.privacy.clipping.fast.recording import signature
 from dplib.privacy.clipping.fast.routes import END, Route, Step, Unsupported
@@ -150,7 +151,7 @@ class _Tapper(RecomputedMode):
         return result
 
     def _tap(self, function: Any, args: Any, kwargs: Arguments, step: Step) -> Tensor:
-        rule = rule_for(function, kwargs)
+        rule = general_rule(step, args, kwargs) if step.general else rule_for(function, kwargs)
         call = rule.bind(args, kwargs) if rule else {}
         detached = {}
         for key in step.operands:

@@ -85,3 +85,9 @@ CELLS: dict[Callable[..., object], Cell] = {
     torch.rnn_tanh: _plain(Tensor.tanh_, _through_tanh),
     torch.rnn_relu: _plain(Tensor.relu_, lambda grad, hidden: grad.where(hidden > 0, 0)),
 }
+SINGLE_STEPS: dict[Callable[..., object], Cell] = {
+    torch.lstm_cell: CELLS[torch.lstm],
+    torch.gru_cell: CELLS[torch.gru],
+    torch.rnn_tanh_cell: CELLS[torch.rnn_tanh],
+    torch.rnn_relu_cell: CELLS[torch.rnn_relu],
+}

@@ -53,6 +53,8 @@ class Report(NamedTuple):
 
     def kind(self) -> Hashable:
         """What two calls must share for one run of the rule to serve both."""
+        if self.step.general:
+            return id(self)  # its gradient depends on the operands' values too
         arguments = [
             (key, x.shape, x.dtype)
             if key in self.step.operands

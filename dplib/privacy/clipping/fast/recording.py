@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dplib.errors import InputError
@@ -72,6 +73,11 @@ def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", "a call")
 
 
+def by_position(args: Any, kwargs: Arguments) -> Arguments:
+    """A call's arguments, taken out of any lists and tuples, and numbered in order."""
+    return {str(place): each for place, each in enumerate(tree_leaves((args, kwargs)))}
+
+
 @dataclass(frozen=True)
 class Value:
     """What is kept of a tensor. A tensor changed in place becomes a new value."""
@@ -92,6 +98,7 @@ class Call:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     arguments: dict[str, int] | None  # by name, where the call has a rule
+    positions: dict[str, int]  # by position, where the call could be run again to differentiate it
     picks: tuple[tuple[int, int], ...]  # a dimension of the first input, and what picks along it
     mixed_dims: tuple[int, ...]  # the dimensions of the first input that it runs along
     sizers: tuple[int, ...]  # the inputs whose values decide the outputs' shapes
@@ -175,10 +182,15 @@ class _Recorder(TorchFunctionMode):
         inputs = tuple(map(self.number, tensors))
         picked = tuple((dim, self.number(index)) for dim, index in picks(name, args, kwargs))
         sizing = tuple(map(self.number, sizers(name, args, kwargs, result)))
-        arguments = None
-        if rule := rule_for(func, kwargs):
-            bound = rule.bind(args, kwargs).items()
-            arguments = {key: self.number(x) for key, x in bound if isinstance(x, Tensor)}
+        rule = rule_for(func, kwargs)
+        arguments = self._numbered(rule.bind(args, kwargs)) if rule else None
+        positions = {}
+        if (
+            isinstance(result, Tensor)
+            and result.requires_grad
+            and id(result) not in map(id, tensors)
+        ):
+            positions = self._numbered(by_position(args, kwargs))
 
         in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         outputs = tuple(
@@ -186,10 +198,12 @@ class _Recorder(TorchFunctionMode):
         )
         along, random = mixed_dims(name, args, kwargs), is_random(name, kwargs)
         layer = running_layer(walk_stack(None), self._layers)
-        self.calls.append(
-            Call(seen, inputs, outputs, arguments, picked, along, sizing, in_place, random, layer)
-        )
+        flow = inputs, outputs, arguments, positions
+        self.calls.append(Call(seen, *flow, picked, along, sizing, in_place, random, layer))
         return result
+
+    def _numbered(self, arguments: Arguments) -> dict[str, int]:
+        return {key: self.number(x) for key, x in arguments.items() if isinstance(x, Tensor)}
 
 
 _INDEXING_ALONG_A_DIM = frozenset(

@@ -32,7 +32,26 @@ class Affine(NamedTuple):
     bias: Tensor | None = None
 
 
-def unrolled(cell: Cell, inputs: Tensor, state: State, maps: Sequence[Affine]) -> State:
+class Growth:
+    """How much the calls of a cell module, one for each step, have magnified each row's gradient.
+
+    The model's own code lies between the steps, and hides how much gradient enters there. So each
+    step's gain is measured alone, and the gains are multiplied up.
+    """
+
+    def __init__(self) -> None:
+        self._gain: Tensor | None = None
+
+    def after(self, received: Tensor, passed_on: Tensor) -> Tensor:
+        """Take in the size of each row's gradient at both ends of a step, and return the gain."""
+        gain = passed_on / received.clamp(min=torch.finfo(received.dtype).tiny)
+        self._gain = gain if self._gain is None else gain * self._gain.clamp(min=1)
+        return self._gain
+
+
+def unrolled(
+    cell: Cell, inputs: Tensor, state: State, maps: Sequence[Affine], growth: Growth | None = None
+) -> State:
     """Return each part of the state after every step, shaped (B, T, width).
 
     Args:
@@ -40,12 +59,13 @@ def unrolled(cell: Cell, inputs: Tensor, state: State, maps: Sequence[Affine]) -
         inputs: (B, T, features).
         state: The state before the first step, in parts of shape (B, width).
         maps: That of the input, that of the hidden state, and an LSTM's projection if it has one.
+        growth: What this call shares with others, if each is one step of a longer sequence.
     """
     # A tap needs a map's inputs now, but those of the later maps are known only after the scan.
     pending = [inputs.new_empty(*inputs.shape[:2], each.weight.shape[1]) for each in maps[1:]]
     slots = [slot(x, *each) for x, each in zip([inputs, *pending], maps, strict=True)]
     fixed = [Affine(weight.detach(), b if b is None else b.detach()) for weight, b in maps]
-    return scan(cell, fixed, pending, inputs, *slots, *state)
+    return scan(cell, fixed, pending, growth, inputs, *slots, *state)
 
 
 def slot(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -57,17 +77,29 @@ def slot(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return zero.expand(*input.shape[:-1], len(weight))
 
 
-def scan(cell: Cell, maps: Sequence[Affine], pending: Sequence[Tensor], *tensors: Tensor) -> State:
+def scan(
+    cell: Cell,
+    maps: Sequence[Affine],
+    pending: Sequence[Tensor],
+    growth: Growth | None,
+    *tensors: Tensor,
+) -> State:
     """Run the steps on the inputs, slots and state, and fill `pending` for the later maps."""
     if has_torch_function(tensors):
-        return handle_torch_function(scan, tensors, cell, maps, pending, *tensors)
-    return _Scan.apply(cell, maps, pending, *tensors)
+        return handle_torch_function(scan, tensors, cell, maps, pending, growth, *tensors)
+    return _Scan.apply(cell, maps, pending, growth, *tensors)
 
 
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, cell: Cell, maps: list[Affine], pending: list[Tensor], inputs: Tensor, *rest: Any
+        ctx: Any,
+        cell: Cell,
+        maps: list[Affine],
+        pending: list[Tensor],
+        growth: Growth | None,
+        inputs: Tensor,
+        *rest: Any,
     ) -> tuple[Tensor, ...]:
         state: State = rest[len(maps) :]
         states, later_inputs, saved = [], [], list[Tensor]()
@@ -81,7 +113,7 @@ class _Scan(torch.autograd.Function):
             saved += needed
         for buffer, steps in zip(pending, zip(*later_inputs, strict=True), strict=False):
             torch.stack(steps, 1, out=buffer.data)  # `data`, since a tap has saved the buffer
-        ctx.cell, ctx.weights = cell, [each.weight for each in maps]
+        ctx.cell, ctx.growth, ctx.weights = cell, growth, [each.weight for each in maps]
         ctx.save_for_backward(*saved)
         return tuple(torch.stack(steps, 1) for steps in zip(*states, strict=True))
 
@@ -109,18 +141,24 @@ class _Scan(torch.autograd.Function):
             carried = [hidden if direct is None else hidden.add_(direct), *others]
 
         slots = [products[0], products[-1], *projected]
-        _mark_growth(slots, received)
-        inputs = _linear(products[0], of_input) if ctx.needs_input_grad[3] else None
-        return None, None, None, inputs, *slots, *carried
+        if ctx.growth:
+            _mark(slots, ctx.growth.after(_size(received), _size(carried)) > _MOST_GROWTH)
+        else:
+            _mark(slots, largest(slots[0]) > _MOST_GROWTH * _size(received))
+        inputs = _linear(products[0], of_input) if ctx.needs_input_grad[4] else None
+        return None, None, None, None, inputs, *slots, *carried
 
 
-def _mark_growth(slots: Sequence[Tensor], received: Sequence[Tensor]) -> None:
+def _size(parts: Sequence[Tensor]) -> Tensor:
+    return torch.stack([*map(largest, parts)]).amax(0)
+
+
+def _mark(slots: Sequence[Tensor], grown: Tensor) -> None:
     """Put a NaN into the gradients of each row whose steps magnify small changes.
 
     Such steps magnify rounding too, and how a row is rounded depends on the rows beside it. The
     clipper measures a unit with a NaN again, alone.
     """
-    grown = largest(slots[0]) > _MOST_GROWTH * torch.stack([*map(largest, received)]).amax(0)
     for grads in slots:
         grads[:, 0, 0].masked_fill_(grown, math.nan)
 

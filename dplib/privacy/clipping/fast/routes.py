@@ -13,7 +13,7 @@ from dplib.privacy.clipping.batches import Batch
 from dplib.privacy.clipping.fast.layers import RULES
 from dplib.privacy.clipping.fast.recording import READS, Call, Recording, Signature, name_of
 
-# An operand computed from parameters costs a full gradient of each for every unit.
+# An operand that has no rule, or is computed from parameters, costs a full gradient for every unit.
 _LARGEST_PULL_BACK = 2**22
 # Yes-or-no questions about all rows, such as "is any of them padded?", each with its unanimous
 # answer: the one that every row would then give alone. `sum() == numel()` is a way to spell `all`.
@@ -37,6 +37,7 @@ class Step(NamedTuple):
     data: tuple[str, ...] = ()  # the arguments that belong to the rows
     axis: int = 0  # along which the rows lie, in those arguments and in the output
     derives: bool = False  # whether the call computes a shared tensor from parameters
+    general: tuple[str, Call] | None = None  # where no rule fits: what to say if vmap fails too
 
 
 END = Step(Signature(lambda: None, None))  # closes every route, and matches no call
@@ -170,29 +171,50 @@ class _Flow:
     def _tap(self, call: Call, shared: list[int]) -> Step:
         function, name = call.signature.function, name_of(call.signature.function)
         source = self._source[shared[0]].parameter
+        why = f"{source} is used by {name}, which the fast path has no rule for"
         arguments = call.arguments or {}
-        operands = tuple(key for key, n in arguments.items() if n in shared)
-        if len(operands) != len(shared) or not RULES[function].operands.issuperset(operands):
-            raise Unsupported(f"{source} is used by {name}, which the fast path has no rule for")
+        step = self._step_with(arguments, call, shared)
+        if step and RULES[function].operands.issuperset(step.operands):
+            shapes = {key: self._values[n].shape for key, n in arguments.items()}
+            rank = len(self._values[call.outputs[0]].shape)
+            if self._is_aligned(step, arguments, call) and RULES[function].takes(
+                shapes, step.data, rank, step.axis
+            ):
+                self._refuse_large_operands(function, shared)
+                return step
 
-        [output] = call.outputs
-        data = tuple(key for key, n in arguments.items() if not self.is_shared(n))
-        rank = len(self._values[output].shape)
-        axis, of_rows = (
-            min(self._row_dims(output), default=0),
-            [output, *(arguments[key] for key in data)],
-        )
-        if not all(self._has_rows_along(axis, n) for n in of_rows) or not RULES[function].takes(
-            {key: self._values[n].shape for key, n in arguments.items()}, data, rank, axis
-        ):
+        step = self._step_with(call.positions, call, shared)
+        if step and not self._is_aligned(step, call.positions, call):
             raise Unsupported(f"{source} meets a tensor whose first dimension is not the batch")
+        # An index into the rows would point elsewhere once a unit's rows are taken out.
+        picks_rows = any(dim in self._row_dims(call.inputs[0]) for dim, _ in call.picks)
+        if not (step and step.data) or call.random or picks_rows:
+            raise Unsupported(why)
+        if any(self._size(n) > _LARGEST_PULL_BACK for n in shared):
+            raise Unsupported(f"{why}, and is too large to differentiate for all units at once")
+        return step._replace(general=(why, call))
+
+    def _step_with(self, arguments: dict[str, int], call: Call, shared: list[int]) -> Step | None:
+        """The tap on these arguments, if they include all of the `shared` tensors."""
+        operands = tuple(key for key, n in arguments.items() if n in shared)
+        if len(operands) != len(shared):
+            return None
+        data = tuple(key for key, n in arguments.items() if not self.is_shared(n))
+        return Step(call.signature, operands, data, min(self._row_dims(call.outputs[0]), default=0))
+
+    def _is_aligned(self, step: Step, arguments: dict[str, int], call: Call) -> bool:
+        of_rows = [*call.outputs, *(arguments[key] for key in step.data)]
+        return all(self._has_rows_along(step.axis, n) for n in of_rows)
+
+    def _refuse_large_operands(self, function: object, shared: list[int]) -> None:
         for n in shared:
             is_factored = self._values[n].is_rows and function is torch.nn.functional.linear
             derived = self._values[n].parameter is None and not is_factored
-            size = max(self._source[n].shape.numel(), self._values[n].shape.numel())
-            if derived and size > _LARGEST_PULL_BACK:
+            if derived and self._size(n) > _LARGEST_PULL_BACK:
                 raise Unsupported(f"{self._source[n].parameter} is large and is not used as it is")
-        return Step(call.signature, operands, data, axis)
+
+    def _size(self, n: int) -> int:
+        return max(self._source[n].shape.numel(), self._values[n].shape.numel())
 
     def is_shared(self, n: int) -> bool:
         return self._few.values[n].shape == self._more.values[n].shape

@@ -8,18 +8,20 @@ Shapes: B rows and T steps.
 
 import math
 import traceback
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dplib.privacy.clipping.fast.cells import CELLS, Cell, State
-from dplib.privacy.clipping.fast.recurrent import Affine, unrolled
+from dplib.privacy.clipping.fast.cells import CELLS, SINGLE_STEPS, Cell, State
+from dplib.privacy.clipping.fast.frames import running_layer
+from dplib.privacy.clipping.fast.recurrent import Affine, Growth, unrolled
 from dplib.privacy.clipping.recomputation import RecomputedMode
 from dplib.privacy.clipping.row_loss import RowLoss
 from dplib.privacy.transfers import to_device
@@ -27,12 +29,14 @@ from dplib.privacy.transfers import to_device
 
 def unrolling(row_loss: RowLoss) -> AbstractContextManager[object]:
     """Enter this after the mode that records or taps, which then sees the unrolled calls."""
-    return _Unrolling() if row_loss._is_recurrent else nullcontext()
+    return _Unrolling(row_loss.model) if row_loss._is_recurrent else nullcontext()
 
 
 class _Unrolling(RecomputedMode):
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
+        self._layers = set(model.modules())
+        self._growths = defaultdict[object, Growth](Growth)  # by the module and its number of rows
         self._lengths = WeakIdKeyDictionary()  # of each packed sequence, by its `batch_sizes`
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -50,7 +54,18 @@ class _Unrolling(RecomputedMode):
                     return _padded_layers(CELLS[func], *args)
             elif args[1] in self._lengths:
                 return self._packed_layers(CELLS[func], *args)
+        if func in SINGLE_STEPS and not kwargs and torch.is_grad_enabled():
+            return self._step(SINGLE_STEPS[func], *args)
         return func(*args, **(kwargs or {}))
+
+    def _step(
+        self, cell: Cell, inputs: Tensor, state: Tensor | Sequence[Tensor], *weights: Tensor
+    ) -> Tensor | tuple[Tensor, ...]:
+        layer = running_layer(traceback.walk_stack(None), self._layers)
+        [maps] = _maps(weights, 1, has_biases=len(weights) == 4)
+        growth = self._growths[layer, len(inputs)]
+        parts = [x[:, 0] for x in unrolled(cell, inputs[:, None], _parts(state), maps, growth)]
+        return parts[0] if isinstance(state, Tensor) else tuple(parts)
 
     def _pack(self, inputs: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
         inputs = inputs if batch_first else inputs.transpose(0, 1)

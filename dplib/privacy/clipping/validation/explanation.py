@@ -28,8 +28,10 @@ _WHERE = "keep the values in tensors, and choose between results with torch.wher
 _REMEDIES = {
     "autocast": "turn autocast off",
     "half precision": "remove the cast, so that it computes in float32",
-    "used by (lstm|gru|rnn_tanh|rnn_relu)_cell": "use nn.LSTM, nn.GRU or nn.RNN on whole sequences",
     "used by embedding(_bag)?,": "turn scale_grad_by_freq off, and pool by sum or mean",
+    "used by __setitem__": "use torch.where in place of the assignment",
+    r"used by \w+_,": "compute a new tensor, as with x = x + y in place of x += y",
+    r"used by __getitem__": "look the rows up with nn.Embedding",
     "used by repeat,": "use expand in place of repeat",
     "no rule for|cannot see it|disagree on": (
         "freeze that parameter, or use it only through linear, matmul, a convolution, + or *"
@@ -43,7 +45,7 @@ _REMEDIES = {
     "values of the batch into Python|branches on the whole batch": _WHERE,
     "took a branch": "pass a stand_in that takes that branch, or choose with torch.where",
     "the shape that": "keep shapes fixed, and multiply by a mask in place of selecting or slicing",
-    "random draw|one random value": "draw a value for each row, or turn the draw off (as LayerDrop)",
+    "random draw|one random value": "draw a value for each row, or turn the draw off",
     "draws random numbers": "draw only with dropout, rand, randn, randint or bernoulli",
     "change with the number of rows": "work on all rows at once, with no Python loop over them",
     "one part per row|picks rows|along the batch|slightly with the other rows": (
