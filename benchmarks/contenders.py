@@ -38,11 +38,11 @@ def non_private(workload: Workload) -> Step:
     return step
 
 
-def dplib(workload: Workload) -> Step:
+def dplib(workload: Workload, microbatch_size: int | None = None) -> Step:
     """A kept `Clipper`, and the secret noise that a real training adds."""
     model, batch = workload.model, workload.batch
     clipper = Clipper(model, workload.loss_fn, stand_in_like(batch), clip_norm=_CLIP_NORM)
-    return _private(workload, lambda: clipper(batch).gradients)
+    return _private(workload, lambda: clipper(batch, None, microbatch_size).gradients)
 
 
 def dplib_clipped_sum(workload: Workload) -> Step:

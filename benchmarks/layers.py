@@ -11,10 +11,11 @@ import statistics
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from benchmarks.contenders import CONTENDERS, Step
+from benchmarks.contenders import CONTENDERS, Step, dplib
 from benchmarks.layer_workloads import MODELS
 from benchmarks.timing import seconds
 from benchmarks.workloads import Workload
@@ -28,7 +29,7 @@ _CHECKED_ROWS = 6
 _CHECKED_NORM = 0.01  # small, so that every row is clipped
 
 
-def compare(models: Models) -> None:
+def compare(models: Models, with_loop: bool = False) -> None:
     """Read the command line, and print a row of figures for each model."""
     parser = argparse.ArgumentParser(description="Time private steps, layer by layer.")
     parser.add_argument("--models", nargs="+", choices=models, default=[*models])
@@ -40,17 +41,21 @@ def compare(models: Models) -> None:
     keep_freed_memory()
     warnings.filterwarnings("ignore", "Full backward hook")
 
-    print("| Model | Path | Error | Plain step | dplib | Opacus at its fastest |")
-    print("|---|---|---|---|---|---|")
+    own = {"dplib": dplib} | (
+        {"dplib's loop": partial(dplib, microbatch_size=1)} if with_loop else {}
+    )
+    print(f"| Model | Path | Error | Plain step | {' | '.join(own)} | Opacus at its fastest |")
+    print("|---" * (5 + len(own)) + "|")
     for name in options.models:
         path, error = _check(_built(models[name], options.device))
-        times = _take_turns(models[name], options)
+        times = _take_turns(models[name], own, options)
         plain = times.pop("non-private")
         ratios = {
             contender: [own / base for own, base in zip(each, plain, strict=True)]
             for contender, each in times.items()
         }
-        ours, peer = _spread(ratios.pop("dplib")), "fails" if options.opacus else ""
+        ours = " | ".join(_spread(ratios.pop(contender)) for contender in own)
+        peer = "fails" if options.opacus else ""
         if ratios:
             best = min(ratios, key=lambda contender: statistics.median(ratios[contender]))
             peer = f"{_spread(ratios[best])}, {best.removeprefix('opacus-')}"
@@ -69,13 +74,15 @@ def _built(build: Callable[[], Workload], device: str) -> Workload:
 
 
 def _take_turns(
-    build: Callable[[], Workload], options: argparse.Namespace
+    build: Callable[[], Workload],
+    own: Mapping[str, Callable[[Workload], Step]],
+    options: argparse.Namespace,
 ) -> dict[str, list[float]]:
     """Return the seconds of each round, for each contender that can run the model."""
     steps: dict[str, Step] = {}
-    for name in ("non-private", "dplib", *options.opacus):
+    for name in ("non-private", *own, *options.opacus):
         try:
-            step = CONTENDERS[name](_built(build, options.device))
+            step = {**CONTENDERS, **own}[name](_built(build, options.device))
             step()
             step()  # Opacus notices some faults only on its second step
             steps[name] = step

@@ -180,7 +180,7 @@ CASES = {
     "padding index": case("fast", lambda: nn.Embedding(VOCABULARY, WIDTH, padding_idx=-22), ids),
     "sparse embedding": case("fast", lambda: nn.Embedding(VOCABULARY, WIDTH, sparse=True), ids),
     "embedding scaled by frequency": case(
-        "loop", lambda: nn.Embedding(VOCABULARY, WIDTH, scale_grad_by_freq=True), ids
+        "fast", lambda: nn.Embedding(VOCABULARY, WIDTH, scale_grad_by_freq=True), ids
     ),
     "MultiheadAttention": case(
         "fast",
@@ -192,7 +192,10 @@ CASES = {
     "LSTM": case(
         "fast", lambda: Net(lambda m, x: m.a(x)[0], a=nn.LSTM(WIDTH, 4, batch_first=True))
     ),
-    "Bilinear": case("loop", lambda: Net(lambda m, x: m.a(x, x), a=nn.Bilinear(WIDTH, WIDTH, 4))),
+    "Bilinear": case("fast", lambda: Net(lambda m, x: m.a(x, x), a=nn.Bilinear(WIDTH, WIDTH, 4))),
+    "scaled in place": case(
+        "loop", lambda: Net(lambda m, x: m.a(x).mul_(m.s), a=linear(), s=bare(WIDTH))
+    ),
     "bare parameter on a root with two inputs": case(
         "fast",
         lambda: Net(lambda m, x, c: m.a(x + m.p[:, :TOKENS]) * c, a=linear(), p=bare(1, 9, WIDTH)),

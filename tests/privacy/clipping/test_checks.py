@@ -240,11 +240,11 @@ def test_without_a_usable_stand_in_the_loop_is_exact(loss, reason):
 
 
 def test_the_reason_names_the_parameter_and_is_logged_once(caplog):
-    _, model, batch, loss = models.build("Bilinear")
+    _, model, batch, loss = models.build("scaled in place")
     clipper = make(model)
     clipper(batch)
     clipped_sum(model, loss, batch)
-    assert "a.weight is used by bilinear" in clipper.reason
+    assert "s is used by mul_" in clipper.reason
     assert caplog.text.count(clipper.reason) == 1
 
 
@@ -286,7 +286,7 @@ def test_draws_that_are_shared_or_cannot_be_fixed_go_to_the_loop(draw):
     assert make(around(lambda x: x * draw(x))).path == "loop"
 
 
-@pytest.mark.parametrize("name", ["GPT-2 with padding", "LSTM", "Bilinear"])
+@pytest.mark.parametrize("name", ["GPT-2 with padding", "LSTM", "Bilinear", "scaled in place"])
 def test_the_model_and_the_batch_are_left_as_found(name):
     _, model, batch, loss = models.build(name)
     first, *others = parameters = list(model.parameters())
@@ -356,7 +356,7 @@ def test_torchscript_goes_to_the_loop():
 
 
 def test_a_model_that_was_warned_of_can_be_freed():
-    _, model, batch, loss = models.build("Bilinear")
+    _, model, batch, loss = models.build("scaled in place")
     clipped_sum(model, lambda _, rows, model=model: loss(model, rows), batch)
     reference = weakref.ref(model)
     del model, _

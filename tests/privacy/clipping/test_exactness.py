@@ -52,7 +52,7 @@ def test_hugging_face_rms_norm_takes_the_fast_path():
     assert relative_error(clipper(batch).gradients, expected) < 1e-6  # its norm runs in float32
 
 
-@pytest.mark.parametrize("name", ["tied embeddings", "CNN", "Bilinear"])
+@pytest.mark.parametrize("name", ["tied embeddings", "CNN", "Bilinear", "scaled in place"])
 @pytest.mark.parametrize("microbatch_size", [1, 2, 3, 5, 100])
 def test_the_microbatch_size_changes_nothing(name, microbatch_size):
     _, model, batch, loss = build(name)

@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from dplib.privacy.clipping import Clipper, stand_in_like
 from tests.privacy.clipping.models import (
+    TOKENS,
     WIDTH,
     Doubled,
     Net,
@@ -42,8 +43,14 @@ def packing(lengths, **options):
 
 
 def tokens(**options):
-    table = nn.Embedding(2, WIDTH, **options)
+    table = nn.Embedding(2**19 + 1, WIDTH, **options)
     return Net(lambda m, x: x + m.a((x[:, :, 0] > 0).long()), a=table)
+
+
+def masked(m, x):
+    x = x.clone()
+    x[:, 0] = m.p
+    return x
 
 
 def fails_on_small_values(x):
@@ -53,14 +60,19 @@ def fails_on_small_values(x):
 # The slow layer, the place and remedy that the line must give, and the layer with that remedy.
 CAUSES = {
     "no rule": (
-        layer(lambda m, x: m.a(x, x), a=lambda: nn.Bilinear(WIDTH, WIDTH, WIDTH)),
-        ("1.a (Bilinear)", "freeze"),
-        layer(lambda m, x: m.a(x, x), a=lambda: nn.Bilinear(*[WIDTH] * 3).requires_grad_(False)),
+        layer(lambda m, x: x * torch.broadcast_tensors(x, m.p)[1], p=lambda: bare(WIDTH)),
+        ("1 (Net)", "freeze"),
+        layer(lambda m, x: x * m.p, p=lambda: bare(WIDTH)),
     ),
-    "cell": (
-        layer(lambda m, x: m.a(x[:, 0]), a=lambda: nn.GRUCell(WIDTH, WIDTH)),
-        ("1.a (GRUCell)", "nn.GRU"),
-        layer(lambda m, x: m.a(x)[0], a=lambda: nn.GRU(WIDTH, WIDTH, batch_first=True)),
+    "in place": (
+        layer(lambda m, x: x.clone().mul_(m.p), p=lambda: bare(WIDTH)),
+        ("1 (Net)", "x = x * y"),
+        None,
+    ),
+    "assignment": (
+        layer(masked, p=lambda: bare(WIDTH)),
+        ("1 (Net)", "torch.where"),
+        layer(lambda m, x: torch.where(torch.eye(TOKENS, 1) > 0, m.p, x), p=lambda: bare(WIDTH)),
     ),
     "frequency": (lambda: tokens(scale_grad_by_freq=True), ("1.a (Embedding)", "freq"), tokens),
     "repeat": (

@@ -21,6 +21,13 @@ def bins(x):
     return (x[:, :, 0] * 3).long() % 3
 
 
+def added_in_place(x, p):
+    x = x.clone()
+    x += p
+    x[:, 1:3].add_(p[0])
+    return x
+
+
 # The shape of the parameter, and its use.
 USES = {
     "einsum": (SQUARE, lambda x, p: torch.einsum("btn,mn->btm", x, p)),
@@ -29,6 +36,7 @@ USES = {
     "weight on the left": ((TOKENS, TOKENS), lambda x, p: p @ x),
     "a weight for each token": ((TOKENS, *SQUARE), lambda x, p: (x[:, :, None] @ p)[:, :, 0]),
     "time first": ((TOKENS, *SQUARE), lambda x, p: x.transpose(0, 1).bmm(p).transpose(0, 1)),
+    "added in place": ((TOKENS, WIDTH), added_in_place),
     "difference": ((WIDTH,), lambda x, p: (x - p) * (p - x.sin())),
     "learnt temperature": ((), lambda x, p: x / p.exp()),
     "learnt power": ((WIDTH,), lambda x, p: x.sigmoid() ** p),
@@ -85,15 +93,10 @@ def test_a_parameter_that_mixes_the_rows_is_refused():
         clipper_for(around((*SQUARE, 3), along_the_batch))
 
 
-def in_place(x, p):
-    x += p
-    return x
-
-
 @pytest.mark.parametrize(
     ("shape", "use"),
     [
-        ((WIDTH,), in_place),
+        ((WIDTH,), lambda x, p: x.clone().mul_(p)),
         ((), lambda x, p: x.index_fill(0, torch.arange(len(x)), p) + x),
         ((WIDTH,), lambda x, p: torch.broadcast_tensors(x, p)[1] * x),
         ((WIDTH,), lambda x, p: torch.einsum("btn,n->btn", [x, p])),

@@ -35,9 +35,8 @@ def masked(model, batch):
     return (model(batch["x"]).square().mean(2) * kept).sum(1) / batch["length"].clamp(min=1)
 
 
-def bilinear():
-    layers = {"e": nn.Embedding(VOCABULARY, 4), "a": nn.Bilinear(4, 4, 4)}
-    return Net(lambda m, x: m.a(m.e(x), m.e(x)), **layers)
+def in_place():
+    return Net(lambda m, x: m.e(x).mul_(m.e.weight[0]), e=nn.Embedding(VOCABULARY, 4))
 
 
 @pytest.mark.parametrize("units", [None, torch.tensor([4, 1, 4, 0, 4, 2, 3, 4, 0, 7])])
@@ -55,7 +54,7 @@ def test_a_language_model_gets_the_uncut_sum_and_stays_fast(units, microbatch_si
 
 
 @pytest.mark.parametrize(
-    ("build", "widths"), [(tied, [2, 5, 9]), (bilinear, [2, 2, 4, 5, 8, 9])], ids=["fast", "loop"]
+    ("build", "widths"), [(tied, [2, 5, 9]), (in_place, [2, 2, 4, 5, 8, 9])], ids=["fast", "loop"]
 )
 def test_both_paths_see_no_more_than_the_longest_row_and_no_less_than_two(build, widths):
     seen = []

@@ -44,7 +44,7 @@ def _either_gram(request, monkeypatch):
 
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize(
-    "name", ["tied embeddings", "GPT-2 with padding", "CNN", "LSTM", "Bilinear"]
+    "name", ["tied embeddings", "GPT-2 with padding", "CNN", "LSTM", "Bilinear", "scaled in place"]
 )
 def test_removing_a_unit_moves_the_sum_at_most_clip_norm(name, style):
     _, model, batch, loss = build(name)
@@ -60,7 +60,8 @@ def test_removing_a_unit_moves_the_sum_at_most_clip_norm(name, style):
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 @pytest.mark.parametrize(
-    "name", ["norms", "class token", "weight reused transposed", "CNN", "Bilinear"]
+    "name",
+    ["norms", "class token", "weight reused transposed", "CNN", "Bilinear", "scaled in place"],
 )
 def test_a_non_finite_unit_counts_as_zero(name, poison, style):
     _, model, batch, loss = build(name)

@@ -174,7 +174,9 @@ class _Tapper(RecomputedMode):
         report = partial(_report, self._collector, rule, call, step)
         if self._probe:
             report = partial(_note, self._probe, self._position, report)
-        return _Tap.apply(output, self.anchor, report, data if rule.reads_data else [])
+        tapped = _Tap.apply(output, self.anchor, report, data if rule.reads_data else [])
+        # After a call in place, the model may go on with any view of the tensor that it gave.
+        return output.copy_(tapped) if function is Tensor.add_ else tapped
 
     def _derail(self) -> Unsupported:
         self._routes = []  # in case the model swallows the exception

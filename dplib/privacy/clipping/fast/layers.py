@@ -221,7 +221,7 @@ RULES: dict[Callable[..., Any], LayerRule] = {
     **dict.fromkeys((F.prelu, Tensor.prelu), LayerRule(("input", "weight"), _WEIGHT, _prelu)),
     **dict.fromkeys((torch.addmm, Tensor.addmm), _ADDMM),
     **dict.fromkeys((torch.matmul, Tensor.matmul), _MATMUL),
-    **dict.fromkeys((torch.add, Tensor.add), _ADD),
+    **dict.fromkeys((torch.add, Tensor.add, Tensor.add_), _ADD),
     **dict.fromkeys((torch.mul, Tensor.mul), _MUL),
 }
 

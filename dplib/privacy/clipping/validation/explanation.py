@@ -30,8 +30,8 @@ _REMEDIES = {
     "half precision": "remove the cast, so that it computes in float32",
     "used by embedding(_bag)?,": "turn scale_grad_by_freq off, and pool by sum or mean",
     "used by __setitem__": "use torch.where in place of the assignment",
-    r"used by \w+_,": "compute a new tensor, as with x = x + y in place of x += y",
-    r"used by __getitem__": "look the rows up with nn.Embedding",
+    r"used by \w+_,": "compute a new tensor, as with x = x * y in place of x *= y",
+    "used by __getitem__": "look the rows up with nn.Embedding",
     "used by repeat,": "use expand in place of repeat",
     "no rule for|cannot see it|disagree on": (
         "freeze that parameter, or use it only through linear, matmul, a convolution, + or *"
