@@ -18,7 +18,7 @@ from dplib.fitting.data import Units
 from dplib.fitting.datasets import Collate
 from dplib.fitting.padding import keeping_modes
 from dplib.fitting.reservation import CheckpointFolder
-from dplib.fitting.resuming import fingerprint, resuming
+from dplib.fitting.resuming import fingerprint, following, resuming
 from dplib.fitting.run import Run, check_call
 from dplib.optim.external import (
     TorchUpdater,
@@ -162,14 +162,20 @@ def fit(
         trainer, epoch = run.trainer, run.settings.steps_per_epoch
         if scheduler is not None and isinstance(trainer.optimizer, TorchUpdater):
             trainer.optimizer.follow(scheduler, epoch if scheduler_interval == "epoch" else 1)
-        is_kept = checkpoint is not None and private and group.is_main
+        has_checkpoints = checkpoint is not None and private
+        group.assert_same("use of `checkpoint`", [has_checkpoints])
+        is_kept = has_checkpoints and group.is_main
         folder = CheckpointFolder(checkpoint, run.account) if is_kept and checkpoint else None
         begun = folder.begun if folder else None
         if own and not (begun and begun.checkpoint):  # which replaces their state
             _check_are_new(own, scheduler, scheduler_interval, run)
         run.state(resumed=begun.id if begun else None)
         reservation = folder.reserve("fit", fingerprint(run), run.cost) if folder else None
-        with run.training(reservation) as note_values, resuming(run, reservation) as checkpoints:
+        with (
+            run.training(reservation) as note_values,
+            resuming(run, reservation) as checkpoints,
+            following(run) if has_checkpoints else nullcontext(),
+        ):
             watch = _Watch(run, checkpoints, note_values, callback, callback_every or epoch)
             trainer.run(progress, watch.after_step)
             weights = weights_bytes(model) if checkpoints else None
@@ -196,7 +202,6 @@ class _Watch:
     def after_step(self) -> None:
         run, trainer = self._run, self._run.trainer
         losses = run.take_losses()
-        losses = losses[losses.isfinite()]
         self._total, self._units = self._total + float(losses.sum()), self._units + len(losses)
         step, steps = (
             trainer.steps_taken - len(trainer.plan.histograms),

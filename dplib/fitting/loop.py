@@ -13,12 +13,13 @@ from dplib.errors import InputError
 from dplib.fitting.accounts import Account
 from dplib.fitting.data import Units
 from dplib.fitting.datasets import Collate
+from dplib.fitting.guards import Guard
 from dplib.fitting.run import Run, check_call
 from dplib.optim.external import GradientWriter
 from dplib.privacy.clipping import Style
 from dplib.privacy.statement import Statement
 from dplib.release.loading import Release
-from dplib.training.distributed.process_group import ProcessGroup
+from dplib.training.distributed.process_group import ProcessGroup, torchrun_size
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -64,6 +65,7 @@ class PrivateLoop:
             units, unit_name, unrelated, collate_fn, account, private, clipping, microbatch_size,
             autocast, stand_in, ragged: As for `fit`.
         clip_norm: The bound on a unit's gradient.
+        processes: Under torchrun, 1 says that this process is meant to train a model of its own.
 
     Example:
         >>> model, data = nn.Linear(4, 1), {"x": torch.randn(1000, 4)}
@@ -104,10 +106,17 @@ class PrivateLoop:
         autocast: bool = False,
         stand_in: Any = None,
         ragged: Mapping[Any, Any] | None = None,
+        processes: int | None = None,
     ) -> None:
         arguments = {key: value for key, value in locals().items() if key != "self"}
         check_call(model, loss_fn)
         weights = [each for each in model.parameters() if each.requires_grad]
+        if processes != 1 and (processes is not None or _is_one_of_several()):
+            raise InputError(
+                "a loop trains in one process, so each of several would spend an epsilon of its "
+                "own; use `fit`, which shares one training among those of torchrun, or pass "
+                "`processes=1` if this one is meant to train alone"
+            )
         if epochs is None and steps is None:
             raise InputError(
                 "give `epochs` or `steps`, since the noise depends on how many there are"
@@ -130,9 +139,7 @@ class PrivateLoop:
 
         self._stack = ExitStack()
         self._note_values = self._stack.enter_context(run.training())
-        self._guard = _Guard()
-        for weight in weights:
-            self._stack.callback(weight.register_post_accumulate_grad_hook(self._guard).remove)
+        self._guard = Guard(model, run.statement, self._stack)
         weakref.finalize(self, self._stack.close).atexit = False
 
     @property
@@ -189,10 +196,10 @@ class PrivateLoop:
         self._drawn, self._guard.is_on = None, False
         try:
             self._run.trainer.step()
+            self._guard.has_gradient = True
         finally:
             self._guard.is_on = True
-        losses = self._run.take_losses()
-        return losses[losses.isfinite()].mean().nan_to_num().float()
+        return self._run.take_losses().mean().nan_to_num().float()
 
     def release(self) -> Release:
         """End the training, and return the model with its statement, ready for `save`."""
@@ -212,15 +219,6 @@ class PrivateLoop:
             )
 
 
-class _Guard:
-    """A hook that refuses a plain backward pass, such as one left over from the original script."""
-
-    is_on = True
-
-    def __call__(self, weight: Tensor) -> None:
-        if self.is_on:
-            weight.grad = None
-            raise InputError(
-                "`loss.backward()` gives a gradient without noise, which the statement would not "
-                "cover; call the loop's `backward(batch)` alone, and put any penalty into `loss_fn`"
-            )
+def _is_one_of_several() -> bool:
+    has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torchrun_size() > 1 or (has_group and torch.distributed.get_world_size() > 1)

@@ -63,6 +63,20 @@ def resuming(run: Run, reservation: Reservation | None) -> Iterator[Checkpoints 
         raise
 
 
+@contextmanager
+def following(run: Run) -> Iterator[None]:
+    """Give every process the buffers of process 0. If the training stops, the others undo it."""
+    run.group.broadcast(run.watch.buffers().values())
+    moved = [*run.trainer.optimizer.weights.values(), *run.watch.buffers().values()]
+    start = {} if run.group.is_main else {x: x.detach().to("cpu", copy=True) for x in moved}
+    try:
+        yield
+    except BaseException:
+        for tensor, values in start.items():
+            tensor.detach().copy_(values)
+        raise
+
+
 def _load(run: Run, state: dict[str, Tensor]) -> None:
     load_state_dict(run.trainer, state)
     run.watch.keep_buffers(section(state, "buffers"))

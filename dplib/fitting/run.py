@@ -1,5 +1,6 @@
 """What `fit` and `PrivateLoop` both do around the private steps: check, state, charge, release."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ from dplib.release.loading import Release
 from dplib.training.distributed.process_group import ProcessGroup
 from dplib.training.trainer import Trainer
 from dplib.training.weights import to_bytes, weights_bytes
+
+logger = logging.getLogger(__name__)
 
 # By a statement's id, hashes of its rows and of their units. They are private, so never stored.
 _GROUPINGS: dict[str, tuple[bytes, bytes]] = {}
@@ -79,7 +82,7 @@ class Run:
         )
         self.statement: Statement | None = None
         self.reservation: Reservation | None = None
-        self.watch = ModelWatch(self.model)
+        self.watch, self._has_noted_losses = ModelWatch(self.model), False
 
     def state(self, resumed: str | None = None) -> None:
         """Write the statement. The weights may have begun the `resumed` training already."""
@@ -130,9 +133,16 @@ class Run:
             yield note_values
 
     def take_losses(self) -> Tensor:
-        """The exact loss of each unit since the last call. No other diagnostics are kept."""
+        """The exact, finite losses of the units since the last call. Nothing else is kept."""
         pieces, self.trainer.history.pieces = self.trainer.history.pieces, {}
-        return torch.cat(pieces.get("loss", [torch.zeros(0)]))
+        losses = torch.cat(pieces.get("loss", [torch.zeros(0)]))
+        if not (self._has_noted_losses or losses.isfinite().all()):
+            self._has_noted_losses = True
+            logger.warning(  # a warning of Python's could be made an error, which would stop it
+                "Some unit's loss is not finite, so it counts as zero, and is left out of the mean "
+                "loss. Look for missing values in the data, or lower the learning rate."
+            )
+        return losses[losses.isfinite()]
 
     def release(self, weights: bytes | None = None) -> Release:
         """Close the reservation, unless a checkpoint did so with these `weights`."""
@@ -167,6 +177,11 @@ def check_call(model: object, loss_fn: object) -> None:
     """Refuse the first two arguments if they are of another kind, as when they are swapped."""
     if not isinstance(model, nn.Module):
         raise InputError(f"`model` is of type {type(model).__name__}; pass a `torch.nn.Module`")
+    if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in model.modules()):
+        raise InputError(
+            "DistributedDataParallel cannot share a private step; pass the model that it wraps to "
+            "`fit`, which uses all the processes of torchrun itself"
+        )
     if not callable(loss_fn) or isinstance(loss_fn, nn.modules.loss._Loss):
         raise InputError(
             "`loss_fn` should take the model and a batch, and return one loss for each row, like "

@@ -1,5 +1,6 @@
 """Hands the noised gradient to a caller's own optimiser, through each weight's `grad`."""
 
+import inspect
 import io
 import pickle
 import warnings
@@ -109,7 +110,9 @@ def check_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
             "the optimiser has weights that are not the model's; build it from "
             "`model.parameters()`, after any change to the model's layers"
         )
-    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    needs_closure = closure is not None and closure.default is closure.empty
+    if needs_closure or isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
         raise InputError(
             f"{type(optimizer).__name__} cannot step on one dense, noised gradient; use another "
             "optimiser, such as AdamW"

@@ -86,6 +86,64 @@ def test_no_gradient_without_noise_is_left_or_let_in_until_the_loop_ends():
     assert model[0].weight.grad is not None
 
 
+def test_nor_is_one_let_into_weights_that_were_frozen_at_the_start():
+    model = network()
+    model[0].requires_grad_(False)
+    loop = new_loop(model)
+    assert not model[0].weight.requires_grad
+    model.requires_grad_(False)[0].requires_grad_(True)
+    with pytest.raises(dplib.InputError, match="without noise"):
+        squared(model, DATA).mean().backward()
+    loop.release()
+    squared(model, DATA).mean().backward()
+
+
+def take_step(loop, optimizer, between=lambda: None):
+    loop.backward(next(iter(loop)))
+    between()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_gradient_that_is_cleared_before_the_step_is_pointed_out(set_to_none):
+    loop = new_loop(model := network())
+    optimizer = torch.optim.Adam(model.parameters())
+    with pytest.raises(dplib.InputError, match="was cleared"):
+        take_step(loop, optimizer, partial(optimizer.zero_grad, set_to_none))
+    take_step(loop, optimizer)
+
+
+def test_a_closure_may_give_the_gradient():
+    loop = new_loop(model := network())
+    optimizer = torch.optim.Adam(model.parameters())
+    for batch in loop:
+        optimizer.zero_grad()
+        optimizer.step(partial(loop.backward, batch))
+    assert optimizer.state[model[0].weight]["step"] == 3
+
+
+def test_weights_outside_the_model_are_not_left_untrained_in_silence():
+    model, head = network(), nn.Linear(1, 1)
+    loop = dplib.PrivateLoop(model, lambda m, b: head(m(b["x"])), DATA, steps=2, **PRIVATE)
+    with pytest.raises(dplib.InputError, match="not the model's"):
+        take_step(loop, torch.optim.SGD([*model.parameters(), *head.parameters()]))
+
+
+@pytest.mark.filterwarnings("ignore:these weights were trained before")
+def test_a_script_cannot_resume_its_own_checkpoint_under_a_statement_of_the_rest(monkeypatch):
+    first = new_loop(model := network())
+    take_step(first, optimizer := torch.optim.Adam(model.parameters()))
+    first.release()
+    take_step(second := new_loop(model), optimizer)  # whose statement has both
+    second.release()
+
+    monkeypatch.setattr("dplib.release.lineage._BY_VALUE", {})  # as in a new process
+    (model_again := network()).load_state_dict(model.state_dict())
+    (again := torch.optim.Adam(model_again.parameters())).load_state_dict(optimizer.state_dict())
+    with pytest.raises(dplib.InputError, match="resumes from its own checkpoint"):
+        take_step(new_loop(model_again), again)
+
+
 def test_statistics_that_the_callers_own_pass_takes_in_are_never_released():
     model = nn.Sequential(nn.BatchNorm1d(WIDTH), network()).eval()
     loop = new_loop(model)
@@ -162,6 +220,11 @@ def test_two_loops_on_one_model_each_state_both():
     assert [round(loop.release().statement.epsilon) for loop in loops] == [2, 2]
 
 
+class Distributed(nn.parallel.DistributedDataParallel):
+    def __init__(self):
+        nn.Module.__init__(self)  # without the processes that it would connect to
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -171,6 +234,8 @@ def test_two_loops_on_one_model_each_state_both():
         ({"population": None}, "round, public figure"),
         ({"delta": None}, "delta"),
         ({"private": None}, "True, or False"),
+        ({"model": Distributed()}, "the model that it wraps"),
+        ({"processes": 2}, "trains in one process"),
         ({"clip_norm": "auto"}, "a number"),
         ({"model": network().bfloat16()}, r"model\.float"),
     ],
@@ -178,3 +243,10 @@ def test_two_loops_on_one_model_each_state_both():
 def test_bad_arguments_are_refused_by_name(options, message):
     with pytest.raises(dplib.InputError, match=message):
         new_loop(**options)
+
+
+@pytest.mark.parametrize("train", WAYS.values(), ids=WAYS)
+def test_units_without_a_finite_loss_are_pointed_out_once(train, caplog):
+    data = {"x": DATA["x"].where(torch.arange(40)[:, None] < 20, torch.nan)}
+    train(network(), squared, data, steps=3, **PRIVATE | {"batch_size": 40})
+    assert caplog.text.count("loss is not finite") == 1

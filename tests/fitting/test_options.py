@@ -97,7 +97,13 @@ def stepped(optimizer, model):
     return {}
 
 
+class TwoPasses(torch.optim.SGD):
+    def step(self, closure):
+        return closure(), closure()
+
+
 MISTAKES = {
+    "TwoPasses cannot step": lambda _, model: {"optimizer": TwoPasses(model.parameters())},
     "learning_rate": lambda optimizer, _: {"learning_rate": 0.1},
     "a built one": lambda optimizer, _: {"optimizer": torch.optim.AdamW},
     "as AdamW does": lambda optimizer, _: {"optimizer": "adamw"},

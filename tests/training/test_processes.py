@@ -267,3 +267,37 @@ def test_one_process_of_torchrun_may_fit_alone(both):
     assert (both(fit_alone)[0] == fitted_weights()).all()
     with pytest.raises(InputError, match="torchrun --standalone --nproc-per-node 2"):
         fit(network(), processes=2)
+
+
+def loop_of(**keys):
+    data, units = rows_of(60, 0)
+    settings = {"noise_multiplier": 1.0, "delta": 1e-5, "population": 60, "steps": 2}
+    return dplib.PrivateLoop(network(), squared_error, data, units=units, **settings | keys).steps
+
+
+def test_a_loop_in_each_process_would_be_several_trainings(both):
+    for error in both(loop_of):
+        assert isinstance(error, InputError)
+        assert "`processes=1`" in str(error)
+    assert both(partial(loop_of, processes=1)) == [2, 2]
+
+
+class Shifted(nn.Sequential):
+    def __init__(self, shift):
+        super().__init__(*network())
+        self.register_buffer("shift", torch.tensor(shift))
+
+
+def stopped_and_continued(folder):
+    def stop(progress):
+        raise KeyError
+
+    model = Shifted(1.0)
+    with pytest.raises((KeyError, Stopped)):
+        fit(model, checkpoint=folder, callback=stop, callback_every=3)
+    is_as_built = torch.equal(weights_of(model), weights_of(network()))
+    return is_as_built, float(fit(Shifted(2.0), checkpoint=folder).model.shift)
+
+
+def test_no_other_process_keeps_unsaved_steps_or_its_own_buffers(both, tmp_path):
+    assert succeeded(both(partial(stopped_and_continued, tmp_path))) == [(False, 1), (True, 1)]
