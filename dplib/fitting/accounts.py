@@ -57,9 +57,9 @@ class Account:
         if not (isinstance(self.name, str) and self.name.strip()):
             raise InputError("an account needs a name, such as that of its data set")
         given = {"epsilon": self.epsilon, "delta": self.delta}
-        params = _workspace_params()
-        if params and self.name in params.datasets:
-            dataset = params.datasets[self.name]
+        params, own = _params_in(Path()), frozenset({f"python:{_fold(self.name)}"})
+        if params and (name := _dataset_named(self.name, params)):
+            dataset = params.datasets[name]
             if not (budget := declared_budget(dataset)) or dataset.span_hours:
                 raise InputError(
                     f"{self.name} is public or a single series, so it has no budget for units; "
@@ -71,18 +71,26 @@ class Account:
                     f'`account="{self.name}"`'
                 )
             opened = (ledgers.open_to_charge if to_charge else ledgers.open_ledger)(params)
-            return opened, replace(
-                account_of(params, self.name), split=None
-            )  # any unit may be read
+            account = replace(account_of(params, name), split=None)  # any unit may be read
+            if None not in given.values():  # so it also opens elsewhere, and must share this budget
+                names = {key: getattr(account, key) | own for key in ("identifiers", "declared")}
+                account = replace(account, **names)
+            return opened, account
+        for folder in Path.cwd().parents:
+            if (above := _params_in(folder)) and _dataset_named(self.name, above):
+                raise InputError(
+                    f"{self.name} is a data set of the workspace {folder}; run this from that "
+                    "folder, so that it draws on the same budget"
+                )
         if None in given.values():
             near = f" ({suggest(self.name, [*params.datasets])})" if params else ""
             raise InputError(
-                f"no params.yaml in this folder has a data set {self.name!r}{near}; give its "
-                f'budget, like `account=dplib.Account("{self.name}", epsilon=10, delta=1e-5)`'
+                f"no params.yaml in this folder has a data set {self.name!r}{near}. If a workspace "
+                "has it, run this from there; or else give its budget, like "
+                f'`account=dplib.Account("{self.name}", epsilon=10, delta=1e-5)`'
             )
         budget = Budget(**parse(datasets.Budget, given, source="Account").model_dump())
-        names = frozenset({f"python:{self.name.strip().casefold()}"})
-        account = accounts.Account(self.name, names, names, budget, RECORD, in_workspace=False)
+        account = accounts.Account(self.name, own, own, budget, RECORD, in_workspace=False)
         return ledgers.open_by_name(account), account
 
 
@@ -106,8 +114,18 @@ def open_account(
     return ledger, account
 
 
-def _workspace_params() -> "Params | None":
+def _fold(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _dataset_named(name: str, params: "Params") -> str | None:
+    alike = (each for each in params.datasets if _fold(each) == _fold(name))
+    return name if name in params.datasets else next(alike, None)
+
+
+def _params_in(folder: Path) -> "Params | None":
     from dplib.params.loading import load_params
     from dplib.workspace.format import STAMP
 
-    return load_params() if Path(STAMP).is_file() else None  # other tools have a params.yaml too
+    is_workspace = (folder / STAMP).is_file()  # other tools have a params.yaml too
+    return load_params(folder / "params.yaml") if is_workspace else None

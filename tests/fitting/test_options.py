@@ -9,6 +9,7 @@ import torch
 from torch.optim import lr_scheduler
 
 import dplib
+from dplib.params.loading import load_params
 from tests.fitting.ways import WAYS, WIDTH, network
 from tests.support import stages
 from tests.support.workloads import WORKLOADS
@@ -239,3 +240,12 @@ def test_in_a_workspace_it_draws_on_the_budget_of_the_pipeline(tmp_path, user_ho
         statement = fit(account="records", units=torch.arange(40), epsilon=0.1).statement
         assert statement.spent_before.runs == before.runs == 1
         assert Account("records").spent().runs == 2
+        assert Account(" Records").spent().runs == 2
+        budget = load_params().datasets["records"].budget
+    same = Account("records", budget.epsilon, budget.delta)
+    (folder / "notebooks").mkdir()
+    with chdir(folder / "notebooks"), pytest.raises(InputError, match="run this from"):
+        same.spent()
+    with chdir(folder):
+        fit(account=same, units=torch.arange(40), epsilon=0.1)
+    assert same.spent().runs == 3  # the same call, from any other folder
