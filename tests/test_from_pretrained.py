@@ -76,13 +76,13 @@ def test_a_transformers_model_opens_with_the_same_outputs_and_ties(family, head,
 
 
 def test_the_dtype_the_labels_and_the_settings_of_generation_come_back(tmp_path):
-    model = tiny("llama", "CausalLM", id2label={0: "/r/a/b", 1: "/"}).bfloat16()
+    model = tiny("llama", "CausalLM", id2label={0: "/r/a/b", 1: "/usr/shop"}).bfloat16()
     model.generation_config.max_new_tokens = 3
     model.config.vision_tower = str(tmp_path / "tower")
     fit(model, "tokens").save(tmp_path / "release")
     opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "release")
     assert (opened.dtype, opened.generation_config.max_new_tokens) == (torch.bfloat16, 3)
-    assert opened.config.id2label == {0: "/r/a/b", 1: "/"}
+    assert opened.config.id2label == {0: "/r/a/b", 1: "/usr/shop"}
     assert_nothing_of_the_machine(tmp_path / "release", tmp_path)
 
 
@@ -224,3 +224,37 @@ def test_a_model_from_from_pretrained_remembers_its_cost(library, adapted, tmp_p
 def test_a_damaged_record_of_trainings_is_refused(damage):
     with pytest.raises(dplib.InputError, match="dplib_trainings"):
         fit(tiny("bert", CLASSIFIER, num_labels=3, dplib_trainings=damage), "class")
+
+
+def looped(model):
+    settings = SETTINGS | {"steps": 2}
+    loop = dplib.PrivateLoop(model, dplib.per_sample_loss, labelled("class", rows=20), **settings)
+    for batch in loop:
+        loop.backward(batch)
+        torch.optim.SGD(model.parameters(), lr=0.5).step()
+    return loop
+
+
+def test_an_adapter_is_never_released_to_be_applied_twice(tmp_path):
+    loop = looped(model := with_lora(classifier(), "SEQ_CLS"))
+    model.merge_adapter()
+    with pytest.raises(dplib.InputError, match="unmerge_adapter"):
+        loop.release()
+    merged = model.merge_and_unload()
+    loop.release().save(tmp_path)
+    assert not (tmp_path / "adapter_config.json").exists()
+    assert_same_outputs(merged, auto_class(CLASSIFIER).from_pretrained(tmp_path))
+    assert_same_outputs(merged, dplib.load(tmp_path, classifier(seed=1)).model)
+
+
+@pytest.mark.filterwarnings("ignore:these weights were trained before")
+@pytest.mark.parametrize("when", ["earlier", "with the adapter"])
+def test_a_base_that_was_trained_and_then_frozen_still_counts_as_changed(when, tmp_path):
+    base = classifier()
+    model = with_lora(fit(base, "class").model if when == "earlier" else base, "SEQ_CLS")
+    base.bert.embeddings.requires_grad_(when != "earlier")
+    release = fit(model, "class")
+    model.requires_grad_(False)
+    with pytest.warns(UserWarning, match="base model has changed"):
+        release.save(tmp_path)
+    assert "PeftModel" not in (tmp_path / "README.md").read_text()

@@ -13,6 +13,7 @@ class ModelWatch:
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._trainable = model, _trainable(model)
+        self._merged = _merged_layers(model)
         self._buffers = {name: each.clone() for name, each in self.buffers().items()}
 
     def buffers(self) -> dict[str, Tensor]:
@@ -21,13 +22,24 @@ class ModelWatch:
         return {name: each for name, each in self._model.named_buffers() if name in released}
 
     def keep_buffers(self, values: Mapping[str, Tensor]) -> None:
-        """Give the buffers these values, which `check_buffers` then expects."""
+        """Give the buffers these values, which `check` then expects."""
         for name, buffer in self.buffers().items():
             if name in self._buffers:
                 self._buffers[name].copy_(values[name])
                 _put(buffer, self._buffers[name])
 
-    def check_buffers(self) -> None:
+    def check(self, has_steps_left: bool) -> None:
+        """Refuse a model that the caller has changed, other than by moving its weights."""
+        self._check_buffers()
+        if _merged_layers(self._model) - self._merged:
+            raise InputError(
+                "an adapter is merged into its base, and whoever opened the release would apply it "
+                "twice; call `unmerge_adapter()` or, after the last step, `merge_and_unload()`"
+            )
+        if has_steps_left:
+            self._check_trainable()
+
+    def _check_buffers(self) -> None:
         """Refuse buffers that the caller's own passes have changed, and put them back."""
         iterated = singular_vectors(self._model)  # by the private steps, from the weights alone
         now = {name: each for name, each in self.buffers().items() if name not in iterated}
@@ -46,7 +58,7 @@ class ModelWatch:
                     "without noise; remove it, and add it once the release is saved"
                 )
 
-    def check_trainable(self) -> None:
+    def _check_trainable(self) -> None:
         """Refuse another step of other weights than those that were checked and are clipped."""
         if [*map(id, _trainable(self._model))] != [*map(id, self._trainable)]:
             raise InputError(
@@ -58,6 +70,10 @@ class ModelWatch:
 
 def _trainable(model: nn.Module) -> list[nn.Parameter]:
     return [each for each in model.parameters() if each.requires_grad]
+
+
+def _merged_layers(model: nn.Module) -> set[nn.Module]:
+    return {each for each in model.modules() if vars(each).get("merged_adapters")}  # peft's
 
 
 def _holds(buffer: Tensor, values: Tensor) -> bool:

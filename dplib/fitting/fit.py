@@ -216,9 +216,7 @@ class _Watch:
         self._total, self._units = 0.0, 0
         with keeping_modes(run.model):
             self._callback(Progress(step, steps, step / run.settings.steps_per_epoch, loss))
-        run.watch.check_buffers()
-        if step < steps:
-            run.watch.check_trainable()
+        run.watch.check(has_steps_left=step < steps)
 
 
 def _check_options(arguments: Mapping[str, Any]) -> None:

@@ -191,8 +191,7 @@ class PrivateLoop:
                 "`backward` once for each batch"
             )
         self._check_has_steps()
-        self._run.watch.check_buffers()
-        self._run.watch.check_trainable()
+        self._run.watch.check(has_steps_left=True)
         self._drawn, self._guard.is_on = None, False
         try:
             self._run.trainer.step()
@@ -204,7 +203,7 @@ class PrivateLoop:
     def release(self) -> Release:
         """End the training, and return the model with its statement, ready for `save`."""
         if self._release is None:
-            self._run.watch.check_buffers()
+            self._run.watch.check(has_steps_left=False)
             self._stack.close()
             self._release = self._run.release()
         return self._release

@@ -80,6 +80,11 @@ def lineage_of(model: nn.Module) -> list[Statement]:
     return sorted(dearest.values(), key=lambda each: each.created)
 
 
+def trained_tensors(model: nn.Module) -> set[Tensor]:
+    """The parameters and buffers whose values are known to come from a training."""
+    return {slot.tensor for slot in _slots(model) if slot.lineage(_hash(slot.tensor))}
+
+
 @contextmanager
 def training_of(model: nn.Module, statement: Statement | None) -> Iterator[Callable[[], None]]:
     """Tag the weights around a training. One that stops early counts in full.

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from dplib.files import json_bytes
 from dplib.release.folder import ADDED_WEIGHTS, GENERATION_CONFIG, WEIGHTS
 from dplib.release.hub_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from dplib.release.lineage import trained_tensors
 from dplib.report.card import Usage
 from dplib.training.weights import plain_name, plain_state, to_bytes, uncompiled
 
@@ -72,12 +73,14 @@ def _export(model: Any, weights: bytes) -> Export:
     config.dtype, config.architectures = network.dtype, [type(network).__name__]
     with torch.device("meta"):
         rebuilt = type(network)(deepcopy(config))
-    has_adapters, names = bool(getattr(model, "peft_config", None)), _names_in_base(model)
+    names = _names_in_base(model)
     state = {names[name]: tensor for name, tensor in plain_state(model).items()}
     base, added = _split(state, rebuilt)
+    has_adapters = bool(getattr(model, "peft_config", None) and added)  # or they were unloaded
     _check_same_form(base, {} if has_adapters else added, network, rebuilt)
 
-    files, openers = {WEIGHTS: weights}, [f'{type(network).__name__}.from_pretrained("FOLDER")']
+    files = {WEIGHTS: weights if model is network or has_adapters else to_bytes(base)}
+    openers = [f'{type(network).__name__}.from_pretrained("FOLDER")']
     if has_adapters:
         adapter_files, stands_alone = _adapter_files(model)
         files = {WEIGHTS: to_bytes(base), ADDED_WEIGHTS: to_bytes(added)} | adapter_files
@@ -171,8 +174,9 @@ def _adapter_files(model: Any) -> tuple[dict[str, bytes], bool]:
     }
 
     held = {tensor.data_ptr() for tensor in state.values()}
+    trained = trained_tensors(network)  # which may have been frozen since
     stands_alone = all(
-        not weight.requires_grad or weight.data_ptr() in held
+        not (weight.requires_grad or weight in trained) or weight.data_ptr() in held
         for key, weight in network.named_parameters()
         if name not in key.split(".")  # peft gives the adapter's own in whatever form it needs
     )
@@ -191,6 +195,8 @@ def _adapter_files(model: Any) -> tuple[dict[str, bytes], bool]:
 
 def _without_paths(value: Any, key: str = "") -> Any:
     """A config without the paths of this machine, which may name a person or a project."""
+    if key == "id2label":  # labels such as "/home/garden" only look like paths
+        return value
     if isinstance(value, dict):
         return {name: _without_paths(each, name) for name, each in value.items()}
     if isinstance(value, list):
