@@ -34,6 +34,12 @@ def test_a_model_on_the_device_takes_a_batch_on_the_cpu(on_device, name, autocas
     assert on_device(error_of_the_sum, name, autocast) < error
 
 
+# The simulated device lacks the fused kernels that the loop would use for an LSTM or a GRU.
+@pytest.mark.parametrize("name", ["packed RNN", "RNNCell", "einsum", "Bilinear"])
+def test_recurrent_steps_and_calls_without_a_rule_stay_on_the_device(on_device, name):
+    assert on_device(error_of_the_sum, name, False) < 1e-5
+
+
 def noise_on_both(device):
     assert checked_kernel(device) is not None
     there, here = torch.zeros(200_000, device=device), torch.zeros(200_000)

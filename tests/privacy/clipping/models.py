@@ -143,6 +143,19 @@ def time_major(m, x):
     return m.a(x.transpose(0, 1).flatten(0, 1)).unflatten(0, (TOKENS, -1)).transpose(0, 1)
 
 
+def stepwise(m, x):
+    state, outputs = None, []
+    for step in x.unbind(1):
+        state = m.a(step, state)
+        outputs.append(torch.cat(state, 1) if isinstance(state, tuple) else state)
+    return torch.stack(outputs, 1)
+
+
+def last_states(rnn, batch):
+    rows = nn.utils.rnn.pack_padded_sequence(batch["x"], batch["length"].cpu(), True, False)
+    return (rnn(rows)[1] - 0.3).square().sum((0, 2))
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight):
@@ -191,6 +204,16 @@ CASES = {
     "Opacus's attention": case("fast", opacus_attention),
     "LSTM": case(
         "fast", lambda: Net(lambda m, x: m.a(x)[0], a=nn.LSTM(WIDTH, 4, batch_first=True))
+    ),
+    "RNNCell": case("fast", lambda: Net(stepwise, a=nn.RNNCell(WIDTH, 4))),
+    "packed RNN": case(
+        "fast",
+        lambda: nn.RNN(WIDTH, 4, 2, bidirectional=True),
+        lambda: sequences() | {"length": torch.tensor([2, 5, 1, 4, 5, 3])},
+        last_states,
+    ),
+    "einsum": case(
+        "fast", lambda: Net(lambda m, x: torch.einsum("btn,tn->bt", x, m.p), p=bare(TOKENS, WIDTH))
     ),
     "Bilinear": case("fast", lambda: Net(lambda m, x: m.a(x, x), a=nn.Bilinear(WIDTH, WIDTH, 4))),
     "scaled in place": case(

@@ -16,6 +16,7 @@ from tests.privacy.clipping.models import (
     linear,
     sequences,
     squares,
+    stepwise,
     time_major,
 )
 
@@ -153,6 +154,12 @@ def test_a_cause_outside_the_layers_is_placed_there():
     reason = clipper_around(nn.Tanh(), autocast=True).reason
     assert reason.startswith("In the model (Sequential)")
     assert reason.endswith("turn autocast off.")
+
+
+def test_another_number_of_calls_to_a_cell_is_explained(caplog):
+    clipper = clipper_around(Net(stepwise, a=nn.GRUCell(WIDTH, WIDTH)))
+    clipper({"x": sequences()["x"][:, :3]})
+    assert "call each cell as often as on the stand-in" in caplog.text
 
 
 def test_a_batch_that_leaves_the_route_is_explained_too(caplog):

@@ -11,7 +11,16 @@ from torch.utils.checkpoint import checkpoint
 
 from dplib.privacy.clipping import Clipper, stand_in_like
 from dplib.privacy.stream import SecretStream
-from tests.privacy.clipping.models import ROWS, TOKENS, WIDTH, Net, bare, sequences, squares
+from tests.privacy.clipping.models import (
+    ROWS,
+    TOKENS,
+    WIDTH,
+    Net,
+    bare,
+    sequences,
+    squares,
+    stepwise,
+)
 from tests.privacy.clipping.reference import distance, reference_sum, relative_error, without
 
 LENGTHS = torch.tensor([2, 5, 1, 4, 5, 3])
@@ -110,14 +119,6 @@ def test_a_learnt_first_state_and_a_checkpoint_stay_on_the_fast_path():
 
     model = Net(forward, a=nn.GRU(WIDTH, 4, 2, batch_first=True), first=bare(2, 1, 4))
     assert_exact_in_one_pass(model.double(), squares, sequences(), UNITS)
-
-
-def stepwise(m, x):
-    state, outputs = None, []
-    for step in x.unbind(1):
-        state = m.a(step, state)
-        outputs.append(torch.cat(state, 1) if isinstance(state, tuple) else state)
-    return torch.stack(outputs, 1)
 
 
 CELLS = {

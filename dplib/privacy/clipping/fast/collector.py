@@ -20,7 +20,13 @@ from dplib.privacy.clipping.bound.gradients import (
     instantiated,
 )
 from dplib.privacy.clipping.fast.bags import Bags
-from dplib.privacy.clipping.fast.factors import Factors, Piece, are_disjoint, ghost_is_cheaper
+from dplib.privacy.clipping.fast.factors import (
+    Factors,
+    Piece,
+    are_disjoint,
+    ghost_is_cheaper,
+    joined,
+)
 from dplib.privacy.clipping.fast.ghosts import ghosts
 from dplib.privacy.clipping.fast.layers import Arguments, LayerRule
 from dplib.privacy.clipping.fast.operands import as_lookup, as_normalised, as_rows
@@ -179,7 +185,7 @@ class SizeGroup:
             if name not in self._formed and name not in live and _stays_factored(uses):
                 factored.append(([name], uses))
                 continue
-            for use in uses:
+            for use in uses if are_disjoint(uses) else joined(uses):
                 self._form(name, use)
         formed = {name: self._row_loss.unfrozen(name, x) for name, x in self._formed.items()}
         stacks, self._formed, self._formed_stacks = self._formed_stacks, {}, []

@@ -111,6 +111,19 @@ class Factors:
             )
 
 
+def joined(uses: Sequence[Factors]) -> list[Factors]:
+    """Join the dense uses, and then the one-hot ones: two uses are one with twice the positions."""
+    kinds = ([use.plain() for use in uses if use.one_hot == kind] for kind in (False, True))
+    return [_concatenate(alike) for alike in kinds if alike]
+
+
+def _concatenate(uses: list[Factors]) -> Factors:
+    if len(uses) == 1:
+        return uses[0]
+    left, right = [use.left for use in uses], [use.right for use in uses]
+    return Factors(torch.cat(left, 1), torch.cat(right, 1), uses[0].height)
+
+
 def are_disjoint(uses: Sequence[Factors]) -> bool:
     """Whether no two uses share a row of the weight, so that their gradients are orthogonal."""
     spans = sorted(use.span for use in uses)

@@ -22,7 +22,7 @@ from dplib.privacy.clipping.bound.gradients import (
     mask_of,
     scaled_norms,
 )
-from dplib.privacy.clipping.fast.factors import Factors, are_disjoint
+from dplib.privacy.clipping.fast.factors import Factors, are_disjoint, joined
 from dplib.privacy.clipping.row_loss import working_dtype
 from dplib.privacy.transfers import grouped, to_device
 
@@ -146,9 +146,7 @@ def _terms(names: list[str], uses: list[Factors]) -> _Terms:
         parts, lengths_of_parts = zip(*(use.own_terms() for use in uses), strict=True)
         return _Terms(names, uses, torch.cat(parts, 1), torch.cat(lengths_of_parts, 2))
     if len(uses) > 1:
-        uses = [use.plain() for use in uses]
-        kinds = ([use for use in uses if use.one_hot == kind] for kind in (False, True))
-        uses = [_concatenate(alike) for alike in kinds if alike]
+        uses = joined(uses)
     terms, lengths = uses[0].own_terms()
     if len(uses) == 2:  # a table that is also a linear layer's weight
         linear, lookup = (use.to(terms.dtype) for use in uses)
@@ -156,14 +154,6 @@ def _terms(names: list[str], uses: list[Factors]) -> _Terms:
         terms = torch.cat([terms, 2 * linear.cross_terms(lookup), lookup_terms], 1)
         lengths = torch.cat([lengths, lookup_lengths], 2)
     return _Terms(names, uses, terms, lengths)
-
-
-def _concatenate(uses: list[Factors]) -> Factors:
-    """A weight used twice is a weight used once, at twice the positions."""
-    if len(uses) == 1:
-        return uses[0]
-    left, right = [use.left for use in uses], [use.right for use in uses]
-    return Factors(torch.cat(left, 1), torch.cat(right, 1), uses[0].height)
 
 
 def _ghost_norms(alike: list[_Terms]) -> Tensor:

@@ -66,11 +66,15 @@ def explain(row_loss: RowLoss, error: Exception, example_batch: Batch | None = N
         why = f"the checks failed on the stand-in's made-up rows ({message})"
     remedies = (remedy for cause, remedy in _REMEDIES.items() if re.search(cause, why))
     remedy = next(remedies, _BY_ROW) if isinstance(error, Unsupported) else _REALISTIC
+    if "took a branch" in why and any(isinstance(x, nn.RNNCellBase) for x in model.modules()):
+        remedy = (
+            f"call each cell as often as on the stand-in, or use nn.LSTM; or {remedy}"
+        )
 
     layer: Layer = model
     with suppress(Exception), forgetting(model):  # a search that fails leaves the whole model
         layer = _layer(replace(row_loss, may_fail=True, autocast=False), error, example_batch)
-    names = (describe(name, each) for name, each in model.named_modules() if each is layer)
+    names = (describe(name, each) for name, each in model.named_modules() if id(each) == id(layer))
     return f"In {next(names, 'loss_fn')}, {why}. To make it fast, {remedy}."
 
 
