@@ -119,7 +119,7 @@ class DatasetRecords:
             tried = [self._try(items, 0) for items in singles]
             first = [_with_keys_of(tried[0][0], rows) for rows, _ in tried]
             if self._owners is not None:
-                largest = self.items_of(self._counts.argmax(keepdims=True)).tolist()
+                largest = self.items_of(self._counts.argmax(0, keepdims=True)).tolist()
                 _with_keys_of(first[0], self._try(largest, 0)[0])
             for seed in range(_ROUNDS):
                 once = [self._try(items, seed)[0] for items in singles] if seed else first
