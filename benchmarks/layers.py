@@ -1,6 +1,6 @@
 """The time of a private step on models with particular layers, beside plain PyTorch and Opacus.
 
-    python -m benchmarks.layers [--models NAME ...] [--rounds 9] [--device cuda]
+    python -m benchmarks.layers [--models NAME ...] [--rounds 9] [--repeat 4] [--device cuda]
 
 Every step includes the optimiser's update, and a private one includes its noise. The contenders
 take turns in one process. Another benchmark can pass its own table of models to `compare`.
@@ -35,6 +35,7 @@ def compare(models: Models, with_loop: bool = False) -> None:
     parser.add_argument("--models", nargs="+", choices=models, default=[*models])
     parser.add_argument("--opacus", nargs="*", choices=_OPACUS, default=_OPACUS)
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--repeat", type=int, default=1, help="copies of each row in a batch")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -66,11 +67,12 @@ def compare(models: Models, with_loop: bool = False) -> None:
         )
 
 
-def _built(build: Callable[[], Workload], device: str) -> Workload:
+def _built(build: Callable[[], Workload], device: str, repeat: int = 1) -> Workload:
     torch.manual_seed(0)
     workload = build()
     workload.model.to(device)
-    return replace(workload, batch={key: x.to(device) for key, x in workload.batch.items()})
+    batch = {key: torch.cat([x] * repeat).to(device) for key, x in workload.batch.items()}
+    return replace(workload, batch=batch)
 
 
 def _take_turns(
@@ -82,7 +84,7 @@ def _take_turns(
     steps: dict[str, Step] = {}
     for name in ("non-private", *own, *options.opacus):
         try:
-            step = {**CONTENDERS, **own}[name](_built(build, options.device))
+            step = {**CONTENDERS, **own}[name](_built(build, options.device, options.repeat))
             step()
             step()  # Opacus notices some faults only on its second step
             steps[name] = step

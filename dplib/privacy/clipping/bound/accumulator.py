@@ -140,7 +140,8 @@ def _runs(finite: Tensor) -> list[tuple[int, Kept]]:
 
 
 _ALIGNMENT = 16  # values; a GPU's fastest products need aligned outputs
-_PIECE = 2**22  # values carried over at once, since a CPU first copies them to float64
+# Values carried over at once. A CPU first copies them to float64, which should stay in its cache.
+_PIECE_ON_CPU, _PIECE_ON_GPU = 2**16, 2**22
 
 
 class _Sums:
@@ -156,7 +157,7 @@ class _Sums:
             sizes = [-(-each.numel() // _ALIGNMENT) * _ALIGNMENT for each in alike]
             flat = alike[0].new_zeros(sum(sizes), dtype=working_dtype(alike[0]))
             self.dtypes.append(flat.dtype)
-            self._pieces += flat.split(_PIECE)
+            self._pieces += flat.split(_PIECE_ON_CPU if flat.is_cpu else _PIECE_ON_GPU)
             for name, parameter, part in zip(names, alike, flat.split(sizes), strict=True):
                 views[name] = part[: parameter.numel()].view(parameter.shape)
         self.by_name = {name: views[name] for name in parameters}

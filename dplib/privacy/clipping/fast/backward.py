@@ -10,12 +10,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from dplib.privacy.clipping.batches import Batch, Microbatch
 from dplib.privacy.clipping.bound.gradients import Measured, Unmeasured, measure
 from dplib.privacy.clipping.bound.state import has_backward_hooks
+from dplib.privacy.clipping.fast import products
 from dplib.privacy.clipping.fast.collector import Collector, Report
 from dplib.privacy.clipping.fast.decompositions import decomposition_of
 from dplib.privacy.clipping.fast.general import general_rule
@@ -159,7 +161,7 @@ class _Tapper(RecomputedMode):
                 raise self._derail()
             detached[id(operand)] = operand.detach()
         assert rule is not None  # or else the call would have no operand
-        output = function(
+        output = (products.linear if function is F.linear else function)(
             *[detached.get(id(value), value) for value in args],
             **{key: detached.get(id(value), value) for key, value in kwargs.items()},
         )

@@ -20,6 +20,7 @@ from dplib.privacy.clipping.bound.gradients import (
     instantiated,
 )
 from dplib.privacy.clipping.fast.bags import Bags
+from dplib.privacy.clipping.fast.convolutions import Windows
 from dplib.privacy.clipping.fast.factors import (
     Factors,
     Piece,
@@ -165,6 +166,7 @@ class SizeGroup:
 
     def add_stack(self, names: list[str], piece: Piece) -> None:
         """Add the only use of each of these parameters. The piece has each one's units in turn."""
+        piece = piece.plain() if isinstance(piece, Windows) else piece
         if isinstance(piece, Factors) and _stays_factored([piece]):
             self._factored_stacks.append((names, [piece]))
         else:
@@ -235,6 +237,8 @@ def _stays_factored(uses: list[Factors]) -> bool:
         return all(_stays_factored([use]) for use in uses)
     if len(uses) == 1 and isinstance(uses[0], Bags):
         return uses[0].is_smaller_than_the_table()
+    if len(uses) == 1 and isinstance(uses[0], Windows):
+        return True  # or the convolution would have given something else
     positions = sum(use.left.shape[1] for use in uses)
     one_hot = all(use.one_hot for use in uses)
-    return ghost_is_cheaper(positions, uses[0].height, uses[0].right.shape[2], one_hot)
+    return ghost_is_cheaper(positions, uses[0].height, uses[0].width, one_hot)

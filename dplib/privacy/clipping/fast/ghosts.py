@@ -63,7 +63,7 @@ class Ghost:
         if doubtful.any():
             self._trusted = ~doubtful[0]
         if wanted.any():
-            size = self._uses[0].height * self._uses[0].right.shape[2]
+            size = self._uses[0].height * self._uses[0].width
             self._remeasured = list(wanted[0].nonzero()[:, 0].split(max(1, _CHUNK // size)))
         return [scaled_norms(self._formed(units)) for units in self._remeasured]
 
@@ -165,7 +165,7 @@ def _ghost_norms(alike: list[_Terms]) -> Tensor:
     diagonal = lengths[0] * lengths[1]
     rounded_up = squared.add(diagonal.sqrt().sum(1).square(), alpha=2 * limits.eps)
     # Each product inside a Gram entry may have lost up to `tiny`, times the other side's entry.
-    widest = max(each.uses[0].height + each.uses[0].right.shape[2] for each in alike)
+    widest = max(each.uses[0].height + each.uses[0].width for each in alike)
     underflow = (lengths + 1).sum((0, 2)) * (lengths.shape[2] * widest * limits.tiny / limits.eps)
     least = torch.maximum(diagonal.sum(1) / _MOST_CANCELLATION, underflow)
     return rounded_up.sqrt().where((squared >= least) & (rounded_up < math.inf), math.nan)

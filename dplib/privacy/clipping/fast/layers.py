@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dplib.privacy.clipping.fast.bags import Bags
-from dplib.privacy.clipping.fast.factors import Convolution, Factors, Piece
+from dplib.privacy.clipping.fast.convolutions import Convolution
+from dplib.privacy.clipping.fast.factors import Factors, Piece
 from dplib.privacy.clipping.fast.recurrent import StepFactors, slot
 
 Arguments = dict[str, Any]
