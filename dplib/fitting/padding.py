@@ -83,7 +83,7 @@ class Padding:
         with _evaluating(model), in_float32(model), full_precision(), unchanged(model):
             try:
                 # This one puts the buffers back, and the one above refuses what is left changed.
-                with unchanged(model), forgetting(model):
+                with unchanged(model, is_private=True), forgetting(model):
                     return row_loss.losses(row_loss.take(rows, torch.arange(count_rows(rows))))
             except torch.OutOfMemoryError:
                 raise

@@ -1,6 +1,7 @@
 import gc
 from copy import deepcopy
 from functools import partial
+from operator import attrgetter
 
 import pytest
 import torch
@@ -250,3 +251,23 @@ def test_units_without_a_finite_loss_are_pointed_out_once(train, caplog):
     data = {"x": DATA["x"].where(torch.arange(40)[:, None] < 20, torch.nan)}
     train(network(), squared, data, steps=3, **PRIVATE | {"batch_size": 40})
     assert caplog.text.count("loss is not finite") == 1
+
+
+class Peak(nn.Linear):
+    def __init__(self, write):
+        super().__init__(WIDTH, 1)
+        self.peak, self.write = nn.Parameter(torch.tensor(50.0), requires_grad=False), write
+
+    def forward(self, x):
+        if x.max() > self.peak:
+            self.write(self.peak).copy_(x.max())
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("train", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("write", [torch.Tensor.detach, attrgetter("data")], ids=["seen", "unseen"])
+def test_a_row_that_a_refused_step_stored_in_a_weight_is_not_released_on_a_second_try(train, write):
+    model, data = Peak(write), {"x": 1000 * DATA["x"]}
+    for message in ("changes parameter '?peak", "'peak' is not finite"):
+        with pytest.raises(dplib.InputError, match=message):
+            train(model, squared, data, steps=1, **PRIVATE | {"batch_size": 40})

@@ -178,7 +178,7 @@ class Clipper:
         with (
             fixed_spectral_norms(row_loss.model),
             Float32Copies(row_loss.model).in_use(),
-            unchanged(row_loss.model),
+            unchanged(row_loss.model, is_private=True),
             full_precision(),
             torch.enable_grad(),
             torch.autocast(row_loss.device.type, enabled=False),

@@ -110,10 +110,12 @@ def _new_floats(now: dict[str, object], before: dict[str, object]) -> list[str]:
 
 
 @contextmanager
-def unchanged(model: nn.Module) -> Iterator[None]:
+def unchanged(model: nn.Module, *, is_private: bool = False) -> Iterator[None]:
     """Refuse a model whose state changes inside the block. Its buffers are put back.
 
     That holds when memory runs out too: a second try would take the changed state for granted.
+    A parameter cannot be put back. So if the block `is_private`, one that changed is erased, or a
+    caller who catches the refusal could release it.
     """
     # Values are compared, since a write through `.data` leaves no trace in a version counter.
     checksums, numbers = _checksums(model), _numbers(model)
@@ -130,10 +132,15 @@ def unchanged(model: nn.Module) -> Iterator[None]:
             for key in _restore(module, buffers, values, equal)
         ]
 
+    def erase_parameters() -> list[str]:
+        names = _changed_parameters(model, checksums)
+        for weight in map(model.get_parameter, names if is_private else ()):
+            weight.data = torch.full_like(weight, torch.nan if weight.is_floating_point() else 0)
+        return [f"parameter {name}" for name in names]
+
     @memory_errors()  # so that nothing is tried again if the check itself lacks memory
     def check() -> None:
-        changed = restore_buffers()
-        changed += [f"parameter {name}" for name in _changed_parameters(model, checksums)]
+        changed = restore_buffers() + erase_parameters()
         changed += [f"attribute {name}" for name, _ in _numbers(model).items() - numbers.items()]
         _refuse_changes(changed)
 
@@ -145,6 +152,8 @@ def unchanged(model: nn.Module) -> Iterator[None]:
         raise
     except BaseException:
         restore_buffers()
+        if is_private:
+            erase_parameters()
         raise
     check()
 
