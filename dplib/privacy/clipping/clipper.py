@@ -91,6 +91,9 @@ class Clipper:
             validation = validate_with_packing(row_loss, stand_in)
         self.row_loss = replace(row_loss, keeps_rows=validation.keeps_rows)
         self._routes = validation.routes
+        self._recurs = row_loss._is_recurrent or any(
+            step.recurs for route in self._routes for step in route.steps
+        )
         self._warnings: set[str] = set()  # shared with the copies of `bounded_by`
         self.path: str = "fast" if validation.routes else "loop"
         self.reason: str | None = validation.reason
@@ -194,7 +197,7 @@ class Clipper:
                 with forgetting(self.row_loss.model):
                     size_groups = measure_together(self.row_loss, self._routes, batch, microbatch)
                 yield from size_groups
-                if not self.row_loss._is_recurrent:
+                if not self._recurs:
                     return
                 # Steps that magnify rounding give a NaN. Alone, no other unit sways the rounding.
                 doubtful = {unit for each in size_groups for unit in _not_finite(each)}

@@ -135,6 +135,12 @@ def test_every_kind_of_cell_equals_the_loop(name):
     assert_exact_in_one_pass(model.double(), squares, sequences(), UNITS)
 
 
+def test_a_calm_recurrence_of_the_models_own_needs_one_pass():
+    batch = {"x": torch.randn(ROWS, 20, WIDTH, dtype=torch.float64)}
+    for loss in (squares, lambda m, b: m(b["x"])[:, -1].sum(1)):
+        assert_exact_in_one_pass(Net(stepwise, a=own_cell(WIDTH, 4)).double(), loss, batch, UNITS)
+
+
 def test_cells_that_read_their_own_output_from_a_given_state_equal_the_loop():
     def decode(m, x):
         lower, upper, guess = (x[:, 0], x[:, 1]), m.first.expand(len(x), -1), x[:, 2]
@@ -234,11 +240,22 @@ def test_steps_that_magnify_rounding_keep_the_bound(kind, gain):
     assert distance(*sums) == pytest.approx(0.01, rel=1e-3)
 
 
-@pytest.mark.parametrize(("kind", "gain"), [(nn.RNNCell, 4), (nn.GRUCell, 9), (nn.LSTMCell, 12)])
-def test_cells_that_magnify_rounding_keep_the_bound(kind, gain):
-    model, batch = Net(stepwise, a=kind(4, 64)), {"x": torch.randn(4, 100, 4)}
+def own_cell(inputs, width):
+    def step(m, x, state):
+        return (m.a(x) + (0 if state is None else F.linear(state, m.weight_hh))).tanh()
+
+    return Net(step, a=nn.Linear(inputs, width), weight_hh=nn.Linear(width, width).weight)
+
+
+@pytest.mark.parametrize(
+    ("kind", "gain", "trains"),
+    [(nn.RNNCell, 6, False), (nn.GRUCell, 16, False), (nn.LSTMCell, 12, True), (own_cell, 4, True)],
+)
+def test_cells_that_magnify_rounding_keep_the_bound(kind, gain, trains):
+    cell, batch = kind(4, 64).requires_grad_(trains), {"x": torch.randn(4, 100, 4)}
+    model = nn.Sequential(nn.Linear(4, 4), Net(stepwise, a=cell))
     clipper = clipper_for(model, squares, batch, clip_norm=0.01)
-    model.a.weight_hh.data *= gain
+    cell.weight_hh.data *= gain
     sums = [clipper(rows, None, 2).gradients for rows in (batch, without(batch, 3))]
     assert distance(*sums) == pytest.approx(0.01, rel=1e-3)
 

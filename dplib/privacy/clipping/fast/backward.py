@@ -63,7 +63,10 @@ def measure_together(
     if not tapper.arrived():
         raise Unsupported(_UNSEEN_BRANCH)
 
-    means = [losses[each.rows].view(each.units, -1).mean(1) for each in collector.size_groups]
+    def by_unit(values: Tensor) -> list[Tensor]:
+        return [values[each.rows].view(each.units, -1).mean(1) for each in collector.size_groups]
+
+    means = by_unit(losses)
     with full_precision():  # in case the forward pass changed torch's settings
         if losses.requires_grad:
             inputs = [tapper.anchor, *row_loss.parameters.values()]
@@ -73,6 +76,8 @@ def measure_together(
                 if gradient is not None:
                     raise Unsupported(f"{name} is used where the fast path cannot see it")
 
+        if (grown := collector.recurrences.grown) is not None:
+            means = by_unit(losses.masked_fill(grown, torch.nan))
         units = microbatch.units.split([each.units for each in collector.size_groups])
         sets = zip(units, means, collector.gradients(), strict=True)
         return measure([Unmeasured(ids, mean.detach(), gradients) for ids, mean, gradients in sets])

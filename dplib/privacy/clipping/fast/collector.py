@@ -29,6 +29,7 @@ from dplib.privacy.clipping.fast.factors import (
     joined,
 )
 from dplib.privacy.clipping.fast.ghosts import ghosts
+from dplib.privacy.clipping.fast.growth import Recurrences
 from dplib.privacy.clipping.fast.layers import Arguments, LayerRule
 from dplib.privacy.clipping.fast.operands import as_lookup, as_normalised, as_rows
 from dplib.privacy.clipping.fast.routes import Step
@@ -83,10 +84,13 @@ class Collector:
             for rows, units in microbatch.size_groups()
         ]
         self._small = _SMALL_ON_CPU if row_loss.device.type == "cpu" else _SMALL_ON_GPU
+        self.recurrences = Recurrences(self.rows)
         self._waiting: list[tuple[Report, list[str]]] = []  # each with its parameters
 
     def add(self, report: Report) -> None:
         """Apply a large call's rule now, while its tensors are in the cache."""
+        if report.step.recurs:
+            self.recurrences.note(report.step.recurs, report.grad)
         operands = [report.call[key] for key in report.step.operands]
         names = [self._names[id(operand)] for operand in operands if id(operand) in self._names]
         is_small = max(map(Tensor.numel, (report.grad, *report.data, *operands))) <= self._small

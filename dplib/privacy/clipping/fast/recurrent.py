@@ -22,31 +22,14 @@ from torch.overrides import handle_torch_function, has_torch_function
 from dplib.privacy.clipping.bound.gradients import largest
 from dplib.privacy.clipping.fast.cells import Cell, State
 from dplib.privacy.clipping.fast.factors import Factors
+from dplib.privacy.clipping.fast.growth import MOST_GROWTH, Growth
 
-_MOST_GROWTH = 32  # of a row's gradient, on its way back through the steps
 _LARGE_PRODUCT = 2**21  # multiplications
 
 
 class Affine(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None
-
-
-class Growth:
-    """How much the calls of a cell module, one for each step, have magnified each row's gradient.
-
-    The model's own code lies between the steps, and hides how much gradient enters there. So each
-    step's gain is measured alone, and the gains are multiplied up.
-    """
-
-    def __init__(self) -> None:
-        self._gain: Tensor | None = None
-
-    def after(self, received: Tensor, passed_on: Tensor) -> Tensor:
-        """Take in the size of each row's gradient at both ends of a step, and return the gain."""
-        gain = passed_on / received.clamp(min=torch.finfo(received.dtype).tiny)
-        self._gain = gain if self._gain is None else gain * self._gain.clamp(min=1)
-        return self._gain
 
 
 def unrolled(
@@ -142,25 +125,13 @@ class _Scan(torch.autograd.Function):
 
         slots = [products[0], products[-1], *projected]
         if ctx.growth:
-            _mark(slots, ctx.growth.after(_size(received), _size(carried)) > _MOST_GROWTH)
+            grown = ctx.growth.has_grown(received[0])
         else:
-            _mark(slots, largest(slots[0]) > _MOST_GROWTH * _size(received))
+            grown = largest(slots[0]) > MOST_GROWTH * torch.stack([*map(largest, received)]).amax(0)
+        for each in slots:
+            each[:, 0, 0].masked_fill_(grown, math.nan)
         inputs = _linear(products[0], of_input) if ctx.needs_input_grad[4] else None
         return None, None, None, None, inputs, *slots, *carried
-
-
-def _size(parts: Sequence[Tensor]) -> Tensor:
-    return torch.stack([*map(largest, parts)]).amax(0)
-
-
-def _mark(slots: Sequence[Tensor], grown: Tensor) -> None:
-    """Put a NaN into the gradients of each row whose steps magnify small changes.
-
-    Such steps magnify rounding too, and how a row is rounded depends on the rows beside it. The
-    clipper measures a unit with a NaN again, alone.
-    """
-    for grads in slots:
-        grads[:, 0, 0].masked_fill_(grown, math.nan)
 
 
 def _suits_onednn(values: Tensor, multiplications: int) -> bool:

@@ -4,12 +4,14 @@ A tensor whose size follows the number of rows belongs to them. Any other is sha
 depend on the rows. A tap goes wherever a shared tensor that needs a gradient meets the rows.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from dplib.privacy.clipping.batches import Batch
+from dplib.privacy.clipping.fast.growth import LEAST_STEPS
 from dplib.privacy.clipping.fast.layers import RULES
 from dplib.privacy.clipping.fast.recording import READS, Call, Recording, Signature, name_of
 
@@ -38,6 +40,7 @@ class Step(NamedTuple):
     axis: int = 0  # along which the rows lie, in those arguments and in the output
     derives: bool = False  # whether the call computes a shared tensor from parameters
     general: tuple[str, Call] | None = None  # where no rule fits: what to say if vmap fails too
+    recurs: str | None = None  # the parameter, if the model's own loop uses it step after step
 
 
 END = Step(Signature(lambda: None, None))  # closes every route, and matches no call
@@ -70,7 +73,7 @@ def plan_route(few: Recording, more: Recording, example_batch: Batch) -> Route:
     seen = {*few.batch, *(n for call in few.calls for n in call.outputs)}
     if any(n not in seen and not flow.is_shared(n) for n in range(len(few.values))):
         raise Unsupported("rows pass through code that cannot be followed, such as TorchScript")
-    steps = (*map(flow.step, few.calls), END)
+    steps = (*flow.with_recurrences([*map(flow.step, few.calls)]), END)
     if few.losses in flow.mixed:
         raise flow.mixed[few.losses]
     return Route(steps, layout_of(example_batch), tuple(flow.unanimous_branches))
@@ -102,6 +105,19 @@ class _Flow:
         except Unsupported as error:
             error.call = error.call or call
             raise
+
+    def with_recurrences(self, steps: list[Step]) -> list[Step]:
+        sources = [
+            next(self._source[n].parameter for n in call.inputs if n in self._source)
+            if step.operands
+            else None
+            for step, call in zip(steps, self._few.calls, strict=True)
+        ]
+        uses = Counter(sources)
+        return [
+            step._replace(recurs=source) if source and uses[source] >= LEAST_STEPS else step
+            for step, source in zip(steps, sources, strict=True)
+        ]
 
     def _step(self, call: Call) -> Step:
         self._refuse_what_cannot_be_followed(call)

@@ -21,7 +21,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dplib.privacy.clipping.fast.cells import CELLS, SINGLE_STEPS, Cell, State
 from dplib.privacy.clipping.fast.frames import running_layer
-from dplib.privacy.clipping.fast.recurrent import Affine, Growth, unrolled
+from dplib.privacy.clipping.fast.growth import Growth
+from dplib.privacy.clipping.fast.recurrent import Affine, unrolled
 from dplib.privacy.clipping.recomputation import RecomputedMode
 from dplib.privacy.clipping.row_loss import RowLoss
 from dplib.privacy.transfers import to_device

@@ -67,9 +67,7 @@ def explain(row_loss: RowLoss, error: Exception, example_batch: Batch | None = N
     remedies = (remedy for cause, remedy in _REMEDIES.items() if re.search(cause, why))
     remedy = next(remedies, _BY_ROW) if isinstance(error, Unsupported) else _REALISTIC
     if "took a branch" in why and any(isinstance(x, nn.RNNCellBase) for x in model.modules()):
-        remedy = (
-            f"call each cell as often as on the stand-in, or use nn.LSTM; or {remedy}"
-        )
+        remedy = f"call each cell as often as on the stand-in, or use nn.LSTM; or {remedy}"
 
     layer: Layer = model
     with suppress(Exception), forgetting(model):  # a search that fails leaves the whole model

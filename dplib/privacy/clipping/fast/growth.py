@@ -1,0 +1,48 @@
+"""Finds the rows whose steps magnify small changes, as those of a chaotic recurrence do.
+
+Such steps magnify rounding too, and how a row is rounded depends on the rows beside it. They show
+in a gradient that grows on its way back. That row gets a NaN, and the clipper then measures its
+unit again, alone.
+"""
+
+from collections import defaultdict
+
+from torch import Tensor
+
+from dplib.privacy.clipping.bound.gradients import largest
+
+MOST_GROWTH = 32  # of a row's gradient, on its way back through the steps
+LEAST_STEPS = 8  # a weight with this many uses in a pass is taken for a recurrence
+_FIRST_STEPS = 3  # several, since one step's gradient may be small by chance
+
+
+class Growth:
+    """Follows each row's gradient back through steps that the model calls one by one.
+
+    The model's code lies between the steps, and hides how much gradient enters there. So a step's
+    gradient is compared with the first that reached the row.
+    """
+
+    def __init__(self) -> None:
+        self._reached: Tensor | int = 0  # the number of steps, for each row
+        self._first: Tensor | None = None
+
+    def has_grown(self, grad: Tensor) -> Tensor:
+        """Take in the next step's gradient, which has the rows first, and judge each row."""
+        size = largest(grad)
+        self._reached = self._reached + (size > 0)
+        early = size.where(self._reached <= _FIRST_STEPS, 0)
+        self._first = early if self._first is None else self._first.maximum(early)
+        return size > MOST_GROWTH * self._first
+
+
+class Recurrences:
+    """The growth at each weight that the model's own loop uses step after step."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows, self._growths = rows, defaultdict[str, Growth](Growth)
+        self.grown: Tensor | None = None  # a mask of the rows, once there is such a weight
+
+    def note(self, weight: str, grad: Tensor) -> None:
+        grown = self._growths[weight].has_grown(grad.reshape(self._rows, -1))
+        self.grown = grown if self.grown is None else self.grown | grown
