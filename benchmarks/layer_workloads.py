@@ -50,6 +50,13 @@ class _TextClassifier(nn.Module):
         return self.body(x, src_key_padding_mask=padding)
 
 
+class _Unmasked(_TextClassifier):
+    """Opacus's attention cannot take the padding mask that an encoder hands it."""
+
+    def encode(self, x: Tensor, padding: Tensor) -> Tensor:
+        return self.body(x)
+
+
 class _Attending(_TextClassifier):
     def encode(self, x: Tensor, padding: Tensor) -> Tensor:
         return self.body(x, x, x, key_padding_mask=padding)[0]
@@ -148,8 +155,20 @@ def upsampler() -> Workload:
     return Workload(nn.Sequential(*layers[:-1]), loss_fn, batch)
 
 
-def bag_of_words(vocabulary: int = 20_000, rows: int = 1024) -> Workload:
-    bag = nn.EmbeddingBag(vocabulary, _WIDTH, padding_idx=0)
+class _ByOffsets(nn.Module):
+    """Opacus takes bags only by their offsets, and holds a whole table for each row."""
+
+    def __init__(self, bag: nn.Module) -> None:
+        super().__init__()
+        self.bag = bag
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.bag(ids.flatten(), torch.arange(0, ids.numel(), _TOKENS, device=ids.device))
+
+
+def bag_of_words(vocabulary: int = 20_000, rows: int = 1024, by_offsets: bool = False) -> Workload:
+    bag: nn.Module = nn.EmbeddingBag(vocabulary, _WIDTH, padding_idx=0)
+    bag = _ByOffsets(bag) if by_offsets else bag
     model = nn.Sequential(bag, nn.Linear(_WIDTH, _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, _CLASSES))
     return _classified(model, _padded_ids(rows, vocabulary))
 
@@ -157,6 +176,7 @@ def bag_of_words(vocabulary: int = 20_000, rows: int = 1024) -> Workload:
 MODELS: dict[str, Callable[[], Workload]] = {
     "attention": attention,
     "encoder": encoder,
+    "encoder-unmasked": partial(encoder, _Unmasked),
     "encoder-time-first": partial(encoder, batch_first=False),
     "encoder-decoder": encoder_decoder,
     "t5": t5,
@@ -166,6 +186,7 @@ MODELS: dict[str, Callable[[], Workload]] = {
     "prelu": partial(_convolutions, nn.PReLU),
     "spectral-norm": partial(_convolutions, lambda _: nn.LeakyReLU(0.2), spectral_norm),
     "embedding-bag": bag_of_words,
+    "embedding-bag-offsets": partial(bag_of_words, _VOCABULARY, 256, by_offsets=True),
     "checkpointed-encoder": partial(encoder, _Checkpointed),
     "checkpointed-llama": checkpointed_llama,
 }
