@@ -157,7 +157,8 @@ class Run:
             )
         if not self.statement:
             return _NoRelease(self.model, cast(Statement, None))
-        self.warn(threshold_warnings(self.trainer.threshold.record()))
+        if self.group.is_main:  # no other has a record of the clip norm
+            self.warn(threshold_warnings(self.trainer.threshold.record()))
         statement = self.statement
         known = {each.id for each in (*statement.links(), *statement.unrelated)}
         # A second loop, or a callback, may have trained the same weights meanwhile.
