@@ -42,6 +42,7 @@ HOMES = SeriesDataset.model_validate(
 FORECASTER = SeriesExperiment.model_validate(
     {"dataset": "homes", "workload": "diffusion", "privacy": PRIVACY}
 )
+FORECASTER.take_defaults(HOMES)  # as a workspace does; without them it is dplib 0.1's model
 _UNITS, _WARM_UP = 4096, 2
 
 

@@ -52,6 +52,7 @@ def test_a_choice_that_cells_decided_has_to_be_confirmed(tmp_path):
     ("name", "is_shared"),
     [
         ("Outdoor temperature (°C)", True),
+        ("Temp", True),
         ("is_bank_holiday", True),
         ("Temp Office", False),
         ("smith_temp", False),

@@ -23,7 +23,7 @@ def propose(draft: Draft) -> None:
     if not draft.get("span") and float(draft.get("population")) < _MANY_UNITS:
         draft.warnings.append(
             "With so few units, noise outweighs most of what they could teach. Expect little "
-            "more than the untrained model gives, which follows each unit's own recent days."
+            "more than the pre-trained start gives, which follows each unit's own recent days."
         )
 
 

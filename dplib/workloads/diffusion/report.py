@@ -56,6 +56,11 @@ _SUM_COLUMNS = (
     COVERAGE,
 )
 _LAST_READING = {"interpolation": "Last reading"}  # which is what it comes to in a forecast
+_ON_PINBALL = (
+    "Pinball loss scores a forecast's nine deciles, so it rewards both a good guess and an honest "
+    "range. Seasonal naive repeats the day before, and the mean profile is a unit's average day; "
+    "daily data has weeks in their place."
+)
 
 
 class ForecastReport(WorkloadReport[ForecastScores]):
@@ -100,6 +105,8 @@ class ForecastReport(WorkloadReport[ForecastScores]):
         if said := verdicts.verdicts(result):
             yield Heading("How good it is")
             yield Bullets([titled(title, with_code(text)) for title, text in said.items()])
+            if self.METRICS.headline == PINBALL:
+                yield Text(_ON_PINBALL, "reading")
         if fans := scores.examples:
             whose = "These are held-out series of public data."
             if fans.simulated:
@@ -142,8 +149,9 @@ class ForecastReport(WorkloadReport[ForecastScores]):
         where = f"over {task.windows:,} held-out windows in {task.clusters} {clusters}"
         over = f"RMSE is {where}, and the rest over {task.sampled_windows:,}"
         over = f"All are {where}" if task.windows == task.sampled_windows else over
+        line = "the last reading" if labels else "interpolation"
         points = self.METRICS.headline == PINBALL and (
-            "Seasonal naive, interpolation and ridge give no quantiles, so judge them by RMSE."
+            f"Seasonal naive, {line} and ridge give no quantiles, so judge them by RMSE."
         )
         ratio = "A ratio is this model's error over the method's."
         yield Text(sentences(ratio, f"{over}.", points), "reading")

@@ -24,8 +24,8 @@ NO_GAIN = Kind(
     "Training added nothing clear to the model that it began from",
     "covariates",
     "The model may still be good, but this data has not improved it. What private data teaches "
-    "best is the response to weather: name it in the data set's `covariates`. Otherwise "
-    "`retrain: never` saves the budget.",
+    "best is the response to weather, so name it in the data set's `covariates` if you have not. "
+    "If training is on a schedule, `retrain: never` saves the budget.",
 )
 POOR_SUM = Kind(
     "The summed forecast is no better than the day before",
@@ -90,7 +90,7 @@ def verdicts(result: Forecasts) -> dict[str, str]:
         said[title] = _of_training(result)
         said["A free pretrained forecaster."] = _of_pretrained(result)
         if "unblended" in scores.methods:
-            said["The blend."] = _compared(result, "unblended", "itself without the blend")
+            said["The blend."] = _compared(result, "unblended", "the same model with no blend")
         if "trees" in scores.methods:
             said["A model without privacy."] = _compared(result, "trees", "boosted trees")
     if sums := _sums(scores):
@@ -129,8 +129,9 @@ def _compared(result: Forecasts, method: str, name: str) -> str:
         return f"This model cannot be compared with {name}: a pinball loss is 0, or not finite."
     verb, change = _VERBS[standing(PINBALL, ratio, _ONE)], ratio.value - 1
     spread = f" (ratio {ratio.low:.3f} to {ratio.high:.3f})" if ratio.low < ratio.high else ""
-    way = "higher" if change > 0 else "lower"
-    return f"This model {verb} {name}: its pinball loss is {abs(change):.1%} {way}{spread}."
+    gap = f"{abs(change):.1%} {'higher' if change > 0 else 'lower'}"
+    gap = "the same" if gap.startswith("0.0%") else gap
+    return f"This model {verb} {name}: its pinball loss is {gap}{spread}."
 
 
 def _of_training(result: Forecasts) -> str:

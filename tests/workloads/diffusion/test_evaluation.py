@@ -125,6 +125,11 @@ def test_no_gain_over_the_start_and_an_interval_that_misses_are_findings(evaluat
     assert further == {verdicts.NO_GAIN, verdicts.POOR_INTERVAL}
 
 
+def test_a_change_that_rounds_to_nothing_has_no_direction(evaluator):
+    said = verdicts.verdicts(result_of(evaluator.scores(constant(6.0001))))["Private training."]
+    assert "its pinball loss is the same" in said
+
+
 @pytest.mark.parametrize(
     ("level", "deviation", "expected"),
     [(5.5, 3.4e-5, "better"), (5.5, 1.0, "no clear gap"), (4.0, 3.4e-5, "no clear gap")],
