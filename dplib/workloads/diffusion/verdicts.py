@@ -27,6 +27,12 @@ NO_GAIN = Kind(
     "best is the response to weather, so name it in the data set's `covariates` if you have not. "
     "If training is on a schedule, `retrain: never` saves the budget.",
 )
+POOR_BLEND = Kind(
+    "The blend does worse than the model alone",
+    "blend",
+    "The pretrained forecaster does not suit this data. Set `blend` to none, which releases the "
+    "same paid model again and spends nothing.",
+)
 POOR_SUM = Kind(
     "The summed forecast is no better than the day before",
     "covariates",
@@ -101,13 +107,16 @@ def verdicts(result: Forecasts) -> dict[str, str]:
 
 
 def findings(result: Forecasts) -> Iterator[Finding]:
-    """A training that added nothing, a poor sum, and intervals that clearly miss their level."""
+    """A training that added nothing, a harmful blend, a poor sum, and intervals that miss."""
     scores = result.scores
     if "start" in scores.methods and standing_against(result, PINBALL, "start") != "better":
         ratio = scores.methods["start"]["pinball_ratio"]
         yield Finding(
             NO_GAIN, f"its pinball loss is {_RATIO.format_estimate(ratio)} of its start's"
         )
+    if "unblended" in scores.methods and standing_against(result, PINBALL, "unblended") == "worse":
+        said = _RATIO.format_estimate(scores.methods["unblended"]["pinball_ratio"])
+        yield Finding(POOR_BLEND, f"its pinball loss is {said} of that without the blend")
     if (sums := scores.sums) and sums.units >= _FEWEST_SUMMED:
         ratio = sums.methods["model"][SUM_RATIO.key]
         if (ratio.value or 0) >= 1:

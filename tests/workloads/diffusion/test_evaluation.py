@@ -125,6 +125,13 @@ def test_no_gain_over_the_start_and_an_interval_that_misses_are_findings(evaluat
     assert further == {verdicts.NO_GAIN, verdicts.POOR_INTERVAL}
 
 
+@pytest.mark.parametrize(("alone", "harms"), [(5, True), (5.5, False), (6, False)])
+def test_a_blend_that_loses_to_the_model_alone_is_a_finding(evaluator, alone, harms):
+    scores = evaluator.scores(replace(constant(5.5), unblended=constant(alone)))
+    kinds = [each.kind for each in verdicts.findings(result_of(scores))]
+    assert (verdicts.POOR_BLEND in kinds) == harms
+
+
 def test_a_change_that_rounds_to_nothing_has_no_direction(evaluator):
     said = verdicts.verdicts(result_of(evaluator.scores(constant(6.0001))))["Private training."]
     assert "its pinball loss is the same" in said
