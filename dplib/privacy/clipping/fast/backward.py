@@ -166,7 +166,8 @@ class _Tapper(RecomputedMode):
                 raise self._derail()
             detached[id(operand)] = operand.detach()
         assert rule is not None  # or else the call would have no operand
-        output = (products.linear if function is F.linear else function)(
+        function = products.linear if function is F.linear else function
+        output = function(
             *[detached.get(id(value), value) for value in args],
             **{key: detached.get(id(value), value) for key, value in kwargs.items()},
         )

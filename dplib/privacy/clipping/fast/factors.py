@@ -89,12 +89,12 @@ class Factors:
         units, _, width = self.right.shape
         offsets = self.height * torch.arange(units, device=self.left.device)[:, None]
         table = self.right.new_zeros(units * self.height, width)
-        ids, rows = (self.left + offsets).flatten(), self.right.flatten(0, 1)
-        if rows.dtype == torch.float64:
+        ids, vectors = (self.left + offsets).flatten(), self.right.flatten(0, 1)
+        if vectors.dtype == torch.float64:
             # A doubtful gradient is formed twice, and CUDA's `index_add_` sums in any order.
-            table.index_put_((ids,), rows, accumulate=True)
+            table.index_put_((ids,), vectors, accumulate=True)
         else:
-            table.index_add_(0, ids, rows)
+            table.index_add_(0, ids, vectors)
         return table.view(units, self.height, width)
 
     def weighted(self, weights: Tensor) -> "Factors":
