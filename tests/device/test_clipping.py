@@ -13,12 +13,13 @@ from dplib.evaluation.pgd import AttackLoss, why_not_attackable
 from dplib.privacy.clipping import Clipper, stand_in_like
 from dplib.privacy.clipping.gpu_guards import CheckedValues
 from dplib.privacy.stream import SecretStream, checked_kernel
-from tests.privacy.clipping.models import build
+from tests.privacy.clipping.layer_models import LAYERS
+from tests.privacy.clipping.models import build, built
 from tests.privacy.clipping.reference import reference_sum, relative_error
 
 
 def error_of_the_sum(device, name, autocast):
-    path, model, batch, loss = build(name)
+    path, model, batch, loss = ("fast", *built(*LAYERS[name])) if name in LAYERS else build(name)
     expected = reference_sum(model, loss, batch, 0.01)
     batch = {key: x.float() if x.is_floating_point() else x for key, x in batch.items()}
     model = model.float().to(device)
@@ -38,6 +39,13 @@ def test_a_model_on_the_device_takes_a_batch_on_the_cpu(on_device, name, autocas
 @pytest.mark.parametrize("name", ["packed RNN", "RNNCell", "einsum", "Bilinear"])
 def test_recurrent_steps_and_calls_without_a_rule_stay_on_the_device(on_device, name):
     assert on_device(error_of_the_sum, name, False) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "name", ["checkpointed encoder", "transposed convolutions", "EmbeddingBag, mean, padded"]
+)
+def test_attention_checkpoints_and_bags_stay_on_the_device(on_device, name):
+    assert on_device(error_of_the_sum, name, False) < 1e-4
 
 
 def noise_on_both(device):
