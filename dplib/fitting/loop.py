@@ -140,7 +140,7 @@ class PrivateLoop:
         self._stack = ExitStack()
         self._note_values = self._stack.enter_context(run.training())
         self._guard = Guard(model, run.statement, self._stack)
-        weakref.finalize(self, self._stack.close).atexit = False
+        weakref.finalize(self, self._stack.close)  # also at exit, while torch is still whole
 
     @property
     def steps(self) -> int:

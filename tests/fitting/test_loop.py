@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 from copy import deepcopy
 from functools import partial
 from operator import attrgetter
@@ -271,3 +273,15 @@ def test_a_row_that_a_refused_step_stored_in_a_weight_is_not_released_on_a_secon
     for message in ("changes parameter '?peak", "'peak' is not finite"):
         with pytest.raises(dplib.InputError, match=message):
             train(model, squared, data, steps=1, **PRIVATE | {"batch_size": 40})
+
+
+UNFINISHED = """
+import torch, dplib
+model, data = torch.nn.Linear(4, 1), {"x": torch.ones(9, 4)}
+loop = dplib.PrivateLoop(model, lambda m, b: m(b["x"]), data, private=False, steps=1)
+"""
+
+
+def test_a_script_that_makes_no_release_ends_without_an_error():
+    ended = subprocess.run([sys.executable, "-c", UNFINISHED], capture_output=True, check=False)
+    assert (ended.returncode, b"Traceback" in ended.stderr) == (0, False)
