@@ -90,7 +90,7 @@ class Clipper:
             stand_in = {key: widened(x) for key, x in stand_in.items()}
             validation = validate_with_packing(row_loss, stand_in)
         self.row_loss = replace(row_loss, keeps_rows=validation.keeps_rows)
-        self._routes = validation.routes
+        self._routes, self._trainable = validation.routes, [*row_loss.parameters.values()]
         self._recurs = row_loss._is_recurrent or any(
             step.recurs for route in self._routes for step in route.steps
         )
@@ -175,7 +175,7 @@ class Clipper:
         row_loss = self.row_loss
         refuse_leaky_layers(row_loss.model)  # `train()` may have been called since
         trainable = [id(p) for p in row_loss.model.parameters() if p.requires_grad]
-        if trainable != [id(p) for p in row_loss.parameters.values()]:
+        if trainable != [*map(id, self._trainable)]:
             raise InputError("The model's trainable parameters have changed; make a new Clipper.")
         microbatches = pack_batches(batch, units, microbatch_size, row_loss.ragged)
         with (

@@ -311,8 +311,9 @@ def test_a_clipper_follows_updates_in_place_and_refuses_new_parameters():
             parameter.normal_()
     assert_exact(clipper, model, sequences())
     model.a = linear().double()
-    with pytest.raises(InputError, match="new Clipper"):
-        clipper(sequences())
+    for each in (clipper, clipper.bounded_by(2.0)):
+        with pytest.raises(InputError, match="new Clipper"):
+            each(sequences())
 
 
 def test_a_clipper_checks_once_and_clipped_sum_notices_a_changed_model():
