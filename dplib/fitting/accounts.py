@@ -70,12 +70,12 @@ class Account:
                     f"params.yaml gives {self.name} another budget; name the account alone, as "
                     f'`account="{self.name}"`'
                 )
-            opened = (ledgers.open_to_charge if to_charge else ledgers.open_ledger)(params)
             account = replace(account_of(params, name), split=None)  # any unit may be read
             if None not in given.values():  # so it also opens elsewhere, and must share this budget
+                ledgers.keep_to_one_ledger(ledgers.named_ledger(), name, own)
                 names = {key: getattr(account, key) | own for key in ("identifiers", "declared")}
                 account = replace(account, **names)
-            return opened, account
+            return (ledgers.open_to_charge if to_charge else ledgers.open_ledger)(params), account
         for folder in Path.cwd().parents:
             if (above := _params_in(folder)) and _dataset_named(self.name, above):
                 raise InputError(
@@ -126,6 +126,8 @@ def _dataset_named(name: str, params: "Params") -> str | None:
 def _params_in(folder: Path) -> "Params | None":
     from dplib.params.loading import load_params
     from dplib.workspace.format import STAMP
+    from dplib.workspace.ledgers import NOTE, OLD_LEDGER
 
-    is_workspace = (folder / STAMP).is_file()  # other tools have a params.yaml too
+    # Other tools have a params.yaml too, and a workspace of format 1 has no stamp.
+    is_workspace = any((folder / each).is_file() for each in (STAMP, NOTE, OLD_LEDGER))
     return load_params(folder / "params.yaml") if is_workspace else None

@@ -1,8 +1,10 @@
 """What `fit` does with a torch optimiser, a callback, a checkpoint folder and an account."""
 
 import shutil
+import tarfile
 from contextlib import chdir
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.optim import lr_scheduler
 
 import dplib
 from dplib.params.loading import load_params
+from dplib.workspace.stamp import Stamp
 from tests.fitting.ways import WAYS, WIDTH, network
 from tests.support import stages
 from tests.support.workloads import WORKLOADS
@@ -249,3 +252,30 @@ def test_in_a_workspace_it_draws_on_the_budget_of_the_pipeline(tmp_path, user_ho
     with chdir(folder):
         fit(account=same, units=torch.arange(40), epsilon=0.1)
     assert same.spent().runs == 3  # the same call, from any other folder
+    elsewhere = fit(account=same, units=torch.arange(40), unit_name="meter", epsilon=0.1)
+    assert elsewhere.statement.spent_before.runs == 3
+
+
+def test_an_account_of_another_ledger_is_refused_before_the_charge(
+    tmp_path, user_home, monkeypatch
+):
+    case = WORKLOADS["diffusion"]
+    folder = stages.lay_out(tmp_path, case, case.params())
+    Stamp().write(folder)
+    budget = load_params(folder / "params.yaml").datasets["records"].budget
+    options = {"account": dplib.Account("records", budget.epsilon, budget.delta), "epsilon": 0.1}
+    fit(units=torch.arange(40), **options)
+    monkeypatch.setenv("DPLIB_LEDGER", str(tmp_path / "other.db"))
+    with chdir(folder):
+        with pytest.raises(dplib.InputError, match="ledger"):
+            fit(units=torch.arange(40), **options)
+        assert dplib.Account("records").spent().runs == 0
+
+
+def test_a_workspace_of_an_earlier_format_gets_no_second_budget(tmp_path, user_home):
+    with tarfile.open(Path(__file__).parents[1] / "workspace/stored/format-1.tar.xz") as stored:
+        stored.extractall(tmp_path, filter="data")
+    name, dataset = next(iter(load_params(tmp_path / "params.yaml").datasets.items()))
+    account = dplib.Account(name, dataset.budget.epsilon, dataset.budget.delta)
+    with chdir(tmp_path), pytest.raises(dplib.InputError, match="dplib upgrade"):
+        fit(account=account, units=torch.arange(40), epsilon=0.1)
