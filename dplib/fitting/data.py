@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
@@ -24,11 +24,12 @@ from torch.utils.data import (
 
 from dplib.errors import InputError
 from dplib.fitting.collation import collate_rows, flatten, unflatten
-from dplib.fitting.datasets import Collate, DatasetRecords
+from dplib.fitting.datasets import ITEMS_TRIED, Collate, DatasetRecords, check_unshuffled
 from dplib.fitting.padding import Padding
 from dplib.params.training import needs_public_records
 from dplib.privacy.clipping import Batch, LossFn, stand_in_like
 from dplib.privacy.clipping.batches import check_ragged
+from dplib.privacy.stream import UnitDraws
 from dplib.training.distributed.process_group import as_bytes, digest
 from dplib.training.objective import Objective, TensorRecords, ranges
 
@@ -41,6 +42,19 @@ _WHAT_TO_PASS = (
     "pass a dict of tensors with one row for each record, a map-style `Dataset`, a Hugging Face "
     "data set, or a `DataLoader`"
 )
+
+
+class _CallersTensors(TensorRecords):
+    """The caller still holds these tensors, and so could shuffle them in place."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._first = {key: each[:ITEMS_TRIED].clone() for key, each in self.data.items()}
+
+    def rows(self, chosen: NDArray[np.intp], draws: UnitDraws) -> tuple[Batch, Tensor]:
+        if len(self.unit_ids) < len(self.order):
+            check_unshuffled(self._first, {k: each[:ITEMS_TRIED] for k, each in self.data.items()})
+        return super().rows(chosen, draws)
 
 
 @dataclass(frozen=True)
@@ -158,7 +172,7 @@ def read_data(
                 'splits, pass one, like `data["train"]`'
             )
         owners: Any = data.get(units, units) if isinstance(units, str) else units
-        records = TensorRecords(dict(data), owners, stand_in, ragged)
+        records = _CallersTensors(dict(data), owners, stand_in, ragged)
         return TensorData.of(model, loss_fn, records, ragged or {})
     if isinstance(data, DataLoader):
         data, collate_fn = _unwrapped(data, collate_fn)
@@ -248,6 +262,7 @@ def _owners(data: Any, units: Units) -> NDArray[np.intp]:
                 "item's owner, in a list or a tensor"
             )
         units = data[units]
+    units = units if isinstance(units, Iterable) else []
     given = units.cpu().numpy() if isinstance(units, Tensor) else [*units]
     ids = np.asarray(given)
     # Among texts, NumPy would make a missing id the text "nan".

@@ -20,6 +20,7 @@ from dplib.errors import InputError
 from dplib.fitting.collation import flatten
 from dplib.fitting.padding import Padding
 from dplib.privacy.clipping import Batch
+from dplib.privacy.clipping.precision import full_precision
 from dplib.privacy.stream import UnitDraws
 from dplib.training.objective import ranges
 
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 Collate = Callable[[list[Any]], Any]
 
-_ITEMS_TRIED = 4  # at the start, so that a mistake in the data set is refused before any charge
+ITEMS_TRIED = 4  # at the start, so that a mistake in the data set is refused before any charge
 _ROUNDS = 12  # of that, since an augmentation may leave most items as they are
 _FEWEST_TO_JUDGE = 8  # units of a step, from which its failures or shapes tell of the data set
 _MOST_WARNINGS = 3
@@ -114,8 +115,9 @@ class DatasetRecords:
             return None
 
     def _try_first_items(self) -> tuple[list[Batch], Any]:
-        singles = [[item] for item in range(min(_ITEMS_TRIED, len(self.dataset)))]
-        with _keeping_generators():
+        singles = [[item] for item in range(min(ITEMS_TRIED, len(self.dataset)))]
+        # In the precision of a step, where `_check_order` has to get the same values.
+        with _keeping_generators(), full_precision(), torch.autocast("cpu", enabled=False):
             tried = [self._try(items, 0) for items in singles]
             first = [_with_keys_of(tried[0][0], rows) for rows, _ in tried]
             if self._owners is not None:
@@ -146,7 +148,6 @@ class DatasetRecords:
             ) from error
 
     def _check_order(self) -> None:
-        """After a shuffle, one person's rows would lie in several units, and count as many."""
         if len(self.unit_ids) == len(self.dataset):
             return
         for item, first in enumerate(self.first_items):
@@ -154,12 +155,7 @@ class DatasetRecords:
                 now, _ = self._read([item], [0, 0, 0])
             except Exception:  # its unit will count as zero
                 continue
-            if not _is_same(first, now):
-                raise InputError(
-                    "the data set's first items have changed, so `units` may no longer name each "
-                    "row's owner; keep its order and its transforms while it is trained on, and "
-                    "leave the shuffling to dplib"
-                )
+            check_unshuffled(first, now)
 
     def _note_shapes(self, shapes: int, units: int) -> None:
         is_slow = not self.padding and units >= _FEWEST_TO_JUDGE and shapes > units / 4
@@ -170,6 +166,16 @@ class DatasetRecords:
                 "here. Have the loss ignore zeros past a row's length. If only some of a batch's "
                 "tensors are padded, name those in `ragged`."
             )
+
+
+def check_unshuffled(first: Batch, now: Batch) -> None:
+    """After a shuffle, one person's rows would lie in several units, and count as many."""
+    if not _is_same(first, now):
+        raise InputError(
+            "the data set's first items have changed, so `units` may no longer name each row's "
+            "owner; keep its order and its transforms while it is trained on, and leave the "
+            "shuffling to dplib"
+        )
 
 
 def _with_keys_of(first: Batch, rows: Batch) -> Batch:

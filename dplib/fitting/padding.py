@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from dplib.privacy.clipping import Batch, LossFn, Ragged, stand_in_like
 from dplib.privacy.clipping.batches import count_rows
-from dplib.privacy.clipping.bound.state import forgetting, unchanged
+from dplib.privacy.clipping.bound.state import forgetting, refuse_leaky_layers, unchanged
 from dplib.privacy.clipping.precision import full_precision, in_float32
 from dplib.privacy.clipping.row_loss import RowLoss
 
@@ -43,6 +43,7 @@ class Padding:
         """Pad the `ragged` keys, or else all sequences, if that leaves the loss as it is."""
         if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
             return None  # it would take its shape from the made-up rows, and is refused anyway
+        refuse_leaky_layers(model)  # before a pass changes one
         zeros = dict.fromkeys(ragged or [key for key in like if like[key].dim() > 1], 0)
         fills = zeros if ragged else _tokenizer_fills(model, like) or zeros
         padding = cls(RowLoss(model, loss_fn, may_fail=True), like, fills)
@@ -53,7 +54,7 @@ class Padding:
         lengths = tuple(round_length(rows[key].shape[1]) for key in self._fills)
         if lengths not in self._runs:
             made_up = {key: values[:1] for key, values in self._made_up(lengths).items()}
-            self._runs[lengths] = self._losses(made_up) is not None
+            self._runs[lengths] = self._losses(made_up, is_private=True) is not None
         return self._resized(rows, lengths) if self._runs[lengths] else rows
 
     def _resized(self, rows: Batch, lengths: tuple[int, ...]) -> Batch:
@@ -77,13 +78,13 @@ class Padding:
             return False
         return bool((after - before).abs().max() <= _TOLERANCE * before.abs().max())
 
-    def _losses(self, rows: Batch) -> Tensor | None:
-        """None if the model fails. The length may be a unit's, so the model must not keep it."""
+    def _losses(self, rows: Batch, is_private: bool = False) -> Tensor | None:
+        """None if the model fails. A unit's length `is_private`, so the model must not keep it."""
         row_loss, model = self._row_loss, self._row_loss.model
         with _evaluating(model), in_float32(model), full_precision(), unchanged(model):
             try:
                 # This one puts the buffers back, and the one above refuses what is left changed.
-                with unchanged(model, is_private=True), forgetting(model):
+                with unchanged(model, is_private=is_private), forgetting(model):
                     return row_loss.losses(row_loss.take(rows, torch.arange(count_rows(rows))))
             except torch.OutOfMemoryError:
                 raise

@@ -330,6 +330,7 @@ REFUSALS = {
     "packed": (sequences(9), {"collate_fn": pack_sequence}, "pack_padded_sequence"),
     "no padding": ([{"x": x} for x in sequences(9)], {"units": [0] * 9}, "pads"),
     "few units": (Counted(24), {"units": [1, 2]}, "for each item"),
+    "one number": (Counted(24), {"units": 3}, "for each item"),
     "missing unit": (Counted(2), {"units": ["ann", None]}, "none missing"),
     "missing text": (Counted(2), {"units": pd.Series(["ann", np.nan])}, "none missing"),
     "no column": (Counted(24), {"units": "author"}, "no such column"),
@@ -357,3 +358,47 @@ def test_clients_and_an_automatic_clip_norm_work_on_rows_of_several_shapes():
         )
     assert release.statement.histogram_steps
     assert not torch.equal(before["0.weight"], model[0].weight)
+
+
+class Centred(nn.Linear):
+    """It sets its bias from the first rows that it sees."""
+
+    def forward(self, x):
+        self.bias.data.copy_(-x.mean())
+        return super().forward(x)
+
+
+def test_a_refusal_on_made_up_rows_erases_no_weight():
+    model = Centred(WIDTH, 1)
+    with pytest.raises(dplib.InputError, match="changes parameter bias"):
+        by_fit(model, masked, sequences(24), collate_fn=pad_to_longest, **PRIVATE)
+    assert model.bias.isfinite().all()
+
+
+def test_a_leaky_layer_is_refused_before_padding_is_tried_on_it():
+    model, items = nn.Embedding(9, WIDTH, max_norm=0.1), [torch.arange(4)] * 24
+    before = model.weight.detach().clone()
+    with pytest.raises(dplib.InputError, match="max_norm=None"):
+        by_fit(model, masked, items, collate_fn=pad_to_longest, **PRIVATE)
+    assert torch.equal(model.weight, before)
+
+
+def test_tensors_that_are_shuffled_under_their_units_are_refused():
+    rows = X.numpy().copy()
+    data, shuffle = {"x": torch.from_numpy(rows)}, np.random.default_rng(0).shuffle
+    call = (lambda model, batch: model(batch["x"]), data, None, lambda: shuffle(rows))
+    with pytest.raises(dplib.InputError, match="keep its order"):
+        by_fit(network(), *call, units=np.arange(24) // 3, **PRIVATE)
+    by_fit(network(), *call, **PRIVATE)
+
+
+def test_the_callers_precision_does_not_pass_for_a_shuffle():
+    def collate_fn(items):
+        x, y = stack(items)
+        return (x @ torch.eye(WIDTH)).float(), y
+
+    with torch.autocast("cpu"):
+        release = by_fit(
+            network(), of_pair, Counted(24), collate_fn=collate_fn, units=[0, 1] * 12, **PRIVATE
+        )
+    assert release.statement.unit == "unit"
