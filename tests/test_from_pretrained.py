@@ -258,3 +258,13 @@ def test_a_base_that_was_trained_and_then_frozen_still_counts_as_changed(when, t
     with pytest.warns(UserWarning, match="base model has changed"):
         release.save(tmp_path)
     assert "PeftModel" not in (tmp_path / "README.md").read_text()
+
+
+def test_an_adapter_that_was_merged_before_the_training_is_not_exported(tmp_path):
+    (model := with_lora(classifier(), "SEQ_CLS")).merge_adapter()
+    release = fit(model, "class")
+    with pytest.warns(UserWarning, match="adapter is merged"):
+        release.save(tmp_path)
+    assert not (tmp_path / "adapter_config.json").exists()
+    (again := with_lora(classifier(seed=1), "SEQ_CLS")).merge_adapter()
+    assert_same_outputs(model, dplib.load(tmp_path, again).model)

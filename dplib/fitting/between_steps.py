@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from dplib.errors import InputError
 from dplib.privacy.clipping.bound.spectral import singular_vectors
+from dplib.release.pretrained import merged_layers
 
 
 class ModelWatch:
@@ -13,13 +14,15 @@ class ModelWatch:
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._trainable = model, _trainable(model)
-        self._merged = _merged_layers(model)
+        self._merged = merged_layers(model)
         self._buffers = {name: each.clone() for name, each in self.buffers().items()}
 
     def buffers(self) -> dict[str, Tensor]:
         """The buffers that a release holds."""
-        released = self._model.state_dict().keys()
-        return {name: each for name, each in self._model.named_buffers() if name in released}
+        state = self._model.state_dict(keep_vars=True)
+        held = {*map(id, state.values())}  # a wrapper's hook may give a buffer another name there
+        named = self._model.named_buffers()
+        return {name: each for name, each in named if name in state or id(each) in held}
 
     def keep_buffers(self, values: Mapping[str, Tensor]) -> None:
         """Give the buffers these values, which `check` then expects."""
@@ -31,7 +34,7 @@ class ModelWatch:
     def check(self, has_steps_left: bool) -> None:
         """Refuse a model that the caller has changed, other than by moving its weights."""
         self._check_buffers()
-        if _merged_layers(self._model) - self._merged:
+        if merged_layers(self._model) - self._merged:
             raise InputError(
                 "an adapter is merged into its base, and whoever opened the release would apply it "
                 "twice; call `unmerge_adapter()` or, after the last step, `merge_and_unload()`"
@@ -70,10 +73,6 @@ class ModelWatch:
 
 def _trainable(model: nn.Module) -> list[nn.Parameter]:
     return [each for each in model.parameters() if each.requires_grad]
-
-
-def _merged_layers(model: nn.Module) -> set[nn.Module]:
-    return {each for each in model.modules() if vars(each).get("merged_adapters")}  # peft's
 
 
 def _holds(buffer: Tensor, values: Tensor) -> bool:

@@ -204,8 +204,8 @@ class PrivateLoop:
         """End the training, and return the model with its statement, ready for `save`."""
         if self._release is None:
             self._run.watch.check(has_steps_left=False)
-            self._stack.close()
             self._release = self._run.release()
+            self._stack.close()  # a loop whose release is refused stays guarded
         return self._release
 
     def _check_has_steps(self) -> None:

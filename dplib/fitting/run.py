@@ -146,15 +146,15 @@ class Run:
 
     def release(self, weights: bytes | None = None) -> Release:
         """Close the reservation, unless a checkpoint did so with these `weights`."""
-        if weights is None:
-            weights = weights_bytes(self.model)
-            if self.reservation:
-                self.reservation.close(weights)
+        unclosed = self.reservation if weights is None else None
+        weights = weights or weights_bytes(self.model)
         if broken := not_finite(weights):
             raise InputError(
                 f"the training left {broken[0]!r} not finite, so there is no release; build a new "
                 "model, and lower `learning_rate`"
             )
+        if unclosed:  # only now, since a loop's caller may go back to earlier, finite weights
+            unclosed.close(weights)
         if not self.statement:
             return _NoRelease(self.model, cast(Statement, None))
         if self.group.is_main:  # no other has a record of the clip norm

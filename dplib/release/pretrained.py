@@ -67,7 +67,14 @@ def stored_tensors(folder: Path, model: nn.Module) -> dict[str, Tensor]:
     return tensors | {key: stored[key] for key in stored.keys() - used}  # which loading refuses
 
 
+def merged_layers(model: nn.Module) -> set[nn.Module]:
+    """The layers of peft that hold an adapter, and have it merged into their weights as well."""
+    return {each for each in model.modules() if vars(each).get("merged_adapters")}
+
+
 def _export(model: Any, weights: bytes) -> Export:
+    if merged_layers(model):
+        raise ValueError("an adapter is merged into its base, and would be applied twice")
     network = _base_of(model)
     config = deepcopy(network.config)
     config.dtype, config.architectures = network.dtype, [type(network).__name__]

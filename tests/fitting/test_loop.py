@@ -8,6 +8,7 @@ from operator import attrgetter
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import dplib
 from tests.fitting.ways import WAYS, WIDTH, network
@@ -285,3 +286,25 @@ loop = dplib.PrivateLoop(model, lambda m, b: m(b["x"]), data, private=False, ste
 def test_a_script_that_makes_no_release_ends_without_an_error():
     ended = subprocess.run([sys.executable, "-c", UNFINISHED], capture_output=True, check=False)
     assert (ended.returncode, b"Traceback" in ended.stderr) == (0, False)
+
+
+def test_a_buffer_is_guarded_where_a_wrapper_gives_it_another_name_in_the_release():
+    model = nn.Sequential(checkpoint_wrapper(nn.BatchNorm1d(WIDTH)), network()).eval()
+    loop = new_loop(model)
+    model.train()(DATA["x"])
+    with pytest.raises(dplib.InputError, match="running_mean"):
+        loop.release()
+
+
+def test_a_release_that_is_refused_can_be_made_of_earlier_weights(user_home):
+    account = dplib.Account("patients", epsilon=2, delta=1e-4)
+    loop = new_loop(model := network(), account=account)
+    finite = deepcopy(model.state_dict())
+    nn.init.constant_(model[0].bias, torch.inf)
+    with pytest.raises(dplib.InputError, match="not finite"):
+        loop.release()
+    model.load_state_dict(finite)
+    with pytest.raises(dplib.InputError, match="without noise"):
+        squared(model, DATA).mean().backward()
+    assert loop.release().statement.epsilon <= 1
+    assert account.spent().runs == 1
