@@ -146,7 +146,7 @@ def test_a_single_series_of_three_days_has_a_window_on_each_side(file):
     assert START + 31 * HOUR <= draft.settings().split.train_end <= START + 42 * HOUR
 
 
-@pytest.mark.parametrize(("population", "is_proposed"), [(10_000, True), (100_000, False)])
+@pytest.mark.parametrize(("population", "is_proposed"), [(10_000, True), (1_000_000, False)])
 def test_forecasts_on_every_run_are_proposed_unless_they_would_take_long(
     file, population, is_proposed
 ):
