@@ -100,8 +100,10 @@ def test_the_twin_of_a_given_noise_multiplier_has_the_same_model(workload):
 
 
 def test_few_homes_lower_the_rate():
-    rates = [planned("diffusion", homes).settings.learning_rate for homes in (20, 100, 1000)]
-    assert rates == [pytest.approx(0.001, rel=0.2), 0.01, 0.01]
+    homes = (20, 100, 1000, 10_000, 100_000)
+    rates = [planned("diffusion", each).settings.learning_rate for each in homes]
+    assert rates[:3] == pytest.approx([3.9e-6 * each for each in homes[:3]], rel=0.02)
+    assert rates[3:] == [0.006, 0.006]
 
 
 def test_the_expected_time_counts_every_unit_of_every_step(monkeypatch, tmp_path, dplib):
