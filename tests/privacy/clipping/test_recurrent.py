@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 from dplib.privacy.clipping import Clipper, stand_in_like
+from dplib.privacy.clipping.fast import products
 from dplib.privacy.stream import SecretStream
 from tests.privacy.clipping.models import (
     ROWS,
@@ -185,6 +186,42 @@ def test_large_float32_products_equal_the_loop(steps):
     batch = {"x": torch.randn(32, steps, 3)}
     computed = clipper_for(model, squares, batch, clip_norm=0.01)(batch).gradients
     assert relative_error(computed, reference_sum(model, squares, batch, 0.01)) < 1e-5
+
+
+def wide_lstm():
+    return Net(lambda m, x: m.a(x)[0], a=nn.LSTM(128, 128, batch_first=True))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+@pytest.mark.parametrize(
+    "shapes",
+    [[(rows, 3) for rows in range(65, 73)], [(3, steps) for steps in range(81, 86)]],
+    ids=["rows", "steps"],
+)
+def test_batches_of_like_sizes_share_onednns_kernels(shapes, monkeypatch):
+    model, batches = wide_lstm(), [{"x": torch.randn(*shape, 128)} for shape in shapes]
+    clipper, seen, multiply = clipper_for(model, squares, batches[0]), [], products._by_onednn
+
+    def noted(inputs, weight, *bias):
+        seen[-1].add((inputs.shape, weight.shape))
+        return multiply(inputs, weight, *bias)
+
+    monkeypatch.setattr(products, "_by_onednn", noted)
+    for batch in batches:
+        seen.append(set())
+        computed = clipper(batch).gradients
+    assert 0 < len(set().union(*seen)) <= 2 * len(seen[0])
+    assert relative_error(computed, reference_sum(model, squares, batch, 0.1)) < 1e-5
+
+
+@pytest.mark.parametrize("steps", [8, 64], ids=["ghost", "formed"])
+def test_large_products_do_without_onednn(steps, monkeypatch):
+    model = nn.Sequential(nn.Linear(128, 128), wide_lstm())
+    batch = {"x": torch.randn(256 // steps, steps, 128)}
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", None, raising=False)
+    computed = clipper_for(model, squares, batch)(batch).gradients
+    assert relative_error(computed, reference_sum(model, squares, batch, 0.1)) < 1e-5
 
 
 def test_dropout_between_layers_is_each_rows_own_and_follows_the_secret_key():

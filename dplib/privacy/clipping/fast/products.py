@@ -3,6 +3,7 @@
 torch uses it for its own convolutions and LSTMs, and on some CPUs it is twice as fast as `mm`. It
 compiles a kernel for each new shape and keeps it, at about a millisecond and most of a megabyte.
 Every Poisson batch has another number of rows, so it gets blocks of one size, and `mm` the rest.
+A recurrent step has too few rows for a block, so they are padded to one of a few sizes.
 """
 
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 _BLOCK = 256  # rows
 _LARGE = 2**22  # multiplications in one call
+_LARGE_STEP = 2**21  # the same in a recurrent layer
 _MOST_COPIED = 2**22  # values of a weight, which a call may hold a second time
 
 
@@ -59,6 +61,29 @@ def matmul_into(out: Tensor, first: Tensor, second: Tensor) -> None:
             own.copy_(_by_onednn(left, right.T))
     else:
         torch.matmul(first, second, out=out)
+
+
+def is_worth_padding(values: Tensor, multiplications: int) -> bool:
+    return multiplications >= _LARGE_STEP and _suits(values)
+
+
+def padded_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The same as `F.linear`, where no gradient is needed."""
+    if not is_worth_padding(inputs, inputs.numel() * len(weight)):
+        return F.linear(inputs, weight, bias)
+    rows = inputs.flatten(0, -2)
+    return _by_onednn(_padded(rows), weight, bias)[: len(rows)].view(*inputs.shape[:-1], -1)
+
+
+def padded_outer_products(left: Tensor, right: Tensor) -> Tensor:
+    """Return left.T @ right, for sides that are worth padding."""
+    return _by_onednn(_padded(left).T, _padded(right).T)
+
+
+def _padded(rows: Tensor) -> Tensor:
+    """Add up to an eighth in rows of zeros, which leaves eight sizes between two powers of two."""
+    missing = -len(rows) % 2 ** max(len(rows).bit_length() - 4, 0)
+    return F.pad(rows, (0, 0, 0, missing)) if missing else rows
 
 
 def _by_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

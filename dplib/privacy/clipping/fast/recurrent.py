@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.overrides import handle_torch_function, has_torch_function
@@ -23,8 +22,11 @@ from dplib.privacy.clipping.bound.gradients import largest
 from dplib.privacy.clipping.fast.cells import Cell, State
 from dplib.privacy.clipping.fast.factors import Factors
 from dplib.privacy.clipping.fast.growth import MOST_GROWTH, Growth
-
-_LARGE_PRODUCT = 2**21  # multiplications
+from dplib.privacy.clipping.fast.products import (
+    is_worth_padding,
+    padded_linear,
+    padded_outer_products,
+)
 
 
 class Affine(NamedTuple):
@@ -86,12 +88,12 @@ class _Scan(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         state: State = rest[len(maps) :]
         states, later_inputs, saved = [], [], list[Tensor]()
-        for from_input in _linear(inputs, *maps[0]).unbind(1):
+        for from_input in padded_linear(inputs, *maps[0]).unbind(1):
             previous = state[0]
-            state, needed = cell.forward(from_input, _linear(previous, *maps[1]), state)
+            state, needed = cell.forward(from_input, padded_linear(previous, *maps[1]), state)
             later_inputs.append((previous, state[0]))
             if len(maps) > 2:
-                state = [_linear(state[0], *maps[2]), *state[1:]]
+                state = [padded_linear(state[0], *maps[2]), *state[1:]]
             states.append(state)
             saved += needed
         for buffer, steps in zip(pending, zip(*later_inputs, strict=True), strict=False):
@@ -114,13 +116,13 @@ class _Scan(torch.autograd.Function):
             grads = [own.add_(each[:, step]) for own, each in zip(carried, received, strict=True)]
             if projection:
                 projected[0][:, step] = grads[0]
-                grads[0] = _linear(grads[0], *projection)
+                grads[0] = padded_linear(grads[0], *projection)
             of_products, (direct, *others) = cell.backward(
                 saved[step * size : (step + 1) * size], grads
             )
             for every_step, grad in zip(products, of_products, strict=True):
                 every_step[:, step] = grad
-            hidden = _linear(of_products[-1], of_state)
+            hidden = padded_linear(of_products[-1], of_state)
             carried = [hidden if direct is None else hidden.add_(direct), *others]
 
         slots = [products[0], products[-1], *projected]
@@ -130,21 +132,8 @@ class _Scan(torch.autograd.Function):
             grown = largest(slots[0]) > MOST_GROWTH * torch.stack([*map(largest, received)]).amax(0)
         for each in slots:
             each[:, 0, 0].masked_fill_(grown, math.nan)
-        inputs = _linear(products[0], of_input) if ctx.needs_input_grad[4] else None
+        inputs = padded_linear(products[0], of_input) if ctx.needs_input_grad[4] else None
         return None, None, None, None, inputs, *slots, *carried
-
-
-def _suits_onednn(values: Tensor, multiplications: int) -> bool:
-    """torch's own LSTM multiplies with oneDNN, which some CPUs run twice as fast as `matmul`."""
-    is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    is_plain = values.is_cpu and values.dtype == torch.float32
-    return multiplications >= _LARGE_PRODUCT and is_plain and bool(is_on)
-
-
-def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _suits_onednn(inputs, inputs.numel() * len(weight)):
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    return F.linear(inputs, weight, bias)
 
 
 @dataclass
@@ -156,16 +145,17 @@ class StepFactors(Factors):
             return super().instantiate()
         formed = self.right.new_empty(len(self.right), self.height, self.right.shape[2])
         for out, left, right in zip(formed, self.left, self.right, strict=True):
-            out.copy_(_linear(left.T, right.T))
+            out.copy_(padded_outer_products(left, right))
         return formed
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         if not self._suits_onednn(units=len(self.right)):
             return super().add_to(total, weights)
         weighted = self.weighted(weights)
-        total.add_(_linear(weighted.right.flatten(0, 1).T, weighted.left.flatten(0, 1).T).T)
+        left, right = weighted.left.flatten(0, 1), weighted.right.flatten(0, 1)
+        total.add_(padded_outer_products(right, left).T)
 
     def _suits_onednn(self, units: int) -> bool:
         _, steps, width = self.right.shape
         is_whole = self.left.shape[2] == self.height
-        return is_whole and _suits_onednn(self.right, units * steps * width * self.height)
+        return is_whole and is_worth_padding(self.right, units * steps * width * self.height)
