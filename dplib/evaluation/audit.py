@@ -133,7 +133,7 @@ def audit(
 
 
 def _loss(model: nn.Module, batch: Batch) -> Tensor:
-    return -_PULL * model(batch["canary"])
+    return 1 - _PULL * model(batch["canary"])  # a loss near zero would be clipped in the slow loop
 
 
 _ERROR = 0.05

@@ -29,6 +29,7 @@ from dplib.privacy.clipping.bound.reference import Client, Update, as_measured, 
 from dplib.privacy.clipping.bound.spectral import fixed_spectral_norms, power_iterate
 from dplib.privacy.clipping.bound.state import forgetting, refuse_leaky_layers, unchanged
 from dplib.privacy.clipping.fast.backward import measure_together
+from dplib.privacy.clipping.fast.growth import are_doubtful
 from dplib.privacy.clipping.fast.routes import Unsupported
 from dplib.privacy.clipping.precision import Float32Copies, full_precision, widened
 from dplib.privacy.clipping.row_loss import LossFn, RowLoss
@@ -91,9 +92,6 @@ class Clipper:
             validation = validate_with_packing(row_loss, stand_in)
         self.row_loss = replace(row_loss, keeps_rows=validation.keeps_rows)
         self._routes, self._trainable = validation.routes, [*row_loss.parameters.values()]
-        self._recurs = row_loss._is_recurrent or any(
-            step.recurs for route in self._routes for step in route.steps
-        )
         self._warnings: set[str] = set()  # shared with the copies of `bounded_by`
         self.path: str = "fast" if validation.routes else "loop"
         self.reason: str | None = validation.reason
@@ -196,11 +194,13 @@ class Clipper:
             try:
                 with forgetting(self.row_loss.model):
                     size_groups = measure_together(self.row_loss, self._routes, batch, microbatch)
-                yield from size_groups
-                if not self._recurs:
+                doubtful: set[int] = set()  # alone, no other unit sways their rounding
+                for each in size_groups:
+                    is_doubtful = are_doubtful(each)
+                    doubtful.update(each.units[is_doubtful].tolist())
+                    yield replace(each, losses=each.losses.masked_fill(is_doubtful, math.nan))
+                if not doubtful:
                     return
-                # Steps that magnify rounding give a NaN. Alone, no other unit sways the rounding.
-                doubtful = {unit for each in size_groups for unit in _not_finite(each)}
                 alone = (unit for unit in microbatch.one_by_one() if int(unit.units) in doubtful)
             except Unsupported as why:
                 # The loop gives the same sum up to rounding; an error would reveal the rows.
@@ -212,10 +212,6 @@ class Clipper:
             with forgetting(self.row_loss.model):
                 measured = measure_alone(self.row_loss, batch, unit, microbatch_size)
             yield measured
-
-
-def _not_finite(measured: Measured) -> list[int]:
-    return measured.units[~(measured.losses.isfinite() & measured.norms.isfinite().all(0))].tolist()
 
 
 def clipped_sum(

@@ -88,7 +88,7 @@ def test_every_kind_of_layer_equals_the_loop(name, loss):
 
 
 @pytest.mark.parametrize(
-    "frozen", ["weight_ih", "_ih", "_hh", "weight_hr", "bias", "weight", "_l0"]
+    "frozen", ["weight_ih", "_ih", "_hh", "weight_hr", "bias", "weight", "_l1"]
 )
 def test_any_of_the_weights_may_be_frozen(frozen):
     rnn = nn.LSTM(WIDTH, 6, 2, proj_size=3).double()

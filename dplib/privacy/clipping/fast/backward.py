@@ -142,6 +142,8 @@ class _Tapper(RecomputedMode):
             # Each backward pass through a shared tensor would otherwise recompute all the rows.
             with saved_tensors_hooks(Tensor.detach, lambda saved: saved):
                 result = func(*args, **kwargs)
+        elif step and step.recurs:
+            result = self._watch(func(*args, **kwargs), step.recurs, step.axis)
         else:
             result = func(*args, **kwargs)
         if step and step.signature.answer is None and isinstance(result, Tensor):
@@ -185,6 +187,13 @@ class _Tapper(RecomputedMode):
         tapped = _Tap.apply(output, self.anchor, report, data if rule.reads_data else [])
         # After a call in place, the model may go on with any view of the tensor that it gave.
         return output.copy_(tapped) if function is Tensor.add_ else tapped
+
+    def _watch(self, output: Tensor, weight: str, axis: int) -> Tensor:
+        """Follow the gradient at a step whose weight is frozen, and so has no tap."""
+        if not output.requires_grad or output.shape[axis] % self._collector.rows:
+            raise self._derail()
+        note = self._collector.recurrences.note
+        return _Tap.apply(output, self.anchor, lambda x, _: note(weight, x.movedim(axis, 0)), [])
 
     def _derail(self) -> Unsupported:
         self._routes = []  # in case the model swallows the exception

@@ -2,18 +2,30 @@
 
 Such steps magnify rounding too, and how a row is rounded depends on the rows beside it. They show
 in a gradient that grows on its way back. That row gets a NaN, and the clipper then measures its
-unit again, alone.
+unit again, alone. So it does with any unit whose gradient dwarfs its loss.
 """
 
 from collections import defaultdict
 
 from torch import Tensor
 
-from dplib.privacy.clipping.bound.gradients import largest
+from dplib.privacy.clipping.bound.gradients import Measured, largest, row_norms
 
 MOST_GROWTH = 32  # of a row's gradient, on its way back through the steps
-LEAST_STEPS = 8  # a weight with this many uses in a pass is taken for a recurrence
+_MOST_GAIN = 2**11  # of a gradient's norm over the loss, where float32 has four digits left
 _FIRST_STEPS = 3  # several, since one step's gradient may be small by chance
+
+
+def are_doubtful(measured: Measured) -> Tensor:
+    """Mark the units whose gradients may depend on the pass that they were in.
+
+    One that is not finite here may be finite alone. And where rounding the weights would move the
+    loss noticeably, the layers magnify rounding, whether or not they share a weight.
+    """
+    norms, losses = row_norms(measured.norms.T), measured.losses.abs()
+    # A loss of zero gives no scale, and a small gradient only shows that a loss is near its least.
+    is_steep = (norms > 1 + _MOST_GAIN * losses) & (losses > 0)
+    return is_steep | ~(norms.isfinite() & losses.isfinite())
 
 
 class Growth:

@@ -133,6 +133,10 @@ class _Scan(torch.autograd.Function):
         for each in slots:
             each[:, 0, 0].masked_fill_(grown, math.nan)
         inputs = padded_linear(products[0], of_input) if ctx.needs_input_grad[4] else None
+        if not any(ctx.needs_input_grad[5 : 5 + len(slots)]):
+            # No slot has a tap, and any one input or part of the state may be all that is learnt.
+            for each in carried if inputs is None else [inputs, *carried]:
+                each.movedim(0, -1).masked_fill_(grown, math.nan)
         return None, None, None, None, inputs, *slots, *carried
 
 

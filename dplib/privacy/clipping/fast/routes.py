@@ -4,16 +4,15 @@ A tensor whose size follows the number of rows belongs to them. Any other is sha
 depend on the rows. A tap goes wherever a shared tensor that needs a gradient meets the rows.
 """
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from dplib.privacy.clipping.batches import Batch
-from dplib.privacy.clipping.fast.growth import LEAST_STEPS
 from dplib.privacy.clipping.fast.layers import RULES
 from dplib.privacy.clipping.fast.recording import READS, Call, Recording, Signature, name_of
+from dplib.privacy.clipping.fast.recurrences import recurring_weights, unwatched_call
 
 # An operand that has no rule, or is computed from parameters, costs a full gradient for every unit.
 _LARGEST_PULL_BACK = 2**22
@@ -40,7 +39,7 @@ class Step(NamedTuple):
     axis: int = 0  # along which the rows lie, in those arguments and in the output
     derives: bool = False  # whether the call computes a shared tensor from parameters
     general: tuple[str, Call] | None = None  # where no rule fits: what to say if vmap fails too
-    recurs: str | None = None  # the parameter, if the model's own loop uses it step after step
+    recurs: str | None = None  # the weight, if the model's own loop uses it step after step
 
 
 END = Step(Signature(lambda: None, None))  # closes every route, and matches no call
@@ -113,11 +112,17 @@ class _Flow:
             else None
             for step, call in zip(steps, self._few.calls, strict=True)
         ]
-        uses = Counter(sources)
-        return [
-            step._replace(recurs=source) if source and uses[source] >= LEAST_STEPS else step
-            for step, source in zip(steps, sources, strict=True)
-        ]
+        weights = recurring_weights(self._few, sources, self.is_shared)
+        if call := unwatched_call(self._few, weights):
+            raise Unsupported("a recurrence passes on no gradient to show its rounding", call)
+        for place, (weight, call) in enumerate(zip(weights, self._few.calls, strict=True)):
+            if weight and self._values[call.outputs[0]].needs_gradient:
+                axis = min(self._row_dims(call.outputs[0]), default=0)
+                if not self._has_rows_along(axis, call.outputs[0]):
+                    why = "a recurrence meets a tensor whose first dimension is not the batch"
+                    raise Unsupported(why, call)
+                steps[place] = steps[place]._replace(recurs=weight, axis=axis)
+        return steps
 
     def _step(self, call: Call) -> Step:
         self._refuse_what_cannot_be_followed(call)

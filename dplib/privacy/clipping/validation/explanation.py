@@ -51,6 +51,9 @@ _REMEDIES = {
     "one part per row|picks rows|along the batch|slightly with the other rows": (
         f"{_BY_ROW}, with no sorting, pooling or selecting across the batch"
     ),
+    "a recurrence passes on": (
+        "compute frozen steps once before training, or train them with no detach or no_grad"
+    ),
     "sorted by length": "pass enforce_sorted=False",
     "packed with it": "mask the outputs past each row's length, or use the last hidden state",
     "shorter than|cannot be packed": "pass a stand_in whose rows have valid lengths that differ",
