@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Data
 
 import dplib
 
-name = sys.argv[1] if sys.argv[1:] else "distilbert/distilbert-base-uncased"
+name = sys.argv[1] if sys.argv[1:] else "sentence-transformers/all-MiniLM-L6-v2"
 tokenizer = AutoTokenizer.from_pretrained(name)
 collate = DataCollatorWithPadding(tokenizer)
 
@@ -24,7 +24,7 @@ def read(path: str) -> Any:
 
 base = AutoModelForSequenceClassification.from_pretrained(name, num_labels=2)
 model = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", target_modules="all-linear")).train()
-optimizer = torch.optim.AdamW(model.parameters(), lr=0.003)
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, total_iters=30)
 loader = DataLoader(read("reviews-train.csv"), batch_size=200, shuffle=True, collate_fn=collate)
 plan: Any = {"population": 2000, "epsilon": 3, "delta": 1e-5, "epochs": 3}

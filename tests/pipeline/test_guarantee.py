@@ -1,6 +1,5 @@
 """The guarantee, checked on the real stages for every workload."""
 
-import json
 import math
 from contextlib import chdir
 from dataclasses import dataclass, field
@@ -105,10 +104,7 @@ def test_a_neighbour_replays_within_the_clip_norm_to_the_same_release(case, styl
 
     releases = [stages.contents(folder / "release/main") for folder in (without, with_one)]
     for release in releases:
-        statement = json.loads(release["statement.json"])
-        # A transformers config repeats the id and the time, so its hash differs with them.
-        for own in (statement["id"], statement["created"], *statement["files"].values()):
-            release |= {name: text.replace(own.encode(), b"") for name, text in release.items()}
+        stages.blank_identity(release)
     assert releases[0] == releases[1]
 
 

@@ -148,9 +148,7 @@ def test_a_neighbour_replays_from_the_raw_file_to_the_same_release(kind, tmp_pat
         assert (flat(one) - flat(other)).norm() <= 0.5 * (1 + 1e-3)
     releases = [stages.contents(folder / "release/main") for folder in folders]
     for release in releases:
-        statement = json.loads(release["statement.json"])
-        for own in (statement["id"], statement["created"]):
-            release["statement.json"] = release["statement.json"].replace(own.encode(), b"")
+        stages.blank_identity(release)
     assert releases[0] == releases[1]
     assert not [word for word in RARE if word.encode() in b"".join(releases[1].values())]
 

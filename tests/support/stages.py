@@ -97,3 +97,10 @@ def contents(folder):
     """Every file under a folder, by its relative name."""
     files = (path for path in sorted(folder.rglob("*")) if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def blank_identity(release):
+    """Take the id and the time out of a release's `contents`, with the hashes that follow them."""
+    statement = json.loads(release["statement.json"])
+    for own in (statement["id"], statement["created"], *statement["files"].values()):
+        release |= {name: text.replace(own.encode(), b"") for name, text in release.items()}

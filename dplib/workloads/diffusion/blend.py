@@ -19,6 +19,7 @@ from dplib.workloads.diffusion.config import Blend
 from dplib.workloads.diffusion.forecaster import Forecaster, Prediction
 from dplib.workloads.diffusion.marginals import Marginals
 from dplib.workloads.diffusion.pretrained import Pretrained, are_forecasts
+from dplib.workloads.diffusion.windows import WindowShape
 
 CAVEAT = (
     "Whatever the pretrained forecaster of the blend had learnt, also from these same series. It "
@@ -88,7 +89,7 @@ class Average:
 
     own: Forecaster
     pretrained: Pretrained
-    weight: float  # of the pretrained model
+    weight: float  # of the pretrained model, at most
 
     def marginals(self, batch: Batch) -> Marginals:
         return self._averaged(batch, self._own_marginals(batch))
@@ -111,18 +112,25 @@ class Average:
             theirs = self._theirs(
                 batch, mean[rows], lambda blind: self.own.predict(blind, noise, sampling_steps).mean
             )
-            shift = self.weight * (theirs.mean - mean[rows])
+            shift = self._weights(batch) * (theirs.mean - mean[rows])
             moved = Prediction(mean[rows] + shift, paths + shift[..., None])
         return Prediction(mean.index_put((rows,), moved[0]), samples.index_put((rows,), moved[1]))
 
     def _averaged(self, batch: Batch, own: Marginals) -> Marginals:
         if not len(rows := self._forecasts(batch)):
             return own
-        theirs = self._theirs(
-            _take(batch, rows), own.mean[rows], lambda blind: self._own_marginals(blind).mean
-        )
-        parts = zip(own, theirs, strict=True)
-        return Marginals(*(a.index_put((rows,), a[rows].lerp(b, self.weight)) for a, b in parts))
+        batch = _take(batch, rows)
+        theirs = self._theirs(batch, own.mean[rows], lambda blind: self._own_marginals(blind).mean)
+        weights = self._weights(batch)
+        parts = zip(own, theirs, (weights, weights[..., None]), strict=True)
+        return Marginals(*(a.index_put((rows,), a[rows].lerp(b, w)) for a, b, w in parts))
+
+    def _weights(self, batch: Batch) -> Tensor:
+        """(rows, channels, 1). Bolt blurs a day that repeats closely, as a heated home's does."""
+        repeats = _autocorrelation(batch, self.own.shape)
+        if self.pretrained.takes_covariates:  # Chronos-2
+            return torch.full_like(repeats, self.weight)
+        return self.weight * (2 * (1 - repeats).square()).clamp(max=1)
 
     def _theirs(
         self, batch: Batch, own_mean: Tensor, own_mean_of: Callable[[Batch], Tensor]
@@ -141,6 +149,17 @@ class Average:
 
     def _forecasts(self, batch: Batch) -> Tensor:
         return are_forecasts(batch, self.own.shape.context).nonzero()[:, 0]
+
+
+def _autocorrelation(batch: Batch, shape: WindowShape) -> Tensor:
+    """Of each series' history, after one period. It is 0 where there is nothing to compare."""
+    values, seen = (batch[key][..., : shape.context] for key in ("values", "observed"))
+    mean = values.sum(2, keepdim=True) / seen.sum(2, keepdim=True).clamp(min=1)
+    centred, lag = values - mean, shape.period
+    both = seen[..., lag:] & seen[..., :-lag]
+    later, earlier = centred[..., lag:] * both, centred[..., :-lag] * both
+    squares = (later.square() + earlier.square()).sum(2, keepdim=True)
+    return 2 * (later * earlier).sum(2, keepdim=True) / squares.where(squares > 0, 1.0)
 
 
 def _take(batch: Batch, rows: Tensor) -> Batch:

@@ -65,6 +65,28 @@ def test_forecasts_are_averaged_with_their_paths_and_gaps_are_left_alone():
     assert_close(paths, torch.stack([4 + 2 * scores[0], 2 + scores[1]]))
 
 
+@pytest.mark.parametrize("has_marginals", [True, False])
+@pytest.mark.parametrize(
+    ("history", "takes_covariates", "weight"),
+    [
+        ([0, 9, 3, 4, 0, 9, 3, 4], False, 0),
+        ([0, 9, 3, 4, 0, 9, torch.nan, 4], False, 0),
+        ([1, 1, -1, -1, 1, 0, -1, 0], False, 0.25 * 2 * (1 - 2 / 3) ** 2),
+        ([1, 1, -1, -1, 1, -1, -1, 1], False, 0.25),
+        ([torch.nan] * 4 + [0, 9, 3, 4], False, 0.25),
+        ([0, 9, 3, 4, 0, 9, 3, 4], True, 0.25),
+    ],
+)
+def test_bolt_counts_less_for_a_series_that_repeats_itself(
+    history, takes_covariates, weight, has_marginals
+):
+    windows = torch.tensor([[[*history, 50.0, 0, 0, 0]], [[1.0] * 12]])
+    batch = hide_steps(windows, torch.zeros(2), torch.arange(8, 12).expand(2, -1))
+    average = average_of(has_marginals=has_marginals, takes_covariates=takes_covariates)
+    means = average.predict(batch, NOISE, 1).mean[:, 0, 0]
+    assert means.tolist() == pytest.approx([2 + 8 * weight, 4])
+
+
 def test_the_paths_of_a_certain_model_take_the_spread_of_the_average():
     assert_close(average_of(deviation=0).predict(BATCH, NOISE, 1).samples[0], 4 + 1.25 * NOISE[0])
 
@@ -192,7 +214,12 @@ def test_a_release_forecasts_the_weighted_mean_and_fills_gaps_alone(
     batch = hide_steps(window, torch.zeros(1), context + torch.arange(24)[None])
     theirs = Pretrained.open("bolt").marginals(batch, context).mean[0, 0]
     ours, found = (each.predict(last)["mean"].to_torch() for each in (plain, blended))
-    assert_close(found, (0.7 * ours + 0.3 * theirs).clamp(min=0), atol=1e-4, rtol=1e-4)
+    history = last.tail(context)["kwh"].to_numpy()
+    later, earlier = history[24:] - history.mean(), history[:-24] - history.mean()
+    unlike = ((later - earlier) ** 2).sum() / (later**2 + earlier**2).sum()
+    weight = 0.3 * min(2 * float(unlike) ** 2, 1)
+    assert_close(found, ours.lerp(theirs, weight).clamp(min=0), atol=1e-4, rtol=1e-4)
+    assert (found - ours).abs().max() > 0.01
 
     monkeypatch.setattr(pretrained_files, "find_spec", lambda name: None)
     assert blended.predict(readings, task="impute").equals(plain.predict(readings, task="impute"))
