@@ -92,6 +92,9 @@ class Clipper:
             validation = validate_with_packing(row_loss, stand_in)
         self.row_loss = replace(row_loss, keeps_rows=validation.keeps_rows)
         self._routes, self._trainable = validation.routes, [*row_loss.parameters.values()]
+        self._recurs = row_loss._is_recurrent or any(
+            step.recurs for route in self._routes for step in route.steps
+        )
         self._warnings: set[str] = set()  # shared with the copies of `bounded_by`
         self.path: str = "fast" if validation.routes else "loop"
         self.reason: str | None = validation.reason
@@ -196,7 +199,7 @@ class Clipper:
                     size_groups = measure_together(self.row_loss, self._routes, batch, microbatch)
                 doubtful: set[int] = set()  # alone, no other unit sways their rounding
                 for each in size_groups:
-                    is_doubtful = are_doubtful(each)
+                    is_doubtful = are_doubtful(each, self._recurs)
                     doubtful.update(each.units[is_doubtful].tolist())
                     yield replace(each, losses=each.losses.masked_fill(is_doubtful, math.nan))
                 if not doubtful:

@@ -16,16 +16,16 @@ _MOST_GAIN = 2**11  # of a gradient's norm over the loss, where float32 has four
 _FIRST_STEPS = 3  # several, since one step's gradient may be small by chance
 
 
-def are_doubtful(measured: Measured) -> Tensor:
+def are_doubtful(measured: Measured, recurs: bool) -> Tensor:
     """Mark the units whose gradients may depend on the pass that they were in.
 
-    One that is not finite here may be finite alone. And where rounding the weights would move the
-    loss noticeably, the layers magnify rounding, whether or not they share a weight.
+    Where rounding the weights would move the loss noticeably, the layers magnify rounding, whether
+    or not they share a weight. In a model that `recurs`, a NaN may be the mark of grown steps.
     """
     norms, losses = row_norms(measured.norms.T), measured.losses.abs()
     # A loss of zero gives no scale, and a small gradient only shows that a loss is near its least.
-    is_steep = (norms > 1 + _MOST_GAIN * losses) & (losses > 0)
-    return is_steep | ~(norms.isfinite() & losses.isfinite())
+    is_steep = ~(norms <= 1 + _MOST_GAIN * losses) & (losses > 0) & losses.isfinite()
+    return is_steep | (~(norms.isfinite() & losses.isfinite()) & recurs)
 
 
 class Growth:
