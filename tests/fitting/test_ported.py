@@ -32,7 +32,7 @@ def save_tiny_bert(folder, verdicts):
     tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(vocabulary)})
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     config = transformers.BertConfig(
-        vocab_size=len(vocabulary), num_hidden_layers=1, initializer_range=0.1, **sizes
+        vocab_size=len(vocabulary), num_hidden_layers=1, initializer_range=0.2, **sizes
     )
     model, direction = transformers.BertModel(config), torch.randn(32)
     for sign, alike in zip((-1, 1), verdicts, strict=True):
