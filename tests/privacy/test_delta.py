@@ -32,8 +32,11 @@ def test_the_least_delta_is_the_mass_past_the_tails_of_every_stage():
 
 @pytest.mark.parametrize(("privacy", "remedy"), REFUSED)
 def test_fit_refuses_before_it_runs_the_model(privacy, remedy):
+    def loss(model, batch):
+        pytest.fail("the model was run")
+
     with pytest.raises(dplib.InputError, match=remedy):
-        dplib.fit(torch.nn.Linear(2, 1), None, {"x": torch.ones(40, 2)}, population=40, **privacy)
+        dplib.fit(torch.nn.Linear(2, 1), loss, {"x": torch.ones(40, 2)}, population=40, **privacy)
 
 
 def settings(privacy, **dataset):
