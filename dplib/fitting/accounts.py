@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from dplib.errors import InputError
 from dplib.ledger import accounts
 from dplib.ledger.budget import Budget
+from dplib.ledger.file import LedgerFile
 from dplib.ledger.ledger import Ledger
 from dplib.ledger.store import RECORD
 from dplib.params import datasets
@@ -129,5 +130,9 @@ def _params_in(folder: Path) -> "Params | None":
     from dplib.workspace.ledgers import NOTE, OLD_LEDGER
 
     # Other tools have a params.yaml too, and a workspace of format 1 has no stamp.
-    is_workspace = any((folder / each).is_file() for each in (STAMP, NOTE, OLD_LEDGER))
-    return load_params(folder / "params.yaml") if is_workspace else None
+    file, own = folder / "params.yaml", LedgerFile(folder / OLD_LEDGER)
+    # A ledger alone makes no workspace, since the user may keep theirs in that place.
+    is_workspace = (folder / STAMP).is_file() or (
+        file.is_file() and ((folder / NOTE).is_file() or own.version == 4)
+    )
+    return load_params(file) if is_workspace else None

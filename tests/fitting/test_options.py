@@ -279,3 +279,17 @@ def test_a_workspace_of_an_earlier_format_gets_no_second_budget(tmp_path, user_h
     account = dplib.Account(name, dataset.budget.epsilon, dataset.budget.delta)
     with chdir(tmp_path), pytest.raises(dplib.InputError, match="dplib upgrade"):
         fit(account=account, units=torch.arange(40), epsilon=0.1)
+
+
+@pytest.mark.parametrize("has_params", [False, True], ids=["alone", "beside another tool's file"])
+def test_a_users_ledger_in_a_folder_named_dplib_makes_no_workspace(
+    has_params, tmp_path, user_home, monkeypatch
+):
+    monkeypatch.setenv("DPLIB_HOME", str(tmp_path / ".dplib"))
+    if has_params:
+        (tmp_path / "params.yaml").write_text("train: {depth: 3}")
+    (tmp_path / "project").mkdir()
+    account = dplib.Account("patients", epsilon=2, delta=1e-4)
+    with chdir(tmp_path / "project"):
+        fit(account=account, epsilon=0.1)
+        assert account.spent().runs == 1
