@@ -29,7 +29,7 @@ from dplib.privacy.clipping.bound.reference import Client, Update, as_measured, 
 from dplib.privacy.clipping.bound.spectral import fixed_spectral_norms, power_iterate
 from dplib.privacy.clipping.bound.state import forgetting, refuse_leaky_layers, unchanged
 from dplib.privacy.clipping.fast.backward import measure_together
-from dplib.privacy.clipping.fast.growth import are_doubtful
+from dplib.privacy.clipping.fast.growth import are_doubtful, has_large_values
 from dplib.privacy.clipping.fast.routes import Unsupported
 from dplib.privacy.clipping.precision import Float32Copies, full_precision, widened
 from dplib.privacy.clipping.row_loss import LossFn, RowLoss
@@ -132,8 +132,10 @@ class Clipper:
         with self._packed(batch, units, microbatch_size) as microbatches:
             count = sum(len(each.sizes) for _, _, each in microbatches)
             accumulator = ClippedSumAccumulator(self.row_loss, self._bound, count, scale)
+            batches = {id(rows): rows for rows, _, _ in microbatches}.values()
+            is_large = bool(self._routes) and any(map(has_large_values, batches))
             for rows, _, microbatch in microbatches:
-                for measured in self._measure(rows, microbatch, microbatch_size):
+                for measured in self._measure(rows, microbatch, microbatch_size, is_large):
                     accumulator.add(measured)
         return accumulator.result()
 
@@ -190,13 +192,15 @@ class Clipper:
             yield microbatches
 
     def _measure(
-        self, batch: Batch, microbatch: Microbatch, microbatch_size: int | None
+        self, batch: Batch, microbatch: Microbatch, microbatch_size: int | None, is_large: bool
     ) -> Iterator[Measured]:
         alone = microbatch.one_by_one()
         if self._routes and len(microbatch.sizes) > 1:
             try:
                 with forgetting(self.row_loss.model):
-                    size_groups = measure_together(self.row_loss, self._routes, batch, microbatch)
+                    size_groups = measure_together(
+                        self.row_loss, self._routes, batch, microbatch, watches_inputs=is_large
+                    )
                 doubtful: set[int] = set()  # alone, no other unit sways their rounding
                 for each in size_groups:
                     is_doubtful = are_doubtful(each, self._recurs)

@@ -130,3 +130,52 @@ def test_constants_and_draws_that_take_a_recurrences_shape_stay_on_the_fast_path
     example_batch = stand_in_like({"x": torch.randn(4, 3, 4)})
     clipper = Clipper(nn.GRU(4, 4, batch_first=True), loss, example_batch, clip_norm=CLIP_NORM)
     assert clipper.path == "fast", clipper.reason
+
+
+def attending(m, x):
+    return m.h(m.a(m.e(torch.cat([x, x[..., 1:2] * m.scale(x[..., 1:2])], 2))).mean(1))
+
+
+def encoder():
+    """Its input needs a gradient before it meets a weight, as one beside an embedding does."""
+    layer = nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True)
+    parts = {"scale": nn.Linear(1, 1), "e": nn.Linear(17, 32), "h": nn.Linear(32, 3)}
+    return Net(attending, a=layer, **parts), torch.eye(16)[0].long() * 300_000
+
+
+def normalised():
+    return nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 3)), 10**8
+
+
+@pytest.mark.parametrize(
+    ("build", "dtype"),
+    [(encoder, torch.float32), (normalised, torch.float32), (normalised, torch.long)],
+)
+@pytest.mark.parametrize("first", [0, 2], ids=["every unit", "one unit"])
+def test_unscaled_inputs_keep_the_bound(build, dtype, first):
+    def loss(model, batch):
+        return model(batch["x"].float()).sub(1).square()
+
+    (model, offset), batch = build(), {"x": torch.randn(4, 8, 16).to(dtype)}
+    batch["x"][first : 3 if first else 4] += offset
+    clipper = Clipper(model, loss, stand_in_like(batch), clip_norm=CLIP_NORM)
+    assert clipper.path == "fast", clipper.reason
+    assert moved_by_the_last_unit(clipper, batch) == pytest.approx(CLIP_NORM, rel=1e-3)
+
+
+def test_only_a_large_value_that_reaches_a_layer_costs_a_pass():
+    def loss(model, batch):
+        passes.append(len(batch["x"]))
+        return (model(batch["x"] / 1e4) - batch["y"]).abs()
+
+    model, passes = nn.Linear(4, 1), []
+    batch, units = (
+        {"x": 1e4 * torch.randn(7, 4), "y": 1e6 * torch.randn(7, 1)},
+        torch.arange(7) // 2,
+    )
+    batch["x"][3, 0] = 1e9
+    clipper = Clipper(model, loss, stand_in_like(batch), clip_norm=CLIP_NORM)
+    expected = reference_sum(model, loss, batch, CLIP_NORM, units)
+    passes.clear()
+    assert relative_error(clipper(batch, units).gradients, expected) < 1e-5
+    assert passes == [7, 2]

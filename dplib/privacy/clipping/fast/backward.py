@@ -21,6 +21,7 @@ from dplib.privacy.clipping.fast import products
 from dplib.privacy.clipping.fast.collector import Collector, Report
 from dplib.privacy.clipping.fast.decompositions import decomposition_of
 from dplib.privacy.clipping.fast.general import general_rule
+from dplib.privacy.clipping.fast.growth import UNSCALED
 from dplib.privacy.clipping.fast.layers import Arguments, LayerRule, rule_for
 from dplib.privacy.clipping.fast.recording import signature
 from dplib.privacy.clipping.fast.routes import END, Route, Step, Unsupported
@@ -51,11 +52,12 @@ def measure_together(
     batch: Batch,
     microbatch: Microbatch,
     probe: Probe | None = None,
+    watches_inputs: bool = False,
 ) -> list[Measured]:
     """Measure the units, grouped by size. Raises `Unsupported` if the pass leaves the routes."""
     if has_backward_hooks(row_loss.model):
         raise Unsupported("a hook on a gradient could mix the rows")
-    collector = Collector(row_loss, microbatch)
+    collector = Collector(row_loss, microbatch, watches_inputs)
     rows = row_loss.take(batch, microbatch.rows)
     tapper = _Tapper([route for route in routes if route.fits(rows)], collector, probe)
     with tapper, unrolling(row_loss):
@@ -78,6 +80,9 @@ def measure_together(
 
         if (grown := collector.recurrences.grown) is not None:
             means = by_unit(losses.masked_fill(grown, torch.nan))
+        if collector.unscaled:
+            shares = by_unit(torch.stack(collector.unscaled).any(0).float())
+            means = [x.masked_fill(y > 0, UNSCALED) for x, y in zip(means, shares, strict=True)]
         units = microbatch.units.split([each.units for each in collector.size_groups])
         sets = zip(units, means, collector.gradients(), strict=True)
         return measure([Unmeasured(ids, mean.detach(), gradients) for ids, mean, gradients in sets])

@@ -29,7 +29,7 @@ from dplib.privacy.clipping.fast.factors import (
     joined,
 )
 from dplib.privacy.clipping.fast.ghosts import ghosts
-from dplib.privacy.clipping.fast.growth import Recurrences
+from dplib.privacy.clipping.fast.growth import Recurrences, are_unscaled
 from dplib.privacy.clipping.fast.layers import Arguments, LayerRule
 from dplib.privacy.clipping.fast.operands import as_lookup, as_normalised, as_rows
 from dplib.privacy.clipping.fast.routes import Step
@@ -76,7 +76,7 @@ class Report(NamedTuple):
 class Collector:
     """Collects the gradients of one micro-batch."""
 
-    def __init__(self, row_loss: RowLoss, microbatch: Microbatch) -> None:
+    def __init__(self, row_loss: RowLoss, microbatch: Microbatch, watches_inputs: bool) -> None:
         self.rows, self._row_loss = len(microbatch.rows), row_loss
         self._names = {id(p): name for name, p in row_loss.parameters.items()}
         self.size_groups = [
@@ -85,12 +85,17 @@ class Collector:
         ]
         self._small = _SMALL_ON_CPU if row_loss.device.type == "cpu" else _SMALL_ON_GPU
         self.recurrences = Recurrences(self.rows)
+        self.unscaled: list[Tensor] = []  # a mask of the rows for each watched input
+        self._watches_inputs = watches_inputs
         self._waiting: list[tuple[Report, list[str]]] = []  # each with its parameters
 
     def add(self, report: Report) -> None:
         """Apply a large call's rule now, while its tensors are in the cache."""
         if report.step.recurs:
             self.recurrences.note(report.step.recurs, report.grad)
+        if self._watches_inputs:
+            floats = (x for x in report.data if x.is_floating_point() and x.numel())
+            self.unscaled += [are_unscaled(x, self.rows) for x in floats]
         operands = [report.call[key] for key in report.step.operands]
         names = [self._names[id(operand)] for operand in operands if id(operand) in self._names]
         is_small = max(map(Tensor.numel, (report.grad, *report.data, *operands))) <= self._small

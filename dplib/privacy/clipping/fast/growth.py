@@ -2,18 +2,27 @@
 
 Such steps magnify rounding too, and how a row is rounded depends on the rows beside it. They show
 in a gradient that grows on its way back. That row gets a NaN, and the clipper then measures its
-unit again, alone. So it does with any unit whose gradient dwarfs its loss.
+unit again, alone. So it does with any unit whose gradient dwarfs its loss, and with one
+whose values reach a layer unscaled.
 """
 
+import math
 from collections import defaultdict
 
+import torch
 from torch import Tensor
 
+from dplib.privacy.clipping.batches import Batch
 from dplib.privacy.clipping.bound.gradients import Measured, largest, row_norms
 
 MOST_GROWTH = 32  # of a row's gradient, on its way back through the steps
 _MOST_GAIN = 2**11  # of a gradient's norm over the loss, where float32 has four digits left
 _FIRST_STEPS = 3  # several, since one step's gradient may be small by chance
+# Attention and normalisation multiply inputs together, and the products of larger ones lose the
+# spread of the ordinary values beside them.
+_LARGEST_INPUT = 2**10
+_LARGEST_ID = 2**20  # above the tokens of any vocabulary
+UNSCALED = -math.inf  # the loss that marks a unit with such an input
 
 
 def are_doubtful(measured: Measured, recurs: bool) -> Tensor:
@@ -25,7 +34,22 @@ def are_doubtful(measured: Measured, recurs: bool) -> Tensor:
     norms, losses = row_norms(measured.norms.T), measured.losses.abs()
     # A loss of zero gives no scale, and a small gradient only shows that a loss is near its least.
     is_steep = ~(norms <= 1 + _MOST_GAIN * losses) & (losses > 0) & losses.isfinite()
-    return is_steep | (~(norms.isfinite() & losses.isfinite()) & recurs)
+    is_broken = ~(norms.isfinite() & losses.isfinite())
+    return is_steep | (measured.losses == UNSCALED) | (is_broken & recurs)
+
+
+def has_large_values(batch: Batch) -> bool:
+    """Whether the layers' inputs are worth watching. The model may yet scale these values."""
+    return any(
+        (x.abs() > (_LARGEST_INPUT if x.is_floating_point() else _LARGEST_ID)).any()
+        for x in batch.values()
+        if x.is_floating_point() or x.dtype in (torch.int32, torch.int64)
+    )
+
+
+def are_unscaled(inputs: Tensor, rows: int) -> Tensor:
+    """Mark the rows that give a layer a large input, which has the rows first."""
+    return largest(inputs.reshape(rows, -1)) > _LARGEST_INPUT
 
 
 class Growth:
