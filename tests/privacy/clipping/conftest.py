@@ -10,3 +10,9 @@ def _seeded_on_one_thread():
     torch.manual_seed(0)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def _large_inputs_stay_fast(monkeypatch):
+    """A model can make such values out of small ones, and no unit is then measured alone."""
+    monkeypatch.setattr("dplib.privacy.clipping.clipper.has_large_values", lambda batch: False)

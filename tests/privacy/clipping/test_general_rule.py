@@ -76,6 +76,7 @@ def test_one_pass_equals_the_loop(name):
 
 @pytest.mark.parametrize("value", [1e30, math.inf, math.nan])
 @pytest.mark.parametrize("name", ["einsum", "bilinear", "distances", "learnt temperature"])
+@pytest.mark.usefixtures("_large_inputs_stay_fast")
 def test_an_extreme_unit_moves_no_other(name, value):
     clipper, batch = clipper_for(around(*USES[name])), sequences()
     before = clipper(without(batch, 2))

@@ -106,6 +106,7 @@ def test_either_a_bad_loss_or_a_bad_gradient_drops_the_whole_unit(broken, microb
         (1e38, 0),
     ],
 )
+@pytest.mark.usefixtures("_large_inputs_stay_fast")
 def test_extreme_scales_are_measured_and_clipped(activation, gradient, tokens, microbatch_size):
     model = nn.Linear(64, 128, bias=False)
     nn.init.zeros_(model.weight)

@@ -121,6 +121,7 @@ HARMS = {
 @pytest.mark.parametrize("style", ["per_matrix", "automatic"])
 @pytest.mark.parametrize("tokens", [2, 40], ids=["ghost", "instantiated"])
 @pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.usefixtures("_large_inputs_stay_fast")
 def test_a_unit_that_is_extreme_in_one_layer_keeps_the_bound(harm, tokens, style):
     model = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
     for parameter in model.parameters():
