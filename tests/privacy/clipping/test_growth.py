@@ -163,6 +163,18 @@ def test_unscaled_inputs_keep_the_bound(build, dtype, first):
     assert moved_by_the_last_unit(clipper, batch) == pytest.approx(CLIP_NORM, rel=1e-3)
 
 
+@pytest.mark.parametrize(("offset", "spread"), [(100, 0.01), (30, 0.003)])
+def test_inputs_that_hardly_vary_keep_the_bound(offset, spread):
+    def loss(model, batch):
+        return model(batch["x"]).sub(1).square()
+
+    layers = nn.Conv1d(8, 16, 3), nn.GroupNorm(16, 16), nn.Flatten(), nn.Linear(16 * 14, 3)
+    batch = {"x": offset + spread * torch.randn(4, 8, 16)}
+    clipper = Clipper(nn.Sequential(*layers), loss, stand_in_like(batch), clip_norm=CLIP_NORM)
+    assert clipper.path == "fast", clipper.reason
+    assert moved_by_the_last_unit(clipper, batch) == pytest.approx(CLIP_NORM, rel=1e-3)
+
+
 def test_only_a_large_value_that_reaches_a_layer_costs_a_pass():
     def loss(model, batch):
         passes.append(len(batch["x"]))

@@ -22,6 +22,9 @@ _FIRST_STEPS = 3  # several, since one step's gradient may be small by chance
 # spread of the ordinary values beside them.
 _LARGEST_INPUT = 2**10
 _LARGEST_ID = 2**20  # above the tokens of any vocabulary
+# Over a row's range. A normalisation's gradient is rounded by the square of this ratio, which its
+# eps keeps small for values up to 1.
+_MOST_OFFSET = 2**4
 UNSCALED = -math.inf  # the loss that marks a unit with such an input
 
 
@@ -41,15 +44,19 @@ def are_doubtful(measured: Measured, recurs: bool) -> Tensor:
 def has_large_values(batch: Batch) -> bool:
     """Whether the layers' inputs are worth watching. The model may yet scale these values."""
     return any(
-        (x.abs() > (_LARGEST_INPUT if x.is_floating_point() else _LARGEST_ID)).any()
+        are_unscaled(x, len(x), _LARGEST_INPUT if x.is_floating_point() else _LARGEST_ID).any()
         for x in batch.values()
-        if x.is_floating_point() or x.dtype in (torch.int32, torch.int64)
+        if x.numel() and (x.is_floating_point() or x.dtype in (torch.int32, torch.int64))
     )
 
 
-def are_unscaled(inputs: Tensor, rows: int) -> Tensor:
-    """Mark the rows that give a layer a large input, which has the rows first."""
-    return largest(inputs.reshape(rows, -1)) > _LARGEST_INPUT
+def are_unscaled(inputs: Tensor, rows: int, limit: int = _LARGEST_INPUT) -> Tensor:
+    """Mark the rows of a layer's input that are large, or whose offset dwarfs their spread."""
+    values = inputs.detach().reshape(rows, -1)
+    low, high = values.amin(1).float(), values.amax(1).float()
+    size = torch.maximum(high, -low)
+    is_level = (size > 1) & (size > _MOST_OFFSET * (high - low)) & (values.shape[1] > 1)
+    return (size > limit) | is_level
 
 
 class Growth:
