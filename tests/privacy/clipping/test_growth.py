@@ -163,16 +163,32 @@ def test_unscaled_inputs_keep_the_bound(build, dtype, first):
     assert moved_by_the_last_unit(clipper, batch) == pytest.approx(CLIP_NORM, rel=1e-3)
 
 
-@pytest.mark.parametrize(("offset", "spread"), [(100, 0.01), (30, 0.003)])
-def test_inputs_that_hardly_vary_keep_the_bound(offset, spread):
+@pytest.mark.parametrize(("offset", "spread"), [(100, 0.01), (30, 0.003), (1e7, 1)])
+@pytest.mark.parametrize("has_gaps", [False, True], ids=["whole", "with gaps"])
+def test_inputs_that_hardly_vary_keep_the_bound(offset, spread, has_gaps):
     def loss(model, batch):
-        return model(batch["x"]).sub(1).square()
+        return model(batch["x"].nan_to_num(offset)).sub(1).square()
 
     layers = nn.Conv1d(8, 16, 3), nn.GroupNorm(16, 16), nn.Flatten(), nn.Linear(16 * 14, 3)
     batch = {"x": offset + spread * torch.randn(4, 8, 16)}
+    if has_gaps:
+        batch["x"][:, 0, 0] = torch.nan
     clipper = Clipper(nn.Sequential(*layers), loss, stand_in_like(batch), clip_norm=CLIP_NORM)
     assert clipper.path == "fast", clipper.reason
     assert moved_by_the_last_unit(clipper, batch) == pytest.approx(CLIP_NORM, rel=1e-3)
+
+
+def test_inputs_may_be_stored_in_eight_bits():
+    def loss(model, batch):
+        return model(batch["x"].float()).square()
+
+    model, batch = nn.Linear(4, 1), {"x": torch.randn(5, 4).to(torch.float8_e4m3fn)}
+    clipper = Clipper(model, loss, stand_in_like(batch), clip_norm=CLIP_NORM)
+    assert clipper.path == "fast", clipper.reason
+    expected = reference_sum(
+        model, lambda m, b: m(b["x"]).square(), {"x": batch["x"].float()}, CLIP_NORM
+    )
+    assert relative_error(clipper(batch).gradients, expected) < 1e-5
 
 
 def test_only_a_large_value_that_reaches_a_layer_costs_a_pass():

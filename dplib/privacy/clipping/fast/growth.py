@@ -43,11 +43,19 @@ def are_doubtful(measured: Measured, recurs: bool) -> Tensor:
 
 def has_large_values(batch: Batch) -> bool:
     """Whether the layers' inputs are worth watching. The model may yet scale these values."""
-    return any(
-        are_unscaled(x, len(x), _LARGEST_INPUT if x.is_floating_point() else _LARGEST_ID).any()
-        for x in batch.values()
-        if x.numel() and (x.is_floating_point() or x.dtype in (torch.int32, torch.int64))
-    )
+    return any(_has_unscaled_row(x) for x in batch.values() if x.numel())
+
+
+def _has_unscaled_row(values: Tensor) -> bool:
+    rows = len(values)
+    if not values.is_floating_point():
+        is_wide = values.dtype in (torch.int32, torch.int64)
+        return is_wide and bool(are_unscaled(values, rows, _LARGEST_ID).any())
+    values = values.detach().reshape(rows, -1)
+    values = values.float() if values.itemsize == 1 else values  # float8 has no reductions
+    if values.sum().isnan():  # a gap, which the model may fill, must not hide the rest of its row
+        values = values.where(~values.isnan(), values.nanmedian(1, keepdim=True).values)
+    return bool(are_unscaled(values, rows).any())
 
 
 def are_unscaled(inputs: Tensor, rows: int, limit: int = _LARGEST_INPUT) -> Tensor:
