@@ -178,6 +178,19 @@ def test_inputs_that_hardly_vary_keep_the_bound(offset, spread, has_gaps):
     assert moved_by_the_last_unit(clipper, batch) == pytest.approx(CLIP_NORM, rel=1e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16])
+def test_a_nearly_blank_image_of_small_integers_has_a_pass_of_its_own(dtype):
+    def loss(model, batch):
+        passes.append(len(batch["x"]))
+        return model(batch["x"].float()).square()
+
+    batch, passes = {"x": torch.tensor([[0, 90, 255], [250, 251, 250], [7, 3, 0]], dtype=dtype)}, []
+    clipper = Clipper(nn.Linear(3, 1), loss, stand_in_like(batch), clip_norm=CLIP_NORM)
+    passes.clear()
+    clipper(batch)
+    assert passes == [3, 1]
+
+
 def test_inputs_may_be_stored_in_eight_bits():
     def loss(model, batch):
         return model(batch["x"].float()).square()

@@ -25,6 +25,7 @@ _LARGEST_ID = 2**20  # above the tokens of any vocabulary
 # Over a row's range. A normalisation's gradient is rounded by the square of this ratio, which its
 # eps keeps small for values up to 1.
 _MOST_OFFSET = 2**4
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 UNSCALED = -math.inf  # the loss that marks a unit with such an input
 
 
@@ -49,8 +50,7 @@ def has_large_values(batch: Batch) -> bool:
 def _has_unscaled_row(values: Tensor) -> bool:
     rows = len(values)
     if not values.is_floating_point():
-        is_wide = values.dtype in (torch.int32, torch.int64)
-        return is_wide and bool(are_unscaled(values, rows, _LARGEST_ID).any())
+        return values.dtype in _INTEGERS and bool(are_unscaled(values, rows, _LARGEST_ID).any())
     values = values.detach().reshape(rows, -1)
     values = values.float() if values.itemsize == 1 else values  # float8 has no reductions
     if values.sum().isnan():  # a gap, which the model may fill, must not hide the rest of its row
