@@ -15,6 +15,7 @@ from pydantic import BaseModel
 import dplib
 from dplib.cli import app
 from dplib.data.kinds import KINDS, settings_class
+from dplib.params.claims import Claim
 from dplib.params.loading import Params
 from dplib.registry import all_workloads
 from tests.manual import PAGES, ROOT, anchors, listed, prose, quoted, read, rows
@@ -48,8 +49,9 @@ def fields(annotation, prefix=""):
     [
         (EXPERIMENTS, ["docs/reference/params.md"]),
         (reduce(or_, map(settings_class, KINDS)), DATA_PAGES),
+        (Claim, ["docs/reference/claims.md"]),
     ],
-    ids=["experiments", "datasets"],
+    ids=["experiments", "datasets", "claims"],
 )
 def test_every_key_is_listed_and_no_other(settings, pages):
     documented = {key for page in pages for key in listed(page, "Key")}

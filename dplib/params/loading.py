@@ -12,6 +12,7 @@ from ruamel.yaml.error import MarkedYAMLError
 
 from dplib.data.kinds import KINDS, settings_class
 from dplib.errors import InputError
+from dplib.params.claims import Claim
 from dplib.params.datasets import BaseDataset
 from dplib.params.experiments import Experiment
 from dplib.params.fields import Name, Settings, parse, suggest
@@ -80,6 +81,7 @@ class Params(Settings):
 
     datasets: Annotated[dict[Name, _Dataset], Field(min_length=1)]
     experiments: Annotated[dict[Name, _Experiment], Field(min_length=1)]
+    claims: dict[Name, Claim] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _experiments_fit_their_data(self) -> Self:
@@ -95,6 +97,15 @@ class Params(Settings):
                 vars(experiment)["predict"] = with_default_path(experiment.predict, dataset.path)
             except ValueError as error:
                 raise ValueError(f"experiments.{name}: {error}") from None
+        return self
+
+    @model_validator(mode="after")
+    def _claims_can_be_judged(self) -> Self:
+        for name, claim in self.claims.items():
+            try:
+                claim.check(self.experiments)
+            except ValueError as error:
+                raise ValueError(f"claims.{name}: {error}") from None
         return self
 
     def private_arm(self, name: str) -> str:
@@ -121,7 +132,7 @@ def load_params(path: Path = Path("params.yaml")) -> Params:
     if not isinstance(given, dict):
         raise InputError(f"{path} should have two blocks, `datasets:` and `experiments:`")
     _refuse_misread_values(given, path)
-    for block in Params.model_fields:
+    for block in ("datasets", "experiments"):
         if isinstance(entries := given.get(block), dict):
             given[block] = {name: _inherit(block, entries, [name]) for name in entries}
     return parse(Params, given, source=str(path))

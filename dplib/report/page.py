@@ -17,11 +17,13 @@ from dplib.report.blocks import (
     with_code,
 )
 from dplib.report.card import explain
+from dplib.report.claims import Judgement
 from dplib.report.descriptions import count, describe_optimizer, describe_training
 from dplib.report.findings import findings_of
 from dplib.report.plotting import STYLE, data_uri
 from dplib.report.results import Arms, DatasetResult, Result, Service
 from dplib.report.sections.attacks import adversarial_section, membership_section
+from dplib.report.sections.claims import claims_section
 from dplib.report.sections.dataset import dataset_section
 from dplib.report.sections.gradients import blocks_section, gradients_section, threshold_section
 from dplib.report.sections.groups import groups_section
@@ -38,6 +40,7 @@ def render(
     failed: Mapping[str, str] | None = None,
     other_releases: Sequence[str] = (),
     services: Mapping[str, Service] | None = None,
+    claims: Sequence[Judgement] = (),
 ) -> str:
     """The report on these data sets and experiments. `failed` says why others have no results."""
     twins = {result.name: twin_of(result, experiments) for result in experiments}
@@ -47,7 +50,8 @@ def render(
 
     failed, services = failed or {}, services or {}
     header = [*overview_section(experiments, datasets, findings, failed, other_releases, services)]
-    main = [*findings_section(experiments, findings)] if experiments else []
+    main = [*claims_section(claims)] if claims else []
+    main += findings_section(experiments, findings) if experiments else []
     main += service_section([*services.values()]) if services else []
     for study in studies:
         main += study_section(study)

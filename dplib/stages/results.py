@@ -1,7 +1,7 @@
 """Gather what the stages wrote, write the HTML report from it, and print a summary."""
 
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -13,6 +13,7 @@ from dplib.files import read_json, write_file, write_json
 from dplib.ledger.charges import Balance
 from dplib.params.loading import Params
 from dplib.release.folder import STATEMENT
+from dplib.report.claims import Judgement, judge_claims
 from dplib.report.descriptions import describe_budget, describe_training
 from dplib.report.results import (
     Arms,
@@ -45,13 +46,15 @@ class Finished(NamedTuple):
     experiments: Arms
     unfinished: dict[str, str]
     services: Mapping[str, Service] = MappingProxyType({})  # of finished experiments and others
+    claims: Sequence[Judgement] = ()
 
 
 def finished() -> Finished:
     """What the last report was made from. An unfinished experiment's files may be of any age."""
     params, unfinished = planned(), read_json(UNFINISHED) if UNFINISHED.exists() else {}
     experiments = experiment_results(params, unfinished)
-    return Finished(dataset_results(params), experiments, unfinished, read_services(params))
+    services, claims = read_services(params), judge_claims(params.claims, experiments)
+    return Finished(dataset_results(params), experiments, unfinished, services, claims)
 
 
 def dataset_results(params: Params) -> dict[str, DatasetResult]:
@@ -134,7 +137,7 @@ def _files(stage: str, name: str) -> dict[str, Any]:
 
 def print_summary(results: Finished) -> None:
     """A few lines for each experiment and each budget."""
-    datasets, experiments, unfinished, services = results
+    datasets, experiments, unfinished, services, claims = results
     for result in experiments:
         print(
             f"\n{result.name}: {describe_training(result.run)}\n  {result.report.summary(result)}"
@@ -169,6 +172,8 @@ def print_summary(results: Finished) -> None:
         print(f"\n{name}: {why}")
         _print_service(services.get(name), None)
     print()
+    for claim in claims:
+        print(f"Claim {claim.name}: {claim.describe()}")
     if others := _other_releases(results):
         print(f"Earlier releases, not of these results: {', '.join(others)}")
     for outcome in outcomes():
@@ -204,7 +209,7 @@ def write_report(unfinished: Mapping[str, str]) -> Finished:
     results = finished()
     monitor(planned(), results.experiments, results.datasets)
     results = results._replace(services=read_services(planned()))
-    page = render(*results[:3], _other_releases(results), results.services)
+    page = render(*results[:3], _other_releases(results), results.services, results.claims)
     write_file(REPORT, page.encode())
     return results
 

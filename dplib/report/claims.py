@@ -1,0 +1,105 @@
+"""Judge a claim by the paired differences between the repeats of its two experiments."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Literal
+
+from dplib.params.claims import Claim
+from dplib.report.results import Arms, Result
+from dplib.report.scores import Score
+from dplib.results.metrics import Metric
+
+Verdict = Literal["reproduced", "smaller than claimed", "absent", "reversed", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """`differences` and `interval` are in the terms of the claimed change."""
+
+    name: str
+    claim: Claim
+    metric: Metric
+    verdict: Verdict = "inconclusive"
+    reason: str | None = None  # why it is inconclusive
+    means: Sequence[float] = ()  # of the arm, and of the control
+    differences: Sequence[float] = ()
+    interval: Score | None = None
+
+    def format(self, change: float) -> str:
+        """A change with its sign."""
+        if self.claim.change.is_relative:
+            return f"{change:+z.1f}%"
+        return self.metric.format_change(change)
+
+    def describe(self) -> str:
+        """The verdict and its figures, in a line."""
+        verdict = f"{self.verdict}, since {self.reason}" if self.reason else self.verdict
+        if not self.interval:
+            return f"{verdict}."
+        value, low, high = map(self.format, self.interval)
+        claimed = self.format(self.claim.change.size)
+        points = " in points" * (self.metric.is_share and not self.claim.change.is_relative)
+        figures = f"{value} ({low} to {high}){points}, against a claimed {claimed}"
+        return f"{verdict}. {self.metric.label}: {figures}."
+
+
+def judge_claims(claims: Mapping[str, Claim], experiments: Arms) -> list[Judgement]:
+    """A judgement of each claim whose experiments have both finished."""
+    results = {each.name: each for each in experiments}
+    return [
+        judge(name, claim, results[claim.arm], results[claim.control])
+        for name, claim in claims.items()
+        if {claim.arm, claim.control} <= results.keys()
+    ]
+
+
+def judge(name: str, claim: Claim, arm: Result, control: Result) -> Judgement:
+    """Pair each repeat of the arm with the same repeat of the control."""
+    metric = arm.report.METRICS[claim.metric]
+    own, other = (_figures(result, metric) for result in (arm, control))
+    if not len(own) == len(other) > 1 or (claim.change.is_relative and not fmean(other)):
+        return Judgement(name, claim, metric, reason="some training has no such figure")
+    scale = 100 / abs(fmean(other)) if claim.change.is_relative else 1
+    differences = [scale * (one - two) for one, two in zip(own, other, strict=True)]
+    interval = t_interval(differences)
+    verdict, reason = verdict_of(interval, claim.change.size), None
+    if not (_beats_baselines(arm) or _beats_baselines(control)):
+        verdict, reason = "inconclusive", "neither model beats the simple baselines"
+    elif verdict == "inconclusive":
+        reason = "the interval is too wide"
+    means = fmean(own), fmean(other)
+    return Judgement(name, claim, metric, verdict, reason, means, differences, interval)
+
+
+def t_interval(differences: Sequence[float]) -> Score:
+    """The mean, and its 95% interval by Student's t."""
+    from scipy.special import stdtrit
+
+    mean, pairs = fmean(differences), len(differences)
+    margin = float(stdtrit(pairs - 1, 0.975)) * stdev(differences) / math.sqrt(pairs)
+    return Score(mean, mean - margin, mean + margin)
+
+
+def verdict_of(interval: Score, claimed: float) -> Verdict:
+    """An interval counts only if it leaves out half the claim, or is narrow enough to have."""
+    low, high = sorted(end / claimed for end in (interval.low, interval.high))
+    if high < 0:
+        return "reversed"
+    if low <= 0:
+        return "absent" if high < 0.5 else "inconclusive"
+    if high < 1:
+        return "smaller than claimed"
+    return "reproduced" if low >= 0.5 or high - low <= 1 else "inconclusive"
+
+
+def _figures(result: Result, metric: Metric) -> list[float]:
+    """One for each repeat. Leaving out only those that diverged would flatter the arm."""
+    figures = [each.get(metric.key) for each in result.scores.repeats]
+    return [] if None in figures else figures
+
+
+def _beats_baselines(result: Result) -> bool:
+    best = result.report.best_baseline(result)
+    return best is not None and best.standing == "better"
