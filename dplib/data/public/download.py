@@ -8,6 +8,7 @@ import tarfile
 import tempfile
 import zipfile
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from hashlib import file_digest, sha256
@@ -260,12 +261,14 @@ CORPUS_SHA256 = {
 _MNLI_COLUMNS = {"sentence1": "premise", "sentence2": "hypothesis", "gold_label": "label"}
 
 
-def fetch_corpus(name: str, data_dir: Path, data_from: Path | None) -> str | None:
+def fetch_corpus(
+    name: str, data_dir: Path, data_from: Path | None, splits: Sequence[str] | None = None
+) -> str | None:
     """Fill each split's folder that has no file yet; return a note if one holds only a slice."""
     notes = []
     with tempfile.TemporaryDirectory() as scratch:
-        for split, part in CORPORA[name].items():
-            folder = data_dir / name / split
+        for split in splits or CORPORA[name]:
+            part, folder = CORPORA[name][split], data_dir / name / split
             if not any(folder.glob("[!.]*")):
                 remedy = (
                     f"Get {part.name} from {part.url}, put it unpacked in FOLDER/{name}, and pass "

@@ -12,6 +12,7 @@ import polars as pl
 from dplib.data.ids import Roster
 from dplib.data.io.evidence import FormatEvidence
 from dplib.data.io.files import copy_into, find_packed, write_whole
+from dplib.data.public.dart40 import fetch_dart40
 from dplib.data.public.download import (
     CORPORA,
     cache_folder,
@@ -124,6 +125,7 @@ _RECIPES: dict[str, Callable[[Path, Path | None], str | None]] = {
     "mnist": partial(fetch_idx, "mnist"),
     "fashion-mnist": fetch_fashion,
     "cifar10": fetch_cifar,
+    "dart40": fetch_dart40,
     "two-patch": _fetch_nothing,
     **{name: partial(fetch_corpus, name) for name in CORPORA},
 }
