@@ -15,7 +15,16 @@ from pydantic import (
     model_validator,
 )
 
-from dplib.params.fields import Count, Decay, NonNegative, OrNone, Positive, Probability, Settings
+from dplib.params.fields import (
+    Count,
+    Decay,
+    NonNegative,
+    OrNone,
+    Positive,
+    Probability,
+    Settings,
+    unless_set,
+)
 
 
 class Privacy(Settings):
@@ -109,6 +118,8 @@ class Threshold(Settings):
     rule: RuleName | None = None
     floor: _Share = 0.01
     ratchet: bool | None = None
+    # Left out of every dump at its default, since paid models are found by those dumps.
+    noise_limit: Annotated[Annotated[Positive, Field(gt=1)] | None, OrNone] = unless_set(3.0)
     validation_units: Count | None = None
     loss_share: Probability = 1 / 3
     quantile: Probability = 0.5

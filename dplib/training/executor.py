@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,7 +17,11 @@ from dplib.params.training import Federated, Runtime
 from dplib.privacy.clipping import Client, ClippedSum, Clipper, Update
 from dplib.privacy.clipping.batches import Batches
 from dplib.privacy.stream import SecretStream, UnitDraws
-from dplib.training.adaptive_clipping.histogram import histogram_counts, preferred_threshold
+from dplib.training.adaptive_clipping.histogram import (
+    bearable_threshold,
+    histogram_counts,
+    preferred_threshold,
+)
 from dplib.training.devices import sized_for
 from dplib.training.federated import train_locally
 from dplib.training.objective import Records
@@ -139,12 +144,19 @@ class SampledBatch:
             )
 
     def votes(self, kind: HistogramKind, relative_noise: float) -> Tensor:
-        executor, plan = self.executor, self.executor.plan
+        executor, plan, training = self.executor, self.executor.plan, self.executor.plan.training
 
         def threshold(client: Client) -> float:
-            descent, own = self._descend(client).tensors, self._own(client).child("simulation")
-            preferred = preferred_threshold(client, descent, relative_noise, own)
-            return preferred if plan.federated else preferred / plan.training.learning_rate
+            (loss, descent), own = self._descend(client), self._own(client)
+            vote = preferred_threshold(client, descent, relative_noise, own.child("simulation"))
+            if not plan.federated:
+                return vote / training.learning_rate
+            # Adam and Muon divide by the noise, so theirs does not grow with the clip norm.
+            if training.optimizer != "sgd" or not (limit := training.threshold.noise_limit):
+                return vote
+            gain = training.learning_rate * math.sqrt(training.steps) / (1 - training.momentum)
+            noise, most_loss = gain * relative_noise, limit * float(loss)
+            return bearable_threshold(client, vote, noise, most_loss, own.child("run"))
 
         ask = threshold if kind == "threshold" else lambda client: client.loss({})
         answers = executor.clipper.ask(self.rows, self.units, executor.microbatch_size, ask)

@@ -21,6 +21,7 @@ from tests.training.clients import RULES, WIDTH, rows_of, trainer_of, weights_of
 CLIENTS = {
     "central": None,
     "one step": {"local_learning_rate": 0.3},
+    "a step so long that its noise limits the vote": {"local_learning_rate": 300},
     "two epochs": {"local_epochs": 2, "local_batch_size": 2, "local_learning_rate": 0.05},
 }
 

@@ -63,7 +63,8 @@ def test_the_histogram_starts_at_the_size_of_the_updates(rate):
 
 
 def test_clients_that_overshoot_vote_for_a_quarter_of_their_norm():
-    trainer = trained(steps=1, federated={"local_learning_rate": 30})
+    unlimited = {"noise_limit": "none"}
+    trainer = trained(steps=1, federated={"local_learning_rate": 30}, threshold=unlimited)
     typical = trainer.history.columns()["norm/model"].median()
     assert 1 / 10 < trainer.threshold.record()["clip_norm"][0] / typical < 1 / 2
 
@@ -171,11 +172,57 @@ def test_a_training_continues_from_any_step_as_if_never_stopped(rule):
 
 def test_clients_vote_lower_where_the_noise_would_drown_their_update():
     def mean_vote(relative_noise):
-        trainer = trainer_of(*rows_of(100), population=100, privacy=NOISE, federated={})
-        votes = trainer.executor.votes(np.arange(100), trainer.stream, "threshold", relative_noise)
-        return votes @ BINS.log2() / 100
+        return votes_of(relative_noise, threshold={"noise_limit": "none"}) @ BINS.log2() / 100
 
     assert mean_vote(0) - 2.1 < mean_vote(30) < mean_vote(0) - 1.5
+
+
+def votes_of(relative_noise, rate=0.1, data=None, **keys):
+    """The exact votes of 100 clients."""
+    keys |= {"population": 100, "privacy": NOISE, "federated": {"local_learning_rate": rate}}
+    trainer = trainer_of(*data or rows_of(100), **keys)
+    return trainer.executor.votes(np.arange(100), trainer.stream, "threshold", relative_noise)
+
+
+@pytest.mark.parametrize(
+    ("keys", "gain"),
+    [
+        ({"steps": 100}, 10),
+        ({"steps": 1600}, 40),
+        ({"steps": 100, "learning_rate": 2, "momentum": 0.75}, 80),
+        ({"steps": 100, "threshold": {"noise_limit": 33}}, 10),
+    ],
+)
+def test_a_huge_local_rate_starts_where_the_noise_of_the_run_reaches_its_limit(keys, gain):
+    # Each weight meets one row, so noise of deviation s raises a loss of 1 by about 2 s^2.
+    rows = {"x": torch.eye(6).double().repeat(100, 1), "y": torch.ones(600).double()}
+    data = rows, torch.arange(600) // 6
+    limit = keys.get("threshold", {}).get("noise_limit", 3)
+    highest = math.sqrt((limit - 1) / 2) / (gain * 0.01)
+    for rate in (1e3, 1e5):
+        votes = votes_of(0.01, rate, data, **keys)
+        assert votes.sum() == 100
+        assert highest / 2 < 2 ** (votes @ BINS.log2() / 100) < highest
+
+
+def test_the_limit_on_noise_saves_a_training_with_a_huge_local_rate():
+    def final_loss(**threshold):
+        keys = {"steps": 30, "threshold": {"rule": "fixed"} | threshold}
+        trainer = trained(federated={"local_learning_rate": 1000}, **keys)
+        return trainer.threshold.record()["public_loss"][-1]
+
+    assert final_loss() < final_loss(noise_limit="none") / 100
+
+
+@pytest.mark.parametrize("keys", [{"rate": 0.01}, {"rate": 1e3, "optimizer": "adam"}])
+def test_the_limit_on_noise_leaves_small_updates_and_an_adam_server_alone(keys):
+    unlimited = votes_of(0.02, threshold={"noise_limit": "none"}, **keys)
+    assert torch.equal(votes_of(0.02, **keys), unlimited)
+
+
+def test_the_default_limit_on_noise_changes_no_key_of_a_paid_model():
+    assert "noise_limit" not in Threshold().model_dump()
+    assert Threshold(noise_limit="none").model_dump()["noise_limit"] is None
 
 
 def test_the_public_loss_is_taken_without_dropout_which_training_keeps():

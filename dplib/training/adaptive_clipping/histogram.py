@@ -20,8 +20,11 @@ def histogram_counts(values: Tensor) -> Tensor:
     A value that is not finite and positive says nothing of the scale, and casts no vote.
     """
     voting = values[(values > 0) & values.isfinite()].cpu().double()
-    nearest = (voting / BINS[0]).log2().round().clamp(0, len(BINS) - 1).long()
-    return nearest.bincount(minlength=len(BINS)).double()
+    return _nearest_bins(voting).bincount(minlength=len(BINS)).double()
+
+
+def _nearest_bins(values: Tensor) -> Tensor:
+    return (values / BINS[0]).log2().round().clamp(0, len(BINS) - 1).long()
 
 
 def preferred_threshold(
@@ -44,3 +47,27 @@ def preferred_threshold(
         return math.inf if math.isnan(loss) else loss
 
     return norm * min(_CANDIDATES, key=local_loss)
+
+
+def bearable_threshold(
+    client: Client, preferred: float, run_noise: float, most_loss: float, stream: SecretStream
+) -> float:
+    """Return the highest bin c, up to that of `preferred`, whose noise keeps the loss in bounds.
+
+    A client's own step nearly always lowers its own loss, so `preferred` follows the local rate
+    however large that is. Here the client takes no step, and meets the noise of all the rounds,
+    of deviation c `run_noise`. It tries both signs of one draw, so that the slope cancels.
+    """
+    if not (0 < preferred < math.inf and 0 < most_loss < math.inf):
+        return preferred
+    noise = {}
+    for name, weight in client.row_loss.parameters.items():
+        noise[name] = torch.zeros_like(weight).contiguous()
+        stream.child(name).add_noise(noise[name], run_noise)
+
+    def is_bearable(c: float) -> bool:
+        moves = ({name: sign * c * values for name, values in noise.items()} for sign in (1, -1))
+        return sum(map(client.loss, moves)) / 2 <= most_loss  # false for NaN
+
+    highest = int(_nearest_bins(torch.tensor(preferred, dtype=torch.float64)))
+    return next(filter(is_bearable, BINS[1 : highest + 1].flip(0).tolist()), float(BINS[0]))
