@@ -235,3 +235,16 @@ def test_the_default_rate_follows_what_is_tuned_and_a_federated_server_keeps_its
     full = {"tune_all": True}
     assert rate(model=full) < rate(model={"pretrained": "none"}) < rate()
     assert rate(model=full, federated={}, training={"optimizer": "sgd"}) == 1
+
+
+def test_a_head_scores_each_unit_as_if_alone_and_encodes_it_once(saved, tmp_path, monkeypatch):
+    workload = classifying(["facts"], pretrained=saved("bert"), lora="none", max_input_tokens=32)
+    model = workload.with_cache(tmp_path).build()
+    torch.nn.init.normal_(model.module.head.weight)
+    units = [[("oven high",), ("the pump was very low on monday",)], [("oven high",)], [("a",)]]
+    model.pooled([record for unit in units for record in unit])  # which rounds in its own way
+    with torch.no_grad():
+        alone = torch.cat([model.module([text for (text,) in unit]) for unit in units])
+    assert torch.equal(model.logits_apart(units), alone)
+    monkeypatch.setattr(type(model.module.backbone), "forward", None)
+    assert torch.equal(model.logits_apart(units[1:]), alone[2:])

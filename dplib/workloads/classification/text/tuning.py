@@ -85,9 +85,7 @@ class Tuning:
     @cached_property
     def tuned(self) -> TrainedModules:
         """The modules that are trained, which share their parameters with `module`."""
-        backbone = self.module.backbone
-        is_frozen = not any(weight.requires_grad for weight in backbone.parameters())
-        upper = None if is_frozen else trainable_layers(backbone)
+        upper = None if self._is_frozen else trainable_layers(self.module.backbone)
         return TrainedModules(upper, self.module.head).eval()
 
     @property
@@ -111,6 +109,21 @@ class Tuning:
     def pooled(self, records: Sequence[Texts]) -> Tensor:
         """Return the pooled state of each record, which the head reads."""
         return self.module.pool(self.module.template.rows(records), self.tuned.pooled, self._inputs)
+
+    @torch.no_grad()
+    def logits_apart(self, units: Sequence[Sequence[Texts]]) -> Tensor:
+        """Return each record's logits. Not even their rounding depends on another unit."""
+        classifier = self.module
+        if not (self.cache and self._is_frozen and self._frozen):
+            return torch.cat([classifier(*zip(*records, strict=True)) for records in units])
+        # The trials of a search differ only in the head, and each scores every held-out unit.
+        rows = [classifier.template.rows(records) for records in units]
+        states = self._frozen.apart(rows, classifier.head.weight.device)
+        return torch.cat([classifier.head(each) for each in states])
+
+    @property
+    def _is_frozen(self) -> bool:
+        return not any(weight.requires_grad for weight in self.module.backbone.parameters())
 
     @cached_property
     def _frozen(self) -> FrozenStates | None:

@@ -183,11 +183,10 @@ class ClassificationWorkload(ClassifierWorkload[Tuning], TextWorkload[Tuning]):
         self, model: Tuning, test: pl.DataFrame, device: torch.device
     ) -> tuple[Floats, Integers, Integers]:
         """Each record's logits, label and unit."""
-        classifier, test = model.module.to(device), test.sort("unit", maintain_order=True)
-        # One unit to a call and no cache, so that not even its rounding depends on another.
-        units = (texts_of(own) for own in test.partition_by("unit"))
-        logits = torch.cat([classifier(*zip(*records, strict=True)) for records in units])
-        return _floats(logits), labels_of(test), units_of(test)
+        model.module.to(device)
+        test = test.sort("unit", maintain_order=True)
+        units = [texts_of(own) for own in test.partition_by("unit")]
+        return _floats(model.logits_apart(units)), labels_of(test), units_of(test)
 
     @torch.no_grad()
     def apply(self, model: Tuning, request: Request) -> pl.DataFrame:

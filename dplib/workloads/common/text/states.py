@@ -52,6 +52,24 @@ class FrozenStates:
         shaped = torch.from_numpy(states).view(len(rows), longest, self._width)
         return {"states": shaped} | lengths_and_positions(rows)
 
+    def apart(self, units: Sequence[Sequence[Row]], device: torch.device) -> list[Tensor]:
+        """Return each unit's pooled states, of which not even the rounding depends on another unit.
+
+        So they are computed in passes of their own, and kept apart from the states of `batch`.
+        """
+        keys = [sha256(b"unit:" + b"".join(map(self._key, rows))).digest() for rows in units]
+        blobs, new = self.cache.read(keys), {}
+        for key, rows in zip(keys, units, strict=True):
+            if key not in blobs:
+                states = torch.empty(len(rows), self._width)
+                for numbers in in_batches(rows, device):
+                    batch = on_device(collate([rows[number] for number in numbers]), device)
+                    states[numbers] = frozen_states(self._backbone, None, batch)[:, 0].cpu()
+                blobs[key] = new[key] = states.numpy().tobytes()
+        self.cache.write(new)
+        flat = (torch.frombuffer(bytearray(blobs[key]), dtype=torch.float32) for key in keys)
+        return [each.view(-1, self._width).to(device) for each in flat]
+
     def _key(self, row: Row) -> bytes:
         position = 0 if self._layers else row.position
         return sha256(array("i", (*row.tokens, *row.types, position))).digest()
