@@ -1,5 +1,6 @@
 import gzip
 import hashlib
+import json
 import struct
 import tarfile
 import threading
@@ -12,7 +13,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import numpy as np
 import pytest
 
-from dplib.data.public import download, sources
+from dplib.data.public import dart40, download, sources
 from dplib.data.public.download import CORPORA
 from dplib.errors import InputError
 from tests.support.readers import read_text
@@ -119,7 +120,7 @@ def test_a_failed_download_names_the_remedy(tmp_path, publisher, recipe, name, c
 
 
 @pytest.mark.parametrize(
-    "recipe", ["ett", "london", "e2e-paper", "samsum", "fashion-mnist", "cifar10"]
+    "recipe", ["ett", "london", "e2e-paper", "dart40-study", "samsum", "fashion-mnist", "cifar10"]
 )
 @pytest.mark.parametrize(("folder", "cause"), [(".", "has no"), ("absent", "no such folder")])
 def test_a_local_folder_without_the_files_is_refused(tmp_path, recipe, folder, cause):
@@ -148,6 +149,30 @@ def test_a_corpus_is_downloaded_into_a_folder_for_each_side(tmp_path, publisher,
     assert {side.name: contents(side) for side in (tmp_path / "data" / corpus).iterdir()} == {
         side: {part.name: b"texts"} for side, part in CORPORA[corpus].items()
     }
+
+
+def test_dart40_has_each_text_of_one_triple_once_under_the_commonest_predicates(
+    tmp_path, publisher, monkeypatch
+):
+    def entry(predicates, *texts):
+        triples = [["a | b", each, "c"] for each in predicates]
+        return {"tripleset": triples, "annotations": [{"text": text} for text in texts]}
+
+    entries = [entry(["CITY"], "one ", "two"), entry(["year"], "one", "three")]
+    entries += [entry(["club"], "four"), entry(["year", "club"], "five", "six")]
+    publish(publisher, "dart", json.dumps(entries).encode())
+    monkeypatch.setattr(dart40, "CLASSES", 2)
+    sources.fetch("dart40-study", tmp_path / "data", None)
+    lines = (tmp_path / "data/dart40/texts.jsonl").read_text().splitlines()
+    expected = [("four", "club"), ("one", "city"), ("two", "city")]
+    assert [(*json.loads(line).values(),) for line in lines] == expected
+
+
+@pytest.mark.parametrize("content", [b"<html>", b"[1]", b'[{"tripleset": [["a"]]}]'])
+def test_dart40_refuses_other_files(tmp_path, publisher, content):
+    publish(publisher, "dart", content)
+    with pytest.raises(InputError, match=r"full-train\.json.*is not a"):
+        sources.fetch("dart40-study", tmp_path / "data", None)
 
 
 def test_mnli_has_the_same_columns_from_either_origin(tmp_path, publisher, texts):
