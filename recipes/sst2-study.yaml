@@ -25,7 +25,7 @@ experiments:
       steps: 100
       batch_size: 100
       optimizer: sgd
-      threshold: {validation_units: 512}
+      threshold: {validation_units: 512, noise_limit: none}
     evaluation: {attack_records: 0}
   non-private: {extends: main, privacy: none}
   dp-clac: {extends: main, training: {threshold: dp_clac}}
