@@ -317,13 +317,11 @@ class Experiment(Settings):
             )
 
     def _check_search(self, dataset: BaseDataset) -> None:
-        remedy = "write `search: none`, and compare settings on public or simulated data"
         if dataset.is_one_series:
             raise ValueError(
-                f"`search` is scored by held-out units, and a single series has none; {remedy}"
+                "`search` is scored by held-out units, and a single series has none; write "
+                "`search: none`, and compare settings on public or simulated data"
             )
-        if self.federated:
-            raise ValueError(f"`search` does not support federated training; {remedy}")
         if self.runtime.processes > 1:
             raise ValueError("`search` runs in one process; remove `runtime.processes`")
 

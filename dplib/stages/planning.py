@@ -154,6 +154,7 @@ class Training(NamedExperiment):
             self.dataset.has_public,
             self.unstarted.statistics(),
             [each for each in self.schema if isinstance(each, Gaussian)],
+            self.experiment.federated,
         )
 
     @cached_property

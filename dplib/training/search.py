@@ -20,7 +20,7 @@ from dplib.ledger.charges import Charge
 from dplib.ledger.ledger import Ledger
 from dplib.optim.optimizers import prefixed, section
 from dplib.params.search import Candidate
-from dplib.params.training import Privacy, Training
+from dplib.params.training import Federated, Privacy, Training
 from dplib.privacy.accounting import (
     LEAST_EPSILON,
     account,
@@ -106,6 +106,7 @@ def plan_search(
     has_public: bool = False,
     statistics: Mapping[str, float] | None = None,
     beside: Sequence[Gaussian] = (),
+    federated: Federated | None = None,
 ) -> SearchPlan:
     """Plan a search among `candidates`, as `plan_training` plans one training.
 
@@ -114,7 +115,9 @@ def plan_search(
     """
 
     def plan(training: Training, privacy: Privacy | None, *paid: Gaussian) -> Plan:
-        return plan_training(privacy, training, expected_units, None, has_public, statistics, paid)
+        return plan_training(
+            privacy, training, expected_units, federated, has_public, statistics, paid
+        )
 
     def search(privacy: Privacy | None, trial_noise: float, score_noise: float) -> SearchPlan:
         finals = [replace(plan(each, privacy), statistics=alone.statistics) for each in candidates]

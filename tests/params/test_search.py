@@ -37,7 +37,6 @@ def load(tmp_path):
         ({"search": {RATE: [1, 1.0]}}, "a value twice"),
         ({"search": {"training.clip_norm": [1, "auto"]}}, "should list numbers"),
         ({"search": {RATE: [*range(1, 10)], "training.ema": [0, 0.5]}}, "makes 18; list at most"),
-        ({"search": SEARCH, "federated": {}}, "federated training; write `search: none`"),
         ({"search": SEARCH, "runtime": {"processes": 2}}, "remove `runtime.processes`"),
     ],
 )

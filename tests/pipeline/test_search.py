@@ -3,8 +3,10 @@
 import json
 import math
 import shutil
+from collections import Counter
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass, field
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -18,7 +20,7 @@ from dplib.privacy.statement import SCORES, TRIALS
 from dplib.privacy.stream import SecretStream
 from dplib.release.folder import verify
 from dplib.stages.plan import planned
-from dplib.training import checkpoints
+from dplib.training import checkpoints, executor
 from dplib.training.trainer import Trainer
 from dplib.workloads.classification.arrays import TableWorkload
 from dplib.workspace.ledgers import open_ledger
@@ -197,6 +199,25 @@ def test_one_held_out_unit_moves_each_score_by_at_most_a_half(tmp_path, monkeypa
     chosen = run["choice"]["chosen"]["training.clip_norm"]
     assert run["mechanism"]["clip_norm"] == chosen
     assert f"gradient to norm {chosen:g}," in (folder / "release/main/README.md").read_text()
+
+
+@pytest.mark.parametrize("rule", ["fixed", "quantile"])
+def test_a_federated_search_runs_rounds_and_pays_for_every_sum(tmp_path, monkeypatch, rule):
+    local_training = Mock(wraps=executor.train_locally)
+    monkeypatch.setattr(executor, "train_locally", local_training)
+    training = {"steps": 1, "batch_size": 1000, "optimizer": "sgd", "threshold": rule}
+    search = {"training.clip_norm": [0.1, 1]}
+    folder = lay_out(tmp_path, search=search, training=training, federated={"local_steps": 2})
+    with taping() as tape:
+        stages.run(folder, "train", "release")
+    clients = Counter(call.args[0].unit for call in local_training.call_args_list)
+    assert {*clients.values()} == {3}  # in both trials, and in the final run
+    statement, epsilon = verify(folder / "release/main")
+    assert (statement.federation.server, statement.histogram_steps) == ("trusted", 0)
+    entries = [each.model_dump() for each in statement.mechanisms]
+    assert sum(z**-2 for _, z, _ in tape.sums) == pytest.approx(squared_mu(entries))
+    assert epsilon_of(entries, 1e-6) == pytest.approx(epsilon, abs=0.01)
+    assert 2.99 < epsilon <= 3
 
 
 def test_the_noised_scores_choose_and_not_the_exact_ones(tmp_path, monkeypatch):
