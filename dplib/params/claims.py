@@ -9,6 +9,7 @@ from pydantic import PlainSerializer, PlainValidator, StringConstraints
 
 from dplib.params.experiments import Experiment
 from dplib.params.fields import Name, Settings, suggest
+from dplib.results.diagnostics import GRADIENT_METRICS
 
 
 class Change(NamedTuple):
@@ -48,7 +49,7 @@ class Claim(Settings):
                 raise ValueError(
                     f"there is no experiment {name!r}; {suggest(name, [*experiments])}"
                 )
-            if self.metric not in (metrics := experiments[name].metrics):
+            if self.metric not in (metrics := experiments[name].metrics | GRADIENT_METRICS):
                 remedy = suggest(self.metric, [*metrics])
                 raise ValueError(f"{name} has no metric {self.metric!r}; {remedy}")
         if self.arm == self.control:
@@ -60,5 +61,5 @@ class Claim(Settings):
                 "same `repeats`, of at least 2"
             )
         size, is_relative = self.change
-        if arm.metrics[self.metric].is_share and not is_relative and abs(size) > 1:
+        if metrics[self.metric].is_share and not is_relative and abs(size) > 1:
             raise ValueError(f"{self.metric} is a share of 1; write five points as 0.05")

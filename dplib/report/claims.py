@@ -9,6 +9,7 @@ from typing import Literal
 from dplib.params.claims import Claim
 from dplib.report.results import Arms, Result
 from dplib.report.scores import Score
+from dplib.results.diagnostics import GRADIENT_METRICS
 from dplib.results.metrics import Metric
 
 Verdict = Literal["reproduced", "smaller than claimed", "absent", "reversed", "inconclusive"]
@@ -57,12 +58,10 @@ def judge_claims(claims: Mapping[str, Claim], experiments: Arms) -> list[Judgeme
 
 def judge(name: str, claim: Claim, arm: Result, control: Result) -> Judgement:
     """Pair each repeat of the arm with the same repeat of the control."""
-    metric = arm.report.METRICS[claim.metric]
-    own, other = (_figures(result, metric) for result in (arm, control))
-    if not len(own) == len(other) > 1 or (claim.change.is_relative and not fmean(other)):
+    metric = (arm.report.METRICS | GRADIENT_METRICS)[claim.metric]
+    own, other = (figures_of(result, metric) for result in (arm, control))
+    if len(differences := paired_differences(own, other, claim.change.is_relative)) < 2:
         return Judgement(name, claim, metric, reason="some training has no such figure")
-    scale = 100 / abs(fmean(other)) if claim.change.is_relative else 1
-    differences = [scale * (one - two) for one, two in zip(own, other, strict=True)]
     interval = t_interval(differences)
     verdict, reason = verdict_of(interval, claim.change.size), None
     if not (_beats_baselines(arm) or _beats_baselines(control)):
@@ -71,6 +70,14 @@ def judge(name: str, claim: Claim, arm: Result, control: Result) -> Judgement:
         reason = "the interval is too wide"
     means = fmean(own), fmean(other)
     return Judgement(name, claim, metric, verdict, reason, means, differences, interval)
+
+
+def paired_differences(own: list[float], other: list[float], is_relative: bool) -> list[float]:
+    """As they are, or in percent of the other's mean. Figures that do not pair up have none."""
+    if not len(own) == len(other) > 0 or (is_relative and not fmean(other)):
+        return []
+    scale = 100 / abs(fmean(other)) if is_relative else 1
+    return [scale * (one - two) for one, two in zip(own, other, strict=True)]
 
 
 def t_interval(differences: Sequence[float]) -> Score:
@@ -94,9 +101,11 @@ def verdict_of(interval: Score, claimed: float) -> Verdict:
     return "reproduced" if low >= 0.5 or high - low <= 1 else "inconclusive"
 
 
-def _figures(result: Result, metric: Metric) -> list[float]:
+def figures_of(result: Result, metric: Metric) -> list[float]:
     """One for each repeat. Leaving out only those that diverged would flatter the arm."""
     figures = [each.get(metric.key) for each in result.scores.repeats]
+    if metric.key in GRADIENT_METRICS:
+        figures = [result.diagnostics.of_repeat(metric.key, each) for each in range(len(figures))]
     return [] if None in figures else figures
 
 

@@ -4,6 +4,18 @@ from collections.abc import Iterable
 
 from pydantic import BaseModel
 
+from dplib.results.metrics import Metric
+
+# The figures of a training about which a claim can be made, beside those of its evaluation.
+GRADIENT_METRICS = {
+    each.key: each
+    for each in (
+        Metric("total_norm_p99", "Gradient norm, p99"),
+        Metric("conditioning_norm_p99", "Conditioning layers' gradient norm, p99"),
+        Metric("clip_rate", "Clip rate", is_share=True),
+    )
+}
+
 
 class Tail(BaseModel):
     """Gradient norms, and the share of gradients above each."""
@@ -73,3 +85,12 @@ class Diagnostics(BaseModel):
     tails: dict[str, Tail]  # by part of the model
     blocks: Blocks
     thresholds: list[ThresholdHistory]  # none if the threshold was given, in a central training
+
+    def of_repeat(self, key: str, repeat: int) -> float | None:
+        """One of the `GRADIENT_METRICS` of a repeated training."""
+        return self.gradients.get(repeat_key(key, repeat))
+
+
+def repeat_key(key: str, repeat: int) -> str:
+    """Where gradients.json has one repeat's figure, counting from 0. Its other keys pool them."""
+    return f"repeat_{repeat + 1}/{key}"

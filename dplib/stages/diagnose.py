@@ -16,7 +16,7 @@ from dplib.evaluation.diagnostics import (
     threshold_warnings,
 )
 from dplib.files import read_json, write_json
-from dplib.results.diagnostics import Diagnostics, ThresholdHistory
+from dplib.results.diagnostics import GRADIENT_METRICS, Diagnostics, ThresholdHistory, repeat_key
 from dplib.results.run import RunRecord
 from dplib.stages.trained import BLOCKS, HISTORY, THRESHOLD, read_run, repeat_folders
 from dplib.stages.unreadable import why_held_back
@@ -34,11 +34,13 @@ def diagnose(name: str) -> None:
     by_step = pooled["step"].argsort(stable=True)
     history = {column: values[by_step] for column, values in pooled.items()}
     clip_norm = run.clip_norm or (math.inf if run.mechanism else None)  # infinite if it varied
-    # Zero-initialised gates hide the conditioning path at first, so the tails come from later.
-    late = history["step"] >= run.training.steps // 2
-    second_half = {column: values[late] for column, values in history.items()}
+    second_half = _second_half(history, run)
+    gradients = summarize(second_half, clip_norm)
+    for repeat, own in enumerate(repeats if len(repeats) > 1 else ()):
+        figures = summarize(_second_half(own, run), clip_norm)
+        gradients |= {repeat_key(k, repeat): v for k, v in figures.items() if k in GRADIENT_METRICS}
     found = Diagnostics(
-        gradients=summarize(second_half, clip_norm),
+        gradients=gradients,
         curves=curves(history, clip_norm),
         tails=survival(second_half),
         blocks=summarize_blocks(load_file(out("train", name) / BLOCKS)),
@@ -46,6 +48,12 @@ def diagnose(name: str) -> None:
     )
     for file, content in found.model_dump().items():
         write_json(out("diagnose", name) / f"{file}.json", content)
+
+
+def _second_half(history: Columns, run: RunRecord) -> Columns:
+    """Zero-initialised gates hide the conditioning path at first, so the tails come from later."""
+    late = history["step"] >= run.training.steps // 2
+    return {column: values[late] for column, values in history.items()}
 
 
 def _thresholds(name: str, run: RunRecord, histories: Sequence[Columns]) -> list[ThresholdHistory]:

@@ -107,6 +107,21 @@ def test_the_london_archive_becomes_a_slice_of_day_rows(
     assert table["value_0"].drop_nulls().to_list() == pytest.approx([2.5, 2.9, 4.5, 4.9])
 
 
+@pytest.mark.parametrize("downloaded", [True, False])
+def test_one_household_is_taken_whole_from_the_london_archive(
+    tmp_path, publisher, read, monkeypatch, downloaded
+):
+    fetch = partial(sources.fetch, "adaln-london", tmp_path / "data")
+    with pytest.raises(InputError, match="no readings of MAC000002"):
+        fetch(None if downloaded else publisher)
+    monkeypatch.setattr(sources, "HOME", "MAC2")
+    fetch(None if downloaded else publisher)
+    table, _ = read(
+        tmp_path / "data", unit=None, time="DateTime", values=["KWH/hh (per half hour)"]
+    )
+    assert table["value_0"].drop_nulls().to_list() == pytest.approx([4.1, 4.5, 4.9])
+
+
 @pytest.mark.parametrize(("recipe", "name"), [("ett", "ETTh1.csv"), ("london", ARCHIVE)])
 @pytest.mark.parametrize("cause", ["HTTP 404", "checksum"])
 def test_a_failed_download_names_the_remedy(tmp_path, publisher, recipe, name, cause):
@@ -120,7 +135,17 @@ def test_a_failed_download_names_the_remedy(tmp_path, publisher, recipe, name, c
 
 
 @pytest.mark.parametrize(
-    "recipe", ["ett", "london", "e2e-paper", "dart40-study", "samsum", "fashion-mnist", "cifar10"]
+    "recipe",
+    [
+        "ett",
+        "london",
+        "adaln-london",
+        "e2e-paper",
+        "dart40-study",
+        "samsum",
+        "fashion-mnist",
+        "cifar10",
+    ],
 )
 @pytest.mark.parametrize(("folder", "cause"), [(".", "has no"), ("absent", "no such folder")])
 def test_a_local_folder_without_the_files_is_refused(tmp_path, recipe, folder, cause):

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from scipy.stats import ttest_rel
 
 from dplib.errors import InputError
@@ -11,6 +12,7 @@ from dplib.params.loading import Params, load_params
 from dplib.report.claims import judge, verdict_of
 from dplib.report.scores import Score
 from dplib.stages.dependencies import given
+from dplib.stages.trained import HISTORY
 from tests.report.arms import changed, estimate, text_of
 from tests.report.conftest import DATASET, EXPERIMENT, write_labelled
 from tests.support import stages
@@ -114,6 +116,23 @@ def test_the_stages_get_the_claim_that_was_written(tmp_path, change):
     passed_on = Params.model_validate(given(load_params(tmp_path / "params.yaml")))
     expected = (-8.25, True) if isinstance(change, str) else (-0.05, False)
     assert passed_on.claims["seeds-matter"].change == expected
+
+
+def test_a_claim_about_the_gradients_pairs_the_second_half_of_each_repeat(tmp_path, capsys):
+    params = params_with(metric="total_norm_p99", change=-0.5)
+    stages.lay_out(tmp_path, Case(EXPERIMENT, DATASET, write_labelled), params)
+    tails = {}
+    for name in params["experiments"]:
+        stages.run(tmp_path, "train", "diagnose", "evaluate", "release", name=name)
+        histories = map(load_file, (tmp_path / "out/train" / name).rglob(HISTORY))
+        tails[name] = []
+        for history in histories:
+            norms = np.linalg.norm([v for k, v in history.items() if "norm/" in k], axis=0)
+            late = history["step"] >= EXPERIMENT["training"]["steps"] // 2
+            tails[name].append(np.quantile(norms[late], 0.99))
+    stages.run(tmp_path, "report")
+    measured = np.mean(tails["other"]) - np.mean(tails["main"])
+    assert f"Gradient norm, p99: {measured:+z.2g} (" in capsys.readouterr().out
 
 
 def test_the_report_and_the_summary_judge_a_claim(tmp_path, capsys):

@@ -2,7 +2,7 @@
 
 import gzip
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -44,6 +44,7 @@ _LONDON_ARCHIVE = "Partitioned LCL Data.zip"
 _LONDON_SLICE = "lcl_2013q1_day_rows.csv"
 HOUSEHOLDS = 1000
 _START, _END = datetime(2013, 1, 1), datetime(2013, 4, 1)
+HOME, _HOME_FILE = "MAC000002", "MAC000002_long.csv"  # one household, with all its readings
 _RELEASE = SeriesFormat(
     unit="LCLid", time="DateTime", values=("KWH/hh (per half hour)",), decimal="point"
 )
@@ -92,6 +93,20 @@ def _fetch_london_readings(data_dir: Path, data_from: Path | None) -> str:
     if find_packed(_LONDON_SLICE, folder):
         return note
     target = folder / f"{_LONDON_SLICE}.gz"
+    return f"{note} {_take_from_london(target, write_day_rows, data_from)}".strip()
+
+
+def _fetch_london_home(data_dir: Path, data_from: Path | None) -> str | None:
+    if find_packed(_HOME_FILE, data_dir):
+        return None
+    return _take_from_london(data_dir / f"{_HOME_FILE}.gz", write_home, data_from) or None
+
+
+def _take_from_london(
+    target: Path, extract: Callable[[Path, Path], None], data_from: Path | None
+) -> str:
+    """Copy a ready-made part of the archive, or else `extract` it. Return any note."""
+    name = target.name.removesuffix(".gz")
     remedy = (
         f"Get {_LONDON_ARCHIVE!r} (800 MB) from {LONDON_PAGE}, put it in "
         "FOLDER/london_smart_meters, and pass --data-from FOLDER."
@@ -100,16 +115,16 @@ def _fetch_london_readings(data_dir: Path, data_from: Path | None) -> str:
         # The archive is outside data/, which DVC would copy, and outlives a failed conversion.
         archive = cache_folder() / _LONDON_ARCHIVE
         download(LONDON_URL, LONDON_SHA256, archive, remedy)
-        write_whole(target, partial(write_day_rows, archive))
-        return f"{note} The whole archive is kept at {archive}, and may be deleted."
+        write_whole(target, partial(extract, archive))
+        return f"The whole archive is kept at {archive}, and may be deleted."
     places = (data_from / "london_smart_meters", data_from)
-    if source := find_packed(_LONDON_SLICE, *places):
-        copy_into(source, folder)
+    if source := find_packed(name, *places):
+        copy_into(source, target.parent)
     elif local := find_packed(_LONDON_ARCHIVE, *places):
-        write_whole(target, partial(write_day_rows, local))
+        write_whole(target, partial(extract, local))
     else:
-        raise InputError(f"{data_from}: has no london_smart_meters/{_LONDON_SLICE}. {remedy}")
-    return note
+        raise InputError(f"{data_from}: has no london_smart_meters/{name}. {remedy}")
+    return ""
 
 
 def _fetch_nothing(data_dir: Path, data_from: Path | None) -> None:
@@ -120,6 +135,7 @@ def _fetch_nothing(data_dir: Path, data_from: Path | None) -> None:
 
 _RECIPES: dict[str, Callable[[Path, Path | None], str | None]] = {
     "ett": _fetch_ett,
+    "adaln-london": _fetch_london_home,
     "adaln": _fetch_adaln,
     "london": _fetch_london,
     "mnist": partial(fetch_idx, "mnist"),
@@ -149,6 +165,22 @@ def write_day_rows(archive: Path, target: Path) -> None:
     target.write_bytes(gzip.compress(text.encode(), compresslevel=4, mtime=0))
 
 
+def write_home(archive: Path, target: Path) -> None:
+    """Write the readings of one household under the archive's column names, gzipped."""
+    parts: list[pl.DataFrame] = []
+    for readings in _scan(archive):
+        part = readings.filter(pl.col("unit").cast(pl.String) == HOME)
+        if part.height:
+            parts.append(part.select("time", "value_0"))
+        elif parts:  # a household's rows lie together
+            break
+    if not parts:
+        raise InputError(f"{archive}: has no readings of {HOME}. Download it again.")
+    table = pl.concat(parts).rename({"time": "DateTime", "value_0": _RELEASE.values[0]})
+    text = table.write_csv(datetime_format="%Y-%m-%d %H:%M:%S")
+    target.write_bytes(gzip.compress(text.encode(), compresslevel=4, mtime=0))
+
+
 def lay_out_groups(data_dir: Path, data_from: Path | None) -> str:
     """Put the households' groups beside their readings. Return a note if there are none."""
     target = data_dir / _GROUPS
@@ -165,14 +197,18 @@ def lay_out_groups(data_dir: Path, data_from: Path | None) -> str:
     )
 
 
+def _scan(archive: Path) -> Iterator[pl.DataFrame]:
+    scanned = scan_readings(
+        [archive], SeriesSpec(_RELEASE), FormatEvidence(), Counter(), Roster(_RELEASE)
+    )
+    return (readings for _, readings in scanned)
+
+
 def _first_households(archive: Path) -> pl.DataFrame:
     time = pl.col("time")
     parts: list[pl.DataFrame] = []
     seen: dict[str, None] = {}
-    scanned = scan_readings(
-        [archive], SeriesSpec(_RELEASE), FormatEvidence(), Counter(), Roster(_RELEASE)
-    )
-    for _, readings in scanned:
+    for readings in _scan(archive):
         part = readings.filter(
             time.is_between(_START, _END, closed="left"),
             time == time.dt.truncate("30m"),

@@ -7,13 +7,12 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from dplib.report.blocks import Block, Cell, Heading, Note, Plot, Table, Text
+from dplib.report.claims import figures_of, paired_differences, t_interval
 from dplib.report.plotting import BLUE, GREY, ORANGE, log_axes, new_panels, shortened
 from dplib.report.results import Arms, Result
-from dplib.report.scores import Score, over_repeats
 from dplib.report.studies import describe_privacy, differing, grouped
 from dplib.results.diagnostics import Tail
-from dplib.results.evaluation import Estimate
-from dplib.results.metrics import format_number
+from dplib.results.metrics import Metric, format_number
 from dplib.workloads.diffusion.results import GAPS, QUANTITY_LABELS, RMSE, SCATTERED, BoundActivity
 
 _MOST_DRAWN, _COLUMNS = 6, 3
@@ -39,23 +38,6 @@ class Pair(NamedTuple):
         noise = f"noise {mechanism.noise_multiplier:.2g}, " if mechanism else ""
         return noise + describe_privacy(self.bounded)
 
-    def change(self, key: str) -> Score | None:
-        """A metric in percent of vanilla's, less 100, repeat by repeat. One pair has no spread."""
-        return over_repeats([Estimate(value=each) for each in self._changes(key)])
-
-    def is_clear(self, key: str) -> bool:
-        """Whether a change with a spread passes a paired t-test at 5%."""
-        from scipy.stats import ttest_1samp
-
-        return bool(ttest_1samp(self._changes(key), 0).pvalue < 0.05)
-
-    def _changes(self, key: str) -> list[float | None]:
-        repeats = (arm.scores.repeats for arm in self)
-        return [
-            100 * (own[key] / other[key] - 1) if own.get(key) and other.get(key) else None
-            for own, other in zip(*repeats, strict=False)
-        ]
-
     def gradients(self, key: str) -> list[float | None]:
         """A figure of the gradients in the bounded arm, and in vanilla."""
         return [arm.diagnostics.gradients.get(key) for arm in self]
@@ -67,17 +49,16 @@ def bounds_section(arms: Arms) -> Iterator[Block]:
         return
     errors = (RMSE, GAPS, SCATTERED)
     rows = [
-        [Cell(pair.bounded.name, [pair.privacy]), *(_change(pair, each.key) for each in errors)]
+        [Cell(pair.bounded.name, [pair.privacy]), *(_change(pair, each) for each in errors)]
         + [_clipping(pair, key) for key in ("clip_rate", "clip_severity")]
         for pair in found
     ]
     yield Heading("Bounded against vanilla AdaLN-Zero", 4)
     yield Table(["Bounded arm", *(each.label for each in errors), "Clip rate", "Severity"], rows)
     yield Text(
-        "Errors are changes from the vanilla twin, with one deviation between the pairs of "
-        "repeats. A change is clear if it passes a paired t-test at 5%, which one in twenty does "
-        "by chance. The clip rate is the share of gradients that were shortened, and the severity "
-        "the mean share of its norm that one lost.",
+        "Errors are changes from the vanilla twin, over the 95% interval of the differences "
+        "between pairs of repeats, as for a claim. The clip rate is the share of gradients that "
+        "were shortened, and the severity the mean share of its norm that one lost.",
         "reading",
     )
 
@@ -106,17 +87,15 @@ def bounds_section(arms: Arms) -> Iterator[Block]:
     )
 
 
-def _change(pair: Pair, key: str) -> Cell:
-    if (change := pair.change(key)) is None:
+def _change(pair: Pair, metric: Metric) -> Cell:
+    own, other = (figures_of(arm, metric) for arm in pair)
+    if not (differences := paired_differences(own, other, is_relative=True)):
         return Cell("n/a")
-    spread = f"± {change.high - change.value:.1f}"
-    if change.low == change.high:
-        note = Note("no spread")
-    elif pair.is_clear(key):
-        note = Note(f"{spread}, {'better' if change.value < 0 else 'worse'}", "clear")
-    else:
-        note = Note(f"{spread}, not clear")
-    return Cell(f"{change.value:+z.1f}%", [note])
+    if len(differences) == 1:
+        return Cell(f"{differences[0]:+z.1f}%", ["one pair"])
+    mean, low, high = t_interval(differences)
+    note = Note(f"{low:+z.1f} to {high:+z.1f}", "clear" if low * high > 0 else None)
+    return Cell(f"{mean:+z.1f}%", [note])
 
 
 def _clipping(pair: Pair, key: str) -> Cell:

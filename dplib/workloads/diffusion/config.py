@@ -223,6 +223,11 @@ class PaperModel(_Transformer):
     heads: Count = 8
     bounds: CalibratedBounds = CalibratedBounds()
     scaling: Scaling
+    # Departures from the paper, without which a small model learns too slowly. Paid models are
+    # found by their settings, so each of these stays out of them unless it is used.
+    prediction: Literal["noise", "v"] = Field("noise", exclude_if=lambda given: given == "noise")
+    centred: bool = Field(False, exclude_if=lambda given: not given)
+    profile: bool = Field(False, exclude_if=lambda given: not given)
 
 
 def _model(given: Any) -> DiffusionModel | PaperModel:

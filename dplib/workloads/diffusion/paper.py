@@ -2,9 +2,11 @@
 
 import math
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dplib.data.series.panel import Panel
@@ -12,7 +14,7 @@ from dplib.privacy.clipping import Batch
 from dplib.training.objective import Statistic
 from dplib.workloads.common.series.layers import FinalAdaLN, mlp, sinusoids, zeroed
 from dplib.workloads.diffusion.config import PaperModel, Scaling
-from dplib.workloads.diffusion.features import masked_mean
+from dplib.workloads.diffusion.features import interpolate, masked_mean, neighbours
 from dplib.workloads.diffusion.forecaster import Prediction
 from dplib.workloads.diffusion.model import Block
 from dplib.workloads.diffusion.records import WindowRecords
@@ -79,6 +81,15 @@ _STATISTICS = 6
 _SLOWEST = 1e-4  # the frequency at which the sinusoids end, as in DiT
 
 
+class Shown(NamedTuple):
+    """What the network is shown of a window's observed steps, which is the same at every level."""
+
+    planes: Tensor  # (B, C or 3 C, T) the centred values, which are 0 where hidden, and any guides
+    observed: Tensor  # (B, C, T)
+    statistics: Tensor  # (B, C, 6)
+    centre: Tensor  # (B, C, 1)
+
+
 class StepDenoiser(nn.Module):
     """Untrained, it predicts 0."""
 
@@ -87,7 +98,7 @@ class StepDenoiser(nn.Module):
         self.width = width = settings.width
         self.time_condition = mlp(width, width, width)
         self.data_condition = mlp(channels * _STATISTICS, width, width)
-        self.to_tokens = nn.Linear(3 * channels, width)
+        self.to_tokens = nn.Linear((5 if settings.profile else 3) * channels, width)
         self.blocks = nn.ModuleList(
             Block(width, settings.heads, width, settings.active_bounds)
             for _ in range(settings.depth)
@@ -95,12 +106,12 @@ class StepDenoiser(nn.Module):
         self.final_adaln = FinalAdaLN(width, width, settings.active_bounds)
         self.from_tokens = zeroed(nn.Linear(width, channels))
 
-    def forward(self, known: Tensor, observed: Tensor, noisy: Tensor, t: Tensor) -> Tensor:
-        """(B, C, T) noise. `known` is 0 wherever a step is hidden, and `noisy` wherever not."""
-        condition = self.time_condition(self._code(t.to(known.dtype)))
-        condition = condition + self.data_condition(_statistics(known, observed).flatten(1))
-        planes = torch.cat([known, noisy, observed.to(known.dtype)], 1)
-        x = self.to_tokens(planes.mT) + self._code(torch.arange(known.shape[2]).to(known))
+    def forward(self, shown: Shown, noisy: Tensor, t: Tensor) -> Tensor:
+        """(B, C, T) noise, or v. `noisy` is 0 wherever a step is not hidden."""
+        condition = self.time_condition(self._code(t.to(noisy.dtype)))
+        condition = condition + self.data_condition(shown.statistics.flatten(1))
+        planes = torch.cat([shown.planes, noisy, shown.observed.to(noisy.dtype)], 1)
+        x = self.to_tokens(planes.mT) + self._code(torch.arange(noisy.shape[2]).to(noisy))
         for block in self.blocks:
             x = block(x, condition)
         return self.final_adaln(x, condition, self.from_tokens).mT
@@ -121,6 +132,29 @@ def _statistics(known: Tensor, observed: Tensor) -> Tensor:
     return torch.cat([mean, deviation, *extremes, known.gather(2, latest), share], 2)
 
 
+_FADE = 0.25  # of a period, over which what a reading says of the steps beside it falls by e
+
+
+def guides(known: Tensor, observed: Tensor, period: int) -> list[Tensor]:
+    """Each step's profile, and how far the nearest observed steps lie from their own.
+
+    The profile is the mean of the observed steps at that time of day, or else of them all.
+    With a token for each step, attention takes thousands of training steps to find either.
+    """
+    length = known.shape[2]
+    sums, counts = (
+        F.pad(each, (0, -length % period)).unflatten(2, (-1, period)).sum(2)
+        for each in (known, observed.to(known.dtype))
+    )
+    steps = torch.arange(length, device=known.device)
+    sums, counts = sums[..., steps % period] - known, counts[..., steps % period] - 1 * observed
+    profile = (sums / counts.clamp(min=1)).where(counts > 0, masked_mean(known, observed, 2))
+    residuals = (known - profile) * observed
+    before, after, since, until = neighbours(known, observed, steps.expand_as(known))
+    line = interpolate(residuals.gather(2, before), residuals.gather(2, after), since, until)
+    return [profile, line * (-torch.minimum(since, until) / (_FADE * period)).exp()]
+
+
 _LEVELS = 1000
 # In deviations. Near pure noise, an error in the noise is 157 times as large in the clean value.
 _LARGEST_VALUE = 5.0
@@ -133,37 +167,63 @@ class StepDiffusion(nn.Module):
 
     def __init__(self, shape: WindowShape, settings: PaperModel) -> None:
         super().__init__()
+        self.settings, self.period = settings, shape.period
         self.scaler = Scaler(shape.channels, settings.scaling)
         self.denoiser = StepDenoiser(shape.channels, settings)
         abar = (1 - torch.linspace(1e-4, 0.02, _LEVELS, dtype=torch.float64)).cumprod(0)
         self.register_buffer("abar", abar.float(), persistent=False)
 
     def loss(self, batch: Batch) -> Tensor:
-        """(rows,) mean squared error of the noise, over each row's own hidden readings."""
+        """(rows,) mean squared error of the noise or of v, over each row's own hidden readings."""
         t = (batch["time"] * _LEVELS).long().clamp(max=_LEVELS - 1)
-        abar = self.abar[t][:, None, None]
-        noisy = abar.sqrt() * self.scaler(batch["target"]) + (1 - abar).sqrt() * batch["noise"]
-        errors = (self._noise_in(noisy, t, batch) - batch["noise"]).square()
-        return masked_mean(errors.flatten(1), batch["wanted"].flatten(1), 1)[:, 0]
+        abar, shown, e = self.abar[t][:, None, None], self._show(batch), batch["noise"]
+        clean = self.scaler(batch["target"]) - shown.centre
+        noisy = abar.sqrt() * clean + (1 - abar).sqrt() * e
+        v = abar.sqrt() * e - (1 - abar).sqrt() * clean
+        errors = self._ask(noisy, t, shown, batch) - (v if self.settings.prediction == "v" else e)
+        return masked_mean(errors.square().flatten(1), batch["wanted"].flatten(1), 1)[:, 0]
 
     def predict(self, batch: Batch, noise: Tensor, sampling_steps: int) -> Prediction:
-        """DDIM samples from (rows, channels, hidden, samples) normal draws, and their mean."""
+        """DDIM samples from (rows, channels, hidden, samples) normal draws, and their mean.
+
+        A model of v gives the mean itself in one step from pure noise, with no sampling error.
+        """
         rows, samples = len(noise), noise.shape[3]
         repeated = {key: tensor.repeat_interleave(samples, 0) for key, tensor in batch.items()}
-        x = noise.movedim(3, 1).flatten(0, 1)
+        x, shown = noise.movedim(3, 1).flatten(0, 1), self._show(repeated)
         levels = torch.linspace(_LEVELS - 1, -1, min(sampling_steps, _LEVELS) + 1)  # -1 is clean
         for now, then in pairwise(levels.round().long().to(x.device)):
             abar, later = self.abar[now], self.abar[then].where(then >= 0, 1.0)
-            e = self._noise_in(x, now.expand(len(x)), repeated)
-            clean = (x - (1 - abar).sqrt() * e) / abar.sqrt()
-            clean = clean.clamp(-_LARGEST_VALUE, _LARGEST_VALUE)
+            clean = self._clean(x, now, shown, repeated)
             e = (x - abar.sqrt() * clean) / (1 - abar).sqrt()
             x = later.sqrt() * clean + (1 - later).sqrt() * e
-        values = self.scaler.undo(x).unflatten(0, (rows, samples)).movedim(1, 3)
-        return Prediction(values.mean(3), values)
+        values = self.scaler.undo(x + shown.centre).unflatten(0, (rows, samples)).movedim(1, 3)
+        if self.settings.prediction == "noise":
+            return Prediction(values.mean(3), values)
+        shown, top = self._show(batch), torch.tensor(_LEVELS - 1, device=x.device)
+        mean = self._clean(torch.zeros_like(noise[..., 0]), top, shown, batch)
+        return Prediction(self.scaler.undo(mean + shown.centre), values)
 
-    def _noise_in(self, noisy: Tensor, t: Tensor, batch: Batch) -> Tensor:
+    def _show(self, batch: Batch) -> Shown:
+        observed = batch["observed"]
+        known = self.scaler(batch["values"]) * observed
+        statistics = _statistics(known, observed)  # before centring, so the condition has the level
+        centre = statistics[..., :1] if self.settings.centred else torch.zeros_like(known[..., :1])
+        planes = [(known - centre) * observed]
+        if self.settings.profile:
+            planes += guides(planes[0], observed, self.period)
+        return Shown(torch.cat(planes, 1), observed, statistics, centre)
+
+    def _clean(self, x: Tensor, level: Tensor, shown: Shown, batch: Batch) -> Tensor:
+        abar, answer = self.abar[level], self._ask(x, level.expand(len(x)), shown, batch)
+        if self.settings.prediction == "v":
+            clean = abar.sqrt() * x - (1 - abar).sqrt() * answer
+        else:
+            clean = (x - (1 - abar).sqrt() * answer) / abar.sqrt()
+        return clean.clamp(-_LARGEST_VALUE, _LARGEST_VALUE)
+
+    def _ask(self, noisy: Tensor, t: Tensor, shown: Shown, batch: Batch) -> Tensor:
         index = batch["positions"][:, None].expand_as(noisy)
-        known = self.scaler(batch["values"]) * batch["observed"]
-        placed = torch.zeros_like(known).scatter_add(2, index, noisy * batch["wanted"])
-        return self.denoiser(known, batch["observed"], placed, t).gather(2, index)
+        blank = torch.zeros_like(shown.observed, dtype=noisy.dtype)
+        placed = blank.scatter_add(2, index, noisy * batch["wanted"])
+        return self.denoiser(shown, placed, t).gather(2, index)

@@ -16,7 +16,7 @@ from dplib.workloads.common.series.config import QUANTITIES
 from dplib.workloads.common.series.layers import OPERATORS, FinalAdaLN
 from dplib.workloads.diffusion.config import PaperModel, Scaling
 from dplib.workloads.diffusion.model import blocks
-from dplib.workloads.diffusion.paper import STATISTIC, Scaler, StepDiffusion
+from dplib.workloads.diffusion.paper import STATISTIC, Scaler, StepDiffusion, guides
 from dplib.workloads.diffusion.records import WindowRecords
 from dplib.workloads.diffusion.windows import WindowShape, hide_masked, paper_mask, without_target
 
@@ -119,25 +119,30 @@ def test_an_outlier_inflates_the_gradient_of_vanilla_and_not_that_of_the_bounded
 
 
 class Oracle(nn.Module):
-    """The best prediction of the noise, where each scaled value is N(mean, deviation^2)."""
+    """The best prediction of the noise or of v, where each scaled value is N(mean, deviation^2)."""
 
-    def __init__(self, mean, deviation):
+    def __init__(self, mean, deviation, prediction="noise"):
         super().__init__()
+        self.prediction = prediction
         self.mean, self.deviation, self.levels = mean, deviation, []
 
-    def forward(self, known, observed, noisy, t):
+    def forward(self, shown, noisy, t):
         self.levels.append(int(t[0]))
         abar = torch.from_numpy(ABAR)[t][:, None, None]
         variance = abar * self.deviation**2 + 1 - abar
-        return ((1 - abar).sqrt() * (noisy - abar.sqrt() * self.mean) / variance).float()
+        e = (1 - abar).sqrt() * (noisy - abar.sqrt() * self.mean) / variance
+        clean = (noisy - (1 - abar).sqrt() * e) / abar.sqrt()
+        v = abar.sqrt() * e - (1 - abar).sqrt() * clean
+        return (v if self.prediction == "v" else e).float()
 
 
 def sampled(oracle, steps):
     """Normal draws and the scaled samples that they became, at the wanted readings."""
-    model, batch = diffusion(), without_target(rows())
+    model, batch = diffusion(prediction=oracle.prediction), without_target(rows())
     model.denoiser, noise = oracle, torch.randn(*batch["wanted"].shape, 3)
     mean, samples = model.predict(batch, noise, steps)
-    torch.testing.assert_close(mean, samples.mean(3))
+    expected = MEAN + DEVIATION * oracle.mean if oracle.prediction == "v" else samples.mean(3)
+    assert (mean - expected)[batch["wanted"]].abs().max() < 1e-4
     scaled = (samples - MEAN[..., None]) / DEVIATION[..., None]
     return noise[batch["wanted"]], scaled[batch["wanted"]]
 
@@ -146,11 +151,12 @@ def sampled(oracle, steps):
     ("steps", "levels"),
     [(1, [999]), (4, [999, 749, 499, 249]), (50, range(999, 0, -20)), (2500, range(999, -1, -1))],
 )
-def test_ddim_on_a_gaussian_is_its_closed_form(steps, levels):
+@pytest.mark.parametrize("prediction", ["noise", "v"])
+def test_ddim_on_a_gaussian_is_its_closed_form(steps, levels, prediction):
     """Each step turns (signal, noise) by an angle, and shrinks the draw by that angle's cosine."""
-    oracle = Oracle(mean=0.7, deviation=0.5)
+    oracle = Oracle(0.7, 0.5, prediction)
     noise, samples = sampled(oracle, steps)
-    assert oracle.levels == [*levels]
+    assert oracle.levels == [*levels] + [999] * (prediction == "v")  # the last is for the mean
     abar = np.append(ABAR[[*levels]], 1)
     shrink = np.cos(np.diff(np.arctan2(np.sqrt(1 - abar), 0.5 * np.sqrt(abar)))).prod()
     draws = (noise - 0.7 * math.sqrt(abar[0])) / math.sqrt(0.25 * abar[0] + 1 - abar[0])
@@ -161,10 +167,49 @@ def test_samples_end_at_five_deviations():
     assert sampled(Oracle(mean=40, deviation=0.5), 8)[1].numpy() == pytest.approx(5)
 
 
-def test_the_loss_is_zero_for_a_model_that_knows_the_clean_values():
-    model, batch = diffusion(), rows()
-    model.denoiser = Oracle(mean=(batch["target"] - MEAN) / DEVIATION, deviation=0)
+@pytest.mark.parametrize("prediction", ["noise", "v"])
+def test_the_loss_is_zero_for_a_model_that_knows_the_clean_values(prediction):
+    model, batch = diffusion(prediction=prediction), rows()
+    model.denoiser = Oracle((batch["target"] - MEAN) / DEVIATION, 0, prediction)
     assert model.loss(batch).max() < 1e-6
+
+
+DEPARTURES = {"prediction": "v", "centred": True, "profile": True}
+
+
+def test_a_centred_model_moves_with_its_window_but_for_the_condition():
+    model, batch = diffusion(True, **DEPARTURES), rows()
+    noise = torch.randn(*batch["wanted"].shape, 2)
+    moved = batch | {"values": batch["values"] + 40 * batch["observed"]}
+    moved |= {"target": batch["target"] + 40}
+    assert not torch.allclose(model.loss(moved), model.loss(batch), atol=0.01)
+    nn.init.zeros_(model.denoiser.data_condition[0].weight)
+    torch.testing.assert_close(model.loss(moved), model.loss(batch), atol=1e-3, rtol=0)
+    for one, two in zip(*(model.predict(each, noise, 3) for each in (moved, batch)), strict=True):
+        torch.testing.assert_close(one, two + 40, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("period", [4, 5, 24])
+def test_the_guides_are_those_of_a_loop_over_the_steps(period):
+    batch = rows()
+    found = guides(batch["values"], batch["observed"], period)
+    for at in np.ndindex(6, 2):
+        values, seen = batch["values"][at].numpy(), np.flatnonzero(batch["observed"][at])
+        steps = np.arange(SHAPE.length)
+        others = ([n for n in seen if n != step and (n - step) % period == 0] for step in steps)
+        profile = np.array([values[each or seen].mean() for each in others])
+        assert found[0][at].numpy() == pytest.approx(profile, abs=1e-5)
+        hidden = np.setdiff1d(steps, seen)
+        line = np.interp(hidden, seen, (values - profile)[seen])
+        fade = np.exp(-np.abs(hidden[:, None] - seen).min(1) / (period / 4))
+        assert found[1][at].numpy()[hidden] == pytest.approx(line * fade, abs=1e-5)
+
+
+def test_the_departures_stay_out_of_the_settings_by_which_a_paid_model_is_found():
+    stored = {"width", "depth", "heads", "adaln", "bounds", "preset", "scaling"}
+    assert diffusion().settings.model_dump().keys() == stored
+    settings = diffusion(**DEPARTURES).settings
+    assert PaperModel.model_validate(settings.model_dump()) == settings
 
 
 def moments(series):
