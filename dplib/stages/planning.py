@@ -72,7 +72,10 @@ class Training(NamedExperiment):
         workload = workload_of(self.dataset, self.experiment)
         measured = workload.metric_names(self.dataset, self.experiment.evaluation)
         check_names(self.experiment.require, measured)
-        return workload.with_cache(self.cache) if self.cache else workload
+        # A client's local steps magnify rounding, which must then not depend on another client.
+        federated = self.experiment.federated
+        alone = bool(federated and not (federated.is_one_gradient or federated.clients))
+        return workload.with_cache(self.cache, alone) if self.cache else workload
 
     @cached_property
     def initial(self) -> bytes | None:

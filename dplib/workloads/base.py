@@ -64,13 +64,14 @@ class Workload(Settings, Generic[Model]):
     NEEDS_DATA: ClassVar[bool] = True  # or else `apply` makes its rows from the options alone
 
     _cache: Path | None = None  # where results that are slow to compute may be kept; private
+    _alone: bool = False  # whether each record's features are computed in a pass of their own
     _initial: bytes | None = None  # the weights of the release in `init_from`
     _spent: Spent | None = None  # by a finished training
 
-    def with_cache(self, folder: Path) -> Self:
+    def with_cache(self, folder: Path, alone: bool = False) -> Self:
         """The same workload, free to keep what it computes from the records in `folder`."""
         copy = self.model_copy()
-        copy._cache = folder
+        copy._cache, copy._alone = folder, alone
         return copy
 
     def with_initial_weights(self, weights: bytes | None) -> Self:

@@ -50,7 +50,7 @@ class PooledStates(nn.Module):
     """From records to their pooled states. Without a `cache`, nothing of them is kept."""
 
     def __init__(
-        self, name: str, settings: Encoder, columns: Sequence[str], cache: Path | None
+        self, name: str, settings: Encoder, columns: Sequence[str], cache: Path | None, alone: bool
     ) -> None:
         super().__init__()
         network, self.tokenizer = open_encoder(name, settings.max_input_tokens)
@@ -58,10 +58,11 @@ class PooledStates(nn.Module):
         self.template = Template(self.tokenizer, settings, columns, causal)
         self.backbone = Backbone(network, causal, mean=settings.pooling == "mean")
         self.width: int = network.config.hidden_size
+        self._alone = alone
 
     @cached_property
     def _frozen(self) -> FrozenStates:
-        return FrozenStates(self.backbone, None, self._cache)
+        return FrozenStates(self.backbone, None, self._cache, self._alone)
 
     def cached(self, records: Sequence[Texts], device: torch.device) -> Tensor:
         """The states on the CPU. Those that the cache lacks are computed on `device`."""
@@ -113,7 +114,7 @@ class TextRegression(CalibratedRegression):
         return self._model_on(self.model.pretrained)
 
     def _model_on(self, encoder: str) -> ArrayModel:
-        states = PooledStates(encoder, self.model, self.data.input, self._cache)
+        states = PooledStates(encoder, self.model, self.data.input, self._cache, self._alone)
         head = self._head(StandardizedHead(states.width, OUTPUTS))
         return TextModel(head, self.data.input, states).eval()
 

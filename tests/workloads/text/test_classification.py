@@ -15,8 +15,10 @@ from peft import PeftModel
 import dplib as library
 from dplib.data.splits import unit_id
 from dplib.errors import InputError
+from dplib.params.loading import Params
 from dplib.release.folder import read_statement, verify, write_release
 from dplib.stages.plan import planned
+from dplib.stages.planning import Training
 from dplib.stages.trained import ExperimentContext
 from dplib.workloads.classification.text.config import ClassificationExperiment
 from dplib.workloads.common.text.template import texts_of
@@ -248,3 +250,18 @@ def test_a_head_scores_each_unit_as_if_alone_and_encodes_it_once(saved, tmp_path
     assert torch.equal(model.logits_apart(units), alone)
     monkeypatch.setattr(type(model.module.backbone), "forward", None)
     assert torch.equal(model.logits_apart(units[1:]), alone[2:])
+
+
+@pytest.mark.parametrize("lora", ["none", {}])
+def test_local_steps_meet_features_that_no_other_client_has_rounded(saved, tmp_path, lora):
+    model = {"pretrained": saved("bert"), "max_input_tokens": 32, "lora": lora}
+    params = Params.model_validate(CASE.params(model=model, federated={"local_steps": 2}))
+    texts = [*("a b c d e f g h"[: 2 * n + 1] for n in range(8)), "z " * 30]
+    table = pl.DataFrame({"input_0": texts, "label": 0})
+
+    def states(cache, table):
+        workload = Training(params, "main", lambda: None, tmp_path / cache).workload
+        workload.with_cache(tmp_path / cache).build().batch(table)  # as another experiment would
+        return workload.build().batch(table)["states"][:8, :10]
+
+    assert torch.equal(states("without", table[:8]), states("with", table))

@@ -81,6 +81,7 @@ class Tuning:
     network: Any  # its transformers model, perhaps inside peft's
     tokenizer: Any
     cache: Path | None
+    alone: bool = False  # as in `FrozenStates`
 
     @cached_property
     def tuned(self) -> TrainedModules:
@@ -128,9 +129,10 @@ class Tuning:
     @cached_property
     def _frozen(self) -> FrozenStates | None:
         upper, backbone = self.tuned.upper, self.module.backbone
-        if upper is None:
+        if upper is None and not self.alone:
             return _PooledStates(backbone, self.cache)
-        return FrozenStates(backbone, upper.skipped, self.cache) if upper.skipped else None
+        layers = upper.skipped if upper else None
+        return None if layers == 0 else FrozenStates(backbone, layers, self.cache, self.alone)
 
     def _inputs(self, rows: list[Row]) -> Batch:
         device = self.module.head.weight.device

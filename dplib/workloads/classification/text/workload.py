@@ -235,7 +235,7 @@ class ClassificationWorkload(ClassifierWorkload[Tuning], TextWorkload[Tuning]):
         kind = NamedHead if self.class_names else StandardizedHead
         head = kind(inner.config.hidden_size, len(classes))
         classifier = Classifier(backbone, template, classes, head).eval()
-        return Tuning(classifier, network, tokenizer, self._cache)
+        return Tuning(classifier, network, tokenizer, self._cache, self._alone)
 
 
 def _without_dplib(model: ClassifierModel, data: TextFormat) -> list[str]:

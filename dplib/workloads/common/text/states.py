@@ -29,12 +29,15 @@ class FrozenStates:
     """Caches `frozen_states` for each record, when it is first asked for.
 
     The file's name is a hash of the frozen weights and the config, so no other model reads it.
+    With `alone`, each record has a pass of its own, so not even its rounding depends on another.
     """
 
-    def __init__(self, backbone: Backbone, layers: int | None, folder: Path | None) -> None:
-        self._backbone, self._layers = backbone, layers
+    def __init__(
+        self, backbone: Backbone, layers: int | None, folder: Path | None, alone: bool = False
+    ) -> None:
+        self._backbone, self._layers, self._alone = backbone, layers, alone
         self._width = backbone.network.config.hidden_size
-        self.cache = Cache(folder, f"states-{_frozen_digest(backbone, layers)}")
+        self.cache = Cache(folder, f"states-{'alone-' * alone}{_frozen_digest(backbone, layers)}")
 
     def batch(self, rows: Sequence[Row], device: torch.device) -> Batch:
         """Return the rows' states, padded with zeros. Missing ones are computed on `device`."""
@@ -76,7 +79,7 @@ class FrozenStates:
 
     def _compute(self, rows: list[Row], device: torch.device) -> list[bytes]:
         blobs = [b""] * len(rows)
-        for numbers in in_batches(rows, device):
+        for numbers in [[n] for n in range(len(rows))] if self._alone else in_batches(rows, device):
             states = self._states([rows[number] for number in numbers], device).cpu().numpy()
             for number, own in zip(numbers, states, strict=True):
                 blobs[number] = own[: len(rows[number].tokens)].tobytes()
