@@ -25,7 +25,7 @@ from dplib.params.fields import (
 )
 from dplib.params.predictions import Predictions
 from dplib.params.recipes import Recipe
-from dplib.params.search import Search
+from dplib.params.search import Search, candidates_of, with_candidate
 from dplib.params.training import (
     NO_RULE,
     Federated,
@@ -272,7 +272,9 @@ class Experiment(Settings):
 
     def reads_public(self, dataset: BaseDataset) -> bool:
         """Whether the trained weights depend on the data set's public records."""
-        return bool(self.privacy) and self.training.rule(dataset.has_public) == "dp_lac"
+        # A searched clip norm is a number, and so takes the place of `auto` and its rule.
+        training = with_candidate(self.training, candidates_of(self.search)[0])
+        return bool(self.privacy) and training.rule(dataset.has_public) == "dp_lac"
 
     @property
     def reads_covariates(self) -> bool:

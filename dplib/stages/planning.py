@@ -97,9 +97,13 @@ class Training(NamedExperiment):
     @cached_property
     def units(self) -> float:
         """How many units train. Only public data without a `population` has them counted."""
-        dataset, federated, workload = self.dataset, self.experiment.federated, self.unstarted
-        if federated and federated.clients:
-            return federated.clients
+        federated = self.experiment.federated
+        return federated.clients if federated and federated.clients else self._dataset_units
+
+    @property
+    def _dataset_units(self) -> float:
+        """The same in the data set's own units, of which a simulated client holds many."""
+        dataset, workload = self.dataset, self.unstarted
         if dataset.population:
             return dataset.population * dataset.training_share
         # Not with `model`, whose start an earlier experiment may have yet to release.
@@ -148,12 +152,13 @@ class Training(NamedExperiment):
         from dplib.training.search import plan_search
 
         # Nothing public gives the size of a test file, so it is taken to be the usual fifth.
-        share = self.dataset.training_share
+        share, federated = self.dataset.training_share, self.experiment.federated
+        units = self._dataset_units if federated and federated.clients else self.units
         return plan_search(
             _left_by(self.schema, self.experiment.privacy),
             [*map(self.settings_of, candidates_of(self.experiment.search))],
             self.units,
-            self.units * ((1 - share) / share or 0.25),
+            units * ((1 - share) / share or 0.25),
             self.dataset.has_public,
             self.unstarted.statistics(),
             [each for each in self.schema if isinstance(each, Gaussian)],

@@ -15,11 +15,13 @@ from dp_accounting.pld import PLDAccountant
 
 from dplib.errors import InputError
 from dplib.ledger.sides import histories
+from dplib.params.loading import Params
 from dplib.privacy.mechanism import GaussianSum
 from dplib.privacy.statement import SCORES, TRIALS
 from dplib.privacy.stream import SecretStream
 from dplib.release.folder import verify
 from dplib.stages.plan import planned
+from dplib.stages.planning import Training
 from dplib.training import checkpoints, executor
 from dplib.training.trainer import Trainer
 from dplib.workloads.classification.arrays import TableWorkload
@@ -218,6 +220,25 @@ def test_a_federated_search_runs_rounds_and_pays_for_every_sum(tmp_path, monkeyp
     assert sum(z**-2 for _, z, _ in tape.sums) == pytest.approx(squared_mu(entries))
     assert epsilon_of(entries, 1e-6) == pytest.approx(epsilon, abs=0.01)
     assert 2.99 < epsilon <= 3
+
+
+def test_the_error_of_a_score_follows_the_held_out_records_and_not_the_simulated_clients():
+    def score_error(**keys):
+        params = TABLE.params(search=SEARCH, training=TRAINING, privacy=PRIVACY, model={}, **keys)
+        dataset = params["datasets"]["records"]
+        del dataset["unit"], dataset["budget"]
+        dataset |= {"public": True, "population": 4000}
+        return Training(Params.model_validate(params), "main", lambda: None).run.search.score_error
+
+    assert score_error(federated={"clients": 20}) == pytest.approx(score_error(), rel=0.1)
+
+
+@pytest.mark.parametrize("key", ["training.clip_norm", "training.learning_rate"])
+def test_a_search_depends_on_public_records_only_if_its_rule_reads_them(key):
+    params = TABLE.params(search={key: [0.1, 1]}, training={"batch_size": 1000}, federated={})
+    params["datasets"]["records"]["public_path"] = "data/public.csv"
+    training = Training(Params.model_validate(params), "main", lambda: None)
+    assert training.experiment.reads_public(training.dataset) == (training.plan.rule == "dp_lac")
 
 
 def test_the_noised_scores_choose_and_not_the_exact_ones(tmp_path, monkeypatch):
