@@ -22,6 +22,7 @@ experiments:
     workload: classification
     privacy: {noise_multiplier: 1, delta: 1.0e-5}
     study: padding
+    repeats: 3
     model: {width: 8}
     training: {steps: 100, batch_size: 200, learning_rate: 0.005}
     evaluation: {records: 1000, robustness: {records: 100, steps: 10}, fairness: {gradient_units: 0}}

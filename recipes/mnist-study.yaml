@@ -20,23 +20,26 @@ datasets:
 
 experiments:
   # The digit 8 is cut to a tenth. What does it lose to clipping and to noise, and what helps?
-  main:
+  private:
     dataset: rare-8
     workload: classification
     privacy: {epsilon: 8, delta: 1.0e-5}
     study: rare-digit
-    repeats: 3
+    paired: true
+    repeats: 5
     model: {width: 8}
     logit_adjustment: 0    # so that the arms show what the 8 loses; the report has other strengths
     training: {steps: 300, batch_size: 512, learning_rate: 0.02}
     evaluation: {robustness: {records: 100, steps: 10}}
-  plain: {extends: main, privacy: none}
+  main: {extends: private, study: released, paired: false, repeats: 1}    # with secret noise
+  plain: {extends: private, privacy: none}
   clipping-only: {extends: plain, training: {keep_clipping: true}}
-  augmentation: {extends: main, augmentation: 4}
-  freeze-smallest: {extends: main, training: {freeze: smallest}}
-  freeze-largest: {extends: main, training: {freeze: largest}}
-  automatic: {extends: main, training: {clipping: automatic}}
-  larger-clip: {extends: main, training: {clip_norm: 8}}
+  adjusted: {extends: private, logit_adjustment: 2}
+  augmentation: {extends: private, augmentation: 4}
+  freeze-smallest: {extends: private, training: {freeze: smallest}}
+  freeze-largest: {extends: private, repeats: 3, training: {freeze: largest}}
+  automatic: {extends: private, repeats: 3, training: {clipping: automatic}}
+  larger-clip: {extends: private, repeats: 3, training: {clip_norm: 8}}
 
   # Accuracy over padding, which weakens the features, and noise.
   padded-0-noise-1:
@@ -44,8 +47,10 @@ experiments:
     workload: classification
     privacy: {noise_multiplier: 1, delta: 1.0e-5}
     study: padding
+    paired: true
+    repeats: 5
     training: {steps: 100, batch_size: 200, learning_rate: 0.01}
-    evaluation: {records: 1000, robustness: {records: 100, steps: 10}, fairness: {gradient_units: 0}}
+    evaluation: {records: 1000, robustness: {records: 200, steps: 10}, fairness: {gradient_units: 0}}
   padded-0-noise-4: {extends: padded-0-noise-1, dataset: mnist, privacy: {noise_multiplier: 4}}
   padded-0.25-noise-1: {extends: padded-0-noise-1, dataset: padded-0.25, privacy: {noise_multiplier: 1}}
   padded-0.25-noise-4: {extends: padded-0-noise-1, dataset: padded-0.25, privacy: {noise_multiplier: 4}}
@@ -75,3 +80,16 @@ experiments:
   pretrained-45: {extends: pretrained-0, dataset: turned-45}
   fresh-90: {extends: fresh-0, dataset: turned-90}
   pretrained-90: {extends: pretrained-0, dataset: turned-90}
+
+# The paper gives no figures, so each claim is of five points.
+claims:
+  small-group: {arm: private, control: plain, metric: group_gap, change: 0.05}
+  clipping: {arm: clipping-only, control: plain, metric: group_gap, change: 0.05}
+  long-tail: {arm: private, control: plain, metric: accuracy, long_tail: true, change: -0.05}
+  augmentation: {arm: augmentation, control: private, metric: worst_group_accuracy, change: 0.05}
+  freezing: {arm: freeze-smallest, control: private, metric: worst_group_accuracy, change: 0.05}
+  adjustment: {arm: adjusted, control: private, metric: worst_group_accuracy, change: 0.05}
+  padding: {arm: padded-0.75-noise-1, control: padded-0-noise-1, metric: adversarial_accuracy, change: -0.05}
+  noise: {arm: steps-200-noise-4, control: steps-200-noise-1, metric: adversarial_accuracy, change: -0.05}
+  steps: {arm: steps-200-noise-4, control: steps-50-noise-4, metric: adversarial_accuracy, change: -0.05}
+  rotation: {arm: pretrained-90, control: fresh-90, metric: accuracy, change: -0.05}

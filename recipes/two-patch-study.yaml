@@ -17,41 +17,46 @@ datasets:
 
 experiments:
   # Each remedy, at sigma_n 0.1.
-  main:
+  private:
     dataset: patches
     workload: classification
     privacy: {noise_multiplier: 12.8, delta: 1.0e-5}
     study: remedies
-    repeats: 3
-  plain: {extends: main, privacy: none}
+    paired: true
+    repeats: 20
+  main: {extends: private, study: released, paired: false, repeats: 1}    # with secret noise
+  plain: {extends: private, privacy: none}
   clipping-only: {extends: plain, training: {keep_clipping: true}}
-  augmentation: {extends: main, augmentation: 4}
-  freeze-smallest: {extends: main, training: {freeze: smallest}}
-  freeze-largest: {extends: main, training: {freeze: largest}}
-  automatic: {extends: main, training: {clipping: automatic}}
+  adjusted: {extends: private, class_counts: true, logit_adjustment: 1}
+  augmentation: {extends: private, augmentation: 4}
+  freeze-smallest: {extends: private, training: {freeze: smallest}}
+  freeze-largest: {extends: private, training: {freeze: largest}}
+  automatic: {extends: private, training: {clipping: automatic}}
 
   # A weak feature and a small share, each alone.
-  equal-shares: {extends: main, dataset: equal-shares, study: causes}
+  equal-shares: {extends: private, dataset: equal-shares, study: causes}
+  equal-shares-plain: {extends: equal-shares, privacy: none}
   equal-norms: {extends: equal-shares, dataset: equal-norms}
+  equal-norms-plain: {extends: equal-norms, privacy: none}
 
   # Adversarial error against sqrt(steps) * sigma_n.
-  steps-20-noise-1.28: {extends: main, study: attack, repeats: 1, privacy: {noise_multiplier: 1.28}, training: {steps: 20}}
-  steps-80-noise-1.28: {extends: main, study: attack, repeats: 1, privacy: {noise_multiplier: 1.28}, training: {steps: 80}}
-  steps-320-noise-1.28: {extends: main, study: attack, repeats: 1, privacy: {noise_multiplier: 1.28}, training: {steps: 320}}
-  steps-20-noise-3.84: {extends: main, study: attack, repeats: 1, privacy: {noise_multiplier: 3.84}, training: {steps: 20}}
-  steps-80-noise-3.84: {extends: main, study: attack, repeats: 1, privacy: {noise_multiplier: 3.84}, training: {steps: 80}}
-  steps-320-noise-3.84: {extends: main, study: attack, repeats: 1, privacy: {noise_multiplier: 3.84}, training: {steps: 320}}
-  steps-20-noise-12.8: {extends: main, study: attack, repeats: 1, privacy: {noise_multiplier: 12.8}, training: {steps: 20}}
-  steps-80-noise-12.8: {extends: main, study: attack, repeats: 1, privacy: {noise_multiplier: 12.8}, training: {steps: 80}}
-  steps-320-noise-12.8: {extends: main, study: attack, repeats: 1, privacy: {noise_multiplier: 12.8}, training: {steps: 320}}
+  steps-20-noise-1.28: {extends: private, study: attack, repeats: 10, privacy: {noise_multiplier: 1.28}, training: {steps: 20}}
+  steps-80-noise-1.28: {extends: private, study: attack, repeats: 10, privacy: {noise_multiplier: 1.28}, training: {steps: 80}}
+  steps-320-noise-1.28: {extends: private, study: attack, repeats: 10, privacy: {noise_multiplier: 1.28}, training: {steps: 320}}
+  steps-20-noise-3.84: {extends: private, study: attack, repeats: 10, privacy: {noise_multiplier: 3.84}, training: {steps: 20}}
+  steps-80-noise-3.84: {extends: private, study: attack, repeats: 10, privacy: {noise_multiplier: 3.84}, training: {steps: 80}}
+  steps-320-noise-3.84: {extends: private, study: attack, repeats: 10, privacy: {noise_multiplier: 3.84}, training: {steps: 320}}
+  steps-20-noise-12.8: {extends: private, study: attack, repeats: 10, privacy: {noise_multiplier: 12.8}, training: {steps: 20}}
+  steps-80-noise-12.8: {extends: private, study: attack, repeats: 10, privacy: {noise_multiplier: 12.8}, training: {steps: 80}}
+  steps-320-noise-12.8: {extends: private, study: attack, repeats: 10, privacy: {noise_multiplier: 12.8}, training: {steps: 320}}
 
   # The phase map: accuracy over feature norm and noise.
   phase-0.25-1.28:
-    extends: main
+    extends: private
     dataset: norm-0.25
     privacy: {noise_multiplier: 1.28}
     study: phase-map
-    repeats: 1
+    repeats: 10
     evaluation: {robustness: {records: 0}}
   phase-0.25-3.84: {extends: phase-0.25-1.28, dataset: norm-0.25, privacy: {noise_multiplier: 3.84}}
   phase-0.25-12.8: {extends: phase-0.25-1.28, dataset: norm-0.25, privacy: {noise_multiplier: 12.8}}
@@ -75,10 +80,11 @@ experiments:
 
   # Public pre-training, then a short private tuning on features that have turned.
   fresh-0:
-    extends: main
+    extends: private
     dataset: turned-0
     privacy: {noise_multiplier: 3.84}
     study: rotation
+    repeats: 5
     training: {steps: 20, learning_rate: 1}
     evaluation: {robustness: {records: 0}}
   pretrained-0: {extends: fresh-0, pretraining: {steps: 40, learning_rate: 10}}
@@ -90,3 +96,17 @@ experiments:
   pretrained-67.5: {extends: pretrained-0, dataset: turned-67.5}
   fresh-90: {extends: fresh-0, dataset: turned-90}
   pretrained-90: {extends: pretrained-0, dataset: turned-90}
+
+# The paper gives no figures, so each claim is of five points. An abrupt drop is half of the way
+# from 100% to chance, when the noise grows threefold.
+claims:
+  weak-feature: {arm: equal-shares, control: equal-shares-plain, metric: group_gap, change: 0.05}
+  small-group: {arm: equal-norms, control: equal-norms-plain, metric: group_gap, change: 0.05}
+  augmentation: {arm: augmentation, control: private, metric: worst_group_accuracy, change: 0.05}
+  freezing: {arm: freeze-smallest, control: private, metric: worst_group_accuracy, change: 0.05}
+  noise: {arm: steps-80-noise-12.8, control: steps-80-noise-1.28, metric: adversarial_accuracy, change: -0.05}
+  steps: {arm: steps-320-noise-3.84, control: steps-80-noise-3.84, metric: adversarial_accuracy, change: -0.05}
+  adjustment: {arm: adjusted, control: private, metric: worst_group_accuracy, change: 0.05}
+  abrupt-to-0.03: {arm: phase-1-3.84, control: phase-1-1.28, metric: accuracy, change: -0.25}
+  abrupt-to-0.1: {arm: phase-1-12.8, control: phase-1-3.84, metric: accuracy, change: -0.25}
+  abrupt-to-0.3: {arm: phase-1-38.4, control: phase-1-12.8, metric: accuracy, change: -0.25}

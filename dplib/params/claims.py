@@ -41,6 +41,7 @@ class Claim(Settings):
         PlainValidator(_parse_change),
         PlainSerializer(lambda change: f"{change.size}%" if change.is_relative else change.size),
     ]
+    long_tail: bool = False  # whether the figure is that of the hardest tenth, less the rest's
 
     def check(self, experiments: Mapping[str, Experiment]) -> None:
         """Refuse a claim that could not be judged, before anything is trained for it."""

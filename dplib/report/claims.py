@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Literal
 
 from dplib.params.claims import Claim
 from dplib.report.results import Arms, Result
-from dplib.report.scores import Score
+from dplib.report.scores import TAIL, Score
 from dplib.results.diagnostics import GRADIENT_METRICS
+from dplib.results.evaluation import Fairness
 from dplib.results.metrics import Metric
 
 Verdict = Literal["reproduced", "smaller than claimed", "absent", "reversed", "inconclusive"]
@@ -59,7 +60,9 @@ def judge_claims(claims: Mapping[str, Claim], experiments: Arms) -> list[Judgeme
 def judge(name: str, claim: Claim, arm: Result, control: Result) -> Judgement:
     """Pair each repeat of the arm with the same repeat of the control."""
     metric = (arm.report.METRICS | GRADIENT_METRICS)[claim.metric]
-    own, other = (figures_of(result, metric) for result in (arm, control))
+    own, other = (figures_of(result, metric, claim.long_tail) for result in (arm, control))
+    if claim.long_tail:
+        metric = replace(metric, label=f"{metric.label} of the long tail, less the rest's")
     if len(differences := paired_differences(own, other, claim.change.is_relative)) < 2:
         return Judgement(name, claim, metric, reason="some training has no such figure")
     interval = t_interval(differences)
@@ -101,12 +104,22 @@ def verdict_of(interval: Score, claimed: float) -> Verdict:
     return "reproduced" if low >= 0.5 or high - low <= 1 else "inconclusive"
 
 
-def figures_of(result: Result, metric: Metric) -> list[float]:
+def figures_of(result: Result, metric: Metric, long_tail: bool = False) -> list[float]:
     """One for each repeat. Leaving out only those that diverged would flatter the arm."""
     figures = [each.get(metric.key) for each in result.scores.repeats]
-    if metric.key in GRADIENT_METRICS:
+    if long_tail:
+        figures = [_tail_gap(each, metric.key) for each in result.fairness]
+    elif metric.key in GRADIENT_METRICS:
         figures = [result.diagnostics.of_repeat(metric.key, each) for each in range(len(figures))]
     return [] if None in figures else figures
+
+
+def _tail_gap(repeat: Fairness, key: str) -> float | None:
+    parts = (repeat.long_tail.get(name) for name in TAIL)
+    tail, rest = (
+        part.figures[key].value if part and key in part.figures else None for part in parts
+    )
+    return None if tail is None or rest is None else tail - rest
 
 
 def _beats_baselines(result: Result) -> bool:

@@ -37,8 +37,8 @@ def arm(federated):
     return make
 
 
-def claim(change):
-    return Claim(arm="a", control="b", metric="accuracy", change=change)
+def claim(change, **keys):
+    return Claim(arm="a", control="b", metric="accuracy", change=change, **keys)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -82,6 +82,14 @@ def test_the_interval_is_that_of_a_paired_t_test(arm):
 def test_a_study_that_could_not_see_the_effect_is_inconclusive(arm, own, control, said):
     line = judge("gain", claim(0.1), arm(own), arm(control)).describe()
     assert line.startswith(f"inconclusive, since {said}.")
+
+
+def test_a_claim_on_the_long_tail_is_of_what_it_loses_beyond_the_rest(made):
+    own, control = made("own", big=0.8, small=0.5), made("control", big=0.9, small=0.8)
+    found = judge("tail", claim(-0.2, long_tail=True), own, control)
+    assert found.differences == pytest.approx([(0.5 - 0.8) - (0.8 - 0.9)] * 3)
+    without = replace(own, fairness=[changed(each, long_tail={}) for each in own.fairness])
+    assert judge("tail", claim(-0.2, long_tail=True), without, control).interval is None
 
 
 def params_with(**keys):

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from dplib.report.blocks import Block, Cell, Heading, Plot, Table, Text, link
+from dplib.report.blocks import Block, Cell, Heading, Note, Plot, Table, Text, link
 from dplib.report.claims import Judgement
 from dplib.report.plotting import BLUE, GREY, ORANGE, new_panels, shortened, with_bars
 
@@ -39,13 +39,14 @@ def _row(judgement: Judgement) -> list[Cell]:
         measured = Cell(value, [f"{low} to {high}", f"{len(judgement.differences)} pairs"])
     means = [*map(metric.format, judgement.means)] or [None, None]
     points = "points" if metric.is_share and not claim.change.is_relative else None
+    why = Note(judgement.reason, "name") if judgement.reason else None  # a tone that wraps
     return [
         Cell(judgement.name, [metric.label]),
         Cell(link(claim.arm), [means[0]]),
         Cell(link(claim.control), [means[1]]),
         Cell(judgement.format(claim.change.size), [points]),
         measured,
-        Cell(judgement.verdict, [judgement.reason], "warning" if judgement.reason else None),
+        Cell(judgement.verdict, [why], "warning" if why else None),
     ]
 
 
