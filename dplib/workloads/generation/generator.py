@@ -16,6 +16,7 @@ from torch import Tensor
 
 from dplib.privacy.clipping import Batch
 from dplib.training.devices import sized_for
+from dplib.workloads.common.text.models import byte_ids
 from dplib.workloads.common.text.tokens import by_length, inputs_of, on_device, padded
 from dplib.workloads.generation.config import INPUT, CausalModel
 
@@ -159,13 +160,16 @@ def encode_prompts(tokenizer: Any, inputs: Sequence[str], model: CausalModel) ->
     before, after = model.prompt.split(INPUT)
     start = [each for each in tokenizer("")["input_ids"][:1] if each == tokenizer.bos_token_id]
     head, ending = _encode(tokenizer, [before, after], special=True)
-    whole = _encode(tokenizer, [before + given + after for given in inputs], special=True)
-    # The prompt may have special tokens. An input that spells one out stays plain text.
-    specials = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
-    spelt_out = re.compile("|".join(map(re.escape, specials)))
-    for row, given in enumerate(inputs):
-        if spelt_out.search(given):
-            whole[row] = head + _encode(tokenizer, [given])[0] + ending
+    if model.pretrained:
+        whole = _encode(tokenizer, [before + given + after for given in inputs], special=True)
+        # The prompt may have special tokens. An input that spells one out stays plain text.
+        specials = [str(each) for each in tokenizer.added_tokens_decoder.values() if each.special]
+        spelt_out = re.compile("|".join(map(re.escape, specials)))
+        for row, given in enumerate(inputs):
+            if spelt_out.search(given):
+                whole[row] = head + _encode(tokenizer, [given])[0] + ending
+    else:  # no token spans two bytes
+        whole = [head + byte_ids(given) + ending for given in inputs]
     whole, limit = [start + ids for ids in whole], model.max_input_tokens
     ending = ending[-limit:]
     cut = [ids if len(ids) <= limit else ids[: limit - len(ending)] + ending for ids in whole]
@@ -177,9 +181,10 @@ def encode_prompts(tokenizer: Any, inputs: Sequence[str], model: CausalModel) ->
 def encode_targets(tokenizer: Any, targets: Sequence[str], model: CausalModel) -> Encoded:
     """Each target with its end-of-text token, which a target that is cut short does not get."""
     space = "" if model.prompt[-1].isspace() else " "
-    whole = _encode(tokenizer, [space + target for target in targets])
-    limit = model.max_target_tokens
-    ids = [[*each, tokenizer.eos_token_id][:limit] for each in whole]
+    texts = [space + target for target in targets]
+    whole = _encode(tokenizer, texts) if model.pretrained else [*map(byte_ids, texts)]
+    limit, end = model.max_target_tokens, tokenizer.eos_token_id
+    ids = [[*each, end][:limit] for each in whole]
     return Encoded(ids, sum(len(each) >= limit for each in whole))
 
 

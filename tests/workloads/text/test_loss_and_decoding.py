@@ -8,7 +8,9 @@ from transformers import AutoModelForCausalLM
 
 from dplib.privacy.clipping import Clipper
 from dplib.privacy.stream import SecretStream, UnitDraws
+from dplib.workloads.common.text.models import byte_tokenizer
 from dplib.workloads.common.text.workload import TextRecords
+from dplib.workloads.generation.config import CausalModel
 from dplib.workloads.generation.generator import encode_prompts, encode_targets
 from tests.workloads.text.models import ARCHITECTURES, save_model, workload
 
@@ -121,3 +123,23 @@ def test_an_author_gives_distinct_records_evenly_whoever_else_is_drawn():
         assert alone["number"].equal(batch["number"][units == 1])
         counts[batch["number"]] += 1
     assert counts == pytest.approx([300] * 7 + [700] * 2, abs=50)
+
+
+@pytest.mark.parametrize("prompt", ["{input}\n", "<|endoftext|>Q: {input} A:"])
+def test_a_fresh_model_reads_texts_as_the_tokenizer_of_its_release_does(prompt):
+    every_byte = "".join(map(chr, [*range(0x800), *range(0x800, 0xD800, 0x800), 0xE000, 0xF000]))
+    every_byte += "".join(map(chr, range(0x10000, 0x110000, 0x30000)))
+    texts, tokenizer = [every_byte, "", " a  b ", "<|endoftext|>"], byte_tokenizer()
+    for limit in (8, 8192):
+        keys = {"prompt": prompt, "max_input_tokens": limit, "max_target_tokens": limit}
+        fresh, by_library = (CausalModel(pretrained=name, **keys) for name in (None, "folder"))
+        for encode in (encode_prompts, encode_targets):
+            assert encode(tokenizer, texts, fresh) == encode(tokenizer, texts, by_library)
+
+
+def test_init_std_scales_a_fresh_model_and_is_in_no_config_that_leaves_it_out():
+    usual, wide = (workload(pretrained="none", fresh=keys) for keys in ({}, {"init_std": 0.2}))
+    tables = [each.build().module.get_input_embeddings().weight for each in (usual, wide)]
+    assert [table.std().item() for table in tables] == pytest.approx([0.02, 0.2], rel=0.05)
+    assert "init_std" not in usual.config()["model"]["fresh"]  # paid models are found by it
+    assert wide.config()["model"]["fresh"]["init_std"] == 0.2

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from dplib.params.experiments import Experiment, NllPublication, TransformerSize
-from dplib.params.fields import Count, Decay, OneOrSeveral, Positive, Settings, Words
+from dplib.params.fields import Count, Decay, OneOrSeveral, Positive, Settings, Words, unless_set
 from dplib.params.training import Training
 
 
@@ -27,6 +27,7 @@ class FreshModel(TransformerSize):
     width: Count = 64
     depth: Count = 2
     heads: Count = 2
+    init_std: Positive = unless_set(0.02)
 
 
 class TextTraining(Training):

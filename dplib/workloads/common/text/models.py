@@ -87,6 +87,7 @@ def fresh_causal_model(size: FreshModel, positions: int) -> tuple[Any, Any]:
         n_embd=size.width,
         n_layer=size.depth,
         n_head=size.heads,
+        initializer_range=size.init_std,
         activation_function="gelu",
         bos_token_id=tokenizer.eos_token_id,
         eos_token_id=tokenizer.eos_token_id,
@@ -101,6 +102,18 @@ def byte_tokenizer() -> Any:
 
     tokens = [*sorted(ByteLevel.alphabet()), _END]
     return GPT2Tokenizer(vocab={token: number for number, token in enumerate(tokens)}, merges=[])
+
+
+# GPT-2's alphabet has the printable bytes first, and then the others.
+_PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
+_BYTE_IDS = bytes.maketrans(
+    bytes(sorted(range(256), key=lambda byte: byte not in _PRINTABLE)), bytes(range(256))
+)
+
+
+def byte_ids(text: str) -> list[int]:
+    """What `byte_tokenizer` makes of plain text. That takes as long as a small model's step."""
+    return [*text.encode().translate(_BYTE_IDS)]
 
 
 def add_adapters(network: Any, lora: Lora, task: str) -> Any:

@@ -1,12 +1,12 @@
 """Texts as token ids. A record's tokens depend on that record and on public settings alone."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 import polars as pl
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from dplib.privacy.clipping import Batch
 
@@ -18,9 +18,11 @@ def inputs_of(table: pl.DataFrame) -> list[str]:
 
 def padded(rows: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
     """The rows padded on the right with zeros, to a width of at least two, and their lengths."""
-    tensors = [torch.tensor(ids, dtype=torch.long) for ids in ([0, 0], *rows)]
-    lengths = torch.tensor([len(ids) for ids in rows], dtype=torch.long)
-    return pad_sequence(tensors, batch_first=True)[1:], lengths
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    is_real = np.arange(lengths.max(initial=2)) < lengths[:, None]
+    tokens = np.zeros(is_real.shape, np.int64)
+    tokens[is_real] = np.fromiter(chain.from_iterable(rows), np.int64)
+    return torch.from_numpy(tokens), torch.from_numpy(lengths)
 
 
 def by_length(lengths: Sequence[int], tokens_at_once: int) -> Iterator[list[int]]:
