@@ -23,10 +23,13 @@ experiments:
       steps: 410
       batch_size: 1024
       clip_norm: 0.7              # 0.1 for each of the 49 blocks
+      clipping: per_matrix        # as in the paper's first version
       optimizer: muon
       learning_rate: 0.01
       muon: {adam_learning_rate: 0.002}
     runtime: {microbatch_size: 64}
     evaluation: {records: 5000, inputs: 5000, beams: 5}
   muon-bc: {extends: main, training: {optimizer: muon_bc}}
-  adam: {extends: main, training: {optimizer: adam, learning_rate: 0.002, clip_norm: 0.1}}
+  adam:
+    extends: main
+    training: {optimizer: adam, learning_rate: 0.002, clip_norm: 0.1, clipping: flat}

@@ -1,4 +1,5 @@
 # Five optimisers at one epsilon, on a pretrained model small enough for two cores.
+# Its batches are too small to test the claims of the DP-Muon paper; `e2e-tiny` does that.
 # Data: the E2E NLG challenge of Novikova, Dušek and Rieser (2017), CC BY-SA 4.0.
 # The data is public. On private data every trial and repeat would be charged.
 datasets:
@@ -42,9 +43,11 @@ experiments:
     evaluation: {records: 200, inputs: 100}
   sgd: {extends: main, training: {optimizer: sgd, learning_rate: 0.012}}
   adam-bc: {extends: main, training: {optimizer: adam_bc, learning_rate: 0.00014}}
-  muon: {extends: main, training: {optimizer: muon, learning_rate: 0.002}}
+  muon: {extends: main, training: {optimizer: muon, clipping: per_matrix, learning_rate: 0.002}}
   muon-faster: {extends: muon, training: {learning_rate: 0.0027}}    # the control: 1.35 times
-  muon-bc: {extends: main, training: {optimizer: muon_bc, learning_rate: 0.0015}}
+  muon-bc:
+    extends: main
+    training: {optimizer: muon_bc, clipping: per_matrix, learning_rate: 0.0015}
 
   # Four learning rates for each, once, scored on the dev set.
   adam-1:
@@ -65,11 +68,13 @@ experiments:
   adam-bc-2: {extends: adam-1, training: {optimizer: adam_bc, learning_rate: 0.00014}}
   adam-bc-3: {extends: adam-1, training: {optimizer: adam_bc, learning_rate: 0.0002}}
   adam-bc-4: {extends: adam-1, training: {optimizer: adam_bc, learning_rate: 0.0004}}
-  muon-1: {extends: adam-1, training: {optimizer: muon, learning_rate: 0.001}}
-  muon-2: {extends: adam-1, training: {optimizer: muon, learning_rate: 0.002}}
-  muon-3: {extends: adam-1, training: {optimizer: muon, learning_rate: 0.004}}
-  muon-4: {extends: adam-1, training: {optimizer: muon, learning_rate: 0.008}}
-  muon-bc-1: {extends: adam-1, training: {optimizer: muon_bc, learning_rate: 0.00075}}
-  muon-bc-2: {extends: adam-1, training: {optimizer: muon_bc, learning_rate: 0.0015}}
-  muon-bc-3: {extends: adam-1, training: {optimizer: muon_bc, learning_rate: 0.003}}
-  muon-bc-4: {extends: adam-1, training: {optimizer: muon_bc, learning_rate: 0.006}}
+  muon-1: {extends: adam-1, training: {optimizer: muon, clipping: per_matrix, learning_rate: 0.001}}
+  muon-2: {extends: adam-1, training: {optimizer: muon, clipping: per_matrix, learning_rate: 0.002}}
+  muon-3: {extends: adam-1, training: {optimizer: muon, clipping: per_matrix, learning_rate: 0.004}}
+  muon-4: {extends: adam-1, training: {optimizer: muon, clipping: per_matrix, learning_rate: 0.008}}
+  muon-bc-1:
+    extends: adam-1
+    training: {optimizer: muon_bc, clipping: per_matrix, learning_rate: 0.00075}
+  muon-bc-2: {extends: muon-bc-1, training: {learning_rate: 0.0015}}
+  muon-bc-3: {extends: muon-bc-1, training: {learning_rate: 0.003}}
+  muon-bc-4: {extends: muon-bc-1, training: {learning_rate: 0.006}}

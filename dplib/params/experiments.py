@@ -332,7 +332,9 @@ class Experiment(Settings):
 
     def with_earlier_defaults(self) -> Self:
         """The experiment as the dplib before recipes read it, for a training that began then."""
-        return self
+        earlier = self.model_copy()
+        vars(earlier)["training"] = self.training.with_earlier_clipping()
+        return earlier
 
     def recipe(self, units: float, mu: float) -> Recipe:
         """The `training` defaults for about `units` training units and a budget of `mu`.

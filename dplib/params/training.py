@@ -1,7 +1,7 @@
 """The training settings that all workloads share: privacy, optimiser, clients, runtime."""
 
 import re
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -171,7 +171,6 @@ def read_number_or_auto(given: Any) -> float | Literal["auto"]:
 
 
 _FINITE = TypeAdapter(Positive, config=ConfigDict(allow_inf_nan=False))
-_FOLLOWS_THE_OPTIMIZER = cast(Any, None)
 
 
 class Training(Settings):
@@ -181,7 +180,7 @@ class Training(Settings):
     batch_size: Count = 128
     clip_norm: Annotated[float | Literal["auto"], PlainValidator(read_number_or_auto)] = 0.5
     threshold: ThresholdOrName = Threshold()
-    clipping: Literal["flat", "per_matrix", "automatic"] = _FOLLOWS_THE_OPTIMIZER
+    clipping: Literal["flat", "per_matrix", "automatic"] = "flat"
     keep_clipping: bool = False
     freeze: Annotated[Literal["smallest", "largest"] | None, OrNone] = None
     optimizer: Literal["sgd", "adam", "adam_bc", "muon", "muon_bc"] = "adam"
@@ -212,6 +211,11 @@ class Training(Settings):
         # No one number suits updates, whose size follows the local rate.
         return self.with_defaults(clip_norm="auto", **averaging)
 
+    def with_earlier_clipping(self) -> Self:
+        """These settings as dplib 0.1 read them, where Muon clipped each matrix by default."""
+        is_apart = self.uses_muon and self.clipping == "flat"
+        return self.with_defaults(clipping="per_matrix") if is_apart else self
+
     @property
     def has_unread_options(self) -> bool:
         """Whether `threshold` sets options, and leaves the rule to be `fixed`."""
@@ -223,10 +227,8 @@ class Training(Settings):
         is_other = "clipping" in self.model_fields_set and self.clipping != "automatic"
         if self.threshold.rule == "automatic" and is_other:
             raise ValueError("the rule `automatic` is a way of clipping; set `clipping` to it too")
-        if self.clipping is _FOLLOWS_THE_OPTIMIZER:
-            # Past pydantic, which would count the key among those that the user set.
-            vars(self)["clipping"] = "per_matrix" if self.uses_muon else "flat"
         if self.threshold.rule == "automatic":
+            # Past pydantic, which would count the key among those that the user set.
             vars(self)["clipping"] = "automatic"
         return self
 

@@ -88,7 +88,7 @@ def _add_gradients(
         splits["train"], repeats[0], settings.fairness.gradient_units, settings.seed
     )
     device = resolve_device(runtime.device)
-    meter = GradientMeter(experiment.training.clipping, federated, device, runtime.microbatch_size)
+    meter = GradientMeter(run.training.clipping, federated, device, runtime.microbatch_size)
     untrained = workload.initial_model(splits.get("public"))
     initial = {
         first: meter.measure(partial(workload.objective, untrained), samples, first)

@@ -80,6 +80,7 @@ def test_the_statement_of_a_per_matrix_fit_prices_the_noise_that_each_block_got(
     monkeypatch.setattr(ScheduledOptimizer, "step", listen_to_step)
     settings = {"population": 10, "batch_size": 5, "steps": 40, "clip_norm": 1e-3}
     settings |= {"noise_multiplier": 3, "delta": DELTA, "optimizer": "muon_bc", "progress": False}
+    settings["clipping"] = "per_matrix"
     _, statement = fit(network(), error, {"x": torch.randn(1, 8)}, **settings)
 
     def block(tensors, name):
@@ -108,28 +109,17 @@ def test_each_optimizer_learns_through_fit(optimizer):
     assert error(model.cpu(), data).mean() < 0.3 * before
 
 
-class MuonByDefault(Training):
-    optimizer: str = "muon"
-
-
-class AutomaticByDefault(MuonByDefault):
-    clipping: str = "automatic"
-
-
 @pytest.mark.parametrize(
-    ("kind", "given", "clipping"),
+    ("given", "clipping"),
     [
-        (Training, {}, "flat"),
-        (Training, {"optimizer": "muon_bc"}, "per_matrix"),
-        (Training, {"optimizer": "muon", "clipping": "flat"}, "flat"),
-        (Training, {"optimizer": "adam_bc", "clipping": "per_matrix"}, "per_matrix"),
-        (MuonByDefault, {}, "per_matrix"),
-        (MuonByDefault, {"optimizer": "adam"}, "flat"),
-        (AutomaticByDefault, {}, "automatic"),
+        ({}, "flat"),
+        ({"optimizer": "muon_bc"}, "flat"),
+        ({"optimizer": "muon", "clipping": "per_matrix"}, "per_matrix"),
+        ({"threshold": {"rule": "automatic"}}, "automatic"),
     ],
 )
-def test_clipping_follows_the_optimizer_without_counting_as_set(kind, given, clipping):
-    training = kind(**given)
+def test_a_default_clipping_does_not_count_as_set(given, clipping):
+    training = Training(**given)
     assert training.clipping == training.model_dump(mode="json")["clipping"] == clipping
     assert training.model_dump(exclude_unset=True) == given
-    assert kind(**training.model_dump()).model_dump() == training.model_dump()
+    assert Training(**training.model_dump()).model_dump() == training.model_dump()

@@ -123,6 +123,30 @@ def test_a_training_that_replaces_an_earlier_one_takes_the_present_defaults(work
     assert workspace.charges == 3
 
 
+@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize(
+    ("given", "earlier", "present"),
+    [
+        ({"optimizer": "muon"}, "per_matrix", "flat"),
+        ({"optimizer": "muon", "clipping": "flat"}, "flat", "flat"),
+        ({"optimizer": "muon", "threshold": "automatic"}, "automatic", "automatic"),
+        ({"optimizer": "adam"}, "flat", "flat"),
+    ],
+)
+def test_muon_used_to_clip_each_matrix(workload, given, earlier, present):
+    main = Params.model_validate(WORKLOADS[workload].params(training=given)).experiments["main"]
+    assert main.with_earlier_defaults().training.clipping == earlier
+    assert main.training.clipping == present
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_paid_training_by_muon_keeps_its_clipping(workspace, dies):
+    keys = {"model": {"name": "mlp"}, "training": {"steps": 2, "optimizer": "muon"}}
+    workspace.train_earlier(dies, **keys)
+    assert workspace.train()["training"]["clipping"] == "per_matrix"
+    assert workspace.charges == 1
+
+
 def test_an_earlier_default_that_is_spelt_out_costs_nothing(workspace):
     workspace.train_earlier()
     workspace.configure(main={"training": QUICK["training"] | {"learning_rate": 0.1}})

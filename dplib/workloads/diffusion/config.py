@@ -461,6 +461,7 @@ class SeriesExperiment(Experiment):
     def with_earlier_defaults(self) -> Self:
         earlier = self.model_copy()
         vars(earlier).update(self._earlier, windows=self.windows.with_defaults(held_out=None))
+        vars(earlier)["training"] = earlier.training.with_earlier_clipping()
         earlier._earlier = {}
         return earlier
 

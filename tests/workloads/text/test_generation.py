@@ -54,7 +54,11 @@ def finished(tmp_path_factory):
     save_model(folder / "base")
     settings = params()
     settings["experiments"]["main"] |= {"study": "both"}
-    settings["experiments"]["main"]["training"] = {"steps": 6, "optimizer": "muon_bc"}
+    settings["experiments"]["main"]["training"] = {
+        "steps": 6,
+        "optimizer": "muon_bc",
+        "clipping": "per_matrix",
+    }
     settings["experiments"]["main"]["evaluation"] = {"inputs": 4, "examples": ["<b>oven</b>"]}
     rows = [
         [f"row {number}", note.upper()[::-1]]

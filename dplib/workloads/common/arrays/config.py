@@ -89,8 +89,8 @@ class BaseTableExperiment(ArrayExperiment):
         return self
 
     def with_earlier_defaults(self) -> Self:
-        earlier = super().with_earlier_defaults().model_copy()
-        training = self.training.with_defaults(**self.DEFAULTS[self.model.name])
+        earlier = super().with_earlier_defaults()
+        training = earlier.training.with_defaults(**self.DEFAULTS[self.model.name])
         model = self.model.with_defaults(standardize=False)
         vars(earlier).update(model=model, training=training.serving(self.federated))
         return earlier
