@@ -1,6 +1,6 @@
 # Bounded against vanilla AdaLN-Zero (Huang et al., arXiv 2602.22610), shrunk for a CPU.
 # Paired arms share their start, lots, masks and noise, so only `main` is released.
-# Each learning rate was the best for both arms together, on the months before the test.
+# The learning rates were tuned for both arms together, on the months before the test.
 # Data: the ETT files of Zhou et al. (Informer, AAAI 2021), CC BY-ND 4.0.
 datasets:
   meter:                          # simulated, with outliers in the months that are trained on
