@@ -5,6 +5,7 @@ python -m benchmarks.adaln
 
 import statistics
 from datetime import timedelta
+from typing import Any
 
 import torch
 import typer
@@ -60,7 +61,8 @@ def _trainer(settings: dict[str, object], windows: int, steps: int) -> Trainer:
     records = WindowRecords.by_series(panel, SHAPE, per_unit=1)
     training = Training(steps=_WARM_UP + steps, batch_size=windows, clip_norm=1, learning_rate=7e-4)
     plan = plan_training(Privacy(noise_multiplier=1, delta=1e-5), training, windows)
-    objective = Objective(model, StepDiffusion.loss, records, part_of)
+    loss: Any = StepDiffusion.loss
+    objective = Objective(model, loss, records, part_of)
     return Trainer(objective, plan, Runtime(device="cpu"), SecretStream(b"benchmark"))
 
 
