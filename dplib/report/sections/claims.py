@@ -37,7 +37,7 @@ def _row(judgement: Judgement) -> list[Cell]:
     if judgement.interval:
         value, low, high = map(judgement.format, judgement.interval)
         measured = Cell(value, [f"{low} to {high}", f"{len(judgement.differences)} pairs"])
-    means = [*map(metric.format, judgement.means)] or [None, None]
+    means = [*map(metric.format, judgement.means)] or ["", ""]
     points = "points" if metric.is_share and not claim.change.is_relative else None
     why = Note(judgement.reason, "name") if judgement.reason else None  # a tone that wraps
     return [
