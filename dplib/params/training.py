@@ -246,7 +246,9 @@ class Pretraining(Settings):
     def like(self, training: Training, **others: Any) -> Training:
         """The whole settings. A key that is left out is as in `others`, or else in `training`."""
         shared = training.model_dump(include=_OPTIMISATION)
-        return Training(**shared | others | self.model_dump(exclude_none=True))
+        whole = Training(**shared | others | self.model_dump(exclude_none=True))
+        # These settings are in the config by which a paid model is found, so their defaults stay.
+        return whole.with_earlier_clipping()
 
 
 def _check_device(name: str) -> str:

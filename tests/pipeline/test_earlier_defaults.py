@@ -15,7 +15,7 @@ from dplib.stages.planning import Training
 from dplib.stages.trained import RUN, WEIGHTS
 from dplib.training.trainer import Trainer
 from tests.support import stages
-from tests.support.workloads import LABELLED_NOTES, PICTURES, VISITS, WORKLOADS
+from tests.support.workloads import LABELLED_NOTES, METERS, PAPER, PICTURES, VISITS, WORKLOADS
 
 MAIN = {
     "dataset": "records",
@@ -145,6 +145,13 @@ def test_a_paid_training_by_muon_keeps_its_clipping(workspace, dies):
     workspace.train_earlier(dies, **keys)
     assert workspace.train()["training"]["clipping"] == "per_matrix"
     assert workspace.charges == 1
+
+
+@pytest.mark.parametrize("given", [{}, {"clipping": "flat"}])
+@pytest.mark.parametrize("key", ["calibration", "pretraining"])
+def test_the_runs_before_a_training_by_muon_are_as_its_paid_config_has_them(given, key):
+    keys = PAPER | {"training": {"optimizer": "muon"} | given, "pretraining": {"steps": 2}}
+    assert training_of(METERS, True, **keys).unstarted.config()[key]["clipping"] == "per_matrix"
 
 
 def test_an_earlier_default_that_is_spelt_out_costs_nothing(workspace):
