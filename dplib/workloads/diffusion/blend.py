@@ -16,6 +16,7 @@ from dplib.params.fields import Probability
 from dplib.privacy.clipping import Batch
 from dplib.workloads.diffusion import pretrained_files as files
 from dplib.workloads.diffusion.config import Blend
+from dplib.workloads.diffusion.features import masked_mean
 from dplib.workloads.diffusion.forecaster import Forecaster, Prediction
 from dplib.workloads.diffusion.marginals import Marginals
 from dplib.workloads.diffusion.pretrained import Pretrained, are_forecasts
@@ -127,9 +128,9 @@ class Average:
 
     def _weights(self, batch: Batch) -> Tensor:
         """(rows, channels, 1). Bolt blurs a day that repeats closely, as a heated home's does."""
-        repeats = _autocorrelation(batch, self.own.shape)
         if self.pretrained.takes_covariates:  # Chronos-2
-            return torch.full_like(repeats, self.weight)
+            return torch.full_like(batch["values"][..., :1], self.weight)
+        repeats = _autocorrelation(batch, self.own.shape)
         return self.weight * (2 * (1 - repeats).square()).clamp(max=1)
 
     def _theirs(
@@ -154,8 +155,7 @@ class Average:
 def _autocorrelation(batch: Batch, shape: WindowShape) -> Tensor:
     """Of each series' history, after one period. It is 0 where there is nothing to compare."""
     values, seen = (batch[key][..., : shape.context] for key in ("values", "observed"))
-    mean = values.sum(2, keepdim=True) / seen.sum(2, keepdim=True).clamp(min=1)
-    centred, lag = values - mean, shape.period
+    centred, lag = values - masked_mean(values, seen, 2), shape.period
     both = seen[..., lag:] & seen[..., :-lag]
     later, earlier = centred[..., lag:] * both, centred[..., :-lag] * both
     squares = (later.square() + earlier.square()).sum(2, keepdim=True)

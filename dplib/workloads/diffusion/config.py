@@ -40,6 +40,7 @@ from dplib.params.fields import (
     format_duration,
     parse_duration,
     suggest,
+    unless_set,
 )
 from dplib.params.recipes import Recipe, batch_size_for
 from dplib.params.training import Pretraining, Privacy, Training
@@ -225,9 +226,9 @@ class PaperModel(_Transformer):
     scaling: Scaling
     # Departures from the paper, without which a small model learns too slowly. Paid models are
     # found by their settings, so each of these stays out of them unless it is used.
-    prediction: Literal["noise", "v"] = Field("noise", exclude_if=lambda given: given == "noise")
-    centred: bool = Field(False, exclude_if=lambda given: not given)
-    profile: bool = Field(False, exclude_if=lambda given: not given)
+    prediction: Literal["noise", "v"] = unless_set("noise")
+    centred: bool = unless_set(False)
+    profile: bool = unless_set(False)
 
 
 def _model(given: Any) -> DiffusionModel | PaperModel:
