@@ -98,7 +98,8 @@ experiments:
   clip-2-vanilla: {extends: clip-2, model: {adaln: vanilla}}
   meter-0.03: {extends: meter-0.1, privacy: {noise_multiplier: 0.03}}
   meter-0.03-vanilla: {extends: meter-0.03, model: {adaln: vanilla}}
-  meter-0.2: {extends: meter-0.1, privacy: {noise_multiplier: 0.2}}
+  # This claim is smaller. Its seed is not that of the runs that showed how many pairs it needs.
+  meter-0.2: {extends: meter-0.1, privacy: {noise_multiplier: 0.2}, seed: 1, repeats: 30}
   meter-0.2-vanilla: {extends: meter-0.2, model: {adaln: vanilla}}
 
 # Each change is the paper's. It has none at epsilon 8, so that of its headline noise stands in.

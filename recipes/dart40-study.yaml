@@ -43,7 +43,9 @@ experiments:
     extends: main
     training: {threshold: automatic}
     search: {training.clip_norm: [4, 8, 16, 32, 64]}
-  dynamic-search: {extends: automatic-search, training: {threshold: dynamic}}
+  # The dynamic rule varies most. Its seed is not that of the runs that showed how much.
+  dynamic-search: {extends: automatic-search, seed: 1, repeats: 20, training: {threshold: dynamic}}
+  dp-lac-20: {extends: main, seed: 1, repeats: 20}
   fixed-search:
     extends: automatic-search
     federated: {local_learning_rate: 300}
@@ -61,8 +63,13 @@ experiments:
     training: {clip_norm: 8, threshold: fixed}
   fixed-2: {extends: fixed-8, repeats: 3, training: {clip_norm: 2}}
   fixed-32: {extends: fixed-8, training: {clip_norm: 32}}
-  fixed-128: {extends: fixed-8, repeats: 3, training: {clip_norm: 128}}
+  fixed-128: {extends: fixed-8, training: {clip_norm: 128}}
   fixed-third: {extends: fixed-8, privacy: {epsilon: 1.333}}
+
+  # The paper's start of 8 is about the best clip norm on SST-2, and four times the best on MNLI.
+  # These starts stand in the same way to the best here, and only the rule differs from `fixed`.
+  dp-lac-from-32: {extends: fixed-32, study: start, training: {threshold: dp_lac}}
+  dp-lac-from-128: {extends: fixed-128, study: start, training: {threshold: dp_lac}}
 
   # The local rate that is best without privacy, with the paper's vote and with dplib's.
   fast: {extends: main, study: vote, federated: {local_learning_rate: 1000}}
@@ -72,11 +79,13 @@ experiments:
 claims:
   beats-fixed: {arm: main, control: fixed-search, metric: accuracy, change: 0.066}
   beats-quantile: {arm: main, control: quantile-search, metric: accuracy, change: 0.066}
-  beats-dynamic: {arm: main, control: dynamic-search, metric: accuracy, change: 0.066}
+  beats-dynamic: {arm: dp-lac-20, control: dynamic-search, metric: accuracy, change: 0.066}
   beats-automatic: {arm: main, control: automatic-search, metric: accuracy, change: 0.066}
   beats-a-third: {arm: main, control: fixed-third, metric: accuracy, change: 0.113}
   beats-8: {arm: main, control: fixed-8, metric: accuracy, change: 0.142}
   beats-8-from-8: {arm: dp-lac-from-8, control: fixed-8, metric: accuracy, change: 0.205}
+  from-the-best: {arm: dp-lac-from-32, control: fixed-32, metric: accuracy, change: 0.205}
+  from-too-high: {arm: dp-lac-from-128, control: fixed-128, metric: accuracy, change: 0.129}    # MNLI
   trails-the-best: {arm: main, control: fixed-32, metric: accuracy, change: -0.087}
   dp-clac-trails: {arm: dp-clac, control: main, metric: accuracy, change: -0.044}
   limit-helps: {arm: fast-limited, control: fast, metric: accuracy, change: 0.2}

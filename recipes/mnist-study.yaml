@@ -68,6 +68,17 @@ experiments:
   steps-200-noise-1: {extends: steps-50-noise-1, privacy: {noise_multiplier: 1}, training: {steps: 200}}
   steps-200-noise-4: {extends: steps-50-noise-1, privacy: {noise_multiplier: 4}, training: {steps: 200}}
 
+  # Two small effects need many pairs. Their seed is not that of the runs that showed the spread.
+  unfrozen:
+    extends: private
+    study: freezing
+    seed: 1
+    repeats: 24
+    evaluation: {robustness: {records: 0}, fairness: {gradient_units: 0}}
+  frozen: {extends: unfrozen, training: {freeze: smallest}}
+  shorter: {extends: steps-50-noise-4, study: steps, seed: 1, repeats: 40}
+  longer: {extends: shorter, training: {steps: 200}}
+
   # Pre-training on upright public images, then a short private tuning on turned ones.
   fresh-0:
     extends: padded-0-noise-1
@@ -87,9 +98,9 @@ claims:
   clipping: {arm: clipping-only, control: plain, metric: group_gap, change: 0.05}
   long-tail: {arm: private, control: plain, metric: accuracy, long_tail: true, change: -0.05}
   augmentation: {arm: augmentation, control: private, metric: worst_group_accuracy, change: 0.05}
-  freezing: {arm: freeze-smallest, control: private, metric: worst_group_accuracy, change: 0.05}
+  freezing: {arm: frozen, control: unfrozen, metric: worst_group_accuracy, change: 0.05}
   adjustment: {arm: adjusted, control: private, metric: worst_group_accuracy, change: 0.05}
   padding: {arm: padded-0.75-noise-1, control: padded-0-noise-1, metric: adversarial_accuracy, change: -0.05}
   noise: {arm: steps-200-noise-4, control: steps-200-noise-1, metric: adversarial_accuracy, change: -0.05}
-  steps: {arm: steps-200-noise-4, control: steps-50-noise-4, metric: adversarial_accuracy, change: -0.05}
+  steps: {arm: longer, control: shorter, metric: adversarial_accuracy, change: -0.05}
   rotation: {arm: pretrained-90, control: fresh-90, metric: accuracy, change: -0.05}

@@ -33,6 +33,24 @@ experiments:
   freeze-largest: {extends: private, training: {freeze: largest}}
   automatic: {extends: private, training: {clipping: automatic}}
 
+  # Two small effects need many pairs. Their seed is not that of the runs that showed the spread.
+  unfrozen:
+    extends: private
+    study: freezing
+    seed: 1
+    repeats: 100
+    evaluation: {robustness: {records: 0}, fairness: {gradient_units: 0}}
+  frozen: {extends: unfrozen, training: {freeze: smallest}}
+  shorter:
+    extends: private
+    study: steps
+    seed: 1
+    repeats: 60
+    privacy: {noise_multiplier: 3.84}
+    training: {steps: 80}
+    evaluation: {fairness: {gradient_units: 0}}
+  longer: {extends: shorter, training: {steps: 320}}
+
   # A weak feature and a small share, each alone.
   equal-shares: {extends: private, dataset: equal-shares, study: causes}
   equal-shares-plain: {extends: equal-shares, privacy: none}
@@ -103,9 +121,9 @@ claims:
   weak-feature: {arm: equal-shares, control: equal-shares-plain, metric: group_gap, change: 0.05}
   small-group: {arm: equal-norms, control: equal-norms-plain, metric: group_gap, change: 0.05}
   augmentation: {arm: augmentation, control: private, metric: worst_group_accuracy, change: 0.05}
-  freezing: {arm: freeze-smallest, control: private, metric: worst_group_accuracy, change: 0.05}
+  freezing: {arm: frozen, control: unfrozen, metric: worst_group_accuracy, change: 0.05}
   noise: {arm: steps-80-noise-12.8, control: steps-80-noise-1.28, metric: adversarial_accuracy, change: -0.05}
-  steps: {arm: steps-320-noise-3.84, control: steps-80-noise-3.84, metric: adversarial_accuracy, change: -0.05}
+  steps: {arm: longer, control: shorter, metric: adversarial_accuracy, change: -0.05}
   adjustment: {arm: adjusted, control: private, metric: worst_group_accuracy, change: 0.05}
   abrupt-to-0.03: {arm: phase-1-3.84, control: phase-1-1.28, metric: accuracy, change: -0.25}
   abrupt-to-0.1: {arm: phase-1-12.8, control: phase-1-3.84, metric: accuracy, change: -0.25}
