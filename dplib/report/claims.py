@@ -67,7 +67,7 @@ def judge(name: str, claim: Claim, arm: Result, control: Result) -> Judgement:
         return Judgement(name, claim, metric, reason="some training has no such figure")
     interval = t_interval(differences)
     verdict, reason = verdict_of(interval, claim.change.size), None
-    if not (_beats_baselines(arm) or _beats_baselines(control)):
+    if not any(each.report.beats_baselines(each, metric) for each in (arm, control)):
         verdict, reason = "inconclusive", "neither model beats the simple baselines"
     elif verdict == "inconclusive":
         reason = "the interval is too wide"
@@ -120,8 +120,3 @@ def _tail_gap(repeat: Fairness, key: str) -> float | None:
         part.figures[key].value if part and key in part.figures else None for part in parts
     )
     return None if tail is None or rest is None else tail - rest
-
-
-def _beats_baselines(result: Result) -> bool:
-    best = result.report.best_baseline(result)
-    return best is not None and best.standing == "better"

@@ -93,6 +93,11 @@ class WorkloadReport(ABC, Generic[ScoresType]):
         found = standing(metric, ranking_score(result), scores[best])
         return Comparison(self.BASELINES[best], metric.format(scores[best].value), found)
 
+    def beats_baselines(self, result: ExperimentResult[ScoresType], metric: Metric) -> bool:
+        """Whether the model clearly beats every simple method, in the task that `metric` scores."""
+        best = self.best_baseline(result)
+        return best is not None and best.standing == "better"
+
     def best_yardstick(self, result: ExperimentResult[ScoresType]) -> Comparison | None:
         """A good model without privacy, which shows what privacy cost where there is no twin."""
         return None

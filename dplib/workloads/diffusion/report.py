@@ -182,9 +182,20 @@ class ForecastReport(WorkloadReport[ForecastScores]):
         return {"mean_profile": Score(1.0, 1.0, 1.0)}
 
     def best_baseline(self, result: Forecasts) -> Comparison | None:
+        return self._best(result, self._simple(result.scores.methods))
+
+    def beats_baselines(self, result: Forecasts, metric: Metric) -> bool:
+        task = metric.key.partition("_")[0]
+        if task not in result.scores.tasks:
+            return super().beats_baselines(result, metric)
+        return all(
+            verdicts.standing_against(result, RMSE, name, task) == "better"
+            for name in self._simple(result.scores.tasks[task].methods)
+        )
+
+    def _simple(self, methods: Methods) -> list[str]:
         own = ("model", "unblended", "start")  # the start has a finding of its own
-        others = [name for name in _shown(result.scores.methods) if name not in own]
-        return self._best(result, [name for name in others if name not in self.YARDSTICKS])
+        return [name for name in _shown(methods) if name not in (*own, *self.YARDSTICKS)]
 
     def best_yardstick(self, result: Forecasts) -> Comparison | None:
         return self._best(result, [*result.scores.methods.keys() & {"trees"}])

@@ -53,14 +53,18 @@ _RATIO = Metric("ratio", "Ratio", decimals=3)
 _ONE = Score(1.0, 1.0, 1.0)
 
 
-def standing_against(result: Forecasts, metric: Metric, method: str) -> Standing:
+def standing_against(
+    result: Forecasts, metric: Metric, method: str, task: str | None = None
+) -> Standing:
     """Both are scored on the same windows, so how much the held-out units differ is left out.
 
     Repeats must agree with that. They hardly differ, so alone they would make any gap a clear one.
     """
-    figures = result.scores.methods[method]
+    figures = (result.scores.tasks[task] if task else result.scores).methods[method]
     paired = as_score(figures[f"{metric.key}_ratio"])
     other = figures[metric.key].value or 0.0
+    if task:
+        metric = metric.variant(f"{task}_{metric.key}", metric.label)
     if not other:
         return standing(metric, score_of(result, metric), Score(0.0, 0.0, 0.0))
     found = standing(metric, paired, _ONE)

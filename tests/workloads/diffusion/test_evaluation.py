@@ -23,7 +23,7 @@ from dplib.workloads.diffusion.marginals import SCORES, Marginals, normal_scores
 from dplib.workloads.diffusion.metrics import DECILES, SCORED_LEVELS, quantile_errors, sample_errors
 from dplib.workloads.diffusion.records import WindowRecords
 from dplib.workloads.diffusion.report import ForecastReport
-from dplib.workloads.diffusion.results import PINBALL, ForecastScores, unit_of
+from dplib.workloads.diffusion.results import GAPS, PINBALL, RMSE, ForecastScores, unit_of
 from dplib.workloads.diffusion.trees import Trees
 from dplib.workloads.diffusion.unit_scores import unit_scores
 from dplib.workloads.diffusion.windows import WindowShape, hidden_positions, hide_steps
@@ -115,6 +115,18 @@ def test_the_report_says_what_training_added_and_that_a_free_model_wins(scores):
     report = ForecastReport().led_by(scores.headline)
     assert report.best_baseline(result)[::2] == ("Pretrained, zero-shot", "worse")
     assert verdicts.POOR_SUM in [each.kind for each in report.findings(result)]
+
+
+@pytest.mark.parametrize(("forecast", "gaps"), [(5, 7), (7, 5)])
+def test_a_claim_is_held_to_the_baselines_of_its_own_task(forecast, gaps):
+    evaluator = Evaluator(constant(1), None, PANEL, SeriesEvaluation(readings=12 * 24 * 24))
+    scores = evaluator.scores(constant(forecast))
+    scores.tasks["gaps"] = evaluator.scores(constant(gaps)).tasks["gaps"]
+    result = result_of(scores)
+    result.metrics |= {"gaps_rmse_mean": result.metrics["gaps_rmse"], "gaps_rmse_sd": 0.001}
+    result.metrics["repeats"] = 3
+    found = [ForecastReport().beats_baselines(result, metric) for metric in (RMSE, GAPS)]
+    assert found == [forecast == 5, gaps == 5]
 
 
 def test_no_gain_over_the_start_and_an_interval_that_misses_are_findings(evaluator, scores):
