@@ -30,11 +30,11 @@ experiments:
       centred: true
       profile: true
       scaling: {mean: [0.491], deviation: [0.424]}    # public, from the training months
-    training: {steps: 100, batch_size: 32, learning_rate: 0.01, ema: 0.9}
+    training: {steps: 400, batch_size: 32, learning_rate: 0.002, ema: 0.95}
     # The claims are about RMSE, which needs no samples. CRPS would need more of both.
-    evaluation: {readings: 15000, samples: 2, sampling_steps: 1}
+    evaluation: {readings: 60000, samples: 2, sampling_steps: 1}
   home-0.05-vanilla: {extends: home-0.05, model: {adaln: vanilla}}
-  home-e8: {extends: home-0.05, privacy: {epsilon: 8}, training: {learning_rate: 0.005}}
+  home-e8: {extends: home-0.05, privacy: {epsilon: 8}}
   home-e8-vanilla: {extends: home-e8, model: {adaln: vanilla}}
   main:                           # the one arm with a real budget and secret noise
     extends: home-e8
