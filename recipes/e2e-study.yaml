@@ -42,7 +42,7 @@ experiments:
       learning_rate: 0.011
       muon: {momentum: 0.6, adam_learning_rate: 0.00035}
   per-matrix: {extends: muon, training: {clipping: per_matrix, muon: {momentum: 0.8}}}
-  muon-bc: {extends: muon, training: {optimizer: muon_bc}}
+  muon-bc: {extends: muon, training: {optimizer: muon_bc, muon: {momentum: 0.8}}}
 
 # The paper's NLLs are 0.4961 for Adam, 0.4553 for Muon and 0.4490 for MuonBC, and its BLEUs are
 # 18.49 for Adam and 32.91 for Muon. Its gain over SGD is unknown to us, so that over Adam stands
