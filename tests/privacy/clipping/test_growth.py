@@ -178,7 +178,9 @@ def test_inputs_that_hardly_vary_keep_the_bound(offset, spread, has_gaps):
     assert moved_by_the_last_unit(clipper, batch) == pytest.approx(CLIP_NORM, rel=1e-3)
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16])
+@pytest.mark.parametrize(
+    "dtype", [torch.uint8, torch.int16, torch.uint16, torch.uint32, torch.uint64]
+)
 def test_a_nearly_blank_image_of_small_integers_has_a_pass_of_its_own(dtype):
     def loss(model, batch):
         passes.append(len(batch["x"]))
