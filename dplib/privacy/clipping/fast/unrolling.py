@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dplib.privacy.clipping.batches import is_padding
 from dplib.privacy.clipping.fast.cells import CELLS, SINGLE_STEPS, Cell, State
 from dplib.privacy.clipping.fast.frames import running_layer
 from dplib.privacy.clipping.fast.growth import Growth
@@ -155,8 +156,8 @@ def _maps(weights: Sequence[Tensor], passes: int, has_biases: bool) -> Iterator[
 
 def _filled(rows: Tensor, lengths: Tensor, value: float) -> Tensor:
     """Replace whatever lies past each row's length."""
-    is_padding = torch.arange(rows.shape[1], device=rows.device) >= lengths[:, None]
-    return rows.masked_fill(is_padding.view(*rows.shape[:2], *[1] * (rows.dim() - 2)), value)
+    mask = is_padding(rows, lengths).view(*rows.shape[:2], *[1] * (rows.dim() - 2))
+    return rows.masked_fill(mask, value)
 
 
 def _reversed(rows: Tensor, lengths: Tensor | None) -> Tensor:
