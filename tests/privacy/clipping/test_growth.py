@@ -178,6 +178,20 @@ def test_inputs_that_hardly_vary_keep_the_bound(offset, spread, has_gaps):
     assert moved_by_the_last_unit(clipper, batch) == pytest.approx(CLIP_NORM, rel=1e-3)
 
 
+@pytest.mark.parametrize("part", [torch.real, torch.imag])
+def test_complex_inputs_that_hardly_vary_keep_the_bound(part):
+    def loss(model, batch):
+        return model(part(batch["x"])).sub(1).square()
+
+    layers = nn.Conv1d(8, 16, 3), nn.GroupNorm(16, 16), nn.Flatten(), nn.Linear(16 * 14, 3)
+    batch = {"x": torch.randn(4, 8, 16, dtype=torch.complex64)}
+    part(batch["x"]).mul_(0.01).add_(100)
+    stand_in = {"x": torch.randn(3, 8, 16, dtype=torch.complex64)}
+    clipper = Clipper(nn.Sequential(*layers), loss, stand_in, clip_norm=CLIP_NORM)
+    assert clipper.path == "fast", clipper.reason
+    assert moved_by_the_last_unit(clipper, batch) == pytest.approx(CLIP_NORM, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     "dtype", [torch.uint8, torch.int16, torch.uint16, torch.uint32, torch.uint64]
 )

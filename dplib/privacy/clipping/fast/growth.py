@@ -25,7 +25,6 @@ _LARGEST_ID = 2**20  # above the tokens of any vocabulary
 # Over a row's range. A normalisation's gradient is rounded by the square of this ratio, which its
 # eps keeps small for values up to 1.
 _MOST_OFFSET = 2**4
-_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # which have no reductions
 UNSCALED = -math.inf  # the loss that marks a unit with such an input
 
@@ -50,10 +49,13 @@ def has_large_values(batch: Batch) -> bool:
 
 def _has_unscaled_row(values: Tensor) -> bool:
     rows = len(values)
-    if values.dtype in _WIDE_UNSIGNED:
-        return bool(are_unscaled(values.float(), rows, _LARGEST_ID).any())
+    if values.dtype == torch.bool:
+        return False
+    if values.is_complex():
+        return any(map(_has_unscaled_row, (values.real, values.resolve_conj().imag)))
     if not values.is_floating_point():
-        return values.dtype in _INTEGERS and bool(are_unscaled(values, rows, _LARGEST_ID).any())
+        values = values.float() if values.dtype in _WIDE_UNSIGNED else values
+        return bool(are_unscaled(values, rows, _LARGEST_ID).any())
     values = values.detach().reshape(rows, -1)
     values = values.float() if values.itemsize == 1 else values  # float8 has no reductions
     if values.sum().isnan():  # a gap, which the model may fill, must not hide the rest of its row
