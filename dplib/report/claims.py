@@ -30,10 +30,12 @@ class Judgement:
     interval: Score | None = None
 
     def format(self, change: float) -> str:
-        """A change with its sign."""
-        if self.claim.change.is_relative:
-            return f"{change:+z.1f}%"
-        return self.metric.format_change(change)
+        """A change with its sign, on which a verdict may turn however small the change is."""
+        is_relative = self.claim.change.is_relative
+        if not (is_relative or self.metric.is_share):
+            return self.metric.format_change(change)
+        size = change if is_relative else 100 * change
+        return f"{size:+.{1 if round(size, 1) else 2}f}" + "%" * is_relative
 
     def describe(self) -> str:
         """The verdict and its figures, in a line."""

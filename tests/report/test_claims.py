@@ -84,6 +84,14 @@ def test_a_study_that_could_not_see_the_effect_is_inconclusive(arm, own, control
     assert line.startswith(f"inconclusive, since {said}.")
 
 
+@pytest.mark.parametrize(("change", "end"), [(0.05, "-0.01)"), ("5%", "-0.01%)")])
+def test_an_interval_that_ends_just_below_zero_is_written_so(arm, change, end):
+    own = [0.7872, 0.7892]  # whose mean has a margin of 0.0127
+    line = judge("gain", claim(change), arm(own), arm([0.801, 0.801])).describe()
+    assert line.startswith("reversed")
+    assert f" to {end}" in line
+
+
 def test_a_claim_on_the_long_tail_is_of_what_it_loses_beyond_the_rest(made):
     own, control = made("own", big=0.8, small=0.5), made("control", big=0.9, small=0.8)
     found = judge("tail", claim(-0.2, long_tail=True), own, control)

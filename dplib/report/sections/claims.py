@@ -67,6 +67,7 @@ def _intervals(judgements: Sequence[Judgement]) -> Figure:
     panel.set_ylim(len(judgements) - 0.5, -0.5)
     if max(map(abs, panel.get_xlim())) > _WIDEST:
         panel.set_xscale("symlog", linthresh=1, linscale=1)
+        panel.set_xlabel(f"{panel.get_xlabel()} (logarithmic past 100%)")
     panel.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     figure.legend(loc="outside upper center", ncols=3)
     return figure
