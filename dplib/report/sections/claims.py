@@ -21,7 +21,8 @@ def claims_section(judgements: Sequence[Judgement]) -> Iterator[Block]:
     yield Table(headings, [*map(_row, judgements)])
     yield Text(
         "The measured change is the mean difference between pairs of trainings, over its 95% "
-        "interval. That interval is of the training's randomness, on these held-out records.",
+        "interval. That interval is of the training's randomness, from these initial weights and "
+        "on these held-out records.",
         "reading",
     )
     if measured := [each for each in judgements if each.interval]:
