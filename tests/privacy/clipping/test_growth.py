@@ -178,18 +178,51 @@ def test_inputs_that_hardly_vary_keep_the_bound(offset, spread, has_gaps):
     assert moved_by_the_last_unit(clipper, batch) == pytest.approx(CLIP_NORM, rel=1e-3)
 
 
-@pytest.mark.parametrize("part", [torch.real, torch.imag])
+@pytest.mark.parametrize("part", [torch.real, torch.imag, torch.abs])
 def test_complex_inputs_that_hardly_vary_keep_the_bound(part):
     def loss(model, batch):
         return model(part(batch["x"])).sub(1).square()
 
     layers = nn.Conv1d(8, 16, 3), nn.GroupNorm(16, 16), nn.Flatten(), nn.Linear(16 * 14, 3)
-    batch = {"x": torch.randn(4, 8, 16, dtype=torch.complex64)}
-    part(batch["x"]).mul_(0.01).add_(100)
+    level, varied = 100 + 0.01 * torch.randn(4, 8, 16), 20 * torch.randn(4, 8, 16)
+    ways = {
+        torch.real: torch.complex(level, varied),
+        torch.imag: torch.complex(varied, level),
+        torch.abs: torch.polar(level, varied),
+    }
+    batch = {"x": ways[part]}
     stand_in = {"x": torch.randn(3, 8, 16, dtype=torch.complex64)}
     clipper = Clipper(nn.Sequential(*layers), loss, stand_in, clip_norm=CLIP_NORM)
     assert clipper.path == "fast", clipper.reason
     assert moved_by_the_last_unit(clipper, batch) == pytest.approx(CLIP_NORM, rel=1e-3)
+
+
+@pytest.mark.parametrize("weight_of", [lambda w: w[:, 0], torch.view_as_complex])
+def test_a_weight_that_meets_complex_numbers_takes_the_loop(weight_of):
+    def loss(model, batch):
+        return (batch["x"] * weight_of(model.weight)).abs().sub(1).square()
+
+    model, batch = nn.Linear(2, 16, bias=False), {"x": torch.randn(2, 16, dtype=torch.complex64)}
+    clipper = Clipper(model, loss, stand_in_like(batch), clip_norm=CLIP_NORM)
+    pair, alone = (clipper({"x": batch["x"][:rows]})["weight"] for rows in (2, 1))
+    assert float((pair - alone).norm()) == pytest.approx(CLIP_NORM, rel=1e-3)
+    assert "complex numbers in mul. To make it fast, compute the real" in clipper.reason
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_a_nearly_blank_quantized_row_has_a_pass_of_its_own():
+    def loss(model, batch):
+        passes.append(len(batch["x"]))
+        return model(batch["x"].dequantize()).square()
+
+    def quantized(rows):
+        return {"x": torch.quantize_per_tensor(torch.tensor(rows).float(), 1, 0, torch.quint8)}
+
+    passes, stand_in = [], quantized([[1, 0, 2], [0, 2, 1], [2, 0, 0]])
+    clipper = Clipper(nn.Linear(3, 1), loss, stand_in, clip_norm=CLIP_NORM)
+    passes.clear()
+    clipper(quantized([[0, 90, 255], [250, 251, 250], [7, 3, 0]]))
+    assert passes == [3, 1]
 
 
 @pytest.mark.parametrize(

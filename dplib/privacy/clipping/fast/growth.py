@@ -52,7 +52,9 @@ def _has_unscaled_row(values: Tensor) -> bool:
     if values.dtype == torch.bool:
         return False
     if values.is_complex():
-        return any(map(_has_unscaled_row, (values.real, values.resolve_conj().imag)))
+        return any(map(_has_unscaled_row, (values.real, values.resolve_conj().imag, values.abs())))
+    if values.is_quantized:
+        return _has_unscaled_row(values.dequantize())
     if not values.is_floating_point():
         values = values.float() if values.dtype in _WIDE_UNSIGNED else values
         return bool(are_unscaled(values, rows, _LARGEST_ID).any())

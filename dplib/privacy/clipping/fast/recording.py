@@ -85,6 +85,7 @@ class Value:
     shape: torch.Size
     floating: bool
     coarse: bool  # of less precision than float32
+    is_complex: bool
     needs_gradient: bool
     parameter: str | None
     is_rows: bool  # whether it is a run of a parameter's rows
@@ -156,8 +157,9 @@ class _Recorder(TorchFunctionMode):
         floating = tensor.is_floating_point()
         coarse = floating and tensor.element_size() < 4
         is_rows = (rows := as_rows(tensor)) is not None and id(rows.whole) in self._names
+        is_complex, needs_gradient = tensor.is_complex(), tensor.requires_grad
         self.values.append(
-            Value(tensor.shape, floating, coarse, tensor.requires_grad, name, is_rows)
+            Value(tensor.shape, floating, coarse, is_complex, needs_gradient, name, is_rows)
         )
         return len(self.values) - 1
 

@@ -192,6 +192,9 @@ class _Flow:
     def _tap(self, call: Call, shared: list[int]) -> Step:
         function, name = call.signature.function, name_of(call.signature.function)
         source = self._source[shared[0]].parameter
+        # The rules take no conjugates, and the watch on unscaled inputs reads real numbers.
+        if any(self._values[n].is_complex for n in (*call.inputs, *call.outputs)):
+            raise Unsupported(f"{source} meets complex numbers in {name}")
         why = f"{source} is used by {name}, which the fast path has no rule for"
         arguments = call.arguments or {}
         step = self._step_with(arguments, call, shared)

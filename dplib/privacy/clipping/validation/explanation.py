@@ -28,6 +28,7 @@ _WHERE = "keep the values in tensors, and choose between results with torch.wher
 _REMEDIES = {
     "autocast": "turn autocast off",
     "half precision": "remove the cast, so that it computes in float32",
+    "meets complex numbers": "compute the real and imaginary parts apart at this layer",
     "used by embedding(_bag)?,": "turn scale_grad_by_freq off, and pool by sum or mean",
     "used by __setitem__": "use torch.where in place of the assignment",
     r"used by \w+_,": "compute a new tensor, as with x = x * y in place of x *= y",
