@@ -104,8 +104,10 @@ def stand_in_like(batch: Batch, ragged: Ragged | None = None) -> Batch:
 
 
 def _made_up(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    if dtype.is_complex:
+        return torch.view_as_complex(_made_up((*shape, 2), torch.float32, generator)).to(dtype)
     uniform = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
-    if dtype.is_floating_point or dtype.is_complex:
+    if dtype.is_floating_point:
         return (0.05 + 0.9 * uniform).to(dtype)
     bits = (uniform < 0.5).reshape(ROWS, -1)
     bits[0] = True  # as a mask, one row has no padding

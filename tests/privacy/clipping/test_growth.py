@@ -191,22 +191,9 @@ def test_complex_inputs_that_hardly_vary_keep_the_bound(part):
         torch.abs: torch.polar(level, varied),
     }
     batch = {"x": ways[part]}
-    stand_in = {"x": torch.randn(3, 8, 16, dtype=torch.complex64)}
-    clipper = Clipper(nn.Sequential(*layers), loss, stand_in, clip_norm=CLIP_NORM)
+    clipper = Clipper(nn.Sequential(*layers), loss, stand_in_like(batch), clip_norm=CLIP_NORM)
     assert clipper.path == "fast", clipper.reason
     assert moved_by_the_last_unit(clipper, batch) == pytest.approx(CLIP_NORM, rel=1e-3)
-
-
-@pytest.mark.parametrize("weight_of", [lambda w: w[:, 0], torch.view_as_complex])
-def test_a_weight_that_meets_complex_numbers_takes_the_loop(weight_of):
-    def loss(model, batch):
-        return (batch["x"] * weight_of(model.weight)).abs().sub(1).square()
-
-    model, batch = nn.Linear(2, 16, bias=False), {"x": torch.randn(2, 16, dtype=torch.complex64)}
-    clipper = Clipper(model, loss, stand_in_like(batch), clip_norm=CLIP_NORM)
-    pair, alone = (clipper({"x": batch["x"][:rows]})["weight"] for rows in (2, 1))
-    assert float((pair - alone).norm()) == pytest.approx(CLIP_NORM, rel=1e-3)
-    assert "complex numbers in mul. To make it fast, compute the real" in clipper.reason
 
 
 @pytest.mark.filterwarnings("ignore:.*quantize")

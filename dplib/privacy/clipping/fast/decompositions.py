@@ -28,7 +28,8 @@ def decomposition_of(function: Any, args: Any, kwargs: Arguments) -> Callable[..
     if function is F.multi_head_attention_forward:
         is_static = kwargs["static_k"] is not None or kwargs["static_v"] is not None
         return None if is_static or args[0].dim() != 3 else _multi_head_attention
-    if function is F.embedding_bag:
+    # torch counts an id's frequency otherwise in a bag than in a plain lookup.
+    if function is F.embedding_bag and not kwargs["scale_grad_by_freq"]:
         has_a_rule = kwargs["mode"] != "max" and kwargs["offsets"] is None
         is_a_table = args[1].requires_grad and args[1].is_leaf
         return _lookup_and_pool if is_a_table and not has_a_rule else None
@@ -128,8 +129,7 @@ def _merged_mask(mask: Tensor | None, padding: Tensor | None, q: Tensor) -> Tens
 def _lookup_and_pool(ids: Tensor, table: Tensor, **options: Any) -> Tensor:
     """An embedding bag, as a plain lookup and then bags of the vectors that it gave."""
     mode, scales, padding = options["mode"], options["per_sample_weights"], options["padding_idx"]
-    vectors = F.embedding(ids, table, scale_grad_by_freq=options["scale_grad_by_freq"])
-    vectors = vectors.flatten(0, -2)
+    vectors = F.embedding(ids, table).flatten(0, -2)
     places = torch.arange(ids.numel(), device=ids.device, dtype=ids.dtype).view(ids.shape)
     bags = {key: options[key] for key in ("offsets", "include_last_offset")}
 

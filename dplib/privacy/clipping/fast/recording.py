@@ -83,7 +83,7 @@ class Value:
     """What is kept of a tensor. A tensor changed in place becomes a new value."""
 
     shape: torch.Size
-    floating: bool
+    floating: bool  # real or complex
     coarse: bool  # of less precision than float32
     is_complex: bool
     needs_gradient: bool
@@ -154,8 +154,8 @@ class _Recorder(TorchFunctionMode):
     def _renumber(self, tensor: Tensor) -> int:
         name = self._names.get(id(tensor))
         self._numbers[tensor] = len(self.values)
-        floating = tensor.is_floating_point()
-        coarse = floating and tensor.element_size() < 4
+        floating = tensor.is_floating_point() or tensor.is_complex()
+        coarse = floating and tensor.dtype.to_real().itemsize < 4
         is_rows = (rows := as_rows(tensor)) is not None and id(rows.whole) in self._names
         is_complex, needs_gradient = tensor.is_complex(), tensor.requires_grad
         self.values.append(

@@ -117,6 +117,8 @@ class _Flow:
             raise Unsupported("a recurrence passes on no gradient to show its rounding", call)
         for place, (weight, call) in enumerate(zip(weights, self._few.calls, strict=True)):
             if weight and self._values[call.outputs[0]].needs_gradient:
+                if self._values[call.outputs[0]].is_complex:
+                    raise Unsupported("a recurrence meets complex numbers", call)
                 axis = min(self._row_dims(call.outputs[0]), default=0)
                 if not self._has_rows_along(axis, call.outputs[0]):
                     why = "a recurrence meets a tensor whose first dimension is not the batch"

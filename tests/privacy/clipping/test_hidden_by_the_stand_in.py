@@ -1,0 +1,70 @@
+"""Calls whose rules would pass the checks on made-up rows, and be wrong on real ones."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from dplib.privacy.clipping import Clipper, stand_in_like
+
+CLIP_NORM = 0.01
+IDS = torch.tensor([[3, 3, 7, 5], [9, 2, 9, 4], [6, 8, 1, 1], [5, 5, 0, 0]])
+
+
+def check_against_autograd(model, forward, x):
+    def loss(model, batch):
+        return forward(model, batch["x"]).sub(1).square().sum(1)
+
+    clipper = Clipper(model, loss, stand_in_like({"x": x}), clip_norm=CLIP_NORM)
+    expected = 0
+    for row in x.split(1):
+        [grad] = torch.autograd.grad(loss(model, {"x": row}), model.weight)
+        expected += grad * (CLIP_NORM / grad.norm()).clamp(max=1)
+    found = clipper({"x": x}).gradients["weight"]
+    assert float((found - expected).norm()) < 1e-3 * CLIP_NORM
+    return clipper
+
+
+@pytest.mark.parametrize("weight_of", [lambda w: w[:, 0], torch.view_as_complex])
+def test_a_weight_on_complex_rows(weight_of):
+    clipper = check_against_autograd(
+        nn.Linear(2, 16, bias=False),
+        lambda model, x: (x * weight_of(model.weight)).abs(),
+        torch.randn(4, 16, dtype=torch.complex64),
+    )
+    assert "complex numbers in mul. To make it fast, compute the real" in clipper.reason
+
+
+def test_the_imaginary_part_of_an_input_alone_is_fast():
+    x = torch.randn(4, 8, dtype=torch.complex64)
+    clipper = check_against_autograd(nn.Linear(8, 2, bias=False), lambda m, x: m(x.imag), x)
+    assert clipper.path == "fast", clipper.reason
+
+
+@pytest.mark.parametrize("is_trained_first", [False, True])
+def test_a_fixed_complex_recurrence_takes_the_loop(is_trained_first):
+    mixing = torch.randn(4, 4, dtype=torch.complex64) / 2
+
+    def forward(model, x):
+        state = (model(x) if is_trained_first else x).to(mixing.dtype)
+        for _ in range(10):
+            state = state @ mixing
+        return state.real if is_trained_first else model(state.real)
+
+    clipper = check_against_autograd(nn.Linear(4, 4, bias=False), forward, torch.randn(4, 4))
+    assert "a recurrence" in clipper.reason
+
+
+def test_the_greatest_in_a_bag_from_part_of_a_table():
+    def forward(model, ids):
+        return F.embedding_bag(ids, model.weight[:20], mode="max", padding_idx=1)
+
+    check_against_autograd(nn.Embedding(40, 4), forward, IDS)
+
+
+def test_bags_by_offsets_that_scale_by_frequency():
+    def forward(model, ids):
+        return model(ids.flatten(), torch.arange(len(ids)) * ids.shape[1])
+
+    bags = nn.EmbeddingBag(40, 4, padding_idx=1, scale_grad_by_freq=True)
+    check_against_autograd(bags, forward, IDS)
