@@ -193,7 +193,7 @@ CASES = {
     "padding index": case("fast", lambda: nn.Embedding(VOCABULARY, WIDTH, padding_idx=-22), ids),
     "sparse embedding": case("fast", lambda: nn.Embedding(VOCABULARY, WIDTH, sparse=True), ids),
     "embedding scaled by frequency": case(
-        "fast", lambda: nn.Embedding(VOCABULARY, WIDTH, scale_grad_by_freq=True), ids
+        "loop", lambda: nn.Embedding(VOCABULARY, WIDTH, scale_grad_by_freq=True), ids
     ),
     "MultiheadAttention": case(
         "fast",

@@ -43,10 +43,6 @@ USES = {
     "distances": (SQUARE, lambda x, p: torch.cdist(x, p)),
     "by keyword": ((WIDTH,), lambda x, p: torch.add(x, other=p, alpha=3).clamp(min=p.sin())),
     "indexed": ((3, 3, WIDTH), lambda x, p: x + p[bins(x), bins(x).flip(1)]),
-    "scaled by frequency": (
-        (3, WIDTH),
-        lambda x, p: x + F.embedding(bins(x), p, scale_grad_by_freq=True),
-    ),
     "learnt keys": (SQUARE, lambda x, p: F.scaled_dot_product_attention(x, p[None], p[None])),
     "checkpoint": ((WIDTH,), lambda x, p: checkpoint(torch.atan2, x, p, use_reentrant=False)),
 }

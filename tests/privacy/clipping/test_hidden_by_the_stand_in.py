@@ -68,3 +68,27 @@ def test_bags_by_offsets_that_scale_by_frequency():
 
     bags = nn.EmbeddingBag(40, 4, padding_idx=1, scale_grad_by_freq=True)
     check_against_autograd(bags, forward, IDS)
+
+
+@pytest.mark.parametrize("is_a_bag", [False, True])
+def test_a_long_row_changes_no_count_of_the_ids_in_others(is_a_bag):
+    def loss(model, batch):
+        ids = batch["ids"]
+        is_real = torch.arange(ids.shape[1]) < batch["length"][:, None]
+        if is_a_bag:
+            return model(ids.where(is_real, 1)).sub(1).square().sum(1)
+        return (model(ids) * is_real[:, :, None]).sum(1).sub(1).square().sum(1)
+
+    model = nn.Embedding(40, 4, scale_grad_by_freq=True)
+    if is_a_bag:
+        model = nn.EmbeddingBag(40, 4, padding_idx=1, scale_grad_by_freq=True)
+    batch = {"ids": torch.zeros(21, 32, dtype=torch.long), "length": torch.tensor([3] * 20 + [32])}
+    batch["ids"][:, :3] = torch.tensor([0, 7, 8])
+    ragged = {"ids": "length"}
+    stand_in = stand_in_like(batch, ragged)
+    clipper = Clipper(model, loss, stand_in, clip_norm=CLIP_NORM, ragged=ragged)
+    every, short = (
+        clipper({key: x[:rows] for key, x in batch.items()}).gradients["weight"]
+        for rows in (21, 20)
+    )
+    assert float((every - short).norm()) == pytest.approx(CLIP_NORM, rel=1e-3)

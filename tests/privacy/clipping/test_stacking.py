@@ -74,7 +74,6 @@ MODELS = {
     "tables with padding": lambda: tables(padding_idx=1),
     "shared positions": positions,
     "shared positions with padding": lambda: positions(padding_idx=1),
-    "shared positions by frequency": lambda: positions(scale_grad_by_freq=True),
     "a layer used twice": used_twice,
     "a weight also used transposed": also_transposed,
 }

@@ -105,6 +105,7 @@ class Call:
     sizers: tuple[int, ...]  # the inputs whose values decide the outputs' shapes
     in_place: bool
     random: bool
+    by_frequency: bool  # whether it is a lookup with `scale_grad_by_freq`
     layer: nn.Module | None = field(compare=False)  # that made the call, if one of the model did
 
 
@@ -200,8 +201,10 @@ class _Recorder(TorchFunctionMode):
         )
         along, random = mixed_dims(name, args, kwargs), is_random(name, kwargs)
         layer = running_layer(walk_stack(None), self._layers)
-        flow = inputs, outputs, arguments, positions
-        self.calls.append(Call(seen, *flow, picked, along, sizing, in_place, random, layer))
+        nodes = (each.grad_fn for each in tensors_in(result))
+        by_frequency = any(getattr(node, "_saved_scale_grad_by_freq", False) for node in nodes)
+        flow, traits = (inputs, outputs, arguments, positions), (in_place, random, by_frequency)
+        self.calls.append(Call(seen, *flow, picked, along, sizing, *traits, layer))
         return result
 
     def _numbered(self, arguments: Arguments) -> dict[str, int]:

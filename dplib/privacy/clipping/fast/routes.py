@@ -144,6 +144,8 @@ class _Flow:
         name = name_of(call.signature.function)
         if name == "register_hook":
             raise Unsupported("a hook on a gradient could mix the rows")
+        if call.by_frequency:  # which changes the gradient alone, so no check of losses shows it
+            raise Unsupported(f"{name} counts its ids, with any padding that other rows cause")
         if not self._private.isdisjoint(call.sizers):
             raise Unsupported(f"the shape that {name} gives depends on the values of the batch")
         if name in READS and any(n in self.mixed and n not in self._private for n in call.inputs):

@@ -111,7 +111,7 @@ def _working(row_loss: RowLoss, example_batch: Batch) -> Batch:
         raise
     except Exception:
         example_batch = {
-            k: x if x.is_floating_point() else torch.ones_like(x) for k, x in example_batch.items()
+            k: torch.ones_like(x) if _is_integral(x) else x for k, x in example_batch.items()
         }
         _refuse_state(row_loss, example_batch)
     return example_batch
@@ -156,6 +156,10 @@ def _refuse_state(row_loss: RowLoss, example_batch: Batch) -> None:
         )
 
 
+def _is_integral(values: Tensor) -> bool:
+    return not (values.is_floating_point() or values.is_complex())
+
+
 def _check_padding_is_ignored(row_loss: RowLoss, example_batch: Batch) -> None:
     """Refuse a loss that reads padding, since other units' lengths decide how much there is."""
     precise = replace(row_loss, autocast=False, keeps_rows=True, may_fail=True)
@@ -185,7 +189,7 @@ def _check_padding_is_ignored(row_loss: RowLoss, example_batch: Batch) -> None:
 def _other_branch(row_loss: RowLoss, example_batch: Batch, known: Route) -> list[Route]:
     """Check the second route of a model that branches on whether any row is padded."""
     padded = stand_in_like(example_batch, row_loss.ragged)
-    masks = [key for key, values in padded.items() if not values.is_floating_point()]
+    masks = [key for key, values in padded.items() if _is_integral(values)]
     masks.sort(key=lambda key: "mask" not in key)  # any of them may be it
     unpadded = [padded | {key: torch.ones_like(padded[key])} for key in masks]
     if row_loss.ragged:  # rows of one length, which sorting makes common
