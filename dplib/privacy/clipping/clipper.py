@@ -203,7 +203,7 @@ class Clipper:
                     )
                 doubtful: set[int] = set()  # alone, no other unit sways their rounding
                 for each in size_groups:
-                    is_doubtful = are_doubtful(each, self._recurs)
+                    is_doubtful = are_doubtful(each, self._recurs or bool(self.row_loss.ragged))
                     doubtful.update(each.units[is_doubtful].tolist())
                     yield replace(each, losses=each.losses.masked_fill(is_doubtful, math.nan))
                 if not doubtful:

@@ -25,6 +25,18 @@ def check_against_autograd(model, forward, x):
     return clipper
 
 
+def moved_by_a_long_row(model, loss, ids):
+    batch = {"ids": torch.zeros(21, 30, dtype=torch.long), "length": torch.tensor([3] * 20 + [30])}
+    batch["ids"][:, :3], batch["ids"][-1] = torch.tensor(ids), torch.tensor(ids * 10)
+    ragged = {"ids": "length"}
+    clipper = Clipper(model, loss, stand_in_like(batch, ragged), clip_norm=CLIP_NORM, ragged=ragged)
+    every, short = (
+        clipper({key: x[:rows] for key, x in batch.items()}).gradients["weight"]
+        for rows in (21, 20)
+    )
+    return clipper, float((every - short).norm())
+
+
 @pytest.mark.parametrize("weight_of", [lambda w: w[:, 0], torch.view_as_complex])
 def test_a_weight_on_complex_rows(weight_of):
     clipper = check_against_autograd(
@@ -82,13 +94,27 @@ def test_a_long_row_changes_no_count_of_the_ids_in_others(is_a_bag):
     model = nn.Embedding(40, 4, scale_grad_by_freq=True)
     if is_a_bag:
         model = nn.EmbeddingBag(40, 4, padding_idx=1, scale_grad_by_freq=True)
-    batch = {"ids": torch.zeros(21, 32, dtype=torch.long), "length": torch.tensor([3] * 20 + [32])}
-    batch["ids"][:, :3] = torch.tensor([0, 7, 8])
-    ragged = {"ids": "length"}
-    stand_in = stand_in_like(batch, ragged)
-    clipper = Clipper(model, loss, stand_in, clip_norm=CLIP_NORM, ragged=ragged)
-    every, short = (
-        clipper({key: x[:rows] for key, x in batch.items()}).gradients["weight"]
-        for rows in (21, 20)
-    )
-    assert float((every - short).norm()) == pytest.approx(CLIP_NORM, rel=1e-3)
+    assert moved_by_a_long_row(model, loss, [0, 7, 8])[1] == pytest.approx(CLIP_NORM, rel=1e-3)
+
+
+def test_a_long_row_drops_no_others_whose_padding_gives_nan():
+    def loss(model, batch):
+        vectors = model(batch["ids"])  # the padding's is zero, though not in the checks
+        vectors = vectors / vectors.norm(dim=2, keepdim=True)
+        is_real = torch.arange(vectors.shape[1]) < batch["length"][:, None]
+        return (vectors * is_real[:, :, None]).sum(1).sub(1).square().sum(1)
+
+    clipper, moved = moved_by_a_long_row(nn.Embedding(40, 4, padding_idx=0), loss, [4, 7, 8])
+    assert moved == pytest.approx(CLIP_NORM, rel=1e-3)
+    assert clipper.path == "fast", clipper.reason
+
+
+def test_scaling_by_frequency_may_be_turned_on_after_the_checks():
+    def loss(model, batch):
+        return model(batch["x"]).sum(1).sub(1).square().sum(1)
+
+    model, batch = nn.Embedding(40, 4), {"x": IDS}
+    clipper = Clipper(model, loss, stand_in_like(batch), clip_norm=CLIP_NORM)
+    model.scale_grad_by_freq = True
+    together, apart = (clipper(batch, None, size).gradients["weight"] for size in (4, 1))
+    assert float((together - apart).norm()) < 1e-3 * CLIP_NORM

@@ -29,17 +29,18 @@ _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # which have no red
 UNSCALED = -math.inf  # the loss that marks a unit with such an input
 
 
-def are_doubtful(measured: Measured, recurs: bool) -> Tensor:
+def are_doubtful(measured: Measured, doubts_nan: bool) -> Tensor:
     """Mark the units whose gradients may depend on the pass that they were in.
 
     Where rounding the weights would move the loss noticeably, the layers magnify rounding, whether
-    or not they share a weight. In a model that `recurs`, a NaN may be the mark of grown steps.
+    or not they share a weight. Set `doubts_nan` where a NaN may be the mark of grown steps, or may
+    come from padding that another row caused.
     """
     norms, losses = row_norms(measured.norms.T), measured.losses.abs()
     # A loss of zero gives no scale, and a small gradient only shows that a loss is near its least.
     is_steep = ~(norms <= 1 + _MOST_GAIN * losses) & (losses > 0) & losses.isfinite()
     is_broken = ~(norms.isfinite() & losses.isfinite())
-    return is_steep | (measured.losses == UNSCALED) | (is_broken & recurs)
+    return is_steep | (measured.losses == UNSCALED) | (is_broken & doubts_nan)
 
 
 def has_large_values(batch: Batch) -> bool:

@@ -229,10 +229,7 @@ RULES: dict[Callable[..., Any], LayerRule] = {
 
 def rule_for(function: Callable[..., Any], kwargs: Arguments) -> LayerRule | None:
     """The function's rule, unless the call has an option that the rules leave out."""
-    if (
-        kwargs.get("training")
-        or kwargs.get("mode") == "max"
-        or kwargs.keys() & {"alpha", "beta", "out"}
-    ):
+    by_batch = kwargs.get("scale_grad_by_freq") or kwargs.get("training")
+    if by_batch or kwargs.get("mode") == "max" or kwargs.keys() & {"alpha", "beta", "out"}:
         return None
     return RULES.get(function)

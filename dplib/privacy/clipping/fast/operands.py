@@ -42,7 +42,7 @@ class Lookup(NamedTuple):
 def as_lookup(operand: Tensor) -> Lookup | None:
     """Recognise a plain lookup, whose gradient needs no pass through the whole table."""
     node: Any = operand.grad_fn
-    if node is None or node.name() != "EmbeddingBackward0":
+    if node is None or node.name() != "EmbeddingBackward0" or node._saved_scale_grad_by_freq:
         return None
     table = getattr(node.next_functions[0][0], "variable", None)
     # No padding index is saved as -1, which torch may return unsigned.
