@@ -43,6 +43,8 @@ experiments:
       muon: {momentum: 0.6, adam_learning_rate: 0.00035}
   per-matrix: {extends: muon, training: {clipping: per_matrix, muon: {momentum: 0.8}}}
   muon-bc: {extends: muon, training: {optimizer: muon_bc, muon: {momentum: 0.8}}}
+  # The trials gave the last two another momentum than `muon`, which this control rules out.
+  muon-0.8: {extends: muon, training: {muon: {momentum: 0.8}}}
 
 # The paper's NLLs are 0.4961 for Adam, 0.4553 for Muon and 0.4490 for MuonBC, and its BLEUs are
 # 18.49 for Adam and 32.91 for Muon. Its gain over SGD is unknown to us, so that over Adam stands
@@ -55,3 +57,5 @@ claims:
   muon-beats-sgd: {arm: muon, control: sgd, metric: nll, change: -8.2%}
   correction-helps: {arm: muon-bc, control: muon, metric: nll, change: -1.4%}
   flat-helps: {arm: muon, control: per-matrix, metric: nll, change: -2%}
+  correction-alone: {arm: muon-bc, control: muon-0.8, metric: nll, change: -1.4%}
+  flat-alone: {arm: muon-0.8, control: per-matrix, metric: nll, change: -2%}
