@@ -28,6 +28,7 @@ def decomposition_of(function: Any, args: Any, kwargs: Arguments) -> Callable[..
     if function is F.multi_head_attention_forward:
         is_static = kwargs["static_k"] is not None or kwargs["static_v"] is not None
         return None if is_static or args[0].dim() != 3 else _multi_head_attention
+    # `_lookup_and_pool` does not scale by frequency, and would hide that the call does.
     if function is F.embedding_bag and not kwargs["scale_grad_by_freq"]:
         has_a_rule = kwargs["mode"] != "max" and kwargs["offsets"] is None
         is_a_table = args[1].requires_grad and args[1].is_leaf
