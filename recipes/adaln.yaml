@@ -62,7 +62,7 @@ experiments:
       scaling:                    # public, from the training months
         mean: [7.94, 2.02, 5.08, 0.746, 2.78, 0.788, 17.1]
         deviation: [5.81, 2.09, 5.52, 1.93, 1.02, 0.63, 9.18]
-    training: {steps: 400, learning_rate: 0.004, ema: 0.95}    # 100 only tie the mean profile
+    training: {steps: 400, learning_rate: 0.004, ema: 0.95}
     evaluation: {readings: 200000}
   etth1-0.1-vanilla: {extends: etth1-0.1, model: {adaln: vanilla}}
   etth1-e8: {extends: etth1-0.1, privacy: {epsilon: 8}}
