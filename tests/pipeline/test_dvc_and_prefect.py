@@ -142,8 +142,14 @@ def served(tmp_path_factory):
     (folder / "params.yaml").write_text(json.dumps(params))
     with chdir(folder):  # or the `watch` stage would wait for the second run
         list_watched(load_params())
-    often = (folder / "prefect.yaml").read_text().replace("0 2 * * *", "* * * * * */20")
-    (folder / "prefect.yaml").write_text(often)  # every 20 seconds
+    deployments = YAML(typ="safe").load(folder / "prefect.yaml")
+    scheduled, gpu = deployments["deployments"]
+    scheduled["schedules"][0]["cron"] = "* * * * * */5"  # every 5 seconds
+    # The first run stays at work until this file exists, however fast the host is.
+    go_on = folder.parent / "go-on"
+    wait = {"script": f"sh -c 'until test -e {go_on}; do sleep 0.2; done'"}
+    gpu["pull"] = [*deployments["pull"], {"prefect.deployments.steps.run_shell_script": wait}]
+    (folder / "prefect.yaml").write_text(json.dumps(deployments))
 
     prefect, mlflow = servers.free_ports(2)
     command = ["-m", "flows.serve", "--prefect-port", prefect, "--mlflow-port", mlflow]
@@ -154,6 +160,7 @@ def served(tmp_path_factory):
             "deployments/filter", {"deployments": {"name": {"any_": ["scheduled"]}}}
         )
         served.post(f"deployments/{deployment['id']}/pause_deployment")
+        go_on.touch()
         [served.run] = servers.until(lambda: served.runs("scheduled", *ENDED), process)
         served.folder = folder
         served.printed = b"".join(stages.contents(folder / ".dplib/logs").values()).decode()
@@ -192,7 +199,9 @@ def test_the_schedule_trains_in_the_gpu_pool_and_runs_never_overlap(served):
     ]
     assert (served.run["work_pool_name"], served.run["auto_scheduled"]) == ("cpu", True)
     overlapping = served.runs("scheduled", "CANCELLED")
-    assert overlapping
+    assert {run["state"]["message"] for run in overlapping} == {
+        "Deployment concurrency limit reached."
+    }
     assert not any(map(served.tasks, overlapping))
 
 
