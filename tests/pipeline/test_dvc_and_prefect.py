@@ -41,7 +41,16 @@ pytestmark = pytest.mark.slow
 # Each stage here starts two processes. test_markers.py takes every workload through them in one.
 WORKLOADS = {name: ALL[name] for name in ("own-model", "table")}
 FIRST = next(iter(WORKLOADS))
-LONG = {"steps": 600, "batch_size": 4}  # enough to be killed after a checkpoint
+LONG = {"steps": 600, "batch_size": 4}
+# With this variable, LONG takes a minute however fast the host is, so a kill after the first
+# checkpoint finds it unfinished. The code goes at the end of the model's own module.
+SLOWLY = {"DPLIB_TEST_SLOW_STEPS": "1"}
+SLOW_STEPS = """
+import os, time
+if "DPLIB_TEST_SLOW_STEPS" in os.environ:
+    from dplib.training.trainer import Trainer
+    Trainer.step = lambda trainer, step=Trainer.step: time.sleep(0.1) or step(trainer)
+"""
 FOREIGN = [
     {"Origin": "https://site.example"},
     {"Origin": "http://127.0.0.1:1"},
@@ -134,7 +143,7 @@ def served(tmp_path_factory):
     for number, (name, case) in enumerate(WORKLOADS.items()):
         case.write(folder / f"data/{name}.csv", units=40 + number)
         for file in case.code:
-            shutil.copy(file, folder)
+            (folder / file.name).write_text(file.read_text() + SLOW_STEPS)
         params["datasets"][name] = case.dataset | {"path": f"data/{name}.csv"}
         own = {"study": "pair"} if name == FIRST else {"runtime": {"device": "cpu"}}
         params["experiments"][name] = case.params(dataset=name, **own)["experiments"]["main"]
@@ -499,14 +508,14 @@ def test_a_killed_worker_on_another_host_leads_to_one_model_and_one_charge(
         ledger = named_ledger()
         before = len(ledger.charges())
 
-        def worker():
+        def worker(env):
             command = ["-m", "prefect", "worker", "start", "--pool", "far", "--limit", "1"]
             return stack.enter_context(servers.started(command, far, tmp_path / "far.log", **env))
 
         def new_charges():
             return ledger.charges()[before:]
 
-        first = worker()
+        first = worker(env | SLOWLY)
         servers.until(lambda: "started" in first.log.read_text(), first)
         settings = {"gpu": "dplib-stage/far", "remote": "store", "patience": 15}
         process = stack.enter_context(flow(served, copy, env, **settings))
@@ -515,7 +524,7 @@ def test_a_killed_worker_on_another_host_leads_to_one_model_and_one_charge(
         )
         servers.kill(first)
         assert [each.result for each in new_charges()] == [None]
-        second = worker()
+        second = worker(env)
         run = ended(served, process)
         [charge] = new_charges()
 
@@ -679,12 +688,14 @@ def test_after_kill_9_the_next_repro_continues_under_the_same_charge(copy):
     before, release = trainings(copy, FIRST), stages.contents(copy / "release")
     edit(copy, lambda _, runs: runs[FIRST].update(training=LONG))
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(
-        ["dvc", "repro", f"train@{FIRST}"], cwd=copy, start_new_session=True, **quiet
-    ) as dvc:
-        while not [*copy.glob(".dplib/checkpoints/*/*.safetensors")] and dvc.poll() is None:
-            time.sleep(0.05)
-        time.sleep(0.2)
+    command, env = ["dvc", "repro", f"train@{FIRST}"], os.environ | SLOWLY
+    with subprocess.Popen(command, cwd=copy, env=env, start_new_session=True, **quiet) as dvc:
+        with chdir(copy):
+            ledger = named_ledger()
+            while dvc.poll() is None and not any(
+                each.checkpoint and not each.result for each in ledger.charges()
+            ):
+                time.sleep(0.1)
         os.killpg(dvc.pid, signal.SIGKILL)
     assert stages.contents(copy / "release") == release
 
