@@ -136,6 +136,12 @@ class Ledger:
         with self.store.transaction(commit=False) as database:
             return _with_keys(database, open_account(database, account).number, keys)
 
+    def keys_of(self, charge: Charge) -> frozenset[str]:
+        """Every key that finds a training."""
+        with self.store.transaction(commit=False) as database:
+            rows = select_in(database, "keys", "charge", {charge.id})
+            return frozenset(row["key"] for row in rows)
+
     def knows_key(self, key: str) -> bool:
         """Whether a training of any account has this key."""
         return bool(self._read("id IN (SELECT charge FROM keys WHERE key = ?)", key))

@@ -64,6 +64,12 @@ def has_earlier_defaults(ledger: Ledger, account: Account, training: Charge) -> 
     return all(each.id != training.id for each in ledger.trainings(account, {PRESENT_DEFAULTS}))
 
 
+def is_replaced(ledger: Ledger, account: Account, training: Charge) -> bool:
+    """Whether a later training has had its settings, however they were spelt."""
+    standing = {key for key in ledger.keys_of(training) if key.startswith("standing:")}
+    return any(last.id != training.id for last in ledger.trainings(account, standing)[-1:])
+
+
 def released_key(training: Charge) -> str:
     """The key of a training whose model has been released."""
     return f"released:{training.id}"

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 
 from dplib import clock
 from dplib.errors import InputError
@@ -28,6 +28,7 @@ from dplib.stages.dependencies import training_digest, training_settings, with_r
 from dplib.stages.paid import (
     given_key,
     has_earlier_defaults,
+    is_replaced,
     paid_model,
     released_key,
     standing_keys,
@@ -65,12 +66,14 @@ class Lineage(NamedExperiment):
     _stored: dict[str, RunRecord] = field(default_factory=dict)
 
     def adopt(self) -> None:
-        """Count in a model of this very data, whose settings were spelt otherwise or not kept."""
+        """Count in a model whose settings were spelt otherwise, or were not kept."""
         settings = training_settings(self.params, self.name)
         for repeat in range(self.experiment.repeats):
             given = {given_key(settings, self._digest, repeat)}
             if not self._trainings(repeat) and (found := self.ledger.latest(self.account, given)):
                 self._found[repeat] = [found]
+            if not self._trainings(repeat):
+                self._found[repeat] = self._earlier_trainings(repeat)
             for each in self._trainings(repeat)[-1:]:  # so that it outlasts a second change of name
                 is_earlier = has_earlier_defaults(self.ledger, self.account, each)
                 self.ledger.add_keys(each, self._keys(repeat, is_earlier))
@@ -219,6 +222,18 @@ class Lineage(NamedExperiment):
             keys = frozenset() if self.ledger.has_no_keys(self.account) else self._keys(repeat)
             self._found[repeat] = self.ledger.trainings(self.account, keys)
         return self._found[repeat]
+
+    def _earlier_trainings(self, repeat: int) -> list[Charge]:
+        """Those of an earlier dplib whose settings came to what it would have made of these."""
+        is_earlier = partial(has_earlier_defaults, self.ledger, self.account)
+        # Further repeats belong with the first, which may be of the present defaults.
+        fits_first = not repeat or any(map(is_earlier, self._trainings(0)[-1:]))
+        if not fits_first or self.ledger.has_no_keys(self.account):
+            return []
+        keys = self._keys(repeat, is_earlier=True)
+        found = [*filter(is_earlier, self.ledger.trainings(self.account, keys))]
+        # Its successor lacks these keys, and may have been trained to leave someone out.
+        return [] if found and is_replaced(self.ledger, self.account, found[-1]) else found
 
     def _keys(self, repeat: int, is_earlier: bool = False) -> frozenset[str]:
         return standing_keys(self.params, self.name, self._digest, repeat, is_earlier)

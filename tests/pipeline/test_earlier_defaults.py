@@ -1,15 +1,16 @@
 """Trainings that a dplib with other defaults began keep the settings that they were paid for."""
 
 import json
-from contextlib import suppress
+from contextlib import chdir, suppress
 from functools import partial
 from unittest.mock import Mock
 
 import pytest
 
 from dplib.errors import InputError
-from dplib.params.loading import Params
+from dplib.params.loading import Params, load_params
 from dplib.stages import planning, train
+from dplib.stages.dependencies import with_defaults
 from dplib.stages.paid import standing_keys
 from dplib.stages.planning import Training
 from dplib.stages.trained import RUN, WEIGHTS
@@ -59,12 +60,12 @@ class Workspace:
     def __init__(self, folder, monkeypatch):
         self.folder, self.dataset, self._monkeypatch = folder, dict(VISITS), monkeypatch
 
-    def configure(self, **experiments):
+    def configure(self, units=40, **experiments):
         whole = {
             name: keys if "extends" in keys else QUICK | keys for name, keys in experiments.items()
         }
         self.params = {"datasets": {"records": self.dataset}, "experiments": whole}
-        stages.lay_out(self.folder, WORKLOADS["table"], self.params)
+        stages.lay_out(self.folder, WORKLOADS["table"], self.params, units=units)
 
     def train_earlier(self, dies=False, **keys):
         self.configure(main=keys)
@@ -154,11 +155,47 @@ def test_the_runs_before_a_training_by_muon_are_as_its_paid_config_has_them(give
     assert training_of(METERS, True, **keys).unstarted.config()[key]["clipping"] == "per_matrix"
 
 
-def test_an_earlier_default_that_is_spelt_out_costs_nothing(workspace):
+@pytest.mark.parametrize("units", [40, 50], ids=["same-data", "new-data"])
+@pytest.mark.parametrize(
+    ("given", "key"),
+    [({}, "learning_rate"), ({"optimizer": "muon"}, "clipping")],
+)
+def test_an_earlier_default_that_is_spelt_out_costs_nothing(workspace, dplib, units, given, key):
+    keys = {"model": {"name": "mlp"}, "training": QUICK["training"] | given, "repeats": 2}
+    workspace.train_earlier(**keys)
+    paid = stages.contents(workspace.folder / "out/train/main")
+    default = {key: json.loads(paid[RUN])["training"][key]}
+    workspace.configure(units, main=keys | {"training": keys["training"] | default})
+    planned = json.loads(dplib("plan", "--json", cwd=workspace.folder))["experiments"]["main"]
+    workspace.train()
+    assert stages.contents(workspace.folder / "out/train/main") == paid
+    assert (planned["charges"], workspace.charges) == ([], 2)
+
+
+def test_spelling_out_an_earlier_default_brings_back_no_replaced_model(workspace, dplib):
     workspace.train_earlier()
-    workspace.configure(main={"training": QUICK["training"] | {"learning_rate": 0.1}})
+    dplib("retrain", "main", cwd=workspace.folder)
+    workspace.configure(30, main={})
+    present = workspace.train()["data_digest"]
+    workspace.configure(30, main={}, arm={"extends": "main", "training": {"learning_rate": 0.1}})
+    assert workspace.train("arm")["data_digest"] == present
+
+
+def test_a_value_that_no_earlier_training_had_pays_for_a_model_of_the_new_data(workspace):
+    workspace.train_earlier()
+    workspace.configure(50, main={"training": QUICK["training"] | {"learning_rate": 0.2}})
+    assert workspace.train()["training"]["learning_rate"] == 0.2
+    assert workspace.charges == 2
+
+
+def test_a_present_training_with_the_earlier_values_is_not_taken_for_the_defaults(workspace):
+    workspace.configure(main={})
+    with chdir(workspace.folder):
+        earlier = with_defaults(load_params(), "main", is_earlier=True)
+    workspace.configure(main={key: earlier[key] for key in ("model", "training", "class_counts")})
     assert is_earlier(workspace.train())
-    assert workspace.charges == 1
+    workspace.configure(50, main={})
+    assert not is_earlier(workspace.train())
 
 
 @pytest.mark.parametrize(("model", "is_warm"), [("cnn", True), ("pretrained", False)])
