@@ -25,11 +25,13 @@ def check_against_autograd(model, forward, x):
     return clipper
 
 
-def moved_by_a_long_row(model, loss, ids):
+def moved_by_a_long_row(model, loss, ids, after_checks=None, clip_norm=CLIP_NORM):
     batch = {"ids": torch.zeros(21, 30, dtype=torch.long), "length": torch.tensor([3] * 20 + [30])}
     batch["ids"][:, :3], batch["ids"][-1] = torch.tensor(ids), torch.tensor(ids * 10)
     ragged = {"ids": "length"}
-    clipper = Clipper(model, loss, stand_in_like(batch, ragged), clip_norm=CLIP_NORM, ragged=ragged)
+    clipper = Clipper(model, loss, stand_in_like(batch, ragged), clip_norm=clip_norm, ragged=ragged)
+    if after_checks:
+        after_checks(model)
     every, short = (
         clipper({key: x[:rows] for key, x in batch.items()}).gradients["weight"]
         for rows in (21, 20)
@@ -109,12 +111,56 @@ def test_a_long_row_drops_no_others_whose_padding_gives_nan():
     assert clipper.path == "fast", clipper.reason
 
 
+@pytest.mark.parametrize(
+    ("pool", "path"),
+    [
+        (lambda x: x.amax(1), "loop"),
+        (lambda x: -torch.amin(-x.mT, dim=-1), "loop"),
+        (lambda x: x.topk(2, dim=1).values.sum(1), "loop"),
+        (lambda x: x.max(1).values, "fast"),
+        (lambda x: x.sort(dim=1, descending=True, stable=True).values[:, :2].sum(1), "fast"),
+        (lambda x: x.amax(2, keepdim=True).sum(1), "fast"),
+        (lambda x: x.sum(1) - x.detach().amax(1), "fast"),
+    ],
+    ids=["amax", "amin", "topk", "max", "sort", "along-features", "detached"],
+)
+def test_a_long_row_takes_no_share_of_the_others_ties(pool, path):
+    def loss(model, batch):
+        is_real = torch.arange(batch["ids"].shape[1]) < batch["length"][:, None]
+        vectors = model(batch["ids"]).clamp(min=0) * is_real[:, :, None]
+        return (pool(vectors) + model(batch["ids"][:, 0] + 20)).sub(1).square().sum(1)
+
+    model = nn.Embedding(40, 4)
+    nn.init.uniform_(model.weight, 1, 2)
+    nn.init.zeros_(model.weight[4:9])  # new words, which the example batch lacks
+    clipper, moved = moved_by_a_long_row(model, loss, [4, 7, 8])
+    assert moved == pytest.approx(CLIP_NORM, rel=1e-3)
+    assert clipper.path == path, clipper.reason
+    assert path == "fast" or "use max(dim).values" in clipper.reason
+
+
+def test_a_long_row_changes_no_count_of_positions_that_begins_after_the_checks():
+    def loss(model, batch):
+        places = torch.arange(batch["ids"].shape[1])
+        vectors = model(places // 8) * (1 + batch["ids"][:, :, None])
+        return (vectors * (places < batch["length"][:, None])[:, :, None]).sum(1).square().sum(1)
+
+    def turn_on(model):
+        model.scale_grad_by_freq = True
+
+    model = nn.Embedding(4, 4)
+    clipper, moved = moved_by_a_long_row(model, loss, [4, 7, 8], turn_on, clip_norm=1e3)
+    assert moved <= 1.001e3
+    assert clipper.path == "fast", clipper.reason
+
+
 def test_scaling_by_frequency_may_be_turned_on_after_the_checks():
     def loss(model, batch):
         return model(batch["x"]).sum(1).sub(1).square().sum(1)
 
     model, batch = nn.Embedding(40, 4), {"x": IDS}
     clipper = Clipper(model, loss, stand_in_like(batch), clip_norm=CLIP_NORM)
+    assert clipper.path == "fast", clipper.reason
     model.scale_grad_by_freq = True
     together, apart = (clipper(batch, None, size).gradients["weight"] for size in (4, 1))
     assert float((together - apart).norm()) < 1e-3 * CLIP_NORM

@@ -23,7 +23,7 @@ from dplib.privacy.clipping.fast.decompositions import decomposition_of
 from dplib.privacy.clipping.fast.general import general_rule
 from dplib.privacy.clipping.fast.growth import UNSCALED
 from dplib.privacy.clipping.fast.layers import Arguments, LayerRule, rule_for
-from dplib.privacy.clipping.fast.recording import signature
+from dplib.privacy.clipping.fast.recording import scales_by_frequency, signature
 from dplib.privacy.clipping.fast.routes import END, Route, Step, Unsupported
 from dplib.privacy.clipping.fast.unrolling import unrolling
 from dplib.privacy.clipping.precision import full_precision
@@ -151,6 +151,8 @@ class _Tapper(RecomputedMode):
             result = self._watch(func(*args, **kwargs), step.recurs, step.axis)
         else:
             result = func(*args, **kwargs)
+        if step and step.derives and scales_by_frequency(result):  # turned on since the checks
+            raise self._derail()
         if step and step.signature.answer is None and isinstance(result, Tensor):
             taken: Step | None = step  # the usual case, without building its signature
         elif seen := signature(func, result):

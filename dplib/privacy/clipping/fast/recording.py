@@ -73,6 +73,12 @@ def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", "a call")
 
 
+def scales_by_frequency(result: Any) -> bool:
+    """Whether a call's result is of a lookup with `scale_grad_by_freq`, however that was spelt."""
+    nodes = (each.grad_fn for each in tensors_in(result))
+    return any(getattr(node, "_saved_scale_grad_by_freq", False) for node in nodes)
+
+
 def by_position(args: Any, kwargs: Arguments) -> Arguments:
     """A call's arguments, taken out of any lists and tuples, and numbered in order."""
     return {str(place): each for place, each in enumerate(tree_leaves((args, kwargs)))}
@@ -201,8 +207,7 @@ class _Recorder(TorchFunctionMode):
         )
         along, random = mixed_dims(name, args, kwargs), is_random(name, kwargs)
         layer = running_layer(walk_stack(None), self._layers)
-        nodes = (each.grad_fn for each in tensors_in(result))
-        by_frequency = any(getattr(node, "_saved_scale_grad_by_freq", False) for node in nodes)
+        by_frequency = scales_by_frequency(result)
         flow, traits = (inputs, outputs, arguments, positions), (in_place, random, by_frequency)
         self.calls.append(Call(seen, *flow, picked, along, sizing, *traits, layer))
         return result

@@ -30,6 +30,7 @@ _REMEDIES = {
     "half precision": "remove the cast, so that it computes in float32",
     "meets complex numbers": "compute the real and imaginary parts apart at this layer",
     "counts its ids": "turn scale_grad_by_freq off",
+    "gradient of a tie": "use max(dim).values, min(dim).values or sort(stable=True) in its place",
     "used by embedding_bag,": "give it the table itself, or bags of one width and no offsets",
     "used by __setitem__": "use torch.where in place of the assignment",
     r"used by \w+_,": "compute a new tensor, as with x = x * y in place of x *= y",
