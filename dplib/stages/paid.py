@@ -65,7 +65,9 @@ def has_earlier_defaults(ledger: Ledger, account: Account, training: Charge) -> 
 
 
 def is_replaced(ledger: Ledger, account: Account, training: Charge) -> bool:
-    """Whether a later training has had its settings, however they were spelt."""
+    """Whether `dplib retrain` asks to replace it, or a later training has had its settings."""
+    if any(training.id in asked for asked in read_stamp().retrain.values()):
+        return True
     standing = {key for key in ledger.keys_of(training) if key.startswith("standing:")}
     return any(last.id != training.id for last in ledger.trainings(account, standing)[-1:])
 

@@ -2,11 +2,13 @@
 
 import json
 from contextlib import chdir, suppress
+from datetime import timedelta
 from functools import partial
 from unittest.mock import Mock
 
 import pytest
 
+from dplib import clock
 from dplib.errors import InputError
 from dplib.params.loading import Params, load_params
 from dplib.stages import planning, train
@@ -172,12 +174,20 @@ def test_an_earlier_default_that_is_spelt_out_costs_nothing(workspace, dplib, un
     assert (planned["charges"], workspace.charges) == ([], 2)
 
 
-def test_spelling_out_an_earlier_default_brings_back_no_replaced_model(workspace, dplib):
+@pytest.mark.parametrize("cause", ["asked", "period"])
+def test_spelling_out_an_earlier_default_brings_back_no_replaced_model(
+    workspace, dplib, monkeypatch, cause
+):
     workspace.train_earlier()
-    dplib("retrain", "main", cwd=workspace.folder)
-    workspace.configure(30, main={})
-    present = workspace.train()["data_digest"]
-    workspace.configure(30, main={}, arm={"extends": "main", "training": {"learning_rate": 0.1}})
+    if cause == "asked":
+        dplib("retrain", "main", cwd=workspace.folder)
+    else:
+        monkeypatch.setattr(clock, "now", lambda now=clock.now: now() + timedelta(weeks=14))
+        workspace.configure(30, main={})
+        workspace.train()
+    arm = {"extends": "main", "retrain": "never", "training": {"learning_rate": 0.1}}
+    workspace.configure(30, main={}, arm=arm)
+    present = stages.read(workspace.folder, "out/validate/records/digests.json")["train"]
     assert workspace.train("arm")["data_digest"] == present
 
 

@@ -27,7 +27,7 @@ from dplib.privacy.clipping.bound.reference import mean_gradient, measure_alone,
 from dplib.privacy.clipping.bound.spectral import fixed_spectral_norms
 from dplib.privacy.clipping.bound.state import describe, forgetting, has_backward_hooks, unchanged
 from dplib.privacy.clipping.fast.backward import Probe, measure_together
-from dplib.privacy.clipping.fast.recording import Call, carries_rows_over, name_of, record
+from dplib.privacy.clipping.fast.recording import carries_rows_over, record
 from dplib.privacy.clipping.fast.routes import Route, Unsupported, is_unanimous, plan_route
 from dplib.privacy.clipping.precision import full_precision
 from dplib.privacy.clipping.row_loss import RowLoss, working_dtype
@@ -40,8 +40,6 @@ _UNMOVED = [0, 2]  # the positions at which the last two sets agree
 _SHARED_ROUNDING = "{}, where a row's rounding would depend on the rows beside it"
 # A gradient that is zero in theory, like a key's bias, is all rounding; judge it by the others.
 _FLOOR = 0.01
-# These share a gradient among ties, or pick any of them. `max` along a dimension picks the first.
-_TIE_BREAKING = frozenset(["amax", "amin", "aminmax", "topk"])
 _FATAL = (InputError, torch.OutOfMemoryError)  # no other path or example batch would mend these
 
 
@@ -214,8 +212,6 @@ def _checked_route(row_loss: RowLoss, example_batch: Batch) -> Route:
     if own_backward and not has_backward_hooks(row_loss.model):  # those are named further on
         raise Unsupported(f"{own_backward} is written in Python, and could mix the rows")
     route = _route(precise, example_batch)
-    if row_loss.ragged:
-        _check_ties_leave_out_padding(precise, route, example_batch)
     # Where the rows disagree on a branch, some would take the other branch if they were alone.
     # That branch is known to give the same loss only if a row of the example batch has taken it.
     lone_rows = (record(precise, _rows(precise, example_batch, [row])) for row in _FEW)
@@ -232,35 +228,6 @@ def _route(row_loss: RowLoss, example_batch: Batch) -> Route:
     if any(few.values[n].coarse for call in few.calls for n in call.outputs):
         raise Unsupported(_SHARED_ROUNDING.format("the model casts to half precision"))
     return plan_route(few, more, example_batch)
-
-
-def _check_ties_leave_out_padding(row_loss: RowLoss, route: Route, example_batch: Batch) -> None:
-    """Where padding ties with a row's maximum, the row's gradient depends on how much there is.
-
-    The loss stays the same, and made-up rows may have no ties, so this goes by shapes alone.
-    """
-    if _TIE_BREAKING.isdisjoint(name_of(step.signature.function) for step in route.steps):
-        return
-
-    def choices(row_loss: RowLoss, rows: list[int]) -> list[tuple[Call, float]]:
-        """Each such call, and how many values compete for one result."""
-        seen = record(row_loss, _rows(row_loss, example_batch, rows))
-        sizes = [max(value.shape.numel(), 1) for value in seen.values]
-        return [
-            (call, sizes[call.inputs[0]] / sizes[call.outputs[0]])
-            for call in seen.calls
-            if name_of(call.signature.function) in _TIE_BREAKING
-            and seen.values[call.outputs[0]].needs_gradient
-        ]
-
-    rows = [*range(count_rows(example_batch))]
-    padded = choices(replace(row_loss, ragged={}), rows)
-    for row in rows:
-        bare = [count for _, count in choices(row_loss, [row])]
-        for place, (call, count) in enumerate(padded):
-            if bare[place : place + 1] != [count]:
-                name = name_of(call.signature.function)
-                raise Unsupported(f"{name} may give padding the gradient of a tie", call)
 
 
 def _rows(row_loss: RowLoss, example_batch: Batch, rows: list[int]) -> Batch:
