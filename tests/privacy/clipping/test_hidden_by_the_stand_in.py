@@ -117,12 +117,15 @@ def test_a_long_row_drops_no_others_whose_padding_gives_nan():
         (lambda x: x.amax(1), "loop"),
         (lambda x: -torch.amin(-x.mT, dim=-1), "loop"),
         (lambda x: x.topk(2, dim=1).values.sum(1), "loop"),
+        (lambda x: x.gather(1, x.detach().topk(2, dim=1).indices).sum(1), "loop"),
+        (lambda x: x.sort(dim=1, stable=True).values[:, -2:].sum(1), "loop"),
+        (lambda x: x.cummax(1).values[:, -1], "loop"),
+        (lambda x: x.flip(1).max(1).values, "loop"),
         (lambda x: x.max(1).values, "fast"),
-        (lambda x: x.sort(dim=1, descending=True, stable=True).values[:, :2].sum(1), "fast"),
+        (lambda x: x.sort(2).values.sum(1), "fast"),
         (lambda x: x.amax(2, keepdim=True).sum(1), "fast"),
         (lambda x: x.sum(1) - x.detach().amax(1), "fast"),
     ],
-    ids=["amax", "amin", "topk", "max", "sort", "along-features", "detached"],
 )
 def test_a_long_row_takes_no_share_of_the_others_ties(pool, path):
     def loss(model, batch):
@@ -136,7 +139,7 @@ def test_a_long_row_takes_no_share_of_the_others_ties(pool, path):
     clipper, moved = moved_by_a_long_row(model, loss, [4, 7, 8])
     assert moved == pytest.approx(CLIP_NORM, rel=1e-3)
     assert clipper.path == path, clipper.reason
-    assert path == "fast" or "use max(dim).values" in clipper.reason
+    assert path == "fast" or "use max(dim)" in clipper.reason
 
 
 def test_a_long_row_changes_no_count_of_positions_that_begins_after_the_checks():

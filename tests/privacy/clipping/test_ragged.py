@@ -9,7 +9,7 @@ import dplib
 from dplib.privacy.clipping import Clipper, stand_in_like
 from dplib.privacy.clipping.batches import pack
 from tests.privacy.clipping.models import VOCABULARY, Net, gpt2, next_token, tied
-from tests.privacy.clipping.reference import reference_sum, relative_error, unit_gradients
+from tests.privacy.clipping.reference import distance, reference_sum, relative_error, unit_gradients
 
 LENGTHS = torch.tensor([9, 3, 12, 3, 7, 4, 3, 12, 5, 3])
 PADDING = torch.arange(14) >= LENGTHS[:, None]
@@ -119,6 +119,20 @@ def test_fit_checks_the_loss_against_the_padding_of_the_data():
     labels[1, 5] = 2
     with pytest.raises(dplib.InputError, match="correct the lengths"):
         fit(labels)
+
+
+def test_a_stand_in_too_narrow_to_be_cut_vouches_for_no_wider_rows():
+    def unmasked(model, batch):
+        return model(batch["x"]).square().mean((1, 2))
+
+    narrow = {"x": torch.tensor([[1, 2], [3, 0], [2, 2]]), "length": torch.tensor([2, 1, 2])}
+    clipper = Clipper(tied(), unmasked, narrow, clip_norm=1e-3, ragged={"x": "length"})
+    batch = {"x": torch.arange(4).repeat(33, 3), "length": torch.tensor([2] * 32 + [12])}
+    with_one, without = (
+        clipper({key: x[:rows] for key, x in batch.items()}).gradients for rows in (33, 32)
+    )
+    assert distance(with_one, without) < 1.01e-3
+    assert "three or more positions" in clipper.reason
 
 
 def test_a_loss_that_reads_past_only_very_short_rows_is_refused():

@@ -33,6 +33,7 @@ from dplib.privacy.clipping.precision import full_precision
 from dplib.privacy.clipping.row_loss import RowLoss, working_dtype
 from dplib.privacy.clipping.validation.dry_run import DeterministicMode, Generators, perturbed
 from dplib.privacy.clipping.validation.explanation import explain
+from dplib.privacy.clipping.validation.ties import check_ties_leave_out_padding
 
 # Rows of the example batch. All three sets hold the same rows, so they take the same branches.
 _FEW, _MORE, _OTHER_ROWS = [0, 1, 2], [0, 1, 2, 0], [0, 2, 2, 1]
@@ -212,6 +213,11 @@ def _checked_route(row_loss: RowLoss, example_batch: Batch) -> Route:
     if own_backward and not has_backward_hooks(row_loss.model):  # those are named further on
         raise Unsupported(f"{own_backward} is written in Python, and could mix the rows")
     route = _route(precise, example_batch)
+    for key in row_loss.ragged:
+        if example_batch[key].shape[1] <= 2:  # which is never cut, though real rows may be wider
+            raise Unsupported(f"the stand-in's {key!r} is too narrow to be padded")
+    if row_loss.ragged:
+        check_ties_leave_out_padding(precise, route, example_batch)
     # Where the rows disagree on a branch, some would take the other branch if they were alone.
     # That branch is known to give the same loss only if a row of the example batch has taken it.
     lone_rows = (record(precise, _rows(precise, example_batch, [row])) for row in _FEW)

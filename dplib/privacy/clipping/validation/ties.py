@@ -1,0 +1,50 @@
+"""Finds the calls that choose among a row's positions, where its padding is one of the choices.
+
+How they break a tie depends on the amount of padding, which the other rows decide. The loss stays
+the same, and made-up rows may have no ties, so the calls are found by their shapes alone.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from dplib.privacy.clipping.batches import Batch, count_rows
+from dplib.privacy.clipping.fast.recording import Call, Signature, name_of, record
+from dplib.privacy.clipping.fast.routes import Route, Unsupported
+from dplib.privacy.clipping.row_loss import RowLoss
+
+_SHARING_A_GRADIENT = {"amax", "amin", "aminmax", "quantile", "scatter_reduce", "index_reduce"}
+# These matter even without a gradient. `max` picks the first, which is real until a flip.
+_PICKING_ANY = {"topk", "sort", "argsort", "kthvalue", "cummax", "cummin", "flip"}
+
+
+def check_ties_leave_out_padding(row_loss: RowLoss, route: Route, example_batch: Batch) -> None:
+    """Raise `Unsupported` if such a call has fewer choices once a row is cut to its length."""
+    if not {_name(step.signature) for step in route.steps} & (_SHARING_A_GRADIENT | _PICKING_ANY):
+        return
+    rows = torch.arange(count_rows(example_batch))
+    padded = [*_choices(replace(row_loss, ragged={}), example_batch, rows)]
+    for row in rows.split(1):
+        bare = [count for _, count in _choices(row_loss, example_batch, row)]
+        for place, (call, count) in enumerate(padded):
+            if bare[place : place + 1] != [count]:
+                why = f"{_name(call.signature)} breaks ties by the amount of padding"
+                raise Unsupported(why, call)
+
+
+def _choices(row_loss: RowLoss, batch: Batch, rows: torch.Tensor) -> Iterator[tuple[Call, float]]:
+    """Each call that may break ties, and how many values compete for one of its results."""
+    seen = record(row_loss, row_loss.take(batch, rows))
+    for call in seen.calls:
+        if (name := _name(call.signature)) in _SHARING_A_GRADIENT | _PICKING_ANY:
+            inputs, output = [seen.values[n] for n in call.inputs], seen.values[call.outputs[0]]
+            if inputs[0].floating and (name in _PICKING_ANY or output.needs_gradient):
+                reduced = max(x.shape.numel() for x in inputs) / max(output.shape.numel(), 1)
+                yield call, reduced * math.prod(output.shape[dim] for dim in call.mixed_dims)
+
+
+def _name(signature: Signature) -> str:
+    """Without an overload, as in `torch.ops.aten.amax.default`, or the mark of in-place."""
+    return name_of(signature.function).partition(".")[0].removesuffix("_")
