@@ -30,8 +30,11 @@ _REMEDIES = {
     "half precision": "remove the cast, so that it computes in float32",
     "meets complex numbers": "compute the real and imaginary parts apart at this layer",
     "counts its ids": "turn scale_grad_by_freq off",
-    "breaks ties": "use max(dim) or min(dim), or pad to a fixed length and leave ragged out",
-    "too narrow": "pass a stand_in with three or more positions, or leave that key out of ragged",
+    "break ties": "use max(dim) or min(dim), or pad to a fixed length and leave ragged out",
+    "too narrow": (
+        "pass a stand_in with three or more positions, or pad that key to a fixed length and "
+        "leave it out of ragged"
+    ),
     "used by embedding_bag,": "give it the table itself, or bags of one width and no offsets",
     "used by __setitem__": "use torch.where in place of the assignment",
     r"used by \w+_,": "compute a new tensor, as with x = x * y in place of x *= y",

@@ -15,14 +15,16 @@ from dplib.privacy.clipping.fast.recording import Call, Signature, name_of, reco
 from dplib.privacy.clipping.fast.routes import Route, Unsupported
 from dplib.privacy.clipping.row_loss import RowLoss
 
-_SHARING_A_GRADIENT = {"amax", "amin", "aminmax", "quantile", "scatter_reduce", "index_reduce"}
-# These matter even without a gradient. `max` picks the first, which is real until a flip.
-_PICKING_ANY = {"topk", "sort", "argsort", "kthvalue", "cummax", "cummin", "flip"}
+_SHARING_A_GRADIENT = {"amax", "amin", "aminmax", "quantile", "nanquantile"}
+_SHARING_A_GRADIENT |= {"scatter_reduce", "index_reduce"}
+# These keep the shape. `max` picks the first of its ties, which is a real position until a flip.
+_REORDERING = {"sort", "argsort", "msort", "cummax", "cummin", "flip", "fliplr", "flipud"}
+_WATCHED = _SHARING_A_GRADIENT | _REORDERING | {"topk", "kthvalue"}
 
 
 def check_ties_leave_out_padding(row_loss: RowLoss, route: Route, example_batch: Batch) -> None:
     """Raise `Unsupported` if such a call has fewer choices once a row is cut to its length."""
-    if not {_name(step.signature) for step in route.steps} & (_SHARING_A_GRADIENT | _PICKING_ANY):
+    if _WATCHED.isdisjoint(_name(step.signature) for step in route.steps):
         return
     rows = torch.arange(count_rows(example_batch))
     padded = [*_choices(replace(row_loss, ragged={}), example_batch, rows)]
@@ -30,7 +32,7 @@ def check_ties_leave_out_padding(row_loss: RowLoss, route: Route, example_batch:
         bare = [count for _, count in _choices(row_loss, example_batch, row)]
         for place, (call, count) in enumerate(padded):
             if bare[place : place + 1] != [count]:
-                why = f"{_name(call.signature)} breaks ties by the amount of padding"
+                why = f"{_name(call.signature)} may break ties by the amount of padding"
                 raise Unsupported(why, call)
 
 
@@ -38,11 +40,15 @@ def _choices(row_loss: RowLoss, batch: Batch, rows: torch.Tensor) -> Iterator[tu
     """Each call that may break ties, and how many values compete for one of its results."""
     seen = record(row_loss, row_loss.take(batch, rows))
     for call in seen.calls:
-        if (name := _name(call.signature)) in _SHARING_A_GRADIENT | _PICKING_ANY:
-            inputs, output = [seen.values[n] for n in call.inputs], seen.values[call.outputs[0]]
-            if inputs[0].floating and (name in _PICKING_ANY or output.needs_gradient):
-                reduced = max(x.shape.numel() for x in inputs) / max(output.shape.numel(), 1)
-                yield call, reduced * math.prod(output.shape[dim] for dim in call.mixed_dims)
+        if (name := _name(call.signature)) not in _WATCHED:
+            continue
+        output = seen.values[call.outputs[0]]
+        size = max(seen.values[n].shape.numel() for n in call.inputs)
+        if name in _REORDERING:  # along dimensions that are not known, all of a row may compete
+            along = [output.shape[dim] for dim in call.mixed_dims]
+            yield call, math.prod(along) if along else size / len(rows)
+        elif output.needs_gradient or name not in _SHARING_A_GRADIENT:  # indices matter anyway
+            yield call, size / max(output.shape.numel(), 1)
 
 
 def _name(signature: Signature) -> str:
