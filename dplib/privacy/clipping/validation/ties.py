@@ -17,9 +17,9 @@ from dplib.privacy.clipping.row_loss import RowLoss
 
 _SHARING_A_GRADIENT = {"amax", "amin", "aminmax", "quantile", "nanquantile"}
 _SHARING_A_GRADIENT |= {"scatter_reduce", "index_reduce"}
-# These keep the shape. `max` picks the first of its ties, which is a real position until a flip.
-_REORDERING = {"sort", "argsort", "msort", "cummax", "cummin", "flip", "fliplr", "flipud"}
-_WATCHED = _SHARING_A_GRADIENT | _REORDERING | {"topk", "kthvalue"}
+_PICKING_ANY = {"topk", "kthvalue", "sort", "argsort", "msort", "cummax", "cummin"}
+_FLIPS = {"flip", "fliplr", "flipud"}  # `max` picks the first tie, which is then the padding
+_WATCHED = _SHARING_A_GRADIENT | _PICKING_ANY | _FLIPS
 
 
 def check_ties_leave_out_padding(row_loss: RowLoss, route: Route, example_batch: Batch) -> None:
@@ -28,8 +28,8 @@ def check_ties_leave_out_padding(row_loss: RowLoss, route: Route, example_batch:
         return
     rows = torch.arange(count_rows(example_batch))
     padded = [*_choices(replace(row_loss, ragged={}), example_batch, rows)]
-    for row in rows.split(1):
-        bare = [count for _, count in _choices(row_loss, example_batch, row)]
+    for row in rows:  # repeated, so that only the padding changes a size
+        bare = [count for _, count in _choices(row_loss, example_batch, row.repeat(len(rows)))]
         for place, (call, count) in enumerate(padded):
             if bare[place : place + 1] != [count]:
                 why = f"{_name(call.signature)} may break ties by the amount of padding"
@@ -44,10 +44,13 @@ def _choices(row_loss: RowLoss, batch: Batch, rows: torch.Tensor) -> Iterator[tu
             continue
         output = seen.values[call.outputs[0]]
         size = max(seen.values[n].shape.numel() for n in call.inputs)
-        if name in _REORDERING:  # along dimensions that are not known, all of a row may compete
-            along = [output.shape[dim] for dim in call.mixed_dims]
-            yield call, math.prod(along) if along else size / len(rows)
-        elif output.needs_gradient or name not in _SHARING_A_GRADIENT:  # indices matter anyway
+        if name in _SHARING_A_GRADIENT and not output.needs_gradient:  # it gives no indices
+            continue
+        if call.mixed_dims:
+            yield call, math.prod(output.shape[dim] for dim in call.mixed_dims)
+        elif name not in _SHARING_A_GRADIENT and size == output.shape.numel():
+            yield call, size  # reordered along a dimension that is not known
+        else:
             yield call, size / max(output.shape.numel(), 1)
 
 
