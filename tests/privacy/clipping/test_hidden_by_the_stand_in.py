@@ -126,6 +126,8 @@ def test_a_long_row_drops_no_others_whose_padding_gives_nan():
         (lambda x: torch.ops.aten.sort.default(x, 1)[0][:, -1], "loop"),
         (lambda x: x.topk(min(64, x.shape[1]), dim=1).values[:, 0], "loop"),
         (lambda x: x.sum(1) @ torch.eye(4).fliplr(), "fast"),
+        (lambda x: x.quantile(torch.linspace(0, 1, 400), dim=1)[-1], "loop"),
+        (lambda x: x.scatter_reduce(1, x.long() * 0, x, "amax")[:, 0], "loop"),
         (lambda x: x.max(1).values, "fast"),
         (lambda x: x.sort(2).values.sum(1), "fast"),
         (lambda x: x.amax(2, keepdim=True).sum(1), "fast"),
@@ -139,8 +141,8 @@ def test_a_long_row_takes_no_share_of_the_others_ties(pool, path):
         return (pool(vectors) + model(batch["ids"][:, 0] + 20)).sub(1).square().sum(1)
 
     model = nn.Embedding(40, 4)
-    nn.init.ones_(model.weight)
-    nn.init.constant_(model.weight[0], 3)  # so that the made-up rows differ in their maxima
+    nn.init.constant_(model.weight, 3)
+    nn.init.constant_(model.weight[0], 6)  # so that the made-up rows differ in their maxima
     nn.init.zeros_(model.weight[4:9])  # new words, which the example batch lacks
     clipper, moved = moved_by_a_long_row(model, loss, [4, 7, 8])
     assert moved == pytest.approx(CLIP_NORM, rel=1e-3)

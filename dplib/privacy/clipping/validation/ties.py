@@ -15,6 +15,7 @@ from dplib.privacy.clipping.fast.recording import Call, Signature, name_of, reco
 from dplib.privacy.clipping.fast.routes import Route, Unsupported
 from dplib.privacy.clipping.row_loss import RowLoss
 
+_REDUCING = {"amax", "amin", "aminmax", "topk", "kthvalue"}  # whose results show by how much
 _SHARING_A_GRADIENT = {"amax", "amin", "aminmax", "quantile", "nanquantile"}
 _SHARING_A_GRADIENT |= {"scatter_reduce", "index_reduce"}
 _PICKING_ANY = {"topk", "kthvalue", "sort", "argsort", "msort", "cummax", "cummin"}
@@ -43,15 +44,15 @@ def _choices(row_loss: RowLoss, batch: Batch, rows: torch.Tensor) -> Iterator[tu
         if (name := _name(call.signature)) not in _WATCHED:
             continue
         output = seen.values[call.outputs[0]]
-        size = max(seen.values[n].shape.numel() for n in call.inputs)
+        size = sum(seen.values[n].shape.numel() for n in call.inputs)
         if name in _SHARING_A_GRADIENT and not output.needs_gradient:  # it gives no indices
             continue
         if call.mixed_dims:
             yield call, math.prod(output.shape[dim] for dim in call.mixed_dims)
-        elif name not in _SHARING_A_GRADIENT and size == output.shape.numel():
-            yield call, size  # reordered along a dimension that is not known
-        else:
-            yield call, size / max(output.shape.numel(), 1)
+        elif name in _REDUCING and size > output.shape.numel() > 0:
+            yield call, size / output.shape.numel()
+        else:  # along a dimension that is not known, so any padded one counts
+            yield call, size
 
 
 def _name(signature: Signature) -> str:
