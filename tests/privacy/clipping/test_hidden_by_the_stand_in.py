@@ -129,6 +129,7 @@ def test_a_long_row_drops_no_others_whose_padding_gives_nan():
         (lambda x: x.quantile(torch.linspace(0, 1, 400), dim=1)[-1], "loop"),
         (lambda x: x.scatter_reduce(1, x.long() * 0, x, "amax")[:, 0], "loop"),
         (lambda x: x.max(1).values, "fast"),
+        (lambda x: x.topk(torch.tensor(2), dim=2).values.sum((1, 2))[:, None], "fast"),
         (lambda x: x.sort(2).values.sum(1), "fast"),
         (lambda x: x.amax(2, keepdim=True).sum(1), "fast"),
         (lambda x: x.sum(1) - x.detach().amax(1), "fast"),

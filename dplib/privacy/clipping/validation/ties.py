@@ -44,15 +44,15 @@ def _choices(row_loss: RowLoss, batch: Batch, rows: torch.Tensor) -> Iterator[tu
         if (name := _name(call.signature)) not in _WATCHED:
             continue
         output = seen.values[call.outputs[0]]
-        size = sum(seen.values[n].shape.numel() for n in call.inputs)
+        sizes = [seen.values[n].shape.numel() for n in call.inputs]
         if name in _SHARING_A_GRADIENT and not output.needs_gradient:  # it gives no indices
             continue
         if call.mixed_dims:
             yield call, math.prod(output.shape[dim] for dim in call.mixed_dims)
-        elif name in _REDUCING and size > output.shape.numel() > 0:
-            yield call, size / output.shape.numel()
+        elif name in _REDUCING and max(sizes) > output.shape.numel() > 0:
+            yield call, max(sizes) / output.shape.numel()
         else:  # along a dimension that is not known, so any padded one counts
-            yield call, size
+            yield call, sum(sizes)
 
 
 def _name(signature: Signature) -> str:
