@@ -14,7 +14,7 @@ from dplib.errors import InputError
 
 Ragged = Mapping[str, str]  # a padded key of the batch, and the key that has each row's length
 
-_LEAST_WIDTH = 2  # a dimension of 1 broadcasts, so routes treat it apart
+LEAST_WIDTH = 2  # a dimension of 1 broadcasts, so routes treat it apart
 Batch = dict[str, Tensor]
 Batches = Batch | list[Batch]  # rows that differ in shape come in several batches, end to end
 ROWS = 3
@@ -39,7 +39,7 @@ def cut(batch: Mapping[str, Tensor], ragged: Ragged, rows: Tensor) -> dict[str, 
     narrow = dict(batch)
     for key, length in ragged.items():
         longest = int(batch[length][rows.to(batch[length].device)].max())
-        narrow[key] = batch[key][:, : max(longest, _LEAST_WIDTH)]
+        narrow[key] = batch[key][:, : max(longest, LEAST_WIDTH)]
     return narrow
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from dplib.privacy.clipping import Clipper, stand_in_like
+from dplib.privacy.clipping.batches import is_padding
 
 CLIP_NORM = 0.01
 IDS = torch.tensor([[3, 3, 7, 5], [9, 2, 9, 4], [6, 8, 1, 1], [5, 5, 0, 0]])
@@ -88,7 +89,7 @@ def test_bags_by_offsets_that_scale_by_frequency():
 def test_a_long_row_changes_no_count_of_the_ids_in_others(is_a_bag):
     def loss(model, batch):
         ids = batch["ids"]
-        is_real = torch.arange(ids.shape[1]) < batch["length"][:, None]
+        is_real = ~is_padding(ids, batch["length"])
         if is_a_bag:
             return model(ids.where(is_real, 1)).sub(1).square().sum(1)
         return (model(ids) * is_real[:, :, None]).sum(1).sub(1).square().sum(1)
@@ -103,7 +104,7 @@ def test_a_long_row_drops_no_others_whose_padding_gives_nan():
     def loss(model, batch):
         vectors = model(batch["ids"])  # the padding's is zero, though not in the checks
         vectors = vectors / vectors.norm(dim=2, keepdim=True)
-        is_real = torch.arange(vectors.shape[1]) < batch["length"][:, None]
+        is_real = ~is_padding(vectors, batch["length"])
         return (vectors * is_real[:, :, None]).sum(1).sub(1).square().sum(1)
 
     clipper, moved = moved_by_a_long_row(nn.Embedding(40, 4, padding_idx=0), loss, [4, 7, 8])
@@ -137,7 +138,7 @@ def test_a_long_row_drops_no_others_whose_padding_gives_nan():
 )
 def test_a_long_row_takes_no_share_of_the_others_ties(pool, path):
     def loss(model, batch):
-        is_real = torch.arange(batch["ids"].shape[1]) < batch["length"][:, None]
+        is_real = ~is_padding(batch["ids"], batch["length"])
         vectors = model(batch["ids"]).clamp(min=0) * is_real[:, :, None]
         return (pool(vectors) + model(batch["ids"][:, 0] + 20)).sub(1).square().sum(1)
 

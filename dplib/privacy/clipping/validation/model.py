@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from dplib.errors import InputError
 from dplib.privacy.clipping.batches import (
+    LEAST_WIDTH,
     ROWS,
     Batch,
     check_ragged,
@@ -167,7 +168,7 @@ def _check_padding_is_ignored(row_loss: RowLoss, example_batch: Batch) -> None:
     alone = [_rows(precise, example_batch, [row]) for row in range(count_rows(example_batch))]
     for key in row_loss.ragged:
         width = example_batch[key].shape[1]
-        if width > 2 and all(row[key].shape[1] == width for row in alone):
+        if width > LEAST_WIDTH and all(row[key].shape[1] == width for row in alone):
             raise InputError(f"No row of the stand-in is padded in {key!r}; make one shorter.")
     try:
         padded = _losses(replace(precise, ragged={}), example_batch, [*range(len(alone))])
@@ -214,7 +215,7 @@ def _checked_route(row_loss: RowLoss, example_batch: Batch) -> Route:
         raise Unsupported(f"{own_backward} is written in Python, and could mix the rows")
     route = _route(precise, example_batch)
     for key in row_loss.ragged:
-        if example_batch[key].shape[1] <= 2:  # which is never cut, though real rows may be wider
+        if example_batch[key].shape[1] <= LEAST_WIDTH:  # never cut, though real rows may be wider
             raise Unsupported(f"the stand-in's {key!r} is too narrow to be padded")
     if row_loss.ragged:
         check_ties_leave_out_padding(precise, route, example_batch)
